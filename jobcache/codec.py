@@ -1,0 +1,87 @@
+"""Frozen dataclasses to JSON values and back.
+
+A field at its default is left out, and an unknown key is ignored, so a field with a default can be added
+without a new format version. A released default must therefore never change.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import json
+import typing
+from collections.abc import Callable
+from typing import Any, TypeVar, Union
+
+T = TypeVar("T")
+_PLAIN = (str, int, float, bool, type(None))
+
+
+def encode(value: Any) -> Any:
+    kind: Any = type(value)
+    if kind in _PLAIN:
+        return value
+    if kind is tuple:
+        return [encode(item) for item in value]
+    if isinstance(value, enum.Enum):
+        return value.value
+    fields = value.__dict__
+    return {name: encode(fields[name]) for name, default in _defaults(kind) if fields[name] != default}
+
+
+def decode(kind: type[T], data: Any) -> T:
+    """Raises ValueError if the data does not have the shape of `kind`."""
+    try:
+        value: T = _decoder(typing.cast(Any, kind))(data)
+    except (TypeError, AttributeError) as error:
+        raise ValueError(f"not a {kind.__name__}: {error}") from None
+    return value
+
+
+_to_text = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+def dumps(value: Any) -> str:
+    return _to_text(encode(value))
+
+
+def loads(kind: type[T], text: Union[str, bytes]) -> T:
+    return decode(kind, json.loads(text))
+
+
+@functools.cache
+def _defaults(kind: Any) -> tuple[tuple[str, Any], ...]:
+    return tuple((field.name, field.default) for field in dataclasses.fields(kind))
+
+
+@functools.cache
+def _decoder(kind: Any) -> Callable[[Any], Any]:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is Union:
+        return _union_decoder(arguments)
+    if origin is tuple:
+        parts = [_decoder(argument) for argument in arguments if argument is not ...]
+        if arguments[-1] is ...:
+            return lambda data: tuple(map(parts[0], data))
+        return lambda data: tuple(part(item) for part, item in zip(parts, data))
+    if kind in _PLAIN:
+        return _union_decoder((kind,))
+    if issubclass(kind, enum.Enum):
+        return typing.cast(Callable[[Any], Any], kind)
+    fields = {name: _decoder(hint) for name, hint in typing.get_type_hints(kind).items()}
+    return lambda data: kind(**{name: fields[name](item) for name, item in data.items() if name in fields})
+
+
+def _union_decoder(members: tuple[Any, ...]) -> Callable[[Any], Any]:
+    plain = {member for member in members if member in _PLAIN} | ({int} if float in members else set())
+    other = next((_decoder(member) for member in members if member not in _PLAIN), None)
+
+    def decode_member(data: Any) -> Any:
+        if type(data) in plain:
+            return data
+        if other is None:
+            raise TypeError(f"unexpected {type(data).__name__}")
+        return other(data)
+
+    return decode_member

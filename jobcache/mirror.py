@@ -1,0 +1,119 @@
+"""A machine's own copy of what is learned, so that no decision waits for the shared filesystem."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sqlite3
+from pathlib import Path
+from typing import Optional
+
+from cachetools import LRUCache
+
+from jobcache import codec, snapshot
+from jobcache.places import Places
+from jobcache.predict import Knowledge
+
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS learned (uid INTEGER, signature TEXT, body TEXT, PRIMARY KEY (uid, signature)) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS segments (position INTEGER PRIMARY KEY, name TEXT);
+"""
+
+
+class Mirror:
+    """One for each thread. The file is only a copy: a damaged one is thrown away and filled again."""
+
+    def __init__(self, places: Places) -> None:
+        self._path = places.private / "mirror.db"
+        self._snapshot = places.snapshot
+        self._db: Optional[sqlite3.Connection] = None
+        self._parsed: LRUCache[str, Knowledge] = LRUCache(4096)
+
+    def lookup(self, uid: int, signature: str) -> Optional[Knowledge]:
+        query = "SELECT body FROM learned WHERE uid = ? AND signature = ?"
+        try:
+            row = self._connection().execute(query, (uid, signature)).fetchone()
+        except sqlite3.DatabaseError as error:
+            self._recover(error)
+            raise
+        if row is None:
+            return None
+        knowledge = self._parsed.get(row[0])
+        if knowledge is None:
+            knowledge = self._parsed[row[0]] = codec.loads(Knowledge, row[0])
+        return knowledge
+
+    def of_user(self, uid: int, prefix: str = "", limit: int = -1) -> list[Knowledge]:
+        query = "SELECT body FROM learned WHERE uid = ? AND signature >= ? AND signature < ? LIMIT ?"
+        rows = self._connection().execute(query, (uid, prefix, prefix + "~", limit))
+        return [codec.loads(Knowledge, body) for (body,) in rows]
+
+    def refresh(self) -> None:
+        """Take in the segments that are new. This blocks while the shared filesystem hangs."""
+        manifest = snapshot.read_manifest(self._snapshot)
+        if manifest is None:
+            return
+        try:
+            self._apply([name for name, _ in manifest.segments])
+        except sqlite3.DatabaseError as error:
+            self._recover(error)
+            raise
+
+    def _apply(self, names: list[str]) -> None:
+        db = self._connection()
+        if self._segments(db) == names:
+            return
+        with db:
+            db.execute("BEGIN IMMEDIATE")
+            have = self._segments(db)
+            if have != names[: len(have)]:
+                have = []
+                db.execute("DELETE FROM learned")
+                db.execute("DELETE FROM segments")
+            for position, name in enumerate(names[len(have) :], len(have)):
+                entries = snapshot.read_segment(self._snapshot, name)
+                if position == 0:
+                    db.executemany("INSERT OR REPLACE INTO learned VALUES (?, ?, ?)", (e for e in entries if e[2]))
+                else:
+                    for uid, signature, body in entries:
+                        db.execute("DELETE FROM learned WHERE uid = ? AND signature = ?", (uid, signature))
+                        if body:
+                            db.execute("INSERT INTO learned VALUES (?, ?, ?)", (uid, signature, body))
+                db.execute("INSERT INTO segments VALUES (?, ?)", (position, name))
+        if not have:
+            db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    @staticmethod
+    def _segments(db: sqlite3.Connection) -> list[str]:
+        return [name for (name,) in db.execute("SELECT name FROM segments ORDER BY position")]
+
+    def _connection(self) -> sqlite3.Connection:
+        if self._db is not None and _inode(self._path) != self._inode:
+            self.close()
+        if self._db is None:
+            if not self._path.exists():
+                os.close(os.open(self._path, os.O_CREAT | os.O_RDWR, 0o600))
+            self._inode: Optional[int] = _inode(self._path)
+            db = sqlite3.connect(self._path, isolation_level=None)
+            db.executescript(f"PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; {_SCHEMA}")
+            self._db = db
+        return self._db
+
+    def _recover(self, error: sqlite3.DatabaseError) -> None:
+        self.close()
+        if not isinstance(error, sqlite3.OperationalError):  # that one is a lock or a full disk, not damage
+            for suffix in ("", "-wal", "-shm"):
+                with contextlib.suppress(OSError):
+                    os.unlink(f"{self._path}{suffix}")
+
+    def close(self) -> None:
+        if self._db is not None:
+            self._db.close()
+            self._db = None
+
+
+def _inode(path: Path) -> Optional[int]:
+    try:
+        return os.stat(path).st_ino
+    except FileNotFoundError:
+        return None

@@ -1,0 +1,89 @@
+"""Where jobfit keeps things. The owner of the state directory is the jobfit account."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Optional
+
+from jobcache.files import as_owner_of, make_directory
+from jobcache.site import Site
+
+
+@dataclass(frozen=True)
+class Places:
+    state: Path  # on this machine's own disk
+    shared: Path  # on the cluster's shared filesystem, which may hang at any time
+    run: Path  # sockets
+
+    @classmethod
+    def of(cls, site: Site, state: Optional[Path] = None) -> Places:
+        given = site.directories
+        home = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "jobfit")
+        state = Path(os.path.abspath(state or given.state or home))
+        return cls(state, Path(given.shared or state / "shared"), Path(given.run or state / "run"))
+
+    def prepare(self) -> None:
+        """Create the local directories."""
+        make_directory(self.state, 0o755)
+        with self.as_account():
+            make_directory(self.private)
+            make_directory(self.faults, 0o1733)
+            if self.run.parent == self.state:
+                make_directory(self.run, 0o755)
+        make_directory(self.run, 0o755)
+
+    def as_account(self) -> contextlib.AbstractContextManager[None]:
+        return as_owner_of(self.state)
+
+    @property
+    def private(self) -> Path:
+        return self.state / "private"
+
+    @property
+    def store(self) -> Path:
+        return self.private / "store.db"
+
+    @property
+    def outbox(self) -> Path:
+        return self.private / "outbox"
+
+    @property
+    def faults(self) -> Path:
+        return self.state / "faults"
+
+    @property
+    def node(self) -> Path:
+        """The sidecar's own: its journal and the runs that it has not shipped yet."""
+        return self.state / "node"
+
+    @property
+    def compiled(self) -> Path:
+        return self.state / "compiled.json"
+
+    @property
+    def off(self) -> Path:
+        """This machine's copy of `shared_off`, which hooks can test without risk of a hang."""
+        return self.state / "off"
+
+    @property
+    def shared_off(self) -> Path:
+        return self.shared / "off"
+
+    @property
+    def spool(self) -> Path:
+        return self.shared / "spool"
+
+    @property
+    def snapshot(self) -> Path:
+        return self.shared / "snapshot"
+
+    @property
+    def submit_socket(self) -> Path:
+        return self.run / "submit.sock"
+
+    @property
+    def sidecar_socket(self) -> Path:
+        return self.run / "sidecar.sock"

@@ -1,0 +1,161 @@
+"""What goes through the spool into the store. None of it holds a command line or a job name."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import Optional, Union
+
+from jobcache.resources import Amount, Resources
+
+
+@dataclass(frozen=True)
+class Change:
+    field: str
+    before: Amount
+    after: Amount
+    rule: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a set of rules makes of a request."""
+
+    granted: Resources
+    changes: tuple[Change, ...] = ()
+    notes: tuple[str, ...] = ()
+    rejected: Optional[str] = None
+    ceiling_mib: Optional[int] = None
+
+
+@dataclass(frozen=True)
+class DecisionRecord:
+    id: str
+    time: float
+    uid: int
+    scheduler: str
+    signature: str
+    label: str
+    mode: str
+    policy: str
+    requested: Resources
+    outcome: Outcome
+    shadow: Optional[Outcome] = None  # with the rules in shadow mode enforced too, where that differs
+    queue: Optional[str] = None
+    project: Optional[str] = None
+
+
+@dataclass(frozen=True)
+class Usage:
+    """None is "not measured". Delays are summed over threads, so they can exceed the elapsed time."""
+
+    exit_code: Optional[int] = None
+    elapsed_s: Optional[float] = None  # without frozen_s
+    frozen_s: float = 0.0
+    tasks: Optional[int] = None
+    cpu_s: Optional[float] = None
+    read_chars: Optional[int] = None
+    write_chars: Optional[int] = None
+    read_bytes: Optional[int] = None
+    write_bytes: Optional[int] = None
+    demand_mib: Optional[float] = None
+    hot_mib: Optional[float] = None
+    cpu_delay_s: Optional[float] = None
+    swapin_delay_s: Optional[float] = None
+    blkio_delay_s: Optional[float] = None
+    freepages_delay_s: Optional[float] = None
+    thrashing_delay_s: Optional[float] = None
+    compact_delay_s: Optional[float] = None
+    psi_cpu_s: Optional[float] = None
+    psi_memory_s: Optional[float] = None
+    psi_io_s: Optional[float] = None
+
+
+class Ending(enum.Enum):
+    """Why a run ended. Where parts of a run differ, the later member wins."""
+
+    UNKNOWN = "unknown"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    SIGNALLED = "signalled"
+    WALLTIME = "walltime"
+    SCHEDULER_LIMIT = "scheduler_limit"
+    NODE_FULL = "node_full"
+    CEILING = "ceiling"
+
+    @property
+    def for_memory(self) -> bool:
+        return self in (Ending.SCHEDULER_LIMIT, Ending.NODE_FULL, Ending.CEILING)
+
+
+@dataclass(frozen=True)
+class Action:
+    """Something that the sidecar did to the job."""
+
+    at_s: float
+    kind: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished job. A sidecar reports the part that it saw; the store adds up parts with the same `id`."""
+
+    id: str
+    part: str
+    uid: int
+    scheduler: str
+    job_id: str
+    hosts: tuple[str, ...]
+    server_type: str
+    started: float
+    ended: float
+    usage: Usage
+    ending: Ending
+    job_aliases: tuple[str, ...] = ()
+    expected_hosts: int = 1
+    leads: bool = True  # this part ran the job's own command, and not only steps of it
+    decision_id: Optional[str] = None
+    signature: Optional[str] = None  # None with no valid tag
+    requested: Optional[Resources] = None
+    granted: Optional[Resources] = None
+    ceiling_mib: Optional[int] = None
+    cgroup: Optional[str] = None
+    gaps: tuple[str, ...] = ()
+    unknown: tuple[str, ...] = ()  # why some usage is None
+    actions: tuple[Action, ...] = ()
+    timeline: tuple[tuple[float, int], ...] = ()  # (seconds, MiB) for each step of a curve never below the samples
+
+    @property
+    def incomplete(self) -> tuple[str, ...]:
+        """Why the figures may be too low. Empty for a run that was seen whole."""
+        if len(self.hosts) < self.expected_hosts:
+            return (*self.gaps, f"seen on {len(self.hosts)} of its {self.expected_hosts} hosts")
+        return self.gaps
+
+
+@dataclass(frozen=True)
+class Pin:
+    time: float
+    uid: int
+    signature: str
+    reservation_mib: Optional[int]  # None removes the pin
+
+
+@dataclass(frozen=True)
+class Forget:
+    time: float
+    uid: int
+    signature: str
+
+
+@dataclass(frozen=True)
+class Fault:
+    time: float
+    host: str
+    kind: str
+    count: int = 1
+
+
+Record = Union[DecisionRecord, Run, Pin, Forget, Fault]

@@ -1,0 +1,75 @@
+"""What a job asks for or is granted, as job totals."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import Optional, Union
+
+from jobcache.units import format_mib, format_seconds
+
+
+class Missing(enum.Enum):
+    """The three ways for a request to have no number."""
+
+    ABSENT = "absent"
+    UNLIMITED = "unlimited"
+    UNKNOWN = "unknown"
+
+
+ABSENT, UNLIMITED, UNKNOWN = Missing.ABSENT, Missing.UNLIMITED, Missing.UNKNOWN
+Amount = Union[int, Missing]
+
+JSON_KEYS = {
+    "cpus": "cpus",
+    "reservation_mib": "mem_reserve_mib",
+    "limit_mib": "mem_limit_mib",
+    "walltime_s": "walltime_s",
+}
+WORDS = {
+    "cpus": "CPUs",
+    "reservation_mib": "reservation",
+    "limit_mib": "limit",
+    "walltime_s": "walltime",
+    "hosts": "hosts",
+}
+
+
+@dataclass(frozen=True)
+class Resources:
+    cpus: Amount = 1
+    reservation_mib: Amount = ABSENT
+    limit_mib: Amount = ABSENT
+    walltime_s: Amount = ABSENT
+    hosts: Amount = 1
+
+    @property
+    def memory_mib(self) -> Optional[int]:
+        """The user's statement of need: the reservation, or the limit where there is no reservation."""
+        return number(self.limit_mib if self.reservation_mib is ABSENT else self.reservation_mib)
+
+    def to_json(self) -> dict[str, Optional[int]]:
+        return {key: number(getattr(self, field)) for field, key in JSON_KEYS.items()}
+
+    def missing(self) -> dict[str, str]:
+        """Which of the three states each null of `to_json` stands for."""
+        amounts = {key: getattr(self, field) for field, key in JSON_KEYS.items()}
+        return {key: amount.value for key, amount in amounts.items() if isinstance(amount, Missing)}
+
+
+def number(amount: Amount) -> Optional[int]:
+    return amount if isinstance(amount, int) else None
+
+
+def times(amount: Amount, factor: Amount) -> Amount:
+    if not isinstance(amount, int):
+        return amount
+    return amount * factor if isinstance(factor, int) else UNKNOWN
+
+
+def describe(field: str, amount: Amount) -> str:
+    if isinstance(amount, Missing):
+        return amount.value
+    if field.endswith("_mib"):
+        return format_mib(amount)
+    return format_seconds(amount) if field.endswith("_s") else str(amount)

@@ -1,0 +1,98 @@
+"""Reads site.yaml."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Optional
+
+from jobcache import config, units
+from jobcache.config import Node, Section
+from jobcache.hostlist import expand_hosts
+from jobcache.site import Directories, LsfSite, NodeSite, Queue, ServerType, Site, SlurmSite
+
+
+def load_site(path: Optional[Path]) -> Site:
+    if path is None:
+        return Site()
+    top = config.load(path).section(
+        "lsf", "slurm", "node", "directories", "server_types", "queues", "default_queue", "deadlines"
+    )
+    slurm = top.section("slurm", "user", "constrain_ram")
+    directories = top.section("directories", "state", "shared", "run")
+    deadlines = top.section("deadlines", "submit", "start")
+    return Site(
+        lsf=_lsf(top.section("lsf", "unit", "reserve_per", "limit_per", "parses_scripts", "job_description")),
+        slurm=SlurmSite(slurm.get("user", Node.text, SlurmSite.user), slurm.get("constrain_ram", Node.boolean, False)),
+        node=_node(top.section("node", "cgroup", "ceilings", "guard", "system_cpus")),
+        directories=Directories(**{key: _absolute(node) for key, node in directories.nodes.items()}),
+        server_types=tuple(_server_type(*entry) for entry in top.entries("server_types").items()),
+        queues=tuple(_queue(*entry) for entry in top.entries("queues").items()),
+        default_queue=top.optional("default_queue", Node.text),
+        submit_deadline_s=deadlines.get("submit", _deadline, Site.submit_deadline_s),
+        start_deadline_s=deadlines.get("start", _deadline, Site.start_deadline_s),
+    )
+
+
+def _lsf(section: Section) -> LsfSite:
+    return LsfSite(
+        unit=section.choice("unit", "MB", "KB", "GB", "TB"),
+        reserve_per=section.choice("reserve_per", "job", "task", "host"),
+        limit_per=section.choice("limit_per", "job", "task", "host"),
+        parses_scripts=section.optional("parses_scripts", Node.boolean),
+        job_description=section.get("job_description", Node.boolean, True),
+    )
+
+
+def _node(section: Section) -> NodeSite:
+    return NodeSite(
+        cgroup=section.get("cgroup", _cgroup, NodeSite.cgroup),
+        ceilings=section.get("ceilings", Node.boolean, True),
+        guard=section.get("guard", Node.boolean, True),
+        system_cpus=section.get("system_cpus", _cpus, ()),
+    )
+
+
+def _cgroup(node: Node) -> str:
+    path = node.text()
+    if not path.startswith("/"):
+        return node.choice("auto", "off", "a path such as /jobfit")
+    if ".." in path.split("/") or path.startswith("/sys/") or not path.strip("/"):
+        raise node.error("give a cgroup below the root, as /proc/self/cgroup would show it, such as /jobfit")
+    return path.rstrip("/")
+
+
+def _cpus(node: Node) -> tuple[int, ...]:
+    try:
+        return tuple(sorted(units.parse_cpu_list(",".join(node.texts()))))
+    except ValueError as error:
+        raise node.error(str(error)) from None
+
+
+def _absolute(node: Node) -> str:
+    if not node.text().startswith("/"):
+        raise node.error(f'"{node.text()}" is relative, and hooks run in the user\'s directory; start it with /')
+    return node.text()
+
+
+def _deadline(node: Node) -> float:
+    seconds = node.parse(units.parse_seconds)
+    if not 0.05 <= seconds <= 120:
+        raise node.error("a deadline must lie between 50ms and 120s")
+    return seconds
+
+
+def _server_type(name: str, node: Node) -> ServerType:
+    section = node.section("hosts", "queues", "features")
+    try:
+        hosts = tuple(host for text in section.texts("hosts") for host in expand_hosts(text))
+    except ValueError as error:
+        raise section.nodes["hosts"].error(str(error)) from None
+    return ServerType(name, hosts, section.texts("queues"), section.texts("features"))
+
+
+def _queue(name: str, node: Node) -> Queue:
+    section = node.section("min_reservation", "max_reservation")
+    low, high = section.optional("min_reservation", Node.mib), section.optional("max_reservation", Node.mib)
+    if low and high and low > high:
+        raise node.error("min_reservation is above max_reservation; swap them")
+    return Queue(name, low, high)

@@ -1,0 +1,60 @@
+"""Messages on the local sockets, simple enough for a hook that imports nothing and for Lua.
+
+A message is its length as eight ASCII digits, then names and values, all separated by NUL.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+HEADER = 8
+MAX_REQUEST_BYTES = 1 << 20
+Message = dict[str, str]
+
+
+def pack(message: Mapping[str, str]) -> bytes:
+    body = "\0".join(part for pair in message.items() for part in pair).encode("utf-8", "surrogateescape")
+    return b"%08d%b" % (len(body), body)
+
+
+def unpack(body: bytes) -> Message:
+    parts = body.decode("utf-8", "surrogateescape").split("\0")
+    return dict(zip(parts[::2], parts[1::2]))
+
+
+def prefixed(message: Mapping[str, str], prefix: str) -> Message:
+    return {name[len(prefix) :]: value for name, value in message.items() if name.startswith(prefix)}
+
+
+@contextlib.contextmanager
+def address(path: Path) -> Iterator[str]:
+    """A name for the socket that fits the kernel's 108 bytes, however deep the directory lies."""
+    directory = os.open(path.parent, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{directory}/{path.name}"
+    finally:
+        os.close(directory)
+
+
+def call(path: Path, message: Mapping[str, str], timeout_s: float | None) -> Message:
+    """Raises OSError unless a whole reply comes."""
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(timeout_s)
+        with address(path) as name:
+            connection.connect(name)
+        connection.sendall(pack(message))
+        data = b"".join(iter(lambda: connection.recv(1 << 16), b""))
+    if data[:HEADER] != b"%08d" % (len(data) - HEADER):
+        raise ConnectionError(f"{path}: no proper reply")
+    return unpack(data[HEADER:])
+
+
+def answers(path: Path) -> bool:
+    try:
+        return call(path, {"op": "ping"}, 2.0).get("status") == "ok"
+    except OSError:
+        return False
