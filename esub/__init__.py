@@ -1,0 +1,1 @@
+"""The submit side: read a request, apply the policy, write the changes."""

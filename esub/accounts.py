@@ -1,0 +1,22 @@
+"""Names and groups of the users who submit."""
+
+from __future__ import annotations
+
+import contextlib
+import grp
+import os
+import pwd
+
+from esub.request import Submitter
+
+
+def submitter_of(uid: int) -> Submitter:
+    try:
+        account = pwd.getpwuid(uid)
+    except (KeyError, OverflowError):
+        return Submitter(uid, str(uid))
+    groups = []
+    for gid in os.getgrouplist(account.pw_name, account.pw_gid):
+        with contextlib.suppress(KeyError):
+            groups.append(grp.getgrgid(gid).gr_name)
+    return Submitter(uid, account.pw_name, tuple(groups))

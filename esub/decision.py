@@ -1,0 +1,173 @@
+"""The decision: a pure function of the request, the matching rules, the site and what is known."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Optional
+
+from esub.caps import apply_caps, hold_to_one_host
+from esub.draft import Draft
+from esub.evidence import Known, Learned, learned_value
+from esub.matching import Plan
+from esub.request import Request
+from jobcache.records import Outcome
+from jobcache.resources import ABSENT, UNKNOWN, UNLIMITED, number
+from jobcache.site import Site
+from jobcache.tag import Controls, IoLimit
+from jobcache.units import ceil_div, format_mib, round_up
+
+
+@dataclass(frozen=True)
+class Decision:
+    outcome: Outcome
+    controls: Controls
+
+
+def decide(request: Request, plan: Plan, site: Site, known: Known) -> Decision:
+    """Whatever the order of the rules: defaults, reservation, ratio, limit, caps."""
+    draft = Draft(request)
+    hold_to_one_host(draft, plan)
+    _defaults(draft, plan)
+    stated_mib = draft.now.memory_mib
+    learned = _reservation(draft, plan, site, known)
+    _ratio(draft, plan, stated_mib)
+    _queue_range(draft, site)
+    _limit(draft, plan, learned)
+    if rejected := apply_caps(draft, plan):
+        return Decision(Outcome(request.resources, notes=tuple(draft.notes), rejected=rejected), Controls())
+    controls = _controls(draft, plan, site, stated_mib, learned)
+    changes = tuple(c for c in draft.changes if getattr(draft.now, c.field) != getattr(request.resources, c.field))
+    return Decision(Outcome(draft.now, changes, tuple(draft.notes), None, controls.ceiling_mib), controls)
+
+
+def _defaults(draft: Draft, plan: Plan) -> None:
+    actions, asked = plan.actions, draft.now
+    for field, action, missing in (
+        ("cpus", "default_cpus", not draft.request.form.cpus_stated),
+        ("reservation_mib", "default_memory_mib", asked.reservation_mib is ABSENT and asked.memory_mib is None),
+        ("walltime_s", "default_walltime_s", asked.walltime_s is ABSENT),
+    ):
+        if missing and (value := getattr(actions, action)):
+            draft.set(field, value, plan.source[action].name, "the default, since the job gave none")
+
+
+def _reservation(draft: Draft, plan: Plan, site: Site, known: Known) -> Optional[Learned]:
+    wish = plan.actions.reservation
+    if wish is None or wish == "keep":
+        return None
+    rule = plan.source["reservation"].name
+    if isinstance(wish, int):
+        draft.set("reservation_mib", wish, rule, "set by policy")
+        return None
+    if wish == "strip":
+        if draft.request.form.limit is None:
+            draft.notes.append(f'rule "{rule}" strips no reservation: a hook cannot unset one on Slurm')
+        else:
+            draft.set("reservation_mib", ABSENT, rule, "stripped by policy")
+        return None
+    learned = learned_value(draft.request, site, known, plan.actions.allow_opt_out is not False)
+    stated = draft.now.memory_mib
+    if learned.mib is None:
+        draft.notes.append(f"no learned value: {learned.reason}")
+    elif stated is None and draft.request.form.limit is None:
+        draft.notes.append("no learned value: the partition's default memory is its ceiling, and is not known here")
+    elif stated is None or draft.request.form.reservation.fit(learned.mib, draft.now) < stated:
+        draft.set("reservation_mib", learned.mib, rule, learned.reason)
+    else:
+        draft.notes.append(f"the request stands, since it is no more than {format_mib(learned.mib)} ({learned.reason})")
+    return learned
+
+
+def _ratio(draft: Draft, plan: Plan, stated_mib: Optional[int]) -> None:
+    """Raise CPUs or memory, whichever is short, to the site's ratio."""
+    mib_per_cpu, cpus, memory = plan.actions.memory_per_cpu_mib, number(draft.now.cpus), draft.now.memory_mib
+    if not isinstance(mib_per_cpu, int):
+        return
+    rule, reason = plan.source["memory_per_cpu_mib"].name, f"{format_mib(mib_per_cpu)} for each CPU"
+    stripped = plan.actions.reservation == "strip" and draft.request.form.limit is not None
+    if cpus is None or draft.now.reservation_mib in (UNKNOWN, UNLIMITED):
+        draft.notes.append(f'rule "{rule}" applies no ratio: the job has no single total of CPUs or memory')
+        return
+    share, need = draft.request.form.reservation, (stated_mib if stripped else memory) or 0
+    if need > share.fit(cpus * mib_per_cpu, draft.now):
+        wanted = round_up(ceil_div(need, mib_per_cpu), draft.request.form.cpu_step)
+        if not draft.set("cpus", wanted, rule, reason):
+            return
+        cpus = wanted
+    if not stripped:
+        draft.set("reservation_mib", cpus * mib_per_cpu, rule, reason)
+
+
+def _queue_range(draft: Draft, site: Site) -> None:
+    """Keep a changed reservation within what the queue accepts, or the scheduler would refuse the job."""
+    granted = number(draft.now.reservation_mib)
+    if granted is None or granted == draft.request.resources.reservation_mib:
+        return
+    for queue in site.queues:
+        if queue.name in draft.request.placement.queues:
+            low, high, reason = queue.min_reservation_mib, queue.max_reservation_mib, f"the range of {queue.name}"
+            if low and granted < low:
+                draft.set("reservation_mib", low, "site.yaml", reason)
+            elif high and granted > high:
+                draft.set("reservation_mib", high, "site.yaml", reason, down=True)
+
+
+def _limit(draft: Draft, plan: Plan, learned: Optional[Learned]) -> None:
+    wish = plan.actions.memory_limit
+    if wish is None or wish == "keep" or draft.request.form.limit is None:
+        return
+    rule = plan.source["memory_limit"].name
+    if wish == "strip":
+        limit = number(draft.now.limit_mib)
+        if limit and draft.now.reservation_mib is ABSENT and plan.actions.reservation != "strip":
+            draft.set("reservation_mib", limit, rule, "the stripped limit was the job's only statement of need")
+        draft.set("limit_mib", ABSENT, rule, "stripped by policy")
+    elif limit := _tied_limit(draft, plan, learned):
+        draft.set("limit_mib", limit, rule, "set by policy" if isinstance(wish, int) else "tied to the reservation")
+
+
+def _tied_limit(draft: Draft, plan: Plan, learned: Optional[Learned]) -> Optional[int]:
+    if isinstance(plan.actions.memory_limit, int):
+        return plan.actions.memory_limit
+    reservation = number(draft.now.reservation_mib)
+    lowered = reservation != draft.request.resources.reservation_mib
+    return reservation and max(reservation, (learned.predict_mib or 0) if learned and lowered else 0)
+
+
+def _ceiling(draft: Draft, plan: Plan, stated_mib: Optional[int], learned: Optional[Learned]) -> Optional[int]:
+    wish, reservation = plan.actions.memory_limit, number(draft.now.reservation_mib)
+    if draft.request.form.limit is not None:
+        ceiling = number(draft.now.limit_mib)
+    elif wish in (None, "keep"):
+        ceiling = max(stated_mib, reservation or 0) if stated_mib else reservation
+    else:
+        ceiling = None if wish == "strip" else _tied_limit(draft, plan, learned)
+    extra = plan.actions.ceiling
+    if ceiling is None and isinstance(extra, float):
+        ceiling = math.ceil(extra * max(stated_mib or 0, reservation or 0)) or None
+    elif ceiling is None and isinstance(extra, int):
+        ceiling = max(extra, reservation or 0)
+    cap = plan.actions.max_memory_mib
+    return min(ceiling, cap) if ceiling and isinstance(cap, int) and plan.source["max_memory_mib"].clamp else ceiling
+
+
+def _controls(draft: Draft, plan: Plan, site: Site, stated_mib: Optional[int], learned: Optional[Learned]) -> Controls:
+    actions, on_slurm = plan.actions, draft.request.form.limit is None
+    cap = number(draft.now.reservation_mib) if actions.resident_cap == "reservation" else actions.resident_cap
+    ceiling = _ceiling(draft, plan, stated_mib, learned)
+    follows_scheduler = isinstance(draft.now.limit_mib, int)
+    if on_slurm:
+        follows_scheduler = actions.memory_limit in (None, "keep", "reservation")
+        if site.slurm.constrain_ram:
+            ceiling, follows_scheduler = number(draft.now.reservation_mib), True
+        if draft.now.reservation_mib is UNLIMITED:
+            follows_scheduler = False
+    return Controls(
+        ceiling_mib=ceiling,
+        ceiling_is_limit=follows_scheduler,
+        resident_cap_mib=cap if isinstance(cap, int) else None,
+        io=None if actions.io == IoLimit() else actions.io,
+        processes=actions.max_processes if isinstance(actions.max_processes, int) else None,
+        exclusive_cpus=bool(actions.exclusive_cpus),
+    )

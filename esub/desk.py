@@ -1,0 +1,169 @@
+"""Takes a request through everything around the pure decision: signature, rules, look-up, record and tag."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Optional
+
+from esub.decision import decide
+from esub.evidence import Known, possible_server_types
+from esub.matching import Matcher, Plans
+from esub.request import Request, Submitter
+from esub.settings import Settings
+from esub.signature.identify import OPEN_ENDED, Identity, digest
+from jobcache import tag as tags
+from jobcache.predict import Knowledge
+from jobcache.records import DecisionRecord, Outcome
+from jobcache.resources import WORDS, describe
+from jobcache.tag import Controls, Tag
+
+OPT_OUT, OWN_NAME = "JOBFIT_OPT_OUT", "JOBFIT_SIGNATURE"
+HOT_RUNS_WANTED = 5
+HOT_REFRESH_ONE_IN = 16
+Lookup = Callable[[int, str], Optional[Knowledge]]
+
+
+@dataclass(frozen=True)
+class Ruling:
+    record: DecisionRecord
+    environment: Mapping[str, str]  # to add to the job's
+    repeat: bool = False  # the request was already rewritten, and keeps its tag
+
+    @property
+    def outcome(self) -> Outcome:
+        return self.record.outcome
+
+
+class Desk:
+    """With no key it makes no tag, so the job is measured but teaches nothing."""
+
+    def __init__(self, settings: Settings, key: Optional[bytes] = None, lookup: Optional[Lookup] = None) -> None:
+        self.settings, self.site = settings, settings.site
+        self.key, self._lookup = key, lookup
+        self._matcher = Matcher(settings.policy)
+
+    def rule(self, request: Request, submitter: Submitter, identity: Identity) -> Ruling:
+        environment = dict(request.work.environment)
+        plans = self._plans(request, submitter, identity)
+        inherited = Tag.open(environment.get(tags.VARIABLE, ""), self.key, submitter.uid) if self.key else None
+        signature, named = self._signature(request, identity, plans, environment.get(OWN_NAME), inherited)
+        known = Known(
+            knowledge=self._lookup(submitter.uid, signature) if self._lookup and plans.mode != "off" else None,
+            floor_mib=identity.floor_mib,
+            unlearnable=identity.unlearnable if not named or identity.unlearnable in OPEN_ENDED else None,
+            opted_out=identity.opted_out or environment.get(OPT_OUT, "").lower() not in ("", "0", "no", "false"),
+        )
+        decision = decide(request, plans.enforced, self.site, known)
+        shadow = decide(request, plans.shadow, self.site, known).outcome if plans.shadow else None
+        # In shadow mode nothing may be killed that would have lived, and LSF's own handling of -M stays as it is.
+        controls = decision.controls if plans.mode == "enforce" or request.scheduler == "slurm" else Controls()
+        outcome = decision.outcome if controls is decision.controls else replace(decision.outcome, ceiling_mib=None)
+        repeat = inherited if inherited and _is_repeat(inherited, signature, request) and not outcome.rejected else None
+        if repeat:
+            note = "already rewritten by jobfit"
+            outcome = Outcome(request.resources, notes=(note,), ceiling_mib=repeat.controls.ceiling_mib)
+        record = DecisionRecord(
+            id=repeat.decision_id if repeat else os.urandom(8).hex(),
+            time=round(time.time(), 3),
+            uid=submitter.uid,
+            scheduler=request.scheduler,
+            signature=signature,
+            label=identity.label,
+            mode=plans.mode,
+            policy=self.settings.policy.version,
+            requested=request.resources,
+            outcome=outcome,
+            shadow=shadow if shadow != decision.outcome else None,
+            queue=" ".join(request.placement.queues)[:200] or None,
+            project=request.project and request.project[:200],
+        )
+        if repeat or outcome.rejected:
+            return Ruling(record, {}, repeat=bool(repeat))
+        values = {"decision": record.id, "user": submitter.name}
+        added = {name: _fill(template, values) for name, template in plans.enforced.environment.items()}
+        if self.key and plans.mode != "off":
+            added[tags.VARIABLE] = self._tag(record, request, controls, known).seal(self.key)
+        elif environment.get(tags.VARIABLE):
+            added[tags.VARIABLE] = ""  # or the job would run under its parent's
+        return Ruling(record, added)
+
+    def notice(self, ruling: Ruling) -> str:
+        """One line for a user at a terminal."""
+        asked, granted = ruling.record.requested, ruling.outcome.granted
+        if not self.settings.policy.notices or not ruling.outcome.changes:
+            return ""
+        changes = (
+            f"{WORDS[field]} {describe(field, getattr(asked, field))} -> {describe(field, getattr(granted, field))}"
+            for field in dict.fromkeys(change.field for change in ruling.outcome.changes)
+        )
+        return f"jobfit: {', '.join(changes)}" + (f" (jobfit why {ruling.record.id})" if self.key else "")
+
+    def _plans(self, request: Request, submitter: Submitter, identity: Identity) -> Plans:
+        facts = {
+            "user": (submitter.name,),
+            "group": submitter.groups,
+            "queue": request.placement.queues,
+            "project": (request.project,) if request.project else (),
+            "name": (request.work.name,),
+            "command": (*identity.programs, *identity.commands),
+            "scheduler": (request.scheduler,),
+        }
+        return self._matcher.plans(facts, request.interactive)
+
+    def _signature(
+        self, request: Request, identity: Identity, plans: Plans, variable: Optional[str], inherited: Optional[Tag]
+    ) -> tuple[str, bool]:
+        """The signature, and whether the user or the policy named it."""
+        if identity.own_name:
+            return self._sign(digest("user", identity.own_name)), True
+        if variable:
+            signature = self._sign(digest("user", variable))
+            # A job that submits others passes the variable on, but they are not of its kind.
+            if not inherited or inherited.signature != signature or _is_repeat(inherited, signature, request):
+                return signature, True
+        if template := (plans.shadow or plans.enforced).actions.signature:
+            values = {
+                "name": request.work.name,
+                "program": identity.label,
+                "project": request.project or "",
+                "queue": " ".join(request.placement.queues),
+            }
+            return self._sign(digest("policy", _fill(template, values))), True
+        return self._sign(identity.digest), False
+
+    def _sign(self, text: str) -> str:
+        return hashlib.blake2b(
+            text.encode(), key=self.key or b"", person=b"jobfit.signature", digest_size=8
+        ).hexdigest()
+
+    def _tag(self, record: DecisionRecord, request: Request, controls: Controls, known: Known) -> Tag:
+        knowledge = known.knowledge
+        estimates = [knowledge and knowledge.on(name) for name in possible_server_types(self.site, request.placement)]
+        hot_wanted = any(not estimate or estimate.hot_runs < HOT_RUNS_WANTED for estimate in estimates)
+        learnable = not (known.unlearnable or request.interactive or request.keeps_request)
+        return Tag(
+            decision_id=record.id,
+            uid=record.uid,
+            signature=record.signature,
+            requested=record.requested,
+            granted=record.outcome.granted,
+            controls=controls,
+            enforced=record.mode == "enforce",
+            freezable=not (request.interactive or request.holds_licence or request.keeps_request),
+            sample_hot=learnable and (hot_wanted or int(record.id, 16) % HOT_REFRESH_ONE_IN == 0),
+            expected_s=max((estimate.elapsed_s or 0 for estimate in estimates if estimate), default=0) or None,
+        )
+
+
+def _is_repeat(tag: Tag, signature: str, request: Request) -> bool:
+    rewritten = tag.granted != tag.requested
+    return rewritten and tag.signature == signature and tag.granted.to_json() == request.resources.to_json()
+
+
+def _fill(template: str, values: Mapping[str, str]) -> str:
+    return re.sub(r"\{(\w+)\}", lambda match: values[match[1]], template)

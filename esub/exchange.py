@@ -1,0 +1,151 @@
+"""Answers a hook's message. The submit service, the esub on its own and the jobfit command all come through here."""
+
+from __future__ import annotations
+
+import base64
+import re
+from dataclasses import dataclass, replace
+from typing import Optional
+
+from esub.desk import Desk, Ruling
+from esub.lsf import adapter as lsf
+from esub.lsf.parm import format_parm, parse_parm
+from esub.request import Request, Submitter, Unreadable, Work
+from esub.signature.identify import Identity, digest, identify
+from esub.slurm import adapter as slurm
+from esub.slurm.command_line import wrapped
+from jobcache import codec, tag
+from jobcache.resources import number
+from jobcache.wire import Message, prefixed
+
+HINT, RESIZED = "JOBFIT_HINT", "JOBFIT_RESIZED"
+COMMENT = "jobfit="
+_NEEDS_FILTER = re.compile(r"SLURM_MEM_PER_|\bsrun\b[^\n]{0,1000}--mem")
+
+
+@dataclass(frozen=True)
+class Answer:
+    reply: Message
+    ruling: Optional[Ruling] = None
+    fault: Optional[str] = None
+
+
+class _NeedFile(Exception):
+    """The hook runs as the user, so it is the one to read the file and ask again."""
+
+
+def answer(desk: Desk, submitter: Submitter, message: Message) -> Answer:
+    handler = {"lsf": _lsf, "slurm": _slurm, "slurm-hint": _slurm_hint}[message["op"]]
+    try:
+        return handler(desk, submitter, message)
+    except _NeedFile as need:
+        return Answer({"status": "need", "path": need.args[0]})
+    except Unreadable as error:
+        return Answer({"status": "pass", "reason": str(error)}, fault="not-understood")
+
+
+def _identify(work: Work, message: Message) -> Identity:
+    def read_file(path: str) -> Optional[str]:
+        if "reads_files" in message and f"file.{path}" not in message:
+            raise _NeedFile(path)
+        return message.get(f"file.{path}") or None
+
+    return identify(work, read_file)
+
+
+def _finish(desk: Desk, request: Request, ruling: Ruling, reply: Message) -> Answer:
+    if ruling.outcome.rejected:
+        reply = {"status": "reject", "notice": f"jobfit: {ruling.outcome.rejected}"}
+    else:
+        reply.update(status="ok", notice=desk.notice(ruling))
+    return Answer(reply, ruling, "not-understood" if request.not_understood else None)
+
+
+def _lsf(desk: Desk, submitter: Submitter, message: Message) -> Answer:
+    parm = parse_parm(message.get("parm", ""))
+    if not parm or not lsf.is_submission(parm):
+        return Answer({"status": "ok"})
+    job = lsf.read_job(parm, desk.site, message.get("cwd", ""), prefixed(message, "env."))
+    ruling = desk.rule(job.request, submitter, _identify(job.request.work, message))
+    changes = lsf.modifications(job, ruling.outcome.granted)
+    if ruling.environment.get(tag.VARIABLE) and desk.site.lsf.job_description and lsf.DESCRIPTION not in parm:
+        changes[lsf.DESCRIPTION] = COMMENT + ruling.record.id
+    reply = {"modify": format_parm(changes), "environment": format_parm(ruling.environment)}
+    return _finish(desk, job.request, ruling, reply)
+
+
+def _slurm_work(message: Message) -> Work:
+    arguments = prefixed(message, "argument.")
+    return Work(
+        text=wrapped(message["wrap"]) if "wrap" in message else message.get("script"),
+        arguments=tuple(arguments.values()),
+        cwd=message.get("job.work_dir", ""),
+        name=message.get("job.name", ""),
+        environment=tuple(prefixed(message, "env.").items()),
+    )
+
+
+def _binding(work: Work) -> str:
+    """What cli_filter and slurmctld both see of a job, so that a hint cannot stick to another one."""
+    return digest(re.sub(r"(?m)^#.*", "", work.text or "").strip(), *work.arguments)
+
+
+def _slurm_hint(desk: Desk, submitter: Submitter, message: Message) -> Answer:
+    """slurmctld cannot read the user's files, so cli_filter has the identity worked out and passes it along."""
+    work = _slurm_work(message)
+    identity = replace(_identify(work, message), commands=())
+    if not any(prefixed(message, "file.").values()):
+        return Answer({"status": "ok", "hint": ""})
+    return Answer(
+        {"status": "ok", "hint": f"{_binding(work)}.{base64.b64encode(codec.dumps(identity).encode()).decode()}"}
+    )
+
+
+def _with_hint(identity: Identity, work: Work, hint: str) -> Identity:
+    """A hint is the user's own input. It can move their job only within their own history."""
+    binding, _, payload = hint.partition(".")
+    if not payload or len(payload) > 8192 or binding != _binding(work):
+        return identity
+    try:
+        hinted = codec.loads(Identity, base64.b64decode(payload))
+    except (ValueError, RecursionError):
+        return identity
+    if not (hinted.digest.isascii() and hinted.label.isprintable() and (hinted.unlearnable or "").isprintable()):
+        return identity
+    programs = (*identity.programs, *hinted.programs)
+    return replace(hinted, label=hinted.label[:60], programs=programs, commands=identity.commands)
+
+
+def _slurm(desk: Desk, submitter: Submitter, message: Message) -> Answer:
+    work = _slurm_work(message)
+    job = slurm.read_job(prefixed(message, "job."), work, desk.site)
+    terminal, filtered, hint = message.get(f"env.{HINT}", "").partition(":")
+    request = job.request
+    if not filtered and not request.keeps_request and _NEEDS_FILTER.search(work.text or ""):
+        reason = "it reads or hands on its memory request, which needs jobfit's cli_filter"
+        request = replace(request, keeps_request=reason)
+    ruling = desk.rule(request, submitter, _with_hint(_identify(work, message), work, hint))
+    changes = slurm.modifications(job, ruling.outcome.granted)
+    environment = dict(ruling.environment)
+    if not ruling.repeat:
+        resized = _resized(job, changes) if filtered else ""
+        environment.update({RESIZED: resized} if resized or message.get(f"env.{RESIZED}") else {})
+    if ruling.record.mode != "off":
+        others = [word for word in job.description.get("admin_comment", "").split() if not word.startswith(COMMENT)]
+        changes["admin_comment"] = " ".join([*others, COMMENT + ruling.record.id])
+    reply = {f"set.{field}": value for field, value in changes.items()}
+    reply.update({f"env.{name}": value for name, value in environment.items()})
+    result = _finish(desk, request, ruling, reply)
+    if terminal != "terminal" and not ruling.outcome.rejected:
+        result.reply["notice"] = ""
+    return result
+
+
+def _resized(job: slurm.SlurmJob, changes: dict[str, str]) -> str:
+    """ "MEMORY_ASKED:MEMORY_GRANTED:CPUS_PER_TASK", for TaskProlog and for cli_filter's handling of steps."""
+    asked = job.memory_each_mib or 0
+    granted = int(re.sub(r".*\D", "", changes.get(job.memory_field, str(asked))))
+    fewer = int(changes.get("min_cpus", 0)) in range(1, number(job.request.resources.cpus) or 0)
+    if not fewer and granted >= asked:
+        return ""
+    return f"{asked}:{min(granted, asked)}:{changes['cpus_per_task'] if fewer else 0}"

@@ -1,0 +1,99 @@
+"""The user's door to the history: `why` and `cache`, for the caller's own jobs only."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import time
+from typing import Optional
+
+from jobcache import codec, snapshot, spool
+from jobcache.errors import InputError, JobfitError
+from jobcache.mirror import Mirror
+from jobcache.places import Places
+from jobcache.predict import Knowledge
+from jobcache.records import Forget, Pin
+from jobcache.snapshot import Story
+from jobcache.wire import Message
+
+OPERATIONS = ("why", "list", "show", "pin", "forget")
+MAX_LISTED = 10_000
+MAX_STORIES = 20
+
+
+def consult(places: Places, caller_uid: int, message: Message) -> Message:
+    """The reply's `result` is JSON. Only root and the jobfit account may name another user."""
+    try:
+        admin = caller_uid in (0, places.state.stat().st_uid)
+        named = int(message["uid"]) if message.get("uid", "").isdigit() else None
+        if named not in (None, caller_uid) and not admin:
+            raise JobfitError("only root and the jobfit account may see or change another user's history")
+        uid = caller_uid if named is None else named
+        if message["op"] == "why":
+            everyone = snapshot.users(places.snapshot) if admin and named is None else []
+            return _ok(_why(places, [uid, *(other for other in everyone if other != uid)], message.get("job", "")))
+        with contextlib.closing(Mirror(places)) as mirror:
+            return _cache(places, mirror, uid, message)
+    except JobfitError as error:
+        return {"status": "error", "error": str(error), "exit": str(error.exit_status)}
+
+
+def _ok(*results: object) -> Message:
+    return {"status": "ok", "result": codec.dumps(results)}
+
+
+def _why(places: Places, uids: list[int], job: str) -> tuple[Story, ...]:
+    """By job id, array element, decision id or "last"; newest first."""
+    for uid in uids:
+        for kind in ("runs", "decisions"):
+            found: list[Story] = []
+            for story in snapshot.stories(places.snapshot, uid, kind, "" if job == "last" else job):
+                if job == "last":
+                    return (story,)
+                if _is_about(story, job):
+                    found.append(story)
+                if len(found) == MAX_STORIES:
+                    break
+            if found:
+                return tuple(found)
+    return ()
+
+
+def _is_about(story: Story, job: str) -> bool:
+    run = story.run
+    if run and job in (run.job_id, run.decision_id, *run.job_aliases):
+        return True
+    return bool(story.decision and story.decision.id == job)
+
+
+def _cache(places: Places, mirror: Mirror, uid: int, message: Message) -> Message:
+    if message["op"] == "list":
+        return _ok(tuple(mirror.of_user(uid, limit=MAX_LISTED)))
+    knowledge = _find(mirror, uid, message.get("signature", ""))
+    if message["op"] == "show":
+        stories = snapshot.stories(places.snapshot, uid, "runs", knowledge.signature)
+        return _ok((knowledge,), tuple(story for story, _ in zip(stories, range(MAX_STORIES))))
+    now = time.time()
+    wish = Forget(now, uid, knowledge.signature) if message["op"] == "forget" else None
+    spool.write_batch(places.outbox, [wish or Pin(now, uid, knowledge.signature, _pinned_mib(message))])
+    return _ok((knowledge,))
+
+
+def _pinned_mib(message: Message) -> Optional[int]:
+    text = message.get("mib")
+    if text is not None and not re.fullmatch(r"[1-9]\d{0,8}", text, re.A):
+        raise InputError("a pinned reservation must lie between 1 MiB and 900 TiB")
+    return None if text is None else int(text)
+
+
+def _find(mirror: Mirror, uid: int, prefix: str) -> Knowledge:
+    if not re.fullmatch(r"[0-9a-f]{4,16}", prefix):
+        raise InputError(
+            f"{prefix[:40]!r} is not a signature; give its first 4 or more digits from `jobfit cache list`"
+        )
+    found = mirror.of_user(uid, prefix, limit=2)
+    if not found:
+        raise JobfitError(f"nothing is known of signature {prefix}; see `jobfit cache list`")
+    if len(found) > 1:
+        raise InputError(f"several signatures start with {prefix}; give more digits")
+    return found[0]

@@ -1,0 +1,1 @@
+"""LSF: the esub protocol, bsub and the resource requirement grammar."""

@@ -1,0 +1,201 @@
+"""Between the esub's parameters and the neutral request."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Optional
+
+from esub.lsf import resreq as grammar
+from esub.lsf.parm import COMMAND, RESET, Bare, Value
+from esub.request import Form, Placement, Request, Share, Unreadable, Work
+from jobcache.resources import ABSENT, UNKNOWN, UNLIMITED, Amount, Resources, number, times
+from jobcache.site import LsfSite, Site
+from jobcache.units import MIB, ceil_div, unit_bytes
+
+RES_REQ, LIMIT, WALLTIME = "LSB_SUB_RES_REQ", "LSB_SUB_RLIMIT_RSS", "LSB_SUB_RLIMIT_RUN"
+TASKS, MAX_TASKS = "LSB_SUB_NUM_PROCESSORS", "LSB_SUB_MAX_NUM_PROCESSORS"
+DESCRIPTION = "LSB_SUB_JOB_DESCRIPTION"
+_IBM_TASKS = ("LSB_SUB_NUM_TASKS", "LSB_SUB_MAX_NUM_TASKS")
+_LIMIT = re.compile(r"(\d{1,18}(?:\.\d{1,9})?)(?:([KMGTPEZ])B?)?(!?)", re.A)
+_FRACTIONS_OF_UNIT = 64  # so that a reservation at a GB site is a short, exact decimal
+
+
+@dataclass(frozen=True)
+class LsfJob:
+    request: Request
+    parm: Mapping[str, str]
+    resreq: grammar.ResReq
+    limit_each_mib: Optional[Fraction]
+    unit: str
+
+
+def is_submission(parm: Mapping[str, str]) -> bool:
+    """bmod and brestart show only some of a job's options, so anything written would overwrite the rest."""
+    return not any(parm.get(name) == "Y" for name in ("LSB_SUB_MODIFY", "LSB_SUB_MODIFY_ONCE", "LSB_SUB_RESTART"))
+
+
+def read_job(parm: Mapping[str, str], site: Site, cwd: str, environment: Mapping[str, str]) -> LsfJob:
+    # Where the unit is KB, that is LSF's unset default, under which rusage is still in MB.
+    resreq = grammar.parse_resreq(parm.get(RES_REQ, ""), max(unit_bytes(site.lsf.unit[0]) // MIB, 1))
+    least = _count(parm, TASKS) or _count(parm, _IBM_TASKS[0])
+    most = _count(parm, MAX_TASKS) or _count(parm, _IBM_TASKS[1]) or least or 1
+    tasks: Amount = most if (least or 1) == most and "{" not in resreq.text else UNKNOWN
+    cpus = times(tasks, resreq.cores_per_task)
+    hosts = _hosts(resreq, tasks)
+    limit_each = _limit_each(parm, site.lsf)
+    shares = _reservation_share(resreq, site.lsf), _limit_share(parm, resreq, site.lsf)
+
+    def totals(on: Amount) -> tuple[Amount, Amount]:
+        shape = Resources(cpus, hosts=on)
+        reservation = _total(resreq.memory.mib if resreq.memory else None, shares[0], shape)
+        limit = UNLIMITED if limit_each == 0 else _total(limit_each, shares[1], shape)
+        return UNKNOWN if resreq.no_total else reservation, limit
+
+    walltime = _count(parm, WALLTIME)
+    queues = parm.get("LSB_SUB_QUEUE") or environment.get("LSB_DEFAULTQUEUE") or site.default_queue or ""
+    named_hosts = tuple(re.sub(r"[+!].*", "", host) for host in parm.get("LSB_SUB_HOSTS", "").split())
+    request = Request(
+        scheduler="lsf",
+        resources=Resources(cpus, *totals(hosts), UNLIMITED if walltime == 0 else walltime or ABSENT, hosts),
+        work=_work(parm, cwd, environment),
+        form=Form(
+            reservation=shares[0],
+            limit=shares[1],
+            cpu_step=resreq.cores_per_task,
+            cpus_stated=least is not None,
+            most_cpus=most * resreq.cores_per_task,
+            least_hosts=ceil_div(least or 1, resreq.tile) if resreq.tile else 1,
+            on_one_host=totals(1) if hosts is UNKNOWN else None,
+            fixed=_fixed(resreq, tasks),
+        ),
+        placement=Placement(tuple(queues.split()), named_hosts or resreq.hosts, resreq.features),
+        project=parm.get("LSB_SUB_PROJECT_NAME") or environment.get("LSB_DEFAULTPROJECT"),
+        interactive=parm.get("LSB_SUB_INTERACTIVE") == "Y",
+        holds_licence=resreq.holds_licence,
+        not_understood=resreq.no_total,
+        keeps_request="it asks for whole hosts" if parm.get("LSB_SUB_EXCLUSIVE") == "Y" else None,
+    )
+    return LsfJob(request, parm, resreq, limit_each, site.lsf.unit)
+
+
+def _count(parm: Mapping[str, str], name: str) -> Optional[int]:
+    if name not in parm:
+        return None
+    if not re.fullmatch(r"\d{1,12}", parm[name], re.A):
+        raise Unreadable(f"{name} is not a number")
+    return int(parm[name])
+
+
+def _hosts(resreq: grammar.ResReq, tasks: Amount) -> Amount:
+    if resreq.one_host or tasks == 1:
+        return 1
+    return ceil_div(tasks, resreq.tile) if resreq.tile and isinstance(tasks, int) else UNKNOWN
+
+
+def _limit_each(parm: Mapping[str, str], lsf: LsfSite) -> Optional[Fraction]:
+    if LIMIT not in parm:
+        return None
+    match = _LIMIT.fullmatch(parm[LIMIT])
+    if match is None:
+        raise Unreadable("-M is not a size that LSF takes")
+    return Fraction(match[1]) * unit_bytes(match[2] or lsf.unit[0]) / MIB
+
+
+def _share(per: str, resreq: grammar.ResReq, step_mib: int) -> Share:
+    return Share("cpus", resreq.cores_per_task, step_mib) if per == "task" else Share(per, 1, step_mib)
+
+
+def _reservation_share(resreq: grammar.ResReq, lsf: LsfSite) -> Share:
+    memory = resreq.memory
+    step = 1 if memory and memory.suffixed else max(resreq.unit_mib // _FRACTIONS_OF_UNIT, 1)
+    return _share((memory and memory.per) or lsf.reserve_per, resreq, step)
+
+
+def _limit_share(parm: Mapping[str, str], resreq: grammar.ResReq, lsf: LsfSite) -> Share:
+    return _share(lsf.limit_per, resreq, 1 if _has_suffix(parm) else resreq.unit_mib)
+
+
+def _has_suffix(parm: Mapping[str, str]) -> bool:
+    return parm.get(LIMIT, "").rstrip("!")[-1:].isalpha()
+
+
+def _total(each_mib: Optional[Fraction], share: Share, shape: Resources) -> Amount:
+    if not each_mib:
+        return ABSENT
+    parts = share.parts(shape)
+    return UNKNOWN if parts is None else ceil_div(each_mib.numerator * parts, each_mib.denominator)
+
+
+def _fixed(resreq: grammar.ResReq, tasks: Amount) -> tuple[tuple[str, str], ...]:
+    fixed = []
+    if resreq.why_fixed:
+        fixed += [(field, resreq.why_fixed) for field in ("reservation_mib", "cpus", "hosts")]
+    if tasks is UNKNOWN:
+        fixed.append(("cpus", "it asks for a range of tasks"))
+    if resreq.tile or resreq.other_span:
+        fixed.append(("cpus", "its span lays the tasks out over hosts"))
+    if resreq.other_span or (resreq.tile and tasks is UNKNOWN):
+        fixed.append(("hosts", "its span lays the tasks out over hosts"))
+    return tuple(fixed)
+
+
+def _work(parm: Mapping[str, str], cwd: str, environment: Mapping[str, str]) -> Work:
+    text = parm.get(COMMAND)
+    if text and (text.startswith("#") or ";#" in text):  # a script from stdin, whose line breaks LSF made into ";"
+        text = text.replace(";", "\n")
+    return Work(
+        text=text,
+        cwd=parm.get("LSB_SUB3_CWD") or cwd,
+        name=re.sub(r"\[[\d,:%-]+\](%\d+)?$", "", parm.get("LSB_SUB_JOB_NAME", "")[:4096]),
+        container=" ".join(word for word in parm.get("LSB_SUB_ADDITIONAL", "").split() if word != "jobfit"),
+        environment=tuple(environment.items()),
+    )
+
+
+def modifications(job: LsfJob, granted: Resources) -> dict[str, Value]:
+    """What to write to the modify file: only what changes."""
+    asked, form = job.request.resources, job.request.form
+    changes: dict[str, Value] = {}
+    if granted == asked:
+        return changes
+    tasks = (number(granted.cpus) or 1) // form.cpu_step
+    if granted.cpus != asked.cpus:
+        # In this order: the other way round, LSF makes a range of the old and the new number.
+        changes.update(dict.fromkeys((TASKS, MAX_TASKS, *(n for n in _IBM_TASKS if n in job.parm)), tasks))
+    text = _requirement(job, granted)
+    if granted.hosts != asked.hosts or (granted.hosts == 1 and granted.cpus != asked.cpus and tasks > 1):
+        hosts = number(granted.hosts) or 1
+        text = grammar.with_span(text, "hosts=1" if hosts == 1 else f"ptile={math.ceil(tasks / hosts)}")
+    if text != job.resreq.text:
+        changes[RES_REQ] = text.replace('"', "'") or RESET
+    limit = granted.limit_mib
+    if limit is ABSENT and asked.limit_mib is not ABSENT:
+        changes[LIMIT] = RESET
+    elif form.limit and isinstance(limit, int) and limit != _total(job.limit_each_mib, form.limit, granted):
+        changes[LIMIT] = _limit_text(job, form.limit.each(limit, granted))
+    if granted.walltime_s != asked.walltime_s and isinstance(granted.walltime_s, int):
+        changes[WALLTIME] = granted.walltime_s
+    return changes
+
+
+def _requirement(job: LsfJob, granted: Resources) -> str:
+    resreq, share, total = job.resreq, job.request.form.reservation, granted.reservation_mib
+    old_each = resreq.memory.mib if resreq.memory else None
+    if resreq.no_total or total == _total(old_each, share, granted):
+        return resreq.text
+    old_total = Fraction(number(job.request.resources.reservation_mib) or 0)
+    if not isinstance(total, int):
+        return grammar.without_memory(resreq, {old_total, old_each or old_total})
+    each = share.each(total, granted)
+    # Nextflow selects on the job's total, and others on the number in rusage.
+    mirrors = {old_total: total, old_each: each} if old_each else {}
+    return grammar.with_memory(resreq, each, mirrors)
+
+
+def _limit_text(job: LsfJob, mib: int) -> Bare:
+    size = f"{mib}MB" if _has_suffix(job.parm) else str(mib * MIB // unit_bytes(job.unit[0]))
+    return Bare(size + "!" * job.parm.get(LIMIT, "").endswith("!"))

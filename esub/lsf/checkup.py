@@ -1,0 +1,79 @@
+"""Checks site.yaml against the LSF cluster on this machine, if there is one."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from jobcache.findings import Finding, note, ok, output_of, problem
+from jobcache.site import Site
+
+_UNTRIED_ON_IBM = (
+    "memory_limit: strip removes -M (bjobs -l shows no MEMLIMIT)",
+    "several -R, and -M with a unit, are read right (compare `jobfit explain` with `jobfit why`)",
+    "a changed -n takes effect",
+    "a script on stdin gets a signature with its program's name",
+    "the JOB_STARTER line measures a compound command whole",
+    "`jobfit why --json` names LSF's own cgroup for the job",
+    "bsub prints no warning about LSB_SUB_JOB_DESCRIPTION (else set lsf.job_description: false)",
+)
+
+
+def _settings(text: str) -> dict[str, str]:
+    return {name: value.strip() for name, value in re.findall(r'^\s*(\w+)\s*=\s*"?([^"#\n]*)', text, re.M)}
+
+
+def check_lsf(site: Site) -> Iterator[Finding]:
+    if not shutil.which("bsub"):
+        return
+    path = Path(os.environ.get("LSF_ENVDIR", "/etc"), "lsf.conf")
+    if not path.is_file():
+        yield problem(f"{path} is missing", "Source the cluster's profile, which sets LSF_ENVDIR")
+        return
+    conf = _settings(path.read_text(errors="replace"))
+    ibm = "IBM" in (output_of("lsid") or "").partition("\n")[0]
+    files = Path(conf.get("LSB_CONFDIR", path.parent))
+    parameters = "\n".join(
+        p.read_text(errors="replace") for p in (*files.glob("lsb.params"), *files.glob("*/*/lsb.params"))
+    )
+    yield from compare_lsf(site, conf, _settings(parameters), output_of("bqueues", "-l") or "", ibm)
+    esub = Path(conf.get("LSF_SERVERDIR") or os.environ.get("LSF_SERVERDIR", ""), "esub.jobfit")
+    if not os.access(esub, os.X_OK):
+        yield problem(f"{esub} is missing", f"Run: jobfit install lsf {esub.parent}")
+    if ibm:
+        for behaviour in _UNTRIED_ON_IBM:
+            yield note(f"not yet tried on IBM LSF: {behaviour}", "Check it with a held job in a test queue")
+
+
+def compare_lsf(
+    site: Site, conf: Mapping[str, str], parameters: Mapping[str, str], queues: str, ibm: bool
+) -> Iterator[Finding]:
+    def enabled(settings: Mapping[str, str], *names: str) -> bool:
+        return any(settings.get(name, "").upper().startswith("Y") for name in names)
+
+    unit = (conf.get("LSF_UNIT_FOR_LIMITS") or ("KB" if ibm else "MB"))[0].upper() + "B"
+    per_task = enabled(parameters, "RESOURCE_RESERVE_PER_TASK", "RESOURCE_RESERVE_PER_SLOT")
+    limit_per_task = "memory" in conf.get("LSB_RESOURCE_ENFORCE", "")
+    for key, agrees, truth in (
+        ("unit", site.lsf.unit == unit, unit),
+        ("reserve_per", (site.lsf.reserve_per == "task") == per_task, "task" if per_task else "job or host"),
+        ("limit_per", (site.lsf.limit_per == "task") == limit_per_task, "task" if limit_per_task else "job"),
+    ):
+        stated = f"lsf.{key} is {getattr(site.lsf, key)}"
+        yield ok(stated) if agrees else problem(f"{stated}, but LSF has {truth}", f"Set it to {truth} in site.yaml")
+    if "jobfit" not in conf.get("LSB_ESUB_METHOD", "").split():
+        yield problem("the esub is not mandatory", "Add jobfit to LSB_ESUB_METHOD in lsf.conf")
+    if not enabled(conf, "LSB_SUB_COMMANDNAME"):
+        yield problem("the esub cannot see commands, so nothing is learned", "Add LSB_SUB_COMMANDNAME=Y to lsf.conf")
+    if conf.get("LSB_PACK_MESUB", "").upper().startswith("N"):
+        yield note("job packs bypass the esub", "Remove LSB_PACK_MESUB=N from lsf.conf")
+    ranged = {queue.name for queue in site.queues}
+    for name, text in re.findall(r"^QUEUE: (\S+)(.*?)(?=^QUEUE: |\Z)", queues, re.M | re.S):
+        if not re.search(r"JOB_STARTER:.*jobstarter", text):
+            yield note(f"queue {name} has no jobfit starter, so its jobs are not measured", "Add its JOB_STARTER line")
+        if name not in ranged and re.search(r"RESRSV_LIMIT:.*mem|RES_REQ:.*rusage\[[^\]]*mem", text):
+            remedy = f"State the range under queues.{name} in site.yaml"
+            yield problem(f"queue {name} bounds reservations, and would refuse one outside them", remedy)

@@ -1,0 +1,42 @@
+"""The esub's own decision while the submit service is down: the last good policy, and no learned values."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from esub.accounts import submitter_of
+from esub.desk import Desk
+from esub.exchange import answer
+from esub.settings import Settings, Sources, load_compiled
+from jobcache import wire
+from jobcache.errors import InputError
+from jobcache.lean import Fields, count_fault
+
+MAX_FRESH_BYTES = 32 << 10  # more YAML than this would not be read within the deadline
+
+
+def offline_service(faults: str, compiled: str, site: str, policy: str) -> Callable[[Fields], Fields]:
+    desk = Desk(_settings(faults, Path(compiled), Sources(Path(site) if site else None, Path(policy))))
+    submitter = submitter_of(os.getuid())
+
+    def serve(request: Fields) -> Fields:
+        result = answer(desk, submitter, wire.unpack(b"\0".join(part for pair in request.items() for part in pair)))
+        if result.fault:
+            count_fault(faults, result.fault)
+        return {name.encode(): value.encode("utf-8", "surrogateescape") for name, value in result.reply.items()}
+
+    return serve
+
+
+def _settings(faults: str, compiled: Path, sources: Sources) -> Settings:
+    last_good, stamps = load_compiled(compiled), sources.stamps()
+    if last_good is None:
+        return sources.load()
+    if last_good.stamps != stamps and sum(size for _, _, size in stamps) <= MAX_FRESH_BYTES:
+        try:
+            return sources.load()
+        except InputError:
+            count_fault(faults, "broken-policy")
+    return last_good

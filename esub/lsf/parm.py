@@ -1,0 +1,55 @@
+"""The files of the esub protocol. They look like shell but are not: the command is not escaped at all."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Union
+
+from esub.request import Unreadable
+
+COMMAND = "LSB_SUB_COMMAND_LINE"
+_LINE = re.compile(r'(LS[BF]_SUB\w*)=(?:"(.*)"|([^\s"]*))', re.A)
+_PLAIN_LINE = re.compile(r'LS[BF]_SUB\w*=(?:"(?:[^"]|(?<=\\)")*"|[^\s"]*)', re.A)
+
+
+class Bare(str):
+    """A value written without quotes."""
+
+
+RESET = Bare("SUB_RESET")
+Value = Union[str, int]
+
+
+def parse_parm(text: str) -> dict[str, str]:
+    lines = text.rstrip("\n").split("\n")
+    start = next((number for number, line in enumerate(lines) if line.startswith(f'{COMMAND}="')), None)
+    parm = {}
+    if start is not None:
+        # The command may hold line breaks and quotes. It ends where only well-formed lines follow.
+        end = len(lines) - 1
+        while end > start and _PLAIN_LINE.fullmatch(lines[end]):
+            end -= 1
+        end = next((number for number in range(end, len(lines)) if lines[number].endswith('"')), -1)
+        if end < 0:
+            raise Unreadable("the command line has no closing quote")
+        parm[COMMAND] = "\n".join(lines[start : end + 1])[len(COMMAND) + 2 : -1]
+        del lines[start : end + 1]
+    for line in filter(None, lines):
+        match = _LINE.fullmatch(line)
+        if match is None or match[1] in parm:
+            raise Unreadable("the parameter file has a line that is malformed or repeated")
+        parm[match[1]] = match[3] if match[2] is None else match[2].replace('\\"', '"')
+    return parm
+
+
+def format_parm(values: Mapping[str, Value]) -> str:
+    """For the modify files too, where LSF drops a quoted number and an unquoted string."""
+    lines = []
+    for name, value in values.items():
+        if isinstance(value, (int, Bare)):
+            lines.append(f"{name}={value}\n")
+        else:
+            text = value if name == COMMAND else value.replace("\n", "").replace('"', '\\"')
+            lines.append(f'{name}="{text}"\n')
+    return "".join(lines)

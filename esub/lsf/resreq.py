@@ -1,0 +1,202 @@
+"""LSF's resource requirement strings, read and edited in place so that all else in them stays as typed."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from decimal import Decimal
+from fractions import Fraction
+from typing import Optional
+
+from esub.request import Unreadable
+from jobcache.units import MIB, unit_bytes
+
+MAX_LENGTH = 8192
+_SECTION = re.compile(r"""\b([a-z]+)\s*\[((?:[^\]\['"]|'[^']*'|"[^"]*")*)\]""")
+_SIZE = r"(\d{1,15}\.?\d{0,15}|\.\d{1,15})(?:([KMGTPEZ])B?)?"
+_MEM_NAME = re.compile(r"(?<![\w.])mem\s*(?:=|$|[:,|])")
+_MEM = re.compile(rf"(?<![\w.])mem\s*=\s*(?P<size>{_SIZE})(?:/(?P<per>task|job|host))?(?=\s*(?:$|[:,|]))")
+_THRESHOLD = re.compile(rf"(?<![\w.])mem\s*>=?\s*(?P<size>{_SIZE})(?=\s*(?:$|[&|)]))")
+_TIMING = re.compile(r"\b(?:duration|decay)\s*=")
+_NOT_LICENCES = re.compile(r"mem|swp|swap|tmp|scratch\w*|duration|decay|threshold|n?gpu\w*|io|pg|ut|it|r\d+[sm]")
+
+
+@dataclass(frozen=True)
+class Memory:
+    mib: Fraction  # as written, before it is multiplied by tasks or hosts
+    per: Optional[str]
+    suffixed: bool
+
+
+@dataclass(frozen=True)
+class ResReq:
+    text: str
+    unit_mib: int
+    memory: Optional[Memory] = None
+    no_total: Optional[str] = None  # why no single amount of memory can be given
+    one_host: bool = False
+    tile: Optional[int] = None
+    other_span: bool = False
+    cores_per_task: int = 1
+    holds_licence: bool = False
+    features: tuple[str, ...] = ()
+    hosts: tuple[str, ...] = ()
+    why_fixed: Optional[str] = None  # why memory cannot be written into it
+
+
+@functools.lru_cache(maxsize=1024)
+def parse_resreq(text: str, unit_mib: int) -> ResReq:
+    if len(text) > MAX_LENGTH:
+        raise Unreadable(f"the resource requirement is longer than {MAX_LENGTH} characters")
+    if "{" in text:
+        licence = any(_holds_licence(body) for body in _bodies(text, "rusage"))
+        return ResReq(text, unit_mib, no_total="a compound or alternative requirement", holds_licence=licence)
+    if re.search(r"[\]\[]", _SECTION.sub("", text)):
+        raise Unreadable("the resource requirement has unbalanced brackets")
+    usages, span = _bodies(text, "rusage"), ":".join(_bodies(text, "span"))
+    memory, no_total = _memory(usages, unit_mib)
+    tile = re.fullmatch(r"\s*ptile\s*=\s*([1-9]\d{0,8})\s*", span)
+    one_host = bool(re.fullmatch(r"\s*hosts\s*=\s*1\s*", span))
+    cores = re.search(r"\b(?:core|thread)\s*\(\s*([1-9]\d{0,4})[^*]*$", " ".join(_bodies(text, "affinity")))
+    terms = [term for start, end in _selections(text) for term in _conjuncts(text[start:end])]
+    return ResReq(
+        text=text,
+        unit_mib=unit_mib,
+        memory=memory,
+        no_total=no_total,
+        one_host=one_host,
+        tile=int(tile[1]) if tile else None,
+        other_span=bool(span.strip()) and not one_host and not tile,
+        cores_per_task=int(cores[1]) if cores else 1,
+        holds_licence=any(map(_holds_licence, usages)),
+        features=tuple(match[1] for term in terms if (match := re.fullmatch(r"(?:\w+\s*==\s*)?'?([\w.-]+)'?", term))),
+        hosts=tuple(match[1] for term in terms if (match := re.fullmatch(r"hname\s*==\s*'?([\w.-]+)'?", term))),
+        why_fixed=_why_fixed(text, usages, memory),
+    )
+
+
+def _bodies(text: str, name: str) -> list[str]:
+    return [section[2] for section in _SECTION.finditer(text) if section[1] == name]
+
+
+def _selections(text: str) -> Iterator[tuple[int, int]]:
+    """Where the select expressions are. Text outside any section is one too."""
+    position = 0
+    for section in _SECTION.finditer(text):
+        yield position, section.start()
+        if section[1] == "select":
+            yield section.span(2)
+        position = section.end()
+    yield position, len(text)
+
+
+def _conjuncts(expression: str) -> list[str]:
+    if "||" in expression or re.search(r"!\s*\(", expression):
+        return []
+    return [term.strip("() \t") for term in expression.split("&&")]
+
+
+def _holds_licence(usage: str) -> bool:
+    return any(not _NOT_LICENCES.fullmatch(name) for name in re.findall(r"\b([A-Za-z_][\w.-]*)\s*=", usage))
+
+
+def _size_mib(size: str, unit_mib: int) -> Fraction:
+    digits = size.rstrip("KMGTPEZB")
+    return Fraction(digits) * (unit_mib if digits == size else Fraction(unit_bytes(size[len(digits)]), MIB))
+
+
+def _memory(usages: list[str], unit_mib: int) -> tuple[Optional[Memory], Optional[str]]:
+    stating = [usage for usage in usages if _MEM_NAME.search(usage)]
+    if not stating:
+        return None, None
+    if len(stating) > 1:
+        return None, "memory is reserved in more than one rusage section"
+    amounts = set()
+    for branch in stating[0].split("||"):
+        items = list(_MEM.finditer(branch))
+        if len(items) != len(_MEM_NAME.findall(branch)) or len(items) > 1:
+            return None, "the reservation has several phases, or is not a plain amount"
+        size = items[0]["size"] if items else ""
+        amounts.add(Memory(_size_mib(size, unit_mib), items[0]["per"], size[-1].isalpha()) if items else None)
+    if len({amount and (amount.mib, amount.per) for amount in amounts}) > 1:
+        return None, "the alternatives reserve different amounts of memory"
+    return max(filter(None, amounts), key=lambda amount: amount.suffixed), None
+
+
+def _why_fixed(text: str, usages: list[str], memory: Optional[Memory]) -> Optional[str]:
+    if '"' in text and "'" in text:
+        return "LSF cannot read back a requirement with double quotes"
+    if memory is None and usages and _TIMING.search(usages[0]) and "," not in usages[0].strip(", "):
+        return "memory added to its rusage would take on the duration of another resource"
+    return None
+
+
+def with_memory(resreq: ResReq, mib: int, mirrors: dict[Fraction, int]) -> str:
+    """Reserve `mib`. A `select[mem>N]` whose N is a key of `mirrors` follows, or the job would still wait for N."""
+    text = _edit_thresholds(resreq, mirrors)
+    size = _format(mib, resreq.unit_mib, bool(resreq.memory and resreq.memory.suffixed))
+    sections = [section for section in _SECTION.finditer(text) if section[1] == "rusage"]
+    if not sections:
+        return f"{text} rusage[mem={size}]".lstrip()
+    section = next((section for section in sections if _MEM.search(section[2])), sections[0])
+    if resreq.memory:
+        body = _MEM.sub(lambda item: _replace(item, "size", size), section[2])
+    else:
+        joint = "," if _TIMING.search(section[2]) else ":"
+        body = "||".join(f"mem={size}{joint}{branch}".rstrip(":, ") for branch in section[2].split("||"))
+    return text[: section.start(2)] + body + text[section.end(2) :]
+
+
+def without_memory(resreq: ResReq, mirrors: set[Fraction]) -> str:
+    def edit(section: re.Match[str]) -> str:
+        body = section[2]
+        if section[1] == "rusage" and _MEM.search(body):
+            branches = [",".join(filter(None, map(_drop_memory, branch.split(",")))) for branch in body.split("||")]
+            body = "||".join(branches) if all(branches) else ""  # an empty alternative is always satisfied
+        elif section[1] == "select" and "||" not in body:
+            body = "&&".join(term for term in body.split("&&") if not mirrored(term.strip())).strip()
+        return section[0] if body == section[2] else body and _replace(section, 2, body)
+
+    def mirrored(term: str) -> bool:
+        match = _THRESHOLD.fullmatch(term)
+        return bool(match and _size_mib(match["size"], resreq.unit_mib) in mirrors)
+
+    return _SECTION.sub(edit, resreq.text).strip()
+
+
+def with_span(text: str, body: str) -> str:
+    section = next((section for section in _SECTION.finditer(text) if section[1] == "span"), None)
+    if section is None:
+        return f"{text} span[{body}]".lstrip()
+    return text[: section.start(2)] + body + text[section.end(2) :]
+
+
+def _drop_memory(group: str) -> str:
+    items = [item for item in group.split(":") if not _MEM.search(item)]
+    return ":".join(items) if any(item.strip() and not _TIMING.search(item) for item in items) else ""
+
+
+def _edit_thresholds(resreq: ResReq, mirrors: dict[Fraction, int]) -> str:
+    def follow(match: re.Match[str]) -> str:
+        mib = mirrors.get(_size_mib(match["size"], resreq.unit_mib))
+        if mib is None:
+            return match[0]
+        return _replace(match, "size", _format(mib, resreq.unit_mib, match["size"][-1].isalpha()))
+
+    text = resreq.text
+    for start, end in reversed(list(_selections(text))):
+        if "mem" in text[start:end]:
+            text = text[:start] + _THRESHOLD.sub(follow, text[start:end]) + text[end:]
+    return text
+
+
+def _replace(match: re.Match[str], group: str | int, text: str) -> str:
+    return match[0][: match.start(group) - match.start()] + text + match[0][match.end(group) - match.start() :]
+
+
+def _format(mib: int, unit_mib: int, suffixed: bool) -> str:
+    if suffixed:
+        return f"{mib}MB"
+    return f"{Decimal(mib) / unit_mib:f}"

@@ -1,0 +1,183 @@
+"""The submit service. Its loop only computes; whatever can block runs in a chore."""
+
+from __future__ import annotations
+
+import collections
+import gc
+import logging
+import pwd
+import sqlite3
+import sys
+import threading
+from typing import Optional
+
+from cachetools import TTLCache
+
+from esub import history
+from esub.accounts import submitter_of
+from esub.desk import Desk
+from esub.exchange import answer
+from esub.request import Submitter
+from esub.settings import Settings, Sources, Stamp, save_compiled
+from jobcache import codec, key, spool, switch
+from jobcache.background import Chore, Errands
+from jobcache.errors import InputError
+from jobcache.faults import FaultCounter
+from jobcache.mirror import Mirror
+from jobcache.places import Places
+from jobcache.predict import Knowledge
+from jobcache.records import DecisionRecord
+from jobcache.server import Client, Server
+from jobcache.wire import Message
+
+POLL_S = 1.0
+MAX_UNWRITTEN = 20_000  # decisions held while the local disk refuses them
+MAX_QUERIES_PER_USER = 4
+log = logging.getLogger(__name__)
+
+
+class SubmitService:
+    def __init__(self, sources: Sources, settings: Settings, places: Places) -> None:
+        self._sources, self._places = sources, places
+        places.prepare()
+        self._key = key.local_key(places)
+        self._mirror = Mirror(places)
+        self._faults = FaultCounter(places)
+        self._desk = Desk(settings, self._key, self._lookup)
+        self._seen: tuple[Stamp, ...] = ()
+        self._submitters: TTLCache[int, Submitter] = TTLCache(20_000, ttl=600)
+        self._slurm_uids: TTLCache[str, Optional[int]] = TTLCache(1, ttl=60)
+        self._unwritten: collections.deque[DecisionRecord] = collections.deque(maxlen=MAX_UNWRITTEN)
+        self._queries: collections.Counter[int] = collections.Counter()
+        self._synced = threading.Event()
+        self._server = Server(places.submit_socket, self._handle)
+        self._stopping = False
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._server.call_soon(lambda: None)
+
+    def serve(self) -> None:
+        with self._places.as_account():  # threads inherit it
+            self._serve()
+
+    def _serve(self) -> None:
+        sys.setswitchinterval(0.001)  # so that a chore holds up a submission for a millisecond at a time, not five
+        refreshed = Mirror(self._places)
+        Chore("read the shared filesystem", lambda: self._sync(refreshed), POLL_S)
+        Chore("reload the policy", self._reload, POLL_S)
+        writer = Chore("write decisions to the outbox", self._write, POLL_S)
+        shipper = Chore("ship to the spool", lambda: spool.ship(self._places.outbox, self._places), POLL_S)
+        if self._key is None:
+            self._synced.wait(2 * POLL_S)
+        gc.freeze()
+        try:
+            while not self._stopping:
+                self._server.poll(POLL_S)
+        finally:
+            self._server.close()
+            writer.finish(5)
+            shipper.finish(2)
+
+    def _handle(self, client: Client, message: Message) -> Optional[Message]:
+        operation = message.get("op")
+        if operation in history.OPERATIONS:
+            return self._consult(client, message)
+        if operation not in ("lsf", "slurm", "slurm-hint"):
+            return {"status": "error", "error": "unknown request"}
+        if switch.is_off(self._places):
+            return {"status": "pass", "reason": "jobfit is switched off"}
+        uid = self._uid(client, message)
+        if uid is None:
+            self._faults.count("not-slurm-user")
+            return {"status": "error", "error": "only SlurmUser may speak for a user; check slurm.user in site.yaml"}
+        if (submitter := self._submitters.get(uid)) is None:
+            submitter = self._submitters[uid] = submitter_of(uid)
+        try:
+            result = answer(self._desk, submitter, message)
+        except Exception:  # a fault of ours must not cost the submission
+            log.exception("let a submission of uid %d through unchanged", uid)
+            self._faults.count("internal-error")
+            return {"status": "pass", "reason": "internal error"}
+        ruling, dry = result.ruling, "dry" in message
+        if result.fault and not dry:
+            self._faults.count(result.fault)
+        if ruling and not dry and not ruling.repeat and ruling.record.mode != "off":
+            self._unwritten.append(ruling.record)
+        if ruling and "wants_record" in message:
+            result.reply["record"] = codec.dumps(ruling.record)
+        return result.reply
+
+    def _uid(self, client: Client, message: Message) -> Optional[int]:
+        stated = message.get("uid", "")
+        if not (stated.isascii() and stated.isdigit()) or int(stated[:12]) == client.uid:
+            return client.uid
+        name = self._desk.site.slurm.user
+        if name not in self._slurm_uids:
+            try:
+                self._slurm_uids[name] = pwd.getpwnam(name).pw_uid
+            except KeyError:
+                self._slurm_uids[name] = None
+        return int(stated[:12]) if client.uid == self._slurm_uids.get(name) else None
+
+    def _lookup(self, uid: int, signature: str) -> Optional[Knowledge]:
+        try:
+            return self._mirror.lookup(uid, signature)
+        except (sqlite3.Error, OSError, ValueError):
+            self._faults.count("broken-snapshot")
+            return None
+
+    def _consult(self, client: Client, message: Message) -> Optional[Message]:
+        if self._queries[client.uid] >= MAX_QUERIES_PER_USER:
+            return {"status": "error", "error": "your earlier queries still wait for the shared filesystem; try later"}
+        self._queries[client.uid] += 1
+
+        def finish(reply: Message) -> None:
+            self._queries[client.uid] -= 1
+            self._server.reply(client, reply)
+
+        def work() -> Message:
+            try:
+                return history.consult(self._places, client.uid, message)
+            except Exception as error:  # the client must get some reply
+                log.exception("failed on a query of uid %d", client.uid)
+                return {"status": "error", "error": f"the history cannot be read: {error}"}
+
+        Errands(self._server.call_soon).run(work, finish)
+        return None
+
+    def _reload(self) -> None:
+        stamps = self._sources.stamps()
+        if stamps == self._seen and self._desk.key == self._key:
+            return
+        self._seen, settings = stamps, None
+        try:
+            settings = self._desk.settings if stamps == self._desk.settings.stamps else self._sources.load()
+        except InputError as error:
+            log.error("%s; keeping policy %s", error, self._desk.settings.policy.version)
+            self._faults.count("broken-policy")
+        self._desk = Desk(settings or self._desk.settings, self._key, self._lookup)
+        if settings:
+            log.info(
+                "policy %s: %s, %d rules", settings.policy.version, settings.policy.mode, len(settings.policy.rules)
+            )
+            save_compiled(self._places.compiled, settings)
+
+    def _sync(self, mirror: Mirror) -> None:
+        site_key = key.shared_key(self._places)
+        if site_key != self._key:
+            self._key = self._desk.key = site_key
+        self._synced.set()
+        switch.follow(self._places)
+        mirror.refresh()
+
+    def _write(self) -> None:
+        count = len(self._unwritten)
+        records = [self._unwritten.popleft() for _ in range(count)]
+        faults = self._faults.take()
+        if records or faults:
+            try:
+                spool.write_batch(self._places.outbox, [*records, *faults])
+            except OSError:
+                self._unwritten.extendleft(reversed(records))
+                raise

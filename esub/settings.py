@@ -1,0 +1,70 @@
+"""The site and the policy together, and their compiled copy: the last good one, which loads with no YAML."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Optional
+
+from esub.policy import Policy
+from jobcache import codec
+from jobcache.files import write_atomic
+from jobcache.site import Site
+
+VERSION = 1
+Stamp = tuple[str, int, int]  # path, time of last change, size
+
+
+@dataclass(frozen=True)
+class Settings:
+    jobfit_compiled: int
+    site: Site
+    policy: Policy
+    stamps: tuple[Stamp, ...] = ()
+
+
+@dataclass(frozen=True)
+class Sources:
+    site: Optional[Path]
+    policy: Path
+
+    def stamps(self) -> tuple[Stamp, ...]:
+        """These differ whenever a file does."""
+        stamps = []
+        for path in (*filter(None, [self.site]), *policy_files(self.policy)):
+            try:
+                status = path.stat()
+                stamps.append((str(path), status.st_ctime_ns, status.st_size))
+            except OSError:
+                stamps.append((str(path), 0, 0))
+        return tuple(stamps)
+
+    def load(self) -> Settings:
+        # Imported here because the esub's own decision must not pay for PyYAML while the compiled copy is fresh.
+        from esub.policy_file import load_policy
+        from jobcache.site_file import load_site
+
+        stamps = self.stamps()
+        return Settings(VERSION, load_site(self.site), load_policy(self.policy), stamps)
+
+
+def policy_files(policy: Path) -> list[Path]:
+    directory = policy.parent / "conf.d"
+    names: list[str] = []
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        names = [name for name in os.listdir(directory) if name.endswith((".yaml", ".yml")) and name[0] != "."]
+    return [policy, *(directory / name for name in sorted(names))]
+
+
+def save_compiled(path: Path, settings: Settings) -> None:
+    write_atomic(path, codec.dumps(settings).encode(), 0o644)
+
+
+def load_compiled(path: Path) -> Optional[Settings]:
+    try:
+        settings = codec.loads(Settings, path.read_bytes())
+    except (OSError, ValueError):
+        return None
+    return settings if settings.jobfit_compiled == VERSION else None

@@ -1,0 +1,75 @@
+"""Workflow engines, whose wrappers all look alike, and pilots, whose work is decided after they start."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Optional
+
+from esub.signature.arguments import mask_place
+
+_NEXTFLOW_HEADER = re.compile(r"^(?:### name: '|# NEXTFLOW TASK: )([\w:.-]+)", re.M)
+_NEXTFLOW_NAME = re.compile(r"nf-([\w:.-]+?)(?:_?\(.*)?", re.S)
+_NEXTFLOW_SCRIPT = re.compile(r"(?<![^\s\"'])[^\s\"']{0,1024}\.command\.sh")
+_SNAKEMAKE_PROPERTIES = re.compile(r'^# properties = \{.{0,200}?"(?:rule|groupid)": "([^"]+)"', re.M)
+_SNAKEMAKE_RULES = re.compile(r"--allowed-rules((?: +['\"]?\w+['\"]?)+)")
+_SNAKEMAKE_TARGET = re.compile(r"--target-jobs +['\"]?(\w+):")
+_SNAKEFILE = re.compile(r"--snakefile[ =]+['\"]?([^\s'\"]+)")
+_CROMWELL_CALL = re.compile(r"/([\w.-]{1,200})/[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}/call-([\w.-]+)")
+_CROMWELL_SCRIPT = re.compile(r"(?<![^\s\"'])[^\s\"']{0,1024}/execution/script\b")
+_TOIL = re.compile(r"_toil_worker +(\S+)")
+_SUBMITIT = re.compile(r"submitit\.core\._submit")
+_PILOT = re.compile(
+    r"(?:^|[ /])(?:distributed\.cli\.dask_(?:worker|spec)|dask[- ](?:cuda[- ])?worker|dask-mpi|process_worker_pool"
+    r"|wr runner|ray start|ipengine|ipyparallel|hq worker|work_queue_worker|vine_worker|glidein|condor_master"
+    r"|rlaunch|celery|spark-class|start-worker\.sh|jupyter[- ](?:lab|notebook|server)|jupyterhub-singleuser"
+    r"|rserver|code-server|vncserver|sshd|clustermq:::worker|nextflow run|cromwell\S* (?:run|server))"
+)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One kind of task of a workflow."""
+
+    engine: str
+    name: str
+    scope: str = ""  # tells apart workflows that use the same name
+    script: Optional[str] = None  # the file that holds the task's own commands
+    unlearnable: Optional[str] = None
+
+
+def is_pilot(command: str) -> bool:
+    return bool(_PILOT.search(command))
+
+
+def workflow_step(text: str, job_name: str, cwd: str) -> Optional[Step]:
+    """The cheap test for a substring comes first, since most jobs belong to no engine."""
+    if "NEXTFLOW" in text or ".command." in text or "nxf_" in text:
+        process = _NEXTFLOW_HEADER.search(text) or _NEXTFLOW_NAME.fullmatch(job_name)
+        if process:
+            script = _NEXTFLOW_SCRIPT.search(text)
+            return Step("nextflow", process[1].replace(":", "_"), script=script[0] if script else ".command.sh")
+    if "snakemake" in text and (step := _snakemake(text, cwd)):
+        return step
+    if "/call-" in text and (calls := _CROMWELL_CALL.findall(text.partition("/execution")[0][-2048:])):
+        script = _CROMWELL_SCRIPT.search(text)
+        return Step("cromwell", calls[-1][1], "/".join(name for name, _ in calls), script[0] if script else None)
+    if "_toil_worker" in text and (toil := _TOIL.search(text)):
+        if toil[1] in ("CWLJob", "WDLTaskJob", "JobFunctionWrappingJob", "FunctionWrappingJob", "EncapsulatedJob"):
+            name = re.sub(r"^toil_job_\d+_?", "", job_name)
+            unnamed = "a Toil job of a generic class can run anything" if name in ("", toil[1]) else None
+            return Step("toil", name or toil[1], mask_place(cwd), unlearnable=unnamed)
+        return Step("toil", toil[1], mask_place(cwd))
+    if "submitit" in text and _SUBMITIT.search(text):
+        unnamed = "a submitit job with no name can run anything" if job_name in ("", "submitit") else None
+        return Step("submitit", mask_place(job_name), mask_place(cwd), unlearnable=unnamed)
+    return None
+
+
+def _snakemake(text: str, cwd: str) -> Optional[Step]:
+    rules = _SNAKEMAKE_RULES.search(text) or _SNAKEMAKE_PROPERTIES.search(text) or _SNAKEMAKE_TARGET.search(text)
+    if rules is None:
+        return None
+    snakefile = _SNAKEFILE.search(text)
+    names = sorted(re.findall(r"[\w-]+", rules[1]))
+    return Step("snakemake", "+".join(names), mask_place(snakefile[1] if snakefile else cwd))

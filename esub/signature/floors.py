@@ -1,0 +1,33 @@
+"""Memory that a command tells its program to use, below which no learned value may go."""
+
+from __future__ import annotations
+
+import re
+from typing import Optional
+
+from jobcache.units import MIB, ceil_div, parse_mib
+
+_JVM_OVERHEAD = 1.1
+_JVM_BASE_MIB = 128
+_HEAP = re.compile(r"-(?:Xm[xs]|XX:MaxHeapSize=)(?:(\d{1,15})([kmgt]?)\b|[$`])", re.I)
+_NODE_HEAP = re.compile(r"--max[-_]old[-_]space[-_]size=(\d{1,9})")
+_BUDGET = re.compile(
+    r"(?:^| )(?:--?(?:max|driver|executor|java|total)?[-_]?(?:mem|memory|ram|heap)(?:[-_]?(?:limit|size|max))?"
+    r"|--buffer-size|-S|-m)[= ]?(\d{1,9}(?:\.\d{1,9})? ?[mgt](?:i?b)?)(?= |$)",
+    re.I,
+)
+
+
+class UnknownHeap(Exception):
+    """The heap size is worked out when the job runs."""
+
+
+def floor_mib(command: str) -> Optional[int]:
+    floors = [int(size) for size in _NODE_HEAP.findall(command)]
+    floors += [parse_mib(size) for size in _BUDGET.findall(command) if size.strip("0. ")[:1].isdigit()]
+    for digits, unit in _HEAP.findall(command):
+        if not digits:
+            raise UnknownHeap
+        heap = parse_mib(digits + unit) if unit and int(digits) else ceil_div(int(digits), MIB)
+        floors.append(int(heap * _JVM_OVERHEAD) + _JVM_BASE_MIB)
+    return max(floors, default=None)

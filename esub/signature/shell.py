@@ -1,0 +1,64 @@
+"""Splits shell text into simple commands. It evaluates nothing and accepts anything."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+
+_TOKEN = re.compile(
+    r"""
+      (?P<plain>[^\s;&|()<>'"\\`$\#]+(?=[ \t\n]|\Z))
+    | (?P<skip>[^\S\n]+|\\\n|\#[^\n]*)
+    | (?P<document><<-?[ \t]*['"\\]?(?P<mark>\w+)['"]?)
+    | (?P<redirect>\d?(?:&>>?|<<<|>>|>&|<&|>\||[<>]))
+    | (?P<end>[;&|()\n])
+    | (?P<word>(?:[^\s;&|()<>'"\\`$]+ | '[^']*' | "(?:[^"\\]|\\.)*" | \\[^\n] | `[^`]*`
+               | \$\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\) | [$'"`])+)
+    """,
+    re.X | re.S,
+)
+_QUOTED = re.compile(r"""'([^']*)'|"((?:[^"\\]|\\.)*)"|\\(.)""", re.S)
+_LEADING = frozenset({"if", "then", "elif", "else", "while", "until", "do", "!", "{", "}", "fi", "done", "esac"})
+
+
+@dataclass
+class Command:
+    words: list[str] = field(default_factory=list)
+    input_file: str = ""
+    input_text: str = ""
+
+
+def split_commands(text: str) -> list[Command]:
+    commands = [Command()]
+    documents: list[tuple[Command, str]] = []
+    redirect, position = "", 0
+    while match := _TOKEN.search(text, position):
+        kind, token, position, command = match.lastgroup, match[0], match.end(), commands[-1]
+        if kind == "plain" or kind == "word":
+            word = token if kind == "plain" else _QUOTED.sub(_unquote, token)
+            if redirect == "<":
+                command.input_file = word
+            elif redirect == "<<<":
+                command.input_text = word
+            elif not redirect and (command.words or word not in _LEADING):
+                command.words.append(word)
+            redirect = ""
+        elif kind == "redirect":
+            redirect = token
+        elif kind == "document":
+            documents.append((command, match["mark"]))
+        elif kind == "end":
+            redirect = ""
+            commands.append(Command())
+            while token == "\n" and documents:
+                reader, mark = documents.pop(0)
+                end = re.compile(rf"^[ \t]*{mark}[ \t]*$", re.M).search(text, position)
+                reader.input_text = text[position : end.start() if end else len(text)]
+                position = end.end() if end else len(text)
+    return [command for command in commands if command.words]
+
+
+def _unquote(match: re.Match[str]) -> str:
+    if match[2] is not None:
+        return re.sub(r'\\(["\\$`])', r"\1", match[2])
+    return match[1] if match[1] is not None else match[3]

@@ -1,0 +1,96 @@
+"""Programs that only start another program: launchers, environment managers and container runtimes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Optional
+
+
+@dataclass(frozen=True)
+class _Wrapper:
+    valued: str = ""  # options that take the next word
+    kept: str = ""  # of those, the ones that bear on the work
+    verbs: str = ""  # one of these must come first
+    operands: int = 0  # words between the options and the command
+    keeps_operands: bool = False
+
+
+_MPI = _Wrapper(
+    "-H -host --host -hosts -hostfile --hostfile -machinefile --machinefile -f -x -wdir --wdir --map-by --bind-to "
+    "-bind-to --rank-by --prefix",
+    kept="-n -np --np -N -ppn -npernode --npernode",
+)
+_CONDA = _Wrapper("--cwd", kept="-n --name -p --prefix", verbs="run")
+_APPTAINER = _Wrapper(
+    "-B --bind -H --home -W --workdir --pwd --cwd --env --env-file -o --overlay -S --scratch --mount --no-mount",
+    kept="--app",
+    verbs="exec run",
+    operands=1,
+    keeps_operands=True,
+)
+_DOCKER = _Wrapper(
+    "-v --volume -e --env --env-file -w --workdir -u --user --name --mount --gpus --network -p --publish --cpus "
+    "-l --label --device --ipc --platform --group-add --cpu-shares",
+    kept="--entrypoint -m --memory --shm-size",
+    verbs="run",
+    operands=1,
+    keeps_operands=True,
+)
+_WRAPPERS = {
+    "env": _Wrapper("-u --unset -C --chdir"),
+    "exec": _Wrapper("-a"),
+    "command": _Wrapper(),
+    "nohup": _Wrapper(),
+    "setsid": _Wrapper(),
+    "time": _Wrapper("-o --output -f --format"),
+    "nice": _Wrapper("-n --adjustment"),
+    "ionice": _Wrapper("-c -n --class --classdata"),
+    "stdbuf": _Wrapper("-i -o -e"),
+    "timeout": _Wrapper("-s --signal -k --kill-after", operands=1),
+    "taskset": _Wrapper(operands=1),
+    "flock": _Wrapper("-w --timeout", operands=1),
+    "numactl": _Wrapper("-N -m -C -i -p --cpunodebind --membind --physcpubind --interleave"),
+    "xvfb-run": _Wrapper("-s -n -e -f --server-args"),
+    "srun": _Wrapper(
+        "-o --output -e --error -i --input -J --job-name -t --time -p --partition -A --account -w --nodelist "
+        "--mem --mem-per-cpu --mpi --cpu-bind --gres -G --gpus --export -D --chdir -m --distribution -C --constraint",
+        kept="-n --ntasks -c --cpus-per-task -N --nodes --ntasks-per-node --container-image",
+    ),
+    **dict.fromkeys(("mpirun", "mpiexec", "mpiexec.hydra", "orterun"), _MPI),
+    **dict.fromkeys(("conda", "mamba", "micromamba"), _CONDA),
+    **dict.fromkeys(("uv", "poetry", "pipenv", "pixi"), _Wrapper("--with --project --python", "-e", "run")),
+    **dict.fromkeys(("singularity", "apptainer"), _APPTAINER),
+    **dict.fromkeys(("docker", "podman"), _DOCKER),
+}
+
+
+def unwrap(program: str, words: Sequence[str]) -> Optional[tuple[list[str], list[str]]]:
+    """What of a wrapper belongs in the signature, and the words of the command that it starts. None if it is none."""
+    wrapper = _WRAPPERS.get(program)
+    if wrapper is None:
+        return None
+    kept, position = [], 0
+    verbs, operands, keep = wrapper.verbs.split(), wrapper.operands, wrapper.kept.split()
+    while position < len(words):
+        word = words[position]
+        name, equals, value = word.partition("=")
+        if name in keep or name in wrapper.valued.split():
+            value = value if equals else "".join(words[position + 1 : position + 2])
+            kept += [name, value] if name in keep else []
+            position += not equals
+        elif word.startswith("-"):
+            kept += [word[:2], word[2:]] if word[:2] in keep and word[2:].isdigit() else []
+        elif verbs:
+            if word not in verbs:
+                return None
+            verbs = []
+        elif operands:
+            kept += [word] if wrapper.keeps_operands else []
+            operands -= 1
+            if wrapper.keeps_operands:  # what follows an image is the command's own
+                return kept, list(words[position + 1 :])
+        else:
+            break
+        position += 1
+    return kept, list(words[position:])

@@ -1,0 +1,1 @@
+"""Slurm: job descriptions as job_submit sees them, and the command lines that make them."""

@@ -1,0 +1,194 @@
+"""Between Slurm's job description, as job_submit.lua sends it, and the neutral request."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Optional
+
+from esub.request import Form, Placement, Request, Share, Unreadable, Work
+from jobcache.hostlist import expand_hosts
+from jobcache.resources import ABSENT, UNKNOWN, UNLIMITED, Amount, Resources, number, times
+from jobcache.site import Site
+from jobcache.units import ceil_div
+
+INFINITE = 0xFFFFFFFF
+_NO_VALUE = (0xFFFE, 0xFFFFFFFE)
+_SHORT_FIELDS = ("cpus_per_task", "pn_min_cpus", "ntasks_per_node", "ntasks_per_tres", "shared")
+_GPUS = re.compile(r"(?:^|,)(?:gres[:/])?gpu(?::[A-Za-z][^:,=]*|:\d+[A-Za-z][^:,=]*)?(?:[:=](\d{1,9}))?(?=,|$)")
+_TASK_CPUS = re.compile(r"((?:^|,)cpu[:=])\d+")
+Description = Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class SlurmJob:
+    request: Request
+    description: Description
+    memory_field: str
+    memory_each_mib: Optional[int]
+
+
+def _number(description: Description, field: str) -> Optional[int]:
+    text = description.get(field)
+    if text is None:
+        return None
+    if not (text.isascii() and text.isdigit()):
+        raise Unreadable(f"{field} is not a number")
+    value = int(text[:24])
+    unset = not field.startswith("min_mem") and value == _NO_VALUE[field not in _SHORT_FIELDS]
+    return None if unset else value
+
+
+def _gpus(description: Description, field: str) -> Optional[int]:
+    text = description.get(field)
+    return sum(int(count or 1) for count in _GPUS.findall(text)) or None if text else None
+
+
+@dataclass(frozen=True)
+class _Shape:
+    tasks: Amount
+    hosts: Amount
+    least_hosts: int
+    gpus: Amount
+
+
+def _shape(description: Description) -> _Shape:
+    tasks, per_host = _number(description, "num_tasks"), _number(description, "ntasks_per_node")
+    least, most = _number(description, "min_nodes"), _number(description, "max_nodes")
+    in_job, on_host, for_task = (_gpus(description, f"tres_per_{scope}") for scope in ("job", "node", "task"))
+    per_gpu = _number(description, "ntasks_per_tres")
+    hosts: Amount = UNKNOWN
+    if most and (least or 1) == most:
+        hosts = most
+    elif tasks == 1 or not (tasks or most or (least or 1) > 1 or (in_job or 1) > 1):
+        hosts = 1
+    gpus: Amount = in_job or (times(hosts, on_host) if on_host else ABSENT)
+    all_tasks = tasks or (times(gpus, per_gpu) if per_gpu else times(hosts, per_host or 1))
+    if not tasks and not per_gpu and not per_host and not least and (in_job or 1) > 1:
+        all_tasks = 1
+    if gpus is ABSENT and for_task:
+        gpus = times(all_tasks, for_task)
+    least_hosts = max(least or 1, ceil_div(tasks or 1, per_host) if per_host else 1)
+    return _Shape(all_tasks if isinstance(all_tasks, int) else UNKNOWN, hosts, least_hosts, gpus)
+
+
+def _cpus(description: Description, shape: _Shape) -> tuple[Amount, Optional[str]]:
+    """The total, and why it cannot be changed."""
+    if _number(description, "shared") == 0:
+        return UNKNOWN, "it asks for whole nodes"
+    if per_gpu := _gpus(description, "cpus_per_tres"):
+        return times(shape.gpus, per_gpu) if shape.gpus is not ABSENT else UNKNOWN, "its CPUs follow its GPUs"
+    cpus = times(shape.tasks, _number(description, "cpus_per_task") or 1)
+    if not isinstance(cpus, int):
+        return UNKNOWN, "its number of tasks is open"
+    if (_number(description, "min_cpus") or cpus) < cpus:
+        return UNKNOWN, "it overcommits its CPUs"
+    if (floor := (_number(description, "pn_min_cpus") or 1) * shape.least_hosts) > cpus:
+        return floor, "it sets a minimum of CPUs for each node"
+    return cpus, None
+
+
+def _memory(description: Description, shape: _Shape) -> tuple[str, Optional[int], Share]:
+    """Which of the three kinds the user chose. A rewrite keeps it, since a change of kind can fail inside the job."""
+    if per_gpu := _gpus(description, "mem_per_tres"):
+        return "mem_per_tres", per_gpu, Share("gpus", number(shape.gpus) or 0)
+    if (per_cpu := _number(description, "min_mem_per_cpu")) is not None:
+        return "min_mem_per_cpu", per_cpu, Share("cpus")
+    per_host = _number(description, "min_mem_per_node")
+    if per_host is None and shape.hosts is UNKNOWN:
+        return "min_mem_per_cpu", None, Share("cpus")
+    return "min_mem_per_node", per_host, Share("host")
+
+
+def _total(each_mib: Optional[int], share: Share, shape: Resources) -> Amount:
+    if not each_mib:
+        return ABSENT if each_mib is None else UNLIMITED
+    return times(each_mib, share.parts(shape) or UNKNOWN)
+
+
+def read_job(description: Description, work: Work, site: Site) -> SlurmJob:
+    shape = _shape(description)
+    cpus, cpus_fixed = _cpus(description, shape)
+    field, each, share = _memory(description, shape)
+    minutes = _number(description, "time_limit")
+    walltime: Amount = ABSENT if minutes is None else UNLIMITED if minutes in (0, INFINITE) else minutes * 60
+    reservation = _total(each, share, Resources(cpus, hosts=shape.hosts))
+    heterogeneous = _number(description, "het_job_offset") is not None
+    fixed = [("cpus", cpus_fixed)] if cpus_fixed else []
+    if heterogeneous:
+        fixed += [(name, "it is part of a heterogeneous job") for name in ("cpus", "reservation_mib", "hosts")]
+    if (
+        description.get("req_nodes")
+        or not _number(description, "num_tasks")
+        or "ntasks_per_node" in _given(description)
+    ):
+        fixed.append(("hosts", "its tasks are laid out by node"))
+    if share.per == "gpus" and not share.count:
+        fixed.append(("reservation_mib", "its number of GPUs is open"))
+    whole_nodes = "it asks for whole nodes" if _number(description, "shared") == 0 else None
+    batch = work.text is not None
+    request = Request(
+        scheduler="slurm",
+        resources=Resources(cpus, reservation, ABSENT, walltime, shape.hosts),
+        work=work,
+        form=Form(
+            reservation=share,
+            cpu_step=number(shape.tasks) or 1,
+            cpus_stated=bool(_given(description) & {"cpus_per_task", "ntasks_per_node"}) or shape.tasks != 1,
+            least_hosts=shape.least_hosts,
+            on_one_host=(_total(each, share, Resources(cpus)), ABSENT) if shape.hosts is UNKNOWN else None,
+            fixed=tuple(fixed),
+            cpus_may_shrink=batch,  # srun asks for its CPUs again when it starts the step, and would fail
+        ),
+        placement=_placement(description, shape, site),
+        project=description.get("account"),
+        interactive=not batch and not heterogeneous,
+        holds_licence=bool(description.get("licenses")),
+        keeps_request="it is part of a heterogeneous job" if heterogeneous else whole_nodes,
+    )
+    return SlurmJob(request, description, field, each)
+
+
+def _given(description: Description) -> set[str]:
+    return {field for field in ("cpus_per_task", "ntasks_per_node") if _number(description, field)}
+
+
+def _placement(description: Description, shape: _Shape, site: Site) -> Placement:
+    partitions = description.get("partition") or description.get("default_partition") or site.default_queue or ""
+    constraint = description.get("features", "")
+    try:
+        hosts = expand_hosts(description.get("req_nodes", "")[:1024]) if site.server_types else []
+    except ValueError:
+        hosts = []
+    return Placement(
+        queues=tuple(filter(None, partitions.split(","))),
+        hosts=tuple(hosts) if len(hosts) >= (number(shape.hosts) or INFINITE) else (),  # Slurm may add others
+        features=tuple(re.split("[&,]", constraint)) if re.fullmatch(r"[\w.&,-]+", constraint) else (),
+    )
+
+
+def modifications(job: SlurmJob, granted: Resources) -> dict[str, str]:
+    """The fields of the job description that change."""
+    asked, form, description = job.request.resources, job.request.form, job.description
+    changes: dict[str, str] = {}
+    if granted.cpus != asked.cpus and isinstance(granted.cpus, int):
+        # Slurm takes the largest of what these three imply, so all must change.
+        per_task = granted.cpus // form.cpu_step
+        per_host = per_task * (_number(description, "ntasks_per_node") or 1)
+        changes.update(cpus_per_task=str(per_task), min_cpus=str(granted.cpus), pn_min_cpus=str(per_host))
+        if _TASK_CPUS.search(description.get("tres_per_task", "")):  # since 23.11
+            changes["tres_per_task"] = _TASK_CPUS.sub(rf"\g<1>{per_task}", description["tres_per_task"])
+    if granted.hosts != asked.hosts:
+        changes.update(min_nodes=str(granted.hosts), max_nodes=str(granted.hosts))
+    total = granted.reservation_mib
+    if isinstance(total, int) and total != _total(job.memory_each_mib, form.reservation, granted):
+        each = str(form.reservation.each(total, granted))
+        gpu_form = re.sub(r"\d+$", each, description.get("mem_per_tres", ""))
+        changes[job.memory_field] = gpu_form if job.memory_field == "mem_per_tres" else each
+    if granted.walltime_s != asked.walltime_s and isinstance(granted.walltime_s, int):
+        minutes = granted.walltime_s // 60
+        changes["time_limit"] = str(minutes)
+        if (_number(description, "time_min") or 0) > minutes:
+            changes["time_min"] = str(minutes)
+    return changes
