@@ -1,0 +1,52 @@
+"""Checks what this node's kernel offers the sidecar. It changes nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from jobcache.findings import Finding, note, ok, problem
+from jobcache.site import DEFAULT_SERVER_TYPE, Site
+from jobcache.units import MIB, format_mib
+from jobstarter import cgroups, cpusets, procfs
+from jobstarter.tracking import open_tracker
+
+
+def check_node(site: Site) -> Iterator[Finding]:
+    with contextlib.closing(open_tracker()) as tracker:
+        if tracker.limitation:
+            yield note(tracker.limitation, "On a worker, run doctor and the sidecar as root")
+        else:
+            yield ok("taskstats and the process connector answer")
+    if procfs.delay_accounting_is_on():
+        yield ok("delay accounting is on")
+    else:
+        yield problem("delay accounting is off, so swap delay is unknown", "Run: sysctl kernel.task_delayacct=1")
+    swap = procfs.meminfo()["SwapTotal"]
+    yield ok(f"swap: {format_mib(swap / MIB)}") if swap else note("there is no swap, so no resident cap is ever set")
+    yield from _cgroups(site, bool(swap))
+    host = os.uname().nodename
+    if site.server_types and site.server_type_of(host) == DEFAULT_SERVER_TYPE:
+        yield note(f"{host} belongs to no server type", "If it runs jobs, add it to server_types in site.yaml")
+    if missing := set(site.node.system_cpus) - cpusets.online_cpus():
+        yield problem(f"node.system_cpus names CPU {min(missing)}, which is not online", "Correct it in site.yaml")
+
+
+def _cgroups(site: Site, swap: bool) -> Iterator[Finding]:
+    points = cgroups.mounts()
+    unified = points.get(cgroups.UNIFIED)
+    if site.node.cgroup == "off":
+        yield note("node.cgroup is off: demand comes from /proc, and there is no guard, backstop or limit")
+    elif "memory" in points:
+        yield ok("cgroup v1")
+        if "freezer" not in points:
+            yield problem("the freezer controller is not mounted, so the guard cannot act", "Mount it")
+        if swap and not (points["memory"] / "memory.memsw.usage_in_bytes").exists():
+            yield problem("swap is not accounted to cgroups, so demand would be too low", "Boot with swapaccount=1")
+    elif unified and b"memory" in procfs.read(unified / "cgroup.controllers").split():
+        yield ok("cgroup v2")
+        if not procfs.read("/proc/pressure/memory"):
+            yield note("PSI is off, so runs have no pressure figures", "Boot with psi=1")
+    else:
+        yield problem("no cgroup hierarchy has the memory controller", "Boot with cgroup_enable=memory")

@@ -1,0 +1,194 @@
+"""The guard. When a node thrashes, it freezes the youngest jobs that are over their reservation until there is room."""
+
+from __future__ import annotations
+
+import math
+import signal
+import statistics
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Optional
+
+from jobcache.units import MIB, format_mib, format_seconds
+from jobstarter import procfs
+from jobstarter.cgroups import Enclosure
+from jobstarter.freezing import Freeze
+from jobstarter.job import Job
+from jobstarter.protection import protect, rank_for_oom
+from jobstarter.tracking import Tracker
+
+TICK_S = 0.25
+CALM_TICK_S = 2.0
+STALLED = 0.4  # the share of their time that jobs wait for their own pages on a node that thrashes
+THRASH_S = 1.0
+TIGHT = 0.15  # a node with less than this share of its memory available is watched closely
+SPARE = 0.03  # of the node's memory, left for page tables and the programs' own code
+RETRY_S = 60.0  # of calm, before a job that seems not to fit is tried anyway: most of its demand may be cold
+SIGNAL_GRACE_S = 120.0
+UNKNOWN_LENGTH_SHARE = 0.1  # of the walltime, for a job whose run time nobody knows
+_IDLE = 0.02
+_HARMLESS = (signal.SIGCHLD, signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF, signal.SIGURG, signal.SIGWINCH)
+_URGENT = ~sum(1 << (number - 1) for number in _HARMLESS)
+
+
+@dataclass
+class _Watch:
+    freeze: Optional[Freeze] = None
+    activity: Optional[tuple[float, float, float]] = None  # when, seconds stalled, seconds on the CPU
+    exempt_until: float = 0.0
+    retry_s: float = RETRY_S
+
+
+def spare_s(job: Job) -> float:
+    """How much longer the job may stay frozen. The scheduler's clock does not stop for it."""
+    walltime_s, tag = job.ticket.walltime_s, job.ticket.tag
+    if walltime_s is None or tag is None:
+        return math.inf
+    if tag.expected_s is None:
+        return UNKNOWN_LENGTH_SHARE * walltime_s - job.frozen_s
+    # Half as long again as the longest run seen, or as this one has taken already, since it has been slowed.
+    return 0.95 * walltime_s - 1.5 * max(tag.expected_s, job.age_s - job.frozen_s) - job.frozen_s
+
+
+def may_freeze(job: Job) -> bool:
+    tag = job.ticket.tag
+    if tag is None or not (tag.enforced and tag.freezable) or job.ticket.hosts > 1 or job.killed_for:
+        return False
+    return job.excess > 0 and spare_s(job) > 4 * THRASH_S
+
+
+class Guard:
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker = tracker
+        self._watches: dict[Job, _Watch] = {}
+        self._thrashing_since: dict[str, float] = {}
+        self._last_trouble = 0.0
+        self.next_tick = 0.0
+        self.tight = False
+
+    def admit(self, job: Job) -> None:
+        if job.cgroup:
+            self._watches.setdefault(job, _Watch())
+            job.oom_adjustment = None
+            protect(job)
+            rank_for_oom(job, job.cgroup.enclosure())
+            self.next_tick = 0.0
+
+    def dismiss(self, job: Job, reason: str = "it ended") -> None:
+        if job in self._watches:
+            self._thaw(job, reason)
+            del self._watches[job]
+            self.next_tick = 0.0
+
+    def tick(self) -> None:
+        by_parent: dict[str, list[Job]] = {}
+        for job in self._watches:
+            by_parent.setdefault(job.cgroup.name.rpartition("/")[0] if job.cgroup else "", []).append(job)
+        nodes: dict[str, tuple[Enclosure, list[Job]]] = {}
+        for jobs in by_parent.values():
+            if cgroup := jobs[0].cgroup:
+                enclosure = cgroup.enclosure()
+                nodes.setdefault(enclosure.name, (enclosure, []))[1].extend(jobs)
+        self.tight = False
+        for enclosure, jobs in nodes.values():
+            self._guard(enclosure, sorted(jobs, key=lambda job: job.began))
+        busy = self.tight or any(job.frozen_since or job.excess > 0 for job in self._watches)
+        self.next_tick = time.monotonic() + (TICK_S if busy else CALM_TICK_S if self._watches else math.inf)
+
+    def _guard(self, enclosure: Enclosure, jobs: list[Job]) -> None:
+        """`jobs` are oldest first."""
+        tight = enclosure.available < TIGHT * enclosure.limit
+        self.tight |= tight
+        for job in jobs:
+            if tight or job.excess > 0:
+                rank_for_oom(job, enclosure)
+            if job.frozen_since:
+                self._thaw_if_it_must_run(job)
+        room = enclosure.available + sum(job.meter.resident for job in jobs) - round(SPARE * enclosure.limit)
+        running = [job for job in jobs if not job.frozen_since]
+        if tight and _need(running) > room and self._thrashes(enclosure.name, running):
+            self._freeze_until_there_is_room(running, room)
+        else:
+            if not tight or _need(running) <= room:
+                self._thrashing_since.pop(enclosure.name, None)
+            self._thaw_what_fits(jobs, running, room)
+
+    def _thrashes(self, node: str, running: Collection[Job]) -> bool:
+        # A job under a resident cap waits for its pages whatever its neighbours do.
+        shares = [share for job in running if not job.capped and (share := self._stalled_share(job)) is not None]
+        now = time.monotonic()
+        if not shares or statistics.fmean(shares) < STALLED:
+            self._thrashing_since.pop(node, None)
+            return False
+        self._last_trouble = now
+        return now - self._thrashing_since.setdefault(node, now) >= THRASH_S
+
+    def _stalled_share(self, job: Job) -> Optional[float]:
+        """Since the last tick. None for a job that did nothing, or cannot be measured."""
+        watch, now = self._watches[job], time.monotonic()
+        activity = self._tracker.activity_s(job.tally)
+        if activity is None and job.cgroup and "memory" in (pressure := job.cgroup.pressure_s()):
+            activity = pressure["memory"] * job.ticket.cpus, pressure["cpu"]
+        last, watch.activity = watch.activity, (now, *activity) if activity else None
+        if activity is None or last is None or now - last[0] > CALM_TICK_S * 2:
+            return None
+        stalled, working = ((new - old) / (now - last[0]) for new, old in zip(activity, last[1:]))
+        return min(stalled / job.ticket.cpus, 1.0) if stalled + working > _IDLE else None
+
+    def _freeze_until_there_is_room(self, running: list[Job], room: int) -> None:
+        for job in running[::-1]:
+            need, watch = _need(running), self._watches[job]
+            if need <= room or len(running) == 1:
+                return
+            if job.cgroup and may_freeze(job) and time.monotonic() >= watch.exempt_until:
+                try:
+                    watch.freeze = Freeze(job.cgroup.freezers(job.live_roots() or job.tally.processes))
+                except OSError as error:
+                    watch.exempt_until = math.inf
+                    job.note("not-applied", f"it could not be frozen: {error.strerror or error}")
+                    continue
+                job.frozen_since = time.monotonic()
+                running.remove(job)
+                protect(job)
+                job.note(
+                    "frozen",
+                    f"the node thrashed, with {format_mib(need / MIB)} of demand in {format_mib(max(room, 0) / MIB)}, "
+                    f"and this was the youngest job over its reservation (by {format_mib(job.excess / MIB)})",
+                )
+
+    def _thaw_if_it_must_run(self, job: Job) -> None:
+        pids = [*job.tally.roots, *job.tally.processes][:256]
+        if job.killed_for or any(procfs.pending_signals(pid) & _URGENT for pid in pids):
+            self._watches[job].exempt_until = time.monotonic() + SIGNAL_GRACE_S
+            self._thaw(job, "a signal was waiting for it")
+        elif spare_s(job) <= 2 * TICK_S:
+            self._thaw(job, "its walltime could spare no more")
+
+    def _thaw_what_fits(self, jobs: list[Job], running: list[Job], room: int) -> None:
+        """Oldest first, and no younger job passes one that does not fit yet."""
+        for job in [job for job in jobs if job.frozen_since]:
+            watch = self._watches[job]
+            if not running or _need([*running, job]) <= room:
+                self._thaw(job, "there was room again")
+            elif time.monotonic() - self._last_trouble >= watch.retry_s:
+                self._last_trouble = time.monotonic()
+                watch.retry_s *= 2
+                self._thaw(job, "the node had been calm for a while")
+            else:
+                return
+            running.append(job)
+
+    def _thaw(self, job: Job, reason: str) -> None:
+        watch = self._watches[job]
+        if watch.freeze and job.frozen_since:
+            watch.freeze.thaw()
+            spell_s = time.monotonic() - job.frozen_since
+            watch.freeze = watch.activity = job.frozen_since = None
+            job.thawed_s += spell_s
+            protect(job)
+            job.note("thawed", f"after {format_seconds(round(spell_s, 1))}, since {reason}")
+
+
+def _need(jobs: Collection[Job]) -> int:
+    return sum(job.meter.resident if job.capped else job.meter.current for job in jobs)

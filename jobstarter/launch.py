@@ -1,0 +1,28 @@
+"""Launches a sidecar where systemd does not: on one machine, or in a guest."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import time
+from collections.abc import Sequence
+
+from jobcache.lean import Fields, ask
+
+
+def launch_and_ask(command: Sequence[str], socket: str, request: Fields, deadline_s: float) -> Fields:
+    """Only the owner of the sockets' directory, or root, can. Of several launched at once, one stays."""
+    if not os.access(os.path.dirname(socket), os.W_OK):
+        raise PermissionError(socket)
+    end = time.monotonic() + deadline_s
+    quiet = subprocess.DEVNULL
+    # In a session of its own: LSF keeps a job running while any process of its group lives.
+    environment = {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH") if os.environ.get(name)}
+    subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet, cwd="/", env=environment, start_new_session=True)
+    while True:
+        try:
+            return ask(socket, request, max(end - time.monotonic(), 0.1))
+        except (FileNotFoundError, ConnectionRefusedError):
+            if time.monotonic() > end:
+                raise
+            time.sleep(0.02)

@@ -1,0 +1,63 @@
+"""What taskstats and the process connector have in common."""
+
+from __future__ import annotations
+
+import errno
+import socket
+import struct
+from collections.abc import Iterator
+
+HEADER = struct.Struct("=IHHII")
+_ATTRIBUTE = struct.Struct("=HH")
+_SO_RCVBUFFORCE = 33
+_BUFFER_BYTES = 32 << 20  # a bound on the kernel's memory, taken only while events wait
+_MAX_BATCH = 200_000
+
+
+def open_socket(protocol: int, groups: int = 0) -> socket.socket:
+    connection = socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, protocol)
+    try:
+        connection.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _BUFFER_BYTES)
+        connection.bind((0, groups))
+    except OSError:
+        connection.close()
+        raise
+    connection.setblocking(False)
+    return connection
+
+
+def message(kind: int, flags: int, payload: bytes) -> bytes:
+    return HEADER.pack(HEADER.size + len(payload), kind, flags, 0, 0) + payload
+
+
+def attribute(kind: int, value: bytes) -> bytes:
+    return _ATTRIBUTE.pack(_ATTRIBUTE.size + len(value), kind) + value + b"\0" * (-len(value) % 4)
+
+
+def attributes(data: bytes, start: int, end: int) -> Iterator[tuple[int, int, int]]:
+    """The kind of each attribute, and where its value starts and ends."""
+    while start + _ATTRIBUTE.size <= end:
+        length, kind = _ATTRIBUTE.unpack_from(data, start)
+        if length < _ATTRIBUTE.size:
+            return
+        yield kind & 0x3FFF, start + _ATTRIBUTE.size, start + length
+        start += (length + 3) & ~3
+
+
+def drain(connection: socket.socket, layout: struct.Struct) -> tuple[list[tuple[int, ...]], bool]:
+    """Unpack every waiting message. Also says whether the kernel dropped any."""
+    buffer = bytearray(layout.size)  # the rest of a longer message is cut off
+    records: list[tuple[int, ...]] = []
+    receive, unpack, add, size, lost = connection.recv_into, layout.unpack, records.append, layout.size, False
+    while len(records) < _MAX_BATCH:
+        try:
+            for _ in range(_MAX_BATCH):
+                if receive(buffer) == size:
+                    add(unpack(buffer))
+        except BlockingIOError:
+            break
+        except OSError as error:
+            if error.errno != errno.ENOBUFS:
+                raise
+            lost = True
+    return records, lost

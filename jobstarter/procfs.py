@@ -1,0 +1,146 @@
+"""Readers of /proc. A process can vanish at any moment, so what is gone reads as empty."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Optional, Union
+
+from jobcache.units import KIB
+
+PAGE = os.sysconf("SC_PAGE_SIZE")
+TICKS = os.sysconf("SC_CLK_TCK")
+_NUMBERS = re.compile(rb"^(\w+):?[ \t]+(\d+)( kB)?", re.M)
+_MEMORY = re.compile(rb"^(VmHWM|RssAnon|RssFile|RssShmem|VmSwap):\s+(\d+)", re.M)
+
+
+def read(path: Union[str, os.PathLike[str]]) -> bytes:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError:
+        return b""
+    try:
+        chunks = [os.read(descriptor, 1 << 14)]
+        while len(chunks[-1]) > 2048:  # the kernel fills a page or more at a time, so a short read is the last
+            chunks.append(os.read(descriptor, 1 << 16))
+        return b"".join(chunks)
+    except OSError:
+        return b""
+    finally:
+        os.close(descriptor)
+
+
+def write(path: Union[str, os.PathLike[str]], value: object) -> None:
+    descriptor = os.open(path, os.O_WRONLY)
+    try:
+        os.write(descriptor, str(value).encode())
+    finally:
+        os.close(descriptor)
+
+
+def numbers(text: bytes) -> dict[str, int]:
+    """Lines of `name value` or `name: value kB`, the latter in bytes."""
+    return {name.decode(): int(value) * (KIB if unit else 1) for name, value, unit in _NUMBERS.findall(text)}
+
+
+@dataclass(frozen=True)
+class Stat:
+    state: str
+    parent: int
+    group: int
+    cpu_s: float  # with that of the children that it has waited for
+    threads: int
+    start: int  # in ticks since boot; with the pid, it names a process for good
+
+    @property
+    def ended(self) -> bool:
+        return self.state in "ZX" and self.threads <= 1
+
+
+def stat(pid: int) -> Optional[Stat]:
+    fields = read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    if len(fields) < 20:
+        return None
+    cpu_s = sum(map(int, fields[11:15])) / TICKS
+    return Stat(fields[0].decode(), int(fields[1]), int(fields[2]), cpu_s, int(fields[17]), int(fields[19]))
+
+
+def is_alive(pid: int, start: int) -> bool:
+    status = stat(pid)
+    return status is not None and status.start == start and not status.ended
+
+
+def real_uid(pid: int) -> Optional[int]:
+    return numbers(read(f"/proc/{pid}/status")).get("Uid")
+
+
+def lineage(pid: int) -> Iterator[int]:
+    """The process and its ancestors."""
+    for _ in range(256):
+        status = stat(pid) if pid > 1 else None
+        if status is None:
+            return
+        yield pid
+        pid = status.parent
+
+
+def all_pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def threads(pid: int) -> list[int]:
+    with contextlib.suppress(OSError):
+        return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
+    return []
+
+
+@dataclass(frozen=True)
+class ProcessMemory:
+    """In bytes. A page that processes share counts in each."""
+
+    resident: int  # anonymous and shared
+    swapped: int
+    file: int
+    high_water: int  # of resident and file together
+
+
+def memory(pid: int) -> ProcessMemory:
+    found = _MEMORY.findall(read(f"/proc/{pid}/status"))
+    if not found:  # the main thread may have left while others work on
+        found = _MEMORY.findall(b"".join(read(f"/proc/{pid}/task/{tid}/status") for tid in threads(pid)[-1:]))
+    kib = {name: int(value) * KIB for name, value in found}
+    resident = kib.get(b"RssAnon", 0) + kib.get(b"RssShmem", 0)
+    return ProcessMemory(resident, kib.get(b"VmSwap", 0), kib.get(b"RssFile", 0), kib.get(b"VmHWM", 0))
+
+
+def proportional(pid: int) -> Optional[tuple[int, int]]:
+    """Resident and swapped bytes, with each shared page divided among its users. This walks the page tables."""
+    rollup = numbers(read(f"/proc/{pid}/smaps_rollup"))
+    if "Pss" not in rollup:
+        return None
+    # Pss_File came with Linux 5.3. Without it, mapped files count too, which errs on the safe side.
+    return rollup["Pss"] - rollup.get("Pss_File", 0), rollup.get("SwapPss", 0)
+
+
+def pending_signals(pid: int) -> int:
+    """A bit for each signal that waits and is not blocked."""
+    masks = dict(re.findall(rb"^(SigPnd|ShdPnd|SigBlk):\s+(\w+)", read(f"/proc/{pid}/status"), re.M))
+    pending, shared, blocked = (int(masks.get(name, b"0"), 16) for name in (b"SigPnd", b"ShdPnd", b"SigBlk"))
+    return shared | (pending & ~blocked)  # another thread may take one that is sent to the process
+
+
+def rss_limit(pid: int) -> Optional[int]:
+    match = re.search(rb"^Max resident set\s+(\d+)", read(f"/proc/{pid}/limits"), re.M)
+    return int(match[1]) if match else None
+
+
+def meminfo() -> dict[str, int]:
+    return numbers(read("/proc/meminfo"))
+
+
+def delay_accounting_is_on() -> bool:
+    switch = read("/proc/sys/kernel/task_delayacct").strip()
+    return switch == b"1" if switch else b"nodelayacct" not in read("/proc/cmdline").split()  # no switch before 5.14

@@ -1,0 +1,334 @@
+"""The sidecar: one for each node. It registers jobs, watches them until they end, and spools their runs."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import os
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Optional
+
+from cachetools import TTLCache
+
+from jobcache import codec, key, spool, switch, tag
+from jobcache.background import Chore, Errands
+from jobcache.errors import JobfitError
+from jobcache.faults import FaultCounter
+from jobcache.files import make_directory
+from jobcache.places import Places
+from jobcache.records import Record, Run
+from jobcache.server import Client, Server
+from jobcache.site import Site
+from jobcache.tag import Tag
+from jobcache.wire import Message, prefixed
+from jobstarter import attach, cpusets, procfs, ticket
+from jobstarter.freezing import thaw_all
+from jobstarter.guard import Guard
+from jobstarter.hotsampler import HotSampler
+from jobstarter.job import Job
+from jobstarter.journal import Journal
+from jobstarter.report import to_run
+from jobstarter.tracking import descendants, open_tracker
+
+DRAIN_S = 0.1  # events are read in batches: waking for each would cost more than reading it
+HOUSEKEEPING_S = 5.0
+CHECKPOINT_S = 60.0
+MAX_JOBS = 4096
+_BATCH_S = 0.1  # a sample may come this much early, as a share of its job's age, to share a wake-up
+_OK = {"status": "ok"}
+log = logging.getLogger(__name__)
+
+
+class Sidecar:
+    def __init__(
+        self, site: Site, places: Places, socket: Path, home: Path, cgroup_parent: Optional[str], *, ships: bool = True
+    ) -> None:
+        """`home` holds the journal and the outbox. With no `cgroup_parent`, no cgroup is made or changed."""
+        self._site, self._places, self._cgroup_parent, self._ships = site, places, cgroup_parent, ships
+        self._server = Server(socket, self._handle)
+        if make_directory(home).stat().st_uid != os.geteuid():
+            self._server.close()
+            raise JobfitError(f"{home} belongs to another user; run the sidecar as that user, or remove the directory")
+        self.outbox = home / "outbox"
+        self._journal = Journal(home / "jobs")
+        self._key = key.local_key(places)
+        self._tracker = open_tracker()
+        self._guard = Guard(self._tracker)
+        self._cpusets = cpusets.CpuSets(site.node.system_cpus)
+        self._errands = Errands(self._server.call_soon)
+        self._hot = HotSampler(self._errands)
+        self._faults = FaultCounter(places)
+        self._jobs: dict[str, Job] = {}
+        self._pidfds: dict[int, int] = {}
+        self._waiting: dict[Job, list[Client]] = {}
+        self._results: TTLCache[tuple[int, int], Run] = TTLCache(1024, ttl=60)
+        self._unwritten: list[tuple[Job, Run]] = []
+        self._leftover: list[Job] = []  # whose cgroups could not be removed yet
+        self._shipper: Optional[Chore] = None
+        self._next_drain = self._next_housekeeping = self._next_checkpoint = 0.0
+        self._last_busy = time.monotonic()
+        self._stopping = False
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._server.call_soon(lambda: None)
+
+    def serve(self, idle_exit_s: float = math.inf) -> None:
+        if self._ships:
+            self._shipper = Chore("reach the shared filesystem", self._ship, HOUSEKEEPING_S)
+        if self._tracker.limitation and self._ships:
+            log.warning("%s", self._tracker.limitation)
+        try:
+            self._recover()
+            while not self._stopping and time.monotonic() - self._last_busy < idle_exit_s:
+                self._server.poll(min(self._work(), idle_exit_s))
+            self._work()
+        finally:
+            self._shut_down()
+
+    def _work(self) -> float:
+        """Do what is due, and say how long there is until the next thing."""
+        now = time.monotonic()
+        if now >= self._next_drain:
+            self._next_drain = math.inf
+            self._tracker.update()
+            for descriptor in self._tracker.descriptors():
+                self._server.watch(descriptor, self._events_arrived)
+        if any(job.next_sample <= now for job in self._jobs.values()):
+            self._tracker.update()
+            for job in list(self._jobs.values()):
+                if job.next_sample <= now + min(_BATCH_S * (now - job.began), 0.5) * (not self._guard.tight):
+                    self._contain(job, self._look_at)
+        if self._site.node.guard and now >= self._guard.next_tick:
+            self._guard.tick()
+        for job in self._jobs.values():
+            if job.unsaved:
+                self._journal.save(job)
+        if now >= self._next_housekeeping:
+            self._keep_house(now)
+        tick = self._guard.next_tick if self._site.node.guard else math.inf
+        due = min(self._next_drain, self._next_housekeeping, tick, *(job.next_sample for job in self._jobs.values()))
+        return due - time.monotonic()
+
+    def _events_arrived(self) -> None:
+        for descriptor in self._tracker.descriptors():
+            self._server.unwatch(descriptor)
+        self._next_drain = time.monotonic() + DRAIN_S
+
+    def _contain(self, job: Job, step: Callable[[Job], None]) -> None:
+        """A fault in the watching of one job must not end the watching of the others."""
+        try:
+            step(job)
+        except Exception:
+            log.exception("fault while watching job %s", job.ticket.job_id)
+            self._faults.count("internal-error")
+            job.gaps[:] = {*job.gaps, "the sidecar met a fault"}
+            job.next_sample = time.monotonic() + HOUSEKEEPING_S
+
+    def _look_at(self, job: Job) -> None:
+        job.sample(tight=self._guard.tight)
+        running = any(pid in self._pidfds for pid in job.tally.roots)
+        if not running and job.is_over():
+            self._finish(job)
+        else:
+            self._hot.advance(job)
+            attach.lift_cap_if_swap_is_short(job)
+
+    def _keep_house(self, now: float) -> None:
+        self._next_housekeeping = now + HOUSEKEEPING_S
+        self._write_runs()
+        self._leftover = [job for job in self._leftover if not self._clean_up(job)]
+        if self._jobs or self._unwritten:
+            self._last_busy = now
+        if now >= self._next_checkpoint:
+            self._next_checkpoint = now + CHECKPOINT_S
+            for job in self._jobs.values():
+                self._journal.save(job)
+
+    def _handle(self, client: Client, message: Message) -> Optional[Message]:
+        pid = int(message["pid"]) if message.get("pid", "").isdecimal() else 0
+        environment = prefixed(message, "env.")
+        self._last_busy = time.monotonic()
+        self._tracker.update()
+        if message.get("op") == "start":
+            if pid not in procfs.lineage(client.pid) or procfs.real_uid(pid) != client.uid:
+                return {"status": "error", "error": "a process may register only itself or an ancestor of its own"}
+            return self._start(client, pid, message.get("as", ""), environment)
+        if message.get("op") in ("exited", "end"):
+            return self._end(client, pid, message)
+        return {"status": "error", "error": "unknown request"}
+
+    def _start(self, client: Client, pid: int, scheduler: str, environment: Message) -> Message:
+        status = procfs.stat(pid)
+        if self._tracker.owner(pid) or switch.is_off(self._places):  # a starter inside a job starts no new one
+            return _OK
+        if status is None or len(self._jobs) >= MAX_JOBS:
+            return {"status": "error", "error": "too many jobs"}
+        fresh = ticket.issue(scheduler, client.uid, pid, environment, self._open_tag(environment, client), self._site)
+        job = self._slurm_job(client.uid, fresh.job_id) if fresh.scheduler == "slurm" and not fresh.leads else None
+        first = job is None
+        if job is None:
+            bound = os.sched_getaffinity(pid) < cpusets.online_cpus() & os.sched_getaffinity(1)
+            job = Job(fresh, group=status.group, bound=bound, delays_on=procfs.delay_accounting_is_on())
+            self._jobs[fresh.part] = job
+        job.tally.roots[pid] = status.start
+        self._tracker.add(job.tally, pid, client.pid)
+        self._watch_root(job, pid)
+        self._give_cgroup(job, pid)
+        if first:
+            attach.apply_limits(job)
+            self._cpusets.place(job, self._jobs.values())
+            job.next_sample = time.monotonic() + 0.01
+            if not fresh.leads:
+                self._errands.run(partial(ticket.ask_slurm, fresh, self._site), partial(self._amend, job))
+        if self._site.node.guard:
+            self._guard.admit(job)
+        self._journal.save(job)
+        return _OK
+
+    def _open_tag(self, environment: Message, client: Client) -> Optional[Tag]:
+        text = environment.get(tag.VARIABLE)
+        self._key = self._key or key.local_key(self._places)
+        opened = Tag.open(text, self._key, client.uid) if text and self._key else None
+        if text and opened is None:
+            self._faults.count("invalid-tag")
+        return opened
+
+    def _slurm_job(self, uid: int, job_id: str) -> Optional[Job]:
+        wanted = (uid, "slurm", job_id)
+        return next(
+            (j for j in self._jobs.values() if (j.ticket.uid, j.ticket.scheduler, j.ticket.job_id) == wanted), None
+        )
+
+    def _give_cgroup(self, job: Job, pid: int) -> None:
+        if self._cgroup_parent is not None:
+            try:
+                attach.attach(job, pid, self._cgroup_parent)
+            except OSError as error:
+                job.unknown[:] = {*job.unknown, f"it has no cgroup ({error.strerror or error}), so no PSI either"}
+
+    def _amend(self, job: Job, amended: ticket.Ticket) -> None:
+        if job.ticket.part in self._jobs:
+            job.ticket, job.unsaved = amended, True
+            attach.apply_backstop(job)
+            if self._site.node.guard:
+                self._guard.admit(job)
+
+    def _watch_root(self, job: Job, pid: int) -> None:
+        """Before Linux 5.3 there is no pidfd, and the end of the job is noticed at its next sample."""
+        with contextlib.suppress(OSError, AttributeError):
+            self._pidfds[pid] = os.pidfd_open(pid)
+            self._server.watch(self._pidfds[pid], partial(self._root_ended, job, pid))
+
+    def _root_ended(self, job: Job, pid: int) -> None:
+        self._unwatch_root(pid)
+        self._tracker.read_ended(job.tally)
+        self._tracker.update()
+        if not job.ticket.job_id.startswith("local-"):  # `jobfit run` is about to say what only a parent can know
+            self._contain(job, self._look_at)
+        else:
+            job.next_sample = time.monotonic() + 1.0
+
+    def _unwatch_root(self, pid: int) -> None:
+        if pid in self._pidfds:
+            self._server.unwatch(self._pidfds[pid])
+            os.close(self._pidfds.pop(pid))
+
+    def _end(self, client: Client, pid: int, message: Message) -> Optional[Message]:
+        """From TaskEpilog, while Slurm's cgroup still exists; or from `jobfit run`, which waits for the run."""
+        if message.get("as") == "slurm":
+            if job := self._slurm_job(client.uid, message.get("env.SLURM_JOB_ID", "")):
+                job.sample(thorough=True)
+            return _OK
+        job = next((j for j in self._jobs.values() if pid in j.tally.roots and j.ticket.uid == client.uid), None)
+        if message["op"] == "exited":
+            if job:
+                self._tracker.read_ended(job.tally)
+            return _OK
+        if job is None:
+            run = self._results.get((client.uid, pid))
+            return {"status": "ok", "run": codec.dumps(run)} if run else {"status": "error", "error": "no such job"}
+        job.tally.statuses.setdefault(pid, int(message["status"]))
+        if self._tracker.limitation:
+            job.meter.note_high_water(int(message["high_water"]))
+        self._waiting.setdefault(job, []).append(client)
+        self._unwatch_root(pid)
+        self._contain(job, self._look_at)
+        return None
+
+    def _finish(self, job: Job, ended: Optional[float] = None) -> None:
+        self._jobs.pop(job.ticket.part, None)
+        self._tracker.update()
+        job.sample(thorough=True)
+        self._guard.dismiss(job)
+        self._tracker.finish(job.tally)
+        run = to_run(job, self._site, self._tracker.limitation, ended)
+        self._unwritten.append((job, run))
+        self._write_runs()
+        if job.cpus:
+            self._cpusets.share_out(self._jobs.values(), self._jobs.values())
+        for pid in job.tally.roots:
+            self._unwatch_root(pid)
+            self._results[job.ticket.uid, pid] = run
+        for client in self._waiting.pop(job, []):
+            self._server.reply(client, {"status": "ok", "run": codec.dumps(run)})
+
+    def _write_runs(self) -> None:
+        """A job's journal entry goes only after its run is on disk. Written twice, a run still counts once."""
+        records: list[Record] = [*(run for _, run in self._unwritten), *self._faults.take()]
+        if not records:
+            return
+        try:
+            spool.write_batch(self.outbox, records)
+        except OSError as error:
+            log.error("cannot write to %s: %s; %d runs wait in memory", self.outbox, error, len(self._unwritten))
+            return
+        self._leftover += [job for job, _ in self._unwritten if not self._clean_up(job)]
+        self._unwritten.clear()
+        if self._shipper:
+            self._shipper.hurry()
+
+    def _clean_up(self, job: Job) -> bool:
+        if job.cgroup and not job.cgroup.remove():
+            return False
+        self._journal.remove(job)
+        return True
+
+    def _ship(self) -> None:
+        self._key = key.shared_key(self._places)
+        switch.follow(self._places)
+        spool.ship(self.outbox, self._places)
+
+    def _recover(self) -> None:
+        for job, last_seen in self._journal.load():
+            roots = job.live_roots()
+            family = {pid for root in roots for pid in (root, *descendants(root))}
+            if job.cgroup:
+                family |= job.cgroup.processes() if job.cgroup.holds_only_the_job() else set()
+                thaw_all(job.cgroup.freezers(family))
+            for pid in family:
+                self._tracker.add(job.tally, pid, None)
+            self._jobs[job.ticket.part] = job
+            if job.is_over():
+                self._contain(job, partial(self._finish, ended=last_seen))
+                continue
+            for pid in roots:
+                self._watch_root(job, pid)
+            if self._site.node.guard:
+                self._guard.admit(job)
+
+    def _shut_down(self) -> None:
+        for job in self._jobs.values():
+            self._guard.dismiss(job, "the sidecar stopped")
+            self._journal.save(job)
+        for pid in list(self._pidfds):
+            self._unwatch_root(pid)
+        self._write_runs()
+        self._server.close()
+        self._tracker.close()
+        if self._shipper:
+            self._shipper.finish(2)

@@ -1,0 +1,62 @@
+"""Registers a job with the sidecar. It runs for every job, so it imports only built-in modules.
+
+This process is a child of the job's shell and never its parent: the shell execs the job afterwards. So the job
+keeps its signal dispositions, limits and pid, and nothing that goes wrong here can reach it.
+"""
+
+import _signal  # type: ignore[import-not-found]
+import posix
+
+from jobcache.lean import Fields, ask, count_fault
+
+_FORWARDED = (
+    b"JOBFIT_TAG LSB_JOBID LSB_JOBINDEX LSB_MCPU_HOSTS LS_JOBPID SLURM_JOB_ID SLURM_RESTART_COUNT SLURM_STEP_ID "
+    b"SLURM_ARRAY_JOB_ID SLURM_ARRAY_TASK_ID SLURM_JOB_NUM_NODES SLURM_CPUS_ON_NODE SLURM_MEM_PER_NODE "
+    b"SLURM_MEM_PER_CPU"
+)
+_SET_BY_LAUNCHER = (b"LD_LIBRARY_PATH", b"LD_PRELOAD", b"LC_ALL")
+
+
+def main(socket: str, deadline: str, faults: str, operation: str, scheduler: str, pid: str, *sidecar: str) -> None:
+    """`operation` is exec, start or end. `sidecar` is the command that launches one where none runs."""
+    _signal.signal(_signal.SIGALRM, _signal.SIG_DFL)
+    _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [_signal.SIGALRM])
+    _signal.setitimer(_signal.ITIMER_REAL, float(deadline) + 0.5)
+    environment: Fields = posix.environ
+    if operation == "exec":
+        posix.write(1, _repairs(pid, environment))
+    request = {b"op": b"end" if operation == "end" else b"start", b"pid": pid.encode(), b"as": scheduler.encode()}
+    for name in _FORWARDED.split():
+        if name in environment:
+            request[b"env." + name] = environment[name]
+    try:
+        try:
+            reply = ask(socket, request, float(deadline))
+        except (FileNotFoundError, ConnectionRefusedError):
+            if operation == "end" or not sidecar:
+                raise
+            from jobstarter.launch import launch_and_ask
+
+            reply = launch_and_ask(sidecar, socket, request, float(deadline))
+    except OSError:
+        reply = {}
+    if reply.get(b"status") != b"ok" and operation != "end":
+        count_fault(faults, "unmeasured")
+    posix._exit(0)
+
+
+def _repairs(pid: str, inherited: Fields) -> bytes:
+    """Arguments for env(1) that undo what the shell did to the environment, as shell text.
+
+    dash drops names such as BASH_FUNC_module%%, and shells add or reset PWD, SHLVL, IFS and others.
+    """
+    with open(f"/proc/{pid}/environ", "rb", 0) as file:
+        entries = [entry.partition(b"=") for entry in file.readall().split(b"\0")]
+    original = {name: value for name, equals, value in reversed(entries) if name and equals}
+    words = [b"-u" + name for name in inherited if name not in original and name not in _SET_BY_LAUNCHER]
+    for name, value in original.items():
+        # bash sets _ and SHLVL in one way for this child and in another for the job.
+        changed = inherited.get(name) != value or (name == b"SHLVL" and inherited.get(b"_") != original.get(b"_"))
+        if changed and name not in _SET_BY_LAUNCHER:
+            words.append(name + b"=" + value)
+    return b" ".join([b"'" + word.replace(b"'", b"'\\''") + b"'" for word in words])
