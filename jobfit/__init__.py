@@ -1,0 +1,3 @@
+"""The jobfit command."""
+
+__version__ = "0.1.0"

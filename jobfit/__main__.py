@@ -1,0 +1,3 @@
+from jobfit.cli import main
+
+main()

@@ -1,0 +1,109 @@
+"""The command line, and the one place that turns an exception into a line."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn, Optional
+
+from jobcache.errors import JobfitError
+from jobfit import __version__
+from jobfit.context import Context
+
+
+def _add_locations(parser: argparse.ArgumentParser, default: Any) -> None:
+    for name, metavar, text in (
+        ("--site", "FILE", "facts about the cluster (default: /etc/jobfit/site.yaml, if it exists)"),
+        (
+            "--policy",
+            "FILE",
+            "a file, or default, observe, teras or swap (default: /etc/jobfit/policy.yaml or default)",
+        ),
+        ("--state", "DIR", "where jobfit keeps its files (default: from site.yaml, or ~/.local/state/jobfit)"),
+    ):
+        parser.add_argument(name, type=Path, metavar=metavar, default=default, help=text)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="jobfit", description="Sizes LSF and Slurm jobs from site policy and from what their earlier runs needed."
+    )
+    parser.add_argument("--version", action="version", version=f"jobfit {__version__}")
+    _add_locations(parser, None)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def add(group: Any, name: str, text: str, *, json: bool = True) -> argparse.ArgumentParser:
+        command: argparse.ArgumentParser = group.add_parser(name, help=text, description=text)
+        _add_locations(command, argparse.SUPPRESS)
+        if json:
+            command.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print one JSON object")
+        return command
+
+    parser.set_defaults(json=False)
+    explain = add(commands, "explain", "show what the policy would make of a submission, and submit nothing")
+    explain.add_argument("words", nargs=argparse.REMAINDER, metavar="-- bsub|sbatch|srun|salloc ...")
+    run = add(commands, "run", "decide, run, measure and learn on this machine, with no scheduler", json=False)
+    run.add_argument("--report", type=Path, metavar="FILE", help="write the decision and the usage there, as JSON")
+    run.add_argument("words", nargs=argparse.REMAINDER, metavar="-- [bsub|sbatch ...] COMMAND")
+    add(commands, "check", "lint the policy and the site, and run the policy's examples")
+    why = add(commands, "why", "show a job's request, decision, evidence and usage, and why it ended")
+    why.add_argument("job", nargs="?", default="last", metavar="JOBID", help="a job or decision id (default: last)")
+    why.add_argument("--user", help="whose job (for root and the jobfit account)")
+    cache = add(commands, "cache", "show or change what has been learned").add_subparsers(dest="action", required=True)
+    for name, text in (
+        ("list", "list the signatures"),
+        ("show", "show one signature and its latest runs"),
+        ("pin", "give a signature a fixed reservation"),
+        ("forget", "drop a signature's pin, and learn it anew from the next run on"),
+    ):
+        action = add(cache, name, text)
+        action.add_argument("--user", help="whose history (for root and the jobfit account)")
+        if name != "list":
+            action.add_argument("signature", metavar="SIGNATURE", help="its first four or more digits")
+        if name == "pin":
+            action.add_argument("size", metavar="SIZE", help="such as 2GiB, or off")
+    install = add(commands, "install", "write the scheduler's hooks, and print the lines that turn them on")
+    install.add_argument("scheduler", choices=("lsf", "slurm"))
+    install.add_argument("directory", type=Path, metavar="DIR")
+    serve = add(commands, "serve", "run a service in the foreground", json=False)
+    serve.add_argument("service", choices=("submit", "sidecar", "collector"))
+    serve.add_argument("--idle-exit", type=float, metavar="SECONDS", help="end the sidecar after this long with no job")
+    add(commands, "doctor", "check the kernel, the services and the scheduler against site.yaml")
+    add(commands, "off", "let every job through unchanged and unmeasured, cluster-wide, with no restart")
+    add(commands, "on", "undo `jobfit off`")
+    return parser
+
+
+def dispatch(argv: Optional[Sequence[str]] = None) -> int:
+    arguments = build_parser().parse_args(argv)
+    if getattr(arguments, "words", [])[:1] == ["--"]:
+        del arguments.words[0]
+    name = {"on": "switch", "off": "switch"}.get(arguments.command, arguments.command)
+    try:
+        context = Context(arguments.site, arguments.policy, arguments.state)
+        status: int = importlib.import_module(f"jobfit.commands.{name}").execute(context, arguments)
+        sys.stdout.flush()
+    except JobfitError as error:
+        print(f"jobfit: {error}", file=sys.stderr)
+        return error.exit_status
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        print(f"jobfit: {where}{error.strerror or error}; check the path and its permissions", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return status
+
+
+def main() -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    sys.exit(dispatch())

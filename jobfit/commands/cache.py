@@ -1,0 +1,81 @@
+"""jobfit cache"""
+
+from __future__ import annotations
+
+import json
+from argparse import Namespace
+from collections.abc import Iterator
+
+from jobcache import codec
+from jobcache.errors import InputError
+from jobcache.predict import Knowledge
+from jobcache.snapshot import Story
+from jobcache.units import parse_mib
+from jobfit import views
+from jobfit.context import Context
+from jobfit.counter import consult, whose
+
+_HEADERS = ("signature", "program", "server type", "runs", "demand", "hot set", "R_predict", "pinned")
+
+
+def execute(context: Context, arguments: Namespace) -> int:
+    message = {"op": arguments.action, "signature": getattr(arguments, "signature", ""), **whose(arguments.user)}
+    if arguments.action == "pin" and arguments.size != "off":
+        try:
+            message["mib"] = str(parse_mib(arguments.size))
+        except ValueError as error:
+            raise InputError(str(error)) from None
+    found, *stories = json.loads(consult(context, message, views.warn))
+    known = [codec.decode(Knowledge, entry) for entry in found]
+    if arguments.action == "list":
+        _list(known, arguments.json)
+    elif arguments.action == "show":
+        _show(known[0], [codec.decode(Story, story) for story in stories[0]], arguments.json)
+    elif arguments.json:
+        views.print_json({"signature": known[0].signature, "pinned_mib": int(message.get("mib", 0)) or None})
+    else:
+        pinned = f"pinned at {views.size(int(message['mib']))}" if "mib" in message else "no longer pinned"
+        done = "forgotten" if arguments.action == "forget" else pinned
+        print(views.printable(f"{known[0].signature} ({known[0].label}): {done}"))
+    return 0
+
+
+def _rows(knowledge: Knowledge) -> Iterator[tuple[object, ...]]:
+    pinned = views.size(knowledge.pinned_mib, "-")
+    for estimate in knowledge.estimates:
+        sizes = (views.size(mib, "-") for mib in (estimate.demand_mib, estimate.hot_mib, estimate.predict_mib))
+        yield knowledge.signature, knowledge.label, estimate.server_type, estimate.runs, *sizes, pinned
+    if not knowledge.estimates:
+        yield knowledge.signature, knowledge.label, "-", 0, "-", "-", "-", pinned
+
+
+def _list(known: list[Knowledge], as_json: bool) -> None:
+    known.sort(key=lambda knowledge: knowledge.label)
+    if as_json:
+        views.print_json({"signatures": [views.knowledge_json(knowledge) for knowledge in known]})
+    else:
+        rows = [row for knowledge in known for row in _rows(knowledge)]
+        print(views.table(rows, _HEADERS) if rows else "Nothing has been learned yet.")
+
+
+def _show(knowledge: Knowledge, stories: list[Story], as_json: bool) -> None:
+    runs = [story.run for story in stories if story.run]
+    if as_json:
+        views.print_json({**views.knowledge_json(knowledge), "runs": [views.run_json(run) for run in runs]})
+        return
+    print(views.table(_rows(knowledge), _HEADERS))
+    for estimate in knowledge.estimates:
+        if estimate.withheld:
+            print(f"No R_predict on {estimate.server_type}: {estimate.withheld}.")
+    rows = [
+        (
+            run.job_id,
+            views.when(run.started),
+            *(views.size(side.memory_mib if side else None, "-") for side in (run.requested, run.granted)),
+            views.size(run.usage.demand_mib),
+            views.ending_text(run),
+        )
+        for run in runs
+    ]
+    if rows:
+        print("\n" + views.table(rows, ("job", "started", "asked", "granted", "demand", "ended")))

@@ -1,0 +1,43 @@
+"""jobfit explain"""
+
+from __future__ import annotations
+
+import os
+import sys
+from argparse import Namespace
+
+from esub.request import Unreadable
+from jobcache.errors import InputError
+from jobfit import views
+from jobfit.context import Context
+from jobfit.counter import decision_counter
+from jobfit.submission import SUBMITTERS, Result, read_submission, submit
+
+
+def read_stdin() -> str:
+    if sys.stdin is None or sys.stdin.isatty():
+        raise InputError("no command was given; add one, or pass a job script on stdin")
+    script = os.fsdecode(sys.stdin.buffer.read())
+    if not script.strip():
+        raise InputError("no command was given, and stdin holds no job script")
+    return script
+
+
+def execute(context: Context, arguments: Namespace) -> int:
+    if not arguments.words or os.path.basename(arguments.words[0]) not in SUBMITTERS:
+        raise InputError("explain takes a submission, such as: jobfit explain -- bsub -n 4 ./solve")
+    counter = decision_counter(context, context.settings, views.warn)
+    try:
+        result = submit(read_submission(arguments.words, context.site, os.environ, read_stdin), counter, dry=True)
+    except Unreadable as error:
+        result = Result(passed=str(error))
+    edits = {name: value for name, value in result.edits.items() if not value.startswith("jobfit=")}
+    if arguments.json:
+        views.print_json({**views.decision_json(result.decision, result.passed), "edits": edits})
+    elif result.decision is None:
+        print(views.printable(f"It passes through untouched: {result.passed}."))
+    else:
+        print(views.decision_text(result.decision))
+        if edits:
+            print("\nThe hook would set:\n" + views.table(("", *edit) for edit in edits.items()))
+    return 1 if result.decision and result.decision.outcome.rejected else 0

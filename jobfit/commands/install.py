@@ -1,0 +1,120 @@
+"""jobfit install"""
+
+from __future__ import annotations
+
+import compileall
+import os
+import shlex
+import stat
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from esub.settings import save_compiled
+from jobcache import key
+from jobcache.errors import InputError, JobfitError
+from jobcache.files import make_directory, write_atomic
+from jobfit import hooks, views
+from jobfit.context import Context
+
+_FILES = {
+    "lsf": ("esub.jobfit", "jobstarter"),
+    # Each piece comes before what loads it, so that no submission meets half an install.
+    "slurm": (
+        *("jobfit-task-prolog", "jobfit-task-epilog"),
+        *("jobfit_client.lua", "jobfit_job_submit.lua", "jobfit_cli_filter.lua", "job_submit.lua", "cli_filter.lua"),
+    ),
+}
+_CALLS = {
+    "job_submit.lua": ("jobfit_job_submit.lua", "slurm_job_submit", "jobfit.submit(job_desc, part_list)"),
+    "cli_filter.lua": ("jobfit_cli_filter.lua", "slurm_cli_pre_submit", "jobfit.pre_submit(options)"),
+}
+_MAX_SOCKET_PATH = 107
+
+
+def execute(context: Context, arguments: Namespace) -> int:
+    directory, places, settings = Path(os.path.abspath(arguments.directory)), context.places, context.settings
+    if arguments.scheduler == "slurm" and len(os.fsencode(places.submit_socket)) > _MAX_SOCKET_PATH:
+        raise InputError(
+            f"{places.submit_socket}: too long for Lua to reach; set a shorter directories.run in site.yaml"
+        )
+    names = _FILES[arguments.scheduler]
+    foreign = [name for name in names if _is_foreign(directory / name)]
+    if blocking := [name for name in foreign if name not in _CALLS]:
+        raise JobfitError(
+            f"{directory / blocking[0]} is not jobfit's, and is left alone; move it or choose another DIR"
+        )
+    places.prepare()
+    key.shared_key(places)
+    with places.as_account():
+        save_compiled(places.compiled, settings)
+    # A user cannot write byte code beside the packages, and would compile them anew for every job.
+    for package in ("jobcache", "esub", "jobstarter"):
+        compileall.compile_dir(Path(hooks.import_path()[0], package), quiet=2)
+    written = [make_directory(directory, 0o755) / name for name in names if name not in foreign]
+    for path in written:
+        text = hooks.render(path.name, context, directory=directory)
+        write_atomic(path, os.fsencode(text), 0o644 if path.suffix == ".lua" else 0o755)
+    steps = _lsf_steps(directory) if arguments.scheduler == "lsf" else _slurm_steps(directory, foreign)
+    steps += _service_steps(context)
+    if arguments.json:
+        views.print_json({"written": list(map(str, written)), "kept": foreign, "steps": steps})
+    else:
+        print("\n".join([*(f"Wrote {path}" for path in written), *steps]))
+    needed = (directory, places.state, Path(os.path.realpath(sys.executable)).parent, *map(Path, hooks.import_path()))
+    for closed in dict.fromkeys(filter(None, map(_closed_to_others, needed))):
+        views.warn(f"other users cannot enter {closed}, so their jobs would pass unchanged")
+    return 0
+
+
+def _is_foreign(path: Path) -> bool:
+    return path.exists() and hooks.MARKER.encode() not in path.read_bytes()[:512]
+
+
+def _closed_to_others(directory: Path) -> Path | None:
+    return next((path for path in (directory, *directory.parents) if not path.stat().st_mode & stat.S_IXOTH), None)
+
+
+def _lsf_steps(directory: Path) -> list[str]:
+    return [
+        "",
+        f"Link {directory / 'esub.jobfit'} into $LSF_SERVERDIR, unless it is there. Then add to lsf.conf:",
+        '    LSB_ESUB_METHOD="jobfit"',
+        "    LSB_SUB_COMMANDNAME=Y",
+        "Add to each queue in lsb.queues, and run `badmin reconfig`:",
+        f"    JOB_STARTER = {shlex.quote(str(directory / 'jobstarter'))} --attach $$; %USRCMD",
+    ]
+
+
+def _slurm_steps(directory: Path, foreign: list[str]) -> list[str]:
+    steps = [""]
+    for name in foreign:
+        piece, function, call = _CALLS[name]
+        steps += [
+            f"Your {directory / name} is kept. Add at its top:",
+            f'    local loaded, jobfit = pcall(dofile, "{directory / piece}")',
+            f"and end {function} with:",
+            f"    return loaded and {call} or slurm.SUCCESS",
+        ]
+    return [
+        *steps,
+        "job_submit.lua and cli_filter.lua belong beside slurm.conf, and need lua-socket and lua-posix.",
+        "Add to slurm.conf, and restart slurmctld and slurmd:",
+        "    JobSubmitPlugins=lua",
+        "    CliFilterPlugins=lua",
+        f"    TaskProlog={directory / 'jobfit-task-prolog'}",
+        f"    TaskEpilog={directory / 'jobfit-task-epilog'}",
+    ]
+
+
+def _service_steps(context: Context) -> list[str]:
+    site = ["--site", str(context.sources.site)] if context.sources.site else []
+    command = shlex.join(
+        ["jobfit", *site, "--policy", str(context.sources.policy), "--state", str(context.places.state)]
+    )
+    return [
+        "Run these, and then check with `doctor`:",
+        f"    {command} serve submit     # wherever jobs are submitted, and on a Slurm controller",
+        f"    {command} serve sidecar    # as root, on each worker",
+        f"    {command} serve collector  # on one machine",
+    ]

@@ -1,0 +1,66 @@
+"""jobfit why"""
+
+from __future__ import annotations
+
+import json
+import re
+import subprocess
+from argparse import Namespace
+from typing import Optional
+
+from jobcache import codec
+from jobcache.errors import JobfitError
+from jobcache.snapshot import Story
+from jobfit import views
+from jobfit.context import Context
+from jobfit.counter import consult, whose
+
+_SCHEDULER_S = 20
+
+
+def execute(context: Context, arguments: Namespace) -> int:
+    def find(job: str) -> list[Story]:
+        result = consult(context, {"op": "why", "job": job, **whose(arguments.user)}, views.warn)
+        return [codec.decode(Story, story) for story in json.loads(result)[0]]
+
+    stories = find(arguments.job)
+    if not stories and (decision_id := _ask_scheduler(arguments.job)):
+        stories = find(decision_id)
+    if not stories:
+        raise JobfitError(
+            f"nothing is recorded of job {arguments.job}. A run shows soon after it ends, and only to its owner"
+        )
+    latest, others = stories[0], [story.run for story in stories[1:] if story.run]
+    if arguments.json:
+        views.print_json(
+            {
+                **views.decision_json(latest.decision),
+                **views.run_json(latest.run),
+                "other_runs": [views.run_json(run) for run in others],
+            }
+        )
+        return 0
+    print(
+        views.printable(f"Job {latest.run.job_id}") if latest.run else "The job has not finished, or was not measured."
+    )
+    print(views.decision_text(latest.decision) if latest.decision else "No decision is recorded for it.")
+    if latest.run:
+        print("\n" + views.run_text(latest.run))
+    if others:
+        rows = ((r.job_id, views.when(r.started), views.size(r.usage.demand_mib), views.ending_text(r)) for r in others)
+        print("\nOther elements and attempts:\n" + views.table(rows, ("job", "started", "demand", "ended")))
+    return 0
+
+
+def _ask_scheduler(job: str) -> Optional[str]:
+    """No hook knows the job id, so for a job that has not finished the decision id comes from the scheduler."""
+    if not re.fullmatch(r"\d+(_\d+|\[\d+\])?", job, re.A):
+        return None
+    for command in (["scontrol", "show", "job", job], ["bjobs", "-UF", job]):
+        try:
+            text = subprocess.run(command, capture_output=True, timeout=_SCHEDULER_S, check=False).stdout
+        except (OSError, subprocess.TimeoutExpired):
+            continue
+        if match := re.search(rb"jobfit=([0-9a-f]{16})", text):
+            return match[1].decode()
+    return None

@@ -1,0 +1,59 @@
+"""The site, policy and state that a command works with."""
+
+from __future__ import annotations
+
+import functools
+import os
+from pathlib import Path
+from typing import Optional
+
+from esub.settings import Settings, Sources
+from jobcache import collector, spool
+from jobcache.places import Places
+from jobcache.site import Site
+from jobcache.site_file import load_site
+
+ETC = Path("/etc/jobfit")
+_PACKAGE = Path(__file__).parent
+SHIPPED = _PACKAGE / "_shipped" if (_PACKAGE / "_shipped").is_dir() else _PACKAGE.parent
+
+
+def _policy_path(given: Optional[Path]) -> Path:
+    if given is None:
+        return ETC / "policy.yaml" if (ETC / "policy.yaml").exists() else SHIPPED / "policies/default.yaml"
+    shipped = SHIPPED / "policies" / f"{given}.yaml"
+    return shipped if str(given).isalpha() and not given.exists() and shipped.exists() else Path(os.path.abspath(given))
+
+
+class Context:
+    def __init__(self, site: Optional[Path], policy: Optional[Path], state: Optional[Path]) -> None:
+        default_site = ETC / "site.yaml" if (ETC / "site.yaml").exists() else None
+        self.sources = Sources(Path(os.path.abspath(site)) if site else default_site, _policy_path(policy))
+        self.names_own_settings = bool(site or policy)
+        self._state = state
+
+    @functools.cached_property
+    def site(self) -> Site:
+        return load_site(self.sources.site)
+
+    @functools.cached_property
+    def settings(self) -> Settings:
+        return self.sources.load()
+
+    @functools.cached_property
+    def places(self) -> Places:
+        return Places.of(self.site, self._state)
+
+    @property
+    def owns_state(self) -> bool:
+        """Whether this user may open jobfit's files. Everybody else asks the submit service."""
+        state = self.places.state
+        return os.geteuid() == 0 or not state.exists() or state.stat().st_uid == os.geteuid()
+
+    def collect(self) -> None:
+        """Take in the latest runs, where the store is on this machine."""
+        self.places.prepare()
+        with self.places.as_account():
+            spool.ship(self.places.outbox, self.places)
+            if collector.collects_here(self.places):
+                collector.collect(self.places)

@@ -1,0 +1,199 @@
+"""Decisions, runs and what is learned, as JSON and as text for people."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any, Optional
+
+from jobcache.predict import Knowledge, is_usable
+from jobcache.records import Change, DecisionRecord, Ending, Outcome, Run, Usage
+from jobcache.resources import JSON_KEYS, UNKNOWN, WORDS, Resources, describe, number
+from jobcache.units import format_mib, format_seconds
+
+Json = dict[str, Any]
+_NOTHING_KNOWN = Resources(UNKNOWN, UNKNOWN, UNKNOWN, UNKNOWN, UNKNOWN)
+_DELAYS = {
+    "swapin_delay_s": "swap-in",
+    "blkio_delay_s": "block I/O",
+    "freepages_delay_s": "reclaim",
+    "thrashing_delay_s": "thrashing",
+    "compact_delay_s": "compaction",
+    "cpu_delay_s": "CPU",
+}
+_ENDINGS = {
+    Ending.UNKNOWN: "its exit status is unknown",
+    Ending.COMPLETED: "completed",
+    Ending.FAILED: "failed",
+    Ending.SIGNALLED: "ended by a signal",
+    Ending.WALLTIME: "stopped at its walltime",
+    Ending.SCHEDULER_LIMIT: "killed at the scheduler's memory limit",
+    Ending.NODE_FULL: "killed because the node ran out of memory",
+    Ending.CEILING: "killed for passing its ceiling",
+}
+
+
+def printable(text: str) -> str:
+    """Users' text must not move the cursor of an admin's terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", text)
+
+
+def warn(text: str) -> None:
+    print(f"jobfit: {printable(text)}", file=sys.stderr)
+
+
+def print_json(value: Json) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def table(rows: Iterable[Sequence[object]], headers: Sequence[str] = ()) -> str:
+    from tabulate import tabulate  # slow to import, and `run` prints no table
+
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    return tabulate(cells, headers=headers, tablefmt="plain", disable_numparse=True)
+
+
+def size(mib: Optional[float], absent: str = "unknown") -> str:
+    return absent if mib is None else format_mib(mib)
+
+
+def when(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
+
+
+def _change_json(change: Change) -> Json:
+    return {
+        "field": JSON_KEYS.get(change.field, change.field),
+        "before": number(change.before),
+        "after": number(change.after),
+        "rule": change.rule,
+        "reason": change.reason,
+    }
+
+
+def _outcome_json(outcome: Outcome) -> Json:
+    return {
+        "granted": outcome.granted.to_json(),
+        "granted_missing": outcome.granted.missing(),
+        "changes": [_change_json(change) for change in outcome.changes],
+        "rejected": outcome.rejected,
+        "ceiling_mib": outcome.ceiling_mib,
+        "notes": list(outcome.notes),
+    }
+
+
+def decision_json(decision: Optional[DecisionRecord], passed: Optional[str] = None) -> Json:
+    requested = decision.requested if decision else _NOTHING_KNOWN
+    return {
+        "requested": requested.to_json(),
+        "requested_missing": requested.missing(),
+        **_outcome_json(decision.outcome if decision else Outcome(requested)),
+        "signature": decision and decision.signature,
+        "label": decision and decision.label,
+        "mode": decision and decision.mode,
+        "policy": decision and decision.policy,
+        "decision_id": decision and decision.id,
+        "shadow": _outcome_json(decision.shadow) if decision and decision.shadow else None,
+        "passed": passed,
+    }
+
+
+def run_json(run: Optional[Run]) -> Json:
+    if run is None:
+        return {"job_id": None, "usage": vars(Usage()), "ending": None}
+    return {
+        "job_id": run.job_id,
+        "usage": vars(run.usage),
+        "ending": run.ending.value,
+        "hosts": list(run.hosts),
+        "server_type": run.server_type,
+        "started": run.started,
+        "ended": run.ended,
+        "cgroup": run.cgroup,
+        "ceiling_mib": run.ceiling_mib,
+        "incomplete": list(run.incomplete),
+        "unknown": list(run.unknown),
+        "actions": [vars(action) for action in run.actions],
+        "timeline": [list(step) for step in run.timeline],
+    }
+
+
+def knowledge_json(knowledge: Knowledge) -> Json:
+    return {**vars(knowledge), "estimates": [vars(estimate) for estimate in knowledge.estimates]}
+
+
+def _outcome_lines(outcome: Outcome) -> list[str]:
+    lines = [f"Rejected: {outcome.rejected}"] if outcome.rejected else []
+    for change in outcome.changes:
+        before, after = describe(change.field, change.before), describe(change.field, change.after)
+        lines.append(f'{WORDS[change.field]} {before} -> {after}, by rule "{change.rule}": {change.reason}')
+    return [*lines, *outcome.notes]
+
+
+def decision_text(decision: DecisionRecord) -> str:
+    columns = {"asked": decision.requested}
+    if not decision.outcome.rejected:
+        columns["granted"] = decision.outcome.granted
+    if decision.shadow and not decision.shadow.rejected:
+        columns["if enforced"] = decision.shadow.granted
+    rows = [[word, *(describe(name, getattr(c, name)) for c in columns.values())] for name, word in WORDS.items()]
+    lines = [
+        f"Signature {decision.signature} ({decision.label}), policy {decision.policy} ({decision.mode})",
+        "",
+        table(rows, ["", *columns]),
+        "",
+        *(_outcome_lines(decision.outcome) or ["No rule changes it."]),
+    ]
+    if decision.shadow:
+        lines += [f"If enforced: {line}" for line in _outcome_lines(decision.shadow)]
+    if decision.outcome.ceiling_mib:
+        lines.append(f"Ceiling: {format_mib(decision.outcome.ceiling_mib)} of demand")
+    return printable("\n".join(lines))
+
+
+def ending_text(run: Run) -> str:
+    code = run.usage.exit_code
+    return _ENDINGS[run.ending] + (f" (exit status {code})" if code else "")
+
+
+def run_text(run: Run) -> str:
+    usage = run.usage
+
+    def seconds(value: Optional[float]) -> str:
+        return "unknown" if value is None else format_seconds(value)
+
+    def mib(count: Optional[int]) -> str:
+        return size(None if count is None else count / (1 << 20))
+
+    delays = [f"{name} {seconds(value)}" for key, name in _DELAYS.items() if (value := vars(usage)[key]) is not None]
+    frozen = f", and {seconds(usage.frozen_s)} frozen" if usage.frozen_s else ""
+    rows = [
+        ("ran", f"from {when(run.started)} on {', '.join(run.hosts)} (server type {run.server_type})"),
+        ("ended", ending_text(run)),
+        ("elapsed", f"{seconds(usage.elapsed_s)}{frozen}"),
+        ("CPU time", seconds(usage.cpu_s)),
+        ("demand", size(usage.demand_mib)),
+        ("hot set", size(usage.hot_mib, "not sampled")),
+        ("tasks", "unknown" if usage.tasks is None else usage.tasks),
+        ("read", mib(usage.read_chars)),
+        ("written", mib(usage.write_chars)),
+        ("delays", ", ".join(delays) or "unknown"),
+    ]
+    lines = [table(rows), ""]
+    lines += [f"At {format_seconds(action.at_s)}, {action.kind}: {action.detail}" for action in run.actions]
+    lines += [f"Incomplete: {reason}" for reason in run.incomplete]
+    lines += [f"Unknown: {reason}" for reason in run.unknown]
+    return printable("\n".join([*lines, _lesson(run)]))
+
+
+def _lesson(run: Run) -> str:
+    if run.signature is None:
+        return "It had no valid tag, so it teaches nothing."
+    if run.ending.for_memory:
+        return (
+            "Its demand counts as a lower bound, and its signature gets no learned value until it has run well again."
+        )
+    return "It counts towards its signature." if is_usable(run) else "It does not count towards its signature."
