@@ -1,0 +1,1 @@
+"""What the quick tests, the lab and the benchmarks share."""

@@ -1,0 +1,58 @@
+"""Decisions in this process, from a policy's text and made-up history."""
+
+import functools
+import os
+import shlex
+import tempfile
+from pathlib import Path
+
+from esub.desk import Desk
+from esub.policy_file import load_policy
+from esub.request import Submitter
+from esub.settings import VERSION, Settings
+from jobcache.predict import Estimate, Knowledge
+from jobcache.records import Ending, Run, Usage
+from jobcache.resources import Resources
+from jobcache.site import Site
+from jobfit.counter import plain_counter
+from jobfit.submission import read_submission, submit
+from support.rig import ROOT
+
+KEY = bytes(range(32))
+ALICE = Submitter(1000, "alice", ("eda", "staff"))
+
+
+@functools.cache
+def policy_of(text):
+    if text.isalpha():
+        return load_policy(ROOT / "policies" / f"{text}.yaml")
+    with tempfile.TemporaryDirectory() as directory:
+        Path(directory, "policy.yaml").write_text(text)
+        return load_policy(Path(directory, "policy.yaml"))
+
+
+def knowing(predict_mib, server_type="default", **more):
+    return Knowledge("any", estimates=(Estimate(server_type, 5, predict_mib / 1.3, predict_mib, **more),))
+
+
+def counter_for(policy, site=Site(), knowledge=None, submitter=ALICE):  # noqa: B008
+    desk = Desk(Settings(VERSION, site, policy_of(policy)), KEY, lambda uid, signature: knowledge)
+    return plain_counter(desk, submitter)
+
+
+def decide(line, policy="default", site=Site(), knowledge=None, environment=None, stdin="", submitter=ALICE):  # noqa: B008
+    words = shlex.split(line) if isinstance(line, str) else line
+    submission = read_submission(words, site, environment or {}, lambda: stdin)
+    return submit(submission, counter_for(policy, site, knowledge, submitter), dry=True)
+
+
+def made_up_run(demand_mib, at, ending=Ending.COMPLETED, asked_mib=4000, granted_mib=None, **more):
+    name = os.urandom(6).hex()
+    fields = {
+        **{"id": name, "part": name, "uid": 1000, "scheduler": "lsf", "job_id": str(at), "hosts": ("node1",)},
+        **{"server_type": "default", "started": at, "ended": at + 0.5, "signature": "ab" * 8, "ending": ending},
+        "usage": Usage(exit_code=int(ending is not Ending.COMPLETED), elapsed_s=0.5, demand_mib=demand_mib),
+        "requested": Resources(reservation_mib=asked_mib),
+        "granted": Resources(reservation_mib=granted_mib or asked_mib),
+    }
+    return Run(**{**fields, **more})

@@ -1,0 +1,49 @@
+"""The lab's policy, and a cgroup that stands for a node of any size."""
+
+from pathlib import Path
+
+from jobcache.units import MIB
+
+V2 = Path("/sys/fs/cgroup/cgroup.controllers").exists()
+CGROUPS = Path("/sys/fs/cgroup" if V2 else "/sys/fs/cgroup/memory")
+POLICY = """
+rules:
+  - {name: learned, match: {queue: learn}, reservation: predicted}
+  - {name: capped, match: {queue: capped}, resident_cap: reservation}
+  - {name: slow-disk, match: {queue: slow}, io: {read: 4MiB/s}}
+  - {name: few-processes, match: {queue: few}, max: {processes: 10}}
+  - {name: own-cpus, match: {queue: exclusive}, exclusive_cpus: true}
+"""
+
+
+def rusage(mib, extra=""):
+    return "-R", f"rusage[mem={mib}{extra}]"
+
+
+def is_close(measured_mib, true_mib):
+    return abs(measured_mib - true_mib) <= max(0.05 * true_mib, 8)
+
+
+def actions(run, kind):
+    return [action.detail for action in run.actions if action.kind == kind]
+
+
+def is_frozen(pid):
+    paths = dict(line.split(":")[1:] for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines())
+    if V2:
+        return Path(f"/sys/fs/cgroup{paths['']}/cgroup.freeze").read_text().strip() == "1"
+    state = Path(f"/sys/fs/cgroup/freezer{paths['freezer']}/freezer.state")
+    return state.exists() and state.read_text().strip() != "THAWED"
+
+
+class Node:
+    def __init__(self, directory):
+        self.directory = directory
+        if V2:
+            (CGROUPS / "cgroup.subtree_control").write_text("+memory")
+        directory.mkdir(exist_ok=True)
+
+    def resize(self, mib):
+        unlimited = "max" if V2 else "-1"
+        file = self.directory / ("memory.max" if V2 else "memory.limit_in_bytes")
+        file.write_text(str(mib * MIB) if mib else unlimited)
