@@ -49,7 +49,7 @@ def possible_server_types(site: Site, placement: Placement) -> tuple[str, ...]:
 def learned_value(request: Request, site: Site, known: Known, may_opt_out: bool) -> Learned:
     if known.opted_out and may_opt_out:
         return Learned(None, "the job opted out")
-    if barrier := request.keeps_request or known.unlearnable or _unfit_shape(request):
+    if barrier := request.keeps_request or _unfit_shape(request) or known.unlearnable:
         return Learned(None, barrier)
     if known.knowledge is None:
         return Learned(None, "no run of this kind has finished yet")

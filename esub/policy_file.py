@@ -58,7 +58,7 @@ def _rules(nodes: list[Node]) -> dict[str, Rule]:
         named = node.entries().get("name")
         name = named.text() if named else f"{Path(node.file).name}:{node.line}"
         if name in lines:
-            raise node.error(f'rule "{name}" is already defined on line {lines[name]}; rename one')
+            raise replace(node, context="").error(f'rule "{name}" is already defined on line {lines[name]}; rename one')
         lines[name] = node.line
         rules[name] = _rule(name, replace(node, context=f'rule "{name}": '))
     return rules

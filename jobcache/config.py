@@ -143,8 +143,9 @@ class Section:
 
 
 def suggest(word: str, allowed: Collection[str]) -> str:
-    close = difflib.get_close_matches(word[:64].lower().replace("-", "_"), list(allowed), n=1)
-    return f'did you mean "{close[0]}"?' if close else f"use one of: {', '.join(allowed)}"
+    spellings = {known.lower(): known for known in allowed}
+    close = difflib.get_close_matches(word[:64].lower().replace("-", "_"), list(spellings), n=1)
+    return f'did you mean "{spellings[close[0]]}"?' if close else f"use one of: {', '.join(allowed)}"
 
 
 def load(path: Path) -> Node:
@@ -188,6 +189,8 @@ def _explain_syntax(path: Path, text: str, error: yaml.MarkedYAMLError) -> str:
     content = "".join(text.splitlines()[index : index + 1])
     if "\t" in content[: len(content) - len(content.lstrip())]:
         remedy = "indent with spaces, not tabs"
+    elif "nesting" in (error.problem or ""):
+        remedy = f"it is nested more than {MAX_DEPTH} deep, so check the brackets"
     elif "alias" in (error.context or ""):
         remedy = "put a pattern that starts with * in quotes"
     elif error.context_mark and error.context_mark.line != index:

@@ -19,8 +19,9 @@ class Ownership:
         self._processes: dict[int, Tally] = {}
         self._process_of: dict[int, int] = {}  # for the jobs' threads other than main threads
         self._threads: collections.Counter[int] = collections.Counter()
-        self._former: dict[int, collections.deque[Optional[Tally]]] = {}  # earlier holders whose exit is still to come
-        self._overdue: set[int] = set()
+        # Earlier holders of an id whose exit is still to come, each with the batch in which it was replaced.
+        self._former: dict[int, list[tuple[int, Optional[Tally]]]] = {}
+        self._batch = 0
 
     def owner(self, pid: int) -> Optional[Tally]:
         return self._processes.get(pid)
@@ -61,7 +62,10 @@ class Ownership:
         tasks, processes = self._tasks, self._processes
         for parent, tid, pid in forks:
             if tid in tasks:
-                self._former.setdefault(tid, collections.deque()).append(self.forget(tid))
+                self._replace(tid)
+            if tid == pid and pid in self._threads:  # the id is free again, so all the old process's threads are gone
+                for thread in [thread for thread, process in self._process_of.items() if process == pid]:
+                    self._replace(thread)
             # A thread's event names the parent of its process, not its creator.
             tally = tasks[tid] = processes.get(parent if tid == pid else pid)
             if tally is None:
@@ -77,7 +81,7 @@ class Ownership:
         for record in exits:
             tid = record[PID]
             if self._former.get(tid):
-                tally = self._former[tid].popleft()
+                tally = self._former[tid].pop(0)[1]
             elif tid in tasks:
                 tally = self.forget(tid)
             else:  # a thread that calls exec takes over the id of its process, which so exits twice
@@ -89,8 +93,12 @@ class Ownership:
         for tally, records in finished.items():
             tally.add_exits(records)
         # An earlier holder exited before the fork that replaced it, so its record comes by the next batch or never.
-        self._former = {tid: queue for tid, queue in self._former.items() if queue and tid not in self._overdue}
-        self._overdue = set(self._former)
+        fresh = ((tid, [held for held in holders if held[0] == self._batch]) for tid, holders in self._former.items())
+        self._former = {tid: holders for tid, holders in fresh if holders}
+        self._batch += 1
+
+    def _replace(self, tid: int) -> None:
+        self._former.setdefault(tid, []).append((self._batch, self.forget(tid)))
 
     def _release(self, tid: int, tally: Tally) -> None:
         pid = self._process_of.pop(tid, tid)

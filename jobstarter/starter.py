@@ -46,7 +46,7 @@ def main(socket: str, deadline: str, faults: str, operation: str, scheduler: str
 
 
 def _repairs(pid: str, inherited: Fields) -> bytes:
-    """Arguments for env(1) that undo what the shell did to the environment, as shell text.
+    """Shell text that undoes what the shell did to the environment, and ends where the job's command is to follow.
 
     dash drops names such as BASH_FUNC_module%%, and shells add or reset PWD, SHLVL, IFS and others.
     """
@@ -59,4 +59,10 @@ def _repairs(pid: str, inherited: Fields) -> bytes:
         changed = inherited.get(name) != value or (name == b"SHLVL" and inherited.get(b"_") != original.get(b"_"))
         if changed and name not in _SET_BY_LAUNCHER:
             words.append(name + b"=" + value)
-    return b" ".join([b"'" + word.replace(b"'", b"'\\''") + b"'" for word in words])
+    quoted = b" ".join([b"'" + word.replace(b"'", b"'\\''") + b"'" for word in words])
+    # The commonest repairs need no env(1), whose reads would count as the job's.
+    if words == [b"-uPWD"]:
+        return b"unset PWD; exec"
+    if len(words) == 1 and words[0].startswith(b"PWD="):
+        return b"export " + quoted + b"; exec"
+    return b"exec /usr/bin/env " + quoted if words else b""

@@ -235,7 +235,7 @@ class _Walk:
         return self._read_file(path)
 
     def _program(self, name: str, tokens: list[str], words: Sequence[str]) -> None:
-        line = " ".join([*tokens, *words])
+        line = " ".join(filter(None, [*tokens, *words]))
         if engines.is_pilot(line):
             self.unlearnable = _PILOT
         self.note_floor(line)

@@ -73,6 +73,8 @@ def _make_layer(layer):
         if (layer / name).is_dir():
             shutil.copytree(layer / name, layer / "usr" / name, symlinks=True, dirs_exist_ok=True)
             shutil.rmtree(layer / name)
+    for program in list(layer.glob("usr/sbin/*-wlm")):  # what the packages' scripts would have done
+        program.with_name(program.name.removesuffix("-wlm")).symlink_to(program.name)
 
 
 def prepare():
@@ -102,7 +104,8 @@ def _qemu(machine, scratch):
         command += ["-virtfs", f"local,mount_tag={tag},path={path},security_model=none{extra}"]
     for name, extra in (("swap", f",throttling.iops-total={machine.swap_iops}"), ("disk", "")):
         command += ["-drive", f"file={scratch / name},if=virtio,format=raw,cache=unsafe{extra}"]
-    options = f"console=ttyS0 quiet panic=-1 mitigations=off delayacct jobfit_lab={machine.cgroup}"
+    # With fixed addresses, QEMU need not translate a program anew each time that it starts.
+    options = f"console=ttyS0 quiet panic=-1 mitigations=off norandmaps delayacct jobfit_lab={machine.cgroup}"
     command += ["-kernel", CACHE / "vmlinuz", "-initrd", scratch / "initrd", "-append", options]
     return [*command, "-serial", f"file:{scratch / 'console'}", "-monitor", "none"]
 

@@ -27,7 +27,11 @@ def cases(name):
 
 def decide_case(case, root, monkeypatch, **options):
     def here(text):
-        return text.replace("/projects/", f"{root}/projects/", 1) if " " not in text else re.sub(r"(?<![\w/])/projects/", f"{root}/projects/", text)
+        return (
+            text.replace("/projects/", f"{root}/projects/", 1)
+            if " " not in text
+            else re.sub(r"(?<![\w/])/projects/", f"{root}/projects/", text)
+        )
 
     cwd = Path(here(case.get("cwd", "/projects/")))
     files = dict(case.get("files", {}))
@@ -136,5 +140,8 @@ def test_a_rewrite_adds_no_syntax_to_a_requirement(line):
 
 
 def test_absent_unlimited_and_unknown_are_kept_apart():
-    memory = [decide(f"sbatch {option} --wrap x").decision.requested.reservation_mib for option in ("", "--mem=0", "-n4 --mem=1G")]
+    memory = [
+        decide(f"sbatch {option} --wrap x").decision.requested.reservation_mib
+        for option in ("", "--mem=0", "-n4 --mem=1G")
+    ]
     assert memory == [ABSENT, UNLIMITED, UNKNOWN]

@@ -32,7 +32,10 @@ def test_a_circuit_simulation_goes_all_the_way_round(rig, needs):
     demand, granted = report["usage"]["demand_mib"], report["granted"]
     assert 10 < demand <= granted["mem_reserve_mib"] <= 1.5 * demand + 64
     assert granted["mem_limit_mib"] == 4000
-    assert 'by rule "learned-reservation": R_predict: the largest demand of 3 runs' in rig.jobfit("why", report["job_id"]).stdout
+    assert (
+        'by rule "learned-reservation": R_predict: the largest demand of 3 runs'
+        in rig.jobfit("why", report["job_id"]).stdout
+    )
     assert rig.json("explain", "--json", "--", *ASKING, "gzip", "a.txt")["changes"] == []
     assert not any(b"ladder" in path.read_bytes() for path in rig.places.state.rglob("*") if path.is_file())
 

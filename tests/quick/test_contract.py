@@ -229,4 +229,8 @@ def test_the_user_or_the_policy_can_name_a_signature(ask):
     assert signature("a") != signature("b")
     assert signature("a", **named) == signature("b", **named) == signature("#JOBFIT signature=mine\nc")
     by_name = {"policy": rule("signature: '{name}'")}
-    assert signature("a", name="x", **by_name) == signature("b", name="x", **by_name) != signature("a", name="y", **by_name)
+    assert (
+        signature("a", name="x", **by_name)
+        == signature("b", name="x", **by_name)
+        != signature("a", name="y", **by_name)
+    )

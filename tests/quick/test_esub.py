@@ -80,7 +80,9 @@ def test_it_survives_the_users_environment_and_bytes(request, service, tmp_path)
     environment = sabotage.hostile_environment(tmp_path / "conda")
     cwd = tmp_path / "caf\udce9"
     cwd.mkdir()
-    done = rig.bsub("-J", "n\udcff", "-R", "select[a!='\udce9']", "-M", 16384, "caf\udce9", environment=environment, cwd=cwd)
+    done = rig.bsub(
+        "-J", "n\udcff", "-R", "select[a!='\udce9']", "-M", 16384, "caf\udce9", environment=environment, cwd=cwd
+    )
     assert_rewritten_quietly(done)
     assert done.modify["LSB_SUB_RES_REQ"].startswith("select[a!='\udce9'] rusage")
 
@@ -154,7 +156,9 @@ def test_learned_values_are_served_while_the_shared_filesystem_hangs(rig):
     rig.install().start("submit", "collector")
     submission = ("-R", "rusage[mem=4000]", "solve")
     signature = sabotage.peek(rig.bsub(*submission).environment["JOBFIT_TAG"])["signature"]
-    spool.write_batch(rig.places.spool, [made_up_run(100, at, uid=os.getuid(), signature=signature) for at in (1, 2, 3)])
+    spool.write_batch(
+        rig.places.spool, [made_up_run(100, at, uid=os.getuid(), signature=signature) for at in (1, 2, 3)]
+    )
     rig.wait_until_learned(signature, 3)
     rig.stop("collector")
     sabotage.hang(rig.places.shared / "key", rig.places.snapshot / "manifest.json")
@@ -170,7 +174,12 @@ def test_no_client_can_hold_up_or_bring_down_the_service(served):
             with wire.address(served.socket("submit")) as address:
                 client.connect(address)
             client.sendall(opening)
-        for request in (b"99999999", b"GET / HTTP/1.1\r\n", wire.pack({"op": "slurm", "job.num_tasks": "x"}), wire.pack({})):
+        for request in (
+            b"99999999",
+            b"GET / HTTP/1.1\r\n",
+            wire.pack({"op": "slurm", "job.num_tasks": "x"}),
+            wire.pack({}),
+        ):
             client = stack.enter_context(socket.socket(socket.AF_UNIX))
             with wire.address(served.socket("submit")) as address:
                 client.connect(address)

@@ -34,9 +34,18 @@ def kernel_struct(version):
         return [(name, U64) for name in names.split()]
 
     fields = [("version", U16), ("exit_status", U32), ("flag", U8), ("nice", U8)]
-    fields += [*delay("cpu"), *delay("blkio"), *delay("swapin"), *wide("real virtual"), ("comm", U8 * 32), ("sched", U64)]
+    fields += [
+        *delay("cpu"),
+        *delay("blkio"),
+        *delay("swapin"),
+        *wide("real virtual"),
+        ("comm", U8 * 32),
+        ("sched", U64),
+    ]
     fields += [(name, U32) for name in ("uid", "gid", "pid", "ppid", "btime")]
-    fields += wide("etime user_us system_us minflt majflt core virt high_water_kib vm read_chars write_chars reads writes")
+    fields += wide(
+        "etime user_us system_us minflt majflt core virt high_water_kib vm read_chars write_chars reads writes"
+    )
     fields += wide("read_bytes write_bytes cancelled nvcsw nivcsw uscaled sscaled realscaled")
     fields += [*delay("freepages"), *delay("thrashing", 9), *wide("btime64" * (version >= 10)), *delay("compact", 11)]
     fields += [*wide("tgid tgetime dev inode" * (version >= 12)), *delay("wpcopy", 13), *delay("irq", 14)]
@@ -53,7 +62,10 @@ def test_every_taskstats_version_is_decoded(version):
     for_process = netlink.attribute(5, netlink.attribute(2, b"\0" * 4) + netlink.attribute(3, b"\xff" * len(record)))
     message = netlink.message(20, 0, b"\0" * 4 + for_thread + for_process)
     span = taskstats.find_record(message)
-    assert dict(zip(taskstats.NAMES, taskstats.layout(span.version, span.length, span.start).unpack_from(message))) == values
+    assert (
+        dict(zip(taskstats.NAMES, taskstats.layout(span.version, span.length, span.start).unpack_from(message)))
+        == values
+    )
     assert version != 13 or span.length == 416
 
 
@@ -96,7 +108,10 @@ def test_every_exit_goes_to_its_job_however_pids_are_reused_and_events_are_batch
     ("path", "job"),
     [
         ("/system.slice/slurmstepd.scope/job_7/step_batch/user/task_0", "/system.slice/slurmstepd.scope/job_7"),
-        ("/system.slice/slurmstepd.scope/sEKNKTV3WPV500/step_0/user/task_1", "/system.slice/slurmstepd.scope/sEKNKTV3WPV500"),
+        (
+            "/system.slice/slurmstepd.scope/sEKNKTV3WPV500/step_0/user/task_1",
+            "/system.slice/slurmstepd.scope/sEKNKTV3WPV500",
+        ),
         ("/slurm_node1/uid_5/job_7/step_0", "/slurm_node1/uid_5/job_7"),
         ("/lsf/cluster1/job.12.345.1700000000/task", "/lsf/cluster1/job.12.345.1700000000"),
         ("/system.slice/lsfd.service", None),
@@ -112,7 +127,11 @@ def test_mounts_of_both_versions():
         "30 24 0:26 / /sys/fs/cgroup/unified rw shared:5 - cgroup2 cgroup2 rw\n"
         "35 24 0:31 / /sys/fs/cgroup/cpu,cpuacct rw - cgroup cgroup rw,cpu,cpuacct\n"
     )
-    assert (points[cgroups.UNIFIED].name, points["cpuacct"].name, "memory" in points) == ("unified", "cpu,cpuacct", False)
+    assert (points[cgroups.UNIFIED].name, points["cpuacct"].name, "memory" in points) == (
+        "unified",
+        "cpu,cpuacct",
+        False,
+    )
 
 
 @pytest.mark.parametrize(
@@ -134,7 +153,14 @@ def test_the_timeline_is_short_and_never_below_a_sample(samples):
 
 def test_the_hot_set_leaves_out_files_and_counts_shared_pages_once():
     def mapping(header, resident, share, touched, anonymous):
-        figures = {"Size": 9999, "Rss": resident, "Pss": share, "Pss_Dirty": 0, "Referenced": touched, "Anonymous": anonymous}
+        figures = {
+            "Size": 9999,
+            "Rss": resident,
+            "Pss": share,
+            "Pss_Dirty": 0,
+            "Referenced": touched,
+            "Anonymous": anonymous,
+        }
         return f"1000-2000 {header}\n" + "".join(f"{name}: {kib:>10} kB\n" for name, kib in figures.items())
 
     smaps = (

@@ -150,7 +150,9 @@ def test_a_run_republishes_its_own_signature_only_until_the_segments_are_joined(
 def test_parts_add_up_over_hosts_and_not_over_time():
     def part(host, at, demand, **more):
         usage = Usage(exit_code=0, tasks=2, demand_mib=demand, swapin_delay_s=None if host == "b" else 1.0)
-        return made_up_run(demand, at, **{"usage": usage, "hosts": (host,), "expected_hosts": 2, "leads": False, **more})
+        return made_up_run(
+            demand, at, **{"usage": usage, "hosts": (host,), "expected_hosts": 2, "leads": False, **more}
+        )
 
     parts = [part("b", 2, 50, ending=Ending.FAILED), part("a", 1, 100, leads=True), part("b", 3, 70)]
     run = merge_parts(parts)
@@ -164,5 +166,10 @@ def test_a_tag_opens_only_unchanged_for_its_user_and_site():
     text = tag.seal(KEY)
     assert Tag.open(text, KEY, 1000) == tag
     assert not set(text) & set("\"' |,")
-    for forged, key, uid in ((text, KEY, 1001), (text, KEY[::-1], 1000), (text[:9] + "A" + text[10:], KEY, 1000), ("é", KEY, 0)):
+    for forged, key, uid in (
+        (text, KEY, 1001),
+        (text, KEY[::-1], 1000),
+        (text[:9] + "A" + text[10:], KEY, 1000),
+        ("é", KEY, 0),
+    ):
         assert Tag.open(forged, key, uid) is None

@@ -31,7 +31,9 @@ policies = st.fixed_dictionaries(
         "ratio": maybe("{memory_per_cpu: 1GiB}", "{memory_per_cpu: 1000MiB}"),
         "memory_limit": maybe("strip", "reservation", "5GiB"),
         "defaults": maybe("{cpus: 2, memory: 2GiB, walltime: 1h}"),
-        "max": maybe("{hosts: 1}", "{cpus: 6, memory: 10000MiB, walltime: 2h}, over_max: clamp", "{hosts: 2}, over_max: clamp"),
+        "max": maybe(
+            "{hosts: 1}", "{cpus: 6, memory: 10000MiB, walltime: 2h}, over_max: clamp", "{hosts: 2}, over_max: clamp"
+        ),
     }
 ).map(lambda keys: "rules: [{allow_opt_out: yes, " + ", ".join(f"{k}: {v}" for k, v in keys.items() if v) + "}]")
 knowledge = st.none() | sizes.map(knowing)
@@ -86,7 +88,9 @@ def check_promises(decision, policy):
     assert 0 not in vars(granted).values()
     if "clamp" not in policy and number(asked.cpus):
         assert granted.cpus >= asked.cpus
-    assert {change.field for change in decision.outcome.changes} == {n for n in vars(asked) if vars(asked)[n] != vars(granted)[n]}
+    assert {change.field for change in decision.outcome.changes} == {
+        n for n in vars(asked) if vars(asked)[n] != vars(granted)[n]
+    }
 
 
 @given(parms(), policies, sites, knowledge)
@@ -105,7 +109,9 @@ def test_lsf(parm, policy, site, known):
         return
     check_promises(decision, policy)
     assert lsf.read_job(after, site, "/", {}).request.resources.to_json() == decision.outcome.granted.to_json()
-    assert [part for part in KEPT if part in after.get(lsf.RES_REQ, "")] == [p for p in KEPT if p in parm.get(lsf.RES_REQ, "")]
+    assert [part for part in KEPT if part in after.get(lsf.RES_REQ, "")] == [
+        p for p in KEPT if p in parm.get(lsf.RES_REQ, "")
+    ]
     assert after["LSB_SUB_COMMAND_LINE"] == parm["LSB_SUB_COMMAND_LINE"]
     assert rewrite(after, **{"env.JOBFIT_TAG": tag})[0] == after
 
@@ -114,8 +120,12 @@ def test_lsf(parm, policy, site, known):
 def test_slurm(description, policy, known):
     def rewrite(before, **inherited):
         fields = {f"job.{name}": value for name, value in before.items()}
-        reply = counter_for(policy, knowledge=known)({"op": "slurm", "script": "#!/bin/sh\nsolve", **fields, **inherited})
-        after = {name: value for name, value in {**before, **prefixed(reply, "set.")}.items() if name != "admin_comment"}
+        reply = counter_for(policy, knowledge=known)(
+            {"op": "slurm", "script": "#!/bin/sh\nsolve", **fields, **inherited}
+        )
+        after = {
+            name: value for name, value in {**before, **prefixed(reply, "set.")}.items() if name != "admin_comment"
+        }
         return after, codec.loads(DecisionRecord, reply["record"]), reply.get("env.JOBFIT_TAG")
 
     after, decision, tag = rewrite(description)
@@ -131,8 +141,33 @@ def test_slurm(description, policy, known):
 
 SHELL = st.lists(
     st.sampled_from(
-        [*"'\"`$(){}<>|&;#=\\-./ \n\t", "<<E", "E", "bash", "-c", "python", "env", "eval", "cd", "$@", "x", "7", "-Xmx", "0g"]
-        + ["singularity exec", "srun -n", "export", "#!", "\udcff", "²", "--mem", "snakemake --allowed-rules", ".command.sh"]
+        [
+            *"'\"`$(){}<>|&;#=\\-./ \n\t",
+            "<<E",
+            "E",
+            "bash",
+            "-c",
+            "python",
+            "env",
+            "eval",
+            "cd",
+            "$@",
+            "x",
+            "7",
+            "-Xmx",
+            "0g",
+        ]
+        + [
+            "singularity exec",
+            "srun -n",
+            "export",
+            "#!",
+            "\udcff",
+            "²",
+            "--mem",
+            "snakemake --allowed-rules",
+            ".command.sh",
+        ]
     ),
     max_size=30,
 ).map("".join)
@@ -145,7 +180,7 @@ def test_any_text_has_an_identity(text, script):
     assert identity.label.isascii()
 
 
-@given(st.text(alphabet='[]{}()=:,|>/ ."\'0159GBmemrusagselctpn', max_size=40), policies)
+@given(st.text(alphabet="[]{}()=:,|>/ .\"'0159GBmemrusagselctpn", max_size=40), policies)
 def test_any_requirement_is_decided_or_passed(text, policy):
     parm = format_parm({lsf.RES_REQ: f"rusage[mem={text}", "LSB_SUB_COMMAND_LINE": "solve"})
     assert counter_for(policy, knowledge=knowing(50))({"op": "lsf", "parm": parm})["status"] in ("ok", "pass", "reject")

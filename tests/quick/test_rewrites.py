@@ -46,7 +46,10 @@ def test_memory_is_not_added_where_it_would_take_on_a_licences_duration():
     ("before", "after"),
     [
         ("rusage[mem=9]", "SUB_RESET"),
-        ("select[mem>9 && avx2] rusage[mem=9:duration=5, lic=1] span[hosts=1]", "select[avx2] rusage[ lic=1] span[hosts=1]"),
+        (
+            "select[mem>9 && avx2] rusage[mem=9:duration=5, lic=1] span[hosts=1]",
+            "select[avx2] rusage[ lic=1] span[hosts=1]",
+        ),
     ],
 )
 def test_stripping_the_reservation_keeps_the_rest(before, after):
@@ -78,7 +81,10 @@ def test_a_select_on_the_total_follows_a_per_task_reservation():
     [("KB", "rusage[mem=100]", "102400"), ("MB", "rusage[mem=100]", "100"), ("GB", "rusage[mem=0.109375]", "1")],
 )
 def test_values_are_written_in_the_sites_unit_rounded_up_and_never_zero(unit, requirement, limit):
-    assert edits("bsub solve", rule("reservation: 100MiB, memory_limit: 100MiB"), unit=unit) == {R: requirement, M: limit}
+    assert edits("bsub solve", rule("reservation: 100MiB, memory_limit: 100MiB"), unit=unit) == {
+        R: requirement,
+        M: limit,
+    }
 
 
 def test_a_hard_limit_stays_hard():
@@ -144,4 +150,6 @@ def test_the_ceiling(line, policy, ceiling):
 
 def test_where_slurm_constrains_memory_the_reservation_is_the_ceiling():
     site = Site(slurm=SlurmSite(constrain_ram=True))
-    assert decide("sbatch --mem=3000 --wrap solve", site=site, knowledge=knowing(100)).decision.outcome.ceiling_mib == 100
+    assert (
+        decide("sbatch --mem=3000 --wrap solve", site=site, knowledge=knowing(100)).decision.outcome.ceiling_mib == 100
+    )

@@ -64,7 +64,11 @@ def test_signal_dispositions_limits_and_descriptors(node, ignored):
         resource.setrlimit(resource.RLIMIT_NOFILE, (77, 99))
         os.umask(0o027)
 
-    for argv in (["grep", "-E", "Sig(Ign|Blk)|Umask", "/proc/self/status"], ["cat", "/proc/self/limits"], ["ls", "/proc/self/fd"]):
+    for argv in (
+        ["grep", "-E", "Sig(Ign|Blk)|Umask", "/proc/self/status"],
+        ["cat", "/proc/self/limits"],
+        ["ls", "/proc/self/fd"],
+    ):
         direct, started = both_ways(node, *argv, preexec_fn=prepare)
         assert direct == started
 
@@ -81,9 +85,14 @@ def test_a_script_with_no_shebang_runs_and_a_missing_command_exits_127(node, tmp
     (tmp_path / "job").write_text('echo "ran $1"\n')
     (tmp_path / "job").chmod(0o755)
     for environment in (os.environ, {}):
-        done = subprocess.run([node.hooks / "jobstarter", "--", tmp_path / "job", "x"], capture_output=True, env=environment)
+        done = subprocess.run(
+            [node.hooks / "jobstarter", "--", tmp_path / "job", "x"], capture_output=True, env=environment
+        )
         assert (done.returncode, done.stdout) == (0, b"ran x\n")
-        assert subprocess.run([node.hooks / "jobstarter", "/no/such"], env=environment, capture_output=True).returncode == 127
+        assert (
+            subprocess.run([node.hooks / "jobstarter", "/no/such"], env=environment, capture_output=True).returncode
+            == 127
+        )
 
 
 def test_the_job_starter_line_covers_a_compound_command_whole(node):
@@ -128,7 +137,11 @@ def test_a_process_cannot_register_a_stranger(node):
 def test_it_launches_a_sidecar_where_none_runs(rig):
     job = rig.install().launch(HOLD)
     job.communicate()
-    launched = [p for p in psutil.process_iter(["cmdline"]) if {"sidecar", str(rig.places.state)} <= set(p.info["cmdline"] or ())]
+    launched = [
+        p
+        for p in psutil.process_iter(["cmdline"])
+        if {"sidecar", str(rig.places.state)} <= set(p.info["cmdline"] or ())
+    ]
     try:
         assert len(launched) == 1
         assert os.getsid(launched[0].pid) != job.pid

@@ -99,7 +99,9 @@ class Slurm:
     def run(self, *command, user="alice", environment=None, **options):
         variables = {"PATH": os.environ["PATH"], "HOME": f"/run/home/{user}", "USER": user, **(environment or {})}
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": variables["HOME"], **options}
-        return subprocess.run(list(map(str, command)), env=variables, text=True, timeout=400, **options, **as_user(user))
+        return subprocess.run(
+            list(map(str, command)), env=variables, text=True, timeout=400, **options, **as_user(user)
+        )
 
     def script(self, text, directory="/run/home/alice"):
         with tempfile.NamedTemporaryFile("w", suffix=".sh", dir=directory, delete=False) as file:

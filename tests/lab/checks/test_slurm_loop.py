@@ -88,7 +88,9 @@ def test_explain_agrees_with_what_slurmctld_hands_the_hook(slurm):
 
 
 def test_a_heterogeneous_job_goes_through_whole(slurm):
-    job = slurm.sbatch("-J", "balanced", "-p", "both", "--mem=300", ":", "-p", "both", "--mem=200", "--wrap", "echo ran")
+    job = slurm.sbatch(
+        "-J", "balanced", "-p", "both", "--mem=300", ":", "-p", "both", "--mem=200", "--wrap", "echo ran"
+    )
     slurm.wait(job)
     assert slurm.output(job) == "ran\n"
     assert slurm.show(f"{job}+1")["MinMemoryNode"] == "200M"

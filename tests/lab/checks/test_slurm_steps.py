@@ -81,7 +81,9 @@ def test_the_guard_freezes_a_slurm_job_and_scancel_still_ends_it(slurm, workload
     node = Node(next(CGROUPS.glob("system.slice/node1*.scope" if V2 else "slurm_node1")))
     node.resize(140)
     try:
-        jobs = [slurm.sbatch("--mem=200", "--wrap", f"echo $$; exec {workload} paced 48 100 48 100000") for _ in range(4)]
+        jobs = [
+            slurm.sbatch("--mem=200", "--wrap", f"echo $$; exec {workload} paced 48 100 48 100000") for _ in range(4)
+        ]
         pids = {job: int(wait_for(lambda job=job: _output(slurm, job))) for job in jobs}
         frozen = wait_for(lambda: next((job for job in jobs if is_frozen(pids[job])), None), "the guard to freeze")
         slurm.run("scancel", frozen)

@@ -16,8 +16,14 @@ def test_history_is_private(rig, workload):
     assert rig.jobfit("why", job.job_id, user="bob").returncode == 1
     refused = rig.jobfit("cache", "forget", "--user", "alice", run.signature, user="bob")
     assert (refused.returncode, "only root" in refused.stderr) == (1, True)
-    readable = subprocess.run(["find", rig.places.state, "-type", "f", "-readable"], capture_output=True, **as_user("bob"))
-    assert {os.path.basename(path) for path in readable.stdout.split()} <= {b"compiled.json", b"submit.lock", b"sidecar.lock"}
+    readable = subprocess.run(
+        ["find", rig.places.state, "-type", "f", "-readable"], capture_output=True, **as_user("bob")
+    )
+    assert {os.path.basename(path) for path in readable.stdout.split()} <= {
+        b"compiled.json",
+        b"submit.lock",
+        b"sidecar.lock",
+    }
 
 
 def test_a_copied_tag_teaches_nothing(rig, workload):
