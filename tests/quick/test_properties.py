@@ -156,13 +156,11 @@ SHELL = st.lists(
             "7",
             "-Xmx",
             "0g",
-        ]
-        + [
             "singularity exec",
             "srun -n",
             "export",
             "#!",
-            "\udcff",
+            "�",
             "²",
             "--mem",
             "snakemake --allowed-rules",

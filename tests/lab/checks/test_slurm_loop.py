@@ -53,7 +53,7 @@ def test_a_job_that_sizes_itself_does_not_ratchet_down(slurm, workload, source, 
 
 
 def test_the_ratio_and_the_environment_reach_the_job(slurm):
-    job = slurm.sbatch("-J", "balanced", "--mem=400", "--wrap", "echo $SLURM_CPUS_PER_TASK $PVM_VMID")
+    job = slurm.sbatch("-J", "balanced", "--mem=400", "--wrap", "echo $SLURM_CPUS_ON_NODE $PVM_VMID")
     decision_id = slurm.finish(job).decision_id
     assert slurm.output(job).split() == ["4", decision_id]
     shown = slurm.show(slurm.sbatch("--hold", "-J", "balanced", "-n", 2, "-c", 2, "--mem-per-cpu=10", "--wrap", "true"))

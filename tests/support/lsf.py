@@ -1,0 +1,53 @@
+"""The LSF or Volclava cluster on PATH, with a jobfit of the tests' own. docs/testing.md says which queue it needs."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+from support.rig import wait_for
+
+QUEUE = os.environ.get("JOBFIT_TEST_QUEUE", "jobfit_test")
+PATIENCE_S = 180
+
+
+class Lsf:
+    def __init__(self, rig):
+        assert shutil.which("bsub"), "no bsub is on PATH; source the cluster's profile"
+        self.rig = rig.install().start("submit", "sidecar", "collector")
+        conf = Path(os.environ["LSF_ENVDIR"], "lsf.conf").read_text()
+        servers = os.environ.get("LSF_SERVERDIR") or re.search(r"^LSF_SERVERDIR=(.*)", conf, re.M)[1]
+        for program in Path(servers).iterdir():  # the cluster's own directory is left as it is
+            if not program.name.startswith("esub"):
+                (rig.hooks / program.name).symlink_to(program)
+        self.submitted = []
+        self.environment = {
+            **os.environ,
+            **{"LSF_SERVERDIR": str(rig.hooks), "LSB_ESUB_METHOD": "jobfit", "LSB_SUB_COMMANDNAME": "Y"},
+            **{"LSB_DEFAULTQUEUE": QUEUE, "JOBFIT_TEST_STARTER": str(rig.hooks / "jobstarter")},
+        }
+
+    def run(self, *command, **options):
+        options = {"env": self.environment, "cwd": self.rig.directory, "timeout": PATIENCE_S, **options}
+        return subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+
+    def bsub(self, *arguments, **options):
+        done = self.run("bsub", "-m", os.uname().nodename, "-o", "%J.out", *arguments, **options)
+        match = re.fullmatch(r"Job <(\d+)> is submitted to (default )?queue <\w+>\.\n", done.stdout)
+        assert (done.returncode, done.stderr, bool(match)) == (0, "", True), done
+        self.submitted.append(match[1])
+        return match[1]
+
+    def show(self, job):
+        return self.run("bjobs", "-UF", job).stdout
+
+    def wait(self, job):
+        wait_for(lambda: not re.search(r"\b(PEND|RUN)\b", self.run("bjobs", job).stdout), f"job {job}", PATIENCE_S)
+
+    def finish(self, job):
+        self.wait(job)
+        return self.rig.story(job).run
+
+    def output(self, job):
+        return (self.rig.directory / f"{job}.out").read_text()
