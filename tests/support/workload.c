@@ -111,6 +111,7 @@ static void busy(void) {
         double start = now();
         touch(block, number(2));
         printf("%.6f\n", now() - start);
+        fflush(stdout);
     }
 }
 

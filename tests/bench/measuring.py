@@ -1,0 +1,55 @@
+"""Timing side by side, and the lines that the benchmarks print."""
+
+import os
+import statistics
+import sys
+import time
+from pathlib import Path
+
+BARE_PYTHON = [sys.executable, "-I", "-S", "-c", "pass"]
+missed = []
+
+
+def report(name, value, unit="", *, at_most=None, at_least=None):
+    met = (at_most is None or value <= at_most) and (at_least is None or value >= at_least)
+    target = f"at most {at_most}" if at_most is not None else f"at least {at_least}" if at_least is not None else ""
+    print(
+        f"{name:<66}{value:>10.{0 if abs(value) >= 100 else 2}f} {unit:<5}{target}{'' if met else ': MISSED'}",
+        flush=True,
+    )
+    if not met:
+        missed.append(name)
+
+
+def finish():
+    sys.exit(f"Missed: {'; '.join(missed)}" if missed else 0)
+
+
+def seconds_of(command, environment):
+    start = time.perf_counter()
+    status = os.waitpid(os.posix_spawn(command[0], command, environment, setsid=True), 0)[1]
+    assert status == 0, command
+    return time.perf_counter() - start
+
+
+def side_by_side(commands, environment, rounds, rest_s=0.0):
+    """The median seconds of each command, taking turns."""
+    times = [[] for _ in commands]
+    for _ in range(rounds):
+        for command, taken in zip(commands, times):
+            taken.append(seconds_of(list(map(str, command)), environment))
+            time.sleep(rest_s)
+    return [statistics.median(taken) for taken in times]
+
+
+def cpu_seconds(pid):
+    """Of all its live threads, to the nanosecond."""
+    return sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
+
+
+def peak_mib(pid):
+    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+
+
+def mean_and_error(values):
+    return statistics.fmean(values), statistics.stdev(values) / len(values) ** 0.5

@@ -1,0 +1,143 @@
+"""The esub and the submit service, with 1,000 rules and 1,000,000 cached signatures, and with things broken."""
+
+import itertools
+import os
+import pwd
+import random
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+from bench.measuring import BARE_PYTHON, cpu_seconds, finish, peak_mib, report, seconds_of, side_by_side
+from esub.lsf.parm import format_parm
+from jobcache import codec, snapshot, wire
+from jobcache.files import make_directory
+from jobcache.predict import Estimate, Knowledge
+from jobcache.records import DecisionRecord
+from support import sabotage
+from support.rig import Rig, wait_for
+
+RULES, SIGNATURES, KINDS, DECISIONS, USERS = 1000, 1_000_000, 10_000, 40_000, 1000
+LUA_DRIVER = """
+slurm = {SUCCESS = 0, ERROR = -1, log_info = function() end, log_user = function() end}
+dofile(arg[1])
+os.exit(slurm_job_submit({user_id = tonumber(arg[2]), script = "#!/bin/sh\\nsolve", environment = {}}, {}, 0))
+"""
+
+
+def policy():
+    matches = ("user: user{}", "group: group{}", "queue: queue{}", "project: 'project{}-*'", "command: '*tool{}x*'")
+    actions = ("max: {cpus: 256, walltime: 14d}", "defaults: {walltime: 2h}", "memory_limit: keep", "ceiling: 2x")
+    rules = [f"  - {{name: r{n}, match: {{{matches[n % 5].format(n)}}}, {actions[n % 4]}}}" for n in range(RULES - 1)]
+    return "\n".join(["rules:", "  - {name: learned, reservation: optimal}", *rules])
+
+
+def submission(kind, serial):
+    """Half are LSF's and half Slurm's. No two have the same text, so nothing can be answered from a cache."""
+    tool = "".join(chr(97 + int(digit)) for digit in str(kind))
+    command = f"python3 /project/{tool}.py --seed {serial} --input sample{serial}.dat -o /tmp/out.{serial}"
+    queue, project, uid = f"queue{kind % 1000}", f"project{kind % 997}-a", str(20_000 + kind % USERS)
+    if kind % 2:
+        job = {"min_mem_per_node": "4000", "partition": queue, "account": project, "work_dir": "/project"}
+        script = f"#!/bin/bash\n#SBATCH --mem=4000\nmodule load python\n{command}\n"
+        return {"op": "slurm", "uid": uid, "script": script, **{f"job.{name}": value for name, value in job.items()}}
+    parm = {"LSB_SUB_QUEUE": queue, "LSB_SUB_PROJECT_NAME": project, "LSB_SUB_RLIMIT_RSS": 4000}
+    parm.update(LSB_SUB_RES_REQ="select[mem>4000] rusage[mem=4000] span[hosts=1]", LSB_SUB_COMMAND_LINE=command)
+    return {"op": "lsf", "uid": uid, "cwd": "/project", "parm": format_parm(parm)}
+
+
+def fill_cache(rig, messages):
+    def key(message):
+        reply = wire.call(rig.socket("submit"), {**message, "dry": "1", "wants_record": "1"}, 10)
+        record = codec.loads(DecisionRecord, reply["record"])
+        return record.uid, record.signature
+
+    def body(signature):
+        return codec.dumps(
+            Knowledge(signature, "solve", (Estimate("default", 20, 500.0, int(signature[:3], 16) % 3000 + 600),))
+        )
+
+    keys, seeded = dict.fromkeys(map(key, messages)), random.Random(1)
+    while len(keys) < SIGNATURES:
+        keys[20_000 + len(keys) % USERS, seeded.randbytes(8).hex()] = None
+    entries = ((uid, signature, body(signature)) for uid, signature in sorted(keys))
+    snapshot.publish_learned(make_directory(rig.places.snapshot), entries, after=None)
+    wait_for(lambda: b"RES_REQ" in wire.pack(wire.call(rig.socket("submit"), messages[0], 10)), "the snapshot", 300)
+
+
+def throughput(rig):
+    seeded = random.Random(2)
+    requests = [wire.pack(submission(seeded.randrange(KINDS), serial)) for serial in range(DECISIONS)]
+    service, path, resized = rig.services["submit"].pid, str(rig.socket("submit")), 0
+    cores = sorted(os.sched_getaffinity(0))
+    for thread in os.listdir(f"/proc/{service}/task"):
+        os.sched_setaffinity(int(thread), cores[:1])
+    os.sched_setaffinity(0, cores[1:] or cores)
+    start, cpu, waiting = time.perf_counter(), cpu_seconds(service), []
+    for request in itertools.chain(requests, [None] * 8):  # eight clients at a time
+        if request:
+            waiting.append(socket.socket(socket.AF_UNIX))
+            waiting[-1].connect(path)
+            waiting[-1].sendall(request)
+        if len(waiting) > 8 or not request:
+            with waiting.pop(0) as client:
+                reply = client.recv(1 << 16)
+                resized += b"RES_REQ" in reply or b"set.min_mem" in reply
+    taken, cpu = time.perf_counter() - start, cpu_seconds(service) - cpu
+    assert resized == DECISIONS
+    for thread in (0, *os.listdir(f"/proc/{service}/task")):
+        os.sched_setaffinity(int(thread), cores)
+    report("service: decisions a second, on one core", DECISIONS / taken, at_least=2000)
+    report("service: CPU time for a decision", cpu / DECISIONS * 1e6, "us")
+    report("service: peak memory", peak_mib(service), "MiB", at_most=150)
+
+
+def faults(rig, environment):
+    (rig.directory / "driver.lua").write_text(LUA_DRIVER)
+    lua = ["/usr/bin/env", "lua5.1", rig.directory / "driver.lua", rig.hooks / "job_submit.lua", os.getuid()]
+
+    def worst(name):
+        for hook, command in (("esub", [rig.hooks / "esub.jobfit"]), ("job_submit", lua)):
+            taken = max(seconds_of(list(map(str, command)), environment) for _ in range(10))
+            report(f"{name}: slowest of 10 through {hook}", taken * 1000, "ms", at_most=500)
+
+    rig.write_policy("rules: [")
+    time.sleep(2)
+    worst("policy broken")
+    sabotage.hang(rig.places.shared / "key", rig.places.snapshot / "manifest.json")
+    time.sleep(2)
+    worst("shared filesystem hung")
+    rig.services["submit"].send_signal(signal.SIGSTOP)
+    worst("service hung")
+    rig.stop("submit", signal.SIGKILL)
+    worst("service stopped")
+    with sabotage.false_service(rig.socket("submit"), b"\xff" * 50):
+        worst("service answers garbage")
+    sabotage.hang(rig.policy_file, rig.places.compiled)
+    worst("service stopped and the policy's filesystem hung")
+
+
+def main():
+    site = {"deadlines": {}, "slurm": {"user": pwd.getpwuid(os.getuid()).pw_name}}
+    with tempfile.TemporaryDirectory() as directory, Rig(directory, policy(), site) as rig:
+        rig.install().install("slurm").start("submit")
+        own = {**submission(0, 0), "uid": str(os.getuid()), "cwd": os.getcwd()}
+        fill_cache(rig, [own, *(submission(kind, 0) for kind in range(KINDS))])
+        Path(directory, "parm").write_text(own["parm"])
+        files = {"PARM_FILE": "parm", "MODIFY_FILE": "modify", "MODIFY_ENVFILE": "environment"}
+        environment = {"PATH": os.environ["PATH"], **{f"LSB_SUB_{k}": f"{directory}/{v}" for k, v in files.items()}}
+        subprocess.run(["sync"], check=True)
+        bare, esub = side_by_side([BARE_PYTHON, [rig.hooks / "esub.jobfit"]], environment, 300)
+        assert Path(directory, "modify").read_text().count("LSB_SUB_RES_REQ") == 300
+        report("python -I -S -c pass", bare * 1000, "ms")
+        report("esub, over that", esub / bare, "x", at_most=1.5)
+        throughput(rig)
+        faults(rig, environment)
+    finish()
+
+
+if __name__ == "__main__":
+    main()
