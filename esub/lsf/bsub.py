@@ -57,8 +57,8 @@ def read_bsub(
     options, words = _options(arguments)
     if given := next((name for name in _FROM_FILES if name in options), None):
         raise Unreadable(f"with -{given}, the options come from a file")
-    # bsub hands the job to a shell. One word goes as typed; of several, each is quoted, so none is special.
-    command = None if not words else words[0] if len(words) == 1 else shlex.join(words)
+    # bsub hands the job to a shell. One word goes as typed; of several, those with a space or a quote are quoted.
+    command = None if not words else words[0] if len(words) == 1 else " ".join(map(_quoted, words))
     plain = not words or (command == shlex.join(words) and "=" not in words[0])
     argv = tuple(words) if plain else ("/bin/sh", "-c", command or "")
     script = read_stdin() if command is None else None
@@ -69,6 +69,11 @@ def read_bsub(
         return Bsub({}, argv, script, str(error))
     parm[COMMAND] = command if command is not None else ";".join((script or "").splitlines())
     return Bsub(parm, argv, script)
+
+
+def _quoted(word: str) -> str:
+    """A lone > or | is left to the shell, as bsub leaves it."""
+    return shlex.quote(word) if re.search(r"""^\$|^$|[\s'"\\()]""", word) else word
 
 
 def _script_as_command(
