@@ -66,7 +66,7 @@ def _reservation(draft: Draft, plan: Plan, site: Site, known: Known) -> Optional
         else:
             draft.set("reservation_mib", ABSENT, rule, "stripped by policy")
         return None
-    learned = learned_value(draft.request, site, known, plan.actions.allow_opt_out is not False)
+    learned = learned_value(draft.request, site, known, plan.actions)
     stated = draft.now.memory_mib
     if learned.mib is None:
         draft.notes.append(f"no learned value: {learned.reason}")
@@ -76,6 +76,7 @@ def _reservation(draft: Draft, plan: Plan, site: Site, known: Known) -> Optional
         draft.set("reservation_mib", learned.mib, rule, learned.reason)
     else:
         draft.notes.append(f"the request stands, since it is no more than {format_mib(learned.mib)} ({learned.reason})")
+    draft.notes += filter(None, [learned.note])
     return learned
 
 
@@ -154,7 +155,9 @@ def _ceiling(draft: Draft, plan: Plan, stated_mib: Optional[int], learned: Optio
 
 def _controls(draft: Draft, plan: Plan, site: Site, stated_mib: Optional[int], learned: Optional[Learned]) -> Controls:
     actions, on_slurm = plan.actions, draft.request.form.limit is None
-    cap = number(draft.now.reservation_mib) if actions.resident_cap == "reservation" else actions.resident_cap
+    learned = learned or Learned(None, "")
+    at_reservation = learned.resident_cap or actions.resident_cap == "reservation"
+    cap = number(draft.now.reservation_mib) if at_reservation else actions.resident_cap
     ceiling = _ceiling(draft, plan, stated_mib, learned)
     follows_scheduler = isinstance(draft.now.limit_mib, int)
     if on_slurm:
@@ -170,4 +173,7 @@ def _controls(draft: Draft, plan: Plan, site: Site, stated_mib: Optional[int], l
         io=None if actions.io == IoLimit() else actions.io,
         processes=actions.max_processes if isinstance(actions.max_processes, int) else None,
         exclusive_cpus=bool(actions.exclusive_cpus),
+        trial_cap_mib=learned.trial_cap_mib,
+        gives_way=learned.gives_way,
+        slowdown_limit=learned.slowdown_limit if actions.resident_cap is None else None,
     )

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import hashlib
 import os
+import random
 import re
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Optional
 
+from esub import probe
 from esub.decision import decide
 from esub.evidence import Known, possible_server_types
 from esub.matching import Matcher, Plans
+from esub.probe import Probe
 from esub.request import Request, Submitter
 from esub.settings import Settings
 from esub.signature.identify import OPEN_ENDED, Identity, digest
@@ -42,9 +45,15 @@ class Ruling:
 class Desk:
     """With no key it makes no tag, so the job is measured but teaches nothing."""
 
-    def __init__(self, settings: Settings, key: Optional[bytes] = None, lookup: Optional[Lookup] = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        key: Optional[bytes] = None,
+        lookup: Optional[Lookup] = None,
+        swap_lack: Callable[[str], Optional[str]] = Known.swap_lack,
+    ) -> None:
         self.settings, self.site = settings, settings.site
-        self.key, self._lookup = key, lookup
+        self.key, self._lookup, self._swap_lack = key, lookup, swap_lack
         self._matcher = Matcher(settings.policy)
 
     def rule(self, request: Request, submitter: Submitter, identity: Identity) -> Ruling:
@@ -57,6 +66,9 @@ class Desk:
             floor_mib=identity.floor_mib,
             unlearnable=identity.unlearnable if not named or identity.unlearnable in OPEN_ENDED else None,
             opted_out=identity.opted_out or environment.get(OPT_OUT, "").lower() not in ("", "0", "no", "false"),
+            probe=None if inherited else Probe.parse(environment.get(probe.VARIABLE, "")),
+            swap_lack=self._swap_lack,
+            draw=random.random(),
         )
         decision = decide(request, plans.enforced, self.site, known)
         shadow = decide(request, plans.shadow, self.site, known).outcome if plans.shadow else None
@@ -155,7 +167,7 @@ class Desk:
             controls=controls,
             enforced=record.mode == "enforce",
             freezable=not (request.interactive or request.holds_licence or request.keeps_request),
-            sample_hot=learnable and (hot_wanted or int(record.id, 16) % HOT_REFRESH_ONE_IN == 0),
+            sample_hot=learnable and (hot_wanted or bool(known.probe) or int(record.id, 16) % HOT_REFRESH_ONE_IN == 0),
             expected_s=max((estimate.elapsed_s or 0 for estimate in estimates if estimate), default=0) or None,
         )
 

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Optional
 
+from esub import optimal
+from esub.policy import Actions
+from esub.probe import SLOWDOWN_LIMIT, Probe
 from esub.request import Placement, Request
-from jobcache.predict import Estimate, Knowledge
+from jobcache.predict import NO_REPORT, Estimate, Knowledge
 from jobcache.resources import UNKNOWN, UNLIMITED, describe, number
 from jobcache.site import DEFAULT_SERVER_TYPE, Site
 from jobcache.units import format_mib
+
+PROBED = "asked for by `jobfit tune` or `jobfit profile`"
+NOT_BELOW = "not below its demand, since "
+_WALLTIME_MARGIN = 1.2
 
 
 @dataclass(frozen=True)
@@ -20,6 +28,9 @@ class Known:
     floor_mib: Optional[int] = None  # from a heap size or the like in the command
     unlearnable: Optional[str] = None
     opted_out: bool = False
+    probe: Optional[Probe] = None
+    swap_lack: Callable[[str], Optional[str]] = lambda server_type: NO_REPORT
+    draw: float = 1.0  # a random number below 1, which picks the runs for trials
 
 
 @dataclass(frozen=True)
@@ -27,6 +38,11 @@ class Learned:
     mib: Optional[int]
     reason: str  # the evidence, or why there is no value
     predict_mib: Optional[int] = None
+    resident_cap: bool = False  # at the reservation
+    gives_way: bool = False
+    trial_cap_mib: Optional[int] = None
+    slowdown_limit: Optional[float] = None
+    note: Optional[str] = None
 
 
 def possible_server_types(site: Site, placement: Placement) -> tuple[str, ...]:
@@ -46,24 +62,74 @@ def possible_server_types(site: Site, placement: Placement) -> tuple[str, ...]:
     return possible or (next((kind.name for kind in site.server_types if not kind.hosts), DEFAULT_SERVER_TYPE),)
 
 
-def learned_value(request: Request, site: Site, known: Known, may_opt_out: bool) -> Learned:
-    if known.opted_out and may_opt_out:
+def learned_value(request: Request, site: Site, known: Known, actions: Actions) -> Learned:
+    if known.opted_out and actions.allow_opt_out is not False:
         return Learned(None, "the job opted out")
+    types = possible_server_types(site, request.placement)
+    if (probe := known.probe) and not (request.keeps_request or _unfit_shape(request)):
+        if probe.kind == "fits":
+            return Learned(probe.mib, PROBED)
+        refusal = _why_not_below_demand(request, site, known, actions, types)
+        if refusal is None and types == (probe.server_type,):
+            return Learned(probe.mib, PROBED, resident_cap=probe.kind == "cap", slowdown_limit=SLOWDOWN_LIMIT)
+        learned = learned_value(request, site, replace(known, probe=None, draw=1.0), actions)
+        return replace(learned, note=f"{NOT_BELOW}{refusal or 'it may land on another server type'}")
     if barrier := request.keeps_request or _unfit_shape(request) or known.unlearnable:
         return Learned(None, barrier)
     if known.knowledge is None:
         return Learned(None, "no run of this kind has finished yet")
-    estimates = {name: known.knowledge.on(name) for name in possible_server_types(site, request.placement)}
+    estimates = {name: known.knowledge.on(name) for name in types}
     predicted = _predicted(request, estimates)
     retried = next(filter(None, (_retried(request, estimate) for estimate in estimates.values() if estimate)), None)
     if retried:
         return Learned(None, retried)
     pin = known.knowledge.pinned_mib
     learned = Learned(pin, f"pinned at {format_mib(pin)}", predicted.mib) if pin else predicted
+    if not pin and predicted.mib and actions.reservation == "optimal" and not known.floor_mib:
+        learned = _optimal(request, site, known, actions, predicted, list(filter(None, estimates.values())))
     if learned.mib is not None and known.floor_mib and known.floor_mib > learned.mib:
         reason = f"{learned.reason}; raised to {format_mib(known.floor_mib)} for the memory that its command names"
         return Learned(known.floor_mib, reason, learned.predict_mib)
     return learned
+
+
+def _why_not_below_demand(
+    request: Request, site: Site, known: Known, actions: Actions, types: tuple[str, ...]
+) -> Optional[str]:
+    if actions.reservation != "optimal":
+        return "the policy does not say `reservation: optimal` for it"
+    if actions.memory_limit == "reservation" or (request.scheduler == "slurm" and site.slurm.constrain_ram):
+        return "its limit is tied to its reservation"
+    return next(filter(None, map(known.swap_lack, types)), None)
+
+
+def _optimal(
+    request: Request, site: Site, known: Known, actions: Actions, predicted: Learned, estimates: list[Estimate]
+) -> Learned:
+    """The safest R_opt over the server types, and perhaps a trial of a lower one."""
+    budget = optimal.DEFAULT_BUDGET if actions.slowdown_budget is None else actions.slowdown_budget
+    share = optimal.DEFAULT_TRIAL_SHARE if actions.trial_share is None else actions.trial_share
+    optima = [optimal.optimum(estimate, budget) for estimate in estimates]
+    best = max(filter(None, optima), key=lambda found: found.mib) if all(optima) else None
+    caps = [optimal.trial_cap_mib(estimate, budget, share, known.draw) for estimate in estimates]
+    cap = max(filter(None, caps), default=None) if budget else None
+    if best is None and cap is None:
+        return predicted
+    limit = max(2 * budget, best.slowdown if best else 0)
+    refusal = _why_not_below_demand(request, site, known, actions, tuple(e.server_type for e in estimates))
+    longest_s, walltime_s = max(e.elapsed_s or 0 for e in estimates), number(request.resources.walltime_s)
+    if not refusal and walltime_s and _WALLTIME_MARGIN * (1 + limit) * longest_s > walltime_s:
+        refusal = "a slowed run might not fit its walltime"
+    if refusal:
+        return replace(predicted, note=f"{NOT_BELOW}{refusal}" if best else None)
+    learned = replace(predicted, mib=best.mib, reason=best.reason, resident_cap=best.capped) if best else predicted
+    return replace(
+        learned,
+        gives_way=bool(best and not best.tuned),
+        trial_cap_mib=cap,
+        slowdown_limit=SLOWDOWN_LIMIT if best and best.tuned else limit,
+        note=f"drawn for a trial under a resident cap of {format_mib(cap)}" if cap else None,
+    )
 
 
 def _unfit_shape(request: Request) -> Optional[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import time
+from dataclasses import replace
 from typing import Optional
 
 from jobcache import codec, snapshot, spool
@@ -12,13 +13,15 @@ from jobcache.errors import InputError, JobfitError
 from jobcache.mirror import Mirror
 from jobcache.places import Places
 from jobcache.predict import Knowledge
-from jobcache.records import Forget, Pin
+from jobcache.records import Forget, Pin, Tuned
 from jobcache.snapshot import Story
 from jobcache.wire import Message
 
-OPERATIONS = ("why", "list", "show", "pin", "forget")
+WRITING = ("pin", "forget", "tuned")
+OPERATIONS = ("why", "list", "show", *WRITING)
 MAX_LISTED = 10_000
 MAX_STORIES = 20
+MAX_TUNED = 100
 
 
 def consult(places: Places, caller_uid: int, message: Message) -> Message:
@@ -32,6 +35,9 @@ def consult(places: Places, caller_uid: int, message: Message) -> Message:
         if message["op"] == "why":
             everyone = snapshot.users(places.snapshot) if admin and named is None else []
             return _ok(_why(places, [uid, *(other for other in everyone if other != uid)], message.get("job", "")))
+        if message["op"] == "tuned":
+            spool.write_batch(places.outbox, _tunings(uid, message))
+            return _ok()
         with contextlib.closing(Mirror(places)) as mirror:
             return _cache(places, mirror, uid, message)
     except JobfitError as error:
@@ -77,6 +83,27 @@ def _cache(places: Places, mirror: Mirror, uid: int, message: Message) -> Messag
     wish = Forget(now, uid, knowledge.signature) if message["op"] == "forget" else None
     spool.write_batch(places.outbox, [wish or Pin(now, uid, knowledge.signature, _pinned_mib(message))])
     return _ok((knowledge,))
+
+
+def _tunings(uid: int, message: Message) -> list[Tuned]:
+    """The caller's own claim, which sizes only the caller's own jobs, as a pin does."""
+    try:
+        tuned = codec.loads(Tuned, message.get("tuned", ""))
+    except (ValueError, RecursionError):
+        raise InputError("that is not a result of `jobfit tune`") from None
+    signatures = re.findall(r"\b[0-9a-f]{16}\b", message.get("signatures", ""))[:MAX_TUNED]
+    figures = (
+        tuned.parallelism,
+        tuned.demand_mib,
+        tuned.slowdown,
+        tuned.hot_mib or 0,
+        tuned.cpu_s or 0,
+        tuned.elapsed_s or 0,
+    )
+    named = len(tuned.server_type) <= 200 and tuned.server_type.isprintable()
+    if not (named and 0 < tuned.reservation_mib < 1e9 and all(0 <= figure < 1e9 for figure in figures)):
+        raise InputError("that result of `jobfit tune` is out of range")
+    return [replace(tuned, time=time.time(), uid=uid, signature=signature) for signature in signatures]
 
 
 def _pinned_mib(message: Message) -> Optional[int]:

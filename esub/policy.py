@@ -46,6 +46,8 @@ class Actions:
     exclusive_cpus: Optional[bool] = None
     allow_opt_out: Optional[bool] = None
     signature: Optional[str] = None
+    slowdown_budget: Optional[float] = None
+    trial_share: Optional[float] = None
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ _MODES = ("off", "shadow", "enforce")
 _RULE_KEYS = (
     *("name", "match", "mode", "defaults", "reservation", "ratio", "memory_limit", "ceiling", "resident_cap"),
     *("max", "over_max", "message", "io", "exclusive_cpus", "environment", "allow_opt_out", "signature"),
+    *("slowdown_budget", "trials"),
 )
 
 
@@ -129,6 +130,8 @@ def _actions(section: Section) -> Actions:
         exclusive_cpus=section.optional("exclusive_cpus", Node.boolean),
         allow_opt_out=section.optional("allow_opt_out", Node.boolean),
         signature=section.optional("signature", lambda node: _template(node, "name", "program", "project", "queue")),
+        slowdown_budget=section.optional("slowdown_budget", Node.share),
+        trial_share=section.optional("trials", lambda node: 0.0 if _is_off(node) else node.share()),
     )
 
 

@@ -25,7 +25,7 @@ from jobcache.errors import InputError
 from jobcache.faults import FaultCounter
 from jobcache.mirror import Mirror
 from jobcache.places import Places
-from jobcache.predict import Knowledge
+from jobcache.predict import NO_REPORT, Knowledge
 from jobcache.records import DecisionRecord
 from jobcache.server import Client, Server
 from jobcache.wire import Message
@@ -43,7 +43,7 @@ class SubmitService:
         self._key = key.local_key(places)
         self._mirror = Mirror(places)
         self._faults = FaultCounter(places)
-        self._desk = Desk(settings, self._key, self._lookup)
+        self._desk = Desk(settings, self._key, self._lookup, self._swap_lack)
         self._seen: tuple[Stamp, ...] = ()
         self._submitters: TTLCache[int, Submitter] = TTLCache(20_000, ttl=600)
         self._slurm_uids: TTLCache[str, Optional[int]] = TTLCache(1, ttl=60)
@@ -127,6 +127,12 @@ class SubmitService:
             self._faults.count("broken-snapshot")
             return None
 
+    def _swap_lack(self, server_type: str) -> Optional[str]:
+        try:
+            return self._mirror.swap_lack(server_type)
+        except (sqlite3.Error, OSError):
+            return NO_REPORT
+
     def _consult(self, client: Client, message: Message) -> Optional[Message]:
         if self._queries[client.uid] >= MAX_QUERIES_PER_USER:
             return {"status": "error", "error": "your earlier queries still wait for the shared filesystem; try later"}
@@ -156,7 +162,7 @@ class SubmitService:
         except InputError as error:
             log.error("%s; keeping policy %s", error, self._desk.settings.policy.version)
             self._faults.count("broken-policy")
-        self._desk = Desk(settings or self._desk.settings, self._key, self._lookup)
+        self._desk = Desk(settings or self._desk.settings, self._key, self._lookup, self._swap_lack)
         if settings:
             log.info(
                 "policy %s: %s, %d rules", settings.policy.version, settings.policy.mode, len(settings.policy.rules)

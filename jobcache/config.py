@@ -100,6 +100,12 @@ class Node:
             raise self.error(f'"{self.text()}" is not a whole number above 0; write it like 16')
         return int(self.text())
 
+    def share(self) -> float:
+        match = re.fullmatch(r"(\d{1,3}(?:\.\d{1,6})?) ?%", self.text(), re.A)
+        if not match or float(match[1]) > 100:
+            raise self.error(f'"{self.text()}" is not a share from 0% to 100%; write it like 10%, with the sign')
+        return float(match[1]) / 100
+
     def mib(self) -> int:
         return self.parse(units.parse_mib)
 

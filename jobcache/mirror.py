@@ -12,11 +12,12 @@ from cachetools import LRUCache
 
 from jobcache import codec, snapshot
 from jobcache.places import Places
-from jobcache.predict import Knowledge
+from jobcache.predict import NO_REPORT, Knowledge
 
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS learned (uid INTEGER, signature TEXT, body TEXT, PRIMARY KEY (uid, signature)) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS segments (position INTEGER PRIMARY KEY, name TEXT);
+CREATE TABLE IF NOT EXISTS swapping (server_type TEXT PRIMARY KEY, lack TEXT);
 """
 
 
@@ -43,6 +44,11 @@ class Mirror:
             knowledge = self._parsed[row[0]] = codec.loads(Knowledge, row[0])
         return knowledge
 
+    def swap_lack(self, server_type: str) -> Optional[str]:
+        """Why jobs may not go below their demand on this server type, or None if they may."""
+        row = self._connection().execute("SELECT lack FROM swapping WHERE server_type = ?", (server_type,)).fetchone()
+        return (row[0] or None) if row else NO_REPORT
+
     def of_user(self, uid: int, prefix: str = "", limit: int = -1) -> list[Knowledge]:
         query = "SELECT body FROM learned WHERE uid = ? AND signature >= ? AND signature < ? LIMIT ?"
         rows = self._connection().execute(query, (uid, prefix, prefix + "~", limit))
@@ -54,17 +60,19 @@ class Mirror:
         if manifest is None:
             return
         try:
-            self._apply([name for name, _ in manifest.segments])
+            self._apply([name for name, _ in manifest.segments], manifest.swapping)
         except sqlite3.DatabaseError as error:
             self._recover(error)
             raise
 
-    def _apply(self, names: list[str]) -> None:
+    def _apply(self, names: list[str], swapping: tuple[tuple[str, str], ...]) -> None:
         db = self._connection()
         if self._segments(db) == names:
             return
         with db:
             db.execute("BEGIN IMMEDIATE")
+            db.execute("DELETE FROM swapping")
+            db.executemany("INSERT INTO swapping VALUES (?, ?)", swapping)
             have = self._segments(db)
             if have != names[: len(have)]:
                 have = []

@@ -8,12 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Optional
 
+from jobcache.optimum import Evidence
 from jobcache.records import Ending, Run
 from jobcache.resources import number
 
 MIN_RUNS = 3
 WINDOW = 20
 HEADROOM_MIB = 16
+NO_REPORT = "no sidecar has reported swap"
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Estimate:
     elapsed_s: Optional[int] = None
     hot_mib: Optional[float] = None
     hot_runs: int = 0
+    evidence: Optional[Evidence] = None  # for R_opt
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,7 @@ def estimate(server_type: str, runs: Sequence[Run], anchor: Optional[Run] = None
         server_type=server_type,
         runs=len(usable),
         demand_mib=demand,
-        predict_mib=None if withheld or demand is None else _with_margin(demand, len(usable)),
+        predict_mib=None if withheld or demand is None else with_margin(demand, len(usable)),
         withheld=withheld,
         usual_mib=statistics.median_low(asked) if asked else None,
         failed_mib=_failed_request(runs),
@@ -89,7 +92,7 @@ def estimate(server_type: str, runs: Sequence[Run], anchor: Optional[Run] = None
     )
 
 
-def _with_margin(demand_mib: float, runs: int) -> int:
+def with_margin(demand_mib: float, runs: int) -> int:
     """30% over the largest of three runs, falling to 13% over the largest of twenty."""
     return math.ceil(demand_mib * (1.1 + 0.6 / runs)) + HEADROOM_MIB
 

@@ -70,6 +70,7 @@ class Usage:
     psi_cpu_s: Optional[float] = None
     psi_memory_s: Optional[float] = None
     psi_io_s: Optional[float] = None
+    swapins: Optional[int] = None  # waits for a page in swap
 
 
 class Ending(enum.Enum):
@@ -126,6 +127,8 @@ class Run:
     unknown: tuple[str, ...] = ()  # why some usage is None
     actions: tuple[Action, ...] = ()
     timeline: tuple[tuple[float, int], ...] = ()  # (seconds, MiB) for each step of a curve never below the samples
+    resident_cap_mib: Optional[int] = None
+    crowded: bool = False  # neighbours may have added to its delays
 
     @property
     def incomplete(self) -> tuple[str, ...]:
@@ -158,4 +161,30 @@ class Fault:
     count: int = 1
 
 
-Record = Union[DecisionRecord, Run, Pin, Forget, Fault]
+@dataclass(frozen=True)
+class Tuned:
+    """What a search found, with the behaviour of the jobs for which it holds."""
+
+    time: float
+    uid: int
+    signature: str
+    server_type: str
+    reservation_mib: int
+    parallelism: int
+    demand_mib: float
+    slowdown: float = 0.0
+    capped: bool = False
+    hot_mib: Optional[float] = None
+    cpu_s: Optional[float] = None
+    elapsed_s: Optional[float] = None  # with all its memory
+
+
+@dataclass(frozen=True)
+class NodeState:
+    time: float
+    host: str
+    server_type: str
+    lack: Optional[str] = None  # why no job may go below its demand there
+
+
+Record = Union[DecisionRecord, Run, Pin, Forget, Fault, Tuned, NodeState]

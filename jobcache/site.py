@@ -45,6 +45,10 @@ class ServerType:
     hosts: tuple[str, ...] = ()
     queues: tuple[str, ...] = ()
     features: tuple[str, ...] = ()
+    memory_mib: Optional[int] = None  # of one node, for jobs
+    slots: Optional[int] = None
+    price_per_hour: Optional[float] = None
+    swap_iops: Optional[int] = None
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,9 @@ class Site:
     default_queue: Optional[str] = None
     submit_deadline_s: float = 0.4
     start_deadline_s: float = 5.0
+
+    def server_type(self, name: str) -> ServerType:
+        return next((kind for kind in self.server_types if kind.name == name), ServerType(name))
 
     def server_type_of(self, host: str) -> str:
         """The first type that lists the host, by its full or short name. A type with no list takes any host."""

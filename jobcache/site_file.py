@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Optional
 
@@ -82,12 +83,27 @@ def _deadline(node: Node) -> float:
 
 
 def _server_type(name: str, node: Node) -> ServerType:
-    section = node.section("hosts", "queues", "features")
+    section = node.section("hosts", "queues", "features", "memory", "slots", "price_per_hour", "swap_iops")
     try:
         hosts = tuple(host for text in section.texts("hosts") for host in expand_hosts(text))
     except ValueError as error:
         raise section.nodes["hosts"].error(str(error)) from None
-    return ServerType(name, hosts, section.texts("queues"), section.texts("features"))
+    return ServerType(
+        name,
+        hosts,
+        section.texts("queues"),
+        section.texts("features"),
+        memory_mib=section.optional("memory", Node.mib),
+        slots=section.optional("slots", Node.count),
+        price_per_hour=section.optional("price_per_hour", _price),
+        swap_iops=section.optional("swap_iops", Node.count),
+    )
+
+
+def _price(node: Node) -> float:
+    if not re.fullmatch(r"\d{1,9}(\.\d{1,9})?", node.text(), re.A):
+        raise node.error(f'"{node.text()}" is not a price; write it like 5.44, with no currency and no comma')
+    return float(node.text())
 
 
 def _queue(name: str, node: Node) -> Queue:

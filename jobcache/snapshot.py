@@ -1,6 +1,6 @@
 """What the collector publishes on the shared filesystem. Every file appears whole, by rename.
 
-    manifest.json           the segments, oldest first
+    manifest.json           the segments, oldest first, and the server types that can swap
     learned/NAME            a line for each signature: uid, signature, and Knowledge as JSON or nothing, tab-separated
     users/UID/KIND-PAGE     a user's recent runs or decisions, a line for each
     faults.json             the count of faults by host and kind
@@ -33,6 +33,7 @@ _MIN_COMPACTION_BYTES = 1 << 20
 class Manifest:
     jobfit_snapshot: int
     segments: tuple[tuple[str, int], ...]  # name and size
+    swapping: tuple[tuple[str, str], ...] = ()  # see Store.swapping
 
 
 @dataclass(frozen=True)
@@ -59,11 +60,11 @@ def publish(store: Store, snapshot: Path) -> None:
     manifest = read_manifest(snapshot)
     if manifest is None:
         store.touch_all_pages(KEPT_PAGES)
-    changed = store.learn()
+    changed, swapping = store.learn(), store.swapping()
     if manifest is None or (changed and _needs_compaction(manifest)):
-        publish_learned(snapshot, store.everything_learned(), after=None)
-    elif changed:
-        publish_learned(snapshot, changed, after=manifest)
+        publish_learned(snapshot, store.everything_learned(), None, swapping)
+    elif changed or swapping != manifest.swapping:
+        publish_learned(snapshot, changed, manifest, swapping)
     for kind, uid, page in store.stale_pages():
         directory = make_directory(snapshot / "users" / str(uid))
         write_atomic(directory / f"{kind}-{page:09d}", "\n".join(store.page(kind, uid, page)).encode())
@@ -80,13 +81,16 @@ def _needs_compaction(manifest: Manifest) -> bool:
 
 
 def publish_learned(
-    snapshot: Path, entries: Iterable[tuple[int, str, Optional[str]]], after: Optional[Manifest]
+    snapshot: Path,
+    entries: Iterable[tuple[int, str, Optional[str]]],
+    after: Optional[Manifest],
+    swapping: tuple[tuple[str, str], ...] = (),
 ) -> None:
     """Add a segment to a manifest, or with none, replace all segments by this one."""
     path = make_directory(snapshot / "learned") / os.urandom(8).hex()
     write_atomic(path, (f"{uid}\t{signature}\t{body or ''}\n".encode() for uid, signature, body in entries))
     segments = (*(after.segments if after else ()), (path.name, path.stat().st_size))
-    write_atomic(snapshot / "manifest.json", codec.dumps(Manifest(VERSION, segments)).encode())
+    write_atomic(snapshot / "manifest.json", codec.dumps(Manifest(VERSION, segments, swapping)).encode())
     if after is None:
         for old in finished_files(path.parent):
             if old != path:

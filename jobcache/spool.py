@@ -17,10 +17,18 @@ from jobcache import codec
 from jobcache.errors import JobfitError
 from jobcache.files import finished_files, make_directory, write_atomic
 from jobcache.places import Places
-from jobcache.records import DecisionRecord, Fault, Forget, Pin, Record, Run
+from jobcache.records import DecisionRecord, Fault, Forget, NodeState, Pin, Record, Run, Tuned
 
 VERSION = 1
-_KINDS: dict[str, Any] = {"decision": DecisionRecord, "run": Run, "pin": Pin, "forget": Forget, "fault": Fault}
+_KINDS: dict[str, Any] = {
+    "decision": DecisionRecord,
+    "run": Run,
+    "pin": Pin,
+    "forget": Forget,
+    "fault": Fault,
+    "tuned": Tuned,
+    "node": NodeState,
+}
 _NAMES = {kind: name for name, kind in _KINDS.items()}
 
 

@@ -6,17 +6,19 @@ import json
 import os
 import sqlite3
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Optional
 
-from jobcache import codec, predict
+from jobcache import codec, optimum, predict
 from jobcache.merge import merge_parts
 from jobcache.predict import Knowledge
-from jobcache.records import DecisionRecord, Fault, Forget, Pin, Record, Run
+from jobcache.records import DecisionRecord, Fault, Forget, NodeState, Pin, Record, Run, Tuned
 from jobcache.spool import NewerFormat
 
 VERSION = 1
 PAGE = 100
+NODE_SILENCE_S = 3 * 86400  # after which a host no longer counts towards its server type
 
 _SCHEMA = f"""
 BEGIN;
@@ -24,9 +26,10 @@ CREATE TABLE batches (name TEXT PRIMARY KEY) WITHOUT ROWID;
 CREATE TABLE parts (run TEXT, part TEXT, body TEXT NOT NULL, PRIMARY KEY (run, part));
 CREATE TABLE runs (
     id TEXT PRIMARY KEY, uid INTEGER NOT NULL, serial INTEGER NOT NULL, signature TEXT, server_type TEXT NOT NULL,
-    decision TEXT, ended REAL NOT NULL, anchors INTEGER NOT NULL, body TEXT NOT NULL);
+    decision TEXT, ended REAL NOT NULL, anchors INTEGER NOT NULL, evidence INTEGER NOT NULL, body TEXT NOT NULL);
 CREATE UNIQUE INDEX runs_of_user ON runs (uid, serial);
 CREATE INDEX runs_of_signature ON runs (uid, signature, server_type, ended);
+CREATE INDEX evidence_of_signature ON runs (uid, signature, server_type, ended) WHERE evidence;
 CREATE INDEX runs_of_decision ON runs (decision);
 CREATE TABLE decisions (id TEXT PRIMARY KEY, uid INTEGER NOT NULL, serial INTEGER NOT NULL, body TEXT NOT NULL);
 CREATE UNIQUE INDEX decisions_of_user ON decisions (uid, serial);
@@ -34,6 +37,10 @@ CREATE TABLE signatures (
     uid INTEGER, signature TEXT, label TEXT NOT NULL DEFAULT '', pinned_mib INTEGER,
     pinned_at REAL NOT NULL DEFAULT 0, forgotten_at REAL NOT NULL DEFAULT 0, knowledge TEXT,
     PRIMARY KEY (uid, signature)) WITHOUT ROWID;
+CREATE TABLE tunings (
+    uid INTEGER, signature TEXT, server_type TEXT, time REAL NOT NULL, body TEXT NOT NULL,
+    PRIMARY KEY (uid, signature, server_type)) WITHOUT ROWID;
+CREATE TABLE nodes (host TEXT PRIMARY KEY, server_type TEXT NOT NULL, time REAL NOT NULL, lack TEXT);
 CREATE TABLE faults (host TEXT, kind TEXT, count INTEGER NOT NULL, last REAL NOT NULL, PRIMARY KEY (host, kind));
 -- Changed since the last snapshot. Kept here so that a crash between storing and publishing loses nothing.
 CREATE TABLE stale_signatures (uid INTEGER, signature TEXT, PRIMARY KEY (uid, signature)) WITHOUT ROWID;
@@ -76,6 +83,20 @@ class Store:
                 " DO UPDATE SET count = count + excluded.count, last = max(last, excluded.last)",
                 (record.host, record.kind, record.count, record.time),
             )
+        elif isinstance(record, NodeState):
+            self._db.execute(
+                "INSERT INTO nodes VALUES (?, ?, ?, ?) ON CONFLICT (host) DO UPDATE SET"
+                " server_type = excluded.server_type, time = excluded.time, lack = excluded.lack"
+                " WHERE excluded.time >= time",
+                (record.host, record.server_type, record.time, record.lack),
+            )
+        elif isinstance(record, Tuned):
+            self._touch_signature(record.uid, record.signature)
+            self._db.execute(
+                "INSERT INTO tunings VALUES (?, ?, ?, ?, ?) ON CONFLICT (uid, signature, server_type)"
+                " DO UPDATE SET time = excluded.time, body = excluded.body WHERE excluded.time >= time",
+                (record.uid, record.signature, record.server_type, record.time, codec.dumps(record)),
+            )
         else:
             self._add_wish(record)
 
@@ -90,7 +111,8 @@ class Store:
             run = merge_parts([codec.loads(Run, body) for (body,) in bodies])
         anchors = predict.is_usable(run) and not predict.saw_less(run)
         key = (run.id, run.uid, serial, run.signature, run.server_type, run.decision_id, run.ended, anchors)
-        self._db.execute("INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", (*key, codec.dumps(run)))
+        values = (*key, optimum.is_evidence(run), codec.dumps(run))
+        self._db.execute("INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
         self._touch_page("runs", run.uid, serial)
         if run.signature:
             self._touch_signature(run.uid, run.signature)
@@ -152,18 +174,27 @@ class Store:
         label, pinned, since = self._db.execute(
             "SELECT label, pinned_mib, forgotten_at FROM signatures WHERE uid = ? AND signature = ?", (uid, signature)
         ).fetchone()
-        latest = (
-            "SELECT body FROM runs WHERE uid = ? AND signature = ? AND server_type = ? AND ended > ? AND anchors >= ?"
-            " ORDER BY ended DESC LIMIT ?"
+        estimates = (self._estimate(uid, signature, name, since) for name in self._server_types(uid, signature))
+        return Knowledge(signature, label, tuple(filter(None, estimates)), pinned)
+
+    def _estimate(self, uid: int, signature: str, server_type: str, since: float) -> Optional[predict.Estimate]:
+        key, where = (uid, signature, server_type, since), "WHERE uid = ? AND signature = ? AND server_type = ?"
+
+        def latest(count: int, which: str = "1") -> list[Run]:
+            query = f"SELECT body FROM runs {where} AND ended > ? AND {which} ORDER BY ended DESC LIMIT {count}"
+            return [codec.loads(Run, body) for (body,) in self._db.execute(query, key)][::-1]
+
+        runs = latest(predict.WINDOW)
+        if not runs:
+            return None
+        anchors = latest(1, "anchors") if any(map(predict.saw_less, runs)) else []
+        tuned = self._db.execute(f"SELECT body FROM tunings {where} AND time > ?", key).fetchone()
+        evidence = optimum.gather(
+            list(filter(predict.is_usable, runs)),
+            latest(optimum.WINDOW, "evidence"),
+            tuned and codec.loads(Tuned, tuned[0]),
         )
-        estimates = []
-        for server_type in self._server_types(uid, signature):
-            key = (uid, signature, server_type, since)
-            runs = [codec.loads(Run, body) for (body,) in self._db.execute(latest, (*key, 0, predict.WINDOW))]
-            anchor = self._db.execute(latest, (*key, 1, 1)).fetchone() if any(map(predict.saw_less, runs)) else None
-            if runs:
-                estimates.append(predict.estimate(server_type, runs[::-1], anchor and codec.loads(Run, anchor[0])))
-        return Knowledge(signature, label, tuple(estimates), pinned)
+        return replace(predict.estimate(server_type, runs, *anchors), evidence=evidence)
 
     def _server_types(self, uid: int, signature: str) -> Iterator[str]:
         # One index seek for each type, where DISTINCT would walk every run of the signature.
@@ -206,3 +237,13 @@ class Store:
     def faults(self) -> list[Fault]:
         rows = self._db.execute("SELECT last, host, kind, count FROM faults ORDER BY host, kind")
         return [Fault(*row) for row in rows]
+
+    def swapping(self) -> tuple[tuple[str, str], ...]:
+        """Each server type, with what one of its hosts lacks for jobs to go below their demand, or else nothing."""
+        return tuple(
+            self._db.execute(
+                "SELECT server_type, coalesce(min(lack || ' on ' || host), '') FROM nodes"
+                " WHERE time > (SELECT max(time) FROM nodes) - ? GROUP BY server_type ORDER BY server_type",
+                (NODE_SILENCE_S,),
+            )
+        )

@@ -34,6 +34,9 @@ class Controls:
     io: Optional[IoLimit] = None
     processes: Optional[int] = None
     exclusive_cpus: bool = False
+    trial_cap_mib: Optional[int] = None
+    gives_way: bool = False  # on a nearly full node, it is held to its reservation
+    slowdown_limit: Optional[float] = None  # beyond which its resident cap is lifted
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,14 @@ from __future__ import annotations
 import argparse
 import importlib
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn, Optional
 
 from jobcache.errors import JobfitError
+from jobcache.units import parse_mib
 from jobfit import __version__
 from jobfit.context import Context
 
@@ -26,6 +28,58 @@ def _add_locations(parser: argparse.ArgumentParser, default: Any) -> None:
         ("--state", "DIR", "where jobfit keeps its files (default: from site.yaml, or ~/.local/state/jobfit)"),
     ):
         parser.add_argument(name, type=Path, metavar=metavar, default=default, help=text)
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_mib(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch(r"[1-9]\d{0,5}", text, re.A):
+        raise argparse.ArgumentTypeError(f'"{text}" is not a whole number from 1 to 999999')
+    return int(text)
+
+
+def _add_node(command: argparse.ArgumentParser) -> None:
+    option = command.add_argument
+    option("--on", choices=("local", "lsf", "slurm"), default="local", help="where the jobs run (default: local)")
+    option("--node-memory", type=_size, metavar="SIZE", help="what a node has for jobs (default: site.yaml, or all)")
+    option("--slots", type=_count, metavar="N", help="a node's CPU slots (default: site.yaml, or all)")
+    option("--memory", type=_size, metavar="SIZE", help="what a job asks for (default: a whole node's)")
+    option("--cpus", type=_count, default=1, metavar="N", help="the CPUs of a job (default: 1)")
+    option("--submit-options", metavar="TEXT", help="more for bsub or sbatch, as in --submit-options='-q long'")
+
+
+def _add_tune(command: argparse.ArgumentParser) -> None:
+    option = command.add_argument
+    option("--jobs", type=Path, required=True, metavar="FILE", help="one shell command a line")
+    option("--strategy", choices=("guided", "one-way", "golden", "sweep"), default="guided", help="(default: guided)")
+    option("--scheme", choices=("reservation", "cap"), default="reservation", help="cap also holds each job to it")
+    _add_node(command)
+    option("--node", metavar="HOST", help="where the search runs (default: the least busy)")
+    option("--repeats", type=_count, metavar="N", help="batches for each parallelism of a sweep (default: 1)")
+    option("--lowest", type=_size, metavar="SIZE", help="the lowest reservation of a sweep")
+    option("--reservation", type=_size, metavar="SIZE", help="run the whole set at this, with no search")
+    option("--retune", action="store_true", help="search even if an R_opt is cached")
+    option(
+        "--workdir", type=Path, metavar="DIR", help="for output and progress; nodes must see it (default: FILE.tune)"
+    )
+    option("--restart", action="store_true", help="run every job anew, and do not carry on an unfinished run")
+
+
+def _add_profile(command: argparse.ArgumentParser) -> None:
+    option = command.add_argument
+    sizes = "such as 2GiB,1500MiB (default: from 110%% of its demand down to 30%%)"
+    option("--limits", type=lambda text: [_size(part) for part in text.split(",")], metavar="SIZES", help=sizes)
+    option("--repeats", type=_count, default=3, metavar="N", help="runs under each limit (default: 3)")
+    option("--plot", type=Path, metavar="FILE", help="draw the curves there (.png, .svg or .pdf)")
+    option("--compare", type=Path, action="append", metavar="FILE", help="show it beside the --json of another profile")
+    _add_node(command)
+    option("--node", action="append", metavar="HOST", help="where it runs; give two to compare server types")
+    option("words", nargs=argparse.REMAINDER, metavar="-- COMMAND")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -73,6 +127,8 @@ def build_parser() -> argparse.ArgumentParser:
     serve.add_argument("service", choices=("submit", "sidecar", "collector"))
     serve.add_argument("--idle-exit", type=float, metavar="SECONDS", help="end the sidecar after this long with no job")
     add(commands, "doctor", "check the kernel, the services and the scheduler against site.yaml")
+    _add_tune(add(commands, "tune", "run a job set, and find its cheapest reservation on the way"))
+    _add_profile(add(commands, "profile", "measure a job's delays under lower and lower memory limits"))
     add(commands, "off", "let every job through unchanged and unmeasured, cluster-wide, with no restart")
     add(commands, "on", "undo `jobfit off`")
     return parser

@@ -18,7 +18,7 @@ from esub.settings import Settings
 from jobcache import codec, key, spool, switch, wire
 from jobcache.errors import InputError, JobfitError
 from jobcache.mirror import Mirror
-from jobcache.predict import Knowledge
+from jobcache.predict import NO_REPORT, Knowledge
 from jobcache.records import DecisionRecord
 from jobcache.wire import Message
 from jobfit.context import Context
@@ -74,11 +74,16 @@ def decision_counter(context: Context, settings: Settings, warn: Warn) -> Counte
             return mirror.lookup(uid, signature)
         return None
 
+    def swap_lack(server_type: str) -> Optional[str]:
+        with _warning(warn, "no job goes below its demand"), places.as_account():
+            return mirror.swap_lack(server_type)
+        return NO_REPORT
+
     def record(decision: DecisionRecord) -> None:
         with _warning(warn, "the decision is not recorded"), places.as_account():
             spool.write_batch(places.outbox, [decision])
 
-    return plain_counter(Desk(settings, site_key, lookup if site_key else None), submitter, record)
+    return plain_counter(Desk(settings, site_key, lookup if site_key else None, swap_lack), submitter, record)
 
 
 def whose(user: Optional[str]) -> Message:
@@ -100,7 +105,7 @@ def consult(context: Context, message: Message, warn: Warn) -> str:
             with _warning(warn, "learned values may be out of date"):
                 mirror.refresh()
             reply = history.consult(places, os.getuid(), message)
-        if message["op"] in ("pin", "forget"):
+        if message["op"] in history.WRITING:
             context.collect()
     else:
         reply = _call(context, message)

@@ -39,11 +39,21 @@ def sidecar_socket(context: Context) -> Iterator[Path]:
     places, cgroup = context.places, context.site.node.cgroup
     if wire.answers(places.sidecar_socket):
         yield places.sidecar_socket
-        return
+    else:
+        with own_sidecar(context, cgroup if cgroup.startswith("/") else None) as socket:
+            yield socket
+
+
+@contextlib.contextmanager
+def own_sidecar(context: Context, cgroup_parent: Optional[str], *, reports: bool = False) -> Iterator[Path]:
+    places = context.places
     home = Path(tempfile.mkdtemp(prefix="run-", dir=places.private))
     try:
         socket = home / "sidecar.sock"
-        sidecar = Sidecar(context.site, places, socket, home, cgroup if cgroup.startswith("/") else None, ships=False)
+        sidecar = Sidecar(context.site, places, socket, home, cgroup_parent, ships=False)
+        if reports and places.shared.parent == places.state:  # on its own, this machine is the cluster
+            sidecar.report_state()
+            spool.ship(sidecar.outbox, places)
         thread = threading.Thread(target=sidecar.serve, daemon=True)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)  # they are for the main thread to wait for
         thread.start()
@@ -59,14 +69,19 @@ def sidecar_socket(context: Context) -> Iterator[Path]:
         shutil.rmtree(home, ignore_errors=True)
 
 
+def new_job_id() -> str:
+    return f"local-{time.time_ns() // 1000 % 10**9}"
+
+
 def run_job(
     context: Context, argv: Sequence[str], environment: Mapping[str, str], socket: Optional[Path]
 ) -> tuple[int, Optional[Run]]:
     """Returns the exit status as a shell would give it. With no socket, the job runs unmeasured."""
     launcher = 'exec "$@"'
     if socket:
-        job_id = f"local-{time.time_ns() // 1000 % 10**9}"
-        launcher = hooks.render("jobstarter", context, scheduler=job_id, sidecar_socket=socket, sidecar_command=[])
+        launcher = hooks.render(
+            "jobstarter", context, scheduler=new_job_id(), sidecar_socket=socket, sidecar_command=[]
+        )
         argv = ["--", *argv]
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
@@ -81,7 +96,7 @@ def run_job(
         status = _wait(pid)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    run = _end(socket, pid, status) if socket else None
+    run = end_job(socket, pid, status) if socket else None
     return (128 + (status & 0x7F) if status & 0x7F else status >> 8), run
 
 
@@ -93,10 +108,14 @@ def _wait(pid: int) -> int:
             os.kill(pid, received.si_signo)
     while signal.sigtimedwait(_FORWARDED, 0):
         pass
+    return wait_status(ended)
+
+
+def wait_status(ended: os.waitid_result) -> int:
     return ended.si_status << 8 if ended.si_code == os.CLD_EXITED else ended.si_status
 
 
-def _end(socket: Path, pid: int, status: int) -> Optional[Run]:
+def end_job(socket: Path, pid: int, status: int) -> Optional[Run]:
     """The sidecar reads the zombie's counters first; only waiting for it gives its high-water mark."""
     with contextlib.suppress(OSError):
         wire.call(socket, {"op": "exited", "pid": str(pid)}, 30)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Optional
 
+from esub import probe
 from esub.desk import OPT_OUT, OWN_NAME
 from esub.exchange import HINT
 from esub.lsf.bsub import read_bsub
@@ -24,7 +25,15 @@ from jobcache.wire import Message, prefixed
 from jobfit.counter import Counter
 
 SUBMITTERS = ("bsub", *PROGRAMS)
-_FORWARDED = (tag.VARIABLE, OPT_OUT, OWN_NAME, "LSB_DEFAULTQUEUE", "LSB_DEFAULTPROJECT", *HEAP_VARIABLES)
+_FORWARDED = (
+    tag.VARIABLE,
+    probe.VARIABLE,
+    OPT_OUT,
+    OWN_NAME,
+    "LSB_DEFAULTQUEUE",
+    "LSB_DEFAULTPROJECT",
+    *HEAP_VARIABLES,
+)
 
 
 @dataclass(frozen=True)

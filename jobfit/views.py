@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict
 from typing import Any, Optional
 
-from jobcache.predict import Knowledge, is_usable
+from esub import optimal
+from jobcache.optimum import slowdown
+from jobcache.predict import Estimate, Knowledge, is_usable
 from jobcache.records import Change, DecisionRecord, Ending, Outcome, Run, Usage
 from jobcache.resources import JSON_KEYS, UNKNOWN, WORDS, Resources, describe, number
 from jobcache.units import format_mib, format_seconds
@@ -54,6 +58,15 @@ def table(rows: Iterable[Sequence[object]], headers: Sequence[str] = ()) -> str:
 
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     return tabulate(cells, headers=headers, tablefmt="plain", disable_numparse=True)
+
+
+@contextlib.contextmanager
+def progress(total: int, unit: str) -> Iterator[tuple[Callable[[int], object], Callable[[str], None]]]:
+    """On stderr: a function that advances the bar, which shows only at a terminal, and one that writes a line."""
+    from tqdm import tqdm
+
+    with tqdm(total=total, unit=unit, disable=None, leave=False) as bar:
+        yield bar.update, lambda text: bar.write(printable(f"jobfit: {text}"), file=sys.stderr)
 
 
 def size(mib: Optional[float], absent: str = "unknown") -> str:
@@ -114,6 +127,8 @@ def run_json(run: Optional[Run]) -> Json:
         "ended": run.ended,
         "cgroup": run.cgroup,
         "ceiling_mib": run.ceiling_mib,
+        "resident_cap_mib": run.resident_cap_mib,
+        "slowdown": slowdown(run),
         "incomplete": list(run.incomplete),
         "unknown": list(run.unknown),
         "actions": [vars(action) for action in run.actions],
@@ -121,8 +136,17 @@ def run_json(run: Optional[Run]) -> Json:
     }
 
 
+def r_opt_mib(estimate: Estimate) -> Optional[int]:
+    """At the default slowdown budget; `explain` shows what the policy's own makes of it."""
+    found = optimal.optimum(estimate, optimal.DEFAULT_BUDGET)
+    return found.mib if found else None
+
+
 def knowledge_json(knowledge: Knowledge) -> Json:
-    return {**vars(knowledge), "estimates": [vars(estimate) for estimate in knowledge.estimates]}
+    return {
+        **vars(knowledge),
+        "estimates": [{**asdict(estimate), "r_opt_mib": r_opt_mib(estimate)} for estimate in knowledge.estimates],
+    }
 
 
 def _outcome_lines(outcome: Outcome) -> list[str]:

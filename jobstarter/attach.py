@@ -7,16 +7,20 @@ import os
 from collections.abc import Callable
 from typing import Optional
 
+from jobcache.site import Site
 from jobcache.tag import IoLimit
-from jobcache.units import MIB, format_mib
-from jobstarter import cgroups, procfs
+from jobcache.units import MIB
+from jobstarter import cgroups
 from jobstarter.cgroups import UNIFIED, Cgroup, Placing
 from jobstarter.cgroups_v1 import CgroupV1
 from jobstarter.cgroups_v2 import CgroupV2
 from jobstarter.job import Job
 
 DEFAULT_PARENT = "/jobfit"
-_SWAP_RESERVE = 0.1
+
+
+def parent_cgroup(site: Site) -> Optional[str]:
+    return {"auto": DEFAULT_PARENT, "off": None}.get(site.node.cgroup, site.node.cgroup)
 
 
 def open_cgroup(placing: Placing) -> Optional[Cgroup]:
@@ -68,12 +72,6 @@ def apply_limits(job: Job) -> None:
         job.note("io-limit", ", ".join(f"{name} {value}" for name, value in vars(io).items() if value))
     if count and attempt("its process limit", lambda cgroup: cgroup.limit_processes(count)):
         job.note("process-limit", f"at most {count} processes and threads")
-    if cap := controls.resident_cap_mib:
-        if not swap_has_room():
-            job.note("not-applied", "its resident cap was not set, since this node has no swap to spare")
-        elif attempt("its resident cap", lambda cgroup: cgroup.set_resident_cap(cap * MIB)):
-            job.capped = True
-            job.note("resident-cap", f"held to {format_mib(cap)} in memory, and the rest in swap")
 
 
 def apply_backstop(job: Job) -> None:
@@ -83,17 +81,3 @@ def apply_backstop(job: Job) -> None:
             job.cgroup.set_backstop(round(job.ticket.ceiling_mib * 1.05 + 16) * MIB)
         except OSError as error:
             job.note("not-applied", f"the backstop of its ceiling could not be set: {error.strerror}")
-
-
-def swap_has_room() -> bool:
-    machine = procfs.meminfo()
-    return machine["SwapFree"] > _SWAP_RESERVE * machine["SwapTotal"]
-
-
-def lift_cap_if_swap_is_short(job: Job) -> None:
-    """With nowhere to push pages, a resident cap would stall the job for good on v2, and kill it on v1."""
-    if job.capped and job.cgroup and not swap_has_room():
-        with contextlib.suppress(OSError):
-            job.cgroup.set_resident_cap(None)
-            job.capped = False
-            job.note("cap-lifted", "its resident cap was lifted, since swap is nearly full")

@@ -180,6 +180,10 @@ class Cgroup(abc.ABC):
         """Move the process in, unless its scheduler has already put it in a cgroup of the job's."""
 
     @abc.abstractmethod
+    def enclose(self, limit: Optional[int]) -> None:
+        """Make it a parent for jobs, with this much memory for them all and the rest in swap."""
+
+    @abc.abstractmethod
     def fingerprint(self) -> bytes:
         """Cheap to read, and different whenever the job's memory is."""
 

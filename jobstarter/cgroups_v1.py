@@ -23,6 +23,9 @@ class CgroupV1(Cgroup):
             if self._is_own(hierarchy) and (hierarchy in ("memory", "freezer") or self._directory(hierarchy).exists()):
                 procfs.write(self._make(hierarchy) / "cgroup.procs", pid)
 
+    def enclose(self, limit: Optional[int]) -> None:
+        procfs.write(self._make("memory") / "memory.limit_in_bytes", limit or -1)
+
     def _make(self, hierarchy: str) -> Path:
         directory = self._points[hierarchy]
         for name in self._paths[hierarchy].split("/")[1:]:

@@ -24,6 +24,11 @@ class CgroupV2(Cgroup):
         else:
             self._enable("memory")
 
+    def enclose(self, limit: Optional[int]) -> None:
+        self._memory.mkdir(parents=True, exist_ok=True)
+        self._enable("memory")
+        procfs.write(self._memory / "memory.max", limit or "max")
+
     def _enable(self, controller: str) -> None:
         for directory in [self._points[UNIFIED], *reversed(self._ancestors())]:
             if controller.encode() not in procfs.read(directory / "cgroup.subtree_control").split():

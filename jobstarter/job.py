@@ -36,6 +36,9 @@ class Job:
     group: int = 0  # the process group, whose leftovers LSF waits for
     bound: bool = False  # to CPUs, by its scheduler
     capped: bool = False
+    cap_mib: Optional[int] = None  # the resident cap that its delays are owed to, even if since lifted
+    cap_tried: bool = False
+    crowded: bool = False
     cpus: tuple[int, ...] = ()  # that it has to itself
     delays_on: bool = False
     killed_for: Optional[Ending] = None

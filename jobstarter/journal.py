@@ -108,6 +108,7 @@ def _job(entry: _Entry) -> Job:
         group=entry.group,
         bound=entry.bound,
         capped=entry.capped,
+        cap_tried=entry.capped,
         cpus=entry.cpus,
         delays_on=entry.delays_on,
         killed_for=entry.killed_for,

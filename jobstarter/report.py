@@ -52,6 +52,8 @@ def to_run(job: Job, site: Site, limitation: Optional[str], ended: Optional[floa
         unknown=tuple(unknown),
         actions=tuple(job.actions),
         timeline=tuple(job.timeline.steps),
+        resident_cap_mib=job.cap_mib,
+        crowded=job.crowded,
     )
 
 
@@ -86,6 +88,7 @@ def _usage(job: Job, wall_s: float, delays: bool) -> Usage:
         psi_cpu_s=job.pressure_s.get("cpu"),
         psi_memory_s=job.pressure_s.get("memory"),
         psi_io_s=job.pressure_s.get("io"),
+        swapins=totals.get("swapins") if delays else None,
     )
 
 

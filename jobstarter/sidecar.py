@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import math
 import os
@@ -20,12 +21,12 @@ from jobcache.errors import JobfitError
 from jobcache.faults import FaultCounter
 from jobcache.files import make_directory
 from jobcache.places import Places
-from jobcache.records import Record, Run
+from jobcache.records import NodeState, Record, Run
 from jobcache.server import Client, Server
 from jobcache.site import Site
 from jobcache.tag import Tag
 from jobcache.wire import Message, prefixed
-from jobstarter import attach, cpusets, procfs, ticket
+from jobstarter import attach, capping, cpusets, procfs, ticket
 from jobstarter.freezing import thaw_all
 from jobstarter.guard import Guard
 from jobstarter.hotsampler import HotSampler
@@ -37,6 +38,7 @@ from jobstarter.tracking import descendants, open_tracker
 DRAIN_S = 0.1  # events are read in batches: waking for each would cost more than reading it
 HOUSEKEEPING_S = 5.0
 CHECKPOINT_S = 60.0
+REPORT_S = 86400.0
 MAX_JOBS = 4096
 _BATCH_S = 0.1  # a sample may come this much early, as a share of its job's age, to share a wake-up
 _OK = {"status": "ok"}
@@ -57,6 +59,7 @@ class Sidecar:
         self._journal = Journal(home / "jobs")
         self._key = key.local_key(places)
         self._tracker = open_tracker()
+        self._reported: Optional[NodeState] = None
         self._guard = Guard(self._tracker)
         self._cpusets = cpusets.CpuSets(site.node.system_cpus)
         self._errands = Errands(self._server.call_soon)
@@ -136,11 +139,14 @@ class Sidecar:
             self._finish(job)
         else:
             self._hot.advance(job)
-            attach.lift_cap_if_swap_is_short(job)
+            capping.review(job, self._tracker, tight=self._guard.tight)
 
     def _keep_house(self, now: float) -> None:
         self._next_housekeeping = now + HOUSEKEEPING_S
         self._write_runs()
+        if self._ships:
+            with contextlib.suppress(OSError):
+                self.report_state()
         self._leftover = [job for job in self._leftover if not self._clean_up(job)]
         if self._jobs or self._unwritten:
             self._last_busy = now
@@ -149,14 +155,27 @@ class Sidecar:
             for job in self._jobs.values():
                 self._journal.save(job)
 
+    def report_state(self) -> None:
+        """Tell the collector whether jobs can swap here, when that changes and once a day."""
+        state, last = (
+            capping.node_state(self._site, self._tracker, has_cgroups=bool(self._cgroup_parent)),
+            self._reported,
+        )
+        if last is None or state.lack != last.lack or state.time - last.time > REPORT_S:
+            spool.write_batch(self.outbox, [state])
+            self._reported = state
+            if self._shipper:
+                self._shipper.hurry()
+
     def _handle(self, client: Client, message: Message) -> Optional[Message]:
         pid = int(message["pid"]) if message.get("pid", "").isdecimal() else 0
         environment = prefixed(message, "env.")
         self._last_busy = time.monotonic()
         self._tracker.update()
         if message.get("op") == "start":
-            if pid not in procfs.lineage(client.pid) or procfs.real_uid(pid) != client.uid:
-                return {"status": "error", "error": "a process may register only itself or an ancestor of its own"}
+            kin = pid in procfs.lineage(client.pid) or client.pid in itertools.islice(procfs.lineage(pid), 2)
+            if not kin or procfs.real_uid(pid) != client.uid:
+                return {"status": "error", "error": "a process may register only itself, its child or its ancestor"}
             return self._start(client, pid, message.get("as", ""), environment)
         if message.get("op") in ("exited", "end"):
             return self._end(client, pid, message)
@@ -176,11 +195,12 @@ class Sidecar:
             job = Job(fresh, group=status.group, bound=bound, delays_on=procfs.delay_accounting_is_on())
             self._jobs[fresh.part] = job
         job.tally.roots[pid] = status.start
-        self._tracker.add(job.tally, pid, client.pid)
+        self._tracker.add(job.tally, pid, pid if status.parent == client.pid else client.pid)
         self._watch_root(job, pid)
         self._give_cgroup(job, pid)
         if first:
             attach.apply_limits(job)
+            capping.start(job, self._jobs.values())
             self._cpusets.place(job, self._jobs.values())
             job.next_sample = time.monotonic() + 0.01
             if not fresh.leads:

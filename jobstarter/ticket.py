@@ -35,6 +35,7 @@ class Ticket:
     cpus: int = 1  # this and the next two are for this host
     reservation_mib: Optional[int] = None
     ceiling_mib: Optional[int] = None
+    element: Optional[int] = None  # of an array
 
     @property
     def enforced(self) -> bool:
@@ -91,6 +92,7 @@ def _on_lsf(ticket: Ticket, pid: int, environment: Mapping[str, str], site: Site
         scheduler="lsf",
         job_id=f"{job}[{index}]" if index else job,
         aliases=(job,) if index else (),
+        element=index or None,
         hosts=hosts,
         cpus=int(pairs[0][1]) if hosts > 1 else ticket.cpus,
         reservation_mib=ticket.reservation_mib if hosts == 1 else None,
@@ -108,6 +110,7 @@ def _on_slurm(ticket: Ticket, pid: int, environment: Mapping[str, str], site: Si
         scheduler="slurm",
         job_id=job,
         aliases=(f"{array}_{element}", str(array)) if array and element is not None else (),
+        element=element,
         hosts=_integer(environment, "SLURM_JOB_NUM_NODES") or 1,
         leads="batch" in steps if steps else "SLURM_STEP_ID" not in environment,
         cpus=_integer(environment, "SLURM_CPUS_ON_NODE") or 1,

@@ -61,7 +61,7 @@ def _shape(description: Description) -> _Shape:
     hosts: Amount = UNKNOWN
     if most and (least or 1) == most:
         hosts = most
-    elif tasks == 1 or not (tasks or most or (least or 1) > 1 or (in_job or 1) > 1):
+    elif tasks == 1 or (tasks and tasks == per_host and (least or 1) == 1) or not (tasks or most or (least or 1) > 1 or (in_job or 1) > 1):  # sbatch fills in the tasks of one host
         hosts = 1
     gpus: Amount = in_job or (times(hosts, on_host) if on_host else ABSENT)
     all_tasks = tasks or (times(gpus, per_gpu) if per_gpu else times(hosts, per_host or 1))

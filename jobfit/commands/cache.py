@@ -15,7 +15,7 @@ from jobfit import views
 from jobfit.context import Context
 from jobfit.counter import consult, whose
 
-_HEADERS = ("signature", "program", "server type", "runs", "demand", "hot set", "R_predict", "pinned")
+_HEADERS = ("signature", "program", "server type", "runs", "demand", "hot set", "R_predict", "R_opt", "pinned")
 
 
 def execute(context: Context, arguments: Namespace) -> int:
@@ -43,10 +43,11 @@ def execute(context: Context, arguments: Namespace) -> int:
 def _rows(knowledge: Knowledge) -> Iterator[tuple[object, ...]]:
     pinned = views.size(knowledge.pinned_mib, "-")
     for estimate in knowledge.estimates:
-        sizes = (views.size(mib, "-") for mib in (estimate.demand_mib, estimate.hot_mib, estimate.predict_mib))
+        found = (estimate.demand_mib, estimate.hot_mib, estimate.predict_mib, views.r_opt_mib(estimate))
+        sizes = (views.size(mib, "-") for mib in found)
         yield knowledge.signature, knowledge.label, estimate.server_type, estimate.runs, *sizes, pinned
     if not knowledge.estimates:
-        yield knowledge.signature, knowledge.label, "-", 0, "-", "-", "-", pinned
+        yield knowledge.signature, knowledge.label, "-", 0, "-", "-", "-", "-", pinned
 
 
 def _list(known: list[Knowledge], as_json: bool) -> None:

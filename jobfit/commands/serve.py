@@ -65,7 +65,6 @@ def _sidecar(context: Context, idle_exit_s: float) -> None:
         procfs.write("/proc/self/oom_score_adj", -900)
     if key.local_key(places) is None:
         key.shared_key(places)
-    parent = {"auto": attach.DEFAULT_PARENT, "off": None}.get(site.node.cgroup, site.node.cgroup)
-    sidecar = Sidecar(site, places, places.sidecar_socket, places.node, parent)
+    sidecar = Sidecar(site, places, places.sidecar_socket, places.node, attach.parent_cgroup(site))
     _on_termination(sidecar.stop)
     sidecar.serve(idle_exit_s)

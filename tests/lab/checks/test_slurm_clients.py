@@ -6,8 +6,9 @@ import sys
 from support.rig import as_user
 
 WORKFLOW = """
-import math, operator, submitit
+import logging, math, operator, submitit
 
+logging.disable()  # it warns on stdout that the lab has no sacct
 executor = submitit.SlurmExecutor("logs")
 executor.update_parameters(job_name="factorials", mem="1000", time=10)
 jobs = executor.map_array(math.factorial, [5, 6, 7])

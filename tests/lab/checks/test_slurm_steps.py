@@ -9,11 +9,11 @@ from support.rig import wait_for
 def test_srun_with_its_own_memory_and_cpus_works_inside_a_resized_job(slurm, workload):
     inner = slurm.script(f"echo $SLURM_MEM_PER_NODE; {workload} hold 30 300")
     script = slurm.script(f"#SBATCH --mem=2000 -c 4\nset -e\nsrun {inner}\nsrun --mem=1500 -c 4 {inner}")
-    slurm.teach(script)
+    unchanged = slurm.output(f"{slurm.teach(script).job_aliases[0]}")
     job = slurm.sbatch("-J", "clamped", script)
     run = slurm.finish(job)
     assert (run.granted.cpus, run.granted.reservation_mib < 200) == (2, True)
-    assert (slurm.output(job).split(), run.usage.exit_code) == (["2000", "1500"], 0)
+    assert (slurm.output(job), run.usage.exit_code) == (unchanged, 0)
 
 
 def test_a_script_that_only_cli_filter_can_read_tells_jobs_apart(slurm):

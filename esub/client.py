@@ -1,0 +1,67 @@
+"""A scheduler's commands, as a user runs them. `tune` and `profile` submit through this."""
+
+from __future__ import annotations
+
+import abc
+import subprocess
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Optional
+
+from jobcache.errors import JobfitError
+from jobcache.site import Site
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    memory_mib: int
+    cpus: int
+
+
+class Client(abc.ABC):
+    def __init__(self, site: Site, options: Sequence[str] = ()) -> None:
+        """`options` are the user's own, such as a queue."""
+        self._site, self._options = site, options
+
+    @abc.abstractmethod
+    def request(self, cpus: int, memory_mib: int, host: Optional[str]) -> list[str]:
+        """The command line of a job whose script is on stdin."""
+
+    @abc.abstractmethod
+    def submit(
+        self, request: Sequence[str], script: str, output: str, environment: Mapping[str, str], held: bool
+    ) -> str:
+        """Returns the job id."""
+
+    @abc.abstractmethod
+    def release(self, job_ids: Collection[str]) -> None: ...
+
+    @abc.abstractmethod
+    def unfinished(self) -> set[str]:
+        """The ids of this user's jobs."""
+
+    @abc.abstractmethod
+    def host(self, name: Optional[str]) -> Host:
+        """With no name, the least busy one."""
+
+
+def call(
+    command: Sequence[str], script: str = "", environment: Optional[Mapping[str, str]] = None, fine: str = "\0"
+) -> str:
+    """A failure whose message holds `fine` is none."""
+    try:
+        done = subprocess.run(
+            command,
+            input=script,
+            env=environment,
+            capture_output=True,
+            text=True,
+            errors="surrogateescape",
+            check=False,
+        )
+    except FileNotFoundError:
+        raise JobfitError(f"{command[0]} is not on PATH; run this on a login node, or use --on local") from None
+    if done.returncode and fine not in done.stderr + done.stdout:
+        raise JobfitError(f"{command[0]} failed: {(done.stderr or done.stdout).strip()[-500:]}")
+    return done.stdout

@@ -1,0 +1,46 @@
+"""sbatch, squeue and sinfo."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from typing import Optional
+
+from esub.client import Client, Host, call
+from esub.slurm.command_line import read_command_line
+from jobcache.errors import InputError
+
+
+class SlurmClient(Client):
+    def request(self, cpus: int, memory_mib: int, host: Optional[str]) -> list[str]:
+        where = [f"--nodelist={host}"] if host else []
+        return ["sbatch", *self._options, "--nodes=1", f"--cpus-per-task={cpus}", f"--mem={memory_mib}", *where]
+
+    def submit(
+        self, request: Sequence[str], script: str, output: str, environment: Mapping[str, str], held: bool
+    ) -> str:
+        options = ["--parsable", "--no-requeue", "--open-mode=append", f"--output={output.replace('%', '%%')}"]
+        return call([*request, *options, *["--hold"] * held], script, environment).strip().partition(";")[0]
+
+    def release(self, job_ids: Collection[str]) -> None:
+        call(["scontrol", "release", ",".join(job_ids)], fine="")
+
+    def unfinished(self) -> set[str]:
+        return set(call(["squeue", "--noheader", "--all", f"--user={os.getuid()}", "--format=%i"]).split())
+
+    def host(self, name: Optional[str]) -> Host:
+        line = read_command_line(["sbatch", *self._options, "--wrap", "true"], os.environ, str, lambda path: None)
+        partition = line.components[0].get("partition") if line.components else None
+        where = [f"--nodes={name}"] if name else [f"--partition={partition}"] if partition else []
+        rows = [
+            row.split() for row in call(["sinfo", "--noheader", "--Node", "--format=%N %m %C %P", *where]).splitlines()
+        ]
+        rows = [
+            row for row in rows if len(row) == 4 and (where or row[3].endswith("*")) and row[2].split("/")[2] == "0"
+        ]
+        if not rows:
+            raise InputError(
+                f"Slurm has no working node {name or 'in that partition'}; name one from sinfo with --node"
+            )
+        host, memory, cpus, _ = min(rows, key=lambda row: int(row[2].split("/")[0]))  # allocated/idle/other/total
+        return Host(host, int(memory), int(cpus.split("/")[3]))

@@ -1,0 +1,123 @@
+"""The evidence for a reservation below demand: what `tune` found, and how runs fared under a resident cap.
+
+The collector gathers it. The decision weighs it, since only the policy knows the slowdown budget.
+"""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Optional
+
+from jobcache.records import Ending, Run, Tuned
+from jobcache.resources import number
+
+WINDOW = 24  # of the runs that `is_evidence` picks
+GRUDGE_S = 7 * 86400  # harm, and a trial that went badly, count for this long
+DRIFT = 1.25
+_CPU_DRIFT = 2.0
+_NOISE_MIB, _NOISE_S = 8, 5
+_RECENT = 3
+_NOTABLE = 0.02
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A run that had less memory than its demand."""
+
+    mib: int
+    slowdown: float
+    kind: str = "capped"  # capped; crowded, if neighbours may have added to the delay; or packed, for no trial at all
+
+
+@dataclass(frozen=True)
+class Evidence:
+    trials: tuple[Trial, ...] = ()
+    harm_mib: Optional[int] = None  # the highest reservation on which a run was frozen, killed or out of time
+    tuned: Optional[Tuned] = None
+
+
+def stall_s(run: Run) -> Optional[float]:
+    """How much of its elapsed time the run waited for memory."""
+    usage = run.usage
+    if usage.swapin_delay_s is None or not usage.elapsed_s:
+        return None
+    delays = usage.swapin_delay_s + (usage.freepages_delay_s or 0) + (usage.thrashing_delay_s or 0)
+    threads = max(((usage.cpu_s or 0) + delays) / usage.elapsed_s, 1)  # delays add up over them
+    return min(max(delays / threads, usage.psi_memory_s or 0), 0.99 * usage.elapsed_s)
+
+
+def slowdown(run: Run) -> Optional[float]:
+    stalled = stall_s(run)
+    return None if stalled is None else stalled / ((run.usage.elapsed_s or 0) - stalled)
+
+
+def _reserved_below_demand(run: Run) -> Optional[int]:
+    reservation = number(run.granted.reservation_mib) if run.granted else None
+    return reservation if reservation and reservation < (run.usage.demand_mib or 0) else None
+
+
+def _is_capped(run: Run) -> bool:
+    return run.resident_cap_mib is not None and run.resident_cap_mib < (run.usage.demand_mib or 0)
+
+
+def _is_harmed(run: Run) -> bool:
+    hurt = run.usage.frozen_s > 0 or run.ending in (Ending.NODE_FULL, Ending.WALLTIME)
+    return hurt and _reserved_below_demand(run) is not None
+
+
+def is_evidence(run: Run) -> bool:
+    """Such runs are few, and are looked for further back than the others."""
+    return _is_capped(run) or _is_harmed(run)
+
+
+def gather(recent: Sequence[Run], special: Sequence[Run], tuned: Optional[Tuned]) -> Optional[Evidence]:
+    """`recent` are the latest good runs and `special` the latest that are evidence, both oldest first."""
+    if not recent:
+        return None
+    now = max(run.ended for run in (*recent, *special))
+    alike = [run for run in special if not _has_drifted(recent, run.usage.demand_mib, run.usage.cpu_s)]
+    if tuned and (_has_drifted(recent, tuned.demand_mib, tuned.cpu_s) or _is_hotter(recent, tuned)):
+        tuned = None
+    since = max(now - GRUDGE_S, tuned.time if tuned else 0)  # a search is meant to overstep
+    harmed = [_reserved_below_demand(run) or 0 for run in special if _is_harmed(run) and run.started > since]
+    trials = [_trial(run, run.resident_cap_mib or 0, now) for run in alike if _is_capped(run)]
+    trials += [_packed(run) for run in recent if run.started > since]
+    evidence = Evidence(tuple(filter(None, trials)), max(harmed, default=None), tuned)
+    return None if evidence == Evidence() else evidence
+
+
+def _trial(run: Run, mib: int, now: float) -> Optional[Trial]:
+    slowed = slowdown(run)
+    if slowed is None or run.incomplete or run.ending not in (Ending.COMPLETED, Ending.WALLTIME):
+        return None
+    if run.ending is Ending.WALLTIME:
+        slowed = max(slowed, 1.0)
+    # An old trial can still speak for a value, but no longer bars a new try.
+    doubtful = run.crowded or run.ended < now - GRUDGE_S
+    return Trial(mib, round(slowed, 3), "crowded" if doubtful else "capped")
+
+
+def _packed(run: Run) -> Optional[Trial]:
+    """With memory to spare a run shows nothing, so one that was not slowed is left out."""
+    reservation, slowed = _reserved_below_demand(run), slowdown(run) or 0
+    return Trial(reservation, round(slowed, 3), "packed") if reservation and slowed > _NOTABLE else None
+
+
+def _differ(first: float, second: float, factor: float, noise: float) -> bool:
+    return max(first, second) > factor * min(first, second) + noise
+
+
+def _has_drifted(recent: Sequence[Run], demand_mib: Optional[float], cpu_s: Optional[float]) -> bool:
+    usages = [run.usage for run in recent[-_RECENT:]]
+    if _differ(statistics.median(u.demand_mib or 0 for u in usages), demand_mib or 0, DRIFT, _NOISE_MIB):
+        return True
+    times = [usage.cpu_s for usage in usages if usage.cpu_s is not None]
+    return bool(times) and cpu_s is not None and _differ(statistics.median(times), cpu_s, _CPU_DRIFT, _NOISE_S)
+
+
+def _is_hotter(recent: Sequence[Run], tuned: Tuned) -> bool:
+    latest = next((run.usage.hot_mib for run in reversed(recent) if run.usage.hot_mib is not None), 0)
+    return latest > max(DRIFT * (tuned.hot_mib or math.inf), tuned.reservation_mib)

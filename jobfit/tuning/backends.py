@@ -1,0 +1,128 @@
+"""Where the jobs of a set run. On a scheduler they go through the site's own hooks, like any others."""
+
+from __future__ import annotations
+
+import abc
+import json
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Optional
+
+from esub import probe as probes
+from esub.client import Client
+from esub.probe import Probe
+from jobcache import codec, tag
+from jobcache.errors import JobfitError
+from jobcache.records import DecisionRecord, Run
+from jobcache.snapshot import Story
+from jobfit import runner, views
+from jobfit.context import Context
+from jobfit.counter import consult, decision_counter
+from jobfit.submission import Result, read_submission, submit
+from jobfit.tuning.cost import Node
+from jobfit.tuning.jobset import Job, JobSet
+
+MAX_QUEUED = 1000
+_RUN_PATIENCE_S = 60.0
+_SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 30.0
+
+
+@dataclass(frozen=True)
+class Ask:
+    """What each job asks for."""
+
+    cpus: int
+    memory_mib: int
+
+
+class Backend(abc.ABC):
+    def __init__(self, context: Context, client: Client, node: Node, ask: Ask) -> None:
+        self.context, self.node, self.ask, self._client = context, node, ask, client
+        self._counter = decision_counter(context, context.settings, views.warn)
+
+    def foresee(self, script: str, probe: Optional[Probe]) -> DecisionRecord:
+        result = self._decide(script, probe, dry=True)
+        if result.decision is None:
+            raise JobfitError(f"jobfit would let these jobs pass untouched, so it cannot size them: {result.passed}")
+        if result.decision.outcome.rejected:
+            raise JobfitError(f"{result.decision.outcome.rejected} Use --memory and --cpus to say what a job asks for.")
+        return result.decision
+
+    def _decide(self, script: str, probe: Optional[Probe], *, dry: bool) -> Result:
+        words = self._client.request(self.ask.cpus, self.ask.memory_mib, self.node.host)
+        submission = read_submission(words, self.context.site, self._environment(probe), lambda: script)
+        return submit(submission, self._counter, dry=dry)
+
+    @staticmethod
+    def _environment(probe: Optional[Probe]) -> dict[str, str]:
+        environment = runner.original_environment()
+        for name in (tag.VARIABLE, probes.VARIABLE):
+            environment.pop(name, None)
+        return {**environment, probes.VARIABLE: str(probe)} if probe else environment
+
+    @abc.abstractmethod
+    def start(self, jobset: JobSet, jobs: Sequence[Job], probe: Optional[Probe], *, together: bool) -> dict[str, Job]:
+        """Returns them by their handles. `together` is for a batch: on the one node, and all at once."""
+
+    @abc.abstractmethod
+    def room(self, reservation_mib: int) -> int:
+        """How many jobs may be handed out at a time."""
+
+    @abc.abstractmethod
+    def unfinished(self, handles: Collection[str]) -> set[str]: ...
+
+    @abc.abstractmethod
+    def adopt(self, handles: Collection[str]) -> None:
+        """Take over the unfinished jobs of a `tune` that was stopped."""
+
+    @abc.abstractmethod
+    def pause(self) -> None:
+        """Wait until it is worth asking again which jobs are unfinished."""
+
+    @abc.abstractmethod
+    def runs(self, handles: Collection[str]) -> list[Run]:
+        """Of finished jobs, as far as they were measured."""
+
+
+class Cluster(Backend):
+    _last_change = 0.0
+
+    def start(self, jobset: JobSet, jobs: Sequence[Job], probe: Optional[Probe], *, together: bool) -> dict[str, Job]:
+        request = self._client.request(self.ask.cpus, self.ask.memory_mib, self.node.host if together else None)
+        started, environment = {}, self._environment(probe)
+        for job in jobs:
+            handle = self._client.submit(
+                request, jobset.script(job), str(jobset.file(job, "out")), environment, together
+            )
+            jobset.record_handle(job, handle)
+            started[handle] = job
+        if together:
+            self._client.release(started)
+        self._last_change = time.monotonic()
+        return started
+
+    def room(self, reservation_mib: int) -> int:
+        return MAX_QUEUED
+
+    def unfinished(self, handles: Collection[str]) -> set[str]:
+        return self._client.unfinished().intersection(handles)
+
+    def adopt(self, handles: Collection[str]) -> None:
+        self._last_change = time.monotonic()
+        if handles:
+            self._client.release(handles)
+
+    def pause(self) -> None:
+        time.sleep(min(max((time.monotonic() - self._last_change) / 20, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S))
+
+    def runs(self, handles: Collection[str]) -> list[Run]:
+        end, found = time.monotonic() + _RUN_PATIENCE_S, dict[str, Run]()
+        while True:
+            for handle in set(handles) - found.keys():
+                stories = json.loads(consult(self.context, {"op": "why", "job": handle}, views.warn))[0]
+                if stories and (run := codec.decode(Story, stories[0]).run):
+                    found[handle] = run
+            if len(found) == len(handles) or time.monotonic() > end:
+                return list(found.values())
+            time.sleep(_SHORTEST_PAUSE_S)

@@ -1,0 +1,73 @@
+"""Finds the node for `tune` and `profile`, and opens its backend."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import Optional
+
+from esub.client import Host
+from esub.lsf.client import LsfClient
+from esub.slurm.client import SlurmClient
+from jobcache import key
+from jobcache.errors import InputError, JobfitError
+from jobcache.site import Site
+from jobcache.units import MIB, format_mib
+from jobfit import runner
+from jobfit.context import Context
+from jobfit.tuning.backends import Ask, Backend, Cluster
+from jobfit.tuning.cost import Node
+from jobfit.tuning.local import Local
+from jobstarter import procfs
+from jobstarter.partition import partition
+
+
+@contextlib.contextmanager
+def open_backend(context: Context, arguments: Namespace, host_name: Optional[str]) -> Iterator[Backend]:
+    if arguments.on != "local":
+        try:
+            options = shlex.split(arguments.submit_options or "")
+        except ValueError as error:
+            raise InputError(f"--submit-options: {error}; mend its quotes") from None
+        client = {"lsf": LsfClient, "slurm": SlurmClient}[arguments.on](context.site, options)
+        yield Cluster(context, client, *_size(context.site, arguments, client.host(host_name)))
+        return
+    if host_name or arguments.submit_options:
+        raise InputError("--node and --submit-options are for a scheduler; add --on lsf or --on slurm")
+    if not context.owns_state:
+        raise JobfitError(f"{context.places.state} is another user's; add --state DIR, or use --on lsf or --on slurm")
+    machine = procfs.meminfo()
+    here = Host(os.uname().nodename, machine["MemAvailable"] // MIB, len(os.sched_getaffinity(0)))
+    node, ask = _size(context.site, arguments, here)
+    if node.memory_mib > machine["MemTotal"] // MIB:
+        raise InputError(f"this machine has only {format_mib(machine['MemTotal'] // MIB)}; lower --node-memory")
+    context.places.prepare()
+    key.shared_key(context.places)
+    limit_mib = None if node.memory_mib == here.memory_mib else node.memory_mib
+    try:
+        with partition(context.site, limit_mib) as cgroup, runner.own_sidecar(context, cgroup, reports=True) as socket:
+            yield Local(context, node, ask, socket)
+    finally:
+        with contextlib.suppress(OSError, JobfitError):  # the runs wait in the spool, and the next command says why
+            context.collect()
+
+
+def _size(site: Site, arguments: Namespace, host: Host) -> tuple[Node, Ask]:
+    """The command line comes first, then site.yaml, then what the node says of itself."""
+    kind = site.server_type(site.server_type_of(host.name))
+    memory_mib, slots = (
+        arguments.node_memory or kind.memory_mib or host.memory_mib,
+        arguments.slots or kind.slots or host.cpus,
+    )
+    if arguments.cpus > slots:
+        raise InputError(f"a job of {arguments.cpus} CPUs does not fit {slots} slots; lower --cpus")
+    if (arguments.memory or 0) > memory_mib:
+        raise InputError(
+            f"a job of {format_mib(arguments.memory)} does not fit {format_mib(memory_mib)}; lower --memory"
+        )
+    cores = max(host.cpus // arguments.cpus, 1)
+    node = Node(host.name, kind.name, memory_mib, slots // arguments.cpus, cores, kind.price_per_hour, kind.swap_iops)
+    return node, Ask(arguments.cpus, arguments.memory or memory_mib)
