@@ -169,6 +169,7 @@ class Desk:
             freezable=not (request.interactive or request.holds_licence or request.keeps_request),
             sample_hot=learnable and (hot_wanted or bool(known.probe) or int(record.id, 16) % HOT_REFRESH_ONE_IN == 0),
             expected_s=max((estimate.elapsed_s or 0 for estimate in estimates if estimate), default=0) or None,
+            hot_mib=max((estimate.hot_mib or 0 for estimate in estimates if estimate), default=0) or None,
         )
 
 

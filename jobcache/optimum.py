@@ -39,12 +39,18 @@ class Evidence:
     tuned: Optional[Tuned] = None
 
 
+def swap_share(swapin_bytes: Optional[int], read_bytes: Optional[int]) -> float:
+    """Of the block I/O delay. Since Linux 5.17 the wait for a page counts there, and only its request as swap-in."""
+    return min((swapin_bytes or 0) / (read_bytes or 1), 1.0)
+
+
 def stall_s(run: Run) -> Optional[float]:
     """How much of its elapsed time the run waited for memory."""
     usage = run.usage
     if usage.swapin_delay_s is None or not usage.elapsed_s:
         return None
     delays = usage.swapin_delay_s + (usage.freepages_delay_s or 0) + (usage.thrashing_delay_s or 0)
+    delays += (usage.blkio_delay_s or 0) * swap_share(usage.swapin_bytes, usage.read_bytes)
     threads = max(((usage.cpu_s or 0) + delays) / usage.elapsed_s, 1)  # delays add up over them
     return min(max(delays / threads, usage.psi_memory_s or 0), 0.99 * usage.elapsed_s)
 
@@ -78,32 +84,40 @@ def gather(recent: Sequence[Run], special: Sequence[Run], tuned: Optional[Tuned]
     if not recent:
         return None
     now = max(run.ended for run in (*recent, *special))
-    alike = [run for run in special if not _has_drifted(recent, run.usage.demand_mib, run.usage.cpu_s)]
+    alike = [run for run in special if not _has_drifted(recent, run.usage.demand_mib, _work_s(run))]
     if tuned and (_has_drifted(recent, tuned.demand_mib, tuned.cpu_s) or _is_hotter(recent, tuned)):
         tuned = None
     since = max(now - GRUDGE_S, tuned.time if tuned else 0)  # a search is meant to overstep
     harmed = [_reserved_below_demand(run) or 0 for run in special if _is_harmed(run) and run.started > since]
-    trials = [_trial(run, run.resident_cap_mib or 0, now) for run in alike if _is_capped(run)]
+    longest_s = max((run.usage.elapsed_s or 0 for run in recent if not _is_capped(run)), default=0)
+    trials = [_trial(run, longest_s, now) for run in alike if _is_capped(run)]
     trials += [_packed(run) for run in recent if run.started > since]
     evidence = Evidence(tuple(filter(None, trials)), max(harmed, default=None), tuned)
     return None if evidence == Evidence() else evidence
 
 
-def _trial(run: Run, mib: int, now: float) -> Optional[Trial]:
+def _trial(run: Run, longest_s: float, now: float) -> Optional[Trial]:
     slowed = slowdown(run)
     if slowed is None or run.incomplete or run.ending not in (Ending.COMPLETED, Ending.WALLTIME):
         return None
     if run.ending is Ending.WALLTIME:
         slowed = max(slowed, 1.0)
+    if longest_s and run.usage.swapin_bytes:  # the CPU time of page faults is in no delay
+        slowed = max(slowed, ((run.usage.elapsed_s or 0) - (run.usage.cpu_delay_s or 0)) / longest_s - 1)
     # An old trial can still speak for a value, but no longer bars a new try.
     doubtful = run.crowded or run.ended < now - GRUDGE_S
-    return Trial(mib, round(slowed, 3), "crowded" if doubtful else "capped")
+    return Trial(run.resident_cap_mib or 0, round(slowed, 3), "crowded" if doubtful else "capped")
 
 
 def _packed(run: Run) -> Optional[Trial]:
     """With memory to spare a run shows nothing, so one that was not slowed is left out."""
     reservation, slowed = _reserved_below_demand(run), slowdown(run) or 0
     return Trial(reservation, round(slowed, 3), "packed") if reservation and slowed > _NOTABLE else None
+
+
+def _work_s(run: Run) -> Optional[float]:
+    """Its CPU time, unless page faults have added to that."""
+    return None if (slowdown(run) or 0) > 1 else run.usage.cpu_s
 
 
 def _differ(first: float, second: float, factor: float, noise: float) -> bool:

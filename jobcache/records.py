@@ -70,7 +70,7 @@ class Usage:
     psi_cpu_s: Optional[float] = None
     psi_memory_s: Optional[float] = None
     psi_io_s: Optional[float] = None
-    swapins: Optional[int] = None  # waits for a page in swap
+    swapin_bytes: Optional[int] = None  # before Linux 5.17, without those read ahead
 
 
 class Ending(enum.Enum):

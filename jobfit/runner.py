@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Optional
 
-from jobcache import codec, spool, wire
+from jobcache import codec, wire
 from jobcache.records import Run
 from jobcache.units import KIB
 from jobfit import hooks
@@ -50,10 +50,9 @@ def own_sidecar(context: Context, cgroup_parent: Optional[str], *, reports: bool
     home = Path(tempfile.mkdtemp(prefix="run-", dir=places.private))
     try:
         socket = home / "sidecar.sock"
-        sidecar = Sidecar(context.site, places, socket, home, cgroup_parent, ships=False)
+        sidecar = Sidecar(context.site, places, socket, home, cgroup_parent, shared=False)
         if reports and places.shared.parent == places.state:  # on its own, this machine is the cluster
             sidecar.report_state()
-            spool.ship(sidecar.outbox, places)
         thread = threading.Thread(target=sidecar.serve, daemon=True)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)  # they are for the main thread to wait for
         thread.start()
@@ -63,8 +62,6 @@ def own_sidecar(context: Context, cgroup_parent: Optional[str], *, reports: bool
         finally:
             sidecar.stop()
             thread.join()
-            with contextlib.suppress(OSError):
-                spool.ship(sidecar.outbox, places)
     finally:
         shutil.rmtree(home, ignore_errors=True)
 

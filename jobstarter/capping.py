@@ -68,10 +68,10 @@ def review(job: Job, tracker: Tracker, *, tight: bool) -> None:
 
 
 def _stalled_s(job: Job, tracker: Tracker) -> Optional[float]:
-    if job.cgroup and "memory" in (pressure := job.cgroup.pressure_s()):
-        return pressure["memory"]
-    activity = tracker.activity_s(job.tally)
-    return activity and activity[0] / max((activity[0] + activity[1]) / job.age_s, 1)
+    activity = tracker.activity(job.tally)
+    if activity is None:
+        return None
+    return activity.stalled_s / max(min((activity.stalled_s + activity.cpu_s) / job.age_s, job.ticket.cpus), 1)
 
 
 def _hold(job: Job, mib: int, text: str) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import signal
-import statistics
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -16,18 +15,17 @@ from jobstarter.cgroups import Enclosure
 from jobstarter.freezing import Freeze
 from jobstarter.job import Job
 from jobstarter.protection import protect, rank_for_oom
+from jobstarter.thrashing import Episode
 from jobstarter.tracking import Tracker
 
 TICK_S = 0.25
 CALM_TICK_S = 2.0
-STALLED = 0.4  # the share of their time that jobs wait for their own pages on a node that thrashes
-THRASH_S = 1.0
+SHORTEST_FREEZE_S = 4.0
 TIGHT = 0.15  # a node with less than this share of its memory available is watched closely
 SPARE = 0.03  # of the node's memory, left for page tables and the programs' own code
 RETRY_S = 60.0  # of calm, before a job that seems not to fit is tried anyway: most of its demand may be cold
 SIGNAL_GRACE_S = 120.0
 UNKNOWN_LENGTH_SHARE = 0.1  # of the walltime, for a job whose run time nobody knows
-_IDLE = 0.02
 _HARMLESS = (signal.SIGCHLD, signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF, signal.SIGURG, signal.SIGWINCH)
 _URGENT = ~sum(1 << (number - 1) for number in _HARMLESS)
 
@@ -35,7 +33,6 @@ _URGENT = ~sum(1 << (number - 1) for number in _HARMLESS)
 @dataclass
 class _Watch:
     freeze: Optional[Freeze] = None
-    activity: Optional[tuple[float, float, float]] = None  # when, seconds stalled, seconds on the CPU
     exempt_until: float = 0.0
     retry_s: float = RETRY_S
 
@@ -55,14 +52,14 @@ def may_freeze(job: Job) -> bool:
     tag = job.ticket.tag
     if tag is None or not (tag.enforced and tag.freezable) or job.ticket.hosts > 1 or job.killed_for:
         return False
-    return job.excess > 0 and spare_s(job) > 4 * THRASH_S
+    return job.excess > 0 and spare_s(job) > SHORTEST_FREEZE_S
 
 
 class Guard:
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
         self._watches: dict[Job, _Watch] = {}
-        self._thrashing_since: dict[str, float] = {}
+        self._episodes: dict[str, Episode] = {}
         self._last_trouble = 0.0
         self.next_tick = 0.0
         self.tight = False
@@ -107,34 +104,14 @@ class Guard:
                 self._thaw_if_it_must_run(job)
         room = enclosure.available + sum(job.meter.resident for job in jobs) - round(SPARE * enclosure.limit)
         running = [job for job in jobs if not job.frozen_since]
-        if tight and _need(running) > room and self._thrashes(enclosure.name, running):
-            self._freeze_until_there_is_room(running, room)
+        if not tight or _need(running) <= room:
+            self._episodes.pop(enclosure.name, None)
         else:
-            if not tight or _need(running) <= room:
-                self._thrashing_since.pop(enclosure.name, None)
-            self._thaw_what_fits(jobs, running, room)
-
-    def _thrashes(self, node: str, running: Collection[Job]) -> bool:
-        # A job under a resident cap waits for its pages whatever its neighbours do.
-        shares = [share for job in running if not job.capped and (share := self._stalled_share(job)) is not None]
-        now = time.monotonic()
-        if not shares or statistics.fmean(shares) < STALLED:
-            self._thrashing_since.pop(node, None)
-            return False
-        self._last_trouble = now
-        return now - self._thrashing_since.setdefault(node, now) >= THRASH_S
-
-    def _stalled_share(self, job: Job) -> Optional[float]:
-        """Since the last tick. None for a job that did nothing, or cannot be measured."""
-        watch, now = self._watches[job], time.monotonic()
-        activity = self._tracker.activity_s(job.tally)
-        if activity is None and job.cgroup and "memory" in (pressure := job.cgroup.pressure_s()):
-            activity = pressure["memory"] * job.ticket.cpus, pressure["cpu"]
-        last, watch.activity = watch.activity, (now, *activity) if activity else None
-        if activity is None or last is None or now - last[0] > CALM_TICK_S * 2:
-            return None
-        stalled, working = ((new - old) / (now - last[0]) for new, old in zip(activity, last[1:]))
-        return min(stalled / job.ticket.cpus, 1.0) if stalled + working > _IDLE else None
+            episode = self._episodes.setdefault(enclosure.name, Episode(self._tracker))
+            if episode.thrashes(running, _need(running), room):
+                self._freeze_until_there_is_room(running, room)
+            self._last_trouble = max(self._last_trouble, episode.last_stall)
+        self._thaw_what_fits(jobs, running, room)
 
     def _freeze_until_there_is_room(self, running: list[Job], room: int) -> None:
         for job in running[::-1]:
@@ -184,7 +161,7 @@ class Guard:
         if watch.freeze and job.frozen_since:
             watch.freeze.thaw()
             spell_s = time.monotonic() - job.frozen_since
-            watch.freeze = watch.activity = job.frozen_since = None
+            watch.freeze = job.frozen_since = None
             job.thawed_s += spell_s
             protect(job)
             job.note("thawed", f"after {format_seconds(round(spell_s, 1))}, since {reason}")

@@ -47,15 +47,18 @@ log = logging.getLogger(__name__)
 
 class Sidecar:
     def __init__(
-        self, site: Site, places: Places, socket: Path, home: Path, cgroup_parent: Optional[str], *, ships: bool = True
+        self, site: Site, places: Places, socket: Path, home: Path, cgroup_parent: Optional[str], *, shared: bool = True
     ) -> None:
-        """`home` holds the journal and the outbox. With no `cgroup_parent`, no cgroup is made or changed."""
-        self._site, self._places, self._cgroup_parent, self._ships = site, places, cgroup_parent, ships
+        """`home` holds the journal and the outbox. With no `cgroup_parent`, no cgroup is made or changed.
+
+        One that is not `shared` serves a single command, which ships its runs from this machine's common outbox.
+        """
+        self._site, self._places, self._cgroup_parent, self._shared = site, places, cgroup_parent, shared
         self._server = Server(socket, self._handle)
         if make_directory(home).stat().st_uid != os.geteuid():
             self._server.close()
             raise JobfitError(f"{home} belongs to another user; run the sidecar as that user, or remove the directory")
-        self.outbox = home / "outbox"
+        self._outbox = home / "outbox" if shared else places.outbox
         self._journal = Journal(home / "jobs")
         self._key = key.local_key(places)
         self._tracker = open_tracker()
@@ -81,9 +84,9 @@ class Sidecar:
         self._server.call_soon(lambda: None)
 
     def serve(self, idle_exit_s: float = math.inf) -> None:
-        if self._ships:
+        if self._shared:
             self._shipper = Chore("reach the shared filesystem", self._ship, HOUSEKEEPING_S)
-        if self._tracker.limitation and self._ships:
+        if self._tracker.limitation and self._shared:
             log.warning("%s", self._tracker.limitation)
         try:
             self._recover()
@@ -144,7 +147,7 @@ class Sidecar:
     def _keep_house(self, now: float) -> None:
         self._next_housekeeping = now + HOUSEKEEPING_S
         self._write_runs()
-        if self._ships:
+        if self._shared:
             with contextlib.suppress(OSError):
                 self.report_state()
         self._leftover = [job for job in self._leftover if not self._clean_up(job)]
@@ -162,10 +165,8 @@ class Sidecar:
             self._reported,
         )
         if last is None or state.lack != last.lack or state.time - last.time > REPORT_S:
-            spool.write_batch(self.outbox, [state])
+            self._write([state])
             self._reported = state
-            if self._shipper:
-                self._shipper.hurry()
 
     def _handle(self, client: Client, message: Message) -> Optional[Message]:
         pid = int(message["pid"]) if message.get("pid", "").isdecimal() else 0
@@ -303,12 +304,16 @@ class Sidecar:
         if not records:
             return
         try:
-            spool.write_batch(self.outbox, records)
+            self._write(records)
         except OSError as error:
-            log.error("cannot write to %s: %s; %d runs wait in memory", self.outbox, error, len(self._unwritten))
+            log.error("cannot write to %s: %s; %d runs wait in memory", self._outbox, error, len(self._unwritten))
             return
         self._leftover += [job for job, _ in self._unwritten if not self._clean_up(job)]
         self._unwritten.clear()
+
+    def _write(self, records: list[Record]) -> None:
+        with contextlib.nullcontext() if self._shared else self._places.as_account():
+            spool.write_batch(self._outbox, records)
         if self._shipper:
             self._shipper.hurry()
 
@@ -321,7 +326,7 @@ class Sidecar:
     def _ship(self) -> None:
         self._key = key.shared_key(self._places)
         switch.follow(self._places)
-        spool.ship(self.outbox, self._places)
+        spool.ship(self._outbox, self._places)
 
     def _recover(self) -> None:
         for job, last_seen in self._journal.load():

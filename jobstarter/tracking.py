@@ -7,20 +7,29 @@ import os
 import threading
 import time
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Optional, Protocol
 
 import psutil
 
+from jobcache.optimum import swap_share
 from jobstarter import procfs
 from jobstarter.connector import Connector
 from jobstarter.ownership import Ownership
 from jobstarter.tally import Tally
-from jobstarter.taskstats import NAMES, Record, Taskstats
+from jobstarter.taskstats import Record, Taskstats
 
 _SWEEP_S = 30.0
 _IO_NAMES = {"rchar": "read_chars", "wchar": "write_chars", "read_bytes": "read_bytes", "write_bytes": "write_bytes"}
-_STALLS = [NAMES.index(name) for name in ("swapin_delay", "thrashing_delay")]
-_CPU = [NAMES.index(name) for name in ("user_us", "system_us")]
+
+
+@dataclass(frozen=True)
+class Activity:
+    """So far, and summed over threads."""
+
+    stalled_s: float  # waiting for memory
+    cpu_s: float
+    swapin_bytes: int
 
 
 class Tracker(Protocol):
@@ -36,8 +45,7 @@ class Tracker(Protocol):
 
     def update(self) -> None: ...
 
-    def activity_s(self, tally: Tally) -> Optional[tuple[float, float]]:
-        """Seconds so far stalled on pages that had been pushed out, and on the CPU."""
+    def activity(self, tally: Tally) -> Optional[Activity]: ...
 
     def read_ended(self, tally: Tally) -> None:
         """Read the counters of registered processes that have ended, before their parents wait for them."""
@@ -116,16 +124,19 @@ class EventTracker:
             for pid in {*alive, *(child for root in roots for child in descendants(root))}:
                 self._ownership.adopt(tally, pid, procfs.threads(pid))
 
-    def activity_s(self, tally: Tally) -> Optional[tuple[float, float]]:
+    def activity(self, tally: Tally) -> Optional[Activity]:
         if not procfs.delay_accounting_is_on():
             return None
-        live = self._live(tally.processes)
+        so_far = Tally(totals=dict(tally.totals))
+        so_far.add(self._live(tally.processes))
 
-        def total(columns: list[int]) -> int:
-            ended = sum(tally.totals.get(NAMES[column], 0) for column in columns)
-            return ended + sum(record[column] for record in live for column in columns if column < len(record))
+        def total(*names: str) -> int:
+            return sum(so_far.totals.get(name, 0) for name in names)
 
-        return total(_STALLS) / 1e9, total(_CPU) / 1e6
+        swapped_in = total("swapins") * procfs.PAGE
+        waited = total("blkio_delay") * swap_share(swapped_in, total("read_bytes"))
+        stalled = waited + total("swapin_delay", "thrashing_delay", "freepages_delay")
+        return Activity(stalled / 1e9, total("user_us", "system_us") / 1e6, swapped_in)
 
     def read_ended(self, tally: Tally) -> None:
         """Their exit records hold all of it."""
@@ -200,7 +211,7 @@ class ProcTracker:
                     tally.processes.add(pid)
         return self._owners[pid]
 
-    def activity_s(self, tally: Tally) -> Optional[tuple[float, float]]:
+    def activity(self, tally: Tally) -> Optional[Activity]:
         return None
 
     def read_ended(self, tally: Tally) -> None:

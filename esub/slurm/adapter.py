@@ -58,10 +58,12 @@ def _shape(description: Description) -> _Shape:
     least, most = _number(description, "min_nodes"), _number(description, "max_nodes")
     in_job, on_host, for_task = (_gpus(description, f"tres_per_{scope}") for scope in ("job", "node", "task"))
     per_gpu = _number(description, "ntasks_per_tres")
+    # Given only --ntasks-per-node, sbatch fills in the tasks of one host.
+    fills_one = tasks == 1 or (tasks is not None and tasks == per_host and (least or 1) == 1)
     hosts: Amount = UNKNOWN
     if most and (least or 1) == most:
         hosts = most
-    elif tasks == 1 or (tasks and tasks == per_host and (least or 1) == 1) or not (tasks or most or (least or 1) > 1 or (in_job or 1) > 1):  # sbatch fills in the tasks of one host
+    elif fills_one or not (tasks or most or (least or 1) > 1 or (in_job or 1) > 1):
         hosts = 1
     gpus: Amount = in_job or (times(hosts, on_host) if on_host else ABSENT)
     all_tasks = tasks or (times(gpus, per_gpu) if per_gpu else times(hosts, per_host or 1))

@@ -135,9 +135,9 @@ def _summary(jobset: JobSet, backend: Backend, method: Method, session: Session,
 
 
 def _text(summary: Json) -> str:
-    failed, saving = summary["failed"], summary["saving_per_1000_runs"]
+    failed, saving, size = summary["failed"], summary["saving_per_1000_runs"], views.size(summary["r_opt_mib"])
     lines = [
-        f"R_opt is {views.size(summary['r_opt_mib'])}, or {summary['parallelism']} jobs to a node: {summary['reason']}.",
+        f"R_opt is {size}, or {summary['parallelism']} jobs to a node: {summary['reason']}.",
         f"Demand {views.size(summary['demand_mib'])}, hot set {views.size(summary['hot_mib'])}.",
         f"{summary['jobs'] - len(failed)} of {summary['jobs']} jobs ended well, in {summary['total_s']:.0f} s. "
         f"Their output is in {summary['directory']}.",

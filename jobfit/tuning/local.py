@@ -16,8 +16,9 @@ from esub.lsf.client import LsfClient
 from esub.probe import Probe
 from jobcache import tag, wire
 from jobcache.records import Run
-from jobfit import runner
+from jobfit import runner, views
 from jobfit.context import Context
+from jobfit.counter import decision_counter
 from jobfit.tuning.backends import Ask, Backend
 from jobfit.tuning.cost import Node
 from jobfit.tuning.jobset import Job, JobSet
@@ -30,13 +31,16 @@ _PAUSE_S = 0.5
 class Local(Backend):
     def __init__(self, context: Context, node: Node, ask: Ask, socket: Path) -> None:
         super().__init__(context, LsfClient(context.site), node, ask)
-        self._socket = socket
+        self._socket, self._stale = socket, False
         self._own: set[str] = set()
         self._runs: LRUCache[str, Run] = LRUCache(2 * node.slots)
         self._lock, self._changed = threading.Lock(), threading.Event()
 
     def start(self, jobset: JobSet, jobs: Sequence[Job], probe: Optional[Probe], *, together: bool) -> dict[str, Job]:
         started, gates = {}, []
+        if self._stale:  # the guard is to know the hot set that the last batch showed
+            self._counter = decision_counter(self.context, self.context.settings, views.warn)
+        self._stale = together
         environments = [self._decide(jobset.script(job), probe, dry=False).environment for job in jobs]
         for job, added in zip(jobs, environments):
             with open(jobset.file(job, "out"), "ab") as output:

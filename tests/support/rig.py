@@ -149,7 +149,13 @@ class Rig:
     def dispatch(self, submitted, environment=None, user=None, **options):
         """Start a job as LSF does, in a session of its own. The process gains `job_id`."""
         job_id = str(next(_job_ids))
-        variables = {"PATH": os.defpath, **submitted.environment, "LSB_JOBID": job_id, **(environment or {})}
+        variables = {
+            "PATH": os.defpath,
+            "HOME": str(self.directory),
+            **submitted.environment,
+            "LSB_JOBID": job_id,
+            **(environment or {}),
+        }
         options = {"stdout": subprocess.PIPE, "text": True, "cwd": self.directory, **as_user(user), **options}
         starter = [self.hooks / "jobstarter", "--", *submitted.argv]
         process = subprocess.Popen(starter, env=variables, start_new_session=True, **options)

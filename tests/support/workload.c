@@ -98,10 +98,18 @@ static void spike(void) {
     rest(number(3) / 2);
 }
 
-/* paced SIZE TIME HOT ROUNDS: loops over the first HOT, with TIME between rounds */
+/* paced SIZE TIME HOT ROUNDS: loops over the last HOT, with TIME between rounds */
 static void paced(void) {
-    char *block = fill(number(2), MAP_PRIVATE);
-    for (long round = 0; round < number(5); round++) { touch(block, number(4)); rest(number(3)); }
+    char *hot = fill(number(2), MAP_PRIVATE) + (number(2) - number(4)) * MIB;
+    for (long round = 0; round < number(5); round++) { touch(hot, number(4)); rest(number(3)); }
+}
+
+/* phases SIZE TIME ROUNDS: fills one half and loops over it, and then does the same with the other */
+static void phases(void) {
+    for (int phase = 0; phase < 2; phase++) {
+        char *block = fill(number(2) / 2, MAP_PRIVATE);
+        for (long round = 0; round < number(4) / 2; round++) { touch(block, number(2) / 2); rest(number(3)); }
+    }
 }
 
 /* busy SIZE ROUNDS: loops over all of it without rest, and prints the seconds of each round */
@@ -189,7 +197,7 @@ int main(int count, char **arguments) {
 #define MODE(name) {#name, name}
     struct { const char *name; void (*run)(void); } modes[] = {
         MODE(hold), MODE(reserve), MODE(share), MODE(grow), MODE(stream), MODE(spike), MODE(paced), MODE(busy),
-        MODE(readers), MODE(awkward), MODE(storm), MODE(threads), MODE(crowd), MODE(direct),
+        MODE(readers), MODE(awkward), MODE(storm), MODE(threads), MODE(crowd), MODE(direct), MODE(phases),
     };
     words = arguments;
     for (unsigned n = 0; count > 1 && n < sizeof modes / sizeof *modes; n++) {

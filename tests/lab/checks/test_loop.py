@@ -8,9 +8,9 @@ NGSPICE = ("ngspice", "-b", ROOT / "examples/ladder.cir")
 
 def test_a_simulation_runs_in_a_cgroup_and_waits_for_swap_under_a_tight_cap(rig, figure):
     free = rig.launch("-M", 4000, *rusage(4000), *NGSPICE, user="alice")
-    tight = rig.launch("-q", "capped", "-M", 4000, *rusage(10), *NGSPICE, user="alice")
+    tight = rig.launch("-q", "capped", "-M", 4000, *rusage(16), *NGSPICE, user="alice")
     free_run, tight_run = rig.finish(free), rig.finish(tight)
-    figure(f"swap-in delay: {free_run.usage.swapin_delay_s} s free, {tight_run.usage.swapin_delay_s} s in 10 MiB")
+    figure(f"swap-in delay: {free_run.usage.swapin_delay_s} s free, {tight_run.usage.swapin_delay_s} s in 16 MiB")
     results = [next(line for line in job.output.splitlines() if line.startswith("delay")) for job in (free, tight)]
     assert results[0] == results[1]
     assert free_run.cgroup.startswith("/jobfit/job-")
