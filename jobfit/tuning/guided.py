@@ -10,7 +10,7 @@ import math
 
 from jobfit.tuning.strategies import Search, Step
 
-HOT_FILL = 0.8  # of the node, at most, is planned for hot sets: the kernel needs slack to tell hot from cold
+SLACK = 0.15  # of a job's cold memory is planned as resident too: the kernel needs room to tell hot from cold
 NOISE = 0.03
 DEFAULT_SWAP_IOPS = 20_000
 _MIB_PER_OPERATION = 0.25  # pages go out in clusters
@@ -34,7 +34,9 @@ def guided(search: Search) -> Step:
             return Step(parallelism)
 
     # With no hot set, as for jobs too short to sample, it feels its way up by half at a time.
-    hot_limit = search.node.parallelism(search.hot_mib / HOT_FILL) if search.hot_mib else math.ceil(1.5 * best)
+    hot_limit = math.ceil(1.5 * best)
+    if hot_mib := search.hot_mib:
+        hot_limit = search.node.parallelism(hot_mib + SLACK * max(search.demand_mib - hot_mib, 0))
     lost = min((parallelism for parallelism in tried if parallelism > best), default=None)
     candidate = min(hot_limit, search.node.slots, search.remaining // 2) if lost is None else (best + lost) // 2
     if candidate > best and _pays(search, candidate, best):

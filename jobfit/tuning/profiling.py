@@ -73,7 +73,7 @@ def summarise(runs: dict[Optional[int], list[Run]]) -> Profile:
             elapsed_s=Mean.of(usage.elapsed_s or 0 for usage in usages),
             slowdown=Mean.of((usage.elapsed_s or 0) / base_s - 1 for usage in usages),
             memory_saved=round(max(1 - limit_mib / demand_mib, 0), 4) if limit_mib and demand_mib else 0.0,
-            swaps=any(usage.swapin_bytes for usage in usages)
+            swaps=any(usage.swapin_delay_s for usage in usages)
             or bool(limit_mib and limit_mib < demand_mib and any(usage.freepages_delay_s for usage in usages)),
             delays=tuple(
                 Delay(name, Mean.of(values), Mean.of(value / base_s for value in values))

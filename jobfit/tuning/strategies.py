@@ -96,6 +96,9 @@ def golden(search: Search) -> Step:
             high = right
         else:
             low = left
+    for end in (high, low):
+        if not search.at(parallelism(end)):
+            return _try(search, parallelism(end))
     return Step(search.cheapest(), True, "the interval holds no other parallelism")
 
 
