@@ -1,10 +1,16 @@
 """Timing side by side, and the lines that the benchmarks print."""
 
+import compileall
+import json
 import os
 import statistics
 import sys
 import time
 from pathlib import Path
+
+from lab.guest import boot, prepare
+from support import workload
+from support.rig import ROOT, Rig
 
 BARE_PYTHON = [sys.executable, "-I", "-S", "-c", "pass"]
 missed = []
@@ -52,4 +58,33 @@ def peak_mib(pid):
 
 
 def mean_and_error(values):
-    return statistics.fmean(values), statistics.stdev(values) / len(values) ** 0.5
+    return statistics.fmean(values), statistics.stdev(values) / len(values) ** 0.5 if len(values) > 1 else 0
+
+
+def in_guest(machine, module, *arguments):
+    """Run a benchmark's `inside` in the lab's guest. Returns what it passed to `tell`."""
+    prepare()
+    workload.build()
+    compileall.compile_dir(ROOT / "tests", quiet=1)
+    code = f"from {module} import inside; inside(*{arguments!r})"
+    told = []
+
+    def listen(text):
+        told.append(text)
+        print(text, end="", file=sys.stderr, flush=True)
+
+    if boot(machine, [sys.executable, "-c", code], ROOT / "tests", 86400, listen):
+        sys.exit("The benchmark failed in the guest.")
+    return [json.loads(line) for line in "".join(told).splitlines() if line.startswith("{")]
+
+
+def tell(**figures):
+    print(json.dumps(figures), flush=True)
+
+
+def tune(directory, commands, *options, iops):
+    """`jobfit tune` on the local runner. `directory` holds its state."""
+    site = {"server_types": {"default": {"swap_iops": iops}}, "node": {"cgroup": "auto"}}
+    with Rig(directory, site=site) as rig:
+        (rig.directory / "jobs").write_text("\n".join(commands))
+        return rig.json("tune", "--json", "--jobs", "jobs", *options)

@@ -110,8 +110,8 @@ def _qemu(machine, scratch):
     return [*command, "-serial", f"file:{scratch / 'console'}", "-monitor", "none"]
 
 
-def boot(machine, command, directory, timeout_s):
-    """Run a command as root in a fresh guest, passing its output on as it comes. Returns its exit status."""
+def boot(machine, command, directory, timeout_s, listen):
+    """Run a command as root in a fresh guest, handing its output to `listen` as it comes. Returns its exit status."""
     with tempfile.TemporaryDirectory(prefix="jobfit-lab-") as name:
         scratch, exchange = Path(name), Path(name, "exchange")
         exchange.mkdir()
@@ -128,13 +128,13 @@ def boot(machine, command, directory, timeout_s):
             try:
                 while qemu.poll() is None and time.monotonic() < end:
                     time.sleep(1)
-                    print(output.read(), end="", flush=True)
+                    listen(output.read())
             finally:
                 qemu.kill()
                 qemu.wait()
-            print(output.read(), end="", flush=True)
+            listen(output.read())
         if (exchange / "status").exists():
             return int((exchange / "status").read_text())
         console = (scratch / "console").read_text(errors="replace") if (scratch / "console").exists() else ""
-        print(f"\nThe guest did not finish. Its console:\n{console[-4000:]}")
+        listen(f"\nThe guest did not finish. Its console:\n{console[-4000:]}")
         return 1

@@ -1,5 +1,7 @@
 """The loop through a real bsub."""
 
+import json
+import os
 import re
 import signal
 
@@ -107,3 +109,13 @@ def test_a_submission_goes_through_once_with_the_service_gone(lsf):
         lsf.rig.start("submit")
     assert "rusage[mem=2048]" in lsf.show(job)
     assert len(lsf.run("bjobs", "-J", f"alone-{lsf.rig.directory.parent.name}").stdout.splitlines()) == 2
+
+
+def test_tune_runs_a_set_once(lsf, workload):
+    lines = [f"echo {n} >>ran; {workload} hold 20 500" for n in range(5)]
+    (lsf.rig.directory / "jobs").write_text("\n".join([*lines, "exit 3"]))
+    options = ("--on", "lsf", "--node", os.uname().nodename, "--node-memory", "200MiB", "--slots", 4)
+    result = json.loads(lsf.rig.jobfit("tune", "--json", "--jobs", "jobs", *options, env=lsf.environment).stdout)
+    assert sorted((lsf.rig.directory / "ran").read_text().split()) == list("01234")
+    assert [(job["line"], job["exit_code"]) for job in result["failed"]] == [(6, 3)]
+    assert result["batches"][0]["demand_mib"] < lsf.rig.story("last").run.granted.reservation_mib < 200

@@ -9,6 +9,8 @@ CGROUPS = Path("/sys/fs/cgroup" if V2 else "/sys/fs/cgroup/memory")
 POLICY = """
 rules:
   - {name: learned, match: {queue: learn}, reservation: predicted}
+  - {name: best, match: {queue: optimal}, reservation: optimal, slowdown_budget: 25%, trials: 100%}
+  - {name: settled, match: {queue: settled}, reservation: optimal, slowdown_budget: 25%, trials: off}
   - {name: capped, match: {queue: capped}, resident_cap: reservation}
   - {name: slow-disk, match: {queue: slow}, io: {read: 4MiB/s}}
   - {name: few-processes, match: {queue: few}, max: {processes: 10}}
@@ -47,3 +49,12 @@ class Node:
         unlimited = "max" if V2 else "-1"
         file = self.directory / ("memory.max" if V2 else "memory.limit_in_bytes")
         file.write_text(str(mib * MIB) if mib else unlimited)
+
+    def used_mib(self):
+        stat = dict(line.split() for line in (self.directory / "memory.stat").read_text().splitlines())
+        return (int(stat["anon"]) + int(stat["kernel"]) if V2 else int(stat["total_rss"])) // MIB
+
+
+def slurm_node():
+    """The cgroup that holds node1's jobs, once one has run."""
+    return Node(next(CGROUPS.glob("system.slice/node1*.scope" if V2 else "slurm_node1")))

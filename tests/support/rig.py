@@ -70,12 +70,13 @@ class Rig:
             os.chown(self.places.state, *pwd.getpwnam(account)[2:4])
         self.options = ["--site", f"{directory}/site.yaml", "--policy", str(self.policy_file)]
         self.options += ["--state", str(self.places.state)]
-        self.services = {}
+        self.services, self._jobs = {}, []
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
+        self.end_jobs()
         for name in list(self.services):
             self.stop(name)
 
@@ -160,7 +161,15 @@ class Rig:
         starter = [self.hooks / "jobstarter", "--", *submitted.argv]
         process = subprocess.Popen(starter, env=variables, start_new_session=True, **options)
         process.job_id = job_id
+        self._jobs.append(process)
         return process
+
+    def end_jobs(self):
+        """Kill what a failed test has left running."""
+        for process in self._jobs:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+        self._jobs.clear()
 
     def launch(self, *arguments, **options):
         return self.dispatch(self.bsub(*arguments, user=options.get("user")), **options)

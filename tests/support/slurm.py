@@ -12,7 +12,7 @@ from support.rig import Rig, as_user, wait_for
 ETC, RUN = Path("/etc/slurm"), Path("/run/slurm")
 POLICY = """
 rules:
-  - {name: learned, reservation: predicted}
+  - {name: learned, reservation: optimal, trials: off}
   - {name: short, match: {queue: main}, max: {walltime: 1d}, message: Use the partition long.}
   - {name: narrow, match: {name: clamped}, max: {cpus: 2}, over_max: clamp}
   - {name: ratio, match: {name: balanced}, ratio: {memory_per_cpu: 100MiB}, environment: {PVM_VMID: "{decision}"}}

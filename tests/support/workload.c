@@ -98,7 +98,7 @@ static void spike(void) {
     rest(number(3) / 2);
 }
 
-/* paced SIZE TIME HOT ROUNDS: loops over the last HOT, with TIME between rounds */
+/* paced SIZE TIME HOT ROUNDS: fills SIZE, and loops over the last HOT of it with TIME between rounds */
 static void paced(void) {
     char *hot = fill(number(2), MAP_PRIVATE) + (number(2) - number(4)) * MIB;
     for (long round = 0; round < number(5); round++) { touch(hot, number(4)); rest(number(3)); }

@@ -49,6 +49,8 @@ def rig(_guest):
 def node(rig):
     node = Node(CGROUPS / "jobfit")
     yield node
+    rig.end_jobs()
+    rig.start(*{"sidecar"} - rig.services.keys())
     node.resize(None)
     subprocess.run(["swapon", "/dev/vda"], check=False, capture_output=True)
 

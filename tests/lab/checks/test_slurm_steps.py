@@ -2,7 +2,7 @@
 
 from jobcache.records import Ending
 from jobcache.units import KIB, MIB
-from support.lab import CGROUPS, V2, Node, actions, is_close, is_frozen
+from support.lab import actions, is_close, is_frozen, slurm_node
 from support.rig import wait_for
 
 
@@ -78,7 +78,7 @@ def test_the_guard_freezes_a_slurm_job_and_scancel_still_ends_it(slurm, workload
     rig = slurm.rig
     rig.write_policy("rules: [{name: tight, reservation: 16MiB}]")
     wait_for(lambda: slurm.show(slurm.sbatch("--hold", "--mem=200", "--wrap", "true"))["MinMemoryNode"] == "16M")
-    node = Node(next(CGROUPS.glob("system.slice/node1*.scope" if V2 else "slurm_node1")))
+    node = slurm_node()
     node.resize(140)
     try:
         jobs = [
