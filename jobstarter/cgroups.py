@@ -184,6 +184,10 @@ class Cgroup(abc.ABC):
         """Make it a parent for jobs, with this much memory for them all and the rest in swap."""
 
     @abc.abstractmethod
+    def evictor(self) -> Path:
+        """Writing a number of bytes there pushes that many out of memory, and waits for it."""
+
+    @abc.abstractmethod
     def fingerprint(self) -> bytes:
         """Cheap to read, and different whenever the job's memory is."""
 

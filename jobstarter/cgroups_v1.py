@@ -48,6 +48,9 @@ class CgroupV1(Cgroup):
             return self.processes()
         return {pid for pid in self.processes() if procfs.read(f"/proc/{pid}/comm") != b"slurmstepd\n"}
 
+    def evictor(self) -> Path:
+        return self._memory / "memory.force_empty"
+
     def fingerprint(self) -> bytes:
         names = ("memory.usage_in_bytes", "memory.memsw.usage_in_bytes")
         return b"".join(procfs.read(f"{self._memory}/{name}") for name in names)

@@ -34,6 +34,9 @@ class CgroupV2(Cgroup):
             if controller.encode() not in procfs.read(directory / "cgroup.subtree_control").split():
                 procfs.write(directory / "cgroup.subtree_control", f"+{controller}")
 
+    def evictor(self) -> Path:
+        return self._memory / "memory.reclaim"  # since Linux 5.19; before, the lost memory.low has to do
+
     def fingerprint(self) -> bytes:
         return procfs.read(f"{self._memory}/memory.current") + procfs.read(f"{self._memory}/memory.swap.current")
 

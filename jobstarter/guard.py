@@ -9,6 +9,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Optional
 
+from jobcache.resources import number
 from jobcache.units import MIB, format_mib, format_seconds
 from jobstarter import procfs
 from jobstarter.cgroups import Enclosure
@@ -50,9 +51,10 @@ def spare_s(job: Job) -> float:
 
 def may_freeze(job: Job) -> bool:
     tag = job.ticket.tag
-    if tag is None or not (tag.enforced and tag.freezable) or job.ticket.hosts > 1 or job.killed_for:
+    if tag is None or not (tag.enforced and tag.freezable) or job.killed_for:
         return False
-    return job.excess > 0 and spare_s(job) > SHORTEST_FREEZE_S
+    one_host = max(job.ticket.hosts, number(tag.granted.hosts) or 1) == 1
+    return one_host and job.excess > 0 and spare_s(job) > SHORTEST_FREEZE_S
 
 
 class Guard:
@@ -120,7 +122,8 @@ class Guard:
                 return
             if job.cgroup and may_freeze(job) and time.monotonic() >= watch.exempt_until:
                 try:
-                    watch.freeze = Freeze(job.cgroup.freezers(job.live_roots() or job.tally.processes))
+                    freezers = job.cgroup.freezers(job.live_roots() or job.tally.processes)
+                    watch.freeze = Freeze(freezers, job.cgroup.evictor(), job.meter.current)
                 except OSError as error:
                     watch.exempt_until = math.inf
                     job.note("not-applied", f"it could not be frozen: {error.strerror or error}")

@@ -30,12 +30,15 @@ def actions(run, kind):
     return [action.detail for action in run.actions if action.kind == kind]
 
 
-def is_frozen(pid):
+def cgroup_of(pid, controller="memory"):
     paths = dict(line.split(":")[1:] for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines())
-    if V2:
-        return Path(f"/sys/fs/cgroup{paths['']}/cgroup.freeze").read_text().strip() == "1"
-    state = Path(f"/sys/fs/cgroup/freezer{paths['freezer']}/freezer.state")
-    return state.exists() and state.read_text().strip() != "THAWED"
+    return paths["" if V2 else controller]
+
+
+def is_frozen(pid):
+    path = cgroup_of(pid, "freezer")
+    state = Path(f"/sys/fs/cgroup{path}/cgroup.freeze" if V2 else f"/sys/fs/cgroup/freezer{path}/freezer.state")
+    return state.exists() and state.read_text().strip() not in ("0", "THAWED")
 
 
 class Node:

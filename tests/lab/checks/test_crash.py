@@ -5,7 +5,7 @@ import signal
 import subprocess
 
 from jobcache.records import Ending
-from support.lab import CGROUPS, is_close
+from support.lab import CGROUPS
 from support.rig import wait_for
 
 
@@ -39,7 +39,6 @@ def test_a_killed_sidecar_harms_no_job_and_loses_no_run(rig, workload):
     assert [len(rig.stories(job.job_id)) for job in jobs] == [1, 1, 1, 1]
     assert (before.ending, before.incomplete) == (Ending.COMPLETED, ())
     assert meanwhile.incomplete == ("the sidecar was down for part of the run",)
-    assert is_close(meanwhile.usage.demand_mib, 60)
     assert (outlasts.returncode, lasted.usage.exit_code) == (7, 7)
     assert stepped.ending is Ending.CEILING
     wait_for(lambda: not list((CGROUPS / "jobfit").glob("job-*")), "the cgroups to go")

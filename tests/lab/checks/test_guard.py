@@ -1,4 +1,4 @@
-"""A node of 200 MiB that is given more hot memory than it holds."""
+"""A node of 50 MiB that is given more hot memory than it holds."""
 
 import os
 import signal
@@ -9,8 +9,8 @@ from support.lab import actions, is_frozen, rusage
 from support.rig import wait_for
 
 
-def hot_job(rig, workload, *options, rounds=60, reservation=24, extra=""):
-    return rig.bsub(*options, *rusage(reservation, extra), workload, "paced", 48, 100, 48, rounds)
+def hot_job(rig, workload, *options, rounds=100, reservation=6, extra=""):
+    return rig.bsub(*options, *rusage(reservation, extra), workload, "paced", 11, 100, 11, rounds)
 
 
 def start_in_order(rig, submissions):
@@ -28,7 +28,7 @@ def end_all(rig, jobs):
 
 
 def test_twice_the_hot_memory_all_finishes(rig, node, workload):
-    node.resize(200)
+    node.resize(50)
     jobs = [rig.dispatch(job) for job in [hot_job(rig, workload) for _ in range(8)]]
     runs = [rig.finish(job) for job in jobs]
     assert {run.ending for run in runs} == {Ending.COMPLETED}
@@ -44,12 +44,12 @@ def test_twice_the_hot_memory_all_finishes(rig, node, workload):
 
 
 def test_who_may_be_frozen_and_what_thaws_them(rig, node, workload):
-    node.resize(200)
+    node.resize(50)
     long = {"rounds": 100_000}
     oldest, signalled, timed, orphaned, *spared = start_in_order(
         rig,
         [
-            hot_job(rig, workload, reservation=60, **long),
+            hot_job(rig, workload, reservation=15, **long),
             hot_job(rig, workload, **long),
             hot_job(rig, workload, "-W", 2, **long),
             hot_job(rig, workload, **long),
@@ -77,10 +77,10 @@ def test_who_may_be_frozen_and_what_thaws_them(rig, node, workload):
 
 
 def test_a_trapped_signal_reaches_a_frozen_job(rig, node, workload):
-    node.resize(120)
-    script = f"trap 'echo trapped; exit 3' USR2; {workload} paced 48 100 48 100000 & wait"
-    holders = start_in_order(rig, [hot_job(rig, workload, reservation=60, rounds=100_000) for _ in range(2)])
-    job = rig.launch(*rusage(8), script)
+    node.resize(30)
+    script = f"trap 'echo trapped; exit 3' USR2; {workload} paced 11 100 11 100000 & wait"
+    holders = start_in_order(rig, [hot_job(rig, workload, reservation=15, rounds=100_000) for _ in range(2)])
+    job = rig.launch(*rusage(2), script)
     wait_for(lambda: is_frozen(job.pid), "the guard to freeze")
     os.killpg(job.pid, signal.SIGUSR2)
     run = rig.finish(job)
@@ -90,8 +90,8 @@ def test_a_trapped_signal_reaches_a_frozen_job(rig, node, workload):
 
 
 def test_cold_memory_in_swap_is_no_reason_to_freeze(rig, node, workload):
-    node.resize(200)
-    cold = [rig.bsub(*rusage(30), workload, "paced", 48, 100, 12, 80) for _ in range(6)]
+    node.resize(50)
+    cold = [rig.bsub(*rusage(8), workload, "paced", 12, 100, 3, 80) for _ in range(6)]
     runs = [rig.finish(job) for job in start_in_order(rig, cold)]
     assert {run.ending for run in runs} == {Ending.COMPLETED}
-    assert not any(actions(run, "frozen") for run in runs)
+    assert [run.actions for run in runs if actions(run, "frozen")] == []

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from jobcache.records import Ending
-from support.lab import V2, actions, rusage
+from support.lab import CGROUPS, V2, actions, cgroup_of, rusage
 from support.rig import wait_for
 
 
@@ -57,9 +57,9 @@ def test_a_resident_cap_is_not_set_without_swap(rig, node, workload):
 def test_memory_within_a_reservation_is_protected(rig, node, workload):
     job = rig.launch(*rusage(77), "echo started; read end", stdin=subprocess.PIPE)
     job.stdout.readline()
-    protections = [int(p.read_text()) for p in node.directory.glob("job-*/memory.low" if V2 else "job-*/memory.soft*")]
+    protection = (CGROUPS / cgroup_of(job.pid)[1:] / ("memory.low" if V2 else "memory.soft_limit_in_bytes")).read_text()
     job.communicate("\n")
-    assert 77 << 20 in protections
+    assert int(protection) == 77 << 20
 
 
 def test_an_io_limit_holds(rig, workload, figure):

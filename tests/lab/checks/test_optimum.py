@@ -47,8 +47,8 @@ def test_a_trial_that_goes_badly_is_lifted(rig, node, workload, tmp_path):
         )
         return rig.dispatch(submission)
 
-    signature = [rig.finish(job) for job in [launch(8) for _ in range(3)]][0].signature
-    rig.wait_until_learned(signature, 3)
+    runs = [rig.finish(job) for job in [launch(8) for _ in range(3)]]
+    rig.wait_until_learned(runs[0].signature, 3)
     run = rig.finish(launch(48))
     assert "slowed the job by more than 50%" in actions(run, "cap-lifted")[0]
     assert run.usage.exit_code == 0

@@ -76,13 +76,13 @@ def test_a_step_of_an_allocation_is_held_to_the_allocations_memory(slurm, worklo
 
 def test_the_guard_freezes_a_slurm_job_and_scancel_still_ends_it(slurm, workload):
     rig = slurm.rig
-    rig.write_policy("rules: [{name: tight, reservation: 16MiB}]")
-    wait_for(lambda: slurm.show(slurm.sbatch("--hold", "--mem=200", "--wrap", "true"))["MinMemoryNode"] == "16M")
+    rig.write_policy("rules: [{name: tight, reservation: 8MiB}]")
+    wait_for(lambda: slurm.show(slurm.sbatch("--hold", "--mem=200", "--wrap", "true"))["MinMemoryNode"] == "8M")
     node = slurm_node()
-    node.resize(140)
+    node.resize(node.used_mib() + 64)
     try:
         jobs = [
-            slurm.sbatch("--mem=200", "--wrap", f"echo $$; exec {workload} paced 48 100 48 100000") for _ in range(4)
+            slurm.sbatch("--mem=200", "--wrap", f"echo $$; exec {workload} paced 20 100 20 100000") for _ in range(4)
         ]
         pids = {job: int(wait_for(lambda job=job: _output(slurm, job))) for job in jobs}
         frozen = wait_for(lambda: next((job for job in jobs if is_frozen(pids[job])), None), "the guard to freeze")
