@@ -9,8 +9,8 @@ CGROUPS = Path("/sys/fs/cgroup" if V2 else "/sys/fs/cgroup/memory")
 POLICY = """
 rules:
   - {name: learned, match: {queue: learn}, reservation: predicted}
-  - {name: best, match: {queue: optimal}, reservation: optimal, slowdown_budget: 25%, trials: 100%}
-  - {name: settled, match: {queue: settled}, reservation: optimal, slowdown_budget: 25%, trials: off}
+  - {name: best, match: {queue: optimal}, reservation: optimal, trials: 100%}
+  - {name: settled, match: {queue: settled}, reservation: optimal, trials: off}
   - {name: capped, match: {queue: capped}, resident_cap: reservation}
   - {name: slow-disk, match: {queue: slow}, io: {read: 4MiB/s}}
   - {name: few-processes, match: {queue: few}, max: {processes: 10}}

@@ -1,6 +1,7 @@
 """The ceiling, the OOM killer's choice, and the limits that a policy sets."""
 
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -57,9 +58,11 @@ def test_a_resident_cap_is_not_set_without_swap(rig, node, workload):
 def test_memory_within_a_reservation_is_protected(rig, node, workload):
     job = rig.launch(*rusage(77), "echo started; read end", stdin=subprocess.PIPE)
     job.stdout.readline()
-    protection = (CGROUPS / cgroup_of(job.pid)[1:] / ("memory.low" if V2 else "memory.soft_limit_in_bytes")).read_text()
+    if V2:  # v1's soft limit is only a hint, which recent kernels do not even keep
+        assert int((CGROUPS / cgroup_of(job.pid)[1:] / "memory.low").read_text()) == 77 << 20
+    adjustment = int(Path(f"/proc/{job.pid}/oom_score_adj").read_text())
     job.communicate("\n")
-    assert int(protection) == 77 << 20
+    assert 0 < adjustment < 50  # 50 is for a job with no memory reserved
 
 
 def test_an_io_limit_holds(rig, workload, figure):

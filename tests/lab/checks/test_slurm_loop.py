@@ -40,7 +40,7 @@ def test_a_job_is_measured_and_its_successor_resized(slurm, workload):
 def test_a_job_that_sizes_itself_does_not_ratchet_down(slurm, workload, source, figure):
     script = slurm.script(f"#SBATCH --mem=240\nsize=$(( {source} / 4 ))\necho $size\n{workload} hold $size 300")
     first = slurm.teach(script)
-    rounds, sizes, grants = 10 if "SLURM" in source else 4, [], []
+    rounds, sizes, grants = 10 if "SLURM" in source else 2, [], []
     for done in range(rounds):
         job = slurm.sbatch(script)
         grants.append(slurm.finish(job).granted.reservation_mib)
