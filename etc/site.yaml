@@ -24,4 +24,4 @@ deadlines: {submit: 400ms, start: 5s}
 
 # server_types:
 #   standard: {hosts: "node[001-120]", queues: [normal, long]}
-#   nvme: {hosts: "fast*", queues: [normal], features: [nvme]}
+#   nvme: {hosts: "fast*", queues: [normal], features: [nvme], price_per_hour: 6.45}

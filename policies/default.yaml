@@ -3,6 +3,7 @@ mode: enforce
 rules:
   - name: learned-reservation
     reservation: optimal
+    slowdown_budget: 10%
     memory_limit: keep
 
 examples:

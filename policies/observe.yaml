@@ -3,6 +3,7 @@ mode: shadow
 rules:
   - name: learned-reservation
     reservation: optimal
+    slowdown_budget: 10%
     memory_limit: keep
 
 examples:

@@ -21,7 +21,7 @@ _FILES = {
     "lsf": ("esub.jobfit", "jobstarter"),
     # Each piece comes before what loads it, so that no submission meets half an install.
     "slurm": (
-        *("jobfit-task-prolog", "jobfit-task-epilog"),
+        *("jobfit-task-prolog", "jobfit-task-epilog", "jobfit-health-check"),
         *("jobfit_client.lua", "jobfit_job_submit.lua", "jobfit_cli_filter.lua", "job_submit.lua", "cli_filter.lua"),
     ),
 }
@@ -104,6 +104,8 @@ def _slurm_steps(directory: Path, foreign: list[str]) -> list[str]:
         "    CliFilterPlugins=lua",
         f"    TaskProlog={directory / 'jobfit-task-prolog'}",
         f"    TaskEpilog={directory / 'jobfit-task-epilog'}",
+        f"    HealthCheckProgram={directory / 'jobfit-health-check'}",
+        "    HealthCheckInterval=60",
     ]
 
 

@@ -1,6 +1,5 @@
 """Below demand, on real swap."""
 
-
 from support.lab import actions, rusage
 from support.rig import Rig, wait_for
 

@@ -3,6 +3,7 @@
 import os
 import pty
 import signal
+import subprocess
 import time
 
 import pytest
@@ -100,6 +101,17 @@ def test_doctor_finds_nothing_wrong(slurm):
     done = slurm.rig.jobfit("doctor")
     assert done.returncode == 0, done.stdout
     assert "slurm.constrain_ram is false" in done.stdout
+
+
+def test_the_health_check_drains_a_node_while_its_sidecar_is_down(slurm):
+    def state_after_check():
+        subprocess.run(["/etc/slurm/jobfit-health-check"], check=True)
+        return slurm.run("sinfo", "-h", "-p", "main", "-o", "%E").stdout.strip()
+
+    slurm.rig.stop("sidecar")
+    assert state_after_check() == "jobfit: the sidecar does not answer"
+    slurm.rig.start("sidecar")
+    assert state_after_check() == "none"
 
 
 def test_every_submission_goes_through_once_whatever_is_broken(slurm):

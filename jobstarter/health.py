@@ -1,0 +1,12 @@
+"""Whether the sidecar answers, as an exit status."""
+
+import sys
+
+from jobcache.lean import ask
+
+
+def main(socket: str, deadline: str) -> None:
+    try:
+        ask(socket, {b"op": b"ping"}, float(deadline))
+    except OSError:
+        sys.exit(1)
