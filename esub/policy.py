@@ -1,8 +1,11 @@
-"""The admin's policy as data."""
+"""The admin's policy as data, and the files that it comes from."""
 
 from __future__ import annotations
 
+import contextlib
+import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Optional, Union
 
 from jobcache.resources import Amount
@@ -84,3 +87,11 @@ class Policy:
     notices: bool = True
     examples: tuple[Example, ...] = ()
     version: str = ""  # a digest of what it says
+
+
+def policy_files(policy: Path) -> list[Path]:
+    directory = policy.parent / "conf.d"
+    names: list[str] = []
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        names = [name for name in os.listdir(directory) if name.endswith((".yaml", ".yml")) and name[0] != "."]
+    return [policy, *(directory / name for name in sorted(names))]

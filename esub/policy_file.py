@@ -10,8 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Optional, Union
 
-from esub.policy import MATCH_FIELDS, Actions, Example, Match, Policy, Rule
-from esub.settings import policy_files
+from esub.policy import MATCH_FIELDS, Actions, Example, Match, Policy, Rule, policy_files
 from jobcache import codec, config, units
 from jobcache.config import Node, Section
 from jobcache.errors import InputError

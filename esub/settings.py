@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Optional
 
-from esub.policy import Policy
+from esub.policy import Policy, policy_files
 from jobcache import codec
 from jobcache.files import write_atomic
 from jobcache.site import Site
@@ -48,14 +46,6 @@ class Sources:
 
         stamps = self.stamps()
         return Settings(VERSION, load_site(self.site), load_policy(self.policy), stamps)
-
-
-def policy_files(policy: Path) -> list[Path]:
-    directory = policy.parent / "conf.d"
-    names: list[str] = []
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        names = [name for name in os.listdir(directory) if name.endswith((".yaml", ".yml")) and name[0] != "."]
-    return [policy, *(directory / name for name in sorted(names))]
 
 
 def save_compiled(path: Path, settings: Settings) -> None:

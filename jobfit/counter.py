@@ -50,6 +50,10 @@ def plain_counter(
     return serve
 
 
+def service_counter(context: Context) -> Counter:
+    return lambda message: _call(context, {**message, "wants_record": "1"})
+
+
 def decision_counter(context: Context, settings: Settings, warn: Warn) -> Counter:
     """A broken store is reported and does not stop the decision, which then has no learned values."""
     places, submitter = context.places, submitter_of(os.getuid())
@@ -57,7 +61,7 @@ def decision_counter(context: Context, settings: Settings, warn: Warn) -> Counte
         return lambda message: {"status": "pass", "reason": "jobfit is switched off"}
     if not context.owns_state:
         if not context.names_own_settings and wire.answers(places.submit_socket):
-            return lambda message: _call(context, {**message, "wants_record": "1"})
+            return service_counter(context)
         warn(f"{places.state} is another user's, so there are no learned values")
         return plain_counter(Desk(settings), submitter)
     site_key, mirror = None, Mirror(places)

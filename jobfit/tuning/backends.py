@@ -18,7 +18,7 @@ from jobcache.records import DecisionRecord, Run
 from jobcache.snapshot import Story
 from jobfit import runner, views
 from jobfit.context import Context
-from jobfit.counter import consult, decision_counter
+from jobfit.counter import Counter, consult
 from jobfit.submission import Result, read_submission, submit
 from jobfit.tuning.cost import Node
 from jobfit.tuning.jobset import Job, JobSet
@@ -37,9 +37,9 @@ class Ask:
 
 
 class Backend(abc.ABC):
-    def __init__(self, context: Context, client: Client, node: Node, ask: Ask) -> None:
+    def __init__(self, context: Context, client: Client, node: Node, ask: Ask, counter: Counter) -> None:
         self.context, self.node, self.ask, self._client = context, node, ask, client
-        self._counter = decision_counter(context, context.settings, views.warn)
+        self._counter = counter
 
     def foresee(self, script: str, probe: Optional[Probe]) -> DecisionRecord:
         result = self._decide(script, probe, dry=True)

@@ -30,7 +30,9 @@ _PAUSE_S = 0.5
 
 class Local(Backend):
     def __init__(self, context: Context, node: Node, ask: Ask, socket: Path) -> None:
-        super().__init__(context, LsfClient(context.site), node, ask)
+        super().__init__(
+            context, LsfClient(context.site), node, ask, decision_counter(context, context.settings, views.warn)
+        )
         self._socket, self._stale = socket, False
         self._own: set[str] = set()
         self._runs: LRUCache[str, Run] = LRUCache(2 * node.slots)

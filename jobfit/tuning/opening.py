@@ -18,6 +18,7 @@ from jobcache.site import Site
 from jobcache.units import MIB, format_mib
 from jobfit import runner
 from jobfit.context import Context
+from jobfit.counter import service_counter
 from jobfit.tuning.backends import Ask, Backend, Cluster
 from jobfit.tuning.cost import Node
 from jobfit.tuning.local import Local
@@ -33,7 +34,9 @@ def open_backend(context: Context, arguments: Namespace, host_name: Optional[str
         except ValueError as error:
             raise InputError(f"--submit-options: {error}; mend its quotes") from None
         client = {"lsf": LsfClient, "slurm": SlurmClient}[arguments.on](context.site, options)
-        yield Cluster(context, client, *_size(context.site, arguments, client.host(host_name)))
+        yield Cluster(
+            context, client, *_size(context.site, arguments, client.host(host_name)), service_counter(context)
+        )
         return
     if host_name or arguments.submit_options:
         raise InputError("--node and --submit-options are for a scheduler; add --on lsf or --on slurm")

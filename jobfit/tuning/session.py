@@ -75,6 +75,11 @@ class Session:
         fixed_mib = self._method.fixed_mib
         self.cached = None if self._method.retune or self._barrier or fixed_mib else _still_good(self._estimate)
         if fixed_mib:
+            if self._barrier and (search := self.search()) and fixed_mib < search.demand_mib:
+                raise JobfitError(
+                    f"these jobs need {views.size(search.demand_mib)}, and may not go below that, "
+                    f"since {self._barrier}; raise --reservation"
+                )
             self._jobset.update(chosen_mib=fixed_mib, reason="--reservation says so")
         elif self.cached:
             self._jobset.update(chosen_mib=self.cached.reservation_mib, reason="an earlier search found it")
