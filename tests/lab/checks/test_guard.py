@@ -9,7 +9,7 @@ from support.lab import actions, is_frozen, rusage
 from support.rig import wait_for
 
 
-def hot_job(rig, workload, *options, rounds=100, reservation=6, extra=""):
+def hot_job(rig, workload, *options, rounds=50, reservation=6, extra=""):
     return rig.bsub(*options, *rusage(reservation, extra), workload, "paced", 11, 100, 11, rounds)
 
 

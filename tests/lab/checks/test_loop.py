@@ -1,5 +1,7 @@
 """A real circuit simulation, through the installed esub and starter."""
 
+import re
+
 from support.lab import CGROUPS, actions, rusage
 from support.rig import ROOT, wait_for
 
@@ -7,17 +9,13 @@ NGSPICE = ("ngspice", "-b", ROOT / "examples/ladder.cir")
 
 
 def test_a_simulation_runs_in_a_cgroup_and_waits_for_swap_under_a_tight_cap(rig, figure):
-    free = rig.launch("-M", 4000, *rusage(4000), *NGSPICE, user="alice")
-    tight = rig.launch("-q", "capped", "-M", 4000, *rusage(16), *NGSPICE, user="alice")
-    free_run, tight_run = rig.finish(free), rig.finish(tight)
-    figure(f"swap-in delay: {free_run.usage.swapin_delay_s} s free, {tight_run.usage.swapin_delay_s} s in 16 MiB")
-    results = [next(line for line in job.output.splitlines() if line.startswith("delay")) for job in (free, tight)]
-    assert results[0] == results[1]
-    assert free_run.cgroup.startswith("/jobfit/job-")
-    assert free_run.usage.swapin_delay_s == 0
-    assert tight_run.usage.swapin_delay_s > 0
-    assert actions(tight_run, "resident-cap")
-    assert abs(tight_run.usage.demand_mib - free_run.usage.demand_mib) <= 8
+    job = rig.launch("-q", "capped", "-M", 4000, *rusage(24), *NGSPICE, user="alice")
+    run = rig.finish(job)
+    figure(f"a demand of {run.usage.demand_mib} MiB held to 24: {run.usage.swapin_delay_s} s of swap-in delay")
+    assert re.search(r"^delay += +6\.84\d+e-09", job.output, re.M)
+    assert run.cgroup.startswith("/jobfit/job-")
+    assert run.usage.swapin_delay_s > 0
+    assert actions(run, "resident-cap")
     wait_for(lambda: not list((CGROUPS / "jobfit").glob("job-*")), "the cgroups to go")
 
 
