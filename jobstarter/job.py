@@ -89,7 +89,7 @@ class Job:
         ceiling = (self.ticket.ceiling_mib or 0) * MIB
         if highest is not None:
             self.timeline.add(now - self.began - self.frozen_s, math.ceil(highest / MIB))
-            if self.cgroup and (thorough or self.meter.current < before):
+            if self.cgroup and (thorough or self.meter.current < max(before, highest)):
                 self._check_cgroup(self.cgroup)
             if tight or (ceiling and 2 * self.meter.current - before > 0.8 * ceiling):
                 interval_s = min(interval_s, _WATCHFUL_INTERVAL_S)

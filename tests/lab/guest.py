@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "jobfit-lab")
+BOOTS, BOOT_S = 3, 90
 MODULES = ("virtio_pci", "virtio_blk", "9pnet_virtio", "9p", "overlay", "crc32c_generic", "ext4")
 GUEST_ONLY = ("slurmctld", "slurmd", "slurm-client", "munge", "lua-socket", "lua-posix")
 TOOLS = {
@@ -90,7 +91,19 @@ def prepare():
 
 
 def _qemu(machine, scratch):
-    command = ["qemu-system-x86_64", "-accel", "tcg,thread=multi", "-nic", "none", "-display", "none", "-no-reboot"]
+    threads = (
+        "multi" if machine.cpus <= 2 else "single"
+    )  # with more threads than cores, the kernel locks up as it boots
+    command = [
+        "qemu-system-x86_64",
+        "-accel",
+        f"tcg,thread={threads}",
+        "-nic",
+        "none",
+        "-display",
+        "none",
+        "-no-reboot",
+    ]
     command += ["-m", str(machine.memory_mib), "-smp", f"{machine.cpus},sockets={machine.numa_nodes}"]
     each = machine.cpus // machine.numa_nodes
     for node in range(machine.numa_nodes if machine.numa_nodes > 1 else 0):
@@ -112,6 +125,14 @@ def _qemu(machine, scratch):
 
 def boot(machine, command, directory, timeout_s, listen):
     """Run a command as root in a fresh guest, handing its output to `listen` as it comes. Returns its exit status."""
+    for _ in range(BOOTS):
+        if (status := _boot_once(machine, command, directory, timeout_s, listen)) is not None:
+            return status
+    return 1
+
+
+def _boot_once(machine, command, directory, timeout_s, listen):
+    """None if the kernel did not come up, as happens now and then under emulation."""
     with tempfile.TemporaryDirectory(prefix="jobfit-lab-") as name:
         scratch, exchange = Path(name), Path(name, "exchange")
         exchange.mkdir()
@@ -122,11 +143,11 @@ def boot(machine, command, directory, timeout_s, listen):
         _output("mke2fs", "-q", "-t", "ext4", scratch / "disk", "1G")
         (exchange / "command").write_text(f"cd {shlex.quote(str(directory))} && {shlex.join(command)}\n")
         (exchange / "output").touch()
-        end = time.monotonic() + timeout_s
+        start, booted = time.monotonic(), (exchange / "booted").exists
         with open(exchange / "output", errors="replace") as output:
             qemu = subprocess.Popen(_qemu(machine, scratch), stdin=subprocess.DEVNULL)
             try:
-                while qemu.poll() is None and time.monotonic() < end:
+                while qemu.poll() is None and time.monotonic() - start < (timeout_s if booted() else BOOT_S):
                     time.sleep(1)
                     listen(output.read())
             finally:
@@ -137,4 +158,4 @@ def boot(machine, command, directory, timeout_s, listen):
             return int((exchange / "status").read_text())
         console = (scratch / "console").read_text(errors="replace") if (scratch / "console").exists() else ""
         listen(f"\nThe guest did not finish. Its console:\n{console[-4000:]}")
-        return 1
+        return 1 if booted() else None

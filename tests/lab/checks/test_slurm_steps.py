@@ -47,7 +47,7 @@ def test_hosts_add_up(slurm, workload):
 
 
 def test_the_users_request_is_the_ceiling(slurm, workload):
-    job = slurm.sbatch("--mem=60", "--wrap", f"{workload} hold 100 20000; echo survived")
+    job = slurm.sbatch("--mem=60", "--wrap", f"{workload} hold 100 20000; sleep 20; echo survived")
     assert slurm.finish(job).ending is Ending.CEILING
     assert "survived" not in slurm.output(job)
 
