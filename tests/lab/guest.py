@@ -34,6 +34,7 @@ TOOLS = {
 class Machine:
     cgroup: str
     cpus: int = 2
+    model: str = "qemu64"
     numa_nodes: int = 1
     memory_mib: int = 2048
     swap_iops: int = 1000  # about what NVMe is to a real CPU, at the pace of an emulated one
@@ -104,7 +105,14 @@ def _qemu(machine, scratch):
         "none",
         "-no-reboot",
     ]
-    command += ["-m", str(machine.memory_mib), "-smp", f"{machine.cpus},sockets={machine.numa_nodes}"]
+    command += [
+        "-cpu",
+        machine.model,
+        "-m",
+        str(machine.memory_mib),
+        "-smp",
+        f"{machine.cpus},sockets={machine.numa_nodes}",
+    ]
     each = machine.cpus // machine.numa_nodes
     for node in range(machine.numa_nodes if machine.numa_nodes > 1 else 0):
         command += ["-object", f"memory-backend-ram,id=ram{node},size={machine.memory_mib // machine.numa_nodes}M"]
