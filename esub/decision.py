@@ -170,7 +170,7 @@ def _controls(draft: Draft, plan: Plan, site: Site, stated_mib: Optional[int], l
         ceiling_mib=ceiling,
         ceiling_is_limit=follows_scheduler,
         resident_cap_mib=cap if isinstance(cap, int) else None,
-        io=None if actions.io == IoLimit() else actions.io,
+        io=None if actions.io is None or actions.io == IoLimit() else actions.io,
         processes=actions.max_processes if isinstance(actions.max_processes, int) else None,
         exclusive_cpus=bool(actions.exclusive_cpus),
         trial_cap_mib=learned.trial_cap_mib,

@@ -59,7 +59,8 @@ class Desk:
     def rule(self, request: Request, submitter: Submitter, identity: Identity) -> Ruling:
         environment = dict(request.work.environment)
         plans = self._plans(request, submitter, identity)
-        inherited = Tag.open(environment.get(tags.VARIABLE, ""), self.key, submitter.uid) if self.key else None
+        sealed = environment.get(tags.VARIABLE)
+        inherited = Tag.open(sealed, self.key, submitter.uid) if sealed and self.key else None
         signature, named = self._signature(request, identity, plans, environment.get(OWN_NAME), inherited)
         known = Known(
             knowledge=self._lookup(submitter.uid, signature) if self._lookup and plans.mode != "off" else None,
@@ -90,7 +91,7 @@ class Desk:
             policy=self.settings.policy.version,
             requested=request.resources,
             outcome=outcome,
-            shadow=shadow if shadow != decision.outcome else None,
+            shadow=shadow if shadow and shadow != decision.outcome else None,
             queue=" ".join(request.placement.queues)[:200] or None,
             project=request.project and request.project[:200],
         )
@@ -100,7 +101,7 @@ class Desk:
         added = {name: _fill(template, values) for name, template in plans.enforced.environment.items()}
         if self.key and plans.mode != "off":
             added[tags.VARIABLE] = self._tag(record, request, controls, known).seal(self.key)
-        elif environment.get(tags.VARIABLE):
+        elif sealed:
             added[tags.VARIABLE] = ""  # or the job would run under its parent's
         return Ruling(record, added)
 

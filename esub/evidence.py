@@ -107,6 +107,8 @@ def _optimal(
     request: Request, site: Site, known: Known, actions: Actions, predicted: Learned, estimates: list[Estimate]
 ) -> Learned:
     """The safest R_opt over the server types, and perhaps a trial of a lower one."""
+    if not any(estimate.evidence or estimate.hot_mib for estimate in estimates):
+        return predicted
     budget = optimal.DEFAULT_BUDGET if actions.slowdown_budget is None else actions.slowdown_budget
     share = optimal.DEFAULT_TRIAL_SHARE if actions.trial_share is None else actions.trial_share
     optima = [optimal.optimum(estimate, budget) for estimate in estimates]

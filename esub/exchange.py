@@ -53,11 +53,11 @@ def _identify(work: Work, message: Message) -> Identity:
     return identify(work, read_file)
 
 
-def _finish(desk: Desk, request: Request, ruling: Ruling, reply: Message) -> Answer:
+def _finish(desk: Desk, request: Request, ruling: Ruling, reply: Message, terminal: bool) -> Answer:
     if ruling.outcome.rejected:
         reply = {"status": "reject", "notice": f"jobfit: {ruling.outcome.rejected}"}
     else:
-        reply.update(status="ok", notice=desk.notice(ruling))
+        reply.update(status="ok", notice=desk.notice(ruling) if terminal else "")
     return Answer(reply, ruling, "not-understood" if request.not_understood else None)
 
 
@@ -71,7 +71,7 @@ def _lsf(desk: Desk, submitter: Submitter, message: Message) -> Answer:
     if ruling.environment.get(tag.VARIABLE) and desk.site.lsf.job_description and lsf.DESCRIPTION not in parm:
         changes[lsf.DESCRIPTION] = COMMENT + ruling.record.id
     reply = {"modify": format_parm(changes), "environment": format_parm(ruling.environment)}
-    return _finish(desk, job.request, ruling, reply)
+    return _finish(desk, job.request, ruling, reply, "terminal" in message)
 
 
 def _slurm_work(message: Message) -> Work:
@@ -135,10 +135,7 @@ def _slurm(desk: Desk, submitter: Submitter, message: Message) -> Answer:
         changes["admin_comment"] = " ".join([*others, COMMENT + ruling.record.id])
     reply = {f"set.{field}": value for field, value in changes.items()}
     reply.update({f"env.{name}": value for name, value in environment.items()})
-    result = _finish(desk, request, ruling, reply)
-    if terminal != "terminal" and not ruling.outcome.rejected:
-        result.reply["notice"] = ""
-    return result
+    return _finish(desk, request, ruling, reply, terminal == "terminal")
 
 
 def _resized(job: slurm.SlurmJob, changes: dict[str, str]) -> str:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import fnmatch
+import functools
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Optional
 
@@ -13,6 +14,7 @@ from esub.policy import MATCH_FIELDS, Actions, Policy, Rule
 _WILDCARD = re.compile(r"[*?]|\[.*\]")
 _MAX_PLANS = 4096
 _MAX_VALUE = 2048
+_START = 3
 
 
 @dataclass(frozen=True)
@@ -38,27 +40,30 @@ class _Index:
     def __init__(self, patterns_by_rule: Sequence[tuple[str, ...]]) -> None:
         self.indifferent = 0
         self._exact: dict[str, int] = {}
-        self._by_prefix: dict[str, dict[str, int]] = {}
+        self._by_part: dict[str, dict[str, int]] = {}  # patterns, by the longest text that a value must hold
         self._compiled: dict[str, Callable[[str], object]] = {}
         for number, patterns in enumerate(patterns_by_rule):
             self.indifferent |= (not patterns) << number
             for pattern in patterns:
-                wildcard = _WILDCARD.search(pattern)
-                table = self._by_prefix.setdefault(pattern[: wildcard.start()], {}) if wildcard else self._exact
+                part = max(_WILDCARD.split(pattern), key=len)
+                table = self._exact if part == pattern else self._by_part.setdefault(part, {})
                 table[pattern] = table.get(pattern, 0) | 1 << number
-        self._lengths = sorted({len(prefix) for prefix in self._by_prefix})
-        self._longest_part = {p: max(_WILDCARD.split(p), key=len) for table in self._by_prefix.values() for p in table}
+        self._by_start: dict[str, list[str]] = {}
+        for part in self._by_part:
+            self._by_start.setdefault(part[:_START], []).append(part)
+        self.remembered = functools.lru_cache(_MAX_PLANS)(self.matching)
 
-    def narrow(self, candidates: int, values: Iterable[str]) -> int:
+    def matching(self, values: tuple[str, ...]) -> int:
         matched = self.indifferent
-        if candidates & ~matched:
-            for value in values:
-                matched |= self._exact.get(value, 0)
-                for length in self._lengths:
-                    for pattern, rules in self._by_prefix.get(value[:length], {}).items():
-                        if self._longest_part[pattern] in value and rules & candidates and self._fits(pattern, value):
-                            matched |= rules
-        return candidates & matched
+        for value in values:
+            matched |= self._exact.get(value, 0)
+            for part in [
+                part for start in self._by_start if start in value for part in self._by_start[start] if part in value
+            ]:
+                for pattern, rules in self._by_part[part].items():
+                    if self._fits(pattern, value[:_MAX_VALUE]):
+                        matched |= rules
+        return matched
 
     def _fits(self, pattern: str, value: str) -> bool:
         if pattern not in self._compiled:
@@ -77,11 +82,14 @@ class Matcher:
         }
         self._plans: dict[int, Plans] = {}
 
-    def plans(self, facts: Mapping[str, Iterable[str]], interactive: bool) -> Plans:
+    def plans(self, facts: Mapping[str, tuple[str, ...]], interactive: bool) -> Plans:
         """`facts` gives the job's values for each match field; one of them has to fit."""
         matched = self._by_interactive[interactive]
         for field, index in self._indexes.items():
-            matched = index.narrow(matched, (value[:_MAX_VALUE] for value in facts[field]))
+            if matched & ~index.indifferent:
+                # Command lines seldom come twice, and are too long to keep.
+                brief = field != "command" and sum(map(len, facts[field])) <= _MAX_VALUE
+                matched &= (index.remembered if brief else index.matching)(facts[field])
         if matched not in self._plans:
             if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()

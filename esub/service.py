@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import gc
 import logging
 import pwd
@@ -33,6 +34,7 @@ from jobcache.wire import Message
 POLL_S = 1.0
 MAX_UNWRITTEN = 20_000  # decisions held while the local disk refuses them
 MAX_QUERIES_PER_USER = 4
+MAX_REMEMBERED = 20_000
 log = logging.getLogger(__name__)
 
 
@@ -42,8 +44,10 @@ class SubmitService:
         places.prepare()
         self._key = key.local_key(places)
         self._mirror = Mirror(places)
+        self._forget_lookups()
         self._faults = FaultCounter(places)
         self._desk = Desk(settings, self._key, self._lookup, self._swap_lack)
+        self._mirrored: Optional[str] = None
         self._seen: tuple[Stamp, ...] = ()
         self._submitters: TTLCache[int, Submitter] = TTLCache(20_000, ttl=600)
         self._slurm_uids: TTLCache[str, Optional[int]] = TTLCache(1, ttl=60)
@@ -71,6 +75,7 @@ class SubmitService:
         if self._key is None:
             self._synced.wait(2 * POLL_S)
         gc.freeze()
+        gc.set_threshold(50_000)  # a decision leaves no cycles, so collecting often is wasted
         try:
             while not self._stopping:
                 self._server.poll(POLL_S)
@@ -120,16 +125,20 @@ class SubmitService:
                 self._slurm_uids[name] = None
         return int(stated[:12]) if client.uid == self._slurm_uids.get(name) else None
 
+    def _forget_lookups(self) -> None:
+        self._knowledge = functools.lru_cache(MAX_REMEMBERED)(self._mirror.lookup)
+        self._lacks = functools.lru_cache(MAX_REMEMBERED)(self._mirror.swap_lack)
+
     def _lookup(self, uid: int, signature: str) -> Optional[Knowledge]:
         try:
-            return self._mirror.lookup(uid, signature)
+            return self._knowledge(uid, signature)
         except (sqlite3.Error, OSError, ValueError):
             self._faults.count("broken-snapshot")
             return None
 
     def _swap_lack(self, server_type: str) -> Optional[str]:
         try:
-            return self._mirror.swap_lack(server_type)
+            return self._lacks(server_type)
         except (sqlite3.Error, OSError):
             return NO_REPORT
 
@@ -176,6 +185,9 @@ class SubmitService:
         self._synced.set()
         switch.follow(self._places)
         mirror.refresh()
+        if (version := mirror.version()) != self._mirrored:  # a command may have refreshed it, too
+            self._mirrored = version
+            self._forget_lookups()
 
     def _write(self) -> None:
         count = len(self._unwritten)

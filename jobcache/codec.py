@@ -18,16 +18,16 @@ T = TypeVar("T")
 _PLAIN = (str, int, float, bool, type(None))
 
 
-def encode(value: Any) -> Any:
-    kind: Any = type(value)
-    if kind in _PLAIN:
-        return value
-    if kind is tuple:
-        return [encode(item) for item in value]
+def _fields(value: Any) -> Any:
+    """For what the JSON encoder does not know."""
     if isinstance(value, enum.Enum):
         return value.value
+    kind: Any = type(value)
     fields = value.__dict__
-    return {name: encode(fields[name]) for name, default in _defaults(kind) if fields[name] != default}
+    # `is` comes first, since comparing two dataclasses is slow.
+    return {
+        name: item for name, default in _defaults(kind) if (item := fields[name]) is not default and item != default
+    }
 
 
 def decode(kind: type[T], data: Any) -> T:
@@ -39,11 +39,11 @@ def decode(kind: type[T], data: Any) -> T:
     return value
 
 
-_to_text = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_to_text = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=_fields).encode
 
 
 def dumps(value: Any) -> str:
-    return _to_text(encode(value))
+    return _to_text(value)
 
 
 def loads(kind: type[T], text: Union[str, bytes]) -> T:

@@ -65,6 +65,10 @@ class Mirror:
             self._recover(error)
             raise
 
+    def version(self) -> str:
+        """Differs whenever what it holds does."""
+        return "".join(self._segments(self._connection())[-1:])
+
     def _apply(self, names: list[str], swapping: tuple[tuple[str, str], ...]) -> None:
         db = self._connection()
         if self._segments(db) == names:

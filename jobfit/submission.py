@@ -82,7 +82,7 @@ def read_submission(
             {**common, **{f"job.{k}": v for k, v in {**f, "work_dir": directory}.items()}} for f in line.components
         )
         return Submission(tuple(messages), line.arguments, line.script, directory, line.unreadable)
-    common.update(op="lsf", cwd=os.getcwd())
+    common.update(op="lsf", terminal="1", cwd=os.getcwd())
     if program != "bsub":
         return Submission(({**common, "parm": format_parm({COMMAND: shlex.join(words)})},), tuple(words))
     bsub = read_bsub(words[1:], read_stdin, read_file, site.lsf.parses_scripts)

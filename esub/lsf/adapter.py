@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Mapping
@@ -20,6 +21,7 @@ RES_REQ, LIMIT, WALLTIME = "LSB_SUB_RES_REQ", "LSB_SUB_RLIMIT_RSS", "LSB_SUB_RLI
 TASKS, MAX_TASKS = "LSB_SUB_NUM_PROCESSORS", "LSB_SUB_MAX_NUM_PROCESSORS"
 DESCRIPTION = "LSB_SUB_JOB_DESCRIPTION"
 _IBM_TASKS = ("LSB_SUB_NUM_TASKS", "LSB_SUB_MAX_NUM_TASKS")
+_AMOUNTS = (RES_REQ, LIMIT, WALLTIME, TASKS, MAX_TASKS, *_IBM_TASKS)
 _LIMIT = re.compile(r"(\d{1,18}(?:\.\d{1,9})?)(?:([KMGTPEZ])B?)?(!?)", re.A)
 _FRACTIONS_OF_UNIT = 64  # so that a reservation at a GB site is a short, exact decimal
 
@@ -39,39 +41,14 @@ def is_submission(parm: Mapping[str, str]) -> bool:
 
 
 def read_job(parm: Mapping[str, str], site: Site, cwd: str, environment: Mapping[str, str]) -> LsfJob:
-    # Where the unit is KB, that is LSF's unset default, under which rusage is still in MB.
-    resreq = grammar.parse_resreq(parm.get(RES_REQ, ""), max(unit_bytes(site.lsf.unit[0]) // MIB, 1))
-    least = _count(parm, TASKS) or _count(parm, _IBM_TASKS[0])
-    most = _count(parm, MAX_TASKS) or _count(parm, _IBM_TASKS[1]) or least or 1
-    tasks: Amount = most if (least or 1) == most and "{" not in resreq.text else UNKNOWN
-    cpus = times(tasks, resreq.cores_per_task)
-    hosts = _hosts(resreq, tasks)
-    limit_each = _limit_each(parm, site.lsf)
-    shares = _reservation_share(resreq, site.lsf), _limit_share(parm, resreq, site.lsf)
-
-    def totals(on: Amount) -> tuple[Amount, Amount]:
-        shape = Resources(cpus, hosts=on)
-        reservation = _total(resreq.memory.mib if resreq.memory else None, shares[0], shape)
-        limit = UNLIMITED if limit_each == 0 else _total(limit_each, shares[1], shape)
-        return UNKNOWN if resreq.no_total else reservation, limit
-
-    walltime = _count(parm, WALLTIME)
+    resreq, limit_each, resources, form = _read_amounts(tuple(map(parm.get, _AMOUNTS)), site.lsf)
     queues = parm.get("LSB_SUB_QUEUE") or environment.get("LSB_DEFAULTQUEUE") or site.default_queue or ""
     named_hosts = tuple(re.sub(r"[+!].*", "", host) for host in parm.get("LSB_SUB_HOSTS", "").split())
     request = Request(
         scheduler="lsf",
-        resources=Resources(cpus, *totals(hosts), UNLIMITED if walltime == 0 else walltime or ABSENT, hosts),
+        resources=resources,
         work=_work(parm, cwd, environment),
-        form=Form(
-            reservation=shares[0],
-            limit=shares[1],
-            cpu_step=resreq.cores_per_task,
-            cpus_stated=least is not None,
-            most_cpus=most * resreq.cores_per_task,
-            least_hosts=ceil_div(least or 1, resreq.tile) if resreq.tile else 1,
-            on_one_host=totals(1) if hosts is UNKNOWN else None,
-            fixed=_fixed(resreq, tasks),
-        ),
+        form=form,
         placement=Placement(tuple(queues.split()), named_hosts or resreq.hosts, resreq.features),
         project=parm.get("LSB_SUB_PROJECT_NAME") or environment.get("LSB_DEFAULTPROJECT"),
         interactive=parm.get("LSB_SUB_INTERACTIVE") == "Y",
@@ -80,6 +57,43 @@ def read_job(parm: Mapping[str, str], site: Site, cwd: str, environment: Mapping
         keeps_request="it asks for whole hosts" if parm.get("LSB_SUB_EXCLUSIVE") == "Y" else None,
     )
     return LsfJob(request, parm, resreq, limit_each, site.lsf.unit)
+
+
+@functools.lru_cache(maxsize=1024)
+def _read_amounts(
+    values: tuple[Optional[str], ...], lsf: LsfSite
+) -> tuple[grammar.ResReq, Optional[Fraction], Resources, Form]:
+    """Cached, since the jobs of a sweep differ only in other things."""
+    parm = {name: value for name, value in zip(_AMOUNTS, values) if value is not None}
+    # Where the unit is KB, that is LSF's unset default, under which rusage is still in MB.
+    resreq = grammar.parse_resreq(parm.get(RES_REQ, ""), max(unit_bytes(lsf.unit[0]) // MIB, 1))
+    least = _count(parm, TASKS) or _count(parm, _IBM_TASKS[0])
+    most = _count(parm, MAX_TASKS) or _count(parm, _IBM_TASKS[1]) or least or 1
+    tasks: Amount = most if (least or 1) == most and "{" not in resreq.text else UNKNOWN
+    cpus = times(tasks, resreq.cores_per_task)
+    hosts = _hosts(resreq, tasks)
+    limit_each = _limit_each(parm, lsf)
+    shares = _reservation_share(resreq, lsf), _limit_share(parm, resreq, lsf)
+
+    def totals(on: Amount) -> tuple[Amount, Amount]:
+        shape = Resources(cpus, hosts=on)
+        reservation = _total(resreq.memory.mib if resreq.memory else None, shares[0], shape)
+        limit = UNLIMITED if limit_each == 0 else _total(limit_each, shares[1], shape)
+        return UNKNOWN if resreq.no_total else reservation, limit
+
+    walltime = _count(parm, WALLTIME)
+    resources = Resources(cpus, *totals(hosts), UNLIMITED if walltime == 0 else walltime or ABSENT, hosts)
+    form = Form(
+        reservation=shares[0],
+        limit=shares[1],
+        cpu_step=resreq.cores_per_task,
+        cpus_stated=least is not None,
+        most_cpus=most * resreq.cores_per_task,
+        least_hosts=ceil_div(least or 1, resreq.tile) if resreq.tile else 1,
+        on_one_host=totals(1) if hosts is UNKNOWN else None,
+        fixed=_fixed(resreq, tasks),
+    )
+    return resreq, limit_each, resources, form
 
 
 def _count(parm: Mapping[str, str], name: str) -> Optional[int]:

@@ -33,6 +33,8 @@ def main(socket: str, deadline: str, faults: str, *offline: str) -> None:
     if len(parm) > _MAX_PARM_BYTES:
         raise ValueError("the submission is too large")
     request = {b"op": b"lsf", b"parm": parm, b"cwd": posix.getcwdb(), b"reads_files": b"1"}
+    if posix.isatty(_TERMINAL):
+        request[b"terminal"] = b"1"
     for name in _FORWARDED:
         if name in environment:
             request[b"env." + name] = environment[name]
@@ -60,7 +62,7 @@ def _converse(request: Fields, service: "Callable[[Fields], Fields]") -> Fields:
 
 def _apply(reply: Fields, environment: Fields) -> int:
     rejected = reply[b"status"] == b"reject"
-    if reply.get(b"notice") and (rejected or posix.isatty(_TERMINAL)):
+    if reply.get(b"notice"):
         posix.write(_TERMINAL, reply[b"notice"] + b"\n")
     if rejected:
         return REJECTED

@@ -102,6 +102,7 @@ def _holds_licence(usage: str) -> bool:
     return any(not _NOT_LICENCES.fullmatch(name) for name in re.findall(r"\b([A-Za-z_][\w.-]*)\s*=", usage))
 
 
+@functools.lru_cache(maxsize=1024)
 def _size_mib(size: str, unit_mib: int) -> Fraction:
     digits = size.rstrip("KMGTPEZB")
     return Fraction(digits) * (unit_mib if digits == size else Fraction(unit_bytes(size[len(digits)]), MIB))

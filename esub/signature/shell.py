@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from dataclasses import dataclass, field
 
 _TOKEN = re.compile(
     r"""
-      (?P<plain>[^\s;&|()<>'"\\`$\#]+(?=[ \t\n]|\Z))
+      (?P<plain>(?:[ \t]*[^\s;&|()<>'"\\`$\#]+(?=[ \t\n]|\Z))+)  # several words at once, for speed
     | (?P<skip>[^\S\n]+|\\\n|\#[^\n]*)
     | (?P<document><<-?[ \t]*['"\\]?(?P<mark>\w+)['"]?)
     | (?P<redirect>\d?(?:&>>?|<<<|>>|>&|<&|>\||[<>]))
@@ -35,13 +36,13 @@ def split_commands(text: str) -> list[Command]:
     while match := _TOKEN.search(text, position):
         kind, token, position, command = match.lastgroup, match[0], match.end(), commands[-1]
         if kind == "plain" or kind == "word":
-            word = token if kind == "plain" else _QUOTED.sub(_unquote, token)
+            words = token.split() if kind == "plain" else [_QUOTED.sub(_unquote, token)]
             if redirect == "<":
-                command.input_file = word
+                command.input_file = words[0]
             elif redirect == "<<<":
-                command.input_text = word
-            elif not redirect and (command.words or word not in _LEADING):
-                command.words.append(word)
+                command.input_text = words[0]
+            words = words[1:] if redirect else words
+            command.words += words if command.words else itertools.dropwhile(_LEADING.__contains__, words)
             redirect = ""
         elif kind == "redirect":
             redirect = token

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ _NO_VALUE = (0xFFFE, 0xFFFFFFFE)
 _SHORT_FIELDS = ("cpus_per_task", "pn_min_cpus", "ntasks_per_node", "ntasks_per_tres", "shared")
 _GPUS = re.compile(r"(?:^|,)(?:gres[:/])?gpu(?::[A-Za-z][^:,=]*|:\d+[A-Za-z][^:,=]*)?(?:[:=](\d{1,9}))?(?=,|$)")
 _TASK_CPUS = re.compile(r"((?:^|,)cpu[:=])\d+")
+_NAMES = frozenset({"name", "work_dir", "account", "partition", "default_partition", "admin_comment", "features"})
+_MAX_CACHED = 4096
 Description = Mapping[str, str]
 
 
@@ -109,7 +112,12 @@ def _total(each_mib: Optional[int], share: Share, shape: Resources) -> Amount:
     return times(each_mib, share.parts(shape) or UNKNOWN)
 
 
-def read_job(description: Description, work: Work, site: Site) -> SlurmJob:
+@functools.lru_cache(maxsize=1024)
+def _read_amounts(
+    amounts: tuple[tuple[str, str], ...], batch: bool
+) -> tuple[_Shape, Resources, Form, str, Optional[int]]:
+    """Cached, since the jobs of a sweep differ only in other things."""
+    description = dict(amounts)
     shape = _shape(description)
     cpus, cpus_fixed = _cpus(description, shape)
     field, each, share = _memory(description, shape)
@@ -128,21 +136,30 @@ def read_job(description: Description, work: Work, site: Site) -> SlurmJob:
         fixed.append(("hosts", "its tasks are laid out by node"))
     if share.per == "gpus" and not share.count:
         fixed.append(("reservation_mib", "its number of GPUs is open"))
-    whole_nodes = "it asks for whole nodes" if _number(description, "shared") == 0 else None
+    form = Form(
+        reservation=share,
+        cpu_step=number(shape.tasks) or 1,
+        cpus_stated=bool(_given(description) & {"cpus_per_task", "ntasks_per_node"}) or shape.tasks != 1,
+        least_hosts=shape.least_hosts,
+        on_one_host=(_total(each, share, Resources(cpus)), ABSENT) if shape.hosts is UNKNOWN else None,
+        fixed=tuple(fixed),
+        cpus_may_shrink=batch,  # srun asks for its CPUs again when it starts the step, and would fail
+    )
+    return shape, Resources(cpus, reservation, ABSENT, walltime, shape.hosts), form, field, each
+
+
+def read_job(description: Description, work: Work, site: Site) -> SlurmJob:
     batch = work.text is not None
+    amounts = tuple([item for item in description.items() if item[0] not in _NAMES])
+    read = _read_amounts if sum([len(value) for _, value in amounts]) <= _MAX_CACHED else _read_amounts.__wrapped__
+    shape, resources, form, field, each = read(amounts, batch)
+    heterogeneous = _number(description, "het_job_offset") is not None
+    whole_nodes = "it asks for whole nodes" if _number(description, "shared") == 0 else None
     request = Request(
         scheduler="slurm",
-        resources=Resources(cpus, reservation, ABSENT, walltime, shape.hosts),
+        resources=resources,
         work=work,
-        form=Form(
-            reservation=share,
-            cpu_step=number(shape.tasks) or 1,
-            cpus_stated=bool(_given(description) & {"cpus_per_task", "ntasks_per_node"}) or shape.tasks != 1,
-            least_hosts=shape.least_hosts,
-            on_one_host=(_total(each, share, Resources(cpus)), ABSENT) if shape.hosts is UNKNOWN else None,
-            fixed=tuple(fixed),
-            cpus_may_shrink=batch,  # srun asks for its CPUs again when it starts the step, and would fail
-        ),
+        form=form,
         placement=_placement(description, shape, site),
         project=description.get("account"),
         interactive=not batch and not heterogeneous,
