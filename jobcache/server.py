@@ -26,6 +26,7 @@ MAX_CLIENTS_PER_USER = 200
 MAX_BUFFERED_BYTES = 32 << 20
 _CREDENTIALS = struct.Struct("iII")
 _SYSTEMD_SOCKET = 3
+_ACCEPTS = 16  # in one round of the loop
 log = logging.getLogger(__name__)
 
 
@@ -113,15 +114,16 @@ class Server:
             self._calls.popleft()()
 
     def _accept(self) -> None:
-        try:
-            connection, _ = self._listener.accept()
-        except OSError:
-            return
-        connection.setblocking(False)
-        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        pid, uid, gid = _CREDENTIALS.unpack(credentials)
-        client = Client(pid, uid, gid, connection, time.monotonic())
-        self._serve(client)  # most requests are already whole, and never need the epoll set
+        for _ in range(_ACCEPTS):
+            try:
+                connection, _address = self._listener.accept()
+            except OSError:
+                return
+            connection.setblocking(False)
+            credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+            pid, uid, gid = _CREDENTIALS.unpack(credentials)
+            # Most requests are already whole, and never need the epoll set.
+            self._serve(Client(pid, uid, gid, connection, time.monotonic()))
 
     def _serve(self, client: Client) -> None:
         try:

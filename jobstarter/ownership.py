@@ -63,8 +63,8 @@ class Ownership:
         for parent, tid, pid in forks:
             if tid in tasks:
                 self._replace(tid)
-            if tid == pid and pid in self._threads:  # the id is free again, so all the old process's threads are gone
-                for thread in [thread for thread, process in self._process_of.items() if process == pid]:
+            if tid in self._threads:  # the id is free again, so all the old process's threads are gone
+                for thread in [thread for thread, process in self._process_of.items() if process == tid]:
                     self._replace(thread)
             # A thread's event names the parent of its process, not its creator.
             tally = tasks[tid] = processes.get(parent if tid == pid else pid)

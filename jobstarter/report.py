@@ -88,7 +88,7 @@ def _usage(job: Job, wall_s: float, delays: bool) -> Usage:
         psi_cpu_s=job.pressure_s.get("cpu"),
         psi_memory_s=job.pressure_s.get("memory"),
         psi_io_s=job.pressure_s.get("io"),
-        swapin_bytes=totals["swapins"] * procfs.PAGE if delays and "swapins" in totals else None,
+        swapin_bytes=totals["swapin_count"] * procfs.PAGE if delays and "swapin_count" in totals else None,
     )
 
 

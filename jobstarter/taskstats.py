@@ -19,7 +19,7 @@ _FIELDS = (
     ("exit_status", "I", 4),
     ("cpu_delay", "Q", 24),
     ("blkio_delay", "Q", 40),
-    ("swapins", "Q", 48),
+    ("swapin_count", "Q", 48),
     ("swapin_delay", "Q", 56),
     ("pid", "I", 128),
     ("user_us", "Q", 152),

@@ -133,7 +133,7 @@ class EventTracker:
         def total(*names: str) -> int:
             return sum(so_far.totals.get(name, 0) for name in names)
 
-        swapped_in = total("swapins") * procfs.PAGE
+        swapped_in = total("swapin_count") * procfs.PAGE
         waited = total("blkio_delay") * swap_share(swapped_in, total("read_bytes"))
         stalled = waited + total("swapin_delay", "thrashing_delay", "freepages_delay")
         return Activity(stalled / 1e9, total("user_us", "system_us") / 1e6, swapped_in)

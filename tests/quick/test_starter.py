@@ -130,8 +130,11 @@ def test_a_limit_that_bmod_raised_or_removed_is_followed(node):
 
 
 def test_a_process_cannot_register_a_stranger(node):
-    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as stranger:
-        assert wire.call(node.socket("sidecar"), {"op": "start", "pid": str(stranger.pid)}, 10)["status"] == "error"
+    with subprocess.Popen(
+        ["sh", "-c", "sh -c 'echo $$; exec cat'; :"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as shell:
+        stranger = str(int(shell.stdout.readline()))
+        assert wire.call(node.socket("sidecar"), {"op": "start", "pid": stranger}, 10)["status"] == "error"
 
 
 def test_it_launches_a_sidecar_where_none_runs(rig):
