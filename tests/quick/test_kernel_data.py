@@ -97,7 +97,9 @@ def test_every_exit_goes_to_its_job_however_pids_are_reused_and_events_are_batch
         elif action > 0.9:
             ownership.apply(forks, read_exits)
             forks, read_exits = [], None
-    ownership.apply(forks, read_exits or [])
+    if read_exits is None:
+        read_exits, exits = exits, []
+    ownership.apply(forks, read_exits)
     ownership.apply([], exits)
     for tally in tallies:
         assert tally.totals.get("read_chars", 0) == expected[tally]

@@ -51,7 +51,13 @@ def test_every_job_runs_once_and_a_failed_one_is_reported(rig, workload):
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_it_carries_on_where_it_was_stopped(rig, workload, how):
     write_jobs(rig, workload, 10, 500)
-    tune = subprocess.Popen(rig.command(*TUNE), cwd=rig.directory, stderr=subprocess.PIPE, start_new_session=True)
+    tune = subprocess.Popen(
+        rig.command(*TUNE),
+        cwd=rig.directory,
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background job ignores it
+    )
     wait_for(lambda: len(ran(rig)) >= 2)
     tune.send_signal(signal.SIGSTOP)
     assert "another `jobfit tune`" in rig.jobfit(*TUNE).stderr
