@@ -24,7 +24,11 @@ def check_node(site: Site) -> Iterator[Finding]:
     else:
         yield problem("delay accounting is off, so swap delay is unknown", "Run: sysctl kernel.task_delayacct=1")
     swap = procfs.meminfo()["SwapTotal"]
-    yield ok(f"swap: {format_mib(swap / MIB)}") if swap else note("there is no swap, so no resident cap is ever set")
+    yield (
+        ok(f"swap: {format_mib(swap / MIB)}")
+        if swap
+        else note("there is no swap, so no job goes below its demand", "For R_opt, add swap on a fast disk")
+    )
     yield from _cgroups(site, bool(swap))
     host = os.uname().nodename
     if site.server_types and site.server_type_of(host) == DEFAULT_SERVER_TYPE:

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import sys
+import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
+from pathlib import Path
 
 from esub.lsf.checkup import check_lsf
 from esub.slurm.checkup import check_slurm
 from jobcache import faults, snapshot, switch, wire
-from jobcache.errors import InputError
+from jobcache.errors import InputError, JobfitError
 from jobcache.files import finished_files
 from jobcache.findings import Finding, note, ok, problem
-from jobfit import views
+from jobcache.places import Places
+from jobfit import runner, views
 from jobfit.context import Context
 from jobstarter.checkup import check_node
 
 _BACKLOG = 1000
+_TEST_MIB = 64
 
 
 def execute(context: Context, arguments: Namespace) -> int:
     site = context.site
-    findings = [*_installation(context), *check_node(site), *check_lsf(site), *check_slurm(site)]
+    findings = [*_installation(context), *check_node(site), _self_check(context), *check_lsf(site), *check_slurm(site)]
     if arguments.json:
         healthy = not any(finding.level == "problem" for finding in findings)
         views.print_json({"ok": healthy, "findings": [vars(finding) for finding in findings]})
@@ -30,6 +35,25 @@ def execute(context: Context, arguments: Namespace) -> int:
             if finding.remedy:
                 print(views.printable(f"{'':8}-> {finding.remedy}"))
     return int(any(finding.level == "problem" for finding in findings))
+
+
+def _self_check(context: Context) -> Finding:
+    """Measures a real process of known size, through the starter and a sidecar whose files are thrown away."""
+    job = [sys.executable, "-I", "-S", "-c", f"import time; held = b'x' * ({_TEST_MIB} << 20); time.sleep(0.5)"]
+    try:
+        with tempfile.TemporaryDirectory(prefix="jobfit-doctor-") as state:
+            scratch = Context(context.sources.site, context.sources.policy, Path(state))
+            scratch.places = Places(Path(state), Path(state, "shared"), Path(state, "run"))
+            scratch.places.prepare()
+            with runner.own_sidecar(scratch, None) as socket:
+                run = runner.run_job(scratch, job, runner.original_environment(), socket)[1]
+    except (OSError, JobfitError) as error:
+        return problem(f"a test job could not be run: {error}", "Check that the temporary directory can be written")
+    demand_mib = run.usage.demand_mib if run else None
+    text = f"a test job of {_TEST_MIB} MiB and an interpreter measured {views.size(demand_mib)}"
+    if demand_mib and _TEST_MIB <= demand_mib <= 1.5 * _TEST_MIB:
+        return ok(text)
+    return problem(text, "Check that /proc is mounted, and that /bin/sh can start this Python")
 
 
 def _installation(context: Context) -> Iterator[Finding]:

@@ -1,5 +1,6 @@
 """The installed starter, with a real sidecar: the job cannot tell that it is there."""
 
+import contextlib
 import json
 import os
 import pty
@@ -8,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -173,3 +175,28 @@ def test_the_argv_that_a_real_lsf_gave_a_starter_is_run_as_given(node, tmp_path)
     for argv in plain:
         direct, started = both_ways(node, *(sys.executable if word == "python3" else word for word in argv[1:]))
         assert direct == started
+
+
+def test_lost_events_make_the_run_incomplete(node, workload):
+    with contextlib.closing(open_tracker()) as tracker:
+        if tracker.limitation:
+            pytest.skip("needs CAP_NET_ADMIN")
+    job = node.launch(f"echo started; read go; {workload} threads 200000", stdin=subprocess.PIPE)
+    job.stdout.readline()
+    node.services["sidecar"].send_signal(signal.SIGSTOP)
+    try:
+        job.stdin.write("\n")
+        job.stdin.flush()
+        wait_for(
+            lambda: _dropped(node.services["sidecar"].pid) or job.poll() is not None, "the socket to overflow", 100
+        )
+    finally:
+        node.services["sidecar"].send_signal(signal.SIGCONT)
+    os.killpg(job.pid, signal.SIGTERM)
+    assert node.finish(job).incomplete == ("the kernel dropped process events",)
+
+
+def _dropped(pid):
+    sockets = {os.readlink(path) for path in Path(f"/proc/{pid}/fd").iterdir()}
+    rows = (line.split() for line in Path("/proc/net/netlink").read_text().splitlines()[1:])
+    return any(int(row[8]) and f"socket:[{row[9]}]" in sockets for row in rows)

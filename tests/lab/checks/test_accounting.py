@@ -1,12 +1,10 @@
 """Every task of a job counts once, and no task of another."""
 
-import signal
 import subprocess
 from pathlib import Path
 
 from jobcache.units import KIB, MIB
 from support.lab import V2
-from support.rig import wait_for
 
 
 def test_the_thesis_check_holds(rig, workload, figure):
@@ -62,24 +60,6 @@ def test_delays_are_unknown_and_not_zero_with_delay_accounting_off(rig, workload
         switch.write_text("1")
     assert run.usage.swapin_delay_s is None
     assert "sysctl kernel.task_delayacct=1" in run.unknown[0]
-
-
-def test_lost_events_make_the_run_incomplete(rig, workload):
-    job = rig.launch(f"echo started; read go; {workload} threads 60000", stdin=subprocess.PIPE)
-    job.stdout.readline()
-    rig.services["sidecar"].send_signal(signal.SIGSTOP)
-    try:
-        job.stdin.write("\n")
-        job.stdin.flush()
-        wait_for(lambda: _dropped() or job.poll() is not None, "the socket to overflow", 300)
-    finally:
-        rig.services["sidecar"].send_signal(signal.SIGCONT)
-    subprocess.run(["kill", "-TERM", "--", f"-{job.pid}"], check=False)
-    assert rig.finish(job).incomplete == ("the kernel dropped process events",)
-
-
-def _dropped():
-    return any(int(line.split()[8]) for line in Path("/proc/net/netlink").read_text().splitlines()[1:])
 
 
 def test_a_job_seen_on_its_first_host_only_is_incomplete(rig, workload):
