@@ -4,6 +4,8 @@ import os
 import signal
 import subprocess
 
+import pytest
+
 from jobcache.records import Ending
 from support.lab import CGROUPS
 from support.rig import wait_for
@@ -44,6 +46,7 @@ def test_a_killed_sidecar_harms_no_job_and_loses_no_run(rig, workload):
     wait_for(lambda: not list((CGROUPS / "jobfit").glob("job-*")), "the cgroups to go")
 
 
+@pytest.mark.long
 def test_a_job_runs_while_no_sidecar_can_be_reached(rig, workload):
     rig.stop("sidecar", signal.SIGKILL)
     try:

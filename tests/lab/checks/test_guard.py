@@ -4,6 +4,8 @@ import os
 import signal
 import time
 
+import pytest
+
 from jobcache.records import Ending
 from support.lab import actions, is_frozen, rusage
 from support.rig import wait_for
@@ -43,6 +45,7 @@ def test_twice_the_hot_memory_all_finishes(rig, node, workload):
     assert "thawed: after" in text
 
 
+@pytest.mark.long
 def test_who_may_be_frozen_and_what_thaws_them(rig, node, workload):
     node.resize(50)
     long = {"rounds": 100_000}
@@ -76,6 +79,7 @@ def test_who_may_be_frozen_and_what_thaws_them(rig, node, workload):
     assert not any(actions(run, "frozen") for run in (oldest_run, *spared_runs))
 
 
+@pytest.mark.long
 def test_a_trapped_signal_reaches_a_frozen_job(rig, node, workload):
     node.resize(30)
     script = f"trap 'echo trapped; exit 3' USR2; {workload} paced 11 100 11 100000 & wait"
@@ -89,6 +93,7 @@ def test_a_trapped_signal_reaches_a_frozen_job(rig, node, workload):
     assert "a signal was waiting" in actions(run, "thawed")[0]
 
 
+@pytest.mark.long
 def test_cold_memory_in_swap_is_no_reason_to_freeze(rig, node, workload):
     node.resize(50)
     cold = [rig.bsub(*rusage(8), workload, "paced", 12, 100, 3, 80) for _ in range(6)]

@@ -25,12 +25,13 @@ def test_a_job_mostly_in_swap_dies_at_its_ceiling_and_why_says_so(rig, workload)
     assert "killed for passing its ceiling" in rig.jobfit("why", process.job_id, user="alice").stdout
 
 
+@pytest.mark.long
 def test_address_space_and_page_cache_do_not_count_against_the_ceiling(rig, workload):
     script = f"{workload} reserve 4000 500 && dd if=/dev/vdb of=/dev/null bs=1M count=200 status=none"
     assert rig.run("-M", 32, script).ending is Ending.COMPLETED
 
 
-@pytest.mark.parametrize("processes", [1, 5])
+@pytest.mark.parametrize("processes", [1, pytest.param(5, marks=pytest.mark.long)])
 def test_on_a_full_node_the_job_over_its_reservation_dies_and_not_its_larger_neighbour(rig, node, workload, processes):
     subprocess.run(["swapoff", "/dev/vda"], check=True)
     node.resize(200)

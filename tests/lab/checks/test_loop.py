@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from support.lab import CGROUPS, actions, rusage
 from support.rig import ROOT, wait_for
 
@@ -19,6 +21,7 @@ def test_a_simulation_runs_in_a_cgroup_and_waits_for_swap_under_a_tight_cap(rig,
     wait_for(lambda: not list((CGROUPS / "jobfit").glob("job-*")), "the cgroups to go")
 
 
+@pytest.mark.long
 def test_the_next_submission_is_sized_from_the_runs_before(rig, workload):
     submission = ("-q", "learn", "-M", 4000, *rusage(4000), workload, "hold", 100, 500)
     runs = [rig.finish(job) for job in [rig.launch(*submission, user="alice") for _ in range(3)]]

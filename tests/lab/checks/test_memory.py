@@ -44,6 +44,7 @@ def test_a_spike_between_two_samples_is_caught(rig, workload):
     assert is_close(rig.story(job.job_id).run.usage.demand_mib, 120)
 
 
+@pytest.mark.long
 def test_the_timeline_follows_the_job(rig, workload):
     run = rig.run(f"{workload} hold 80 2000; {workload} hold 20 2000")
     levels = [mib for _, mib in run.timeline]
@@ -58,6 +59,7 @@ def test_hot_set(rig, workload, figure):
     assert all(abs(reading - hot) <= 0.15 * hot for hot, reading in measured.items()), measured
 
 
+@pytest.mark.long
 def test_a_job_in_swap_reads_right_without_a_cgroup_too(rig, node, workload, tmp_path):
     """`jobfit run` makes no cgroup unless site.yaml says so, and then has only /proc."""
     from support.rig import Rig

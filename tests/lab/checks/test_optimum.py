@@ -1,5 +1,7 @@
 """Below demand, on real swap."""
 
+import pytest
+
 from support.lab import actions, rusage
 from support.rig import Rig, wait_for
 
@@ -20,6 +22,7 @@ def test_a_trial_that_goes_badly_is_lifted(rig, node, workload, tmp_path):
     assert run.usage.exit_code == 0
 
 
+@pytest.mark.long
 def test_profile_shows_where_swapping_starts_to_hurt(node, workload, tmp_path):
     with Rig(tmp_path) as own:
         limits = ("--limits", "30MiB,16MiB,7MiB", "--repeats", 2)

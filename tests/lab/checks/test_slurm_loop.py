@@ -37,7 +37,9 @@ def test_a_job_is_measured_and_its_successor_resized(slurm, workload):
     assert b"reservation 2 GiB -> " in os.read(reader, 4096)
 
 
-@pytest.mark.parametrize("source", ["$SLURM_MEM_PER_NODE", "$(( $(ulimit -m) / 1024 ))"])
+@pytest.mark.parametrize(
+    "source", ["$SLURM_MEM_PER_NODE", pytest.param("$(( $(ulimit -m) / 1024 ))", marks=pytest.mark.long)]
+)
 def test_a_job_that_sizes_itself_does_not_ratchet_down(slurm, workload, source, figure):
     script = slurm.script(f"#SBATCH --mem=240\nsize=$(( {source} / 4 ))\necho $size\n{workload} hold $size 300")
     first = slurm.teach(script)
@@ -68,6 +70,7 @@ def test_a_cap_rejects_with_the_admins_message(slurm, command):
     assert 'walltime 2d is above the maximum of 1d (rule "short"). Use the partition long.' in done.stderr
 
 
+@pytest.mark.long
 def test_explain_agrees_with_what_slurmctld_hands_the_hook(slurm):
     script = slurm.script("./solve")
     for options in (
@@ -88,6 +91,7 @@ def test_explain_agrees_with_what_slurmctld_hands_the_hook(slurm):
         assert decide(["sbatch", *options.split(), script]).decision.requested == seen, options
 
 
+@pytest.mark.long
 def test_a_heterogeneous_job_goes_through_whole(slurm):
     job = slurm.sbatch(
         "-J", "balanced", "-p", "both", "--mem=300", ":", "-p", "both", "--mem=200", "--wrap", "echo ran"
@@ -97,12 +101,14 @@ def test_a_heterogeneous_job_goes_through_whole(slurm):
     assert slurm.show(f"{job}+1")["MinMemoryNode"] == "200M"
 
 
+@pytest.mark.long
 def test_doctor_finds_nothing_wrong(slurm):
     done = slurm.rig.jobfit("doctor")
     assert done.returncode == 0, done.stdout
     assert "slurm.constrain_ram is false" in done.stdout
 
 
+@pytest.mark.long
 def test_the_health_check_drains_a_node_while_its_sidecar_is_down(slurm):
     def state_after_check():
         subprocess.run(["/etc/slurm/jobfit-health-check"], check=True)
@@ -114,6 +120,7 @@ def test_the_health_check_drains_a_node_while_its_sidecar_is_down(slurm):
     assert state_after_check() == "none"
 
 
+@pytest.mark.long
 def test_every_submission_goes_through_once_whatever_is_broken(slurm):
     def submits_once(name):
         job = slurm.sbatch("--hold", "-J", name, "--mem=123", "--wrap", "true", environment={"JOBFIT_TAG": "parents"})

@@ -1,5 +1,7 @@
 """Steps, hosts and ceilings on a real Slurm."""
 
+import pytest
+
 from jobcache.records import Ending
 from jobcache.units import KIB, MIB
 from support.lab import actions, is_close, is_frozen, slurm_node
@@ -16,6 +18,7 @@ def test_srun_with_its_own_memory_and_cpus_works_inside_a_resized_job(slurm, wor
     assert (slurm.output(job), run.usage.exit_code) == (unchanged, 0)
 
 
+@pytest.mark.long
 def test_a_script_that_only_cli_filter_can_read_tells_jobs_apart(slurm):
     def signature(text):
         with open("/run/home/alice/inner.sh", "w") as file:
@@ -28,6 +31,7 @@ def test_a_script_that_only_cli_filter_can_read_tells_jobs_apart(slurm):
     assert first.label == "aligner"
 
 
+@pytest.mark.long
 def test_steps_side_by_side_add_up(slurm, workload):
     step = f"srun --exact -n 1 --mem=200 sh -c '{workload} readers 8 1; exec {workload} hold 100 6000'"
     run = slurm.finish(slurm.sbatch("-n", 2, "-N", 1, "--mem=400", "--wrap", f"{step} & {step} & wait"))
@@ -36,6 +40,7 @@ def test_steps_side_by_side_add_up(slurm, workload):
     assert (run.incomplete, run.ending) == ((), Ending.COMPLETED)
 
 
+@pytest.mark.long
 def test_hosts_add_up(slurm, workload):
     script = f"srun {workload} hold 100 2000; srun {workload} hold 50 500; srun {workload} readers 4 1"
     job = slurm.sbatch("-p", "both", "-N", 2, "--mem=300", "--wrap", script)
@@ -57,6 +62,7 @@ def test_a_job_with_no_request_has_the_partitions_default_for_its_ceiling(slurm,
     assert (run.ceiling_mib, run.ending) == (100, Ending.COMPLETED)
 
 
+@pytest.mark.long
 def test_an_owner_who_raises_a_pending_jobs_memory_raises_its_ceiling(slurm, workload):
     job = slurm.sbatch("--hold", "--mem=60", "--wrap", f"{workload} hold 100 2000")
     slurm.run("scontrol", "update", f"JobId={job}", "MinMemoryNode=300")
@@ -65,6 +71,7 @@ def test_an_owner_who_raises_a_pending_jobs_memory_raises_its_ceiling(slurm, wor
     assert (run.ceiling_mib, run.ending) == (300, Ending.COMPLETED)
 
 
+@pytest.mark.long
 def test_a_step_of_an_allocation_is_held_to_the_allocations_memory(slurm, workload):
     step = f"srun --mem=20 sh -c 'echo $SLURM_JOB_ID; exec {workload} hold 80 4000'"
     done = slurm.run("salloc", "--mem=200", "sh", "-c", step)
@@ -74,6 +81,7 @@ def test_a_step_of_an_allocation_is_held_to_the_allocations_memory(slurm, worklo
     assert slurm.rig.story(run.job_id).decision.requested.reservation_mib == 200
 
 
+@pytest.mark.long
 def test_the_guard_freezes_a_slurm_job_and_scancel_still_ends_it(slurm, workload):
     rig = slurm.rig
     rig.write_policy("rules: [{name: tight, reservation: 8MiB}]")

@@ -4,11 +4,14 @@ import json
 import os
 import subprocess
 
+import pytest
+
 from jobcache.units import MIB
 from support.lab import is_close
 from support.rig import Rig, as_user
 
 
+@pytest.mark.long
 def test_history_is_private(rig, workload):
     job = rig.launch(workload, "hold", 5, 100, user="alice")
     run = rig.finish(job)
@@ -31,6 +34,7 @@ def test_a_copied_tag_teaches_nothing(rig, workload):
     assert rig.finish(job).signature is None
 
 
+@pytest.mark.long
 def test_without_privilege_the_loop_works_on_what_proc_gives(workload):
     home = "/run/home/alice/try"
     with Rig(home) as own:
