@@ -90,7 +90,7 @@ def test_the_guard_freezes_a_slurm_job_and_scancel_still_ends_it(slurm, workload
     node.resize(node.used_mib() + 64)
     try:
         jobs = [
-            slurm.sbatch("--mem=200", "--wrap", f"echo $$; exec {workload} paced 20 100 20 100000") for _ in range(4)
+            slurm.sbatch("--mem=200", "--wrap", f"echo $$; exec {workload} paced 20 100 20 100000") for _ in range(6)
         ]
         pids = {job: int(wait_for(lambda job=job: _output(slurm, job))) for job in jobs}
         frozen = wait_for(lambda: next((job for job in jobs if is_frozen(pids[job])), None), "the guard to freeze")
