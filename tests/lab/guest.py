@@ -92,27 +92,9 @@ def prepare():
 
 
 def _qemu(machine, scratch):
-    threads = (
-        "multi" if machine.cpus <= 2 else "single"
-    )  # with more threads than cores, the kernel locks up as it boots
-    command = [
-        "qemu-system-x86_64",
-        "-accel",
-        f"tcg,thread={threads}",
-        "-nic",
-        "none",
-        "-display",
-        "none",
-        "-no-reboot",
-    ]
-    command += [
-        "-cpu",
-        machine.model,
-        "-m",
-        str(machine.memory_mib),
-        "-smp",
-        f"{machine.cpus},sockets={machine.numa_nodes}",
-    ]
+    command = ["qemu-system-x86_64", "-accel", "tcg,thread=multi", "-nic", "none", "-display", "none", "-no-reboot"]
+    sockets = machine.cpus if machine.numa_nodes > 1 else 1  # with sockets of three cores, the kernel locks up
+    command += ["-cpu", machine.model, "-m", str(machine.memory_mib), "-smp", f"{machine.cpus},sockets={sockets}"]
     each = machine.cpus // machine.numa_nodes
     for node in range(machine.numa_nodes if machine.numa_nodes > 1 else 0):
         command += ["-object", f"memory-backend-ram,id=ram{node},size={machine.memory_mib // machine.numa_nodes}M"]
