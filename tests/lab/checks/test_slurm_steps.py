@@ -8,6 +8,7 @@ from support.lab import actions, is_close, is_frozen, slurm_node
 from support.rig import wait_for
 
 
+@pytest.mark.long
 def test_srun_with_its_own_memory_and_cpus_works_inside_a_resized_job(slurm, workload):
     inner = slurm.script(f"echo $SLURM_MEM_PER_NODE; {workload} hold 30 300")
     script = slurm.script(f"#SBATCH --mem=2000 -c 4\nset -e\nsrun {inner}\nsrun --mem=1500 -c 4 {inner}")
