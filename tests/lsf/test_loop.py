@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -118,4 +119,7 @@ def test_tune_runs_a_set_once(lsf, workload):
     result = json.loads(lsf.rig.jobfit("tune", "--json", "--jobs", "jobs", *options, env=lsf.environment).stdout)
     assert sorted((lsf.rig.directory / "ran").read_text().split()) == list("01234")
     assert [(job["line"], job["exit_code"]) for job in result["failed"]] == [(6, 3)]
-    assert result["batches"][0]["demand_mib"] < lsf.rig.story("last").run.granted.reservation_mib < 200
+    second_job = dict(line.split()[:2] for line in Path(result["directory"], "handles").read_text().split("\n")[1:])[
+        "2"
+    ]
+    assert result["batches"][0]["demand_mib"] < lsf.finish(second_job).granted.reservation_mib < 200
