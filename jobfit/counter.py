@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import pwd
 import sqlite3
@@ -20,6 +21,7 @@ from jobcache.errors import InputError, JobfitError
 from jobcache.mirror import Mirror
 from jobcache.predict import NO_REPORT, Knowledge
 from jobcache.records import DecisionRecord
+from jobcache.snapshot import Story
 from jobcache.wire import Message
 from jobfit.context import Context
 
@@ -116,6 +118,12 @@ def consult(context: Context, message: Message, warn: Warn) -> str:
     if reply.get("status") != "ok":
         raise (InputError if reply.get("exit") == "2" else JobfitError)(reply.get("error", "no proper reply"))
     return reply["result"]
+
+
+def stories_of(context: Context, job: str, warn: Warn, user: Optional[str] = None) -> list[Story]:
+    """Newest first."""
+    result = consult(context, {"op": "why", "job": job, **whose(user)}, warn)
+    return [codec.decode(Story, story) for story in json.loads(result)[0]]
 
 
 def _call(context: Context, message: Message) -> Message:

@@ -2,30 +2,23 @@
 
 from __future__ import annotations
 
-import json
 import re
 import subprocess
 from argparse import Namespace
 from typing import Optional
 
-from jobcache import codec
 from jobcache.errors import JobfitError
-from jobcache.snapshot import Story
 from jobfit import views
 from jobfit.context import Context
-from jobfit.counter import consult, whose
+from jobfit.counter import stories_of
 
 _SCHEDULER_S = 20
 
 
 def execute(context: Context, arguments: Namespace) -> int:
-    def find(job: str) -> list[Story]:
-        result = consult(context, {"op": "why", "job": job, **whose(arguments.user)}, views.warn)
-        return [codec.decode(Story, story) for story in json.loads(result)[0]]
-
-    stories = find(arguments.job)
+    stories = stories_of(context, arguments.job, views.warn, arguments.user)
     if not stories and (decision_id := _ask_scheduler(arguments.job)):
-        stories = find(decision_id)
+        stories = stories_of(context, decision_id, views.warn, arguments.user)
     if not stories:
         raise JobfitError(
             f"nothing is recorded of job {arguments.job}. A run shows soon after it ends, and only to its owner"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import json
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -12,13 +11,12 @@ from typing import Optional
 from esub import probe as probes
 from esub.client import Client
 from esub.probe import Probe
-from jobcache import codec, tag
+from jobcache import tag
 from jobcache.errors import JobfitError
 from jobcache.records import DecisionRecord, Run
-from jobcache.snapshot import Story
 from jobfit import runner, views
 from jobfit.context import Context
-from jobfit.counter import Counter, consult
+from jobfit.counter import Counter, stories_of
 from jobfit.submission import Result, read_submission, submit
 from jobfit.tuning.cost import Node
 from jobfit.tuning.jobset import Job, JobSet
@@ -120,8 +118,8 @@ class Cluster(Backend):
         end, found = time.monotonic() + _RUN_PATIENCE_S, dict[str, Run]()
         while True:
             for handle in set(handles) - found.keys():
-                stories = json.loads(consult(self.context, {"op": "why", "job": handle}, views.warn))[0]
-                if stories and (run := codec.decode(Story, stories[0]).run):
+                stories = stories_of(self.context, handle, views.warn)
+                if stories and (run := stories[0].run):
                     found[handle] = run
             if len(found) == len(handles) or time.monotonic() > end:
                 return list(found.values())
