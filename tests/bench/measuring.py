@@ -1,6 +1,8 @@
 """Timing side by side, and the lines that the benchmarks print."""
 
 import compileall
+import contextlib
+import io
 import json
 import os
 import statistics
@@ -8,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 
+from jobfit.cli import dispatch
 from lab.guest import boot, prepare
 from support import workload
 from support.rig import ROOT, Rig
@@ -82,9 +85,13 @@ def tell(**figures):
     print(json.dumps(figures), flush=True)
 
 
+def tuning_rig(directory, iops):
+    return Rig(directory, site={"server_types": {"default": {"swap_iops": iops}}, "node": {"cgroup": "auto"}})
+
+
 def tune(directory, commands, *options, iops):
-    """`jobfit tune` on the local runner. `directory` holds its state."""
-    site = {"server_types": {"default": {"swap_iops": iops}}, "node": {"cgroup": "auto"}}
-    with Rig(directory, site=site) as rig:
+    """`jobfit tune` on the local runner, in this process: one takes seconds to start under emulation."""
+    with tuning_rig(directory, iops) as rig, contextlib.redirect_stdout(io.StringIO()) as output:
         (rig.directory / "jobs").write_text("\n".join(commands))
-        return rig.json("tune", "--json", "--jobs", "jobs", *options)
+        assert dispatch([*rig.options, "tune", "--json", "--jobs", f"{directory}/jobs", *map(str, options)]) == 0
+    return json.loads(output.getvalue())
