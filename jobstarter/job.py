@@ -125,8 +125,11 @@ class Job:
 
     def _kill(self) -> None:
         whole = self.cgroup.processes() if self.cgroup and self.cgroup.holds_only_the_job() else set()
+        roots = self.live_roots()
+        # Volclava reports a job as done if its shell is killed and the `res` that leads its process group is not.
+        leader = [self.group] if self.ticket.scheduler == "lsf" and roots and self.group > 1 else []
         # Roots first, so that a script cannot go on to its next command and end well.
-        for pid in (*self.live_roots(), *(whole | self.tally.processes)):
+        for pid in (*leader, *roots, *(whole | self.tally.processes)):
             if pid in whole or procfs.real_uid(pid) == self.ticket.uid:
                 with contextlib.suppress(OSError):
                     os.kill(pid, signal.SIGKILL)
