@@ -47,7 +47,11 @@ class Client(abc.ABC):
 
 
 def call(
-    command: Sequence[str], script: str = "", environment: Optional[Mapping[str, str]] = None, fine: str = "\0"
+    command: Sequence[str],
+    script: str = "",
+    environment: Optional[Mapping[str, str]] = None,
+    fine: str = "\0",
+    timeout_s: Optional[float] = None,
 ) -> str:
     """A failure whose message holds `fine` is none."""
     try:
@@ -59,7 +63,10 @@ def call(
             text=True,
             errors="surrogateescape",
             check=False,
+            timeout=timeout_s,
         )
+    except subprocess.TimeoutExpired:
+        raise JobfitError(f"{command[0]} gave no answer in {timeout_s:g} s; check the scheduler") from None
     except FileNotFoundError:
         raise JobfitError(f"{command[0]} is not on PATH; run this on a login node, or use --on local") from None
     if done.returncode and fine not in done.stderr + done.stdout:

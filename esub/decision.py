@@ -8,7 +8,7 @@ from typing import Optional
 
 from esub.caps import apply_caps, hold_to_one_host
 from esub.draft import Draft
-from esub.evidence import Known, Learned, learned_value
+from esub.evidence import Known, Learned, learned_value, possible_server_types
 from esub.matching import Plan
 from esub.request import Request
 from jobcache.records import Outcome
@@ -68,7 +68,10 @@ def _reservation(draft: Draft, plan: Plan, site: Site, known: Known) -> Optional
         return None
     learned = learned_value(draft.request, site, known, plan.actions)
     stated = draft.now.memory_mib
-    if learned.mib is None:
+    if raised := _raised_mib(draft, plan, site, learned):
+        reason = f"high-risk: its runs came close to their request or were killed, and need {format_mib(raised[1])}"
+        draft.set("reservation_mib", raised[0], plan.source["raise_risky"].name, reason, down=True)
+    elif learned.mib is None:
         draft.notes.append(f"no learned value: {learned.reason}")
     elif stated is None and draft.request.form.limit is None:
         draft.notes.append("no learned value: the partition's default memory is its ceiling, and is not known here")
@@ -78,6 +81,21 @@ def _reservation(draft: Draft, plan: Plan, site: Site, known: Known) -> Optional
         draft.notes.append(f"the request stands, since it is no more than {format_mib(learned.mib)} ({learned.reason})")
     draft.notes += filter(None, [learned.note])
     return learned
+
+
+def _raised_mib(draft: Draft, plan: Plan, site: Site, learned: Learned) -> Optional[tuple[int, int]]:
+    """What a high-risk job gets, and what it needs. Never so much that a cap or a node would refuse it."""
+    actions, stated = plan.actions, draft.now.memory_mib
+    if not (isinstance(actions.raise_risky, float) and learned.needed_mib and stated):
+        return None
+    bounds = [site.server_type(name).memory_mib for name in possible_server_types(site, draft.request.placement)]
+    bounds += [actions.max_memory_mib if isinstance(actions.max_memory_mib, int) else None]
+    if isinstance(actions.max_cpus, int) and isinstance(actions.memory_per_cpu_mib, int):
+        bounds.append(actions.max_cpus * actions.memory_per_cpu_mib)
+    if actions.memory_limit in (None, "keep"):
+        bounds.append(number(draft.now.limit_mib))
+    mib = min([learned.needed_mib, int(actions.raise_risky * stated), *filter(None, bounds)])
+    return (mib, learned.needed_mib) if draft.request.form.reservation.fit(mib, draft.now, down=True) > stated else None
 
 
 def _ratio(draft: Draft, plan: Plan, stated_mib: Optional[int]) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import random
 import re
@@ -13,15 +12,16 @@ from typing import Optional
 
 from esub import probe
 from esub.decision import decide
-from esub.evidence import Known, possible_server_types
-from esub.matching import Matcher, Plans
+from esub.evidence import Known, possible_server_types, unfit_shape
+from esub.matching import Matcher, Plan, Plans
 from esub.probe import Probe
 from esub.request import Request, Submitter
 from esub.settings import Settings
+from esub.signature import kin
 from esub.signature.identify import OPEN_ENDED, Identity, digest
 from jobcache import tag as tags
-from jobcache.predict import Knowledge
-from jobcache.records import DecisionRecord, Outcome
+from jobcache.predict import MIN_RUNS, Knowledge
+from jobcache.records import DecisionRecord, Grounds, Outcome
 from jobcache.resources import WORDS, describe
 from jobcache.tag import Controls, Tag
 
@@ -56,23 +56,37 @@ class Desk:
         self.key, self._lookup, self._swap_lack = key, lookup, swap_lack
         self._matcher = Matcher(settings.policy)
 
-    def rule(self, request: Request, submitter: Submitter, identity: Identity) -> Ruling:
+    def rule(self, request: Request, submitter: Submitter, identity: Identity, *, dry: bool = False) -> Ruling:
         environment = dict(request.work.environment)
-        plans = self._plans(request, submitter, identity)
+        plans = self.plans(request, submitter, identity)
         sealed = environment.get(tags.VARIABLE)
         inherited = Tag.open(sealed, self.key, submitter.uid) if sealed and self.key else None
         signature, named = self._signature(request, identity, plans, environment.get(OWN_NAME), inherited)
+        lookup = self._lookup if plans.mode != "off" else None
         known = Known(
-            knowledge=self._lookup(submitter.uid, signature) if self._lookup and plans.mode != "off" else None,
+            knowledge=lookup(submitter.uid, signature) if lookup else None,
             floor_mib=identity.floor_mib,
             unlearnable=identity.unlearnable if not named or identity.unlearnable in OPEN_ENDED else None,
             opted_out=identity.opted_out or environment.get(OPT_OUT, "").lower() not in ("", "0", "no", "false"),
             probe=None if inherited else Probe.parse(environment.get(probe.VARIABLE, "")),
             swap_lack=self._swap_lack,
             draw=random.random(),
+            input_mib=identity.input_mib,
+            now=time.time(),
         )
-        decision = decide(request, plans.enforced, self.site, known)
-        shadow = decide(request, plans.shadow, self.site, known).outcome if plans.shadow else None
+        if lookup and not known.unlearnable and not _has_enough(known.knowledge):
+            kinds = kin.of_submission(request.work, identity, identity.own_name or environment.get(OWN_NAME))
+            if imported := next(filter(None, (lookup(submitter.uid, self._sign(kind)) for kind in kinds)), None):
+                known = replace(known, imported=imported)
+        barrier = _barrier(request, plans.enforced, known)
+        learns = plans.enforced.actions.learns and not barrier and not known.probe
+        control = learns and not dry and random.random() < (plans.enforced.actions.control_share or 0)
+        decision = decide(request, plans.enforced, self.site, replace(known, held_back=True) if control else known)
+        shadow = (
+            decide(request, plans.shadow or plans.enforced, self.site, known).outcome
+            if plans.shadow or control
+            else None
+        )
         # In shadow mode nothing may be killed that would have lived, and LSF's own handling of -M stays as it is.
         controls = decision.controls if plans.mode == "enforce" or request.scheduler == "slurm" else Controls()
         outcome = decision.outcome if controls is decision.controls else replace(decision.outcome, ceiling_mib=None)
@@ -94,6 +108,9 @@ class Desk:
             shadow=shadow if shadow and shadow != decision.outcome else None,
             queue=" ".join(request.placement.queues)[:200] or None,
             project=request.project and request.project[:200],
+            control=control,
+            barrier=barrier,
+            grounds=None if barrier else _grounds(request, plans, known, resizable=learns and not control),
         )
         if repeat or outcome.rejected:
             return Ruling(record, {}, repeat=bool(repeat))
@@ -116,7 +133,7 @@ class Desk:
         )
         return f"jobfit: {', '.join(changes)}" + (f" (jobfit why {ruling.record.id})" if self.key else "")
 
-    def _plans(self, request: Request, submitter: Submitter, identity: Identity) -> Plans:
+    def plans(self, request: Request, submitter: Submitter, identity: Identity) -> Plans:
         facts = {
             "user": (submitter.name,),
             "group": submitter.groups,
@@ -139,20 +156,12 @@ class Desk:
             # A job that submits others passes the variable on, but they are not of its kind.
             if not inherited or inherited.signature != signature or _is_repeat(inherited, signature, request):
                 return signature, True
-        if template := (plans.shadow or plans.enforced).actions.signature:
-            values = {
-                "name": request.work.name,
-                "program": identity.label,
-                "project": request.project or "",
-                "queue": " ".join(request.placement.queues),
-            }
-            return self._sign(digest("policy", _fill(template, values))), True
+        if name := policy_name(plans.shadow or plans.enforced, request, identity):
+            return self._sign(name), True
         return self._sign(identity.digest), False
 
     def _sign(self, text: str) -> str:
-        return hashlib.blake2b(
-            text.encode(), key=self.key or b"", person=b"jobfit.signature", digest_size=8
-        ).hexdigest()
+        return kin.sign(text, self.key)
 
     def _tag(self, record: DecisionRecord, request: Request, controls: Controls, known: Known) -> Tag:
         knowledge = known.knowledge
@@ -171,7 +180,42 @@ class Desk:
             sample_hot=learnable and (hot_wanted or bool(known.probe) or int(record.id, 16) % HOT_REFRESH_ONE_IN == 0),
             expected_s=max((estimate.elapsed_s or 0 for estimate in estimates if estimate), default=0) or None,
             hot_mib=max((estimate.hot_mib or 0 for estimate in estimates if estimate), default=0) or None,
+            input_mib=known.input_mib,
+            amendable=bool(record.grounds and record.grounds.resizable),
         )
+
+
+def policy_name(plan: Plan, request: Request, identity: Identity) -> Optional[str]:
+    """The digest of the name that the policy gives this kind of job, if it gives one."""
+    if not plan.actions.signature:
+        return None
+    values = {
+        "name": request.work.name,
+        "program": identity.label,
+        "project": request.project or "",
+        "queue": " ".join(request.placement.queues),
+    }
+    return digest("policy", _fill(plan.actions.signature, values))
+
+
+def _has_enough(knowledge: Optional[Knowledge]) -> bool:
+    return bool(knowledge and knowledge.estimates and all(e.runs >= MIN_RUNS for e in knowledge.estimates))
+
+
+def _barrier(request: Request, plan: Plan, known: Known) -> Optional[str]:
+    if known.opted_out and plan.actions.allow_opt_out is not False:
+        return "the job opted out"
+    fixed = request.keeps_request or request.not_understood or request.form.why_fixed("reservation_mib")
+    return fixed or unfit_shape(request) or known.unlearnable
+
+
+def _grounds(request: Request, plans: Plans, known: Known, *, resizable: bool) -> Grounds:
+    share, placement = request.form.reservation, request.placement
+    return Grounds(
+        *(plans.matched, share.per, share.count, share.step_mib, placement.hosts[:64], placement.features[:64]),
+        *(known.floor_mib, known.input_mib, known.imported.signature if known.imported else None),
+        resizable=resizable,
+    )
 
 
 def _is_repeat(tag: Tag, signature: str, request: Request) -> bool:

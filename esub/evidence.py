@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Optional
@@ -10,14 +11,17 @@ from esub import optimal
 from esub.policy import Actions
 from esub.probe import SLOWDOWN_LIMIT, Probe
 from esub.request import Placement, Request
-from jobcache.predict import NO_REPORT, Estimate, Knowledge
+from jobcache import margin
+from jobcache.predict import ANY_SERVER_TYPE, MIN_RUNS, NO_REPORT, Estimate, Knowledge
 from jobcache.resources import UNKNOWN, UNLIMITED, describe, number
 from jobcache.site import DEFAULT_SERVER_TYPE, Site
 from jobcache.units import format_mib
 
 PROBED = "asked for by `jobfit tune` or `jobfit profile`"
 NOT_BELOW = "not below its demand, since "
+HELD_BACK = "it is held back for the control group"
 _WALLTIME_MARGIN = 1.2
+_SAME_INPUT = 1.25
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,19 @@ class Known:
     probe: Optional[Probe] = None
     swap_lack: Callable[[str], Optional[str]] = lambda server_type: NO_REPORT
     draw: float = 1.0  # a random number below 1, which picks the runs for trials
+    imported: Optional[Knowledge] = None  # of jobs like it, from the scheduler's accounting
+    input_mib: Optional[float] = None
+    now: Optional[float] = None
+    held_back: bool = False
+
+    def on(self, server_type: str) -> Optional[Estimate]:
+        """Imported runs stand in while there are too few of its own, and those do not contradict them."""
+        own = self.knowledge.on(server_type) if self.knowledge else None
+        theirs = self.imported.on(ANY_SERVER_TYPE) if self.imported else None
+        if own is None or theirs is None:
+            return own or theirs
+        agrees = not own.suspended and not own.failed_mib and (own.demand_mib or 0) <= (theirs.predict_mib or 0)
+        return theirs if agrees and own.runs < MIN_RUNS else own
 
 
 @dataclass(frozen=True)
@@ -43,6 +60,7 @@ class Learned:
     trial_cap_mib: Optional[int] = None
     slowdown_limit: Optional[float] = None
     note: Optional[str] = None
+    needed_mib: Optional[int] = None  # of a high-risk signature
 
 
 def possible_server_types(site: Site, placement: Placement) -> tuple[str, ...]:
@@ -66,7 +84,7 @@ def learned_value(request: Request, site: Site, known: Known, actions: Actions) 
     if known.opted_out and actions.allow_opt_out is not False:
         return Learned(None, "the job opted out")
     types = possible_server_types(site, request.placement)
-    if (probe := known.probe) and not (request.keeps_request or _unfit_shape(request)):
+    if (probe := known.probe) and not (request.keeps_request or unfit_shape(request)):
         if probe.kind == "fits":
             return Learned(probe.mib, PROBED)
         refusal = _why_not_below_demand(request, site, known, actions, types)
@@ -74,23 +92,45 @@ def learned_value(request: Request, site: Site, known: Known, actions: Actions) 
             return Learned(probe.mib, PROBED, resident_cap=probe.kind == "cap", slowdown_limit=SLOWDOWN_LIMIT)
         learned = learned_value(request, site, replace(known, probe=None, draw=1.0), actions)
         return replace(learned, note=f"{NOT_BELOW}{refusal or 'it may land on another server type'}")
-    if barrier := request.keeps_request or _unfit_shape(request) or known.unlearnable:
+    if barrier := request.keeps_request or unfit_shape(request) or known.unlearnable:
         return Learned(None, barrier)
-    if known.knowledge is None:
+    if known.held_back:
+        return Learned(None, HELD_BACK)
+    if known.knowledge is None and known.imported is None:
         return Learned(None, "no run of this kind has finished yet")
-    estimates = {name: known.knowledge.on(name) for name in types}
-    predicted = _predicted(request, estimates)
-    retried = next(filter(None, (_retried(request, estimate) for estimate in estimates.values() if estimate)), None)
-    if retried:
+    estimates = {name: known.on(name) for name in types}
+    learned = _from_runs(request, site, known, actions, estimates)
+    needed = max([estimate.needed_mib or 0 for estimate in estimates.values() if estimate], default=0)
+    return replace(learned, needed_mib=needed) if needed else learned
+
+
+def _from_runs(
+    request: Request, site: Site, known: Known, actions: Actions, estimates: dict[str, Optional[Estimate]]
+) -> Learned:
+    present = list(filter(None, estimates.values()))
+    if retried := next(filter(None, (_retried(request, estimate) for estimate in present)), None):
         return Learned(None, retried)
-    pin = known.knowledge.pinned_mib
+    predicted = _predicted(request, known, estimates)
+    pin = (known.knowledge and known.knowledge.pinned_mib) or (known.imported and known.imported.pinned_mib)
     learned = Learned(pin, f"pinned at {format_mib(pin)}", predicted.mib) if pin else predicted
-    if not pin and predicted.mib and actions.reservation == "optimal" and not known.floor_mib:
-        learned = _optimal(request, site, known, actions, predicted, list(filter(None, estimates.values())))
+    may_swap = not pin and predicted.mib and actions.reservation == "optimal" and not known.floor_mib
+    if may_swap and all(_is_like_its_trials(estimate, known) for estimate in present):
+        learned = _optimal(request, site, known, actions, predicted, present)
     if learned.mib is not None and known.floor_mib and known.floor_mib > learned.mib:
         reason = f"{learned.reason}; raised to {format_mib(known.floor_mib)} for the memory that its command names"
         return Learned(known.floor_mib, reason, learned.predict_mib)
     return learned
+
+
+def _is_like_its_trials(estimate: Estimate, known: Known) -> bool:
+    fresh = margin.staleness(estimate.latest, known.now) == 1
+    return fresh and not estimate.fit and _growth(estimate, known) <= _SAME_INPUT
+
+
+def _growth(estimate: Estimate, known: Known) -> float:
+    if known.input_mib is None or estimate.input_mib is None:
+        return 1.0
+    return margin.growth(known.input_mib, estimate.input_mib, estimate.fit)
 
 
 def _why_not_below_demand(
@@ -134,7 +174,7 @@ def _optimal(
     )
 
 
-def _unfit_shape(request: Request) -> Optional[str]:
+def unfit_shape(request: Request) -> Optional[str]:
     asked = request.resources
     if request.interactive:
         return "an interactive job can do anything"
@@ -151,7 +191,7 @@ def _retried(request: Request, estimate: Estimate) -> Optional[str]:
     return None
 
 
-def _predicted(request: Request, estimates: dict[str, Optional[Estimate]]) -> Learned:
+def _predicted(request: Request, known: Known, estimates: dict[str, Optional[Estimate]]) -> Learned:
     """The safest value over the server types that the job may land on."""
     best = Learned(None, "")
     for name, estimate in estimates.items():
@@ -164,8 +204,26 @@ def _predicted(request: Request, estimates: dict[str, Optional[Estimate]]) -> Le
             return Learned(None, f"it asks for more than the usual {format_mib(estimate.usual_mib)}")
         if estimate.cpus and (number(request.resources.cpus) or 0) > estimate.cpus:
             return Learned(None, f"it asks for more CPUs than the {estimate.cpus} of its earlier runs")
-        if estimate.predict_mib > (best.mib or 0):
-            demand = format_mib(estimate.demand_mib or 0)
-            reason = f"R_predict: the largest demand of {estimate.runs} runs{where} was {demand}, plus a margin"
-            best = Learned(estimate.predict_mib, reason, estimate.predict_mib)
+        if _growth(estimate, known) > margin.REACH:
+            sizes = f"{format_mib(known.input_mib or 0)} against {format_mib(estimate.input_mib or 0)}"
+            return Learned(None, f"its input is more than twice the largest of its earlier runs, {sizes}")
+        mib, reason = _r_predict(estimate, known, where)
+        if mib > (best.mib or 0):
+            best = Learned(mib, reason, mib)
     return best
+
+
+def _r_predict(estimate: Estimate, known: Known, where: str) -> tuple[int, str]:
+    mib, demand = float(estimate.predict_mib or 0), format_mib(estimate.demand_mib or 0)
+    reason = f"R_predict: the largest demand of {estimate.runs} runs{where} was {demand}, plus a margin"
+    if estimate.imported:
+        reason = f"R_predict: the largest peak of {estimate.runs} imported runs was {demand}, plus a wider margin"
+    if estimate.fit and known.input_mib is not None:
+        mib = estimate.fit.at(min(known.input_mib, estimate.input_mib or 0))
+        size = format_mib(known.input_mib)
+        reason = f"R_predict: the demand of {estimate.runs} runs{where} followed their input, and this one's is {size}"
+    if (grown := _growth(estimate, known)) > 1:
+        mib, reason = mib * grown, f"{reason}; times {grown:.2f} for a larger input than any of them had"
+    if (stale := margin.staleness(estimate.latest, known.now)) > 1:
+        mib, reason = mib * stale, f"{reason}; times {stale:.2f} since the latest is over a month old"
+    return math.ceil(mib), reason

@@ -16,9 +16,10 @@ from esub.slurm import adapter as slurm
 from esub.slurm.command_line import wrapped
 from jobcache import codec, tag
 from jobcache.resources import number
+from jobcache.units import MIB
 from jobcache.wire import Message, prefixed
 
-HINT, RESIZED = "JOBFIT_HINT", "JOBFIT_RESIZED"
+HINT, RESIZED, ASKED = "JOBFIT_HINT", "JOBFIT_RESIZED", "JOBFIT_ASKED"
 COMMENT = "jobfit="
 _NEEDS_FILTER = re.compile(r"SLURM_MEM_PER_|\bsrun\b[^\n]{0,1000}--mem")
 
@@ -34,12 +35,18 @@ class _NeedFile(Exception):
     """The hook runs as the user, so it is the one to read the file and ask again."""
 
 
+class _NeedSizes(Exception):
+    """Likewise for the total size of some files."""
+
+
 def answer(desk: Desk, submitter: Submitter, message: Message) -> Answer:
     handler = {"lsf": _lsf, "slurm": _slurm, "slurm-hint": _slurm_hint}[message["op"]]
     try:
         return handler(desk, submitter, message)
     except _NeedFile as need:
         return Answer({"status": "need", "path": need.args[0]})
+    except _NeedSizes as need:
+        return Answer({"status": "need", "sizes": "\n".join(need.args[0])})
     except Unreadable as error:
         return Answer({"status": "pass", "reason": str(error)}, fault="not-understood")
 
@@ -50,7 +57,13 @@ def _identify(work: Work, message: Message) -> Identity:
             raise _NeedFile(path)
         return message.get(f"file.{path}") or None
 
-    return identify(work, read_file)
+    identity = identify(work, read_file)
+    if not identity.inputs or identity.unlearnable or "sizes_files" not in message:
+        return identity
+    if "input_bytes" not in message:
+        raise _NeedSizes(identity.inputs)
+    size = int(message["input_bytes"]) if re.fullmatch(r"\d{1,18}", message["input_bytes"], re.A) else 0
+    return replace(identity, input_mib=float(f"{size / MIB:.4g}")) if size else identity
 
 
 def _finish(desk: Desk, request: Request, ruling: Ruling, reply: Message, terminal: bool) -> Answer:
@@ -66,7 +79,7 @@ def _lsf(desk: Desk, submitter: Submitter, message: Message) -> Answer:
     if not parm or not lsf.is_submission(parm):
         return Answer({"status": "ok"})
     job = lsf.read_job(parm, desk.site, message.get("cwd", ""), prefixed(message, "env."))
-    ruling = desk.rule(job.request, submitter, _identify(job.request.work, message))
+    ruling = desk.rule(job.request, submitter, _identify(job.request.work, message), dry="dry" in message)
     changes = lsf.modifications(job, ruling.outcome.granted)
     if ruling.environment.get(tag.VARIABLE) and desk.site.lsf.job_description and lsf.DESCRIPTION not in parm:
         changes[lsf.DESCRIPTION] = COMMENT + ruling.record.id
@@ -93,8 +106,8 @@ def _binding(work: Work) -> str:
 def _slurm_hint(desk: Desk, submitter: Submitter, message: Message) -> Answer:
     """slurmctld cannot read the user's files, so cli_filter has the identity worked out and passes it along."""
     work = _slurm_work(message)
-    identity = replace(_identify(work, message), commands=())
-    if not any(prefixed(message, "file.").values()):
+    identity = replace(_identify(work, message), commands=(), inputs=())
+    if not identity.read_files and identity.input_mib is None:
         return Answer({"status": "ok", "hint": ""})
     return Answer(
         {"status": "ok", "hint": f"{_binding(work)}.{base64.b64encode(codec.dumps(identity).encode()).decode()}"}
@@ -112,6 +125,8 @@ def _with_hint(identity: Identity, work: Work, hint: str) -> Identity:
         return identity
     if not (hinted.digest.isascii() and hinted.label.isprintable() and (hinted.unlearnable or "").isprintable()):
         return identity
+    if not 0 < (hinted.input_mib or 1) < 1e12:
+        return identity
     programs = (*identity.programs, *hinted.programs)
     return replace(hinted, label=hinted.label[:60], programs=programs, commands=identity.commands)
 
@@ -124,12 +139,15 @@ def _slurm(desk: Desk, submitter: Submitter, message: Message) -> Answer:
     if not filtered and not request.keeps_request and _NEEDS_FILTER.search(work.text or ""):
         reason = "it reads or hands on its memory request, which needs jobfit's cli_filter"
         request = replace(request, keeps_request=reason)
-    ruling = desk.rule(request, submitter, _with_hint(_identify(work, message), work, hint))
+    ruling = desk.rule(request, submitter, _with_hint(_identify(work, message), work, hint), dry="dry" in message)
     changes = slurm.modifications(job, ruling.outcome.granted)
     environment = dict(ruling.environment)
     if not ruling.repeat:
         resized = _resized(job, changes) if filtered else ""
         environment.update({RESIZED: resized} if resized or message.get(f"env.{RESIZED}") else {})
+        resizable = filtered and job.memory_each_mib and ruling.record.grounds and ruling.record.grounds.resizable
+        if resizable or message.get(f"env.{ASKED}"):
+            environment[ASKED] = str(job.memory_each_mib) if resizable else ""
     if ruling.record.mode != "off":
         others = [word for word in job.description.get("admin_comment", "").split() if not word.startswith(COMMENT)]
         changes["admin_comment"] = " ".join([*others, COMMENT + ruling.record.id])

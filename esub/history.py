@@ -8,7 +8,7 @@ import time
 from dataclasses import replace
 from typing import Optional
 
-from jobcache import codec, snapshot, spool
+from jobcache import codec, ledger, snapshot, spool
 from jobcache.errors import InputError, JobfitError
 from jobcache.mirror import Mirror
 from jobcache.places import Places
@@ -55,14 +55,23 @@ def _why(places: Places, uids: list[int], job: str) -> tuple[Story, ...]:
             found: list[Story] = []
             for story in snapshot.stories(places.snapshot, uid, kind, "" if job == "last" else job):
                 if job == "last":
-                    return (story,)
+                    return (_amended(places, story),)
                 if _is_about(story, job):
-                    found.append(story)
+                    found.append(_amended(places, story))
                 if len(found) == MAX_STORIES:
                     break
             if found:
                 return tuple(found)
     return ()
+
+
+def _amended(places: Places, story: Story) -> Story:
+    if story.run or not (story.decision and story.decision.grounds and story.decision.grounds.resizable):
+        return story
+    with contextlib.suppress(ValueError):
+        if entries := ledger.read(places, story.decision.id):
+            return replace(story, amendments=entries.amendments[-MAX_STORIES:])
+    return story
 
 
 def _is_about(story: Story, job: str) -> bool:

@@ -32,6 +32,7 @@ class Plans:
     mode: str
     enforced: Plan
     shadow: Optional[Plan]  # the enforced rules together with those in shadow mode, if there are any
+    matched: tuple[str, ...] = ()
 
 
 class _Index:
@@ -96,6 +97,11 @@ class Matcher:
             self._plans[matched] = _plans(self._policy.mode, list(self._rules(matched)))
         return self._plans[matched]
 
+    def plan_of(self, names: tuple[str, ...]) -> Plan:
+        """What the policy now enforces of the rules that a job once matched."""
+        named = [rule for rule in self._policy.rules if rule.name in names]
+        return _plans(self._policy.mode, named).enforced
+
     def _rules(self, matched: int) -> Iterator[Rule]:
         while matched:
             lowest = matched & -matched
@@ -112,7 +118,7 @@ def _plans(policy_mode: str, rules: list[Rule]) -> Plans:
     active = [rule for rule in rules if not rule.only_sets_mode and rule.mode != "off"]
     enforced = [rule for rule in active if (rule.mode or default) == "enforce" and for_job != "shadow"]
     shadow = _merge(active) if len(enforced) < len(active) else None
-    return Plans("enforce" if enforced else default, _merge(enforced), shadow)
+    return Plans("enforce" if enforced else default, _merge(enforced), shadow, tuple(rule.name for rule in rules))
 
 
 def _merge(rules: list[Rule]) -> Plan:

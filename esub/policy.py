@@ -51,6 +51,14 @@ class Actions:
     signature: Optional[str] = None
     slowdown_budget: Optional[float] = None
     trial_share: Optional[float] = None
+    raise_risky: Union[str, float, None] = None  # to at most this multiple of the request
+    control_share: Optional[float] = None
+    resize_pending: Optional[bool] = None
+    requeue: Optional[bool] = None
+
+    @property
+    def learns(self) -> bool:
+        return self.reservation in ("predicted", "optimal")
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ _MODES = ("off", "shadow", "enforce")
 _RULE_KEYS = (
     *("name", "match", "mode", "defaults", "reservation", "ratio", "memory_limit", "ceiling", "resident_cap"),
     *("max", "over_max", "message", "io", "exclusive_cpus", "environment", "allow_opt_out", "signature"),
-    *("slowdown_budget", "trials"),
+    *("slowdown_budget", "trials", "raise_risky", "control", "resize_pending", "requeue"),
 )
 
 
@@ -57,6 +57,8 @@ def _rules(nodes: list[Node]) -> dict[str, Rule]:
     for node in nodes:
         named = node.entries().get("name")
         name = named.text() if named else f"{Path(node.file).name}:{node.line}"
+        while not named and name in lines:  # several on one line
+            name += "+"
         if name in lines:
             raise replace(node, context="").error(f'rule "{name}" is already defined on line {lines[name]}; rename one')
         lines[name] = node.line
@@ -130,8 +132,29 @@ def _actions(section: Section) -> Actions:
         allow_opt_out=section.optional("allow_opt_out", Node.boolean),
         signature=section.optional("signature", lambda node: _template(node, "name", "program", "project", "queue")),
         slowdown_budget=section.optional("slowdown_budget", Node.share),
-        trial_share=section.optional("trials", lambda node: 0.0 if _is_off(node) else node.share()),
+        trial_share=section.optional("trials", _share),
+        raise_risky=section.optional("raise_risky", _raise),
+        control_share=section.optional("control", _share),
+        resize_pending=section.optional("resize_pending", Node.boolean),
+        requeue=section.optional("requeue", Node.boolean),
     )
+
+
+def _share(node: Node) -> float:
+    return 0.0 if _is_off(node) else node.share()
+
+
+def _multiple(node: Node) -> Optional[float]:
+    match = re.fullmatch(r"(\d{1,3}(?:\.\d+)?) ?x", node.text(), re.I | re.A)
+    return float(match[1]) if match else None
+
+
+def _raise(node: Node) -> Union[str, float]:
+    if _is_off(node):
+        return "off"
+    if (multiple := _multiple(node) or 0) <= 1:
+        raise node.error("give the most that a request may grow, such as 2x, or off")
+    return multiple
 
 
 def _ratio(node: Node) -> int:
@@ -142,10 +165,10 @@ def _ratio(node: Node) -> int:
 
 
 def _ceiling(node: Node) -> Union[str, int, float]:
-    if multiple := re.fullmatch(r"(\d{1,3}(?:\.\d+)?) ?x", node.text(), re.I | re.A):
-        if float(multiple[1]) < 1:
+    if (multiple := _multiple(node)) is not None:
+        if multiple < 1:
             raise node.error("a ceiling below the request would kill jobs that keep to it; use 1x or more")
-        return float(multiple[1])
+        return multiple
     return "off" if _is_off(node) else node.word_or_mib("a multiple such as 1.5x")
 
 

@@ -8,7 +8,7 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -17,11 +17,12 @@ from jobcache import snapshot, spool
 from jobcache.errors import JobfitError
 from jobcache.files import finished_files, make_directory, write_atomic
 from jobcache.places import Places
-from jobcache.records import Fault, Record
+from jobcache.records import Fault, Record, Run
 from jobcache.store import Store
 
 INTERVAL_S = 2.0
 _BATCHES_PER_COMMIT = 200
+_IMPORT_WAIT_S = 600.0
 log = logging.getLogger(__name__)
 
 
@@ -29,6 +30,12 @@ def collect(places: Places, wait_s: float = 10.0) -> None:
     """One round, for a machine with no collector service. The lock is on the local disk, beside the store."""
     with places.as_account(), _open_store(places, wait_s) as store:
         _round(places, store)
+
+
+def add_imported(places: Places, runs: Iterable[Run]) -> int:
+    """Straight into the store, which must be on this machine. Returns how many were new."""
+    with places.as_account(), _open_store(places, _IMPORT_WAIT_S) as store:
+        return store.add_imported(runs)
 
 
 def collects_here(places: Places) -> bool:

@@ -46,6 +46,18 @@ def read_script(path: bytes) -> bytes:
     return b"" if b"\0" in text else text
 
 
+def total_size(paths: bytes) -> int:
+    """Of the regular files among these paths, one on each line."""
+    total = 0
+    for path in paths.split(b"\n"):
+        try:
+            status = posix.stat(path)
+        except (OSError, ValueError):
+            continue
+        total += status.st_size if status.st_mode & 0o170000 == 0o100000 else 0
+    return total
+
+
 def count_fault(directory: str, kind: str) -> None:
     """See `jobcache.faults`. The service that finds the count also logs it."""
     flags = posix.O_WRONLY | posix.O_CREAT | posix.O_APPEND | posix.O_NOFOLLOW | posix.O_NONBLOCK

@@ -81,6 +81,14 @@ class Places:
         return self.shared / "snapshot"
 
     @property
+    def ledgers(self) -> Path:
+        return self.shared / "steward"
+
+    @property
+    def steward_socket(self) -> Path:
+        return self.run / "steward.sock"
+
+    @property
     def submit_socket(self) -> Path:
         return self.run / "submit.sock"
 

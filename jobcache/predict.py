@@ -6,22 +6,33 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Optional
+from typing import NamedTuple, Optional
 
+from jobcache import margin
+from jobcache.margin import HEADROOM_MIB as HEADROOM_MIB
+from jobcache.margin import Fit
+from jobcache.margin import with_margin as with_margin
 from jobcache.optimum import Evidence
 from jobcache.records import Ending, Run
 from jobcache.resources import number
 
 MIN_RUNS = 3
-WINDOW = 20
-HEADROOM_MIB = 16
+WINDOW = 20  # the runs that show how the job behaves now
+HISTORY = 100  # the runs whose peaks count, since a rare one needs many to show
+MAX_AGE_S = 90 * 86400  # before the latest run
+ANY_SERVER_TYPE = "any"  # that of imported runs
 NO_REPORT = "no sidecar has reported swap"
+HIGH_WASTE, HIGH_RISK = "high-waste", "high-risk"
+GOOD, KILLED, FAILED, VOID = range(4)
+_ALWAYS_KEPT = 5
+_SHIFT = 1.5
+_WASTEFUL, _RISKY, _AFTER_KILL = 2.0, 0.9, 1.5
 
 
 @dataclass(frozen=True)
 class Estimate:
     server_type: str
-    runs: int  # usable ones, in the window
+    runs: int  # usable ones that still count
     demand_mib: Optional[float] = None
     predict_mib: Optional[int] = None
     withheld: Optional[str] = None  # why there is no R_predict
@@ -32,6 +43,13 @@ class Estimate:
     hot_mib: Optional[float] = None
     hot_runs: int = 0
     evidence: Optional[Evidence] = None  # for R_opt
+    latest: Optional[int] = None  # when its latest run ended
+    suspended: bool = False
+    imported: bool = False
+    verdict: Optional[str] = None  # HIGH_WASTE or HIGH_RISK
+    needed_mib: Optional[int] = None  # what a high-risk job should ask for
+    input_mib: Optional[float] = None  # the largest
+    fit: Optional[Fit] = None
 
 
 @dataclass(frozen=True)
@@ -43,6 +61,21 @@ class Knowledge:
 
     def on(self, server_type: str) -> Optional[Estimate]:
         return next((estimate for estimate in self.estimates if estimate.server_type == server_type), None)
+
+
+class Sample(NamedTuple):
+    """What the predictor needs of a run. The store keeps it as a JSON array, so fields are only ever added."""
+
+    outcome: int  # GOOD, KILLED for memory, FAILED, or VOID for one that ended well and was not seen whole
+    demand_mib: float
+    started: float
+    ended: float
+    elapsed_s: float
+    asked_mib: Optional[int]
+    cpus: Optional[int]
+    saw_less: bool = False
+    hot_mib: Optional[float] = None
+    input_mib: Optional[float] = None
 
 
 def is_usable(run: Run) -> bool:
@@ -57,54 +90,111 @@ def saw_less(run: Run) -> bool:
     return (run.granted.memory_mib or 0) < (run.requested.memory_mib or 0)
 
 
-def estimate(server_type: str, runs: Sequence[Run], anchor: Optional[Run] = None) -> Estimate:
-    """`runs` are the latest WINDOW, oldest first; `anchor` is the latest usable run that saw its whole request.
+def outcome_of(ending: Ending, *, whole: bool) -> int:
+    if ending in (Ending.COMPLETED, Ending.UNKNOWN):
+        return GOOD if whole else VOID
+    return KILLED if ending.for_memory else FAILED
 
-    The anchor counts however old it is, so that a program that takes a share of what it sees cannot ratchet down.
-    """
-    usable = [run for run in runs if is_usable(run)]
-    killed = [run for run in runs if run.ending.for_memory]
-    demands = [run.usage.demand_mib or 0 for run in usable + killed]
-    anchored = (anchor.usage.demand_mib or 0) if anchor and any(map(saw_less, runs)) else 0
-    demand = max([*demands, anchored]) if demands else None
-    since_kill = sum(run.started >= killed[-1].ended for run in usable) if killed else MIN_RUNS
-    withheld = None
-    if since_kill < MIN_RUNS:
-        withheld = f"suspended after a run was killed for memory, with {since_kill} of {MIN_RUNS} good runs since"
-    elif len(usable) < MIN_RUNS:
-        withheld = f"{len(usable)} of the {MIN_RUNS} good runs needed"
-    elif len(runs) == WINDOW and all(map(saw_less, runs)) and max(demands) < anchored / 2:
-        withheld = "demand fell once the reservation was lowered, so a run at the full request must confirm it"
-    asked = [run.requested.memory_mib for run in usable if run.requested and run.requested.memory_mib]
-    hot = [run.usage.hot_mib for run in usable if run.usage.hot_mib is not None]
-    return Estimate(
-        server_type=server_type,
-        runs=len(usable),
-        demand_mib=demand,
-        predict_mib=None if withheld or demand is None else with_margin(demand, len(usable)),
-        withheld=withheld,
-        usual_mib=statistics.median_low(asked) if asked else None,
-        failed_mib=_failed_request(runs),
-        cpus=max((number(run.requested.cpus) or 1 for run in usable if run.requested), default=None),
-        elapsed_s=max((math.ceil(run.usage.elapsed_s or 0) for run in usable), default=None),
-        hot_mib=max(hot, default=None),
-        hot_runs=len(hot),
+
+def sample_of(run: Run) -> Sample:
+    usage, asked = run.usage, run.requested
+    return Sample(
+        *(outcome_of(run.ending, whole=is_usable(run)), usage.demand_mib or 0, run.started, run.ended),
+        *(usage.elapsed_s or 0, asked.memory_mib if asked else None, (number(asked.cpus) or 1) if asked else None),
+        *(saw_less(run), usage.hot_mib, run.input_mib),
     )
 
 
-def with_margin(demand_mib: float, runs: int) -> int:
-    """30% over the largest of three runs, falling to 13% over the largest of twenty."""
-    return math.ceil(demand_mib * (1.1 + 0.6 / runs)) + HEADROOM_MIB
+def estimate(server_type: str, runs: Sequence[Run], anchor: Optional[Run] = None) -> Estimate:
+    """`runs` are the latest HISTORY, oldest first; `anchor` is the latest usable run that saw its whole request."""
+    return estimate_from(server_type, list(map(sample_of, runs)), (anchor.usage.demand_mib or 0) if anchor else 0)
 
 
-def _failed_request(runs: Sequence[Run]) -> Optional[int]:
+def estimate_from(server_type: str, samples: Sequence[Sample], anchor_mib: float = 0) -> Estimate:
+    """The anchor counts however old it is, so that a program that takes a share of what it sees cannot ratchet down."""
+    recent, kept = samples[-WINDOW:], _still_telling(samples)
+    good, killed = [s for s in kept if s.outcome == GOOD], [s for s in kept if s.outcome == KILLED]
+    demands, bound = [s.demand_mib for s in good], max([s.demand_mib for s in killed], default=0)
+    lowered = [s.saw_less for s in recent]
+    anchor_mib = anchor_mib if any(lowered) else 0
+    demand = max(*demands, bound, anchor_mib) if kept else None
+    since_kill = sum(s.started >= killed[-1].ended for s in good) if killed else MIN_RUNS
+    withheld = None
+    if since_kill < MIN_RUNS:
+        withheld = f"suspended after a run was killed for memory, with {since_kill} of {MIN_RUNS} good runs since"
+    elif len(good) < MIN_RUNS:
+        withheld = f"{len(good)} of the {MIN_RUNS} good runs needed"
+    elif sum(lowered) == WINDOW and max(s.demand_mib for s in recent) < anchor_mib / 2:
+        withheld = "demand fell once the reservation was lowered, so a run at the full request must confirm it"
+    imported, latest = server_type == ANY_SERVER_TYPE, good[-WINDOW:]
+    weakness = margin.IMPORTED if imported else 1
+    covering = with_margin(weakness * (demand or 0), max(len(good), MIN_RUNS), margin.spread_of(demands))
+    usual = _median_request(latest)
+    verdict = _verdict(usual or _median_request(killed), demand, None if withheld else covering)
+    sized = [(s.input_mib, weakness * s.demand_mib) for s in good if s.input_mib is not None]
+    # A line would hide a kill of unknown input, and the anchor.
+    fits = not withheld and all(s.input_mib for s in killed) and anchor_mib <= max(demands)
+    hot = [s.hot_mib for s in latest if s.hot_mib is not None]
+    return Estimate(
+        server_type=server_type,
+        runs=len(good),
+        demand_mib=demand,
+        predict_mib=None if withheld else covering,
+        withheld=withheld,
+        usual_mib=usual,
+        failed_mib=_failed_request(recent),
+        cpus=max([s.cpus for s in latest if s.cpus], default=None),
+        elapsed_s=math.ceil(max([s.elapsed_s for s in latest])) if latest else None,
+        hot_mib=max(hot, default=None),
+        hot_runs=len(hot),
+        latest=int(kept[-1].ended) if kept else None,
+        suspended=since_kill < MIN_RUNS,
+        imported=imported,
+        verdict=verdict,
+        needed_mib=max(covering, math.ceil(_AFTER_KILL * bound)) if verdict == HIGH_RISK else None,
+        input_mib=max(sized)[0] if sized else None,
+        fit=margin.fit_line(sized, [(s.input_mib or 0, s.demand_mib) for s in killed]) if sized and fits else None,
+    )
+
+
+def _still_telling(samples: Sequence[Sample]) -> list[Sample]:
+    """The good and the killed runs, less those that are too old, or from before demand fell for good."""
+    kept = [sample for sample in samples if sample.outcome <= KILLED]
+    if kept and kept[0].ended < (oldest := kept[-1].ended - MAX_AGE_S):
+        kept = kept[-max(sum(sample.ended >= oldest for sample in kept), _ALWAYS_KEPT) :]
+    if len(kept) <= WINDOW:
+        return kept
+    demands = [sample.demand_mib for sample in kept]
+    since = max(demands[-WINDOW:])
+    for position in range(len(kept) - WINDOW - 1, -1, -1):
+        if demands[position] > since:
+            # One peak may come again. A level that most runs had, and none since, will not.
+            if statistics.median_low(demands[max(position - 4, 0) : position + 1]) > _SHIFT * since + HEADROOM_MIB:
+                return kept[position + 1 :]
+            since = demands[position]
+    return kept
+
+
+def _median_request(samples: Sequence[Sample]) -> Optional[int]:
+    asked = sorted([sample.asked_mib for sample in samples if sample.asked_mib])
+    return asked[(len(asked) - 1) // 2] if asked else None
+
+
+def _verdict(usual_mib: Optional[int], demand_mib: Optional[float], predict_mib: Optional[int]) -> Optional[str]:
+    if not usual_mib or not demand_mib:
+        return None
+    if demand_mib >= _RISKY * usual_mib:
+        return HIGH_RISK
+    return HIGH_WASTE if predict_mib and usual_mib >= _WASTEFUL * predict_mib else None
+
+
+def _failed_request(samples: Sequence[Sample]) -> Optional[int]:
     failed: list[int] = []
-    for run in runs:
-        asked = run.requested.memory_mib if run.requested else None
-        if asked is None:
+    for sample in samples:
+        if sample.asked_mib is None:
             continue
-        if is_usable(run):
-            failed = [amount for amount in failed if amount >= asked]
-        elif run.ending not in (Ending.COMPLETED, Ending.UNKNOWN):
-            failed.append(asked)
+        if sample.outcome in (KILLED, FAILED):
+            failed.append(sample.asked_mib)
+        elif failed and sample.outcome == GOOD:
+            failed = [amount for amount in failed if amount >= sample.asked_mib]
     return min(failed, default=None)

@@ -30,6 +30,22 @@ class Outcome:
 
 
 @dataclass(frozen=True)
+class Grounds:
+    """What the steward and `replay` need, beside the request, to decide on a job again."""
+
+    rules: tuple[str, ...]
+    per: str = "job"  # this and the next two are the Share of its reservation
+    count: int = 1
+    step_mib: int = 1
+    hosts: tuple[str, ...] = ()
+    features: tuple[str, ...] = ()
+    floor_mib: Optional[int] = None
+    input_mib: Optional[float] = None
+    kin: Optional[str] = None  # the signature of the imported runs that stand in for its own
+    resizable: bool = False  # a learned value was enforced for it, or would have been had there been one
+
+
+@dataclass(frozen=True)
 class DecisionRecord:
     id: str
     time: float
@@ -44,6 +60,9 @@ class DecisionRecord:
     shadow: Optional[Outcome] = None  # with the rules in shadow mode enforced too, where that differs
     queue: Optional[str] = None
     project: Optional[str] = None
+    control: bool = False  # held back from learned values; `shadow` has what it would have got
+    barrier: Optional[str] = None  # why no policy could give it a learned value
+    grounds: Optional[Grounds] = None  # where there is no barrier
 
 
 @dataclass(frozen=True)
@@ -100,6 +119,18 @@ class Action:
 
 
 @dataclass(frozen=True)
+class Origin:
+    """Of an imported run, whose demand is a scheduler's peak: the format, and what a decision would have recorded."""
+
+    format: str
+    label: str
+    submitted: float
+    queue: Optional[str] = None
+    project: Optional[str] = None
+    user: Optional[str] = None  # the name, if it has no account here
+
+
+@dataclass(frozen=True)
 class Run:
     """A finished job. A sidecar reports the part that it saw; the store adds up parts with the same `id`."""
 
@@ -129,6 +160,8 @@ class Run:
     timeline: tuple[tuple[float, int], ...] = ()  # (seconds, MiB) for each step of a curve never below the samples
     resident_cap_mib: Optional[int] = None
     crowded: bool = False  # neighbours may have added to its delays
+    input_mib: Optional[float] = None  # of the files that its command named
+    imported: Optional[Origin] = None
 
     @property
     def incomplete(self) -> tuple[str, ...]:
@@ -136,6 +169,17 @@ class Run:
         if len(self.hosts) < self.expected_hosts:
             return (*self.gaps, f"seen on {len(self.hosts)} of its {self.expected_hosts} hosts")
         return self.gaps
+
+
+@dataclass(frozen=True)
+class Casualty:
+    """A run that was killed for memory, as the steward hears of it."""
+
+    ended: float
+    uid: int
+    job_id: str
+    decision_id: str
+    ending: Ending
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,12 @@ class NodeSite:
 
 
 @dataclass(frozen=True)
+class StewardSite:
+    interval_s: float = 15.0
+    updates_per_minute: int = 120
+
+
+@dataclass(frozen=True)
 class Queue:
     name: str
     min_reservation_mib: Optional[int] = None
@@ -69,6 +75,7 @@ class Site:
     default_queue: Optional[str] = None
     submit_deadline_s: float = 0.4
     start_deadline_s: float = 5.0
+    steward: StewardSite = StewardSite()
 
     def server_type(self, name: str) -> ServerType:
         return next((kind for kind in self.server_types if kind.name == name), ServerType(name))

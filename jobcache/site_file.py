@@ -9,14 +9,14 @@ from typing import Optional
 from jobcache import config, units
 from jobcache.config import Node, Section
 from jobcache.hostlist import expand_hosts
-from jobcache.site import Directories, LsfSite, NodeSite, Queue, ServerType, Site, SlurmSite
+from jobcache.site import Directories, LsfSite, NodeSite, Queue, ServerType, Site, SlurmSite, StewardSite
 
 
 def load_site(path: Optional[Path]) -> Site:
     if path is None:
         return Site()
     top = config.load(path).section(
-        "lsf", "slurm", "node", "directories", "server_types", "queues", "default_queue", "deadlines"
+        "lsf", "slurm", "node", "directories", "server_types", "queues", "default_queue", "deadlines", "steward"
     )
     slurm = top.section("slurm", "user", "constrain_ram")
     directories = top.section("directories", "state", "shared", "run")
@@ -31,6 +31,14 @@ def load_site(path: Optional[Path]) -> Site:
         default_queue=top.optional("default_queue", Node.text),
         submit_deadline_s=deadlines.get("submit", _deadline, Site.submit_deadline_s),
         start_deadline_s=deadlines.get("start", _deadline, Site.start_deadline_s),
+        steward=_steward(top.section("steward", "interval", "updates_per_minute")),
+    )
+
+
+def _steward(section: Section) -> StewardSite:
+    return StewardSite(
+        section.get("interval", Node.seconds, StewardSite.interval_s),
+        section.get("updates_per_minute", Node.count, StewardSite.updates_per_minute),
     )
 
 

@@ -4,6 +4,7 @@
     learned/NAME            a line for each signature: uid, signature, and Knowledge as JSON or nothing, tab-separated
     users/UID/KIND-PAGE     a user's recent runs or decisions, a line for each
     faults.json             the count of faults by host and kind
+    casualties.json         the latest runs that were killed for memory
 
 The first segment holds everything and each later one what changed, so a finished run costs a few hundred bytes.
 """
@@ -15,14 +16,16 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Optional
+from typing import Optional, TypeVar
 
 from jobcache import codec
 from jobcache.files import finished_files, make_directory, write_atomic
-from jobcache.records import DecisionRecord, Fault, Run
+from jobcache.ledger import Amendment
+from jobcache.records import Casualty, DecisionRecord, Fault, Run
 from jobcache.spool import NewerFormat
 from jobcache.store import Store
 
+T = TypeVar("T")
 VERSION = 1
 KEPT_PAGES = 100
 MAX_SEGMENTS = 1000
@@ -42,6 +45,7 @@ class Story:
 
     run: Optional[Run] = None
     decision: Optional[DecisionRecord] = None
+    amendments: tuple[Amendment, ...] = ()  # of a job that has not finished; a run has them among its actions
 
 
 def read_manifest(snapshot: Path) -> Optional[Manifest]:
@@ -60,11 +64,11 @@ def publish(store: Store, snapshot: Path) -> None:
     manifest = read_manifest(snapshot)
     if manifest is None:
         store.touch_all_pages(KEPT_PAGES)
-    changed, swapping = store.learn(), store.swapping()
+    changed, swapping = store.relearn(), store.swapping()
     if manifest is None or (changed and _needs_compaction(manifest)):
         publish_learned(snapshot, store.everything_learned(), None, swapping)
     elif changed or swapping != manifest.swapping:
-        publish_learned(snapshot, changed, manifest, swapping)
+        publish_learned(snapshot, store.newly_learned(), manifest, swapping)
     for kind, uid, page in store.stale_pages():
         directory = make_directory(snapshot / "users" / str(uid))
         write_atomic(directory / f"{kind}-{page:09d}", "\n".join(store.page(kind, uid, page)).encode())
@@ -72,6 +76,8 @@ def publish(store: Store, snapshot: Path) -> None:
             (directory / f"{kind}-{page - KEPT_PAGES:09d}").unlink(missing_ok=True)
     if (faults := store.faults()) != read_faults(snapshot):
         write_atomic(snapshot / "faults.json", codec.dumps(tuple(faults)).encode())
+    if (casualties := store.casualties()) != read_casualties(snapshot):
+        write_atomic(snapshot / "casualties.json", codec.dumps(tuple(casualties)).encode())
     store.mark_published()
 
 
@@ -105,8 +111,16 @@ def read_segment(snapshot: Path, name: str) -> Iterator[tuple[int, str, str]]:
 
 
 def read_faults(snapshot: Path) -> list[Fault]:
+    return _read_list(snapshot / "faults.json", Fault)
+
+
+def read_casualties(snapshot: Path) -> list[Casualty]:
+    return _read_list(snapshot / "casualties.json", Casualty)
+
+
+def _read_list(path: Path, kind: type[T]) -> list[T]:
     try:
-        return [codec.decode(Fault, entry) for entry in json.loads((snapshot / "faults.json").read_bytes())]
+        return [codec.decode(kind, entry) for entry in json.loads(path.read_bytes())]
     except (FileNotFoundError, ValueError):
         return []
 
@@ -115,12 +129,20 @@ def users(snapshot: Path) -> list[int]:
     return sorted(int(path.name) for path in finished_files(snapshot / "users"))
 
 
-def stories(snapshot: Path, uid: int, kind: str, mentioning: str = "") -> Iterator[Story]:
+def pages(snapshot: Path, uid: int, kind: str) -> list[Path]:
+    """Newest first."""
+    return [path for path in reversed(finished_files(snapshot / "users" / str(uid))) if path.name.startswith(kind)]
+
+
+def parse_story(line: bytes) -> Story:
+    run, decision = json.loads(line)
+    return Story(run and codec.decode(Run, run), decision and codec.decode(DecisionRecord, decision))
+
+
+def stories(
+    snapshot: Path, uid: int, kind: str, mentioning: str = "", most_pages: Optional[int] = None
+) -> Iterator[Story]:
     """A user's recent runs or decisions, newest first. Lines that lack `mentioning` are not even parsed."""
     needle = json.dumps(mentioning)[1:-1].encode()
-    for path in reversed(finished_files(snapshot / "users" / str(uid))):
-        if path.name.startswith(kind):
-            for line in reversed(path.read_bytes().splitlines()):
-                if needle in line:
-                    run, decision = json.loads(line)
-                    yield Story(run and codec.decode(Run, run), decision and codec.decode(DecisionRecord, decision))
+    for path in pages(snapshot, uid, kind)[:most_pages]:
+        yield from (parse_story(line) for line in reversed(path.read_bytes().splitlines()) if needle in line)

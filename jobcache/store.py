@@ -10,56 +10,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Optional
 
-from jobcache import codec, optimum, predict
+from jobcache import codec, optimum, predict, schema
 from jobcache.merge import merge_parts
-from jobcache.predict import Knowledge
-from jobcache.records import DecisionRecord, Fault, Forget, NodeState, Pin, Record, Run, Tuned
-from jobcache.spool import NewerFormat
+from jobcache.predict import Knowledge, Sample
+from jobcache.records import Casualty, DecisionRecord, Fault, Forget, NodeState, Pin, Record, Run, Tuned
 
-VERSION = 1
+VERSION = schema.VERSION
 PAGE = 100
 NODE_SILENCE_S = 3 * 86400  # after which a host no longer counts towards its server type
-
-_SCHEMA = f"""
-BEGIN;
-CREATE TABLE batches (name TEXT PRIMARY KEY) WITHOUT ROWID;
-CREATE TABLE parts (run TEXT, part TEXT, body TEXT NOT NULL, PRIMARY KEY (run, part));
-CREATE TABLE runs (
-    id TEXT PRIMARY KEY, uid INTEGER NOT NULL, serial INTEGER NOT NULL, signature TEXT, server_type TEXT NOT NULL,
-    decision TEXT, ended REAL NOT NULL, anchors INTEGER NOT NULL, evidence INTEGER NOT NULL, body TEXT NOT NULL);
-CREATE UNIQUE INDEX runs_of_user ON runs (uid, serial);
-CREATE INDEX runs_of_signature ON runs (uid, signature, server_type, ended);
-CREATE INDEX evidence_of_signature ON runs (uid, signature, server_type, ended) WHERE evidence;
-CREATE INDEX runs_of_decision ON runs (decision);
-CREATE TABLE decisions (id TEXT PRIMARY KEY, uid INTEGER NOT NULL, serial INTEGER NOT NULL, body TEXT NOT NULL);
-CREATE UNIQUE INDEX decisions_of_user ON decisions (uid, serial);
-CREATE TABLE signatures (
-    uid INTEGER, signature TEXT, label TEXT NOT NULL DEFAULT '', pinned_mib INTEGER,
-    pinned_at REAL NOT NULL DEFAULT 0, forgotten_at REAL NOT NULL DEFAULT 0, knowledge TEXT,
-    PRIMARY KEY (uid, signature)) WITHOUT ROWID;
-CREATE TABLE tunings (
-    uid INTEGER, signature TEXT, server_type TEXT, time REAL NOT NULL, body TEXT NOT NULL,
-    PRIMARY KEY (uid, signature, server_type)) WITHOUT ROWID;
-CREATE TABLE nodes (host TEXT PRIMARY KEY, server_type TEXT NOT NULL, time REAL NOT NULL, lack TEXT);
-CREATE TABLE faults (host TEXT, kind TEXT, count INTEGER NOT NULL, last REAL NOT NULL, PRIMARY KEY (host, kind));
--- Changed since the last snapshot. Kept here so that a crash between storing and publishing loses nothing.
-CREATE TABLE stale_signatures (uid INTEGER, signature TEXT, PRIMARY KEY (uid, signature)) WITHOUT ROWID;
-CREATE TABLE stale_pages (kind TEXT, uid INTEGER, page INTEGER, PRIMARY KEY (kind, uid, page)) WITHOUT ROWID;
-PRAGMA user_version = {VERSION};
-COMMIT;
-"""
+MAX_CASUALTIES = 1000
+_SAME_END_S = 300  # a scheduler logs a job's end a little after the sidecar
 
 
 class Store:
     def __init__(self, path: Path) -> None:
         os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
         self._db = sqlite3.connect(path)
-        version = self._db.execute("PRAGMA user_version").fetchone()[0]
-        if version > VERSION:
-            raise NewerFormat(path, version, VERSION)
-        self._db.execute("PRAGMA journal_mode = WAL")
-        if version == 0:
-            self._db.executescript(_SCHEMA)
+        schema.upgrade(self._db, path)
 
     def close(self) -> None:
         self._db.close()
@@ -72,9 +39,14 @@ class Store:
                     for record in records:
                         self._add(record)
 
+    def add_imported(self, runs: Iterable[Run]) -> int:
+        """Returns how many were new."""
+        with self._db:
+            return sum(map(self._add_imported, runs))
+
     def _add(self, record: Record) -> None:
         if isinstance(record, Run):
-            self._add_run(record)
+            (self._add_imported if record.imported else self._add_run)(record)
         elif isinstance(record, DecisionRecord):
             self._add_decision(record)
         elif isinstance(record, Fault):
@@ -109,11 +81,33 @@ class Store:
             self._db.execute("INSERT OR IGNORE INTO parts VALUES (?, ?, ?)", (part.id, part.part, codec.dumps(part)))
             bodies = self._db.execute("SELECT body FROM parts WHERE run = ?", (part.id,))
             run = merge_parts([codec.loads(Run, body) for (body,) in bodies])
-        anchors = predict.is_usable(run) and not predict.saw_less(run)
-        key = (run.id, run.uid, serial, run.signature, run.server_type, run.decision_id, run.ended, anchors)
-        values = (*key, optimum.is_evidence(run), codec.dumps(run))
-        self._db.execute("INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
+        self._write_run(run, serial)
         self._touch_page("runs", run.uid, serial)
+        if run.decision_id and run.ending.for_memory:
+            casualty = codec.dumps(Casualty(run.ended, run.uid, run.job_id, run.decision_id, run.ending))
+            self._db.execute("INSERT OR REPLACE INTO casualties VALUES (?, ?, ?)", (run.id, run.ended, casualty))
+
+    def _add_imported(self, run: Run) -> bool:
+        """Not a job that is here already, from an import or from the sidecar."""
+        if self._db.execute(
+            "SELECT 1 FROM runs WHERE id = ? UNION ALL SELECT 1 FROM runs INDEXED BY measured_runs"
+            " WHERE uid = ? AND serial >= 0 AND ended BETWEEN ? AND ? AND instr(body, ?)",
+            (run.id, run.uid, run.ended - _SAME_END_S, run.ended + _SAME_END_S, json.dumps(run.job_id)),
+        ).fetchone():
+            return False
+        lowest = self._db.execute("SELECT min(serial) FROM runs WHERE uid = ?", (run.uid,)).fetchone()[0]
+        if run.signature and run.imported:
+            query = "INSERT OR IGNORE INTO signatures (uid, signature, label) VALUES (?, ?, ?)"
+            self._db.execute(query, (run.uid, run.signature, run.imported.label))
+        self._write_run(run, min(lowest or 0, 0) - 1)
+        return True
+
+    def _write_run(self, run: Run, serial: int) -> None:
+        sample = predict.sample_of(run)
+        anchors = sample.outcome == predict.GOOD and not sample.saw_less
+        key = (run.id, run.uid, serial, run.signature, run.server_type, run.decision_id, run.ended, anchors)
+        values = (*key, optimum.is_evidence(run), codec.dumps(run), codec.dumps(sample))
+        self._db.execute("INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
         if run.signature:
             self._touch_signature(run.uid, run.signature)
 
@@ -148,7 +142,7 @@ class Store:
 
     def _next_serial(self, table: str, uid: int) -> int:
         last = self._db.execute(f"SELECT max(serial) FROM {table} WHERE uid = ?", (uid,)).fetchone()[0]
-        return 0 if last is None else int(last) + 1
+        return 0 if last is None else max(int(last) + 1, 0)
 
     def _touch_page(self, kind: str, uid: int, serial: int) -> None:
         self._db.execute("INSERT OR IGNORE INTO stale_pages VALUES (?, ?, ?)", (kind, uid, serial // PAGE))
@@ -159,16 +153,26 @@ class Store:
 
     def learn(self) -> list[tuple[int, str, Optional[str]]]:
         """Bring the changed signatures up to date, and return each with its Knowledge as JSON, or None."""
-        changed = []
+        self.relearn()
+        return list(self.newly_learned())
+
+    def relearn(self) -> int:
+        """Bring the changed signatures up to date. Returns how many there are."""
+        count = 0
         with self._db:
-            for uid, signature in self._db.execute("SELECT uid, signature FROM stale_signatures").fetchall():
+            for uid, signature in self._db.execute("SELECT uid, signature FROM stale_signatures"):
                 knowledge = self._knowledge(uid, signature)
                 body = codec.dumps(knowledge) if knowledge.estimates or knowledge.pinned_mib else None
                 self._db.execute(
                     "UPDATE signatures SET knowledge = ? WHERE uid = ? AND signature = ?", (body, uid, signature)
                 )
-                changed.append((uid, signature, body))
-        return changed
+                count += 1
+        return count
+
+    def newly_learned(self) -> Iterator[tuple[int, str, Optional[str]]]:
+        yield from self._db.execute(
+            "SELECT uid, signature, knowledge FROM stale_signatures CROSS JOIN signatures USING (uid, signature)"
+        )
 
     def _knowledge(self, uid: int, signature: str) -> Knowledge:
         label, pinned, since = self._db.execute(
@@ -180,21 +184,28 @@ class Store:
     def _estimate(self, uid: int, signature: str, server_type: str, since: float) -> Optional[predict.Estimate]:
         key, where = (uid, signature, server_type, since), "WHERE uid = ? AND signature = ? AND server_type = ?"
 
-        def latest(count: int, which: str = "1") -> list[Run]:
-            query = f"SELECT body FROM runs {where} AND ended > ? AND {which} ORDER BY ended DESC LIMIT {count}"
-            return [codec.loads(Run, body) for (body,) in self._db.execute(query, key)][::-1]
+        def latest(count: int, which: str = "1", column: str = "body") -> list[str]:
+            query = f"SELECT {column} FROM runs {where} AND ended > ? AND {which} ORDER BY ended DESC LIMIT {count}"
+            return [text for (text,) in self._db.execute(query, key)][::-1]
 
-        runs = latest(predict.WINDOW)
-        if not runs:
+        def runs(count: int, which: str = "1") -> list[Run]:
+            return [codec.loads(Run, body) for body in latest(count, which)]
+
+        def samples(count: int, which: str = "1") -> list[Sample]:
+            rows = json.loads(f"[{','.join(latest(count, which, 'coalesce(sample, body)'))}]")
+            return [Sample(*r) if isinstance(r, list) else predict.sample_of(codec.decode(Run, r)) for r in rows]
+
+        history = samples(predict.HISTORY)
+        if not history:
             return None
-        anchors = latest(1, "anchors") if any(map(predict.saw_less, runs)) else []
+        anchors = samples(1, "anchors") if any(sample.saw_less for sample in history) else []
+        estimate = predict.estimate_from(server_type, history, *(anchor.demand_mib for anchor in anchors))
         tuned = self._db.execute(f"SELECT body FROM tunings {where} AND time > ?", key).fetchone()
-        evidence = optimum.gather(
-            list(filter(predict.is_usable, runs)),
-            latest(optimum.WINDOW, "evidence"),
-            tuned and codec.loads(Tuned, tuned[0]),
-        )
-        return replace(predict.estimate(server_type, runs, *anchors), evidence=evidence)
+        special = runs(optimum.WINDOW, "evidence")
+        if not (tuned or special):  # then no run has been let below its demand on purpose
+            return estimate
+        recent = list(filter(predict.is_usable, runs(predict.WINDOW)))
+        return replace(estimate, evidence=optimum.gather(recent, special, tuned and codec.loads(Tuned, tuned[0])))
 
     def _server_types(self, uid: int, signature: str) -> Iterator[str]:
         # One index seek for each type, where DISTINCT would walk every run of the signature.
@@ -233,6 +244,19 @@ class Store:
         with self._db:
             self._db.execute("DELETE FROM stale_signatures")
             self._db.execute("DELETE FROM stale_pages")
+
+    def casualties(self) -> list[Casualty]:
+        """The latest, newest first."""
+        with self._db:
+            self._db.execute(
+                "DELETE FROM casualties"
+                " WHERE ended < (SELECT ended FROM casualties ORDER BY ended DESC LIMIT 1 OFFSET ?)"
+                " OR ended < (SELECT max(ended) FROM casualties) - 3600",
+                (MAX_CASUALTIES,),
+            )
+        return [
+            codec.loads(Casualty, b) for (b,) in self._db.execute("SELECT body FROM casualties ORDER BY ended DESC")
+        ]
 
     def faults(self) -> list[Fault]:
         rows = self._db.execute("SELECT last, host, kind, count FROM faults ORDER BY host, kind")

@@ -52,6 +52,8 @@ class Tag:
     sample_hot: bool = False
     expected_s: Optional[int] = None  # the longest run seen, from which the guard knows what the walltime can spare
     hot_mib: Optional[float] = None  # of earlier runs
+    input_mib: Optional[float] = None
+    amendable: bool = False  # the steward may have changed the job since
 
     def seal(self, key: bytes) -> str:
         """Text with no quote, space or bar, which LSF's and Slurm's fields would cut or misread."""

@@ -82,6 +82,28 @@ def _add_profile(command: argparse.ArgumentParser) -> None:
     option("words", nargs=argparse.REMAINDER, metavar="-- COMMAND")
 
 
+def _add_log(command: argparse.ArgumentParser) -> None:
+    formats = ("lsb.acct", "sacct", "nextflow", "swf", "csv")
+    command.add_argument("--format", choices=formats, help="(default: told from the first lines)")
+    command.add_argument("--dates", choices=("dmy", "mdy"), help="how to read a date such as 01/02/2024")
+
+
+def _add_import(command: argparse.ArgumentParser) -> None:
+    command.add_argument("files", nargs="+", type=Path, metavar="FILE", help="plain or gzip; - for standard input")
+    command.add_argument("--user", help="whose jobs they are, where the file does not say (default: yours)")
+    _add_log(command)
+
+
+def _add_replay(command: argparse.ArgumentParser) -> None:
+    option = command.add_argument
+    option("files", nargs="*", type=Path, metavar="FILE", help="as for import (default: the store)")
+    option("--resize-pending", action="store_true", help="decide when a job starts, as with the steward")
+    option("--compare", type=Path, metavar="POLICY", help="a second policy, to show beside the first")
+    option("--request", type=_size, metavar="SIZE", help="for jobs that made none (default: 16 GB, if none made one)")
+    option("--top", type=_count, metavar="N", help="how many users and signatures to list (default: 10; 1000 in JSON)")
+    _add_log(command)
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="jobfit", description="Sizes LSF and Slurm jobs from site policy and from what their earlier runs needed."
@@ -124,11 +146,14 @@ def build_parser() -> argparse.ArgumentParser:
     install.add_argument("scheduler", choices=("lsf", "slurm"))
     install.add_argument("directory", type=Path, metavar="DIR")
     serve = add(commands, "serve", "run a service in the foreground", json=False)
-    serve.add_argument("service", choices=("submit", "sidecar", "collector"))
+    serve.add_argument("service", choices=("submit", "sidecar", "collector", "steward"))
+    serve.add_argument("--on", choices=("lsf", "slurm"), help="the steward's scheduler (default: the one on PATH)")
     serve.add_argument("--idle-exit", type=float, metavar="SECONDS", help="end the sidecar after this long with no job")
     add(commands, "doctor", "check the kernel, the services and the scheduler against site.yaml")
     _add_tune(add(commands, "tune", "run a job set, and find its cheapest reservation on the way"))
     _add_profile(add(commands, "profile", "measure a job's delays under lower and lower memory limits"))
+    _add_import(add(commands, "import", "learn from lsb.acct, sacct -P, Nextflow traces, SWF or CSV"))
+    _add_replay(add(commands, "replay", "show what a policy would have saved and hurt, on a log or on the store"))
     add(commands, "off", "let every job through unchanged and unmeasured, cluster-wide, with no restart")
     add(commands, "on", "undo `jobfit off`")
     return parser
@@ -138,7 +163,7 @@ def dispatch(argv: Optional[Sequence[str]] = None) -> int:
     arguments = build_parser().parse_args(argv)
     if getattr(arguments, "words", [])[:1] == ["--"]:
         del arguments.words[0]
-    name = {"on": "switch", "off": "switch"}.get(arguments.command, arguments.command)
+    name = {"on": "switch", "off": "switch", "import": "import_"}.get(arguments.command, arguments.command)
     try:
         context = Context(arguments.site, arguments.policy, arguments.state)
         status: int = importlib.import_module(f"jobfit.commands.{name}").execute(context, arguments)

@@ -17,7 +17,7 @@ from esub.signature.identify import HEAP_VARIABLES
 from esub.slurm.command_line import read_command_line
 from esub.slurm.options import PROGRAMS
 from jobcache import codec, tag
-from jobcache.lean import read_script
+from jobcache.lean import read_script, total_size
 from jobcache.records import DecisionRecord
 from jobcache.resources import UNKNOWN, Amount, Resources
 from jobcache.site import Site
@@ -70,7 +70,11 @@ def read_submission(
     words: Sequence[str], site: Site, environment: Mapping[str, str], read_stdin: Callable[[], str]
 ) -> Submission:
     """Words that start with no scheduler's command are a job that asks for nothing. Raises Unreadable."""
-    common = {"reads_files": "1", **{f"env.{name}": environment[name] for name in _FORWARDED if name in environment}}
+    common = {
+        "reads_files": "1",
+        "sizes_files": "1",
+        **{f"env.{name}": environment[name] for name in _FORWARDED if name in environment},
+    }
     program = os.path.basename(words[0])
     if program in PROGRAMS:
         line = read_command_line([program, *words[1:]], environment, read_stdin, _read_whole)
@@ -112,7 +116,10 @@ def submit(submission: Submission, counter: Counter, *, dry: bool) -> Result:
 
 def _converse(counter: Counter, message: Message) -> Message:
     while (reply := counter(message)).get("status") == "need":
-        message[f"file.{reply['path']}"] = read_file(reply["path"]) or ""
+        if "path" in reply:
+            message[f"file.{reply['path']}"] = read_file(reply["path"]) or ""
+        else:
+            message["input_bytes"] = str(total_size(os.fsencode(reply["sizes"])))
     return reply
 
 

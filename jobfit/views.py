@@ -65,7 +65,7 @@ def progress(total: int, unit: str) -> Iterator[tuple[Callable[[int], object], C
     """On stderr: a function that advances the bar, which shows only at a terminal, and one that writes a line."""
     from tqdm import tqdm
 
-    with tqdm(total=total, unit=unit, disable=None, leave=False) as bar:
+    with tqdm(total=total or None, unit=unit, disable=None, leave=False) as bar:
         yield bar.update, lambda text: bar.write(printable(f"jobfit: {text}"), file=sys.stderr)
 
 
@@ -110,6 +110,7 @@ def decision_json(decision: Optional[DecisionRecord], passed: Optional[str] = No
         "policy": decision and decision.policy,
         "decision_id": decision and decision.id,
         "shadow": _outcome_json(decision.shadow) if decision and decision.shadow else None,
+        "control": bool(decision and decision.control),
         "passed": passed,
     }
 
@@ -128,6 +129,8 @@ def run_json(run: Optional[Run]) -> Json:
         "cgroup": run.cgroup,
         "ceiling_mib": run.ceiling_mib,
         "resident_cap_mib": run.resident_cap_mib,
+        "reservation_mib": number(run.granted.reservation_mib) if run.granted else None,
+        "input_mib": run.input_mib,
         "slowdown": slowdown(run),
         "incomplete": list(run.incomplete),
         "unknown": list(run.unknown),

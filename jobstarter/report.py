@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import os
 import time
+from dataclasses import replace
 from typing import Optional
 
 from jobcache.records import Ending, Run, Usage
-from jobcache.resources import number
+from jobcache.resources import Resources, number
 from jobcache.site import Site
 from jobcache.units import MIB
 from jobstarter import procfs
 from jobstarter.job import Job
+from jobstarter.ticket import Ticket
 
 DELAYS_OFF = "delay accounting is off, so delays are unknown. Run: sysctl kernel.task_delayacct=1"
 _WALLTIME_SLACK_S = 10  # the scheduler's clock starts before the job registers
@@ -45,7 +47,7 @@ def to_run(job: Job, site: Site, limitation: Optional[str], ended: Optional[floa
         decision_id=ticket.decision_id,
         signature=tag.signature if tag else None,
         requested=tag.requested if tag else None,
-        granted=tag.granted if tag else None,
+        granted=_granted(job.ticket),
         ceiling_mib=ticket.ceiling_mib,
         cgroup=job.cgroup.name if job.cgroup else None,
         gaps=(*job.gaps, *lost),
@@ -54,7 +56,16 @@ def to_run(job: Job, site: Site, limitation: Optional[str], ended: Optional[floa
         timeline=tuple(job.timeline.steps),
         resident_cap_mib=job.cap_mib,
         crowded=job.crowded,
+        input_mib=tag.input_mib if tag else None,
     )
+
+
+def _granted(ticket: Ticket) -> Optional[Resources]:
+    """With the reservation that it ran under, where the steward may have changed that."""
+    tag = ticket.tag
+    if tag and tag.amendable and ticket.reservation_mib and (tag.granted.memory_mib or ticket.scheduler == "lsf"):
+        return replace(tag.granted, reservation_mib=ticket.reservation_mib)
+    return tag.granted if tag else None
 
 
 def _usage(job: Job, wall_s: float, delays: bool) -> Usage:

@@ -27,6 +27,7 @@ from jobcache.site import Site
 from jobcache.tag import Tag
 from jobcache.wire import Message, prefixed
 from jobstarter import attach, capping, cpusets, procfs, ticket
+from jobstarter.amendments import Amendments
 from jobstarter.freezing import thaw_all
 from jobstarter.guard import Guard
 from jobstarter.hotsampler import HotSampler
@@ -67,6 +68,7 @@ class Sidecar:
         self._cpusets = cpusets.CpuSets(site.node.system_cpus)
         self._errands = Errands(self._server.call_soon)
         self._hot = HotSampler(self._errands)
+        self._amendments = Amendments(places, self._errands)
         self._faults = FaultCounter(places)
         self._jobs: dict[str, Job] = {}
         self._pidfds: dict[int, int] = {}
@@ -206,6 +208,8 @@ class Sidecar:
             job.next_sample = time.monotonic() + 0.01
             if not fresh.leads:
                 self._errands.run(partial(ticket.ask_slurm, fresh, self._site), partial(self._amend, job))
+            else:
+                self._amendments.fetch(job, self._amend)
         if self._site.node.guard:
             self._guard.admit(job)
         self._journal.save(job)

@@ -6,7 +6,7 @@
 import _signal  # type: ignore[import-not-found]
 import posix
 
-from jobcache.lean import Fields, ask, count_fault, read_script
+from jobcache.lean import Fields, ask, count_fault, read_script, total_size
 
 TYPE_CHECKING = False  # importing it from typing would double the start-up time
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def main(socket: str, deadline: str, faults: str, *offline: str) -> None:
         parm = file.read(_MAX_PARM_BYTES + 1)
     if len(parm) > _MAX_PARM_BYTES:
         raise ValueError("the submission is too large")
-    request = {b"op": b"lsf", b"parm": parm, b"cwd": posix.getcwdb(), b"reads_files": b"1"}
+    request = {b"op": b"lsf", b"parm": parm, b"cwd": posix.getcwdb(), b"reads_files": b"1", b"sizes_files": b"1"}
     if posix.isatty(_TERMINAL):
         request[b"terminal"] = b"1"
     for name in _FORWARDED:
@@ -44,6 +44,7 @@ def main(socket: str, deadline: str, faults: str, *offline: str) -> None:
         count_fault(faults, "service-down")
         from esub.lsf.offline import offline_service
 
+        del request[b"sizes_files"]  # there are no learned values to use them on
         reply = _converse(request, offline_service(faults, *offline))
     _signal.setitimer(_signal.ITIMER_REAL, 0)
     posix._exit(_apply(reply, environment))
@@ -54,9 +55,12 @@ def _converse(request: Fields, service: "Callable[[Fields], Fields]") -> Fields:
         reply = service(request)
         if reply.get(b"status") in (b"ok", b"reject", b"pass"):
             return reply
-        if reply.get(b"status") != b"need" or b"path" not in reply:
+        if reply.get(b"status") != b"need":
             break
-        request[b"file." + reply[b"path"]] = read_script(reply[b"path"])
+        if b"path" in reply:
+            request[b"file." + reply[b"path"]] = read_script(reply[b"path"])
+        else:
+            request[b"input_bytes"] = b"%d" % total_size(reply.get(b"sizes", b""))
     raise OSError("no proper reply")
 
 

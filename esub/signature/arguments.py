@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 CODE_SUFFIXES = frozenset(
     """py pyc r rmd qmd ipynb jl pl rb lua m tcl do sas jar js sh bash csh tcsh ksh zsh smk nf wdl cwl
@@ -46,6 +46,7 @@ _SUFFIX = re.compile(r"\.([A-Za-z][A-Za-z0-9]{0,7})(\.(?:gz|bz2|xz|zst))?$")
 _SUBSTITUTION = re.compile(r"(\$\(|`)\s*([^\s()`]*).*", re.S)
 _SETTING = re.compile(r"(\+{0,2}[A-Za-z_][\w.-]*|-{1,2}[A-Za-z@][\w.:-]*)=(.*)", re.S)
 _GLUED = re.compile(r"(-[A-Za-z@])(\d.*|.*/.*)")
+_WRITTEN = re.compile(r"(?i)^-*o$|out|log|tmp|temp|dest|result|report|checkpoint")
 _PARTS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|@")
 
 
@@ -83,6 +84,22 @@ def reduce_arguments(words: Sequence[str]) -> list[str]:
             reduced.append("*" if sample else reduce_value(option, word))
             option = ""
     return reduced
+
+
+def data_files(words: Sequence[str]) -> Iterator[str]:
+    """The words that may name a file which the program reads."""
+    option = ""
+    for word in words:
+        if word[:1] == "-" and "=" not in word:
+            option = word
+            continue
+        if "=" in word:
+            option, _, word = word.partition("=")
+        suffix = _SUFFIX.search(word[-16:]) if "." in word else None
+        named = suffix[1].lower() not in CODE_SUFFIXES if suffix else "/" in word
+        if named and not _WRITTEN.search(option):
+            yield word
+        option = ""
 
 
 def reduce_value(option: str, value: str) -> str:

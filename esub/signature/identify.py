@@ -15,6 +15,7 @@ from esub.signature.shell import Command, split_commands
 from esub.signature.wrappers import unwrap
 
 MAX_FILES = 4
+MAX_INPUTS = 32
 MAX_PARSED_CHARS = 16_384  # beyond this, text counts whole but for its digits, so that no job holds up the service
 _MAX_DEPTH = 5
 _MAX_MATCHED = 32
@@ -53,6 +54,10 @@ class Identity:
     unlearnable: Optional[str] = None
     opted_out: bool = False
     own_name: Optional[str] = None  # the user's name for this kind of job
+    step: Optional[str] = None  # of Nextflow, whose traces name it
+    read_files: bool = False
+    inputs: tuple[str, ...] = ()  # paths that may be its input; never stored
+    input_mib: Optional[float] = None  # their size, if the hook has told
 
 
 def digest(*tokens: str) -> str:
@@ -77,6 +82,9 @@ def identify(work: Work, read_file: ReadFile) -> Identity:
         unlearnable=walk.unlearnable or (None if walk.labels else "it runs no program of its own"),
         opted_out="opt-out" in walk.directives,
         own_name=walk.directives.get("signature"),
+        step=walk.step,
+        read_files=walk.read_files,
+        inputs=tuple(dict.fromkeys(walk.inputs))[:MAX_INPUTS],
     )
 
 
@@ -93,7 +101,9 @@ class _Walk:
         self.directives: dict[str, str] = {}
         self.floor_mib: Optional[int] = None
         self.unlearnable: Optional[str] = None
-        self.in_workflow = False
+        self.in_workflow = self.read_files = False
+        self.step: Optional[str] = None
+        self.inputs: list[str] = []
 
     def script(self, text: str, parameters: Sequence[str], depth: int) -> None:
         if "#JOBFIT" in text:
@@ -128,6 +138,7 @@ class _Walk:
         self.labels = [f"{step.engine} {step.name}" if step.engine != "submitit" else step.engine]
         self.programs.append(step.engine)
         self.unlearnable = step.unlearnable
+        self.step = step.name if step.engine == "nextflow" else None
 
     def _command(self, command: Command, depth: int) -> None:
         words = command.words
@@ -178,6 +189,7 @@ class _Walk:
         elif "/" not in path or not self._follow(path, words, depth):
             source = [arguments.reduce_value("", command.input_file), arguments.mask_code(command.input_text)]
             self._program(name, [arguments.mask_program(path), *source], words)
+            self._note_inputs([command.input_file])
 
     def _shell(self, words: list[str], command: Command, depth: int) -> None:
         options = []
@@ -232,7 +244,9 @@ class _Walk:
         if self._files >= MAX_FILES or "$" in path or path.startswith(("/bin/", "/usr/bin/", "/dev/", "/proc/")):
             return None
         self._files += 1
-        return self._read_file(path)
+        text = self._read_file(path)
+        self.read_files |= bool(text)
+        return text
 
     def _program(self, name: str, tokens: list[str], words: Sequence[str]) -> None:
         line = " ".join(filter(None, [*tokens, *words]))
@@ -242,6 +256,15 @@ class _Walk:
         self.programs.append(name)
         self.labels.append(name)
         self.tokens += ["\n", *tokens, *arguments.reduce_arguments(words)]
+        self._note_inputs(words)
+
+    def _note_inputs(self, words: Sequence[str]) -> None:
+        if len(self.inputs) < MAX_INPUTS:
+            expanded = [
+                part for word in words[:256] for part in (self._expand(word).split() if "$" in word else [word])
+            ]
+            paths = (posixpath.join(self._cwd, path) for path in arguments.data_files(expanded))
+            self.inputs += [path for path in paths if "$" not in path and path.isprintable() and len(path) < 1024]
 
     def note_floor(self, text: str) -> bool:
         try:

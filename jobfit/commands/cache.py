@@ -15,7 +15,7 @@ from jobfit import views
 from jobfit.context import Context
 from jobfit.counter import consult, whose
 
-_HEADERS = ("signature", "program", "server type", "runs", "demand", "hot set", "R_predict", "R_opt", "pinned")
+_HEADERS = ("signature", "program", "server type", "runs", "demand", "hot set", "R_predict", "R_opt", "pinned", "note")
 
 
 def execute(context: Context, arguments: Namespace) -> int:
@@ -45,9 +45,11 @@ def _rows(knowledge: Knowledge) -> Iterator[tuple[object, ...]]:
     for estimate in knowledge.estimates:
         found = (estimate.demand_mib, estimate.hot_mib, estimate.predict_mib, views.r_opt_mib(estimate))
         sizes = (views.size(mib, "-") for mib in found)
-        yield knowledge.signature, knowledge.label, estimate.server_type, estimate.runs, *sizes, pinned
+        marks = (estimate.verdict, "suspended" * estimate.suspended, "imported" * estimate.imported)
+        note = ", ".join(filter(None, [*marks, "follows its input" * bool(estimate.fit)]))
+        yield knowledge.signature, knowledge.label, estimate.server_type, estimate.runs, *sizes, pinned, note
     if not knowledge.estimates:
-        yield knowledge.signature, knowledge.label, "-", 0, "-", "-", "-", "-", pinned
+        yield knowledge.signature, knowledge.label, "-", 0, "-", "-", "-", "-", pinned, ""
 
 
 def _list(known: list[Knowledge], as_json: bool) -> None:

@@ -21,7 +21,7 @@ _FILES = {
     "lsf": ("esub.jobfit", "jobstarter"),
     # Each piece comes before what loads it, so that no submission meets half an install.
     "slurm": (
-        *("jobfit-task-prolog", "jobfit-task-epilog", "jobfit-health-check"),
+        *("jobfit-task-prolog", "jobfit-task-epilog", "jobfit-health-check", "jobfit-epilog-slurmctld"),
         *("jobfit_client.lua", "jobfit_job_submit.lua", "jobfit_cli_filter.lua", "job_submit.lua", "cli_filter.lua"),
     ),
 }
@@ -106,6 +106,7 @@ def _slurm_steps(directory: Path, foreign: list[str]) -> list[str]:
         f"    TaskEpilog={directory / 'jobfit-task-epilog'}",
         f"    HealthCheckProgram={directory / 'jobfit-health-check'}",
         "    HealthCheckInterval=60",
+        f"    EpilogSlurmctld={directory / 'jobfit-epilog-slurmctld'}",
     ]
 
 
@@ -119,4 +120,5 @@ def _service_steps(context: Context) -> list[str]:
         f"    {command} serve submit     # wherever jobs are submitted, and on a Slurm controller",
         f"    {command} serve sidecar    # as root, on each worker",
         f"    {command} serve collector  # on one machine",
+        f"    {command} serve steward    # optional: as an operator, on a Slurm controller or any LSF host",
     ]

@@ -6,14 +6,16 @@ import contextlib
 import logging
 import math
 import resource
+import shutil
 import signal
 import threading
 from argparse import Namespace
 from collections.abc import Callable
+from typing import Optional
 
-from esub.settings import load_compiled
+from esub.settings import Settings, load_compiled
 from jobcache import collector, key
-from jobcache.errors import InputError
+from jobcache.errors import InputError, JobfitError
 from jobfit.context import Context
 
 log = logging.getLogger(__name__)
@@ -28,6 +30,8 @@ def execute(context: Context, arguments: Namespace) -> int:
         _submit(context)
     elif arguments.service == "sidecar":
         _sidecar(context, arguments.idle_exit or math.inf)
+    elif arguments.service == "steward":
+        _steward(context, arguments.on)
     else:
         stop = threading.Event()
         _on_termination(stop.set)
@@ -40,20 +44,40 @@ def _on_termination(stop: Callable[[], None]) -> None:
         signal.signal(number, lambda *_: stop())
 
 
-def _submit(context: Context) -> None:
-    from esub.service import SubmitService
-
+def _settings(context: Context) -> Settings:
     try:
-        settings = context.settings
+        return context.settings
     except InputError as error:
         last_good = load_compiled(context.places.compiled)
         if last_good is None:
             raise
         log.error("%s; starting with the last good policy", error)
-        settings = last_good
-    service = SubmitService(context.sources, settings, context.places)
+        return last_good
+
+
+def _submit(context: Context) -> None:
+    from esub.service import SubmitService
+
+    service = SubmitService(context.sources, _settings(context), context.places)
     _on_termination(service.stop)
     service.serve()
+
+
+def _steward(context: Context, scheduler: Optional[str]) -> None:
+    from esub.lsf.queue import LsfQueue
+    from esub.slurm.queue import SlurmQueue
+    from jobfit.steward.service import Steward
+
+    found = [name for name, program in (("lsf", "bjobs"), ("slurm", "squeue")) if shutil.which(program)]
+    if scheduler is None and len(found) > 1:
+        raise InputError("both bjobs and squeue are on PATH; add --on lsf or --on slurm")
+    if not found or (scheduler or found[0]) not in found:
+        raise JobfitError("the steward needs the scheduler's commands; put squeue or bjobs on its PATH")
+    settings = _settings(context)
+    queue = LsfQueue(settings.site) if (scheduler or found[0]) == "lsf" else SlurmQueue(settings.site)
+    steward = Steward(context.sources, settings, context.places, queue)
+    _on_termination(steward.stop)
+    steward.serve()
 
 
 def _sidecar(context: Context, idle_exit_s: float) -> None:

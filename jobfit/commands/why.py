@@ -30,6 +30,7 @@ def execute(context: Context, arguments: Namespace) -> int:
                 **views.decision_json(latest.decision),
                 **views.run_json(latest.run),
                 "other_runs": [views.run_json(run) for run in others],
+                "amendments": [vars(amendment) for amendment in latest.amendments],
             }
         )
         return 0
@@ -37,6 +38,9 @@ def execute(context: Context, arguments: Namespace) -> int:
         views.printable(f"Job {latest.run.job_id}") if latest.run else "The job has not finished, or was not measured."
     )
     print(views.decision_text(latest.decision) if latest.decision else "No decision is recorded for it.")
+    for amendment in latest.amendments:
+        which = f"For job {amendment.job_id}" if amendment.job_id else "While it waited"
+        print(views.printable(f"{which}, at {views.when(amendment.time)}, {amendment}"))
     if latest.run:
         print("\n" + views.run_text(latest.run))
     if others:

@@ -1,0 +1,104 @@
+"""Reads lsb.acct, as IBM's LSF and Volclava write it."""
+
+from __future__ import annotations
+
+import functools
+import posixpath
+import pwd
+import re
+from collections.abc import Iterator
+
+from esub.lsf import adapter
+from esub.lsf.parm import COMMAND
+from esub.past import NEVER_RAN, Entry, PastJob, Skipped, by_command, checked_mib, timing
+from esub.request import Unreadable
+from jobcache.lines import Lines
+from jobcache.records import Ending
+from jobcache.site import Site
+
+_FIELD = re.compile(r'"([^"]*(?:""[^"]*)*)"|(\S+)')
+_RECORD = re.compile(r'"[A-Z_]+" "[\d.]+" ', re.I)
+_EXCLUSIVE, _INTERACTIVE, _VOLCLAVA_POST_EXEC = 0x40, 0x4000000, 0x40000000
+_DONE = 0x40
+_REASONS = {"5": Ending.WALLTIME, "16": Ending.SCHEDULER_LIMIT}  # TERM_RUNLIMIT, TERM_MEMLIMIT
+_LINES_OF_A_RECORD = 200
+
+
+def is_lsb_acct(lines: Lines) -> bool:
+    return any(_RECORD.match(line.lstrip()) for _, line in lines.head[:30])
+
+
+def read_lsb_acct(lines: Lines, site: Site) -> Iterator[Entry]:
+    for number, record in _records(lines):
+        if not _RECORD.match(record):
+            yield Skipped(number, "it is not a record of lsb.acct")
+        elif record[:12].upper() != '"JOB_FINISH"':
+            yield Skipped(number, "another kind of record", bad=False)
+        else:
+            try:
+                yield _job([quoted.replace('""', '"') or bare for quoted, bare in _FIELD.findall(record)], site, number)
+            except IndexError:
+                yield Skipped(number, "the record is cut short")
+            except (ValueError, Unreadable) as error:
+                yield Skipped(number, str(error))
+
+
+def _records(lines: Lines) -> Iterator[tuple[int, str]]:
+    """A command can hold line breaks."""
+    first, parts, quotes = 0, list[str](), 0
+    for number, line in lines:
+        if parts and (not quotes % 2 or _RECORD.match(line) or len(parts) > _LINES_OF_A_RECORD):
+            yield first, "\n".join(parts).strip()
+            parts, quotes = [], 0
+        first, quotes = first if parts else number, quotes + line.count('"')
+        parts.append(line)
+    yield first, "\n".join(parts).strip()
+
+
+def _integer(fields: list[str], at: int) -> int:
+    if not re.fullmatch(r"-?\d{1,18}", fields[at], re.A):
+        raise ValueError(f'field {at + 1} is "{fields[at][:40]}", where a number belongs')
+    return int(fields[at])
+
+
+@functools.lru_cache(maxsize=4096)
+def _home(user: str) -> str:
+    try:
+        return pwd.getpwnam(user).pw_dir
+    except (KeyError, ValueError):
+        return ""
+
+
+def _job(fields: list[str], site: Site, line: int) -> Entry:
+    ibm = "." in fields[1]
+    ended, job, uid, options, slots, submitted, started = (_integer(fields, at) for at in (2, 3, 4, 5, 6, 7, 10))
+    user, queue, requirement = fields[11:14]
+    at = 17 + (not ibm and bool(options & _VOLCLAVA_POST_EXEC))
+    cwd, at = fields[at], at + 5
+    at += 1 + max(_integer(fields, at), 0)  # past the hosts that it asked for
+    hosts = fields[at + 1 : at + 1 + max(_integer(fields, at), 0)]
+    at += 1 + len(hosts)
+    status, name, command = _integer(fields, at), fields[at + 2], fields[at + 3]
+    largest_process_kib, at = _integer(fields, at + 6), at + 23  # its rusage has 19 numbers
+    project, wait_status, at = fields[at + 1], _integer(fields, at + 2), at + 5 + ibm
+    index, peak_kib = _integer(fields, at), _integer(fields, at + 1)
+    if started <= 0:
+        return Skipped(line, NEVER_RAN, bad=False)
+    if len({host.rpartition("*")[2] for host in hosts}) == 1 and slots > 1 and "span[" not in requirement:
+        requirement += " span[hosts=1]" * ("rusage" in requirement and site.lsf.reserve_per == "host")
+    parm = {
+        **{adapter.RES_REQ: requirement, adapter.TASKS: str(max(slots, 1)), COMMAND: command},
+        **{"LSB_SUB_QUEUE": queue, "LSB_SUB_JOB_NAME": name, "LSB_SUB_PROJECT_NAME": project},
+        **{
+            "LSB_SUB_INTERACTIVE": "NY"[bool(options & _INTERACTIVE)],
+            "LSB_SUB_EXCLUSIVE": "NY"[bool(options & _EXCLUSIVE)],
+        },
+    }
+    # LSF leaves the home directory off the front.
+    request = adapter.read_job(parm, site, posixpath.join(_home(user), cwd).rstrip("/") or "/", {}).request
+    ending = Ending.COMPLETED if status & _DONE else Ending.SIGNALLED if wait_status & 0x807F else Ending.FAILED
+    if ibm and not status & _DONE and len(fields) > at + 9:
+        ending = _REASONS.get(fields[at + 9], ending)
+    identity, peak_mib = by_command(request), checked_mib(max(peak_kib, largest_process_kib, 0) / 1024)
+    times = timing(submitted, started, ended, None)
+    return PastJob(f"{job}[{index}]" if index > 0 else str(job), user, request, identity, ending, peak_mib, *times, uid)

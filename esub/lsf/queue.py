@@ -1,0 +1,130 @@
+"""bjobs, bmod and brequeue, for the steward, in the forms that IBM's LSF and Volclava share."""
+
+from __future__ import annotations
+
+import functools
+import pwd
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Optional
+
+from esub.client import call
+from esub.lsf import adapter
+from esub.lsf.parm import RESET
+from esub.queue import TIMEOUT_S, Queue, Queued, Stage
+from esub.request import Share, Unreadable
+from jobcache.resources import ABSENT, Resources, number
+from jobcache.units import MIB, unit_bytes
+
+_START = re.compile(r"^(?=Job <\d+(?:\[\d+\])?>,)", re.M)
+_FIELDS = {
+    "user": r", User <([^>\s]+)>,",
+    "status": r", Status <(\w+)>, Queue <([^>\s]+)>",
+    "decision": r"Job Description <jobfit=([0-9a-f]{16})>",
+    "requirement": r", Requested Resources <(.*?)>(?=, [A-Z]|;\s*$)",
+    "tasks": r", (\d+) (?:Task\(s\)|Processors Requested)",
+}
+_STAGES = {"PEND": Stage.WAITING, "PSUSP": Stage.WAITING, "EXIT": Stage.REQUEUEABLE}
+_OPTIONS = {adapter.RES_REQ: "-R", adapter.LIMIT: "-M"}
+
+
+class LsfQueue(Queue):
+    name = "lsf"
+
+    def waiting(self) -> list[Queued]:
+        return [job for job in self._list("-u", "all", "-p", fine="No pending job") if job.stage is Stage.WAITING]
+
+    def look(self, job_id: str) -> list[Queued]:
+        """All that this prints is of one owner, whereas in a list of all jobs one could forge another's entry."""
+        array = job_id.partition("[")[0]
+        found = self._list("-a", job_id, fine="is not found")
+        return [job for job in found if job.job_id.partition("[")[0] == array]
+
+    def _list(self, *options: str, fine: str) -> list[Queued]:
+        text = call(["bjobs", "-UF", *options], fine=fine, timeout_s=TIMEOUT_S)
+        return list(filter(None, map(parse_entry, _START.split(text))))
+
+    def _read(self, job: Queued) -> adapter.LsfJob:
+        parm = {adapter.RES_REQ: job.memory, adapter.TASKS: str(job.cpus)}
+        return adapter.read_job(parm, self._site, "", {})
+
+    def reservation_mib(self, job: Queued, share: Share) -> Optional[int]:
+        try:
+            reservation = self._read(job).request.resources.reservation_mib
+        except Unreadable:
+            return None
+        return 0 if reservation is ABSENT else number(reservation)
+
+    def updates(self, jobs: Sequence[Queued], others: Sequence[Queued]) -> list[Queued]:
+        """On a whole array, bmod reaches every waiting element and no other."""
+        if (
+            len(jobs) > 1
+            and len({job.memory for job in jobs}) == 1
+            and all(o.stage is not Stage.WAITING for o in others)
+        ):
+            return [replace(jobs[0], job_id=jobs[0].job_id.partition("[")[0], count=len(jobs))]
+        return list(jobs)
+
+    def change(self, job: Queued, share: Share, old: Resources, new: Resources) -> None:
+        read = self._read(job)
+        wanted = replace(read.request.resources, reservation_mib=new.reservation_mib)
+        changes = adapter.modifications(
+            read, replace(wanted, limit_mib=new.limit_mib if new.limit_mib != old.limit_mib else ABSENT)
+        )
+        if new.limit_mib is ABSENT and old.limit_mib is not ABSENT:
+            changes[adapter.LIMIT] = RESET
+        words = []
+        for name, value in changes.items():
+            words += [f"{_OPTIONS[name]}n"] if value is RESET else [_OPTIONS[name], str(value)]
+        if words:
+            call(["bmod", *words, job.job_id], timeout_s=TIMEOUT_S)
+
+    def requeue_held(self, job: Queued) -> None:
+        call(["brequeue", "-e", "-H", job.job_id], timeout_s=TIMEOUT_S)
+
+    def release(self, job: Queued) -> None:
+        call(["bresume", job.job_id], timeout_s=TIMEOUT_S)
+
+
+@functools.lru_cache(maxsize=4096)
+def _uid(name: str) -> Optional[int]:
+    try:
+        return pwd.getpwnam(name).pw_uid
+    except KeyError:
+        return None
+
+
+def parse_entry(text: str) -> Optional[Queued]:
+    """None for a job that is not jobfit's, or whose own text looks like one of these fields."""
+    job_id = re.match(r"Job <([^>]+)>", text)
+    found = {name: re.findall(pattern, text, re.M) for name, pattern in _FIELDS.items()}
+    if not (job_id and found["user"] and found["status"] and found["decision"]) or max(map(len, found.values())) > 1:
+        return None
+    uid, (status, queue) = _uid(found["user"][0]), found["status"][0]
+    if uid is None:
+        return None
+    limit, minutes = _limit(text, "MEMLIMIT"), _limit(text, "RUNLIMIT")
+    return Queued(
+        job_id=job_id[1],
+        uid=uid,
+        decision_id=found["decision"][0],
+        stage=_STAGES.get(status, Stage.OTHER),
+        queue=queue,
+        cpus=int(found["tasks"][0]) if found["tasks"] else 1,
+        memory="".join(found["requirement"]),
+        limit_mib=limit and limit[0] * unit_bytes(limit[1][0]) / MIB,
+        walltime_s=minutes and round(minutes[0] * 60),
+        rerunnable=bool(re.search(r"Submitted from host.*, Re-runnable", text)),
+        held=status == "PSUSP",
+    )
+
+
+def _limit(text: str, name: str) -> Optional[tuple[float, str]]:
+    """Limits come as a line of names over a line of values."""
+    for names, values in re.findall(r"^((?: *[A-Z]+LIMIT)+) *\n(.*)", text, re.M):
+        amounts = re.findall(r"(\d+(?:\.\d+)?) *(min|[KMGT]B?\b)?(?: of \S+)?", values)
+        if name in names.split() and len(amounts) == len(names.split()):
+            amount, unit = amounts[names.split().index(name)]
+            return float(amount), unit or "K"
+    return None

@@ -1,0 +1,77 @@
+"""A scheduler's queue, as an operator sees and changes it. The steward works through this."""
+
+from __future__ import annotations
+
+import abc
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Optional
+
+from esub.request import Share
+from jobcache.resources import Resources
+from jobcache.site import Site
+
+TIMEOUT_S = 120.0
+
+
+class Stage(enum.Enum):
+    WAITING = "waiting"
+    REQUEUEABLE = "requeueable"  # it has ended badly, and a requeue would still keep its dependants
+    OTHER = "other"
+
+
+@dataclass(frozen=True)
+class Queued:
+    """A job of jobfit's, or a range of waiting array elements that are alike."""
+
+    job_id: str
+    uid: int
+    decision_id: str
+    stage: Stage
+    queue: str
+    cpus: int
+    memory: str  # in the scheduler's own words
+    limit_mib: Optional[float] = None  # as written, before it is multiplied by tasks or hosts
+    walltime_s: Optional[int] = None
+    count: int = 1
+    rerunnable: bool = False
+    held: bool = False
+    out_of_memory: bool = False  # the scheduler says so itself
+
+
+class Queue(abc.ABC):
+    name: str
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+
+    @abc.abstractmethod
+    def waiting(self) -> list[Queued]:
+        """Of all users."""
+
+    @abc.abstractmethod
+    def look(self, job_id: str) -> list[Queued]:
+        """One job, or the elements of an array, as they are now."""
+
+    @abc.abstractmethod
+    def reservation_mib(self, job: Queued, share: Share) -> Optional[int]:
+        """The job's total: 0 for none, and None if it cannot be told."""
+
+    def writable_mib(self, job: Queued, share: Share, mib: int) -> int:
+        """What a resize to a learned value will set."""
+        return mib
+
+    @abc.abstractmethod
+    def updates(self, jobs: Sequence[Queued], others: Sequence[Queued]) -> list[Queued]:
+        """As few targets as reach these waiting elements of one job, and none of its `others`."""
+
+    @abc.abstractmethod
+    def change(self, job: Queued, share: Share, old: Resources, new: Resources) -> None:
+        """Set what differs between the two."""
+
+    @abc.abstractmethod
+    def requeue_held(self, job: Queued) -> None: ...
+
+    @abc.abstractmethod
+    def release(self, job: Queued) -> None: ...

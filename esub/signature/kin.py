@@ -1,0 +1,56 @@
+"""The rougher signatures under which imported runs are kept.
+
+Accounting shows no script's text, so it cannot give a job's own signature. It gives a command line, a workflow's
+step, or only a name. A submission with too few runs of its own is looked up under each of these in turn.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Iterator
+from typing import Optional
+
+from esub.request import Work
+from esub.signature.arguments import mask_place
+from esub.signature.identify import Identity, digest, identify
+
+_GENERIC_NAMES = frozenset({"", "wrap", "sbatch", "bash", "sh", "interactive", "stdin", "submitit", "allocation"})
+
+
+def sign(text: str, key: Optional[bytes]) -> str:
+    return hashlib.blake2b(text.encode(), key=key or b"", person=b"jobfit.signature", digest_size=8).hexdigest()
+
+
+def without_files(work: Work) -> Identity:
+    return identify(work, lambda path: None)
+
+
+def of_step(step: str) -> str:
+    return digest("kin", "step", step)
+
+
+def of_command(identity: Identity) -> str:
+    """`identity` must have been worked out with no file read."""
+    return of_step(identity.step) if identity.step else digest("kin", "command", identity.digest)
+
+
+def of_kind(kind: str, directory: str = "") -> str:
+    return digest("kin", "name", kind, mask_place(directory) if directory.startswith("/") else directory)
+
+
+def of_name(name: str, directory: str = "") -> Optional[str]:
+    return None if name in _GENERIC_NAMES else of_kind(mask_place(name), directory)
+
+
+def of_submission(work: Work, identity: Identity, own_name: Optional[str]) -> Iterator[str]:
+    if own_name:
+        yield of_kind(own_name)
+        return
+    yield of_command(without_files(work) if identity.read_files and not identity.step else identity)
+    if not identity.step:
+        yield from filter(None, (of_name(work.name[:256], directory) for directory in (work.cwd, "")))
+
+
+def label(text: str) -> str:
+    return re.sub(r"[^\w ,.:+*-]", "?", text[:60], flags=re.A)

@@ -1,0 +1,137 @@
+"""Reads the output of `sacct -P`, in which a job's row has its request and its steps' rows have the peaks."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Optional
+
+from esub.past import NEVER_RAN, UNFINISHED, Entry, PastJob, Row, Skipped, by_command, by_name, checked_mib, timing
+from esub.request import Form, Placement, Request, Share, Work
+from esub.signature import kin
+from esub.signature.identify import Identity
+from jobcache.cells import Notation
+from jobcache.records import Ending
+from jobcache.resources import ABSENT, Resources
+from jobcache.table import Table
+
+FORMAT = "JobID,User,Account,Partition,JobName,WorkDir,State,Submit,Start,End,Elapsed,NCPUS,NNodes,NTasks,ReqMem,MaxRSS"
+NAMES = {
+    **{"job": "jobid jobidraw", "peak": "maxrss", "state": "state", "user": "user", "uid": "uid"},
+    **{"project": "account", "queue": "partition", "name": "jobname", "directory": "workdir", "line": "submitline"},
+    **{"submit": "submit", "start": "start", "end": "end", "elapsed": "elapsedraw elapsed", "exit": "exitcode"},
+    **{"cpus": "reqcpus ncpus alloccpus", "hosts": "nnodes allocnodes reqnodes", "tasks": "ntasks"},
+    **{"memory": "reqmem", "tres": "reqtres alloctres", "walltime": "timelimit", "minutes": "timelimitraw"},
+}
+SHORTEST_S = 30  # Slurm's usual time between samples
+_OPEN_JOBS = 10_000  # for whose steps it still waits
+_ID = re.compile(r"\d+(?:_\d+|_\[[^\]]*\]?|\+\d+)?", re.A)
+_UNFINISHED = frozenset({"PENDING", "RUNNING", "SUSPENDED", "COMPLETING", "CONFIGURING", "RESIZING", "PD", "R"})
+_ENDINGS = {
+    **dict.fromkeys(("COMPLETED", "CD"), Ending.COMPLETED),
+    **dict.fromkeys(("OUT_OF_MEMORY", "OUT_OF_ME+", "OOM"), Ending.SCHEDULER_LIMIT),
+    **dict.fromkeys(("TIMEOUT", "DEADLINE", "TO"), Ending.WALLTIME),
+    **dict.fromkeys(("FAILED", "F"), Ending.FAILED),
+    **dict.fromkeys(("CANCELLED", "CANCELLED+", "CA", "NODE_FAIL", "PREEMPTED", "REQUEUED"), Ending.SIGNALLED),
+    **dict.fromkeys(("BOOT_FAIL", "REVOKED", "SPECIAL_EXIT"), Ending.SIGNALLED),
+}
+
+
+def read_sacct(table: Table) -> Iterator[Entry]:
+    jobs: dict[str, Optional[PastJob]] = {}  # None for one that was skipped, along with its steps
+    for line, cells in table:
+        if isinstance(cells, str):
+            yield Skipped(line, cells)
+            continue
+        row = Row(cells, table.columns)
+        job_id, _, step = row.text("job").partition(".")
+        if not step:  # a requeued job has a row for each attempt
+            oldest = next(iter(jobs)) if len(jobs) >= _OPEN_JOBS else job_id
+            yield from filter(None, [jobs.pop(job_id, None), jobs.pop(oldest, None)])
+        try:
+            if not step:
+                jobs[job_id] = None
+                entry = _job(job_id, row, table.notation, line)
+                if isinstance(entry, Skipped):
+                    yield entry
+                else:
+                    jobs[job_id] = entry
+            elif job_id not in jobs:
+                raise ValueError(f"the step's job {job_id[:40]} has no row before it; do not sort or filter the output")
+            elif job := jobs[job_id]:
+                jobs[job_id] = _with_step(job, row, table.notation)
+        except ValueError as error:
+            yield Skipped(line, str(error))
+            if step and jobs.get(job_id):  # its other steps would understate it
+                jobs[job_id] = None
+    yield from filter(None, jobs.values())
+
+
+def _state(row: Row) -> str:
+    return row.text("state").upper().partition(" ")[0]
+
+
+def _peak_mib(row: Row, notation: Notation) -> Optional[float]:
+    """MaxRSS is that of the largest task."""
+    return checked_mib((row.measure("peak", notation.mib, "b") or 0) * (row.read("tasks", notation.count) or 1))
+
+
+def _with_step(job: PastJob, row: Row, notation: Notation) -> PastJob:
+    killed = _ENDINGS.get(_state(row)) is Ending.SCHEDULER_LIMIT
+    peak_mib = max(job.peak_mib or 0, _peak_mib(row, notation) or 0) or None
+    return job._replace(peak_mib=peak_mib, ending=Ending.SCHEDULER_LIMIT if killed else job.ending)
+
+
+def _job(job_id: str, row: Row, notation: Notation, line: int) -> Entry:
+    state = _state(row)
+    if not _ID.fullmatch(job_id):
+        raise ValueError(f'"{job_id[:40]}" is not a job id')
+    if state in _UNFINISHED:
+        return Skipped(line, UNFINISHED, bad=False)
+    if state not in _ENDINGS:
+        raise ValueError(f'"{state[:40]}" is not a state of a Slurm job')
+    submitted, started, ended = (row.measure(key, notation.time, None) for key in ("submit", "start", "end"))
+    if "[" in job_id or (started is None and row.text("start")):
+        return Skipped(line, NEVER_RAN, bad=False)
+    times = timing(submitted, started, ended, row.measure("elapsed", notation.seconds, "s"))
+    request = _request(row, notation)
+    if "+" in job_id:
+        request = replace(request, keeps_request="it is part of a heterogeneous job")
+    identity = by_command(request) if request.work.text else by_name(request.work.name, request.work.cwd)
+    if identity.unlearnable and not request.work.text and "_" in job_id:
+        identity = Identity(kin.of_kind(f"array {job_id.partition('_')[0]}"), "an array")
+    return PastJob(
+        *(job_id, row.text("user"), request, identity, _ENDINGS[state], _peak_mib(row, notation), *times),
+        uid=row.read("uid", notation.count),
+        name="" if request.work.text or identity.step else request.work.name,
+        doubt="too short for Slurm's sampling" if times[0] < SHORTEST_S else None,
+    )
+
+
+def _request(row: Row, notation: Notation) -> Request:
+    cpus, hosts = (row.read(key, notation.count) or 1 for key in ("cpus", "hosts"))
+
+    def total_mib(text: str) -> float:
+        """Before 21.08, n or c follows for an amount for each node or CPU."""
+        each = text.rstrip("?")
+        parts = {"n": hosts, "c": cpus}.get(each[-1:].lower())
+        return notation.mib(each[:-1] if parts else each, "m") * (parts or 1)
+
+    tres = re.search(r"\bmem=([^,]+)", row.text("tres"))
+    mib = checked_mib(row.read("memory", total_mib) or (total_mib(tres[1]) if tres else None))
+    walltime_s = 60 * int(row.text("minutes")) if row.text("minutes").isdecimal() else None
+    if row.text("walltime")[:1].isdigit():
+        walltime_s = round(row.measure("walltime", notation.seconds, "min") or 0)
+    command = row.text("line")
+    wrapped = re.search(r" --wrap[= ](.+)", command)
+    return Request(
+        scheduler="slurm",
+        resources=Resources(cpus, math.ceil(mib) if mib else ABSENT, ABSENT, walltime_s or ABSENT, hosts),
+        work=Work(wrapped[1] if wrapped else None, cwd=row.text("directory"), name=row.text("name")),
+        form=Form(Share("host")),
+        placement=Placement(tuple(filter(None, row.text("queue").split(",")))),
+        project=row.text("project") or None,
+        interactive=command.partition(" ")[0].rpartition("/")[2] in ("srun", "salloc"),
+    )

@@ -1,0 +1,105 @@
+"""squeue and scontrol, for the steward."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from typing import Optional
+
+from esub.client import call
+from esub.queue import TIMEOUT_S, Queue, Queued, Stage
+from esub.request import Share
+from jobcache.resources import Resources, number
+from jobcache.units import ceil_div
+
+# No field holds a user's text, so no user can forge another's line.
+_FIELDS = "JobArrayID UserID State Partition NumCPUs MinMemory TimeLimit Requeue BatchFlag Reason admin_comment"
+_ID = re.compile(r"\d+(?:_\d+|_\[([\d,:-]+)(?:%\d+)?\])?", re.A)
+_TIME = re.compile(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", re.A)
+
+
+class SlurmQueue(Queue):
+    name = "slurm"
+
+    def waiting(self) -> list[Queued]:
+        return [job for job in self._list("--states=PENDING") if job.stage is Stage.WAITING]
+
+    def look(self, job_id: str) -> list[Queued]:
+        return self._list(f"--jobs={job_id}", "--states=all")
+
+    def _list(self, *options: str) -> list[Queued]:
+        layout = ",".join(f"{field}:|" for field in _FIELDS.split())
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+        text = call(
+            ["squeue", "--noheader", "--all", "--noconvert", f"--Format={layout}", *options],
+            environment={**environment, "SLURM_BITSTR_LEN": "0"},
+            fine="Invalid job id",
+            timeout_s=TIMEOUT_S,
+        )
+        return list(filter(None, map(parse_line, text.splitlines())))
+
+    def reservation_mib(self, job: Queued, share: Share) -> Optional[int]:
+        each = re.fullmatch(r"([1-9]\d*)M?", job.memory, re.A)
+        return int(each[1]) * _parts(job, share) if each and share.per != "gpus" else None
+
+    def writable_mib(self, job: Queued, share: Share, mib: int) -> int:
+        """An odd number, which people do not choose. By that TaskProlog tells the steward's value from an owner's."""
+        return (ceil_div(mib, _parts(job, share)) | 1) * _parts(job, share)
+
+    def updates(self, jobs: Sequence[Queued], others: Sequence[Queued]) -> list[Queued]:
+        return list(jobs)  # squeue has joined them already
+
+    def change(self, job: Queued, share: Share, old: Resources, new: Resources) -> None:
+        changes = []
+        if new.reservation_mib != old.reservation_mib and (total := number(new.reservation_mib)):
+            field = "MinMemoryCPU" if share.per == "cpus" else "MinMemoryNode"
+            changes.append(f"{field}={ceil_div(total, _parts(job, share))}")
+        if changes:
+            _scontrol("update", f"JobId={job.job_id}", *changes)
+
+    def requeue_held(self, job: Queued) -> None:
+        _scontrol("requeuehold", job.job_id)
+
+    def release(self, job: Queued) -> None:
+        _scontrol("update", f"JobId={job.job_id}", "StartTime=now")  # or it would wait two minutes
+        _scontrol("release", job.job_id)
+
+
+def _scontrol(*words: str) -> None:
+    call(["scontrol", *words], timeout_s=TIMEOUT_S)
+
+
+def _parts(job: Queued, share: Share) -> int:
+    return job.cpus if share.per == "cpus" else 1
+
+
+def parse_line(line: str) -> Optional[Queued]:
+    """None for a job that is not jobfit's."""
+    cells = [cell.strip() for cell in line.split("|", 10)]
+    if len(cells) != 11:
+        return None
+    job_id, uid, state, partition, cpus, memory, limit, requeue, batch, reason, comment = cells
+    named, decision = _ID.fullmatch(job_id), re.search(r"\bjobfit=([0-9a-f]{16})\b", comment)
+    if not (named and decision and uid.isdecimal() and cpus.isdecimal()):
+        return None
+    clock = _TIME.fullmatch(limit)
+    return Queued(
+        job_id=re.sub(r"%\d+", "", job_id),
+        uid=int(uid),
+        decision_id=decision[1],
+        stage={"PENDING": Stage.WAITING, "COMPLETING": Stage.REQUEUEABLE}.get(state, Stage.OTHER),
+        queue=partition.replace(",", " "),
+        cpus=int(cpus),
+        memory=memory,
+        walltime_s=sum(int(n or 0) * s for n, s in zip(clock.groups(), (86400, 3600, 60, 1))) if clock else None,
+        count=sum(map(_count, named[1].split(","))) if named[1] else 1,
+        rerunnable=requeue == "1" and batch != "0",
+        held="held" in reason.lower(),
+        out_of_memory=reason == "OutOfMemory",
+    )
+
+
+def _count(span: str) -> int:
+    match = re.fullmatch(r"(\d+)-(\d+)(?::([1-9]\d*))?", span)
+    return len(range(int(match[1]), int(match[2]) + 1, int(match[3] or 1))) if match else 1

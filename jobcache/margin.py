@@ -1,0 +1,77 @@
+"""How far above the demands seen so far a reservation has to lie."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Optional
+
+HEADROOM_MIB = 16
+IMPORTED = 1.15  # a scheduler samples, and misses short peaks
+REACH = 2.0  # times the largest input seen, beyond which nothing is predicted
+_FRESH_S, _STALE_S = 30 * 86400, 365 * 86400
+_EARLIEST_DATE = 946684800  # times before 2000 count from the start of some log, and give no age
+_SMALL_INPUT_MIB = 16
+_FITTED_RUNS, _FITTED_RANGE, _FITTED_SHARE = 5, 1.25, 0.7
+
+
+def factor(demand_mib: float, runs: int, spread: float) -> float:
+    """Few runs say little, and less the more they differ. Small jobs vary most, and cost least to be generous to."""
+    return 1.02 + min(1.45 / runs**1.5, 0.68) + spread * (8 / runs + 35 / math.sqrt(max(demand_mib, 1)))
+
+
+def with_margin(demand_mib: float, runs: int, spread: float = 0.0) -> int:
+    """`demand_mib` is the largest of so many runs."""
+    return math.ceil(demand_mib * factor(demand_mib, runs, spread)) + HEADROOM_MIB
+
+
+def spread_of(values: Sequence[float]) -> float:
+    """How far the median lies below the largest, as a share of that."""
+    ordered = sorted(values)
+    return 1 - ordered[(len(ordered) - 1) // 2] / ordered[-1] if ordered and ordered[-1] > 0 else 0.0
+
+
+def staleness(latest: Optional[float], now: Optional[float]) -> float:
+    """1 for a month after the latest run, rising to 2 after a year."""
+    if latest is None or now is None or latest < _EARLIEST_DATE:
+        return 1.0
+    return 1 + min(max(now - latest - _FRESH_S, 0) / (_STALE_S - _FRESH_S), 1)
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A line over the size of the input that covers every run, margin included."""
+
+    base_mib: float
+    slope: float
+    least_input_mib: float
+
+    def at(self, input_mib: float) -> float:
+        return self.base_mib + self.slope * max(input_mib, self.least_input_mib)
+
+
+def fit_line(points: Sequence[tuple[float, float]], bounds: Sequence[tuple[float, float]] = ()) -> Optional[Fit]:
+    """Of (input, demand); `bounds` are those of killed runs. None unless the input explains most of the demand."""
+    if len(points) < _FITTED_RUNS:
+        return None
+    inputs, demands = zip(*points)
+    least, count = min(inputs), len(points)
+    if max(inputs) <= _FITTED_RANGE * least:
+        return None
+    mean_x, mean_y = sum(inputs) / count, sum(demands) / count
+    xx, yy = sum((x - mean_x) ** 2 for x in inputs), sum((y - mean_y) ** 2 for y in demands)
+    xy = sum((x - mean_x) * (y - mean_y) for x, y in points)
+    if xy <= 0 or xy**2 < _FITTED_SHARE * xx * yy:
+        return None
+    slope = xy / xx
+    line = Fit(max(mean_y - slope * mean_x, min(demands) - slope * least, 1 - slope * least), slope, least)
+    ratios = [y / line.at(x) for x, y in points]
+    scale = max([*ratios, *(y / line.at(x) for x, y in bounds)]) * factor(max(demands), count - 1, spread_of(ratios))
+    return Fit(round(line.base_mib * scale + HEADROOM_MIB, 1), float(f"{slope * scale:.6g}"), least)
+
+
+def growth(input_mib: float, largest_mib: float, fit: Optional[Fit]) -> float:
+    """How many times the largest input seen this one is. Where demand did not follow it, small files are noise."""
+    slack = 0 if fit else _SMALL_INPUT_MIB
+    return (input_mib + slack) / (largest_mib + slack)

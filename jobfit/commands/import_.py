@@ -1,0 +1,52 @@
+"""jobfit import"""
+
+from __future__ import annotations
+
+import os
+from argparse import Namespace
+
+from jobcache import key
+from jobcache.errors import JobfitError
+from jobfit import views
+from jobfit.context import Context
+from jobfit.counter import whose
+from jobfit.history.importing import Imported, import_log
+from jobfit.history.logs import Log
+
+
+def execute(context: Context, arguments: Namespace) -> int:
+    places, default_uid = context.places, int(whose(arguments.user).get("uid", os.getuid()))
+    if not context.owns_state:
+        raise JobfitError(f"{places.state} is another user's; import as root or the jobfit account, or add --state DIR")
+    places.prepare()
+    site_key, results = key.shared_key(places), []
+    try:
+        for path in arguments.files:
+            log = Log(path, context.site, arguments.dates, arguments.format)
+            with views.progress(0, "job") as (advance, _):
+                results.append((log, import_log(log, places, site_key, default_uid, advance)))
+            log.warn()
+    finally:
+        context.collect()
+    if arguments.json:
+        files = [
+            {**log.to_json(), "jobs": done.runs, "new": done.new, "not_learned": dict(done.weak)}
+            for log, done in results
+        ]
+        totals = {name: sum(file[name] for file in files) for name in ("jobs", "bad_rows")}
+        new = None if files[0]["new"] is None else sum(file["new"] for file in files)
+        views.print_json({**totals, "new": new, "files": files})
+    else:
+        print(views.printable("\n".join(line for log, done in results for line in _lines(log, done))))
+    return 0
+
+
+def _lines(log: Log, done: Imported) -> list[str]:
+    new = "sent to the collector" if done.new is None else f"{done.new} of them new"
+    lines = [f"{log.path}: {done.runs} jobs in the format {log.format}, {new}; {log.bad} bad rows."]
+    lines += [f"  Skipped, {cause}: {count}" for cause, count in log.skipped.most_common()]
+    lines += [f"  Kept but not learned from, {cause}: {count}" for cause, count in done.weak.most_common()]
+    if done.strangers:
+        names = ", ".join(sorted(done.strangers)[:5])
+        lines.append(f"  Users with no account here, whose jobs serve only `replay`: {len(done.strangers)} ({names})")
+    return lines

@@ -1,0 +1,156 @@
+"""jobfit replay"""
+
+from __future__ import annotations
+
+import sqlite3
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from jobcache.archive import all_stories
+from jobcache.errors import JobfitError
+from jobfit import views
+from jobfit.context import Context
+from jobfit.history.logs import Log, timed
+from jobfit.replay import stored
+from jobfit.replay.engine import Replay, Result
+from jobfit.replay.score import Score
+from jobfit.views import Json
+
+
+def execute(context: Context, arguments: Namespace) -> int:
+    contexts = [context, *([Context(context.sources.site, arguments.compare, None)] if arguments.compare else [])]
+    replays = [Replay(each.settings, resize_pending=arguments.resize_pending) for each in contexts]
+    logs = [Log(path, context.site, arguments.dates, arguments.format) for path in arguments.files]
+    top = arguments.top or (1000 if arguments.json else 10)
+    try:
+        with views.progress(0, "job") as (advance, _):
+            recorded = _read_logs(logs, replays, advance) if logs else _read_store(context, replays, advance)
+        with views.progress(sum(log.jobs for log in logs) * len(replays), "job") as (advance, _):
+            results = [replay.finish(arguments.request, top, advance) for replay in replays]
+    except sqlite3.OperationalError as error:
+        raise JobfitError(f"the jobs cannot be sorted on disk ({error}); set TMPDIR to a directory with room") from None
+    for log in logs:
+        log.warn()
+    if results[0].assumed and not arguments.request:
+        views.warn("no job has a memory request, so each is taken to have asked for 16 GB; set that with --request")
+    policies = [each.sources.policy for each in contexts]
+    if not arguments.json:
+        print(_text(results, policies, recorded, logs, top))
+        return 0
+    first, *others = (_json(result, policy, top) for result, policy in zip(results, policies))
+    views.print_json(
+        {
+            **first,
+            "resize_pending": arguments.resize_pending,
+            "compared": others[0] if others else None,
+            "recorded": {group: score.to_json() for group, score in recorded.items()},
+            "bad_rows": sum(log.bad for log in logs),
+            "files": [log.to_json() for log in logs],
+        }
+    )
+    return 0
+
+
+def _read_logs(logs: Sequence[Log], replays: Sequence[Replay], advance: Callable[[int], object]) -> dict[str, Score]:
+    for log in logs:
+        for job, submitted, started, ended in timed(iter(log)):
+            advance(1)
+            for replay in replays:
+                replay.add(job, (submitted, started, ended))
+    return {}
+
+
+def _read_store(context: Context, replays: Sequence[Replay], advance: Callable[[int], object]) -> dict[str, Score]:
+    if not context.owns_state:
+        raise JobfitError("the store holds every user's jobs; replay it as root or the jobfit account, or name a FILE")
+    context.collect()
+    recorded: dict[str, Score] = {}
+    for story in all_stories(context.places):
+        advance(1)
+        stored.score_recorded(story, recorded)
+        if past := stored.past_job(story):
+            for replay in replays:
+                replay.add(*past, named=True)
+    return recorded
+
+
+def _leading_users(result: Result, top: int) -> list[str]:
+    return sorted(result.users, key=lambda user: -result.users[user].requested_waste_gbh)[:top]
+
+
+def _json(result: Result, policy: Path, top: int) -> Json:
+    return {
+        **result.total.to_json(),
+        "policy": str(policy),
+        "signatures": result.signatures,
+        "verdicts": dict(result.verdicts),
+        "left_out": dict(result.left_out),
+        "assumed_requests": result.assumed,
+        "assumed_request_mib": result.assumed_mib if result.assumed else None,
+        "by_user": [{"user": user or None, **result.users[user].to_json()} for user in _leading_users(result, top)],
+        "by_signature": [
+            {"user": user or None, "signature": signature, "name": name, "verdict": verdict, **score.to_json()}
+            for user, signature, name, verdict, score in result.kinds
+        ],
+    }
+
+
+def _gbh(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def _share(count: int, whole: int) -> str:
+    return f"{count:,} ({count / whole:.2%})" if whole else "-"
+
+
+def _text(
+    results: Sequence[Result], policies: Sequence[Path], recorded: dict[str, Score], logs: Sequence[Log], top: int
+) -> str:
+    first, totals = results[0], [result.total for result in results]
+    left_out = first.left_out + sum((log.skipped for log in logs), type(first.left_out)())
+    notes = [f"Left out, {cause}: {count:,}" for cause, count in left_out.most_common()]
+    if not first.total.jobs:
+        return "\n".join(["No job ended well with both a request and a peak, so there is nothing to replay.", *notes])
+    names, asked = [policy.stem for policy in policies], first.total
+    figures: dict[str, tuple[str, Callable[[Score], str]]] = {
+        "wasted GB-hours": (_gbh(asked.requested_waste_gbh), lambda s: _gbh(s.waste_gbh)),
+        "freed GB-hours": ("", lambda s: _gbh(s.freed_gbh)),
+        "jobs undersized": (_share(asked.requested_undersized, asked.jobs), lambda s: _share(s.undersized, s.jobs)),
+        "  by the policy": ("", lambda s: _share(s.newly_undersized, s.jobs)),
+        "  and so killed": ("", lambda s: _share(s.killed, s.jobs)),
+        "jobs lowered": ("", lambda s: _share(s.lowered, s.jobs)),
+        "jobs raised": ("", lambda s: _share(s.raised, s.jobs)),
+        "jobs rejected": ("", lambda s: _share(s.rejected, s.jobs)),
+        "predictions in the band": ("", lambda s: _share(s.in_band, s.predictions)),
+    }
+    signatures = f"{first.signatures:,}" + "".join(f", {n:,} {verdict}" for verdict, n in first.verdicts.items())
+    parts = [
+        "\n".join(
+            [
+                f"{asked.jobs:,} jobs used {_gbh(asked.used_gbh)} GB-hours. Signatures: {signatures}.",
+                *notes,
+            ]
+        ),
+        views.table(
+            ([name, cell, *map(show, totals)] for name, (cell, show) in figures.items()), ["", "as asked", *names]
+        ),
+    ]
+    if list(first.users) != [""]:
+        rows = ([user, *_cells([result.users[user] for result in results])] for user in _leading_users(first, top))
+        parts.append(views.table(rows, ["user", *_headers(names)]))
+    kinds = ([kind.name[-60:], kind.user or "-", *_cells([kind.score]), kind.verdict or ""] for kind in first.kinds)
+    parts.append(views.table(kinds, ["signature", "user", *_headers(names[:1]), ""]))
+    if recorded:
+        groups = ([group, *_cells([recorded[group]])] for group in stored.GROUPS if group in recorded)
+        parts.append(views.table(groups, ["as recorded", *_headers(["as decided"])]))
+    return "\n\n".join(parts)
+
+
+def _headers(names: Sequence[str]) -> list[str]:
+    return ["jobs", "waste as asked", *(title for name in names for title in (f"waste, {name}", "undersized"))]
+
+
+def _cells(scores: Sequence[Score]) -> list[str]:
+    each = (cell for score in scores for cell in (_gbh(score.waste_gbh), f"{score.undersized:,}"))
+    return [f"{scores[0].jobs:,}", _gbh(scores[0].requested_waste_gbh), *each]

@@ -1,0 +1,1 @@
+"""Past jobs from files: their formats, and their way into the store."""

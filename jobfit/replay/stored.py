@@ -1,0 +1,70 @@
+"""The store's runs as past jobs, and what was in fact decided for them."""
+
+from __future__ import annotations
+
+import functools
+from typing import Optional
+
+from esub.accounts import submitter_of
+from esub.past import PastJob
+from esub.request import Form, Placement, Request, Share
+from esub.signature.identify import Identity
+from jobcache.predict import is_usable
+from jobcache.records import Grounds, Run
+from jobcache.snapshot import Story
+from jobfit.replay.score import Score
+
+GROUPS = ENFORCED, SHADOW, CONTROL = "enforced", "shadow", "control"
+
+
+@functools.lru_cache(maxsize=100_000)
+def _name_of(uid: int) -> str:
+    return submitter_of(uid).name
+
+
+def user_of(run: Run) -> str:
+    return (run.imported and run.imported.user) or _name_of(run.uid)
+
+
+def past_job(story: Story) -> Optional[tuple[PastJob, tuple[float, float, float]]]:
+    """None for a run with no valid tag. The store has no job names or arguments, so no rule can match on those."""
+    run, decision = story.run, story.decision
+    if run is None or run.requested is None or not (run.signature or run.imported):
+        return None
+    told, grounds = decision or run.imported, (decision and decision.grounds) or Grounds(())
+    label = told.label if told else ""
+    request = Request(
+        run.scheduler if decision is None else decision.scheduler,
+        run.requested,
+        form=Form(Share(grounds.per, grounds.count, grounds.step_mib), None if run.scheduler == "slurm" else Share()),
+        placement=Placement(tuple((told.queue or "").split()) if told else (), grounds.hosts, grounds.features),
+        project=told.project if told else None,
+    )
+    identity = Identity(
+        *(run.signature or "", label, tuple(label.split(", "))),
+        floor_mib=grounds.floor_mib,
+        unlearnable=(decision and decision.barrier) or (None if run.signature else "what it ran is unknown"),
+        input_mib=run.input_mib,
+    )
+    submitted = decision.time if decision else run.imported.submitted if run.imported else run.started
+    peak_mib = run.usage.demand_mib if run.imported or run.ending.for_memory or not run.incomplete else None
+    times = (submitted, run.started, run.ended)
+    job = PastJob(run.job_id, user_of(run), request, identity, run.ending, peak_mib, run.usage.elapsed_s or 0, *times)
+    return job, times
+
+
+def group_of(story: Story) -> Optional[str]:
+    decision = story.decision
+    if decision is None:
+        return None
+    return CONTROL if decision.control else ENFORCED if decision.mode == "enforce" else SHADOW
+
+
+def score_recorded(story: Story, scores: dict[str, Score]) -> None:
+    """A job in shadow mode counts with what it would have got. One in the control group counts as it ran."""
+    run, decision, group = story.run, story.decision, group_of(story)
+    if not (run and decision and group and is_usable(run)) or not (asked_mib := decision.requested.memory_mib):
+        return
+    granted = decision.shadow.granted if group == SHADOW and decision.shadow else run.granted
+    granted_mib = (granted and granted.memory_mib) or asked_mib
+    scores.setdefault(group, Score()).count(asked_mib, granted_mib, run.usage.demand_mib or 0, run.usage.elapsed_s or 0)

@@ -1,0 +1,109 @@
+"""Joins queued jobs to their decisions, and decides on them again through the same code."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Optional
+
+from cachetools import LRUCache, TTLCache
+
+from esub.decision import decide
+from esub.evidence import Known
+from esub.matching import Plan
+from esub.queue import Queue, Queued
+from esub.request import Form, Placement, Request, Share
+from jobcache import ledger, snapshot
+from jobcache.ledger import Amendment, Ledger
+from jobcache.places import Places
+from jobcache.records import DecisionRecord, Grounds, Outcome
+from jobcache.resources import ABSENT, Resources, number
+from jobcache.site import Site
+
+MAX_AMENDMENTS = 1000
+_DECISION_ID = re.compile(rb'\[null,\{"id":"([0-9a-f]{16})"')
+_SHOWN_LIMIT = 0.05  # bjobs rounds it
+
+
+@dataclass(frozen=True)
+class Case:
+    """A decision that the steward may amend."""
+
+    record: DecisionRecord
+    grounds: Grounds
+    plan: Plan
+    site: Site
+
+    @property
+    def share(self) -> Share:
+        return Share(self.grounds.per, self.grounds.count, self.grounds.step_mib)
+
+    @property
+    def first_ledger(self) -> Ledger:
+        return Ledger(ledger.VERSION, (number(self.record.outcome.granted.reservation_mib) or 0,))
+
+    def decide(self, known: Known) -> Outcome:
+        record, grounds = self.record, self.grounds
+        request = Request(
+            record.scheduler,
+            record.requested,
+            form=Form(self.share, Share() if record.scheduler == "lsf" else None),
+            placement=Placement(tuple((record.queue or "").split()), grounds.hosts, grounds.features),
+        )
+        known = replace(known, floor_mib=grounds.floor_mib, input_mib=grounds.input_mib, now=time.time())
+        return decide(request, self.plan, self.site, known).outcome
+
+    def own(self) -> Outcome:
+        """What the policy makes of the user's request with no learned value."""
+        return self.decide(Known())
+
+    def with_reservation(self, mib: int) -> Resources:
+        return replace(self.record.outcome.granted, reservation_mib=mib or ABSENT)
+
+    def present_mib(self, queue: Queue, job: Queued, entries: Ledger) -> Optional[int]:
+        """The job's reservation, or None if its owner has changed that or anything else that bears on it."""
+        granted, mib = self.record.outcome.granted, queue.reservation_mib(job, self.share)
+        queues, limit = (self.record.queue or "").split(), number(granted.limit_mib)
+        shown = job.limit_mib and job.limit_mib * (job.cpus if self.site.lsf.limit_per == "task" else 1)
+        unchanged = (
+            job.uid == self.record.uid
+            and job.cpus == granted.cpus
+            and (not queues or set(job.queue.split()) <= set(queues))
+            and job.walltime_s == (number(granted.walltime_s) or job.walltime_s)
+            and (limit is None or abs((shown or 0) - limit) <= _SHOWN_LIMIT * limit)
+        )
+        return mib if unchanged and mib in entries.ours and mib not in entries.foreign else None
+
+
+def amended(entries: Ledger, amendment: Amendment) -> Ledger:
+    return replace(entries, amendments=(*entries.amendments, amendment)[-MAX_AMENDMENTS:])
+
+
+class Decisions:
+    """Finds decisions in the snapshot, which has each user's latest 10,000."""
+
+    def __init__(self, places: Places) -> None:
+        self._snapshot = places.snapshot
+        self._found: LRUCache[tuple[int, str], DecisionRecord] = LRUCache(100_000)
+        self._sought: TTLCache[tuple[int, str], bool] = TTLCache(1_000_000, ttl=3600)
+
+    def find(self, uid: int, ids: Collection[str]) -> dict[str, DecisionRecord]:
+        found = {name: self._found[uid, name] for name in ids if (uid, name) in self._found}
+        wanted = set(ids) - found.keys()
+        # One that was not there before can only have come since.
+        most_pages = 5 if all((uid, name) in self._sought for name in wanted) else None
+        for page in snapshot.pages(self._snapshot, uid, "decisions")[:most_pages] if wanted else ():
+            with contextlib.suppress(FileNotFoundError):
+                for line in page.read_bytes().splitlines():
+                    match = _DECISION_ID.match(line)
+                    if match and match[1].decode() in wanted and (record := snapshot.parse_story(line).decision):
+                        found[record.id] = self._found[uid, record.id] = record
+                        wanted.remove(record.id)
+            if not wanted:
+                break
+        if most_pages is None:
+            self._sought.update({(uid, name): True for name in wanted})
+        return found

@@ -1,0 +1,93 @@
+"""Gives waiting jobs the reservation that a submission would get now."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Optional
+
+from esub.evidence import Known
+from esub.queue import Queue, Queued, Stage
+from jobcache import ledger
+from jobcache.errors import JobfitError
+from jobcache.ledger import Amendment, Ledger
+from jobcache.places import Places
+from jobcache.records import Outcome
+from jobcache.resources import number
+from jobfit.steward.cases import Case, amended
+
+WORTH_LOWERING, WORTH_RAISING = 0.9, 1.02
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Resize:
+    case: Case
+    job_id: str  # of the whole array
+    mib: int
+    reason: str
+    urgency: tuple[bool, int]  # raising comes first, and then what frees most
+
+
+def plan_resize(case: Case, known: Known, queue: Queue, jobs: Sequence[Queued], entries: Ledger) -> Optional[Resize]:
+    """`jobs` are the waiting ones of this decision."""
+    present = [(job, mib) for job in jobs if (mib := case.present_mib(queue, job, entries)) is not None]
+    granted, own = case.record.outcome.granted, number(case.own().granted.reservation_mib) or 0
+    # Going below demand takes controls that only the tag can carry, so the steward goes down to R_predict.
+    outcome = case.decide(replace(known, swap_lack=lambda server_type: "the steward does not do that"))
+    if not present or outcome.rejected or outcome.granted.cpus != granted.cpus:
+        return None
+    mib, first = number(outcome.granted.reservation_mib) or 0, number(granted.reservation_mib) or 0
+    if 0 < first < mib and (optimal := case.decide(known)).granted != outcome.granted:
+        outcome, mib = optimal, max(first, number(optimal.granted.reservation_mib) or 0)
+    if mib not in (own, first):
+        written = queue.writable_mib(present[0][0], case.share, mib)
+        mib = min(written, own) if mib < own else written
+    moving = [(job, old) for job, old in present if _is_worth(old, mib)]
+    if not moving:
+        return None
+    urgency = (any(old < mib for _, old in moving), sum(job.count * abs(old - mib) for job, old in moving))
+    return Resize(case, jobs[0].job_id.partition("_")[0].partition("[")[0], mib, _reason(outcome), urgency)
+
+
+def _is_worth(old_mib: int, new_mib: int) -> bool:
+    return new_mib != old_mib and not WORTH_LOWERING * old_mib < new_mib < WORTH_RAISING * old_mib
+
+
+def _reason(outcome: Outcome) -> str:
+    reasons = [f'rule "{c.rule}": {c.reason}' for c in outcome.changes if c.field == "reservation_mib"]
+    return "; ".join(reasons or outcome.notes[:1])
+
+
+def carry_out(resize: Resize, queue: Queue, places: Places, allowance: int) -> int:
+    """Makes at most so many updates, and returns how many it tried. It looks again first: a list ages quickly."""
+    case, decision_id = resize.case, resize.case.record.id
+    entries = ledger.read(places, decision_id) or case.first_ledger
+    jobs = [job for job in queue.look(resize.job_id) if job.decision_id == decision_id]
+    waiting = {job: case.present_mib(queue, job, entries) for job in jobs if job.stage is Stage.WAITING}
+    moving = [job for job, mib in waiting.items() if mib is not None and _is_worth(mib, resize.mib)]
+    if not moving:
+        return 0
+    unknown = {queue.reservation_mib(job, case.share) or 0 for job in waiting} - set(entries.ours)
+    entries = replace(entries, ours=(*{*entries.ours, resize.mib},), foreign=(*{*entries.foreign, *unknown},))
+    before = entries
+    if not any(entry.reservation_mib == resize.mib for entry in entries.amendments[-1:]):
+        entries = amended(entries, Amendment(round(time.time(), 3), ledger.RESIZED, resize.mib, resize.reason))
+    ledger.write(places, decision_id, entries)  # first, so that no crash leaves a value which looks like an owner's
+    updates, done = queue.updates(moving, list(set(jobs) - set(moving))), 0
+    for job in updates[:allowance]:
+        try:
+            old = case.with_reservation(queue.reservation_mib(job, case.share) or 0)
+            queue.change(job, case.share, old, case.with_reservation(resize.mib))
+            log.info("job %s: reservation set to %d MiB", job.job_id, resize.mib)
+            done += 1
+        except JobfitError as error:  # most often, it has started meanwhile
+            log.warning("job %s: %s", job.job_id, error)
+    if done == len(updates):  # from now on, a job with an older value has it from its owner
+        resting = {mib for job, mib in waiting.items() if job not in moving and mib is not None}
+        ledger.write(places, decision_id, replace(entries, ours=(*{resize.mib, *resting},)))
+    elif not done:
+        ledger.write(places, decision_id, before)
+    return min(len(updates), allowance)

@@ -1,0 +1,190 @@
+"""The steward's service: a round every so often, and an answer to Slurm's epilog whenever a job fails."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import logging
+import math
+import pwd
+import re
+import threading
+import time
+from collections.abc import Collection, Iterator
+from typing import Optional
+
+from cachetools import TTLCache
+
+from esub.evidence import Known
+from esub.matching import Matcher
+from esub.queue import Queue, Queued
+from esub.settings import Settings, Sources
+from jobcache import ledger, snapshot, switch
+from jobcache.background import Chore, Errands
+from jobcache.errors import InputError, JobfitError
+from jobcache.mirror import Mirror
+from jobcache.places import Places
+from jobcache.records import Casualty, Ending
+from jobcache.server import Client, Server
+from jobcache.wire import Message
+from jobfit.steward import requeueing, resizing
+from jobfit.steward.cases import Case, Decisions
+
+RUN_PATIENCE_S = 30.0
+CASUALTY_S = 900.0  # after which its owner may have dealt with it
+_EXPIRY_S = 3600.0
+log = logging.getLogger(__name__)
+
+
+class Steward:
+    def __init__(self, sources: Sources, settings: Settings, places: Places, queue: Queue) -> None:
+        self._sources, self._places, self._queue = sources, places, queue
+        self._settings, self._matcher, self._seen = settings, Matcher(settings.policy), settings.stamps
+        self._decisions, self._mirror = Decisions(places), Mirror(places)
+        self._lock = threading.RLock()  # of the ledgers and the decisions
+        self._heard: TTLCache[Casualty, bool] = TTLCache(10_000, ttl=2 * CASUALTY_S)
+        self._credit, self._expired = 0.0, -math.inf
+        self._stopping = False
+
+    def stop(self) -> None:
+        self._stopping = True
+
+    def serve(self) -> None:
+        with self._places.as_account():  # threads inherit it
+            self._server = Server(self._places.steward_socket, self._handle)
+            chore = Chore("look after the queue", self.round, self._settings.site.steward.interval_s)
+            try:
+                while not self._stopping:
+                    self._server.poll(1.0)
+            finally:
+                self._server.close()
+                chore.finish(30)
+
+    def round(self) -> None:
+        switch.follow(self._places)
+        if self._stopping or switch.is_off(self._places):
+            return
+        self._reload()
+        self._mirror.refresh()
+        if self._queue.name == "lsf":
+            self._hear_of_casualties()
+        by_user: dict[int, dict[str, list[Queued]]] = collections.defaultdict(lambda: collections.defaultdict(list))
+        for job in self._queue.waiting():
+            by_user[job.uid][job.decision_id].append(job)
+        resizes: list[resizing.Resize] = []
+        for uid, jobs in by_user.items():
+            for case in self._cases(uid, jobs):
+                with self._apart(jobs[case.record.id][0].job_id):
+                    resizes += filter(None, [self._review(case, jobs[case.record.id])])
+        pace = self._settings.site.steward
+        self._credit = self._credit % 1 + pace.updates_per_minute * pace.interval_s / 60
+        for resize in sorted(resizes, key=lambda resize: resize.urgency, reverse=True):
+            if self._credit >= 1 and not self._stopping:
+                with self._apart(resize.job_id):
+                    self._credit -= max(resizing.carry_out(resize, self._queue, self._places, int(self._credit)), 1)
+        if time.monotonic() > self._expired + _EXPIRY_S:
+            self._expired = time.monotonic()
+            ledger.expire(self._places, {name for jobs in by_user.values() for name in jobs})
+
+    @contextlib.contextmanager
+    def _apart(self, job_id: str) -> Iterator[None]:
+        """Trouble with one job must not keep the steward from the others."""
+        try:
+            with self._lock:
+                yield
+        except (JobfitError, ValueError) as error:
+            log.warning("job %s: %s", job_id, error)
+
+    def _reload(self) -> None:
+        if (stamps := self._sources.stamps()) != self._seen:
+            self._seen = stamps
+            try:
+                self._settings = self._sources.load()
+                self._matcher = Matcher(self._settings.policy)
+            except InputError as error:
+                log.error("%s; keeping policy %s", error, self._settings.policy.version)
+
+    def _cases(self, uid: int, decision_ids: Collection[str]) -> list[Case]:
+        with self._lock:
+            records = self._decisions.find(uid, decision_ids).values()
+        site = self._settings.site
+        return [
+            Case(r, r.grounds, self._matcher.plan_of(r.grounds.rules), site)
+            for r in records
+            if r.grounds and r.grounds.resizable
+        ]
+
+    def _review(self, case: Case, jobs: list[Queued]) -> Optional[resizing.Resize]:
+        record, actions = case.record, case.plan.actions
+        entries = ledger.read(self._places, record.id) or case.first_ledger
+        for job in jobs:
+            if job.held and job.job_id in entries.unreleased:
+                requeueing.release(case, job, self._queue, self._places)
+        if not actions.learns or actions.resize_pending is False:
+            return None
+        known = Known(
+            knowledge=self._mirror.lookup(record.uid, record.signature),
+            imported=self._mirror.lookup(record.uid, case.grounds.kin) if case.grounds.kin else None,
+            swap_lack=self._mirror.swap_lack,
+        )
+        return resizing.plan_resize(case, known, self._queue, jobs, entries)
+
+    def _hear_of_casualties(self) -> None:
+        """On LSF a dependant keeps waiting for a job that has failed, so there is no hurry."""
+        for casualty in snapshot.read_casualties(self._places.snapshot):
+            if casualty not in self._heard and time.time() - casualty.ended < CASUALTY_S:
+                with self._apart(casualty.job_id):
+                    self._settle(casualty)
+
+    def _settle(self, casualty: Casualty) -> None:
+        if not re.fullmatch(r"\d+(\[\d+\])?", casualty.job_id, re.A):
+            return
+        # The sidecar can be quicker than the scheduler, so a job that still seems to run is looked at again.
+        if time.time() - casualty.ended > 4 * RUN_PATIENCE_S:
+            self._heard[casualty] = True
+        found = self._candidate(casualty.job_id)
+        if found and found[0].record.id == casualty.decision_id and requeueing.is_to_blame(found[0], casualty.ending):
+            self._heard[casualty] = True
+            requeueing.requeue(found[0], found[1], self._queue, self._places, found[2])
+
+    def _candidate(self, job_id: str) -> Optional[tuple[Case, Queued, int]]:
+        for job in self._queue.look(job_id):
+            for case in self._cases(job.uid, [job.decision_id]) if job.job_id == job_id else ():
+                if mib := requeueing.lowered_mib(case, job, self._queue, self._places):
+                    return case, job, mib
+        return None
+
+    def _handle(self, client: Client, message: Message) -> Optional[Message]:
+        job_id = message.get("job", "")
+        if message.get("op") != "ended" or not re.fullmatch(r"\d{1,12}(_\d{1,12})?", job_id, re.A):
+            return {"status": "error", "error": "unknown request"}
+        if client.uid and pwd.getpwuid(client.uid).pw_name != self._settings.site.slurm.user:
+            return {"status": "error", "error": "only SlurmUser may say that a job has ended"}
+        Errands(self._server.call_soon).run(
+            lambda: self._ended(job_id), lambda reply: self._server.reply(client, reply)
+        )
+        return None
+
+    def _ended(self, job_id: str) -> Message:
+        try:
+            found = None if switch.is_off(self._places) else self._candidate(job_id)
+            if found and requeueing.is_to_blame(found[0], self._ending(found[1])):
+                with self._lock:
+                    if found := self._candidate(job_id):  # still
+                        requeueing.requeue(found[0], found[1], self._queue, self._places, found[2])
+        except Exception:  # the epilog must get its reply
+            log.exception("job %s: failed to look after it", job_id)
+        return {"status": "ok"}
+
+    def _ending(self, job: Queued) -> Ending:
+        """Where Slurm holds no limit, it shows a kill as any failure, and only the sidecar's run can tell."""
+        if job.out_of_memory:
+            return Ending.SCHEDULER_LIMIT
+        start = time.time()
+        while time.time() < start + RUN_PATIENCE_S:
+            for story in snapshot.stories(self._places.snapshot, job.uid, "runs", job.decision_id, most_pages=3):
+                run = story.run
+                if run and job.job_id in (run.job_id, *run.job_aliases) and run.ended > start - 4 * RUN_PATIENCE_S:
+                    return run.ending
+            time.sleep(1)
+        return Ending.UNKNOWN

@@ -1,0 +1,45 @@
+"""Finds out what the steward did to a job while it waited. The tag is older than that, and LSF shows a job nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from jobcache import ledger
+from jobcache.background import Errands
+from jobcache.errors import JobfitError
+from jobcache.ledger import Amendment
+from jobcache.places import Places
+from jobstarter.job import Job
+from jobstarter.ticket import Ticket
+
+_MAX_WAITING = 64  # reads, while the shared filesystem hangs
+
+
+class Amendments:
+    def __init__(self, places: Places, errands: Errands) -> None:
+        self._places, self._errands, self._waiting = places, errands, 0
+
+    def fetch(self, job: Job, amend: Callable[[Job, Ticket], None]) -> None:
+        ticket = job.ticket
+        if not (ticket.tag and ticket.tag.amendable) or ticket.scheduler == "local" or self._waiting >= _MAX_WAITING:
+            return
+
+        def apply(found: list[Amendment]) -> None:
+            self._waiting -= 1
+            if ticket.scheduler == "slurm":  # which has said itself what the reservation is
+                found = [entry for entry in found if entry.reservation_mib == ticket.reservation_mib]
+            if found:
+                job.note(found[-1].kind, str(found[-1]))
+                amend(job, replace(job.ticket, reservation_mib=found[-1].reservation_mib or None))
+
+        self._waiting += 1
+        self._errands.run(lambda: self._read(ticket), apply)
+
+    def _read(self, ticket: Ticket) -> list[Amendment]:
+        try:
+            with self._places.as_account():
+                entries = ledger.read(self._places, ticket.decision_id or "")
+        except (OSError, ValueError, JobfitError):
+            return []
+        return entries.of_job((ticket.job_id, *ticket.aliases), ticket.started) if entries else []
