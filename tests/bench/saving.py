@@ -33,7 +33,9 @@ def inside(name):
     node_mib = math.ceil(NODE * demand_mib)
 
     def run(count, *options):
-        result = tune(directory, [command] * count, "--node-memory", f"{node_mib}MiB", "--slots", 2, *options, iops=IOPS)
+        result = tune(
+            directory, [command] * count, "--node-memory", f"{node_mib}MiB", "--slots", 2, *options, iops=IOPS
+        )
         results.update(path.read_text() for path in Path(result["directory"]).glob("*.out"))
         return result
 

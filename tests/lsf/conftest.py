@@ -6,6 +6,7 @@ from support.rig import Rig
 POLICY = """
 rules:
   - {name: learned, reservation: optimal}
+  - {name: tied, match: {project: tied}, memory_limit: reservation}
   - name: teras
     match: {project: teras}
     ratio: {memory_per_cpu: 1GiB}
@@ -18,7 +19,7 @@ rules:
 
 @pytest.fixture(scope="session")
 def lsf(tmp_path_factory):
-    with Rig(tmp_path_factory.mktemp("lsf"), POLICY) as rig:
+    with Rig(tmp_path_factory.mktemp("lsf"), POLICY, {"steward": {"interval": "1s"}}) as rig:
         cluster = Lsf(rig)
         yield cluster
         cluster.run("bkill", *cluster.submitted)

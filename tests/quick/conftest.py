@@ -4,6 +4,7 @@ import shutil
 import pytest
 from hypothesis import HealthCheck, settings
 
+from support.commands import Commands
 from support.rig import Rig
 
 settings.register_profile(
@@ -35,3 +36,9 @@ def workload(needs):
 def rig(tmp_path):
     with Rig(tmp_path) as rig:
         yield rig
+
+
+@pytest.fixture
+def jobfit(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Commands(tmp_path, capsys)

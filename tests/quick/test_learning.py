@@ -119,8 +119,8 @@ def test_a_newer_format_is_refused_and_left_as_it_is(places):
     (places.spool / "batch").write_text('{"jobfit_spool": 2}\n')
     collector.collect(places)
     assert (places.spool / "batch").exists()
-    sqlite3.connect(places.store).execute("PRAGMA user_version = 2")
-    with pytest.raises(JobfitError, match="format 2 is newer"):
+    sqlite3.connect(places.store).execute("PRAGMA user_version = 99")
+    with pytest.raises(JobfitError, match="format 99 is newer"):
         collector.collect(places)
 
 

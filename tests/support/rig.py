@@ -109,7 +109,7 @@ class Rig:
     def start(self, *names):
         for name in names:
             with open(self.directory / f"{name}.log", "ab") as log:
-                user = as_user(None if name == "sidecar" else self.account)
+                user = as_user(None if name in ("sidecar", "steward") else self.account)
                 self.services[name] = subprocess.Popen(self.command("serve", name), stderr=log, cwd="/", **user)
         for name in set(names) - {"collector"}:
             wait_for(lambda name=name: self._is_up(name), f"the {name} service")

@@ -1,5 +1,6 @@
 """A real two-node Slurm in the lab's guest, with jobfit installed. The second node is a pair of namespaces."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -42,6 +43,7 @@ JobSubmitPlugins=lua
 CliFilterPlugins=lua
 TaskProlog={ETC}/jobfit-task-prolog
 TaskEpilog={ETC}/jobfit-task-epilog
+EpilogSlurmctld={ETC}/jobfit-epilog-slurmctld
 NodeName=node1 NodeAddr=127.0.0.1 Port=17001 CPUs=16 RealMemory=8000
 NodeName=node2 NodeAddr=127.0.0.1 Port=17002 CPUs=16 RealMemory=8000
 PartitionName=main Nodes=node1 Default=YES
@@ -52,7 +54,7 @@ PartitionName=both Nodes=node1,node2
 
 class Slurm:
     def __init__(self):
-        site = {"directories": {"shared": "/run/lab/shared"}}
+        site = {"directories": {"shared": "/run/lab/shared"}, "steward": {"interval": "3s"}}
         os.makedirs("/run/lab/shared", mode=0o700)
         shutil.chown("/run/lab/shared", "jobfit", "jobfit")
         self.rig = Rig("/run/lab/slurm", POLICY, site, account="jobfit")
@@ -92,6 +94,43 @@ class Slurm:
         for daemon in self._daemons:
             daemon.terminate()
         self.rig.__exit__()
+
+    @contextlib.contextmanager
+    def steward(self):
+        """As root, since without slurmdbd nobody else is an operator."""
+        self.rig.start("steward")
+        try:
+            yield
+        finally:
+            self.rig.stop("steward")
+            assert "Traceback" not in self.rig.log("steward")
+
+    @contextlib.contextmanager
+    def constrained(self):
+        """Slurm holds each job to its reservation. With swap on and no limit on that, it would not kill."""
+        files = (ETC / "cgroup.conf", self.rig.directory / "site.yaml")
+        before = [file.read_text() for file in files]
+
+        def configure(texts):
+            self.rig.stop("sidecar")
+            for file, text in zip(files, texts):
+                file.write_text(text)
+            self._daemons[1].terminate()
+            self._daemons.pop(1).wait()
+            self._daemon("slurmd", "-D", "-N", "node1")
+            self._daemons.insert(1, self._daemons.pop())
+            self.rig.start("sidecar")
+
+        configure(
+            [
+                f"{before[0]}ConstrainRAMSpace=yes\nConstrainSwapSpace=yes\n",
+                f"{before[1]}slurm: {{constrain_ram: true}}\n",
+            ]
+        )
+        try:
+            yield
+        finally:
+            configure(before)
 
     def _daemon(self, *command):
         self._daemons.append(subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL))
