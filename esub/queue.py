@@ -23,7 +23,7 @@ class Stage(enum.Enum):
 
 @dataclass(frozen=True)
 class Queued:
-    """A job of jobfit's, or a range of waiting array elements that are alike."""
+    """A job or an array element of jobfit's."""
 
     job_id: str
     uid: int
@@ -34,7 +34,6 @@ class Queued:
     memory: str  # in the scheduler's own words
     limit_mib: Optional[float] = None  # as written, before it is multiplied by tasks or hosts
     walltime_s: Optional[int] = None
-    count: int = 1
     rerunnable: bool = False
     held: bool = False
     out_of_memory: bool = False  # the scheduler says so itself

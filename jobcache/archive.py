@@ -7,7 +7,7 @@ import math
 import sqlite3
 from collections.abc import Iterator
 
-from jobcache import codec, collector, schema
+from jobcache import codec, collector
 from jobcache.errors import JobfitError
 from jobcache.places import Places
 from jobcache.records import DecisionRecord, Run
@@ -21,12 +21,7 @@ def all_stories(places: Places, since: float = -math.inf, until: float = math.in
         " WHERE r.ended >= ? AND r.ended < ?"
     )
     try:
-        with places.as_account():
-            if not collector.collects_here(places):
-                raise JobfitError("the store is on the collector's machine; run this there")
-            db = sqlite3.connect(f"{places.store.as_uri()}?mode=rw", uri=True)
-            schema.version_of(db, places.store)
-        with contextlib.closing(db):
+        with contextlib.closing(collector.open_beside(places)) as db:
             for run, decision in db.execute(query, (since, until)):
                 yield Story(codec.loads(Run, run), decision and codec.loads(DecisionRecord, decision))
     except sqlite3.Error as error:

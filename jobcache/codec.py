@@ -64,7 +64,7 @@ def _decoder(kind: Any) -> Callable[[Any], Any]:
         parts = [_decoder(argument) for argument in arguments if argument is not ...]
         if arguments[-1] is ...:
             return lambda data: tuple(map(parts[0], data))
-        return lambda data: tuple(part(item) for part, item in zip(parts, data))
+        return lambda data: tuple([part(item) for part, item in zip(parts, data)])
     if kind in _PLAIN:
         return _union_decoder((kind,))
     if issubclass(kind, enum.Enum):

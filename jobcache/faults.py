@@ -28,6 +28,7 @@ MEANINGS = {
     "unmeasured": "the sidecar did not answer, so jobs ran unmeasured and with no ceiling of jobfit's",
     "invalid-tag": "jobs came with a tag of another user or site, and taught nothing",
     "damaged-batch": "the collector set a spool file aside, in the shared directory under damaged/",
+    "damaged-snapshot": "a part of the snapshot was set aside under damaged/, and all of it published again",
 }
 _NAME = re.compile(r"([a-z-]{1,40})\.\w{1,20}", re.A)
 log = logging.getLogger(__name__)

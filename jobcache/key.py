@@ -6,6 +6,7 @@ import contextlib
 import os
 from typing import Optional
 
+from jobcache import presence
 from jobcache.errors import JobfitError
 from jobcache.files import make_directory, write_atomic
 from jobcache.places import Places
@@ -27,8 +28,9 @@ def shared_key(places: Places) -> bytes:
     path = places.shared / "key"
     with places.as_account():
         if not path.exists():
+            presence.require(places)
             candidate = make_directory(places.shared) / f"key.{os.urandom(4).hex()}"
-            write_atomic(candidate, os.urandom(KEY_BYTES))
+            write_atomic(candidate, local_key(places) or os.urandom(KEY_BYTES))
             with contextlib.suppress(FileExistsError):  # another machine was first
                 os.link(candidate, path)
             candidate.unlink()
@@ -37,4 +39,5 @@ def shared_key(places: Places) -> bytes:
             raise JobfitError(f"{path}: not a site key; restore it from a backup, or from {places.private}/key")
         if key != local_key(places):
             write_atomic(make_directory(places.private) / "key", key)
+        presence.remember(places)
     return key

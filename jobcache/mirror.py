@@ -5,14 +5,17 @@ from __future__ import annotations
 import contextlib
 import os
 import sqlite3
+import time
 from pathlib import Path
 from typing import Optional
 
 from cachetools import LRUCache
 
-from jobcache import codec, snapshot
+from jobcache import codec, snapshot, spool
+from jobcache.files import make_directory
 from jobcache.places import Places
 from jobcache.predict import NO_REPORT, Knowledge
+from jobcache.records import Fault
 
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS learned (uid INTEGER, signature TEXT, body TEXT, PRIMARY KEY (uid, signature)) WITHOUT ROWID;
@@ -26,7 +29,7 @@ class Mirror:
 
     def __init__(self, places: Places) -> None:
         self._path = places.private / "mirror.db"
-        self._snapshot = places.snapshot
+        self._places, self._snapshot = places, places.snapshot
         self._db: Optional[sqlite3.Connection] = None
         self._parsed: LRUCache[str, Knowledge] = LRUCache(4096)
 
@@ -60,39 +63,50 @@ class Mirror:
         if manifest is None:
             return
         try:
-            self._apply([name for name, _ in manifest.segments], manifest.swapping)
+            self._apply(manifest)
         except sqlite3.DatabaseError as error:
             self._recover(error)
             raise
+        except snapshot.DamagedSegment as error:
+            self._give_up_on(error.path)
+            raise
+
+    def _give_up_on(self, segment: Path) -> None:
+        """With no manifest, the collector publishes everything again. Until then this copy stays as it is."""
+        with contextlib.suppress(FileNotFoundError):
+            segment.rename(make_directory(self._places.damaged) / segment.name)
+        with contextlib.suppress(FileNotFoundError):
+            (self._snapshot / "manifest.json").unlink()
+            spool.write_batch(self._places.outbox, [Fault(time.time(), os.uname().nodename, "damaged-snapshot")])
 
     def version(self) -> str:
         """Differs whenever what it holds does."""
         return "".join(self._segments(self._connection())[-1:])
 
-    def _apply(self, names: list[str], swapping: tuple[tuple[str, str], ...]) -> None:
-        db = self._connection()
-        if self._segments(db) == names:
+    def _apply(self, manifest: snapshot.Manifest) -> None:
+        """The table `segments` ends with the latest change that is in, which joining the segments does not rename."""
+        db, names = self._connection(), [name for name, _ in manifest.segments]
+        latest = (manifest.trail or names)[-1:]
+        if self._segments(db)[-1:] == list(latest):
             return
         with db:
             db.execute("BEGIN IMMEDIATE")
             db.execute("DELETE FROM swapping")
-            db.executemany("INSERT INTO swapping VALUES (?, ?)", swapping)
-            have = self._segments(db)
-            if have != names[: len(have)]:
-                have = []
+            db.executemany("INSERT INTO swapping VALUES (?, ?)", manifest.swapping)
+            have = self.version()
+            path = next((list(path) for path in (manifest.trail, names) if have in path), None)
+            if path is None:
                 db.execute("DELETE FROM learned")
-                db.execute("DELETE FROM segments")
-            for position, name in enumerate(names[len(have) :], len(have)):
-                entries = snapshot.read_segment(self._snapshot, name)
-                if position == 0:
-                    db.executemany("INSERT OR REPLACE INTO learned VALUES (?, ?, ?)", (e for e in entries if e[2]))
-                else:
-                    for uid, signature, body in entries:
-                        db.execute("DELETE FROM learned WHERE uid = ? AND signature = ?", (uid, signature))
-                        if body:
-                            db.execute("INSERT INTO learned VALUES (?, ?, ?)", (uid, signature, body))
-                db.execute("INSERT INTO segments VALUES (?, ?)", (position, name))
-        if not have:
+                entries = (entry for name in names[:1] for entry in snapshot.read_segment(self._snapshot, name))
+                db.executemany("INSERT OR REPLACE INTO learned VALUES (?, ?, ?)", (e for e in entries if e[2]))
+            for name in path[path.index(have) + 1 :] if path else names[1:]:
+                for uid, signature, body in snapshot.read_segment(self._snapshot, name):
+                    db.execute("DELETE FROM learned WHERE uid = ? AND signature = ?", (uid, signature))
+                    if body:
+                        db.execute("INSERT INTO learned VALUES (?, ?, ?)", (uid, signature, body))
+            db.execute("DELETE FROM segments")
+            db.executemany("INSERT INTO segments VALUES (?, ?)", enumerate(latest))
+        if path is None:
             db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     @staticmethod

@@ -81,6 +81,10 @@ class Places:
         return self.shared / "snapshot"
 
     @property
+    def damaged(self) -> Path:
+        return self.shared / "damaged"
+
+    @property
     def ledgers(self) -> Path:
         return self.shared / "steward"
 

@@ -180,6 +180,7 @@ class Casualty:
     job_id: str
     decision_id: str
     ending: Ending
+    job_aliases: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,7 @@ class Site:
     submit_deadline_s: float = 0.4
     start_deadline_s: float = 5.0
     steward: StewardSite = StewardSite()
+    retention_s: Optional[int] = None
 
     def server_type(self, name: str) -> ServerType:
         return next((kind for kind in self.server_types if kind.name == name), ServerType(name))

@@ -11,12 +11,23 @@ from jobcache.config import Node, Section
 from jobcache.hostlist import expand_hosts
 from jobcache.site import Directories, LsfSite, NodeSite, Queue, ServerType, Site, SlurmSite, StewardSite
 
+_SHORTEST_RETENTION_S = 2 * 86400
+
 
 def load_site(path: Optional[Path]) -> Site:
     if path is None:
         return Site()
     top = config.load(path).section(
-        "lsf", "slurm", "node", "directories", "server_types", "queues", "default_queue", "deadlines", "steward"
+        "lsf",
+        "slurm",
+        "node",
+        "directories",
+        "server_types",
+        "queues",
+        "default_queue",
+        "deadlines",
+        "steward",
+        "retention",
     )
     slurm = top.section("slurm", "user", "constrain_ram")
     directories = top.section("directories", "state", "shared", "run")
@@ -32,7 +43,14 @@ def load_site(path: Optional[Path]) -> Site:
         submit_deadline_s=deadlines.get("submit", _deadline, Site.submit_deadline_s),
         start_deadline_s=deadlines.get("start", _deadline, Site.start_deadline_s),
         steward=_steward(top.section("steward", "interval", "updates_per_minute")),
+        retention_s=top.optional("retention", _retention),
     )
+
+
+def _retention(node: Node) -> int:
+    if node.seconds() < _SHORTEST_RETENTION_S:
+        raise node.error("runs would go before they are learned from; write 2d or more, or leave it out to keep all")
+    return node.seconds()
 
 
 def _steward(section: Section) -> StewardSite:

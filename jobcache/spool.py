@@ -1,7 +1,7 @@
 """Batches of records on their way to the collector.
 
-A batch is a header line and one JSON line for each record. It is written to a local outbox first and shipped
-from there under the same name, which the store remembers: shipping one twice counts it once.
+A batch is a header line and one JSON line for each record. It is written to a local outbox first, and
+`shipping` takes it from there. The store remembers its name, so shipping one twice counts it once.
 """
 
 from __future__ import annotations
@@ -11,13 +11,13 @@ import os
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Union
 
 from jobcache import codec
 from jobcache.errors import JobfitError
-from jobcache.files import finished_files, make_directory, write_atomic
-from jobcache.places import Places
+from jobcache.files import make_directory, write_atomic
 from jobcache.records import DecisionRecord, Fault, Forget, NodeState, Pin, Record, Run, Tuned
+from jobcache.shipping import ship as ship
 
 VERSION = 1
 _KINDS: dict[str, Any] = {
@@ -30,6 +30,16 @@ _KINDS: dict[str, Any] = {
     "node": NodeState,
 }
 _NAMES = {kind: name for name, kind in _KINDS.items()}
+
+
+class Encoded(NamedTuple):
+    """A run with its JSON, which the store keeps as it came."""
+
+    run: Run
+    body: str
+
+
+Entry = Union[Record, Encoded]
 
 
 class NewerFormat(JobfitError):
@@ -47,24 +57,28 @@ def write_batch(directory: Path, records: Iterable[Record]) -> Path:
 
 def read_batch(path: Path) -> list[Record]:
     """Raises ValueError for a damaged batch."""
+    return [entry.run if isinstance(entry, Encoded) else entry for entry in read_entries(path)]
+
+
+def read_entries(path: Path) -> list[Entry]:
     try:
-        header, *lines = map(json.loads, path.read_bytes().splitlines())
+        first, *lines = path.read_bytes().splitlines()
+        header = json.loads(first)
         if header["jobfit_spool"] > VERSION:
             raise NewerFormat(path, header["jobfit_spool"], VERSION)
         if header["records"] != len(lines):
             raise ValueError(f"{len(lines)} of {header['records']} records")
-        return [codec.decode(_KINDS[kind], data) for kind, data in lines]
+        return [_entry(line.decode()) for line in lines]
     except (KeyError, TypeError, RecursionError) as error:
         raise ValueError(f"not a batch: {error!r}") from None
 
 
-def ship(outbox: Path, places: Places) -> None:
-    """Move what waits in a local outbox to the shared spool. This blocks while the shared filesystem hangs."""
-    for path in finished_files(outbox):
-        try:
-            data = path.read_bytes()
-        except FileNotFoundError:  # another process shipped it
-            continue
-        with places.as_account():
-            write_atomic(make_directory(places.spool) / path.name, data)
-        path.unlink(missing_ok=True)
+def _entry(line: str) -> Entry:
+    kind, data = json.loads(line)
+    record: Record = codec.decode(_KINDS[kind], data)
+    whole = line.startswith('["run",{') and line.endswith("}]")
+    return (
+        Encoded(record, line[len('["run",') : -1])
+        if whole and isinstance(record, Run) and not record.imported
+        else record
+    )

@@ -13,12 +13,15 @@ from typing import Optional
 from jobcache import codec, optimum, predict, schema
 from jobcache.merge import merge_parts
 from jobcache.predict import Knowledge, Sample
-from jobcache.records import Casualty, DecisionRecord, Fault, Forget, NodeState, Pin, Record, Run, Tuned
+from jobcache.records import Casualty, DecisionRecord, Fault, Forget, NodeState, Pin, Run, Tuned
+from jobcache.spool import Encoded, Entry
 
 VERSION = schema.VERSION
 PAGE = 100
 NODE_SILENCE_S = 3 * 86400  # after which a host no longer counts towards its server type
 MAX_CASUALTIES = 1000
+_CACHE_KIB = 100_000
+_EXPIRED_AT_ONCE = 10_000
 _SAME_END_S = 300  # a scheduler logs a job's end a little after the sidecar
 
 
@@ -27,11 +30,12 @@ class Store:
         os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
         self._db = sqlite3.connect(path)
         schema.upgrade(self._db, path)
+        self._db.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
 
     def close(self) -> None:
         self._db.close()
 
-    def add(self, batches: Iterable[tuple[str, Iterable[Record]]]) -> None:
+    def add(self, batches: Iterable[tuple[str, Iterable[Entry]]]) -> None:
         """Take in named batches, all or none. A batch that was taken in before is skipped."""
         with self._db:
             for name, records in batches:
@@ -44,8 +48,10 @@ class Store:
         with self._db:
             return sum(map(self._add_imported, runs))
 
-    def _add(self, record: Record) -> None:
-        if isinstance(record, Run):
+    def _add(self, record: Entry) -> None:
+        if isinstance(record, Encoded):
+            self._add_run(*record)
+        elif isinstance(record, Run):
             (self._add_imported if record.imported else self._add_run)(record)
         elif isinstance(record, DecisionRecord):
             self._add_decision(record)
@@ -72,7 +78,7 @@ class Store:
         else:
             self._add_wish(record)
 
-    def _add_run(self, part: Run) -> None:
+    def _add_run(self, part: Run, text: Optional[str] = None) -> None:
         row = self._db.execute("SELECT serial, body FROM runs WHERE id = ?", (part.id,)).fetchone()
         run, serial = part, row[0] if row else self._next_serial("runs", part.uid)
         if row:  # parts are kept apart only for the runs that have several
@@ -81,10 +87,12 @@ class Store:
             self._db.execute("INSERT OR IGNORE INTO parts VALUES (?, ?, ?)", (part.id, part.part, codec.dumps(part)))
             bodies = self._db.execute("SELECT body FROM parts WHERE run = ?", (part.id,))
             run = merge_parts([codec.loads(Run, body) for (body,) in bodies])
-        self._write_run(run, serial)
+        self._write_run(run, serial, None if row else text)
         self._touch_page("runs", run.uid, serial)
         if run.decision_id and run.ending.for_memory:
-            casualty = codec.dumps(Casualty(run.ended, run.uid, run.job_id, run.decision_id, run.ending))
+            casualty = codec.dumps(
+                Casualty(run.ended, run.uid, run.job_id, run.decision_id, run.ending, run.job_aliases)
+            )
             self._db.execute("INSERT OR REPLACE INTO casualties VALUES (?, ?, ?)", (run.id, run.ended, casualty))
 
     def _add_imported(self, run: Run) -> bool:
@@ -102,11 +110,11 @@ class Store:
         self._write_run(run, min(lowest or 0, 0) - 1)
         return True
 
-    def _write_run(self, run: Run, serial: int) -> None:
+    def _write_run(self, run: Run, serial: int, text: Optional[str] = None) -> None:
         sample = predict.sample_of(run)
         anchors = sample.outcome == predict.GOOD and not sample.saw_less
         key = (run.id, run.uid, serial, run.signature, run.server_type, run.decision_id, run.ended, anchors)
-        values = (*key, optimum.is_evidence(run), codec.dumps(run), codec.dumps(sample))
+        values = (*key, optimum.is_evidence(run), text or codec.dumps(run), codec.dumps(sample))
         self._db.execute("INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
         if run.signature:
             self._touch_signature(run.uid, run.signature)
@@ -240,10 +248,60 @@ class Store:
         )
         return [f"[{run or 'null'},{decision or 'null'}]" for run, decision in rows]
 
-    def mark_published(self) -> None:
+    def is_full(self, kind: str, uid: int, page: int) -> bool:
+        return self._next_serial(kind, uid) >= (page + 1) * PAGE
+
+    def mark_published(self, but: Iterable[tuple[str, int, int]] = ()) -> None:
+        """`but` are pages that are still to do."""
         with self._db:
+            self._db.execute(
+                "DELETE FROM signatures WHERE (uid, signature) IN (SELECT uid, signature FROM stale_signatures)"
+                " AND knowledge IS NULL AND label = '' AND pinned_at = 0 AND forgotten_at = 0"
+            )
             self._db.execute("DELETE FROM stale_signatures")
             self._db.execute("DELETE FROM stale_pages")
+            self._db.executemany("INSERT INTO stale_pages VALUES (?, ?, ?)", but)
+
+    def expire(self, before: float) -> bool:
+        """Drops some of the runs and decisions from before that time. Returns whether there may be more."""
+        with self._db:
+            query = "SELECT id, uid, serial, signature FROM runs INDEXED BY runs_of_signature WHERE ended < ? LIMIT ?"
+            runs = self._db.execute(query, (before, _EXPIRED_AT_ONCE)).fetchall()
+            for run, uid, serial, signature in runs:
+                self._db.execute("DELETE FROM runs WHERE id = ?", (run,))
+                self._db.execute("DELETE FROM parts WHERE run = ?", (run,))
+                if serial >= 0:
+                    self._touch_page("runs", uid, serial)
+                if signature:
+                    self._expire_signature(uid, signature)
+            # Decisions lie in the order in which they came, which is near enough that of their times.
+            oldest = self._db.execute(
+                "SELECT id, uid, serial, body FROM decisions d"
+                " WHERE NOT EXISTS (SELECT 1 FROM runs WHERE decision = d.id)"
+                " ORDER BY rowid LIMIT ?",
+                (_EXPIRED_AT_ONCE,),
+            ).fetchall()
+            decisions = [
+                (*row[:3], data["signature"]) for row in oldest if (data := json.loads(row[3]))["time"] < before
+            ]
+            for decision, uid, serial, signature in decisions:
+                self._db.execute("DELETE FROM decisions WHERE id = ?", (decision,))
+                self._touch_page("decisions", uid, serial)
+                self._expire_signature(uid, signature)
+        return bool(runs or decisions)
+
+    def _expire_signature(self, uid: int, signature: str) -> None:
+        self._touch_signature(uid, signature)
+        key = (uid, signature)
+        if not self._db.execute("SELECT 1 FROM runs WHERE uid = ? AND signature = ?", key).fetchone():
+            self._db.execute("DELETE FROM tunings WHERE uid = ? AND signature = ?", key)
+            self._db.execute(
+                "UPDATE signatures SET label = '' WHERE uid = ? AND signature = ? AND pinned_mib IS NULL", key
+            )
+
+    def forget_batches(self, before: str) -> None:
+        with self._db:
+            self._db.execute("DELETE FROM batches WHERE name < ?", (before,))
 
     def casualties(self) -> list[Casualty]:
         """The latest, newest first."""

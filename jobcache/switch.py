@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from jobcache import presence
 from jobcache.files import make_directory, write_atomic
 from jobcache.places import Places
 
@@ -16,6 +17,7 @@ def turn(places: Places, *, off: bool) -> None:
     """This machine comes first, so that it is switched even while the shared filesystem hangs."""
     with places.as_account():
         _set_local(places, off)
+        presence.require(places)
         if off:
             write_atomic(make_directory(places.shared) / places.shared_off.name, b"")
         else:
@@ -25,6 +27,7 @@ def turn(places: Places, *, off: bool) -> None:
 
 def follow(places: Places) -> None:
     with places.as_account():
+        presence.require(places)
         if places.shared.is_dir():
             _set_local(places, places.shared_off.exists())
 

@@ -50,6 +50,7 @@ def render(template: str, context: Context, **overrides: Any) -> str:
         "site": context.site,
         "sources": context.sources,
         "places": context.places,
+        "health_module": Path(__file__).parents[1] / "jobstarter/health.py",
         "scheduler": "lsf",
         "sidecar_socket": context.places.sidecar_socket,
         "sidecar_command": [sys.executable, "-I", "-S", "-c", _bootstrap("jobfit.cli", "main()"), *serve],

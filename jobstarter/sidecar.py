@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import itertools
 import logging
@@ -42,6 +43,7 @@ CHECKPOINT_S = 60.0
 REPORT_S = 86400.0
 MAX_JOBS = 4096
 _BATCH_S = 0.1  # a sample may come this much early, as a share of its job's age, to share a wake-up
+_HURRIES, _BUSY_S = 12, 60.0
 _OK = {"status": "ok"}
 log = logging.getLogger(__name__)
 
@@ -77,6 +79,7 @@ class Sidecar:
         self._unwritten: list[tuple[Job, Run]] = []
         self._leftover: list[Job] = []  # whose cgroups could not be removed yet
         self._shipper: Optional[Chore] = None
+        self._hurried = collections.deque([-math.inf], maxlen=_HURRIES)
         self._next_drain = self._next_housekeeping = self._next_checkpoint = 0.0
         self._last_busy = time.monotonic()
         self._stopping = False
@@ -318,7 +321,9 @@ class Sidecar:
     def _write(self, records: list[Record]) -> None:
         with contextlib.nullcontext() if self._shared else self._places.as_account():
             spool.write_batch(self._outbox, records)
-        if self._shipper:
+        now = time.monotonic()
+        if self._shipper and now - self._hurried[0] > _BUSY_S:  # a busy node ships its runs together, at its own pace
+            self._hurried.append(now)
             self._shipper.hurry()
 
     def _clean_up(self, job: Job) -> bool:

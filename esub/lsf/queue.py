@@ -63,7 +63,7 @@ class LsfQueue(Queue):
             and len({job.memory for job in jobs}) == 1
             and all(o.stage is not Stage.WAITING for o in others)
         ):
-            return [replace(jobs[0], job_id=jobs[0].job_id.partition("[")[0], count=len(jobs))]
+            return [replace(jobs[0], job_id=jobs[0].job_id.partition("[")[0])]
         return list(jobs)
 
     def change(self, job: Queued, share: Share, old: Resources, new: Resources) -> None:

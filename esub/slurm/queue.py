@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Optional
 
 from esub.client import call
@@ -15,7 +17,8 @@ from jobcache.units import ceil_div
 
 # No field holds a user's text, so no user can forge another's line.
 _FIELDS = "JobArrayID UserID State Partition NumCPUs MinMemory TimeLimit Requeue BatchFlag Reason admin_comment"
-_ID = re.compile(r"\d+(?:_\d+|_\[([\d,:-]+)(?:%\d+)?\])?", re.A)
+_ID = re.compile(r"\d+(?:_\d+)?", re.A)
+_SPANS_OF_AN_UPDATE = 500
 _TIME = re.compile(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", re.A)
 
 
@@ -29,11 +32,12 @@ class SlurmQueue(Queue):
         return self._list(f"--jobs={job_id}", "--states=all")
 
     def _list(self, *options: str) -> list[Queued]:
+        """Without --array, squeue joins waiting elements even where their memory differs."""
         layout = ",".join(f"{field}:|" for field in _FIELDS.split())
         environment = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
         text = call(
-            ["squeue", "--noheader", "--all", "--noconvert", f"--Format={layout}", *options],
-            environment={**environment, "SLURM_BITSTR_LEN": "0"},
+            ["squeue", "--noheader", "--all", "--array", "--noconvert", f"--Format={layout}", *options],
+            environment=environment,
             fine="Invalid job id",
             timeout_s=TIMEOUT_S,
         )
@@ -48,7 +52,15 @@ class SlurmQueue(Queue):
         return (ceil_div(mib, _parts(job, share)) | 1) * _parts(job, share)
 
     def updates(self, jobs: Sequence[Queued], others: Sequence[Queued]) -> list[Queued]:
-        return list(jobs)  # squeue has joined them already
+        elements = sorted((int(job.job_id.partition("_")[2]), job) for job in jobs if "_" in job.job_id)
+        joined = [job for job in jobs if "_" not in job.job_id]
+        for _, alike in itertools.groupby(elements, key=lambda element: element[1].memory):
+            indexes, (first, *_) = zip(*alike)
+            spans = _spans(indexes)
+            for at in range(0, len(spans), _SPANS_OF_AN_UPDATE):
+                named = ",".join(spans[at : at + _SPANS_OF_AN_UPDATE])
+                joined.append(replace(first, job_id=f"{first.job_id.partition('_')[0]}_[{named}]"))
+        return joined
 
     def change(self, job: Queued, share: Share, old: Resources, new: Resources) -> None:
         changes = []
@@ -70,6 +82,11 @@ def _scontrol(*words: str) -> None:
     call(["scontrol", *words], timeout_s=TIMEOUT_S)
 
 
+def _spans(indexes: Sequence[int]) -> list[str]:
+    rows = (list(row) for _, row in itertools.groupby(enumerate(indexes), key=lambda pair: pair[1] - pair[0]))
+    return [f"{row[0][1]}-{row[-1][1]}" if len(row) > 1 else str(row[0][1]) for row in rows]
+
+
 def _parts(job: Queued, share: Share) -> int:
     return job.cpus if share.per == "cpus" else 1
 
@@ -85,7 +102,7 @@ def parse_line(line: str) -> Optional[Queued]:
         return None
     clock = _TIME.fullmatch(limit)
     return Queued(
-        job_id=re.sub(r"%\d+", "", job_id),
+        job_id=job_id,
         uid=int(uid),
         decision_id=decision[1],
         stage={"PENDING": Stage.WAITING, "COMPLETING": Stage.REQUEUEABLE}.get(state, Stage.OTHER),
@@ -93,13 +110,7 @@ def parse_line(line: str) -> Optional[Queued]:
         cpus=int(cpus),
         memory=memory,
         walltime_s=sum(int(n or 0) * s for n, s in zip(clock.groups(), (86400, 3600, 60, 1))) if clock else None,
-        count=sum(map(_count, named[1].split(","))) if named[1] else 1,
         rerunnable=requeue == "1" and batch != "0",
         held="held" in reason.lower(),
         out_of_memory=reason == "OutOfMemory",
     )
-
-
-def _count(span: str) -> int:
-    match = re.fullmatch(r"(\d+)-(\d+)(?::([1-9]\d*))?", span)
-    return len(range(int(match[1]), int(match[2]) + 1, int(match[3] or 1))) if match else 1

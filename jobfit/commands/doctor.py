@@ -10,7 +10,7 @@ from pathlib import Path
 
 from esub.lsf.checkup import check_lsf
 from esub.slurm.checkup import check_slurm
-from jobcache import faults, snapshot, switch, wire
+from jobcache import faults, presence, snapshot, switch, wire
 from jobcache.errors import InputError, JobfitError
 from jobcache.files import finished_files
 from jobcache.findings import Finding, note, ok, problem
@@ -76,6 +76,18 @@ def _installation(context: Context) -> Iterator[Finding]:
     if not context.owns_state:
         return
     with places.as_account():
+        try:
+            presence.require(places)
+        except presence.Away as away:
+            yield problem(*str(away).split(". ", 1))
+        if (
+            places.shared.exists()
+            and places.state.exists()
+            and places.shared.stat().st_uid != places.state.stat().st_uid
+        ):
+            yield problem(
+                f"{places.shared} has another owner than {places.state}", "Give jobfit one uid on every machine"
+            )
         if places.shared.exists() and places.shared.stat().st_mode & 0o077:
             yield problem(f"other users can enter {places.shared}", f"Run: chmod 700 {places.shared}")
         if (waiting := len(finished_files(places.spool))) > _BACKLOG:

@@ -15,7 +15,7 @@ from jobcache import key
 from jobcache.errors import InputError, JobfitError
 from jobcache.files import make_directory, write_atomic
 from jobfit import hooks, views
-from jobfit.context import Context
+from jobfit.context import ETC, Context
 
 _FILES = {
     "lsf": ("esub.jobfit", "jobstarter"),
@@ -111,6 +111,13 @@ def _slurm_steps(directory: Path, foreign: list[str]) -> list[str]:
 
 
 def _service_steps(context: Context) -> list[str]:
+    if context.sources.site == ETC / "site.yaml" and Path("/usr/lib/tmpfiles.d/jobfit.conf").exists():
+        return [
+            "Start the services, and then run `jobfit doctor`:",
+            "    systemctl enable --now jobfit-submit     # wherever jobs are submitted, and on a Slurm controller",
+            "    systemctl enable --now jobfit-sidecar    # on each worker",
+            "    systemctl enable --now jobfit-collector  # on one machine",
+        ]
     site = ["--site", str(context.sources.site)] if context.sources.site else []
     command = shlex.join(
         ["jobfit", *site, "--policy", str(context.sources.policy), "--state", str(context.places.state)]

@@ -35,7 +35,7 @@ def execute(context: Context, arguments: Namespace) -> int:
     else:
         stop = threading.Event()
         _on_termination(stop.set)
-        collector.serve(context.places, stop)
+        collector.serve(context.places, stop, context.site.retention_s)
     return 0
 
 

@@ -48,7 +48,7 @@ def plan_resize(case: Case, known: Known, queue: Queue, jobs: Sequence[Queued], 
     moving = [(job, old) for job, old in present if _is_worth(old, mib)]
     if not moving:
         return None
-    urgency = (any(old < mib for _, old in moving), sum(job.count * abs(old - mib) for job, old in moving))
+    urgency = (any(old < mib for _, old in moving), sum(abs(old - mib) for _, old in moving))
     return Resize(case, jobs[0].job_id.partition("_")[0].partition("[")[0], mib, _reason(outcome), urgency)
 
 
@@ -72,11 +72,11 @@ def carry_out(resize: Resize, queue: Queue, places: Places, allowance: int) -> i
         return 0
     unknown = {queue.reservation_mib(job, case.share) or 0 for job in waiting} - set(entries.ours)
     entries = replace(entries, ours=(*{*entries.ours, resize.mib},), foreign=(*{*entries.foreign, *unknown},))
-    before = entries
+    before, movers = entries, set(moving)
     if not any(entry.reservation_mib == resize.mib for entry in entries.amendments[-1:]):
         entries = amended(entries, Amendment(round(time.time(), 3), ledger.RESIZED, resize.mib, resize.reason))
     ledger.write(places, decision_id, entries)  # first, so that no crash leaves a value which looks like an owner's
-    updates, done = queue.updates(moving, list(set(jobs) - set(moving))), 0
+    updates, done = queue.updates(moving, [job for job in jobs if job not in movers]), 0
     for job in updates[:allowance]:
         try:
             old = case.with_reservation(queue.reservation_mib(job, case.share) or 0)
@@ -86,7 +86,7 @@ def carry_out(resize: Resize, queue: Queue, places: Places, allowance: int) -> i
         except JobfitError as error:  # most often, it has started meanwhile
             log.warning("job %s: %s", job.job_id, error)
     if done == len(updates):  # from now on, a job with an older value has it from its owner
-        resting = {mib for job, mib in waiting.items() if job not in moving and mib is not None}
+        resting = {mib for job, mib in waiting.items() if job not in movers and mib is not None}
         ledger.write(places, decision_id, replace(entries, ours=(*{resize.mib, *resting},)))
     elif not done:
         ledger.write(places, decision_id, before)

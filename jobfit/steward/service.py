@@ -182,6 +182,9 @@ class Steward:
             return Ending.SCHEDULER_LIMIT
         start = time.time()
         while time.time() < start + RUN_PATIENCE_S:
+            for casualty in snapshot.read_casualties(self._places.snapshot):  # a busy collector is late with pages
+                if casualty.decision_id == job.decision_id and job.job_id in (casualty.job_id, *casualty.job_aliases):
+                    return casualty.ending
             for story in snapshot.stories(self._places.snapshot, job.uid, "runs", job.decision_id, most_pages=3):
                 run = story.run
                 if run and job.job_id in (run.job_id, *run.job_aliases) and run.ended > start - 4 * RUN_PATIENCE_S:

@@ -13,11 +13,17 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from zlib import crc32
 
-CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "jobfit-lab")
 BOOTS, BOOT_S = 3, 90
 MODULES = ("virtio_pci", "virtio_blk", "9pnet_virtio", "9p", "overlay", "crc32c_generic", "ext4")
 GUEST_ONLY = ("slurmctld", "slurmd", "slurm-client", "munge", "lua-socket", "lua-posix")
+GUEST_ONLY += tuple(
+    f"python3-{name}" for name in "yaml psutil cachetools filelock jinja2 tabulate tqdm dateutil".split()
+)
+CACHE = Path(
+    os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "jobfit-lab", f"{crc32(repr(GUEST_ONLY).encode()):x}"
+)
 TOOLS = {
     "qemu-system-x86_64": "qemu-system-x86",
     "busybox": "busybox-static",
@@ -27,6 +33,8 @@ TOOLS = {
     "apt-get": "apt",
     "ngspice": "ngspice",
     "cc": "gcc",
+    "rpmbuild": "rpm",
+    "systemd-socket-activate": "systemd",
 }
 
 

@@ -190,15 +190,11 @@ def test_a_requeue_that_was_cut_short_is_finished(cluster):
     assert (cluster.round(), cluster.queue.jobs[job].held) == ([4000], False)
 
 
-def test_a_range_of_slurm_elements_is_one_update_of_an_odd_size(cluster):
-    job = parse_line(f"12_[4-9:2,20%3]|1000|PENDING|a,b|4|500M|1-02:00:00|1|1|Resources|x|y jobfit={'a' * 16}|")
-    assert (job.job_id, job.count, job.queue, job.walltime_s, job.rerunnable) == (
-        "12_[4-9:2,20]",
-        4,
-        "a b",
-        93600,
-        True,
-    )
+def test_waiting_slurm_elements_are_one_update_of_an_odd_size(cluster):
+    rest = f"1000|PENDING|a,b|4|500M|1-02:00:00|1|1|Resources|x|y jobfit={'a' * 16}|"
+    job, *_ = jobs = [parse_line(f"12_{index}|{rest}") for index in (9, 4, 5, 6, 10, 20)]
+    assert (job.queue, job.walltime_s, job.rerunnable) == ("a b", 93600, True)
+    assert [update.job_id for update in SlurmQueue(None).updates(jobs, [])] == ["12_[4-6,9-10,20]"]
     queue, share = SlurmQueue(cluster.settings.site), Share("cpus")
     assert (queue.reservation_mib(job, share), queue.writable_mib(job, share, 397)) == (2000, 404)
     assert parse_line("13|1000|PENDING|a|4|500M|1:00|1|1|None|(null)|") is None

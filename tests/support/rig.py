@@ -89,6 +89,9 @@ class Rig:
     def command(self, *arguments):
         return [sys.executable, "-m", "jobfit", *self.options, *map(str, arguments)]
 
+    def service_command(self, name):
+        return self.command("serve", name)
+
     def jobfit(self, *arguments, user=None, **options):
         options = {"cwd": self.directory, **as_user(user), **options}
         return subprocess.run(self.command(*arguments), capture_output=True, text=True, check=False, **options)
@@ -110,7 +113,7 @@ class Rig:
         for name in names:
             with open(self.directory / f"{name}.log", "ab") as log:
                 user = as_user(None if name in ("sidecar", "steward") else self.account)
-                self.services[name] = subprocess.Popen(self.command("serve", name), stderr=log, cwd="/", **user)
+                self.services[name] = subprocess.Popen(self.service_command(name), stderr=log, cwd="/", **user)
         for name in set(names) - {"collector"}:
             wait_for(lambda name=name: self._is_up(name), f"the {name} service")
         return self

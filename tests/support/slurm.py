@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pwd
 import shutil
 import subprocess
 import tempfile
@@ -53,12 +54,13 @@ PartitionName=both Nodes=node1,node2
 
 
 class Slurm:
-    def __init__(self):
-        site = {"directories": {"shared": "/run/lab/shared"}, "steward": {"interval": "3s"}}
-        os.makedirs("/run/lab/shared", mode=0o700)
-        shutil.chown("/run/lab/shared", "jobfit", "jobfit")
-        self.rig = Rig("/run/lab/slurm", POLICY, site, account="jobfit")
-        self.policy, self._daemons = POLICY, []
+    def __init__(self, rig=None):
+        if rig is None:
+            site = {"directories": {"shared": "/run/lab/shared"}, "steward": {"interval": "3s"}}
+            os.makedirs("/run/lab/shared", mode=0o700)
+            shutil.chown("/run/lab/shared", "jobfit", "jobfit")
+            rig = Rig("/run/lab/slurm", POLICY, site, account="jobfit")
+        self.rig, self.policy, self._daemons = rig, POLICY, []
 
     def __enter__(self):
         self.rig.install("slurm", ETC).start("submit", "sidecar", "collector")
@@ -81,11 +83,12 @@ class Slurm:
         self._daemon("slurmctld", "-D")
         self._daemon("slurmd", "-D", "-N", "node1")
         # A node of its own name and its own state directory, so with its own sidecar, on the same shared directory.
-        state, sidecar = self.rig.places.state, " ".join(self.rig.command("serve", "sidecar"))
+        places, sidecar = self.rig.places, " ".join(self.rig.service_command("sidecar"))
+        own = "-o mode=755,uid={},gid={}".format(*pwd.getpwnam("jobfit")[2:4])
         self._daemon(
             *("unshare", "--uts", "--mount", "sh", "-c"),
-            f"hostname node2; mount -t tmpfs -o mode=755,uid=64001,gid=64001 state {state}; {sidecar} &"
-            f" until [ -S {state}/run/sidecar.sock ]; do sleep 0.5; done; exec slurmd -D -N node2",
+            f"hostname node2; for d in {places.state} {places.run}; do mkdir -p $d; mount -t tmpfs {own} own $d; done;"
+            f" {sidecar} & until chmod 666 {places.sidecar_socket}; do sleep 0.5; done; exec slurmd -D -N node2",
         )
         wait_for(lambda: self.run("sinfo", "-h", "-p", "both", "-o", "%t %D").stdout.split() == ["idle", "2"], "Slurm")
         return self

@@ -78,9 +78,7 @@ def test_a_job_killed_by_its_lowered_reservation_runs_again_as_asked(slurm, work
         fixed = slurm.sbatch("--hold", "--no-requeue", script)
         assert int(slurm.show(job)["MinMemoryNode"].rstrip("M")) < 100
         dependant = slurm.sbatch(f"--dependency=afterok:{job}", "--kill-on-invalid-dep=yes", "--wrap", "echo after")
-        slurm.run("scontrol", "release", fixed)
-        slurm.wait(fixed)
-        slurm.run("scontrol", "release", job)
+        slurm.run("scontrol", "release", f"{fixed},{job}")  # together, or the first kill would get the other raised
         wait_for(lambda: slurm.show(job)["Restarts"] == "1", "the requeue")
         if node:
             node.resize(None)

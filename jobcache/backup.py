@@ -1,0 +1,79 @@
+"""A backup is one SQLite file: the store, and the site key without which its signatures would match no job."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import sqlite3
+import time
+from pathlib import Path
+from typing import Optional
+
+from jobcache import collector, key, presence, schema
+from jobcache.errors import InputError, JobfitError
+from jobcache.files import make_directory, write_atomic
+from jobcache.places import Places
+
+
+def back_up(places: Places, target: Path) -> int:
+    """Beside a running collector. Returns the number of runs."""
+    site_key, temporary = key.shared_key(places), target.with_name(f".{target.name}.{os.urandom(4).hex()}")
+    if target.exists() and target.samefile(places.store):
+        raise InputError(f"{target} is the store itself; name another file")
+    os.close(os.open(temporary, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+    try:
+        with (
+            contextlib.closing(collector.open_beside(places)) as store,
+            contextlib.closing(sqlite3.connect(temporary)) as copy,
+        ):
+            store.backup(copy)
+            copy.execute("PRAGMA journal_mode = DELETE")
+            with copy:
+                copy.execute("CREATE TABLE site_key (key BLOB NOT NULL)")
+                copy.execute("INSERT INTO site_key VALUES (?)", (site_key,))
+            runs = int(copy.execute("SELECT count(*) FROM runs").fetchone()[0])
+        temporary.replace(target)
+    except sqlite3.Error as error:
+        raise JobfitError(f"{target}: {error}; check the room there, and that {places.store} is whole") from None
+    finally:
+        temporary.unlink(missing_ok=True)
+    return runs
+
+
+def restore(places: Places, source: Path) -> tuple[int, Optional[Path]]:
+    """Returns the number of runs, and where the store that was here has been put."""
+    runs, site_key = _examine(source)
+    fresh, aside = places.store.with_suffix(".restoring"), places.store.with_suffix(f".{int(time.time())}.old")
+    with open(source, "rb") as backup, places.as_account(), collector.sole_collector(places):
+        shared_key = places.shared / "key"
+        if shared_key.exists() and shared_key.read_bytes() != site_key:
+            raise JobfitError(f"{source} has another key than {shared_key}; if it is this site's, move that key away")
+        if not shared_key.exists() and not places.shared.is_dir():
+            presence.require(places)
+        with open(os.open(fresh, os.O_CREAT | os.O_TRUNC | os.O_WRONLY, 0o600), "wb") as copy:
+            shutil.copyfileobj(backup, copy)
+        with contextlib.closing(sqlite3.connect(fresh)) as db:
+            db.execute("DROP TABLE site_key")
+        write_atomic(make_directory(places.shared) / "key", site_key)
+        collector.claim(places, take_over=True)
+        had_one = places.store.exists()
+        for suffix in ("", "-wal", "-shm"):
+            with contextlib.suppress(FileNotFoundError):
+                os.rename(f"{places.store}{suffix}", f"{aside}{suffix}")
+        fresh.rename(places.store)
+        shutil.rmtree(places.snapshot, ignore_errors=True)
+        (places.spool / ".epoch").unlink(missing_ok=True)  # so every machine sends its last day again
+    return runs, aside if had_one else None
+
+
+def _examine(source: Path) -> tuple[int, bytes]:
+    source.stat()
+    try:
+        with contextlib.closing(sqlite3.connect(f"{source.absolute().as_uri()}?immutable=1", uri=True)) as db:
+            schema.version_of(db, source)
+            if (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+                raise sqlite3.DatabaseError(verdict)
+            return db.execute("SELECT count(*), (SELECT key FROM site_key) FROM runs").fetchone()  # type: ignore[no-any-return]
+    except sqlite3.Error as error:
+        raise InputError(f"{source}: not a whole backup ({error}); give a file that `jobfit backup` wrote") from None

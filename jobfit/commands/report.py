@@ -1,0 +1,78 @@
+"""jobfit report"""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+import time
+from argparse import Namespace
+from datetime import datetime
+from pathlib import Path
+from typing import Optional
+
+from jobcache import snapshot, units
+from jobcache.archive import all_stories
+from jobcache.errors import InputError, JobfitError
+from jobcache.files import write_atomic
+from jobfit import views
+from jobfit.context import Context
+from jobfit.report import forms
+from jobfit.report.figures import Figures
+from jobfit.report.page import as_html
+
+
+def execute(context: Context, arguments: Namespace) -> int:
+    since, until = _moment("--since", arguments.since, -math.inf), _moment("--until", arguments.until, math.inf)
+    if since >= until:
+        raise InputError("--since is not before --until; swap them")
+    # The metrics are for a node exporter to read. The rest name users' programs and projects.
+    wanted = [
+        (arguments.html, as_html, 0o600),
+        (arguments.csv, forms.as_csv, 0o600),
+        (arguments.prometheus, forms.as_prometheus, 0o644),
+    ]
+    outputs = [output for output in wanted if output[0]]
+    to_stdout = [path for path, _, _ in outputs if str(path) == "-"]
+    if len(to_stdout) + arguments.json > 1:
+        raise InputError("only one form can go to standard output; give the others a file")
+    for path, _, _ in outputs:
+        if path not in to_stdout and (path.is_dir() or not (path.exists() or os.access(path.parent, os.W_OK))):
+            raise InputError(f"{path}: the report cannot be written there; choose another file")
+    if not context.owns_state:
+        raise JobfitError(
+            "the report covers every user; make it as root or the jobfit account, on the collector's machine"
+        )
+    context.collect()
+    figures = Figures(context.site, arguments.unit_memory, arguments.top)
+    with views.progress(0, "job") as (advance, _):
+        for story in all_stories(context.places, since, until):
+            figures.add(story)
+            advance(1)
+    with context.places.as_account():
+        report = figures.to_json(snapshot.read_faults(context.places.snapshot))
+    for path, form, mode in outputs:
+        _write(path, form(report).encode("utf-8", "replace"), mode)
+    if arguments.json:
+        views.print_json(report)
+    elif not to_stdout:
+        print(forms.as_text(report))
+    return 0
+
+
+def _moment(option: str, text: Optional[str], default: float) -> float:
+    if text is None:
+        return default
+    try:
+        return datetime.fromisoformat(text).timestamp() if text[4:5] == "-" else time.time() - units.parse_seconds(text)
+    except ValueError:
+        raise InputError(f'{option}: "{text}" is neither a date such as 2024-03-01 nor an age such as 30d') from None
+
+
+def _write(path: Path, data: bytes, mode: int) -> None:
+    if str(path) == "-":
+        sys.stdout.buffer.write(data)
+    elif path.is_symlink() or (path.exists() and not path.is_file()):
+        path.write_bytes(data)
+    else:
+        write_atomic(path, data, path.stat().st_mode & 0o777 if path.exists() else mode)

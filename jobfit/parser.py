@@ -1,0 +1,179 @@
+"""The commands and their options. The man page and the completion are made from this, with no library installed."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from pathlib import Path
+from typing import Any
+
+from jobcache.units import parse_mib
+from jobfit import __version__
+
+
+def _add_locations(parser: argparse.ArgumentParser, default: Any) -> None:
+    for name, metavar, text in (
+        ("--site", "FILE", "facts about the cluster (default: /etc/jobfit/site.yaml, if it exists)"),
+        (
+            "--policy",
+            "FILE",
+            "a file, or default, observe, teras or swap (default: /etc/jobfit/policy.yaml or default)",
+        ),
+        ("--state", "DIR", "where jobfit keeps its files (default: from site.yaml, or ~/.local/state/jobfit)"),
+    ):
+        parser.add_argument(name, type=Path, metavar=metavar, default=default, help=text)
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_mib(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch(r"[1-9]\d{0,5}", text, re.A):
+        raise argparse.ArgumentTypeError(f'"{text}" is not a whole number from 1 to 999999')
+    return int(text)
+
+
+def _add_node(command: argparse.ArgumentParser) -> None:
+    option = command.add_argument
+    option("--on", choices=("local", "lsf", "slurm"), default="local", help="where the jobs run (default: local)")
+    option("--node-memory", type=_size, metavar="SIZE", help="what a node has for jobs (default: site.yaml, or all)")
+    option("--slots", type=_count, metavar="N", help="a node's CPU slots (default: site.yaml, or all)")
+    option("--memory", type=_size, metavar="SIZE", help="what a job asks for (default: a whole node's)")
+    option("--cpus", type=_count, default=1, metavar="N", help="the CPUs of a job (default: 1)")
+    option("--submit-options", metavar="TEXT", help="more for bsub or sbatch, as in --submit-options='-q long'")
+
+
+def _add_tune(command: argparse.ArgumentParser) -> None:
+    option = command.add_argument
+    option("--jobs", type=Path, required=True, metavar="FILE", help="one shell command a line")
+    option("--strategy", choices=("guided", "one-way", "golden", "sweep"), default="guided", help="(default: guided)")
+    option("--scheme", choices=("reservation", "cap"), default="reservation", help="cap also holds each job to it")
+    _add_node(command)
+    option("--node", metavar="HOST", help="where the search runs (default: the least busy)")
+    option("--repeats", type=_count, metavar="N", help="batches for each parallelism of a sweep (default: 1)")
+    option("--lowest", type=_size, metavar="SIZE", help="the lowest reservation of a sweep")
+    option("--reservation", type=_size, metavar="SIZE", help="run the whole set at this, with no search")
+    option("--retune", action="store_true", help="search even if an R_opt is cached")
+    option(
+        "--workdir", type=Path, metavar="DIR", help="for output and progress; nodes must see it (default: FILE.tune)"
+    )
+    option("--restart", action="store_true", help="run every job anew, and do not carry on an unfinished run")
+
+
+def _add_profile(command: argparse.ArgumentParser) -> None:
+    option = command.add_argument
+    sizes = "such as 2GiB,1500MiB (default: from 110%% of its demand down to 30%%)"
+    option("--limits", type=lambda text: [_size(part) for part in text.split(",")], metavar="SIZES", help=sizes)
+    option("--repeats", type=_count, default=3, metavar="N", help="runs under each limit (default: 3)")
+    option("--plot", type=Path, metavar="FILE", help="draw the curves there (.png, .svg or .pdf)")
+    option("--compare", type=Path, action="append", metavar="FILE", help="show it beside the --json of another profile")
+    _add_node(command)
+    option("--node", action="append", metavar="HOST", help="where it runs; give two to compare server types")
+    option("words", nargs=argparse.REMAINDER, metavar="-- COMMAND")
+
+
+def _add_log(command: argparse.ArgumentParser) -> None:
+    formats = ("lsb.acct", "sacct", "nextflow", "swf", "csv")
+    command.add_argument("--format", choices=formats, help="(default: told from the first lines)")
+    command.add_argument("--dates", choices=("dmy", "mdy"), help="how to read a date such as 01/02/2024")
+
+
+def _add_import(command: argparse.ArgumentParser) -> None:
+    command.add_argument("files", nargs="+", type=Path, metavar="FILE", help="plain or gzip; - for standard input")
+    command.add_argument("--user", help="whose jobs they are, where the file does not say (default: yours)")
+    _add_log(command)
+
+
+def _add_replay(command: argparse.ArgumentParser) -> None:
+    option = command.add_argument
+    option("files", nargs="*", type=Path, metavar="FILE", help="as for import (default: the store)")
+    option("--resize-pending", action="store_true", help="decide when a job starts, as with the steward")
+    option("--compare", type=Path, metavar="POLICY", help="a second policy, to show beside the first")
+    option("--request", type=_size, metavar="SIZE", help="for jobs that made none (default: 16 GB, if none made one)")
+    option("--top", type=_count, metavar="N", help="how many users and signatures to list (default: 10; 1000 in JSON)")
+    _add_log(command)
+
+
+def _add_report(command: argparse.ArgumentParser) -> None:
+    option = command.add_argument
+    option("--since", metavar="WHEN", help="a date, or an age such as 30d (default: all that is stored)")
+    option("--until", metavar="WHEN", help="up to, and not including")
+    option(
+        "--html",
+        type=Path,
+        metavar="FILE",
+        help="write one page with charts; - for standard output, as with the next two",
+    )
+    option("--csv", type=Path, metavar="FILE", help="write the accounting, by user and project")
+    option("--prometheus", type=Path, metavar="FILE", help="write metrics for the node exporter's textfile collector")
+    option(
+        "--unit-memory", type=_size, default=1024, metavar="SIZE", help="what goes with a CPU in a unit (default: 1GiB)"
+    )
+    option(
+        "--top", type=_count, default=10, metavar="N", help="how many wasters and undersized jobs to list (default: 10)"
+    )
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="jobfit", description="Sizes LSF and Slurm jobs from site policy and from what their earlier runs needed."
+    )
+    parser.add_argument("--version", action="version", version=f"jobfit {__version__}")
+    _add_locations(parser, None)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def add(group: Any, name: str, text: str, *, json: bool = True) -> argparse.ArgumentParser:
+        command: argparse.ArgumentParser = group.add_parser(name, help=text, description=text)
+        _add_locations(command, argparse.SUPPRESS)
+        if json:
+            command.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print one JSON object")
+        return command
+
+    parser.set_defaults(json=False)
+    explain = add(commands, "explain", "show what the policy would make of a submission, and submit nothing")
+    explain.add_argument("words", nargs=argparse.REMAINDER, metavar="-- bsub|sbatch|srun|salloc ...")
+    run = add(commands, "run", "decide, run, measure and learn on this machine, with no scheduler", json=False)
+    run.add_argument("--report", type=Path, metavar="FILE", help="write the decision and the usage there, as JSON")
+    run.add_argument("words", nargs=argparse.REMAINDER, metavar="-- [bsub|sbatch ...] COMMAND")
+    add(commands, "check", "lint the policy and the site, and run the policy's examples")
+    why = add(commands, "why", "show a job's request, decision, evidence and usage, and why it ended")
+    why.add_argument("job", nargs="?", default="last", metavar="JOBID", help="a job or decision id (default: last)")
+    why.add_argument("--user", help="whose job (for root and the jobfit account)")
+    cache = add(commands, "cache", "show or change what has been learned").add_subparsers(dest="action", required=True)
+    for name, text in (
+        ("list", "list the signatures"),
+        ("show", "show one signature and its latest runs"),
+        ("pin", "give a signature a fixed reservation"),
+        ("forget", "drop a signature's pin, and learn it anew from the next run on"),
+    ):
+        action = add(cache, name, text)
+        action.add_argument("--user", help="whose history (for root and the jobfit account)")
+        if name != "list":
+            action.add_argument("signature", metavar="SIGNATURE", help="its first four or more digits")
+        if name == "pin":
+            action.add_argument("size", metavar="SIZE", help="such as 2GiB, or off")
+    install = add(commands, "install", "write the scheduler's hooks, and print the lines that turn them on")
+    install.add_argument("scheduler", choices=("lsf", "slurm"))
+    install.add_argument("directory", type=Path, metavar="DIR")
+    serve = add(commands, "serve", "run a service in the foreground", json=False)
+    serve.add_argument("service", choices=("submit", "sidecar", "collector", "steward"))
+    serve.add_argument("--on", choices=("lsf", "slurm"), help="the steward's scheduler (default: the one on PATH)")
+    serve.add_argument("--idle-exit", type=float, metavar="SECONDS", help="end the sidecar after this long with no job")
+    add(commands, "doctor", "check the kernel, the services and the scheduler against site.yaml")
+    _add_tune(add(commands, "tune", "run a job set, and find its cheapest reservation on the way"))
+    _add_profile(add(commands, "profile", "measure a job's delays under lower and lower memory limits"))
+    _add_import(add(commands, "import", "learn from lsb.acct, sacct -P, Nextflow traces, SWF or CSV"))
+    _add_replay(add(commands, "replay", "show what a policy would have saved and hurt, on a log or on the store"))
+    _add_report(add(commands, "report", "sum up savings, waste and accounting"))
+    for name, text in (
+        ("backup", "copy the store and the site key to a file"),
+        ("restore", "put a backup in the store's place"),
+    ):
+        add(commands, name, text).add_argument("file", type=Path, metavar="FILE")
+    add(commands, "off", "let every job through unchanged and unmeasured, cluster-wide, with no restart")
+    add(commands, "on", "undo `jobfit off`")
+    return parser

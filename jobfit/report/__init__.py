@@ -1,0 +1,1 @@
+"""What jobfit saved and cost, for an admin and their manager."""

@@ -1,0 +1,27 @@
+"""The report as one HTML page. Its charts are CSS and SVG, and it has no script and fetches nothing."""
+
+from __future__ import annotations
+
+import os
+
+import jinja2
+
+from jobcache.faults import MEANINGS
+from jobfit import __version__, views
+from jobfit.context import SHIPPED
+from jobfit.report import forms
+from jobfit.report.figures import Json
+
+
+def as_html(report: Json) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(str(SHIPPED / "etc/report")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(amount=forms.amount, percent=forms.percent, size=views.size, when=views.when)
+    return environment.get_template("report.html.j2").render(
+        report=report, amounts=forms.AMOUNTS, meanings=MEANINGS, version=__version__, host=os.uname().nodename
+    )
