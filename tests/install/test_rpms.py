@@ -1,0 +1,72 @@
+"""The RPMs as files. The lab installs them."""
+
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from jobfit.parser import build_parser
+from support.rig import ROOT
+
+
+def call(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+@pytest.fixture(scope="module")
+def rpms(tmp_path_factory):
+    return call(ROOT / "packaging/build-rpms", tmp_path_factory.mktemp("rpms")).split()
+
+
+@pytest.fixture(scope="module")
+def root(rpms, tmp_path_factory):
+    directory = tmp_path_factory.mktemp("root")
+    for rpm in rpms:
+        call("sh", "-c", 'rpm2cpio "$0" | cpio -id', rpm, cwd=directory)
+    return directory
+
+
+def test_rpmlint_finds_only_what_has_a_reason(rpms):
+    assert len(rpms) == 5
+    assert "0 errors, 0 warnings" in call("rpmlint", "--rpmlintrc", ROOT / "packaging/rpmlintrc", *rpms)
+
+
+def test_systemd_accepts_the_units_and_rates_them_as_confined(root, tmp_path):
+    for unit in (root / "usr/lib/systemd/system").iterdir():
+        (tmp_path / unit.name).write_text(unit.read_text().replace("=/usr/bin/jobfit", f"={root}/usr/bin/jobfit"))
+    units = sorted(tmp_path.iterdir())
+    assert call("systemd-analyze", "verify", *units, env={"MANPATH": f"{root}/usr/share/man", "PATH": "/usr/bin"}) == ""
+    call(
+        "systemd-analyze", "security", "--offline=true", "--threshold=50", *(u for u in units if u.suffix == ".service")
+    )
+
+
+def test_the_man_pages_are_well_formed_and_name_every_command_and_key(root):
+    pages = {page.name: call("man", "--warnings", "-l", page) for page in root.glob("usr/share/man/*/*")}
+    assert not [name for name, text in pages.items() if "troff:" in text]
+    commands = re.findall(r"^    (\w+)", build_parser().format_help(), re.M)
+    assert len(commands) > 10
+    assert [command for command in commands if f"jobfit {command}" not in pages["jobfit.1.gz"]] == []
+    assert ("raise_risky" in pages["jobfit-policy.5.gz"], "retention" in pages["jobfit-site.5.gz"]) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("line", "offers"),
+    [
+        ("ca", "cache"),
+        ("--state why cache p", "pin"),
+        ("serve st", "steward"),
+        ("tune --strategy g", "guided golden"),
+        ("report --ht", "--html"),
+    ],
+)
+def test_completion(root, line, offers):
+    script = f'. "$0"; COMP_WORDS=(jobfit {line}); '
+    script += 'COMP_CWORD=$((${#COMP_WORDS[@]} - 1)); _jobfit; echo "${COMPREPLY[*]}"'
+    assert (
+        call(shutil.which("bash"), "-c", script, root / "usr/share/bash-completion/completions/jobfit").strip()
+        == offers
+    )
