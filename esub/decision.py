@@ -8,9 +8,10 @@ from typing import Optional
 
 from esub.caps import apply_caps, hold_to_one_host
 from esub.draft import Draft
-from esub.evidence import Known, Learned, learned_value, possible_server_types
+from esub.evidence import HELD_BACK, Known, Learned, learned_value, possible_server_types
 from esub.matching import Plan
 from esub.request import Request
+from esub.reruns import Attempts, plan_walltime
 from jobcache.records import Outcome
 from jobcache.resources import ABSENT, UNKNOWN, UNLIMITED, number
 from jobcache.site import Site
@@ -25,7 +26,7 @@ class Decision:
 
 
 def decide(request: Request, plan: Plan, site: Site, known: Known) -> Decision:
-    """Whatever the order of the rules: defaults, reservation, ratio, limit, caps."""
+    """Whatever the order of the rules: defaults, reservation, ratio, limit, caps, and a walltime plan."""
     draft = Draft(request)
     hold_to_one_host(draft, plan)
     _defaults(draft, plan)
@@ -36,9 +37,10 @@ def decide(request: Request, plan: Plan, site: Site, known: Known) -> Decision:
     _limit(draft, plan, learned)
     if rejected := apply_caps(draft, plan):
         return Decision(Outcome(request.resources, notes=tuple(draft.notes), rejected=rejected), Controls())
+    attempts = _walltime(draft, plan, site, known)
     controls = _controls(draft, plan, site, stated_mib, learned)
     changes = tuple(c for c in draft.changes if getattr(draft.now, c.field) != getattr(request.resources, c.field))
-    return Decision(Outcome(draft.now, changes, tuple(draft.notes), None, controls.ceiling_mib), controls)
+    return Decision(Outcome(draft.now, changes, tuple(draft.notes), None, controls.ceiling_mib, attempts), controls)
 
 
 def _defaults(draft: Draft, plan: Plan) -> None:
@@ -152,6 +154,15 @@ def _tied_limit(draft: Draft, plan: Plan, learned: Optional[Learned]) -> Optiona
     reservation = number(draft.now.reservation_mib)
     lowered = reservation != draft.request.resources.reservation_mib
     return reservation and max(reservation, (learned.predict_mib or 0) if learned and lowered else 0)
+
+
+def _walltime(draft: Draft, plan: Plan, site: Site, known: Known) -> Attempts:
+    if plan.actions.walltime != "planned":
+        return ()
+    if known.reruns is None or known.held_back:
+        draft.notes.append(f"no walltime plan: {HELD_BACK if known.held_back else known.no_reruns}")
+        return ()
+    return plan_walltime(draft, plan.source["walltime"].name, site, known)
 
 
 def _ceiling(draft: Draft, plan: Plan, stated_mib: Optional[int], learned: Optional[Learned]) -> Optional[int]:

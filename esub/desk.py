@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Optional
 
-from esub import probe
+from esub import probe, reruns
 from esub.decision import decide
 from esub.evidence import Known, possible_server_types, unfit_shape
 from esub.matching import Matcher, Plan, Plans
@@ -55,6 +55,8 @@ class Desk:
         self.settings, self.site = settings, settings.site
         self.key, self._lookup, self._swap_lack = key, lookup, swap_lack
         self._matcher = Matcher(settings.policy)
+        enforced = (rule for rule in settings.policy.rules if (rule.mode or settings.policy.mode) != "off")
+        self.plans_walltimes = any(rule.actions.walltime == "planned" for rule in enforced)
 
     def rule(self, request: Request, submitter: Submitter, identity: Identity, *, dry: bool = False) -> Ruling:
         environment = dict(request.work.environment)
@@ -79,6 +81,10 @@ class Desk:
             if imported := next(filter(None, (lookup(submitter.uid, self._sign(kind)) for kind in kinds)), None):
                 known = replace(known, imported=imported)
         barrier = _barrier(request, plans.enforced, known)
+        if (plans.shadow or plans.enforced).actions.walltime == "planned":
+            # A job that submits others passes the variable on, but does not speak for them.
+            said = identity.rerun or (None if inherited else environment.get(reruns.VARIABLE))
+            known = _with_reruns(known, request, said, barrier)
         learns = plans.enforced.actions.learns and not barrier and not known.probe
         control = learns and not dry and random.random() < (plans.enforced.actions.control_share or 0)
         decision = decide(request, plans.enforced, self.site, replace(known, held_back=True) if control else known)
@@ -181,7 +187,9 @@ class Desk:
             expected_s=max((estimate.elapsed_s or 0 for estimate in estimates if estimate), default=0) or None,
             hot_mib=max((estimate.hot_mib or 0 for estimate in estimates if estimate), default=0) or None,
             input_mib=known.input_mib,
-            amendable=bool(record.grounds and record.grounds.resizable),
+            amendable=bool(record.outcome.attempts or (record.grounds and record.grounds.resizable)),
+            reruns=known.reruns,
+            attempts=record.outcome.attempts,
         )
 
 
@@ -207,6 +215,15 @@ def _barrier(request: Request, plan: Plan, known: Known) -> Optional[str]:
         return "the job opted out"
     fixed = request.keeps_request or request.not_understood or request.form.why_fixed("reservation_mib")
     return fixed or unfit_shape(request) or known.unlearnable
+
+
+def _with_reruns(known: Known, request: Request, said: Optional[str], barrier: Optional[str]) -> Known:
+    if barrier or known.probe or request.rerunnable is False:
+        return replace(known, no_reruns=barrier or "the job must not be requeued")
+    try:
+        return replace(known, reruns=reruns.parse(said or ("yes" if request.rerunnable else "no")))
+    except ValueError as error:
+        return replace(known, no_reruns=f"its `rerun` cannot be read: {error}")
 
 
 def _grounds(request: Request, plans: Plans, known: Known, *, resizable: bool) -> Grounds:

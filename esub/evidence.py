@@ -13,6 +13,7 @@ from esub.probe import SLOWDOWN_LIMIT, Probe
 from esub.request import Placement, Request
 from jobcache import margin
 from jobcache.predict import ANY_SERVER_TYPE, MIN_RUNS, NO_REPORT, Estimate, Knowledge
+from jobcache.records import Reruns
 from jobcache.resources import UNKNOWN, UNLIMITED, describe, number
 from jobcache.site import DEFAULT_SERVER_TYPE, Site
 from jobcache.units import format_mib
@@ -39,6 +40,8 @@ class Known:
     input_mib: Optional[float] = None
     now: Optional[float] = None
     held_back: bool = False
+    reruns: Optional[Reruns] = None
+    no_reruns: str = "the job does not say that it may be run again"
 
     def on(self, server_type: str) -> Optional[Estimate]:
         """Imported runs stand in while there are too few of its own, and those do not contradict them."""

@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Optional
 
+from esub import reruns
 from esub.desk import Desk, Ruling
 from esub.lsf import adapter as lsf
 from esub.lsf.parm import format_parm, parse_parm
@@ -20,7 +21,7 @@ from jobcache.units import MIB
 from jobcache.wire import Message, prefixed
 
 HINT, RESIZED, ASKED = "JOBFIT_HINT", "JOBFIT_RESIZED", "JOBFIT_ASKED"
-COMMENT = "jobfit="
+COMMENT, OWN_MINUTES = "jobfit=", "jobfit-minutes="
 _NEEDS_FILTER = re.compile(r"SLURM_MEM_PER_|\bsrun\b[^\n]{0,1000}--mem")
 
 
@@ -107,11 +108,13 @@ def _slurm_hint(desk: Desk, submitter: Submitter, message: Message) -> Answer:
     """slurmctld cannot read the user's files, so cli_filter has the identity worked out and passes it along."""
     work = _slurm_work(message)
     identity = replace(_identify(work, message), commands=(), inputs=())
+    reply = {"status": "ok", "hint": ""}
+    said = identity.rerun or message.get(f"env.{reruns.VARIABLE}") or message.get("requeue", "no")
+    if desk.plans_walltimes and said.lower() not in ("0", "no", "false"):
+        reply["append"] = "1"  # only cli_filter can have a job's output appended
     if not identity.read_files and identity.input_mib is None:
-        return Answer({"status": "ok", "hint": ""})
-    return Answer(
-        {"status": "ok", "hint": f"{_binding(work)}.{base64.b64encode(codec.dumps(identity).encode()).decode()}"}
-    )
+        return Answer(reply)
+    return Answer({**reply, "hint": f"{_binding(work)}.{base64.b64encode(codec.dumps(identity).encode()).decode()}"})
 
 
 def _with_hint(identity: Identity, work: Work, hint: str) -> Identity:
@@ -149,7 +152,14 @@ def _slurm(desk: Desk, submitter: Submitter, message: Message) -> Answer:
         if resizable or message.get(f"env.{ASKED}"):
             environment[ASKED] = str(job.memory_each_mib) if resizable else ""
     if ruling.record.mode != "off":
-        others = [word for word in job.description.get("admin_comment", "").split() if not word.startswith(COMMENT)]
+        others = [
+            word
+            for word in job.description.get("admin_comment", "").split()
+            if not word.startswith((COMMENT, OWN_MINUTES))
+        ]
+        if attempts := ruling.outcome.attempts:  # for the epilog, should the steward be down
+            others.append(f"{OWN_MINUTES}{attempts[-1][0] // 60}")
+            changes["requeue"] = "1"
         changes["admin_comment"] = " ".join([*others, COMMENT + ruling.record.id])
     reply = {f"set.{field}": value for field, value in changes.items()}
     reply.update({f"env.{name}": value for name, value in environment.items()})

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import re
 import time
 from dataclasses import replace
 from typing import Optional
 
 from jobcache import codec, ledger, snapshot, spool
+from jobcache.durations import durations
 from jobcache.errors import InputError, JobfitError
 from jobcache.mirror import Mirror
 from jobcache.places import Places
@@ -18,10 +20,11 @@ from jobcache.snapshot import Story
 from jobcache.wire import Message
 
 WRITING = ("pin", "forget", "tuned")
-OPERATIONS = ("why", "list", "show", *WRITING)
+OPERATIONS = ("why", "list", "show", "durations", *WRITING)
 MAX_LISTED = 10_000
 MAX_STORIES = 20
 MAX_TUNED = 100
+MAX_TIMED = 1000
 
 
 def consult(places: Places, caller_uid: int, message: Message) -> Message:
@@ -66,7 +69,7 @@ def _why(places: Places, uids: list[int], job: str) -> tuple[Story, ...]:
 
 
 def _amended(places: Places, story: Story) -> Story:
-    if story.run or not (story.decision and story.decision.grounds and story.decision.grounds.resizable):
+    if story.run or not (story.decision and story.decision.grounds):
         return story
     with contextlib.suppress(ValueError):
         if entries := ledger.read(places, story.decision.id):
@@ -88,6 +91,10 @@ def _cache(places: Places, mirror: Mirror, uid: int, message: Message) -> Messag
     if message["op"] == "show":
         stories = snapshot.stories(places.snapshot, uid, "runs", knowledge.signature)
         return _ok((knowledge,), tuple(story for story, _ in zip(stories, range(MAX_STORIES))))
+    if message["op"] == "durations":
+        stories = snapshot.stories(places.snapshot, uid, "runs", knowledge.signature)
+        runs = (story.run for story in stories if story.run and story.run.signature == knowledge.signature)
+        return _ok(tuple(durations(itertools.islice(runs, MAX_TIMED))))
     now = time.time()
     wish = Forget(now, uid, knowledge.signature) if message["op"] == "forget" else None
     spool.write_batch(places.outbox, [wish or Pin(now, uid, knowledge.signature, _pinned_mib(message))])

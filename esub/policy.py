@@ -55,6 +55,7 @@ class Actions:
     control_share: Optional[float] = None
     resize_pending: Optional[bool] = None
     requeue: Optional[bool] = None
+    walltime: Optional[str] = None
 
     @property
     def learns(self) -> bool:

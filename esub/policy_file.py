@@ -23,7 +23,7 @@ _MODES = ("off", "shadow", "enforce")
 _RULE_KEYS = (
     *("name", "match", "mode", "defaults", "reservation", "ratio", "memory_limit", "ceiling", "resident_cap"),
     *("max", "over_max", "message", "io", "exclusive_cpus", "environment", "allow_opt_out", "signature"),
-    *("slowdown_budget", "trials", "raise_risky", "control", "resize_pending", "requeue"),
+    *("slowdown_budget", "trials", "raise_risky", "control", "resize_pending", "requeue", "walltime"),
 )
 
 
@@ -137,6 +137,7 @@ def _actions(section: Section) -> Actions:
         control_share=section.optional("control", _share),
         resize_pending=section.optional("resize_pending", Node.boolean),
         requeue=section.optional("requeue", Node.boolean),
+        walltime=section.optional("walltime", lambda node: node.choice("keep", "planned")),
     )
 
 

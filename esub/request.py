@@ -95,3 +95,4 @@ class Request:
     holds_licence: bool = False
     not_understood: Optional[str] = None  # why its CPUs and memory are left alone
     keeps_request: Optional[str] = None  # why it must not get a learned value
+    rerunnable: Optional[bool] = None  # None where the submission does not say

@@ -24,6 +24,7 @@ from jobcache import codec, key, spool, switch
 from jobcache.background import Chore, Errands
 from jobcache.errors import InputError
 from jobcache.faults import FaultCounter
+from jobcache.files import write_atomic
 from jobcache.mirror import Mirror
 from jobcache.places import Places
 from jobcache.predict import NO_REPORT, Knowledge
@@ -172,6 +173,8 @@ class SubmitService:
             log.error("%s; keeping policy %s", error, self._desk.settings.policy.version)
             self._faults.count("broken-policy")
         self._desk = Desk(settings or self._desk.settings, self._key, self._lookup, self._swap_lack)
+        if self._desk.plans_walltimes:
+            write_atomic(self._places.planned, b"", 0o644)
         if settings:
             log.info(
                 "policy %s: %s, %d rules", settings.policy.version, settings.policy.mode, len(settings.policy.rules)

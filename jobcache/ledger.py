@@ -17,11 +17,11 @@ from jobcache import codec
 from jobcache.files import finished_files, make_directory, write_atomic
 from jobcache.places import Places
 from jobcache.spool import NewerFormat
-from jobcache.units import format_mib
+from jobcache.units import format_mib, format_seconds
 
 VERSION = 1
 KEPT_S = 60 * 86400
-RESIZED, REQUEUED = "resized", "requeued"
+RESIZED, REQUEUED, EXTENDED = "resized", "requeued", "extended"
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,12 @@ class Amendment:
     reservation_mib: int  # 0 for none
     reason: str
     job_id: Optional[str] = None  # None for all that were waiting
+    walltime_s: int = 0  # this and the next are for EXTENDED
+    attempt: int = 0
 
     def __str__(self) -> str:
+        if self.kind == EXTENDED:
+            return f"the steward requeued it with a walltime of {format_seconds(self.walltime_s)} ({self.reason})"
         size = format_mib(self.reservation_mib) if self.reservation_mib else "none"
         return f"the steward set its reservation to {size} ({self.reason})"
 
@@ -46,10 +50,10 @@ class Ledger:
     unreleased: tuple[str, ...] = ()  # jobs that the steward has requeued, and may still hold
 
     def of_job(self, job_ids: Collection[str], before: float) -> list[Amendment]:
-        """A job that has been requeued is resized no more."""
+        """A job that has been requeued for memory is resized no more."""
         found: list[Amendment] = []
         for amendment in self.amendments:
-            resizes = amendment.job_id is None and not any(earlier.job_id for earlier in found)
+            resizes = amendment.job_id is None and not any(earlier.kind == REQUEUED for earlier in found)
             if amendment.time <= before and (resizes or amendment.job_id in job_ids):
                 found.append(amendment)
         return found

@@ -69,6 +69,11 @@ class Places:
         return self.state / "off"
 
     @property
+    def planned(self) -> Path:
+        """Exists once a policy has planned walltimes. Until then, Slurm's epilog need not ask about every job."""
+        return self.state / "planned"
+
+    @property
     def shared_off(self) -> Path:
         return self.shared / "off"
 

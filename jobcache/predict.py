@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Optional
 
 from jobcache import margin
+from jobcache.durations import WalltimePlan
 from jobcache.margin import HEADROOM_MIB as HEADROOM_MIB
 from jobcache.margin import Fit
 from jobcache.margin import with_margin as with_margin
@@ -50,6 +51,7 @@ class Estimate:
     needed_mib: Optional[int] = None  # what a high-risk job should ask for
     input_mib: Optional[float] = None  # the largest
     fit: Optional[Fit] = None
+    walltime: Optional[WalltimePlan] = None
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,7 @@ class Sample(NamedTuple):
     saw_less: bool = False
     hot_mib: Optional[float] = None
     input_mib: Optional[float] = None
+    reruns: bool = False
 
 
 def is_usable(run: Run) -> bool:
@@ -102,6 +105,7 @@ def sample_of(run: Run) -> Sample:
         *(outcome_of(run.ending, whole=is_usable(run)), usage.demand_mib or 0, run.started, run.ended),
         *(usage.elapsed_s or 0, asked.memory_mib if asked else None, (number(asked.cpus) or 1) if asked else None),
         *(saw_less(run), usage.hot_mib, run.input_mib),
+        reruns=run.reruns is not None,
     )
 
 

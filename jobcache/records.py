@@ -8,6 +8,9 @@ from typing import Optional, Union
 
 from jobcache.resources import Amount, Resources
 
+CHECKPOINT = "checkpoint"  # the kind of the action that asks a job for one
+CHECKPOINTED = 85  # the exit status of a job that has written it, and leaves to be resumed
+
 
 @dataclass(frozen=True)
 class Change:
@@ -27,6 +30,16 @@ class Outcome:
     notes: tuple[str, ...] = ()
     rejected: Optional[str] = None
     ceiling_mib: Optional[int] = None
+    attempts: tuple[tuple[int, bool], ...] = ()  # of a walltime plan: each request, and whether it ends in a checkpoint
+
+
+@dataclass(frozen=True)
+class Reruns:
+    """A job's consent to a walltime plan."""
+
+    checkpoint_s: Optional[int] = None  # None if it cannot write one
+    restart_s: int = 0
+    signal: int = 0
 
 
 @dataclass(frozen=True)
@@ -162,6 +175,7 @@ class Run:
     crowded: bool = False  # neighbours may have added to its delays
     input_mib: Optional[float] = None  # of the files that its command named
     imported: Optional[Origin] = None
+    reruns: Optional[Reruns] = None
 
     @property
     def incomplete(self) -> tuple[str, ...]:
@@ -173,7 +187,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Casualty:
-    """A run that was killed for memory, as the steward hears of it."""
+    """A run that was killed for memory, or ran out of a planned walltime, as the steward hears of it."""
 
     ended: float
     uid: int

@@ -4,7 +4,7 @@
     learned/NAME            a line for each signature: uid, signature, and Knowledge as JSON or nothing, tab-separated
     users/UID/KIND-PAGE     a user's recent runs or decisions, a line for each
     faults.json             the count of faults by host and kind
-    casualties.json         the latest runs that were killed for memory
+    casualties.json         the latest runs that were killed for memory, or ran out of a planned walltime
 
 The first segment holds everything and each later one what changed, so a finished run costs a few hundred bytes.
 A segment's name ends in its CRC-32.

@@ -10,10 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Optional
 
-from jobcache import codec, optimum, predict, schema
+from jobcache import codec, durations, optimum, predict, schema
 from jobcache.merge import merge_parts
 from jobcache.predict import Knowledge, Sample
-from jobcache.records import Casualty, DecisionRecord, Fault, Forget, NodeState, Pin, Run, Tuned
+from jobcache.records import Casualty, DecisionRecord, Ending, Fault, Forget, NodeState, Pin, Run, Tuned
 from jobcache.spool import Encoded, Entry
 
 VERSION = schema.VERSION
@@ -89,7 +89,7 @@ class Store:
             run = merge_parts([codec.loads(Run, body) for (body,) in bodies])
         self._write_run(run, serial, None if row else text)
         self._touch_page("runs", run.uid, serial)
-        if run.decision_id and run.ending.for_memory:
+        if run.decision_id and (run.ending.for_memory or (run.reruns and run.ending is Ending.WALLTIME)):
             casualty = codec.dumps(
                 Casualty(run.ended, run.uid, run.job_id, run.decision_id, run.ending, run.job_aliases)
             )
@@ -208,6 +208,8 @@ class Store:
             return None
         anchors = samples(1, "anchors") if any(sample.saw_less for sample in history) else []
         estimate = predict.estimate_from(server_type, history, *(anchor.demand_mib for anchor in anchors))
+        if history[-1].reruns:
+            estimate = replace(estimate, walltime=durations.plan(runs(predict.HISTORY)))
         tuned = self._db.execute(f"SELECT body FROM tunings {where} AND time > ?", key).fetchone()
         special = runs(optimum.WINDOW, "evidence")
         if not (tuned or special):  # then no run has been let below its demand on purpose

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Optional
 
 from jobcache import codec
+from jobcache.records import Reruns
 from jobcache.resources import Resources
 
 VARIABLE = "JOBFIT_TAG"
@@ -54,6 +55,8 @@ class Tag:
     hot_mib: Optional[float] = None  # of earlier runs
     input_mib: Optional[float] = None
     amendable: bool = False  # the steward may have changed the job since
+    reruns: Optional[Reruns] = None
+    attempts: tuple[tuple[int, bool], ...] = ()  # see Outcome
 
     def seal(self, key: bytes) -> str:
         """Text with no quote, space or bar, which LSF's and Slurm's fields would cut or misread."""

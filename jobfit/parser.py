@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from jobcache.cells import Notation
 from jobcache.units import parse_mib
 from jobfit import __version__
 
@@ -29,6 +30,13 @@ def _size(text: str) -> int:
         return parse_mib(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _amount(text: str) -> float:
+    try:
+        return Notation().seconds(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{error}; give seconds, or a time such as 10m") from None
 
 
 def _count(text: str) -> int:
@@ -118,6 +126,35 @@ def _add_report(command: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_walltime(command: argparse.ArgumentParser) -> None:
+    option, source = command.add_argument, command.add_mutually_exclusive_group(required=True).add_argument
+    source("--samples", type=Path, metavar="FILE", help="one run time in seconds a line; + after one that timed out")
+    source("--signature", help="the measured jobs of this kind, from `jobfit cache list`")
+    source("--distribution", metavar="NAME[:K=V,...]", help="such as weibull:scale=20m,shape=0.5")
+    option("--user", help="whose signature (for root and the jobfit account)")
+    option("--fit", nargs="?", const="best", metavar="NAME", help="plan for a distribution fitted to the runs")
+    option("--max", type=_amount, metavar="S", help="allow for a run longer than any seen, up to this")
+    option("--checkpoint", type=_amount, metavar="S", help="the time to write a checkpoint, if the job can")
+    option("--restart", type=_amount, metavar="S", help="the time to read it (default: the same)")
+    option("--memory", type=Path, metavar="FILE", help="the job's memory over time, as seconds,MiB")
+    option("--checkpoint-per-gb", type=_amount, metavar="S", help="more time for each gigabyte that it then holds")
+    option("--restart-per-gb", type=_amount, metavar="S", help="(default: the same)")
+    option("--alpha", type=_amount, default=1.0, metavar="X", help="the cost of a second reserved (default: 1)")
+    option("--beta", type=_amount, default=0.0, metavar="X", help="of a second used (default: 0)")
+    option("--gamma", type=_amount, default=0.0, metavar="X", help="of a submission (default: 0)")
+    strategies = (
+        "no-checkpoint all-checkpoint discrete-ckpt dyn-prog-count all-checkpoint-periodic no-checkpoint-periodic"
+    )
+    strategies += " mem-all-ckpt mem-all-ckpt-v2 last-five-max last-five-mean"
+    option(
+        "--strategy", type=str.lower, choices=strategies.split(), help="(default: the cheapest that the job can follow)"
+    )
+    option("--periods", type=_count, metavar="N", help="of a periodic strategy (default: the best up to 1000)")
+    option("--points", type=_count, metavar="N", help="how many run times to tell apart")
+    option("--epsilon", type=_amount, default=0.1, metavar="X", help="the precision of dyn-prog-count (default: 0.1)")
+    option("--plot", type=Path, metavar="FILE", help="draw the plan there (.png, .svg or .pdf)")
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="jobfit", description="Sizes LSF and Slurm jobs from site policy and from what their earlier runs needed."
@@ -168,6 +205,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_profile(add(commands, "profile", "measure a job's delays under lower and lower memory limits"))
     _add_import(add(commands, "import", "learn from lsb.acct, sacct -P, Nextflow traces, SWF or CSV"))
     _add_replay(add(commands, "replay", "show what a policy would have saved and hurt, on a log or on the store"))
+    _add_walltime(add(commands, "walltime", "plan the cheapest sequence of requests for a job of unknown length"))
     _add_report(add(commands, "report", "sum up savings, waste and accounting"))
     for name, text in (
         ("backup", "copy the store and the site key to a file"),

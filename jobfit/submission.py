@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Optional
 
-from esub import probe
+from esub import probe, reruns
 from esub.desk import OPT_OUT, OWN_NAME
 from esub.exchange import HINT
 from esub.lsf.bsub import read_bsub
@@ -28,6 +28,7 @@ SUBMITTERS = ("bsub", *PROGRAMS)
 _FORWARDED = (
     tag.VARIABLE,
     probe.VARIABLE,
+    reruns.VARIABLE,
     OPT_OUT,
     OWN_NAME,
     "LSB_DEFAULTQUEUE",

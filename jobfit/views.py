@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import json
+import os
 import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any, Optional
 
 from esub import optimal
+from jobcache.errors import InputError
 from jobcache.optimum import slowdown
 from jobcache.predict import Estimate, Knowledge, is_usable
 from jobcache.records import Change, DecisionRecord, Ending, Outcome, Run, Usage
@@ -69,6 +73,14 @@ def progress(total: int, unit: str) -> Iterator[tuple[Callable[[int], object], C
         yield bar.update, lambda text: bar.write(printable(f"jobfit: {text}"), file=sys.stderr)
 
 
+def check_plot(path: Path) -> None:
+    """Before the work, which may take hours."""
+    if importlib.util.find_spec("matplotlib") is None:
+        raise InputError("--plot needs Matplotlib; install jobfit with its [plan] extra")
+    if path.suffix.lower() not in (".png", ".svg", ".pdf") or not os.access(path.parent, os.W_OK):
+        raise InputError(f"{path}: give a .png, .svg or .pdf file in a directory that you can write to")
+
+
 def size(mib: Optional[float], absent: str = "unknown") -> str:
     return absent if mib is None else format_mib(mib)
 
@@ -95,6 +107,7 @@ def _outcome_json(outcome: Outcome) -> Json:
         "rejected": outcome.rejected,
         "ceiling_mib": outcome.ceiling_mib,
         "notes": list(outcome.notes),
+        "attempts": [{"request_s": seconds, "checkpoint": checkpoint} for seconds, checkpoint in outcome.attempts],
     }
 
 
@@ -130,6 +143,7 @@ def run_json(run: Optional[Run]) -> Json:
         "ceiling_mib": run.ceiling_mib,
         "resident_cap_mib": run.resident_cap_mib,
         "reservation_mib": number(run.granted.reservation_mib) if run.granted else None,
+        "walltime_s": number(run.granted.walltime_s) if run.granted else None,
         "input_mib": run.input_mib,
         "slowdown": slowdown(run),
         "incomplete": list(run.incomplete),

@@ -144,3 +144,11 @@ def meminfo() -> dict[str, int]:
 def delay_accounting_is_on() -> bool:
     switch = read("/proc/sys/kernel/task_delayacct").strip()
     return switch == b"1" if switch else b"nodelayacct" not in read("/proc/cmdline").split()  # no switch before 5.14
+
+
+def catches(pid: int, signal: int) -> bool:
+    try:
+        mask = read(f"/proc/{pid}/status").partition(b"\nSigCgt:")[2].split()[0]
+    except (OSError, IndexError):
+        return False
+    return bool(int(mask, 16) >> (signal - 1) & 1)

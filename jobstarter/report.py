@@ -7,8 +7,8 @@ import time
 from dataclasses import replace
 from typing import Optional
 
-from jobcache.records import Ending, Run, Usage
-from jobcache.resources import Resources, number
+from jobcache.records import CHECKPOINT, CHECKPOINTED, Ending, Run, Usage
+from jobcache.resources import ABSENT, Resources, number
 from jobcache.site import Site
 from jobcache.units import MIB
 from jobstarter import procfs
@@ -57,12 +57,15 @@ def to_run(job: Job, site: Site, limitation: Optional[str], ended: Optional[floa
         resident_cap_mib=job.cap_mib,
         crowded=job.crowded,
         input_mib=tag.input_mib if tag else None,
+        reruns=tag.reruns if tag else None,
     )
 
 
 def _granted(ticket: Ticket) -> Optional[Resources]:
-    """With the reservation that it ran under, where the steward may have changed that."""
+    """As it ran, where the steward may have changed that."""
     tag = ticket.tag
+    if tag and tag.attempts:
+        tag = replace(tag, granted=replace(tag.granted, walltime_s=ticket.walltime_s or ABSENT))
     if tag and tag.amendable and ticket.reservation_mib and (tag.granted.memory_mib or ticket.scheduler == "lsf"):
         return replace(tag.granted, reservation_mib=ticket.reservation_mib)
     return tag.granted if tag else None
@@ -117,10 +120,19 @@ def _exit_code(job: Job) -> Optional[int]:
 def _ending(job: Job, usage: Usage) -> Ending:
     if job.killed_for:
         return job.killed_for
+    tag, walltime_s = job.ticket.tag, job.ticket.walltime_s
+    late = walltime_s and (usage.elapsed_s or 0) + usage.frozen_s >= walltime_s - _WALLTIME_SLACK_S
+    signalled = any(action.kind == CHECKPOINT for action in job.actions)
+    if (
+        tag
+        and tag.attempts
+        and usage.exit_code != 0
+        and (late or (signalled and usage.exit_code in (CHECKPOINTED, None)))
+    ):
+        return Ending.WALLTIME
     if not usage.exit_code:
         return Ending.UNKNOWN if usage.exit_code is None else Ending.COMPLETED
-    tag, walltime_s = job.ticket.tag, job.ticket.walltime_s
-    if walltime_s and (usage.elapsed_s or 0) + usage.frozen_s >= walltime_s - _WALLTIME_SLACK_S:
+    if late:
         return Ending.WALLTIME
     if usage.exit_code <= _SIGNALLED:
         return Ending.FAILED

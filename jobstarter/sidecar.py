@@ -27,7 +27,7 @@ from jobcache.server import Client, Server
 from jobcache.site import Site
 from jobcache.tag import Tag
 from jobcache.wire import Message, prefixed
-from jobstarter import attach, capping, cpusets, procfs, ticket
+from jobstarter import attach, capping, checkpointing, cpusets, procfs, ticket
 from jobstarter.amendments import Amendments
 from jobstarter.freezing import thaw_all
 from jobstarter.guard import Guard
@@ -147,6 +147,7 @@ class Sidecar:
             self._finish(job)
         else:
             self._hot.advance(job)
+            checkpointing.review(job)
             capping.review(job, self._tracker, tight=self._guard.tight)
 
     def _keep_house(self, now: float) -> None:

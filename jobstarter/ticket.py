@@ -36,6 +36,8 @@ class Ticket:
     reservation_mib: Optional[int] = None
     ceiling_mib: Optional[int] = None
     element: Optional[int] = None  # of an array
+    attempt: Optional[int] = None  # of its walltime plan, from 0; None while that is not known
+    restarted: bool = False
 
     @property
     def enforced(self) -> bool:
@@ -47,6 +49,8 @@ class Ticket:
 
     @property
     def walltime_s(self) -> Optional[int]:
+        if self.tag and self.tag.attempts:
+            return self.tag.attempts[-1 if self.attempt is None else min(self.attempt, len(self.tag.attempts) - 1)][0]
         return number(self.tag.granted.walltime_s) if self.tag else None
 
 
@@ -111,6 +115,7 @@ def _on_slurm(ticket: Ticket, pid: int, environment: Mapping[str, str], site: Si
         job_id=job,
         aliases=(f"{array}_{element}", str(array)) if array and element is not None else (),
         element=element,
+        restarted=attempt > 0,
         hosts=_integer(environment, "SLURM_JOB_NUM_NODES") or 1,
         leads="batch" in steps if steps else "SLURM_STEP_ID" not in environment,
         cpus=_integer(environment, "SLURM_CPUS_ON_NODE") or 1,

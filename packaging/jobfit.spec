@@ -66,11 +66,11 @@ For one machine of the cluster. Reports and backups are made there.
 Summary:   The planning tools of jobfit
 Group:     Applications/System
 Requires:  jobfit-common = %{version}-%{release}
-Recommends: python3-matplotlib
+Recommends: python3-matplotlib python3-scipy
 
 %description plan
-Shows what a policy would have saved and hurt on past jobs. No login or worker
-node needs it.
+Shows what a policy would have saved and hurt on past jobs, and plans sequences
+of walltimes. No login or worker node needs it.
 
 %prep
 %setup -q
@@ -138,6 +138,7 @@ if [ "$1" = 0 ]; then find %{home} -depth -path '*/__pycache__*' -delete || :; f
 %exclude %{home}/jobstarter/health.py
 %exclude %{home}/jobfit/commands/replay.py
 %exclude %{home}/jobfit/replay/engine.py
+%exclude %{home}/jobfit/walltime
 %dir /etc/jobfit
 %dir /etc/jobfit/conf.d
 %config(noreplace) /etc/jobfit/site.yaml
@@ -164,5 +165,6 @@ if [ "$1" = 0 ]; then find %{home} -depth -path '*/__pycache__*' -delete || :; f
 %{units}/jobfit-collector.service
 
 %files plan
+%{home}/jobfit/walltime
 %{home}/jobfit/commands/replay.py
 %{home}/jobfit/replay/engine.py

@@ -55,6 +55,7 @@ def read_job(parm: Mapping[str, str], site: Site, cwd: str, environment: Mapping
         holds_licence=resreq.holds_licence,
         not_understood=resreq.no_total,
         keeps_request="it asks for whole hosts" if parm.get("LSB_SUB_EXCLUSIVE") == "Y" else None,
+        rerunnable=parm.get("LSB_SUB_RERUNNABLE") == "Y" or None,
     )
     return LsfJob(request, parm, resreq, limit_each, site.lsf.unit)
 

@@ -125,6 +125,8 @@ def _parm(options: Options) -> dict[str, Value]:
         parm[RES_REQ] = " ".join(options["R"])
     if any(name in options for name in _INTERACTIVE):
         parm["LSB_SUB_INTERACTIVE"] = Bare("Y")
+    if "r" in options and "rn" not in options:
+        parm["LSB_SUB_RERUNNABLE"] = Bare("Y")
     if "x" in options:
         parm["LSB_SUB_EXCLUSIVE"] = Bare("Y")
     if "n" in options:

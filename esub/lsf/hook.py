@@ -16,7 +16,7 @@ REJECTED = 97
 _TERMINAL = 3  # the launcher keeps the user's stderr here, and discards whatever else Python prints
 _FORWARDED = (
     *(b"JOBFIT_TAG", b"JOBFIT_OPT_OUT", b"JOBFIT_SIGNATURE", b"LSB_DEFAULTQUEUE", b"LSB_DEFAULTPROJECT"),
-    *(b"JAVA_TOOL_OPTIONS", b"_JAVA_OPTIONS", b"JAVA_OPTS", b"NODE_OPTIONS", b"JOBFIT_PROBE"),
+    *(b"JAVA_TOOL_OPTIONS", b"_JAVA_OPTIONS", b"JAVA_OPTS", b"NODE_OPTIONS", b"JOBFIT_PROBE", b"JOBFIT_RERUN"),
 )
 _MAX_PARM_BYTES = 768 << 10
 _SERVICE_SHARE = 0.35  # of the deadline; the rest is for deciding alone

@@ -15,7 +15,7 @@ from esub.lsf.parm import RESET
 from esub.queue import TIMEOUT_S, Queue, Queued, Stage
 from esub.request import Share, Unreadable
 from jobcache.resources import ABSENT, Resources, number
-from jobcache.units import MIB, unit_bytes
+from jobcache.units import MIB, ceil_div, unit_bytes
 
 _START = re.compile(r"^(?=Job <\d+(?:\[\d+\])?>,)", re.M)
 _FIELDS = {
@@ -77,6 +77,8 @@ class LsfQueue(Queue):
         words = []
         for name, value in changes.items():
             words += [f"{_OPTIONS[name]}n"] if value is RESET else [_OPTIONS[name], str(value)]
+        if new.walltime_s != old.walltime_s and (seconds := number(new.walltime_s)):
+            words += ["-W", str(ceil_div(seconds, 60))]
         if words:
             call(["bmod", *words, job.job_id], timeout_s=TIMEOUT_S)
 

@@ -41,7 +41,7 @@ _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.S)
 _VARIABLE = re.compile(r"\$(?:\{(\w+|[@*])\}|([A-Za-z_]\w*|[\d@*]))")
 _SHEBANG = re.compile(r"#! ?(?:\S*/env +)?(?:\S*/)?([^\s/]+)")
 _COMMENT_LINE = re.compile(r"^[ \t]*#.*\n?", re.M)
-_DIRECTIVE = re.compile(r"^#JOBFIT[ \t]+(opt-out|signature)(?:[ =]+(\S+))?", re.M)
+_DIRECTIVE = re.compile(r"^#JOBFIT[ \t]+(opt-out|signature|rerun)(?:[ =]+(\S+))?", re.M)
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,7 @@ class Identity:
     read_files: bool = False
     inputs: tuple[str, ...] = ()  # paths that may be its input; never stored
     input_mib: Optional[float] = None  # their size, if the hook has told
+    rerun: Optional[str] = None  # what its `#JOBFIT rerun` says
 
 
 def digest(*tokens: str) -> str:
@@ -83,6 +84,7 @@ def identify(work: Work, read_file: ReadFile) -> Identity:
         opted_out="opt-out" in walk.directives,
         own_name=walk.directives.get("signature"),
         step=walk.step,
+        rerun=walk.directives["rerun"][:200] or "yes" if "rerun" in walk.directives else None,
         read_files=walk.read_files,
         inputs=tuple(dict.fromkeys(walk.inputs))[:MAX_INPUTS],
     )

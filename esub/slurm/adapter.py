@@ -165,6 +165,7 @@ def read_job(description: Description, work: Work, site: Site) -> SlurmJob:
         interactive=not batch and not heterogeneous,
         holds_licence=bool(description.get("licenses")),
         keeps_request="it is part of a heterogeneous job" if heterogeneous else whole_nodes,
+        rerunnable={"0": False, "1": True}.get(description.get("requeue", "")),
     )
     return SlurmJob(request, description, field, each)
 

@@ -46,6 +46,11 @@ def compare_slurm(site: Site, shown: str) -> Iterator[Finding]:
         path = Path(config.get(hook, ""))
         if not (path.is_file() and os.access(path, os.R_OK) and b"jobfit" in path.read_bytes()):
             yield problem(f"{hook} does not call jobfit", f"Point {hook} at jobfit's script, or call that from yours")
+    path = Path(config.get("EpilogSlurmctld", ""))
+    if not (path.is_file() and os.access(path, os.R_OK) and b"jobfit" in path.read_bytes()):
+        yield note(
+            "EpilogSlurmctld does not call jobfit, so no job is requeued", "It must, before any `walltime: planned`"
+        )
     if "memory" not in config.get("SelectTypeParameters", "").lower():
         yield note("Slurm does not schedule by memory, so a lower reservation gains nothing", "Use CR_Core_Memory")
     if "cgroup" not in config.get("JobAcctGatherType", ""):

@@ -132,6 +132,8 @@ def _description(options: Options) -> dict[str, str]:
             fields[field] = str(parse_minutes(options[name]))
     if options.get("exclusive") in ("", "exclusive"):
         fields["shared"] = "0"
+    if options.keys() & {"requeue", "no-requeue"}:
+        fields["requeue"] = str(int("no-requeue" not in options))
     if "overcommit" in options:
         fields["min_cpus"] = fields.get("min_nodes", "1")
     return fields

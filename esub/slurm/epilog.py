@@ -1,10 +1,14 @@
 """EpilogSlurmctld's call to the steward. While it lasts the job is COMPLETING, and its dependants wait."""
 
+import sys
+
 from jobcache.lean import ask
 
 
-def main(socket: str, deadline: str, job_id: str) -> None:
+def main(socket: str, deadline: str, job_id: str, why: str = "failed") -> None:
+    """Fails unless the steward has dealt with the job."""
     try:
-        ask(socket, {b"op": b"ended", b"job": job_id.encode()}, float(deadline))
+        reply = ask(socket, {b"op": b"ended", b"job": job_id.encode(), b"why": why.encode()}, float(deadline))
     except OSError:
-        return
+        sys.exit(1)
+    sys.exit(reply.get(b"status") != b"ok")

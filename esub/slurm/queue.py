@@ -67,6 +67,8 @@ class SlurmQueue(Queue):
         if new.reservation_mib != old.reservation_mib and (total := number(new.reservation_mib)):
             field = "MinMemoryCPU" if share.per == "cpus" else "MinMemoryNode"
             changes.append(f"{field}={ceil_div(total, _parts(job, share))}")
+        if new.walltime_s != old.walltime_s and (seconds := number(new.walltime_s)):
+            changes.append(f"TimeLimit={ceil_div(seconds, 60)}")
         if changes:
             _scontrol("update", f"JobId={job.job_id}", *changes)
 
@@ -74,7 +76,8 @@ class SlurmQueue(Queue):
         _scontrol("requeuehold", job.job_id)
 
     def release(self, job: Queued) -> None:
-        _scontrol("update", f"JobId={job.job_id}", "StartTime=now")  # or it would wait two minutes
+        # Slurm makes it wait two minutes, unless its start lies in the future when the epilog ends.
+        _scontrol("update", f"JobId={job.job_id}", "StartTime=now+10")
         _scontrol("release", job.job_id)
 
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import importlib.util
 import json
 import math
-import os
 import shlex
 import shutil
 import tempfile
@@ -40,7 +38,7 @@ def execute(context: Context, arguments: Namespace) -> int:
     if arguments.repeats * (len(arguments.limits or _SHARES) + 1) > _MAX_RUNS:
         raise InputError(f"that is more than {_MAX_RUNS} runs; lower --repeats, or give fewer --limits")
     if arguments.plot:
-        _check_plot(arguments.plot)
+        views.check_plot(arguments.plot)
     profiles = [profile for path in arguments.compare or () for profile in _read_saved(path)]
     if profiles:  # so that they can be compared
         arguments.limits = arguments.limits or [point.limit_mib for point in profiles[0].points if point.limit_mib]
@@ -55,14 +53,6 @@ def execute(context: Context, arguments: Namespace) -> int:
     if arguments.plot:
         plot(profiles, arguments.plot)
     return 0
-
-
-def _check_plot(path: Path) -> None:
-    """Before the runs, which may take hours."""
-    if importlib.util.find_spec("matplotlib") is None:
-        raise InputError("--plot needs Matplotlib; install jobfit with its [plan] extra")
-    if path.suffix.lower() not in (".png", ".svg", ".pdf") or not os.access(path.parent, os.W_OK):
-        raise InputError(f"{path}: give a .png, .svg or .pdf file in a directory that you can write to")
 
 
 def _read_saved(path: Path) -> list[Profile]:

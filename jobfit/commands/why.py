@@ -8,6 +8,7 @@ from argparse import Namespace
 from typing import Optional
 
 from jobcache.errors import JobfitError
+from jobcache.resources import UNKNOWN, describe
 from jobfit import views
 from jobfit.context import Context
 from jobfit.counter import stories_of
@@ -44,8 +45,17 @@ def execute(context: Context, arguments: Namespace) -> int:
     if latest.run:
         print("\n" + views.run_text(latest.run))
     if others:
-        rows = ((r.job_id, views.when(r.started), views.size(r.usage.demand_mib), views.ending_text(r)) for r in others)
-        print("\nOther elements and attempts:\n" + views.table(rows, ("job", "started", "demand", "ended")))
+        rows = (
+            (
+                r.job_id,
+                views.when(r.started),
+                describe("walltime_s", r.granted.walltime_s if r.granted else UNKNOWN),
+                views.size(r.usage.demand_mib),
+                views.ending_text(r),
+            )
+            for r in others
+        )
+        print("\nOther elements and attempts:\n" + views.table(rows, ("job", "started", "walltime", "demand", "ended")))
     return 0
 
 

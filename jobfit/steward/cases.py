@@ -72,14 +72,16 @@ class Case:
             job.uid == self.record.uid
             and job.cpus == granted.cpus
             and (not queues or set(job.queue.split()) <= set(queues))
-            and job.walltime_s == (number(granted.walltime_s) or job.walltime_s)
+            and job.walltime_s in (number(granted.walltime_s) or job.walltime_s, *dict(self.record.outcome.attempts))
             and (limit is None or abs((shown or 0) - limit) <= _SHOWN_LIMIT * limit)
         )
         return mib if unchanged and mib in entries.ours and mib not in entries.foreign else None
 
 
 def amended(entries: Ledger, amendment: Amendment) -> Ledger:
-    return replace(entries, amendments=(*entries.amendments, amendment)[-MAX_AMENDMENTS:])
+    """Those of single jobs all stay, since each decides what becomes of its job."""
+    dropped = set([entry for entry in entries.amendments if entry.job_id is None][:-MAX_AMENDMENTS])
+    return replace(entries, amendments=(*(entry for entry in entries.amendments if entry not in dropped), amendment))
 
 
 class Decisions:

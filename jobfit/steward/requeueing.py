@@ -13,7 +13,7 @@ from jobcache import ledger
 from jobcache.ledger import Amendment
 from jobcache.places import Places
 from jobcache.records import Ending
-from jobcache.resources import number
+from jobcache.resources import ABSENT, number
 from jobfit.steward.cases import Case, amended
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,9 @@ def lowered_mib(case: Case, job: Queued, queue: Queue, places: Places) -> Option
     if job.stage is not Stage.REQUEUEABLE or not job.rerunnable or case.plan.actions.requeue is False:
         return None
     entries = ledger.read(places, case.record.id) or case.first_ledger
-    if any(entry.job_id == job.job_id for entry in entries.amendments):
+    if not case.grounds.resizable or any(
+        (entry.kind, entry.job_id) == (ledger.REQUEUED, job.job_id) for entry in entries.amendments
+    ):
         return None
     # It may have started under any value that its decision has had.
     ever = (*case.first_ledger.ours, *(entry.reservation_mib for entry in entries.amendments))
@@ -55,10 +57,15 @@ def requeue(case: Case, job: Queued, queue: Queue, places: Places, old_mib: int)
 
 def release(case: Case, job: Queued, queue: Queue, places: Places) -> None:
     """The second half of a requeue, which is tried again if it fails or the steward dies before it."""
-    old = case.with_reservation(queue.reservation_mib(job, case.share) or 0)
-    own = case.own().granted
-    queue.change(job, case.share, old, replace(old, reservation_mib=own.reservation_mib, limit_mib=own.limit_mib))
+    entries, own = ledger.read(places, case.record.id) or case.first_ledger, case.own().granted
+    latest = [entry for entry in entries.amendments if entry.job_id == job.job_id][-1]
+    old = replace(
+        case.with_reservation(queue.reservation_mib(job, case.share) or 0), walltime_s=job.walltime_s or ABSENT
+    )
+    if latest.kind == ledger.EXTENDED:
+        queue.change(job, case.share, old, replace(old, walltime_s=latest.walltime_s))
+    else:
+        queue.change(job, case.share, old, replace(old, reservation_mib=own.reservation_mib, limit_mib=own.limit_mib))
     queue.release(job)
-    if entries := ledger.read(places, case.record.id):
-        left = tuple(other for other in entries.unreleased if other != job.job_id)
-        ledger.write(places, case.record.id, replace(entries, unreleased=left))
+    left = tuple(other for other in entries.unreleased if other != job.job_id)
+    ledger.write(places, case.record.id, replace(entries, unreleased=left))

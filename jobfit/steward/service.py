@@ -27,11 +27,11 @@ from jobcache.places import Places
 from jobcache.records import Casualty, Ending
 from jobcache.server import Client, Server
 from jobcache.wire import Message
-from jobfit.steward import requeueing, resizing
+from jobfit.steward import extending, requeueing, resizing
 from jobfit.steward.cases import Case, Decisions
 
 RUN_PATIENCE_S = 30.0
-CASUALTY_S = 900.0  # after which its owner may have dealt with it
+CASUALTY_S = 3600.0  # after which its owner may have dealt with it
 _EXPIRY_S = 3600.0
 log = logging.getLogger(__name__)
 
@@ -62,12 +62,12 @@ class Steward:
 
     def round(self) -> None:
         switch.follow(self._places)
+        if self._queue.name == "lsf":
+            self._hear_of_casualties()
         if self._stopping or switch.is_off(self._places):
             return
         self._reload()
         self._mirror.refresh()
-        if self._queue.name == "lsf":
-            self._hear_of_casualties()
         by_user: dict[int, dict[str, list[Queued]]] = collections.defaultdict(lambda: collections.defaultdict(list))
         for job in self._queue.waiting():
             by_user[job.uid][job.decision_id].append(job)
@@ -108,11 +108,7 @@ class Steward:
         with self._lock:
             records = self._decisions.find(uid, decision_ids).values()
         site = self._settings.site
-        return [
-            Case(r, r.grounds, self._matcher.plan_of(r.grounds.rules), site)
-            for r in records
-            if r.grounds and r.grounds.resizable
-        ]
+        return [Case(r, r.grounds, self._matcher.plan_of(r.grounds.rules), site) for r in records if r.grounds]
 
     def _review(self, case: Case, jobs: list[Queued]) -> Optional[resizing.Resize]:
         record, actions = case.record, case.plan.actions
@@ -120,7 +116,7 @@ class Steward:
         for job in jobs:
             if job.held and job.job_id in entries.unreleased:
                 requeueing.release(case, job, self._queue, self._places)
-        if not actions.learns or actions.resize_pending is False:
+        if not (case.grounds.resizable and actions.learns) or actions.resize_pending is False:
             return None
         known = Known(
             knowledge=self._mirror.lookup(record.uid, record.signature),
@@ -142,17 +138,29 @@ class Steward:
         # The sidecar can be quicker than the scheduler, so a job that still seems to run is looked at again.
         if time.time() - casualty.ended > 4 * RUN_PATIENCE_S:
             self._heard[casualty] = True
+        if casualty.ending is Ending.WALLTIME:
+            if self._extend(casualty.job_id, checkpointed=True):
+                self._heard[casualty] = True
+            return
         found = self._candidate(casualty.job_id)
         if found and found[0].record.id == casualty.decision_id and requeueing.is_to_blame(found[0], casualty.ending):
             self._heard[casualty] = True
             requeueing.requeue(found[0], found[1], self._queue, self._places, found[2])
 
     def _candidate(self, job_id: str) -> Optional[tuple[Case, Queued, int]]:
-        for job in self._queue.look(job_id):
-            for case in self._cases(job.uid, [job.decision_id]) if job.job_id == job_id else ():
-                if mib := requeueing.lowered_mib(case, job, self._queue, self._places):
-                    return case, job, mib
-        return None
+        found = None if switch.is_off(self._places) else self._look(job_id)
+        mib = found and requeueing.lowered_mib(*found, self._queue, self._places)
+        return (*found, mib) if found and mib else None
+
+    def _look(self, job_id: str) -> Optional[tuple[Case, Queued]]:
+        jobs = (job for job in self._queue.look(job_id) if job.job_id == job_id)
+        return next(((case, job) for job in jobs for case in self._cases(job.uid, [job.decision_id])), None)
+
+    def _extend(self, job_id: str, *, checkpointed: bool) -> Optional[bool]:
+        """Whether the job was requeued, or None if its decision cannot be found."""
+        with self._lock:
+            found = self._look(job_id)
+            return found and extending.extend(*found, self._queue, self._places, checkpointed=checkpointed)
 
     def _handle(self, client: Client, message: Message) -> Optional[Message]:
         job_id = message.get("job", "")
@@ -161,19 +169,22 @@ class Steward:
         if client.uid and pwd.getpwuid(client.uid).pw_name != self._settings.site.slurm.user:
             return {"status": "error", "error": "only SlurmUser may say that a job has ended"}
         Errands(self._server.call_soon).run(
-            lambda: self._ended(job_id), lambda reply: self._server.reply(client, reply)
+            lambda: self._ended(job_id, message.get("why", "failed")), lambda reply: self._server.reply(client, reply)
         )
         return None
 
-    def _ended(self, job_id: str) -> Message:
+    def _ended(self, job_id: str, why: str) -> Message:
         try:
-            found = None if switch.is_off(self._places) else self._candidate(job_id)
+            if why != "failed":
+                return {"status": "error" if self._extend(job_id, checkpointed=why == "checkpointed") is None else "ok"}
+            found = self._candidate(job_id)
             if found and requeueing.is_to_blame(found[0], self._ending(found[1])):
                 with self._lock:
                     if found := self._candidate(job_id):  # still
                         requeueing.requeue(found[0], found[1], self._queue, self._places, found[2])
         except Exception:  # the epilog must get its reply
             log.exception("job %s: failed to look after it", job_id)
+            return {"status": "error"}
         return {"status": "ok"}
 
     def _ending(self, job: Queued) -> Ending:

@@ -6,6 +6,7 @@ from support.rig import Rig
 POLICY = """
 rules:
   - {name: learned, reservation: optimal}
+  - {name: sequences, match: {project: planned}, walltime: planned}
   - {name: tied, match: {project: tied}, memory_limit: reservation}
   - name: teras
     match: {project: teras}

@@ -56,3 +56,16 @@ def test_a_rerunnable_job_that_a_tied_limit_killed_runs_again(lsf, workload):
         (True, False),
     ]
     assert [story.run.ending for story in lsf.rig.stories(plain)] == [Ending.CEILING]
+
+
+def test_a_job_that_outlives_its_planned_walltime_runs_again_with_the_next(lsf):
+    (lsf.rig.directory / "seconds").write_text("1\n")
+    job = ("-P", "planned", "-r", "-W", 30, "read seconds <seconds; echo 1 >seconds; sleep $seconds")
+    runs = [lsf.finish(each) for each in [lsf.bsub(*job) for _ in range(5)]]
+    lsf.rig.wait_until_learned(runs[0].signature, 5)
+    (lsf.rig.directory / "seconds").write_text("900\n")
+    long = lsf.bsub(*job)
+    assert re.search(r"RUNLIMIT\s+1\.0 min", lsf.show(long))
+    stories = wait_for(lambda: lsf.rig.stories(long)[1:] and lsf.rig.stories(long), "the second attempt", 200)
+    assert (stories[1].run.ending, stories[0].run.granted.walltime_s) == (Ending.WALLTIME, 1800)
+    assert re.search(r"RUNLIMIT\s+30\.0 min", lsf.show(long))

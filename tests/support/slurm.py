@@ -16,6 +16,7 @@ POLICY = """
 rules:
   - {name: learned, reservation: optimal, trials: off}
   - {name: short, match: {queue: main}, max: {walltime: 1d}, message: Use the partition long.}
+  - {name: sequences, match: {name: planned}, walltime: planned}
   - {name: narrow, match: {name: clamped}, max: {cpus: 2}, over_max: clamp}
   - {name: ratio, match: {name: balanced}, ratio: {memory_per_cpu: 100MiB}, environment: {PVM_VMID: "{decision}"}}
 """

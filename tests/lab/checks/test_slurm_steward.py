@@ -66,11 +66,9 @@ def full_node():
 
 @pytest.mark.parametrize("killer", ["Slurm's limit", pytest.param("a full node", marks=pytest.mark.long)])
 def test_a_job_killed_by_its_lowered_reservation_runs_again_as_asked(slurm, workload, killer):
-    name = f"size{len(killer)}"
+    name = killer.split()[-1]
     (HOME / name).write_text("20")
-    script = slurm.script(
-        f"#SBATCH --mem=400\nread size <{name}\necho $SLURM_MEM_PER_NODE >>{name}.log\n{workload} hold $size 1500"
-    )
+    script = slurm.script(f"#SBATCH --mem=400\n#JOBFIT signature={name}\nread size <{name}\n{workload} hold $size 1500")
     taught = slurm.teach(script)
     (HOME / name).write_text("200")
     with slurm.constrained() if killer == "Slurm's limit" else full_node() as node, slurm.steward():

@@ -1,0 +1,198 @@
+"""The cheapest sequence of walltime requests for a job of unknown length (Gainaru, Honoré and others, 2020).
+
+A job is tried until it finishes. Attempt k reaches milestone t[k] of its work, from the last checkpoint, or else from
+the start. It costs alpha for each second reserved, beta for each second used, and gamma.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Optional, Protocol
+
+NEVER, ALWAYS, WHERE_IT_PAYS = "never", "always", "where it pays"
+
+
+@dataclass(frozen=True)
+class Costs:
+    """A checkpoint's time depends on the milestone at which it is written, and so does that of a restart from it."""
+
+    alpha: float = 1.0
+    beta: float = 0.0
+    gamma: float = 0.0
+    checkpoint_s: Callable[[float], float] = lambda milestone: 0.0
+    restart_s: Callable[[float], float] = lambda milestone: 0.0
+
+
+class Step(NamedTuple):
+    milestone_s: float
+    checkpoint: bool = False
+
+
+class Law(Protocol):
+    """Of the run time."""
+
+    @property
+    def low_s(self) -> float: ...
+
+    @property
+    def high_s(self) -> float: ...
+
+    @property
+    def mean_s(self) -> float: ...
+
+    def survival(self, times: Sequence[float]) -> Sequence[float]:
+        """For each time, the chance that a run is longer."""
+
+
+@dataclass(frozen=True)
+class Discrete:
+    times: Sequence[float]  # rising, and above 0
+    beyond: Sequence[float]  # the survival at each, so the last is 0
+    mean_s: float
+
+    @classmethod
+    def of(cls, masses: Iterable[tuple[float, float]]) -> Discrete:
+        """From (time, weight)."""
+        ordered = sorted(masses)
+        total = math.fsum(weight for _, weight in ordered)
+        left = itertools.accumulate((weight / total for _, weight in reversed(ordered)), initial=0.0)
+        beyond = {time: share for (time, _), share in zip(ordered, list(left)[-2::-1]) if time > 0}
+        return cls(list(beyond), list(beyond.values()), math.fsum(time * weight for time, weight in ordered) / total)
+
+    @classmethod
+    def at(cls, times: Iterable[float], law: Law) -> Discrete:
+        """Another law, with each run rounded up to the next of these times."""
+        kept = sorted({law.high_s, *(time for time in times if 0 < time < law.high_s)})
+        return cls(kept, [*law.survival(kept[:-1]), 0.0], law.mean_s)
+
+    @property
+    def low_s(self) -> float:
+        return self.times[0]
+
+    @property
+    def high_s(self) -> float:
+        return self.times[-1]
+
+    def survival(self, times: Sequence[float]) -> Sequence[float]:
+        return [self.beyond[at - 1] if (at := bisect.bisect_right(self.times, time)) else 1.0 for time in times]
+
+    def coarsened(self, points: int) -> Discrete:
+        """Half of the points that stay are evenly spread over time, and half over the runs."""
+        if len(self.times) <= points:
+            return self
+        half, span_s = max(points // 2, 1), self.high_s - self.low_s
+        evenly = (bisect.bisect_right(self.times, self.low_s + span_s * n / half) - 1 for n in range(1, half))
+        by_rank = (len(self.times) * n // half for n in range(1, half))
+        return Discrete.at((self.times[at] for at in (*evenly, *by_rank)), self)
+
+
+def from_runs(runs: Iterable[tuple[float, bool]], most_s: Optional[float] = None) -> Discrete:
+    """From (seconds, whether it was stopped then), by Kaplan and Meier: a stopped run's weight goes to longer ones.
+
+    With `most_s`, one run more than was seen is taken to be longer than all, up to that.
+    """
+    ordered = sorted(runs)
+    left, masses, longest_s = 1.0, [], ordered[-1][0]
+    unseen = most_s is not None and most_s > longest_s
+    for done, (seconds, stopped) in enumerate(ordered):
+        if not stopped:
+            masses.append((seconds, left / (len(ordered) - done + unseen)))
+            left -= masses[-1][1]
+    if unseen or ordered[-1][1]:
+        top_s = most_s if most_s and unseen else 2 * longest_s
+        tail = {min(factor * longest_s, top_s) for factor in (1.5, 3, math.inf)}
+        masses += [(seconds, left / len(tail)) for seconds in tail]
+    return Discrete.of(masses)
+
+
+def requests_s(steps: Iterable[Step], costs: Costs) -> list[float]:
+    saved_s, requests = 0.0, []
+    for milestone_s, checkpoint in steps:
+        extra_s = (costs.restart_s(saved_s) if saved_s else 0) + (costs.checkpoint_s(milestone_s) if checkpoint else 0)
+        requests.append(milestone_s - saved_s + extra_s)
+        saved_s = milestone_s if checkpoint else saved_s
+    return requests
+
+
+def expected_cost(steps: Sequence[Step], law: Law, costs: Costs) -> float:
+    """The last milestone must cover the longest run."""
+    total, saved_s, reached = costs.beta * law.mean_s, 0.0, 1.0
+    survival = law.survival([step.milestone_s for step in steps])
+    for (milestone_s, checkpoint), request_s, failed in zip(steps, requests_s(steps, costs), survival):
+        restart_s = costs.restart_s(saved_s) if saved_s else 0
+        lost_s = costs.checkpoint_s(milestone_s) if checkpoint else milestone_s - saved_s
+        total += (
+            costs.alpha * request_s + costs.beta * restart_s + costs.gamma
+        ) * reached + costs.beta * lost_s * failed
+        saved_s, reached = milestone_s if checkpoint else saved_s, failed
+    return total
+
+
+def cheapest(law: Discrete, costs: Costs, checkpoints: str = NEVER) -> list[Step]:
+    """No-Checkpoint in linear time, and All-Checkpoint or Discrete-Ckpt in quadratic time."""
+    return _Programme(law, costs, checkpoints).solve()
+
+
+class _Programme:
+    """In state (saved, known), work is saved up to point `saved` and the run is longer than point `known`."""
+
+    def __init__(self, law: Discrete, costs: Costs, checkpoints: str) -> None:
+        self._times, self._beyond, self._last = [0.0, *law.times], [1.0, *law.beyond], len(law.times)
+        self._costs, self._checkpoints = costs, checkpoints
+        # For each `known`, the best checkpoint to go on to: its cost, less the part that depends on `saved`, and point.
+        self._onward = [(math.inf, 0)] * self._last
+
+    def solve(self) -> list[Step]:
+        times, beyond, costs = self._times, self._beyond, self._costs
+        lines: list[tuple[float, float, int]] = []
+        for point in range(self._last - 1, 0, -1) if self._checkpoints != NEVER else ():
+            write_s = costs.checkpoint_s(times[point])
+            rest = costs.beta * write_s * beyond[point] + self._row(point)[0]
+            lines.append((costs.alpha * (times[point] + write_s), rest, point))
+            chance = beyond[point - 1]
+            self._onward[point - 1] = min([(slope * chance + height, at) for slope, height, at in lines])
+        steps, known = [], 0
+        choices = self._row(0)[1]
+        while known < self._last:
+            choice = choices[known]
+            known = abs(choice)
+            steps.append(Step(times[known], choice < 0))
+            choices = self._row(known)[1] if choice < 0 else choices
+        return steps
+
+    def _row(self, saved: int) -> tuple[float, dict[int, int]]:
+        """The cost of (saved, saved), and for each `known` the next point, negative if it is a checkpoint.
+
+        Going on to point j with no checkpoint costs a straight line in the chance of getting that far. The lines come
+        by falling slope and the chances rise, so the lowest is found by one walk along their lower envelope.
+        """
+        times, beyond, last, onward = self._times, self._beyond, self._last, self._onward
+        alpha, beta, saved_s = self._costs.alpha, self._costs.beta, times[saved]
+        fixed = (alpha + beta) * (self._costs.restart_s(saved_s) if saved else 0) - alpha * saved_s + self._costs.gamma
+        if self._checkpoints == ALWAYS:
+            cost, choice = min((alpha * times[last] * beyond[saved], last), (onward[saved][0], -onward[saved][1]))
+            return fixed * beyond[saved] + cost, {saved: choice}
+        envelope: list[tuple[float, float, int]] = []
+        choices, cost, best = {}, 0.0, 0
+        for point in range(last, saved, -1):
+            slope, height = alpha * times[point], beta * (times[point] - saved_s) * beyond[point] + cost
+            while len(envelope) > best + 1:
+                (slope1, height1, _), (slope2, height2, _) = envelope[-2], envelope[-1]
+                if (height - height1) * (slope1 - slope2) > (height2 - height1) * (slope1 - slope):
+                    break
+                envelope.pop()
+            if not envelope or slope < envelope[-1][0] or height < envelope[-1][1]:
+                envelope.append((slope, height, point))
+            chance = beyond[point - 1]
+            slope, height, choice = envelope[best]
+            cost = slope * chance + height
+            while best + 1 < len(envelope) and (lower := envelope[best + 1][0] * chance + envelope[best + 1][1]) < cost:
+                best, cost, choice = best + 1, lower, envelope[best + 1][2]
+            if onward[point - 1][0] < cost:
+                cost, choice = onward[point - 1][0], -onward[point - 1][1]
+            choices[point - 1], cost = choice, cost + fixed * chance
+        return cost, choices

@@ -1,0 +1,165 @@
+"""jobfit walltime"""
+
+from __future__ import annotations
+
+import json
+from argparse import Namespace
+from dataclasses import replace
+from typing import Optional
+
+from jobcache import codec, sequences
+from jobcache.durations import Duration
+from jobcache.errors import InputError, JobfitError
+from jobcache.sequences import Costs, Discrete, Law, Step, expected_cost
+from jobcache.units import format_seconds
+from jobfit import views
+from jobfit.context import Context
+from jobfit.counter import consult, whose
+from jobfit.views import Json
+from jobfit.walltime import samples
+from jobfit.walltime.footprint import Footprint
+from jobfit.walltime.plotting import plot
+from jobfit.walltime.strategies import STRATEGIES, Problem
+
+_ROWS = 30
+
+
+def execute(context: Context, arguments: Namespace) -> int:
+    if arguments.plot:
+        views.check_plot(arguments.plot)
+    runs = _runs(context, arguments)
+    problem = _problem(arguments, runs)
+    law, costs = problem.law, problem.costs
+    exact = "discrete-ckpt" if isinstance(law, Discrete) else "dyn-prog-count"
+    strategy = arguments.strategy or (exact if problem.can_checkpoint else "no-checkpoint")
+    if not problem.can_checkpoint and not strategy.startswith(("no-", "last-")):
+        raise InputError(f"{strategy} needs the time that a checkpoint takes; add --checkpoint SECONDS")
+    solution = STRATEGIES[strategy](problem)
+    steps, others = solution.steps, ("last-five-max", "last-five-mean") if any(problem.recent_s) else ()
+    result = {
+        "requests_s": sequences.requests_s(steps, costs),
+        "checkpoints": [step.checkpoint for step in steps],
+        "expected_cost": expected_cost(steps, law, costs),
+        "milestones_s": [step.milestone_s for step in steps],
+        "chances": [1.0, *law.survival([step.milestone_s for step in steps[:-1]])],
+        "maximum_s": law.high_s,
+        "cost_at_maximum": expected_cost([Step(law.high_s)], law, costs),
+        "baselines": {name: expected_cost(STRATEGIES[name](problem).steps, law, costs) for name in others},
+        "strategy": strategy,
+        "samples": len(runs),
+        "distribution": None if isinstance(law, Discrete) else str(law),
+        "periods": solution.periods,
+        "coarsened": solution.points and {"points": solution.points, "rounding_s": solution.rounding_s},
+    }
+    if solution.points:
+        views.warn(
+            f"coarsened to {solution.points} points: a run time is rounded up by at most "
+            f"{format_seconds(solution.rounding_s or 0)}, which is the most that an attempt is longer than it need be"
+        )
+    if arguments.json:
+        views.print_json(result)
+    else:
+        print(_text(result))
+    if arguments.plot:
+        plot(steps, law, costs, f"{strategy}: {_saving(result)}", arguments.plot)
+    return 0
+
+
+def _runs(context: Context, arguments: Namespace) -> list[Duration]:
+    if arguments.samples:
+        return samples.read_samples(arguments.samples)
+    if not arguments.signature:
+        return []
+    message = {"op": "durations", "signature": arguments.signature, **whose(arguments.user)}
+    runs = [codec.decode(Duration, run) for run in json.loads(consult(context, message, views.warn))[0]]
+    if not runs:
+        raise JobfitError(f"no measured job of signature {arguments.signature} has ended well or timed out yet")
+    return runs
+
+
+def _law(arguments: Namespace, runs: list[Duration]) -> Law:
+    if not (arguments.distribution or arguments.fit):
+        if arguments.max and arguments.max < max(run.seconds for run in runs):
+            raise InputError(
+                f"a run took {format_seconds(max(run.seconds for run in runs))}; raise --max to that at least"
+            )
+        return sequences.from_runs(((run.seconds, run.stopped) for run in runs), arguments.max)
+    from jobfit.walltime import distributions  # SciPy is slow to import
+
+    if arguments.distribution and arguments.fit:
+        raise InputError("--fit is for past runs; give --samples or --signature instead of --distribution")
+    law = distributions.fit(arguments.fit, runs) if arguments.fit else distributions.parse(arguments.distribution)
+    if arguments.max and arguments.max <= law.low_s:
+        raise InputError(f"no run is shorter than {format_seconds(law.low_s)}; raise --max")
+    return replace(law, high_s=min(law.high_s, arguments.max)) if arguments.max else law
+
+
+def _footprint(arguments: Namespace, runs: list[Duration]) -> Optional[Footprint]:
+    by_memory = (
+        arguments.memory or arguments.checkpoint_per_gb is not None or (arguments.strategy or "").startswith("mem-")
+    )
+    if not by_memory:
+        return None
+    timelines = (
+        samples.read_timelines(arguments.memory)
+        if arguments.memory
+        else [(r.seconds, r.timeline) for r in runs if r.timeline]
+    )
+    if not timelines:
+        raise InputError("checkpoints by size need the job's memory over time; give --memory FILE, or use --signature")
+    if arguments.checkpoint_per_gb is None:
+        raise InputError("say how long a gigabyte takes to write, as in --checkpoint-per-gb 4.8")
+    return Footprint.of(timelines)
+
+
+def _problem(arguments: Namespace, runs: list[Duration]) -> Problem:
+    footprint = _footprint(arguments, runs)
+    if arguments.restart is not None and arguments.checkpoint is None and not footprint:
+        raise InputError("--restart is the time to read a checkpoint; add --checkpoint SECONDS")
+    if not (arguments.alpha or arguments.beta or arguments.gamma) or not arguments.epsilon:
+        raise InputError(
+            "nothing would cost anything, or --epsilon is 0; give one of --alpha, --beta and --gamma above 0"
+        )
+    write = (arguments.checkpoint or 0, arguments.checkpoint_per_gb or 0)
+    read = [
+        usual if given is None else given for usual, given in zip(write, (arguments.restart, arguments.restart_per_gb))
+    ]
+
+    def gigabytes(milestone_s: float) -> float:
+        if footprint and arguments.strategy == "all-checkpoint":  # the thesis's baseline knows only the peak
+            return max(map(footprint.gigabytes, footprint.times))
+        return footprint.gigabytes(milestone_s) if footprint else 0
+
+    costs = Costs(
+        *(arguments.alpha, arguments.beta, arguments.gamma),
+        checkpoint_s=lambda milestone_s: write[0] + write[1] * gigabytes(milestone_s),
+        restart_s=lambda milestone_s: read[0] + read[1] * gigabytes(milestone_s),
+    )
+    return Problem(
+        *(_law(arguments, runs), costs, bool(footprint) or arguments.checkpoint is not None),
+        recent_s=[run.seconds for run in runs if not run.stopped][-5:],
+        rises_s=footprint.rises_s() if footprint else (),
+        points=arguments.points,
+        periods=arguments.periods,
+        epsilon=arguments.epsilon,
+    )
+
+
+def _saving(result: Json) -> str:
+    share = 1 - result["expected_cost"] / result["cost_at_maximum"]
+    return f"{abs(share):.1%} {'less' if share >= 0 else 'more'} than asking for {format_seconds(result['maximum_s'])}"
+
+
+def _text(result: Json) -> str:
+    columns = zip(result["requests_s"], result["checkpoints"], result["milestones_s"], result["chances"])
+    rows = [
+        (number, format_seconds(request_s), "yes" if checkpoint else "no", format_seconds(milestone_s), f"{chance:.1%}")
+        for number, (request_s, checkpoint, milestone_s, chance) in enumerate(columns, 1)
+    ]
+    shown = rows if len(rows) <= _ROWS else [*rows[: _ROWS - 2], ("...",) * 5, rows[-1]]
+    lines = [
+        f"Strategy {result['strategy']}, for {result['distribution'] or str(result['samples']) + ' runs'}.\n",
+        views.table(shown, ("attempt", "request", "checkpoint", "work done by then", "runs that need it")),
+        f"\nExpected cost: {result['expected_cost']:,.2f}, which is {_saving(result)}.",
+    ]
+    return "\n".join([*lines, *(f"With {name}: {cost:,.2f}." for name, cost in result["baselines"].items())])

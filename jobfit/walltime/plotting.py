@@ -1,0 +1,35 @@
+"""Draws a plan under the law that it was made for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from jobcache.sequences import Costs, Law, Step, requests_s
+
+_MOST_SHOWN, _UNLIKELY = 20, 1e-3
+
+
+def plot(steps: Sequence[Step], law: Law, costs: Costs, title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    reached = [1.0, *law.survival([step.milestone_s for step in steps])]
+    shown = [step for step, chance in zip(steps[:_MOST_SHOWN], reached) if chance > _UNLIKELY]
+    end_s = 1.04 * shown[-1].milestone_s
+    unit, unit_s = ("hours", 3600) if end_s > 4 * 3600 else ("minutes", 60) if end_s > 600 else ("seconds", 1)
+    figure = Figure(figsize=(9, 4 + 0.25 * len(shown)), layout="constrained")
+    above, below = figure.subplots(2, sharex=True, height_ratios=(3, 1 + 0.25 * len(shown)))
+    times = [end_s * n / 1000 for n in range(1001)]
+    above.plot([time / unit_s for time in times], law.survival(times))
+    above.set(title=title, ylabel="share of runs that are longer", ylim=(0, 1.03))
+    saved_s = 0.0
+    for row, (step, request_s) in enumerate(zip(shown, requests_s(shown, costs)), 1):
+        restart_s = costs.restart_s(saved_s) if saved_s else 0
+        below.barh(row, request_s / unit_s, left=(saved_s - restart_s) / unit_s, color="tab:orange")
+        below.barh(row, (step.milestone_s - saved_s) / unit_s, left=saved_s / unit_s, color="tab:blue")
+        above.axvline(step.milestone_s / unit_s, color="grey", linestyle="-" if step.checkpoint else ":")
+        saved_s = step.milestone_s if step.checkpoint else saved_s
+    extra = "; restarts and checkpoints in orange" * any(step.checkpoint for step in shown)
+    below.set(xlabel=f"{unit} of work{extra}", ylabel="attempt", yticks=range(1, len(shown) + 1))
+    below.invert_yaxis()
+    figure.savefig(path)

@@ -1,0 +1,91 @@
+"""Reads run times and memory timelines from files."""
+
+from __future__ import annotations
+
+import collections
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Optional
+
+from jobcache.cells import Notation
+from jobcache.durations import Duration
+from jobcache.errors import InputError
+from jobcache.lines import Lines, open_lines
+from jobcache.table import Names, Table, find_header
+from jobfit.walltime.footprint import Timeline
+
+MAX_ROWS = 1_000_000
+_LONGEST_S = 1e12
+_TIMES = {"seconds": "seconds runtime makespan elapsed walltime duration time s"}
+_MEMORY = {"seconds": "t time seconds elapsed", "mib": "used memory mem demand rss", "run": "run job"}
+Rows = Iterator[tuple[int, dict[str, str]]]
+
+
+def _rows(lines: Lines, names: Names, plain: Sequence[str]) -> tuple[Rows, Notation, dict[str, Optional[str]]]:
+    """A table with a header, or bare lines of the `plain` columns. Also gives the units that the header names."""
+    header = find_header(lines, names)
+    if header and header.columns.keys() >= set(plain) and (len(header.titles) > 1 or len(plain) > 1):
+        table = Table(lines, header)
+        return (
+            _checked(lines, iter(table)),
+            table.notation,
+            {key: column.unit for key, column in header.columns.items()},
+        )
+    texts = ((number, line.strip().strip('";')) for number, line in lines if number > (header.line if header else 0))
+    split = re.compile(r"\s*[,;\t]\s*|\s+").split if len(plain) > 1 else lambda text: [text.rstrip(",")]
+    cells = ((number, split(text)) for number, text in texts if text.strip(",") and not text.startswith("#"))
+    rows = (
+        (n, dict(zip(plain, row)) if len(row) == len(plain) else f"it needs {len(plain)} cells") for n, row in cells
+    )
+    units = {key: column.unit for key, column in header.columns.items()} if header else {}
+    return (
+        _checked(lines, rows),
+        Notation.of([line.strip(' "') for _, line in lines.head] * (len(plain) == 1), ","),
+        units,
+    )
+
+
+def _checked(lines: Lines, rows: Iterator[tuple[int, object]]) -> Rows:
+    for count, (number, row) in enumerate(rows):
+        if count >= MAX_ROWS:
+            raise InputError(f"{lines.path}: more than {MAX_ROWS:,} rows; give the latest ones")
+        if not isinstance(row, dict):
+            raise InputError(f"{lines.path}:{number}: {row}")
+        yield number, row
+
+
+def read_samples(path: Path) -> list[Duration]:
+    """A time with + after it is that of a run which was stopped then."""
+    with open_lines(path) as lines:
+        (rows, notation, units), runs = _rows(lines, _TIMES, ["seconds"]), []
+        for number, row in rows:
+            try:
+                seconds = notation.seconds(row["seconds"].removesuffix("+"), units.get("seconds"))
+                if seconds > _LONGEST_S:
+                    raise ValueError(f'"{row["seconds"]}" is too long')
+            except ValueError as error:
+                raise InputError(f"{path}:{number}: {error}; give one run time in seconds on each line") from None
+            runs.append(Duration(seconds, row["seconds"].endswith("+")))
+    if not any(run.seconds for run in runs):
+        raise InputError(f"{path}: no run time above 0; give one in seconds on each line")
+    return runs
+
+
+def read_timelines(path: Path) -> list[tuple[float, Timeline]]:
+    runs: dict[str, list[tuple[float, float]]] = collections.defaultdict(list)
+    with open_lines(path) as lines:
+        rows, notation, units = _rows(lines, _MEMORY, ["seconds", "mib"])
+        for number, row in rows:
+            try:
+                point = (
+                    notation.seconds(row["seconds"], units.get("seconds")),
+                    notation.mib(row["mib"], units.get("mib") or "mib"),
+                )
+            except ValueError as error:
+                raise InputError(f"{path}:{number}: {error}; give seconds and MiB on each line") from None
+            runs[row.get("run", "")].append(point)
+    timelines = [(max(points)[0], sorted(points)) for points in runs.values() if max(points)[0] > 0]
+    if not timelines:
+        raise InputError(f"{path}: no memory after time 0; give seconds and MiB on each line")
+    return list(timelines)
