@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import gc
 import logging
@@ -150,6 +151,8 @@ class SubmitService:
 
         def finish(reply: Message) -> None:
             self._queries[client.uid] -= 1
+            with contextlib.suppress(sqlite3.Error, OSError):  # so that a job gets what its user was just shown
+                self._follow(self._mirror)
             self._server.reply(client, reply)
 
         def work() -> Message:
@@ -188,6 +191,9 @@ class SubmitService:
         self._synced.set()
         switch.follow(self._places)
         mirror.refresh()
+        self._follow(mirror)
+
+    def _follow(self, mirror: Mirror) -> None:
         if (version := mirror.version()) != self._mirrored:  # a command may have refreshed it, too
             self._mirrored = version
             self._forget_lookups()
