@@ -1,15 +1,18 @@
-"""Reads every run in the store, beside the collector and without holding it up."""
+"""Reads the runs in the store and what they taught, beside the collector and without holding it up."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Optional
 
 from jobcache import codec, collector
 from jobcache.errors import JobfitError
 from jobcache.places import Places
+from jobcache.predict import Knowledge
 from jobcache.records import DecisionRecord, Run
 from jobcache.snapshot import Story
 
@@ -26,3 +29,16 @@ def all_stories(places: Places, since: float = -math.inf, until: float = math.in
                 yield Story(codec.loads(Run, run), decision and codec.loads(DecisionRecord, decision))
     except sqlite3.Error as error:
         raise JobfitError(f"{places.store}: {error}; check the disk, or restore a backup") from None
+
+
+@contextlib.contextmanager
+def knowledge_lookup(places: Places) -> Iterator[Callable[[int, str], Optional[Knowledge]]]:
+    """By uid and signature."""
+    with contextlib.closing(collector.open_beside(places)) as db:
+
+        @functools.lru_cache(maxsize=20_000)
+        def lookup(uid: int, signature: str) -> Optional[Knowledge]:
+            query = "SELECT knowledge FROM signatures WHERE uid = ? AND signature = ? AND knowledge IS NOT NULL"
+            return next((codec.loads(Knowledge, body) for (body,) in db.execute(query, (uid, signature))), None)
+
+        yield lookup

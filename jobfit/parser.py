@@ -155,6 +155,64 @@ def _add_walltime(command: argparse.ArgumentParser) -> None:
     option("--plot", type=Path, metavar="FILE", help="draw the plan there (.png, .svg or .pdf)")
 
 
+def _share(text: str) -> float:
+    if not re.fullmatch(r"\d{1,3}(\.\d+)?%|0?\.\d+|1", text, re.A) or not 0 < float(text.rstrip("%")) <= 100:
+        raise argparse.ArgumentTypeError(f'"{text}" is not a share above 0 and up to 100%, such as 40%')
+    return float(text[:-1]) / 100 if text.endswith("%") else float(text)
+
+
+def _factor(text: str) -> float:
+    if not re.fullmatch(r"\d{1,6}(\.\d{0,6})?", text, re.A) or not float(text):
+        raise argparse.ArgumentTypeError(f'"{text}" is not a number above 0, such as 1.5')
+    return float(text)
+
+
+def _add_trace(command: argparse.ArgumentParser) -> None:
+    option = command.add_argument
+    option("--jobs", type=Path, metavar="FILE", help="a table of jobs, or a log as for import (default: the store)")
+    option("--since", metavar="WHEN", help="only jobs submitted from this date on, or within an age such as 30d")
+    option("--until", metavar="WHEN", help="up to, and not including")
+    option("--dates", choices=("dmy", "mdy"), help="how to read a date such as 01/02/2024")
+    option("--skip-bad-rows", action="store_true", help="leave out the jobs that cannot be read, and go on")
+    option("--load", type=_factor, default=1.0, metavar="X", help="let the jobs arrive this many times as fast")
+    option("--logged-speed", type=_factor, default=1.0, metavar="X", help="of the machines that ran them (default: 1)")
+    schedulers, scenarios = ("best-fit", "fcfs", "sjf", "easy"), ("asked", "predicted", "optimal")
+    option("--scheduler", type=str.lower, choices=schedulers, default="best-fit", help="(default: best-fit)")
+    option("--reservation", choices=scenarios, default="asked", help="what the jobs reserve (default: asked)")
+    option("--assume-demand", type=_share, metavar="SHARE", help="of the request, where the demand is unknown")
+    option("--assume-hot", type=_share, metavar="SHARE", help="of the demand, where the hot set is unknown")
+    option("--profile", type=Path, metavar="FILE", help="from profile --json: the delay curve of jobs with no R_opt")
+    option("--slowdown", type=_share, default=0.1, metavar="SHARE", help="the budget for R_opt (default: 10%%)")
+    option("--plot", type=Path, metavar="FILE", help="draw the result there (.png, .svg or .pdf)")
+
+
+def _add_simulate(command: argparse.ArgumentParser) -> None:
+    option = command.add_argument
+    option("--nodes", type=Path, required=True, metavar="FILE", help="a table of name, mem_gb, cpus and gpus")
+    _add_trace(command)
+    option("--what-if", action="store_true", help="show it as asked, at R_predict and at R_opt, side by side")
+    option("--csv", type=Path, metavar="FILE", help="write each job's start, end and node")
+
+
+def _add_procure(command: argparse.ArgumentParser) -> None:
+    option = command.add_argument
+    option("--quotes", type=Path, required=True, metavar="FILE", help="name, category, mem_gb, cores, gpus and price")
+    option("--budget", required=True, metavar="N", help="in the quotes' currency, such as 1000000 or 250k")
+    option("--nodes", type=Path, metavar="FILE", help="the existing cluster, which each package joins")
+    _add_trace(command)
+    what = "of a category, a quote, nodes, cpus, memory_gib or gpus (default: gpu=1, if a job needs a GPU)"
+    option("--at-least", action="append", default=[], metavar="NAME=N", help=what)
+    option("--at-most", action="append", default=[], metavar="NAME=N", help="as for --at-least")
+    charge = "count a job that fits nowhere as waiting this long (default: such packages rank behind the rest)"
+    option("--unplaceable-wait", type=_amount, metavar="S", help=charge)
+    option("--simulations", type=_count, metavar="N", help="(default: 15%% of the packages, from 500 to 20000)")
+    option("--top", type=_count, metavar="N", help="how many to rank (default: 50, of which the table shows 10)")
+    option("--seed", type=_count, default=1, metavar="N", help="of the random sample (default: 1)")
+    option("--csv", type=Path, metavar="FILE", help="write every package that was simulated, best first")
+    option("--workdir", type=Path, metavar="DIR", help="for progress (default: ~/.cache/jobfit/procure, or in --state)")
+    option("--restart", action="store_true", help="simulate anew, and do not carry on an earlier run")
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="jobfit", description="Sizes LSF and Slurm jobs from site policy and from what their earlier runs needed."
@@ -206,6 +264,8 @@ def build_parser() -> argparse.ArgumentParser:
     _add_import(add(commands, "import", "learn from lsb.acct, sacct -P, Nextflow traces, SWF or CSV"))
     _add_replay(add(commands, "replay", "show what a policy would have saved and hurt, on a log or on the store"))
     _add_walltime(add(commands, "walltime", "plan the cheapest sequence of requests for a job of unknown length"))
+    _add_simulate(add(commands, "simulate", "replay a trace on a cluster, and show waits, utilisation and cost"))
+    _add_procure(add(commands, "procure", "rank the packages of servers that a budget can buy"))
     _add_report(add(commands, "report", "sum up savings, waste and accounting"))
     for name, text in (
         ("backup", "copy the store and the site key to a file"),

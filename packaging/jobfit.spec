@@ -66,11 +66,12 @@ For one machine of the cluster. Reports and backups are made there.
 Summary:   The planning tools of jobfit
 Group:     Applications/System
 Requires:  jobfit-common = %{version}-%{release}
-Recommends: python3-matplotlib python3-scipy
+Recommends: python3-matplotlib python3-numpy python3-scipy
 
 %description plan
-Shows what a policy would have saved and hurt on past jobs, and plans sequences
-of walltimes. No login or worker node needs it.
+Shows what a policy would have saved and hurt on past jobs, plans sequences of
+walltimes, simulates clusters and ranks purchases. The last two need XGBoost and
+Numba from pip. No login or worker node needs it.
 
 %prep
 %setup -q
@@ -139,6 +140,8 @@ if [ "$1" = 0 ]; then find %{home} -depth -path '*/__pycache__*' -delete || :; f
 %exclude %{home}/jobfit/commands/replay.py
 %exclude %{home}/jobfit/replay/engine.py
 %exclude %{home}/jobfit/walltime
+%exclude %{home}/jobfit/simulation
+%exclude %{home}/jobfit/procurement
 %dir /etc/jobfit
 %dir /etc/jobfit/conf.d
 %config(noreplace) /etc/jobfit/site.yaml
@@ -166,5 +169,7 @@ if [ "$1" = 0 ]; then find %{home} -depth -path '*/__pycache__*' -delete || :; f
 
 %files plan
 %{home}/jobfit/walltime
+%{home}/jobfit/simulation
+%{home}/jobfit/procurement
 %{home}/jobfit/commands/replay.py
 %{home}/jobfit/replay/engine.py

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import shlex
 import shutil
@@ -14,7 +13,6 @@ from pathlib import Path
 from typing import Optional
 
 from esub.probe import Probe
-from jobcache import codec
 from jobcache.errors import InputError, JobfitError
 from jobcache.predict import is_usable
 from jobcache.records import Run
@@ -24,12 +22,11 @@ from jobfit.tuning.backends import Backend
 from jobfit.tuning.dispatch import Dispatcher
 from jobfit.tuning.jobset import Job, JobSet
 from jobfit.tuning.opening import open_backend
-from jobfit.tuning.profiling import DELAYS, Mean, Point, Profile, plot, summarise
+from jobfit.tuning.profiling import DELAYS, Mean, Point, Profile, plot, read_saved, summarise
 from jobfit.tuning.session import why_not_below_demand
 
 _SHARES = (1.1, 0.9, 0.75, 0.6, 0.45, 0.3)  # of the demand
 _MAX_RUNS = 10_000
-_MAX_SAVED_BYTES = 1 << 20
 
 
 def execute(context: Context, arguments: Namespace) -> int:
@@ -39,7 +36,7 @@ def execute(context: Context, arguments: Namespace) -> int:
         raise InputError(f"that is more than {_MAX_RUNS} runs; lower --repeats, or give fewer --limits")
     if arguments.plot:
         views.check_plot(arguments.plot)
-    profiles = [profile for path in arguments.compare or () for profile in _read_saved(path)]
+    profiles = [profile for path in arguments.compare or () for profile in read_saved(path)]
     if profiles:  # so that they can be compared
         arguments.limits = arguments.limits or [point.limit_mib for point in profiles[0].points if point.limit_mib]
     for host in (arguments.node or [None]) if arguments.words else []:
@@ -53,18 +50,6 @@ def execute(context: Context, arguments: Namespace) -> int:
     if arguments.plot:
         plot(profiles, arguments.plot)
     return 0
-
-
-def _read_saved(path: Path) -> list[Profile]:
-    with open(path, "rb") as file:
-        data = file.read(_MAX_SAVED_BYTES)
-    try:
-        profiles = [codec.decode(Profile, entry) for entry in json.loads(data)["profiles"]]
-    except (ValueError, KeyError, TypeError, RecursionError):
-        profiles = []
-    if not profiles or not all(profile.points for profile in profiles):
-        raise InputError(f"{path}: not a profile; save one with `jobfit profile --json -- COMMAND >FILE`")
-    return profiles
 
 
 def _profile(backend: Backend, arguments: Namespace) -> Profile:

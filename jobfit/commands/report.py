@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import math
 import os
 import sys
-import time
 from argparse import Namespace
-from datetime import datetime
 from pathlib import Path
-from typing import Optional
 
-from jobcache import snapshot, units
+from jobcache import snapshot
 from jobcache.archive import all_stories
 from jobcache.errors import InputError, JobfitError
 from jobcache.files import write_atomic
-from jobfit import views
+from jobfit import period, views
 from jobfit.context import Context
 from jobfit.report import forms
 from jobfit.report.figures import Figures
@@ -23,9 +19,7 @@ from jobfit.report.page import as_html
 
 
 def execute(context: Context, arguments: Namespace) -> int:
-    since, until = _moment("--since", arguments.since, -math.inf), _moment("--until", arguments.until, math.inf)
-    if since >= until:
-        raise InputError("--since is not before --until; swap them")
+    since, until = period.of(arguments)
     # The metrics are for a node exporter to read. The rest name users' programs and projects.
     wanted = [
         (arguments.html, as_html, 0o600),
@@ -58,15 +52,6 @@ def execute(context: Context, arguments: Namespace) -> int:
     elif not to_stdout:
         print(forms.as_text(report))
     return 0
-
-
-def _moment(option: str, text: Optional[str], default: float) -> float:
-    if text is None:
-        return default
-    try:
-        return datetime.fromisoformat(text).timestamp() if text[4:5] == "-" else time.time() - units.parse_seconds(text)
-    except ValueError:
-        raise InputError(f'{option}: "{text}" is neither a date such as 2024-03-01 nor an age such as 30d') from None
 
 
 def _write(path: Path, data: bytes, mode: int) -> None:

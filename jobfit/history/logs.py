@@ -36,18 +36,21 @@ class Log:
 
     def __iter__(self) -> Iterator[PastJob]:
         with open_lines(self.path) as lines:
-            for entry in self._entries(lines):
-                if isinstance(entry, PastJob):
-                    self.jobs += 1
-                    self.untimed += entry.ended is None
-                    yield entry
-                elif not entry.bad:
-                    self.skipped[entry.cause] += 1
-                else:
-                    self.bad += 1
-                    self.bad_rows += [entry] if self.bad <= MAX_LISTED else []
-                    if self.bad >= _HOPELESS and not self.jobs and self.format != "sacct":
-                        break
+            yield from self.read(lines)
+
+    def read(self, lines: Lines) -> Iterator[PastJob]:
+        for entry in self._entries(lines):
+            if isinstance(entry, PastJob):
+                self.jobs += 1
+                self.untimed += entry.ended is None
+                yield entry
+            elif not entry.bad:
+                self.skipped[entry.cause] += 1
+            else:
+                self.bad += 1
+                self.bad_rows += [entry] if self.bad <= MAX_LISTED else []
+                if self.bad >= _HOPELESS and not self.jobs and self.format != "sacct":
+                    break
         if self.bad and not self.jobs:
             first = self.bad_rows[0]
             raise InputError(
@@ -56,7 +59,7 @@ class Log:
 
     def _entries(self, lines: Lines) -> Iterator[Entry]:
         tables = {"sacct": sacct.NAMES, "nextflow": plain.NEXTFLOW_NAMES, "csv": plain.NAMES}
-        self.format = self.format or _format_of(lines)
+        self.format = self.format or format_of(lines)
         if self.format not in tables:
             return (read_lsb_acct if self.format == "lsb.acct" else swf.read_swf)(lines, self.site)
         header = _complete(self.path, self.format, find_header(lines, tables[self.format]))
@@ -95,7 +98,7 @@ def timed(jobs: Iterator[PastJob]) -> Iterator[tuple[PastJob, float, float, floa
             yield job, job.submitted, job.started, job.ended
 
 
-def _format_of(lines: Lines) -> str:
+def format_of(lines: Lines) -> str:
     if is_lsb_acct(lines):
         return "lsb.acct"
     slurm, nextflow, table = (find_header(lines, names) for names in (sacct.NAMES, plain.NEXTFLOW_NAMES, plain.NAMES))
@@ -108,6 +111,11 @@ def _format_of(lines: Lines) -> str:
     if any(line.split()[:1] == ["JobID"] and "  " in line for _, line in lines.head[:30]):
         return "sacct"
     return "swf" if swf.is_swf(lines) and not (table and len(table.columns) > 2) else "csv"
+
+
+def is_plain_log(lines: Lines) -> bool:
+    header = find_header(lines, plain.NAMES)
+    return bool(header and "peak" in header.columns)
 
 
 def _complete(path: Path, kind: str, header: Optional[Header]) -> Header:

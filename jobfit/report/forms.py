@@ -5,13 +5,12 @@ from __future__ import annotations
 import collections
 import csv
 import io
-import re
 import time
 from collections.abc import Iterator, Mapping
 from typing import Optional
 
 from jobcache.faults import MEANINGS
-from jobfit import views
+from jobfit import spreadsheet, views
 from jobfit.report.figures import Json
 
 AMOUNTS = {"asked_gibh": "asked", "granted_gibh": "granted", "demand_gibh": "demand", "hot_gibh": "hot set"}
@@ -81,19 +80,8 @@ def as_csv(report: Json) -> str:
     output = io.StringIO()
     writer = csv.writer(output)
     writer.writerow(_ACCOUNT)
-    writer.writerows([_cell(account[column]) for column in _ACCOUNT] for account in report["accounts"])
+    writer.writerows([spreadsheet.cell(account[column]) for column in _ACCOUNT] for account in report["accounts"])
     return output.getvalue()
-
-
-def _cell(value: object) -> object:
-    """A spreadsheet runs a cell that starts like a formula, and one that splits on ; would find such starts within."""
-    if isinstance(value, float):
-        return f"{value:.6f}"
-    return (
-        re.sub(r"(^|;)(?=[\s\"]*[=+\-@])", r"\1'", views.printable(value).replace("\n", " "))
-        if isinstance(value, str)
-        else value
-    )
 
 
 def as_prometheus(report: Json) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import statistics
 from collections.abc import Iterable, Sequence
@@ -9,8 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Optional
 
+from jobcache import codec
+from jobcache.errors import InputError
 from jobcache.records import Run
 
+_MAX_SAVED_BYTES = 1 << 20
 DELAYS = {"swapin": "swap-in", "blkio": "block I/O", "freepages": "reclaim", "thrashing": "thrashing", "cpu": "CPU"}
 
 
@@ -85,6 +89,18 @@ def summarise(runs: dict[Optional[int], list[Run]]) -> Profile:
     limits = sorted((limit for limit in runs if limit and runs[limit]), reverse=True)
     hot_mib = max(filter(None, (run.usage.hot_mib for run in free)), default=None)
     return Profile(free[0].server_type, free[0].hosts[0], demand_mib, tuple(map(point, [None, *limits])), hot_mib)
+
+
+def read_saved(path: Path) -> list[Profile]:
+    with open(path, "rb") as file:
+        data = file.read(_MAX_SAVED_BYTES)
+    try:
+        profiles = [codec.decode(Profile, entry) for entry in json.loads(data)["profiles"]]
+    except (ValueError, KeyError, TypeError, RecursionError):
+        profiles = []
+    if not profiles or not all(profile.points for profile in profiles):
+        raise InputError(f"{path}: not a profile; save one with `jobfit profile --json -- COMMAND >FILE`")
+    return profiles
 
 
 def plot(profiles: Sequence[Profile], path: Path) -> None:

@@ -11,7 +11,7 @@ from support.rig import wait_for
 HOME = Path("/run/home/alice")
 pytestmark = pytest.mark.long
 COUNTER = """#SBATCH -J planned -t 30 --mem=100
-#JOBFIT rerun checkpoint=10s,restart=1s
+#JOBFIT rerun checkpoint=1s,restart=1s
 read goal <goal
 step=0
 [ ! -e saved.$SLURM_JOB_ID ] || read step <saved.$SLURM_JOB_ID
@@ -31,14 +31,14 @@ def script(slurm):
 
 
 def test_a_checkpointing_job_outlives_its_first_request_and_its_dependant_runs(slurm, script):
-    (HOME / "goal").write_text("65\n")
+    (HOME / "goal").write_text("62\n")
     with slurm.steward():
         job = slurm.sbatch(script)
         dependant = slurm.sbatch(f"--dependency=afterok:{job}", "--kill-on-invalid-dep=yes", "--wrap", "echo after")
         assert slurm.show(job)["TimeLimit"] == "00:01:00"
         slurm.wait(dependant)
     first, second, *_, last = slurm.output(job).splitlines()
-    assert (first, 10 < int(second.removeprefix("from ")) < 60, last) == ("from 0", True, "done 65")
+    assert (first, 10 < int(second.removeprefix("from ")) < 60, last) == ("from 0", True, "done 62")
     assert (slurm.output(dependant), slurm.show(job)["JobState"]) == ("after\n", "COMPLETED")
     wait_for(lambda: slurm.rig.stories(job)[0].run.ending is Ending.COMPLETED)
     *_, resumed, stopped = (story.run for story in slurm.rig.stories(job))

@@ -1,0 +1,28 @@
+"""The time between --since and --until."""
+
+from __future__ import annotations
+
+import math
+import time
+from argparse import Namespace
+from datetime import datetime
+from typing import Optional
+
+from jobcache import units
+from jobcache.errors import InputError
+
+
+def of(arguments: Namespace) -> tuple[float, float]:
+    since, until = _moment("--since", arguments.since, -math.inf), _moment("--until", arguments.until, math.inf)
+    if since >= until:
+        raise InputError("--since is not before --until; swap them")
+    return since, until
+
+
+def _moment(option: str, text: Optional[str], default: float) -> float:
+    if text is None:
+        return default
+    try:
+        return datetime.fromisoformat(text).timestamp() if text[4:5] == "-" else time.time() - units.parse_seconds(text)
+    except ValueError:
+        raise InputError(f'{option}: "{text}" is neither a date such as 2024-03-01 nor an age such as 30d') from None

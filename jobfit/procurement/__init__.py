@@ -1,0 +1,1 @@
+"""Ranks the packages of servers that a budget can buy."""

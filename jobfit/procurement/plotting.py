@@ -1,0 +1,47 @@
+"""Draws the simulated packages by price and wait, and what the leaders spend their money on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from jobfit.procurement import ranking
+from jobfit.procurement.trials import Trials
+from jobfit.simulation.engine import Ints
+from jobfit.views import Json
+
+_MOST_BARS = 50
+
+
+def plot(trials: Trials, order: Ints, leaders: Sequence[Json], path: Path) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+
+    figure = Figure(figsize=(12, 5), layout="constrained")
+    cloud, bars = figure.subplots(1, 2, width_ratios=(3, 2))
+    prices, waits_s, rest = ranking.prices(trials.packages), trials.mean_wait_s, order[len(leaders) :]
+    leaves_more = trials.unplaceable[rest] > trials.unplaceable[order[0]]
+    for packages, label, colour, size in (
+        (rest[leaves_more], "more jobs fit nowhere", "lightgrey", 6),
+        (rest[~leaves_more], "simulated", "tab:blue", 6),
+        (order[1 : len(leaders)], f"the best {len(leaders)}", "tab:orange", 16),
+        (order[:1], "the best", "tab:red", 60),
+    ):
+        if len(packages):
+            cloud.scatter(prices[packages], waits_s[packages], size, colour, label=label, linewidths=0, rasterized=True)
+    cloud.set_yscale("symlog", linthresh=1)
+    cloud.set(xlabel="price", ylabel="mean wait in seconds", title=f"{len(order):,} of {len(prices):,} packages")
+    cloud.xaxis.set(major_formatter=StrMethodFormatter("{x:,.0f}"), major_locator=MaxNLocator(6))
+    cloud.grid(alpha=0.3)
+    cloud.legend(loc="upper left")
+    shown, below, stacks = leaders[:_MOST_BARS], [0.0] * len(leaders[:_MOST_BARS]), []
+    for kind in shown[0]["spent"]:
+        shares = [100 * entry["spent"][kind] / entry["price"] for entry in shown]
+        stacks.append(bars.bar(range(1, len(shown) + 1), shares, 0.9, below))
+        below = [low + share for low, share in zip(below, shares)]
+    bars.set(xlabel="rank", ylabel="share of the price, %", title="Where the money goes")
+    bars.xaxis.set_major_locator(MaxNLocator(integer=True))
+    bars.legend(
+        stacks, [kind[:30].replace("$", r"\$") for kind in shown[0]["spent"]], loc="upper left", bbox_to_anchor=(1, 1)
+    )
+    figure.savefig(path, dpi=110)

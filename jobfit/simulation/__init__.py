@@ -1,0 +1,1 @@
+"""Replays a trace of jobs on a cluster that need not exist."""

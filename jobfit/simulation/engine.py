@@ -1,0 +1,248 @@
+"""The event loops, in the part of Python that Numba compiles. Its cache watches one file, so they are all here.
+
+Jobs come in the order of their submission. Those with equal needs share a `shape`, and `need[shape, build]` is the
+memory, CPUs and GPUs that one holds on a node of that `build`. It runs there for `run_s` times `factor[job, build]`,
+over the node's speed. A job of shape -1 fits nowhere. Each loop fills in `start`, `end` and `host`.
+
+At one instant, all jobs that end are released and all that arrive are queued before any is placed.
+"""
+
+from __future__ import annotations
+
+import functools
+import heapq
+import importlib.util
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+_NONE, _STALE = -1, -2
+
+
+def by_score(
+    submit_s: Floats,
+    run_s: Floats,
+    rank: Ints,
+    shape: Ints,
+    need: Floats,
+    factor: Floats,
+    capacity: Floats,
+    build: Ints,
+    speed: Floats,
+    packs: bool,
+    start: Floats,
+    end: Floats,
+    host: Ints,
+) -> None:
+    """Starts the pair of job and node with the lowest score, then rank, then node, until none fits.
+
+    If it `packs`, the score is the mean share of the node left free, over what the job asks for. Otherwise it is 0.
+    When an instant is over, nothing that waits fits anywhere. So at the next, a node on which nothing has ended need
+    only look at the shapes that are new to the queue, and each node keeps its choice for as long as that holds.
+    """
+    jobs, nodes, shapes = len(submit_s), len(capacity), len(need)
+    free, job_of = capacity.copy(), np.empty(jobs, np.int64)
+    for job in range(jobs):
+        job_of[rank[job]] = job
+    running = [(0.0, 0) for _ in range(0)]
+    queues = [[0 for _ in range(0)] for _ in range(shapes)]
+    head, slot = np.full(shapes, _NONE), np.empty(shapes, np.int64)
+    pools = np.empty((2, shapes), np.int64)  # the shapes that are new to the queue, and all that wait
+    freed, tied, score = np.zeros(nodes, np.int64), np.zeros(nodes, np.bool_), np.zeros(nodes)
+    choice, live = np.empty(nodes, np.int64), np.empty(nodes, np.int64)
+    arrived = waiting = 0
+    while arrived < jobs or waiting:
+        now = min(submit_s[arrived] if arrived < jobs else math.inf, running[0][0] if len(running) else math.inf)
+        lively = fresh = 0
+        while len(running) and running[0][0] <= now:
+            job = heapq.heappop(running)[1]
+            node = host[job]
+            for r in range(3):
+                free[node, r] += need[shape[job], build[node], r]
+            if waiting and not freed[node]:
+                freed[node], live[lively], choice[node] = 1, node, _STALE
+                lively += 1
+        while arrived < jobs and submit_s[arrived] <= now:
+            s = shape[arrived]
+            if s != _NONE:
+                if head[s] == _NONE:
+                    pools[0, fresh], pools[1, waiting], slot[s] = s, s, waiting
+                    fresh, waiting = fresh + 1, waiting + 1
+                heapq.heappush(queues[s], rank[arrived])
+                head[s] = queues[s][0]
+            arrived += 1
+        if fresh:
+            lively = nodes
+            for node in range(nodes):
+                live[node], choice[node] = node, _STALE
+        taken = _NONE
+        while lively and waiting:
+            best, kept = _NONE, 0
+            for position in range(lively):
+                node = live[position]
+                s = choice[node]
+                if s == _STALE or head[s] == _NONE or (s == taken and tied[node]):
+                    s, b, pool = _NONE, build[node], freed[node]
+                    for at in range(waiting if pool else fresh):
+                        other = pools[pool, at]
+                        cpus = need[other, b, 1]
+                        if cpus > free[node, 1] or head[other] == _NONE:
+                            continue
+                        memory, gpus = need[other, b, 0], need[other, b, 2]
+                        if memory > free[node, 0] or gpus > free[node, 2]:
+                            continue
+                        left, asked = 0.0, 0
+                        for r in range(3 if packs else 0):
+                            if need[other, b, r] > 0:
+                                left, asked = left + (free[node, r] - need[other, b, r]) / capacity[node, r], asked + 1
+                        left /= max(asked, 1)
+                        if s == _NONE or left < score[node]:
+                            s, score[node], tied[node] = other, left, False
+                        elif left == score[node]:
+                            s, tied[node] = other if head[other] < head[s] else s, True
+                    choice[node] = s
+                if s == _NONE:
+                    freed[node] = 0
+                    continue
+                live[kept] = node
+                kept += 1
+                if best == _NONE or score[node] < score[best]:
+                    best = node
+                elif score[node] == score[best]:
+                    lead = head[choice[best]] - head[s]
+                    best = node if lead > 0 or (lead == 0 and node < best) else best
+            lively = kept
+            if best == _NONE:
+                break
+            taken, choice[best] = choice[best], _STALE
+            job = job_of[heapq.heappop(queues[taken])]
+            head[taken] = queues[taken][0] if len(queues[taken]) else _NONE
+            if head[taken] == _NONE:
+                waiting -= 1
+                pools[1, slot[taken]] = pools[1, waiting]
+                slot[pools[1, waiting]] = slot[taken]
+            start[job], end[job], host[job] = now, now + run_s[job] * factor[job, build[best]] / speed[best], best
+            if end[job] > now:
+                heapq.heappush(running, (end[job], job))
+                for r in range(3):
+                    free[best, r] -= need[taken, build[best], r]
+        for position in range(lively):
+            freed[live[position]] = 0
+
+
+def in_order(
+    submit_s: Floats,
+    run_s: Floats,
+    estimate_s: Floats,
+    shape: Ints,
+    need: Floats,
+    factor: Floats,
+    capacity: Floats,
+    build: Ints,
+    speed: Floats,
+    backfills: bool,
+    start: Floats,
+    end: Floats,
+    host: Ints,
+) -> None:
+    """Starts the oldest job on the first node that fits it.
+
+    If it `backfills`, that job books the node which by the estimates has room first, and younger jobs start wherever
+    they do not delay it.
+    """
+    jobs, nodes = len(submit_s), len(capacity)
+    free, spare, room = capacity.copy(), np.zeros(3), np.zeros(3)
+    running = [(0.0, 0) for _ in range(0)]
+    due = [[(0.0, 0) for _ in range(0)] for _ in range(nodes)]  # each node's jobs, by their estimated end
+    behind = np.full(jobs + 1, _NONE)  # the queue, as a linked list that starts at `jobs`
+    tried = np.zeros(len(need), np.int64)  # room only shrinks within an instant, so no node is tried twice for a shape
+
+    def fits(s: int, node: int) -> Any:
+        b = build[node]
+        return need[s, b, 1] <= free[node, 1] and need[s, b, 0] <= free[node, 0] and need[s, b, 2] <= free[node, 2]
+
+    arrived, last = 0, jobs
+    while arrived < jobs or behind[jobs] != _NONE:
+        now = min(submit_s[arrived] if arrived < jobs else math.inf, running[0][0] if len(running) else math.inf)
+        while len(running) and running[0][0] <= now:
+            job = heapq.heappop(running)[1]
+            node, at = host[job], 0
+            for r in range(3):
+                free[node, r] += need[shape[job], build[node], r]
+            while due[node][at][1] != job:
+                at += 1
+            due[node].pop(at)
+        while arrived < jobs and submit_s[arrived] <= now:
+            if shape[arrived] != _NONE:
+                behind[last], last = arrived, arrived
+            arrived += 1
+        tried[:] = 0
+        before, job, booked, booked_s = jobs, behind[jobs], _NONE, math.inf
+        while job != _NONE:
+            s = shape[job]
+            while tried[s] < nodes and (tried[s] == booked or not fits(s, tried[s])):
+                tried[s] += 1
+            node = tried[s]
+            if node == nodes and booked != _NONE and fits(s, booked):
+                b = build[booked]
+                if now + estimate_s[job] * factor[job, b] / speed[booked] <= booked_s:
+                    node = booked
+                elif need[s, b, 0] <= spare[0] and need[s, b, 1] <= spare[1] and need[s, b, 2] <= spare[2]:
+                    node = booked
+                    for r in range(3):
+                        spare[r] -= need[s, b, r] if run_s[job] else 0.0
+            if node < nodes:
+                pace = factor[job, build[node]]
+                start[job], end[job], host[job] = now, now + run_s[job] * pace / speed[node], node
+                if end[job] > now:
+                    heapq.heappush(running, (end[job], job))
+                    due_s, at = now + estimate_s[job] * pace / speed[node], len(due[node])
+                    while at and due[node][at - 1][0] > due_s:
+                        at -= 1
+                    due[node].insert(at, (due_s, job))
+                    for r in range(3):
+                        free[node, r] -= need[s, build[node], r]
+                behind[before], last = behind[job], before if last == job else last
+                job = behind[job]
+                continue
+            if not backfills:
+                break
+            for node in range(nodes if booked == _NONE else 0):
+                for r in range(3):
+                    room[r] = free[node, r] - need[s, build[node], r]
+                room_s = math.inf
+                for due_s, other in due[node]:
+                    if due_s >= booked_s or due_s > room_s:
+                        break
+                    for r in range(3):
+                        room[r] += need[shape[other], build[node], r]
+                    if room[0] >= 0 and room[1] >= 0 and room[2] >= 0:
+                        room_s = due_s
+                if room_s < booked_s:
+                    booked, booked_s = node, room_s
+                    for r in range(3):
+                        spare[r] = room[r]
+            before, job = job, behind[job]
+
+
+def can_compile() -> bool:
+    return importlib.util.find_spec("numba") is not None
+
+
+@functools.cache
+def compiled(loop: Callable[..., None]) -> Callable[..., None]:
+    """It frees the interpreter lock, so threads use every core. With no Numba, the loop runs as it is."""
+    if not can_compile():
+        return loop
+    import numba
+
+    try:
+        fast: Callable[..., None] = numba.njit(loop, nogil=True, cache=True, error_model="numpy")
+    except RuntimeError:  # there is no directory for its cache
+        fast = numba.njit(loop, nogil=True, error_model="numpy")
+    return fast

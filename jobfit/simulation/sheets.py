@@ -1,0 +1,154 @@
+"""Reads files of nodes and of quotes, and the cells that they share with files of jobs."""
+
+from __future__ import annotations
+
+import collections
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Optional
+
+from esub.past import Row
+from jobcache.cells import MIB_OF, Notation
+from jobcache.errors import InputError
+from jobcache.lines import Lines, open_lines
+from jobcache.site import Site
+from jobcache.table import Column, Header, Names, Table, find_header
+from jobfit import views
+from jobfit.simulation.model import PER_KB, PER_MIB, Server
+
+MAX_NODES, MAX_QUOTES = 100_000, 200
+_MOST_MEMORY, _MOST_CPUS, _SPEEDS = 1e15, 10**6, (1e-3, 1e3)  # under 2^53, so that memory adds up exactly
+_IN_KB = ("reqmem", "totalmemory")  # the talk's files name no unit
+_NAMES = {
+    "name": "name machinename nodename node hostname host server machine model type",
+    "memory": "totalmemory memory mem ram realmemory",
+    "cpus": "totalcpus cpus cores cpu cpucores ncpus slots",
+    "gpus": "totalgpus gpus gpu ngpus",
+    "speed": "speed performance spec",
+    "swap": "swapiops",
+    "price": "price cost unitprice",
+    "hourly": "priceperhour costperhour",
+    "count": "count quantity qty nodes",
+    "category": "category class kind",
+}
+_CURRENCY = re.compile(r"^(?:US\$|[$€£¥]|USD|EUR|GBP|CHF)\s*|\s*(?:US\$|[$€£¥]|USD|EUR|GBP|CHF)$", re.I)
+
+
+def memory_unit(column: Column) -> Optional[str]:
+    return column.unit or ("kb" if re.sub("[^a-z]", "", column.title.lower()) in _IN_KB else None)
+
+
+def units_in(unit: str) -> float:
+    """Every step is 1024, as vendors and schedulers mean it, but the talk's kB is a millionth of a gigabyte."""
+    return PER_KB if unit == "kb" else MIB_OF[unit] * PER_MIB
+
+
+def memory(notation: Notation, text: str, column: Column) -> float:
+    unit = memory_unit(column)
+    in_kb = text.lower().endswith("kb") or (unit == "kb" and not text[-1].isalpha())
+    value = round(notation.mib(text, unit) * (1024 * PER_KB if in_kb else PER_MIB))
+    if value > _MOST_MEMORY:
+        raise ValueError(f'"{text[:40]}" is more memory than any node has; check its unit')
+    return value
+
+
+def money(notation: Notation, text: str, *, whole: bool = True) -> float:
+    """No `whole` price has three decimals, so a mark before the last three digits is for thousands."""
+    digits = _CURRENCY.sub("", text[:64])
+    return notation.amount(re.sub(r"^([1-9]\d{0,2})[.,](\d{3})$", r"\1\2", digits) if whole else digits)
+
+
+def header_of(lines: Lines, names: Names, needed: dict[str, str]) -> Header:
+    """`needed` has an example of a title for each column that must be there."""
+    header = find_header(lines, names)
+    lacking = [example for key, example in needed.items() if not header or key not in header.columns]
+    if header is None or lacking:
+        where = f"{lines.path}:{header.line}" if header else lines.path
+        raise InputError(
+            f"{where}: no column is named {' or '.join(lacking)}; the header needs {', '.join(needed.values())}"
+        )
+    return header
+
+
+def _server(row: Row, table: Table, line: int, logged_speed: float) -> Server:
+    notation = table.notation
+    size = row.read("memory", lambda text: memory(notation, text, table.columns["memory"]))
+    cpus, gpus = (row.read(key, lambda text: notation.count(_bare(text))) for key in ("cpus", "gpus"))
+    if not size or not cpus:
+        raise ValueError(f"{table.columns['cpus' if size else 'memory'].title} is empty or 0")
+    if size < PER_MIB:
+        raise ValueError(
+            f'{table.columns["memory"].title}: "{row.text("memory")}" is taken as kB; add its unit, as in 256 GB'
+        )
+    if max(cpus, gpus or 0) > _MOST_CPUS:
+        raise ValueError("it has more CPUs or GPUs than any node")
+    speed = row.read("speed", notation.amount)
+    if "speed" in table.columns and not _SPEEDS[0] <= (speed or 0) / logged_speed <= _SPEEDS[1]:
+        raise ValueError(f"{table.columns['speed'].title} must be within 1000 times of --logged-speed")
+    return Server(
+        name=row.text("name") or f"line {line}",
+        memory=size,
+        cpus=cpus,
+        gpus=gpus or 0,
+        speed=speed / logged_speed if speed else 1.0,
+        swap_iops=(row.read("swap", notation.count) or 0) if "swap" in table.columns else None,
+        price=row.read("price", lambda text: money(notation, text)),
+        price_per_hour=row.read("hourly", lambda text: money(notation, text, whole=False)),
+        category=" ".join(row.text("category").lower().split()) or ("gpu" if gpus else "compute"),
+    )
+
+
+def _bare(text: str) -> str:
+    return re.sub(r"\s*(cores?|cpus?|gpus?)$", "", text[:64], flags=re.I)
+
+
+def _servers(path: Path, needed: dict[str, str], logged_speed: float) -> Iterator[tuple[int, Server, int]]:
+    """Each with its line and its count. One wrong row would change every result, so none is passed over."""
+    with open_lines(path) as lines:
+        table = Table(lines, header_of(lines, _NAMES, needed))
+        for line, cells in table:
+            try:
+                if isinstance(cells, str):
+                    raise ValueError(cells)
+                row = Row(cells, table.columns)
+                count = row.read("count", table.notation.count)
+                yield line, _server(row, table, line, logged_speed), 1 if count is None else count
+            except ValueError as error:
+                raise InputError(views.printable(f"{path}:{line}: {error}. Mend or remove the row")) from None
+
+
+def read_nodes(path: Path, site: Site, logged_speed: float = 1.0) -> list[Server]:
+    """What a row leaves out comes from the server type that site.yaml gives its name."""
+    nodes: list[Server] = []
+    for line, server, count in _servers(path, {"memory": "mem_gb", "cpus": "cpus"}, logged_speed):
+        if len(nodes) + count > MAX_NODES:
+            raise InputError(f"{path}:{line}: that makes over {MAX_NODES:,} nodes; simulate a part of the cluster")
+        kind = site.server_type(site.server_type_of(server.name))
+        server = replace(
+            server,
+            swap_iops=kind.swap_iops if server.swap_iops is None else server.swap_iops,
+            price_per_hour=kind.price_per_hour if server.price_per_hour is None else server.price_per_hour,
+        )
+        nodes += [server] if count == 1 else [replace(server, name=f"{server.name}-{n + 1}") for n in range(count)]
+    if not nodes:
+        raise InputError(f"{path}: it lists no node; add a row for each under the header")
+    return nodes
+
+
+def read_quotes(path: Path, logged_speed: float = 1.0) -> list[Server]:
+    quotes: list[Server] = []
+    needed = {"name": "name", "memory": "mem_gb", "cpus": "cores", "price": "price"}
+    for line, quote, _ in _servers(path, needed, logged_speed):
+        if (quote.price or 0) < 0.01:
+            raise InputError(f"{path}:{line}: it has no price; give one, or remove the row")
+        if len(quotes) == MAX_QUOTES:
+            raise InputError(f"{path}:{line}: there are over {MAX_QUOTES} quotes; keep those worth comparing")
+        quotes.append(quote)
+    if not quotes:
+        raise InputError(f"{path}: it lists no quote; add a row for each under the header")
+    name, times = collections.Counter(quote.name for quote in quotes).most_common(1)[0]
+    if times > 1:
+        raise InputError(views.printable(f'{path}: {times} quotes are named "{name[:60]}"; give each its own name'))
+    return quotes

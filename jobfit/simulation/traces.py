@@ -1,0 +1,262 @@
+"""Makes a trace from a table of jobs, from any log that `import` reads, or from the store."""
+
+from __future__ import annotations
+
+import array
+import collections
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Optional
+
+import numpy as np
+
+from esub import optimal
+from esub.past import PastJob, Row
+from jobcache import margin, predict
+from jobcache.cells import SECONDS_OF, is_missing
+from jobcache.errors import InputError
+from jobcache.lines import open_lines
+from jobcache.predict import Estimate, Knowledge
+from jobcache.resources import number
+from jobcache.site import Site
+from jobcache.snapshot import Story
+from jobcache.table import Table, find_header
+from jobfit import views
+from jobfit.history import logs
+from jobfit.replay.stored import past_job
+from jobfit.simulation import sheets
+from jobfit.simulation.engine import Floats
+from jobfit.simulation.model import PER_MIB, Trace
+
+MAX_JOBS = 2_000_000
+_CHUNK, _MAX_SHOWN, _LONGEST_S = 4096, 10, 1e11
+_NAMES = {
+    "name": "jobname name job jobid id",
+    "signature": "signature",
+    "submit_s": "submit submittime submitted submissiontime arrival",
+    "run_s": "actualduration elapsed runtime duration",
+    "estimate_s": "reqduration requestedduration walltime timelimit",
+    "memory": "reqmem requestedmemory reservation request memory mem",
+    "cpus": "reqcpus cpus ncpus cores slots",
+    "gpus": "reqgpus gpus ngpus",
+    "demand": "demand peak maxmem",
+    "hot": "hot hotset",
+    "r_predict": "rpredict",
+    "r_opt": "ropt",
+    "slowdown": "slowdown",
+    "swap_iops": "swapiops",
+}
+_NUMBERS = tuple(_NAMES)[2:]
+_NEEDED = {"submit_s": "Submit", "run_s": "ActualDuration", "memory": "ReqMem", "cpus": "ReqCPUs"}
+_SIZES = ("memory", "demand", "hot", "r_predict", "r_opt")
+
+
+class _Columns:
+    def __init__(self, source: object, remedy: str = "add a row for each under the header") -> None:
+        self._source, self._remedy = source, remedy
+        self.names: list[str] = []
+        self.signatures: list[object] = []
+        self.numbers = {key: array.array("d") for key in _NUMBERS}
+        self.split = 0
+
+    def check_size(self) -> None:
+        if len(self.names) > MAX_JOBS:
+            raise InputError(f"{self._source}: there are over {MAX_JOBS:,} jobs; simulate a shorter time")
+
+    def add(self, job: PastJob, submitted: float, signature: object, **known: Optional[float]) -> None:
+        """A job on several hosts becomes that many equal jobs. `known` has more columns, with sizes in MiB."""
+        asked = job.request.resources
+        parts = min(number(asked.hosts) or 1, sheets.MAX_NODES)
+        values = {
+            **{"submit_s": submitted, "run_s": job.elapsed_s, "estimate_s": number(asked.walltime_s)},
+            **{"memory": asked.memory_mib, "cpus": math.ceil((number(asked.cpus) or 1) / parts)},
+            **{"demand": job.peak_mib, **known},
+        }
+        for key, column in self.numbers.items():
+            value = values.get(key)
+            value = math.nan if value is None else math.ceil(value * PER_MIB / parts) if key in _SIZES else value
+            column.extend([value] * parts)
+        self.names += [job.job_id] * parts
+        self.signatures += [signature] * parts
+        self.split += parts > 1
+        self.check_size()
+
+    def trace(self, measured: Sequence[str], assumed: Sequence[str], weakness: float = 1.0) -> Trace:
+        if not self.names:
+            raise InputError(f"{self._source}: there is no job to simulate; {self._remedy}")
+        columns, notes = {key: np.array(column) for key, column in self.numbers.items()}, list(assumed)
+        if self.signatures and (learned := self._learn(columns, weakness)):
+            notes.append(f"R_predict of {learned} jobs is learned from all the runs of their kind, later ones too")
+        if unasked := int(np.isnan(columns["memory"]).sum()):
+            notes.append(f"{unasked} jobs asked for no memory, and reserve their demand where that is known")
+            columns["memory"] = np.nan_to_num(
+                np.where(np.isnan(columns["memory"]), columns["demand"], columns["memory"])
+            )
+        limited = columns["estimate_s"] > 0
+        if not limited.all():
+            notes.append(f"{(~limited).sum()} jobs have no walltime; SJF and backfill take their run time for it")
+        if self.split:
+            notes.append(f"{self.split} jobs on several hosts are split into equal parts, which start apart")
+        columns["estimate_s"] = np.where(limited, columns["estimate_s"], columns["run_s"])
+        columns["run_s"] = np.minimum(columns["run_s"], columns["estimate_s"])
+        columns["gpus"] = np.nan_to_num(columns["gpus"])
+        order = np.argsort(columns["submit_s"], kind="stable")
+        ordered = {key: column[order] for key, column in columns.items()}
+        return Trace([self.names[at] for at in order.tolist()], **ordered, measured=measured, assumed=notes)
+
+    def _learn(self, columns: dict[str, Floats], weakness: float) -> int:
+        kinds = collections.defaultdict(list)
+        for at in np.flatnonzero(np.isnan(columns["r_predict"]) & (columns["demand"] > 0)).tolist():
+            kinds[self.signatures[at]].append(at)
+        learned = [jobs for signature, jobs in kinds.items() if signature and len(jobs) >= predict.MIN_RUNS]
+        for jobs in learned:
+            peaks = (columns["demand"][jobs] / PER_MIB).tolist()
+            runs = min(len(jobs), predict.HISTORY)
+            columns["r_predict"][jobs] = PER_MIB * margin.with_margin(
+                weakness * max(peaks), runs, margin.spread_of(peaks)
+            )
+        return sum(map(len, learned))
+
+
+def read_trace(path: Path, site: Site, *, dates: Optional[str] = None, skip_bad: bool = False) -> Trace:
+    with open_lines(path) as lines:
+        header = find_header(lines, _NAMES)
+        have = header.columns.keys() if header else set[str]()
+        # A plain log that lacks a column of ours may still be one that `import` reads, which needs a peak.
+        if logs.format_of(lines) == "csv" and (have >= _NEEDED.keys() or not logs.is_plain_log(lines)):
+            return _read_table(Table(lines, sheets.header_of(lines, _NAMES, _NEEDED), dates=dates), path, skip_bad)
+        log, columns = logs.Log(path, site, dates), _Columns(path)
+        for job, submitted, _, _ in logs.timed(log.read(lines)):
+            columns.add(job, submitted, None if job.identity.unlearnable else (job.user, job.identity.digest))
+    _refuse_or_warn(path, [(row.line, row.cause) for row in log.bad_rows], log.bad, skip_bad)
+    assumed = [
+        "no job needs a GPU, since this format does not say",
+        *["jobs with no times follow each other"] * bool(log.untimed),
+    ]
+    return columns.trace(["submissions, requests, run times and peaks, from the log"], assumed, margin.IMPORTED)
+
+
+def _refuse_or_warn(path: Path, bad: Sequence[tuple[int, str]], count: int, skip_bad: bool) -> None:
+    shown = [f"{path}:{line}: {cause}" for line, cause in bad[:_MAX_SHOWN]]
+    if count and not skip_bad:
+        raise InputError(views.printable("\n".join([*shown, "Mend the bad rows, or add --skip-bad-rows"])))
+    for text in [*shown, *[f"{path}: bad rows left out: {count}"] * bool(count)]:
+        views.warn(text)
+
+
+def _read_table(table: Table, path: Path, skip_bad: bool) -> Trace:
+    columns, rows, count = _Columns(path), iter(table), 0
+    first_bad: list[tuple[int, str]] = []
+    while (chunk := list(itertools.islice(rows, _CHUNK))) and (skip_bad or not count):
+        bad = {line: cells for line, cells in chunk if isinstance(cells, str)}
+        good = [(line, cells) for line, cells in chunk if not isinstance(cells, str)]
+        numbers = {key: _column(table, key, good, bad) for key in _NUMBERS}
+        keep = np.array([line not in bad for line, _ in good], bool) if bad else slice(None)
+        good = [(line, cells) for line, cells in good if line not in bad]
+        for key, values in numbers.items():
+            columns.numbers[key].frombytes(values[keep].tobytes())
+        columns.names += [cells.get("name") or f"line {line}" for line, cells in good]
+        columns.signatures += [cells["signature"] for _, cells in good] if "signature" in table.columns else []
+        columns.check_size()
+        first_bad, count = [*first_bad, *sorted(bad.items())][:_MAX_SHOWN], count + len(bad)
+    _refuse_or_warn(path, first_bad, count, skip_bad)
+    titles = ", ".join(table.columns[key].title for key in _NUMBERS if key in table.columns)
+    return columns.trace([f"what the file gives: {titles}"], [])
+
+
+def _column(table: Table, key: str, rows: Sequence[tuple[int, dict[str, str]]], bad: dict[int, str]) -> Floats:
+    """A row that is wrong is noted in `bad`."""
+    if key not in table.columns:
+        return np.full(len(rows), np.nan)
+    column, texts = table.columns[key], [cells[key] for _, cells in rows]
+    unit = sheets.memory_unit(column) if key in _SIZES else column.unit or "s"
+    digits = "".join(texts)
+    if digits.isascii() and digits.isdigit() and all(texts) and max(map(len, texts)) < 11:
+        if key in _SIZES and unit in ("kb", "mb", "mib") and max(map(len, texts)) <= (10 if unit == "kb" else 8):
+            return np.array(texts, np.float64) * sheets.units_in(unit)
+        if key not in _SIZES and unit == "s":
+            return np.array(texts, float)
+    values, reader = np.full(len(rows), np.nan), _reader(table, key)
+    for at, (line, cells) in enumerate(rows):
+        try:
+            value = Row(cells, table.columns).read(key, reader)
+            if value is None and key in _NEEDED and key != "memory":
+                raise ValueError(f"{column.title} is empty")
+            if value is not None and key not in _SIZES and abs(value) > _LONGEST_S:
+                raise ValueError(f'{column.title}: "{cells[key][:40]}" is too large')
+            values[at] = np.nan if value is None else value
+        except ValueError as error:
+            bad.setdefault(line, str(error))
+    return values
+
+
+def _reader(table: Table, key: str) -> Callable[[str], float]:
+    notation, column = table.notation, table.columns[key]
+    unit = column.unit if column.unit in SECONDS_OF else None
+
+    def share(text: str) -> float:
+        percent = text.endswith("%") or "%" in column.title
+        return notation.amount(text.rstrip("% ")) / (100 if percent else 1)
+
+    def seconds(text: str) -> float:
+        unlimited = key == "estimate_s" and text.lower() in ("unlimited", "infinite", "partition_limit")
+        return math.nan if unlimited or is_missing(text) else notation.seconds(text, unit)
+
+    if key in _SIZES:
+        return lambda text: sheets.memory(notation, text, column)
+    if key == "submit_s":
+        return lambda text: notation.time(text, unit)
+    return seconds if key.endswith("_s") else share if key == "slowdown" else notation.count
+
+
+def from_store(
+    stories: Iterable[Story], lookup: Callable[[int, str], Optional[Knowledge]], site: Site, budget: float
+) -> Trace:
+    """Each run at its user's own request, with the values that its signature has today."""
+    columns, slowed = _Columns("the store", "widen --since, import a log, or give --jobs FILE"), 0
+    for story in stories:
+        if story.run is None or (past := past_job(story)) is None:
+            continue
+        run, (job, (submitted, _, _)) = story.run, past
+        knowledge = lookup(run.uid, run.signature) if run.signature and not job.identity.unlearnable else None
+        estimates = sorted(knowledge.estimates if knowledge else (), key=lambda e: e.server_type != run.server_type)
+        known = _learned(estimates, site, budget)
+        # A run below its demand is longer than it would have been as asked.
+        if (job.peak_mib or 0) > min(
+            run.resident_cap_mib or math.inf, (run.granted and run.granted.memory_mib) or math.inf
+        ):
+            unslowed_s = _unslowed_s(estimates)
+            job, slowed = job._replace(elapsed_s=min(job.elapsed_s, unslowed_s or math.inf)), slowed + bool(unslowed_s)
+        columns.add(job, submitted, None, **{**known, "hot": run.usage.hot_mib or known.get("hot")})
+    assumed = [
+        "no job needs a GPU, since the store does not say",
+        "every job gets what its signature has learned by today",
+    ]
+    assumed += [f"{slowed} runs below their demand count with the time that `tune` saw unslowed"] * bool(slowed)
+    return columns.trace(["submissions, requests, run times, demand and hot sets, from the store"], assumed)
+
+
+def _unslowed_s(estimates: Sequence[Estimate]) -> Optional[float]:
+    return next((e.evidence.tuned.elapsed_s for e in estimates if e.evidence and e.evidence.tuned), None)
+
+
+def _learned(estimates: Sequence[Estimate], site: Site, budget: float) -> dict[str, Optional[float]]:
+    """The first of the estimates that has each value."""
+    known: dict[str, Optional[float]] = {}
+    for estimate in reversed(estimates):
+        known.update(
+            {key: value for key, value in (("r_predict", estimate.predict_mib), ("hot", estimate.hot_mib)) if value}
+        )
+        if best := optimal.optimum(estimate, budget):
+            known.update(
+                r_opt=best.mib, slowdown=best.slowdown, swap_iops=site.server_type(estimate.server_type).swap_iops
+            )
+    return known
+
+
+def select(trace: Trace, jobs: Sequence[int]) -> Trace:
+    columns = {key: getattr(trace, key)[jobs] for key in _NUMBERS}
+    return replace(trace, names=[trace.names[at] for at in jobs], **columns)

@@ -1,0 +1,182 @@
+import csv
+import gzip
+import json
+from dataclasses import asdict
+
+import pytest
+
+from jobfit.simulation import engine
+from jobfit.tuning.profiling import Mean, Point, Profile
+from support.clusters import GB, JOBS_HEADER, NODES_HEADER, Job, as_csv, plain_schedule, random_jobs, random_nodes
+from support.commands import Commands
+
+SCHEDULERS = ["best-fit", "fcfs", "sjf", "easy"]
+ONE_NODE = "name,mem_gb,cpus,swap_iops\nn,8,8,1000\n"
+
+
+@pytest.fixture
+def jobfit(tmp_path, capsys, monkeypatch):
+    """Compiling takes longer than these tests, so it is left to those of `procure` and to one here."""
+    monkeypatch.setattr(engine, "compiled", lambda loop: loop)
+    return Commands(tmp_path, capsys)
+
+
+def files(jobfit, jobs, nodes):
+    jobs = jobs if isinstance(jobs, str) else as_csv(JOBS_HEADER, jobs)
+    nodes = nodes if isinstance(nodes, str) else as_csv(NODES_HEADER, nodes)
+    return "--jobs", jobfit.file("jobs.csv", jobs), "--nodes", jobfit.file("nodes.csv", nodes)
+
+
+def schedule(jobfit, jobs, nodes, *options):
+    jobfit("simulate", *files(jobfit, jobs, nodes), "--csv", jobfit.directory / "out.csv", *options)
+    rows = csv.DictReader((jobfit.directory / "out.csv").read_text().splitlines())
+    return {row["job"]: (float(row["start"]), row["node"]) for row in rows if row["node"]}
+
+
+@pytest.mark.parametrize("scheduler", SCHEDULERS)
+def test_each_scheduler_follows_its_rules(jobfit, scheduler):
+    for seed in range(12):
+        jobs, nodes = random_jobs(seed, 70), random_nodes(seed, 1 + seed % 5)
+        assert schedule(jobfit, jobs, nodes, "--scheduler", scheduler) == plain_schedule(jobs, nodes, scheduler), seed
+
+
+def test_the_compiled_backfill_follows_them_too(tmp_path, capsys):
+    jobs, nodes = random_jobs(99, 90), random_nodes(99, 4)
+    assert schedule(Commands(tmp_path, capsys), jobs, nodes, "--scheduler", "easy") == plain_schedule(
+        jobs, nodes, "easy"
+    )
+
+
+def test_backfill_passes_the_first_job_only_where_it_does_not_delay_it(jobfit):
+    sizes = {"running": (3, 100), "wide": (4, 10), "long": (1, 500), "short": (1, 90)}
+    jobs = [Job(name, GB, cpus, 0, time, time, at) for at, (name, (cpus, time)) in enumerate(sizes.items())]
+    starts = {
+        scheduler: [
+            start for start, _ in schedule(jobfit, jobs, [("n", 8 * GB, 4, 0)], "--scheduler", scheduler).values()
+        ]
+        for scheduler in ("fcfs", "easy", "best-fit")
+    }
+    assert starts == {"fcfs": [0, 100, 110, 110], "easy": [0, 100, 110, 3], "best-fit": [0, 502, 2, 100]}
+
+
+def test_figures_by_hand_with_a_job_that_fits_nowhere(jobfit):
+    jobs = [
+        Job("a", 4 * GB, 2, 0, 3600, 9999, 0),
+        Job("b", 8 * GB, 1, 0, 7200, 3600, 0),
+        Job("=big", GB, 1, 1, 9, 9, 5),
+    ]
+    options = files(jobfit, jobs, "name,memory,cores,price per hour\nn,8 GB,4,$1.500\n")
+    result = jobfit.json("simulate", *options, "--csv", jobfit.directory / "out.csv")
+    assert (result["mean_wait_s"], result["completed"], result["unplaceable"]) == (1800, 2, 1)
+    assert (result["mean_stretch"], result["makespan_s"], result["cost"]) == (1.5, 7200, 3)
+    assert result["utilisation"] == {"cpus": 0.375, "memory": 0.75, "gpus": None}
+    assert (jobfit.directory / "out.csv").read_text().splitlines()[-1] == "'=big,5,,,"
+    assert "=big: 1 CPUs, 1 GiB, 1 GPUs" in jobfit("simulate", *options).out
+
+
+def test_with_no_job_placed_there_is_no_wait(jobfit):
+    options = files(jobfit, [Job("a", 9 * GB, 1, 0, 5, 5, 0)], ONE_NODE)
+    result = jobfit.json("simulate", *options, "--plot", jobfit.directory / "plot.png")
+    assert (result["mean_wait_s"], result["completed"], result["unplaceable"]) == (None, 0, 1)
+
+
+def test_run_times_follow_the_speed_and_arrivals_the_load(jobfit):
+    options = files(jobfit, [Job(n, GB, 1, 0, 900, 600, 100 * n) for n in range(2)], "mem_gb,cpus,speed\n8,1,300\n")
+    result = jobfit.json("simulate", *options, "--logged-speed", 100, "--load", 2)
+    assert (result["makespan_s"], result["max_wait_s"]) == (400, 150)
+
+
+def what_if(jobfit, columns, cells, *options, nodes=ONE_NODE):
+    jobs = f"submit,elapsed_s,cpus,mem_gb,{columns}\n" + f"0,1000,1,8,{cells}\n" * 8
+    result = jobfit.json("simulate", *files(jobfit, jobs, nodes), "--what-if", *options)
+    return [each["makespan_s"] for each in result["what_if"].values()], result
+
+
+def test_what_if_takes_measured_values_and_scales_their_delay_to_the_device(jobfit):
+    given = "r_predict_gib,r_opt_gib,slowdown,swap_iops", "4,1,20%,1000"
+    times, result = what_if(jobfit, *given, "--plot", jobfit.directory / "plot.svg")
+    assert times == [8000, 4000, 1200]
+    assert "8 jobs have an R_opt, and a slowdown at it, from real runs" in result["measured"]
+    assert "at R_opt" in (jobfit.directory / "plot.svg").read_text()
+    by_device = [what_if(jobfit, *given, nodes=ONE_NODE.replace("1000", iops))[0][2] for iops in ("500", "10", "0")]
+    assert by_device == [1400, 4000, 4000]
+
+
+def test_what_if_models_swap_from_the_hot_set_within_the_budget(jobfit):
+    times, result = what_if(jobfit, "demand_mib,hot_mib", "3000,1000", nodes=ONE_NODE.replace("1000", "4000"))
+    assert times == pytest.approx([8000, 4000, 2 * (1000 + 6 * 1700 / 200)])
+    assert any("swap model" in note for note in result["assumed"])
+    assert what_if(jobfit, "demand_mib,hot_mib", "3000,1000")[0][2] == 4000
+    assert what_if(jobfit, "demand_mib,hot_mib", "3000,3000", "--slowdown", "100%")[0][2] == 4000
+
+
+def test_what_if_follows_a_profile(jobfit):
+    curve = [(None, 0), (75, 0.01), (50, 0.05), (25, 0.5)]
+    points = tuple(Point(mib, 3, Mean(1), Mean(slowdown), 0, True, ()) for mib, slowdown in curve)
+    profile = jobfit.file("profile.json", json.dumps({"profiles": [asdict(Profile("default", "h", 100, points))]}))
+    assert what_if(jobfit, "demand_mib", "3000", "--profile", profile)[0] == [8000, 4000, 2100]
+
+
+def test_what_if_assumes_nothing_unasked(jobfit):
+    options = files(jobfit, [Job(n, 8 * GB, 1, 0, 1000, 1000, 0) for n in range(4)], ONE_NODE)
+    assert "--assume-demand" in jobfit("simulate", *options, "--what-if").err
+    result = jobfit.json("simulate", *options, "--reservation", "predicted", "--assume-demand", "40%")
+    assert (result["makespan_s"], result["assumed"][0]) == (2000, "4 jobs use 40% of their request")
+
+
+def test_a_log_and_the_store_that_imported_it_agree(jobfit):
+    rows = [f"{n},solve,1700000000,{1700000000 + 600 * n},{1700000600 + 600 * n},8192,{900 + n}" for n in range(8)]
+    log = "job,name,submit,start,end,request_mib,peak_mib\n" + "\n".join(rows)
+    options = (*files(jobfit, log, ONE_NODE), "--what-if")
+    jobfit("import", options[1])
+    for result in (jobfit.json("simulate", *options), jobfit.json("simulate", *options[2:])):
+        assert [each["makespan_s"] for each in result["what_if"].values()] == [4800, 1200, 1200]
+    assert "widen" in jobfit("simulate", *options[2:], "--since", "1d", status=2).err
+
+
+SPREADSHEET_JOBS = """﻿Jobs of March;;;;;;
+
+job name;REQMEM;Req CPUs;Req GPUs;Req Duration;Actual Duration;Submit
+a;12 GB;2;0;1:00:00;1.800,0;2024-03-01 10:00:00
+;;;;;;
+"b";8.000.000;2;;1h;600;2024-03-01T10:00:10
+"""
+
+
+def test_files_from_a_spreadsheet_read_like_clean_ones(jobfit):
+    clean = [Job("a", 12 * GB, 2, 0, 3600, 1800, 0), Job("b", 8 * GB, 2, 0, 3600, 600, 10)]
+    expected = jobfit.json("simulate", *files(jobfit, clean, [("n", 16 * GB, 4, 0)]))
+    options = files(jobfit, SPREADSHEET_JOBS, "Our cluster\r\nNode\tMemory\tCores\r\nn\t16 GB\t4 cores\r\n")
+    options[1].write_bytes(gzip.compress(options[1].read_bytes()))
+    assert {**jobfit.json("simulate", *options), "measured": 0} == {**expected, "measured": 0}
+    assert expected["mean_wait_s"] == 895
+
+
+@pytest.mark.parametrize(
+    ("jobs", "nodes", "message"),
+    [
+        (f"{JOBS_HEADER}\na,1,1,0,5,5,0\nb,1,two,0,5,5,0", ONE_NODE, 'jobs.csv:3: ReqCPUs: "two" is not a number'),
+        (f"{JOBS_HEADER}\na,1,1,0,5,-5,0", ONE_NODE, 'jobs.csv:2: ActualDuration: "-5" is negative'),
+        (f"{JOBS_HEADER}\na,1,1,0,5,5,", ONE_NODE, "jobs.csv:2: Submit is empty"),
+        (f"{JOBS_HEADER}\na,1,1,0,5", ONE_NODE, "jobs.csv:2: 5 cells"),
+        (JOBS_HEADER, ONE_NODE, "no job to simulate"),
+        ("submit,runtime,cpus,memory\n0,5,1,512", ONE_NODE, '"512" has no unit'),
+        ("JobName,ReqMem,ReqCPUs\na,1,1", ONE_NODE, "no column is named Submit or ActualDuration"),
+        (JOBS_HEADER, f"{NODES_HEADER}\nn,256,8,0", 'nodes.csv:2: TotalMemory: "256" is taken as kB'),
+        (JOBS_HEADER, "name,mem_gb,cpus\nn,8,0", "nodes.csv:2: cpus is empty or 0"),
+        (JOBS_HEADER, "name,mem_gb,cpus,count\nn,8,1,999999999", "over 100,000 nodes"),
+        (JOBS_HEADER, NODES_HEADER, "lists no node"),
+    ],
+)
+def test_bad_input_names_its_cause(jobfit, jobs, nodes, message):
+    assert message in jobfit("simulate", *files(jobfit, jobs, nodes), status=2).err
+
+
+def test_bad_rows_are_skipped_only_on_request(jobfit):
+    printed = jobfit(
+        "simulate",
+        "--json",
+        "--skip-bad-rows",
+        *files(jobfit, f"{JOBS_HEADER}\na,x,1,0,5,5,0\nb,1,1,0,5,5,0", ONE_NODE),
+    )
+    assert (json.loads(printed.out)["completed"], "jobs.csv:2: ReqMem" in printed.err) == (1, True)
