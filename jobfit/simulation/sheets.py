@@ -60,6 +60,11 @@ def money(notation: Notation, text: str, *, whole: bool = True) -> float:
     return notation.amount(re.sub(r"^([1-9]\d{0,2})[.,](\d{3})$", r"\1\2", digits) if whole else digits)
 
 
+def is_total(name: str) -> bool:
+    """As a spreadsheet's row of sums is named."""
+    return name.lower().rstrip(": ") in ("total", "totals", "sum", "subtotal", "grand total")
+
+
 def header_of(lines: Lines, names: Names, needed: dict[str, str]) -> Header:
     """`needed` has an example of a title for each column that must be there."""
     header = find_header(lines, names)
@@ -113,6 +118,8 @@ def _servers(path: Path, needed: dict[str, str], logged_speed: float) -> Iterato
                 if isinstance(cells, str):
                     raise ValueError(cells)
                 row = Row(cells, table.columns)
+                if is_total(row.text("name")):
+                    continue
                 count = row.read("count", table.notation.count)
                 yield line, _server(row, table, line, logged_speed), 1 if count is None else count
             except ValueError as error:

@@ -66,6 +66,13 @@ class _Columns:
         if len(self.names) > MAX_JOBS:
             raise InputError(f"{self._source}: there are over {MAX_JOBS:,} jobs; simulate a shorter time")
 
+    def drop_total(self) -> None:
+        """A job may be named so too, but will hardly come last and run for as long as all the others together."""
+        run_s = self.numbers["run_s"]
+        if len(run_s) > 2 and sheets.is_total(self.names[-1]) and math.isclose(run_s[-1], sum(run_s[:-1])):
+            for column in (self.names, self.signatures, *self.numbers.values()):
+                del column[-1:]
+
     def add(self, job: PastJob, submitted: float, signature: object, **known: Optional[float]) -> None:
         """A job on several hosts becomes that many equal jobs. `known` has more columns, with sizes in MiB."""
         asked = job.request.resources
@@ -163,6 +170,7 @@ def _read_table(table: Table, path: Path, skip_bad: bool) -> Trace:
         columns.check_size()
         first_bad, count = [*first_bad, *sorted(bad.items())][:_MAX_SHOWN], count + len(bad)
     _refuse_or_warn(path, first_bad, count, skip_bad)
+    columns.drop_total()
     titles = ", ".join(table.columns[key].title for key in _NUMBERS if key in table.columns)
     return columns.trace([f"what the file gives: {titles}"], [])
 

@@ -6,24 +6,31 @@ import sqlite3
 
 import pytest
 
-from jobcache import collector, snapshot
+from jobcache import collector, ledger, snapshot
 from jobcache.mirror import Mirror
 from jobcache.places import Places
 from jobcache.site import Site
 from support.rig import ROOT
 
 
-@pytest.mark.parametrize("part", ["spool", "store", "snapshot"])
-@pytest.mark.parametrize("sample", sorted((ROOT / "tests/samples").iterdir()), ids=lambda path: path.name)
-def test_a_sample_opens_whole(tmp_path, sample, part):
+def samples(*names):
+    return [path for name in names for path in sorted(ROOT.glob(f"tests/samples/*/{name}"))]
+
+
+def sample_id(path):
+    return f"{path.parent.name}/{path.name}"
+
+
+@pytest.mark.parametrize("sample", samples("spool", "store.sql", "snapshot"), ids=sample_id)
+def test_a_sample_opens_whole(tmp_path, sample):
     places = Places.of(Site(), tmp_path)
     places.prepare()
-    if part == "store":
+    if sample.name == "store.sql":
         with contextlib.closing(sqlite3.connect(places.store)) as store:
-            store.executescript((sample / "store.sql").read_text())
+            store.executescript(sample.read_text())
     else:
-        shutil.copytree(sample / part, places.shared / part)
-    if part != "snapshot":
+        shutil.copytree(sample, places.shared / sample.name)
+    if sample.name != "snapshot":
         collector.collect(places)
     mirror = Mirror(places)
     mirror.refresh()
@@ -33,3 +40,16 @@ def test_a_sample_opens_whole(tmp_path, sample, part):
     stories = list(snapshot.stories(places.snapshot, 1000, "runs"))
     assert [(story.run.timeline, story.decision.label) for story in stories] == [(((0.0, 100),), "solve")] * 3
     assert [fault.count for fault in snapshot.read_faults(places.snapshot)] == [2]
+
+
+@pytest.mark.parametrize("sample", samples("steward"), ids=sample_id)
+def test_a_ledger_opens_whole(tmp_path, sample):
+    places = Places.of(Site(), tmp_path)
+    shutil.copytree(sample, places.ledgers)
+    found = ledger.read(places, "1cf21e73e3f86f68")
+    assert (found.ours, found.foreign, found.unreleased) == ((128,), (4000,), ("2",))
+    assert [(each.kind, each.reservation_mib, each.walltime_s) for each in found.of_job(["2"], 9)] == [
+        ("resized", 128, 0),
+        ("requeued", 4000, 0),
+        ("extended", 0, 600),
+    ]

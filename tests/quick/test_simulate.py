@@ -152,6 +152,12 @@ def test_files_from_a_spreadsheet_read_like_clean_ones(jobfit):
     assert expected["mean_wait_s"] == 895
 
 
+def test_a_row_of_totals_is_neither_a_job_nor_a_node(jobfit):
+    jobs, nodes = "name,submit,elapsed_s,cpus,mem_gb\na,0,5,1,1\nb,0,7,1,1\n", "name,mem_gb,cpus\nn,8,2\nTotal:,8,2"
+    results = [jobfit.json("simulate", *files(jobfit, f"{jobs}Total,0,{s},2,2", nodes)) for s in (12, 9)]
+    assert [(result["jobs"], result["nodes"]) for result in results] == [(2, 1), (3, 1)]
+
+
 @pytest.mark.parametrize(
     ("jobs", "nodes", "message"),
     [
