@@ -70,8 +70,9 @@ class _Columns:
         """A job may be named so too, but will hardly come last and run for as long as all the others together."""
         run_s = self.numbers["run_s"]
         if len(run_s) > 2 and sheets.is_total(self.names[-1]) and math.isclose(run_s[-1], sum(run_s[:-1])):
-            for column in (self.names, self.signatures, *self.numbers.values()):
-                del column[-1:]
+            del self.names[-1], self.signatures[-1:]
+            for column in self.numbers.values():
+                column.pop()
 
     def add(self, job: PastJob, submitted: float, signature: object, **known: Optional[float]) -> None:
         """A job on several hosts becomes that many equal jobs. `known` has more columns, with sizes in MiB."""
