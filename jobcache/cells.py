@@ -101,8 +101,9 @@ class Notation:
         return self.amount(digits) * MIB_OF[unit]
 
     def seconds(self, text: str, unit: Optional[str] = None) -> float:
-        """Two-part times are minutes and seconds, as Slurm writes them."""
+        """Two-part times are minutes and seconds, as Slurm writes them, unless the `unit` is hours."""
         if not text.isdigit():
+            text += ":00" * (SECONDS_OF.get(unit or "s") == 3600 and text.count(":") == 1)
             if clock := _CLOCK.fullmatch(text):
                 parts = (float((part or "0").replace(",", ".")) for part in clock.groups())
                 return sum(part * seconds for part, seconds in zip(parts, (86400, 3600, 60, 1)))

@@ -32,6 +32,11 @@ class Header:
     titles: tuple[str, ...]
     columns: Mapping[str, Column]
 
+    @property
+    def unused(self) -> list[str]:
+        used = {column.position for column in self.columns.values()}
+        return [title.strip()[:40] for at, title in enumerate(self.titles) if title.strip() and at not in used]
+
 
 def _split(line: str, separator: str) -> list[str]:
     if '"' not in line or (separator == "|" and not line.startswith('"')):  # sacct quotes nothing

@@ -5,8 +5,10 @@ from __future__ import annotations
 import csv
 import os
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Optional
 
 from jobcache.errors import InputError
 from jobfit import views
@@ -19,12 +21,25 @@ def cell(value: object) -> object:
     return f"{value:.6f}" if isinstance(value, float) else value
 
 
-def check(path: Path) -> None:
+def is_stdout(path: Optional[Path]) -> bool:
+    return str(path) == "-"
+
+
+def check(path: Path, inputs: Iterable[Optional[Path]], *, prints_json: bool) -> None:
     """Before the work."""
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+    if is_stdout(path):
+        if prints_json:
+            raise InputError("only one of --csv and --json can go to standard output; give --csv a file")
+    elif path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise InputError(f"{path}: it cannot be written; choose another file")
+    elif path.exists() and any(each and each.exists() and each.samefile(path) for each in inputs):
+        raise InputError(f"{path}: that is an input, and would be lost; give --csv another file")
 
 
 def write(path: Path, rows: Iterable[Sequence[object]]) -> None:
+    cells = (map(cell, row) for row in rows)
+    if is_stdout(path):
+        csv.writer(sys.stdout).writerows(cells)
+        return
     with open(path, "w", newline="", encoding="utf-8", errors="replace") as file:
-        csv.writer(file).writerows(map(cell, row) for row in rows)
+        csv.writer(file).writerows(cells)

@@ -85,6 +85,10 @@ def size(mib: Optional[float], absent: str = "unknown") -> str:
     return absent if mib is None else format_mib(mib)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def when(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
 

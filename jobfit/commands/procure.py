@@ -73,32 +73,30 @@ def execute(context: Context, arguments: Namespace) -> int:
         "existing": _as_it_is(trials.simulator, len(quotes)) if existing else None,
         "budget_split": ranking.budget_split(leaders),
         "best_without_swap": _best_without_swap(trials, order),
+        "shortest_wait": _shortest_wait(trials, order),
         "tied": sum(entry["tied"] for entry in leaders),
         "surrogate": found.model,
         "correlations": surrogate.correlations({**features, "mean_wait_s": trials.mean_wait_s[found.sample]}),
         **{"measured": trace.measured, "assumed": trace.assumed},
     }
+    if arguments.csv:
+        spreadsheet.write(arguments.csv, _rows(trials, order, leaders))
+    if arguments.plot:
+        plot(trials, order, leaders, arguments.plot)
     if arguments.json:
         views.print_json(result)
-    else:
+    elif not spreadsheet.is_stdout(arguments.csv):
         print(views.printable("\n".join([*_lines(result, arguments.top or _SHOWN), "", *options.basis_lines(trace)])))
     if result["tied"] > 1:
         views.warn(
             f"this trace cannot tell {result['tied']} of the best {top} apart: shaking it a little moves their waits "
             "by more than they differ. Choose among those on other grounds, or use a longer trace"
         )
-    if arguments.csv:
-        spreadsheet.write(arguments.csv, _rows(trials, order, leaders))
-    if arguments.plot:
-        plot(trials, order, leaders, arguments.plot)
     return 0
 
 
 def _check(arguments: Namespace) -> None:
-    if arguments.plot:
-        views.check_plot(arguments.plot)
-    if arguments.csv:
-        spreadsheet.check(arguments.csv)
+    options.check_outputs(arguments, arguments.quotes)
     if (arguments.top or 0) > _MAX_TOP:
         raise InputError(f"--top goes up to {_MAX_TOP}; --csv lists every package that was simulated")
 
@@ -146,6 +144,14 @@ def _best_without_swap(trials: Trials, order: Ints) -> Optional[Json]:
     return {"rank": int(swapping.argmin()) + 1, **ranking.describe(trials, int(order[swapping.argmin()]))}
 
 
+def _shortest_wait(trials: Trials, order: Ints) -> Optional[Json]:
+    """The package that would have won, if jobs that fit nowhere did not come first."""
+    at = int(trials.mean_wait_s[order].argmin())
+    if trials.tier[order[at]] == trials.tier[order[0]]:
+        return None
+    return {"rank": at + 1, **ranking.describe(trials, int(order[at]))}
+
+
 def _time(seconds: Optional[float]) -> str:
     return "-" if seconds is None else format_seconds(round(seconds, 1 if seconds < 60 else None))
 
@@ -172,6 +178,11 @@ def _lines(result: Json, shown: int) -> Iterator[str]:
     ]
     yield views.table(rows, ("rank", "servers", "price", "CPUs", "GiB", "GPUs", "mean wait", "spread", "fit nowhere"))
     yield "\n= marks those that the trace cannot tell from the first." if result["tied"] > 1 else ""
+    if quickest := result["shortest_wait"]:
+        yield (
+            f"Rank {quickest['rank']:,} waits only {_time(quickest['mean_wait_s'])}, but leaves out "
+            f"{views.counted(quickest['unplaceable'], 'job')}. --unplaceable-wait 30d weighs such jobs against waits."
+        )
     if now := result["existing"]:
         wait = _time(now["mean_wait_s"])
         yield f"With nothing bought, the mean wait is {wait} and {now['unplaceable']} jobs fit nowhere."
@@ -185,7 +196,7 @@ def _lines(result: Json, shown: int) -> Iterator[str]:
     ]
     if related:
         yield f"Correlation with the mean wait, over {result['sampled']:,} packages at random: {', '.join(related)}."
-    if model := result["surrogate"]:
+    if (model := result["surrogate"]) and result["simulated"] < result["packages"]:
         error, spread = _time(model["rmse_s"]), _time(model["spread_s"])
         yield f"\nThe model's RMSE is {error} on {model['held_out']:,} held-out packages, which spread by {spread}."
         scores = [(row["k"], *(f"{row[key]:.2f}" for key in ("precision", "recall", "f1"))) for row in model["at_k"]]

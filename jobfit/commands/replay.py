@@ -33,7 +33,10 @@ def execute(context: Context, arguments: Namespace) -> int:
     for log in logs:
         log.warn()
     if results[0].assumed and not arguments.request:
-        views.warn("no job has a memory request, so each is taken to have asked for 16 GB; set that with --request")
+        views.warn(
+            "no job has a memory request, so each is taken to have asked for 16 GB; set that with --request, "
+            "or name the file's column request_mib"
+        )
     policies = [each.sources.policy for each in contexts]
     if not arguments.json:
         print(_text(results, policies, recorded, logs, top))

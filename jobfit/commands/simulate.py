@@ -20,10 +20,7 @@ _TITLES = {"asked": "as asked", "predicted": "at R_predict", "optimal": "at R_op
 
 
 def execute(context: Context, arguments: Namespace) -> int:
-    if arguments.plot:
-        views.check_plot(arguments.plot)
-    if arguments.csv:
-        spreadsheet.check(arguments.csv)
+    options.check_outputs(arguments)
     nodes = sheets.read_nodes(arguments.nodes, context.site, arguments.logged_speed)
     scenarios = SCENARIOS if arguments.what_if else [arguments.reservation]
     trace, what_if = options.prepare(context, arguments, scenarios, nodes)
@@ -35,7 +32,11 @@ def execute(context: Context, arguments: Namespace) -> int:
         name: {**figures.summarise(*result), "unplaceable_jobs": figures.unplaceable(*result, _LISTED)}
         for name, result in results.items()
     }
-    title = f"{len(trace):,} jobs on {len(nodes):,} nodes, by {arguments.scheduler}"
+    title = f"{views.counted(len(trace), 'job')} on {views.counted(len(nodes), 'node')}, by {arguments.scheduler}"
+    if arguments.csv:
+        spreadsheet.write(arguments.csv, _rows(*results[arguments.reservation]))
+    if arguments.plot:
+        plot({_TITLES[name]: result for name, result in results.items()}, title, arguments.plot)
     if arguments.json:
         views.print_json(
             {
@@ -45,13 +46,9 @@ def execute(context: Context, arguments: Namespace) -> int:
                 **{"measured": trace.measured, "assumed": trace.assumed},
             }
         )
-    else:
+    elif not spreadsheet.is_stdout(arguments.csv):
         shown = summaries[arguments.reservation]
         print("\n".join([f"{title}.\n", _table(summaries), "", *_misfits(shown), *options.basis_lines(trace)]))
-    if arguments.csv:
-        spreadsheet.write(arguments.csv, _rows(*results[arguments.reservation]))
-    if arguments.plot:
-        plot({_TITLES[name]: result for name, result in results.items()}, title, arguments.plot)
     return 0
 
 

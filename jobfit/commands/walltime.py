@@ -56,12 +56,12 @@ def execute(context: Context, arguments: Namespace) -> int:
             f"coarsened to {solution.points} points: a run time is rounded up by at most "
             f"{format_seconds(solution.rounding_s or 0)}, which is the most that an attempt is longer than it need be"
         )
+    if arguments.plot:
+        plot(steps, law, costs, f"{strategy}: {_saving(result)}", arguments.plot)
     if arguments.json:
         views.print_json(result)
     else:
         print(_text(result))
-    if arguments.plot:
-        plot(steps, law, costs, f"{strategy}: {_saving(result)}", arguments.plot)
     return 0
 
 
@@ -73,7 +73,9 @@ def _runs(context: Context, arguments: Namespace) -> list[Duration]:
     message = {"op": "durations", "signature": arguments.signature, **whose(arguments.user)}
     runs = [codec.decode(Duration, run) for run in json.loads(consult(context, message, views.warn))[0]]
     if not runs:
-        raise JobfitError(f"no measured job of signature {arguments.signature} has ended well or timed out yet")
+        raise JobfitError(
+            f"no measured job of signature {arguments.signature} has ended well or timed out yet; imports do not count"
+        )
     return runs
 
 
@@ -83,7 +85,11 @@ def _law(arguments: Namespace, runs: list[Duration]) -> Law:
             raise InputError(
                 f"a run took {format_seconds(max(run.seconds for run in runs))}; raise --max to that at least"
             )
-        return sequences.from_runs(((run.seconds, run.stopped) for run in runs), arguments.max)
+        seen = sequences.from_runs(((run.seconds, run.stopped) for run in runs), arguments.max)
+        if seen.high_s > max(arguments.max or 0, *(run.seconds for run in runs)):
+            end = format_seconds(seen.high_s)
+            views.warn(f"the longest run timed out, so runs are taken to end by {end}; set that with --max")
+        return seen
     from jobfit.walltime import distributions  # SciPy is slow to import
 
     if arguments.distribution and arguments.fit:
@@ -147,6 +153,8 @@ def _problem(arguments: Namespace, runs: list[Duration]) -> Problem:
 
 def _saving(result: Json) -> str:
     share = 1 - result["expected_cost"] / result["cost_at_maximum"]
+    if abs(share) < 0.0005:
+        return f"the same as asking for {format_seconds(result['maximum_s'])}"
     return f"{abs(share):.1%} {'less' if share >= 0 else 'more'} than asking for {format_seconds(result['maximum_s'])}"
 
 

@@ -5,17 +5,26 @@ from __future__ import annotations
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from jobcache import archive
 from jobcache.errors import InputError, JobfitError
-from jobfit import period, views
+from jobfit import period, spreadsheet, views
 from jobfit.context import Context
 from jobfit.simulation import engine, traces
 from jobfit.simulation.model import Server, Trace
 from jobfit.simulation.whatif import ASKED, Assumptions, WhatIf
 from jobfit.tuning.profiling import read_saved
+
+
+def check_outputs(arguments: Namespace, *more_inputs: Path) -> None:
+    if arguments.plot:
+        views.check_plot(arguments.plot)
+    if arguments.csv:
+        inputs = (arguments.jobs, arguments.nodes, arguments.profile, *more_inputs)
+        spreadsheet.check(arguments.csv, inputs, prints_json=arguments.json)
 
 
 def _trace(context: Context, arguments: Namespace) -> Trace:

@@ -33,6 +33,8 @@ def plot(results: Mapping[str, tuple[Simulator, Schedule]], title: str, path: Pa
     first_s = min(simulator.trace.submit_s[0] for simulator, _ in results.values())
     last_s = max(np.nanmax(schedule.end_s, initial=first_s + 1) for _, schedule in results.values())
     times_s, (unit, unit_s) = np.linspace(first_s, last_s, _POINTS), time_unit(last_s - first_s)
+    longest_s = max(figures.waits_s(*result).max(initial=10) for result in results.values())
+    waited_s = np.concatenate([[0], np.geomspace(0.1, 1.2 * longest_s, _POINTS)])
     clock = (times_s - first_s) / unit_s
     for name, (simulator, schedule) in results.items():
         ran, waits_s = schedule.host >= 0, figures.waits_s(simulator, schedule)
@@ -43,8 +45,9 @@ def plot(results: Mapping[str, tuple[Simulator, Schedule]], title: str, path: Pa
             axes.plot(
                 clock, 100 * _level(times_s, start_s, end_s, held[:, resource]) / simulator.capacity[:, resource].sum()
             )
-        shares = np.linspace(0, 1, 501) if ran.any() else np.empty(0)
-        spread.plot(np.quantile(waits_s, shares) if ran.any() else shares, 100 * shares)
+        spread.step(
+            waited_s, 100 * np.searchsorted(np.sort(waits_s), waited_s, "right") / max(len(waits_s), 1), where="post"
+        )
     queue.set(xlabel=unit, ylabel="jobs waiting")
     cpus.set(xlabel=unit, ylabel="CPUs reserved, %", ylim=(0, 103))
     memory.set(xlabel=unit, ylabel="memory reserved, %", ylim=(0, 103))

@@ -12,6 +12,7 @@ from typing import Optional
 from esub.past import Row
 from jobcache.cells import MIB_OF, Notation
 from jobcache.errors import InputError
+from jobcache.hostlist import expand_hosts
 from jobcache.lines import Lines, open_lines
 from jobcache.site import Site
 from jobcache.table import Column, Header, Names, Table, find_header
@@ -58,6 +59,12 @@ def money(notation: Notation, text: str, *, whole: bool = True) -> float:
     """No `whole` price has three decimals, so a mark before the last three digits is for thousands."""
     digits = _CURRENCY.sub("", text[:64])
     return notation.amount(re.sub(r"^([1-9]\d{0,2})[.,](\d{3})$", r"\1\2", digits) if whole else digits)
+
+
+def _currency(price: str) -> str:
+    found = _CURRENCY.search(price[:64])
+    name = found[0].strip().upper() if found else ""
+    return {"$": "USD", "US$": "USD", "€": "EUR", "£": "GBP"}.get(name, name)
 
 
 def is_total(name: str) -> bool:
@@ -112,7 +119,9 @@ def _bare(text: str) -> str:
 def _servers(path: Path, needed: dict[str, str], logged_speed: float) -> Iterator[tuple[int, Server, int]]:
     """Each with its line and its count. One wrong row would change every result, so none is passed over."""
     with open_lines(path) as lines:
-        table = Table(lines, header_of(lines, _NAMES, needed))
+        table, currencies = Table(lines, header_of(lines, _NAMES, needed)), set[str]()
+        if table.header.unused:
+            views.warn(f"{path}: not used: {', '.join(table.header.unused[:20])}")
         for line, cells in table:
             try:
                 if isinstance(cells, str):
@@ -120,25 +129,36 @@ def _servers(path: Path, needed: dict[str, str], logged_speed: float) -> Iterato
                 row = Row(cells, table.columns)
                 if is_total(row.text("name")):
                     continue
+                currencies |= {_currency(row.text(key)) for key in ("price", "hourly")} - {""}
+                if len(currencies) > 1:
+                    raise ValueError(f"the prices are in {' and '.join(sorted(currencies))}, and need one currency")
                 count = row.read("count", table.notation.count)
                 yield line, _server(row, table, line, logged_speed), 1 if count is None else count
             except ValueError as error:
                 raise InputError(views.printable(f"{path}:{line}: {error}. Mend or remove the row")) from None
 
 
+def _names(name: str, count: int, where: str, room: int) -> list[str]:
+    try:
+        hosts = expand_hosts(name) if re.search(r"\[[\d,-]+\]", name[:1000]) else []
+    except ValueError as error:
+        raise InputError(views.printable(f"{where}: {error}")) from None
+    if hosts and count not in (1, len(hosts)):
+        raise InputError(f"{where}: it names {len(hosts)} hosts, but counts {count}; leave the count empty")
+    if max(count, len(hosts)) > room:
+        raise InputError(f"{where}: that makes over {MAX_NODES:,} nodes; simulate a part of the cluster")
+    return hosts or ([name] if count == 1 else [f"{name}-{n + 1}" for n in range(count)])
+
+
 def read_nodes(path: Path, site: Site, logged_speed: float = 1.0) -> list[Server]:
     """What a row leaves out comes from the server type that site.yaml gives its name."""
     nodes: list[Server] = []
     for line, server, count in _servers(path, {"memory": "mem_gb", "cpus": "cpus"}, logged_speed):
-        if len(nodes) + count > MAX_NODES:
-            raise InputError(f"{path}:{line}: that makes over {MAX_NODES:,} nodes; simulate a part of the cluster")
-        kind = site.server_type(site.server_type_of(server.name))
-        server = replace(
-            server,
-            swap_iops=kind.swap_iops if server.swap_iops is None else server.swap_iops,
-            price_per_hour=kind.price_per_hour if server.price_per_hour is None else server.price_per_hour,
-        )
-        nodes += [server] if count == 1 else [replace(server, name=f"{server.name}-{n + 1}") for n in range(count)]
+        for name in _names(server.name, count, f"{path}:{line}", MAX_NODES - len(nodes)):
+            kind = site.server_type(site.server_type_of(name if "[" in server.name else server.name))
+            iops = kind.swap_iops if server.swap_iops is None else server.swap_iops
+            price = kind.price_per_hour if server.price_per_hour is None else server.price_per_hour
+            nodes.append(replace(server, name=name, swap_iops=iops, price_per_hour=price))
     if not nodes:
         raise InputError(f"{path}: it lists no node; add a row for each under the header")
     return nodes

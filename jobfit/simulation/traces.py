@@ -41,8 +41,8 @@ _NAMES = {
     "estimate_s": "reqduration requestedduration walltime timelimit",
     "memory": "reqmem requestedmemory reservation request memory mem",
     "cpus": "reqcpus cpus ncpus cores slots",
-    "gpus": "reqgpus gpus ngpus",
-    "demand": "demand peak maxmem",
+    "gpus": "reqgpus gpus ngpus gpu",
+    "demand": "demand peak maxmem maxrss peakrss",
     "hot": "hot hotset",
     "r_predict": "rpredict",
     "r_opt": "ropt",
@@ -109,6 +109,8 @@ class _Columns:
         if self.split:
             notes.append(f"{self.split} jobs on several hosts are split into equal parts, which start apart")
         columns["estimate_s"] = np.where(limited, columns["estimate_s"], columns["run_s"])
+        if cut := int((columns["run_s"] > columns["estimate_s"]).sum()):
+            notes.append(f"{cut} jobs ran for longer than their walltime, and are stopped at it")
         columns["run_s"] = np.minimum(columns["run_s"], columns["estimate_s"])
         columns["gpus"] = np.nan_to_num(columns["gpus"])
         order = np.argsort(columns["submit_s"], kind="stable")
@@ -173,7 +175,11 @@ def _read_table(table: Table, path: Path, skip_bad: bool) -> Trace:
     _refuse_or_warn(path, first_bad, count, skip_bad)
     columns.drop_total()
     titles = ", ".join(table.columns[key].title for key in _NUMBERS if key in table.columns)
-    return columns.trace([f"what the file gives: {titles}"], [])
+    memory = table.columns["memory"]
+    if table.header.unused:
+        views.warn(f"{path}: not used: {', '.join(table.header.unused[:20])}")
+    in_kb = f"; a bare {memory.title} is in kB" if not memory.unit and sheets.memory_unit(memory) else ""
+    return columns.trace([f"what the file gives: {titles}{in_kb}"], [])
 
 
 def _column(table: Table, key: str, rows: Sequence[tuple[int, dict[str, str]]], bad: dict[int, str]) -> Floats:
@@ -245,7 +251,8 @@ def from_store(
         "every job gets what its signature has learned by today",
     ]
     assumed += [f"{slowed} runs below their demand count with the time that `tune` saw unslowed"] * bool(slowed)
-    return columns.trace(["submissions, requests, run times, demand and hot sets, from the store"], assumed)
+    hot = int((~np.isnan(columns.numbers["hot"])).sum())
+    return columns.trace([f"submissions, requests, run times, demand and {hot} hot sets, from the store"], assumed)
 
 
 def _unslowed_s(estimates: Sequence[Estimate]) -> Optional[float]:

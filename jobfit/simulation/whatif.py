@@ -88,14 +88,19 @@ class WhatIf:
         trace, given = self._given, self._assumptions
         if list(scenarios) == [ASKED]:
             return trace
-        no_demand, swaps = np.isnan(trace.demand), OPTIMAL in scenarios
+        swapless = sum(server.swap_iops == 0 for server in servers) * (OPTIMAL in scenarios)
+        no_demand, swaps = np.isnan(trace.demand), OPTIMAL in scenarios and swapless < len(servers)
         rest = self._learnable & ~self._measured
         unsure = sum(server.swap_iops is None for server in servers)
         measured = [(swaps * self._measured.sum(), "jobs have an R_opt, and a slowdown at it, from real runs")]
         assumed = [
             (no_demand.sum() * bool(given.demand_share), f"jobs use {given.demand_share or 0:.0%} of their request"),
-            ((self._learnable & np.isnan(trace.r_predict)).sum(), "jobs get an R_predict just above their own demand"),
+            (
+                (self._learnable & np.isnan(trace.r_predict)).sum(),
+                "jobs get an R_predict just above their own demand, or keep a lower request",
+            ),
             ((~self._learnable).sum(), "jobs have no R_predict, and stay as asked"),
+            (swapless, "servers have no swap, so jobs there stay at R_predict"),
         ]
         if swaps and given.profile:
             assumed.append((rest.sum(), "jobs follow the measured delay curve of --profile"))

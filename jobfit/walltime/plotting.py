@@ -29,7 +29,9 @@ def plot(steps: Sequence[Step], law: Law, costs: Costs, title: str, path: Path) 
         below.barh(row, (step.milestone_s - saved_s) / unit_s, left=saved_s / unit_s, color="tab:blue")
         above.axvline(step.milestone_s / unit_s, color="grey", linestyle="-" if step.checkpoint else ":")
         saved_s = step.milestone_s if step.checkpoint else saved_s
-    extra = "; restarts and checkpoints in orange" * any(step.checkpoint for step in shown)
+    extra = "; a solid line is a checkpoint, and orange is writing or reading one" * any(
+        step.checkpoint for step in shown
+    )
     below.set(xlabel=f"{unit} of work{extra}", ylabel="attempt", yticks=range(1, len(shown) + 1))
     below.invert_yaxis()
     figure.savefig(path)

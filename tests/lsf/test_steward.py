@@ -1,6 +1,7 @@
 """The steward through a real bjobs, bmod and brequeue. It must run as an LSF administrator."""
 
 import re
+import shutil
 
 import pytest
 
@@ -23,7 +24,8 @@ def requirement(lsf, job):
 
 def test_waiting_jobs_are_resized_unless_their_owner_has_changed_them(lsf, workload):
     asked = "select[mem>900] rusage[mem=900]"
-    job = ("-H", "-M", 900, "-R", asked, workload, "hold", 23, 4000)
+    program = shutil.copy(workload, lsf.rig.directory / "waiter")  # of a kind that no other test has taught
+    job = ("-H", "-M", 900, "-R", asked, program, "hold", 23, 4000)
     array, whole = lsf.bsub("-J", "tail[1-6]", *job), lsf.bsub("-J", "whole[1-3]", *job)
     single, limited = lsf.bsub(*job), lsf.bsub(*job)
     assert lsf.run("bmod", "-R", "rusage[mem=800]", f"{array}[6]").returncode == 0

@@ -171,6 +171,12 @@ def test_a_row_of_totals_is_neither_a_job_nor_a_node(jobfit):
         (JOBS_HEADER, f"{NODES_HEADER}\nn,256,8,0", 'nodes.csv:2: TotalMemory: "256" is taken as kB'),
         (JOBS_HEADER, "name,mem_gb,cpus\nn,8,0", "nodes.csv:2: cpus is empty or 0"),
         (JOBS_HEADER, "name,mem_gb,cpus,count\nn,8,1,999999999", "over 100,000 nodes"),
+        (JOBS_HEADER, "name,mem_gb,cpus,count\nn[1-4],8,1,3", "names 4 hosts, but counts 3"),
+        (
+            JOBS_HEADER,
+            "mem_gb,cpus,price_per_hour\n8,1,$1\n8,1,2 USD\n8,1,€1",
+            "nodes.csv:4: the prices are in EUR and USD",
+        ),
         (JOBS_HEADER, NODES_HEADER, "lists no node"),
     ],
 )
@@ -186,3 +192,20 @@ def test_bad_rows_are_skipped_only_on_request(jobfit):
         *files(jobfit, f"{JOBS_HEADER}\na,x,1,0,5,5,0\nb,1,1,0,5,5,0", ONE_NODE),
     )
     assert (json.loads(printed.out)["completed"], "jobs.csv:2: ReqMem" in printed.err) == (1, True)
+
+
+def test_what_could_be_a_slip_is_said(jobfit):
+    jobs = "Submit,Elapsed (h),ReqMem,ReqCPUs,ReqDuration,Cards\n0,1:30,64000,1,,1\n0,2,64000,1,120,1"
+    options = files(jobfit, jobs, "name,mem_gb,cpus\nnode[01-16],8,1")
+    printed = jobfit("simulate", *options)
+    assert "jobs.csv: not used: Cards" in printed.err
+    for text in ("2 jobs on 16 nodes", "1h30m", "a bare ReqMem is in kB", "1 jobs ran for longer than their walltime"):
+        assert text in printed.out
+    assert jobfit("simulate", *options, "--csv", "-").out.splitlines()[1] == "line 2,0,0,5400,node01"
+
+
+def test_the_schedule_never_replaces_an_input(jobfit):
+    options = files(jobfit, [Job("a", GB, 1, 0, 5, 5, 0)], ONE_NODE)
+    before = options[1].read_text()
+    assert "would be lost" in jobfit("simulate", *options, "--csv", options[1], status=2).err
+    assert options[1].read_text() == before
