@@ -173,6 +173,7 @@ class Desk:
         knowledge = known.knowledge
         estimates = [knowledge and knowledge.on(name) for name in possible_server_types(self.site, request.placement)]
         hot_wanted = any(not estimate or estimate.hot_runs < HOT_RUNS_WANTED for estimate in estimates)
+        hot_wanted |= int(record.id, 16) % HOT_REFRESH_ONE_IN == 0
         learnable = not (known.unlearnable or request.interactive or request.keeps_request)
         return Tag(
             decision_id=record.id,
@@ -183,7 +184,8 @@ class Desk:
             controls=controls,
             enforced=record.mode == "enforce",
             freezable=not (request.interactive or request.holds_licence or request.keeps_request),
-            sample_hot=learnable and (hot_wanted or bool(known.probe) or int(record.id, 16) % HOT_REFRESH_ONE_IN == 0),
+            # A probe below its demand would give no true reading, and a window makes the kernel evict hot pages too.
+            sample_hot=learnable and (known.probe.kind == "fits" if known.probe else hot_wanted),
             expected_s=max((estimate.elapsed_s or 0 for estimate in estimates if estimate), default=0) or None,
             hot_mib=max((estimate.hot_mib or 0 for estimate in estimates if estimate), default=0) or None,
             input_mib=known.input_mib,

@@ -12,6 +12,7 @@ from typing import Optional
 from jobcache.resources import number
 from jobcache.units import MIB, format_mib, format_seconds
 from jobstarter import procfs
+from jobstarter.capping import swap_has_room
 from jobstarter.cgroups import Enclosure
 from jobstarter.freezing import Freeze
 from jobstarter.job import Job
@@ -21,6 +22,7 @@ from jobstarter.tracking import Tracker
 
 TICK_S = 0.25
 CALM_TICK_S = 2.0
+TICK_SHARE, SLOWEST_TICK_S = 0.01, 1.0  # of a CPU, on a full node that is in no danger: its jobs need every one
 SHORTEST_FREEZE_S = 4.0
 TIGHT = 0.15  # a node with less than this share of its memory available is watched closely
 SPARE = 0.03  # of the node's memory, left for page tables and the programs' own code
@@ -65,6 +67,7 @@ class Guard:
         self._last_trouble = 0.0
         self.next_tick = 0.0
         self.tight = False
+        self.urgent = False  # tight, and stalling or with no swap to fall back on
 
     def admit(self, job: Job) -> None:
         if job.cgroup:
@@ -81,6 +84,7 @@ class Guard:
             self.next_tick = 0.0
 
     def tick(self) -> None:
+        cpu_s = time.thread_time()
         by_parent: dict[str, list[Job]] = {}
         for job in self._watches:
             by_parent.setdefault(job.cgroup.name.rpartition("/")[0] if job.cgroup else "", []).append(job)
@@ -92,8 +96,14 @@ class Guard:
         self.tight = False
         for enclosure, jobs in nodes.values():
             self._guard(enclosure, sorted(jobs, key=lambda job: job.began))
-        busy = self.tight or any(job.frozen_since or job.excess > 0 for job in self._watches)
-        self.next_tick = time.monotonic() + (TICK_S if busy else CALM_TICK_S if self._watches else math.inf)
+        now = time.monotonic()
+        if not (self.tight or any(job.frozen_since or job.excess > 0 for job in self._watches)):
+            self.urgent, self.next_tick = False, now + (CALM_TICK_S if self._watches else math.inf)
+            return
+        safe = now - self._last_trouble > CALM_TICK_S and not any(job.frozen_since for job in self._watches)
+        safe = safe and all(enclosure.swap for enclosure, _ in nodes.values()) and swap_has_room()
+        self.urgent = self.tight and not safe
+        self.next_tick = now + min(max((time.thread_time() - cpu_s) / TICK_SHARE * safe, TICK_S), SLOWEST_TICK_S)
 
     def _guard(self, enclosure: Enclosure, jobs: list[Job]) -> None:
         """`jobs` are oldest first."""

@@ -82,7 +82,7 @@ class Job:
         return not any(status and status.group == self.group and not status.ended for status in others)
 
     def sample(self, *, thorough: bool = False, tight: bool = False) -> None:
-        """Measure its memory, hold it to its ceiling, and plan the next sample. `tight` is for a node nearly full."""
+        """Measure its memory, hold it to its ceiling, and plan the next sample. `tight` is for a node in danger."""
         now, cpu, before = time.monotonic(), time.thread_time(), self.meter.current
         highest = self.meter.sample(self.tally, self.cgroup, thorough=thorough)
         interval_s = min(max((now - self.began) / 20, _SHORTEST_INTERVAL_S), _LONGEST_INTERVAL_S)

@@ -112,7 +112,7 @@ class Sidecar:
         if any(job.next_sample <= now for job in self._jobs.values()):
             self._tracker.update()
             for job in list(self._jobs.values()):
-                if job.next_sample <= now + min(_BATCH_S * (now - job.began), 0.5) * (not self._guard.tight):
+                if job.next_sample <= now + min(_BATCH_S * (now - job.began), 0.5) * (not self._guard.urgent):
                     self._contain(job, self._look_at)
         if self._site.node.guard and now >= self._guard.next_tick:
             self._guard.tick()
@@ -141,7 +141,7 @@ class Sidecar:
             job.next_sample = time.monotonic() + HOUSEKEEPING_S
 
     def _look_at(self, job: Job) -> None:
-        job.sample(tight=self._guard.tight)
+        job.sample(tight=self._guard.urgent)
         running = any(pid in self._pidfds for pid in job.tally.roots)
         if not running and job.is_over():
             self._finish(job)

@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
+from jobcache.units import format_seconds
 from jobfit.procurement import ranking
 from jobfit.procurement.trials import Trials
 from jobfit.simulation.engine import Ints
 from jobfit.views import Json
 
 _MOST_BARS = 50
+_TICKS_S = [0, *(n * unit for unit in (1, 60) for n in (1, 2, 5, 10, 30))]
+_TICKS_S += [*(n * 3600 for n in (1, 2, 4, 8, 12)), *(n * 86400 for n in (1, 2, 4, 7, 14, 30, 90, 365))]
 
 
 def plot(trials: Trials, order: Ints, leaders: Sequence[Json], path: Path) -> None:
@@ -30,7 +33,11 @@ def plot(trials: Trials, order: Ints, leaders: Sequence[Json], path: Path) -> No
         if len(packages):
             cloud.scatter(prices[packages], waits_s[packages], size, colour, label=label, linewidths=0, rasterized=True)
     cloud.set_yscale("symlog", linthresh=1)
-    cloud.set(xlabel="price", ylabel="mean wait in seconds", title=f"{len(order):,} of {len(prices):,} packages")
+    low_s, high_s = waits_s[order].min(), waits_s[order].max()
+    ticks = [tick for tick in _TICKS_S if low_s <= tick <= high_s]
+    ticks = ticks[:: len(ticks) // 12 + 1] if len(ticks) > 1 else [low_s, high_s]
+    cloud.set_yticks(ticks, [format_seconds(tick) for tick in ticks])
+    cloud.set(xlabel="price", ylabel="mean wait", title=f"{len(order):,} of {len(prices):,} packages")
     cloud.xaxis.set(major_formatter=StrMethodFormatter("{x:,.0f}"), major_locator=MaxNLocator(6))
     cloud.grid(alpha=0.3)
     cloud.legend(loc="upper left")
