@@ -53,6 +53,7 @@ class Notation:
 
     @classmethod
     def of(cls, cells: Sequence[str], separator: str, dates: Optional[str] = None) -> Notation:
+        cells = [cell for cell in cells if not cell.isalnum()]
         numbers = [
             _SPACES.sub("", m[1]) for cell in cells if (m := re.fullmatch(r"\D{0,4}?([\d., ']+?)[ A-Za-z$€£]*", cell))
         ]

@@ -64,7 +64,7 @@ def find_header(lines: Lines, names: Names) -> Optional[Header]:
     candidates = (
         Header(number, separator, titles, _columns(titles, names))
         for number, line in lines.head[:_TITLE_LINES]
-        for separator in _SEPARATORS
+        for separator in [each for each in _SEPARATORS if each in line] or _SEPARATORS[:1]
         for titles in [tuple(_split(line[:20_000], separator))]
     )
     best = max(candidates, key=lambda header: len(header.columns))

@@ -55,7 +55,8 @@ def references(data, directory):
 def seconds(jobs, nodes):
     """To read the files, and from then to the figures."""
     start = time.perf_counter()
-    trace, servers = read_trace(jobs, Site()), read_nodes(nodes, Site())
+    with contextlib.redirect_stderr(io.StringIO()):
+        trace, servers = read_trace(jobs, Site()), read_nodes(nodes, Site())
     read = time.perf_counter()
     simulator = Simulator(trace, servers, "best-fit")
     figures.summarise(simulator, simulator.run())
