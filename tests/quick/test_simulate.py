@@ -1,14 +1,18 @@
 import csv
 import gzip
 import json
+import shutil
 from dataclasses import asdict
 
 import pytest
 
+from jobcache.places import Places
+from jobcache.site import Site
 from jobfit.simulation import engine
 from jobfit.tuning.profiling import Mean, Point, Profile
 from support.clusters import GB, JOBS_HEADER, NODES_HEADER, Job, as_csv, plain_schedule, random_jobs, random_nodes
 from support.commands import Commands
+from support.rig import ROOT
 
 SCHEDULERS = ["best-fit", "fcfs", "sjf", "easy"]
 ONE_NODE = "name,mem_gb,cpus,swap_iops\nn,8,8,1000\n"
@@ -209,3 +213,12 @@ def test_the_schedule_never_replaces_an_input(jobfit):
     before = options[1].read_text()
     assert "would be lost" in jobfit("simulate", *options, "--csv", options[1], status=2).err
     assert options[1].read_text() == before
+
+
+def test_what_if_takes_r_opt_from_the_store(jobfit):
+    places = Places.of(Site(), jobfit.directory / "state")
+    places.prepare()
+    shutil.copytree(ROOT / "tests/samples/1/spool", places.spool)
+    result = jobfit.json("simulate", "--nodes", jobfit.file("nodes.csv", ONE_NODE), "--what-if")["what_if"]
+    reserved_mib = [1024 * 3600 * result[name]["reserved_gib_hours"] / 1.5 for name in ("asked", "optimal")]
+    assert reserved_mib == pytest.approx([4000, 60])

@@ -25,6 +25,7 @@ def simulated_gain(rig, since, until):
 
 def test_an_array_gets_the_r_opt_that_tune_found_and_gains_what_was_simulated(slurm, workload, figure):
     rig, command = slurm.rig, f"{workload} paced 24 100 4 130"
+    rig.write_policy(f"{slurm.policy}  - {{name: unchanged, match: {{queue: long}}, mode: shadow}}\n")
     blocker = slurm.sbatch(f"--mem={8000 - LEFT_MIB}", "--wrap", "sleep 3000")  # Slurm has only the rest to give
     wait_for(lambda: slurm.show(blocker)["JobState"] == "RUNNING")
     with open("/run/home/alice/jobs", "w") as jobs:
@@ -32,8 +33,11 @@ def test_an_array_gets_the_r_opt_that_tune_found_and_gains_what_was_simulated(sl
     node = slurm_node()
     node.resize(node.used_mib() + LEFT_MIB + 4 * 5)  # each job brings a slurmstepd and a shell
 
-    def array(memory_mib, **options):
-        job = slurm.sbatch(f"--array=1-{JOBS}", f"--mem={memory_mib}", "--wrap", command, **options)
+    def held_mib():
+        return int(slurm.show(slurm.sbatch("--hold", f"--mem={LEFT_MIB}", "--wrap", command))["MinMemoryNode"][:-1])
+
+    def array(*options):
+        job = slurm.sbatch(f"--array=1-{JOBS}", "--mem=30", *options, "--wrap", command)
         slurm.wait(job)
         runs = [rig.story(f"{job}_{index}").run for index in range(1, JOBS + 1)]
         at_once = max(sum(other.started <= run.started < other.ended for other in runs) for run in runs)
@@ -45,12 +49,20 @@ def test_an_array_gets_the_r_opt_that_tune_found_and_gains_what_was_simulated(sl
             "tune", "--json", "--on", "slurm", "--jobs", "jobs", *sizes, user="alice", cwd="/run/home/alice"
         )
         assert (found["r_opt_mib"], found["failed"]) == (15, []), found
+        wait_for(lambda: held_mib() == 15, "R_opt to be published")
+        subprocess.run(["swapoff", "/dev/vda"], check=True)
+        try:
+            wait_for(lambda: held_mib() != 15, "the sidecars to report")
+            assert 24 < held_mib() < LEFT_MIB
+        finally:
+            subprocess.run(["swapon", "/dev/vda"], check=True)
+        wait_for(lambda: held_mib() == 15, "the sidecars to report again")
         gains, periods = [], []
         for _ in range(REPEATS):
-            since, plain = datetime.now(), array(30, environment={"JOBFIT_OPT_OUT": "1"})
+            since, plain = datetime.now(), array("--partition=long")
             periods.append((since, datetime.now()))
-            tuned = array(LEFT_MIB)
-            figure(f"reservation, jobs at once and seconds: {tuned} with jobfit, and {plain} without")
+            tuned = array()
+            figure(f"reservation, jobs at once and seconds: {tuned} at R_opt, and {plain} in shadow mode")
             assert (tuned[:2], plain[:2]) == ((15, 4), (30, 2))
             gains.append(1 - tuned[2] / plain[2])
     finally:
@@ -58,16 +70,7 @@ def test_an_array_gets_the_r_opt_that_tune_found_and_gains_what_was_simulated(sl
         slurm.run("scancel", blocker)
 
     simulated = [simulated_gain(rig, *period) for period in periods]
-    figure(f"share of the time saved: {gains} measured, and {simulated} simulated from the arrays without jobfit")
+    figure(f"share of the time saved: {gains} measured, and {simulated} simulated from the arrays in shadow mode")
 
-    def held_mib():
-        return int(slurm.show(slurm.sbatch("--hold", f"--mem={LEFT_MIB}", "--wrap", command))["MinMemoryNode"][:-1])
-
-    subprocess.run(["swapoff", "/dev/vda"], check=True)
-    try:
-        wait_for(lambda: held_mib() != 15, "the sidecars to report")
-        assert 24 < held_mib() < LEFT_MIB
-    finally:
-        subprocess.run(["swapon", "/dev/vda"], check=True)
     assert min(gains) > 0
     assert abs(statistics.fmean(simulated) / statistics.fmean(gains) - 1) <= 0.15
