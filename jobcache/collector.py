@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import logging
@@ -24,7 +25,7 @@ from jobcache.records import Fault, Record, Run
 from jobcache.store import Store
 
 INTERVAL_S = 2.0
-_BATCHES_PER_COMMIT = 200
+_COMMIT_S = 5.0  # a commit rewrites each index page that it touched, so in a large store few and long ones cost less
 _IMPORT_WAIT_S = 600.0
 _BREATH_S = 0.1  # between the rounds of a backlog, in which a command can get the store
 _TIDY_S = 6 * 3600.0
@@ -155,31 +156,36 @@ def _open_store(places: Places, wait_s: float) -> Iterator[Store]:
 def run_round(places: Places, store: Store, pace: Optional[Pace] = None) -> None:
     """With no pace, it takes in and publishes all that there is."""
     presence.require(places)
-    paths, end = finished_files(places.spool), time.monotonic() + (pace.intake_s if pace else math.inf)
-    start = 0
-    while start < len(paths) and time.monotonic() < end:
-        _take_in(places, store, paths[start : start + _BATCHES_PER_COMMIT])
-        start += _BATCHES_PER_COMMIT
+    paths = collections.deque(finished_files(places.spool))
+    end = time.monotonic() + (pace.intake_s if pace else math.inf)
+    while paths and time.monotonic() < end:
+        _take_in(places, store, _until(min(end, time.monotonic() + _COMMIT_S), paths))
     began = time.monotonic()
     written = snapshot.publish(store, make_directory(places.snapshot), pace.allowance() if pace else math.inf)
     if pace:
-        pace.note(written, time.monotonic() - began, behind=start < len(paths))
+        pace.note(written, time.monotonic() - began, behind=bool(paths))
 
 
-def _take_in(places: Places, store: Store, paths: list[Path]) -> None:
+def _until(end: float, paths: collections.deque[Path]) -> Iterator[Path]:
+    while paths and time.monotonic() < end:
+        yield paths.popleft()
+
+
+def _take_in(places: Places, store: Store, paths: Iterable[Path]) -> None:
+    """It stops at a batch that the store refuses."""
     taken: list[Path] = []
     try:
         store.add(_read(places, paths, taken))
     except (OverflowError, ValueError, sqlite3.IntegrityError) as error:  # well-formed, with a value that cannot be
-        culprit = taken[-1]
+        *good, culprit = taken
         store.add([(culprit.name, _set_aside(places, culprit, error))])
-        _take_in(places, store, [path for path in paths if path != culprit])
+        _take_in(places, store, good)
         return
     for path in taken:
         path.unlink(missing_ok=True)
 
 
-def _read(places: Places, paths: list[Path], taken: list[Path]) -> Iterator[tuple[str, Iterable[spool.Entry]]]:
+def _read(places: Places, paths: Iterable[Path], taken: list[Path]) -> Iterator[tuple[str, Iterable[spool.Entry]]]:
     for path in paths:
         try:
             records = spool.read_entries(path)
