@@ -20,7 +20,7 @@ VERSION = schema.VERSION
 PAGE = 100
 NODE_SILENCE_S = 3 * 86400  # after which a host no longer counts towards its server type
 MAX_CASUALTIES = 1000
-_CACHE_KIB = 100_000
+_CACHE_KIB = 170_000  # the indexes of a million runs
 _EXPIRED_AT_ONCE = 10_000
 _SAME_END_S = 300  # a scheduler logs a job's end a little after the sidecar
 

@@ -70,8 +70,8 @@ Recommends: python3-matplotlib python3-numpy python3-scipy
 
 %description plan
 Shows what a policy would have saved and hurt on past jobs, plans sequences of
-walltimes, simulates clusters and ranks purchases. The last two need XGBoost and
-Numba from pip. No login or worker node needs it.
+walltimes, simulates clusters and ranks purchases. The last two need XGBoost
+and Numba from pip. No login or worker node needs it.
 
 %prep
 %setup -q

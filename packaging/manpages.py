@@ -45,7 +45,8 @@ def from_markdown(text: str) -> Iterator[str]:
 
 def _option(action: argparse.Action) -> Iterator[str]:
     value = "" if action.nargs == 0 else "|".join(action.choices or ()) or str(action.metavar or action.dest)
-    yield from (".TP", f"\\fB{plain(', '.join(action.option_strings))}\\fR {plain(value)}")
+    breakable = plain(value).replace("|", "|\\:")
+    yield from (".TP", f"\\fB{plain(', '.join(action.option_strings))}\\fR {breakable}")
     yield plain((action.help or "").replace("%%", "%"))
 
 

@@ -65,7 +65,7 @@ def prepare(
             "or say what to assume, as in --assume-demand 40% --assume-hot 50%"
         )
     if not engine.can_compile():
-        views.warn("Numba is missing, so this is over a hundred times slower; pip install 'jobfit[plan]'")
+        views.warn("Numba is missing, so this is far slower; pip install 'jobfit[plan]'")
     trace = what_if.explained(scenarios, servers)
     alike = all(server.speed == 1 for server in servers)
     pace = (

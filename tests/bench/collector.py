@@ -154,9 +154,14 @@ def freshness():
 
 
 def main():
-    (short_s, _, _), (long_s, mib, stored) = map(backlog, (100_000, 1_000_000))
+    (before_s, *_), (long_s, mib, stored), (after_s, *_) = map(backlog, (100_000, 1_000_000, 100_000))
     report("runs a second, of 1,000,000", 1_000_000 / long_s, at_least=2000)
-    report("  time over that of 100,000", long_s / short_s, "x", at_most=12)
+    report(
+        f"  time over the mean of 100,000 before and after ({before_s:.0f} s, {after_s:.0f} s)",
+        2 * long_s / (before_s + after_s),
+        "x",
+        at_most=12,
+    )
     report("  peak memory", mib, "MiB", at_most=300)
     report("  the store, for each run", stored, "B")
     freshness()
