@@ -1,11 +1,11 @@
 """kill -9 of the sidecar."""
 
-import os
 import signal
 import subprocess
 
 import pytest
 
+from jobcache.files import finished_files
 from jobcache.records import Ending
 from support.lab import CGROUPS
 from support.rig import wait_for
@@ -26,7 +26,8 @@ def test_a_killed_sidecar_harms_no_job_and_loses_no_run(rig, workload):
     rig.places.spool.touch()
     ended_before = rig.launch(workload, "hold", 30, 200)
     ended_before.wait()
-    wait_for(lambda: os.listdir(rig.places.node / "outbox"), "the run to be written")
+    outbox, mark = rig.places.node / "outbox", f'"job_id":"{ended_before.job_id}"'
+    wait_for(lambda: any(mark in path.read_text() for path in finished_files(outbox)), "the run to be written")
 
     rig.stop("sidecar", signal.SIGKILL)
     assert ends_meanwhile.communicate("\n")[0] == "fine\n"

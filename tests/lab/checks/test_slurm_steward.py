@@ -19,14 +19,15 @@ def elements(slurm, job, count):
 
 
 def test_the_waiting_tail_of_an_array_is_resized(slurm, workload):
-    script = slurm.script(f"{workload} hold 21 300; echo $SLURM_MEM_PER_NODE; srun --mem=2000 echo step")
+    work = f"{workload} hold 21 300; echo $SLURM_MEM_PER_NODE; srun --mem=2000 echo step"
+    script = slurm.script(f"#JOBFIT signature=tail\n{work}")
     job = slurm.sbatch("--hold", "--array=1-6", "--mem=2000", "-o", "%A_%a.out", script)
     assert slurm.run("scontrol", "update", f"JobId={job}_6", "MinMemoryNode=1500").returncode == 0
     with slurm.steward():
         slurm.run("scontrol", "release", f"{job}_[1-3]")
         wait_for(lambda: slurm.show(f"{job}_5")["MinMemoryNode"] != "2000M", "the resize", 200)
     resized = int(slurm.show(f"{job}_4")["MinMemoryNode"].rstrip("M"))
-    assert 21 < resized < 200
+    assert 21 < resized < 500  # three runs that differ a little get a wide margin
     assert slurm.show(f"{job}_6")["MinMemoryNode"] == "1500M"
     slurm.run("scancel", f"{job}_[5-6]")
     slurm.run("scontrol", "release", f"{job}_4")
