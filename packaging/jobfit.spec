@@ -131,6 +131,13 @@ if [ "$1" = 0 ]; then find %{home} -depth -path '*/__pycache__*' -delete || :; f
 %posttrans collector
 %{restart_after jobfit-collector.service}
 
+%preun plan
+if [ "$1" = 0 ]; then
+    for part in walltime simulation procurement; do
+        find %{home}/jobfit/$part -depth -path '*/__pycache__*' -delete || :
+    done
+fi
+
 %files common
 %license LICENSE
 %doc README.md docs
