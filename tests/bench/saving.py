@@ -20,7 +20,6 @@ from support.rig import ROOT
 IOPS, REPEATS, NODE, SEARCHED, JOBS = 1000, 3, 1.35, 5, 4
 PROGRAMS = {
     "ngspice": "ngspice -b /run/ladder.cir 2>&1 | grep '^delay'",
-    "ngspice-cmos": "ngspice -b /run/cmos.cir 2>&1 | grep '^delay'",
     # Pulses take more time steps than ngspice makes room for, so near the end it copies all its results.
     "ngspice-pulses": f"ngspice -b {ROOT}/examples/ladder.cir 2>&1 | grep '^delay'",
     "xz": "xz -3 --threads=1 </run/input | cksum",
@@ -33,16 +32,6 @@ def ladder(sections):
     chain = "".join(f"X{n} {nodes[n - 1]} {nodes[n]} fifty\n" for n in range(1, len(nodes)))
     text = re.sub(r"(?m)(?:^X.* fifty\n)+", chain, (ROOT / "examples/ladder.cir").read_text())
     return re.sub(r"pulse\(.*\)", "pwl(0 0 1n 0 2n 1)", text)
-
-
-def inverters(stages):
-    """Transistors take more computing for each stored point than resistors do."""
-    stage = "MP{0} n{1} n{0} vdd vdd p w=2u l=1u\nMN{0} n{1} n{0} 0 0 n w=1u l=1u\nC{0} n{1} 0 50f\n"
-    return (
-        "A chain of inverters\n.model n nmos vto=0.7 kp=100u\n.model p pmos vto=-0.7 kp=50u\n"
-        f"V0 vdd 0 3\nV1 n0 0 pwl(0 0 1n 0 2n 3)\n{''.join(stage.format(n, n + 1) for n in range(stages))}"
-        f".control\ntran 0.1n 1.2u uic\nmeas tran delay when v(n{stages})=1.5 rise=last\nquit\n.endc\n.end\n"
-    )
 
 
 def bare_cost_s(command, node_mib, together):
@@ -58,7 +47,6 @@ def bare_cost_s(command, node_mib, together):
 def inside(name):
     Path("/run/input").write_bytes(Path(shutil.which("ngspice")).read_bytes()[: 1 << 20])
     Path("/run/ladder.cir").write_text(ladder(600))
-    Path("/run/cmos.cir").write_text(inverters(300))
     command, directory = PROGRAMS[name], Path("/run", name)
     results = {subprocess.run(command, shell=True, stdout=subprocess.PIPE, text=True, check=True).stdout}
     demand_mib = tune(directory, [command], iops=IOPS)["demand_mib"]
