@@ -203,7 +203,7 @@ def test_what_could_be_a_slip_is_said(jobfit):
     options = files(jobfit, jobs, "name,mem_gb,cpus\nnode[01-16],8,1")
     printed = jobfit("simulate", *options)
     assert "jobs.csv: not used: Cards" in printed.err
-    for text in ("2 jobs on 16 nodes", "1h30m", "a bare ReqMem is in kB", "1 jobs ran for longer than their walltime"):
+    for text in ("2 jobs on 16 nodes", "1h30m", "a bare ReqMem is in kB", "1 job ran past the walltime"):
         assert text in printed.out
     assert jobfit("simulate", *options, "--csv", "-").out.splitlines()[1] == "line 2,0,0,5400,node01"
 
