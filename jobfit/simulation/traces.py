@@ -30,7 +30,6 @@ from jobfit.replay.stored import past_job
 from jobfit.simulation import sheets
 from jobfit.simulation.engine import Floats
 from jobfit.simulation.model import PER_MIB, Trace
-from jobfit.views import counted
 
 MAX_JOBS = 2_000_000
 _CHUNK, _MAX_SHOWN, _LONGEST_S = 4096, 10, 1e11
@@ -98,20 +97,24 @@ class _Columns:
             raise InputError(f"{self._source}: there is no job to simulate; {self._remedy}")
         columns, notes = {key: np.array(column) for key, column in self.numbers.items()}, list(assumed)
         if self.signatures and (learned := self._learn(columns, weakness)):
-            notes.append(f"R_predict of {counted(learned, 'job')} is learned from all like runs, later ones too")
+            notes.append(f"R_predict of {views.counted(learned, 'job')} is learned from all like runs, later ones too")
         if unasked := int(np.isnan(columns["memory"]).sum()):
-            notes.append(f"{counted(unasked, 'job')} asked for no memory; the demand is reserved where it is known")
+            notes.append(
+                f"{views.counted(unasked, 'job')} asked for no memory; the demand is reserved where it is known"
+            )
             columns["memory"] = np.nan_to_num(
                 np.where(np.isnan(columns["memory"]), columns["demand"], columns["memory"])
             )
         limited = columns["estimate_s"] > 0
         if bare := int((~limited).sum()):
-            notes.append(f"{counted(bare, 'job')} had no walltime; SJF and backfill take the run time for it")
+            notes.append(f"{views.counted(bare, 'job')} had no walltime; SJF and backfill take the run time for it")
         if self.split:
-            notes.append(f"{counted(self.split, 'job')} ran on several hosts; the parts are equal, and start apart")
+            notes.append(
+                f"{views.counted(self.split, 'job')} ran on several hosts; the parts are equal, and start apart"
+            )
         columns["estimate_s"] = np.where(limited, columns["estimate_s"], columns["run_s"])
         if cut := int((columns["run_s"] > columns["estimate_s"]).sum()):
-            notes.append(f"{counted(cut, 'job')} ran past the walltime, where the simulation stops a job")
+            notes.append(f"{views.counted(cut, 'job')} ran past the walltime, where the simulation stops a job")
         columns["run_s"] = np.minimum(columns["run_s"], columns["estimate_s"])
         columns["gpus"] = np.nan_to_num(columns["gpus"])
         order = np.argsort(columns["submit_s"], kind="stable")
