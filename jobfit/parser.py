@@ -272,6 +272,7 @@ def build_parser() -> argparse.ArgumentParser:
         ("restore", "put a backup in the store's place"),
     ):
         add(commands, name, text).add_argument("file", type=Path, metavar="FILE")
-    add(commands, "off", "let every job through unchanged and unmeasured, cluster-wide, with no restart")
+    off = add(commands, "off", "let every job through unchanged and unmeasured, cluster-wide, with no restart")
+    off.add_argument("--restore", action="store_true", help="waiting jobs get their own requests back")
     add(commands, "on", "undo `jobfit off`")
     return parser
