@@ -42,6 +42,7 @@ class Known:
     held_back: bool = False
     reruns: Optional[Reruns] = None
     no_reruns: str = "the job does not say that it may be run again"
+    starts_steps: bool = False  # its script or its engine shows that it does
 
     def on(self, server_type: str) -> Optional[Estimate]:
         """Imported runs stand in while there are too few of its own, and those do not contradict them."""

@@ -102,5 +102,14 @@ class Places:
         return self.run / "submit.sock"
 
     @property
+    def limits_socket(self) -> Path:
+        return self.run / "limits.sock"
+
+    @property
+    def slurm_config(self) -> Path:
+        """What Slurm last said of itself to this machine's submit service."""
+        return self.state / "slurm.json"
+
+    @property
     def sidecar_socket(self) -> Path:
         return self.run / "sidecar.sock"

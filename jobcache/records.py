@@ -56,6 +56,8 @@ class Grounds:
     input_mib: Optional[float] = None
     kin: Optional[str] = None  # the signature of the imported runs that stand in for its own
     resizable: bool = False  # a learned value was enforced for it, or would have been had there been one
+    may_requeue: bool = False  # its user or the admin has said so, and its first output would be kept
+    starts_steps: bool = False  # its script or its engine shows that it does
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,8 @@ class Usage:
     psi_memory_s: Optional[float] = None
     psi_io_s: Optional[float] = None
     swapin_bytes: Optional[int] = None  # before Linux 5.17, without those read ahead
+    mapped_mib: Optional[float] = None  # of files that it mapped and kept using; not part of its demand
+    host_demand_mib: Optional[float] = None  # of a run on several hosts: the demand on the one that held most
 
 
 class Ending(enum.Enum):
@@ -120,6 +124,14 @@ class Ending(enum.Enum):
     @property
     def for_memory(self) -> bool:
         return self in (Ending.SCHEDULER_LIMIT, Ending.NODE_FULL, Ending.CEILING)
+
+
+class SchedulerLimits(enum.Enum):
+    """What the sidecar found of Slurm's own memory limits on a job's cgroup."""
+
+    NONE = "none"
+    CHANGEABLE = "changeable"
+    FIXED = "fixed"  # the sidecar may not write them
 
 
 @dataclass(frozen=True)
@@ -176,6 +188,8 @@ class Run:
     input_mib: Optional[float] = None  # of the files that its command named
     imported: Optional[Origin] = None
     reruns: Optional[Reruns] = None
+    steps: Optional[bool] = None  # whether it started Slurm steps; None where nobody looked
+    scheduler_limits: SchedulerLimits = SchedulerLimits.NONE
 
     @property
     def incomplete(self) -> tuple[str, ...]:

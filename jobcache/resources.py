@@ -32,6 +32,7 @@ WORDS = {
     "limit_mib": "limit",
     "walltime_s": "walltime",
     "hosts": "hosts",
+    "host_reservation_mib": "reservation on each host",
 }
 
 
@@ -42,10 +43,16 @@ class Resources:
     limit_mib: Amount = ABSENT
     walltime_s: Amount = ABSENT
     hosts: Amount = 1
+    host_reservation_mib: Amount = ABSENT  # only where it is given for each host, and their number is open
 
     @property
     def memory_mib(self) -> Optional[int]:
-        """The user's statement of need: the reservation, or the limit where there is no reservation."""
+        """The user's statement of need: the reservation, or the limit where there is no reservation.
+
+        Where the number of hosts is open, it is the reservation on each.
+        """
+        if self.reservation_mib is UNKNOWN:
+            return number(self.host_reservation_mib)
         return number(self.limit_mib if self.reservation_mib is ABSENT else self.reservation_mib)
 
     def to_json(self) -> dict[str, Optional[int]]:

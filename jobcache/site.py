@@ -19,9 +19,37 @@ class LsfSite:
 
 
 @dataclass(frozen=True)
+class DefaultMemory:
+    """What a job that names no memory gets in a partition, in MiB. With none of the three, it gets whole nodes'."""
+
+    partition: str
+    per_cpu: Optional[int] = None
+    per_host: Optional[int] = None
+    per_gpu: Optional[int] = None
+
+
+@dataclass(frozen=True)
+class SlurmConfig:
+    """What the running Slurm says of itself. The defaults are those of a stock site with its memory limits on."""
+
+    constrains: bool = True
+    limit_pct: int = 100  # the hard limit of a job's cgroup, as a share of its reservation
+    swap_pct: Optional[int] = 0  # likewise its swap; None for no limit
+    swap_includes_limit: bool = False  # up to 23.02, memory.swap.max is the sum of the two
+    forbids_lowering: Optional[str] = None  # a setting under which a lowered job would not be safe
+    kill_wait_s: Optional[int] = None
+    default_memory: tuple[DefaultMemory, ...] = ()
+    default_partition: Optional[str] = None
+
+
+@dataclass(frozen=True)
 class SlurmSite:
     user: str = "slurm"
-    constrain_ram: bool = False
+    constrain_ram: bool = False  # counts only while `config` is not known
+    ceilings_asked: bool = False  # site.yaml says `constrain_ram: false` in so many words
+    directory: Optional[str] = None  # of scontrol and squeue
+    allowance_pct: Optional[int] = None  # the share of its request that a job may use
+    config: Optional[SlurmConfig] = None  # not from site.yaml, but from scontrol
 
 
 @dataclass(frozen=True)
@@ -30,6 +58,7 @@ class NodeSite:
     ceilings: bool = True
     guard: bool = True
     system_cpus: tuple[int, ...] = ()
+    ceilings_asked: bool = False  # site.yaml says `ceilings: true` in so many words
 
 
 @dataclass(frozen=True)
@@ -77,6 +106,10 @@ class Site:
     start_deadline_s: float = 5.0
     steward: StewardSite = StewardSite()
     retention_s: Optional[int] = None
+
+    def asks_for_ceilings(self, scheduler: str) -> bool:
+        """Whether the admin has asked the sidecar to hold every job of this scheduler to its ceiling."""
+        return self.node.ceilings and (self.node.ceilings_asked or (scheduler == "slurm" and self.slurm.ceilings_asked))
 
     def server_type(self, name: str) -> ServerType:
         return next((kind for kind in self.server_types if kind.name == name), ServerType(name))

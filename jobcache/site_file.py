@@ -29,12 +29,11 @@ def load_site(path: Optional[Path]) -> Site:
         "steward",
         "retention",
     )
-    slurm = top.section("slurm", "user", "constrain_ram")
     directories = top.section("directories", "state", "shared", "run")
     deadlines = top.section("deadlines", "submit", "start")
     return Site(
         lsf=_lsf(top.section("lsf", "unit", "reserve_per", "limit_per", "parses_scripts", "job_description")),
-        slurm=SlurmSite(slurm.get("user", Node.text, SlurmSite.user), slurm.get("constrain_ram", Node.boolean, False)),
+        slurm=_slurm(top.section("slurm", "user", "constrain_ram", "directory", "allowance")),
         node=_node(top.section("node", "cgroup", "ceilings", "guard", "system_cpus")),
         directories=Directories(**{key: _absolute(node) for key, node in directories.nodes.items()}),
         server_types=tuple(_server_type(*entry) for entry in top.entries("server_types").items()),
@@ -70,12 +69,31 @@ def _lsf(section: Section) -> LsfSite:
     )
 
 
+def _slurm(section: Section) -> SlurmSite:
+    constrain_ram = section.optional("constrain_ram", Node.boolean)
+    return SlurmSite(
+        user=section.get("user", Node.text, SlurmSite.user),
+        constrain_ram=bool(constrain_ram),
+        ceilings_asked=constrain_ram is False,
+        directory=section.optional("directory", _absolute),
+        allowance_pct=section.optional("allowance", _allowance),
+    )
+
+
+def _allowance(node: Node) -> int:
+    percent = re.fullmatch(r"([1-9]\d{2,4}) ?%", node.text(), re.A)
+    if percent is None:
+        raise node.error(f'"{node.text()}" is not a share of the request; write 100% or more, in whole percent')
+    return int(percent[1])
+
+
 def _node(section: Section) -> NodeSite:
     return NodeSite(
         cgroup=section.get("cgroup", _cgroup, NodeSite.cgroup),
         ceilings=section.get("ceilings", Node.boolean, True),
         guard=section.get("guard", Node.boolean, True),
         system_cpus=section.get("system_cpus", _cpus, ()),
+        ceilings_asked=section.get("ceilings", Node.boolean, False),
     )
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import base64
+import enum
 import hashlib
 import hmac
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Optional
 
@@ -25,6 +27,25 @@ class IoLimit:
     write_iops: Optional[int] = None
 
 
+class Keeping(enum.Enum):
+    """How the sidecar keeps a Slurm job's ceiling."""
+
+    RAISE = "raise"  # Slurm's limits are raised to it
+    EXACT = "exact"  # Slurm's limits are set to it, downwards too, since AllowedRAMSpace leaves them far above
+    WATCH = "watch"  # Slurm holds no limits, and the admin has asked the sidecar to end a job that passes it
+
+
+@dataclass(frozen=True)
+class OwnMemory:
+    """The memory that a Slurm job may use, whatever is set aside for it."""
+
+    each_mib: int  # 0 for as much as is set aside
+    per: str = "host"  # host, cpus or gpus
+    limit_pct: int = 100  # the hard limit, and then the swap on top, as shares of that memory
+    swap_pct: int = 0
+    keeping: Keeping = Keeping.RAISE
+
+
 @dataclass(frozen=True)
 class Controls:
     """What the sidecar is to hold the job to."""
@@ -38,6 +59,9 @@ class Controls:
     trial_cap_mib: Optional[int] = None
     gives_way: bool = False  # on a nearly full node, it is held to its reservation
     slowdown_limit: Optional[float] = None  # beyond which its resident cap is lifted
+    ceiling_asked: bool = False  # by the policy or the site file; with no such wish the sidecar kills nothing
+    own_memory: Optional[OwnMemory] = None
+    kill_wait_s: Optional[int] = None  # between the scheduler's signals, where that is known
 
 
 @dataclass(frozen=True)
@@ -57,6 +81,7 @@ class Tag:
     amendable: bool = False  # the steward may have changed the job since
     reruns: Optional[Reruns] = None
     attempts: tuple[tuple[int, bool], ...] = ()  # see Outcome
+    memory_per: Optional[str] = None  # host, cpus or gpus, for a Slurm job whose memory is known at submission
 
     def seal(self, key: bytes) -> str:
         """Text with no quote, space or bar, which LSF's and Slurm's fields would cut or misread."""
@@ -74,6 +99,11 @@ class Tag:
             return None
         tag = codec.loads(cls, base64.urlsafe_b64decode(payload + "=="))
         return tag if tag.uid == uid else None
+
+    @classmethod
+    def open_with_any(cls, text: str, keys: Iterable[bytes], uid: int) -> Optional[Tag]:
+        """As `open`, for a site that has had several keys."""
+        return next(filter(None, (cls.open(text, key, uid) for key in keys)), None)
 
 
 def _mac(key: bytes, body: str) -> str:

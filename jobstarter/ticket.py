@@ -38,6 +38,8 @@ class Ticket:
     element: Optional[int] = None  # of an array
     attempt: Optional[int] = None  # of its walltime plan, from 0; None while that is not known
     restarted: bool = False
+    steps: Optional[bool] = None  # whether it has started Slurm steps; None on another scheduler
+    kill_wait_s: Optional[float] = None  # between the scheduler's signals; None for its default
 
     @property
     def enforced(self) -> bool:

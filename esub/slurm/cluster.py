@@ -1,0 +1,104 @@
+"""Asks the running Slurm how it limits memory and what it gives by default, so that site.yaml need not say."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Optional
+
+from esub.settings import Settings
+from jobcache import codec, slurm_commands
+from jobcache.files import write_atomic
+from jobcache.places import Places
+from jobcache.site import DefaultMemory, Site, SlurmConfig
+
+_LAST_WITH_SUMMED_SWAP = (23, 2)
+
+
+def parse_settings(shown: str) -> dict[str, str]:
+    """The output of `scontrol show config`. Of a list, such as `Epilog[0]` and `Epilog[1]`, each has a line."""
+    settings: dict[str, str] = {}
+    for name, value in re.findall(r"^(\w+)(?:\[\d+\])?[ \t]+=[ \t]*(.*)", shown, re.M):
+        value = "" if value.strip() == "(null)" else value.strip()
+        settings[name] = f"{settings[name]}\n{value}" if name in settings else value
+    return settings
+
+
+def parse_config(shown: str, partitions: str = "") -> SlurmConfig:
+    """From the output of `scontrol show config` and of `scontrol --oneliner show partitions`."""
+    settings = parse_settings(shown)
+    uses_cgroups = "cgroup" in settings.get("TaskPlugin", "cgroup")
+    ram, swap = (uses_cgroups and settings.get(f"Constrain{kind}Space") == "yes" for kind in ("RAM", "Swap"))
+    ram_pct, swap_pct = _number(settings.get("AllowedRAMSpace")) or 100, _number(settings.get("AllowedSwapSpace")) or 0
+    version = tuple(map(int, re.findall(r"\d+", settings.get("SLURM_VERSION", ""))[:2]))
+    rows = [dict(word.partition("=")[::2] for word in line.split()) for line in partitions.splitlines()]
+    rows = [row for row in rows if "PartitionName" in row]
+    return SlurmConfig(
+        constrains=ram or swap,
+        # With only ConstrainSwapSpace, Slurm makes the sum of the two the limit on memory.
+        limit_pct=ram_pct if ram else 100 + swap_pct,
+        swap_pct=(swap_pct if ram else 0) if swap else None,
+        swap_includes_limit=version <= _LAST_WITH_SUMMED_SWAP,
+        forbids_lowering=_forbidding_setting(settings, constrains=ram or swap),
+        kill_wait_s=_number(settings.get("KillWait")),
+        default_memory=tuple(_default_memory(row, settings) for row in rows),
+        default_partition=next((row["PartitionName"] for row in rows if row.get("Default") == "YES"), None),
+    )
+
+
+def _number(text: Optional[str]) -> Optional[int]:
+    found = re.match(r"\d{1,12}(\.\d+)?", text or "", re.A)
+    return math.ceil(float(found[0])) if found else None
+
+
+def _forbidding_setting(settings: Mapping[str, str], *, constrains: bool) -> Optional[str]:
+    if "overmemorykill" in settings.get("JobAcctGatherParams", "").lower():
+        return "JobAcctGatherParams=OverMemoryKill kills a job that passes its reservation"
+    if _number(settings.get("VSizeFactor")):
+        return "VSizeFactor limits a job's address space by its reservation"
+    if constrains and settings.get("TaskProlog") == "":
+        return "Slurm has no TaskProlog, from which a job's limits are raised"
+    return None
+
+
+def _default_memory(partition: Mapping[str, str], settings: Mapping[str, str]) -> DefaultMemory:
+    """The partition's own default, or else the cluster's."""
+    stated = (source for source in (partition, settings) if any(map(_number, _memory_settings(source))))
+    per_cpu, per_host = map(_number, _memory_settings(next(stated, {})))
+    for_gpus = re.search(r"DefMemPerGPU=(\d+)", f"{partition.get('JobDefaults')} {settings.get('JobDefaults')}")
+    return DefaultMemory(partition["PartitionName"], per_cpu, per_host, int(for_gpus[1]) if for_gpus else None)
+
+
+def _memory_settings(source: Mapping[str, str]) -> tuple[Optional[str], Optional[str]]:
+    return source.get("DefMemPerCPU"), source.get("DefMemPerNode")
+
+
+def ask_config(site: Site) -> Optional[SlurmConfig]:
+    """None where there is no Slurm, or it does not answer."""
+    shown = slurm_commands.query(site, "scontrol", "show", "config")
+    partitions = shown and slurm_commands.query(site, "scontrol", "--all", "--oneliner", "show", "partitions")
+    return parse_config(shown, partitions) if shown and partitions else None
+
+
+def save_config(places: Places, config: SlurmConfig) -> None:
+    write_atomic(places.slurm_config, codec.dumps(config).encode(), 0o644)
+
+
+def saved_config(places: Places) -> Optional[SlurmConfig]:
+    with contextlib.suppress(OSError, ValueError):
+        return codec.loads(SlurmConfig, places.slurm_config.read_bytes())
+    return None
+
+
+def with_config(settings: Settings, config: Optional[SlurmConfig]) -> Settings:
+    if config is None or config == settings.site.slurm.config:
+        return settings
+    return replace(settings, site=replace(settings.site, slurm=replace(settings.site.slurm, config=config)))
+
+
+def with_cluster(settings: Settings, places: Places) -> Settings:
+    """The settings with Slurm's configuration: as this machine's submit service saved it, or else asked for now."""
+    return with_config(settings, saved_config(places) or ask_config(settings.site))

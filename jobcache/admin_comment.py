@@ -1,0 +1,55 @@
+"""jobfit's entries in a Slurm job's AdminComment, which no user can write and every node can ask for.
+
+They are words, `name=value`, after whatever else is there. In a comment that is a JSON object they are members.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, Optional
+
+from jobcache.tag import Keeping, OwnMemory
+
+DECISION, OWN_MINUTES, OWN_MEMORY = "jobfit", "jobfit-minutes", "jobfit-memory"
+_NAMES = (DECISION, OWN_MINUTES, OWN_MEMORY)
+_OWN_MEMORY = re.compile(r"(\d{1,12}):(host|cpus|gpus):(\d{1,9}):(\d{1,9}):(raise|exact|watch)", re.A)
+
+
+def _as_object(comment: str) -> Optional[dict[str, Any]]:
+    try:
+        members: Optional[dict[str, Any]] = json.loads(comment) if comment.lstrip().startswith("{") else None
+    except (ValueError, RecursionError):
+        return None
+    return members
+
+
+def with_entries(comment: str, entries: Mapping[str, str]) -> str:
+    """The comment with these entries in place of jobfit's earlier ones."""
+    members = _as_object(comment)
+    if members is not None:
+        return json.dumps({**{name: value for name, value in members.items() if name not in _NAMES}, **entries})
+    others = [word for word in comment.split() if "=" not in word or word.partition("=")[0] not in _NAMES]
+    return " ".join([*others, *(f"{name}={value}" for name, value in entries.items())])
+
+
+def _entry(comment: str, name: str) -> str:
+    members = _as_object(comment)
+    if members is None:
+        members = dict(word.partition("=")[::2] for word in comment.split())
+    return str(members.get(name, ""))
+
+
+def decision_id(comment: str) -> Optional[str]:
+    found = _entry(comment, DECISION)
+    return found if re.fullmatch(r"[0-9a-f]{16}", found) else None
+
+
+def own_memory(comment: str) -> Optional[OwnMemory]:
+    found = _OWN_MEMORY.fullmatch(_entry(comment, OWN_MEMORY))
+    return OwnMemory(int(found[1]), found[2], int(found[3]), int(found[4]), Keeping(found[5])) if found else None
+
+
+def format_own_memory(own: OwnMemory) -> str:
+    return f"{own.each_mib}:{own.per}:{own.limit_pct}:{own.swap_pct}:{own.keeping.value}"
