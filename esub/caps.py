@@ -6,7 +6,7 @@ from typing import Optional
 
 from esub.draft import Draft
 from esub.matching import Plan
-from jobcache.resources import UNKNOWN, UNLIMITED, WORDS, Amount, describe
+from jobcache.resources import ABSENT, UNKNOWN, UNLIMITED, WORDS, Amount, describe
 
 _CAPS = (
     ("hosts", "max_hosts"),
@@ -26,6 +26,7 @@ def hold_to_one_host(draft: Draft, plan: Plan) -> None:
     if draft.set("hosts", 1, rule, "at most one host") and form.on_one_host:
         for field, total in zip(("reservation_mib", "limit_mib"), form.on_one_host):
             draft.record(field, total, rule, "the amount for each host is now the total")
+        draft.record("host_reservation_mib", ABSENT, rule, "the amount for each host is now the total")
 
 
 def apply_caps(draft: Draft, plan: Plan) -> Optional[str]:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Optional
 
 from esub.caps import apply_caps, hold_to_one_host
+from esub.ceiling import Ceiling, ceiling_of, lowest_safe, tied_limit
 from esub.draft import Draft
 from esub.evidence import HELD_BACK, Known, Learned, learned_value, possible_server_types
 from esub.matching import Plan
@@ -38,7 +38,8 @@ def decide(request: Request, plan: Plan, site: Site, known: Known) -> Decision:
     if rejected := apply_caps(draft, plan):
         return Decision(Outcome(request.resources, notes=tuple(draft.notes), rejected=rejected), Controls())
     attempts = _walltime(draft, plan, site, known)
-    controls = _controls(draft, plan, site, stated_mib, learned)
+    ceiling = ceiling_of(draft, plan, site, known, stated_mib, learned.predict_mib if learned else None)
+    controls = _controls(draft, plan, site, ceiling, learned)
     changes = tuple(c for c in draft.changes if getattr(draft.now, c.field) != getattr(request.resources, c.field))
     return Decision(Outcome(draft.now, changes, tuple(draft.notes), None, controls.ceiling_mib, attempts), controls)
 
@@ -68,21 +69,38 @@ def _reservation(draft: Draft, plan: Plan, site: Site, known: Known) -> Optional
         else:
             draft.set("reservation_mib", ABSENT, rule, "stripped by policy")
         return None
-    learned = learned_value(draft.request, site, known, plan.actions)
     stated = draft.now.memory_mib
+    learned = _within_ceiling(learned_value(draft.request, site, known, plan.actions), draft, plan, site, known)
     if raised := _raised_mib(draft, plan, site, learned):
         reason = f"high-risk: its runs came close to their request or were killed, and need {format_mib(raised[1])}"
         draft.set("reservation_mib", raised[0], plan.source["raise_risky"].name, reason, down=True)
     elif learned.mib is None:
         draft.notes.append(f"no learned value: {learned.reason}")
     elif stated is None and draft.request.form.limit is None:
-        draft.notes.append("no learned value: the partition's default memory is its ceiling, and is not known here")
+        draft.notes.append("no learned value: it names no memory, and jobfit does not know what Slurm gives it")
+    elif draft.now.reservation_mib is UNKNOWN and stated and learned.mib < stated:
+        # Any one host may get all its tasks, so each must cover the whole job.
+        draft.set("host_reservation_mib", learned.mib, rule, learned.reason)
     elif stated is None or draft.request.form.reservation.fit(learned.mib, draft.now) < stated:
         draft.set("reservation_mib", learned.mib, rule, learned.reason)
     else:
         draft.notes.append(f"the request stands, since it is no more than {format_mib(learned.mib)} ({learned.reason})")
     draft.notes += filter(None, [learned.note])
     return learned
+
+
+def _within_ceiling(learned: Learned, draft: Draft, plan: Plan, site: Site, known: Known) -> Learned:
+    """A learned value, but none so low that the job could no longer use all that it asks for."""
+    stated = draft.now.memory_mib
+    if not (learned.mib and stated and learned.mib < stated):
+        return learned
+    floor = lowest_safe(draft.request, plan.actions, site, known, stated)
+    if floor is None or floor.mib <= learned.mib:
+        return learned
+    if floor.mib >= stated:
+        return Learned(None, floor.reason, needed_mib=learned.needed_mib)
+    reason = f"{learned.reason}; raised to {format_mib(floor.mib)} since {floor.reason}"
+    return replace(learned, mib=floor.mib, reason=reason, resident_cap=False)
 
 
 def _raised_mib(draft: Draft, plan: Plan, site: Site, learned: Learned) -> Optional[tuple[int, int]]:
@@ -144,16 +162,8 @@ def _limit(draft: Draft, plan: Plan, learned: Optional[Learned]) -> None:
         if limit and draft.now.reservation_mib is ABSENT and plan.actions.reservation != "strip":
             draft.set("reservation_mib", limit, rule, "the stripped limit was the job's only statement of need")
         draft.set("limit_mib", ABSENT, rule, "stripped by policy")
-    elif limit := _tied_limit(draft, plan, learned):
+    elif limit := tied_limit(draft, plan, learned.predict_mib if learned else None):
         draft.set("limit_mib", limit, rule, "set by policy" if isinstance(wish, int) else "tied to the reservation")
-
-
-def _tied_limit(draft: Draft, plan: Plan, learned: Optional[Learned]) -> Optional[int]:
-    if isinstance(plan.actions.memory_limit, int):
-        return plan.actions.memory_limit
-    reservation = number(draft.now.reservation_mib)
-    lowered = reservation != draft.request.resources.reservation_mib
-    return reservation and max(reservation, (learned.predict_mib or 0) if learned and lowered else 0)
 
 
 def _walltime(draft: Draft, plan: Plan, site: Site, known: Known) -> Attempts:
@@ -165,39 +175,17 @@ def _walltime(draft: Draft, plan: Plan, site: Site, known: Known) -> Attempts:
     return plan_walltime(draft, plan.source["walltime"].name, site, known)
 
 
-def _ceiling(draft: Draft, plan: Plan, stated_mib: Optional[int], learned: Optional[Learned]) -> Optional[int]:
-    wish, reservation = plan.actions.memory_limit, number(draft.now.reservation_mib)
-    if draft.request.form.limit is not None:
-        ceiling = number(draft.now.limit_mib)
-    elif wish in (None, "keep"):
-        ceiling = max(stated_mib, reservation or 0) if stated_mib else reservation
-    else:
-        ceiling = None if wish == "strip" else _tied_limit(draft, plan, learned)
-    extra = plan.actions.ceiling
-    if ceiling is None and isinstance(extra, float):
-        ceiling = math.ceil(extra * max(stated_mib or 0, reservation or 0)) or None
-    elif ceiling is None and isinstance(extra, int):
-        ceiling = max(extra, reservation or 0)
-    cap = plan.actions.max_memory_mib
-    return min(ceiling, cap) if ceiling and isinstance(cap, int) and plan.source["max_memory_mib"].clamp else ceiling
-
-
-def _controls(draft: Draft, plan: Plan, site: Site, stated_mib: Optional[int], learned: Optional[Learned]) -> Controls:
-    actions, on_slurm = plan.actions, draft.request.form.limit is None
+def _controls(draft: Draft, plan: Plan, site: Site, ceiling: Ceiling, learned: Optional[Learned]) -> Controls:
+    actions, config = plan.actions, site.slurm.config if draft.request.form.limit is None else None
     learned = learned or Learned(None, "")
     at_reservation = learned.resident_cap or actions.resident_cap == "reservation"
     cap = number(draft.now.reservation_mib) if at_reservation else actions.resident_cap
-    ceiling = _ceiling(draft, plan, stated_mib, learned)
-    follows_scheduler = isinstance(draft.now.limit_mib, int)
-    if on_slurm:
-        follows_scheduler = actions.memory_limit in (None, "keep", "reservation")
-        if site.slurm.constrain_ram:
-            ceiling, follows_scheduler = number(draft.now.reservation_mib), True
-        if draft.now.reservation_mib is UNLIMITED:
-            follows_scheduler = False
     return Controls(
-        ceiling_mib=ceiling,
-        ceiling_is_limit=follows_scheduler,
+        ceiling_mib=ceiling.mib,
+        ceiling_is_limit=ceiling.follows_scheduler,
+        ceiling_asked=ceiling.asked,
+        own_memory=ceiling.own_memory,
+        kill_wait_s=config.kill_wait_s if config and ceiling.asked else None,
         resident_cap_mib=cap if isinstance(cap, int) else None,
         io=None if actions.io is None or actions.io == IoLimit() else actions.io,
         processes=actions.max_processes if isinstance(actions.max_processes, int) else None,

@@ -6,7 +6,7 @@ import os
 import random
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Optional
 
@@ -22,7 +22,7 @@ from esub.signature.identify import OPEN_ENDED, Identity, digest
 from jobcache import tag as tags
 from jobcache.predict import MIN_RUNS, Knowledge
 from jobcache.records import DecisionRecord, Grounds, Outcome
-from jobcache.resources import WORDS, describe
+from jobcache.resources import UNKNOWN, WORDS, describe
 from jobcache.tag import Controls, Tag
 
 OPT_OUT, OWN_NAME = "JOBFIT_OPT_OUT", "JOBFIT_SIGNATURE"
@@ -36,6 +36,7 @@ class Ruling:
     record: DecisionRecord
     environment: Mapping[str, str]  # to add to the job's
     repeat: bool = False  # the request was already rewritten, and keeps its tag
+    controls: Controls = Controls()
 
     @property
     def outcome(self) -> Outcome:
@@ -51,18 +52,23 @@ class Desk:
         key: Optional[bytes] = None,
         lookup: Optional[Lookup] = None,
         swap_lack: Callable[[str], Optional[str]] = Known.swap_lack,
+        tag_keys: Sequence[bytes] = (),
     ) -> None:
+        """The first of `tag_keys` seals tags, and any of them opens one. With none, `key` does both."""
+        self.tag_keys = tag_keys
         self.settings, self.site = settings, settings.site
         self.key, self._lookup, self._swap_lack = key, lookup, swap_lack
         self._matcher = Matcher(settings.policy)
         enforced = (rule for rule in settings.policy.rules if (rule.mode or settings.policy.mode) != "off")
         self.plans_walltimes = any(rule.actions.walltime == "planned" for rule in enforced)
+        self.enforces = any((rule.mode or settings.policy.mode) == "enforce" for rule in settings.policy.rules)
+        self.requeues = any(rule.actions.requeue for rule in settings.policy.rules)
 
     def rule(self, request: Request, submitter: Submitter, identity: Identity, *, dry: bool = False) -> Ruling:
         environment = dict(request.work.environment)
         plans = self.plans(request, submitter, identity)
-        sealed = environment.get(tags.VARIABLE)
-        inherited = Tag.open(sealed, self.key, submitter.uid) if sealed and self.key else None
+        sealed, keys = environment.get(tags.VARIABLE), self.tag_keys or ([self.key] if self.key else [])
+        inherited = Tag.open_with_any(sealed, keys, submitter.uid) if sealed else None
         signature, named = self._signature(request, identity, plans, environment.get(OWN_NAME), inherited)
         lookup = self._lookup if plans.mode != "off" else None
         known = Known(
@@ -75,15 +81,16 @@ class Desk:
             draw=random.random(),
             input_mib=identity.input_mib,
             now=time.time(),
+            starts_steps=identity.starts_steps,
         )
         if lookup and not known.unlearnable and not _has_enough(known.knowledge):
             kinds = kin.of_submission(request.work, identity, identity.own_name or environment.get(OWN_NAME))
             if imported := next(filter(None, (lookup(submitter.uid, self._sign(kind)) for kind in kinds)), None):
                 known = replace(known, imported=imported)
         barrier = _barrier(request, plans.enforced, known)
+        # A job that submits others passes the variable on, but does not speak for them.
+        said = identity.rerun or (None if inherited else environment.get(reruns.VARIABLE))
         if (plans.shadow or plans.enforced).actions.walltime == "planned":
-            # A job that submits others passes the variable on, but does not speak for them.
-            said = identity.rerun or (None if inherited else environment.get(reruns.VARIABLE))
             known = _with_reruns(known, request, said, barrier)
         learns = plans.enforced.actions.learns and not barrier and not known.probe
         control = learns and not dry and random.random() < (plans.enforced.actions.control_share or 0)
@@ -93,8 +100,7 @@ class Desk:
             if plans.shadow or control
             else None
         )
-        # In shadow mode nothing may be killed that would have lived, and LSF's own handling of -M stays as it is.
-        controls = decision.controls if plans.mode == "enforce" or request.scheduler == "slurm" else Controls()
+        controls = decision.controls if plans.mode == "enforce" else Controls()  # in shadow mode it is only measured
         outcome = decision.outcome if controls is decision.controls else replace(decision.outcome, ceiling_mib=None)
         repeat = inherited if inherited and _is_repeat(inherited, signature, request) and not outcome.rejected else None
         if repeat:
@@ -116,17 +122,17 @@ class Desk:
             project=request.project and request.project[:200],
             control=control,
             barrier=barrier,
-            grounds=None if barrier else _grounds(request, plans, known, resizable=learns and not control),
+            grounds=None if barrier else _grounds(request, plans, known, said, resizable=learns and not control),
         )
         if repeat or outcome.rejected:
-            return Ruling(record, {}, repeat=bool(repeat))
+            return Ruling(record, {}, repeat=bool(repeat), controls=repeat.controls if repeat else Controls())
         values = {"decision": record.id, "user": submitter.name}
         added = {name: _fill(template, values) for name, template in plans.enforced.environment.items()}
         if self.key and plans.mode != "off":
-            added[tags.VARIABLE] = self._tag(record, request, controls, known).seal(self.key)
+            added[tags.VARIABLE] = self._tag(record, request, controls, known).seal(keys[0])
         elif sealed:
             added[tags.VARIABLE] = ""  # or the job would run under its parent's
-        return Ruling(record, added)
+        return Ruling(record, added, controls=controls)
 
     def notice(self, ruling: Ruling) -> str:
         """One line for a user at a terminal."""
@@ -175,6 +181,7 @@ class Desk:
         hot_wanted = any(not estimate or estimate.hot_runs < HOT_RUNS_WANTED for estimate in estimates)
         hot_wanted |= int(record.id, 16) % HOT_REFRESH_ONE_IN == 0
         learnable = not (known.unlearnable or request.interactive or request.keeps_request)
+        on_slurm = request.scheduler == "slurm"
         return Tag(
             decision_id=record.id,
             uid=record.uid,
@@ -192,6 +199,7 @@ class Desk:
             amendable=bool(record.outcome.attempts or (record.grounds and record.grounds.resizable)),
             reruns=known.reruns,
             attempts=record.outcome.attempts,
+            memory_per=request.form.reservation.per if on_slurm and record.outcome.granted.memory_mib else None,
         )
 
 
@@ -228,18 +236,31 @@ def _with_reruns(known: Known, request: Request, said: Optional[str], barrier: O
         return replace(known, no_reruns=f"its `rerun` cannot be read: {error}")
 
 
-def _grounds(request: Request, plans: Plans, known: Known, *, resizable: bool) -> Grounds:
+def _grounds(request: Request, plans: Plans, known: Known, said: Optional[str], *, resizable: bool) -> Grounds:
     share, placement = request.form.reservation, request.placement
     return Grounds(
         *(plans.matched, share.per, share.count, share.step_mib, placement.hosts[:64], placement.features[:64]),
         *(known.floor_mib, known.input_mib, known.imported.signature if known.imported else None),
-        resizable=resizable,
+        resizable=resizable and request.resources.reservation_mib is not UNKNOWN,
+        may_requeue=_may_requeue(request, plans.enforced, said),
+        starts_steps=known.starts_steps,
+        cpu_step=request.form.cpu_step,
+        cpus_stated=request.form.cpus_stated,
     )
+
+
+def _may_requeue(request: Request, plan: Plan, said: Optional[str]) -> bool:
+    """`said` is the job's `#JOBFIT rerun`. A scheduler's default is nobody's consent."""
+    refused = request.rerunnable is False or plan.actions.requeue is False or (said or "").lower() in reruns.NO
+    return bool(said or request.rerunnable or plan.actions.requeue) and request.keeps_output and not refused
 
 
 def _is_repeat(tag: Tag, signature: str, request: Request) -> bool:
     rewritten = tag.granted != tag.requested
-    return rewritten and tag.signature == signature and tag.granted.to_json() == request.resources.to_json()
+    same = (
+        tag.granted.to_json() == request.resources.to_json() and tag.granted.memory_mib == request.resources.memory_mib
+    )
+    return rewritten and tag.signature == signature and same
 
 
 def _fill(template: str, values: Mapping[str, str]) -> str:

@@ -142,9 +142,20 @@ def _why_not_below_demand(
 ) -> Optional[str]:
     if actions.reservation != "optimal":
         return "the policy does not say `reservation: optimal` for it"
-    if actions.memory_limit == "reservation" or (request.scheduler == "slurm" and site.slurm.constrain_ram):
+    if actions.memory_limit == "reservation":
         return "its limit is tied to its reservation"
+    if request.scheduler == "slurm" and _limits_swap(site):
+        return "Slurm limits its swap (ConstrainSwapSpace)"
+    if (
+        number(request.resources.hosts) or request.form.least_hosts
+    ) > 1 or request.resources.reservation_mib is UNKNOWN:
+        return "it may run on several hosts"
     return next(filter(None, map(known.swap_lack, types)), None)
+
+
+def _limits_swap(site: Site) -> bool:
+    config = site.slurm.config
+    return config.swap_pct is not None if config else site.slurm.constrain_ram
 
 
 def _optimal(
@@ -182,14 +193,16 @@ def unfit_shape(request: Request) -> Optional[str]:
     asked = request.resources
     if request.interactive:
         return "an interactive job can do anything"
-    if (number(asked.hosts) or request.form.least_hosts) > 1:
-        return "it runs on several hosts"
-    if asked.reservation_mib in (UNKNOWN, UNLIMITED):
+    if (number(asked.hosts) or request.form.least_hosts) > 1 and request.form.limit is not None:
+        return "it runs on several hosts, and LSF starts the sidecar's watch on only the first"
+    if asked.reservation_mib in (UNKNOWN, UNLIMITED) and asked.memory_mib is None:
         return f"its reservation is {describe('reservation_mib', asked.reservation_mib)}"
     return None
 
 
 def _retried(request: Request, estimate: Estimate) -> Optional[str]:
+    if estimate.failed_on_less:
+        return estimate.withheld
     if estimate.failed_mib and (request.resources.memory_mib or 0) > estimate.failed_mib:
         return f"it asks for more than the {format_mib(estimate.failed_mib)} with which a run failed"
     return None

@@ -11,16 +11,21 @@ from esub import reruns
 from esub.desk import Desk, Ruling
 from esub.lsf import adapter as lsf
 from esub.lsf.parm import format_parm, parse_parm
+from esub.matching import Plans
 from esub.request import Request, Submitter, Unreadable, Work
 from esub.signature.identify import Identity, digest, identify
 from esub.slurm import adapter as slurm
 from esub.slurm.command_line import wrapped
-from jobcache import codec, tag
+from esub.slurm.variables import APPENDS, job_variables
+from esub.slurm.variables import ASKED as ASKED
+from esub.slurm.variables import RESIZED as RESIZED
+from jobcache import admin_comment, codec, tag
 from jobcache.resources import number
+from jobcache.site import Site
 from jobcache.units import MIB
 from jobcache.wire import Message, prefixed
 
-HINT, RESIZED, ASKED = "JOBFIT_HINT", "JOBFIT_RESIZED", "JOBFIT_ASKED"
+HINT = "JOBFIT_HINT"
 COMMENT, OWN_MINUTES = "jobfit=", "jobfit-minutes="
 _NEEDS_FILTER = re.compile(r"SLURM_MEM_PER_|\bsrun\b[^\n]{0,1000}--mem")
 
@@ -82,7 +87,7 @@ def _lsf(desk: Desk, submitter: Submitter, message: Message) -> Answer:
     job = lsf.read_job(parm, desk.site, message.get("cwd", ""), prefixed(message, "env."))
     ruling = desk.rule(job.request, submitter, _identify(job.request.work, message), dry="dry" in message)
     changes = lsf.modifications(job, ruling.outcome.granted)
-    if ruling.environment.get(tag.VARIABLE) and desk.site.lsf.job_description and lsf.DESCRIPTION not in parm:
+    if ruling.environment.get(tag.VARIABLE) and desk.site.lsf.job_description and lsf.DESCRIPTION not in job.parm:
         changes[lsf.DESCRIPTION] = COMMENT + ruling.record.id
     reply = {"modify": format_parm(changes), "environment": format_parm(ruling.environment)}
     return _finish(desk, job.request, ruling, reply, "terminal" in message)
@@ -110,9 +115,13 @@ def _slurm_hint(desk: Desk, submitter: Submitter, message: Message) -> Answer:
     identity = replace(_identify(work, message), commands=(), inputs=())
     reply = {"status": "ok", "hint": ""}
     said = identity.rerun or message.get(f"env.{reruns.VARIABLE}") or message.get("requeue", "no")
-    if desk.plans_walltimes and said.lower() not in ("0", "no", "false"):
-        reply["append"] = "1"  # only cli_filter can have a job's output appended
-    if not identity.read_files and identity.input_mib is None:
+    words = (identity.rerun or message.get(f"env.{reruns.VARIABLE}", ""), message.get("requeue", ""))
+    refused = any(word.lower() in reruns.NO for word in words)
+    # Only cli_filter can have a job's output appended, which keeps that of its first run if it is requeued.
+    if desk.enforces and not refused and (said.lower() not in reruns.NO or desk.requeues):
+        config = desk.site.slurm.config
+        reply.update({"append": "1", "empties": "1"} if config and not config.appends else {"append": "1"})
+    if not identity.read_files and not identity.starts_steps and identity.input_mib is None:
         return Answer(reply)
     return Answer({**reply, "hint": f"{_binding(work)}.{base64.b64encode(codec.dumps(identity).encode()).decode()}"})
 
@@ -131,46 +140,56 @@ def _with_hint(identity: Identity, work: Work, hint: str) -> Identity:
     if not 0 < (hinted.input_mib or 1) < 1e12:
         return identity
     programs = (*identity.programs, *hinted.programs)
-    return replace(hinted, label=hinted.label[:60], programs=programs, commands=identity.commands)
+    steps = identity.starts_steps or hinted.starts_steps
+    return replace(hinted, label=hinted.label[:60], programs=programs, commands=identity.commands, starts_steps=steps)
 
 
 def _slurm(desk: Desk, submitter: Submitter, message: Message) -> Answer:
     work = _slurm_work(message)
     job = slurm.read_job(prefixed(message, "job."), work, desk.site)
-    terminal, filtered, hint = message.get(f"env.{HINT}", "").partition(":")
-    request = job.request
+    # With --export=NONE, sbatch passes on only the variables whose names start with SLURM_.
+    flags, filtered, hint = (message.get(f"env.{HINT}") or message.get(f"env.SLURM_{HINT}", "")).partition(":")
+    identity = _with_hint(_identify(work, message), work, hint)
+    if job.memory_each_mib is None and job.request.work.text is not None:
+        job = _with_default_memory(job, desk.plans(job.request, submitter, identity), desk.site)
+    request = replace(job.request, keeps_output="append" in flags.split(","))
     if not filtered and not request.keeps_request and _NEEDS_FILTER.search(work.text or ""):
         reason = "it reads or hands on its memory request, which needs jobfit's cli_filter"
         request = replace(request, keeps_request=reason)
-    ruling = desk.rule(request, submitter, _with_hint(_identify(work, message), work, hint), dry="dry" in message)
+    ruling = desk.rule(request, submitter, identity, dry="dry" in message)
     changes = slurm.modifications(job, ruling.outcome.granted)
     environment = dict(ruling.environment)
+    if empties := re.search(r",empties([12])", flags):  # for a job that does not export cli_filter's own
+        environment[APPENDS] = empties[1]
     if not ruling.repeat:
-        resized = _resized(job, changes) if filtered else ""
-        environment.update({RESIZED: resized} if resized or message.get(f"env.{RESIZED}") else {})
-        resizable = filtered and job.memory_each_mib and ruling.record.grounds and ruling.record.grounds.resizable
-        if resizable or message.get(f"env.{ASKED}"):
-            environment[ASKED] = str(job.memory_each_mib) if resizable else ""
+        variables = job_variables(job, ruling, changes, prefixed(message, "env."), filtered=bool(filtered))
+        environment.update(variables)
     if ruling.record.mode != "off":
-        others = [
-            word
-            for word in job.description.get("admin_comment", "").split()
-            if not word.startswith((COMMENT, OWN_MINUTES))
-        ]
-        if attempts := ruling.outcome.attempts:  # for the epilog, should the steward be down
-            others.append(f"{OWN_MINUTES}{attempts[-1][0] // 60}")
+        changes["admin_comment"] = _admin_comment(job, ruling)
+        if ruling.outcome.attempts or (ruling.record.grounds and ruling.record.grounds.may_requeue):
             changes["requeue"] = "1"
-        changes["admin_comment"] = " ".join([*others, COMMENT + ruling.record.id])
     reply = {f"set.{field}": value for field, value in changes.items()}
     reply.update({f"env.{name}": value for name, value in environment.items()})
-    return _finish(desk, request, ruling, reply, terminal == "terminal")
+    return _finish(desk, request, ruling, reply, "terminal" in flags.split(","))
 
 
-def _resized(job: slurm.SlurmJob, changes: dict[str, str]) -> str:
-    """ "MEMORY_ASKED:MEMORY_GRANTED:CPUS_PER_TASK", for TaskProlog and for cli_filter's handling of steps."""
-    asked = job.memory_each_mib or 0
-    granted = int(re.sub(r".*\D", "", changes.get(job.memory_field, str(asked))))
-    fewer = int(changes.get("min_cpus", 0)) in range(1, number(job.request.resources.cpus) or 0)
-    if not fewer and granted >= asked:
-        return ""
-    return f"{asked}:{min(granted, asked)}:{changes['cpus_per_task'] if fewer else 0}"
+def _with_default_memory(job: slurm.SlurmJob, plans: Plans, site: Site) -> slurm.SlurmJob:
+    """A job that names no memory counts as asking for Slurm's default, if only a learned value would change that."""
+    actions, request = (plans.shadow or plans.enforced).actions, job.request
+    sets_cpus = actions.memory_per_cpu_mib or (actions.default_cpus and not request.form.cpus_stated)
+    if not actions.learns or actions.default_memory_mib or sets_cpus or request.keeps_request:
+        return job
+    stated = slurm.with_default_memory(job, site) or job
+    asked = stated.request.resources
+    caps = ((number(asked.cpus), actions.max_cpus), (asked.memory_mib, actions.max_memory_mib))
+    return job if any(isinstance(cap, int) and (amount or 0) > cap for amount, cap in caps) else stated
+
+
+def _admin_comment(job: slurm.SlurmJob, ruling: Ruling) -> str:
+    entries = {}
+    if attempts := ruling.outcome.attempts:  # for the epilog, should the steward be down
+        entries[admin_comment.OWN_MINUTES] = str(attempts[-1][0] // 60)
+    if own := ruling.controls.own_memory:  # for a node that has no tag, or cannot verify it
+        entries[admin_comment.OWN_MEMORY] = admin_comment.format_own_memory(own)
+    entries[admin_comment.DECISION] = ruling.record.id
+    return admin_comment.with_entries(job.description.get("admin_comment", ""), entries)

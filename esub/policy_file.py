@@ -97,6 +97,8 @@ def _patterns(node: Node) -> tuple[str, ...]:
     for pattern in node.texts():
         if isinstance(node.value, str) and re.fullmatch(r"[\w.*-]+(, ?[\w.*-]+)+", pattern):
             raise node.error(f'"{pattern}" would be one name; for several, write [{pattern}]')
+        if pattern.startswith("!"):
+            raise node.error(f'"{pattern}" would match only a name that starts with "!"; list the names to match')
         if pattern.count("*") > 8:
             raise node.error("a pattern may hold at most 8 stars; split it")
     return node.texts()
@@ -170,7 +172,11 @@ def _ceiling(node: Node) -> Union[str, int, float]:
         if multiple < 1:
             raise node.error("a ceiling below the request would kill jobs that keep to it; use 1x or more")
         return multiple
-    return "off" if _is_off(node) else node.word_or_mib("a multiple such as 1.5x")
+    if _is_off(node):
+        return "off"
+    if not node.text()[:1].isdigit():
+        raise node.error(f'"{node.text()}" is not a ceiling; write a size, a multiple such as 1.5x, or off')
+    return node.mib()
 
 
 def _io(node: Node) -> IoLimit:

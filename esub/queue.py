@@ -37,9 +37,19 @@ class Queued:
     rerunnable: bool = False
     held: bool = False
     out_of_memory: bool = False  # the scheduler says so itself
+    hosts: Optional[int] = None  # None where the scheduler does not show it
+    restarted: bool = False  # it has run before
+    overwritten: tuple[tuple[str, str], ...] = ()  # each output file that another run would empty, after its option
+
+    @property
+    def array_id(self) -> str:
+        """The id of its whole array, or its own if it is in none."""
+        return self.job_id.partition("_")[0].partition("[")[0]
 
 
 class Queue(abc.ABC):
+    """A method's `share` is how the job's reservation is written. For one per host, its `count` is the hosts."""
+
     name: str
 
     def __init__(self, site: Site) -> None:
@@ -57,6 +67,17 @@ class Queue(abc.ABC):
     def reservation_mib(self, job: Queued, share: Share) -> Optional[int]:
         """The job's total: 0 for none, and None if it cannot be told."""
 
+    def share_of(self, job: Queued, granted: Resources) -> Share:
+        """How the job's reservation is written, for a decision that did not record it."""
+        return Share()
+
+    def require_rights(self) -> None:  # noqa: B027
+        """Raise if this account's updates would have side effects. Call it before a step that cannot be undone."""
+
+    def may_resize(self, job: Queued) -> bool:
+        """False for a job that an update would free from the site's limits, whoever makes it."""
+        return True
+
     def writable_mib(self, job: Queued, share: Share, mib: int) -> int:
         """What a resize to a learned value will set."""
         return mib
@@ -70,7 +91,9 @@ class Queue(abc.ABC):
         """Set what differs between the two."""
 
     @abc.abstractmethod
-    def requeue_held(self, job: Queued) -> None: ...
+    def requeue_held(self, job: Queued) -> None:
+        """Put a job that has ended back in the queue, held, so that it can be changed before it starts."""
 
     @abc.abstractmethod
-    def release(self, job: Queued) -> None: ...
+    def release(self, job: Queued) -> None:
+        """Let a requeued job start, with the output of its earlier run kept."""

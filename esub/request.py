@@ -96,3 +96,4 @@ class Request:
     not_understood: Optional[str] = None  # why its CPUs and memory are left alone
     keeps_request: Optional[str] = None  # why it must not get a learned value
     rerunnable: Optional[bool] = None  # None where the submission does not say
+    keeps_output: bool = True  # if it is run again

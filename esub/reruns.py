@@ -15,13 +15,14 @@ from jobcache.site import Site
 from jobcache.units import format_seconds, parse_seconds, round_up
 
 VARIABLE = "JOBFIT_RERUN"
+NO = ("0", "no", "false")
 _SIGNALS = ("USR1", "USR2", "HUP", "INT", "TERM", "URG")
 Attempts = tuple[tuple[int, bool], ...]
 
 
 def parse(text: str) -> Optional[Reruns]:
     """`yes`, `no`, or `checkpoint=60s,restart=30s,signal=USR1`. Raises ValueError."""
-    if text.lower() in ("0", "no", "false", "1", "yes", "true"):
+    if text.lower() in (*NO, "1", "yes", "true"):
         return Reruns() if text.lower() in ("1", "yes", "true") else None
     given = dict(part.strip().partition("=")[::2] for part in text[:200].split(","))
     name = given.pop("signal", "USR1").upper().removeprefix("SIG")

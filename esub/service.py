@@ -7,10 +7,12 @@ import contextlib
 import functools
 import gc
 import logging
+import math
 import pwd
 import sqlite3
 import sys
 import threading
+import time
 from typing import Optional
 
 from cachetools import TTLCache
@@ -21,6 +23,7 @@ from esub.desk import Desk
 from esub.exchange import answer
 from esub.request import Submitter
 from esub.settings import Settings, Sources, Stamp, save_compiled
+from esub.slurm import cluster
 from jobcache import codec, key, spool, switch
 from jobcache.background import Chore, Errands
 from jobcache.errors import InputError
@@ -34,6 +37,7 @@ from jobcache.server import Client, Server
 from jobcache.wire import Message
 
 POLL_S = 1.0
+SLURM_POLL_S = 15.0
 MAX_UNWRITTEN = 20_000  # decisions held while the local disk refuses them
 MAX_QUERIES_PER_USER = 4
 MAX_REMEMBERED = 20_000
@@ -48,7 +52,9 @@ class SubmitService:
         self._mirror = Mirror(places)
         self._forget_lookups()
         self._faults = FaultCounter(places)
-        self._desk = Desk(settings, self._key, self._lookup, self._swap_lack)
+        self._tag_keys = key.tag_keys(places)
+        self._slurm_config, self._slurm_asked = cluster.saved_config(places), -math.inf
+        self._desk = self._make_desk(settings)
         self._mirrored: Optional[str] = None
         self._seen: tuple[Stamp, ...] = ()
         self._submitters: TTLCache[int, Submitter] = TTLCache(20_000, ttl=600)
@@ -71,6 +77,7 @@ class SubmitService:
         sys.setswitchinterval(0.001)  # so that a chore holds up a submission for a millisecond at a time, not five
         refreshed = Mirror(self._places)
         Chore("read the shared filesystem", lambda: self._sync(refreshed), POLL_S)
+        Chore("ask Slurm for its settings", self._ask_slurm, POLL_S)
         Chore("reload the policy", self._reload, POLL_S)
         writer = Chore("write decisions to the outbox", self._write, POLL_S)
         shipper = Chore("ship to the spool", lambda: spool.ship(self._places.outbox, self._places), POLL_S)
@@ -165,9 +172,23 @@ class SubmitService:
         Errands(self._server.call_soon).run(work, finish)
         return None
 
+    def _make_desk(self, settings: Settings) -> Desk:
+        settings = cluster.with_config(settings, self._slurm_config)
+        return Desk(settings, self._key, self._lookup, self._swap_lack, self._tag_keys)
+
+    def _ask_slurm(self) -> None:
+        """Every second until Slurm has answered once, and then now and again, since its settings can change."""
+        if time.monotonic() > self._slurm_asked + SLURM_POLL_S and (config := cluster.ask_config(self._desk.site)):
+            self._slurm_asked = time.monotonic()
+            if config != self._slurm_config:
+                self._slurm_config = config
+                cluster.save_config(self._places, config)
+
     def _reload(self) -> None:
         stamps = self._sources.stamps()
-        if stamps == self._seen and self._desk.key == self._key:
+        desk = self._desk
+        present = (desk.key, desk.tag_keys, desk.site.slurm.config)
+        if stamps == self._seen and present == (self._key, self._tag_keys, self._slurm_config):
             return
         self._seen, settings = stamps, None
         try:
@@ -175,7 +196,7 @@ class SubmitService:
         except InputError as error:
             log.error("%s; keeping policy %s", error, self._desk.settings.policy.version)
             self._faults.count("broken-policy")
-        self._desk = Desk(settings or self._desk.settings, self._key, self._lookup, self._swap_lack)
+        self._desk = self._make_desk(settings or self._desk.settings)
         if self._desk.plans_walltimes:
             write_atomic(self._places.planned, b"", 0o644)
         if settings:
@@ -185,7 +206,8 @@ class SubmitService:
             save_compiled(self._places.compiled, settings)
 
     def _sync(self, mirror: Mirror) -> None:
-        site_key = key.shared_key(self._places)
+        site_key = key.shared_key(self._places, create=False)
+        self._tag_keys = self._desk.tag_keys = key.tag_keys(self._places)
         if site_key != self._key:
             self._key = self._desk.key = site_key
         self._synced.set()

@@ -7,11 +7,11 @@ lsf:
 
 slurm:
   user: slurm           # SlurmUser
-  constrain_ram: false  # true with ConstrainRAMSpace=yes
+  # directory: /opt/slurm/bin  # of scontrol, where that is in no usual place
 
 node:
   cgroup: auto
-  ceilings: true
+  # ceilings: true    # has the sidecar end a job that passes its limit; without this key it ends none
   guard: true
 
 deadlines: {submit: 400ms, start: 5s}

@@ -1,4 +1,4 @@
-"""A backup is one SQLite file: the store, and the site key without which its signatures would match no job."""
+"""A backup is one SQLite file: the store, the site key of its signatures, and the keys of the tags in the queue."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ import time
 from pathlib import Path
 from typing import Optional
 
-from jobcache import collector, key, presence, schema
+from jobcache import codec, collector, key, presence, rotation, schema
 from jobcache.errors import InputError, JobfitError
 from jobcache.files import make_directory, write_atomic
+from jobcache.keyring import KEY_BYTES, Ring, fingerprint
 from jobcache.places import Places
 
 
@@ -21,6 +22,8 @@ def back_up(places: Places, target: Path) -> int:
     site_key, temporary = key.shared_key(places), target.with_name(f".{target.name}.{os.urandom(4).hex()}")
     if target.exists() and target.samefile(places.store):
         raise InputError(f"{target} is the store itself; name another file")
+    with places.as_account():
+        ring = rotation.known_ring(places) or Ring.of(site_key)
     os.close(os.open(temporary, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
     try:
         with (
@@ -32,6 +35,8 @@ def back_up(places: Places, target: Path) -> int:
             with copy:
                 copy.execute("CREATE TABLE site_key (key BLOB NOT NULL)")
                 copy.execute("INSERT INTO site_key VALUES (?)", (site_key,))
+                copy.execute("CREATE TABLE tag_keys (ring TEXT NOT NULL)")
+                copy.execute("INSERT INTO tag_keys VALUES (?)", (codec.dumps(ring),))
             runs = int(copy.execute("SELECT count(*) FROM runs").fetchone()[0])
         temporary.replace(target)
     except sqlite3.Error as error:
@@ -43,11 +48,12 @@ def back_up(places: Places, target: Path) -> int:
 
 def restore(places: Places, source: Path) -> tuple[int, Optional[Path]]:
     """Returns the number of runs, and where the store that was here has been put."""
-    runs, site_key = _examine(source)
+    runs, site_key, ring = _examine(source)
     fresh, aside = places.store.with_suffix(".restoring"), places.store.with_suffix(f".{int(time.time())}.old")
     with open(source, "rb") as backup, places.as_account(), collector.sole_collector(places):
         shared_key = places.shared / "key"
-        if shared_key.exists() and shared_key.read_bytes() != site_key:
+        present = shared_key.read_bytes() if shared_key.exists() else b""
+        if len(present) == KEY_BYTES and present != site_key:
             raise JobfitError(f"{source} has another key than {shared_key}; if it is this site's, move that key away")
         if not shared_key.exists() and not places.shared.is_dir():
             presence.require(places)
@@ -55,7 +61,12 @@ def restore(places: Places, source: Path) -> tuple[int, Optional[Path]]:
             shutil.copyfileobj(backup, copy)
         with contextlib.closing(sqlite3.connect(fresh)) as db:
             db.execute("DROP TABLE site_key")
-        write_atomic(make_directory(places.shared) / "key", site_key)
+            db.execute("DROP TABLE IF EXISTS tag_keys")
+        make_directory(places.shared)
+        known = rotation.known_ring(places)  # the site's own is never older than a backup's
+        if newest := (known if known and known.site == fingerprint(site_key) else ring):
+            rotation.write_ring(places, newest)
+        write_atomic(shared_key, site_key)
         collector.claim(places, take_over=True)
         had_one = places.store.exists()
         for suffix in ("", "-wal", "-shm"):
@@ -67,13 +78,20 @@ def restore(places: Places, source: Path) -> tuple[int, Optional[Path]]:
     return runs, aside if had_one else None
 
 
-def _examine(source: Path) -> tuple[int, bytes]:
+def _examine(source: Path) -> tuple[int, bytes, Optional[Ring]]:
+    """The number of runs, and the keys. A backup from before keys could be rotated has no ring."""
     source.stat()
     try:
         with contextlib.closing(sqlite3.connect(f"{source.absolute().as_uri()}?immutable=1", uri=True)) as db:
             schema.version_of(db, source)
             if (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
                 raise sqlite3.DatabaseError(verdict)
-            return db.execute("SELECT count(*), (SELECT key FROM site_key) FROM runs").fetchone()  # type: ignore[no-any-return]
-    except sqlite3.Error as error:
+            runs, site_key = db.execute("SELECT count(*), (SELECT key FROM site_key) FROM runs").fetchone()
+            if not isinstance(site_key, bytes) or len(site_key) != KEY_BYTES:
+                raise ValueError("its site key is damaged")
+            if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'tag_keys'").fetchone():
+                return runs, site_key, None
+            (ring,) = db.execute("SELECT (SELECT ring FROM tag_keys)").fetchone()
+            return runs, site_key, codec.loads(Ring, ring or "")
+    except (sqlite3.Error, ValueError) as error:
         raise InputError(f"{source}: not a whole backup ({error}); give a file that `jobfit backup` wrote") from None

@@ -17,7 +17,7 @@ from typing import Optional
 
 from filelock import FileLock, Timeout
 
-from jobcache import key, presence, schema, snapshot, spool
+from jobcache import key, presence, rotation, schema, snapshot, spool
 from jobcache.errors import JobfitError
 from jobcache.files import finished_files, make_directory, write_atomic
 from jobcache.places import Places
@@ -62,6 +62,13 @@ def collect(places: Places, wait_s: float = 10.0) -> None:
     """One round, for a machine with no collector service. The lock is on the local disk, beside the store."""
     with places.as_account(), _open_store(places, wait_s) as store:
         run_round(places, store)
+        if (places.shared / "key").exists():
+            _tend_keys(places)
+
+
+def _tend_keys(places: Places) -> None:
+    with contextlib.suppress(JobfitError):  # a damaged key keeps no run out of the store, and `doctor` reports it
+        rotation.advance(places)
 
 
 def add_imported(places: Places, runs: Iterable[Run]) -> int:
@@ -129,6 +136,7 @@ def serve(places: Places, stop: threading.Event, retention_s: Optional[float] = 
                 with _open_store(places, 10.0) as store:
                     run_round(places, store, pace)
                     _tidy(places, store, pace, retention_s)
+                rotation.advance(places)
                 complaint = ""
             except (OSError, JobfitError) as error:
                 if str(error) != complaint:

@@ -26,7 +26,8 @@ MEANINGS = {
     "not-slurm-user": "job_submit spoke as another user than slurm.user in site.yaml",
     "internal-error": "a bug in jobfit; the service's log has the details",
     "unmeasured": "the sidecar did not answer, so jobs ran unmeasured and with no ceiling of jobfit's",
-    "invalid-tag": "jobs came with a tag of another user or site, and taught nothing",
+    "not-raised": "no service raised Slurm's limits, so lowered jobs ran under them; enable jobfit-limits.socket",
+    "invalid-tag": "jobs came with a tag of another user, site or key, and were not used for learning",
     "damaged-batch": "the collector set a spool file aside, in the shared directory under damaged/",
     "damaged-snapshot": "a part of the snapshot was set aside under damaged/, and all of it published again",
 }

@@ -21,11 +21,13 @@ from jobcache.units import format_mib, format_seconds
 
 VERSION = 1
 KEPT_S = 60 * 86400
-RESIZED, REQUEUED, EXTENDED = "resized", "requeued", "extended"
+RESIZED, REQUEUED, EXTENDED, RESTORED = "resized", "requeued", "extended", "restored"
 
 
 @dataclass(frozen=True)
 class Amendment:
+    """One change. A restored walltime is EXTENDED for all waiting jobs, since it takes them to their last attempt."""
+
     time: float
     kind: str
     reservation_mib: int  # 0 for none
@@ -33,11 +35,16 @@ class Amendment:
     job_id: Optional[str] = None  # None for all that were waiting
     walltime_s: int = 0  # this and the next are for EXTENDED
     attempt: int = 0
+    spared: tuple[str, ...] = ()  # jobs that were waiting, and that it left as they were
 
     def __str__(self) -> str:
+        if self.kind == EXTENDED and self.job_id is None:
+            return f"its walltime was set back to {format_seconds(self.walltime_s)} ({self.reason})"
         if self.kind == EXTENDED:
             return f"the steward requeued it with a walltime of {format_seconds(self.walltime_s)} ({self.reason})"
         size = format_mib(self.reservation_mib) if self.reservation_mib else "none"
+        if self.kind == RESTORED:
+            return f"its reservation was set back to {size} ({self.reason})"
         return f"the steward set its reservation to {size} ({self.reason})"
 
 
@@ -50,11 +57,12 @@ class Ledger:
     unreleased: tuple[str, ...] = ()  # jobs that the steward has requeued, and may still hold
 
     def of_job(self, job_ids: Collection[str], before: float) -> list[Amendment]:
-        """A job that has been requeued for memory is resized no more."""
+        """The changes to the job with these ids up to that time. One requeued for memory is resized no more."""
         found: list[Amendment] = []
         for amendment in self.amendments:
             resizes = amendment.job_id is None and not any(earlier.kind == REQUEUED for earlier in found)
-            if amendment.time <= before and (resizes or amendment.job_id in job_ids):
+            reached = resizes and not any(job_id in amendment.spared for job_id in job_ids)
+            if amendment.time <= before and (reached or amendment.job_id in job_ids):
                 found.append(amendment)
         return found
 

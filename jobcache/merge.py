@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import fields, replace
 from typing import Any, Optional
 
-from jobcache.records import Ending, Run, Usage
+from jobcache.records import Ending, Run, SchedulerLimits, Usage
 
 _ENDINGS = list(Ending)
 
@@ -19,8 +19,10 @@ def merge_parts(parts: Sequence[Run]) -> Run:
     started, ended = min(part.started for part in parts), max(part.ended for part in parts)
     hosts = _unique(host for part in parts for host in part.hosts)
     totals: dict[str, Any] = {f.name: _total(getattr(part.usage, f.name) for part in parts) for f in fields(Usage)}
-    for peak in ("demand_mib", "hot_mib"):  # parts on one host follow each other; hosts work side by side
+    for peak in ("demand_mib", "hot_mib", "mapped_mib"):  # parts on one host follow each other; hosts work side by side
         totals[peak] = _total(_largest(getattr(p.usage, peak) for p in parts if host in p.hosts) for host in hosts)
+    on_each = [_largest(p.usage.demand_mib for p in parts if host in p.hosts) for host in hosts]
+    totals["host_demand_mib"] = _largest(on_each) if len(hosts) > 1 else None
     # A job's own command may survive a failed step, but a step killed for memory still tells what the job needs.
     endings = [part.ending for part in parts if part.leads or not first.leads or part.ending.for_memory]
     totals["exit_code"] = first.usage.exit_code if first.leads else _largest(part.usage.exit_code for part in parts)
@@ -33,6 +35,10 @@ def merge_parts(parts: Sequence[Run]) -> Run:
         usage=Usage(**totals),
         ending=max(endings, key=_ENDINGS.index),
         expected_hosts=max(part.expected_hosts for part in parts),
+        steps=True
+        if first.scheduler == "slurm" and any(part.steps or not part.leads for part in parts)
+        else first.steps,
+        scheduler_limits=max((part.scheduler_limits for part in parts), key=list(SchedulerLimits).index),
         gaps=_unique(gap for part in parts for gap in part.gaps),
         unknown=_unique(reason for part in parts for reason in part.unknown),
         actions=tuple(

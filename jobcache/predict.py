@@ -14,7 +14,7 @@ from jobcache.margin import HEADROOM_MIB as HEADROOM_MIB
 from jobcache.margin import Fit
 from jobcache.margin import with_margin as with_margin
 from jobcache.optimum import Evidence
-from jobcache.records import Ending, Run
+from jobcache.records import Ending, Run, SchedulerLimits
 from jobcache.resources import number
 
 MIN_RUNS = 3
@@ -52,6 +52,9 @@ class Estimate:
     input_mib: Optional[float] = None  # the largest
     fit: Optional[Fit] = None
     walltime: Optional[WalltimePlan] = None
+    failed_on_less: bool = False  # and no run at its own request has ended well since
+    steps: Optional[bool] = False  # whether its runs start Slurm steps; None where none of them tells
+    scheduler_limits: SchedulerLimits = SchedulerLimits.NONE  # as its latest run found them
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,9 @@ class Sample(NamedTuple):
     hot_mib: Optional[float] = None
     input_mib: Optional[float] = None
     reruns: bool = False
+    given_less: bool = False  # less memory than it asked for, or a resident cap
+    steps: Optional[bool] = None
+    scheduler_limits: str = SchedulerLimits.NONE.value
 
 
 def is_usable(run: Run) -> bool:
@@ -93,6 +99,21 @@ def saw_less(run: Run) -> bool:
     return (run.granted.memory_mib or 0) < (run.requested.memory_mib or 0)
 
 
+def was_given_less(run: Run) -> bool:
+    if run.requested is None or run.granted is None:
+        return False
+    return 0 < (run.granted.memory_mib or 0) < (run.requested.memory_mib or 0) or run.resident_cap_mib is not None
+
+
+def need_mib(run: Run) -> float:
+    """What a reservation has to cover: demand, and the mapped files that the job keeps using.
+
+    A scheduler divides a reservation evenly among hosts, so each counts as much as the one that held most.
+    """
+    usage = run.usage
+    return max(usage.demand_mib or 0, (usage.host_demand_mib or 0) * len(run.hosts)) + (usage.mapped_mib or 0)
+
+
 def outcome_of(ending: Ending, *, whole: bool) -> int:
     if ending in (Ending.COMPLETED, Ending.UNKNOWN):
         return GOOD if whole else VOID
@@ -102,16 +123,19 @@ def outcome_of(ending: Ending, *, whole: bool) -> int:
 def sample_of(run: Run) -> Sample:
     usage, asked = run.usage, run.requested
     return Sample(
-        *(outcome_of(run.ending, whole=is_usable(run)), usage.demand_mib or 0, run.started, run.ended),
+        *(outcome_of(run.ending, whole=is_usable(run)), need_mib(run), run.started, run.ended),
         *(usage.elapsed_s or 0, asked.memory_mib if asked else None, (number(asked.cpus) or 1) if asked else None),
         *(saw_less(run), usage.hot_mib, run.input_mib),
         reruns=run.reruns is not None,
+        given_less=was_given_less(run),
+        steps=run.steps if run.scheduler == "slurm" else False,
+        scheduler_limits=run.scheduler_limits.value,
     )
 
 
 def estimate(server_type: str, runs: Sequence[Run], anchor: Optional[Run] = None) -> Estimate:
     """`runs` are the latest HISTORY, oldest first; `anchor` is the latest usable run that saw its whole request."""
-    return estimate_from(server_type, list(map(sample_of, runs)), (anchor.usage.demand_mib or 0) if anchor else 0)
+    return estimate_from(server_type, list(map(sample_of, runs)), need_mib(anchor) if anchor else 0)
 
 
 def estimate_from(server_type: str, samples: Sequence[Sample], anchor_mib: float = 0) -> Estimate:
@@ -123,9 +147,11 @@ def estimate_from(server_type: str, samples: Sequence[Sample], anchor_mib: float
     anchor_mib = anchor_mib if any(lowered) else 0
     demand = max(*demands, bound, anchor_mib) if kept else None
     since_kill = sum(s.started >= killed[-1].ended for s in good) if killed else MIN_RUNS
-    withheld = None
+    withheld, failed_on_less = None, _failed_on_less(samples)
     if since_kill < MIN_RUNS:
         withheld = f"suspended after a run was killed for memory, with {since_kill} of {MIN_RUNS} good runs since"
+    elif failed_on_less:
+        withheld = "a run that was given less failed, so it gets its own request until one ends well"
     elif len(good) < MIN_RUNS:
         withheld = f"{len(good)} of the {MIN_RUNS} good runs needed"
     elif sum(lowered) == WINDOW and max(s.demand_mib for s in recent) < anchor_mib / 2:
@@ -152,13 +178,32 @@ def estimate_from(server_type: str, samples: Sequence[Sample], anchor_mib: float
         hot_mib=max(hot, default=None),
         hot_runs=len(hot),
         latest=int(kept[-1].ended) if kept else None,
-        suspended=since_kill < MIN_RUNS,
+        suspended=since_kill < MIN_RUNS or failed_on_less,
         imported=imported,
         verdict=verdict,
         needed_mib=max(covering, math.ceil(_AFTER_KILL * bound)) if verdict == HIGH_RISK else None,
         input_mib=max(sized)[0] if sized else None,
         fit=margin.fit_line(sized, [(s.input_mib or 0, s.demand_mib) for s in killed]) if sized and fits else None,
+        failed_on_less=failed_on_less,
+        steps=_start_steps(samples),
+        scheduler_limits=SchedulerLimits(samples[-1].scheduler_limits) if samples else SchedulerLimits.NONE,
     )
+
+
+def _failed_on_less(samples: Sequence[Sample]) -> bool:
+    for sample in reversed(samples):
+        if sample.given_less and sample.outcome in (KILLED, FAILED):
+            return True
+        if not sample.given_less and sample.outcome in (GOOD, VOID):
+            return False
+    return False
+
+
+def _start_steps(samples: Sequence[Sample]) -> Optional[bool]:
+    """One run with a step is enough to say so. To say that there are none takes a run that was seen to its end."""
+    if any(sample.steps for sample in samples):
+        return True
+    return False if any(sample.steps is False and sample.outcome == GOOD for sample in samples) else None
 
 
 def _still_telling(samples: Sequence[Sample]) -> list[Sample]:

@@ -56,8 +56,10 @@ class Grounds:
     input_mib: Optional[float] = None
     kin: Optional[str] = None  # the signature of the imported runs that stand in for its own
     resizable: bool = False  # a learned value was enforced for it, or would have been had there been one
-    may_requeue: bool = False  # its user or the admin has said so, and its first output would be kept
+    may_requeue: Optional[bool] = None  # by its user's or the admin's word, with its output kept; None if unrecorded
     starts_steps: bool = False  # its script or its engine shows that it does
+    cpu_step: int = 1  # this and the next are of its Form
+    cpus_stated: bool = True
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,7 @@ class SlurmConfig:
     kill_wait_s: Optional[int] = None
     default_memory: tuple[DefaultMemory, ...] = ()
     default_partition: Optional[str] = None
+    appends: bool = False  # JobFileAppend
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,14 @@ from jobcache.errors import JobfitError
 from jobfit.context import Context
 from jobfit.parser import build_parser as build_parser
 
+_MODULES = {"on": "switch", "off": "switch", "import": "import_", "restore": "backup", "rotate-key": "rotate_key"}
+
 
 def dispatch(argv: Optional[Sequence[str]] = None) -> int:
     arguments = build_parser().parse_args(argv)
     if getattr(arguments, "words", [])[:1] == ["--"]:
         del arguments.words[0]
-    name = {"on": "switch", "off": "switch", "import": "import_", "restore": "backup"}.get(
-        arguments.command, arguments.command
-    )
+    name = _MODULES.get(arguments.command, arguments.command)
     try:
         context = Context(arguments.site, arguments.policy, arguments.state)
         status: int = importlib.import_module(f"jobfit.commands.{name}").execute(context, arguments)

@@ -16,6 +16,7 @@ from esub.desk import Desk
 from esub.exchange import answer
 from esub.request import Submitter
 from esub.settings import Settings
+from esub.slurm.cluster import with_cluster
 from jobcache import codec, key, spool, switch, wire
 from jobcache.errors import InputError, JobfitError
 from jobcache.mirror import Mirror
@@ -89,7 +90,8 @@ def decision_counter(context: Context, settings: Settings, warn: Warn) -> Counte
         with _warning(warn, "the decision is not recorded"), places.as_account():
             spool.write_batch(places.outbox, [decision])
 
-    return plain_counter(Desk(settings, site_key, lookup if site_key else None, swap_lack), submitter, record)
+    desk = Desk(with_cluster(settings, places), site_key, lookup if site_key else None, swap_lack, key.tag_keys(places))
+    return plain_counter(desk, submitter, record)
 
 
 def whose(user: Optional[str]) -> Message:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import importlib.util
 import os
 import shlex
-import shutil
 import sys
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
+from jobcache import slurm_commands
 from jobfit.context import SHIPPED, Context
 
 MARKER = "Written by `jobfit install`, which overwrites it."
@@ -52,7 +52,7 @@ def render(template: str, context: Context, **overrides: Any) -> str:
         "sources": context.sources,
         "places": context.places,
         "health_module": Path(__file__).parents[1] / "jobstarter/health.py",
-        "slurm_directory": os.path.dirname(shutil.which("scontrol") or "/usr/bin/scontrol"),
+        "slurm_directory": os.path.dirname(slurm_commands.find(context.site, "scontrol") or "/usr/bin/scontrol"),
         "scheduler": "lsf",
         "sidecar_socket": context.places.sidecar_socket,
         "sidecar_command": [sys.executable, "-I", "-S", "-c", _bootstrap("jobfit.cli", "main()"), *serve],

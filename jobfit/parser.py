@@ -213,6 +213,13 @@ def _add_procure(command: argparse.ArgumentParser) -> None:
     option("--restart", action="store_true", help="simulate anew, and do not carry on an earlier run")
 
 
+def _add_rotate_key(command: argparse.ArgumentParser) -> None:
+    option = command.add_argument
+    option("--keep", type=_amount, metavar="S", help="how long the old key goes on opening tags (default: 30d)")
+    option("--wait", type=_amount, default=20.0, metavar="S", help="for every machine to fetch it (default: 20)")
+    option("--forget-absent", action="store_true", help="stop waiting for the machines that have not fetched it")
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="jobfit", description="Sizes LSF and Slurm jobs from site policy and from what their earlier runs needed."
@@ -255,7 +262,8 @@ def build_parser() -> argparse.ArgumentParser:
     install.add_argument("scheduler", choices=("lsf", "slurm"))
     install.add_argument("directory", type=Path, metavar="DIR")
     serve = add(commands, "serve", "run a service in the foreground", json=False)
-    serve.add_argument("service", choices=("submit", "sidecar", "collector", "steward"))
+    limits = "limits raises Slurm's limits on lowered jobs while the sidecar does not answer"
+    serve.add_argument("service", choices=("submit", "sidecar", "collector", "steward", "limits"), help=limits)
     serve.add_argument("--on", choices=("lsf", "slurm"), help="the steward's scheduler (default: the one on PATH)")
     serve.add_argument("--idle-exit", type=float, metavar="SECONDS", help="end the sidecar after this long with no job")
     add(commands, "doctor", "check the kernel, the services and the scheduler against site.yaml")
@@ -268,10 +276,11 @@ def build_parser() -> argparse.ArgumentParser:
     _add_procure(add(commands, "procure", "rank the packages of servers that a budget can buy"))
     _add_report(add(commands, "report", "sum up savings, waste and accounting"))
     for name, text in (
-        ("backup", "copy the store and the site key to a file"),
+        ("backup", "copy the store and the keys to a file"),
         ("restore", "put a backup in the store's place"),
     ):
         add(commands, name, text).add_argument("file", type=Path, metavar="FILE")
+    _add_rotate_key(add(commands, "rotate-key", "change the key that seals tags, with jobs in the queue"))
     off = add(commands, "off", "let every job through unchanged and unmeasured, cluster-wide, with no restart")
     off.add_argument("--restore", action="store_true", help="waiting jobs get their own requests back")
     add(commands, "on", "undo `jobfit off`")

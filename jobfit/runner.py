@@ -10,12 +10,12 @@ import signal
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Optional
 
 from jobcache import codec, wire
-from jobcache.records import Run
+from jobcache.records import Ending, Run
 from jobcache.units import KIB
 from jobfit import hooks
 from jobfit.context import Context
@@ -83,18 +83,30 @@ def run_job(
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
     try:
-        pid = os.posix_spawn(
-            "/bin/sh",
-            ["sh", "-c", launcher, "jobfit", *argv],
-            environment,
-            setsigmask=mask,
-            setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
-        )
+        pid = _spawn(["sh", "-c", launcher, "jobfit", *argv], environment, mask)
         status = _wait(pid)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     run = end_job(socket, pid, status) if socket else None
+    if run and run.ending is Ending.CEILING and not status:  # its trap has ended it well
+        status = signal.SIGTERM
     return (128 + (status & 0x7F) if status & 0x7F else status >> 8), run
+
+
+def _spawn(argv: Sequence[str], environment: Mapping[str, str], mask: Iterable[int]) -> int:
+    """Not posix_spawn, after which glibc leaves signals 32 and 33 ignored."""
+    pid = os.fork()
+    if pid == 0:
+        try:
+            for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these
+                signal.signal(number, signal.SIG_DFL)
+            if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
+                signal.signal(signal.SIGINT, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            os.execve("/bin/sh", list(argv), environment)
+        finally:
+            os._exit(127)
+    return pid
 
 
 def _wait(pid: int) -> int:

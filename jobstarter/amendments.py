@@ -49,10 +49,12 @@ class Amendments:
 def _with_reservation(job: Job, found: list[Amendment]) -> Ticket:
     ticket, found = job.ticket, [entry for entry in found if entry.kind != ledger.EXTENDED]
     if ticket.scheduler == "slurm":  # which has said itself what the reservation is
-        found = [entry for entry in found if entry.reservation_mib == ticket.reservation_mib]
+        found = [entry for entry in found if entry.reservation_mib == (ticket.reservation_mib or 0) * ticket.hosts]
     if not found:
         return ticket
     job.note(found[-1].kind, str(found[-1]))
+    if ticket.scheduler == "slurm":
+        return ticket
     return replace(ticket, reservation_mib=found[-1].reservation_mib or None)
 
 

@@ -18,12 +18,15 @@ from jobstarter.tracking import Tracker
 _SWAP_RESERVE = 0.1
 _TRIAL_ELEMENTS = 10  # an array has one tag, so one in this many of its elements takes the trial
 _GRACE_S = 1.0
+_STUCK_S = 2.0
 
 
 def node_state(site: Site, tracker: Tracker, *, has_cgroups: bool) -> NodeState:
     lack = None
     if not procfs.meminfo()["SwapTotal"]:
         lack = "swap is off"
+    elif procfs.read("/proc/sys/vm/swappiness").strip() == b"0":
+        lack = "vm.swappiness is 0"
     elif tracker.limitation or not procfs.delay_accounting_is_on():
         lack = "delays cannot be measured"
     elif not has_cgroups or not site.node.guard:
@@ -61,10 +64,23 @@ def review(job: Job, tracker: Tracker, *, tight: bool) -> None:
     elif not swap_has_room():  # the cap would stall the job for good on v2, and kill it on v1
         job.cap_mib = None
         _lift(job, "swap is nearly full")
+    elif _is_stuck(job):
+        job.cap_mib = None
+        _lift(job, "its memory could not be moved to swap")
     elif controls.slowdown_limit and (stalled_s := _stalled_s(job, tracker)):
         expected_s = (job.ticket.tag and job.ticket.tag.expected_s) or 0
         if stalled_s > controls.slowdown_limit * max(expected_s, job.age_s - stalled_s) + _GRACE_S:
             _lift(job, f"it had slowed the job by more than {controls.slowdown_limit:.0%}")
+
+
+def _is_stuck(job: Job) -> bool:
+    """Locked or pinned memory cannot leave. The job then sleeps at its cap, which delay accounting does not show."""
+    if not (job.cgroup and job.cgroup.waits_at_resident_cap()):
+        job.stuck_since = None
+        return False
+    if job.stuck_since is None or job.meter.swapped > job.stuck_since[1] + MIB:
+        job.stuck_since = time.monotonic(), job.meter.swapped
+    return time.monotonic() - job.stuck_since[0] >= _STUCK_S
 
 
 def _stalled_s(job: Job, tracker: Tracker) -> Optional[float]:
@@ -81,6 +97,8 @@ def _hold(job: Job, mib: int, text: str) -> None:
             raise OSError("the job has no cgroup")
         if not swap_has_room():
             raise OSError("this node has no swap to spare")
+        if reason := job.cgroup.why_no_resident_cap(mib * MIB, max(map(procfs.lockable, job.tally.roots), default=0)):
+            raise OSError(reason)
         job.cgroup.set_resident_cap(mib * MIB)
     except OSError as error:
         job.note("not-applied", f"its resident cap could not be set: {error.strerror or error}")

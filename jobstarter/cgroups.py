@@ -171,6 +171,9 @@ class Cgroup(abc.ABC):
     def memory_limit(self) -> Optional[int]:
         return self._limits(self._memory)[0]
 
+    def pass_protection_down(self) -> None:  # noqa: B027
+        """Bring the ancestors' protection in line with their jobs', where it takes that."""
+
     def pressure_s(self) -> dict[str, float]:
         """Seconds in which some task waited for cpu, memory or io, where the kernel has PSI."""
         return {}
@@ -202,6 +205,14 @@ class Cgroup(abc.ABC):
 
     @abc.abstractmethod
     def set_resident_cap(self, cap: Optional[int]) -> None: ...
+
+    @abc.abstractmethod
+    def waits_at_resident_cap(self) -> bool:
+        """Whether the kernel is holding the job back because it could not get it under its cap."""
+
+    @abc.abstractmethod
+    def why_no_resident_cap(self, cap: int, lockable: float) -> Optional[str]:
+        """Why a cap could not work on a job whose processes may lock so many bytes."""
 
     @abc.abstractmethod
     def protect(self, reservation: int) -> None: ...

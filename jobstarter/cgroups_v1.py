@@ -77,9 +77,7 @@ class CgroupV1(Cgroup):
 
     def hit_own_limit(self) -> bool:
         """v1 does not count OOM events, so this asks whether usage reached the limit on the hardest measure."""
-        kind = "memory.memsw" if read_number(self._memory / "memory.memsw.limit_in_bytes") else "memory"
-        limit, peak = (read_number(self._memory / f"{kind}.{name}_in_bytes") for name in ("limit", "max_usage"))
-        return limit is not None and (peak or 0) >= 0.99 * limit
+        return any(map(_reached_limit, subtree(self._memory)))
 
     def set_backstop(self, limit: int) -> None:
         for name in ("memory.limit_in_bytes", "memory.memsw.limit_in_bytes"):  # in this order, or the kernel refuses
@@ -87,9 +85,21 @@ class CgroupV1(Cgroup):
                 procfs.write(self._memory / name, limit)
 
     def set_resident_cap(self, cap: Optional[int]) -> None:
-        """The plain limit pushes pages to swap; only the limit on both kills, as long as swap has room."""
+        """The plain limit pushes pages to swap. Where that fails, the job waits for the sidecar and is not killed."""
         both = read_number(self._memory / "memory.memsw.limit_in_bytes")
         procfs.write(self._memory / "memory.limit_in_bytes", min(filter(None, (cap, both)), default=-1))
+        procfs.write(self._memory / "memory.oom_control", int(cap is not None))
+
+    def waits_at_resident_cap(self) -> bool:
+        return bool(procfs.numbers(procfs.read(self._memory / "memory.oom_control")).get("under_oom"))
+
+    def why_no_resident_cap(self, cap: int, lockable: float) -> Optional[str]:
+        if read_number(self._memory / "memory.swappiness") == 0:
+            return "its cgroup's swappiness is 0"
+        # Locking does not wait at the limit as a page fault does. It fails.
+        return (
+            "it may lock memory (ulimit -l), which would fail under a cap on cgroup v1" if lockable > cap / 2 else None
+        )
 
     def protect(self, reservation: int) -> None:
         procfs.write(self._memory / "memory.soft_limit_in_bytes", reservation)
@@ -108,3 +118,9 @@ class CgroupV1(Cgroup):
 
     def _freezer(self) -> tuple[str, str, str, str]:
         return "freezer", "freezer.state", "FROZEN", "THAWED"
+
+
+def _reached_limit(directory: Path) -> bool:
+    kind = "memory.memsw" if read_number(directory / "memory.memsw.limit_in_bytes") else "memory"
+    limit, peak = (read_number(directory / f"{kind}.{name}_in_bytes") for name in ("limit", "max_usage"))
+    return limit is not None and (peak or 0) >= 0.99 * limit

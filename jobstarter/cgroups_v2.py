@@ -12,6 +12,8 @@ from jobcache.tag import IoLimit
 from jobstarter import procfs
 from jobstarter.cgroups import UNIFIED, Cgroup, Memory, disks, read_number, write_to_any
 
+_OVER_CAP = 1 << 20
+
 
 class CgroupV2(Cgroup):
     memory_hierarchy = UNIFIED
@@ -78,18 +80,35 @@ class CgroupV2(Cgroup):
     def set_resident_cap(self, cap: Optional[int]) -> None:
         procfs.write(self._memory / "memory.high", cap or "max")
 
+    def waits_at_resident_cap(self) -> bool:
+        cap = read_number(self._memory / "memory.high")
+        return cap is not None and (read_number(self._memory / "memory.current") or 0) > cap + _OVER_CAP
+
+    def why_no_resident_cap(self, cap: int, lockable: float) -> Optional[str]:
+        if procfs.read("/proc/sys/vm/swappiness").strip() == b"0":
+            return "vm.swappiness is 0"
+        return "its cgroup may not swap" if read_number(self._memory / "memory.swap.max") == 0 else None
+
     def protect(self, reservation: int) -> None:
         procfs.write(self._memory / "memory.low", reservation)
-        if not reservation:
-            return
-        # A cgroup has only as much protection as its ancestors pass down.
-        child = self._memory
+        self.pass_protection_down()
+
+    def pass_protection_down(self) -> None:
+        """A cgroup has only as much protection as its ancestors have.
+
+        Under memory_recursiveprot their surplus goes to jobs that are over their reservation, so each gets the sum of
+        its children's and no more. An ancestor that had more than that sum has it from the admin, and is only raised.
+        """
+        fall = None  # by how much the level below has just been lowered
         for directory in self._ancestors():
-            needed = sum(read_number(sibling) or 0 for sibling in child.parent.glob("*/memory.low"))
-            with contextlib.suppress(PermissionError):  # above a delegated cgroup
-                if needed > (read_number(directory / "memory.low") or 0):
+            present = read_number(directory / "memory.low") or 0
+            needed = sum(read_number(child) or 0 for child in directory.glob("*/memory.low"))
+            if needed < present and fall not in (None, present - needed):
+                return
+            if needed != present and procfs.read(directory / "memory.low") != b"max\n":
+                with contextlib.suppress(PermissionError):  # above a delegated cgroup
                     procfs.write(directory / "memory.low", needed)
-            child = directory
+            fall = present - needed
 
     def limit_io(self, limit: IoLimit) -> None:
         self._enable("io")

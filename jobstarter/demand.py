@@ -18,6 +18,7 @@ from jobstarter.procfs import ProcessMemory
 from jobstarter.tally import Tally
 
 _NOISE = 2 * MIB
+_NOTABLE_MAPPING = 32 * MIB
 _WALK_SHARE = 0.02  # of the time, at most, goes to walking page tables for the share of each process
 
 
@@ -30,7 +31,14 @@ class Meter:
         self._fingerprint = b""
         self._last: Optional[Memory] = None
         self._mapped_files = 0  # the most that one process has been seen to map
+        self._largest_exit = 0  # the highest resident size, mapped files included, of a process that has ended
         self._next_walk = 0.0
+
+    @property
+    def mapped(self) -> Optional[int]:
+        """Of files that one process had mapped and in memory at once. None if no more than a program's own code."""
+        most = max(self._mapped_files, self._largest_exit - (self.peak or 0))
+        return most if most >= _NOTABLE_MAPPING else None
 
     @property
     def current(self) -> int:
@@ -47,6 +55,7 @@ class Meter:
         self._fingerprint = fingerprint
         memory = cgroup.memory() if cgroup else None
         spike = self._from_cgroup(memory, tally) if memory else self._from_processes(tally)
+        self._largest_exit = max(self._largest_exit, tally.largest_exit_kib * KIB)
         tally.largest_exit_kib = tally.all_exits_kib = 0
         highest = max(self.current, spike if spike > (self.peak or 0) + _NOISE else 0)
         if highest:

@@ -1,7 +1,8 @@
-"""The guard. When a node thrashes, it freezes the youngest jobs that are over their reservation until there is room."""
+"""The guard. When a node thrashes, it freezes the jobs that are furthest over their reservation until there is room."""
 
 from __future__ import annotations
 
+import contextlib
 import math
 import signal
 import time
@@ -16,6 +17,7 @@ from jobstarter.capping import swap_has_room
 from jobstarter.cgroups import Enclosure
 from jobstarter.freezing import Freeze
 from jobstarter.job import Job
+from jobstarter.notices import OPT_OUT
 from jobstarter.protection import protect, rank_for_oom
 from jobstarter.thrashing import Episode
 from jobstarter.tracking import Tracker
@@ -28,6 +30,7 @@ TIGHT = 0.15  # a node with less than this share of its memory available is watc
 SPARE = 0.03  # of the node's memory, left for page tables and the programs' own code
 RETRY_S = 60.0  # of calm, before a job that seems not to fit is tried anyway: most of its demand may be cold
 SIGNAL_GRACE_S = 120.0
+ALIKE = 0.2  # excesses within this share of each other count as the same
 UNKNOWN_LENGTH_SHARE = 0.1  # of the walltime, for a job whose run time nobody knows
 _HARMLESS = (signal.SIGCHLD, signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF, signal.SIGURG, signal.SIGWINCH)
 _URGENT = ~sum(1 << (number - 1) for number in _HARMLESS)
@@ -59,6 +62,17 @@ def may_freeze(job: Job) -> bool:
     return one_host and job.excess > 0 and spare_s(job) > SHORTEST_FREEZE_S
 
 
+def furthest_over_first(jobs: Collection[Job]) -> list[Job]:
+    """Of jobs that are about as far over their reservation, the youngest comes first: it has the least to lose."""
+    left, order = list(jobs), []
+    while left:
+        furthest = max(job.excess for job in left)
+        alike = [job for job in left if job.excess >= furthest - ALIKE * abs(furthest)]
+        order += sorted(alike, key=lambda job: job.began, reverse=True)
+        left = [job for job in left if job not in alike]
+    return order
+
+
 class Guard:
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
@@ -82,6 +96,13 @@ class Guard:
             self._thaw(job, reason)
             del self._watches[job]
             self.next_tick = 0.0
+
+    def renew_protection(self) -> None:
+        """Jobs come and go, and `systemctl daemon-reload` resets what their ancestors pass down."""
+        protected = (job.cgroup for job in self._watches if job.cgroup and job.ticket.enforced)
+        for cgroup in {cgroup.name.rpartition("/")[0]: cgroup for cgroup in protected}.values():
+            with contextlib.suppress(OSError):
+                cgroup.pass_protection_down()
 
     def tick(self) -> None:
         cpu_s = time.thread_time()
@@ -126,7 +147,7 @@ class Guard:
         self._thaw_what_fits(jobs, running, room)
 
     def _freeze_until_there_is_room(self, running: list[Job], room: int) -> None:
-        for job in running[::-1]:
+        for job in furthest_over_first(running):
             need, watch = _need(running), self._watches[job]
             if need <= room or len(running) == 1:
                 return
@@ -144,8 +165,13 @@ class Guard:
                 job.note(
                     "frozen",
                     f"the node thrashed, with {format_mib(need / MIB)} of demand in {format_mib(max(room, 0) / MIB)}, "
-                    f"and this was the youngest job over its reservation (by {format_mib(job.excess / MIB)})",
+                    f"and this job was the furthest over its reservation (by {format_mib(job.excess / MIB)})",
                 )
+                if not job.thawed_s:
+                    job.tell(
+                        f"this job is paused until its node has room, since the node ran short of memory and the job "
+                        f"was {format_mib(job.excess / MIB)} over its reservation. {OPT_OUT}"
+                    )
 
     def _thaw_if_it_must_run(self, job: Job) -> None:
         pids = [*job.tally.roots, *job.tally.processes][:256]

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-import os
-import signal
 import time
 from dataclasses import dataclass, field
 from typing import Optional
 
-from jobcache.records import Action, Ending
+from jobcache.records import Action, Ending, SchedulerLimits
 from jobcache.units import MIB, format_mib
 from jobstarter import hotset, procfs
 from jobstarter.cgroups import Cgroup
 from jobstarter.demand import Meter
+from jobstarter.notices import OPT_OUT, ErrorOutput
+from jobstarter.slurm_cgroup import SlurmCgroup
 from jobstarter.tally import Tally
 from jobstarter.ticket import Ticket
 from jobstarter.timeline import Timeline
@@ -22,6 +21,7 @@ from jobstarter.timeline import Timeline
 MAX_ACTIONS = 100
 _SHORTEST_INTERVAL_S, _WATCHFUL_INTERVAL_S, _LONGEST_INTERVAL_S = 0.02, 0.1, 1.0
 _SAMPLING_SHARE = 0.02
+_AT_ITS_OWN = 0.8  # of its request: a job killed with this much has reached its own limit, as far as samples can tell
 
 
 @dataclass(eq=False)
@@ -42,6 +42,12 @@ class Job:
     cpus: tuple[int, ...] = ()  # that it has to itself
     delays_on: bool = False
     killed_for: Optional[Ending] = None
+    signals_sent: int = 0  # to end it
+    next_signal: float = 0.0
+    scheduler_limits: SchedulerLimits = SchedulerLimits.NONE
+    slurm_cgroup: Optional[SlurmCgroup] = None  # where Slurm limits its memory
+    error_output: Optional[ErrorOutput] = None
+    stuck_since: Optional[tuple[float, int]] = None  # over its resident cap: the time, and the bytes then in swap
     oom_kills: int = 0
     oom_adjustment: Optional[int] = None
     pressure_s: dict[str, float] = field(default_factory=dict)
@@ -66,10 +72,19 @@ class Job:
         """Bytes over its reservation. A job with no known reservation is never over it."""
         return self.meter.current - self.ticket.reservation_mib * MIB if self.ticket.reservation_mib else 0
 
+    def resident_cap(self) -> Optional[int]:
+        """In bytes, while it is under one."""
+        return self.cap_mib * MIB if self.capped and self.cap_mib else None
+
     def note(self, kind: str, detail: str) -> None:
         if len(self.actions) < MAX_ACTIONS or kind == "killed":
             self.actions.append(Action(round(self.age_s, 2), kind, detail))
         self.unsaved = True
+
+    def tell(self, text: str) -> None:
+        """Say it in the job's own output."""
+        if self.error_output:
+            self.error_output.tell(text)
 
     def live_roots(self) -> list[int]:
         return [pid for pid, start in self.tally.roots.items() if procfs.is_alive(pid, start)]
@@ -82,7 +97,7 @@ class Job:
         return not any(status and status.group == self.group and not status.ended for status in others)
 
     def sample(self, *, thorough: bool = False, tight: bool = False) -> None:
-        """Measure its memory, hold it to its ceiling, and plan the next sample. `tight` is for a node in danger."""
+        """Measure its memory, check its ceiling, and plan the next sample. `tight` is for a node in danger."""
         now, cpu, before = time.monotonic(), time.thread_time(), self.meter.current
         highest = self.meter.sample(self.tally, self.cgroup, thorough=thorough)
         interval_s = min(max((now - self.began) / 20, _SHORTEST_INTERVAL_S), _LONGEST_INTERVAL_S)
@@ -94,13 +109,16 @@ class Job:
             if tight or (ceiling and 2 * self.meter.current - before > 0.8 * ceiling):
                 interval_s = min(interval_s, _WATCHFUL_INTERVAL_S)
         if ceiling and self.meter.current > ceiling and self.killed_for is not Ending.CEILING:
-            self.killed_for = Ending.CEILING
             demand = format_mib(self.meter.current / MIB)
-            self.note("killed", f"its demand of {demand} passed its ceiling of {format_mib(ceiling / MIB)}")
-        if self.killed_for is Ending.CEILING:  # again each time, for what forked meanwhile
-            self._kill()
+            self._end_at_ceiling(f"its demand of {demand} passed its ceiling of {format_mib(ceiling / MIB)}")
+        if self.killed_for is Ending.CEILING:
             interval_s = _WATCHFUL_INTERVAL_S
         self.next_sample = now + max(interval_s, (time.thread_time() - cpu) / _SAMPLING_SHARE if highest else 0)
+
+    def _end_at_ceiling(self, reason: str) -> None:
+        self.killed_for = Ending.CEILING
+        self.note("killed", reason)
+        self.tell(f"this job is being ended, since {reason}. Ask for more memory.")
 
     def _check_cgroup(self, cgroup: Cgroup) -> None:
         """Read what goes with the cgroup, which Slurm removes as soon as the job ends."""
@@ -116,20 +134,16 @@ class Job:
             self.killed_for = Ending.NODE_FULL
             held = f"{demand} on a reservation of {format_mib(reservation)}" if reservation else demand
             self.note("killed", f"the node ran out of memory while the job held {held}, and the kernel killed in it")
+            self.tell(f"the node ran out of memory while this job held {held}, and the kernel killed in it. {OPT_OUT}")
         elif self.ticket.ceiling_mib:
-            self.killed_for = Ending.CEILING
-            self.note("killed", f"the kernel stopped it just past its ceiling of {format_mib(self.ticket.ceiling_mib)}")
+            self._end_at_ceiling(
+                f"the kernel stopped it just past its ceiling of {format_mib(self.ticket.ceiling_mib)}"
+            )
         else:
             self.killed_for = Ending.SCHEDULER_LIMIT
             self.note("killed", f"it reached the scheduler's own memory limit with a demand of {demand}")
-
-    def _kill(self) -> None:
-        whole = self.cgroup.processes() if self.cgroup and self.cgroup.holds_only_the_job() else set()
-        roots = self.live_roots()
-        # Volclava reports a job as done if its shell is killed and the `res` that leads its process group is not.
-        leader = [self.group] if self.ticket.scheduler == "lsf" and roots and self.group > 1 else []
-        # Roots first, so that a script cannot go on to its next command and end well.
-        for pid in (*leader, *roots, *(whole | self.tally.processes)):
-            if pid in whole or procfs.real_uid(pid) == self.ticket.uid:
-                with contextlib.suppress(OSError):
-                    os.kill(pid, signal.SIGKILL)
+            if self.ticket.is_lowered and (self.meter.peak or 0) < _AT_ITS_OWN * (self.ticket.own_mib or 0) * MIB:
+                self.tell(
+                    f"this job may have been killed because it had been given {format_mib(reservation or 0)} of the "
+                    f"{format_mib(self.ticket.own_mib or 0)} that it asked for. Its next run gets all of it. {OPT_OUT}"
+                )

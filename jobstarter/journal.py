@@ -10,7 +10,7 @@ from typing import Optional
 
 from jobcache import codec
 from jobcache.files import finished_files, make_directory, write_atomic
-from jobcache.records import Action, Ending
+from jobcache.records import Action, Ending, SchedulerLimits
 from jobstarter import hotset
 from jobstarter.attach import open_cgroup
 from jobstarter.cgroups import Placing
@@ -44,6 +44,8 @@ class _Entry:
     frozen_s: float = 0.0
     actions: tuple[Action, ...] = ()
     unknown: tuple[str, ...] = ()
+    scheduler_limits: SchedulerLimits = SchedulerLimits.NONE
+    cap_mib: Optional[int] = None
 
 
 class Journal:
@@ -72,6 +74,8 @@ class Journal:
             frozen_s=job.frozen_s,
             actions=tuple(job.actions),
             unknown=tuple(job.unknown),
+            scheduler_limits=job.scheduler_limits,
+            cap_mib=job.cap_mib,
         )
         job.unsaved = False
         try:
@@ -116,4 +120,6 @@ def _job(entry: _Entry) -> Job:
         actions=list(entry.actions),
         gaps=["the sidecar was down for part of the run"],
         unknown=list(entry.unknown),
+        scheduler_limits=entry.scheduler_limits,
+        cap_mib=entry.cap_mib,
     )

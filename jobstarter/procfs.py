@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -77,6 +78,21 @@ def real_uid(pid: int) -> Optional[int]:
     return numbers(read(f"/proc/{pid}/status")).get("Uid")
 
 
+def _status_numbers(pid: int, name: bytes) -> list[int]:
+    line = read(f"/proc/{pid}/status").partition(b"\n%b:" % name)[2].partition(b"\n")[0]
+    return list(map(int, line.split()))
+
+
+def credentials(pid: int) -> tuple[int, int, list[int]]:
+    """Its real user, its real group and its other groups. Raises IndexError if it is gone."""
+    return _status_numbers(pid, b"Uid")[0], _status_numbers(pid, b"Gid")[0], _status_numbers(pid, b"Groups")
+
+
+def namespace_pids(pid: int) -> list[int]:
+    """Its id here, and then in each PID namespace down to its own."""
+    return _status_numbers(pid, b"NSpid")
+
+
 def lineage(pid: int) -> Iterator[int]:
     """The process and its ancestors."""
     for _ in range(256):
@@ -135,6 +151,12 @@ def pending_signals(pid: int) -> int:
 def rss_limit(pid: int) -> Optional[int]:
     match = re.search(rb"^Max resident set\s+(\d+)", read(f"/proc/{pid}/limits"), re.M)
     return int(match[1]) if match else None
+
+
+def lockable(pid: int) -> float:
+    """The bytes that it may lock in memory."""
+    match = re.search(rb"^Max locked memory\s+(\w+)", read(f"/proc/{pid}/limits"), re.M)
+    return 0 if match is None else int(match[1]) if match[1].isdigit() else math.inf
 
 
 def meminfo() -> dict[str, int]:

@@ -7,8 +7,8 @@ import time
 from dataclasses import replace
 from typing import Optional
 
-from jobcache.records import CHECKPOINT, CHECKPOINTED, Ending, Run, Usage
-from jobcache.resources import ABSENT, Resources, number
+from jobcache.records import CHECKPOINT, CHECKPOINTED, Ending, Run, SchedulerLimits, Usage
+from jobcache.resources import ABSENT, UNKNOWN, Resources, number
 from jobcache.site import Site
 from jobcache.units import MIB
 from jobstarter import procfs
@@ -48,7 +48,7 @@ def to_run(job: Job, site: Site, limitation: Optional[str], ended: Optional[floa
         signature=tag.signature if tag else None,
         requested=tag.requested if tag else None,
         granted=_granted(job.ticket),
-        ceiling_mib=ticket.ceiling_mib,
+        ceiling_mib=ticket.ceiling_mib or _kept_ceiling_mib(job),
         cgroup=job.cgroup.name if job.cgroup else None,
         gaps=(*job.gaps, *lost),
         unknown=tuple(unknown),
@@ -58,7 +58,17 @@ def to_run(job: Job, site: Site, limitation: Optional[str], ended: Optional[floa
         crowded=job.crowded,
         input_mib=tag.input_mib if tag else None,
         reruns=tag.reruns if tag else None,
+        steps=ticket.steps,
+        scheduler_limits=job.scheduler_limits,
     )
+
+
+def _kept_ceiling_mib(job: Job) -> Optional[int]:
+    """What Slurm's own limits stood for."""
+    if job.scheduler_limits is SchedulerLimits.NONE:
+        return None
+    own_mib = job.ticket.own_mib if job.scheduler_limits is SchedulerLimits.CHANGEABLE else None
+    return own_mib or job.ticket.reservation_mib
 
 
 def _granted(ticket: Ticket) -> Optional[Resources]:
@@ -66,7 +76,11 @@ def _granted(ticket: Ticket) -> Optional[Resources]:
     tag = ticket.tag
     if tag and tag.attempts:
         tag = replace(tag, granted=replace(tag.granted, walltime_s=ticket.walltime_s or ABSENT))
-    if tag and tag.amendable and ticket.reservation_mib and (tag.granted.memory_mib or ticket.scheduler == "lsf"):
+    on_one_host = (
+        ticket.hosts == 1 and tag and tag.granted.reservation_mib is not UNKNOWN
+    )  # so the ticket has the total
+    amendable = tag and tag.amendable and (tag.granted.memory_mib or ticket.scheduler == "lsf")
+    if tag and amendable and on_one_host and ticket.reservation_mib:
         return replace(tag.granted, reservation_mib=ticket.reservation_mib)
     return tag.granted if tag else None
 
@@ -92,6 +106,7 @@ def _usage(job: Job, wall_s: float, delays: bool) -> Usage:
         read_bytes=totals.get("read_bytes"),
         write_bytes=totals.get("write_bytes"),
         demand_mib=mib(job.meter.peak),
+        mapped_mib=mib(job.meter.mapped),
         hot_mib=mib(None if hot is None else min(hot, job.meter.peak or hot)),
         cpu_delay_s=delay_s("cpu_delay"),
         swapin_delay_s=delay_s("swapin_delay"),

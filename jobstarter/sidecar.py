@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import itertools
 import logging
 import math
 import os
+import signal
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Optional
@@ -22,19 +23,22 @@ from jobcache.errors import JobfitError
 from jobcache.faults import FaultCounter
 from jobcache.files import make_directory
 from jobcache.places import Places
-from jobcache.records import NodeState, Record, Run
+from jobcache.records import Ending, NodeState, Record, Run
 from jobcache.server import Client, Server
 from jobcache.site import Site
-from jobcache.tag import Tag
 from jobcache.wire import Message, prefixed
-from jobstarter import attach, capping, checkpointing, cpusets, procfs, ticket
+from jobstarter import attach, callers, capping, checkpointing, cpusets, procfs, termination, ticket
 from jobstarter.amendments import Amendments
 from jobstarter.freezing import thaw_all
 from jobstarter.guard import Guard
 from jobstarter.hotsampler import HotSampler
+from jobstarter.inotify import Inotify
 from jobstarter.job import Job
 from jobstarter.journal import Journal
+from jobstarter.keeper import Keeper, Kept
+from jobstarter.notices import ErrorOutput
 from jobstarter.report import to_run
+from jobstarter.slurm_cgroup import SlurmCgroup
 from jobstarter.tracking import descendants, open_tracker
 
 DRAIN_S = 0.1  # events are read in batches: waking for each would cost more than reading it
@@ -63,12 +67,18 @@ class Sidecar:
             raise JobfitError(f"{home} belongs to another user; run the sidecar as that user, or remove the directory")
         self._outbox = home / "outbox" if shared else places.outbox
         self._journal = Journal(home / "jobs")
-        self._key = key.local_key(places)
+        self._tags = callers.TagOpener(places)
         self._tracker = open_tracker()
         self._reported: Optional[NodeState] = None
         self._guard = Guard(self._tracker)
         self._cpusets = cpusets.CpuSets(site.node.system_cpus)
         self._errands = Errands(self._server.call_soon)
+        self._inotify: Optional[Inotify] = None
+        with contextlib.suppress(OSError):
+            self._inotify = Inotify() if shared else None
+        self._keeper = Keeper(site, self._errands, self._inotify)
+        if self._inotify:
+            self._server.watch(self._inotify.descriptor, self._keeper.undo_rewrites)
         self._hot = HotSampler(self._errands)
         self._amendments = Amendments(places, self._errands)
         self._faults = FaultCounter(places)
@@ -142,13 +152,17 @@ class Sidecar:
 
     def _look_at(self, job: Job) -> None:
         job.sample(tight=self._guard.urgent)
+        termination.advance(job, self._site, self._errands)
         running = any(pid in self._pidfds for pid in job.tally.roots)
         if not running and job.is_over():
             self._finish(job)
         else:
             self._hot.advance(job)
             checkpointing.review(job)
+            capped = job.capped
             capping.review(job, self._tracker, tight=self._guard.tight)
+            if capped and not job.capped and job.slurm_cgroup:
+                self._keeper.restore(job.slurm_cgroup)
 
     def _keep_house(self, now: float) -> None:
         self._next_housekeeping = now + HOUSEKEEPING_S
@@ -157,6 +171,8 @@ class Sidecar:
             with contextlib.suppress(OSError):
                 self.report_state()
         self._leftover = [job for job in self._leftover if not self._clean_up(job)]
+        self._keeper.forget_ended()
+        self._guard.renew_protection()
         if self._jobs or self._unwritten:
             self._last_busy = now
         if now >= self._next_checkpoint:
@@ -175,32 +191,54 @@ class Sidecar:
             self._reported = state
 
     def _handle(self, client: Client, message: Message) -> Optional[Message]:
-        pid = int(message["pid"]) if message.get("pid", "").isdecimal() else 0
-        environment = prefixed(message, "env.")
+        pid, environment = callers.named_pid(client, message), prefixed(message, "env.")
         self._last_busy = time.monotonic()
         self._tracker.update()
         if message.get("op") == "start":
-            kin = pid in procfs.lineage(client.pid) or client.pid in itertools.islice(procfs.lineage(pid), 2)
-            if not kin or procfs.real_uid(pid) != client.uid:
-                return {"status": "error", "error": "a process may register only itself, its child or its ancestor"}
+            if not callers.may_register(client, pid):
+                return callers.REFUSAL
             return self._start(client, pid, message.get("as", ""), environment)
         if message.get("op") in ("exited", "end"):
             return self._end(client, pid, message)
         return {"status": "error", "error": "unknown request"}
 
-    def _start(self, client: Client, pid: int, scheduler: str, environment: Message) -> Message:
+    def _start(self, client: Client, pid: int, scheduler: str, environment: Message) -> Optional[Message]:
+        """A lowered job has its limits raised even while jobfit is off, and when it asks a second time."""
+        opened = self._tags.open(environment, client.uid)
+        fresh = ticket.issue(scheduler, client.uid, pid, environment, opened, self._site)
+        limited = SlurmCgroup.of(pid) if fresh.scheduler == "slurm" else None
+        if limited and not limited.is_of_job(fresh.job_id):
+            return {"status": "error", "error": "the process is of another job"}
+        owner = self._tracker.owner(pid)  # a starter inside a job starts no new one
+        job = next((job for job in self._jobs.values() if job.tally is owner), None) if owner else None
+        if not owner and not switch.is_off(self._places) and len(self._jobs) < MAX_JOBS:
+            if environment.get(tag.VARIABLE) and opened is None:
+                self._faults.count("invalid-tag")
+            job = self._register(client, pid, fresh, limited)
+        if limited:
+            done = partial(self._limits_set, client, job)
+            self._keeper.keep(
+                limited, job.ticket if job else fresh, environment, done, job.resident_cap if job else None
+            )
+            return None
+        return _OK if job or owner or switch.is_off(self._places) else {"status": "error", "error": "too many jobs"}
+
+    def _register(
+        self, client: Client, pid: int, fresh: ticket.Ticket, limited: Optional[SlurmCgroup]
+    ) -> Optional[Job]:
         status = procfs.stat(pid)
-        if self._tracker.owner(pid) or switch.is_off(self._places):  # a starter inside a job starts no new one
-            return _OK
-        if status is None or len(self._jobs) >= MAX_JOBS:
-            return {"status": "error", "error": "too many jobs"}
-        fresh = ticket.issue(scheduler, client.uid, pid, environment, self._open_tag(environment, client), self._site)
+        if status is None:
+            return None
         job = self._slurm_job(client.uid, fresh.job_id) if fresh.scheduler == "slurm" and not fresh.leads else None
         first = job is None
         if job is None:
             bound = os.sched_getaffinity(pid) < cpusets.online_cpus() & os.sched_getaffinity(1)
+            fresh = replace(fresh, ceiling_mib=None) if limited else fresh
             job = Job(fresh, group=status.group, bound=bound, delays_on=procfs.delay_accounting_is_on())
+            job.slurm_cgroup, job.error_output = limited, ErrorOutput(pid) if fresh.enforced else None
             self._jobs[fresh.part] = job
+        else:
+            job.ticket = replace(job.ticket, steps=True)
         job.tally.roots[pid] = status.start
         self._tracker.add(job.tally, pid, pid if status.parent == client.pid else client.pid)
         self._watch_root(job, pid)
@@ -210,22 +248,28 @@ class Sidecar:
             capping.start(job, self._jobs.values())
             self._cpusets.place(job, self._jobs.values())
             job.next_sample = time.monotonic() + 0.01
-            if not fresh.leads:
-                self._errands.run(partial(ticket.ask_slurm, fresh, self._site), partial(self._amend, job))
-            else:
+            if fresh.in_doubt and not limited:
+                self._errands.run(partial(ticket.ask_slurm, fresh, self._site), partial(self._confirmed, job))
+            elif fresh.leads and not fresh.in_doubt:
                 self._amendments.fetch(job, self._amend)
         if self._site.node.guard:
             self._guard.admit(job)
         self._journal.save(job)
-        return _OK
+        return job
 
-    def _open_tag(self, environment: Message, client: Client) -> Optional[Tag]:
-        text = environment.get(tag.VARIABLE)
-        self._key = self._key or key.local_key(self._places)
-        opened = Tag.open(text, self._key, client.uid) if text and self._key else None
-        if text and opened is None:
-            self._faults.count("invalid-tag")
-        return opened
+    def _limits_set(self, client: Optional[Client], job: Optional[Job], kept: Kept) -> None:
+        if job:
+            job.scheduler_limits, job.unsaved = kept.limits, True
+            if job.ticket.in_doubt:
+                self._confirmed(job, kept.ticket)
+        if client:
+            self._server.reply(client, kept.reply)
+
+    def _confirmed(self, job: Job, confirmed: ticket.Ticket) -> None:
+        """slurmctld has answered, or has failed to."""
+        self._amend(job, replace(confirmed, steps=job.ticket.steps))
+        if confirmed.leads:
+            self._amendments.fetch(job, self._amend)
 
     def _slurm_job(self, uid: int, job_id: str) -> Optional[Job]:
         wanted = (uid, "slurm", job_id)
@@ -272,6 +316,7 @@ class Sidecar:
         if message.get("as") == "slurm":
             if job := self._slurm_job(client.uid, message.get("env.SLURM_JOB_ID", "")):
                 job.sample(thorough=True)
+                termination.advance(job, self._site, self._errands)
             return _OK
         job = next((j for j in self._jobs.values() if pid in j.tally.roots and j.ticket.uid == client.uid), None)
         if message["op"] == "exited":
@@ -293,6 +338,10 @@ class Sidecar:
         self._jobs.pop(job.ticket.part, None)
         self._tracker.update()
         job.sample(thorough=True)
+        if job.killed_for is Ending.CEILING:
+            termination.send(job, signal.SIGKILL)  # to its daemons
+        if job.error_output:
+            job.error_output.close()
         self._guard.dismiss(job)
         self._tracker.finish(job.tally)
         run = to_run(job, self._site, self._tracker.limitation, ended)
@@ -334,7 +383,8 @@ class Sidecar:
         return True
 
     def _ship(self) -> None:
-        self._key = key.shared_key(self._places)
+        key.shared_key(self._places, create=False)
+        self._tags.reload()
         switch.follow(self._places)
         spool.ship(self._outbox, self._places)
 
@@ -353,8 +403,18 @@ class Sidecar:
                 continue
             for pid in roots:
                 self._watch_root(job, pid)
+            if roots:
+                self._take_up(job, roots[0])
             if self._site.node.guard:
                 self._guard.admit(job)
+
+    def _take_up(self, job: Job, root: int) -> None:
+        """Find again what the journal cannot hold."""
+        job.error_output = ErrorOutput(root) if job.ticket.enforced else None
+        job.slurm_cgroup = SlurmCgroup.of(root) if job.ticket.scheduler == "slurm" else None
+        if job.slurm_cgroup:
+            done = partial(self._limits_set, None, job)
+            self._keeper.keep(job.slurm_cgroup, job.ticket, None, done, job.resident_cap)
 
     def _shut_down(self) -> None:
         for job in self._jobs.values():
@@ -365,5 +425,7 @@ class Sidecar:
         self._write_runs()
         self._server.close()
         self._tracker.close()
+        if self._inotify:
+            self._inotify.close()
         if self._shipper:
             self._shipper.finish(2)

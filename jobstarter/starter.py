@@ -12,8 +12,10 @@ from jobcache.lean import Fields, ask, count_fault
 _FORWARDED = (
     b"JOBFIT_TAG LSB_JOBID LSB_JOBINDEX LSB_MCPU_HOSTS LS_JOBPID SLURM_JOB_ID SLURM_RESTART_COUNT SLURM_STEP_ID "
     b"SLURM_ARRAY_JOB_ID SLURM_ARRAY_TASK_ID SLURM_JOB_NUM_NODES SLURM_CPUS_ON_NODE SLURM_MEM_PER_NODE "
-    b"SLURM_MEM_PER_CPU"
+    b"SLURM_MEM_PER_CPU SLURM_GPUS_ON_NODE SLURMD_NODENAME JOBFIT_STEP"
 )
+NOT_RAISED = 3  # the exit status for a lowered job that has to run under Slurm's limits
+_LOWERED_PATIENCE_S = 60.0
 _SET_BY_LAUNCHER = (b"LD_LIBRARY_PATH", b"LD_PRELOAD", b"LC_ALL")
 
 
@@ -29,20 +31,58 @@ def main(socket: str, deadline: str, faults: str, operation: str, scheduler: str
     for name in _FORWARDED.split():
         if name in environment:
             request[b"env." + name] = environment[name]
-    try:
-        try:
-            reply = ask(socket, request, float(deadline))
-        except (FileNotFoundError, ConnectionRefusedError):
-            if operation == "end" or not sidecar:
-                raise
-            from jobstarter.launch import launch_and_ask
-
-            reply = launch_and_ask(sidecar, socket, request, float(deadline))
-    except OSError:
-        reply = {}
-    if reply.get(b"status") != b"ok" and operation != "end":
+    reply = _register(socket, request, float(deadline), () if operation == "end" else sidecar)
+    if operation == "end":
+        posix._exit(0)
+    if reply.get(b"status") != b"ok":
         count_fault(faults, "unmeasured")
+    if scheduler == "slurm" and not _is_raised(reply):
+        lowered = environment.get(b"JOBFIT_RESTORE") == b"now"
+        if not _have_limits_raised(socket, request, float(deadline), _LOWERED_PATIENCE_S * lowered) and lowered:
+            count_fault(faults, "not-raised")
+            posix._exit(NOT_RAISED)
     posix._exit(0)
+
+
+def _register(socket: str, request: Fields, deadline_s: float, sidecar: tuple[str, ...]) -> Fields:
+    """The reply, or nothing. A sidecar that dies in the middle is asked once more, since systemd starts another."""
+    end = posix.times().elapsed + deadline_s
+    for _ in range(2):
+        try:
+            try:
+                return ask(socket, request, max(end - posix.times().elapsed, 0.01))
+            except (FileNotFoundError, ConnectionRefusedError):
+                if not sidecar:
+                    return {}
+                from jobstarter.launch import launch_and_ask
+
+                return launch_and_ask(sidecar, socket, request, deadline_s)
+        except PermissionError:
+            break
+        except OSError:
+            if posix.times().elapsed > end - 0.1:
+                break
+    return {}
+
+
+def _is_raised(reply: Fields) -> bool:
+    return reply.get(b"status") == b"ok" and b"limits" not in reply
+
+
+def _have_limits_raised(socket: str, request: Fields, deadline_s: float, patience_s: float) -> bool:
+    """Ask the limits service. For as long as the job has patience, ask that and the sidecar in turn."""
+    end = posix.times().elapsed + patience_s
+    while True:
+        for path in (socket.rpartition("/")[0] + "/limits.sock", socket)[: 2 if patience_s else 1]:
+            _signal.setitimer(_signal.ITIMER_REAL, deadline_s + 2.5)
+            try:
+                if _is_raised(ask(path, request, deadline_s)):
+                    return True
+            except OSError:
+                continue
+        if posix.times().elapsed >= end:
+            return False
+        _signal.sigtimedwait([], 1.0)
 
 
 def _repairs(pid: str, inherited: Fields) -> bytes:

@@ -4,6 +4,15 @@
 %global __os_install_post %{nil}
 %global _binary_payload w9.gzdio
 
+# RHEL 8 has Python 3.9 as python39, with few libraries. Its RPMs bring the pure-Python ones, which build-rpms fetches.
+%if 0%{?jobfit_el8}
+%global python /usr/bin/python3.9
+%global python_package python39
+%else
+%global python /usr/bin/python3
+%global python_package python3
+%endif
+
 # Nothing is enabled or started on install. An upgrade restarts what was running.
 %global stop_on_erase() if [ "$1" = 0 ] && [ -d /run/systemd/system ]; then systemctl disable --now %* || :; fi
 %global restart_after() if [ -d /run/systemd/system ]; then systemctl daemon-reload && systemctl try-restart %* || :; fi
@@ -26,11 +35,14 @@ and gives the next job of that kind the cheapest reservation.
 Summary:   The jobfit command, its code and its settings
 Group:     Applications/System
 AutoReq:   no
-Requires:  python3 >= 3.9
-Requires:  python3-pyyaml python3-psutil python3-cachetools python3-filelock
+Requires:  %{python_package} >= 3.9
+Requires:  %{python_package}-pyyaml %{python_package}-psutil
+%if ! 0%{?jobfit_el8}
+Requires:  python3-cachetools python3-filelock
 Requires:  python3-jinja2 python3-tabulate python3-tqdm python3-dateutil
+%endif
 Requires(pre): systemd
-Requires(post): python3 systemd
+Requires(post): %{python_package} systemd
 
 %description common
 What every machine needs. It changes no job until the scheduler's hooks are
@@ -66,7 +78,7 @@ For one machine of the cluster. Reports and backups are made there.
 Summary:   The planning tools of jobfit
 Group:     Applications/System
 Requires:  jobfit-common = %{version}-%{release}
-Recommends: python3-matplotlib python3-numpy python3-scipy
+Recommends: %{python_package}-matplotlib %{python_package}-numpy %{python_package}-scipy
 
 %description plan
 Shows what a policy would have saved and hurt on past jobs, plans sequences of
@@ -77,8 +89,8 @@ and Numba from pip. No login or worker node needs it.
 %setup -q
 
 %build
-python3 -B packaging/manpages.py generated
-python3 -B packaging/completion.py >generated/completion
+%{jobfit_python} -B packaging/manpages.py generated
+%{jobfit_python} -B packaging/completion.py >generated/completion
 
 %install
 put() { install -D -p -m "$1" "$2" "%{buildroot}$3"; }
@@ -86,8 +98,12 @@ mkdir -p %{buildroot}%{home}/jobfit/_shipped/etc %{buildroot}/etc/jobfit/conf.d
 cp -r esub jobstarter jobcache jobfit %{buildroot}%{home}
 cp -r policies %{buildroot}%{home}/jobfit/_shipped
 cp -r etc/hooks etc/report %{buildroot}%{home}/jobfit/_shipped/etc
+%if 0%{?jobfit_el8}
+cp -r %{_sourcedir}/libraries/. %{buildroot}%{home}
+%endif
 chmod -R u=rwX,go=rX %{buildroot}%{home}
-put 755 packaging/launcher /usr/bin/jobfit
+sed '1s,/usr/bin/python3,%{python},' packaging/launcher >generated/launcher
+put 755 generated/launcher /usr/bin/jobfit
 put 644 packaging/site.yaml /etc/jobfit/site.yaml
 put 644 policies/observe.yaml /etc/jobfit/policy.yaml
 put 644 etc/systemd/jobfit.sysusers /usr/lib/sysusers.d/jobfit.conf
@@ -105,7 +121,7 @@ systemd-tmpfiles --create /usr/lib/tmpfiles.d/jobfit.conf || :
 
 # Users cannot write byte code here, and a hook would compile the sources anew for every job.
 %posttrans common
-python3 -I -m compileall -q -f %{home} || :
+%{python} -I -m compileall -q -f %{home} || :
 
 %preun common
 if [ "$1" = 0 ]; then find %{home} -depth -path '*/__pycache__*' -delete || :; fi
@@ -120,10 +136,10 @@ if [ "$1" = 0 ]; then find %{home} -depth -path '*/__pycache__*' -delete || :; f
 /usr/lib/systemd/systemd-sysctl /usr/lib/sysctl.d/60-jobfit.conf || :
 
 %preun node
-%{stop_on_erase jobfit-sidecar.socket jobfit-sidecar.service}
+%{stop_on_erase jobfit-sidecar.socket jobfit-sidecar.service jobfit-limits.socket jobfit-limits.service}
 
 %posttrans node
-%{restart_after jobfit-sidecar.service}
+%{restart_after jobfit-sidecar.service jobfit-limits.service}
 
 %preun collector
 %{stop_on_erase jobfit-collector.service}
@@ -169,6 +185,8 @@ fi
 %{home}/jobstarter/health.py
 %{units}/jobfit-sidecar.socket
 %{units}/jobfit-sidecar.service
+%{units}/jobfit-limits.socket
+%{units}/jobfit-limits.service
 /usr/lib/sysctl.d/60-jobfit.conf
 
 %files collector

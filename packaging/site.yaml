@@ -9,7 +9,7 @@ directories:
 retention: 400d
 
 # lsf: {unit: MB, reserve_per: job, limit_per: job}
-# slurm: {user: slurm, constrain_ram: false}
+# slurm: {user: slurm, directory: /opt/slurm/bin}
 
 # server_types:
 #   standard: {hosts: "node[001-120]", queues: [normal, long], memory: 256GiB, slots: 64, price_per_hour: 5.44}

@@ -6,22 +6,25 @@ import functools
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Optional
 
 from esub.lsf import resreq as grammar
-from esub.lsf.parm import COMMAND, RESET, Bare, Value
+from esub.lsf.chain import with_neighbours
+from esub.lsf.parm import COMMAND, HOST_LIMIT, RESET, TASK_COUNTS, Bare, Value
+from esub.lsf.parm import LIMIT as LIMIT
+from esub.lsf.parm import RES_REQ as RES_REQ
+from esub.lsf.parm import WALLTIME as WALLTIME
 from esub.request import Form, Placement, Request, Share, Unreadable, Work
 from jobcache.resources import ABSENT, UNKNOWN, UNLIMITED, Amount, Resources, number, times
 from jobcache.site import LsfSite, Site
 from jobcache.units import MIB, ceil_div, unit_bytes
 
-RES_REQ, LIMIT, WALLTIME = "LSB_SUB_RES_REQ", "LSB_SUB_RLIMIT_RSS", "LSB_SUB_RLIMIT_RUN"
-TASKS, MAX_TASKS = "LSB_SUB_NUM_PROCESSORS", "LSB_SUB_MAX_NUM_PROCESSORS"
+TASKS, MAX_TASKS = TASK_COUNTS[:2]
 DESCRIPTION = "LSB_SUB_JOB_DESCRIPTION"
-_IBM_TASKS = ("LSB_SUB_NUM_TASKS", "LSB_SUB_MAX_NUM_TASKS")
-_AMOUNTS = (RES_REQ, LIMIT, WALLTIME, TASKS, MAX_TASKS, *_IBM_TASKS)
+_IBM_TASKS = TASK_COUNTS[2:]
+_AMOUNTS = (RES_REQ, LIMIT, WALLTIME, *TASK_COUNTS, HOST_LIMIT)
 _LIMIT = re.compile(r"(\d{1,18}(?:\.\d{1,9})?)(?:([KMGTPEZ])B?)?(!?)", re.A)
 _FRACTIONS_OF_UNIT = 64  # so that a reservation at a GB site is a short, exact decimal
 
@@ -41,7 +44,12 @@ def is_submission(parm: Mapping[str, str]) -> bool:
 
 
 def read_job(parm: Mapping[str, str], site: Site, cwd: str, environment: Mapping[str, str]) -> LsfJob:
+    """The job as the site's other esubs leave it."""
+    chained = with_neighbours(parm, environment)
+    parm = chained.parm
     resreq, limit_each, resources, form = _read_amounts(tuple(map(parm.get, _AMOUNTS)), site.lsf)
+    if chained.fixed:
+        form = replace(form, fixed=(*chained.fixed, *form.fixed))
     queues = parm.get("LSB_SUB_QUEUE") or environment.get("LSB_DEFAULTQUEUE") or site.default_queue or ""
     named_hosts = tuple(re.sub(r"[+!].*", "", host) for host in parm.get("LSB_SUB_HOSTS", "").split())
     request = Request(
@@ -131,7 +139,8 @@ def _reservation_share(resreq: grammar.ResReq, lsf: LsfSite) -> Share:
 
 
 def _limit_share(parm: Mapping[str, str], resreq: grammar.ResReq, lsf: LsfSite) -> Share:
-    return _share(lsf.limit_per, resreq, 1 if _has_suffix(parm) else resreq.unit_mib)
+    per = "host" if parm.get(HOST_LIMIT) == "Y" and lsf.limit_per == "task" else lsf.limit_per
+    return _share(per, resreq, 1 if _has_suffix(parm) else resreq.unit_mib)
 
 
 def _has_suffix(parm: Mapping[str, str]) -> bool:

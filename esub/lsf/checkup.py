@@ -40,12 +40,23 @@ def check_lsf(site: Site) -> Iterator[Finding]:
         p.read_text(errors="replace") for p in (*files.glob("lsb.params"), *files.glob("*/*/lsb.params"))
     )
     yield from compare_lsf(site, conf, _settings(parameters), output_of("bqueues", "-l") or "", ibm)
+    yield from check_applications(output_of("bapp", "-l") or "" if shutil.which("bapp") else "")
     esub = Path(conf.get("LSF_SERVERDIR") or os.environ.get("LSF_SERVERDIR", ""), "esub.jobfit")
     if not os.access(esub, os.X_OK):
         yield problem(f"{esub} is missing", f"Run: jobfit install lsf {esub.parent}")
     if ibm:
         for behaviour in _UNTRIED_ON_IBM:
             yield note(f"not yet tried on IBM LSF: {behaviour}", "Check it with a held job in a test queue")
+
+
+def check_applications(profiles: str) -> Iterator[Finding]:
+    """From `bapp -l`. An application profile's JOB_STARTER takes the place of the queue's."""
+    for name, text in re.findall(r"^APPLICATION NAME: (\S+)(.*?)(?=^APPLICATION NAME: |\Z)", profiles, re.M | re.S):
+        if re.search(r"^JOB_STARTER:(?!.*jobstarter)", text, re.M):
+            yield note(
+                f"application profile {name} has a JOB_STARTER of its own, so its jobs are not measured",
+                "Put jobfit's `jobstarter --attach $$;` before it in lsb.applications",
+            )
 
 
 def compare_lsf(
@@ -66,6 +77,11 @@ def compare_lsf(
         yield ok(stated) if agrees else problem(f"{stated}, but LSF has {truth}", f"Set it to {truth} in site.yaml")
     if "jobfit" not in conf.get("LSB_ESUB_METHOD", "").split():
         yield problem("the esub is not mandatory", "Add jobfit to LSB_ESUB_METHOD in lsf.conf")
+    elif later := conf["LSB_ESUB_METHOD"].partition("jobfit")[2].split():
+        yield note(
+            f"esub.{later[0]} runs after jobfit's, so a job whose -R or -M it sets gets no learned value",
+            "Name jobfit last in LSB_ESUB_METHOD",
+        )
     if not enabled(conf, "LSB_SUB_COMMANDNAME"):
         yield problem("the esub cannot see commands, so nothing is learned", "Add LSB_SUB_COMMANDNAME=Y to lsf.conf")
     if conf.get("LSB_PACK_MESUB", "").upper().startswith("N"):

@@ -6,6 +6,7 @@
 import _signal  # type: ignore[import-not-found]
 import posix
 
+from esub.lsf.neighbours import Refused, consult
 from jobcache.lean import Fields, ask, count_fault, read_script, total_size
 
 TYPE_CHECKING = False  # importing it from typing would double the start-up time
@@ -38,6 +39,12 @@ def main(socket: str, deadline: str, faults: str, *offline: str) -> None:
     for name in _FORWARDED:
         if name in environment:
             request[b"env." + name] = environment[name]
+    try:
+        found = consult(environment, parm, float(deadline))
+    except Refused:
+        posix._exit(0)
+    request.update({b"env." + name: text for name, text in found.items()})
+    _signal.setitimer(_signal.ITIMER_REAL, float(deadline))
     try:
         reply = _converse(request, lambda fields: ask(socket, fields, float(deadline) * _SERVICE_SHARE))
     except OSError:

@@ -9,6 +9,10 @@ from typing import Union
 from esub.request import Unreadable
 
 COMMAND = "LSB_SUB_COMMAND_LINE"
+RES_REQ, LIMIT, WALLTIME = "LSB_SUB_RES_REQ", "LSB_SUB_RLIMIT_RSS", "LSB_SUB_RLIMIT_RUN"
+# The least and the most, in the older names and in IBM's.
+TASK_COUNTS = ("LSB_SUB_NUM_PROCESSORS", "LSB_SUB_MAX_NUM_PROCESSORS", "LSB_SUB_NUM_TASKS", "LSB_SUB_MAX_NUM_TASKS")
+HOST_LIMIT = "LSB_SUB_MEM_SWAP_HOST_LIMIT"  # -hl
 _LINE = re.compile(r'(LS[BF]_SUB\w*)=(?:"(.*)"|([^\s"]*))', re.A)
 _PLAIN_LINE = re.compile(r'LS[BF]_SUB\w*=(?:"(?:[^"]|(?<=\\)")*"|[^\s"]*)', re.A)
 

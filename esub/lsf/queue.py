@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import pwd
 import re
 from collections.abc import Sequence
@@ -24,6 +25,8 @@ _FIELDS = {
     "decision": r"Job Description <jobfit=([0-9a-f]{16})>",
     "requirement": r", Requested Resources <(.*?)>(?=, [A-Z]|;\s*$)",
     "tasks": r", (\d+) (?:Task\(s\)|Processors Requested)",
+    "-o": r", Output File ?\(overwrite\) <(.*?)>(?=, [A-Z\d]|;\s*$)",
+    "-e": r", Error File ?\(overwrite\) <(.*?)>(?=, [A-Z\d]|;\s*$)",
 }
 _STAGES = {"PEND": Stage.WAITING, "PSUSP": Stage.WAITING, "EXIT": Stage.REQUEUEABLE}
 _OPTIONS = {adapter.RES_REQ: "-R", adapter.LIMIT: "-M"}
@@ -63,16 +66,18 @@ class LsfQueue(Queue):
             and len({job.memory for job in jobs}) == 1
             and all(o.stage is not Stage.WAITING for o in others)
         ):
-            return [replace(jobs[0], job_id=jobs[0].job_id.partition("[")[0])]
+            return [replace(jobs[0], job_id=jobs[0].array_id)]
         return list(jobs)
 
     def change(self, job: Queued, share: Share, old: Resources, new: Resources) -> None:
         read = self._read(job)
-        wanted = replace(read.request.resources, reservation_mib=new.reservation_mib)
+        wanted = read.request.resources
+        if new.reservation_mib != old.reservation_mib:
+            wanted = replace(wanted, reservation_mib=new.reservation_mib)
         changes = adapter.modifications(
             read, replace(wanted, limit_mib=new.limit_mib if new.limit_mib != old.limit_mib else ABSENT)
         )
-        if new.limit_mib is ABSENT and old.limit_mib is not ABSENT:
+        if number(new.limit_mib) is None and number(old.limit_mib) is not None:
             changes[adapter.LIMIT] = RESET
         words = []
         for name, value in changes.items():
@@ -86,7 +91,16 @@ class LsfQueue(Queue):
         call(["brequeue", "-e", "-H", job.job_id], timeout_s=TIMEOUT_S)
 
     def release(self, job: Queued) -> None:
+        if job.overwritten:
+            self._keep_output(job)
         call(["bresume", job.job_id], timeout_s=TIMEOUT_S)
+
+    def _keep_output(self, job: Queued) -> None:
+        """Turn -oo and -eo into -o and -e. Where LSF still means to overwrite, the next run gets a file of its own."""
+        call(["bmod", *(word for pair in job.overwritten for word in pair), job.job_id], timeout_s=TIMEOUT_S)
+        for option, path in (pair for now in self.look(job.job_id) for pair in now.overwritten):
+            if path != os.devnull:
+                call(["bmod", f"{option}o", f"{path}.rerun", job.job_id], timeout_s=TIMEOUT_S)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -119,6 +133,7 @@ def parse_entry(text: str) -> Optional[Queued]:
         walltime_s=minutes and round(minutes[0] * 60),
         rerunnable=bool(re.search(r"Submitted from host.*, Re-runnable", text)),
         held=status == "PSUSP",
+        overwritten=tuple((option, path) for option in ("-o", "-e") for path in found[option]),
     )
 
 

@@ -41,6 +41,7 @@ _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.S)
 _VARIABLE = re.compile(r"\$(?:\{(\w+|[@*])\}|([A-Za-z_]\w*|[\d@*]))")
 _SHEBANG = re.compile(r"#! ?(?:\S*/env +)?(?:\S*/)?([^\s/]+)")
 _COMMENT_LINE = re.compile(r"^[ \t]*#.*\n?", re.M)
+_STEP_LAUNCHER = re.compile(r"\b(?:srun|mpirun|mpiexec|orterun|prterun|ibrun|mpprun|charmrun|slurm-jobstep)\b")
 _DIRECTIVE = re.compile(r"^#JOBFIT[ \t]+(opt-out|signature|rerun)(?:[ =]+(\S+))?", re.M)
 
 
@@ -59,6 +60,7 @@ class Identity:
     inputs: tuple[str, ...] = ()  # paths that may be its input; never stored
     input_mib: Optional[float] = None  # their size, if the hook has told
     rerun: Optional[str] = None  # what its `#JOBFIT rerun` says
+    starts_steps: bool = False  # under Slurm
 
 
 def digest(*tokens: str) -> str:
@@ -87,6 +89,7 @@ def identify(work: Work, read_file: ReadFile) -> Identity:
         rerun=walk.directives["rerun"][:200] or "yes" if "rerun" in walk.directives else None,
         read_files=walk.read_files,
         inputs=tuple(dict.fromkeys(walk.inputs))[:MAX_INPUTS],
+        starts_steps=walk.starts_steps,
     )
 
 
@@ -103,11 +106,13 @@ class _Walk:
         self.directives: dict[str, str] = {}
         self.floor_mib: Optional[int] = None
         self.unlearnable: Optional[str] = None
-        self.in_workflow = self.read_files = False
+        self.in_workflow = self.read_files = self.starts_steps = False
         self.step: Optional[str] = None
         self.inputs: list[str] = []
 
     def script(self, text: str, parameters: Sequence[str], depth: int) -> None:
+        if not self.starts_steps and _STEP_LAUNCHER.search(text):  # anywhere, since code of any language may call it
+            self.starts_steps = bool(_STEP_LAUNCHER.search(_COMMENT_LINE.sub("", text)))
         if "#JOBFIT" in text:
             self.directives.update(_DIRECTIVE.findall(text))
         if not self.in_workflow and (step := engines.workflow_step(text, self._work.name, self._cwd)):
@@ -236,6 +241,7 @@ class _Walk:
         text = self._read(path) if depth < _MAX_DEPTH else None
         shebang = _SHEBANG.match(text or "")
         if not text or (shebang and shebang[1] not in _SHELLS):
+            self.starts_steps |= bool(text and _STEP_LAUNCHER.search(text))
             return False
         self.programs.append(posixpath.basename(path))
         self.script(text, words, depth + 1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Optional
 
 from esub.request import Form, Placement, Request, Share, Unreadable, Work
@@ -18,6 +18,7 @@ INFINITE = 0xFFFFFFFF
 _NO_VALUE = (0xFFFE, 0xFFFFFFFE)
 _SHORT_FIELDS = ("cpus_per_task", "pn_min_cpus", "ntasks_per_node", "ntasks_per_tres", "shared")
 _GPUS = re.compile(r"(?:^|,)(?:gres[:/])?gpu(?::[A-Za-z][^:,=]*|:\d+[A-Za-z][^:,=]*)?(?:[:=](\d{1,9}))?(?=,|$)")
+_GPU_NAME = re.compile(r"(?:gres[:/])?gpu\b")
 _TASK_CPUS = re.compile(r"((?:^|,)cpu[:=])\d+")
 _NAMES = frozenset({"name", "work_dir", "account", "partition", "default_partition", "admin_comment", "features"})
 _MAX_CACHED = 4096
@@ -145,7 +146,8 @@ def _read_amounts(
         fixed=tuple(fixed),
         cpus_may_shrink=batch,  # srun asks for its CPUs again when it starts the step, and would fail
     )
-    return shape, Resources(cpus, reservation, ABSENT, walltime, shape.hosts), form, field, each
+    on_each = each if each and share.per == "host" and shape.hosts is UNKNOWN else ABSENT
+    return shape, Resources(cpus, reservation, ABSENT, walltime, shape.hosts, on_each), form, field, each
 
 
 def read_job(description: Description, work: Work, site: Site) -> SlurmJob:
@@ -170,12 +172,34 @@ def read_job(description: Description, work: Work, site: Site) -> SlurmJob:
     return SlurmJob(request, description, field, each)
 
 
+def with_default_memory(job: SlurmJob, site: Site) -> Optional[SlurmJob]:
+    """The job as if it had asked for what its partition gives by default. None if that is not one known amount."""
+    by_partition = {entry.partition: entry for entry in site.slurm.config.default_memory} if site.slurm.config else {}
+    defaults = [by_partition.get(name) for name in job.request.placement.queues]
+    distinct = {entry and replace(entry, partition="") for entry in defaults}
+    default, description = distinct.pop() if len(distinct) == 1 else None, job.description
+    if default is None:
+        return None
+    gpus = _GPU_NAME.search(",".join(description.get(f"tres_per_{scope}", "") for scope in ("job", "node", "task")))
+    if gpus and default.per_gpu:
+        stated = {"mem_per_tres": f"{gpus[0]}:{default.per_gpu}"}
+    elif default.per_cpu:
+        stated = {"min_mem_per_cpu": str(default.per_cpu)}
+    elif default.per_host:
+        stated = {"min_mem_per_node": str(default.per_host)}
+    else:
+        return None
+    read = read_job({**description, **stated}, job.request.work, site)
+    return replace(read, request=replace(job.request, resources=read.request.resources, form=read.request.form))
+
+
 def _given(description: Description) -> set[str]:
     return {field for field in ("cpus_per_task", "ntasks_per_node") if _number(description, field)}
 
 
 def _placement(description: Description, shape: _Shape, site: Site) -> Placement:
-    partitions = description.get("partition") or description.get("default_partition") or site.default_queue or ""
+    default = (site.slurm.config and site.slurm.config.default_partition) or site.default_queue
+    partitions = description.get("partition") or description.get("default_partition") or default or ""
     constraint = description.get("features", "")
     try:
         hosts = expand_hosts(description.get("req_nodes", "")[:1024]) if site.server_types else []
@@ -206,6 +230,8 @@ def modifications(job: SlurmJob, granted: Resources) -> dict[str, str]:
         each = str(form.reservation.each(total, granted))
         gpu_form = re.sub(r"\d+$", each, description.get("mem_per_tres", ""))
         changes[job.memory_field] = gpu_form if job.memory_field == "mem_per_tres" else each
+    if granted.reservation_mib is UNKNOWN and granted.host_reservation_mib != asked.host_reservation_mib:
+        changes[job.memory_field] = str(granted.host_reservation_mib)
     if granted.walltime_s != asked.walltime_s and isinstance(granted.walltime_s, int):
         minutes = granted.walltime_s // 60
         changes["time_limit"] = str(minutes)

@@ -1,21 +1,32 @@
-"""Checks site.yaml against the Slurm cluster on this machine, if there is one."""
+"""Checks site.yaml and the hooks against the Slurm cluster on this machine, if there is one."""
 
 from __future__ import annotations
 
-import os
-import re
+import contextlib
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from jobcache.findings import Finding, note, ok, output_of, problem
-from jobcache.site import Site
+from esub.ceiling import ADVISED_PCT, ROOM_FOR_STEPS_PCT, allowance_pct
+from esub.slurm import cluster
+from jobcache import slurm_commands
+from jobcache.findings import Finding, note, ok, problem
+from jobcache.site import Site, SlurmConfig
 
 
 def check_slurm(site: Site) -> Iterator[Finding]:
-    if not shutil.which("scontrol"):
+    scontrol = slurm_commands.find(site, "scontrol")
+    on_path = shutil.which("scontrol")
+    if scontrol is None and site.slurm.directory:
+        yield problem(f"there is no scontrol in {site.slurm.directory}", "Correct slurm.directory in site.yaml")
+    elif on_path and not site.slurm.directory and not shutil.which("scontrol", path=slurm_commands.USUAL_DIRECTORIES):
+        yield problem(
+            "the services have no PATH, and will not find scontrol",
+            f"Set slurm.directory to {Path(on_path).parent} in site.yaml",
+        )
+    if scontrol is None:
         return
-    shown = output_of("scontrol", "show", "config")
+    shown = slurm_commands.query(site, "scontrol", "show", "config")
     if shown is None:
         yield problem("slurmctld does not answer", "Run: scontrol ping")
     else:
@@ -23,37 +34,67 @@ def check_slurm(site: Site) -> Iterator[Finding]:
 
 
 def compare_slurm(site: Site, shown: str) -> Iterator[Finding]:
-    config = {name: value.strip() for name, value in re.findall(r"^(\w+)\s+= (.*)", shown, re.M)}
-    user = config.get("SlurmUser", "").partition("(")[0]
-    # On cgroup v2, either constraint turns the reservation into a limit.
-    constrained = "yes" in (config.get("ConstrainRAMSpace"), config.get("ConstrainSwapSpace"))
-    constrained |= "overmemorykill" in config.get("JobAcctGatherParams", "").lower()
-    for key, stated, truth in (
-        ("user", site.slurm.user, user),
-        ("constrain_ram", str(site.slurm.constrain_ram).lower(), str(constrained).lower()),
-    ):
-        text = f"slurm.{key} is {stated}"
-        yield (
-            ok(text)
-            if stated == truth
-            else problem(f"{text}, but Slurm has {truth}", f"Set it to {truth} in site.yaml")
+    """`shown` is the output of `scontrol show config`."""
+    settings = cluster.parse_settings(shown)
+    user, text = settings.get("SlurmUser", "").partition("(")[0], f"slurm.user is {site.slurm.user}"
+    yield (
+        ok(text)
+        if user == site.slurm.user
+        else problem(f"{text}, but Slurm has {user}", f"Set it to {user} in site.yaml")
+    )
+    yield from _limits(site, cluster.parse_config(shown))
+    yield from _hooks(settings)
+    if "memory" not in settings.get("SelectTypeParameters", "").lower():
+        yield note("Slurm does not schedule by memory, so a lower reservation gains nothing", "Use CR_Core_Memory")
+    if "cgroup" not in settings.get("JobAcctGatherType", ""):
+        yield note("on cgroup v1, Slurm then makes no memory cgroup", "Use JobAcctGatherType=jobacct_gather/cgroup")
+
+
+def _limits(site: Site, config: SlurmConfig) -> Iterator[Finding]:
+    if config.forbids_lowering:
+        yield problem(f"no job is lowered, since {config.forbids_lowering}", "Change that in slurm.conf")
+    elif not config.constrains:
+        yield ok("Slurm does not limit memory, so any job can be lowered")
+    elif config.limit_pct < ROOM_FOR_STEPS_PCT:
+        keep = f", and slurm.allowance: {config.limit_pct}% in site.yaml" if config.limit_pct > 100 else ""
+        yield note(
+            f"with AllowedRAMSpace={config.limit_pct}, jobs that start steps (srun, mpirun, Snakemake) keep "
+            f"{'their request' if config.limit_pct <= allowance_pct(site, config) else 'most of their request'}",
+            f"Once the policy is enforced, set AllowedRAMSpace={ADVISED_PCT} in cgroup.conf{keep}, and run: "
+            "scontrol reconfigure. The sidecar still holds each job to what it asked for",
         )
-    if "lua" not in config.get("JobSubmitPlugins", ""):
-        yield problem("job_submit.lua is not in use", "Add JobSubmitPlugins=lua to slurm.conf")
-    if "lua" not in config.get("CliFilterPlugins", ""):
-        yield problem("`srun --mem` can fail inside a resized job", "Add CliFilterPlugins=lua to slurm.conf")
+    else:
+        share = allowance_pct(site, config) / config.limit_pct
+        yield ok(f"with AllowedRAMSpace={config.limit_pct}, a job that starts steps can go down to {share:.0%}")
+    if config.constrains and site.slurm.ceilings_asked:
+        yield note("slurm.constrain_ram is false, but Slurm limits memory", "Remove the key: jobfit asks Slurm")
+
+
+def _hooks(settings: Mapping[str, str]) -> Iterator[Finding]:
+    directory = Path(settings.get("SLURM_CONF", "/etc/slurm/slurm.conf")).parent
+    for setting, name, harm in (
+        ("JobSubmitPlugins", "job_submit.lua", "job_submit.lua is not in use"),
+        ("CliFilterPlugins", "cli_filter.lua", "`srun --mem` can fail inside a resized job"),
+    ):
+        if "lua" not in settings.get(setting, ""):
+            yield problem(harm, f"Add {setting}=lua to slurm.conf")
+        elif (directory / name).is_file() and not _calls_jobfit(str(directory / name)):
+            yield problem(f"{directory / name} lacks jobfit's lines", f"Run: jobfit install slurm {directory}")
     for hook in ("TaskProlog", "TaskEpilog"):
-        path = Path(config.get(hook, ""))
-        if not (path.is_file() and os.access(path, os.R_OK) and b"jobfit" in path.read_bytes()):
+        if not _calls_jobfit(settings.get(hook, "")):
             yield problem(f"{hook} does not call jobfit", f"Point {hook} at jobfit's script, or call that from yours")
-    path = Path(config.get("EpilogSlurmctld", ""))
-    if not (path.is_file() and os.access(path, os.R_OK) and b"jobfit" in path.read_bytes()):
+    if not _calls_jobfit(settings.get("EpilogSlurmctld", "")):
         yield note(
             "EpilogSlurmctld does not call jobfit, so no job is requeued", "It must, before any `walltime: planned`"
         )
-    if "memory" not in config.get("SelectTypeParameters", "").lower():
-        yield note("Slurm does not schedule by memory, so a lower reservation gains nothing", "Use CR_Core_Memory")
-    if "cgroup" not in config.get("JobAcctGatherType", ""):
-        yield note("on cgroup v1, Slurm then makes no memory cgroup", "Use JobAcctGatherType=jobacct_gather/cgroup")
-    if not config.get("VSizeFactor", "0").startswith("0"):
-        yield problem("VSizeFactor limits address space by the reservation", "Remove it from slurm.conf")
+
+
+def _calls_jobfit(paths: str) -> bool:
+    """Whether any of these files, one on each line and each perhaps a pattern, names jobfit outside a comment."""
+    for pattern in paths.splitlines():
+        for path in Path(pattern).parent.glob(Path(pattern).name or "?"):
+            with contextlib.suppress(OSError):
+                lines = map(bytes.strip, path.read_bytes().splitlines())
+                if any(b"jobfit" in line and not line.startswith((b"#", b"--")) for line in lines):
+                    return True
+    return False

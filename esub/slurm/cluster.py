@@ -46,6 +46,7 @@ def parse_config(shown: str, partitions: str = "") -> SlurmConfig:
         kill_wait_s=_number(settings.get("KillWait")),
         default_memory=tuple(_default_memory(row, settings) for row in rows),
         default_partition=next((row["PartitionName"] for row in rows if row.get("Default") == "YES"), None),
+        appends=settings.get("JobFileAppend", "0").lower() not in ("0", "no"),
     )
 
 

@@ -13,7 +13,7 @@ _COMMON = """
     deadline= delay-boot= d/dependency= m/distribution= x/exclude= exclusive? extra= B/extra-node-info= gid=
     gpu-bind= gpu-freq= G/gpus= gpus-per-node= gpus-per-socket= gpus-per-task= gres= gres-flags= h/help hint= H/hold
     J/job-name= L/licenses= mail-type= mail-user= mcs-label= mem= mem-bind= mem-per-cpu= mem-per-gpu= mincpus=
-    network= nice? k/no-kill? F/nodefile= w/nodelist= N/nodes= n/ntasks= ntasks-per-core= ntasks-per-gpu=
+    mem-update= network= nice? k/no-kill? F/nodefile= w/nodelist= N/nodes= n/ntasks= ntasks-per-core= ntasks-per-gpu=
     ntasks-per-node= tasks-per-node= ntasks-per-socket= oom-kill-step? O/overcommit s/oversubscribe p/partition=
     power= prefer= priority= profile= q/qos= Q/quiet reboot reservation= segment= signal= sockets-per-node= spread-job
     stepmgr switches= thread-spec= threads-per-core= t/time= time-min= tmp= tres-bind= tres-per-task= uid= usage

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import re
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Optional
@@ -12,11 +13,19 @@ from typing import Optional
 from esub.client import call
 from esub.queue import TIMEOUT_S, Queue, Queued, Stage
 from esub.request import Share
+from esub.slurm.authority import Authority, ask_authority
+from jobcache import admin_comment, slurm_commands
+from jobcache.errors import JobfitError
 from jobcache.resources import Resources, number
 from jobcache.units import ceil_div
 
-# No field holds a user's text, so no user can forge another's line.
-_FIELDS = "JobArrayID UserID State Partition NumCPUs MinMemory TimeLimit Requeue BatchFlag Reason admin_comment"
+# No field holds a user's text, so no user can forge another's line. Fields joined by "+" share a cell.
+_CELLS = (
+    "JobArrayID UserID State Partition NumCPUs+NumNodes MinMemory+mem-per-tres TimeLimit Requeue+RestartCnt"
+    " BatchFlag Reason admin_comment"
+)
+_PER_GPU = re.compile(r"((?:gres[:/])?gpu(?::[\w.-]+)?[:=])([1-9]\d*)", re.A)
+_AUTHORITY_S = 60.0
 _ID = re.compile(r"\d+(?:_\d+)?", re.A)
 _SPANS_OF_AN_UPDATE = 500
 _TIME = re.compile(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", re.A)
@@ -24,6 +33,7 @@ _TIME = re.compile(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", re.A)
 
 class SlurmQueue(Queue):
     name = "slurm"
+    _asked: Optional[tuple[float, Authority]] = None
 
     def waiting(self) -> list[Queued]:
         return [job for job in self._list("--states=PENDING") if job.stage is Stage.WAITING]
@@ -33,10 +43,10 @@ class SlurmQueue(Queue):
 
     def _list(self, *options: str) -> list[Queued]:
         """Without --array, squeue joins waiting elements even where their memory differs."""
-        layout = ",".join(f"{field}:|" for field in _FIELDS.split())
+        layout = ",".join(f"{cell.replace('+', ': ,')}:|" for cell in _CELLS.split())
         environment = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
         text = call(
-            ["squeue", "--noheader", "--all", "--array", "--noconvert", f"--Format={layout}", *options],
+            [self._program("squeue"), "--noheader", "--all", "--array", "--noconvert", f"--Format={layout}", *options],
             environment=environment,
             fine="Invalid job id",
             timeout_s=TIMEOUT_S,
@@ -44,8 +54,31 @@ class SlurmQueue(Queue):
         return list(filter(None, map(parse_line, text.splitlines())))
 
     def reservation_mib(self, job: Queued, share: Share) -> Optional[int]:
-        each = re.fullmatch(r"([1-9]\d*)M?", job.memory, re.A)
-        return int(each[1]) * _parts(job, share) if each and share.per != "gpus" else None
+        each = (_PER_GPU if share.per == "gpus" else re.compile(r"()([1-9]\d*)M?", re.A)).fullmatch(job.memory)
+        return int(each[2]) * _parts(job, share) if each else None
+
+    def share_of(self, job: Queued, granted: Resources) -> Share:
+        """squeue does not say whether a figure is per CPU or per node, and scontrol does."""
+        if each := _PER_GPU.fullmatch(job.memory):
+            return Share("gpus", max((number(granted.reservation_mib) or 0) // int(each[2]), 1))
+        shown = self._scontrol("show", "job", job.job_id)
+        per_cpu = re.search(r"^ +MinCPUsNode=\d+ MinMemoryCPU=", shown, re.M)
+        return Share("cpus") if per_cpu else Share("host", number(granted.hosts) or 1)
+
+    def _authority(self) -> Authority:
+        if self._asked is None or time.monotonic() > self._asked[0] + _AUTHORITY_S:
+            self._asked = time.monotonic(), ask_authority(os.geteuid(), self._scontrol)
+        return self._asked[1]
+
+    def require_rights(self) -> None:
+        try:
+            self._authority().require()
+        except JobfitError:
+            self._asked = None  # so that the remedy works at once
+            raise
+
+    def may_resize(self, job: Queued) -> bool:
+        return not self._authority().lifts_limits(job.uid)
 
     def writable_mib(self, job: Queued, share: Share, mib: int) -> int:
         """An odd number, which people do not choose. By that TaskProlog tells the steward's value from an owner's."""
@@ -63,26 +96,51 @@ class SlurmQueue(Queue):
         return joined
 
     def change(self, job: Queued, share: Share, old: Resources, new: Resources) -> None:
-        changes = []
         if new.reservation_mib != old.reservation_mib and (total := number(new.reservation_mib)):
-            field = "MinMemoryCPU" if share.per == "cpus" else "MinMemoryNode"
-            changes.append(f"{field}={ceil_div(total, _parts(job, share))}")
+            self._update(job, _memory_setting(job, share, ceil_div(total, _parts(job, share))))
         if new.walltime_s != old.walltime_s and (seconds := number(new.walltime_s)):
-            changes.append(f"TimeLimit={ceil_div(seconds, 60)}")
-        if changes:
-            _scontrol("update", f"JobId={job.job_id}", *changes)
+            self._set_minutes(job, ceil_div(seconds, 60))
+
+    def _update(self, job: Queued, setting: str) -> None:
+        """In the owner's name wherever Slurm allows that. See `esub.slurm.authority`."""
+        self.require_rights()
+        authority, words = self._authority(), ("update", f"JobId={job.job_id}", setting)
+        if not authority.can_act_as_owner:
+            self._scontrol(*words)
+            return
+        try:
+            self._scontrol(f"--uid={job.uid}", *words)
+        except JobfitError:
+            if authority.limits_enforced:
+                raise
+            self._scontrol(*words)  # the site may forbid owners this change, and there is no limit to lift
+
+    def _set_minutes(self, job: Queued, minutes: int) -> None:
+        try:
+            self._update(job, f"TimeLimit={minutes}")
+        except JobfitError as error:
+            if "permission denied" not in str(error).lower() or not self._authority().can_act_as_owner:
+                raise
+            # Of a job's several partitions, Slurm checks an owner's raise against one, perhaps the shortest.
+            # An owner may always lower the limit, and that clears the operator's mark. The first update changes
+            # nothing: it fails where the site's job_submit forbids owners any, and the mark would stay.
+            self._update(job, f"TimeLimit={(job.walltime_s or 60) // 60}")
+            self._scontrol("update", f"JobId={job.job_id}", f"TimeLimit={minutes + 1}")
+            self._update(job, f"TimeLimit={minutes}")
 
     def requeue_held(self, job: Queued) -> None:
-        _scontrol("requeuehold", job.job_id)
+        self._scontrol("requeuehold", job.job_id)
 
     def release(self, job: Queued) -> None:
         # Slurm makes it wait two minutes, unless its start lies in the future when the epilog ends.
-        _scontrol("update", f"JobId={job.job_id}", "StartTime=now+10")
-        _scontrol("release", job.job_id)
+        self._scontrol("update", f"JobId={job.job_id}", "StartTime=now+10")
+        self._scontrol("release", job.job_id)
 
+    def _scontrol(self, *words: str) -> str:
+        return call([self._program("scontrol"), *words], timeout_s=TIMEOUT_S)
 
-def _scontrol(*words: str) -> None:
-    call(["scontrol", *words], timeout_s=TIMEOUT_S)
+    def _program(self, name: str) -> str:
+        return slurm_commands.find(self._site, name) or name
 
 
 def _spans(indexes: Sequence[int]) -> list[str]:
@@ -91,7 +149,17 @@ def _spans(indexes: Sequence[int]) -> list[str]:
 
 
 def _parts(job: Queued, share: Share) -> int:
-    return job.cpus if share.per == "cpus" else 1
+    """How many times the job's total holds the figure that Slurm keeps."""
+    return job.cpus if share.per == "cpus" else max(share.count, 1)
+
+
+def _memory_setting(job: Queued, share: Share, each_mib: int) -> str:
+    if share.per != "gpus":
+        return f"{'MinMemoryCPU' if share.per == 'cpus' else 'MinMemoryNode'}={each_mib}"
+    written = _PER_GPU.fullmatch(job.memory)  # its spelling differs between releases
+    if written is None:
+        raise JobfitError(f"job {job.job_id} no longer asks for memory per GPU; set its memory with scontrol update")
+    return f"MemPerTres={written[1]}{each_mib}"
 
 
 def parse_line(line: str) -> Optional[Queued]:
@@ -99,21 +167,26 @@ def parse_line(line: str) -> Optional[Queued]:
     cells = [cell.strip() for cell in line.split("|", 10)]
     if len(cells) != 11:
         return None
-    job_id, uid, state, partition, cpus, memory, limit, requeue, batch, reason, comment = cells
-    named, decision = _ID.fullmatch(job_id), re.search(r"\bjobfit=([0-9a-f]{16})\b", comment)
+    job_id, uid, state, partition, size, memories, limit, requeueing, batch, reason, comment = cells
+    (cpus, hosts), (memory, per_tres), (requeue, restarts) = (
+        cell.partition(" ")[::2] for cell in (size, memories, requeueing)
+    )
+    named, decision = _ID.fullmatch(job_id), admin_comment.decision_id(comment.removesuffix("|"))
     if not (named and decision and uid.isdecimal() and cpus.isdecimal()):
         return None
     clock = _TIME.fullmatch(limit)
     return Queued(
         job_id=job_id,
         uid=int(uid),
-        decision_id=decision[1],
+        decision_id=decision,
         stage={"PENDING": Stage.WAITING, "COMPLETING": Stage.REQUEUEABLE}.get(state, Stage.OTHER),
         queue=partition.replace(",", " "),
         cpus=int(cpus),
-        memory=memory,
+        memory=per_tres if "gpu" in per_tres else memory,
         walltime_s=sum(int(n or 0) * s for n, s in zip(clock.groups(), (86400, 3600, 60, 1))) if clock else None,
         rerunnable=requeue == "1" and batch != "0",
         held="held" in reason.lower(),
         out_of_memory=reason == "OutOfMemory",
+        hosts=int(hosts) if hosts.isdecimal() else None,
+        restarted=restarts not in ("", "0"),
     )

@@ -22,7 +22,7 @@ def execute(context: Context, arguments: Namespace) -> int:
     else:
         context.collect()
         runs = backup.back_up(context.places, arguments.file)
-        text = f"Wrote {runs} runs and the site key to {arguments.file}. Keep it as private as the store."
+        text = f"Wrote {runs} runs and the keys to {arguments.file}. Keep it as private as the store."
     if arguments.json:
         views.print_json({"file": str(arguments.file), "runs": runs, "set_aside": aside and str(aside)})
     else:

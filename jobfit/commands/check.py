@@ -5,6 +5,7 @@ from __future__ import annotations
 from argparse import Namespace
 from collections.abc import Iterator
 
+from esub.checkup import check_default_queue
 from esub.desk import Desk
 from esub.policy import Example
 from esub.request import Submitter, Unreadable
@@ -22,6 +23,8 @@ def execute(context: Context, arguments: Namespace) -> int:
     settings = context.settings
     policy, desk = settings.policy, Desk(settings)
     findings = [*_lint(settings), *(finding for example in policy.examples for finding in _try(desk, example))]
+    for remark in check_default_queue(settings, context.places):
+        views.warn(f"{remark.text}. {remark.remedy}")
     if arguments.json:
         summary = {"policy": policy.version, "mode": policy.mode, "rules": len(policy.rules)}
         views.print_json({"ok": not findings, "findings": findings, "examples": len(policy.examples), **summary})

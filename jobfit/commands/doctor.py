@@ -8,12 +8,14 @@ from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
+from esub.checkup import check_default_queue
 from esub.lsf.checkup import check_lsf
 from esub.slurm.checkup import check_slurm
-from jobcache import faults, presence, snapshot, switch, wire
+from jobcache import faults, slurm_commands, snapshot, switch, wire
 from jobcache.errors import InputError, JobfitError
 from jobcache.files import finished_files
 from jobcache.findings import Finding, note, ok, problem
+from jobcache.key_checkup import check_keys
 from jobcache.places import Places
 from jobfit import runner, views
 from jobfit.context import Context
@@ -26,6 +28,7 @@ _TEST_MIB = 64
 def execute(context: Context, arguments: Namespace) -> int:
     site = context.site
     findings = [*_installation(context), *check_node(site), _self_check(context), *check_lsf(site), *check_slurm(site)]
+    findings += _ceilings(context)
     if arguments.json:
         healthy = not any(finding.level == "problem" for finding in findings)
         views.print_json({"ok": healthy, "findings": [vars(finding) for finding in findings]})
@@ -35,6 +38,24 @@ def execute(context: Context, arguments: Namespace) -> int:
             if finding.remedy:
                 print(views.printable(f"{'':8}-> {finding.remedy}"))
     return int(any(finding.level == "problem" for finding in findings))
+
+
+def _ceilings(context: Context) -> Iterator[Finding]:
+    site, places = context.site, context.places
+    if site.asks_for_ceilings("slurm"):
+        key = "node.ceilings: true" if site.node.ceilings_asked else "slurm.constrain_ram: false"
+        yield note(
+            f"site.yaml says `{key}`, so outside shadow mode the sidecar ends a job that passes its ceiling",
+            "Unless you want that, remove the key",
+        )
+    else:
+        yield ok("the sidecar ends no job, unless a rule says `ceiling` or `memory_limit`")
+    on_slurm_worker = slurm_commands.find(site, "scontrol") and wire.answers(places.sidecar_socket)
+    if on_slurm_worker and not places.limits_socket.exists():
+        yield note(
+            "nothing stands in for the sidecar, so a lowered job that starts while that is down keeps Slurm's limits",
+            "Run: systemctl enable --now jobfit-limits.socket",
+        )
 
 
 def _self_check(context: Context) -> Finding:
@@ -61,6 +82,7 @@ def _installation(context: Context) -> Iterator[Finding]:
     try:
         policy = context.settings.policy
         yield ok(f"policy {policy.version} is in {policy.mode} mode")
+        yield from check_default_queue(context.settings, places)
     except InputError as error:
         yield problem(str(error), "Mend it, and run: jobfit check")
     if switch.is_off(places):
@@ -76,10 +98,7 @@ def _installation(context: Context) -> Iterator[Finding]:
     if not context.owns_state:
         return
     with places.as_account():
-        try:
-            presence.require(places)
-        except presence.Away as away:
-            yield problem(*str(away).split(". ", 1))
+        yield from check_keys(places)
         if (
             places.shared.exists()
             and places.state.exists()

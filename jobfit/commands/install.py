@@ -115,7 +115,7 @@ def _service_steps(context: Context) -> list[str]:
         return [
             "Start the services, and then run `jobfit doctor`:",
             "    systemctl enable --now jobfit-submit     # wherever jobs are submitted, and on a Slurm controller",
-            "    systemctl enable --now jobfit-sidecar    # on each worker",
+            "    systemctl enable --now jobfit-sidecar jobfit-limits.socket  # on each worker",
             "    systemctl enable --now jobfit-collector  # on one machine",
         ]
     site = ["--site", str(context.sources.site)] if context.sources.site else []
@@ -126,6 +126,7 @@ def _service_steps(context: Context) -> list[str]:
         "Run these, and then check with `doctor`:",
         f"    {command} serve submit     # wherever jobs are submitted, and on a Slurm controller",
         f"    {command} serve sidecar    # as root, on each worker",
+        f"    {command} serve limits     # likewise, on Slurm",
         f"    {command} serve collector  # on one machine",
-        f"    {command} serve steward    # optional: as an operator, on a Slurm controller or any LSF host",
+        f"    {command} serve steward    # optional: as a Slurm administrator, on a Slurm controller or any LSF host",
     ]

@@ -14,10 +14,11 @@ from collections.abc import Callable
 from typing import Optional
 
 from esub.settings import Settings, load_compiled
-from jobcache import collector, key
+from jobcache import collector, key, slurm_commands
 from jobcache.errors import InputError, JobfitError
 from jobfit.context import Context
 
+_KEY_PATIENCE_S = 3.0
 log = logging.getLogger(__name__)
 
 
@@ -30,6 +31,8 @@ def execute(context: Context, arguments: Namespace) -> int:
         _submit(context)
     elif arguments.service == "sidecar":
         _sidecar(context, arguments.idle_exit or math.inf)
+    elif arguments.service == "limits":
+        _limits(context, arguments.idle_exit or math.inf)
     elif arguments.service == "steward":
         _steward(context, arguments.on)
     else:
@@ -68,16 +71,37 @@ def _steward(context: Context, scheduler: Optional[str]) -> None:
     from esub.slurm.queue import SlurmQueue
     from jobfit.steward.service import Steward
 
-    found = [name for name, program in (("lsf", "bjobs"), ("slurm", "squeue")) if shutil.which(program)]
+    settings = _settings(context)
+    programs = {"lsf": shutil.which("bjobs"), "slurm": slurm_commands.find(settings.site, "squeue")}
+    found = [name for name, path in programs.items() if path]
     if scheduler is None and len(found) > 1:
         raise InputError("both bjobs and squeue are on PATH; add --on lsf or --on slurm")
     if not found or (scheduler or found[0]) not in found:
         raise JobfitError("the steward needs the scheduler's commands; put squeue or bjobs on its PATH")
-    settings = _settings(context)
     queue = LsfQueue(settings.site) if (scheduler or found[0]) == "lsf" else SlurmQueue(settings.site)
     steward = Steward(context.sources, settings, context.places, queue)
     _on_termination(steward.stop)
     steward.serve()
+
+
+def _limits(context: Context, idle_exit_s: float) -> None:
+    from jobstarter.limits_service import LimitsService
+
+    service = LimitsService(context.site, context.places)
+    _on_termination(service.stop)
+    service.serve(idle_exit_s)
+
+
+def _fetch_key(context: Context) -> None:
+    """A node's first start. With no key it still serves, since slurmctld can tell it what a job may use."""
+
+    def fetch() -> None:
+        with contextlib.suppress(JobfitError, OSError):  # the sidecar goes on trying, and logs why it fails
+            key.shared_key(context.places, create=False)
+
+    fetching = threading.Thread(target=fetch, daemon=True)
+    fetching.start()
+    fetching.join(_KEY_PATIENCE_S)
 
 
 def _sidecar(context: Context, idle_exit_s: float) -> None:
@@ -88,7 +112,7 @@ def _sidecar(context: Context, idle_exit_s: float) -> None:
     with contextlib.suppress(OSError):  # it is what brings a full node back to order
         procfs.write("/proc/self/oom_score_adj", -900)
     if key.local_key(places) is None:
-        key.shared_key(places)
+        _fetch_key(context)
     sidecar = Sidecar(site, places, places.sidecar_socket, places.node, attach.parent_cgroup(site))
     _on_termination(sidecar.stop)
     sidecar.serve(idle_exit_s)

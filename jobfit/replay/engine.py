@@ -53,6 +53,7 @@ class _Row(NamedTuple):
     limit_mib: Union[int, str]
     walltime_s: Union[int, str]
     hosts: Union[int, str]
+    host_reservation_mib: Union[int, str]
 
 
 class _Setting(NamedTuple):
@@ -162,11 +163,11 @@ class Replay:
         last: tuple[Any, ...] = ()
         for row in rows:
             advance(1)
-            request, assumes = self._request(row.setting, row[-5:], result.assumed_mib)
+            request, assumes = self._request(row.setting, row[-6:], result.assumed_mib)
             estimate = history.at(row.decided)
             # The jobs of a burst get the same answer.
             case = (
-                row[-6:],
+                row[-7:],
                 history.count,
                 row.input_mib,
                 row.floor_mib,
@@ -180,6 +181,7 @@ class Replay:
                 *(row.outcome, row.peak_mib, row.started, row.ended, row.elapsed_s, asked_mib),
                 *(number(request.resources.cpus) or 1, request.scheduler == "slurm" and granted_mib < (asked_mib or 0)),
                 input_mib=row.input_mib,
+                steps=False,
             )
             if row.outcome != GOOD or not asked_mib:
                 cause = (

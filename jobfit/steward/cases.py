@@ -36,16 +36,21 @@ class Case:
     grounds: Grounds
     plan: Plan
     site: Site
+    shadowed: bool = False  # the policy no longer enforces the rule that lowered it
 
     @property
     def share(self) -> Share:
-        return Share(self.grounds.per, self.grounds.count, self.grounds.step_mib)
+        """How its reservation is written, in the form that `Queue` takes."""
+        per, hosts = self.grounds.per, number(self.record.outcome.granted.hosts)
+        return Share(per, hosts if per == "host" and hosts else self.grounds.count, self.grounds.step_mib)
 
     @property
     def first_ledger(self) -> Ledger:
+        """The ledger of a decision that has not been amended yet."""
         return Ledger(ledger.VERSION, (number(self.record.outcome.granted.reservation_mib) or 0,))
 
     def decide(self, known: Known) -> Outcome:
+        """What a submission of the same job would get now."""
         record, grounds = self.record, self.grounds
         request = Request(
             record.scheduler,
@@ -53,7 +58,13 @@ class Case:
             form=Form(self.share, Share() if record.scheduler == "lsf" else None),
             placement=Placement(tuple((record.queue or "").split()), grounds.hosts, grounds.features),
         )
-        known = replace(known, floor_mib=grounds.floor_mib, input_mib=grounds.input_mib, now=time.time())
+        known = replace(
+            known,
+            floor_mib=grounds.floor_mib,
+            input_mib=grounds.input_mib,
+            starts_steps=grounds.starts_steps,
+            now=time.time(),
+        )
         return decide(request, self.plan, self.site, known).outcome
 
     def own(self) -> Outcome:
@@ -63,24 +74,40 @@ class Case:
     def with_reservation(self, mib: int) -> Resources:
         return replace(self.record.outcome.granted, reservation_mib=mib or ABSENT)
 
+    def as_granted(self, job: Queued) -> Queued:
+        """The job with the CPUs that its totals were worked out for. Slurm rounds a started job's up to whole cores."""
+        return replace(job, cpus=number(self.record.outcome.granted.cpus) or job.cpus)
+
+    def ever_given_mib(self, entries: Ledger) -> tuple[int, ...]:
+        """Every reservation that jobfit has given to a job of this decision."""
+        changes = (entry.reservation_mib for entry in entries.amendments if entry.kind != ledger.EXTENDED)
+        return (*self.first_ledger.ours, *changes)
+
+    def has_granted_limit(self, job: Queued) -> bool:
+        """Whether LSF's -M is still what the decision made it. True where it made it no number."""
+        granted = self.record.outcome.granted
+        parts = {"task": job.cpus, "host": number(granted.hosts) or 1}.get(self.site.lsf.limit_per, 1)
+        limit = number(granted.limit_mib)
+        return limit is None or abs((job.limit_mib or 0) * parts - limit) <= _SHOWN_LIMIT * limit
+
     def present_mib(self, queue: Queue, job: Queued, entries: Ledger) -> Optional[int]:
         """The job's reservation, or None if its owner has changed that or anything else that bears on it."""
         granted, mib = self.record.outcome.granted, queue.reservation_mib(job, self.share)
-        queues, limit = (self.record.queue or "").split(), number(granted.limit_mib)
-        shown = job.limit_mib and job.limit_mib * (job.cpus if self.site.lsf.limit_per == "task" else 1)
+        queues = (self.record.queue or "").split()
         unchanged = (
             job.uid == self.record.uid
-            and job.cpus == granted.cpus
+            and job.cpus == (number(granted.cpus) or job.cpus)
+            and (self.grounds.per != "host" or job.hosts in (None, granted.hosts))
             and (not queues or set(job.queue.split()) <= set(queues))
             and job.walltime_s in (number(granted.walltime_s) or job.walltime_s, *dict(self.record.outcome.attempts))
-            and (limit is None or abs((shown or 0) - limit) <= _SHOWN_LIMIT * limit)
+            and self.has_granted_limit(job)
         )
         return mib if unchanged and mib in entries.ours and mib not in entries.foreign else None
 
 
 def amended(entries: Ledger, amendment: Amendment) -> Ledger:
-    """Those of single jobs all stay, since each decides what becomes of its job."""
-    dropped = set([entry for entry in entries.amendments if entry.job_id is None][:-MAX_AMENDMENTS])
+    """Add an amendment. Only old resizes are dropped, since each of the others decides what becomes of a job."""
+    dropped = set([entry for entry in entries.amendments if entry.kind == ledger.RESIZED][:-MAX_AMENDMENTS])
     return replace(entries, amendments=(*(entry for entry in entries.amendments if entry not in dropped), amendment))
 
 
@@ -93,6 +120,7 @@ class Decisions:
         self._sought: TTLCache[tuple[int, str], bool] = TTLCache(1_000_000, ttl=3600)
 
     def find(self, uid: int, ids: Collection[str]) -> dict[str, DecisionRecord]:
+        """Those of these decisions that are this user's, by id."""
         found = {name: self._found[uid, name] for name in ids if (uid, name) in self._found}
         wanted = set(ids) - found.keys()
         # One that was not there before can only have come since.

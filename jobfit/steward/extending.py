@@ -34,6 +34,7 @@ def extend(case: Case, job: Queued, queue: Queue, places: Places, *, checkpointe
         attempt, walltime_s, reason = len(attempts), job.walltime_s, "its owner's own, which ends the plan"
     else:
         return False
+    queue.require_rights()
     entry = Amendment(round(time.time(), 3), ledger.EXTENDED, 0, reason, job.job_id, walltime_s, attempt)
     kept = tuple(other for other in entries.amendments if other not in earlier)
     ledger.write(

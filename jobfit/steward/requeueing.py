@@ -1,4 +1,4 @@
-"""Requeues, once and at its own request, a job that a lowered reservation has killed."""
+"""Requeues, once and at its own request, a job that a lowered reservation has killed and that may be run again."""
 
 from __future__ import annotations
 
@@ -12,16 +12,27 @@ from esub.queue import Queue, Queued, Stage
 from jobcache import ledger
 from jobcache.ledger import Amendment
 from jobcache.places import Places
-from jobcache.records import Ending
+from jobcache.records import Ending, Outcome, Run
 from jobcache.resources import ABSENT, number
 from jobfit.steward.cases import Case, amended
 
+# Demand leaves out the kernel's own pages for the job, so one that is killed at its request reads a little less.
+_AT_ITS_CEILING = 0.9
 log = logging.getLogger(__name__)
+
+
+def has_consent(case: Case, job: Queued) -> bool:
+    """Whether the user or the admin said that the job may be run again. Slurm's default says it of every job."""
+    if case.record.mode != "enforce" or case.shadowed or case.plan.actions.requeue is False:
+        return False
+    if case.record.scheduler == "lsf":  # older decisions do not record consent, and LSF has no default of -r
+        return case.grounds.may_requeue or job.rerunnable
+    return bool(case.grounds.may_requeue) and job.rerunnable  # its owner may have set Requeue=0 since
 
 
 def lowered_mib(case: Case, job: Queued, queue: Queue, places: Places) -> Optional[int]:
     """The reservation of a job that can be requeued, if it is below the user's own, and is jobfit's doing."""
-    if job.stage is not Stage.REQUEUEABLE or not job.rerunnable or case.plan.actions.requeue is False:
+    if job.stage is not Stage.REQUEUEABLE or not has_consent(case, job):
         return None
     entries = ledger.read(places, case.record.id) or case.first_ledger
     if not case.grounds.resizable or any(
@@ -29,21 +40,38 @@ def lowered_mib(case: Case, job: Queued, queue: Queue, places: Places) -> Option
     ):
         return None
     # It may have started under any value that its decision has had.
-    ever = (*case.first_ledger.ours, *(entry.reservation_mib for entry in entries.amendments))
-    mib, own = case.present_mib(queue, job, replace(entries, ours=ever, foreign=())), case.own()
+    ever = replace(entries, ours=case.ever_given_mib(entries), foreign=())
+    mib, own = case.present_mib(queue, case.as_granted(job), ever), case.own()
     return mib if mib and not own.rejected and mib < (own.granted.memory_mib or 0) else None
 
 
-def is_to_blame(case: Case, ending: Ending) -> bool:
-    """A job that passed its user's own ceiling would have died anyway."""
+def is_to_blame(case: Case, ending: Ending, demand_mib: Optional[float] = None) -> bool:
+    """Whether the job died of being lowered. One that reached its user's own ceiling would have died anyway."""
     if ending is Ending.NODE_FULL:
         return True
-    enforced = case.record.scheduler == "slurm" and case.site.slurm.constrain_ram
-    tied = (case.record.outcome.ceiling_mib or math.inf) < (case.own().ceiling_mib or math.inf)
-    return ending.for_memory and (enforced or tied)
+    own, on_slurm = case.own(), case.record.scheduler == "slurm"
+    own_mib = _ceiling_mib(own)
+    tied = _ceiling_mib(case.record.outcome) < own_mib
+    if on_slurm and ending is Ending.SCHEDULER_LIMIT:  # Slurm's limit is the reservation unless the sidecar raises it
+        own_mib, tied = own.granted.memory_mib or math.inf, True
+    elif on_slurm and case.plan.actions.memory_limit == "reservation":
+        tied = True  # also where only the steward lowered it
+    return ending.for_memory and tied and (demand_mib or 0) < _AT_ITS_CEILING * own_mib
+
+
+def needed_mib(run: Run) -> Optional[float]:
+    """The job total that would have covered the run. Each host gets the same share, so the fullest one decides."""
+    fullest = run.usage.host_demand_mib
+    return fullest * run.expected_hosts if fullest else run.usage.demand_mib
+
+
+def _ceiling_mib(outcome: Outcome) -> float:
+    return outcome.ceiling_mib or number(outcome.granted.limit_mib) or math.inf
 
 
 def requeue(case: Case, job: Queued, queue: Queue, places: Places, old_mib: int) -> None:
+    """The ledger is written first, so that a job is requeued only once and a later round can finish the work."""
+    queue.require_rights()
     own = number(case.own().granted.reservation_mib) or 0
     entries = ledger.read(places, case.record.id) or case.first_ledger
     reason = f"its own request, since it was killed for memory on {old_mib} MiB"
@@ -59,6 +87,7 @@ def release(case: Case, job: Queued, queue: Queue, places: Places) -> None:
     """The second half of a requeue, which is tried again if it fails or the steward dies before it."""
     entries, own = ledger.read(places, case.record.id) or case.first_ledger, case.own().granted
     latest = [entry for entry in entries.amendments if entry.job_id == job.job_id][-1]
+    job = case.as_granted(job)
     old = replace(
         case.with_reservation(queue.reservation_mib(job, case.share) or 0), walltime_s=job.walltime_s or ABSENT
     )
@@ -66,6 +95,12 @@ def release(case: Case, job: Queued, queue: Queue, places: Places) -> None:
         queue.change(job, case.share, old, replace(old, walltime_s=latest.walltime_s))
     else:
         queue.change(job, case.share, old, replace(old, reservation_mib=own.reservation_mib, limit_mib=own.limit_mib))
+    let_go(case, job, queue, places)
+
+
+def let_go(case: Case, job: Queued, queue: Queue, places: Places) -> None:
+    """Lift the steward's hold on a requeued job."""
     queue.release(job)
+    entries = ledger.read(places, case.record.id) or case.first_ledger
     left = tuple(other for other in entries.unreleased if other != job.job_id)
     ledger.write(places, case.record.id, replace(entries, unreleased=left))

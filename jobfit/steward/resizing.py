@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Resize:
+    """A new reservation for the waiting jobs of one decision."""
+
     case: Case
     job_id: str  # of the whole array
     mib: int
@@ -33,6 +35,8 @@ class Resize:
 
 def plan_resize(case: Case, known: Known, queue: Queue, jobs: Sequence[Queued], entries: Ledger) -> Optional[Resize]:
     """`jobs` are the waiting ones of this decision."""
+    if not queue.may_resize(jobs[0]):
+        return None
     present = [(job, mib) for job in jobs if (mib := case.present_mib(queue, job, entries)) is not None]
     granted, own = case.record.outcome.granted, number(case.own().granted.reservation_mib) or 0
     # Going below demand takes controls that only the tag can carry, so the steward goes down to R_predict.
@@ -42,6 +46,8 @@ def plan_resize(case: Case, known: Known, queue: Queue, jobs: Sequence[Queued], 
     mib, first = number(outcome.granted.reservation_mib) or 0, number(granted.reservation_mib) or 0
     if 0 < first < mib and (optimal := case.decide(known)).granted != outcome.granted:
         outcome, mib = optimal, max(first, number(optimal.granted.reservation_mib) or 0)
+    if case.grounds.per == "gpus":  # SLURM_MEM_PER_GPU does not follow an update, so a step would ask for too much
+        mib = max(mib, first)
     if mib not in (own, first):
         written = queue.writable_mib(present[0][0], case.share, mib)
         mib = min(written, own) if mib < own else written
@@ -49,7 +55,7 @@ def plan_resize(case: Case, known: Known, queue: Queue, jobs: Sequence[Queued], 
     if not moving:
         return None
     urgency = (any(old < mib for _, old in moving), sum(abs(old - mib) for _, old in moving))
-    return Resize(case, jobs[0].job_id.partition("_")[0].partition("[")[0], mib, _reason(outcome), urgency)
+    return Resize(case, jobs[0].array_id, mib, _reason(outcome), urgency)
 
 
 def _is_worth(old_mib: int, new_mib: int) -> bool:
@@ -74,7 +80,9 @@ def carry_out(resize: Resize, queue: Queue, places: Places, allowance: int) -> i
     entries = replace(entries, ours=(*{*entries.ours, resize.mib},), foreign=(*{*entries.foreign, *unknown},))
     before, movers = entries, set(moving)
     if not any(entry.reservation_mib == resize.mib for entry in entries.amendments[-1:]):
-        entries = amended(entries, Amendment(round(time.time(), 3), ledger.RESIZED, resize.mib, resize.reason))
+        spared = tuple(job.job_id for job, mib in waiting.items() if mib is None)
+        entry = Amendment(round(time.time(), 3), ledger.RESIZED, resize.mib, resize.reason, spared=spared)
+        entries = amended(entries, entry)
     ledger.write(places, decision_id, entries)  # first, so that no crash leaves a value which looks like an owner's
     updates, done = queue.updates(moving, [job for job in jobs if job not in movers]), 0
     for job in updates[:allowance]:

@@ -19,12 +19,13 @@ from esub.evidence import Known
 from esub.matching import Matcher
 from esub.queue import Queue, Queued
 from esub.settings import Settings, Sources
+from esub.slurm.cluster import with_cluster
 from jobcache import ledger, snapshot, switch
 from jobcache.background import Chore, Errands
 from jobcache.errors import InputError, JobfitError
 from jobcache.mirror import Mirror
 from jobcache.places import Places
-from jobcache.records import Casualty, Ending
+from jobcache.records import Casualty, DecisionRecord, Ending, Grounds, Run
 from jobcache.server import Client, Server
 from jobcache.wire import Message
 from jobfit.steward import extending, requeueing, resizing
@@ -40,6 +41,7 @@ class Steward:
     def __init__(self, sources: Sources, settings: Settings, places: Places, queue: Queue) -> None:
         self._sources, self._places, self._queue = sources, places, queue
         self._settings, self._matcher, self._seen = settings, Matcher(settings.policy), settings.stamps
+        self._written = settings  # as in the files, without what Slurm says of itself
         self._decisions, self._mirror = Decisions(places), Mirror(places)
         self._lock = threading.RLock()  # of the ledgers and the decisions
         self._heard: TTLCache[Casualty, bool] = TTLCache(10_000, ttl=2 * CASUALTY_S)
@@ -61,12 +63,14 @@ class Steward:
                 chore.finish(30)
 
     def round(self) -> None:
+        """Requeue the casualties on LSF, and resize as many waiting jobs as the pace allows."""
         switch.follow(self._places)
+        self._reload()
         if self._queue.name == "lsf":
             self._hear_of_casualties()
         if self._stopping or switch.is_off(self._places):
             return
-        self._reload()
+        self._queue.require_rights()
         self._mirror.refresh()
         by_user: dict[int, dict[str, list[Queued]]] = collections.defaultdict(lambda: collections.defaultdict(list))
         for job in self._queue.waiting():
@@ -79,12 +83,17 @@ class Steward:
         pace = self._settings.site.steward
         self._credit = self._credit % 1 + pace.updates_per_minute * pace.interval_s / 60
         for resize in sorted(resizes, key=lambda resize: resize.urgency, reverse=True):
-            if self._credit >= 1 and not self._stopping:
+            if self._credit >= 1 and not self._stopping and not self._is_off():
                 with self._apart(resize.job_id):
                     self._credit -= max(resizing.carry_out(resize, self._queue, self._places, int(self._credit)), 1)
         if time.monotonic() > self._expired + _EXPIRY_S:
             self._expired = time.monotonic()
             ledger.expire(self._places, {name for jobs in by_user.values() for name in jobs})
+
+    def _is_off(self) -> bool:
+        """Asked before each resize, so that none undoes a `jobfit off --restore` that began during this round."""
+        switch.follow(self._places)
+        return switch.is_off(self._places)
 
     @contextlib.contextmanager
     def _apart(self, job_id: str) -> Iterator[None]:
@@ -99,16 +108,22 @@ class Steward:
         if (stamps := self._sources.stamps()) != self._seen:
             self._seen = stamps
             try:
-                self._settings = self._sources.load()
-                self._matcher = Matcher(self._settings.policy)
+                self._written = self._sources.load()
+                self._matcher = Matcher(self._written.policy)
             except InputError as error:
                 log.error("%s; keeping policy %s", error, self._settings.policy.version)
+        self._settings = with_cluster(self._written, self._places) if self._queue.name == "slurm" else self._written
 
     def _cases(self, uid: int, decision_ids: Collection[str]) -> list[Case]:
         with self._lock:
             records = self._decisions.find(uid, decision_ids).values()
-        site = self._settings.site
-        return [Case(r, r.grounds, self._matcher.plan_of(r.grounds.rules), site) for r in records if r.grounds]
+        return [self._case(record, record.grounds) for record in records if record.grounds]
+
+    def _case(self, record: DecisionRecord, grounds: Grounds) -> Case:
+        policy, plan = self._settings.policy, self._matcher.plan_of(grounds.rules)
+        modes = {policy.mode, *(rule.mode for rule in policy.rules if rule.name in grounds.rules)}
+        shadowed = not plan.actions.learns and bool(modes & {"shadow", "off"})
+        return Case(record, grounds, plan, self._settings.site, shadowed)
 
     def _review(self, case: Case, jobs: list[Queued]) -> Optional[resizing.Resize]:
         record, actions = case.record, case.plan.actions
@@ -143,8 +158,13 @@ class Steward:
                 self._heard[casualty] = True
             return
         found = self._candidate(casualty.job_id)
-        if found and found[0].record.id == casualty.decision_id and requeueing.is_to_blame(found[0], casualty.ending):
-            self._heard[casualty] = True
+        if not found or found[0].record.id != casualty.decision_id:
+            return
+        run = self._run_since(found[1], casualty.ended)
+        if not run and casualty.ending is not Ending.NODE_FULL and casualty not in self._heard:
+            return  # its demand comes with the run, and a busy collector is late with those
+        self._heard[casualty] = True
+        if requeueing.is_to_blame(found[0], casualty.ending, requeueing.needed_mib(run) if run else None):
             requeueing.requeue(found[0], found[1], self._queue, self._places, found[2])
 
     def _candidate(self, job_id: str) -> Optional[tuple[Case, Queued, int]]:
@@ -178,7 +198,7 @@ class Steward:
             if why != "failed":
                 return {"status": "error" if self._extend(job_id, checkpointed=why == "checkpointed") is None else "ok"}
             found = self._candidate(job_id)
-            if found and requeueing.is_to_blame(found[0], self._ending(found[1])):
+            if found and requeueing.is_to_blame(found[0], *self._ending(found[1])):
                 with self._lock:
                     if found := self._candidate(job_id):  # still
                         requeueing.requeue(found[0], found[1], self._queue, self._places, found[2])
@@ -187,18 +207,22 @@ class Steward:
             return {"status": "error"}
         return {"status": "ok"}
 
-    def _ending(self, job: Queued) -> Ending:
-        """Where Slurm holds no limit, it shows a kill as any failure, and only the sidecar's run can tell."""
-        if job.out_of_memory:
-            return Ending.SCHEDULER_LIMIT
-        start = time.time()
-        while time.time() < start + RUN_PATIENCE_S:
-            for casualty in snapshot.read_casualties(self._places.snapshot):  # a busy collector is late with pages
+    def _ending(self, job: Queued) -> tuple[Ending, Optional[float]]:
+        """How a Slurm job ended, and its demand. Only the sidecar's run has both, so this waits a while for it."""
+        start, ending, demand_mib = time.time(), Ending.UNKNOWN, None
+        since = start - 4 * RUN_PATIENCE_S
+        while True:
+            for casualty in snapshot.read_casualties(self._places.snapshot):  # a busy collector is late with runs
                 if casualty.decision_id == job.decision_id and job.job_id in (casualty.job_id, *casualty.job_aliases):
-                    return casualty.ending
-            for story in snapshot.stories(self._places.snapshot, job.uid, "runs", job.decision_id, most_pages=3):
-                run = story.run
-                if run and job.job_id in (run.job_id, *run.job_aliases) and run.ended > start - 4 * RUN_PATIENCE_S:
-                    return run.ending
+                    ending = casualty.ending if casualty.ended >= since else ending
+            if run := self._run_since(job, since):
+                ending, demand_mib = run.ending, requeueing.needed_mib(run)
+            if run or ending is Ending.NODE_FULL or time.time() >= start + RUN_PATIENCE_S:
+                return Ending.SCHEDULER_LIMIT if job.out_of_memory and not ending.for_memory else ending, demand_mib
             time.sleep(1)
-        return Ending.UNKNOWN
+
+    def _run_since(self, job: Queued, since: float) -> Optional[Run]:
+        """The job's latest run, if that ended no earlier than `since`."""
+        stories = snapshot.stories(self._places.snapshot, job.uid, "runs", job.decision_id, most_pages=3)
+        runs = (story.run for story in stories if story.run and story.run.ended >= since)
+        return next((run for run in runs if job.job_id in (run.job_id, *run.job_aliases)), None)

@@ -7,6 +7,7 @@ POLICY = """
 rules:
   - {name: learned, reservation: optimal}
   - {name: sequences, match: {project: planned}, walltime: planned}
+  - {name: bounded, match: {project: bounded}, ceiling: 1x}
   - {name: tied, match: {project: tied}, memory_limit: reservation}
   - name: teras
     match: {project: teras}

@@ -28,7 +28,7 @@ def test_a_simulation_is_measured_and_its_successor_resized(lsf):
     assert "MEMLIMIT" in shown
     wait_for(lambda: "R_predict" in lsf.rig.jobfit("why", job).stdout, "the decision of the held job")
     lsf.run("bresume", job)
-    assert (lsf.finish(job).ceiling_mib, "delay" in lsf.output(job)) == (4000, True)
+    assert (lsf.finish(job).ceiling_mib, "delay" in lsf.output(job)) == (None, True)
     assert "rusage[mem=4000]" in lsf.show(lsf.bsub("-H", *request, "sort", "/dev/null"))
 
 
@@ -67,13 +67,13 @@ def test_array_elements_are_runs_of_one_signature(lsf, workload):
 
 
 def test_bmod_passes_through_and_raises_the_ceiling(lsf, workload):
-    job = lsf.bsub("-H", "-M", 30, *rusage(20), workload, "hold", 60, 1500)
+    job = lsf.bsub("-H", "-P", "bounded", "-M", 30, *rusage(20), workload, "hold", 60, 1500)
     assert lsf.run("bmod", "-M", 300, job).returncode == 0
     assert "rusage[mem=20]" in lsf.show(job)
     lsf.run("bresume", job)
     run = lsf.finish(job)
     assert (run.ceiling_mib, run.ending.for_memory) == (300, False)
-    assert lsf.finish(lsf.bsub("-M", 30, workload, "hold", 60, 9000)).ending is Ending.CEILING
+    assert lsf.finish(lsf.bsub("-P", "bounded", "-M", 30, workload, "hold", 60, 9000)).ending is Ending.CEILING
 
 
 def test_a_pack_is_rewritten_line_by_line(lsf):

@@ -39,7 +39,7 @@ def test_waiting_jobs_are_resized_unless_their_owner_has_changed_them(lsf, workl
     assert "the steward set its reservation" in lsf.rig.jobfit("why", single).stdout
     lsf.run("bresume", single)
     run = lsf.finish(single)
-    assert (run.granted.reservation_mib, run.ceiling_mib, len(actions(run, "resized"))) == (reserved, 900, 1)
+    assert (run.granted.reservation_mib, run.ceiling_mib, len(actions(run, "resized"))) == (reserved, None, 1)
 
 
 def test_a_rerunnable_job_that_a_tied_limit_killed_runs_again(lsf, workload):

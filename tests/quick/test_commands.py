@@ -67,7 +67,7 @@ def test_run_takes_scripts_as_both_schedulers_do(rig):
     assert (done.stdout, report["requested"]["cpus"]) == ("one\ntwo\n", 2)
     (rig.directory / "job.sh").write_text('#!/bin/bash\n#SBATCH --mem=1G\necho "${1^^}"\n')
     done, report = run(rig, "sbatch", "job.sh", "word")
-    assert (done.stdout, report["ceiling_mib"]) == ("WORD\n", 1024)
+    assert (done.stdout, report["granted"]["mem_reserve_mib"], report["ceiling_mib"]) == ("WORD\n", 1024, None)
 
 
 def test_run_hands_a_signal_on_and_still_reports(rig):
@@ -160,4 +160,4 @@ def test_doctor_finds_where_site_yaml_and_the_scheduler_disagree():
     lsf = problems(compare_lsf(Site(), {}, {"RESOURCE_RESERVE_PER_SLOT": "y"}, queues, ibm=True))
     assert all(text in lsf for text in ("Set it to KB", "Set it to task", "LSB_SUB_COMMANDNAME=Y", "queues.lim"))
     slurm = problems(compare_slurm(Site(), "SlurmUser  = root(0)\nConstrainRAMSpace  = yes\nVSizeFactor  = 0 percent"))
-    assert all(text in slurm for text in ("Set it to root", "Set it to true", "JobSubmitPlugins=lua", "TaskProlog"))
+    assert all(text in slurm for text in ("Set it to root", "JobSubmitPlugins=lua", "TaskProlog"))

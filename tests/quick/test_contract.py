@@ -157,7 +157,6 @@ def test_a_learned_value_lowers_the_reservation_and_never_raises_it(ask):
         ({"environment": {"JOBFIT_OPT_OUT": "1"}}, "opted out"),
         ({"command": "#JOBFIT opt-out\nsolve"}, "opted out"),
         ({"interactive": True}, "interactive"),
-        ({"spread": 2}, "several hosts"),
         ({"command": "bash"}, "shell"),
         ({"command": "dask worker tcp://a:1"}, "pilot"),
         ({"knowledge": knowing(100, usual_mib=2000)}, "more than the usual"),

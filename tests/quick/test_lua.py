@@ -40,8 +40,9 @@ def submit(tmp_path_factory, needs):
 
 def test_it_applies_the_decision_and_keeps_the_sites_comment(submit):
     submit.rig.start("submit")
-    *result, comment, notice = submit()
+    *result, own_memory, comment, notice = submit()
     assert (result, comment[:7], notice) == (["0", "16", "true", "false", "site"], "jobfit=", "")
+    assert own_memory.startswith("jobfit-memory=16384:host:")
     rejected = submit(minutes=15 * 1440)
     assert (rejected[0], "maximum of 14d" in rejected[-1]) == ("-1", True)
 

@@ -69,9 +69,13 @@ def test_harm_is_shown_by_user_and_signature(jobfit):
     assert ("log:12: peak_mib" in printed.err, "high-risk" in printed.out) == (True, True)
 
 
-def test_where_slurm_enforces_the_reservation_an_undersized_job_dies_and_suspends_its_signature(jobfit):
+def test_an_undersized_job_dies_only_where_the_policy_ties_its_limit_and_then_suspends_its_signature(jobfit):
     site = jobfit.file("site.yaml", "slurm: {constrain_ram: true}")
-    result = jobfit.json("replay", "--site", site, jobfit.file("log", HEADER + log([100] * 4 + [900, 100, 100])))
+    jobs = jobfit.file("log", HEADER + log([100] * 4 + [900, 100, 100]))
+    result = jobfit.json("replay", "--site", site, jobs)
+    assert (result["killed"], result["lowered"]) == (0, 4)
+    tied = jobfit.file("tied.yaml", "rules: [{reservation: predicted, memory_limit: reservation}]")
+    result = jobfit.json("replay", "--site", site, "--policy", tied, jobs)
     assert (result["killed"], result["lowered"]) == (1, 2)
 
 

@@ -138,7 +138,8 @@ def test_without_cli_filter_a_job_that_hands_its_memory_on_keeps_it():
         ("bsub -M 4000 solve", "observe", None),
         ("bsub -M 4000 solve", rule("reservation: optimal, memory_limit: strip, ceiling: 1.5x"), 6000),
         ("bsub -M 4000 solve", rule("reservation: optimal, memory_limit: reservation"), 100),
-        ("sbatch --mem=3000 --wrap solve", "default", 3000),
+        ("sbatch --mem=3000 --wrap solve", "default", None),
+        ("sbatch --mem=3000 --wrap solve", rule("reservation: optimal, memory_limit: reservation"), 100),
         ("sbatch --mem=3000 --wrap solve", "swap", None),
     ],
 )
@@ -148,8 +149,7 @@ def test_the_ceiling(line, policy, ceiling):
     assert line.startswith("bsub") or outcome.granted.limit_mib is ABSENT
 
 
-def test_where_slurm_constrains_memory_the_reservation_is_the_ceiling():
+def test_where_slurm_constrains_memory_the_request_stays_the_ceiling():
     site = Site(slurm=SlurmSite(constrain_ram=True))
-    assert (
-        decide("sbatch --mem=3000 --wrap solve", site=site, knowledge=knowing(100)).decision.outcome.ceiling_mib == 100
-    )
+    outcome = decide("sbatch --mem=3000 --wrap solve", site=site, knowledge=knowing(100)).decision.outcome
+    assert (outcome.granted.reservation_mib, outcome.ceiling_mib) == (100, 3000)

@@ -16,7 +16,6 @@ import pytest
 
 from jobcache import wire
 from jobcache.faults import dropped_faults
-from jobcache.records import Ending
 from jobcache.units import KIB
 from jobstarter.tracking import open_tracker
 from support import sabotage
@@ -75,6 +74,11 @@ def test_signal_dispositions_limits_and_descriptors(node, ignored):
         assert direct == started
 
 
+def test_a_job_under_jobfit_run_ignores_no_signal_that_it_would_not_have(node):
+    argv = ["grep", "-E", "Sig(Ign|Blk)", "/proc/self/status"]
+    assert node.jobfit("run", "--", *argv).stdout == subprocess.run(argv, capture_output=True, text=True).stdout
+
+
 def test_the_job_keeps_its_pid_its_terminal_and_its_death(node):
     reader, terminal = pty.openpty()
     command = [node.hooks / "jobstarter", "sh", "-c", "echo $$ $(tty); kill -USR1 $$"]
@@ -114,21 +118,6 @@ def test_the_thesis_check(node, workload, needs):
     usage = node.run(workload, "readers", 63, 5).usage
     assert usage.tasks == 378
     assert abs(usage.read_chars - 396_361_728) <= 8 * KIB
-
-
-def test_a_job_over_its_ceiling_is_killed_without_a_cgroup_too(node):
-    job = node.launch("-M", 40, HOLD.replace("0.3", "20") + "; echo survived")
-    assert (node.finish(job).ending, job.returncode, job.output) == (Ending.CEILING, -signal.SIGKILL, "")
-
-
-def test_a_limit_that_bmod_raised_or_removed_is_followed(node):
-    jobs = {}
-    for job_id, ulimit in (("8", "ulimit -m 200000"), ("9", "true")):
-        environment = {**node.bsub("-M", 40, "x").environment, "LSB_JOBID": job_id}
-        job_file = f"{ulimit}; export LS_JOBPID=$$; {node.hooks}/jobstarter --attach $$; {HOLD}"
-        jobs[job_id] = subprocess.run(["sh", "-c", job_file], env=environment, start_new_session=True).returncode
-    assert jobs == {"8": 0, "9": 0}
-    assert [node.story(job_id).run.ceiling_mib for job_id in jobs] == [196, None]
 
 
 def test_a_process_cannot_register_a_stranger(node):

@@ -6,6 +6,7 @@ import pwd
 import shutil
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 from support.lab import CGROUPS, V2
@@ -16,6 +17,8 @@ POLICY = """
 rules:
   - {name: learned, reservation: optimal, trials: off}
   - {name: short, match: {queue: main}, max: {walltime: 1d}, message: Use the partition long.}
+  - {name: shadowed, match: {name: shadowed}, mode: shadow}
+  - {name: tied, match: {name: tied}, memory_limit: reservation}
   - {name: sequences, match: {name: planned}, walltime: planned}
   - {name: narrow, match: {name: clamped}, max: {cpus: 2}, over_max: clamp}
   - {name: ratio, match: {name: balanced}, ratio: {memory_per_cpu: 100MiB}, environment: {PVM_VMID: "{decision}"}}
@@ -58,6 +61,7 @@ class Slurm:
     def __init__(self, rig=None):
         if rig is None:
             site = {"directories": {"shared": "/run/lab/shared"}, "steward": {"interval": "3s"}}
+            site["node"] = {"ceilings": True}  # since this Slurm holds no limits. The site guest's does
             os.makedirs("/run/lab/shared", mode=0o700)
             shutil.chown("/run/lab/shared", "jobfit", "jobfit")
             rig = Rig("/run/lab/slurm", POLICY, site, account="jobfit")
@@ -110,27 +114,25 @@ class Slurm:
             assert "Traceback" not in self.rig.log("steward")
 
     @contextlib.contextmanager
-    def constrained(self):
-        """Slurm holds each job to its reservation. With swap on and no limit on that, it would not kill."""
-        files = (ETC / "cgroup.conf", self.rig.directory / "site.yaml")
-        before = [file.read_text() for file in files]
+    def constrained(self, allowed_pct=100):
+        """Slurm holds limits on the first node. With swap on and no limit on that, it would not kill."""
+        before = (ETC / "cgroup.conf").read_text()
 
-        def configure(texts):
-            self.rig.stop("sidecar")
-            for file, text in zip(files, texts):
-                file.write_text(text)
-            self._daemons[1].terminate()
-            self._daemons.pop(1).wait()
-            self._daemon("slurmd", "-D", "-N", "node1")
-            self._daemons.insert(1, self._daemons.pop())
-            self.rig.start("sidecar")
+        def configure(text):
+            (ETC / "cgroup.conf").write_text(text)
+            for number, command in enumerate((["slurmctld", "-D"], ["slurmd", "-D", "-N", "node1"])):
+                self._daemons[number].terminate()
+                self._daemons[number].wait()
+                self._daemon(*command)
+                self._daemons[number] = self._daemons.pop()
+            wait_for(lambda: self.run("sinfo", "-h", "-p", "main", "-o", "%t").stdout.strip() == "idle", "Slurm")
+            self.rig.stop("submit")
+            self.rig.places.slurm_config.unlink()
+            self.rig.start("submit")
+            wait_for(self.rig.places.slurm_config.exists, "jobfit to ask Slurm for its settings")
+            time.sleep(2)
 
-        configure(
-            [
-                f"{before[0]}ConstrainRAMSpace=yes\nConstrainSwapSpace=yes\n",
-                f"{before[1]}slurm: {{constrain_ram: true}}\n",
-            ]
-        )
+        configure(f"{before}ConstrainRAMSpace=yes\nConstrainSwapSpace=yes\nAllowedRAMSpace={allowed_pct}\n")
         try:
             yield
         finally:
@@ -160,6 +162,9 @@ class Slurm:
     def show(self, job_id):
         text = self.run("scontrol", "--oneliner", "show", "job", job_id).stdout
         return dict(word.partition("=")[::2] for word in text.split())
+
+    def decision_id(self, job_id):
+        return self.show(job_id).get("jobfit") or self.show(job_id)["AdminComment"].removeprefix("jobfit=")
 
     def finish(self, job_id):
         """Wait for a job, and return its run."""

@@ -53,6 +53,12 @@ static void *read_one_mib(void *unused) {
 /* hold SIZE TIME */
 static void hold(void) { fill(number(2), MAP_PRIVATE); rest(number(3)); }
 
+/* pinned SIZE TIME: memory that cannot go to swap */
+static void pinned(void) {
+    require(mlockall(MCL_FUTURE | MCL_ONFAULT) == 0, "mlockall");
+    hold();
+}
+
 /* reserve SIZE TIME: address space that is never touched */
 static void reserve(void) {
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
@@ -198,6 +204,7 @@ int main(int count, char **arguments) {
     struct { const char *name; void (*run)(void); } modes[] = {
         MODE(hold), MODE(reserve), MODE(share), MODE(grow), MODE(stream), MODE(spike), MODE(paced), MODE(busy),
         MODE(readers), MODE(awkward), MODE(storm), MODE(threads), MODE(crowd), MODE(direct), MODE(phases),
+        MODE(pinned),
     };
     words = arguments;
     for (unsigned n = 0; count > 1 && n < sizeof modes / sizeof *modes; n++) {

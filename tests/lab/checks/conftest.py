@@ -40,7 +40,7 @@ def workload():
 @pytest.fixture(scope="session")
 def rig(_guest):
     """As on a cluster: the sidecar is root, and the other services are the jobfit account."""
-    with Rig("/run/lab/node", POLICY, account="jobfit") as rig:
+    with Rig("/run/lab/node", POLICY, {"node": {"ceilings": True}}, account="jobfit") as rig:
         yield rig.install().start("submit", "sidecar", "collector")
         assert "Traceback" not in "".join(map(rig.log, rig.services))
 

@@ -79,7 +79,6 @@ def test_who_may_be_frozen_and_what_thaws_them(rig, node, workload):
     assert not any(actions(run, "frozen") for run in (oldest_run, *spared_runs))
 
 
-@pytest.mark.long
 def test_a_trapped_signal_reaches_a_frozen_job(rig, node, workload):
     node.resize(30)
     script = f"trap 'echo trapped; exit 3' USR2; {workload} paced 11 100 11 100000 & wait"
@@ -93,7 +92,6 @@ def test_a_trapped_signal_reaches_a_frozen_job(rig, node, workload):
     assert "a signal was waiting" in actions(run, "thawed")[0]
 
 
-@pytest.mark.long
 def test_cold_memory_in_swap_is_no_reason_to_freeze(rig, node, workload):
     node.resize(50)
     cold = [rig.bsub(*rusage(8), workload, "paced", 12, 100, 3, 80) for _ in range(6)]

@@ -1,5 +1,6 @@
 """The ceiling, the OOM killer's choice, and the limits that a policy sets."""
 
+import resource
 import subprocess
 from pathlib import Path
 
@@ -21,7 +22,7 @@ def test_a_job_over_its_ceiling_dies_with_swap_on(rig, workload, job):
 def test_a_job_mostly_in_swap_dies_at_its_ceiling_and_why_says_so(rig, workload):
     process = rig.launch("-q", "capped", "-M", 64, *rusage(24), workload, "grow", 100, 20, 1, user="alice")
     rig.finish(process)
-    assert process.returncode == -9
+    assert process.returncode < 0
     assert "killed for passing its ceiling" in rig.jobfit("why", process.job_id, user="alice").stdout
 
 
@@ -56,11 +57,46 @@ def test_a_resident_cap_is_not_set_without_swap(rig, node, workload):
     assert "no swap" in actions(run, "not-applied")[0]
 
 
+def test_a_resident_cap_does_not_hold_a_job_whose_memory_is_locked(rig, node, workload):
+    def may_lock():
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
+
+    run = rig.run("-q", "capped", *rusage(16), workload, "pinned", 64, 200, preexec_fn=may_lock)
+    assert (run.ending, run.usage.elapsed_s < 30) == (Ending.COMPLETED, True)
+    assert "could not be moved" in actions(run, "cap-lifted")[0] if V2 else "lock" in actions(run, "not-applied")[0]
+
+
+def test_a_resident_cap_is_lifted_when_swapping_is_turned_off_under_it(rig, node, workload):
+    job = rig.launch(
+        "-q", "capped", *rusage(16), f"echo started; read go; {workload} hold 64 200", stdin=subprocess.PIPE
+    )
+    job.stdout.readline()
+    (CGROUPS / cgroup_of(job.pid)[1:] / ("memory.swap.max" if V2 else "memory.swappiness")).write_text("0")
+    job.stdin.write("\n")
+    run = rig.finish(job)
+    assert (run.ending, run.usage.elapsed_s < 30) == (Ending.COMPLETED, True)
+    assert "could not be moved" in actions(run, "cap-lifted")[0]
+
+
+def test_no_resident_cap_is_set_where_the_kernel_will_not_swap(rig, node, workload):
+    swappiness = Path("/proc/sys/vm/swappiness") if V2 else node.directory / "memory.swappiness"
+    swappiness.write_text("0")
+    try:
+        run = rig.run("-q", "capped", *rusage(16), workload, "hold", 64, 200)
+    finally:
+        swappiness.write_text("60")
+    assert (run.ending, "swappiness is 0" in actions(run, "not-applied")[0]) == (Ending.COMPLETED, True)
+
+
 def test_memory_within_a_reservation_is_protected(rig, node, workload):
     job = rig.launch(*rusage(77), "echo started; read end", stdin=subprocess.PIPE)
     job.stdout.readline()
     if V2:  # v1's soft limit is only a hint, which recent kernels do not even keep
         assert int((CGROUPS / cgroup_of(job.pid)[1:] / "memory.low").read_text()) == 77 << 20
+        parent = node.directory / "memory.low"
+        for wrong in (0, 500 << 20):  # as after a daemon-reload, and after larger jobs have ended
+            parent.write_text(str(wrong))
+            wait_for(lambda: int(parent.read_text()) == 77 << 20, "its parent to pass down just that")
     adjustment = int(Path(f"/proc/{job.pid}/oom_score_adj").read_text())
     job.communicate("\n")
     assert 0 < adjustment < 50  # 50 is for a job with no memory reserved

@@ -21,7 +21,7 @@ def test_a_job_is_measured_and_its_successor_resized(slurm, workload):
     job = slurm.sbatch("--hold", script)
     shown = slurm.show(job)
     assert 100 < int(shown["MinMemoryNode"].rstrip("M")) <= 1.5 * 100 + 64
-    assert shown["AdminComment"].startswith("jobfit=")
+    assert len(slurm.decision_id(job)) == 16
     time.sleep(5)
     assert "R_predict" in slurm.rig.jobfit("why", job, user="alice").stdout  # though it has not run yet
     slurm.run("scontrol", "release", job)
@@ -87,7 +87,7 @@ def test_explain_agrees_with_what_slurmctld_hands_the_hook(slurm):
         "--ntasks-per-node=4 --mem=100",
     ):
         job = slurm.sbatch("--hold", *options.split(), script)
-        seen = slurm.rig.story(slurm.show(job)["AdminComment"].removeprefix("jobfit=")).decision.requested
+        seen = slurm.rig.story(slurm.decision_id(job)).decision.requested
         assert decide(["sbatch", *options.split(), script]).decision.requested == seen, options
 
 
@@ -105,7 +105,7 @@ def test_a_heterogeneous_job_goes_through_whole(slurm):
 def test_doctor_finds_nothing_wrong(slurm):
     done = slurm.rig.jobfit("doctor")
     assert done.returncode == 0, done.stdout
-    assert "slurm.constrain_ram is false" in done.stdout
+    assert "Slurm does not limit memory" in done.stdout
 
 
 @pytest.mark.long
@@ -135,9 +135,9 @@ def test_every_submission_goes_through_once_whatever_is_broken(slurm):
     assert "AdminComment" not in submits_once("hung")
     slurm.rig.stop("submit", signal.SIGKILL)
     assert "AdminComment" not in submits_once("stopped")
-    os.rename("/etc/slurm/jobfit_cli_filter.lua", "/etc/slurm/away.lua")
+    os.rename("/etc/slurm/jobfit_client.lua", "/etc/slurm/away.lua")
     submits_once("half-removed")
-    os.rename("/etc/slurm/away.lua", "/etc/slurm/jobfit_cli_filter.lua")
+    os.rename("/etc/slurm/away.lua", "/etc/slurm/jobfit_client.lua")
     slurm.rig.write_policy(slurm.policy)
     slurm.rig.start("submit")
     time.sleep(10)  # job_submit's pause

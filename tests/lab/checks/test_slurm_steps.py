@@ -25,7 +25,7 @@ def test_a_script_that_only_cli_filter_can_read_tells_jobs_apart(slurm):
         with open("/run/home/alice/inner.sh", "w") as file:
             file.write(f"#!/bin/sh\n{text}\n")
         job = slurm.sbatch("--hold", "--wrap", "sh inner.sh")
-        return slurm.rig.story(slurm.show(job)["AdminComment"].removeprefix("jobfit=")).decision
+        return slurm.rig.story(slurm.decision_id(job)).decision
 
     first, again, other = signature("aligner a.fq"), signature("aligner b.fq"), signature("sorter a.fq")
     assert first.signature == again.signature != other.signature
@@ -52,10 +52,28 @@ def test_hosts_add_up(slurm, workload):
     assert len(slurm.rig.stories(job)) == 1
 
 
-def test_the_users_request_is_the_ceiling(slurm, workload):
-    job = slurm.sbatch("--mem=60", "--wrap", f"{workload} hold 100 20000; sleep 20; echo survived")
+@pytest.mark.parametrize("trap", ["", "trap 'echo tidied; exit 0' TERM; "], ids=["plain", "with a trap that ends well"])
+def test_where_the_admin_asks_the_users_request_is_the_ceiling(slurm, workload, trap):
+    job = slurm.sbatch("--mem=60", "--wrap", f"{trap}{workload} hold 100 20000; sleep 20; echo survived")
     assert slurm.finish(job).ending is Ending.CEILING
+    assert slurm.show(job)["JobState"] == ("CANCELLED" if trap else "FAILED")
     assert "survived" not in slurm.output(job)
+    assert "ceiling of 60 MiB. Ask for more memory." in slurm.output(job)
+    assert ("tidied" in slurm.output(job)) == bool(trap)
+
+
+def test_shadow_mode_kills_nothing(slurm, workload):
+    job = slurm.sbatch("-J", "shadowed", "--mem=100", "--wrap", f"{workload} hold 200 1500 && echo survived")
+    run = slurm.finish(job)
+    assert (run.ending, run.ceiling_mib, run.actions, slurm.output(job)) == (Ending.COMPLETED, None, (), "survived\n")
+
+
+@pytest.mark.parametrize(("asks", "ceiling_mib"), [("", 100), ("--mem-per-cpu=150", 150)])
+def test_a_job_does_not_inherit_the_ceiling_of_the_one_that_submits_it(slurm, workload, asks, ceiling_mib):
+    outer = slurm.sbatch("--mem=40", "--wrap", f"sbatch --parsable {asks} --wrap '{workload} hold 70 1500'")
+    slurm.wait(outer)
+    run = slurm.finish(slurm.output(outer).strip())
+    assert (run.ending, run.ceiling_mib) == (Ending.COMPLETED, ceiling_mib)
 
 
 def test_a_job_with_no_request_has_the_partitions_default_for_its_ceiling(slurm, workload):

@@ -65,16 +65,18 @@ def full_node():
         subprocess.run(["swapon", "/dev/vda"], check=True)
 
 
-@pytest.mark.parametrize("killer", ["Slurm's limit", pytest.param("a full node", marks=pytest.mark.long)])
+@pytest.mark.parametrize("killer", ["a tied limit", pytest.param("a full node", marks=pytest.mark.long)])
 def test_a_job_killed_by_its_lowered_reservation_runs_again_as_asked(slurm, workload, killer):
     name = killer.split()[-1]
     (HOME / name).write_text("20")
-    script = slurm.script(f"#SBATCH --mem=400\n#JOBFIT signature={name}\nread size <{name}\n{workload} hold $size 1500")
+    options = "--mem=400 -J tied" if name == "limit" else "--mem=400"
+    work = f"read size <{name}\necho started\n{workload} hold $size 1500"
+    script = slurm.script(f"#SBATCH {options}\n#JOBFIT signature={name}\n{work}")
     taught = slurm.teach(script)
     (HOME / name).write_text("200")
-    with slurm.constrained() if killer == "Slurm's limit" else full_node() as node, slurm.steward():
-        job = slurm.sbatch("--hold", script)
-        fixed = slurm.sbatch("--hold", "--no-requeue", script)
+    with contextlib.nullcontext() if name == "limit" else full_node() as node, slurm.steward():
+        job = slurm.sbatch("--hold", "--requeue", script)
+        fixed = slurm.sbatch("--hold", script)  # Slurm's default is nobody's consent
         assert int(slurm.show(job)["MinMemoryNode"].rstrip("M")) < 100
         dependant = slurm.sbatch(f"--dependency=afterok:{job}", "--kill-on-invalid-dep=yes", "--wrap", "echo after")
         slurm.run("scontrol", "release", f"{fixed},{job}")  # together, or the first kill would get the other raised
@@ -85,7 +87,9 @@ def test_a_job_killed_by_its_lowered_reservation_runs_again_as_asked(slurm, work
     assert (slurm.output(dependant), slurm.show(fixed)["Restarts"]) == ("after\n", "0")
     assert [slurm.show(job)[field] for field in ("JobState", "MinMemoryNode", "Restarts")] == ["COMPLETED", "400M", "1"]
     second, first = (story.run for story in wait_for(lambda: slurm.rig.stories(job)[1:] and slurm.rig.stories(job)))
-    assert (first.ending, second.ending) == (Ending.NODE_FULL if node else Ending.SCHEDULER_LIMIT, Ending.COMPLETED)
+    assert (first.ending, second.ending) == (Ending.NODE_FULL if node else Ending.CEILING, Ending.COMPLETED)
+    said = "the node ran out of memory" if node else "this job is being ended"
+    assert (slurm.output(job).count("started\n"), f"jobfit: {said}" in slurm.output(job)) == (2, True)
     assert "its own request" in actions(second, "requeued")[0]
     slurm.rig.wait_until_learned(taught.signature, 4, taught.uid)
     assert slurm.show(slurm.sbatch("--hold", script))["MinMemoryNode"] == "400M"
@@ -94,4 +98,4 @@ def test_a_job_killed_by_its_lowered_reservation_runs_again_as_asked(slurm, work
 def test_cli_filter_tells_the_size_of_the_input(slurm, workload):
     (HOME / "it's.dat").write_bytes(bytes(3 << 20))
     job = slurm.sbatch("--hold", "--mem=100", "--wrap", f'{workload} stream 1 "it\'s.dat"')
-    assert slurm.rig.story(slurm.show(job)["AdminComment"].removeprefix("jobfit=")).decision.grounds.input_mib == 3
+    assert slurm.rig.story(slurm.decision_id(job)).decision.grounds.input_mib == 3

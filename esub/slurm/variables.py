@@ -1,0 +1,42 @@
+"""The variables from which TaskProlog and cli_filter know what became of a Slurm job's request."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+from esub.desk import Ruling
+from esub.slurm.adapter import SlurmJob
+from jobcache.resources import number
+
+RESIZED = "JOBFIT_RESIZED"  # MEMORY_ASKED:MEMORY_GRANTED:CPUS_PER_TASK, the last 0 unless the job has fewer
+ASKED = "JOBFIT_ASKED"  # its memory, for a job that the steward may resize while it waits
+MEMORY_IS = "JOBFIT_MEMORY_IS"  # NODE, CPU or GPU: which SLURM_MEM_PER_ is the job's own, and not inherited
+RESTORE = "JOBFIT_RESTORE"  # where Slurm holds limits: `now` if it is lowered, `maybe` if the steward may lower it
+APPENDS = "JOBFIT_APPENDS"  # how many output files its first run has to empty, since jobfit has them appended
+_TRES_PER_TASK = "SLURM_TRES_PER_TASK"
+_SUFFIXES = {"host": "NODE", "cpus": "CPU", "gpus": "GPU"}
+
+
+def job_variables(
+    job: SlurmJob, ruling: Ruling, changes: Mapping[str, str], inherited: Mapping[str, str], *, filtered: bool
+) -> dict[str, str]:
+    """Those that the job needs, and an empty value for each other one that it inherits from a job that submits it."""
+    asked = job.memory_each_mib or 0
+    granted = int(re.sub(r".*\D", "", changes.get(job.memory_field, str(asked))))
+    fewer_cpus = int(changes.get("min_cpus", 0)) in range(1, number(job.request.resources.cpus) or 0)
+    resizable = bool(asked and ruling.record.grounds and ruling.record.grounds.resizable)
+    limited = ruling.controls.own_memory and ruling.outcome.ceiling_mib and not ruling.controls.ceiling_asked
+    wanted = dict.fromkeys((RESIZED, ASKED, MEMORY_IS, RESTORE), "")
+    if filtered and (fewer_cpus or granted < asked):
+        wanted[RESIZED] = f"{asked}:{min(granted, asked)}:{changes['cpus_per_task'] if fewer_cpus else 0}"
+    if filtered and resizable:
+        wanted.update({ASKED: str(asked), MEMORY_IS: _SUFFIXES[job.request.form.reservation.per]})
+    if limited and (granted < asked or resizable):
+        wanted[RESTORE] = "now" if granted < asked else "maybe"
+    variables = {name: value for name, value in wanted.items() if value or inherited.get(name)}
+    # From 23.11 to 24.11.0 sbatch itself sets this one, and srun fails if it differs from SLURM_CPUS_PER_TASK.
+    if "cpus_per_task" in changes and inherited.get(_TRES_PER_TASK):
+        stale = inherited[_TRES_PER_TASK]
+        variables[_TRES_PER_TASK] = re.sub(r"((?:^|,)cpu[:=])\d+", rf"\g<1>{changes['cpus_per_task']}", stale)
+    return variables

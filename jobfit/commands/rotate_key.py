@@ -1,0 +1,60 @@
+"""jobfit rotate-key"""
+
+from __future__ import annotations
+
+import time
+from argparse import Namespace
+
+from jobcache import collector, key, rotation
+from jobcache.errors import JobfitError
+from jobcache.keyring import KEEP_S, Ring, fingerprint
+from jobfit import views
+from jobfit.context import Context
+
+_POLL_S = 0.25
+
+
+def execute(context: Context, arguments: Namespace) -> int:
+    places = context.places
+    if not context.owns_state:
+        raise JobfitError(f"{places.state} is another user's; do this as root or the jobfit account")
+    places.prepare()
+    key.shared_key(places, create=False)
+    with places.as_account():
+        if not collector.collects_here(places):
+            raise JobfitError("keys are changed on the collector's machine; run this there, once it has been started")
+        earlier = rotation.known_ring(places)
+    waiting = earlier if earlier and earlier.waiting else None
+    if arguments.forget_absent and not waiting:
+        raise JobfitError("no new key waits for any machine; run this first without --forget-absent")
+    keep_s = arguments.keep if arguments.keep is not None else waiting.keep_s if waiting else KEEP_S
+    ring = rotation.rotate(places, keep_s, forget_absent=arguments.forget_absent)
+    end = time.monotonic() + arguments.wait
+    while ring.waiting and time.monotonic() < end:
+        time.sleep(_POLL_S)
+        ring = rotation.advance(places)
+    hosts = rotation.hosts_of(rotation.lacking(places, ring))
+    if arguments.json:
+        old = [{"key": _name(old.key), "expires": round(old.expires)} for old in ring.old]
+        waits = ring.waiting and _name(ring.waiting)
+        views.print_json({"sealing": _name(ring.sealing), "waiting": waits, "waits_for": hosts, "old": old})
+    else:
+        print(views.printable(_summary(ring, hosts)))
+    return 0
+
+
+def _name(hexadecimal: str) -> str:
+    return fingerprint(bytes.fromhex(hexadecimal))
+
+
+def _summary(ring: Ring, hosts: list[str]) -> str:
+    if ring.waiting:
+        return (
+            f"Key {_name(ring.waiting)} is published, and seals new tags once it has reached: {', '.join(hosts)}.\n"
+            "The collector sees to that. If those machines are gone, run: jobfit rotate-key --forget-absent"
+        )
+    lines = [f"Key {_name(ring.sealing)} seals new tags. What was learned is kept."]
+    for old in ring.old:
+        until = time.strftime("%Y-%m-%d %H:%M", time.localtime(old.expires))
+        lines.append(f"Key {_name(old.key)} opens the tags in the queue until {until}.")
+    return "\n".join(lines)

@@ -1,0 +1,247 @@
+"""Gives waiting jobs their own requests back, for `jobfit off --restore`. It needs no running service."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import enum
+import time
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Optional
+
+from esub.matching import Matcher
+from esub.queue import Queue, Queued, Stage
+from esub.settings import Settings
+from jobcache import ledger, spool
+from jobcache.errors import JobfitError
+from jobcache.files import finished_files
+from jobcache.ledger import Amendment, Ledger
+from jobcache.places import Places
+from jobcache.records import DecisionRecord, Grounds
+from jobcache.resources import ABSENT, Amount, Resources, number
+from jobfit.steward import requeueing
+from jobfit.steward.cases import Case, Decisions, amended
+
+DECISION_PATIENCE_S = 5.0  # for the decision on a job that has only just been submitted
+REASON = "its own request, by `jobfit off --restore`"
+_NO_DECISION = "its decision is not among its owner's latest 10,000, or has not arrived; check the collector"
+
+
+class Result(enum.Enum):
+    RESTORED = "restored"
+    CHANGED_BY_OWNER = "changed_by_owner"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class Restoration:
+    """What became of a job or an array element. One that already has its own request gets none."""
+
+    job: Queued
+    result: Result
+    before: Optional[Resources] = None
+    after: Optional[Resources] = None
+    error: Optional[str] = None
+
+
+def restore(settings: Settings, places: Places, queue: Queue) -> list[Restoration]:
+    """Raises only if the queue cannot be listed. Trouble with one job does not keep it from the others."""
+    waiting: dict[tuple[int, str], list[Queued]] = collections.defaultdict(list)
+    for job in queue.waiting():
+        waiting[job.uid, job.decision_id].append(job)
+    records, matcher = _find_decisions(places, waiting), Matcher(settings.policy)
+    done: list[Restoration] = []
+    for key, jobs in waiting.items():
+        try:
+            if key not in records:
+                raise JobfitError(_NO_DECISION)
+            if case := _case(records[key], jobs[0], queue, matcher, settings, places):
+                done += _restore_decision(case, jobs, queue, places)
+        except (JobfitError, OSError, ValueError) as error:
+            done += [Restoration(job, Result.FAILED, error=str(error)) for job in jobs]
+    return done
+
+
+def _find_decisions(places: Places, keys: Collection[tuple[int, str]]) -> dict[tuple[int, str], DecisionRecord]:
+    """By owner and id, from the snapshot and from the batches that the collector has not taken yet."""
+    found: dict[tuple[int, str], DecisionRecord] = {}
+    decisions, deadline = Decisions(places), time.monotonic() + DECISION_PATIENCE_S
+    while True:
+        missing = collections.defaultdict(set)
+        for uid, name in set(keys) - found.keys():
+            missing[uid].add(name)
+        for uid, names in missing.items():
+            found.update({(uid, name): record for name, record in decisions.find(uid, names).items()})
+        if len(found) < len(keys):
+            found.update({(r.uid, r.id): r for r in _uncollected(places) if (r.uid, r.id) in keys})
+        if len(found) == len(keys) or time.monotonic() >= deadline:
+            return found
+        time.sleep(1)
+
+
+def _uncollected(places: Places) -> Iterator[DecisionRecord]:
+    for path in (*finished_files(places.outbox), *finished_files(places.spool)):
+        with contextlib.suppress(OSError, ValueError, spool.NewerFormat):  # it has moved on, or is of no use here
+            yield from (record for record in spool.read_batch(path) if isinstance(record, DecisionRecord))
+
+
+def _case(
+    record: DecisionRecord, job: Queued, queue: Queue, matcher: Matcher, settings: Settings, places: Places
+) -> Optional[Case]:
+    """None if neither the decision nor the steward has changed anything."""
+    if record.outcome.granted == record.requested and ledger.read(places, record.id) is None:
+        return None
+    grounds = record.grounds
+    if grounds is None:  # it could get no learned value, but a rule has changed it
+        share = queue.share_of(job, record.outcome.granted)
+        grounds = Grounds(tuple(change.rule for change in record.outcome.changes), share.per, share.count)
+    return Case(record, grounds, matcher.plan_of(grounds.rules), settings.site)
+
+
+def _own_request(case: Case) -> Resources:
+    """What the user asked for, within the policy's cap, since the scheduler might never run a job above that."""
+    record, cap = case.record, case.plan.actions.max_memory_mib
+    granted, unlearned = record.outcome.granted, case.own().granted
+
+    def own(asked: Amount, otherwise: Amount) -> Amount:
+        if not isinstance(asked, int):
+            return otherwise
+        return min(asked, cap) if isinstance(cap, int) else asked
+
+    reservation = own(record.requested.reservation_mib, unlearned.reservation_mib)
+    if record.scheduler == "slurm" and not isinstance(reservation, int):  # an update cannot unset it
+        given = [number(change.after) or 0 for change in record.outcome.changes if change.field == "reservation_mib"]
+        reservation = max(given, default=0) or granted.reservation_mib
+    return replace(
+        granted,
+        reservation_mib=reservation,
+        limit_mib=own(record.requested.limit_mib, unlearned.limit_mib),
+        walltime_s=record.outcome.attempts[-1][0] if record.outcome.attempts else granted.walltime_s,
+    )
+
+
+def _assess(case: Case, own: Resources, job: Queued, queue: Queue, entries: Ledger) -> Optional[Restoration]:
+    """What a job is to get. Memory, limit and walltime each go back unless the owner has set that one."""
+    granted, shaped = case.record.outcome.granted, case.as_granted(job)
+    mib, own_mib = queue.reservation_mib(shaped, case.share), number(own.reservation_mib) or 0
+    before = after = replace(granted, reservation_mib=mib or ABSENT, walltime_s=job.walltime_s or ABSENT)
+    owners_change = False
+    if mib is None:
+        owners_change = 0 < case.first_ledger.ours[0] < own_mib
+    elif mib < own_mib or (mib and own.reservation_mib is ABSENT):
+        # A job that the scheduler has requeued may still have a value that its siblings have since left behind.
+        ours = set(case.ever_given_mib(entries)) if job.restarted else set(entries.ours) - set(entries.foreign)
+        owners_change = mib not in ours
+        if mib in ours:
+            after = replace(after, reservation_mib=case.share.fit(own_mib, granted) if own_mib else ABSENT)
+    limit, own_limit = number(granted.limit_mib), number(own.limit_mib)
+    if limit and (own_limit is None or limit < own_limit) and case.has_granted_limit(shaped):
+        after = replace(after, limit_mib=own.limit_mib)
+    if job.walltime_s and case.record.outcome.attempts and job.walltime_s < (number(own.walltime_s) or 0):
+        if job.walltime_s in dict(case.record.outcome.attempts):
+            after = replace(after, walltime_s=own.walltime_s)
+        else:
+            owners_change = True
+    if after != before:
+        return Restoration(job, Result.RESTORED, before, after)
+    return Restoration(job, Result.CHANGED_BY_OWNER) if owners_change else None
+
+
+def _restore_decision(case: Case, listed: Sequence[Queued], queue: Queue, places: Places) -> list[Restoration]:
+    decision_id, own = case.record.id, _own_request(case)
+    entries = ledger.read(places, decision_id) or case.first_ledger
+
+    def assess(jobs: Sequence[Queued]) -> list[Restoration]:
+        return list(filter(None, (_assess(case, own, job, queue, entries) for job in jobs)))
+
+    planned = assess(listed)
+    if not entries.unreleased and not _restored(planned):
+        return planned
+    queue.require_rights()
+    waiting = _waiting_now(case, listed, queue)  # a list of all jobs ages quickly
+    planned = assess(waiting)
+    if _restored(planned):
+        # First, so that no crash leaves a value which looks like an owner's.
+        ledger.write(places, decision_id, _recorded(case, entries, planned, waiting))
+        if errors := _update(case, planned, waiting, queue):
+            planned = _checked(case, planned, errors, queue)
+        ledger.write(places, decision_id, _settled(_recorded(case, entries, planned, waiting), planned))
+    for job in _waiting_now(case, listed, queue) if entries.unreleased else ():
+        if job.held and job.job_id in entries.unreleased:  # the steward stopped in the middle of a requeue
+            requeueing.let_go(case, job, queue, places)
+    return planned
+
+
+def _restored(planned: Sequence[Restoration]) -> list[tuple[Queued, Resources, Resources]]:
+    return [(p.job, p.before, p.after) for p in planned if p.result is Result.RESTORED and p.before and p.after]
+
+
+def _waiting_now(case: Case, listed: Sequence[Queued], queue: Queue) -> list[Queued]:
+    jobs = (job for array in dict.fromkeys(job.array_id for job in listed) for job in queue.look(array))
+    owned = (case.record.uid, case.record.id, Stage.WAITING)
+    return [job for job in jobs if (job.uid, job.decision_id, job.stage) == owned]
+
+
+def _update(case: Case, planned: Sequence[Restoration], waiting: Sequence[Queued], queue: Queue) -> list[str]:
+    """Elements of an array that get the same change share an update. Returns the scheduler's refusals."""
+    alike: dict[tuple[str, Resources, Resources], list[Queued]] = collections.defaultdict(list)
+    for job, before, after in _restored(planned):
+        alike[job.array_id, before, after].append(job)
+    errors = []
+    for (_, before, after), jobs in alike.items():
+        moving = set(jobs)
+        for target in queue.updates(jobs, [job for job in waiting if job not in moving]):
+            try:
+                queue.change(case.as_granted(target), case.share, before, after)
+            except JobfitError as error:
+                errors.append(str(error))
+    return errors
+
+
+def _checked(case: Case, planned: Sequence[Restoration], errors: Sequence[str], queue: Queue) -> list[Restoration]:
+    """An update that fails may still have reached some elements, so the scheduler is asked what each has now."""
+    arrays = dict.fromkeys(each.job.array_id for each in planned)
+    now = {job.job_id: case.as_granted(job) for array in arrays for job in queue.look(array)}
+
+    def checked(each: Restoration) -> Restoration:
+        job = now.get(each.job.job_id)
+        if not (each.before and each.after):
+            return each
+        if job is None:
+            return replace(each, result=Result.FAILED, after=None, error="it left the queue meanwhile")
+        has = replace(
+            each.after,
+            reservation_mib=queue.reservation_mib(job, case.share) or ABSENT,
+            limit_mib=each.before.limit_mib if case.has_granted_limit(job) else each.after.limit_mib,
+            walltime_s=job.walltime_s or ABSENT,
+        )
+        error = errors[0] if job.stage is Stage.WAITING else "it started meanwhile"
+        return each if has == each.after else replace(each, result=Result.FAILED, after=has, error=error)
+
+    return list(map(checked, planned))
+
+
+def _recorded(case: Case, entries: Ledger, planned: Sequence[Restoration], waiting: Sequence[Queued]) -> Ledger:
+    """The ledger with an amendment for the memory and one for the walltime, each for the jobs that it reached."""
+    changed = [(each.job, each.before, each.after) for each in planned if each.before and each.after]
+    now, last_attempt = round(time.time(), 3), len(case.record.outcome.attempts) - 1
+
+    def others(reached: Collection[str]) -> tuple[str, ...]:
+        return tuple(job.job_id for job in waiting if job.job_id not in reached)
+
+    if memory := {job.job_id: new for job, old, new in changed if new.reservation_mib != old.reservation_mib}:
+        mib = number(next(iter(memory.values())).reservation_mib) or 0
+        entries = amended(entries, Amendment(now, ledger.RESTORED, mib, REASON, spared=others(memory)))
+        entries = replace(entries, ours=(*{*entries.ours, mib},))
+    if timed := {job.job_id for job, old, new in changed if new.walltime_s != old.walltime_s}:
+        own_s = case.record.outcome.attempts[-1][0]
+        entries = amended(entries, Amendment(now, ledger.EXTENDED, 0, REASON, None, own_s, last_attempt, others(timed)))
+    return entries
+
+
+def _settled(entries: Ledger, planned: Sequence[Restoration]) -> Ledger:
+    """From now on, a waiting job with a value that all have been moved from has it from its owner."""
+    left = {number(old.reservation_mib) or 0 for _, old, _ in _restored(planned)}
+    kept = {number(each.after.reservation_mib) or 0 for each in planned if each.after}
+    return replace(entries, ours=tuple(mib for mib in entries.ours if mib not in left - kept))

@@ -1,0 +1,52 @@
+"""Raises Slurm's limits on lowered jobs while the sidecar does not answer. It measures nothing and stores nothing."""
+
+from __future__ import annotations
+
+import math
+import time
+from typing import Optional
+
+from jobcache.background import Errands
+from jobcache.places import Places
+from jobcache.server import Client, Server
+from jobcache.site import Site
+from jobcache.wire import Message, prefixed
+from jobstarter import callers, ticket
+from jobstarter.keeper import Keeper
+from jobstarter.slurm_cgroup import SlurmCgroup
+
+_POLL_S = 5.0
+
+
+class LimitsService:
+    def __init__(self, site: Site, places: Places) -> None:
+        self._site, self._tags = site, callers.TagOpener(places)
+        self._server = Server(places.limits_socket, self._handle)
+        self._keeper = Keeper(site, Errands(self._server.call_soon))
+        self._last_busy, self._stopping = time.monotonic(), False
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._server.call_soon(lambda: None)
+
+    def serve(self, idle_exit_s: float = math.inf) -> None:
+        try:
+            while not self._stopping and time.monotonic() - self._last_busy < idle_exit_s:
+                self._server.poll(min(_POLL_S, idle_exit_s))
+                self._keeper.forget_ended()
+        finally:
+            self._server.close()
+
+    def _handle(self, client: Client, message: Message) -> Optional[Message]:
+        self._last_busy = time.monotonic()
+        pid, environment = callers.named_pid(client, message), prefixed(message, "env.")
+        if message.get("op") != "start" or not callers.may_register(client, pid):
+            return callers.REFUSAL
+        issued = ticket.issue(
+            "slurm", client.uid, pid, environment, self._tags.open(environment, client.uid), self._site
+        )
+        cgroup = SlurmCgroup.of(pid)
+        if cgroup is None or not cgroup.is_of_job(issued.job_id):
+            return {"status": "ok"}
+        self._keeper.keep(cgroup, issued, environment, lambda kept: self._server.reply(client, kept.reply))
+        return None

@@ -1,0 +1,53 @@
+"""A real Snakemake workflow through its Slurm executor, by the rollout page: a pilot, then ten times the input."""
+
+import re
+import shutil
+import time
+from pathlib import Path
+
+from support import site
+from support.rig import ROOT
+
+POLICY = Path("/etc/jobfit/policy.yaml")
+SNAKEMAKE = "/opt/snakemake/bin/snakemake --executor slurm --jobs 6 --forceall --seconds-between-status-checks 5"
+JOBS = 7
+
+
+def run(where, scale):
+    """Its results, and for each of its jobs the state and the MiB asked for and reserved."""
+    assert site.alice(ROOT / "examples/workflow/make-inputs", scale, directory=where).returncode == 0
+    options = (
+        "--slurm-init-seconds-before-status-checks 5 --default-resources slurm_account=science slurm_partition=main"
+    )
+    done = site.alice(*f"{SNAKEMAKE} {options}".split(), directory=where)
+    assert done.returncode == 0, done.stderr[-3000:]
+    jobs = re.findall(r"submitted with SLURM jobid (\d+)", done.stderr)
+    asked = map(int, re.findall(r"^ +resources: .*\bmem_mb=(\d+)", done.stderr, re.M))
+    rows = site.accounted(*jobs)
+    results = {path.name: path.read_bytes() for path in sorted(where.glob("results/*"))}
+    return results, [(rows[job][0], mib, rows[job][2]) for job, mib in zip(jobs, asked)]
+
+
+def test_a_pilot_and_then_ten_times_the_input(figure):
+    where = site.directory("workflow")
+    shutil.copy(ROOT / "examples/workflow/Snakefile", where)
+    with site.without_jobfit():
+        expected, _ = run(where, 10)
+    assert len(expected) == 6
+    assert expected["s1.vcf"].count(b"\ngenome\t") > 100
+
+    shutil.copy(ROOT / "policies/observe.yaml", POLICY)  # as the RPM leaves it
+    time.sleep(3)
+    _, pilot = run(where, 1)
+    assert [(state, reserved) for state, _, reserved in pilot] == [("COMPLETED", asked) for _, asked, _ in pilot]
+
+    POLICY.write_text(POLICY.read_text().replace("mode: shadow", "mode: enforce"))
+    assert "set AllowedRAMSpace=1000 in cgroup.conf" in site.root("jobfit doctor")
+    site.root("echo AllowedRAMSpace=1000 >>/etc/slurm/cgroup.conf; scontrol reconfigure")
+    time.sleep(30)
+    results, jobs = run(where, 10)
+    asked, reserved = (sum(job[column] for job in jobs) for column in (1, 2))
+    figure(f"reserved {reserved} of the {asked} MiB asked for: {[job[2] for job in jobs]}")
+    assert results == expected
+    assert [state for state, _, _ in jobs] == ["COMPLETED"] * JOBS
+    assert reserved < asked / 2

@@ -1,0 +1,2 @@
+directories: {state: /var/lib/jobfit, run: /run/jobfit, shared: /shared/jobfit}
+deadlines: {submit: 30s, start: 60s}  # for emulation

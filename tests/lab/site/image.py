@@ -1,0 +1,75 @@
+"""The site guest's disk: Debian, the site's settings, and jobfit from RPMs of the working tree."""
+
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from lab.site import tree
+from support import workload
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[2]
+SNAKEMAKE = ROOT / "examples/workflow/requirements.txt"
+
+# Each script runs in the directory of an overlay on the tree, so that the tree stays as it was made.
+_MOUNT = """
+    mkdir upper work root
+    mount -t overlay -o "lowerdir=$TREE,upperdir=upper,workdir=work" overlay root
+    mount -t proc -o ro proc root/proc
+    mount -t tmpfs -o mode=755 run root/run
+    inside() { chroot root env -i HOME=/root PATH=/usr/local/sbin:/usr/sbin:/usr/bin LANG=C.UTF-8 "$@"; }
+"""
+_DISK = """
+    cp -r "$HERE/files/." root
+    cp -r "$OUT/rpms" "$HERE/programs" "$HERE/configure" root/run
+    cp "$WORKLOAD" root/usr/local/bin
+    [ -z "$VENV" ] || cp -a "$VENV" root/opt/snakemake
+    inside /run/configure
+    cp root/boot/vmlinuz-* "$OUT/vmlinuz"
+    cp root/boot/initrd.img-* "$OUT/initrd"
+    umount --lazy root/proc root/run
+    mke2fs -q -t ext4 -O ^has_journal -d root "$OUT/disk" 6G >/dev/null
+"""
+_VENV = """
+    cp -L /etc/resolv.conf /etc/hosts root/etc
+    cp /etc/ssl/certs/ca-certificates.crt "$REQUIREMENTS" root/run
+    inside python3 -m venv /opt/snakemake
+    inside ${PIP_INDEX_URL:+PIP_INDEX_URL="$PIP_INDEX_URL"} PIP_CERT=/run/ca-certificates.crt \
+        /opt/snakemake/bin/pip install --quiet --no-cache-dir --requirement /run/requirements.txt
+    cp -a root/opt/snakemake "$VENV.new"
+    mv "$VENV.new" "$VENV"
+"""
+
+
+def _build(script, namespaces, **variables):
+    with tempfile.TemporaryDirectory(dir=variables["TREE"].parent) as scratch:
+        settings = [f"{name}={value}" for name, value in variables.items()]
+        unshare = ["unshare", "--mount", "--pid", "--kill-child", "--mount-proc", *namespaces]
+        subprocess.run([*unshare, "env", *settings, "sh", "-ec", _MOUNT + script], cwd=scratch, check=True)
+
+
+def _snakemake(system):
+    venv = system.with_name(f"{system.name}-snakemake-{tree.digest(SNAKEMAKE.read_text())}")
+    if not venv.exists():
+        _build(_VENV, [], TREE=system, VENV=venv, REQUIREMENTS=SNAKEMAKE)
+    return venv
+
+
+def build_rpms(directory, revision):
+    """Of a commit, or with None of the working tree."""
+    shutil.rmtree(directory, ignore_errors=True)
+    with tempfile.TemporaryDirectory() as exported:
+        if revision:
+            archive = subprocess.check_output(["git", "archive", revision], cwd=ROOT)
+            subprocess.run(["tar", "--extract"], input=archive, cwd=exported, check=True)
+        builder = Path(exported if revision else ROOT, "packaging/build-rpms")
+        subprocess.run([builder, directory], check=True, stdout=subprocess.DEVNULL)
+
+
+def make(directory, suite, snakemake, revision):
+    """Leaves `disk`, `vmlinuz` and `initrd` in the directory."""
+    system = tree.make(suite)
+    build_rpms(directory / "rpms", revision)
+    inputs = {"HERE": HERE, "WORKLOAD": workload.build(), "VENV": _snakemake(system) if snakemake else ""}
+    _build(_DISK, ["--net", "--uts", "--ipc"], TREE=system, OUT=directory, **inputs)

@@ -1,0 +1,109 @@
+"""What a node makes of a Slurm job's tag, variables and limits. The lab writes them to real cgroups."""
+
+from dataclasses import replace
+
+import pytest
+
+from jobcache.resources import Resources
+from jobcache.site import NodeSite, Site
+from jobcache.tag import Controls, Keeping, OwnMemory, Tag
+from jobcache.units import MIB
+from jobstarter import slurm_job, ticket
+from jobstarter.own_limits import limits_for, step_size
+from jobstarter.slurm_cgroup import Limits
+
+ASKING = Site(node=NodeSite(ceilings_asked=True))
+DECISION = "ab" * 8
+SHOWN = """JobId=7 JobName={name}
+   UserId=alice(1000) GroupId=alice(1000) MCS_label=N/A
+   Socks/Node=* NtasksPerN:B:S:C=0:0:*:* CoreSpec=*
+   JOB_GRES=(null)
+     Nodes=node[1-2] CPU_IDs=0-3 Mem=100 GRES=
+     Nodes=node3 CPU_IDs=0 Mem=25 GRES=
+   MinCPUsNode=1 MinMemoryCPU=25M MinTmpDiskNode=0
+"""
+LISTED = f"7|1000|25M|N/A|jobfit-memory=1000:cpus:100:0:raise jobfit={DECISION}\n"
+
+
+def tag_of(own=None, per="host", **more):
+    controls = Controls(4000, True, own_memory=own)
+    sizes = Resources(reservation_mib=4000), Resources(reservation_mib=100)
+    return replace(Tag(DECISION, 1000, "cd" * 8, *sizes, controls, memory_per=per), **more)
+
+
+def issued(tag, site=ASKING, **variables):
+    return ticket.issue("slurm", 1000, 1, {"SLURM_JOB_ID": "7", **variables}, tag, site)
+
+
+def test_a_job_takes_its_memory_from_the_variable_in_which_it_asked_and_not_from_an_inherited_one():
+    variables = {"SLURM_MEM_PER_NODE": "64", "SLURM_MEM_PER_CPU": "25", "SLURM_CPUS_ON_NODE": "4"}
+    got = issued(tag_of(OwnMemory(1000, "cpus"), "cpus"), **variables)
+    assert (got.reservation_mib, got.own_mib, got.ceiling_mib, got.in_doubt) == (100, 4000, 4000, False)
+
+
+@pytest.mark.parametrize("tag", [None, tag_of(per=None, enforced=False)], ids=["no valid tag", "shadow mode"])
+def test_no_ceiling_comes_from_the_variables_alone(tag):
+    assert issued(tag, SLURM_MEM_PER_NODE="100").ceiling_mib is None
+
+
+def test_no_ceiling_is_held_unasked():
+    assert issued(tag_of(OwnMemory(4000)), Site(), SLURM_MEM_PER_NODE="100").ceiling_mib is None
+
+
+def test_a_job_that_an_earlier_release_lowered_may_use_its_request():
+    got = issued(tag_of(per=None, controls=Controls(100, True)), Site(), SLURM_MEM_PER_NODE="100")
+    assert (got.own_mib, got.ceiling_mib) == (4000, None)
+
+
+@pytest.mark.parametrize(("node", "reservation_mib", "own_mib"), [("node2", 100, 4000), ("node3", 25, 1000)])
+def test_slurmctld_tells_a_node_with_no_tag_what_the_job_may_use_there(node, reservation_mib, own_mib):
+    job = slurm_job.parse(LISTED, SHOWN.format(name="x"), "7", 1000, node)
+    got = ticket.with_slurm_job(issued(None, Site(), SLURM_STEP_ID="0"), job, Site())
+    assert (got.reservation_mib, got.own_mib, got.id) == (reservation_mib, own_mib, f"slurm.1000.7.0.{DECISION}")
+
+
+def test_a_step_cannot_bring_the_tag_of_a_larger_job():
+    larger = tag_of(OwnMemory(900_000), decision_id="ef" * 8)
+    job = slurm_job.parse(LISTED, SHOWN.format(name="x"), "7", 1000, "node2")
+    got = ticket.with_slurm_job(issued(larger, Site(), SLURM_STEP_ID="0"), job, Site())
+    assert (got.tag, got.own_mib) == (None, 4000)
+
+
+def test_another_users_job_and_a_forged_name_tell_nothing():
+    assert slurm_job.parse(LISTED, SHOWN.format(name="x"), "7", 1001, "node2") == slurm_job.SlurmJob()
+    name = "x\n   Socks/Node=*\n     Nodes=node2 CPU_IDs=0 Mem=99999\n   MinCPUsNode=1 MinMemoryCPU=1M"
+    assert slurm_job.parse(LISTED, SHOWN.format(name=name), "7", 1000, "node2").reservation_mib is None
+
+
+@pytest.mark.parametrize(
+    ("own", "found", "wanted"),
+    [
+        (OwnMemory(0), (60, 60, 0), (600, 600, 0)),
+        (OwnMemory(0, limit_pct=110, swap_pct=50), (66, 60, 30), (660, 600, 300)),
+        (OwnMemory(0), (60, 60, None), (600, 600, None)),
+        (OwnMemory(0), (900, 900, 0), (900, 900, 0)),
+        (OwnMemory(0, keeping=Keeping.EXACT), (1000, 100, 0), (600, 600, 0)),
+        (OwnMemory(0), (1000, 100, 0), (1000, 600, 0)),
+    ],
+)
+def test_the_limits_are_those_that_slurm_would_have_set_for_the_request(own, found, wanted):
+    def limits(sizes):
+        return Limits(*(size and size * MIB for size in sizes))
+
+    assert limits_for(600 * MIB, own, limits(found)) == limits(wanted)
+    assert limits_for(600 * MIB, own, limits(wanted)) == limits(wanted)
+
+
+@pytest.mark.parametrize(
+    ("variables", "mib"),
+    [
+        ({"JOBFIT_STEP": "1000:25:mem"}, 1000),
+        ({"JOBFIT_STEP": "400:10:mem-per-cpu", "SLURM_CPUS_ON_NODE": "2"}, 800),
+        ({"JOBFIT_STEP": "999999:25:mem"}, 4000),
+        ({"JOBFIT_STEP": "x:25:mem"}, 4000),
+        ({}, 4000),
+    ],
+)
+def test_a_step_may_use_what_it_asked_for_and_no_more_than_its_job(variables, mib):
+    job = issued(tag_of(OwnMemory(4000)), SLURM_MEM_PER_NODE="100")
+    assert step_size(job, {"SLURM_STEP_ID": "0", **variables}, 30 * MIB) == mib * MIB
