@@ -64,7 +64,7 @@ def _job_file_shell(job: Job) -> Optional[int]:
     """
     if job.ticket.scheduler != "lsf" or procfs.read(f"/proc/{job.group}/comm") != b"res\n":
         return None
-    return next((pid for pid in job.live_roots() if procfs.read(f"/proc/{pid}/comm") == b"sh\n"), None)
+    return next((pid for pid in job.live_roots() if procfs.read(f"/proc/{pid}/cmdline").startswith(b"/bin/sh\0")), None)
 
 
 def _forbid_commands(shell: int, uid: int) -> None:

@@ -3,8 +3,12 @@
 import re
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
+import psutil
 import pytest
+import yaml
 
 from jobfit.parser import build_parser
 from support.rig import ROOT
@@ -32,6 +36,21 @@ def root(rpms, tmp_path_factory):
 def test_rpmlint_finds_only_what_has_a_reason(rpms):
     assert len(rpms) == 5
     assert "0 errors, 0 warnings" in call("rpmlint", "--rpmlintrc", ROOT / "packaging/rpmlintrc", *rpms)
+
+
+def test_the_rpms_for_rhel_8_need_only_what_its_python39_has(tmp_path):
+    common = next(rpm for rpm in call(ROOT / "packaging/build-rpms", "--el8", tmp_path).split() if "common" in rpm)
+    needs = {line.split()[0] for line in call("rpm", "--query", "--requires", common).splitlines() if "python" in line}
+    assert needs == {"python39", "python39-pyyaml", "python39-psutil"}
+    call("sh", "-c", 'rpm2cpio "$0" | cpio -id', common, cwd=tmp_path)
+    assert (tmp_path / "usr/bin/jobfit").read_text().startswith("#!/usr/bin/python3.9 -I\n")
+    home = tmp_path / "usr/lib/jobfit"
+    assert not list(home.rglob("*.so"))
+    for module in (yaml, psutil):
+        (home / module.__name__).symlink_to(Path(module.__file__).parent)
+    jobfit = [sys.executable, "-S", "-m", "jobfit", "--state", tmp_path / "state"]
+    assert "Wrote" in call(*jobfit, "install", "slurm", tmp_path / "hooks", cwd=home)
+    assert "4000 MiB" in call(*jobfit, "explain", "--", "sbatch", "--mem=4000", "--wrap", "true", cwd=home)
 
 
 def test_systemd_accepts_the_units_and_rates_them_as_confined(root, tmp_path):
