@@ -60,7 +60,9 @@ def test_a_rule_can_ask_for_a_ceiling(stock):
 
 def test_a_job_over_its_ceiling_gets_lsfs_first_signal_and_is_told_why(asking):
     with open(asking.directory / "errors", "a+") as errors:
-        script = f"trap 'echo tidied; exit 9' INT; {HOLD_LONG}; echo survived"
+        # Python's own handler would put off a signal that comes while it fills the memory, until after its sleep.
+        hold = HOLD_LONG.replace("import time;", "import signal, time; signal.signal(2, signal.SIG_DFL);")
+        script = f"trap 'echo tidied; exit 9' INT; {hold}; echo survived"
         job = asking.launch(
             "-M", 40, script, stderr=errors, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
         )
