@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from esub.settings import Settings
 from esub.slurm import cluster
 from jobcache.findings import Finding, note
-from jobcache.places import Places
+from jobcache.site.paths import Places
 
 _NAMED_RULES = 5
 

@@ -33,7 +33,7 @@ class Work:
 
 
 @dataclass(frozen=True)
-class Share:
+class MemoryBasis:
     """How a job total is written: for the job, each host, each group of CPUs or each GPU, in whole steps."""
 
     per: str = "job"
@@ -57,11 +57,11 @@ class Share:
 
 
 @dataclass(frozen=True)
-class Form:
+class Notation:
     """What the adapter can write back in the notation that the user chose."""
 
-    reservation: Share = Share()
-    limit: Optional[Share] = None  # None on Slurm, which has no limit apart from the reservation
+    reservation: MemoryBasis = MemoryBasis()
+    limit: Optional[MemoryBasis] = None  # None on Slurm, which has no limit apart from the reservation
     cpu_step: int = 1
     cpus_stated: bool = True
     most_cpus: Optional[int] = None  # the top of a range
@@ -88,7 +88,7 @@ class Request:
     scheduler: str
     resources: Resources
     work: Work = Work()
-    form: Form = Form()
+    form: Notation = Notation()
     placement: Placement = Placement()
     project: Optional[str] = None
     interactive: bool = False
@@ -97,3 +97,8 @@ class Request:
     keeps_request: Optional[str] = None  # why it must not get a learned value
     rerunnable: Optional[bool] = None  # None where the submission does not say
     keeps_output: bool = True  # if it is run again
+
+
+# Released names.
+Form = Notation
+Share = MemoryBasis

@@ -17,24 +17,25 @@ from typing import Optional
 
 from cachetools import TTLCache
 
-from esub import history
-from esub.accounts import submitter_of
-from esub.desk import Desk
-from esub.exchange import answer
+from esub import queries
+from esub.dispatch import answer
+from esub.pipeline import Pipeline
 from esub.request import Submitter
 from esub.settings import Settings, Sources, Stamp, save_compiled
 from esub.slurm import cluster
-from jobcache import codec, key, spool, switch
-from jobcache.background import Chore, Errands
+from esub.submitters import submitter_of
+from jobcache import codec
 from jobcache.errors import InputError
-from jobcache.faults import FaultCounter
 from jobcache.files import write_atomic
-from jobcache.mirror import Mirror
-from jobcache.places import Places
-from jobcache.predict import NO_REPORT, Knowledge
+from jobcache.learning.r_predict import NO_REPORT, Knowledge
 from jobcache.records import DecisionRecord
-from jobcache.server import Client, Server
-from jobcache.wire import Message
+from jobcache.service.background import BackgroundCalls, PeriodicTask
+from jobcache.service.faults import FaultCounter
+from jobcache.service.server import Client, Server
+from jobcache.service.wire import Message
+from jobcache.shared_fs import off_switch, site_key, spool
+from jobcache.shared_fs.mirror import Mirror
+from jobcache.site.paths import Places
 
 POLL_S = 1.0
 SLURM_POLL_S = 15.0
@@ -48,11 +49,11 @@ class SubmitService:
     def __init__(self, sources: Sources, settings: Settings, places: Places) -> None:
         self._sources, self._places = sources, places
         places.prepare()
-        self._key = key.local_key(places)
+        self._key = site_key.local_key(places)
         self._mirror = Mirror(places)
         self._forget_lookups()
         self._faults = FaultCounter(places)
-        self._tag_keys = key.tag_keys(places)
+        self._tag_keys = site_key.tag_keys(places)
         self._slurm_config, self._slurm_asked = cluster.saved_config(places), -math.inf
         self._desk = self._make_desk(settings)
         self._mirrored: Optional[str] = None
@@ -76,11 +77,11 @@ class SubmitService:
     def _serve(self) -> None:
         sys.setswitchinterval(0.001)  # so that a chore holds up a submission for a millisecond at a time, not five
         refreshed = Mirror(self._places)
-        Chore("read the shared filesystem", lambda: self._sync(refreshed), POLL_S)
-        Chore("ask Slurm for its settings", self._ask_slurm, POLL_S)
-        Chore("reload the policy", self._reload, POLL_S)
-        writer = Chore("write decisions to the outbox", self._write, POLL_S)
-        shipper = Chore("ship to the spool", lambda: spool.ship(self._places.outbox, self._places), POLL_S)
+        PeriodicTask("read the shared filesystem", lambda: self._sync(refreshed), POLL_S)
+        PeriodicTask("ask Slurm for its settings", self._ask_slurm, POLL_S)
+        PeriodicTask("reload the policy", self._reload, POLL_S)
+        writer = PeriodicTask("write decisions to the outbox", self._write, POLL_S)
+        shipper = PeriodicTask("ship to the spool", lambda: spool.ship(self._places.outbox, self._places), POLL_S)
         if self._key is None:
             self._synced.wait(2 * POLL_S)
         gc.freeze()
@@ -95,11 +96,11 @@ class SubmitService:
 
     def _handle(self, client: Client, message: Message) -> Optional[Message]:
         operation = message.get("op")
-        if operation in history.OPERATIONS:
+        if operation in queries.OPERATIONS:
             return self._consult(client, message)
         if operation not in ("lsf", "slurm", "slurm-hint"):
             return {"status": "error", "error": "unknown request"}
-        if switch.is_off(self._places):
+        if off_switch.is_off(self._places):
             return {"status": "pass", "reason": "jobfit is switched off"}
         uid = self._uid(client, message)
         if uid is None:
@@ -164,17 +165,17 @@ class SubmitService:
 
         def work() -> Message:
             try:
-                return history.consult(self._places, client.uid, message)
+                return queries.consult(self._places, client.uid, message)
             except Exception as error:  # the client must get some reply
                 log.exception("failed on a query of uid %d", client.uid)
                 return {"status": "error", "error": f"the history cannot be read: {error}"}
 
-        Errands(self._server.call_soon).run(work, finish)
+        BackgroundCalls(self._server.call_soon).run(work, finish)
         return None
 
-    def _make_desk(self, settings: Settings) -> Desk:
+    def _make_desk(self, settings: Settings) -> Pipeline:
         settings = cluster.with_config(settings, self._slurm_config)
-        return Desk(settings, self._key, self._lookup, self._swap_lack, self._tag_keys)
+        return Pipeline(settings, self._key, self._lookup, self._swap_lack, self._tag_keys)
 
     def _ask_slurm(self) -> None:
         """Every second until Slurm has answered once, and then now and again, since its settings can change."""
@@ -206,12 +207,12 @@ class SubmitService:
             save_compiled(self._places.compiled, settings)
 
     def _sync(self, mirror: Mirror) -> None:
-        site_key = key.shared_key(self._places, create=False)
-        self._tag_keys = self._desk.tag_keys = key.tag_keys(self._places)
-        if site_key != self._key:
-            self._key = self._desk.key = site_key
+        key = site_key.shared_key(self._places, create=False)
+        self._tag_keys = self._desk.tag_keys = site_key.tag_keys(self._places)
+        if key != self._key:
+            self._key = self._desk.key = key
         self._synced.set()
-        switch.follow(self._places)
+        off_switch.follow(self._places)
         mirror.refresh()
         self._follow(mirror)
 

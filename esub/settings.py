@@ -41,8 +41,8 @@ class Sources:
 
     def load(self) -> Settings:
         # Imported here because the esub's own decision must not pay for PyYAML while the compiled copy is fresh.
-        from esub.policy_file import load_policy
-        from jobcache.site_file import load_site
+        from esub.policy.loader import load_policy
+        from jobcache.site.loader import load_site
 
         stamps = self.stamps()
         return Settings(VERSION, load_site(self.site), load_policy(self.policy), stamps)

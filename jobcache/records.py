@@ -43,7 +43,7 @@ class Reruns:
 
 
 @dataclass(frozen=True)
-class Grounds:
+class DecisionContext:
     """What the steward and `replay` need, beside the request, to decide on a job again."""
 
     rules: tuple[str, ...]
@@ -79,7 +79,7 @@ class DecisionRecord:
     project: Optional[str] = None
     control: bool = False  # held back from learned values; `shadow` has what it would have got
     barrier: Optional[str] = None  # why no policy could give it a learned value
-    grounds: Optional[Grounds] = None  # where there is no barrier
+    grounds: Optional[DecisionContext] = None  # where there is no barrier
 
 
 @dataclass(frozen=True)
@@ -202,7 +202,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Casualty:
+class KilledRun:
     """A run that was killed for memory, or ran out of a planned walltime, as the steward hears of it."""
 
     ended: float
@@ -263,3 +263,8 @@ class NodeState:
 
 
 Record = Union[DecisionRecord, Run, Pin, Forget, Fault, Tuned, NodeState]
+
+
+# Released names.
+Casualty = KilledRun
+Grounds = DecisionContext

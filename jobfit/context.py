@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Optional
 
 from esub.settings import Settings, Sources
-from jobcache import collector, spool
-from jobcache.places import Places
+from jobcache.shared_fs import spool
 from jobcache.site import Site
-from jobcache.site_file import load_site
+from jobcache.site.loader import load_site
+from jobcache.site.paths import Places
+from jobcache.store import collector
 
 ETC = Path("/etc/jobfit")
 _PACKAGE = Path(__file__).parent

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from jobcache.cells import Notation
+from jobcache.tables.values import CellFormat
 from jobcache.units import parse_mib
 from jobfit import __version__
 
@@ -34,7 +34,7 @@ def _size(text: str) -> int:
 
 def _amount(text: str) -> float:
     try:
-        return Notation().seconds(text)
+        return CellFormat().seconds(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"{error}; give seconds, or a time such as 10m") from None
 

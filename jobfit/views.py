@@ -14,10 +14,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Optional
 
-from esub import optimal
+from esub.decision import below_demand
 from jobcache.errors import InputError
-from jobcache.optimum import slowdown
-from jobcache.predict import Estimate, Knowledge, is_usable
+from jobcache.learning.r_opt import slowdown
+from jobcache.learning.r_predict import Estimate, Knowledge, is_usable
 from jobcache.records import Change, DecisionRecord, Ending, Outcome, Run, Usage
 from jobcache.resources import JSON_KEYS, UNKNOWN, WORDS, Resources, describe, number
 from jobcache.units import format_mib, format_seconds
@@ -159,7 +159,7 @@ def run_json(run: Optional[Run]) -> Json:
 
 def r_opt_mib(estimate: Estimate) -> Optional[int]:
     """At the default slowdown budget; `explain` shows what the policy's own makes of it."""
-    found = optimal.optimum(estimate, optimal.DEFAULT_BUDGET)
+    found = below_demand.optimum(estimate, below_demand.DEFAULT_BUDGET)
     return found.mib if found else None
 
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 from typing import Optional
 
-from jobcache import key, tag
-from jobcache.places import Places
-from jobcache.server import Client
+from jobcache import tag
+from jobcache.service.server import Client
+from jobcache.service.wire import Message
+from jobcache.shared_fs import site_key
+from jobcache.site.paths import Places
 from jobcache.tag import Tag
-from jobcache.wire import Message
-from jobstarter import procfs
+from jobstarter.kernel import procfs
 
 REFUSAL = {"status": "error", "error": "a process may register only itself, its child or its ancestor"}
 
@@ -34,10 +35,10 @@ class TagOpener:
     """Opens tags with this machine's own copies of the keys, so that it never waits for the shared filesystem."""
 
     def __init__(self, places: Places) -> None:
-        self._places, self._keys = places, key.tag_keys(places)
+        self._places, self._keys = places, site_key.tag_keys(places)
 
     def reload(self) -> None:
-        self._keys = key.tag_keys(self._places)
+        self._keys = site_key.tag_keys(self._places)
 
     def open(self, environment: Message, uid: int) -> Optional[Tag]:
         text = environment.get(tag.VARIABLE)

@@ -9,8 +9,10 @@ from collections.abc import Iterator
 from jobcache.findings import Finding, note, ok, problem
 from jobcache.site import DEFAULT_SERVER_TYPE, Site
 from jobcache.units import MIB, format_mib
-from jobstarter import cgroups, cpusets, procfs
-from jobstarter.tracking import open_tracker
+from jobstarter import cgroups
+from jobstarter.control import cpusets
+from jobstarter.kernel import procfs
+from jobstarter.measure.tracking import open_tracker
 
 
 def check_node(site: Site) -> Iterator[Finding]:

@@ -2,7 +2,7 @@
 
 import sys
 
-from jobcache.lean import ask
+from jobcache.hook_client import ask
 
 
 def main(socket: str, deadline: str) -> None:

@@ -9,14 +9,15 @@ from typing import Optional
 
 from jobcache.records import Action, Ending, SchedulerLimits
 from jobcache.units import MIB, format_mib
-from jobstarter import hotset, procfs
+from jobstarter.allocation import Allocation
 from jobstarter.cgroups import Cgroup
-from jobstarter.demand import Meter
-from jobstarter.notices import OPT_OUT, ErrorOutput
-from jobstarter.slurm_cgroup import SlurmCgroup
-from jobstarter.tally import Tally
-from jobstarter.ticket import Ticket
-from jobstarter.timeline import Timeline
+from jobstarter.job_output import OPT_OUT, ErrorOutput
+from jobstarter.kernel import procfs
+from jobstarter.measure import hotset
+from jobstarter.measure.counters import Counters
+from jobstarter.measure.demand import Meter
+from jobstarter.measure.timeline import Timeline
+from jobstarter.schedulers.slurm.cgroup import SlurmCgroup
 
 MAX_ACTIONS = 100
 _SHORTEST_INTERVAL_S, _WATCHFUL_INTERVAL_S, _LONGEST_INTERVAL_S = 0.02, 0.1, 1.0
@@ -26,8 +27,8 @@ _AT_ITS_OWN = 0.8  # of its request: a job killed with this much has reached its
 
 @dataclass(eq=False)
 class Job:
-    ticket: Ticket
-    tally: Tally = field(default_factory=Tally)
+    ticket: Allocation
+    tally: Counters = field(default_factory=Counters)
     meter: Meter = field(default_factory=Meter)
     timeline: Timeline = field(default_factory=Timeline)
     hot: hotset.Schedule = field(default_factory=hotset.Schedule)

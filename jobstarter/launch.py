@@ -7,7 +7,7 @@ import subprocess
 import time
 from collections.abc import Sequence
 
-from jobcache.lean import Fields, ask
+from jobcache.hook_client import Fields, ask
 
 
 def launch_and_ask(command: Sequence[str], socket: str, request: Fields, deadline_s: float) -> Fields:

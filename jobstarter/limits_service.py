@@ -6,14 +6,14 @@ import math
 import time
 from typing import Optional
 
-from jobcache.background import Errands
-from jobcache.places import Places
-from jobcache.server import Client, Server
+from jobcache.service.background import BackgroundCalls
+from jobcache.service.server import Client, Server
+from jobcache.service.wire import Message, prefixed
 from jobcache.site import Site
-from jobcache.wire import Message, prefixed
-from jobstarter import callers, ticket
-from jobstarter.keeper import Keeper
-from jobstarter.slurm_cgroup import SlurmCgroup
+from jobcache.site.paths import Places
+from jobstarter import allocation, callers
+from jobstarter.schedulers.slurm.cgroup import SlurmCgroup
+from jobstarter.schedulers.slurm.keeper import Keeper
 
 _POLL_S = 5.0
 
@@ -22,7 +22,7 @@ class LimitsService:
     def __init__(self, site: Site, places: Places) -> None:
         self._site, self._tags = site, callers.TagOpener(places)
         self._server = Server(places.limits_socket, self._handle)
-        self._keeper = Keeper(site, Errands(self._server.call_soon))
+        self._keeper = Keeper(site, BackgroundCalls(self._server.call_soon))
         self._last_busy, self._stopping = time.monotonic(), False
 
     def stop(self) -> None:
@@ -42,7 +42,7 @@ class LimitsService:
         pid, environment = callers.named_pid(client, message), prefixed(message, "env.")
         if message.get("op") != "start" or not callers.may_register(client, pid):
             return callers.REFUSAL
-        issued = ticket.issue(
+        issued = allocation.issue(
             "slurm", client.uid, pid, environment, self._tags.open(environment, client.uid), self._site
         )
         cgroup = SlurmCgroup.of(pid)

@@ -9,12 +9,12 @@ import re
 from collections.abc import Iterator
 
 from esub.lsf import adapter
-from esub.lsf.parm import COMMAND
-from esub.past import NEVER_RAN, Entry, PastJob, Skipped, by_command, checked_mib, timing
+from esub.lsf.syntax.parm import COMMAND
 from esub.request import Unreadable
-from jobcache.lines import Lines
+from esub.scheduler.accounting import NEVER_RAN, Entry, PastJob, Skipped, by_command, checked_mib, timing
 from jobcache.records import Ending
 from jobcache.site import Site
+from jobcache.tables.lines import Lines
 
 _FIELD = re.compile(r'"([^"]*(?:""[^"]*)*)"|(\S+)')
 _RECORD = re.compile(r'"[A-Z_]+" "[\d.]+" ', re.I)

@@ -10,13 +10,13 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Optional
 
-from esub.lsf import resreq as grammar
 from esub.lsf.chain import with_neighbours
-from esub.lsf.parm import COMMAND, HOST_LIMIT, RESET, TASK_COUNTS, Bare, Value
-from esub.lsf.parm import LIMIT as LIMIT
-from esub.lsf.parm import RES_REQ as RES_REQ
-from esub.lsf.parm import WALLTIME as WALLTIME
-from esub.request import Form, Placement, Request, Share, Unreadable, Work
+from esub.lsf.syntax import resreq as grammar
+from esub.lsf.syntax.parm import COMMAND, HOST_LIMIT, RESET, TASK_COUNTS, Bare, Value
+from esub.lsf.syntax.parm import LIMIT as LIMIT
+from esub.lsf.syntax.parm import RES_REQ as RES_REQ
+from esub.lsf.syntax.parm import WALLTIME as WALLTIME
+from esub.request import MemoryBasis, Notation, Placement, Request, Unreadable, Work
 from jobcache.resources import ABSENT, UNKNOWN, UNLIMITED, Amount, Resources, number, times
 from jobcache.site import LsfSite, Site
 from jobcache.units import MIB, ceil_div, unit_bytes
@@ -71,7 +71,7 @@ def read_job(parm: Mapping[str, str], site: Site, cwd: str, environment: Mapping
 @functools.lru_cache(maxsize=1024)
 def _read_amounts(
     values: tuple[Optional[str], ...], lsf: LsfSite
-) -> tuple[grammar.ResReq, Optional[Fraction], Resources, Form]:
+) -> tuple[grammar.ResReq, Optional[Fraction], Resources, Notation]:
     """Cached, since the jobs of a sweep differ only in other things."""
     parm = {name: value for name, value in zip(_AMOUNTS, values) if value is not None}
     # Where the unit is KB, that is LSF's unset default, under which rusage is still in MB.
@@ -92,7 +92,7 @@ def _read_amounts(
 
     walltime = _count(parm, WALLTIME)
     resources = Resources(cpus, *totals(hosts), UNLIMITED if walltime == 0 else walltime or ABSENT, hosts)
-    form = Form(
+    form = Notation(
         reservation=shares[0],
         limit=shares[1],
         cpu_step=resreq.cores_per_task,
@@ -128,17 +128,17 @@ def _limit_each(parm: Mapping[str, str], lsf: LsfSite) -> Optional[Fraction]:
     return Fraction(match[1]) * unit_bytes(match[2] or lsf.unit[0]) / MIB
 
 
-def _share(per: str, resreq: grammar.ResReq, step_mib: int) -> Share:
-    return Share("cpus", resreq.cores_per_task, step_mib) if per == "task" else Share(per, 1, step_mib)
+def _share(per: str, resreq: grammar.ResReq, step_mib: int) -> MemoryBasis:
+    return MemoryBasis("cpus", resreq.cores_per_task, step_mib) if per == "task" else MemoryBasis(per, 1, step_mib)
 
 
-def _reservation_share(resreq: grammar.ResReq, lsf: LsfSite) -> Share:
+def _reservation_share(resreq: grammar.ResReq, lsf: LsfSite) -> MemoryBasis:
     memory = resreq.memory
     step = 1 if memory and memory.suffixed else max(resreq.unit_mib // _FRACTIONS_OF_UNIT, 1)
     return _share((memory and memory.per) or lsf.reserve_per, resreq, step)
 
 
-def _limit_share(parm: Mapping[str, str], resreq: grammar.ResReq, lsf: LsfSite) -> Share:
+def _limit_share(parm: Mapping[str, str], resreq: grammar.ResReq, lsf: LsfSite) -> MemoryBasis:
     per = "host" if parm.get(HOST_LIMIT) == "Y" and lsf.limit_per == "task" else lsf.limit_per
     return _share(per, resreq, 1 if _has_suffix(parm) else resreq.unit_mib)
 
@@ -147,7 +147,7 @@ def _has_suffix(parm: Mapping[str, str]) -> bool:
     return parm.get(LIMIT, "").rstrip("!")[-1:].isalpha()
 
 
-def _total(each_mib: Optional[Fraction], share: Share, shape: Resources) -> Amount:
+def _total(each_mib: Optional[Fraction], share: MemoryBasis, shape: Resources) -> Amount:
     if not each_mib:
         return ABSENT
     parts = share.parts(shape)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from esub.lsf import neighbours
-from esub.lsf.parm import COMMAND, LIMIT, RES_REQ, RESET, TASK_COUNTS, WALLTIME
+from esub.lsf.syntax.parm import COMMAND, LIMIT, RES_REQ, RESET, TASK_COUNTS, WALLTIME
 
 BEFORE, AFTER, UNSEEN = (name.decode() for name in (neighbours.BEFORE, neighbours.AFTER, neighbours.UNSEEN))
 _LINE = re.compile(r'\s*(LS[BF]_SUB\w*)\s*=\s*(?:"([^"]*)"|([^\s"]+))\s*', re.A)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Optional
 
-from esub.client import Client, Host, call
+from esub.scheduler.client import Client, Host, call
 from jobcache.errors import InputError, JobfitError
 from jobcache.units import MIB, parse_mib, unit_bytes
 

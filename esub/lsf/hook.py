@@ -7,7 +7,7 @@ import _signal  # type: ignore[import-not-found]
 import posix
 
 from esub.lsf.neighbours import Refused, consult
-from jobcache.lean import Fields, ask, count_fault, read_script, total_size
+from jobcache.hook_client import Fields, ask, count_fault, read_script, total_size
 
 TYPE_CHECKING = False  # importing it from typing would double the start-up time
 if TYPE_CHECKING:

@@ -6,19 +6,19 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from esub.accounts import submitter_of
-from esub.desk import Desk
-from esub.exchange import answer
+from esub.dispatch import answer
+from esub.pipeline import Pipeline
 from esub.settings import Settings, Sources, load_compiled
-from jobcache import wire
+from esub.submitters import submitter_of
 from jobcache.errors import InputError
-from jobcache.lean import Fields, count_fault
+from jobcache.hook_client import Fields, count_fault
+from jobcache.service import wire
 
 MAX_FRESH_BYTES = 32 << 10  # more YAML than this would not be read within the deadline
 
 
 def offline_service(faults: str, compiled: str, site: str, policy: str) -> Callable[[Fields], Fields]:
-    desk = Desk(_settings(faults, Path(compiled), Sources(Path(site) if site else None, Path(policy))))
+    desk = Pipeline(_settings(faults, Path(compiled), Sources(Path(site) if site else None, Path(policy))))
     submitter = submitter_of(os.getuid())
 
     def serve(request: Fields) -> Fields:

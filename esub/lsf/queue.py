@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Optional
 
-from esub.client import call
 from esub.lsf import adapter
-from esub.lsf.parm import RESET
-from esub.queue import TIMEOUT_S, Queue, Queued, Stage
-from esub.request import Share, Unreadable
+from esub.lsf.syntax.parm import RESET
+from esub.request import MemoryBasis, Unreadable
+from esub.scheduler.client import call
+from esub.scheduler.queue import TIMEOUT_S, Queue, Queued, Stage
 from jobcache.resources import ABSENT, Resources, number
 from jobcache.units import MIB, ceil_div, unit_bytes
 
@@ -52,7 +52,7 @@ class LsfQueue(Queue):
         parm = {adapter.RES_REQ: job.memory, adapter.TASKS: str(job.cpus)}
         return adapter.read_job(parm, self._site, "", {})
 
-    def reservation_mib(self, job: Queued, share: Share) -> Optional[int]:
+    def reservation_mib(self, job: Queued, share: MemoryBasis) -> Optional[int]:
         try:
             reservation = self._read(job).request.resources.reservation_mib
         except Unreadable:
@@ -69,7 +69,7 @@ class LsfQueue(Queue):
             return [replace(jobs[0], job_id=jobs[0].array_id)]
         return list(jobs)
 
-    def change(self, job: Queued, share: Share, old: Resources, new: Resources) -> None:
+    def change(self, job: Queued, share: MemoryBasis, old: Resources, new: Resources) -> None:
         read = self._read(job)
         wanted = read.request.resources
         if new.reservation_mib != old.reservation_mib:

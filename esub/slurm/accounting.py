@@ -8,14 +8,25 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Optional
 
-from esub.past import NEVER_RAN, UNFINISHED, Entry, PastJob, Row, Skipped, by_command, by_name, checked_mib, timing
-from esub.request import Form, Placement, Request, Share, Work
-from esub.signature import kin
+from esub.request import MemoryBasis, Notation, Placement, Request, Work
+from esub.scheduler.accounting import (
+    NEVER_RAN,
+    UNFINISHED,
+    Entry,
+    PastJob,
+    Row,
+    Skipped,
+    by_command,
+    by_name,
+    checked_mib,
+    timing,
+)
+from esub.signature import imported
 from esub.signature.identify import Identity
-from jobcache.cells import Notation
 from jobcache.records import Ending
 from jobcache.resources import ABSENT, Resources
-from jobcache.table import Table
+from jobcache.tables.table import Table
+from jobcache.tables.values import CellFormat
 
 FORMAT = "JobID,User,Account,Partition,JobName,WorkDir,State,Submit,Start,End,Elapsed,NCPUS,NNodes,NTasks,ReqMem,MaxRSS"
 NAMES = {
@@ -73,18 +84,18 @@ def _state(row: Row) -> str:
     return row.text("state").upper().partition(" ")[0]
 
 
-def _peak_mib(row: Row, notation: Notation) -> Optional[float]:
+def _peak_mib(row: Row, notation: CellFormat) -> Optional[float]:
     """MaxRSS is that of the largest task."""
     return checked_mib((row.measure("peak", notation.mib, "b") or 0) * (row.read("tasks", notation.count) or 1))
 
 
-def _with_step(job: PastJob, row: Row, notation: Notation) -> PastJob:
+def _with_step(job: PastJob, row: Row, notation: CellFormat) -> PastJob:
     killed = _ENDINGS.get(_state(row)) is Ending.SCHEDULER_LIMIT
     peak_mib = max(job.peak_mib or 0, _peak_mib(row, notation) or 0) or None
     return job._replace(peak_mib=peak_mib, ending=Ending.SCHEDULER_LIMIT if killed else job.ending)
 
 
-def _job(job_id: str, row: Row, notation: Notation, line: int) -> Entry:
+def _job(job_id: str, row: Row, notation: CellFormat, line: int) -> Entry:
     state = _state(row)
     if not _ID.fullmatch(job_id):
         raise ValueError(f'"{job_id[:40]}" is not a job id')
@@ -101,7 +112,7 @@ def _job(job_id: str, row: Row, notation: Notation, line: int) -> Entry:
         request = replace(request, keeps_request="it is part of a heterogeneous job")
     identity = by_command(request) if request.work.text else by_name(request.work.name, request.work.cwd)
     if identity.unlearnable and not request.work.text and "_" in job_id:
-        identity = Identity(kin.of_kind(f"array {job_id.partition('_')[0]}"), "an array")
+        identity = Identity(imported.of_kind(f"array {job_id.partition('_')[0]}"), "an array")
     return PastJob(
         *(job_id, row.text("user"), request, identity, _ENDINGS[state], _peak_mib(row, notation), *times),
         uid=row.read("uid", notation.count),
@@ -110,7 +121,7 @@ def _job(job_id: str, row: Row, notation: Notation, line: int) -> Entry:
     )
 
 
-def _request(row: Row, notation: Notation) -> Request:
+def _request(row: Row, notation: CellFormat) -> Request:
     cpus, hosts = (row.read(key, notation.count) or 1 for key in ("cpus", "hosts"))
 
     def total_mib(text: str) -> float:
@@ -130,7 +141,7 @@ def _request(row: Row, notation: Notation) -> Request:
         scheduler="slurm",
         resources=Resources(cpus, math.ceil(mib) if mib else ABSENT, ABSENT, walltime_s or ABSENT, hosts),
         work=Work(wrapped[1] if wrapped else None, cwd=row.text("directory"), name=row.text("name")),
-        form=Form(Share("host")),
+        form=Notation(MemoryBasis("host")),
         placement=Placement(tuple(filter(None, row.text("queue").split(",")))),
         project=row.text("project") or None,
         interactive=command.partition(" ")[0].rpartition("/")[2] in ("srun", "salloc"),

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Optional
 
-from esub.request import Form, Placement, Request, Share, Unreadable, Work
-from jobcache.hostlist import expand_hosts
+from esub.request import MemoryBasis, Notation, Placement, Request, Unreadable, Work
 from jobcache.resources import ABSENT, UNKNOWN, UNLIMITED, Amount, Resources, number, times
 from jobcache.site import Site
+from jobcache.site.hostlist import expand_hosts
 from jobcache.units import ceil_div
 
 INFINITE = 0xFFFFFFFF
@@ -95,19 +95,19 @@ def _cpus(description: Description, shape: _Shape) -> tuple[Amount, Optional[str
     return cpus, None
 
 
-def _memory(description: Description, shape: _Shape) -> tuple[str, Optional[int], Share]:
+def _memory(description: Description, shape: _Shape) -> tuple[str, Optional[int], MemoryBasis]:
     """Which of the three kinds the user chose. A rewrite keeps it, since a change of kind can fail inside the job."""
     if per_gpu := _gpus(description, "mem_per_tres"):
-        return "mem_per_tres", per_gpu, Share("gpus", number(shape.gpus) or 0)
+        return "mem_per_tres", per_gpu, MemoryBasis("gpus", number(shape.gpus) or 0)
     if (per_cpu := _number(description, "min_mem_per_cpu")) is not None:
-        return "min_mem_per_cpu", per_cpu, Share("cpus")
+        return "min_mem_per_cpu", per_cpu, MemoryBasis("cpus")
     per_host = _number(description, "min_mem_per_node")
     if per_host is None and shape.hosts is UNKNOWN:
-        return "min_mem_per_cpu", None, Share("cpus")
-    return "min_mem_per_node", per_host, Share("host")
+        return "min_mem_per_cpu", None, MemoryBasis("cpus")
+    return "min_mem_per_node", per_host, MemoryBasis("host")
 
 
-def _total(each_mib: Optional[int], share: Share, shape: Resources) -> Amount:
+def _total(each_mib: Optional[int], share: MemoryBasis, shape: Resources) -> Amount:
     if not each_mib:
         return ABSENT if each_mib is None else UNLIMITED
     return times(each_mib, share.parts(shape) or UNKNOWN)
@@ -116,7 +116,7 @@ def _total(each_mib: Optional[int], share: Share, shape: Resources) -> Amount:
 @functools.lru_cache(maxsize=1024)
 def _read_amounts(
     amounts: tuple[tuple[str, str], ...], batch: bool
-) -> tuple[_Shape, Resources, Form, str, Optional[int]]:
+) -> tuple[_Shape, Resources, Notation, str, Optional[int]]:
     """Cached, since the jobs of a sweep differ only in other things."""
     description = dict(amounts)
     shape = _shape(description)
@@ -137,7 +137,7 @@ def _read_amounts(
         fixed.append(("hosts", "its tasks are laid out by node"))
     if share.per == "gpus" and not share.count:
         fixed.append(("reservation_mib", "its number of GPUs is open"))
-    form = Form(
+    form = Notation(
         reservation=share,
         cpu_step=number(shape.tasks) or 1,
         cpus_stated=bool(_given(description) & {"cpus_per_task", "ntasks_per_node"}) or shape.tasks != 1,

@@ -7,10 +7,10 @@ import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from esub.ceiling import ADVISED_PCT, ROOM_FOR_STEPS_PCT, allowance_pct
+from esub.decision.ceiling import ADVISED_PCT, ROOM_FOR_STEPS_PCT, allowance_pct
 from esub.slurm import cluster
-from jobcache import slurm_commands
 from jobcache.findings import Finding, note, ok, problem
+from jobcache.schedulers import slurm_commands
 from jobcache.site import Site, SlurmConfig
 
 

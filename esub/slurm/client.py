@@ -6,8 +6,8 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Optional
 
-from esub.client import Client, Host, call
-from esub.slurm.command_line import read_command_line
+from esub.scheduler.client import Client, Host, call
+from esub.slurm.syntax.command_line import read_command_line
 from jobcache.errors import InputError
 
 

@@ -10,10 +10,11 @@ from dataclasses import replace
 from typing import Optional
 
 from esub.settings import Settings
-from jobcache import codec, slurm_commands
+from jobcache import codec
 from jobcache.files import write_atomic
-from jobcache.places import Places
+from jobcache.schedulers import slurm_commands
 from jobcache.site import DefaultMemory, Site, SlurmConfig
+from jobcache.site.paths import Places
 
 _LAST_WITH_SUMMED_SWAP = (23, 2)
 

@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Optional
 
-from esub.client import call
-from esub.queue import TIMEOUT_S, Queue, Queued, Stage
-from esub.request import Share
+from esub.request import MemoryBasis
+from esub.scheduler.client import call
+from esub.scheduler.queue import TIMEOUT_S, Queue, Queued, Stage
 from esub.slurm.authority import Authority, ask_authority
-from jobcache import admin_comment, slurm_commands
 from jobcache.errors import JobfitError
 from jobcache.resources import Resources, number
+from jobcache.schedulers import slurm_admin_comment, slurm_commands
 from jobcache.units import ceil_div
 
 # No field holds a user's text, so no user can forge another's line. Fields joined by "+" share a cell.
@@ -53,17 +53,17 @@ class SlurmQueue(Queue):
         )
         return list(filter(None, map(parse_line, text.splitlines())))
 
-    def reservation_mib(self, job: Queued, share: Share) -> Optional[int]:
+    def reservation_mib(self, job: Queued, share: MemoryBasis) -> Optional[int]:
         each = (_PER_GPU if share.per == "gpus" else re.compile(r"()([1-9]\d*)M?", re.A)).fullmatch(job.memory)
         return int(each[2]) * _parts(job, share) if each else None
 
-    def share_of(self, job: Queued, granted: Resources) -> Share:
+    def share_of(self, job: Queued, granted: Resources) -> MemoryBasis:
         """squeue does not say whether a figure is per CPU or per node, and scontrol does."""
         if each := _PER_GPU.fullmatch(job.memory):
-            return Share("gpus", max((number(granted.reservation_mib) or 0) // int(each[2]), 1))
+            return MemoryBasis("gpus", max((number(granted.reservation_mib) or 0) // int(each[2]), 1))
         shown = self._scontrol("show", "job", job.job_id)
         per_cpu = re.search(r"^ +MinCPUsNode=\d+ MinMemoryCPU=", shown, re.M)
-        return Share("cpus") if per_cpu else Share("host", number(granted.hosts) or 1)
+        return MemoryBasis("cpus") if per_cpu else MemoryBasis("host", number(granted.hosts) or 1)
 
     def _authority(self) -> Authority:
         if self._asked is None or time.monotonic() > self._asked[0] + _AUTHORITY_S:
@@ -80,7 +80,7 @@ class SlurmQueue(Queue):
     def may_resize(self, job: Queued) -> bool:
         return not self._authority().lifts_limits(job.uid)
 
-    def writable_mib(self, job: Queued, share: Share, mib: int) -> int:
+    def writable_mib(self, job: Queued, share: MemoryBasis, mib: int) -> int:
         """An odd number, which people do not choose. By that TaskProlog tells the steward's value from an owner's."""
         return (ceil_div(mib, _parts(job, share)) | 1) * _parts(job, share)
 
@@ -95,7 +95,7 @@ class SlurmQueue(Queue):
                 joined.append(replace(first, job_id=f"{first.job_id.partition('_')[0]}_[{named}]"))
         return joined
 
-    def change(self, job: Queued, share: Share, old: Resources, new: Resources) -> None:
+    def change(self, job: Queued, share: MemoryBasis, old: Resources, new: Resources) -> None:
         if new.reservation_mib != old.reservation_mib and (total := number(new.reservation_mib)):
             self._update(job, _memory_setting(job, share, ceil_div(total, _parts(job, share))))
         if new.walltime_s != old.walltime_s and (seconds := number(new.walltime_s)):
@@ -148,12 +148,12 @@ def _spans(indexes: Sequence[int]) -> list[str]:
     return [f"{row[0][1]}-{row[-1][1]}" if len(row) > 1 else str(row[0][1]) for row in rows]
 
 
-def _parts(job: Queued, share: Share) -> int:
+def _parts(job: Queued, share: MemoryBasis) -> int:
     """How many times the job's total holds the figure that Slurm keeps."""
     return job.cpus if share.per == "cpus" else max(share.count, 1)
 
 
-def _memory_setting(job: Queued, share: Share, each_mib: int) -> str:
+def _memory_setting(job: Queued, share: MemoryBasis, each_mib: int) -> str:
     if share.per != "gpus":
         return f"{'MinMemoryCPU' if share.per == 'cpus' else 'MinMemoryNode'}={each_mib}"
     written = _PER_GPU.fullmatch(job.memory)  # its spelling differs between releases
@@ -171,7 +171,7 @@ def parse_line(line: str) -> Optional[Queued]:
     (cpus, hosts), (memory, per_tres), (requeue, restarts) = (
         cell.partition(" ")[::2] for cell in (size, memories, requeueing)
     )
-    named, decision = _ID.fullmatch(job_id), admin_comment.decision_id(comment.removesuffix("|"))
+    named, decision = _ID.fullmatch(job_id), slurm_admin_comment.decision_id(comment.removesuffix("|"))
     if not (named and decision and uid.isdecimal() and cpus.isdecimal()):
         return None
     clock = _TIME.fullmatch(limit)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from esub.desk import Ruling
+from esub.pipeline import Processed
 from esub.slurm.adapter import SlurmJob
 from jobcache.resources import number
 
@@ -19,7 +19,7 @@ _SUFFIXES = {"host": "NODE", "cpus": "CPU", "gpus": "GPU"}
 
 
 def job_variables(
-    job: SlurmJob, ruling: Ruling, changes: Mapping[str, str], inherited: Mapping[str, str], *, filtered: bool
+    job: SlurmJob, ruling: Processed, changes: Mapping[str, str], inherited: Mapping[str, str], *, filtered: bool
 ) -> dict[str, str]:
     """Those that the job needs, and an empty value for each other one that it inherits from a job that submits it."""
     asked = job.memory_each_mib or 0

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from argparse import Namespace
 
-from jobcache import backup
 from jobcache.errors import JobfitError
+from jobcache.store import backup
 from jobfit import views
 from jobfit.context import Context
 

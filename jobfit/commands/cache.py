@@ -8,12 +8,12 @@ from collections.abc import Iterator
 
 from jobcache import codec
 from jobcache.errors import InputError
-from jobcache.predict import Knowledge
-from jobcache.snapshot import Story
+from jobcache.learning.r_predict import Knowledge
+from jobcache.shared_fs.snapshot import JobHistory
 from jobcache.units import parse_mib
 from jobfit import views
 from jobfit.context import Context
-from jobfit.counter import consult, whose
+from jobfit.service_client import consult, whose
 
 _HEADERS = ("signature", "program", "server type", "runs", "demand", "hot set", "R_predict", "R_opt", "pinned", "note")
 
@@ -30,7 +30,7 @@ def execute(context: Context, arguments: Namespace) -> int:
     if arguments.action == "list":
         _list(known, arguments.json)
     elif arguments.action == "show":
-        _show(known[0], [codec.decode(Story, story) for story in stories[0]], arguments.json)
+        _show(known[0], [codec.decode(JobHistory, story) for story in stories[0]], arguments.json)
     elif arguments.json:
         views.print_json({"signature": known[0].signature, "pinned_mib": int(message.get("mib", 0)) or None})
     else:
@@ -61,7 +61,7 @@ def _list(known: list[Knowledge], as_json: bool) -> None:
         print(views.table(rows, _HEADERS) if rows else "Nothing has been learned yet.")
 
 
-def _show(knowledge: Knowledge, stories: list[Story], as_json: bool) -> None:
+def _show(knowledge: Knowledge, stories: list[JobHistory], as_json: bool) -> None:
     runs = [story.run for story in stories if story.run]
     if as_json:
         views.print_json({**views.knowledge_json(knowledge), "runs": [views.run_json(run) for run in runs]})

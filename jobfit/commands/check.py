@@ -6,22 +6,22 @@ from argparse import Namespace
 from collections.abc import Iterator
 
 from esub.checkup import check_default_queue
-from esub.desk import Desk
+from esub.pipeline import Pipeline
 from esub.policy import Example
 from esub.request import Submitter, Unreadable
 from esub.settings import Settings
-from jobcache.config import suggest
 from jobcache.resources import WORDS, describe
+from jobcache.site.strict_yaml import suggest
 from jobcache.units import format_mib
 from jobfit import views
 from jobfit.context import Context
-from jobfit.counter import plain_counter
-from jobfit.submission import read_submission, submit
+from jobfit.hook_emulation import read_submission, submit
+from jobfit.service_client import plain_counter
 
 
 def execute(context: Context, arguments: Namespace) -> int:
     settings = context.settings
-    policy, desk = settings.policy, Desk(settings)
+    policy, desk = settings.policy, Pipeline(settings)
     findings = [*_lint(settings), *(finding for example in policy.examples for finding in _try(desk, example))]
     for remark in check_default_queue(settings, context.places):
         views.warn(f"{remark.text}. {remark.remedy}")
@@ -65,7 +65,7 @@ def _lint(settings: Settings) -> Iterator[str]:
         yield f'default_queue "{site.default_queue}" belongs to no server type; {suggest(site.default_queue, known)}'
 
 
-def _try(desk: Desk, example: Example) -> Iterator[str]:
+def _try(desk: Pipeline, example: Example) -> Iterator[str]:
     """Examples run with no history, so they do not depend on what has been learned."""
     counter = plain_counter(desk, Submitter(0, example.user, example.groups))
     try:

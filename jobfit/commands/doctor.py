@@ -11,13 +11,15 @@ from pathlib import Path
 from esub.checkup import check_default_queue
 from esub.lsf.checkup import check_lsf
 from esub.slurm.checkup import check_slurm
-from jobcache import faults, slurm_commands, snapshot, switch, wire
 from jobcache.errors import InputError, JobfitError
 from jobcache.files import finished_files
 from jobcache.findings import Finding, note, ok, problem
-from jobcache.key_checkup import check_keys
-from jobcache.places import Places
-from jobfit import runner, views
+from jobcache.schedulers import slurm_commands
+from jobcache.service import faults, wire
+from jobcache.shared_fs import off_switch, snapshot
+from jobcache.shared_fs.key_checkup import check_keys
+from jobcache.site.paths import Places
+from jobfit import local_run, views
 from jobfit.context import Context
 from jobstarter.checkup import check_node
 
@@ -66,8 +68,8 @@ def _self_check(context: Context) -> Finding:
             scratch = Context(context.sources.site, context.sources.policy, Path(state))
             scratch.places = Places(Path(state), Path(state, "shared"), Path(state, "run"))
             scratch.places.prepare()
-            with runner.own_sidecar(scratch, None) as socket:
-                run = runner.run_job(scratch, job, runner.original_environment(), socket)[1]
+            with local_run.own_sidecar(scratch, None) as socket:
+                run = local_run.run_job(scratch, job, local_run.original_environment(), socket)[1]
     except (OSError, JobfitError) as error:
         return problem(f"a test job could not be run: {error}", "Check that the temporary directory can be written")
     demand_mib = run.usage.demand_mib if run else None
@@ -85,7 +87,7 @@ def _installation(context: Context) -> Iterator[Finding]:
         yield from check_default_queue(context.settings, places)
     except InputError as error:
         yield problem(str(error), "Mend it, and run: jobfit check")
-    if switch.is_off(places):
+    if off_switch.is_off(places):
         yield note("jobfit is switched off", "Run: jobfit on")
     for name, socket, where in (
         ("submit", places.submit_socket, "Where jobs are submitted, and on a Slurm controller"),

@@ -10,8 +10,8 @@ from esub.request import Unreadable
 from jobcache.errors import InputError
 from jobfit import views
 from jobfit.context import Context
-from jobfit.counter import decision_counter
-from jobfit.submission import SUBMITTERS, Result, read_submission, submit
+from jobfit.hook_emulation import SUBMITTERS, Result, read_submission, submit
+from jobfit.service_client import decision_counter
 
 
 def read_stdin() -> str:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 from argparse import Namespace
 
-from jobcache import key
 from jobcache.errors import JobfitError
+from jobcache.shared_fs import site_key
 from jobfit import views
 from jobfit.context import Context
-from jobfit.counter import whose
 from jobfit.history.importing import Imported, import_log
 from jobfit.history.logs import Log
+from jobfit.service_client import whose
 
 
 def execute(context: Context, arguments: Namespace) -> int:
@@ -19,12 +19,12 @@ def execute(context: Context, arguments: Namespace) -> int:
     if not context.owns_state:
         raise JobfitError(f"{places.state} is another user's; import as root or the jobfit account, or add --state DIR")
     places.prepare()
-    site_key, results = key.shared_key(places), []
+    key, results = site_key.shared_key(places), []
     try:
         for path in arguments.files:
             log = Log(path, context.site, arguments.dates, arguments.format)
             with views.progress(0, "job") as (advance, _):
-                results.append((log, import_log(log, places, site_key, default_uid, advance)))
+                results.append((log, import_log(log, places, key, default_uid, advance)))
             log.warn()
     finally:
         context.collect()

@@ -11,10 +11,10 @@ from argparse import Namespace
 from pathlib import Path
 
 from esub.settings import save_compiled
-from jobcache import key
 from jobcache.errors import InputError, JobfitError
 from jobcache.files import make_directory, write_atomic
-from jobfit import hooks, views
+from jobcache.shared_fs import site_key
+from jobfit import hook_templates, views
 from jobfit.context import ETC, Context
 
 _FILES = {
@@ -45,15 +45,15 @@ def execute(context: Context, arguments: Namespace) -> int:
             f"{directory / blocking[0]} is not jobfit's, and is left alone; move it or choose another DIR"
         )
     places.prepare()
-    key.shared_key(places)
+    site_key.shared_key(places)
     with places.as_account():
         save_compiled(places.compiled, settings)
     # A user cannot write byte code beside the packages, and would compile them anew for every job.
     for package in ("jobcache", "esub", "jobstarter"):
-        compileall.compile_dir(Path(hooks.import_path()[0], package), quiet=2)
+        compileall.compile_dir(Path(hook_templates.import_path()[0], package), quiet=2)
     written = [make_directory(directory, 0o755) / name for name in names if name not in foreign]
     for path in written:
-        text = hooks.render(path.name, context, directory=directory)
+        text = hook_templates.render(path.name, context, directory=directory)
         write_atomic(path, os.fsencode(text), 0o644 if path.suffix == ".lua" else 0o755)
     steps = _lsf_steps(directory) if arguments.scheduler == "lsf" else _slurm_steps(directory, foreign)
     steps += _service_steps(context)
@@ -61,14 +61,19 @@ def execute(context: Context, arguments: Namespace) -> int:
         views.print_json({"written": list(map(str, written)), "kept": foreign, "steps": steps})
     else:
         print("\n".join([*(f"Wrote {path}" for path in written), *steps]))
-    needed = (directory, places.state, Path(os.path.realpath(sys.executable)).parent, *map(Path, hooks.import_path()))
+    needed = (
+        directory,
+        places.state,
+        Path(os.path.realpath(sys.executable)).parent,
+        *map(Path, hook_templates.import_path()),
+    )
     for closed in dict.fromkeys(filter(None, map(_closed_to_others, needed))):
         views.warn(f"other users cannot enter {closed}, so their jobs would pass unchanged")
     return 0
 
 
 def _is_foreign(path: Path) -> bool:
-    return path.exists() and hooks.MARKER.encode() not in path.read_bytes()[:512]
+    return path.exists() and hook_templates.MARKER.encode() not in path.read_bytes()[:512]
 
 
 def _closed_to_others(directory: Path) -> Path | None:

@@ -11,8 +11,8 @@ from typing import Optional
 
 import numpy as np
 
-from jobcache.cells import Notation
 from jobcache.errors import InputError
+from jobcache.tables.values import CellFormat
 from jobcache.units import format_seconds
 from jobfit import spreadsheet, views
 from jobfit.context import Context
@@ -46,7 +46,10 @@ def execute(context: Context, arguments: Namespace) -> int:
     trials = Trials(Simulator(trace, servers, arguments.scheduler, sizings), packages, arguments.unplaceable_wait)
     if trials.unplaceable.min() == len(trace):
         raise InputError("no job fits any server that this budget buys; check the units of memory in both files")
-    from jobfit.procurement import search, surrogate  # XGBoost is slow to import
+    from jobfit.procurement import (
+        search,  # XGBoost is slow to import
+        surrogate,  # XGBoost is slow to import
+    )
 
     simulations = min(arguments.simulations or search.usual_simulations(len(packages)), len(packages))
     if simulations < min(search.FEWEST, len(packages)):
@@ -104,7 +107,7 @@ def _check(arguments: Namespace) -> None:
 def _budget(text: str) -> float:
     scale = {"k": 1e3, "m": 1e6}.get(text[-1:].lower(), 1)
     try:
-        budget = scale * sheets.money(Notation(), text.strip() if scale == 1 else text[:-1].strip(), whole=scale == 1)
+        budget = scale * sheets.money(CellFormat(), text.strip() if scale == 1 else text[:-1].strip(), whole=scale == 1)
     except ValueError as error:
         raise InputError(views.printable(f"--budget: {error}; give an amount such as 1000000 or 250k")) from None
     return min(budget, _LARGEST_BUDGET)

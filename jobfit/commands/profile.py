@@ -12,9 +12,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Optional
 
-from esub.probe import Probe
+from esub.decision.probe import Probe
 from jobcache.errors import InputError, JobfitError
-from jobcache.predict import is_usable
+from jobcache.learning.r_predict import is_usable
 from jobcache.records import Run
 from jobfit import views
 from jobfit.context import Context

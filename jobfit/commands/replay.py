@@ -7,8 +7,8 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from jobcache.archive import all_stories
 from jobcache.errors import JobfitError
+from jobcache.store.reader import all_stories
 from jobfit import views
 from jobfit.context import Context
 from jobfit.history.logs import Log, timed

@@ -7,10 +7,10 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from jobcache import snapshot
-from jobcache.archive import all_stories
 from jobcache.errors import InputError, JobfitError
 from jobcache.files import write_atomic
+from jobcache.shared_fs import snapshot
+from jobcache.store.reader import all_stories
 from jobfit import period, views
 from jobfit.context import Context
 from jobfit.report import forms

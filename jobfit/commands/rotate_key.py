@@ -5,9 +5,10 @@ from __future__ import annotations
 import time
 from argparse import Namespace
 
-from jobcache import collector, key, rotation
 from jobcache.errors import JobfitError
-from jobcache.keyring import KEEP_S, Ring, fingerprint
+from jobcache.shared_fs import key_rotation, site_key
+from jobcache.shared_fs.keyring import KEEP_S, Ring, fingerprint
+from jobcache.store import collector
 from jobfit import views
 from jobfit.context import Context
 
@@ -19,21 +20,21 @@ def execute(context: Context, arguments: Namespace) -> int:
     if not context.owns_state:
         raise JobfitError(f"{places.state} is another user's; do this as root or the jobfit account")
     places.prepare()
-    key.shared_key(places, create=False)
+    site_key.shared_key(places, create=False)
     with places.as_account():
         if not collector.collects_here(places):
             raise JobfitError("keys are changed on the collector's machine; run this there, once it has been started")
-        earlier = rotation.known_ring(places)
+        earlier = key_rotation.known_ring(places)
     waiting = earlier if earlier and earlier.waiting else None
     if arguments.forget_absent and not waiting:
         raise JobfitError("no new key waits for any machine; run this first without --forget-absent")
     keep_s = arguments.keep if arguments.keep is not None else waiting.keep_s if waiting else KEEP_S
-    ring = rotation.rotate(places, keep_s, forget_absent=arguments.forget_absent)
+    ring = key_rotation.rotate(places, keep_s, forget_absent=arguments.forget_absent)
     end = time.monotonic() + arguments.wait
     while ring.waiting and time.monotonic() < end:
         time.sleep(_POLL_S)
-        ring = rotation.advance(places)
-    hosts = rotation.hosts_of(rotation.lacking(places, ring))
+        ring = key_rotation.advance(places)
+    hosts = key_rotation.hosts_of(key_rotation.lacking(places, ring))
     if arguments.json:
         old = [{"key": _name(old.key), "expires": round(old.expires)} for old in ring.old]
         waits = ring.waiting and _name(ring.waiting)

@@ -18,11 +18,11 @@ from jobcache import tag
 from jobcache.errors import InputError, JobfitError
 from jobcache.records import Run
 from jobcache.site import Site
-from jobfit import runner, views
+from jobfit import local_run, views
 from jobfit.commands.explain import read_stdin
 from jobfit.context import Context
-from jobfit.counter import decision_counter
-from jobfit.submission import Result, Submission, read_submission, submit
+from jobfit.hook_emulation import Result, Submission, read_submission, submit
+from jobfit.service_client import decision_counter
 
 
 def execute(context: Context, arguments: Namespace) -> int:
@@ -31,7 +31,7 @@ def execute(context: Context, arguments: Namespace) -> int:
     report = arguments.report and Path(os.path.abspath(arguments.report))
     if report and (report.is_dir() or not os.access(report if report.exists() else report.parent, os.W_OK)):
         raise InputError(f"{arguments.report}: the report cannot be written there; choose another file")
-    environment = runner.original_environment()
+    environment = local_run.original_environment()
     try:
         site: Optional[Site] = context.site
     except InputError as error:
@@ -95,13 +95,13 @@ def _run(
         socket = None
         if measured:
             try:
-                socket = stack.enter_context(runner.sidecar_socket(context))
+                socket = stack.enter_context(local_run.sidecar_socket(context))
             except (OSError, JobfitError) as error:
                 views.warn(f"{error}; the job runs unmeasured")
         argv = stack.enter_context(_command(submission, context.places.private if socket else None))
         if submission.directory:
             os.chdir(submission.directory)
-        status, run = runner.run_job(context, argv, environment, socket)
+        status, run = local_run.run_job(context, argv, environment, socket)
     if run and context.owns_state:
         with contextlib.suppress(OSError, JobfitError):  # the run waits in the spool, and the next command says why
             context.collect()

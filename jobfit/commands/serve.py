@@ -14,8 +14,10 @@ from collections.abc import Callable
 from typing import Optional
 
 from esub.settings import Settings, load_compiled
-from jobcache import collector, key, slurm_commands
 from jobcache.errors import InputError, JobfitError
+from jobcache.schedulers import slurm_commands
+from jobcache.shared_fs import site_key
+from jobcache.store import collector
 from jobfit.context import Context
 
 _KEY_PATIENCE_S = 3.0
@@ -97,7 +99,7 @@ def _fetch_key(context: Context) -> None:
 
     def fetch() -> None:
         with contextlib.suppress(JobfitError, OSError):  # the sidecar goes on trying, and logs why it fails
-            key.shared_key(context.places, create=False)
+            site_key.shared_key(context.places, create=False)
 
     fetching = threading.Thread(target=fetch, daemon=True)
     fetching.start()
@@ -105,13 +107,14 @@ def _fetch_key(context: Context) -> None:
 
 
 def _sidecar(context: Context, idle_exit_s: float) -> None:
-    from jobstarter import attach, procfs
+    from jobstarter.control import attach
+    from jobstarter.kernel import procfs
     from jobstarter.sidecar import Sidecar
 
     site, places = context.site, context.places
     with contextlib.suppress(OSError):  # it is what brings a full node back to order
         procfs.write("/proc/self/oom_score_adj", -900)
-    if key.local_key(places) is None:
+    if site_key.local_key(places) is None:
         _fetch_key(context)
     sidecar = Sidecar(site, places, places.sidecar_socket, places.node, attach.parent_cgroup(site))
     _on_termination(sidecar.stop)

@@ -9,12 +9,13 @@ from collections.abc import Sequence
 
 from esub.lsf.queue import LsfQueue
 from esub.policy import Policy
-from esub.queue import Queue
+from esub.scheduler.queue import Queue
 from esub.settings import VERSION, Settings, load_compiled
 from esub.slurm.queue import SlurmQueue
-from jobcache import slurm_commands, switch
 from jobcache.errors import InputError, JobfitError
 from jobcache.resources import JSON_KEYS, WORDS, describe, number
+from jobcache.schedulers import slurm_commands
+from jobcache.shared_fs import off_switch
 from jobcache.site import Site
 from jobfit import views
 from jobfit.context import Context
@@ -28,7 +29,7 @@ def execute(context: Context, arguments: Namespace) -> int:
         raise JobfitError(f"only root and the owner of {context.places.state} can switch jobfit {arguments.command}")
     off, restores = arguments.command == "off", getattr(arguments, "restore", False)
     context.places.prepare()
-    switch.turn(context.places, off=off)
+    off_switch.turn(context.places, off=off)
     if not arguments.json:
         print(f"jobfit is {arguments.command} here. The services on other machines follow within 5 seconds.")
     if restores:

@@ -7,14 +7,15 @@ from argparse import Namespace
 from dataclasses import replace
 from typing import Optional
 
-from jobcache import codec, sequences
-from jobcache.durations import Duration
+from jobcache import codec
 from jobcache.errors import InputError, JobfitError
-from jobcache.sequences import Costs, Discrete, Law, Step, expected_cost
+from jobcache.learning import sequences
+from jobcache.learning.sequences import Costs, Discrete, Law, Step, expected_cost
+from jobcache.learning.walltime import Duration
 from jobcache.units import format_seconds
 from jobfit import views
 from jobfit.context import Context
-from jobfit.counter import consult, whose
+from jobfit.service_client import consult, whose
 from jobfit.views import Json
 from jobfit.walltime import samples
 from jobfit.walltime.footprint import Footprint

@@ -11,7 +11,7 @@ from jobcache.errors import JobfitError
 from jobcache.resources import UNKNOWN, describe
 from jobfit import views
 from jobfit.context import Context
-from jobfit.counter import stories_of
+from jobfit.service_client import stories_of
 
 _SCHEDULER_S = 20
 

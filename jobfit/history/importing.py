@@ -1,4 +1,4 @@
-"""Turns past jobs into runs, under the rough signatures of `esub.signature.kin`."""
+"""Turns past jobs into runs, under the rough signatures of `esub.signature.imported`."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Optional
 
-from esub.past import PastJob
-from esub.signature import kin
-from jobcache import collector, spool
-from jobcache.places import Places
-from jobcache.predict import ANY_SERVER_TYPE
+from esub.scheduler.accounting import PastJob
+from esub.signature import imported
+from jobcache.learning.r_predict import ANY_SERVER_TYPE
 from jobcache.records import Origin, Run, Usage
+from jobcache.shared_fs import spool
+from jobcache.site.paths import Places
+from jobcache.store import collector
 from jobfit.history.logs import Log, timed
 
 NO_ACCOUNT = 1 << 32  # and above: users who have none here, and whose runs therefore size nobody's jobs
@@ -57,7 +58,7 @@ def import_log(log: Log, places: Places, key: bytes, default_uid: int, advance: 
 
 
 def _runs(log: Log, key: bytes, default_uid: int, result: Imported) -> Iterator[Run]:
-    sign = functools.lru_cache(maxsize=100_000)(lambda digest: kin.sign(digest, key))
+    sign = functools.lru_cache(maxsize=100_000)(lambda digest: imported.sign(digest, key))
     for job, submitted, started, ended in timed(iter(log)):
         uid = uid_of(job.user) if job.user else default_uid if job.uid is None else job.uid
         if uid >= NO_ACCOUNT:
@@ -68,7 +69,7 @@ def _runs(log: Log, key: bytes, default_uid: int, result: Imported) -> Iterator[
             result.weak[weak] += 1
         # A job with no id of its own is known by its figures, so that it may move within the file.
         which = job.job_id if job.ended is None or not job.job_id.startswith("line-") else f"{peak_mib}"
-        name = kin.sign(f"{uid} {which} {job.identity.digest} {round(job.ended or 0)} {round(job.elapsed_s)}", key)
+        name = imported.sign(f"{uid} {which} {job.identity.digest} {round(job.ended or 0)} {round(job.elapsed_s)}", key)
         queue, stranger = " ".join(request.placement.queues)[:200], job.user[:200] if uid >= NO_ACCOUNT else None
         origin = Origin(log.format or "", job.identity.label, submitted, queue or None, request.project, stranger)
         yield Run(

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Optional
 
 from esub.lsf.accounting import is_lsb_acct, read_lsb_acct
-from esub.past import Entry, PastJob, Skipped
+from esub.scheduler.accounting import Entry, PastJob, Skipped
 from esub.slurm import accounting as sacct
 from jobcache.errors import InputError
-from jobcache.lines import Lines, open_lines
 from jobcache.site import Site
-from jobcache.table import Header, Table, find_header
+from jobcache.tables.lines import Lines, open_lines
+from jobcache.tables.table import Header, Table, find_header
 from jobfit import views
 from jobfit.history import plain, swf
 

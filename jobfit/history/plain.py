@@ -8,15 +8,26 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Optional
 
-from esub.past import UNFINISHED, Entry, PastJob, Row, Skipped, by_command, by_name, by_step, checked_mib, timing
-from esub.request import Form, Placement, Request, Share, Work
-from esub.signature import kin
+from esub.request import MemoryBasis, Notation, Placement, Request, Work
+from esub.scheduler.accounting import (
+    UNFINISHED,
+    Entry,
+    PastJob,
+    Row,
+    Skipped,
+    by_command,
+    by_name,
+    by_step,
+    checked_mib,
+    timing,
+)
+from esub.signature import imported
 from esub.signature.identify import Identity
-from jobcache.cells import Notation
 from jobcache.records import Ending
 from jobcache.resources import ABSENT, Resources
 from jobcache.site import Site
-from jobcache.table import Table
+from jobcache.tables.table import Table
+from jobcache.tables.values import CellFormat
 
 NAMES = {
     "job": "jobid job id taskid",
@@ -68,7 +79,7 @@ def neutral_request(
     return Request(
         "slurm" if tied else "lsf",
         Resources(cpus, math.ceil(mib) if mib else ABSENT, ABSENT, math.ceil(walltime_s) if walltime_s else ABSENT),
-        form=Form(limit=None if tied else Share()),
+        form=Notation(limit=None if tied else MemoryBasis()),
         placement=Placement((queue,) if queue else ()),
         project=project or None,
     )
@@ -82,7 +93,7 @@ def read_nextflow(table: Table, site: Site) -> Iterator[Entry]:
     return _read(table, site, _nextflow_job)
 
 
-def _read(table: Table, site: Site, make: Callable[[Row, Notation, Site, int], PastJob]) -> Iterator[Entry]:
+def _read(table: Table, site: Site, make: Callable[[Row, CellFormat, Site, int], PastJob]) -> Iterator[Entry]:
     for line, cells in table:
         if isinstance(cells, str):
             yield Skipped(line, cells)
@@ -107,10 +118,10 @@ def _ending(row: Row) -> Ending:
 
 @functools.lru_cache(maxsize=4096)
 def _by_kind(kind: str, directory: str) -> Identity:
-    return Identity(kin.of_kind(kind, directory), "a named job")
+    return Identity(imported.of_kind(kind, directory), "a named job")
 
 
-def _plain_job(row: Row, notation: Notation, site: Site, line: int) -> PastJob:
+def _plain_job(row: Row, notation: CellFormat, site: Site, line: int) -> PastJob:
     submitted, started, ended = (row.measure(key, notation.time, None) for key in ("submit", "start", "end"))
     times = timing(submitted, started, ended, row.measure("elapsed", notation.seconds, "s"))
     memory, peak, size = (checked_mib(row.measure(key, notation.mib, None)) for key in ("memory", "peak", "input"))
@@ -135,7 +146,7 @@ def _plain_job(row: Row, notation: Notation, site: Site, line: int) -> PastJob:
 _by_step = functools.lru_cache(maxsize=4096)(by_step)
 
 
-def _nextflow_job(row: Row, notation: Notation, site: Site, line: int) -> PastJob:
+def _nextflow_job(row: Row, notation: CellFormat, site: Site, line: int) -> PastJob:
     """Its `rchar` is known only after the run, and so is no input size."""
     submitted, started, ended = (row.measure(key, notation.time, None) for key in ("submit", "start", "end"))
     elapsed_s, whole_s, walltime_s = (

@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from esub.past import NEVER_RAN, Entry, PastJob, Skipped, checked_mib, timing
-from esub.signature import kin
+from esub.scheduler.accounting import NEVER_RAN, Entry, PastJob, Skipped, checked_mib, timing
+from esub.signature import imported
 from esub.signature.identify import Identity
-from jobcache.lines import Lines
 from jobcache.records import Ending
 from jobcache.site import Site
+from jobcache.tables.lines import Lines
 from jobfit.history.plain import neutral_request
 
 _FIELDS = 18
@@ -53,5 +53,11 @@ def _job(fields: list[float], epoch: int, site: Site, line: int) -> Entry:
     times = timing(epoch + submit, epoch + submit + max(wait, 0), None, elapsed_s)
     # Its users are numbered from 1, and those numbers are not uids.
     return PastJob(
-        f"{job:.0f}", f"swf-{user}", request, Identity(kin.of_kind(name), name), _ENDINGS[int(status)], peak, *times
+        f"{job:.0f}",
+        f"swf-{user}",
+        request,
+        Identity(imported.of_kind(name), name),
+        _ENDINGS[int(status)],
+        peak,
+        *times,
     )

@@ -14,17 +14,17 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Optional, Union
 
-from esub.accounts import submitter_of
 from esub.decision import decide
-from esub.desk import Desk, policy_name
-from esub.evidence import Known, possible_server_types
-from esub.matching import Plan
-from esub.past import PastJob
+from esub.decision.learned import DecisionInputs, possible_server_types
+from esub.pipeline import Pipeline, policy_name
+from esub.policy.matching import MergedRules
 from esub.request import Request, Submitter, Work
+from esub.scheduler.accounting import PastJob
 from esub.settings import Settings
 from esub.signature.identify import OPEN_ENDED
-from jobcache import margin, predict
-from jobcache.predict import GOOD, KILLED, Estimate, Knowledge, Sample
+from esub.submitters import submitter_of
+from jobcache.learning import margin, r_predict
+from jobcache.learning.r_predict import GOOD, KILLED, Estimate, Knowledge, Sample
 from jobcache.records import Outcome
 from jobcache.resources import ABSENT, Missing, Resources, number
 from jobcache.site import DEFAULT_SERVER_TYPE
@@ -60,8 +60,8 @@ class _Setting(NamedTuple):
     """What many jobs have in common."""
 
     request: Request
-    plan: Plan
-    known: Known
+    plan: MergedRules
+    known: DecisionInputs
     server_types: tuple[str, ...]
 
 
@@ -93,7 +93,7 @@ def _submitter(user: str) -> Submitter:
 
 class Replay:
     def __init__(self, settings: Settings, *, resize_pending: bool) -> None:
-        self._desk, self._site, self._resize_pending = Desk(settings), settings.site, resize_pending
+        self._desk, self._site, self._resize_pending = Pipeline(settings), settings.site, resize_pending
         self._db = sqlite3.connect("")  # a temporary file
         self._db.execute(f"CREATE TABLE jobs ({', '.join(_Row._fields)})")
         self._unwritten: list[_Row] = []
@@ -112,13 +112,13 @@ class Replay:
         barriers = (request.interactive, request.keeps_request, request.not_understood, unlearnable, identity.opted_out)
         key = (id(plan), request.scheduler, request.form, request.placement, barriers)
         if (setting := self._numbers.setdefault(key, len(self._settings))) == len(self._settings):
-            known = Known(unlearnable=unlearnable, opted_out=identity.opted_out)
+            known = DecisionInputs(unlearnable=unlearnable, opted_out=identity.opted_out)
             types = possible_server_types(self._site, request.placement)
             self._settings.append(_Setting(replace(request, work=Work()), plan, known, types))
         self._any_request |= bool(asked.memory_mib)
         submitted, started, ended = times
         late = self._resize_pending and plan.actions.resize_pending is not False
-        outcome = predict.outcome_of(job.ending, whole=job.peak_mib is not None)
+        outcome = r_predict.outcome_of(job.ending, whole=job.peak_mib is not None)
         peak_mib = max(job.peak_mib or 0, (asked.memory_mib or 0) if outcome == KILLED and not named else 0)
         amounts = [amount if isinstance(amount, int) else amount.value for amount in vars(asked).values()]
         who = (job.user, signature or identity.digest)
@@ -188,7 +188,7 @@ class Replay:
                     "made no request"
                     if row.outcome == GOOD
                     else "have no peak"
-                    if row.outcome == predict.VOID
+                    if row.outcome == r_predict.VOID
                     else "did not end well"
                 )
                 result.left_out[cause] += 1
@@ -216,7 +216,7 @@ class Replay:
                 for name in setting.server_types
             )
             knowledge = Knowledge(row.signature, estimates=tuple(each))
-        known = Known(
+        known = DecisionInputs(
             knowledge,
             row.floor_mib,
             setting.known.unlearnable,
@@ -234,7 +234,7 @@ class _History:
         self.count = 0
         self._running: list[tuple[float, int, Sample]] = []
         self._order = itertools.count()
-        self._finished: collections.deque[Sample] = collections.deque(maxlen=predict.HISTORY)
+        self._finished: collections.deque[Sample] = collections.deque(maxlen=r_predict.HISTORY)
         self._anchor_mib = 0.0
         self._estimate: Optional[Estimate] = None
 
@@ -250,7 +250,7 @@ class _History:
             if sample.outcome == GOOD and not sample.saw_less:
                 self._anchor_mib = sample.demand_mib
         if self.count > before:
-            self._estimate = predict.estimate_from(DEFAULT_SERVER_TYPE, list(self._finished), self._anchor_mib)
+            self._estimate = r_predict.estimate_from(DEFAULT_SERVER_TYPE, list(self._finished), self._anchor_mib)
         return self._estimate
 
 

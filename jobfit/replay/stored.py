@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 from typing import Optional
 
-from esub.accounts import submitter_of
-from esub.past import PastJob
-from esub.request import Form, Placement, Request, Share
+from esub.request import MemoryBasis, Notation, Placement, Request
+from esub.scheduler.accounting import PastJob
 from esub.signature.identify import Identity
-from jobcache.predict import is_usable
-from jobcache.records import Grounds, Run
-from jobcache.snapshot import Story
+from esub.submitters import submitter_of
+from jobcache.learning.r_predict import is_usable
+from jobcache.records import DecisionContext, Run
+from jobcache.shared_fs.snapshot import JobHistory
 from jobfit.replay.score import Score
 
 GROUPS = ENFORCED, SHADOW, CONTROL = "enforced", "shadow", "control"
@@ -26,17 +26,20 @@ def user_of(run: Run) -> str:
     return (run.imported and run.imported.user) or _name_of(run.uid)
 
 
-def past_job(story: Story) -> Optional[tuple[PastJob, tuple[float, float, float]]]:
+def past_job(story: JobHistory) -> Optional[tuple[PastJob, tuple[float, float, float]]]:
     """None for a run with no valid tag. The store has no job names or arguments, so no rule can match on those."""
     run, decision = story.run, story.decision
     if run is None or run.requested is None or not (run.signature or run.imported):
         return None
-    told, grounds = decision or run.imported, (decision and decision.grounds) or Grounds(())
+    told, grounds = decision or run.imported, (decision and decision.grounds) or DecisionContext(())
     label = told.label if told else ""
     request = Request(
         run.scheduler if decision is None else decision.scheduler,
         run.requested,
-        form=Form(Share(grounds.per, grounds.count, grounds.step_mib), None if run.scheduler == "slurm" else Share()),
+        form=Notation(
+            MemoryBasis(grounds.per, grounds.count, grounds.step_mib),
+            None if run.scheduler == "slurm" else MemoryBasis(),
+        ),
         placement=Placement(tuple((told.queue or "").split()) if told else (), grounds.hosts, grounds.features),
         project=told.project if told else None,
     )
@@ -53,14 +56,14 @@ def past_job(story: Story) -> Optional[tuple[PastJob, tuple[float, float, float]
     return job, times
 
 
-def group_of(story: Story) -> Optional[str]:
+def group_of(story: JobHistory) -> Optional[str]:
     decision = story.decision
     if decision is None:
         return None
     return CONTROL if decision.control else ENFORCED if decision.mode == "enforce" else SHADOW
 
 
-def score_recorded(story: Story, scores: dict[str, Score]) -> None:
+def score_recorded(story: JobHistory, scores: dict[str, Score]) -> None:
     """A job in shadow mode counts with what it would have got. One in the control group counts as it ran."""
     run, decision, group = story.run, story.decision, group_of(story)
     if not (run and decision and group and is_usable(run)) or not (asked_mib := decision.requested.memory_mib):

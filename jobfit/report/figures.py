@@ -10,12 +10,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Optional
 
-from jobcache.optimum import stall_s
-from jobcache.predict import is_usable
+from jobcache.learning.r_opt import stall_s
+from jobcache.learning.r_predict import is_usable
 from jobcache.records import DecisionRecord, Fault, Run
 from jobcache.resources import Resources, number
+from jobcache.shared_fs.snapshot import JobHistory
 from jobcache.site import ServerType, Site
-from jobcache.snapshot import Story
 from jobfit.replay.stored import CONTROL, ENFORCED, group_of, user_of
 
 Json = dict[str, Any]
@@ -133,7 +133,7 @@ class Figures:
         self._undersized: list[tuple[float, int, Json]] = []
         self.first, self.last = math.inf, -math.inf
 
-    def add(self, story: Story) -> None:
+    def add(self, story: JobHistory) -> None:
         run, decision = story.run, story.decision
         if run is None or run.imported:
             self.counts["imported"] += 1
@@ -178,7 +178,7 @@ class Figures:
         account.unit_hours += units(granted) * hours
         account.asked_unit_hours += units(asked) * hours
 
-    def _add_memory(self, story: Story, run: Run, asked: Resources, granted: Resources) -> None:
+    def _add_memory(self, story: JobHistory, run: Run, asked: Resources, granted: Resources) -> None:
         decision, hours = story.decision, (run.ended - run.started) / 3600
         asked_mib, demand_mib = asked.memory_mib or 0, run.usage.demand_mib or 0
         granted_mib, user, label = granted.memory_mib or asked_mib, user_of(run), decision.label if decision else ""

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Optional
 
-from jobcache.faults import MEANINGS
+from jobcache.service.faults import MEANINGS
 from jobfit import spreadsheet, views
 from jobfit.report.figures import Json
 

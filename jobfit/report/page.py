@@ -6,7 +6,7 @@ import os
 
 import jinja2
 
-from jobcache.faults import MEANINGS
+from jobcache.service.faults import MEANINGS
 from jobfit import __version__, views
 from jobfit.context import SHIPPED
 from jobfit.report import forms

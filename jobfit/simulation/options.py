@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from jobcache import archive
 from jobcache.errors import InputError, JobfitError
+from jobcache.store import reader
 from jobfit import period, spreadsheet, views
 from jobfit.context import Context
 from jobfit.simulation import engine, traces
@@ -37,8 +37,8 @@ def _trace(context: Context, arguments: Namespace) -> Trace:
         )
     else:
         context.collect()
-        with archive.knowledge_lookup(context.places) as lookup:
-            stories = archive.all_stories(context.places, since)
+        with reader.knowledge_lookup(context.places) as lookup:
+            stories = reader.all_stories(context.places, since)
             trace = traces.from_store(stories, lookup, context.site, arguments.slowdown)
     chosen = np.flatnonzero((trace.submit_s >= since) & (trace.submit_s < until))
     if not len(chosen):

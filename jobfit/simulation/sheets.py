@@ -9,13 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Optional
 
-from esub.past import Row
-from jobcache.cells import MIB_OF, Notation
+from esub.scheduler.accounting import Row
 from jobcache.errors import InputError
-from jobcache.hostlist import expand_hosts
-from jobcache.lines import Lines, open_lines
 from jobcache.site import Site
-from jobcache.table import Column, Header, Names, Table, find_header
+from jobcache.site.hostlist import expand_hosts
+from jobcache.tables.lines import Lines, open_lines
+from jobcache.tables.table import Column, Header, Names, Table, find_header
+from jobcache.tables.values import MIB_OF, CellFormat
 from jobfit import views
 from jobfit.simulation.model import PER_KB, PER_MIB, Server
 
@@ -46,7 +46,7 @@ def units_in(unit: str) -> float:
     return PER_KB if unit == "kb" else MIB_OF[unit] * PER_MIB
 
 
-def memory(notation: Notation, text: str, column: Column) -> float:
+def memory(notation: CellFormat, text: str, column: Column) -> float:
     unit = memory_unit(column)
     in_kb = text.lower().endswith("kb") or (unit == "kb" and not text[-1].isalpha())
     value = round(notation.mib(text, unit) * (1024 * PER_KB if in_kb else PER_MIB))
@@ -55,7 +55,7 @@ def memory(notation: Notation, text: str, column: Column) -> float:
     return value
 
 
-def money(notation: Notation, text: str, *, whole: bool = True) -> float:
+def money(notation: CellFormat, text: str, *, whole: bool = True) -> float:
     """No `whole` price has three decimals, so a mark before the last three digits is for thousands."""
     digits = _CURRENCY.sub("", text[:64])
     return notation.amount(re.sub(r"^([1-9]\d{0,2})[.,](\d{3})$", r"\1\2", digits) if whole else digits)

@@ -13,17 +13,17 @@ from typing import Optional
 
 import numpy as np
 
-from esub import optimal
-from esub.past import PastJob, Row
-from jobcache import margin, predict
-from jobcache.cells import SECONDS_OF, is_missing
+from esub.decision import below_demand
+from esub.scheduler.accounting import PastJob, Row
 from jobcache.errors import InputError
-from jobcache.lines import open_lines
-from jobcache.predict import Estimate, Knowledge
+from jobcache.learning import margin, r_predict
+from jobcache.learning.r_predict import Estimate, Knowledge
 from jobcache.resources import number
+from jobcache.shared_fs.snapshot import JobHistory
 from jobcache.site import Site
-from jobcache.snapshot import Story
-from jobcache.table import Table, find_header
+from jobcache.tables.lines import open_lines
+from jobcache.tables.table import Table, find_header
+from jobcache.tables.values import SECONDS_OF, is_missing
 from jobfit import views
 from jobfit.history import logs
 from jobfit.replay.stored import past_job
@@ -125,10 +125,10 @@ class _Columns:
         kinds = collections.defaultdict(list)
         for at in np.flatnonzero(np.isnan(columns["r_predict"]) & (columns["demand"] > 0)).tolist():
             kinds[self.signatures[at]].append(at)
-        learned = [jobs for signature, jobs in kinds.items() if signature and len(jobs) >= predict.MIN_RUNS]
+        learned = [jobs for signature, jobs in kinds.items() if signature and len(jobs) >= r_predict.MIN_RUNS]
         for jobs in learned:
             peaks = (columns["demand"][jobs] / PER_MIB).tolist()
-            runs = min(len(jobs), predict.HISTORY)
+            runs = min(len(jobs), r_predict.HISTORY)
             columns["r_predict"][jobs] = PER_MIB * margin.with_margin(
                 weakness * max(peaks), runs, margin.spread_of(peaks)
             )
@@ -232,7 +232,7 @@ def _reader(table: Table, key: str) -> Callable[[str], float]:
 
 
 def from_store(
-    stories: Iterable[Story], lookup: Callable[[int, str], Optional[Knowledge]], site: Site, budget: float
+    stories: Iterable[JobHistory], lookup: Callable[[int, str], Optional[Knowledge]], site: Site, budget: float
 ) -> Trace:
     """Each run at its user's own request, with the values that its signature has today."""
     columns, slowed = _Columns("the store", "widen --since, import a log, or give --jobs FILE"), 0
@@ -270,7 +270,7 @@ def _learned(estimates: Sequence[Estimate], site: Site, budget: float) -> dict[s
         known.update(
             {key: value for key, value in (("r_predict", estimate.predict_mib), ("hot", estimate.hot_mib)) if value}
         )
-        if best := optimal.optimum(estimate, budget):
+        if best := below_demand.optimum(estimate, budget):
             known.update(
                 r_opt=best.mib, slowdown=best.slowdown, swap_iops=site.server_type(estimate.server_type).swap_iops
             )

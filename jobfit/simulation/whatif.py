@@ -8,8 +8,8 @@ from typing import Optional
 
 import numpy as np
 
-from esub.optimal import DEFAULT_BUDGET
-from jobcache import margin, predict
+from esub.decision.below_demand import DEFAULT_BUDGET
+from jobcache.learning import margin, r_predict
 from jobfit.simulation.engine import Floats
 from jobfit.simulation.model import PER_GIB, PER_MIB, Server, Sizing, Trace
 from jobfit.tuning.guided import DEFAULT_SWAP_IOPS, MIB_PER_OPERATION, SLACK
@@ -33,12 +33,12 @@ class WhatIf:
     def __init__(self, trace: Trace, assumptions: Assumptions) -> None:
         self._given, self._assumptions = trace, assumptions
         demand = _filled(trace.demand, trace.memory * (assumptions.demand_share or np.nan))
-        covering = demand * margin.factor(1, predict.HISTORY, 0) + margin.HEADROOM_MIB * PER_MIB
+        covering = demand * margin.factor(1, r_predict.HISTORY, 0) + margin.HEADROOM_MIB * PER_MIB
         self._demand, self._hot = demand, _filled(trace.hot, demand * (assumptions.hot_share or np.nan))
         # A job that the store or a log gives no R_predict has none. In a bare table nothing tells the kinds apart.
         guessed = np.isnan(trace.demand) | np.isnan(trace.r_predict).all()
-        r_predict = _filled(trace.r_predict, np.where(guessed, np.ceil(covering / PER_MIB) * PER_MIB, np.nan))
-        self._r_predict, self._learnable = np.fmin(r_predict, trace.memory), ~np.isnan(r_predict)
+        predicted = _filled(trace.r_predict, np.where(guessed, np.ceil(covering / PER_MIB) * PER_MIB, np.nan))
+        self._r_predict, self._learnable = np.fmin(predicted, trace.memory), ~np.isnan(predicted)
         self._measured = trace.r_opt < self._r_predict
 
     def sizings(self, scenario: str, servers: Sequence[Server]) -> list[Sizing]:

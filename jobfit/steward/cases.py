@@ -12,16 +12,16 @@ from typing import Optional
 from cachetools import LRUCache, TTLCache
 
 from esub.decision import decide
-from esub.evidence import Known
-from esub.matching import Plan
-from esub.queue import Queue, Queued
-from esub.request import Form, Placement, Request, Share
-from jobcache import ledger, snapshot
-from jobcache.ledger import Amendment, Ledger
-from jobcache.places import Places
-from jobcache.records import DecisionRecord, Grounds, Outcome
+from esub.decision.learned import DecisionInputs
+from esub.policy.matching import MergedRules
+from esub.request import MemoryBasis, Notation, Placement, Request
+from esub.scheduler.queue import Queue, Queued
+from jobcache.records import DecisionContext, DecisionRecord, Outcome
 from jobcache.resources import ABSENT, Resources, number
+from jobcache.shared_fs import ledger, snapshot
+from jobcache.shared_fs.ledger import Amendment, Ledger
 from jobcache.site import Site
+from jobcache.site.paths import Places
 
 MAX_AMENDMENTS = 1000
 _DECISION_ID = re.compile(rb'\[null,\{"id":"([0-9a-f]{16})"')
@@ -33,29 +33,29 @@ class Case:
     """A decision that the steward may amend."""
 
     record: DecisionRecord
-    grounds: Grounds
-    plan: Plan
+    grounds: DecisionContext
+    plan: MergedRules
     site: Site
     shadowed: bool = False  # the policy no longer enforces the rule that lowered it
 
     @property
-    def share(self) -> Share:
+    def share(self) -> MemoryBasis:
         """How its reservation is written, in the form that `Queue` takes."""
         per, hosts = self.grounds.per, number(self.record.outcome.granted.hosts)
-        return Share(per, hosts if per == "host" and hosts else self.grounds.count, self.grounds.step_mib)
+        return MemoryBasis(per, hosts if per == "host" and hosts else self.grounds.count, self.grounds.step_mib)
 
     @property
     def first_ledger(self) -> Ledger:
         """The ledger of a decision that has not been amended yet."""
         return Ledger(ledger.VERSION, (number(self.record.outcome.granted.reservation_mib) or 0,))
 
-    def decide(self, known: Known) -> Outcome:
+    def decide(self, known: DecisionInputs) -> Outcome:
         """What a submission of the same job would get now."""
         record, grounds = self.record, self.grounds
         request = Request(
             record.scheduler,
             record.requested,
-            form=Form(self.share, Share() if record.scheduler == "lsf" else None),
+            form=Notation(self.share, MemoryBasis() if record.scheduler == "lsf" else None),
             placement=Placement(tuple((record.queue or "").split()), grounds.hosts, grounds.features),
         )
         known = replace(
@@ -69,7 +69,7 @@ class Case:
 
     def own(self) -> Outcome:
         """What the policy makes of the user's request with no learned value."""
-        return self.decide(Known())
+        return self.decide(DecisionInputs())
 
     def with_reservation(self, mib: int) -> Resources:
         return replace(self.record.outcome.granted, reservation_mib=mib or ABSENT)

@@ -9,10 +9,10 @@ import logging
 import time
 from dataclasses import replace
 
-from esub.queue import Queue, Queued, Stage
-from jobcache import ledger
-from jobcache.ledger import Amendment
-from jobcache.places import Places
+from esub.scheduler.queue import Queue, Queued, Stage
+from jobcache.shared_fs import ledger
+from jobcache.shared_fs.ledger import Amendment
+from jobcache.site.paths import Places
 from jobcache.units import format_seconds
 from jobfit.steward import requeueing
 from jobfit.steward.cases import Case

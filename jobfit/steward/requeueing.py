@@ -8,12 +8,12 @@ import time
 from dataclasses import replace
 from typing import Optional
 
-from esub.queue import Queue, Queued, Stage
-from jobcache import ledger
-from jobcache.ledger import Amendment
-from jobcache.places import Places
+from esub.scheduler.queue import Queue, Queued, Stage
 from jobcache.records import Ending, Outcome, Run
 from jobcache.resources import ABSENT, number
+from jobcache.shared_fs import ledger
+from jobcache.shared_fs.ledger import Amendment
+from jobcache.site.paths import Places
 from jobfit.steward.cases import Case, amended
 
 # Demand leaves out the kernel's own pages for the job, so one that is killed at its request reads a little less.

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Optional
 
-from esub.evidence import Known
-from esub.queue import Queue, Queued, Stage
-from jobcache import ledger
+from esub.decision.learned import DecisionInputs
+from esub.scheduler.queue import Queue, Queued, Stage
 from jobcache.errors import JobfitError
-from jobcache.ledger import Amendment, Ledger
-from jobcache.places import Places
 from jobcache.records import Outcome
 from jobcache.resources import number
+from jobcache.shared_fs import ledger
+from jobcache.shared_fs.ledger import Amendment, Ledger
+from jobcache.site.paths import Places
 from jobfit.steward.cases import Case, amended
 
 WORTH_LOWERING, WORTH_RAISING = 0.9, 1.02
@@ -33,7 +33,9 @@ class Resize:
     urgency: tuple[bool, int]  # raising comes first, and then what frees most
 
 
-def plan_resize(case: Case, known: Known, queue: Queue, jobs: Sequence[Queued], entries: Ledger) -> Optional[Resize]:
+def plan_resize(
+    case: Case, known: DecisionInputs, queue: Queue, jobs: Sequence[Queued], entries: Ledger
+) -> Optional[Resize]:
     """`jobs` are the waiting ones of this decision."""
     if not queue.may_resize(jobs[0]):
         return None

@@ -10,16 +10,16 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Optional
 
-from esub.matching import Matcher
-from esub.queue import Queue, Queued, Stage
+from esub.policy.matching import Matcher
+from esub.scheduler.queue import Queue, Queued, Stage
 from esub.settings import Settings
-from jobcache import ledger, spool
 from jobcache.errors import JobfitError
 from jobcache.files import finished_files
-from jobcache.ledger import Amendment, Ledger
-from jobcache.places import Places
-from jobcache.records import DecisionRecord, Grounds
+from jobcache.records import DecisionContext, DecisionRecord
 from jobcache.resources import ABSENT, Amount, Resources, number
+from jobcache.shared_fs import ledger, spool
+from jobcache.shared_fs.ledger import Amendment, Ledger
+from jobcache.site.paths import Places
 from jobfit.steward import requeueing
 from jobfit.steward.cases import Case, Decisions, amended
 
@@ -95,7 +95,7 @@ def _case(
     grounds = record.grounds
     if grounds is None:  # it could get no learned value, but a rule has changed it
         share = queue.share_of(job, record.outcome.granted)
-        grounds = Grounds(tuple(change.rule for change in record.outcome.changes), share.per, share.count)
+        grounds = DecisionContext(tuple(change.rule for change in record.outcome.changes), share.per, share.count)
     return Case(record, grounds, matcher.plan_of(grounds.rules), settings.site)
 
 

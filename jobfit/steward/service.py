@@ -15,19 +15,19 @@ from typing import Optional
 
 from cachetools import TTLCache
 
-from esub.evidence import Known
-from esub.matching import Matcher
-from esub.queue import Queue, Queued
+from esub.decision.learned import DecisionInputs
+from esub.policy.matching import Matcher
+from esub.scheduler.queue import Queue, Queued
 from esub.settings import Settings, Sources
 from esub.slurm.cluster import with_cluster
-from jobcache import ledger, snapshot, switch
-from jobcache.background import Chore, Errands
 from jobcache.errors import InputError, JobfitError
-from jobcache.mirror import Mirror
-from jobcache.places import Places
-from jobcache.records import Casualty, DecisionRecord, Ending, Grounds, Run
-from jobcache.server import Client, Server
-from jobcache.wire import Message
+from jobcache.records import DecisionContext, DecisionRecord, Ending, KilledRun, Run
+from jobcache.service.background import BackgroundCalls, PeriodicTask
+from jobcache.service.server import Client, Server
+from jobcache.service.wire import Message
+from jobcache.shared_fs import ledger, off_switch, snapshot
+from jobcache.shared_fs.mirror import Mirror
+from jobcache.site.paths import Places
 from jobfit.steward import extending, requeueing, resizing
 from jobfit.steward.cases import Case, Decisions
 
@@ -44,7 +44,7 @@ class Steward:
         self._written = settings  # as in the files, without what Slurm says of itself
         self._decisions, self._mirror = Decisions(places), Mirror(places)
         self._lock = threading.RLock()  # of the ledgers and the decisions
-        self._heard: TTLCache[Casualty, bool] = TTLCache(10_000, ttl=2 * CASUALTY_S)
+        self._heard: TTLCache[KilledRun, bool] = TTLCache(10_000, ttl=2 * CASUALTY_S)
         self._credit, self._expired = 0.0, -math.inf
         self._stopping = False
 
@@ -54,7 +54,7 @@ class Steward:
     def serve(self) -> None:
         with self._places.as_account():  # threads inherit it
             self._server = Server(self._places.steward_socket, self._handle)
-            chore = Chore("look after the queue", self.round, self._settings.site.steward.interval_s)
+            chore = PeriodicTask("look after the queue", self.round, self._settings.site.steward.interval_s)
             try:
                 while not self._stopping:
                     self._server.poll(1.0)
@@ -64,11 +64,11 @@ class Steward:
 
     def round(self) -> None:
         """Requeue the casualties on LSF, and resize as many waiting jobs as the pace allows."""
-        switch.follow(self._places)
+        off_switch.follow(self._places)
         self._reload()
         if self._queue.name == "lsf":
             self._hear_of_casualties()
-        if self._stopping or switch.is_off(self._places):
+        if self._stopping or off_switch.is_off(self._places):
             return
         self._queue.require_rights()
         self._mirror.refresh()
@@ -92,8 +92,8 @@ class Steward:
 
     def _is_off(self) -> bool:
         """Asked before each resize, so that none undoes a `jobfit off --restore` that began during this round."""
-        switch.follow(self._places)
-        return switch.is_off(self._places)
+        off_switch.follow(self._places)
+        return off_switch.is_off(self._places)
 
     @contextlib.contextmanager
     def _apart(self, job_id: str) -> Iterator[None]:
@@ -119,7 +119,7 @@ class Steward:
             records = self._decisions.find(uid, decision_ids).values()
         return [self._case(record, record.grounds) for record in records if record.grounds]
 
-    def _case(self, record: DecisionRecord, grounds: Grounds) -> Case:
+    def _case(self, record: DecisionRecord, grounds: DecisionContext) -> Case:
         policy, plan = self._settings.policy, self._matcher.plan_of(grounds.rules)
         modes = {policy.mode, *(rule.mode for rule in policy.rules if rule.name in grounds.rules)}
         shadowed = not plan.actions.learns and bool(modes & {"shadow", "off"})
@@ -133,7 +133,7 @@ class Steward:
                 requeueing.release(case, job, self._queue, self._places)
         if not (case.grounds.resizable and actions.learns) or actions.resize_pending is False:
             return None
-        known = Known(
+        known = DecisionInputs(
             knowledge=self._mirror.lookup(record.uid, record.signature),
             imported=self._mirror.lookup(record.uid, case.grounds.kin) if case.grounds.kin else None,
             swap_lack=self._mirror.swap_lack,
@@ -147,7 +147,7 @@ class Steward:
                 with self._apart(casualty.job_id):
                     self._settle(casualty)
 
-    def _settle(self, casualty: Casualty) -> None:
+    def _settle(self, casualty: KilledRun) -> None:
         if not re.fullmatch(r"\d+(\[\d+\])?", casualty.job_id, re.A):
             return
         # The sidecar can be quicker than the scheduler, so a job that still seems to run is looked at again.
@@ -168,7 +168,7 @@ class Steward:
             requeueing.requeue(found[0], found[1], self._queue, self._places, found[2])
 
     def _candidate(self, job_id: str) -> Optional[tuple[Case, Queued, int]]:
-        found = None if switch.is_off(self._places) else self._look(job_id)
+        found = None if off_switch.is_off(self._places) else self._look(job_id)
         mib = found and requeueing.lowered_mib(*found, self._queue, self._places)
         return (*found, mib) if found and mib else None
 
@@ -188,7 +188,7 @@ class Steward:
             return {"status": "error", "error": "unknown request"}
         if client.uid and pwd.getpwuid(client.uid).pw_name != self._settings.site.slurm.user:
             return {"status": "error", "error": "only SlurmUser may say that a job has ended"}
-        Errands(self._server.call_soon).run(
+        BackgroundCalls(self._server.call_soon).run(
             lambda: self._ended(job_id, message.get("why", "failed")), lambda reply: self._server.reply(client, reply)
         )
         return None

@@ -8,16 +8,16 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Optional
 
-from esub import probe as probes
-from esub.client import Client
-from esub.probe import Probe
+from esub.decision import probe as probes
+from esub.decision.probe import Probe
+from esub.scheduler.client import Client
 from jobcache import tag
 from jobcache.errors import JobfitError
 from jobcache.records import DecisionRecord, Run
-from jobfit import runner, views
+from jobfit import local_run, views
 from jobfit.context import Context
-from jobfit.counter import Counter, stories_of
-from jobfit.submission import Result, read_submission, submit
+from jobfit.hook_emulation import Result, read_submission, submit
+from jobfit.service_client import Transport, stories_of
 from jobfit.tuning.cost import Node
 from jobfit.tuning.jobset import Job, JobSet
 
@@ -35,7 +35,7 @@ class Ask:
 
 
 class Backend(abc.ABC):
-    def __init__(self, context: Context, client: Client, node: Node, ask: Ask, counter: Counter) -> None:
+    def __init__(self, context: Context, client: Client, node: Node, ask: Ask, counter: Transport) -> None:
         self.context, self.node, self.ask, self._client = context, node, ask, client
         self._counter = counter
 
@@ -54,7 +54,7 @@ class Backend(abc.ABC):
 
     @staticmethod
     def _environment(probe: Optional[Probe]) -> dict[str, str]:
-        environment = runner.original_environment()
+        environment = local_run.original_environment()
         for name in (tag.VARIABLE, probes.VARIABLE):
             environment.pop(name, None)
         return {**environment, probes.VARIABLE: str(probe)} if probe else environment

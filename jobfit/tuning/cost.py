@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Optional
 
-from jobcache.optimum import stall_s
-from jobcache.predict import is_usable
+from jobcache.learning.r_opt import stall_s
+from jobcache.learning.r_predict import is_usable
 from jobcache.records import Ending, Run
 
 DISTURBED = 0.15  # of a job's time spent waiting for a CPU that somebody else held

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Callable
 
-from esub.probe import Probe
+from esub.decision.probe import Probe
 from jobcache.records import Run
 from jobfit.tuning.backends import Backend
 from jobfit.tuning.jobset import LOST, Job, JobSet

@@ -22,7 +22,7 @@ from typing import Any, Optional
 from jobcache import codec
 from jobcache.errors import InputError
 from jobcache.files import write_atomic
-from jobcache.spool import NewerFormat
+from jobcache.shared_fs.spool import NewerFormat
 from jobfit.tuning.cost import Batch
 
 VERSION = 1

@@ -12,17 +12,18 @@ from typing import Optional
 
 from cachetools import LRUCache
 
+from esub.decision.probe import Probe
 from esub.lsf.client import LsfClient
-from esub.probe import Probe
-from jobcache import tag, wire
+from jobcache import tag
 from jobcache.records import Run
-from jobfit import runner, views
+from jobcache.service import wire
+from jobfit import local_run, views
 from jobfit.context import Context
-from jobfit.counter import decision_counter
+from jobfit.service_client import decision_counter
 from jobfit.tuning.backends import Ask, Backend
 from jobfit.tuning.cost import Node
 from jobfit.tuning.jobset import Job, JobSet
-from jobstarter import procfs
+from jobstarter.kernel import procfs
 
 _GATE = "read -r _; exec </dev/null\n"  # the job waits here until it is registered
 _PAUSE_S = 0.5
@@ -58,7 +59,7 @@ class Local(Backend):
             status = procfs.stat(process.pid)
             handle = f"{process.pid}:{status.start if status else 0}"
             jobset.record_handle(job, handle)
-            message = {"op": "start", "pid": str(process.pid), "as": runner.new_job_id()}
+            message = {"op": "start", "pid": str(process.pid), "as": local_run.new_job_id()}
             with contextlib.suppress(OSError):
                 wire.call(self._socket, {**message, f"env.{tag.VARIABLE}": added.get(tag.VARIABLE, "")}, 30)
             started[handle] = job
@@ -73,7 +74,7 @@ class Local(Backend):
         try:
             ended = os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
             process.returncode = 0  # or Popen would wait for a pid that is no longer its own
-            if ended and (run := runner.end_job(self._socket, process.pid, runner.wait_status(ended))):
+            if ended and (run := local_run.end_job(self._socket, process.pid, local_run.wait_status(ended))):
                 with self._lock:
                     self._runs[handle] = run
         finally:

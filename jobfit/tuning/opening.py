@@ -9,21 +9,21 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Optional
 
-from esub.client import Host
 from esub.lsf.client import LsfClient
+from esub.scheduler.client import Host
 from esub.slurm.client import SlurmClient
-from jobcache import key
 from jobcache.errors import InputError, JobfitError
+from jobcache.shared_fs import site_key
 from jobcache.site import Site
 from jobcache.units import MIB, format_mib
-from jobfit import runner
+from jobfit import local_run
 from jobfit.context import Context
-from jobfit.counter import service_counter
+from jobfit.service_client import service_counter
 from jobfit.tuning.backends import Ask, Backend, Cluster
 from jobfit.tuning.cost import Node
 from jobfit.tuning.local import Local
-from jobstarter import procfs
-from jobstarter.partition import partition
+from jobstarter.control.partition import partition
+from jobstarter.kernel import procfs
 
 
 @contextlib.contextmanager
@@ -48,10 +48,13 @@ def open_backend(context: Context, arguments: Namespace, host_name: Optional[str
     if node.memory_mib > machine["MemTotal"] // MIB:
         raise InputError(f"this machine has only {format_mib(machine['MemTotal'] // MIB)}; lower --node-memory")
     context.places.prepare()
-    key.shared_key(context.places)
+    site_key.shared_key(context.places)
     limit_mib = None if node.memory_mib == here.memory_mib else node.memory_mib
     try:
-        with partition(context.site, limit_mib) as cgroup, runner.own_sidecar(context, cgroup, reports=True) as socket:
+        with (
+            partition(context.site, limit_mib) as cgroup,
+            local_run.own_sidecar(context, cgroup, reports=True) as socket,
+        ):
             yield Local(context, node, ask, socket)
     finally:
         with contextlib.suppress(OSError, JobfitError):  # the runs wait in the spool, and the next command says why

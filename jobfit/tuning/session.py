@@ -10,15 +10,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Optional
 
-from esub import optimal
-from esub.evidence import NOT_BELOW, PROBED
-from esub.probe import Probe
+from esub.decision import below_demand
+from esub.decision.learned import NOT_BELOW, PROBED
+from esub.decision.probe import Probe
 from jobcache import codec
 from jobcache.errors import JobfitError
-from jobcache.predict import Estimate, Knowledge, with_margin
+from jobcache.learning.r_predict import Estimate, Knowledge, with_margin
 from jobcache.records import Tuned
 from jobfit import views
-from jobfit.counter import consult
+from jobfit.service_client import consult
 from jobfit.tuning.backends import Backend
 from jobfit.tuning.cost import Batch, measure
 from jobfit.tuning.dispatch import Dispatcher
@@ -201,5 +201,5 @@ def _still_good(estimate: Optional[Estimate]) -> Optional[Tuned]:
     tuned = estimate and estimate.evidence and estimate.evidence.tuned
     if not (tuned and estimate and estimate.predict_mib):
         return None
-    found = optimal.optimum(estimate, 0)
+    found = below_demand.optimum(estimate, 0)
     return tuned if tuned.reservation_mib >= estimate.predict_mib or (found and found.tuned) else None

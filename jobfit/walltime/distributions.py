@@ -11,10 +11,10 @@ from typing import Any
 
 from scipy import integrate, stats
 
-from jobcache.cells import Notation
-from jobcache.config import suggest
-from jobcache.durations import Duration
 from jobcache.errors import InputError
+from jobcache.learning.walltime import Duration
+from jobcache.site.strict_yaml import suggest
+from jobcache.tables.values import CellFormat
 
 H = 3600.0
 TAIL = 1e-7  # of an unbounded law is cut off
@@ -89,7 +89,7 @@ def parse(text: str) -> Continuous:
     name, _, rest = text.lower().partition(":")
     try:
         given = {
-            key.strip(): Notation().seconds(value.strip())
+            key.strip(): CellFormat().seconds(value.strip())
             for key, _, value in (p.partition("=") for p in rest.split(",") if p)
         }
     except ValueError as error:

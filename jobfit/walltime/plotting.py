@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from jobcache.sequences import Costs, Law, Step, requests_s
+from jobcache.learning.sequences import Costs, Law, Step, requests_s
 
 _MOST_SHOWN, _UNLIKELY = 20, 1e-3
 

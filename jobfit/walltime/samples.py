@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Optional
 
-from jobcache.cells import Notation
-from jobcache.durations import Duration
 from jobcache.errors import InputError
-from jobcache.lines import Lines, open_lines
-from jobcache.table import Names, Table, find_header
+from jobcache.learning.walltime import Duration
+from jobcache.tables.lines import Lines, open_lines
+from jobcache.tables.table import Names, Table, find_header
+from jobcache.tables.values import CellFormat
 from jobfit.walltime.footprint import Timeline
 
 MAX_ROWS = 1_000_000
@@ -22,7 +22,7 @@ _MEMORY = {"seconds": "t time seconds elapsed", "mib": "used memory mem demand r
 Rows = Iterator[tuple[int, dict[str, str]]]
 
 
-def _rows(lines: Lines, names: Names, plain: Sequence[str]) -> tuple[Rows, Notation, dict[str, Optional[str]]]:
+def _rows(lines: Lines, names: Names, plain: Sequence[str]) -> tuple[Rows, CellFormat, dict[str, Optional[str]]]:
     """A table with a header, or bare lines of the `plain` columns. Also gives the units that the header names."""
     header = find_header(lines, names)
     if header and header.columns.keys() >= set(plain) and (len(header.titles) > 1 or len(plain) > 1):
@@ -41,7 +41,7 @@ def _rows(lines: Lines, names: Names, plain: Sequence[str]) -> tuple[Rows, Notat
     units = {key: column.unit for key, column in header.columns.items()} if header else {}
     return (
         _checked(lines, rows),
-        Notation.of([line.strip(' "') for _, line in lines.head] * (len(plain) == 1), ","),
+        CellFormat.of([line.strip(' "') for _, line in lines.head] * (len(plain) == 1), ","),
         units,
     )
 

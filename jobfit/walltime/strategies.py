@@ -9,7 +9,17 @@ from dataclasses import dataclass, replace
 from typing import Optional
 
 from jobcache.errors import InputError
-from jobcache.sequences import ALWAYS, NEVER, WHERE_IT_PAYS, Costs, Discrete, Law, Step, cheapest, expected_cost
+from jobcache.learning.sequences import (
+    ALWAYS,
+    NEVER,
+    WHERE_IT_PAYS,
+    Costs,
+    Discrete,
+    Law,
+    Step,
+    cheapest,
+    expected_cost,
+)
 
 MOST_POINTS = {NEVER: 200_000, ALWAYS: 3000, WHERE_IT_PAYS: 2000}
 MOST_PERIODS = 1000

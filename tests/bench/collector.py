@@ -16,10 +16,12 @@ from dataclasses import replace
 from functools import partial
 
 from bench.measuring import finish, peak_mib, report
-from jobcache import codec, collector, key, predict, spool
+from jobcache import codec
 from jobcache.files import make_directory
+from jobcache.learning import r_predict
 from jobcache.records import Usage
-from jobcache.store import Store
+from jobcache.shared_fs import site_key, spool
+from jobcache.store import Store, collector
 from support.deciding import made_up_run
 from support.rig import Rig
 
@@ -131,9 +133,9 @@ def shared_traffic():
 def freshness():
     with tempfile.TemporaryDirectory() as directory, Rig(directory) as rig:
         rig.places.prepare()
-        key.shared_key(rig.places)
+        site_key.shared_key(rig.places)
         Store(rig.places.store).close()
-        body = codec.dumps(predict.Knowledge("@", "solve", (predict.estimate("default", [TEMPLATE] * 20),)))
+        body = codec.dumps(r_predict.Knowledge("@", "solve", (r_predict.estimate("default", [TEMPLATE] * 20),)))
         with contextlib.closing(sqlite3.connect(rig.places.store)) as db, db:
             names = ((20_000 + n * USERS // SIGNATURES, f"{n:016x}") for n in range(SIGNATURES))
             rows = ((uid, name, body.replace("@", name)) for uid, name in names)

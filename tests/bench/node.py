@@ -5,7 +5,8 @@ import tempfile
 import time
 
 from bench.measuring import BARE_PYTHON, cpu_seconds, finish, mean_and_error, peak_mib, report, side_by_side
-from jobstarter import hotset, procfs
+from jobstarter.kernel import procfs
+from jobstarter.measure import hotset
 from support import workload as workload_source
 from support.rig import Rig
 

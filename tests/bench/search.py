@@ -11,7 +11,7 @@ import shutil
 import statistics
 
 from bench.measuring import finish, in_guest, mean_and_error, report, tell, tuning_rig
-from esub.probe import Probe
+from esub.decision.probe import Probe
 from jobfit.cli import build_parser
 from jobfit.context import Context
 from jobfit.tuning.cost import measure

@@ -12,11 +12,13 @@ import time
 from pathlib import Path
 
 from bench.measuring import BARE_PYTHON, cpu_seconds, finish, peak_mib, report, seconds_of, side_by_side
-from esub.lsf.parm import format_parm
-from jobcache import codec, snapshot, wire
+from esub.lsf.syntax.parm import format_parm
+from jobcache import codec
 from jobcache.files import make_directory
-from jobcache.predict import Estimate, Knowledge
+from jobcache.learning.r_predict import Estimate, Knowledge
 from jobcache.records import DecisionRecord
+from jobcache.service import wire
+from jobcache.shared_fs import snapshot
 from support import sabotage
 from support.rig import Rig, wait_for
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bench.measuring import finish, report
-from jobcache.sequences import NEVER, WHERE_IT_PAYS, Costs, Discrete, Step, cheapest, expected_cost, from_runs
+from jobcache.learning.sequences import NEVER, WHERE_IT_PAYS, Costs, Discrete, Step, cheapest, expected_cost, from_runs
 from jobfit.walltime import distributions
 from jobfit.walltime.samples import read_samples
 from jobfit.walltime.strategies import STRATEGIES, Problem, periodic_steps

@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 from esub.lsf import adapter
-from esub.lsf.parm import COMMAND, parse_parm
-from esub.lsf.resreq import parse_resreq, with_memory
+from esub.lsf.syntax.parm import COMMAND, parse_parm
+from esub.lsf.syntax.resreq import parse_resreq, with_memory
 from esub.request import Unreadable
 from jobcache.resources import ABSENT, UNKNOWN, UNLIMITED, Resources
 from jobcache.site import LsfSite, Site
-from jobfit.submission import Result
+from jobfit.hook_emulation import Result
 from support.deciding import counter_for, decide, knowing
 from support.rig import ROOT
 

@@ -4,11 +4,11 @@ import codecs
 
 import pytest
 
-from esub.policy_file import load_policy
+from esub.policy.loader import load_policy
 from esub.settings import Sources, load_compiled, save_compiled
 from jobcache.errors import InputError
 from jobcache.site import Site
-from jobcache.site_file import load_site
+from jobcache.site.loader import load_site
 from support.rig import ROOT
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from esub.request import Submitter
-from jobcache.predict import Estimate, Knowledge
+from jobcache.learning.r_predict import Estimate, Knowledge
 from jobcache.resources import ABSENT, Resources
 from jobcache.site import Queue, ServerType, Site
 from jobcache.tag import Tag

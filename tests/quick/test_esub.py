@@ -10,8 +10,9 @@ import sys
 
 import pytest
 
-from jobcache import spool, wire
-from jobcache.faults import dropped_faults
+from jobcache.service import wire
+from jobcache.service.faults import dropped_faults
+from jobcache.shared_fs import spool
 from support import sabotage
 from support.deciding import made_up_run
 from support.rig import ABORT, ROOT, Rig, wait_for

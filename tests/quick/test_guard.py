@@ -8,12 +8,12 @@ import pytest
 from jobcache.resources import Resources
 from jobcache.tag import Tag
 from jobcache.units import MIB
-from jobstarter import guard, thrashing
-from jobstarter.cgroups import Enclosure
+from jobstarter.allocation import Allocation
+from jobstarter.cgroups import MemoryPool
+from jobstarter.control import guard, thrashing
+from jobstarter.control.oom_priority import oom_adjustment
 from jobstarter.job import Job
-from jobstarter.protection import oom_adjustment
-from jobstarter.ticket import Ticket
-from jobstarter.tracking import Activity
+from jobstarter.measure.tracking import Activity
 
 
 class Node:
@@ -30,13 +30,13 @@ class Node:
 
     def enclosure(self):
         held = sum(job.meter.resident for job in self.jobs)
-        return Enclosure("", 1000 * MIB, 1000 * MIB, 1000 * MIB - held)
+        return MemoryPool("", 1000 * MIB, 1000 * MIB, 1000 * MIB - held)
 
     def add(self, mib, reservation_mib, hosts=1, walltime_s=None, **tag):
         self.now += 1
         granted = Resources(reservation_mib=reservation_mib, **({"walltime_s": walltime_s} if walltime_s else {}))
         sealed = Tag("d", 0, "s", granted, granted, **tag)
-        job = Job(Ticket("i", "p", 0, "lsf", "1", 0, hosts=hosts, tag=sealed, reservation_mib=reservation_mib))
+        job = Job(Allocation("i", "p", 0, "lsf", "1", 0, hosts=hosts, tag=sealed, reservation_mib=reservation_mib))
         job.began, job.meter.resident = self.now, mib * MIB
         job.error_output = SimpleNamespace(tell=self.told.append)
         job.cgroup = SimpleNamespace(
@@ -118,7 +118,7 @@ def test_a_job_is_thawed_before_its_walltime_is_at_risk(node):
 
 
 def test_with_no_swap_the_kernel_scores_the_job_furthest_over_highest():
-    node = Enclosure("", 1000 * MIB, 0, 0)
+    node = MemoryPool("", 1000 * MIB, 0, 0)
 
     def score(mib, reservation_mib):
         return mib + oom_adjustment(reservation_mib * MIB, 0, node)

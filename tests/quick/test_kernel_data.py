@@ -10,15 +10,17 @@ from hypothesis import strategies as st
 
 from jobcache.resources import Resources
 from jobcache.tag import Tag
-from jobstarter import cgroups, hotset, netlink, taskstats
-from jobstarter.cpusets import best_fit
-from jobstarter.guard import may_freeze, spare_s
+from jobstarter import cgroups
+from jobstarter.allocation import Allocation
+from jobstarter.control.cpusets import best_fit
+from jobstarter.control.guard import may_freeze, spare_s
+from jobstarter.control.oom_priority import oom_adjustment
 from jobstarter.job import Job
-from jobstarter.ownership import Ownership
-from jobstarter.protection import oom_adjustment
-from jobstarter.tally import Tally
-from jobstarter.ticket import Ticket
-from jobstarter.timeline import MAX_STEPS, Timeline
+from jobstarter.kernel import netlink, taskstats
+from jobstarter.measure import hotset
+from jobstarter.measure.counters import Counters
+from jobstarter.measure.ownership import Ownership
+from jobstarter.measure.timeline import MAX_STEPS, Timeline
 
 U8, U16, U32, U64 = ctypes.c_uint8, ctypes.c_uint16, ctypes.c_uint32, ctypes.c_uint64
 
@@ -75,7 +77,7 @@ def exit_of(pid, read_chars=1):
 
 @given(st.randoms(use_true_random=True))
 def test_every_exit_goes_to_its_job_however_pids_are_reused_and_events_are_batched(random):
-    tallies, ownership = [Tally(), Tally()], Ownership([3])
+    tallies, ownership = [Counters(), Counters()], Ownership([3])
     alive = {1: (1, tallies[0]), 2: (2, tallies[1]), 3: (3, None)}  # task: its process and job
     for pid, tally in enumerate(tallies, 1):
         ownership.adopt(tally, pid, [pid])
@@ -174,7 +176,7 @@ def test_the_hot_set_leaves_out_files_and_counts_shared_pages_once():
 
 
 def test_the_oom_score_puts_the_job_furthest_over_its_reservation_first():
-    node = cgroups.Enclosure("", limit=2000, swap=0, available=0)
+    node = cgroups.MemoryPool("", limit=2000, swap=0, available=0)
 
     def score(largest, elsewhere, reservation):
         return largest + oom_adjustment(reservation, elsewhere, node) * 2
@@ -189,6 +191,6 @@ def test_the_oom_score_puts_the_job_furthest_over_its_reservation_first():
 def test_a_job_is_frozen_no_longer_than_its_walltime_can_spare(walltime_s, expected_s, frozen_s, spare):
     granted = Resources(walltime_s=walltime_s) if walltime_s else Resources()
     tag = Tag("d", 0, "s", granted, granted, expected_s=expected_s)
-    job = Job(Ticket("i", "p", 0, "lsf", "1", time.time(), tag=tag, reservation_mib=1), thawed_s=frozen_s)
+    job = Job(Allocation("i", "p", 0, "lsf", "1", time.time(), tag=tag, reservation_mib=1), thawed_s=frozen_s)
     job.meter.resident = 5 << 20
     assert (spare_s(job), may_freeze(job)) == (spare, spare > 0)

@@ -7,15 +7,16 @@ from dataclasses import replace
 
 import pytest
 
-from jobcache import collector, snapshot, spool
 from jobcache.errors import JobfitError
-from jobcache.merge import merge_parts
-from jobcache.mirror import Mirror
-from jobcache.places import Places
-from jobcache.predict import WINDOW, estimate
+from jobcache.learning.r_predict import WINDOW, estimate
 from jobcache.records import Ending, Forget, Pin, Usage
 from jobcache.resources import Resources
+from jobcache.shared_fs import snapshot, spool
+from jobcache.shared_fs.mirror import Mirror
 from jobcache.site import Site
+from jobcache.site.paths import Places
+from jobcache.store import collector
+from jobcache.store.merge import merge_parts
 from jobcache.tag import Tag
 from support.deciding import KEY, made_up_run
 

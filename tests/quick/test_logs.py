@@ -8,10 +8,10 @@ from datetime import datetime
 
 import pytest
 
-from jobcache.cells import Notation
 from jobcache.errors import InputError
 from jobcache.records import Ending
 from jobcache.site import Site
+from jobcache.tables.values import CellFormat
 from jobfit.history.logs import Log
 from support.rig import ROOT
 
@@ -138,11 +138,11 @@ def test_a_file_that_cannot_be_read_is_refused_with_the_cause(read, data, cause)
 
 
 def test_what_could_be_read_in_two_ways_is_settled_by_the_file_or_refused():
-    assert Notation.of(["1,5", "1.234"], ";").number("1.234") == 1234
-    assert Notation.of(["1.5", "1,234"], ";").number("1,234") == 1234
+    assert CellFormat.of(["1,5", "1.234"], ";").number("1.234") == 1234
+    assert CellFormat.of(["1.5", "1,234"], ";").number("1,234") == 1234
     with pytest.raises(ValueError, match="decimals or thousands"):
-        Notation.of(["1,234"], ";").number("1,234")
-    assert Notation.of([], ",", "dmy").time("01/02/2024") == datetime(2024, 2, 1).timestamp()
+        CellFormat.of(["1,234"], ";").number("1,234")
+    assert CellFormat.of([], ",", "dmy").time("01/02/2024") == datetime(2024, 2, 1).timestamp()
 
 
 def test_sacct_joins_steps_to_their_jobs(read):

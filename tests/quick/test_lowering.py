@@ -7,8 +7,9 @@ import pytest
 
 from esub.slurm.checkup import compare_slurm
 from esub.slurm.cluster import parse_config
-from jobcache import admin_comment, predict
+from jobcache.learning import r_predict
 from jobcache.records import Ending, SchedulerLimits, Usage
+from jobcache.schedulers import slurm_admin_comment
 from jobcache.site import ServerType, Site, SlurmSite
 from jobcache.tag import Keeping, OwnMemory, Tag
 from support.deciding import KEY, counter_for, decide, knowing, made_up_run
@@ -41,7 +42,7 @@ def result_of(options, command="solve", site=None, policy="default", **estimate)
 
 def own_memory_of(result):
     own = Tag.open(result.environment["JOBFIT_TAG"], KEY, 1000).controls.own_memory
-    assert own == admin_comment.own_memory(result.edits["admin_comment"])
+    assert own == slurm_admin_comment.own_memory(result.edits["admin_comment"])
     return own
 
 
@@ -138,7 +139,10 @@ def reply_to(policy="default", script="solve", **fields):
 def test_a_json_admin_comment_stays_json():
     comment = reply_to(**{"job.admin_comment": '{"site": [1, "a b"]}'})["set.admin_comment"]
     assert comment.startswith('{"site": [1, "a b"], "jobfit-memory": ')
-    assert (len(admin_comment.decision_id(comment)), admin_comment.own_memory(comment)) == (16, OwnMemory(4000))
+    assert (len(slurm_admin_comment.decision_id(comment)), slurm_admin_comment.own_memory(comment)) == (
+        16,
+        OwnMemory(4000),
+    )
 
 
 def test_changed_cpus_reach_the_variable_that_sbatch_has_already_set():
@@ -166,17 +170,18 @@ def test_after_any_failure_on_less_the_next_run_gets_its_own_request(ending):
     now = time.time()
     good = [made_up_run(50, now + n) for n in range(3)]
     failed = made_up_run(40, now + 4, ending, granted_mib=100)
-    assert predict.estimate("default", good).withheld is None
-    assert predict.estimate("default", [*good, failed]).withheld
-    assert predict.estimate("default", [*good, failed, made_up_run(50, now + 5, granted_mib=100)]).withheld
+    assert r_predict.estimate("default", good).withheld is None
+    assert r_predict.estimate("default", [*good, failed]).withheld
+    assert r_predict.estimate("default", [*good, failed, made_up_run(50, now + 5, granted_mib=100)]).withheld
     later = [made_up_run(50, now + 5 + n) for n in range(3)]
-    assert predict.estimate("default", [*good, failed, *later]).withheld is None
+    assert r_predict.estimate("default", [*good, failed, *later]).withheld is None
 
 
 def test_a_reservation_covers_the_files_that_the_job_maps():
     usage = Usage(exit_code=0, elapsed_s=1, demand_mib=4, mapped_mib=100)
     assert (
-        predict.estimate("default", [made_up_run(4, time.time() + n, usage=usage) for n in range(3)]).predict_mib > 104
+        r_predict.estimate("default", [made_up_run(4, time.time() + n, usage=usage) for n in range(3)]).predict_mib
+        > 104
     )
 
 

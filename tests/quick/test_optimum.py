@@ -6,16 +6,17 @@ from dataclasses import replace
 
 import pytest
 
-from esub.desk import Desk
+from esub.pipeline import Pipeline
 from esub.settings import VERSION, Settings
-from jobcache import collector, spool
-from jobcache.mirror import Mirror
-from jobcache.places import Places
 from jobcache.records import Ending, Forget, NodeState, Tuned
+from jobcache.shared_fs import spool
+from jobcache.shared_fs.mirror import Mirror
 from jobcache.site import Site, SlurmSite
+from jobcache.site.paths import Places
+from jobcache.store import collector
 from jobcache.tag import Tag
-from jobfit.counter import plain_counter
-from jobfit.submission import read_submission, submit
+from jobfit.hook_emulation import read_submission, submit
+from jobfit.service_client import plain_counter
 from support.curves import CURVES, GIB
 from support.deciding import ALICE, KEY, policy_of
 
@@ -40,7 +41,7 @@ class Cluster:
         self.mirror.refresh()
 
     def submit(self, words=BSUB, policy=POLICY, site=Site(), environment=None):  # noqa: B008
-        desk = Desk(Settings(VERSION, site, policy_of(policy)), KEY, self.mirror.lookup, self.mirror.swap_lack)
+        desk = Pipeline(Settings(VERSION, site, policy_of(policy)), KEY, self.mirror.lookup, self.mirror.swap_lack)
         result = submit(read_submission(words, site, environment or {}, str), plain_counter(desk, ALICE), dry=True)
         self.outcome, self.sealed = result.decision.outcome, result.environment["JOBFIT_TAG"]
         return Tag.open(self.sealed, KEY, ALICE.uid)

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from jobcache.predict import ANY_SERVER_TYPE, HIGH_RISK, HIGH_WASTE, WINDOW, Knowledge, estimate
+from jobcache.learning.r_predict import ANY_SERVER_TYPE, HIGH_RISK, HIGH_WASTE, WINDOW, Knowledge, estimate
 from jobcache.records import Ending
 from jobcache.site import Queue, ServerType, Site
-from jobfit.submission import read_submission, submit
+from jobfit.hook_emulation import read_submission, submit
 from support.deciding import counter_for, decide, made_up_run
 
 DAY = 86400

@@ -6,15 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from esub.lsf import adapter as lsf
-from esub.lsf.parm import format_parm, parse_parm
+from esub.lsf.syntax.parm import format_parm, parse_parm
 from esub.request import Work
 from esub.signature.identify import identify
 from esub.slurm import adapter as slurm
 from jobcache import codec
 from jobcache.records import DecisionRecord
 from jobcache.resources import number
+from jobcache.service.wire import prefixed
 from jobcache.site import LsfSite, Site
-from jobcache.wire import prefixed
 from support.deciding import counter_for, knowing
 
 sizes = st.sampled_from([1, 7, 100, 1000, 1024, 4097, 65536])

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import pytest
 
-from jobcache import spool
-from jobcache.places import Places
 from jobcache.records import DecisionRecord, Ending, Outcome
 from jobcache.resources import Resources
+from jobcache.shared_fs import spool
 from jobcache.site import Site
+from jobcache.site.paths import Places
 from jobfit.replay.score import is_in_band, waste_gbh
 from support.deciding import made_up_run
 

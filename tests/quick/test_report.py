@@ -7,11 +7,11 @@ from html.parser import HTMLParser
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from jobcache import spool
-from jobcache.places import Places
-from jobcache.records import DecisionRecord, Ending, Fault, Grounds, Outcome, Usage
+from jobcache.records import DecisionContext, DecisionRecord, Ending, Fault, Outcome, Usage
 from jobcache.resources import Resources
+from jobcache.shared_fs import spool
 from jobcache.site import Site
+from jobcache.site.paths import Places
 from support.deciding import made_up_run
 
 START, GIB = 1_700_000_000, 1024
@@ -43,7 +43,7 @@ def job(
         "server_type": server_type,
     }
     run = made_up_run(0, at, ending, decision_id=str(day), **fields)
-    more = {"mode": "enforce", "grounds": Grounds((), resizable=True), "project": text, **more}
+    more = {"mode": "enforce", "grounds": DecisionContext((), resizable=True), "project": text, **more}
     return run, DecisionRecord(
         str(day), at - 60, 1000, "lsf", "ab" * 8, text, policy="", requested=sizes[0], outcome=Outcome(sizes[1]), **more
     )

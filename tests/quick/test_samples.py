@@ -6,10 +6,11 @@ import sqlite3
 
 import pytest
 
-from jobcache import collector, ledger, snapshot
-from jobcache.mirror import Mirror
-from jobcache.places import Places
+from jobcache.shared_fs import ledger, snapshot
+from jobcache.shared_fs.mirror import Mirror
 from jobcache.site import Site
+from jobcache.site.paths import Places
+from jobcache.store import collector
 from support.rig import ROOT
 
 

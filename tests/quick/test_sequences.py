@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from jobcache.sequences import (
+from jobcache.learning.sequences import (
     ALWAYS,
     NEVER,
     WHERE_IT_PAYS,

@@ -6,8 +6,8 @@ from dataclasses import asdict
 
 import pytest
 
-from jobcache.places import Places
 from jobcache.site import Site
+from jobcache.site.paths import Places
 from jobfit.simulation import engine
 from jobfit.tuning.profiling import Mean, Point, Profile
 from support.clusters import GB, JOBS_HEADER, NODES_HEADER, Job, as_csv, plain_schedule, random_jobs, random_nodes

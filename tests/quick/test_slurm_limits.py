@@ -8,9 +8,10 @@ from jobcache.resources import Resources
 from jobcache.site import NodeSite, Site
 from jobcache.tag import Controls, Keeping, OwnMemory, Tag
 from jobcache.units import MIB
-from jobstarter import slurm_job, ticket
-from jobstarter.own_limits import limits_for, step_size
-from jobstarter.slurm_cgroup import Limits
+from jobstarter import allocation
+from jobstarter.schedulers.slurm import controller
+from jobstarter.schedulers.slurm.cgroup import Limits
+from jobstarter.schedulers.slurm.own_limits import limits_for, step_size
 
 ASKING = Site(node=NodeSite(ceilings_asked=True))
 DECISION = "ab" * 8
@@ -32,7 +33,7 @@ def tag_of(own=None, per="host", **more):
 
 
 def issued(tag, site=ASKING, **variables):
-    return ticket.issue("slurm", 1000, 1, {"SLURM_JOB_ID": "7", **variables}, tag, site)
+    return allocation.issue("slurm", 1000, 1, {"SLURM_JOB_ID": "7", **variables}, tag, site)
 
 
 def test_a_job_takes_its_memory_from_the_variable_in_which_it_asked_and_not_from_an_inherited_one():
@@ -57,22 +58,22 @@ def test_a_job_that_an_earlier_release_lowered_may_use_its_request():
 
 @pytest.mark.parametrize(("node", "reservation_mib", "own_mib"), [("node2", 100, 4000), ("node3", 25, 1000)])
 def test_slurmctld_tells_a_node_with_no_tag_what_the_job_may_use_there(node, reservation_mib, own_mib):
-    job = slurm_job.parse(LISTED, SHOWN.format(name="x"), "7", 1000, node)
-    got = ticket.with_slurm_job(issued(None, Site(), SLURM_STEP_ID="0"), job, Site())
+    job = controller.parse(LISTED, SHOWN.format(name="x"), "7", 1000, node)
+    got = allocation.with_slurm_job(issued(None, Site(), SLURM_STEP_ID="0"), job, Site())
     assert (got.reservation_mib, got.own_mib, got.id) == (reservation_mib, own_mib, f"slurm.1000.7.0.{DECISION}")
 
 
 def test_a_step_cannot_bring_the_tag_of_a_larger_job():
     larger = tag_of(OwnMemory(900_000), decision_id="ef" * 8)
-    job = slurm_job.parse(LISTED, SHOWN.format(name="x"), "7", 1000, "node2")
-    got = ticket.with_slurm_job(issued(larger, Site(), SLURM_STEP_ID="0"), job, Site())
+    job = controller.parse(LISTED, SHOWN.format(name="x"), "7", 1000, "node2")
+    got = allocation.with_slurm_job(issued(larger, Site(), SLURM_STEP_ID="0"), job, Site())
     assert (got.tag, got.own_mib) == (None, 4000)
 
 
 def test_another_users_job_and_a_forged_name_tell_nothing():
-    assert slurm_job.parse(LISTED, SHOWN.format(name="x"), "7", 1001, "node2") == slurm_job.SlurmJob()
+    assert controller.parse(LISTED, SHOWN.format(name="x"), "7", 1001, "node2") == controller.SlurmJob()
     name = "x\n   Socks/Node=*\n     Nodes=node2 CPU_IDs=0 Mem=99999\n   MinCPUsNode=1 MinMemoryCPU=1M"
-    assert slurm_job.parse(LISTED, SHOWN.format(name=name), "7", 1000, "node2").reservation_mib is None
+    assert controller.parse(LISTED, SHOWN.format(name=name), "7", 1000, "node2").reservation_mib is None
 
 
 @pytest.mark.parametrize(

@@ -14,10 +14,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from jobcache import wire
-from jobcache.faults import dropped_faults
+from jobcache.service import wire
+from jobcache.service.faults import dropped_faults
 from jobcache.units import KIB
-from jobstarter.tracking import open_tracker
+from jobstarter.measure.tracking import open_tracker
 from support import sabotage
 from support.rig import ROOT, Rig, wait_for
 

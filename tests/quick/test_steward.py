@@ -5,19 +5,20 @@ from dataclasses import replace
 
 import pytest
 
-from esub.desk import Desk
 from esub.lsf.queue import LsfQueue, parse_entry
-from esub.queue import Queued, Stage
-from esub.request import Share
+from esub.pipeline import Pipeline
+from esub.request import MemoryBasis
+from esub.scheduler.queue import Queued, Stage
 from esub.settings import Sources
 from esub.slurm.queue import SlurmQueue, parse_line
-from jobcache import collector, ledger, spool, switch
 from jobcache.errors import JobfitError
-from jobcache.places import Places
 from jobcache.records import Ending
-from jobfit.counter import plain_counter
+from jobcache.shared_fs import ledger, off_switch, spool
+from jobcache.site.paths import Places
+from jobcache.store import collector
+from jobfit.hook_emulation import read_submission, submit
+from jobfit.service_client import plain_counter
 from jobfit.steward.service import Steward
-from jobfit.submission import read_submission, submit
 from support.deciding import ALICE, KEY, made_up_run
 
 LEARNING = "rules: [{name: learned, reservation: optimal}]"
@@ -64,7 +65,7 @@ class Cluster:
         submission = read_submission(
             ["bsub", "-R", f"rusage[mem={mib}]", "./a"], self.settings.site, environment or {}, str
         )
-        self.decision = submit(submission, plain_counter(Desk(self.settings, KEY), ALICE), dry=False).decision
+        self.decision = submit(submission, plain_counter(Pipeline(self.settings, KEY), ALICE), dry=False).decision
         spool.write_batch(self.places.spool, [self.decision])
         job_id = str(len(self.queue.jobs))
         self.queue.jobs[job_id] = Queued(
@@ -136,9 +137,9 @@ def test_an_opt_out_and_the_off_switch_do_too(cluster):
     cluster.submit(environment={"JOBFIT_OPT_OUT": "1"})
     cluster.submit()
     cluster.finish(100, 100, 100)
-    switch.turn(cluster.places, off=True)
+    off_switch.turn(cluster.places, off=True)
     assert cluster.round() == [4000, 4000]
-    switch.turn(cluster.places, off=False)
+    off_switch.turn(cluster.places, off=False)
     assert [mib < 200 for mib in cluster.round()] == [False, True]
 
 
@@ -195,7 +196,7 @@ def test_waiting_slurm_elements_are_one_update_of_an_odd_size(cluster):
     job, *_ = jobs = [parse_line(f"12_{index}|{rest}") for index in (9, 4, 5, 6, 10, 20)]
     assert (job.queue, job.walltime_s, job.rerunnable) == ("a b", 93600, True)
     assert [update.job_id for update in SlurmQueue(None).updates(jobs, [])] == ["12_[4-6,9-10,20]"]
-    queue, share = SlurmQueue(cluster.settings.site), Share("cpus")
+    queue, share = SlurmQueue(cluster.settings.site), MemoryBasis("cpus")
     assert (queue.reservation_mib(job, share), queue.writable_mib(job, share, 397)) == (2000, 404)
     assert parse_line("13|1000|PENDING|a|4|500M|1:00|1|1|None|(null)|") is None
 

@@ -6,12 +6,13 @@ from dataclasses import replace
 
 import pytest
 
-from jobcache import durations, spool
-from jobcache.places import Places
-from jobcache.predict import Estimate, Knowledge
+from jobcache.learning import walltime
+from jobcache.learning.r_predict import Estimate, Knowledge
 from jobcache.records import Action, Ending, Reruns, Usage
 from jobcache.resources import Resources
+from jobcache.shared_fs import spool
 from jobcache.site import Site
+from jobcache.site.paths import Places
 from jobfit.walltime.strategies import STRATEGIES
 from support.deciding import decide, made_up_run
 
@@ -127,15 +128,15 @@ def test_a_signatures_history_is_read_with_its_timelines(jobfit):
 def test_the_attempts_of_a_job_add_up_to_one_run():
     job = {"reruns": CHECKPOINTS, "decision_id": "d", "job_id": "7"}
     first = timed(660, 1, ending=Ending.WALLTIME, actions=(Action(600, "checkpoint", ""),), **job)
-    assert durations.durations([first]) == [durations.Duration(660, True)]
-    assert durations.durations([timed(260, 2, **job), first, timed(5, 3, ending=Ending.FAILED)]) == [
-        durations.Duration(800)
+    assert walltime.durations([first]) == [walltime.Duration(660, True)]
+    assert walltime.durations([timed(260, 2, **job), first, timed(5, 3, ending=Ending.FAILED)]) == [
+        walltime.Duration(800)
     ]
 
 
 def planned(line, reruns=Reruns(), policy=PLANNING, jobs=30, **more):  # noqa: B008
     runs = [timed(600 if at % 10 else 7000, at, reruns) for at in range(jobs)]
-    knowledge = Knowledge("any", estimates=(Estimate("default", jobs, walltime=durations.plan(runs)),))
+    knowledge = Knowledge("any", estimates=(Estimate("default", jobs, walltime=walltime.plan(runs)),))
     return decide(line, policy, knowledge=knowledge, **more)
 
 

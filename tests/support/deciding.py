@@ -6,16 +6,16 @@ import shlex
 import tempfile
 from pathlib import Path
 
-from esub.desk import Desk
-from esub.policy_file import load_policy
+from esub.pipeline import Pipeline
+from esub.policy.loader import load_policy
 from esub.request import Submitter
 from esub.settings import VERSION, Settings
-from jobcache.predict import Estimate, Knowledge
+from jobcache.learning.r_predict import Estimate, Knowledge
 from jobcache.records import Ending, Run, Usage
 from jobcache.resources import Resources
 from jobcache.site import Site
-from jobfit.counter import plain_counter
-from jobfit.submission import read_submission, submit
+from jobfit.hook_emulation import read_submission, submit
+from jobfit.service_client import plain_counter
 from support.rig import ROOT
 
 KEY = bytes(range(32))
@@ -36,7 +36,7 @@ def knowing(predict_mib, server_type="default", **more):
 
 
 def counter_for(policy, site=Site(), knowledge=None, submitter=ALICE):  # noqa: B008
-    desk = Desk(Settings(VERSION, site, policy_of(policy)), KEY, lambda uid, signature: knowledge)
+    desk = Pipeline(Settings(VERSION, site, policy_of(policy)), KEY, lambda uid, signature: knowledge)
     return plain_counter(desk, submitter)
 
 

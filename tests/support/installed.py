@@ -6,8 +6,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from jobcache.places import Places
-from jobcache.site_file import load_site
+from jobcache.site.loader import load_site
+from jobcache.site.paths import Places
 from support.rig import ROOT, Rig, wait_for
 
 ETC, UNITS, RPMS = Path("/etc/jobfit"), Path("/usr/lib/systemd/system"), ROOT / "build/rpms"

@@ -14,12 +14,13 @@ from pathlib import Path
 
 import yaml
 
-from esub.lsf.bsub import read_bsub
-from esub.lsf.parm import format_parm, parse_parm
-from jobcache import codec, wire
-from jobcache.places import Places
-from jobcache.site_file import load_site
-from jobcache.snapshot import Story
+from esub.lsf.syntax.bsub import read_bsub
+from esub.lsf.syntax.parm import format_parm, parse_parm
+from jobcache import codec
+from jobcache.service import wire
+from jobcache.shared_fs.snapshot import JobHistory
+from jobcache.site.loader import load_site
+from jobcache.site.paths import Places
 
 ROOT = Path(__file__).resolve().parents[2]
 IN_GUEST = "jobfit_lab=" in Path("/proc/cmdline").read_text()
@@ -187,7 +188,7 @@ class Rig:
 
     def stories(self, job_id):
         reply = wire.call(self.socket("submit"), {"op": "why", "job": str(job_id)}, PATIENCE_S)
-        return [codec.decode(Story, story) for story in json.loads(reply["result"])[0]]
+        return [codec.decode(JobHistory, story) for story in json.loads(reply["result"])[0]]
 
     def story(self, job_id):
         return wait_for(lambda: self.stories(job_id), f"the run of job {job_id}")[0]

@@ -8,8 +8,9 @@ import subprocess
 import time
 from pathlib import Path
 
-from jobcache import codec, wire
-from jobcache.snapshot import Story
+from jobcache import codec
+from jobcache.service import wire
+from jobcache.shared_fs.snapshot import JobHistory
 from support.rig import wait_for
 
 ETC, HOME = Path("/etc/slurm"), Path("/home/alice")
@@ -76,7 +77,7 @@ def ask(**message):
 
 
 def stories(job):
-    return [codec.decode(Story, story) for story in ask(op="why", job=job)]
+    return [codec.decode(JobHistory, story) for story in ask(op="why", job=job)]
 
 
 def run_of(job):

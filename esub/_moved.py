@@ -1,0 +1,27 @@
+"""Where the released modules of esub are now. `jobcache._old_names` reads this."""
+
+MODULES = {
+    "esub.accounts": "esub.submitters",
+    "esub.caps": "esub.decision.caps",
+    "esub.client": "esub.scheduler.client",
+    "esub.desk": "esub.pipeline",
+    "esub.directives": "esub.scheduler.directives",
+    "esub.draft": "esub.decision.rewrite",
+    "esub.evidence": "esub.decision.learned",
+    "esub.exchange": "esub.dispatch",
+    "esub.history": "esub.queries",
+    "esub.lsf.bsub": "esub.lsf.syntax.bsub",
+    "esub.lsf.parm": "esub.lsf.syntax.parm",
+    "esub.lsf.resreq": "esub.lsf.syntax.resreq",
+    "esub.matching": "esub.policy.matching",
+    "esub.optimal": "esub.decision.below_demand",
+    "esub.past": "esub.scheduler.accounting",
+    "esub.policy_file": "esub.policy.loader",
+    "esub.probe": "esub.decision.probe",
+    "esub.queue": "esub.scheduler.queue",
+    "esub.reruns": "esub.decision.walltime",
+    "esub.signature.kin": "esub.signature.imported",
+    "esub.slurm.command_line": "esub.slurm.syntax.command_line",
+    "esub.slurm.header": "esub.slurm.syntax.header",
+    "esub.slurm.options": "esub.slurm.syntax.options",
+}

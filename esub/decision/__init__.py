@@ -1,0 +1,200 @@
+"""The decision: a pure function of the request, the matching rules, the site and what is known."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Optional
+
+from esub.decision.caps import apply_caps, hold_to_one_host
+from esub.decision.ceiling import Ceiling, ceiling_of, lowest_safe, tied_limit
+from esub.decision.learned import HELD_BACK, DecisionInputs, Recommendation, learned_value, possible_server_types
+from esub.decision.rewrite import Rewrite
+from esub.decision.walltime import Attempts, plan_walltime
+from esub.policy.matching import MergedRules
+from esub.request import Request
+from jobcache.records import Outcome
+from jobcache.resources import ABSENT, UNKNOWN, UNLIMITED, number
+from jobcache.site import Site
+from jobcache.tag import Controls, IoLimit
+from jobcache.units import ceil_div, format_mib, round_up
+
+
+@dataclass(frozen=True)
+class Decision:
+    outcome: Outcome
+    controls: Controls
+
+
+def decide(request: Request, plan: MergedRules, site: Site, known: DecisionInputs) -> Decision:
+    """Whatever the order of the rules: defaults, reservation, ratio, limit, caps, and a walltime plan."""
+    draft = Rewrite(request)
+    hold_to_one_host(draft, plan)
+    _defaults(draft, plan)
+    stated_mib = draft.now.memory_mib
+    learned = _reservation(draft, plan, site, known)
+    _ratio(draft, plan, stated_mib)
+    _queue_range(draft, site)
+    _limit(draft, plan, learned)
+    if rejected := apply_caps(draft, plan):
+        return Decision(Outcome(request.resources, notes=tuple(draft.notes), rejected=rejected), Controls())
+    attempts = _walltime(draft, plan, site, known)
+    ceiling = ceiling_of(draft, plan, site, known, stated_mib, learned.predict_mib if learned else None)
+    controls = _controls(draft, plan, site, ceiling, learned)
+    changes = tuple(c for c in draft.changes if getattr(draft.now, c.field) != getattr(request.resources, c.field))
+    return Decision(Outcome(draft.now, changes, tuple(draft.notes), None, controls.ceiling_mib, attempts), controls)
+
+
+def _defaults(draft: Rewrite, plan: MergedRules) -> None:
+    actions, asked = plan.actions, draft.now
+    for field, action, missing in (
+        ("cpus", "default_cpus", not draft.request.form.cpus_stated),
+        ("reservation_mib", "default_memory_mib", asked.reservation_mib is ABSENT and asked.memory_mib is None),
+        ("walltime_s", "default_walltime_s", asked.walltime_s is ABSENT),
+    ):
+        if missing and (value := getattr(actions, action)):
+            draft.set(field, value, plan.source[action].name, "the default, since the job gave none")
+
+
+def _reservation(draft: Rewrite, plan: MergedRules, site: Site, known: DecisionInputs) -> Optional[Recommendation]:
+    wish = plan.actions.reservation
+    if wish is None or wish == "keep":
+        return None
+    rule = plan.source["reservation"].name
+    if isinstance(wish, int):
+        draft.set("reservation_mib", wish, rule, "set by policy")
+        return None
+    if wish == "strip":
+        if draft.request.form.limit is None:
+            draft.notes.append(f'rule "{rule}" strips no reservation: a hook cannot unset one on Slurm')
+        else:
+            draft.set("reservation_mib", ABSENT, rule, "stripped by policy")
+        return None
+    stated = draft.now.memory_mib
+    learned = _within_ceiling(learned_value(draft.request, site, known, plan.actions), draft, plan, site, known)
+    if raised := _raised_mib(draft, plan, site, learned):
+        reason = f"high-risk: its runs came close to their request or were killed, and need {format_mib(raised[1])}"
+        draft.set("reservation_mib", raised[0], plan.source["raise_risky"].name, reason, down=True)
+    elif learned.mib is None:
+        draft.notes.append(f"no learned value: {learned.reason}")
+    elif stated is None and draft.request.form.limit is None:
+        draft.notes.append("no learned value: it names no memory, and jobfit does not know what Slurm gives it")
+    elif draft.now.reservation_mib is UNKNOWN and stated and learned.mib < stated:
+        # Any one host may get all its tasks, so each must cover the whole job.
+        draft.set("host_reservation_mib", learned.mib, rule, learned.reason)
+    elif stated is None or draft.request.form.reservation.fit(learned.mib, draft.now) < stated:
+        draft.set("reservation_mib", learned.mib, rule, learned.reason)
+    else:
+        draft.notes.append(f"the request stands, since it is no more than {format_mib(learned.mib)} ({learned.reason})")
+    draft.notes += filter(None, [learned.note])
+    return learned
+
+
+def _within_ceiling(
+    learned: Recommendation, draft: Rewrite, plan: MergedRules, site: Site, known: DecisionInputs
+) -> Recommendation:
+    """A learned value, but none so low that the job could no longer use all that it asks for."""
+    stated = draft.now.memory_mib
+    if not (learned.mib and stated and learned.mib < stated):
+        return learned
+    floor = lowest_safe(draft.request, plan.actions, site, known, stated)
+    if floor is None or floor.mib <= learned.mib:
+        return learned
+    if floor.mib >= stated:
+        return Recommendation(None, floor.reason, needed_mib=learned.needed_mib)
+    reason = f"{learned.reason}; raised to {format_mib(floor.mib)} since {floor.reason}"
+    return replace(learned, mib=floor.mib, reason=reason, resident_cap=False)
+
+
+def _raised_mib(draft: Rewrite, plan: MergedRules, site: Site, learned: Recommendation) -> Optional[tuple[int, int]]:
+    """What a high-risk job gets, and what it needs. Never so much that a cap or a node would refuse it."""
+    actions, stated = plan.actions, draft.now.memory_mib
+    if not (isinstance(actions.raise_risky, float) and learned.needed_mib and stated):
+        return None
+    bounds = [site.server_type(name).memory_mib for name in possible_server_types(site, draft.request.placement)]
+    bounds += [actions.max_memory_mib if isinstance(actions.max_memory_mib, int) else None]
+    if isinstance(actions.max_cpus, int) and isinstance(actions.memory_per_cpu_mib, int):
+        bounds.append(actions.max_cpus * actions.memory_per_cpu_mib)
+    if actions.memory_limit in (None, "keep"):
+        bounds.append(number(draft.now.limit_mib))
+    mib = min([learned.needed_mib, int(actions.raise_risky * stated), *filter(None, bounds)])
+    return (mib, learned.needed_mib) if draft.request.form.reservation.fit(mib, draft.now, down=True) > stated else None
+
+
+def _ratio(draft: Rewrite, plan: MergedRules, stated_mib: Optional[int]) -> None:
+    """Raise CPUs or memory, whichever is short, to the site's ratio."""
+    mib_per_cpu, cpus, memory = plan.actions.memory_per_cpu_mib, number(draft.now.cpus), draft.now.memory_mib
+    if not isinstance(mib_per_cpu, int):
+        return
+    rule, reason = plan.source["memory_per_cpu_mib"].name, f"{format_mib(mib_per_cpu)} for each CPU"
+    stripped = plan.actions.reservation == "strip" and draft.request.form.limit is not None
+    if cpus is None or draft.now.reservation_mib in (UNKNOWN, UNLIMITED):
+        draft.notes.append(f'rule "{rule}" applies no ratio: the job has no single total of CPUs or memory')
+        return
+    share, need = draft.request.form.reservation, (stated_mib if stripped else memory) or 0
+    if need > share.fit(cpus * mib_per_cpu, draft.now):
+        wanted = round_up(ceil_div(need, mib_per_cpu), draft.request.form.cpu_step)
+        if not draft.set("cpus", wanted, rule, reason):
+            return
+        cpus = wanted
+    if not stripped:
+        draft.set("reservation_mib", cpus * mib_per_cpu, rule, reason)
+
+
+def _queue_range(draft: Rewrite, site: Site) -> None:
+    """Keep a changed reservation within what the queue accepts, or the scheduler would refuse the job."""
+    granted = number(draft.now.reservation_mib)
+    if granted is None or granted == draft.request.resources.reservation_mib:
+        return
+    for queue in site.queues:
+        if queue.name in draft.request.placement.queues:
+            low, high, reason = queue.min_reservation_mib, queue.max_reservation_mib, f"the range of {queue.name}"
+            if low and granted < low:
+                draft.set("reservation_mib", low, "site.yaml", reason)
+            elif high and granted > high:
+                draft.set("reservation_mib", high, "site.yaml", reason, down=True)
+
+
+def _limit(draft: Rewrite, plan: MergedRules, learned: Optional[Recommendation]) -> None:
+    wish = plan.actions.memory_limit
+    if wish is None or wish == "keep" or draft.request.form.limit is None:
+        return
+    rule = plan.source["memory_limit"].name
+    if wish == "strip":
+        limit = number(draft.now.limit_mib)
+        if limit and draft.now.reservation_mib is ABSENT and plan.actions.reservation != "strip":
+            draft.set("reservation_mib", limit, rule, "the stripped limit was the job's only statement of need")
+        draft.set("limit_mib", ABSENT, rule, "stripped by policy")
+    elif limit := tied_limit(draft, plan, learned.predict_mib if learned else None):
+        draft.set("limit_mib", limit, rule, "set by policy" if isinstance(wish, int) else "tied to the reservation")
+
+
+def _walltime(draft: Rewrite, plan: MergedRules, site: Site, known: DecisionInputs) -> Attempts:
+    if plan.actions.walltime != "planned":
+        return ()
+    if known.reruns is None or known.held_back:
+        draft.notes.append(f"no walltime plan: {HELD_BACK if known.held_back else known.no_reruns}")
+        return ()
+    return plan_walltime(draft, plan.source["walltime"].name, site, known)
+
+
+def _controls(
+    draft: Rewrite, plan: MergedRules, site: Site, ceiling: Ceiling, learned: Optional[Recommendation]
+) -> Controls:
+    actions, config = plan.actions, site.slurm.config if draft.request.form.limit is None else None
+    learned = learned or Recommendation(None, "")
+    at_reservation = learned.resident_cap or actions.resident_cap == "reservation"
+    cap = number(draft.now.reservation_mib) if at_reservation else actions.resident_cap
+    return Controls(
+        ceiling_mib=ceiling.mib,
+        ceiling_is_limit=ceiling.follows_scheduler,
+        ceiling_asked=ceiling.asked,
+        own_memory=ceiling.own_memory,
+        kill_wait_s=config.kill_wait_s if config and ceiling.asked else None,
+        resident_cap_mib=cap if isinstance(cap, int) else None,
+        io=None if actions.io is None or actions.io == IoLimit() else actions.io,
+        processes=actions.max_processes if isinstance(actions.max_processes, int) else None,
+        exclusive_cpus=bool(actions.exclusive_cpus),
+        trial_cap_mib=learned.trial_cap_mib,
+        gives_way=learned.gives_way,
+        slowdown_limit=learned.slowdown_limit if actions.resident_cap is None else None,
+    )

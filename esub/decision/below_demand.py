@@ -1,0 +1,82 @@
+"""R_opt: how far below demand the evidence lets a job go, and which runs are to look a step further."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Optional
+
+from jobcache.learning.r_opt import Evidence, Trial
+from jobcache.learning.r_predict import Estimate
+from jobcache.units import format_mib
+
+DEFAULT_BUDGET = 0.1
+DEFAULT_TRIAL_SHARE = 0.2
+STEP = 0.8
+GOOD_TRIALS = 2
+HOT_MARGIN = 1.15
+_LEAST_STEP = 0.95
+_SETTLED_SHARE = 0.1  # of the trials go on once there is no step left, to notice a change
+_HARM = 2.0  # times the budget
+
+
+@dataclass(frozen=True)
+class Optimum:
+    mib: int
+    reason: str
+    slowdown: float
+    tuned: bool = False
+    capped: bool = False  # it was found with a resident cap, and holds only with one
+
+
+def optimum(estimate: Estimate, budget: float) -> Optional[Optimum]:
+    """None where nothing is known to be cheaper than R_predict."""
+    evidence, predicted = estimate.evidence, estimate.predict_mib
+    if evidence is None or predicted is None:
+        return None
+    if (tuned := evidence.tuned) and tuned.reservation_mib < predicted:
+        gone = predicted / tuned.reservation_mib - 1  # the slowdown at which nothing is gained
+        if tuned.reservation_mib > _barred_mib(evidence, math.inf, max(gone, _HARM * tuned.slowdown)):
+            reason = f"R_opt: `jobfit tune` found it cheapest, at {tuned.parallelism} jobs to a node"
+            return Optimum(tuned.reservation_mib, reason, tuned.slowdown, tuned=True, capped=tuned.capped)
+    floor = max(_barred_mib(evidence, budget, _HARM * budget), estimate.hot_mib or 0)
+    good = [trial for trial in evidence.trials if trial.kind != "packed" and trial.slowdown <= budget]
+    candidates = (_supported(mib, good) for mib in {trial.mib for trial in good if trial.mib > floor})
+    gains = [found for found in candidates if found and _cost(found) < (estimate.demand_mib or 0)]
+    return min(gains, key=_cost, default=None)
+
+
+def trial_cap_mib(estimate: Estimate, budget: float, share: float, draw: float) -> Optional[int]:
+    """The resident cap for a run that is drawn for a trial: a step below the present value, but above the hot set."""
+    present = optimum(estimate, budget)
+    if estimate.hot_mib is None or estimate.predict_mib is None or draw >= share or (present and present.tuned):
+        return None
+    level = present.mib if present else estimate.demand_mib or 0
+    barred = _barred_mib(estimate.evidence or Evidence(), budget, _HARM * budget)
+    lower = math.ceil(max(STEP * level, HOT_MARGIN * estimate.hot_mib))
+    if barred >= lower:
+        lower = math.ceil((barred + level) / 2)
+    if lower <= _LEAST_STEP * level:
+        return lower
+    return present.mib if present and draw < _SETTLED_SHARE * share else None
+
+
+def _barred_mib(evidence: Evidence, in_trial: float, when_packed: float) -> int:
+    """The highest reservation that has been seen to do harm."""
+    most = {"capped": in_trial, "packed": when_packed}
+    slowed = (trial.mib for trial in evidence.trials if trial.slowdown > most.get(trial.kind, math.inf))
+    return max([evidence.harm_mib or 0, *slowed])
+
+
+def _supported(mib: int, good: list[Trial]) -> Optional[Optimum]:
+    """A run that did well on less memory speaks for this much too."""
+    nearest = sorted((trial for trial in good if trial.mib <= mib), key=lambda trial: -trial.mib)[:GOOD_TRIALS]
+    if len(nearest) < GOOD_TRIALS:
+        return None
+    slowdown = max(trial.slowdown for trial in nearest)
+    reason = f"R_opt: {GOOD_TRIALS} runs held to {format_mib(mib)} or less were slowed by at most {slowdown:.0%}"
+    return Optimum(mib, reason, slowdown)
+
+
+def _cost(found: Optimum) -> float:
+    return found.mib * (1 + found.slowdown)

@@ -1,0 +1,67 @@
+"""A request while it is being rewritten. Each change is recorded as it is made, so the explanation cannot drift."""
+
+from __future__ import annotations
+
+from typing import Optional
+
+from esub.request import MemoryBasis, Request
+from jobcache.records import Change
+from jobcache.resources import WORDS, Amount, Resources
+from jobcache.units import round_up
+
+_MEMORY = ("reservation_mib", "limit_mib")
+
+
+class Rewrite:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.now = request.resources
+        self.changes: list[Change] = []
+        self.notes: list[str] = []
+
+    def share(self, field: str) -> Optional[MemoryBasis]:
+        return self.request.form.reservation if field == "reservation_mib" else self.request.form.limit
+
+    def why_fixed(self, field: str) -> Optional[str]:
+        if field != "walltime_s" and self.request.not_understood:
+            return self.request.not_understood
+        if field in _MEMORY:
+            share = self.share(field)
+            if share is None or share.parts(self.now) is None:
+                return "the number of hosts or tasks that it is divided over is unknown"
+        return self.request.form.why_fixed(field)
+
+    def set(self, field: str, value: Amount, rule: str, reason: str, *, down: bool = False) -> bool:
+        """Change a field to the nearest value that can be written. False if it cannot be changed."""
+        if value == getattr(self.now, field):
+            return True
+        if fixed := self.why_fixed(field):
+            self.notes.append(f'{WORDS[field]} left alone by rule "{rule}": {fixed}')
+            return False
+        self.record(field, self._writable(field, value, down) if isinstance(value, int) else value, rule, reason)
+        if field in ("cpus", "hosts"):
+            self._refit_memory(rule)
+        return True
+
+    def record(self, field: str, value: Amount, rule: str, reason: str) -> None:
+        before = getattr(self.now, field)
+        if value != before:
+            self.changes.append(Change(field, before, value, rule, reason))
+            self.now = Resources(**{**vars(self.now), field: value})
+
+    def _writable(self, field: str, value: int, down: bool) -> int:
+        if field in _MEMORY and (share := self.share(field)):
+            return share.fit(value, self.now, down=down)
+        step = {"cpus": self.request.form.cpu_step, "walltime_s": 60}.get(field, 1)
+        return max(value // step * step, step) if down else round_up(value, step)
+
+    def _refit_memory(self, rule: str) -> None:
+        """A total that is written per task or host stays the same, as nearly as the new count divides it."""
+        for field in _MEMORY:
+            total, share = getattr(self.now, field), self.share(field)
+            if share and isinstance(total, int) and share.parts(self.now) != share.parts(self.request.resources):
+                self.record(field, share.fit(total, self.now), rule, "rounded up to divide evenly")
+
+
+# Released names.
+Draft = Rewrite

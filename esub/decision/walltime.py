@@ -1,0 +1,62 @@
+"""A job's consent to be run again, and the sequence of walltimes that it then gets."""
+
+from __future__ import annotations
+
+import math
+import signal
+from typing import Optional
+
+from esub.decision.learned import DecisionInputs, possible_server_types
+from esub.decision.rewrite import Rewrite
+from jobcache.learning.walltime import MIN_JOBS
+from jobcache.records import Reruns
+from jobcache.resources import number
+from jobcache.site import Site
+from jobcache.units import format_seconds, parse_seconds, round_up
+
+VARIABLE = "JOBFIT_RERUN"
+NO = ("0", "no", "false")
+_SIGNALS = ("USR1", "USR2", "HUP", "INT", "TERM", "URG")
+Attempts = tuple[tuple[int, bool], ...]
+
+
+def parse(text: str) -> Optional[Reruns]:
+    """`yes`, `no`, or `checkpoint=60s,restart=30s,signal=USR1`. Raises ValueError."""
+    if text.lower() in (*NO, "1", "yes", "true"):
+        return Reruns() if text.lower() in ("1", "yes", "true") else None
+    given = dict(part.strip().partition("=")[::2] for part in text[:200].split(","))
+    name = given.pop("signal", "USR1").upper().removeprefix("SIG")
+    if "checkpoint" not in given or given.keys() - {"checkpoint", "restart"} or name not in _SIGNALS:
+        raise ValueError("write yes, or checkpoint=60s,restart=30s,signal=USR1")
+    write_s, restart_s = (
+        math.ceil(parse_seconds(given.get(key, given["checkpoint"]))) for key in ("checkpoint", "restart")
+    )
+    return Reruns(write_s, restart_s, int(signal.Signals[f"SIG{name}"]))
+
+
+def plan_walltime(draft: Rewrite, rule: str, site: Site, known: DecisionInputs) -> Attempts:
+    """Asks for the first length of the collector's plan. Returns every attempt, the last at the walltime as it was."""
+    own_s = number(draft.now.walltime_s)
+    estimates = [
+        known.knowledge and known.knowledge.on(name) for name in possible_server_types(site, draft.request.placement)
+    ]
+    plans = [e.walltime for e in estimates if e and e.walltime and e.walltime.reruns == known.reruns]
+    if own_s is None or len(plans) < len(estimates):
+        lack = "it asks for no walltime to end at" if own_s is None else f"it takes {MIN_JOBS} jobs like it to make one"
+        draft.notes.append(f"no walltime plan: {lack}")
+        return ()
+    slowest = max(plans, key=lambda plan: plan.attempts[:1] or ((own_s, False),))
+    attempts: list[tuple[int, bool]] = []
+    for request_s, checkpoint in slowest.attempts:
+        minutes_s = round_up(request_s, 60)
+        if minutes_s >= own_s:
+            break
+        if not attempts or attempts[-1][1] or minutes_s > attempts[-1][0]:  # rounding can make two the same
+            attempts.append((minutes_s, checkpoint))
+    if not attempts:
+        draft.notes.append("no walltime plan: its own request is cheapest")
+        return ()
+    attempts.append((own_s, False))
+    listed = ", ".join(format_seconds(seconds) + " with a checkpoint" * checkpoint for seconds, checkpoint in attempts)
+    reason = f"the first of a sequence planned from {slowest.jobs} jobs: {listed}"
+    return tuple(attempts) if draft.set("walltime_s", attempts[0][0], rule, reason) else ()

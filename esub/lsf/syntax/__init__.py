@@ -1,0 +1,1 @@
+"""Parsers and writers of LSF's own notations: bsub's options, the esub's files and resource requirements."""

@@ -1,0 +1,114 @@
+"""A finished job as a log tells of it, which `import` and `replay` work on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, Optional, TypeVar, Union
+
+from esub.request import Request
+from esub.signature import engines, imported
+from esub.signature.identify import Identity
+from jobcache.records import Ending
+from jobcache.tables.table import Column
+from jobcache.tables.values import is_missing
+
+T = TypeVar("T")
+UNFINISHED, NEVER_RAN = "not finished", "never started"
+_LARGEST_MIB, _LONGEST_S = 1 << 30, 1 << 32
+
+
+class PastJob(NamedTuple):
+    job_id: str
+    user: str  # empty if the log does not say
+    request: Request
+    identity: Identity  # its digest is that of its kin
+    ending: Ending
+    peak_mib: Optional[float]
+    elapsed_s: float
+    submitted: Optional[float]  # these three are None together
+    started: Optional[float]
+    ended: Optional[float]
+    uid: Optional[int] = None
+    name: str = ""  # of its kind, to show. It may be the job's name, so it is never stored
+    doubt: Optional[str] = None  # why its peak is too weak to learn from
+
+
+class Skipped(NamedTuple):
+    line: int
+    cause: str
+    bad: bool = True  # or else it is sound, and there is just nothing to learn from it
+
+
+Entry = Union[PastJob, Skipped]
+
+
+class Row:
+    """Reads cells so that an error names the column."""
+
+    def __init__(self, cells: Mapping[str, str], columns: Mapping[str, Column]) -> None:
+        self._cells, self._columns = cells, columns
+
+    def text(self, key: str) -> str:
+        return self._cells.get(key, "")
+
+    def read(self, key: str, reader: Callable[[str], T]) -> Optional[T]:
+        text = self._cells.get(key)
+        if not text or is_missing(text):
+            return None
+        try:
+            return reader(text)
+        except ValueError as error:
+            raise ValueError(f"{self._columns[key].title}: {error}") from None
+
+    def measure(self, key: str, reader: Callable[[str, Optional[str]], T], unit: Optional[str]) -> Optional[T]:
+        """In the unit of the cell, or of the column's name, or else in this one."""
+        if key not in self._cells:
+            return None
+        return self.read(key, lambda text: reader(text, self._columns[key].unit or unit))
+
+
+def timing(
+    submitted: Optional[float], started: Optional[float], ended: Optional[float], elapsed_s: Optional[float]
+) -> tuple[float, Optional[float], Optional[float], Optional[float]]:
+    """Elapsed time, submission, start and end, each worked out from the others if it is missing."""
+    if elapsed_s is None:
+        if started is None or ended is None:
+            raise ValueError("it has neither a run time nor a start and an end")
+        elapsed_s = ended - started
+    if started is None:
+        started = submitted if ended is None else ended - elapsed_s
+    if started is not None and ended is None:
+        ended = started + elapsed_s
+    if elapsed_s < 0 or (ended or 0) < (started or 0):
+        raise ValueError("it ends before it starts")
+    if elapsed_s > _LONGEST_S:
+        raise ValueError("it ran for over a century; check the unit")
+    return elapsed_s, started if submitted is None else submitted, started, ended
+
+
+def checked_mib(mib: Optional[float]) -> Optional[float]:
+    """Logs write 0 for "not measured" and for "not asked"."""
+    if mib and mib > _LARGEST_MIB:
+        raise ValueError("it has a size of over 1 PiB; check the unit")
+    return mib or None
+
+
+def by_command(request: Request) -> Identity:
+    identity = imported.without_files(request.work)
+    return Identity(**{**vars(identity), "digest": imported.of_command(identity), "inputs": ()})
+
+
+def by_step(name: str) -> Identity:
+    step = name.replace(":", "_")
+    return Identity(imported.of_step(step), imported.label(f"nextflow {step}"), ("nextflow",), step=step)
+
+
+def by_name(name: str, directory: str) -> Identity:
+    """A name is stored only if it is a script's, as Slurm's default is."""
+    if name.startswith("nf-") and (step := engines.workflow_step("NEXTFLOW", name, directory)):
+        return by_step(step.name)
+    digest = imported.of_name(name[:256], directory)
+    if digest is None:
+        return Identity(imported.of_kind(""), "unknown", unlearnable="the log does not say what it ran")
+    script = name.rpartition(".")[2] in ("sh", "bash", "slurm", "sbatch", "sl", "job", "py", "R")
+    return Identity(digest, imported.label(name) if script else "a named job", (name,) if script else ())

@@ -1,0 +1,99 @@
+"""A scheduler's queue, as an operator sees and changes it. The steward works through this."""
+
+from __future__ import annotations
+
+import abc
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Optional
+
+from esub.request import MemoryBasis
+from jobcache.resources import Resources
+from jobcache.site import Site
+
+TIMEOUT_S = 120.0
+
+
+class Stage(enum.Enum):
+    WAITING = "waiting"
+    REQUEUEABLE = "requeueable"  # it has ended badly, and a requeue would still keep its dependants
+    OTHER = "other"
+
+
+@dataclass(frozen=True)
+class Queued:
+    """A job or an array element of jobfit's."""
+
+    job_id: str
+    uid: int
+    decision_id: str
+    stage: Stage
+    queue: str
+    cpus: int
+    memory: str  # in the scheduler's own words
+    limit_mib: Optional[float] = None  # as written, before it is multiplied by tasks or hosts
+    walltime_s: Optional[int] = None
+    rerunnable: bool = False
+    held: bool = False
+    out_of_memory: bool = False  # the scheduler says so itself
+    hosts: Optional[int] = None  # None where the scheduler does not show it
+    restarted: bool = False  # it has run before
+    overwritten: tuple[tuple[str, str], ...] = ()  # each output file that another run would empty, after its option
+
+    @property
+    def array_id(self) -> str:
+        """The id of its whole array, or its own if it is in none."""
+        return self.job_id.partition("_")[0].partition("[")[0]
+
+
+class Queue(abc.ABC):
+    """A method's `share` is how the job's reservation is written. For one per host, its `count` is the hosts."""
+
+    name: str
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+
+    @abc.abstractmethod
+    def waiting(self) -> list[Queued]:
+        """Of all users."""
+
+    @abc.abstractmethod
+    def look(self, job_id: str) -> list[Queued]:
+        """One job, or the elements of an array, as they are now."""
+
+    @abc.abstractmethod
+    def reservation_mib(self, job: Queued, share: MemoryBasis) -> Optional[int]:
+        """The job's total: 0 for none, and None if it cannot be told."""
+
+    def share_of(self, job: Queued, granted: Resources) -> MemoryBasis:
+        """How the job's reservation is written, for a decision that did not record it."""
+        return MemoryBasis()
+
+    def require_rights(self) -> None:  # noqa: B027
+        """Raise if this account's updates would have side effects. Call it before a step that cannot be undone."""
+
+    def may_resize(self, job: Queued) -> bool:
+        """False for a job that an update would free from the site's limits, whoever makes it."""
+        return True
+
+    def writable_mib(self, job: Queued, share: MemoryBasis, mib: int) -> int:
+        """What a resize to a learned value will set."""
+        return mib
+
+    @abc.abstractmethod
+    def updates(self, jobs: Sequence[Queued], others: Sequence[Queued]) -> list[Queued]:
+        """As few targets as reach these waiting elements of one job, and none of its `others`."""
+
+    @abc.abstractmethod
+    def change(self, job: Queued, share: MemoryBasis, old: Resources, new: Resources) -> None:
+        """Set what differs between the two."""
+
+    @abc.abstractmethod
+    def requeue_held(self, job: Queued) -> None:
+        """Put a job that has ended back in the queue, held, so that it can be changed before it starts."""
+
+    @abc.abstractmethod
+    def release(self, job: Queued) -> None:
+        """Let a requeued job start, with the output of its earlier run kept."""

@@ -1,0 +1,165 @@
+"""Reads sbatch, srun and salloc command lines into the job descriptions that slurmctld would get."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Optional
+
+from esub.request import Unreadable
+from esub.slurm.adapter import INFINITE
+from esub.slurm.syntax.header import sbatch_components, translated_options
+from esub.slurm.syntax.options import Options, read_options
+from jobcache.units import MIB, ceil_div, unit_bytes
+
+_MEMORY_KINDS = ("mem", "mem-per-cpu", "mem-per-gpu")
+_PREFIXES = {"sbatch": "SBATCH_", "salloc": "SALLOC_", "srun": "SLURM_"}
+_VARIABLES = {
+    "MEM_PER_NODE": "mem",
+    "TIMELIMIT": "time",
+    **{
+        name.upper().replace("-", "_"): name
+        for name in """mem-per-cpu mem-per-gpu account partition constraint exclusive job-name gpus gpus-per-node
+        gpus-per-task cpus-per-gpu gres overcommit ignore-pbs""".split()
+    },
+}
+_INHERITED = ("mem", "time", "account", "job-name", "chdir")  # by the later components of a heterogeneous job
+_TEXTS = {
+    "partition": "partition",
+    "account": "account",
+    "job-name": "name",
+    "constraint": "features",
+    "nodelist": "req_nodes",
+    "licenses": "licenses",
+    "chdir": "work_dir",
+    "gres": "tres_per_node",
+}
+_COUNTS = {
+    "ntasks": "num_tasks",
+    "cpus-per-task": "cpus_per_task",
+    "ntasks-per-node": "ntasks_per_node",
+    "ntasks-per-gpu": "ntasks_per_tres",
+    "mincpus": "pn_min_cpus",
+}
+_PER_GPU = {
+    "gpus": "tres_per_job",
+    "gpus-per-node": "tres_per_node",
+    "gpus-per-task": "tres_per_task",
+    "cpus-per-gpu": "cpus_per_tres",
+}
+
+
+@dataclass(frozen=True)
+class CommandLine:
+    components: list[dict[str, str]]
+    script: Optional[str]  # None for srun and salloc
+    arguments: tuple[str, ...]  # of the script, or the whole command
+    unreadable: Optional[str] = None
+
+
+def wrapped(command: str) -> str:
+    return f"#!/bin/sh\n{command}\n"
+
+
+def read_command_line(
+    argv: Sequence[str],
+    environment: Mapping[str, str],
+    read_stdin: Callable[[], str],
+    read_script: Callable[[str], Optional[str]],
+) -> CommandLine:
+    """Raises Unreadable only where even the command cannot be found."""
+    program, given = argv[0], []
+    options, words = read_options(program, argv[1:])
+    while words[:1] == [":"]:
+        given.append(options)
+        options, words = read_options(program, words[1:])
+    given.append(options)
+    script, name = None, posixpath.basename("".join(words[:1]))
+    if program == "sbatch":
+        if wrap := next((options["wrap"] for options in given if "wrap" in options), None):
+            if words:
+                raise Unreadable("--wrap takes no script arguments")
+            script, name = wrapped(wrap), "wrap"
+        else:
+            script = read_script(words.pop(0)) if words else read_stdin()
+            if script is None:
+                raise Unreadable("the batch script cannot be read")
+    prefix = _PREFIXES[program]
+    inherited = {option: environment[prefix + key] for key, option in _VARIABLES.items() if prefix + key in environment}
+    try:
+        components = _merge(given, inherited, None if name == "wrap" else script)
+        descriptions = [_description({"job-name": name or program, **options}) for options in components]
+    except Unreadable as error:
+        return CommandLine([], script, tuple(words), str(error))
+    if len(descriptions) > 1:
+        descriptions = [{**fields, "het_job_offset": str(offset)} for offset, fields in enumerate(descriptions)]
+    return CommandLine(descriptions, script, tuple(words))
+
+
+def _merge(given: list[Options], inherited: Options, script: Optional[str]) -> list[Options]:
+    """The command line beats the environment, which beats the script."""
+    directed = sbatch_components(script) if script is not None else [{}]
+    if script is not None and not any("ignore-pbs" in options for options in (*given, inherited, *directed)):
+        directed[0] = {**translated_options(script), **directed[0]}
+    components: list[Options] = []
+    for offset in range(max(len(given), len(directed))):
+        flags, lines = (source[offset] if offset < len(source) else {} for source in (given, directed))
+        kinds = {kind for kind in _MEMORY_KINDS if kind in flags or kind in lines}
+        if len(kinds or inherited.keys() & set(_MEMORY_KINDS)) > 1:
+            raise Unreadable("--mem, --mem-per-cpu and --mem-per-gpu exclude each other")
+        carried = {name: value for name, value in (components or [{}])[-1].items() if name in _INHERITED}
+        merged = {**carried, **lines, **inherited, **flags}
+        components.append({k: v for k, v in merged.items() if not kinds or k in kinds or k not in _MEMORY_KINDS})
+    return components
+
+
+def _description(options: Options) -> dict[str, str]:
+    fields = {field: options[name] for name, field in _TEXTS.items() if name in options}
+    fields.update({field: str(_count(name, options[name])) for name, field in _COUNTS.items() if name in options})
+    fields.update({field: f"gres:gpu:{options[name]}" for name, field in _PER_GPU.items() if name in options})
+    if "nodes" in options:
+        least, _, most = options["nodes"].partition("-")
+        fields.update(min_nodes=str(_count("nodes", least)), max_nodes=str(_count("nodes", most or least)))
+    for name, field in (("mem", "min_mem_per_node"), ("mem-per-cpu", "min_mem_per_cpu")):
+        if name in options:
+            fields[field] = str(parse_memory(options[name]))
+    if "mem-per-gpu" in options:
+        fields["mem_per_tres"] = f"gres:gpu:{parse_memory(options['mem-per-gpu'])}"
+    for name, field in (("time", "time_limit"), ("time-min", "time_min")):
+        if name in options:
+            fields[field] = str(parse_minutes(options[name]))
+    if options.get("exclusive") in ("", "exclusive"):
+        fields["shared"] = "0"
+    if options.keys() & {"requeue", "no-requeue"}:
+        fields["requeue"] = str(int("no-requeue" not in options))
+    if "overcommit" in options:
+        fields["min_cpus"] = fields.get("min_nodes", "1")
+    return fields
+
+
+def _count(name: str, text: str) -> int:
+    match = re.fullmatch(r"0*([1-9]\d{0,8})([kKmM]?)", text, re.A)
+    if match is None:
+        raise Unreadable(f'--{name} takes a number above 0, not "{text}"')
+    return int(match[1]) * (unit_bytes(match[2]) if match[2] else 1)
+
+
+def parse_memory(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,15})(?:([KMGT])B?)?", text, re.I | re.A)
+    if match is None:
+        raise Unreadable(f'Slurm takes memory as a whole number with K, M, G or T, not "{text}"')
+    return ceil_div(int(match[1]) * unit_bytes(match[2] or "M"), MIB)
+
+
+def parse_minutes(text: str) -> int:
+    if text.upper() in ("UNLIMITED", "INFINITE", "-1"):
+        return INFINITE
+    match = re.fullmatch(r"(?:(\d{1,6})-)?(\d{1,9})(?::(\d{1,9}))?(?::(\d{1,9}))?", text, re.A)
+    if match is None:
+        raise Unreadable(f'Slurm takes a time as minutes, M:S, H:M:S or D-H:M:S, not "{text}"')
+    days, first, second, third = (int(part or 0) for part in match.groups())
+    if match[1] is None and match[4] is None:
+        return first + ceil_div(second, 60)
+    return (days * 24 + first) * 60 + second + ceil_div(third, 60)

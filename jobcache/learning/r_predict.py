@@ -1,0 +1,249 @@
+"""What is learned from runs: R_predict for one user's signature on each server type."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Optional
+
+from jobcache.learning import margin
+from jobcache.learning.margin import HEADROOM_MIB as HEADROOM_MIB
+from jobcache.learning.margin import Fit
+from jobcache.learning.margin import with_margin as with_margin
+from jobcache.learning.r_opt import Evidence
+from jobcache.learning.walltime import WalltimePlan
+from jobcache.records import Ending, Run, SchedulerLimits
+from jobcache.resources import number
+
+MIN_RUNS = 3
+WINDOW = 20  # the runs that show how the job behaves now
+HISTORY = 100  # the runs whose peaks count, since a rare one needs many to show
+MAX_AGE_S = 90 * 86400  # before the latest run
+ANY_SERVER_TYPE = "any"  # that of imported runs
+NO_REPORT = "no sidecar has reported swap"
+HIGH_WASTE, HIGH_RISK = "high-waste", "high-risk"
+GOOD, KILLED, FAILED, VOID = range(4)
+_ALWAYS_KEPT = 5
+_SHIFT = 1.5
+_WASTEFUL, _RISKY, _AFTER_KILL = 2.0, 0.9, 1.5
+
+
+@dataclass(frozen=True)
+class Estimate:
+    server_type: str
+    runs: int  # usable ones that still count
+    demand_mib: Optional[float] = None
+    predict_mib: Optional[int] = None
+    withheld: Optional[str] = None  # why there is no R_predict
+    usual_mib: Optional[int] = None  # the median request
+    failed_mib: Optional[int] = None  # a request that failed, with no success above it since
+    cpus: Optional[int] = None
+    elapsed_s: Optional[int] = None
+    hot_mib: Optional[float] = None
+    hot_runs: int = 0
+    evidence: Optional[Evidence] = None  # for R_opt
+    latest: Optional[int] = None  # when its latest run ended
+    suspended: bool = False
+    imported: bool = False
+    verdict: Optional[str] = None  # HIGH_WASTE or HIGH_RISK
+    needed_mib: Optional[int] = None  # what a high-risk job should ask for
+    input_mib: Optional[float] = None  # the largest
+    fit: Optional[Fit] = None
+    walltime: Optional[WalltimePlan] = None
+    failed_on_less: bool = False  # and no run at its own request has ended well since
+    steps: Optional[bool] = False  # whether its runs start Slurm steps; None where none of them tells
+    scheduler_limits: SchedulerLimits = SchedulerLimits.NONE  # as its latest run found them
+
+
+@dataclass(frozen=True)
+class Knowledge:
+    signature: str
+    label: str = ""
+    estimates: tuple[Estimate, ...] = ()
+    pinned_mib: Optional[int] = None
+
+    def on(self, server_type: str) -> Optional[Estimate]:
+        return next((estimate for estimate in self.estimates if estimate.server_type == server_type), None)
+
+
+class Sample(NamedTuple):
+    """What the predictor needs of a run. The store keeps it as a JSON array, so fields are only ever added."""
+
+    outcome: int  # GOOD, KILLED for memory, FAILED, or VOID for one that ended well and was not seen whole
+    demand_mib: float
+    started: float
+    ended: float
+    elapsed_s: float
+    asked_mib: Optional[int]
+    cpus: Optional[int]
+    saw_less: bool = False
+    hot_mib: Optional[float] = None
+    input_mib: Optional[float] = None
+    reruns: bool = False
+    given_less: bool = False  # less memory than it asked for, or a resident cap
+    steps: Optional[bool] = None
+    scheduler_limits: str = SchedulerLimits.NONE.value
+
+
+def is_usable(run: Run) -> bool:
+    """Whether the run shows all that the job needed. Without privilege, the exit status may be unknown."""
+    return run.ending in (Ending.COMPLETED, Ending.UNKNOWN) and not run.incomplete and run.usage.demand_mib is not None
+
+
+def saw_less(run: Run) -> bool:
+    """Whether the job could have sized itself from a lowered value: Slurm always shows it in `ulimit -m`."""
+    if run.scheduler != "slurm" or run.requested is None or run.granted is None:
+        return False
+    return (run.granted.memory_mib or 0) < (run.requested.memory_mib or 0)
+
+
+def was_given_less(run: Run) -> bool:
+    if run.requested is None or run.granted is None:
+        return False
+    return 0 < (run.granted.memory_mib or 0) < (run.requested.memory_mib or 0) or run.resident_cap_mib is not None
+
+
+def need_mib(run: Run) -> float:
+    """What a reservation has to cover: demand, and the mapped files that the job keeps using.
+
+    A scheduler divides a reservation evenly among hosts, so each counts as much as the one that held most.
+    """
+    usage = run.usage
+    return max(usage.demand_mib or 0, (usage.host_demand_mib or 0) * len(run.hosts)) + (usage.mapped_mib or 0)
+
+
+def outcome_of(ending: Ending, *, whole: bool) -> int:
+    if ending in (Ending.COMPLETED, Ending.UNKNOWN):
+        return GOOD if whole else VOID
+    return KILLED if ending.for_memory else FAILED
+
+
+def sample_of(run: Run) -> Sample:
+    usage, asked = run.usage, run.requested
+    return Sample(
+        *(outcome_of(run.ending, whole=is_usable(run)), need_mib(run), run.started, run.ended),
+        *(usage.elapsed_s or 0, asked.memory_mib if asked else None, (number(asked.cpus) or 1) if asked else None),
+        *(saw_less(run), usage.hot_mib, run.input_mib),
+        reruns=run.reruns is not None,
+        given_less=was_given_less(run),
+        steps=run.steps if run.scheduler == "slurm" else False,
+        scheduler_limits=run.scheduler_limits.value,
+    )
+
+
+def estimate(server_type: str, runs: Sequence[Run], anchor: Optional[Run] = None) -> Estimate:
+    """`runs` are the latest HISTORY, oldest first; `anchor` is the latest usable run that saw its whole request."""
+    return estimate_from(server_type, list(map(sample_of, runs)), need_mib(anchor) if anchor else 0)
+
+
+def estimate_from(server_type: str, samples: Sequence[Sample], anchor_mib: float = 0) -> Estimate:
+    """The anchor counts however old it is, so that a program that takes a share of what it sees cannot ratchet down."""
+    recent, kept = samples[-WINDOW:], _still_telling(samples)
+    good, killed = [s for s in kept if s.outcome == GOOD], [s for s in kept if s.outcome == KILLED]
+    demands, bound = [s.demand_mib for s in good], max([s.demand_mib for s in killed], default=0)
+    lowered = [s.saw_less for s in recent]
+    anchor_mib = anchor_mib if any(lowered) else 0
+    demand = max(*demands, bound, anchor_mib) if kept else None
+    since_kill = sum(s.started >= killed[-1].ended for s in good) if killed else MIN_RUNS
+    withheld, failed_on_less = None, _failed_on_less(samples)
+    if since_kill < MIN_RUNS:
+        withheld = f"suspended after a run was killed for memory, with {since_kill} of {MIN_RUNS} good runs since"
+    elif failed_on_less:
+        withheld = "a run that was given less failed, so it gets its own request until one ends well"
+    elif len(good) < MIN_RUNS:
+        withheld = f"{len(good)} of the {MIN_RUNS} good runs needed"
+    elif sum(lowered) == WINDOW and max(s.demand_mib for s in recent) < anchor_mib / 2:
+        withheld = "demand fell once the reservation was lowered, so a run at the full request must confirm it"
+    imported, latest = server_type == ANY_SERVER_TYPE, good[-WINDOW:]
+    weakness = margin.IMPORTED if imported else 1
+    covering = with_margin(weakness * (demand or 0), max(len(good), MIN_RUNS), margin.spread_of(demands))
+    usual = _median_request(latest)
+    verdict = _verdict(usual or _median_request(killed), demand, None if withheld else covering)
+    sized = [(s.input_mib, weakness * s.demand_mib) for s in good if s.input_mib is not None]
+    # A line would hide a kill of unknown input, and the anchor.
+    fits = not withheld and all(s.input_mib for s in killed) and anchor_mib <= max(demands)
+    hot = [s.hot_mib for s in latest if s.hot_mib is not None]
+    return Estimate(
+        server_type=server_type,
+        runs=len(good),
+        demand_mib=demand,
+        predict_mib=None if withheld else covering,
+        withheld=withheld,
+        usual_mib=usual,
+        failed_mib=_failed_request(recent),
+        cpus=max([s.cpus for s in latest if s.cpus], default=None),
+        elapsed_s=math.ceil(max([s.elapsed_s for s in latest])) if latest else None,
+        hot_mib=max(hot, default=None),
+        hot_runs=len(hot),
+        latest=int(kept[-1].ended) if kept else None,
+        suspended=since_kill < MIN_RUNS or failed_on_less,
+        imported=imported,
+        verdict=verdict,
+        needed_mib=max(covering, math.ceil(_AFTER_KILL * bound)) if verdict == HIGH_RISK else None,
+        input_mib=max(sized)[0] if sized else None,
+        fit=margin.fit_line(sized, [(s.input_mib or 0, s.demand_mib) for s in killed]) if sized and fits else None,
+        failed_on_less=failed_on_less,
+        steps=_start_steps(samples),
+        scheduler_limits=SchedulerLimits(samples[-1].scheduler_limits) if samples else SchedulerLimits.NONE,
+    )
+
+
+def _failed_on_less(samples: Sequence[Sample]) -> bool:
+    for sample in reversed(samples):
+        if sample.given_less and sample.outcome in (KILLED, FAILED):
+            return True
+        if not sample.given_less and sample.outcome in (GOOD, VOID):
+            return False
+    return False
+
+
+def _start_steps(samples: Sequence[Sample]) -> Optional[bool]:
+    """One run with a step is enough to say so. To say that there are none takes a run that was seen to its end."""
+    if any(sample.steps for sample in samples):
+        return True
+    return False if any(sample.steps is False and sample.outcome == GOOD for sample in samples) else None
+
+
+def _still_telling(samples: Sequence[Sample]) -> list[Sample]:
+    """The good and the killed runs, less those that are too old, or from before demand fell for good."""
+    kept = [sample for sample in samples if sample.outcome <= KILLED]
+    if kept and kept[0].ended < (oldest := kept[-1].ended - MAX_AGE_S):
+        kept = kept[-max(sum(sample.ended >= oldest for sample in kept), _ALWAYS_KEPT) :]
+    if len(kept) <= WINDOW:
+        return kept
+    demands = [sample.demand_mib for sample in kept]
+    since = max(demands[-WINDOW:])
+    for position in range(len(kept) - WINDOW - 1, -1, -1):
+        if demands[position] > since:
+            # One peak may come again. A level that most runs had, and none since, will not.
+            if statistics.median_low(demands[max(position - 4, 0) : position + 1]) > _SHIFT * since + HEADROOM_MIB:
+                return kept[position + 1 :]
+            since = demands[position]
+    return kept
+
+
+def _median_request(samples: Sequence[Sample]) -> Optional[int]:
+    asked = sorted([sample.asked_mib for sample in samples if sample.asked_mib])
+    return asked[(len(asked) - 1) // 2] if asked else None
+
+
+def _verdict(usual_mib: Optional[int], demand_mib: Optional[float], predict_mib: Optional[int]) -> Optional[str]:
+    if not usual_mib or not demand_mib:
+        return None
+    if demand_mib >= _RISKY * usual_mib:
+        return HIGH_RISK
+    return HIGH_WASTE if predict_mib and usual_mib >= _WASTEFUL * predict_mib else None
+
+
+def _failed_request(samples: Sequence[Sample]) -> Optional[int]:
+    failed: list[int] = []
+    for sample in samples:
+        if sample.asked_mib is None:
+            continue
+        if sample.outcome in (KILLED, FAILED):
+            failed.append(sample.asked_mib)
+        elif failed and sample.outcome == GOOD:
+            failed = [amount for amount in failed if amount >= sample.asked_mib]
+    return min(failed, default=None)

@@ -1,0 +1,1 @@
+"""What lives on the shared filesystem, and each machine's local copies of it."""

@@ -1,0 +1,64 @@
+"""Tells a shared filesystem that is away from one that is new.
+
+An unmounted one looks like an empty directory. What is written there is hidden when it comes back, and so lost.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+
+from jobcache.errors import JobfitError
+from jobcache.files import make_directory, write_atomic
+from jobcache.site.paths import Places
+
+FSTAB, MOUNTS = Path("/etc/fstab"), Path("/proc/self/mounts")
+
+
+class Away(JobfitError):
+    def __init__(self, places: Places) -> None:
+        super().__init__(
+            f"{places.shared} is away, or has lost its key. Runs wait on this machine meanwhile. Mount it; "
+            f"or if it is lost for good, make it anew and copy {places.private}/key into it"
+        )
+
+
+def is_known(places: Places) -> bool:
+    """Whether this machine has seen the site's key in this very place."""
+    with contextlib.suppress(OSError):
+        return (places.private / "shared-at").read_bytes() == os.fsencode(places.shared)
+    return False
+
+
+def remember(places: Places) -> None:
+    if not is_known(places):
+        write_atomic(make_directory(places.private) / "shared-at", os.fsencode(places.shared))
+
+
+def stands_alone(places: Places) -> bool:
+    """Whether this machine is a cluster by itself: its shared directory is in its state directory, and is no mount."""
+    return places.shared.parent == places.state and str(places.shared) not in _mount_points(FSTAB)
+
+
+def require(places: Places) -> None:
+    if is_known(places) and not (places.shared / "key").exists() and not stands_alone(places):
+        raise Away(places)
+
+
+def require_mounted(places: Places) -> None:
+    """For a machine that has never seen the key, fstab is the only sign that the directory is not the real one."""
+    shared = Path(os.path.realpath(places.shared))
+    above = {str(directory) for directory in (shared, *shared.parents)} - {"/"}
+    for mount in sorted(above & _mount_points(FSTAB)):
+        if mount not in _mount_points(MOUNTS):
+            raise JobfitError(f"{mount} is in {FSTAB} and is not mounted, so no site key is made there. Mount it")
+
+
+def _mount_points(table: Path) -> set[str]:
+    """Of a file in the form of fstab."""
+    try:
+        rows = [line.split() for line in os.fsdecode(table.read_bytes()).splitlines()]
+    except OSError:
+        return set()
+    return {os.path.normpath(row[1].replace("\\040", " ")) for row in rows if len(row) > 2 and row[0][0] != "#"}

@@ -1,0 +1,158 @@
+"""The site key, which keys the signatures, and this machine's copies of it and of the keys of the tags."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import time
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Optional
+
+from jobcache import codec
+from jobcache.errors import JobfitError
+from jobcache.files import make_directory, write_atomic
+from jobcache.shared_fs import mount_check
+from jobcache.shared_fs.keyring import KEEP_S, OldKey, Ring, fingerprint
+from jobcache.shared_fs.keyring import KEY_BYTES as KEY_BYTES
+from jobcache.site.paths import Places
+
+RING = "tag-keys"  # its file's name, in the shared and in the private directory
+HOLDERS = "key-holders"  # in the shared directory: a file for each machine, naming the keys that it has
+
+
+class NoKey(JobfitError):
+    def __init__(self, places: Places) -> None:
+        super().__init__(
+            f"{places.shared} holds no site key, and a node makes none. Mount it; "
+            "or on a new site, run `jobfit install` or start the collector"
+        )
+
+
+@dataclass(frozen=True)
+class _Copies:
+    """What a machine keeps of the keys of the tags."""
+
+    ring: Ring
+    is_shared: bool  # false until the collector has written a ring, which the site key stands for meanwhile
+    strays: tuple[OldKey, ...] = ()  # known here, and gone from the shared directory before they expired
+
+    def all_keys(self) -> tuple[bytes, ...]:
+        return (*self.ring.all_keys(), *(bytes.fromhex(stray.key) for stray in self.strays))
+
+
+def local_key(places: Places) -> Optional[bytes]:
+    """This machine's copy, so that a service can start while the shared filesystem is away."""
+    try:
+        key = (places.private / "key").read_bytes()
+    except OSError:
+        return None
+    return key if len(key) == KEY_BYTES else None
+
+
+def tag_keys(places: Places) -> tuple[bytes, ...]:
+    """From this machine's own disk: the key that seals new tags, then all others that may open one in the queue."""
+    copies = _read_copies(places)
+    return copies.all_keys() if copies else ()
+
+
+def shared_key(places: Places, *, create: bool = True) -> bytes:
+    """Read the key of the signatures, and bring this machine's copies of all keys up to date.
+
+    It is made on first use. With `create` false, that is so only on a machine that is a cluster by itself.
+    """
+    path = places.shared / "key"
+    with places.as_account():
+        if not path.exists():
+            mount_check.require(places)
+            if not create and not mount_check.stands_alone(places):
+                raise NoKey(places)
+            _create(places, path)
+        key = path.read_bytes()
+        if len(key) != KEY_BYTES:
+            raise JobfitError(f"{path}: not a site key; restore it from a backup, or from {places.private}/key")
+        held = _refresh(places, key, shared_ring(places))
+        if key != local_key(places):
+            write_atomic(places.private / "key", key)
+        mount_check.remember(places)
+        _confirm(places, held)
+    return key
+
+
+def shared_ring(places: Places) -> Optional[Ring]:
+    """None if it is missing or damaged. Every machine then goes on with its copy, and the collector writes it anew."""
+    try:
+        return codec.loads(Ring, (places.shared / RING).read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def local_ring(places: Places) -> Optional[Ring]:
+    """This machine's copy of the ring that the collector wrote."""
+    copies = _read_copies(places)
+    return copies.ring if copies and copies.is_shared else None
+
+
+def holder_name(places: Places) -> str:
+    """The machine's name, and a mark of the state directory, of which one machine can have several."""
+    return f"{os.uname().nodename}@{zlib.crc32(os.fsencode(places.state)):08x}"
+
+
+@contextlib.contextmanager
+def changing(places: Places) -> Iterator[None]:
+    """Keeps the processes of one machine from overwriting each other's copies. Nothing shared is touched under it."""
+    directory = os.open(make_directory(places.private), os.O_RDONLY | os.O_CLOEXEC)
+    try:
+        fcntl.flock(directory, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(directory)
+
+
+def _create(places: Places, path: Path) -> None:
+    mount_check.require_mounted(places)
+    candidate = make_directory(places.shared) / f"key.{os.urandom(4).hex()}"
+    write_atomic(candidate, local_key(places) or os.urandom(KEY_BYTES))
+    with contextlib.suppress(FileExistsError):  # another machine was first
+        os.link(candidate, path)
+    candidate.unlink()
+
+
+def _read_copies(places: Places) -> Optional[_Copies]:
+    with contextlib.suppress(OSError, ValueError):
+        return codec.loads(_Copies, (places.private / RING).read_bytes())
+    key = local_key(places)
+    return _Copies(Ring.of(key), is_shared=False) if key else None
+
+
+def _refresh(places: Places, site_key: bytes, shared: Optional[Ring]) -> tuple[bytes, ...]:
+    """Returns the keys that this machine then has."""
+    with changing(places):
+        before, now = _read_copies(places), time.time()
+        written = shared or (before.ring if before and before.is_shared else None)
+        ring = written.following(site_key) if written else Ring.of(site_key)
+        expiry = {stray.key: stray.expires for stray in before.strays} if before else {}
+        gone = [
+            OldKey(key.hex(), expiry.get(key.hex(), now + KEEP_S))
+            for key in (before.all_keys() if before else ())
+            if key not in ring.all_keys() and fingerprint(key) not in ring.expired
+        ]
+        copies = _Copies(ring, written is not None, tuple(stray for stray in gone if stray.expires > now))
+        if copies != before:
+            write_atomic(places.private / RING, codec.dumps(copies).encode())
+    return copies.all_keys()
+
+
+def _confirm(places: Places, held: tuple[bytes, ...]) -> None:
+    """Tells the collector which keys a machine has, if it is one that opens tags."""
+    if not places.node.exists() and not places.submit_socket.exists():
+        return
+    path, names = places.shared / HOLDERS / holder_name(places), " ".join(map(fingerprint, held)).encode()
+    with contextlib.suppress(OSError):
+        if path.read_bytes() == names:
+            return
+    with contextlib.suppress(OSError):  # a full filesystem holds up a rotation, and nothing else
+        write_atomic(make_directory(path.parent) / path.name, names, sync=False)

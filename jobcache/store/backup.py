@@ -1,0 +1,99 @@
+"""A backup is one SQLite file: the store, the site key of its signatures, and the keys of the tags in the queue."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import sqlite3
+import time
+from pathlib import Path
+from typing import Optional
+
+from jobcache import codec
+from jobcache.errors import InputError, JobfitError
+from jobcache.files import make_directory, write_atomic
+from jobcache.shared_fs import key_rotation, mount_check, site_key
+from jobcache.shared_fs.keyring import KEY_BYTES, Ring, fingerprint
+from jobcache.site.paths import Places
+from jobcache.store import collector, schema
+
+
+def back_up(places: Places, target: Path) -> int:
+    """Beside a running collector. Returns the number of runs."""
+    key, temporary = site_key.shared_key(places), target.with_name(f".{target.name}.{os.urandom(4).hex()}")
+    if target.exists() and target.samefile(places.store):
+        raise InputError(f"{target} is the store itself; name another file")
+    with places.as_account():
+        ring = key_rotation.known_ring(places) or Ring.of(key)
+    os.close(os.open(temporary, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+    try:
+        with (
+            contextlib.closing(collector.open_beside(places)) as store,
+            contextlib.closing(sqlite3.connect(temporary)) as copy,
+        ):
+            store.backup(copy)
+            copy.execute("PRAGMA journal_mode = DELETE")
+            with copy:
+                copy.execute("CREATE TABLE site_key (key BLOB NOT NULL)")
+                copy.execute("INSERT INTO site_key VALUES (?)", (key,))
+                copy.execute("CREATE TABLE tag_keys (ring TEXT NOT NULL)")
+                copy.execute("INSERT INTO tag_keys VALUES (?)", (codec.dumps(ring),))
+            runs = int(copy.execute("SELECT count(*) FROM runs").fetchone()[0])
+        temporary.replace(target)
+    except sqlite3.Error as error:
+        raise JobfitError(f"{target}: {error}; check the room there, and that {places.store} is whole") from None
+    finally:
+        temporary.unlink(missing_ok=True)
+    return runs
+
+
+def restore(places: Places, source: Path) -> tuple[int, Optional[Path]]:
+    """Returns the number of runs, and where the store that was here has been put."""
+    runs, key, ring = _examine(source)
+    fresh, aside = places.store.with_suffix(".restoring"), places.store.with_suffix(f".{int(time.time())}.old")
+    with open(source, "rb") as backup, places.as_account(), collector.sole_collector(places):
+        shared_key = places.shared / "key"
+        present = shared_key.read_bytes() if shared_key.exists() else b""
+        if len(present) == KEY_BYTES and present != key:
+            raise JobfitError(f"{source} has another key than {shared_key}; if it is this site's, move that key away")
+        if not shared_key.exists() and not places.shared.is_dir():
+            mount_check.require(places)
+        with open(os.open(fresh, os.O_CREAT | os.O_TRUNC | os.O_WRONLY, 0o600), "wb") as copy:
+            shutil.copyfileobj(backup, copy)
+        with contextlib.closing(sqlite3.connect(fresh)) as db:
+            db.execute("DROP TABLE site_key")
+            db.execute("DROP TABLE IF EXISTS tag_keys")
+        make_directory(places.shared)
+        known = key_rotation.known_ring(places)  # the site's own is never older than a backup's
+        if newest := (known if known and known.site == fingerprint(key) else ring):
+            key_rotation.write_ring(places, newest)
+        write_atomic(shared_key, key)
+        collector.claim(places, take_over=True)
+        had_one = places.store.exists()
+        for suffix in ("", "-wal", "-shm"):
+            with contextlib.suppress(FileNotFoundError):
+                os.rename(f"{places.store}{suffix}", f"{aside}{suffix}")
+        fresh.rename(places.store)
+        shutil.rmtree(places.snapshot, ignore_errors=True)
+        (places.spool / ".epoch").unlink(missing_ok=True)  # so every machine sends its last day again
+    return runs, aside if had_one else None
+
+
+def _examine(source: Path) -> tuple[int, bytes, Optional[Ring]]:
+    """The number of runs, and the keys. A backup from before keys could be rotated has no ring."""
+    source.stat()
+    try:
+        with contextlib.closing(sqlite3.connect(f"{source.absolute().as_uri()}?immutable=1", uri=True)) as db:
+            schema.version_of(db, source)
+            if (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+                raise sqlite3.DatabaseError(verdict)
+            runs, key = db.execute("SELECT count(*), (SELECT key FROM site_key) FROM runs").fetchone()
+            if not isinstance(key, bytes) or len(key) != KEY_BYTES:
+                raise ValueError("its site key is damaged")
+            if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'tag_keys'").fetchone():
+                return runs, key, None
+            (ring,) = db.execute("SELECT (SELECT ring FROM tag_keys)").fetchone()
+            return runs, key, codec.loads(Ring, ring or "")
+    except (sqlite3.Error, ValueError) as error:
+        raise InputError(f"{source}: not a whole backup ({error}); give a file that `jobfit backup` wrote") from None

@@ -1,0 +1,235 @@
+"""Folds the spool into the store and publishes the snapshot. One runs at a time."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import logging
+import math
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Optional
+
+from filelock import FileLock, Timeout
+
+from jobcache.errors import JobfitError
+from jobcache.files import finished_files, make_directory, write_atomic
+from jobcache.records import Fault, Record, Run
+from jobcache.shared_fs import key_rotation, mount_check, site_key, snapshot, spool
+from jobcache.site.paths import Places
+from jobcache.store import Store, schema
+
+INTERVAL_S = 2.0
+_COMMIT_S = 5.0  # a commit rewrites each index page that it touched, so in a large store few and long ones cost less
+_IMPORT_WAIT_S = 600.0
+_BREATH_S = 0.1  # between the rounds of a backlog, in which a command can get the store
+_TIDY_S = 6 * 3600.0
+_BATCH_NAMES_S = 7 * 86400  # well past the day for which a writer may send one again
+log = logging.getLogger(__name__)
+
+
+class Pace:
+    """Keeps a busy collector publishing, and bounds what it rewrites on the shared filesystem."""
+
+    INTAKE_S = 10.0
+    PAGE_BYTES_PER_S, PAGE_BURST = 256 << 10, 16 << 20
+
+    def __init__(self) -> None:
+        self.intake_s, self.behind, self.next_tidy = self.INTAKE_S, False, 0.0
+        self._credit, self._credited = float(self.PAGE_BURST), time.monotonic()
+
+    def allowance(self) -> float:
+        """The bytes that this round may spend on pages that are not full yet."""
+        now = time.monotonic()
+        self._credit, self._credited = (
+            min(self._credit + (now - self._credited) * self.PAGE_BYTES_PER_S, self.PAGE_BURST),
+            now,
+        )
+        return self._credit
+
+    def note(self, page_bytes: int, publishing_s: float, *, behind: bool) -> None:
+        """While it is behind, it spends at most a tenth of its time on publishing."""
+        self._credit -= page_bytes
+        self.behind, self.intake_s = behind, max(self.INTAKE_S, 9 * publishing_s if behind else 0)
+
+
+def collect(places: Places, wait_s: float = 10.0) -> None:
+    """One round, for a machine with no collector service. The lock is on the local disk, beside the store."""
+    with places.as_account(), _open_store(places, wait_s) as store:
+        run_round(places, store)
+        if (places.shared / "key").exists():
+            _tend_keys(places)
+
+
+def _tend_keys(places: Places) -> None:
+    with contextlib.suppress(JobfitError):  # a damaged key keeps no run out of the store, and `doctor` reports it
+        key_rotation.advance(places)
+
+
+def add_imported(places: Places, runs: Iterable[Run]) -> int:
+    """Straight into the store, which must be on this machine. Returns how many were new."""
+    with places.as_account(), _open_store(places, _IMPORT_WAIT_S) as store:
+        return store.add_imported(runs)
+
+
+def collects_here(places: Places) -> bool:
+    """Whether this machine's store is the cluster's. A second store would take runs away from the first."""
+    if places.shared.parent == places.state:
+        return True
+    with contextlib.suppress(FileNotFoundError):
+        return (places.shared / "collector").read_text() == _identity(places)
+    return False
+
+
+def _identity(places: Places) -> str:
+    return f"{os.uname().nodename}:{places.store}"
+
+
+def claim(places: Places, *, take_over: bool = False) -> None:
+    mount_check.require(places)
+    path = make_directory(places.shared) / "collector"
+    if take_over or not path.exists():
+        write_atomic(path, _identity(places).encode())
+    if not collects_here(places):
+        raise JobfitError(
+            f"the collector is {path.read_text()}; to move it here, stop it, and `jobfit restore` its backup"
+        )
+
+
+@contextlib.contextmanager
+def sole_collector(places: Places) -> Iterator[None]:
+    lock = FileLock(make_directory(places.private) / "collector.lock", timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise JobfitError(f"a collector is running on {places.state}; stop that one first") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def open_beside(places: Places) -> sqlite3.Connection:
+    """The store, for reading while the collector writes."""
+    with places.as_account():
+        if not collects_here(places):
+            raise JobfitError("the store is on the collector's machine; run this there")
+        db = sqlite3.connect(f"{places.store.as_uri()}?mode=rw", uri=True)
+        schema.version_of(db, places.store)
+    return db
+
+
+def serve(places: Places, stop: threading.Event, retention_s: Optional[float] = None) -> None:
+    with places.as_account(), sole_collector(places):
+        with contextlib.suppress(mount_check.Away, OSError):  # the rounds will say so
+            claim(places)
+        pace, complaint = Pace(), ""
+        while not stop.is_set():
+            try:
+                site_key.shared_key(places)
+                claim(places)
+                with _open_store(places, 10.0) as store:
+                    run_round(places, store, pace)
+                    _tidy(places, store, pace, retention_s)
+                key_rotation.advance(places)
+                complaint = ""
+            except (OSError, JobfitError) as error:
+                if str(error) != complaint:
+                    log.error("%s", error)
+                complaint, pace.behind = str(error), False
+            stop.wait(_BREATH_S if pace.behind else INTERVAL_S)
+
+
+@contextlib.contextmanager
+def _open_store(places: Places, wait_s: float) -> Iterator[Store]:
+    lock = FileLock(make_directory(places.private) / "store.lock", timeout=wait_s)
+    try:
+        with lock, contextlib.closing(Store(places.store)) as store:
+            yield store
+    except Timeout:
+        raise JobfitError(f"{places.store}: another process has held it for {wait_s:g} s; try again") from None
+    except sqlite3.Error as error:
+        raise JobfitError(
+            f"{places.store}: {error}. Runs wait in the spool meanwhile. Free some disk space, "
+            "or `jobfit restore` a backup; "
+            "to start an empty store, move this file away"
+        ) from None
+
+
+def run_round(places: Places, store: Store, pace: Optional[Pace] = None) -> None:
+    """With no pace, it takes in and publishes all that there is."""
+    mount_check.require(places)
+    paths = collections.deque(finished_files(places.spool))
+    end = time.monotonic() + (pace.intake_s if pace else math.inf)
+    while paths and time.monotonic() < end:
+        _take_in(places, store, _until(min(end, time.monotonic() + _COMMIT_S), paths))
+    began = time.monotonic()
+    written = snapshot.publish(store, make_directory(places.snapshot), pace.allowance() if pace else math.inf)
+    if pace:
+        pace.note(written, time.monotonic() - began, behind=bool(paths))
+
+
+def _until(end: float, paths: collections.deque[Path]) -> Iterator[Path]:
+    while paths and time.monotonic() < end:
+        yield paths.popleft()
+
+
+def _take_in(places: Places, store: Store, paths: Iterable[Path]) -> None:
+    """It stops at a batch that the store refuses."""
+    taken: list[Path] = []
+    try:
+        store.add(_read(places, paths, taken))
+    except (OverflowError, ValueError, sqlite3.IntegrityError) as error:  # well-formed, with a value that cannot be
+        *good, culprit = taken
+        store.add([(culprit.name, _set_aside(places, culprit, error))])
+        _take_in(places, store, good)
+        return
+    for path in taken:
+        path.unlink(missing_ok=True)
+
+
+def _read(places: Places, paths: Iterable[Path], taken: list[Path]) -> Iterator[tuple[str, Iterable[spool.Entry]]]:
+    for path in paths:
+        try:
+            records = spool.read_entries(path)
+            taken.append(path)
+        except FileNotFoundError:
+            continue
+        except (spool.NewerFormat, PermissionError) as error:  # it stays until that is mended
+            _complain(str(error))
+            continue
+        except (ValueError, IsADirectoryError) as error:
+            yield f"damaged-{os.urandom(8).hex()}", _set_aside(places, path, error)  # a good copy may yet come
+            continue
+        yield path.name, records
+
+
+@functools.lru_cache(maxsize=10_000)
+def _complain(text: str) -> None:
+    """Once."""
+    log.error("%s", text)
+
+
+def _set_aside(places: Places, path: Path, error: Exception) -> list[Record]:
+    aside = make_directory(places.damaged) / path.name
+    path.rename(aside)
+    log.error("%s: damaged (%s); set aside as %s", path, error, aside)
+    return [Fault(time.time(), os.uname().nodename, "damaged-batch")]
+
+
+def _tidy(places: Places, store: Store, pace: Pace, retention_s: Optional[float]) -> None:
+    if time.monotonic() < pace.next_tidy:
+        return
+    now = time.time()
+    if not (retention_s and store.expire(now - retention_s)):  # it goes on in the next round
+        pace.next_tidy = time.monotonic() + _TIDY_S
+        store.forget_batches(f"{int((now - _BATCH_NAMES_S) * 1e9):020d}")
+        for path in (*places.spool.glob(".*.jsonl.*"), *places.snapshot.glob("learned/.*")):  # of writers that died
+            with contextlib.suppress(FileNotFoundError):
+                if path.stat().st_mtime < now - _BATCH_NAMES_S:
+                    path.unlink()

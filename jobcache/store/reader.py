@@ -1,0 +1,45 @@
+"""Reads the runs in the store and what they taught, beside the collector and without holding it up."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import sqlite3
+from collections.abc import Callable, Iterator
+from typing import Optional
+
+from jobcache import codec
+from jobcache.errors import JobfitError
+from jobcache.learning.r_predict import Knowledge
+from jobcache.records import DecisionRecord, Run
+from jobcache.shared_fs.snapshot import JobHistory
+from jobcache.site.paths import Places
+from jobcache.store import collector
+
+
+def all_stories(places: Places, since: float = -math.inf, until: float = math.inf) -> Iterator[JobHistory]:
+    """Of the runs that ended between the two times, in no order."""
+    query = (
+        "SELECT r.body, d.body FROM runs r NOT INDEXED LEFT JOIN decisions d ON d.id = r.decision AND d.uid = r.uid"
+        " WHERE r.ended >= ? AND r.ended < ?"
+    )
+    try:
+        with contextlib.closing(collector.open_beside(places)) as db:
+            for run, decision in db.execute(query, (since, until)):
+                yield JobHistory(codec.loads(Run, run), decision and codec.loads(DecisionRecord, decision))
+    except sqlite3.Error as error:
+        raise JobfitError(f"{places.store}: {error}; check the disk, or restore a backup") from None
+
+
+@contextlib.contextmanager
+def knowledge_lookup(places: Places) -> Iterator[Callable[[int, str], Optional[Knowledge]]]:
+    """By uid and signature."""
+    with contextlib.closing(collector.open_beside(places)) as db:
+
+        @functools.lru_cache(maxsize=20_000)
+        def lookup(uid: int, signature: str) -> Optional[Knowledge]:
+            query = "SELECT knowledge FROM signatures WHERE uid = ? AND signature = ? AND knowledge IS NOT NULL"
+            return next((codec.loads(Knowledge, body) for (body,) in db.execute(query, (uid, signature))), None)
+
+        yield lookup

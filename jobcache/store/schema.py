@@ -1,0 +1,58 @@
+"""The store's tables. A new store is made by the same steps that bring an old one up to date."""
+
+from __future__ import annotations
+
+import sqlite3
+from pathlib import Path
+
+from jobcache.shared_fs.spool import NewerFormat
+
+_STEPS = (
+    """
+CREATE TABLE batches (name TEXT PRIMARY KEY) WITHOUT ROWID;
+CREATE TABLE parts (run TEXT, part TEXT, body TEXT NOT NULL, PRIMARY KEY (run, part));
+CREATE TABLE runs (
+    id TEXT PRIMARY KEY, uid INTEGER NOT NULL, serial INTEGER NOT NULL, signature TEXT, server_type TEXT NOT NULL,
+    decision TEXT, ended REAL NOT NULL, anchors INTEGER NOT NULL, evidence INTEGER NOT NULL, body TEXT NOT NULL);
+CREATE UNIQUE INDEX runs_of_user ON runs (uid, serial);
+CREATE INDEX runs_of_signature ON runs (uid, signature, server_type, ended);
+CREATE INDEX evidence_of_signature ON runs (uid, signature, server_type, ended) WHERE evidence;
+CREATE INDEX runs_of_decision ON runs (decision);
+CREATE TABLE decisions (id TEXT PRIMARY KEY, uid INTEGER NOT NULL, serial INTEGER NOT NULL, body TEXT NOT NULL);
+CREATE UNIQUE INDEX decisions_of_user ON decisions (uid, serial);
+CREATE TABLE signatures (
+    uid INTEGER, signature TEXT, label TEXT NOT NULL DEFAULT '', pinned_mib INTEGER,
+    pinned_at REAL NOT NULL DEFAULT 0, forgotten_at REAL NOT NULL DEFAULT 0, knowledge TEXT,
+    PRIMARY KEY (uid, signature)) WITHOUT ROWID;
+CREATE TABLE tunings (
+    uid INTEGER, signature TEXT, server_type TEXT, time REAL NOT NULL, body TEXT NOT NULL,
+    PRIMARY KEY (uid, signature, server_type)) WITHOUT ROWID;
+CREATE TABLE nodes (host TEXT PRIMARY KEY, server_type TEXT NOT NULL, time REAL NOT NULL, lack TEXT);
+CREATE TABLE faults (host TEXT, kind TEXT, count INTEGER NOT NULL, last REAL NOT NULL, PRIMARY KEY (host, kind));
+-- Changed since the last snapshot. Kept here so that a crash between storing and publishing loses nothing.
+CREATE TABLE stale_signatures (uid INTEGER, signature TEXT, PRIMARY KEY (uid, signature)) WITHOUT ROWID;
+CREATE TABLE stale_pages (kind TEXT, uid INTEGER, page INTEGER, PRIMARY KEY (kind, uid, page)) WITHOUT ROWID;
+""",
+    """
+-- The run's predict.Sample, which is much quicker to read than its body. NULL in rows of format 1.
+ALTER TABLE runs ADD COLUMN sample TEXT;
+-- Imported runs have serials below 0, and are on no page.
+CREATE INDEX measured_runs ON runs (uid, ended) WHERE serial >= 0;
+CREATE TABLE casualties (run TEXT PRIMARY KEY, ended REAL NOT NULL, body TEXT NOT NULL) WITHOUT ROWID;
+""",
+)
+VERSION = len(_STEPS)
+
+
+def version_of(db: sqlite3.Connection, path: Path) -> int:
+    version = int(db.execute("PRAGMA user_version").fetchone()[0])
+    if version > VERSION:
+        raise NewerFormat(path, version, VERSION)
+    return version
+
+
+def upgrade(db: sqlite3.Connection, path: Path) -> None:
+    version = version_of(db, path)
+    db.execute("PRAGMA journal_mode = WAL")
+    if version < VERSION:
+        db.executescript(f"BEGIN; {''.join(_STEPS[version:])} PRAGMA user_version = {VERSION}; COMMIT;")

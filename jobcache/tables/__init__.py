@@ -1,0 +1,1 @@
+"""Reads tables and logs as schedulers print them and as spreadsheets save them."""

@@ -1,0 +1,262 @@
+"""A job's cgroup, whichever version the node runs. Paths come from /proc and are never built from a job id."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Optional
+
+from jobcache.tag import IoLimit
+from jobstarter.kernel import procfs
+
+UNIFIED = ""  # the name of the v2 hierarchy in /proc/PID/cgroup
+NO_LIMIT = 1 << 60  # v1 shows "no limit" as a number near 2**63
+_SCHEDULERS = re.compile(
+    r"(/.+?)/step_[^/]+(?:/.*)?|(/slurm.*/job_\d+)|(/(?:.*/)?lsf[^/]*/(?:.*/)?job\.\d[^/]*)(?:/.*)?"
+)
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In bytes."""
+
+    resident: int  # anonymous and shared
+    swapped: int  # and not also resident
+    other: int  # page cache and the kernel's own
+    peak: Optional[int]  # of resident and other together
+
+
+@dataclass(frozen=True)
+class MemoryPool:
+    """The memory that a job shares with its neighbours: the machine's, or that of a limited cgroup above it."""
+
+    name: str
+    limit: int
+    swap: int
+    available: int
+
+
+@dataclass(frozen=True)
+class Freezer:
+    file: Path
+    freeze: str
+    thaw: str
+
+
+@dataclass(frozen=True)
+class Placing:
+    """Enough to find the job's cgroup again after a restart."""
+
+    home: tuple[tuple[str, str], ...]  # where the job was when it registered, in each hierarchy
+    own: str  # where it goes in those hierarchies in which its scheduler has no cgroup for it
+
+
+def mounts(mountinfo: Optional[str] = None) -> dict[str, Path]:
+    """The mount point of each v1 controller, and of v2 as UNIFIED."""
+    found: dict[str, Path] = {}
+    for line in (mountinfo or os.fsdecode(procfs.read("/proc/self/mountinfo"))).splitlines():
+        head, _, tail = line.partition(" - ")
+        kind, options, (root, point) = tail.split()[0], tail.split()[-1], head.split()[3:5]
+        if kind in ("cgroup", "cgroup2") and root == "/":
+            for name in options.split(",") if kind == "cgroup" else [UNIFIED]:
+                found.setdefault(name, Path(point))
+    return found
+
+
+def membership(pid: int) -> tuple[tuple[str, str], ...]:
+    lines = (line.split(":", 2) for line in os.fsdecode(procfs.read(f"/proc/{pid}/cgroup")).splitlines())
+    return tuple((name, path) for _, names, path in lines for name in names.split(","))
+
+
+def scheduler_part(path: str) -> Optional[str]:
+    """The job's level of a cgroup path, if Slurm or LSF made it."""
+    match = _SCHEDULERS.fullmatch(path)
+    return match[match.lastindex or 0] if match else None
+
+
+def subtree(directory: Path) -> Iterator[Path]:
+    return (Path(path) for path, _, _ in os.walk(directory))
+
+
+def read_number(path: Path) -> Optional[int]:
+    text = procfs.read(path).strip()
+    return int(text) if text.isdigit() and int(text) < NO_LIMIT else None
+
+
+def disks() -> list[str]:
+    """Device numbers of the whole disks. Network filesystems are beyond the I/O controller."""
+    names = [name for name in os.listdir("/sys/block") if not name.startswith(("ram", "zram", "sr", "fd"))]
+    return [procfs.read(f"/sys/block/{name}/dev").decode().strip() for name in names]
+
+
+class Cgroup(abc.ABC):
+    """A setter raises OSError where the kernel refuses; a reader gives nothing for a cgroup that is gone."""
+
+    memory_hierarchy: str
+
+    def __init__(self, points: dict[str, Path], placing: Placing) -> None:
+        self.placing = placing
+        self._points, self._home = points, dict(placing.home)
+        self._paths = {name: self._schedulers(name) or placing.own for name in points}
+        self.name = self._paths[self.memory_hierarchy]
+        self._memory = self._directory(self.memory_hierarchy)
+
+    def _schedulers(self, hierarchy: str) -> Optional[str]:
+        path = scheduler_part(self._home.get(hierarchy, ""))
+        with contextlib.suppress(OSError):  # a user can give such a name to a cgroup that is delegated to them
+            if path and (self._points[hierarchy] / path[1:]).stat().st_uid != 0:
+                return None
+        return path
+
+    def _directory(self, hierarchy: str) -> Path:
+        if hierarchy not in self._points:
+            raise FileNotFoundError(f"the {hierarchy} controller is not mounted")
+        return self._points[hierarchy] / self._paths[hierarchy][1:]
+
+    def _is_own(self, hierarchy: str) -> bool:
+        return self._paths.get(hierarchy) == self.placing.own
+
+    def _ancestors(self) -> list[Path]:
+        """Nearest first, without the root."""
+        return list(self._memory.parents)[: self.name.count("/") - 1]
+
+    def processes(self) -> set[int]:
+        return {int(pid) for path in subtree(self._memory) for pid in procfs.read(path / "cgroup.procs").split()}
+
+    def holds_only_the_job(self) -> bool:
+        return self._is_own(self.memory_hierarchy)
+
+    def remove(self) -> bool:
+        """Send what the job left running back to where it came from. False if it must be tried again."""
+        removed = True
+        for hierarchy, point in self._points.items():
+            directory = self._directory(hierarchy)
+            if self._is_own(hierarchy) and directory.is_dir():
+                for path in reversed(list(subtree(directory))):
+                    for pid in procfs.read(path / "cgroup.procs").split():
+                        _move_to_first(int(pid), [point / self._home.get(hierarchy, "/")[1:], point])
+                    with contextlib.suppress(OSError):
+                        path.rmdir()
+                removed &= not directory.exists()
+        return removed
+
+    def freezers(self, roots: Iterable[int]) -> list[Freezer]:
+        """Under Slurm these are the tasks' own cgroups: slurmstepd must stay awake to pass signals on."""
+        hierarchy, file, freeze, thaw = self._freezer()
+        if hierarchy not in self._points:
+            return []
+        job = self._paths[hierarchy]
+        paths = {dict(membership(pid)).get(hierarchy, "") for pid in roots}
+        inside = sorted(path for path in paths if f"{path}/".startswith(f"{job}/"))
+        return [Freezer(self._points[hierarchy] / path[1:] / file, freeze, thaw) for path in inside]
+
+    def enclosure(self) -> MemoryPool:
+        machine = procfs.meminfo()
+        tightest = MemoryPool("", machine["MemTotal"], machine["SwapTotal"], machine["MemAvailable"])
+        for directory in self._ancestors():
+            limit, swap = self._limits(directory)
+            if limit is not None and limit < tightest.limit and (memory := self._read_memory(directory)):
+                swap = tightest.swap if swap is None else min(swap, tightest.swap)
+                tightest = MemoryPool(directory.name, limit, swap, min(limit - memory.resident, tightest.available))
+        return tightest
+
+    def memory(self) -> Optional[Memory]:
+        return self._read_memory(self._memory)
+
+    def memory_limit(self) -> Optional[int]:
+        return self._limits(self._memory)[0]
+
+    def pass_protection_down(self) -> None:  # noqa: B027
+        """Bring the ancestors' protection in line with their jobs', where it takes that."""
+
+    def pressure_s(self) -> dict[str, float]:
+        """Seconds in which some task waited for cpu, memory or io, where the kernel has PSI."""
+        return {}
+
+    @abc.abstractmethod
+    def add(self, pid: int) -> None:
+        """Move the process in, unless its scheduler has already put it in a cgroup of the job's."""
+
+    @abc.abstractmethod
+    def enclose(self, limit: Optional[int]) -> None:
+        """Make it a parent for jobs, with this much memory for them all and the rest in swap."""
+
+    @abc.abstractmethod
+    def evictor(self) -> Path:
+        """Writing a number of bytes there pushes that many out of memory, and waits for it."""
+
+    @abc.abstractmethod
+    def fingerprint(self) -> bytes:
+        """Cheap to read, and different whenever the job's memory is."""
+
+    @abc.abstractmethod
+    def oom_kills(self) -> int: ...
+
+    @abc.abstractmethod
+    def hit_own_limit(self) -> bool: ...
+
+    @abc.abstractmethod
+    def set_backstop(self, limit: int) -> None: ...
+
+    @abc.abstractmethod
+    def set_resident_cap(self, cap: Optional[int]) -> None: ...
+
+    @abc.abstractmethod
+    def waits_at_resident_cap(self) -> bool:
+        """Whether the kernel is holding the job back because it could not get it under its cap."""
+
+    @abc.abstractmethod
+    def why_no_resident_cap(self, cap: int, lockable: float) -> Optional[str]:
+        """Why a cap could not work on a job whose processes may lock so many bytes."""
+
+    @abc.abstractmethod
+    def protect(self, reservation: int) -> None: ...
+
+    @abc.abstractmethod
+    def limit_io(self, limit: IoLimit) -> None: ...
+
+    @abc.abstractmethod
+    def limit_processes(self, count: int) -> None: ...
+
+    @abc.abstractmethod
+    def confine(self, cpus: Collection[int]) -> None: ...
+
+    @abc.abstractmethod
+    def _freezer(self) -> tuple[str, str, str, str]:
+        """Hierarchy, file, and the words that freeze and thaw."""
+
+    @abc.abstractmethod
+    def _read_memory(self, directory: Path) -> Optional[Memory]: ...
+
+    @abc.abstractmethod
+    def _limits(self, directory: Path) -> tuple[Optional[int], Optional[int]]:
+        """Of memory and of swap."""
+
+
+def _move_to_first(pid: int, directories: list[Path]) -> None:
+    for directory in directories:
+        with contextlib.suppress(OSError):
+            procfs.write(directory / "cgroup.procs", pid)
+            return
+
+
+def write_to_any(file: Path, lines: Iterable[str]) -> None:
+    """For limits by device: the kernel refuses some devices, which is no failure unless it refuses all."""
+    errors, written = [], False
+    for line in lines:
+        try:
+            procfs.write(file, line)
+            written = True
+        except OSError as error:
+            errors.append(error)
+    if not written:
+        raise errors[0] if errors else FileNotFoundError("this machine has no disk")
+
+
+# Released names.
+Enclosure = MemoryPool

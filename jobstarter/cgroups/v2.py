@@ -1,0 +1,128 @@
+"""cgroup v2."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Optional
+
+from jobcache.tag import IoLimit
+from jobstarter.cgroups import UNIFIED, Cgroup, Memory, disks, read_number, write_to_any
+from jobstarter.kernel import procfs
+
+_OVER_CAP = 1 << 20
+
+
+class CgroupV2(Cgroup):
+    memory_hierarchy = UNIFIED
+
+    def add(self, pid: int) -> None:
+        if self._is_own(UNIFIED):
+            self._memory.mkdir(parents=True, exist_ok=True)
+            self._enable("memory")
+            procfs.write(self._memory / "cgroup.procs", pid)
+        else:
+            self._enable("memory")
+
+    def enclose(self, limit: Optional[int]) -> None:
+        self._memory.mkdir(parents=True, exist_ok=True)
+        self._enable("memory")
+        procfs.write(self._memory / "memory.max", limit or "max")
+
+    def _enable(self, controller: str) -> None:
+        for directory in [self._points[UNIFIED], *reversed(self._ancestors())]:
+            if controller.encode() not in procfs.read(directory / "cgroup.subtree_control").split():
+                procfs.write(directory / "cgroup.subtree_control", f"+{controller}")
+
+    def evictor(self) -> Path:
+        return self._memory / "memory.reclaim"  # since Linux 5.19; before, the lost memory.low has to do
+
+    def fingerprint(self) -> bytes:
+        return procfs.read(f"{self._memory}/memory.current") + procfs.read(f"{self._memory}/memory.swap.current")
+
+    def _read_memory(self, directory: Path) -> Optional[Memory]:
+        # The peak is read first: read last, it would hold growth since the other figures, which looks like a spike.
+        peak = read_number(directory / "memory.peak")  # since Linux 5.19
+        stat = procfs.numbers(procfs.read(directory / "memory.stat"))
+        swap = read_number(directory / "memory.swap.current") or 0
+        if not stat:
+            return None
+        # The anonymous LRU lists hold anonymous and shared pages, mapped or not. Those also in swap are "swapcached".
+        resident = stat["active_anon"] + stat["inactive_anon"] + stat["unevictable"]
+        kernel = stat.get("kernel", stat["slab"] + stat["kernel_stack"] + stat.get("pagetables", 0))
+        other = stat["active_file"] + stat["inactive_file"] + kernel
+        return Memory(resident, max(swap - stat.get("swapcached", 0), 0), other, peak)
+
+    def _limits(self, directory: Path) -> tuple[Optional[int], Optional[int]]:
+        return read_number(directory / "memory.max"), read_number(directory / "memory.swap.max")
+
+    def oom_kills(self) -> int:
+        return procfs.numbers(procfs.read(self._memory / "memory.events")).get("oom_kill", 0)
+
+    def hit_own_limit(self) -> bool:
+        return procfs.numbers(procfs.read(self._memory / "memory.events")).get("oom", 0) > 0
+
+    def pressure_s(self) -> dict[str, float]:
+        totals = {
+            name: re.search(rb"some .*total=(\d+)", procfs.read(self._memory / f"{name}.pressure"))
+            for name in ("cpu", "memory", "io")
+        }
+        return {name: int(match[1]) / 1e6 for name, match in totals.items() if match}
+
+    def set_backstop(self, limit: int) -> None:
+        """v2 cannot limit memory and swap together, so these two only bound what the sidecar's watch may miss."""
+        for name, present in zip(("memory.max", "memory.swap.max"), self._limits(self._memory)):
+            if (present is None or limit < present) and (self._memory / name).exists():
+                procfs.write(self._memory / name, limit)
+
+    def set_resident_cap(self, cap: Optional[int]) -> None:
+        procfs.write(self._memory / "memory.high", cap or "max")
+
+    def waits_at_resident_cap(self) -> bool:
+        cap = read_number(self._memory / "memory.high")
+        return cap is not None and (read_number(self._memory / "memory.current") or 0) > cap + _OVER_CAP
+
+    def why_no_resident_cap(self, cap: int, lockable: float) -> Optional[str]:
+        if procfs.read("/proc/sys/vm/swappiness").strip() == b"0":
+            return "vm.swappiness is 0"
+        return "its cgroup may not swap" if read_number(self._memory / "memory.swap.max") == 0 else None
+
+    def protect(self, reservation: int) -> None:
+        procfs.write(self._memory / "memory.low", reservation)
+        self.pass_protection_down()
+
+    def pass_protection_down(self) -> None:
+        """A cgroup has only as much protection as its ancestors have.
+
+        Under memory_recursiveprot their surplus goes to jobs that are over their reservation, so each gets the sum of
+        its children's and no more. An ancestor that had more than that sum has it from the admin, and is only raised.
+        """
+        fall = None  # by how much the level below has just been lowered
+        for directory in self._ancestors():
+            present = read_number(directory / "memory.low") or 0
+            needed = sum(read_number(child) or 0 for child in directory.glob("*/memory.low"))
+            if needed < present and fall not in (None, present - needed):
+                return
+            if needed != present and procfs.read(directory / "memory.low") != b"max\n":
+                with contextlib.suppress(PermissionError):  # above a delegated cgroup
+                    procfs.write(directory / "memory.low", needed)
+            fall = present - needed
+
+    def limit_io(self, limit: IoLimit) -> None:
+        self._enable("io")
+        values = zip(("rbps", "wbps", "riops", "wiops"), vars(limit).values())
+        settings = " ".join(f"{name}={value}" for name, value in values if value)
+        write_to_any(self._memory / "io.max", (f"{disk} {settings}" for disk in disks()))
+
+    def limit_processes(self, count: int) -> None:
+        self._enable("pids")
+        procfs.write(self._memory / "pids.max", count)
+
+    def confine(self, cpus: Collection[int]) -> None:
+        self._enable("cpuset")
+        procfs.write(self._memory / "cpuset.cpus", ",".join(map(str, sorted(cpus))))
+
+    def _freezer(self) -> tuple[str, str, str, str]:
+        return UNIFIED, "cgroup.freeze", "1", "0"

@@ -1,0 +1,83 @@
+"""Gives a job its cgroup and writes its limits there."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import Optional
+
+from jobcache.site import Site
+from jobcache.tag import IoLimit
+from jobcache.units import MIB
+from jobstarter import cgroups
+from jobstarter.cgroups import UNIFIED, Cgroup, Placing
+from jobstarter.cgroups.v1 import CgroupV1
+from jobstarter.cgroups.v2 import CgroupV2
+from jobstarter.job import Job
+
+DEFAULT_PARENT = "/jobfit"
+
+
+def parent_cgroup(site: Site) -> Optional[str]:
+    return {"auto": DEFAULT_PARENT, "off": None}.get(site.node.cgroup, site.node.cgroup)
+
+
+def open_cgroup(placing: Placing) -> Optional[Cgroup]:
+    points = cgroups.mounts()
+    if "memory" in points:
+        return CgroupV1({name: point for name, point in points.items() if name in CgroupV1.hierarchies}, placing)
+    return CgroupV2({UNIFIED: points[UNIFIED]}, placing) if UNIFIED in points else None
+
+
+def attach(job: Job, pid: int, parent: str) -> None:
+    """Raises OSError if the job has to do without a cgroup."""
+    home = cgroups.membership(pid)
+    if job.ticket.scheduler == "local" and any(cgroups.scheduler_part(path) for _, path in home):
+        raise OSError("it runs inside a scheduler's job, whose cgroup it must not leave")
+    cgroup = job.cgroup or open_cgroup(Placing(home, f"{parent}/job-{job.ticket.part}"))
+    if cgroup is None:
+        raise OSError("no cgroup filesystem is mounted")
+    affinity = os.sched_getaffinity(pid)
+    try:
+        cgroup.add(pid)
+    except OSError:
+        if job.cgroup is None:
+            cgroup.remove()
+        raise
+    job.cgroup = cgroup
+    if job.bound and os.sched_getaffinity(pid) != affinity:  # a move resets it before Linux 6.2
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(pid, affinity)
+
+
+def apply_limits(job: Job) -> None:
+    """A limit that the kernel refuses is noted on the run, and the job goes on without it."""
+    cgroup, controls = job.cgroup, job.ticket.controls
+
+    def attempt(what: str, write: Callable[[Cgroup], None]) -> bool:
+        try:
+            if cgroup is None:
+                raise OSError("the job has no cgroup")
+            write(cgroup)
+        except OSError as error:
+            job.note("not-applied", f"{what} could not be set: {error.strerror or error}")
+            return False
+        return True
+
+    if cgroup:
+        apply_backstop(job)
+    io, count = controls.io or IoLimit(), controls.processes or 0
+    if controls.io and attempt("its I/O limit", lambda cgroup: cgroup.limit_io(io)):
+        job.note("io-limit", ", ".join(f"{name} {value}" for name, value in vars(io).items() if value))
+    if count and attempt("its process limit", lambda cgroup: cgroup.limit_processes(count)):
+        job.note("process-limit", f"at most {count} processes and threads")
+
+
+def apply_backstop(job: Job) -> None:
+    """A little above the ceiling, since a cgroup also counts page tables and dirty page cache."""
+    if job.cgroup and job.ticket.ceiling_mib:
+        try:
+            job.cgroup.set_backstop(round(job.ticket.ceiling_mib * 1.05 + 16) * MIB)
+        except OSError as error:
+            job.note("not-applied", f"the backstop of its ceiling could not be set: {error.strerror}")

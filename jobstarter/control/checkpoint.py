@@ -1,0 +1,30 @@
+"""Tells a job to write its checkpoint, in time before an attempt of its walltime plan ends."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+
+from jobcache.learning.walltime import START_S
+from jobcache.records import CHECKPOINT
+from jobstarter.job import Job
+from jobstarter.kernel import procfs
+
+
+def review(job: Job) -> None:
+    """Only processes that handle the signal get it, since it would kill the others."""
+    ticket, tag = job.ticket, job.ticket.tag
+    if not (tag and tag.reruns and ticket.leads) or ticket.attempt is None or ticket.attempt >= len(tag.attempts):
+        return
+    request_s, wanted = tag.attempts[ticket.attempt]
+    due_s = max(request_s - (tag.reruns.checkpoint_s or 0) - START_S, 0)
+    if not wanted or job.age_s < due_s or any(action.kind == CHECKPOINT for action in job.actions):
+        return
+    number = tag.reruns.signal
+    willing = [pid for pid in job.tally.processes if procfs.real_uid(pid) == ticket.uid and procfs.catches(pid, number)]
+    for pid in willing:
+        with contextlib.suppress(OSError):
+            os.kill(pid, number)
+    if willing:
+        job.note(CHECKPOINT, f"it was sent {signal.Signals(number).name}, as its walltime plan says")

@@ -1,0 +1,210 @@
+"""The guard. When a node thrashes, it freezes the jobs that are furthest over their reservation until there is room."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import signal
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Optional
+
+from jobcache.resources import number
+from jobcache.units import MIB, format_mib, format_seconds
+from jobstarter.cgroups import MemoryPool
+from jobstarter.cgroups.freezer import Freeze
+from jobstarter.control.oom_priority import protect, rank_for_oom
+from jobstarter.control.resident_cap import swap_has_room
+from jobstarter.control.thrashing import Episode
+from jobstarter.job import Job
+from jobstarter.job_output import OPT_OUT
+from jobstarter.kernel import procfs
+from jobstarter.measure.tracking import Tracker
+
+TICK_S = 0.25
+CALM_TICK_S = 2.0
+TICK_SHARE, SLOWEST_TICK_S = 0.01, 1.0  # of a CPU, on a full node that is in no danger: its jobs need every one
+SHORTEST_FREEZE_S = 4.0
+TIGHT = 0.15  # a node with less than this share of its memory available is watched closely
+SPARE = 0.03  # of the node's memory, left for page tables and the programs' own code
+RETRY_S = 60.0  # of calm, before a job that seems not to fit is tried anyway: most of its demand may be cold
+SIGNAL_GRACE_S = 120.0
+ALIKE = 0.2  # excesses within this share of each other count as the same
+UNKNOWN_LENGTH_SHARE = 0.1  # of the walltime, for a job whose run time nobody knows
+_HARMLESS = (signal.SIGCHLD, signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF, signal.SIGURG, signal.SIGWINCH)
+_URGENT = ~sum(1 << (number - 1) for number in _HARMLESS)
+
+
+@dataclass
+class _Watch:
+    freeze: Optional[Freeze] = None
+    exempt_until: float = 0.0
+    retry_s: float = RETRY_S
+
+
+def spare_s(job: Job) -> float:
+    """How much longer the job may stay frozen. The scheduler's clock does not stop for it."""
+    walltime_s, tag = job.ticket.walltime_s, job.ticket.tag
+    if walltime_s is None or tag is None:
+        return math.inf
+    if tag.expected_s is None:
+        return UNKNOWN_LENGTH_SHARE * walltime_s - job.frozen_s
+    # Half as long again as the longest run seen, or as this one has taken already, since it has been slowed.
+    return 0.95 * walltime_s - 1.5 * max(tag.expected_s, job.age_s - job.frozen_s) - job.frozen_s
+
+
+def may_freeze(job: Job) -> bool:
+    tag = job.ticket.tag
+    if tag is None or not (tag.enforced and tag.freezable) or job.killed_for:
+        return False
+    one_host = max(job.ticket.hosts, number(tag.granted.hosts) or 1) == 1
+    return one_host and job.excess > 0 and spare_s(job) > SHORTEST_FREEZE_S
+
+
+def furthest_over_first(jobs: Collection[Job]) -> list[Job]:
+    """Of jobs that are about as far over their reservation, the youngest comes first: it has the least to lose."""
+    left, order = list(jobs), []
+    while left:
+        furthest = max(job.excess for job in left)
+        alike = [job for job in left if job.excess >= furthest - ALIKE * abs(furthest)]
+        order += sorted(alike, key=lambda job: job.began, reverse=True)
+        left = [job for job in left if job not in alike]
+    return order
+
+
+class Guard:
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker = tracker
+        self._watches: dict[Job, _Watch] = {}
+        self._episodes: dict[str, Episode] = {}
+        self._last_trouble = 0.0
+        self.next_tick = 0.0
+        self.tight = False
+        self.urgent = False  # tight, and stalling or with no swap to fall back on
+
+    def admit(self, job: Job) -> None:
+        if job.cgroup:
+            self._watches.setdefault(job, _Watch())
+            job.oom_adjustment = None
+            protect(job)
+            rank_for_oom(job, job.cgroup.enclosure())
+            self.next_tick = 0.0
+
+    def dismiss(self, job: Job, reason: str = "it ended") -> None:
+        if job in self._watches:
+            self._thaw(job, reason)
+            del self._watches[job]
+            self.next_tick = 0.0
+
+    def renew_protection(self) -> None:
+        """Jobs come and go, and `systemctl daemon-reload` resets what their ancestors pass down."""
+        protected = (job.cgroup for job in self._watches if job.cgroup and job.ticket.enforced)
+        for cgroup in {cgroup.name.rpartition("/")[0]: cgroup for cgroup in protected}.values():
+            with contextlib.suppress(OSError):
+                cgroup.pass_protection_down()
+
+    def tick(self) -> None:
+        cpu_s = time.thread_time()
+        by_parent: dict[str, list[Job]] = {}
+        for job in self._watches:
+            by_parent.setdefault(job.cgroup.name.rpartition("/")[0] if job.cgroup else "", []).append(job)
+        nodes: dict[str, tuple[MemoryPool, list[Job]]] = {}
+        for jobs in by_parent.values():
+            if cgroup := jobs[0].cgroup:
+                enclosure = cgroup.enclosure()
+                nodes.setdefault(enclosure.name, (enclosure, []))[1].extend(jobs)
+        self.tight = False
+        for enclosure, jobs in nodes.values():
+            self._guard(enclosure, sorted(jobs, key=lambda job: job.began))
+        now = time.monotonic()
+        if not (self.tight or any(job.frozen_since or job.excess > 0 for job in self._watches)):
+            self.urgent, self.next_tick = False, now + (CALM_TICK_S if self._watches else math.inf)
+            return
+        safe = now - self._last_trouble > CALM_TICK_S and not any(job.frozen_since for job in self._watches)
+        safe = safe and all(enclosure.swap for enclosure, _ in nodes.values()) and swap_has_room()
+        self.urgent = self.tight and not safe
+        self.next_tick = now + min(max((time.thread_time() - cpu_s) / TICK_SHARE * safe, TICK_S), SLOWEST_TICK_S)
+
+    def _guard(self, enclosure: MemoryPool, jobs: list[Job]) -> None:
+        """`jobs` are oldest first."""
+        tight = enclosure.available < TIGHT * enclosure.limit
+        self.tight |= tight
+        for job in jobs:
+            if tight or job.excess > 0:
+                rank_for_oom(job, enclosure)
+            if job.frozen_since:
+                self._thaw_if_it_must_run(job)
+        room = enclosure.available + sum(job.meter.resident for job in jobs) - round(SPARE * enclosure.limit)
+        running = [job for job in jobs if not job.frozen_since]
+        if not tight or _need(running) <= room:
+            self._episodes.pop(enclosure.name, None)
+        else:
+            episode = self._episodes.setdefault(enclosure.name, Episode(self._tracker))
+            if episode.thrashes(running, _need(running), room):
+                self._freeze_until_there_is_room(running, room)
+            self._last_trouble = max(self._last_trouble, episode.last_stall)
+        self._thaw_what_fits(jobs, running, room)
+
+    def _freeze_until_there_is_room(self, running: list[Job], room: int) -> None:
+        for job in furthest_over_first(running):
+            need, watch = _need(running), self._watches[job]
+            if need <= room or len(running) == 1:
+                return
+            if job.cgroup and may_freeze(job) and time.monotonic() >= watch.exempt_until:
+                try:
+                    freezers = job.cgroup.freezers(job.live_roots() or job.tally.processes)
+                    watch.freeze = Freeze(freezers, job.cgroup.evictor(), job.meter.current)
+                except OSError as error:
+                    watch.exempt_until = math.inf
+                    job.note("not-applied", f"it could not be frozen: {error.strerror or error}")
+                    continue
+                job.frozen_since = time.monotonic()
+                running.remove(job)
+                protect(job)
+                job.note(
+                    "frozen",
+                    f"the node thrashed, with {format_mib(need / MIB)} of demand in {format_mib(max(room, 0) / MIB)}, "
+                    f"and this job was the furthest over its reservation (by {format_mib(job.excess / MIB)})",
+                )
+                if not job.thawed_s:
+                    job.tell(
+                        f"this job is paused until its node has room, since the node ran short of memory and the job "
+                        f"was {format_mib(job.excess / MIB)} over its reservation. {OPT_OUT}"
+                    )
+
+    def _thaw_if_it_must_run(self, job: Job) -> None:
+        pids = [*job.tally.roots, *job.tally.processes][:256]
+        if job.killed_for or any(procfs.pending_signals(pid) & _URGENT for pid in pids):
+            self._watches[job].exempt_until = time.monotonic() + SIGNAL_GRACE_S
+            self._thaw(job, "a signal was waiting for it")
+        elif spare_s(job) <= 2 * TICK_S:
+            self._thaw(job, "its walltime could spare no more")
+
+    def _thaw_what_fits(self, jobs: list[Job], running: list[Job], room: int) -> None:
+        """Oldest first, and no younger job passes one that does not fit yet."""
+        for job in [job for job in jobs if job.frozen_since]:
+            watch = self._watches[job]
+            if not running or _need([*running, job]) <= room:
+                self._thaw(job, "there was room again")
+            elif time.monotonic() - self._last_trouble >= watch.retry_s:
+                self._last_trouble = time.monotonic()
+                watch.retry_s *= 2
+                self._thaw(job, "the node had been calm for a while")
+            else:
+                return
+            running.append(job)
+
+    def _thaw(self, job: Job, reason: str) -> None:
+        watch = self._watches[job]
+        if watch.freeze and job.frozen_since:
+            watch.freeze.thaw()
+            spell_s = time.monotonic() - job.frozen_since
+            watch.freeze = job.frozen_since = None
+            job.thawed_s += spell_s
+            protect(job)
+            job.note("thawed", f"after {format_seconds(round(spell_s, 1))}, since {reason}")
+
+
+def _need(jobs: Collection[Job]) -> int:
+    return sum(job.meter.resident if job.capped else job.meter.current for job in jobs)

@@ -1,0 +1,58 @@
+"""Opens and closes the jobs' hot-set windows. The walks of page tables happen outside the sidecar's loop."""
+
+from __future__ import annotations
+
+import math
+import time
+import weakref
+from dataclasses import dataclass
+from functools import partial
+
+from jobcache.service.background import BackgroundCalls
+from jobstarter.job import Job
+from jobstarter.measure import hotset
+
+_MAX_SWAPPING = 0.05  # of demand; a page that was touched and then pushed out would be missed
+
+
+@dataclass
+class _Window:
+    demand: int
+    swapped: int
+    frozen_s: float
+    closes: float = math.inf
+    pids: tuple[int, ...] = ()
+
+
+class HotSampler:
+    def __init__(self, errands: BackgroundCalls) -> None:
+        self._errands = errands
+        self._windows: weakref.WeakKeyDictionary[Job, _Window] = weakref.WeakKeyDictionary()
+
+    def advance(self, job: Job) -> None:
+        """Call it after each sample of the job's memory."""
+        if not (job.ticket.tag and job.ticket.tag.sample_hot) or job.capped:
+            return
+        window = self._windows.get(job)
+        if window is None:
+            if not job.frozen_since and job.hot.is_due(job.age_s, job.meter.resident):
+                window = self._windows[job] = _Window(job.meter.current, job.meter.swapped, job.frozen_s)
+                self._errands.run(partial(hotset.clear, list(job.tally.processes)), partial(self._opened, job, window))
+        elif time.monotonic() >= window.closes:
+            window.closes = math.inf
+            # A process that is new since the window opened has had all its pages touched within it.
+            reading = partial(hotset.read_referenced, list(job.tally.processes))
+            self._errands.run(reading, partial(self._closed, job, window))
+        else:
+            job.next_sample = min(job.next_sample, window.closes)
+
+    def _opened(self, job: Job, window: _Window, pids: list[int]) -> None:
+        window.pids, window.closes = tuple(pids), time.monotonic() + job.hot.window_s(job.meter.resident)
+
+    def _closed(self, job: Job, window: _Window, touched: int) -> None:
+        del self._windows[job]
+        meter = job.meter
+        calm = job.frozen_s == window.frozen_s and abs(meter.swapped - window.swapped) <= _MAX_SWAPPING * meter.current
+        # Memory that was only just allocated has been touched once, which does not make it hot.
+        hot = max(touched - max(meter.current - window.demand, 0), 0)
+        job.hot.close(job.age_s, hot if calm and window.pids and touched else None)

@@ -1,0 +1,43 @@
+"""Makes memory pressure, and the OOM killer, fall on the jobs that are over their reservation."""
+
+from __future__ import annotations
+
+import contextlib
+
+from jobcache.units import MIB
+from jobstarter.cgroups import MemoryPool
+from jobstarter.job import Job
+from jobstarter.kernel import procfs
+
+_ABOVE_DAEMONS = 50  # per mille of memory: a job at its reservation still goes before a small system process
+
+
+def protect(job: Job) -> None:
+    """A frozen job gives up its protection, so that its pages are the ones to leave."""
+    if job.cgroup and job.ticket.enforced and job.ticket.reservation_mib:
+        with contextlib.suppress(OSError):
+            job.cgroup.protect(0 if job.frozen_since else job.ticket.reservation_mib * MIB)
+
+
+def oom_adjustment(reservation: int, elsewhere: int, enclosure: MemoryPool) -> int:
+    """The kernel scores a process by its own memory plus this many thousandths of all there is.
+
+    With the job's reservation taken off, and what its other processes hold added, its largest process scores the
+    job's excess. That holds for a job of one process however fast it grows.
+    """
+    thousandths = round(1000 * (elsewhere - reservation) / (enclosure.limit + enclosure.swap))
+    return min(max(_ABOVE_DAEMONS + thousandths, -999), 1000)
+
+
+def rank_for_oom(job: Job, enclosure: MemoryPool) -> None:
+    if not job.ticket.enforced or not job.ticket.reservation_mib:
+        return
+    processes = job.tally.processes
+    sizes = [memory.resident + memory.swapped for memory in map(procfs.memory, processes)] if len(processes) > 1 else []
+    elsewhere = max(job.meter.current - max(sizes), 0) if sizes else 0
+    adjustment = oom_adjustment(job.ticket.reservation_mib * MIB, elsewhere, enclosure)
+    if adjustment != job.oom_adjustment:  # a new process inherits it
+        job.oom_adjustment = adjustment
+        for pid in processes:
+            with contextlib.suppress(OSError):
+                procfs.write(f"/proc/{pid}/oom_score_adj", adjustment)

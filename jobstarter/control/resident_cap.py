@@ -1,0 +1,115 @@
+"""Resident caps: the policy's, a trial's, and that of a job which gives way on a full node."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Collection
+from typing import Optional
+
+from jobcache.records import NodeState
+from jobcache.site import Site
+from jobcache.units import MIB, format_mib
+from jobstarter.job import Job
+from jobstarter.kernel import procfs
+from jobstarter.measure.tracking import Tracker
+
+_SWAP_RESERVE = 0.1
+_TRIAL_ELEMENTS = 10  # an array has one tag, so one in this many of its elements takes the trial
+_GRACE_S = 1.0
+_STUCK_S = 2.0
+
+
+def node_state(site: Site, tracker: Tracker, *, has_cgroups: bool) -> NodeState:
+    lack = None
+    if not procfs.meminfo()["SwapTotal"]:
+        lack = "swap is off"
+    elif procfs.read("/proc/sys/vm/swappiness").strip() == b"0":
+        lack = "vm.swappiness is 0"
+    elif tracker.limitation or not procfs.delay_accounting_is_on():
+        lack = "delays cannot be measured"
+    elif not has_cgroups or not site.node.guard:
+        lack = "the guard is off or has no cgroups"
+    host = os.uname().nodename
+    return NodeState(time.time(), host, site.server_type_of(host), lack)
+
+
+def swap_has_room() -> bool:
+    machine = procfs.meminfo()
+    return machine["SwapFree"] > _SWAP_RESERVE * machine["SwapTotal"]
+
+
+def start(job: Job, jobs: Collection[Job]) -> None:
+    controls, element = job.ticket.controls, job.ticket.element
+    if controls.resident_cap_mib:
+        _hold(job, controls.resident_cap_mib, "held to {} in memory, and the rest in swap")
+    elif controls.trial_cap_mib and (element is None or element % _TRIAL_ELEMENTS == 1):
+        if any(other.capped for other in jobs):  # they would share the swap device, and blur each other's delay
+            job.note("not-applied", "its trial was left out, since another job on the node is under a resident cap")
+        else:
+            _hold(job, controls.trial_cap_mib, "held to {} in memory, as a trial of a lower reservation")
+    if sum(other.capped for other in jobs) > 1:
+        for other in jobs:
+            other.crowded |= other.capped
+
+
+def review(job: Job, tracker: Tracker, *, tight: bool) -> None:
+    """Call it after each sample of the job's memory."""
+    controls = job.ticket.controls
+    job.crowded |= tight
+    if not job.capped:
+        if tight and controls.gives_way and not job.cap_tried and job.excess > 0 and job.ticket.reservation_mib:
+            _hold(job, job.ticket.reservation_mib, "held to its reservation of {}, since the node is nearly full")
+    elif not swap_has_room():  # the cap would stall the job for good on v2, and kill it on v1
+        job.cap_mib = None
+        _lift(job, "swap is nearly full")
+    elif _is_stuck(job):
+        job.cap_mib = None
+        _lift(job, "its memory could not be moved to swap")
+    elif controls.slowdown_limit and (stalled_s := _stalled_s(job, tracker)):
+        expected_s = (job.ticket.tag and job.ticket.tag.expected_s) or 0
+        if stalled_s > controls.slowdown_limit * max(expected_s, job.age_s - stalled_s) + _GRACE_S:
+            _lift(job, f"it had slowed the job by more than {controls.slowdown_limit:.0%}")
+
+
+def _is_stuck(job: Job) -> bool:
+    """Locked or pinned memory cannot leave. The job then sleeps at its cap, which delay accounting does not show."""
+    if not (job.cgroup and job.cgroup.waits_at_resident_cap()):
+        job.stuck_since = None
+        return False
+    if job.stuck_since is None or job.meter.swapped > job.stuck_since[1] + MIB:
+        job.stuck_since = time.monotonic(), job.meter.swapped
+    return time.monotonic() - job.stuck_since[0] >= _STUCK_S
+
+
+def _stalled_s(job: Job, tracker: Tracker) -> Optional[float]:
+    activity = tracker.activity(job.tally)
+    if activity is None:
+        return None
+    return activity.stalled_s / max(min((activity.stalled_s + activity.cpu_s) / job.age_s, job.ticket.cpus), 1)
+
+
+def _hold(job: Job, mib: int, text: str) -> None:
+    job.cap_tried = True
+    try:
+        if job.cgroup is None:
+            raise OSError("the job has no cgroup")
+        if not swap_has_room():
+            raise OSError("this node has no swap to spare")
+        if reason := job.cgroup.why_no_resident_cap(mib * MIB, max(map(procfs.lockable, job.tally.roots), default=0)):
+            raise OSError(reason)
+        job.cgroup.set_resident_cap(mib * MIB)
+    except OSError as error:
+        job.note("not-applied", f"its resident cap could not be set: {error.strerror or error}")
+    else:
+        job.capped, job.cap_mib = True, mib
+        job.note("resident-cap", text.format(format_mib(mib)))
+
+
+def _lift(job: Job, reason: str) -> None:
+    if job.cgroup:
+        with contextlib.suppress(OSError):
+            job.cgroup.set_resident_cap(None)
+            job.capped = False
+            job.note("cap-lifted", f"its resident cap was lifted, since {reason}")

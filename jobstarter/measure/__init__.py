@@ -1,0 +1,1 @@
+"""Measures a job: its processes, their counters, its demand and its hot set. Nothing here changes a job."""

@@ -1,0 +1,38 @@
+"""One job's processes, and the sum of what its finished threads used."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Optional
+
+from jobstarter.kernel.taskstats import COUNTERS, HIGH_WATER, NAMES, Record
+
+
+@dataclass(eq=False)
+class Counters:
+    processes: set[int] = field(default_factory=set)
+    roots: dict[int, int] = field(default_factory=dict)  # the registered processes, with their start times
+    statuses: dict[int, int] = field(default_factory=dict)  # wait statuses of roots
+    totals: dict[str, int] = field(default_factory=dict)  # a counter that is not here is unknown
+    tasks: Optional[int] = None
+    lost_events: bool = False
+    # The resident peaks, in KiB, of the tasks that ended since the last sample of memory.
+    largest_exit_kib: int = 0
+    all_exits_kib: int = 0
+
+    def add(self, records: Sequence[Record], sign: int = 1) -> None:
+        for name, column in zip(NAMES, zip(*records)):
+            if name in COUNTERS:
+                self.totals[name] = self.totals.get(name, 0) + sign * sum(column)
+
+    def add_exits(self, records: Sequence[Record]) -> None:
+        self.add(records)
+        self.tasks = (self.tasks or 0) + len(records)
+        peaks = [record[HIGH_WATER] for record in records]
+        self.largest_exit_kib = max(self.largest_exit_kib, *peaks)
+        self.all_exits_kib += sum(peaks)
+
+
+# Released names.
+Tally = Counters

@@ -1,0 +1,120 @@
+"""Measures demand: anonymous, shared and swapped-out memory, each page once, without page cache.
+
+Samples miss short spikes. The kernel keeps two high-water marks that do not, but each holds more than demand: a
+cgroup's peak has page cache in it, and a process's has mapped files and the pages that it shares. A spike counts
+only as far as both allow.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import Optional
+
+from jobcache.units import KIB, MIB
+from jobstarter.cgroups import Cgroup, Memory
+from jobstarter.kernel import procfs
+from jobstarter.kernel.procfs import ProcessMemory
+from jobstarter.measure.counters import Counters
+
+_NOISE = 2 * MIB
+_NOTABLE_MAPPING = 32 * MIB
+_WALK_SHARE = 0.02  # of the time, at most, goes to walking page tables for the share of each process
+
+
+class Meter:
+    """All in bytes."""
+
+    def __init__(self, peak: Optional[int] = None) -> None:
+        self.peak = peak
+        self.resident = self.swapped = 0
+        self._fingerprint = b""
+        self._last: Optional[Memory] = None
+        self._mapped_files = 0  # the most that one process has been seen to map
+        self._largest_exit = 0  # the highest resident size, mapped files included, of a process that has ended
+        self._next_walk = 0.0
+
+    @property
+    def mapped(self) -> Optional[int]:
+        """Of files that one process had mapped and in memory at once. None if no more than a program's own code."""
+        most = max(self._mapped_files, self._largest_exit - (self.peak or 0))
+        return most if most >= _NOTABLE_MAPPING else None
+
+    @property
+    def current(self) -> int:
+        return self.resident + self.swapped
+
+    def sample(self, tally: Counters, cgroup: Optional[Cgroup], *, thorough: bool = False) -> Optional[int]:
+        """The highest demand since the last sample, or None if nothing has changed."""
+        if cgroup:
+            fingerprint = cgroup.fingerprint()
+        else:
+            fingerprint = b"".join([procfs.read(f"/proc/{pid}/statm") for pid in tally.processes])
+        if fingerprint == self._fingerprint and not (thorough or tally.largest_exit_kib):
+            return None
+        self._fingerprint = fingerprint
+        memory = cgroup.memory() if cgroup else None
+        spike = self._from_cgroup(memory, tally) if memory else self._from_processes(tally)
+        self._largest_exit = max(self._largest_exit, tally.largest_exit_kib * KIB)
+        tally.largest_exit_kib = tally.all_exits_kib = 0
+        highest = max(self.current, spike if spike > (self.peak or 0) + _NOISE else 0)
+        if highest:
+            self.peak = max(self.peak or 0, highest)
+        return highest
+
+    def note_high_water(self, resident: int) -> None:
+        """A process's high-water mark from elsewhere, such as its parent's wait."""
+        if self._last is None:
+            self.peak = max(self.peak or 0, resident - self._mapped_files)
+
+    def _processes(self, tally: Counters) -> list[ProcessMemory]:
+        processes = [procfs.memory(pid) for pid in tally.processes]
+        self._mapped_files = max([self._mapped_files, *(process.file for process in processes)])
+        return processes
+
+    def _largest_process(self, tally: Counters, processes: Sequence[ProcessMemory]) -> int:
+        marks = [tally.largest_exit_kib * KIB, *(process.high_water for process in processes)]
+        return max(marks) - self._mapped_files
+
+    def _from_cgroup(self, memory: Memory, tally: Counters) -> int:
+        last, self._last = self._last, memory
+        before = self.current
+        self.resident, self.swapped = memory.resident, memory.swapped
+        if memory.peak is None:
+            return self._largest_process(tally, self._processes(tally))
+        swapped = min(memory.swapped, last.swapped) if last else 0
+        if memory.peak - memory.other + swapped <= max(self.peak or 0, self.current) + _NOISE:
+            return 0
+        processes = self._processes(tally)
+        spike = min(memory.peak - memory.other, self._largest_process(tally, processes))
+        if last and memory.peak > (last.peak or 0):  # it happened just now, perhaps in several processes at once
+            shed = sum(process.high_water - process.resident - process.file for process in processes)
+            by_processes = max(before, self.current) + shed + tally.all_exits_kib * KIB
+            spike = max(spike, min(memory.peak - max(memory.other, last.other) + swapped, by_processes))
+        return spike
+
+    def _from_processes(self, tally: Counters) -> int:
+        processes = self._processes(tally)
+        resident, swapped = sum(p.resident for p in processes), sum(p.swapped for p in processes)
+        largest = max((process.resident + process.swapped for process in processes), default=0)
+        if resident + swapped - largest <= _NOISE + largest // 50:  # too little beside the largest to be worth a walk
+            self.resident, self.swapped = resident, swapped
+        elif time.monotonic() >= self._next_walk:
+            self._walk(tally)
+        else:
+            self._fingerprint = b""  # so that the next sample looks again
+            self.resident = max(min(self.resident, resident), largest - self.swapped)
+        return self._largest_process(tally, processes)
+
+    def _walk(self, tally: Counters) -> None:
+        """A sum over processes counts a shared page in each, so take each one's share of it instead."""
+        start, cpu = time.monotonic(), time.thread_time()
+        shares = [procfs.proportional(pid) for pid in tally.processes]
+        self._next_walk = start + (time.thread_time() - cpu) / _WALK_SHARE
+        # Shares read one after another add up only if no process came to, or left, a shared page meanwhile.
+        again = [procfs.proportional(pid) for pid in tally.processes] if self._is_new_peak(shares) else shares
+        steady = min(shares, again, key=lambda reading: sum(map(sum, filter(None, reading))))
+        self.resident, self.swapped = (sum(share[part] for share in steady if share) for part in (0, 1))
+
+    def _is_new_peak(self, shares: Sequence[Optional[tuple[int, int]]]) -> bool:
+        return sum(map(sum, filter(None, shares))) > (self.peak or 0) + _NOISE

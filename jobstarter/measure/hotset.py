@@ -1,0 +1,91 @@
+"""Reads a job's hot set with no swapping: clear the referenced bits, wait, and count those that are set again."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Optional
+
+from jobcache.units import KIB, MIB
+from jobstarter.kernel import procfs
+
+MAX_WINDOWS = 10
+# A window costs two walks of the page tables, and a slow first touch of every hot page. One microsecond for each
+# page bounds that, so this wait holds the cost under half a percent of the job's time.
+_WAIT_S_PER_PAGE = 200e-6
+_WINDOW_S_PER_GIB = 2.5
+_MIN_WINDOW_S, _MAX_WINDOW_S = 2.0, 60.0
+_PERCENTILE = 0.8
+_MAPPING = re.compile(
+    rb"^[0-9a-f]+-[0-9a-f]+ ...(.) \S+ \S+ \d+ *(.*)\n(?:.*\n)*?Rss: +(\d+).*\nPss: +(\d+).*\n(?:.*\n)*?"
+    rb"Referenced: +(\d+).*\nAnonymous: +(\d+)",
+    re.M,
+)
+_SHARED_MEMORY = (b"/dev/zero", b"/dev/shm/", b"/SYSV", b"/memfd:", b"[anon_shmem")
+
+
+def clear(pids: Iterable[int]) -> list[int]:
+    cleared = []
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            procfs.write(f"/proc/{pid}/clear_refs", 1)
+            cleared.append(pid)
+    return cleared
+
+
+def referenced(smaps: Iterable[bytes]) -> int:
+    """Bytes touched, without mapped files, and with a shared page divided among its users."""
+    total = 0.0
+    for text in smaps:
+        for sharing, path, *figures in _MAPPING.findall(text):
+            resident, share, touched, anonymous = map(int, figures)
+            if resident:
+                shared_memory = sharing == b"s" and path.startswith(_SHARED_MEMORY)
+                total += (touched if shared_memory else min(touched, anonymous)) * share / resident
+    return round(total * KIB)
+
+
+def read_referenced(pids: Iterable[int]) -> int:
+    return referenced(procfs.read(f"/proc/{pid}/smaps") for pid in pids)
+
+
+@dataclass(frozen=True)
+class Reading:
+    at_s: float
+    hot: int
+
+
+class Schedule:
+    """When to open a window, and what the windows so far say."""
+
+    def __init__(self, readings: Iterable[Reading] = ()) -> None:
+        self.readings = list(readings)
+        self._closed_s = 0.0
+        self._windows = 0
+
+    def is_due(self, age_s: float, resident: int) -> bool:
+        """The waits grow with the job's age, so that a few windows cover all its phases."""
+        wait_s = max(resident / procfs.PAGE * _WAIT_S_PER_PAGE, self._closed_s * self._windows / 4, 1.0)
+        return self._windows < MAX_WINDOWS and age_s - self._closed_s >= wait_s
+
+    @staticmethod
+    def window_s(resident: int) -> float:
+        return min(max(resident / (1024 * MIB) * _WINDOW_S_PER_GIB, _MIN_WINDOW_S), _MAX_WINDOW_S)
+
+    def close(self, age_s: float, hot: Optional[int]) -> None:
+        self._closed_s, self._windows = age_s, self._windows + 1
+        if hot is not None:
+            self.readings.append(Reading(age_s, hot))
+
+    def hot(self) -> Optional[int]:
+        """The level that the job stayed at or below for most of its time. A reading stands for the wait before it."""
+        starts = [0.0, *(reading.at_s for reading in self.readings)]
+        weighted = sorted((reading.hot, reading.at_s - start) for reading, start in zip(self.readings, starts))
+        remaining = _PERCENTILE * starts[-1]
+        for hot, weight in weighted:
+            remaining -= weight
+            if remaining <= 0:
+                return hot
+        return None

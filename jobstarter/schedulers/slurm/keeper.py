@@ -1,0 +1,138 @@
+"""Keeps a Slurm job's ceiling: it sets Slurm's limits back to what the user asked for, at each step."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Optional
+
+from jobcache.records import SchedulerLimits
+from jobcache.service.background import BackgroundCalls
+from jobcache.site import Site
+from jobcache.units import MIB
+from jobstarter.allocation import Allocation, with_slurm_job
+from jobstarter.kernel.inotify import Inotify
+from jobstarter.schedulers.slurm import controller
+from jobstarter.schedulers.slurm.cgroup import Limits, SlurmCgroup
+from jobstarter.schedulers.slurm.controller import SlurmJob
+from jobstarter.schedulers.slurm.own_limits import limits_for, step_size
+
+ResidentCap = Callable[[], Optional[int]]  # in bytes
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Kept:
+    """What came of one task's call."""
+
+    ticket: Allocation
+    limits: SchedulerLimits
+    certain: bool  # false if the job may have been lowered and still have Slurm's limits
+
+    @property
+    def reply(self) -> dict[str, str]:
+        return {"status": "ok"} if self.certain else {"status": "ok", "limits": "not raised"}
+
+
+@dataclass
+class _Held:
+    cgroup: SlurmCgroup
+    found: Limits  # before any change of ours
+    wanted: Optional[Limits] = None
+    resident_cap: Optional[ResidentCap] = None
+    answer: Optional[SlurmJob] = None
+    watch: Optional[int] = None
+
+
+class Keeper:
+    def __init__(self, site: Site, errands: BackgroundCalls, inotify: Optional[Inotify] = None) -> None:
+        """With `inotify`, the caller runs `undo_rewrites` whenever its descriptor is readable."""
+        self._site, self._errands, self._inotify = site, errands, inotify
+        self._held: dict[int, _Held] = {}
+        self._asking: dict[int, list[Callable[[], None]]] = {}
+
+    def keep(
+        self,
+        cgroup: SlurmCgroup,
+        ticket: Allocation,
+        environment: Optional[Mapping[str, str]],
+        done: Callable[[Kept], None],
+        resident_cap: Optional[ResidentCap] = None,
+    ) -> None:
+        """Set the job's limits and, given a task's `environment`, its step's. It may have to wait for slurmctld."""
+        held = self._held.setdefault(cgroup.identity, _Held(cgroup, cgroup.read(cgroup.job)))
+        held.resident_cap = resident_cap or held.resident_cap
+
+        def finish() -> None:
+            known = with_slurm_job(ticket, held.answer, self._site) if held.answer and ticket.in_doubt else ticket
+            done(self._set(held, cgroup, known, environment))
+
+        if not ticket.in_doubt or held.answer:
+            finish()
+        elif cgroup.identity in self._asking:  # the tasks of a step come all at once
+            self._asking[cgroup.identity].append(finish)
+        else:
+            self._asking[cgroup.identity] = [finish]
+            question = partial(controller.ask, self._site, ticket.job_id, ticket.uid, ticket.node)
+            self._errands.run(question, partial(self._answered, held))
+
+    def undo_rewrites(self) -> None:
+        """Slurm sets memory.high anew for each step, and the job is throttled until that is undone."""
+        written = self._inotify.written() if self._inotify else set()
+        for held in self._held.values():
+            if held.watch in written:
+                with contextlib.suppress(OSError):
+                    self._write_job(held)
+
+    def restore(self, resident_cap_lifted: SlurmCgroup) -> None:
+        """Put back the limits that a resident cap had taken the place of."""
+        if held := self._held.get(resident_cap_lifted.identity):
+            with contextlib.suppress(OSError):
+                self._write_job(held)
+
+    def forget_ended(self) -> None:
+        for identity, held in list(self._held.items()):
+            if not held.cgroup.exists() and identity not in self._asking:
+                del self._held[identity]
+                if self._inotify and held.watch is not None:
+                    self._inotify.unwatch(held.watch)
+
+    def _answered(self, held: _Held, answer: Optional[SlurmJob]) -> None:
+        held.answer = answer
+        for finish in self._asking.pop(held.cgroup.identity):
+            finish()
+
+    def _set(
+        self, held: _Held, cgroup: SlurmCgroup, ticket: Allocation, environment: Optional[Mapping[str, str]]
+    ) -> Kept:
+        ticket, own = replace(ticket, ceiling_mib=None), ticket.own_memory  # the killing is left to Slurm's limits
+        if not (own and ticket.own_mib):
+            limits = SchedulerLimits.CHANGEABLE if cgroup.is_writable() else SchedulerLimits.FIXED
+            return Kept(ticket, limits, certain=not ticket.in_doubt)
+        held.wanted = limits_for(ticket.own_mib * MIB, own, held.found)
+        try:
+            self._write_job(held)
+            if environment is not None:
+                found = cgroup.read(cgroup.step)
+                cgroup.write(cgroup.step, limits_for(step_size(ticket, environment, found.soft), own, found))
+            # What pam_slurm_adopt brings into the job passes no TaskProlog.
+            if (found := cgroup.read(extern := cgroup.step_directory("step_extern"))).hard:
+                cgroup.write(extern, limits_for(ticket.own_mib * MIB, own, found))
+        except OSError as error:
+            log.error("job %s: cannot set its limits in %s: %s", ticket.job_id, cgroup.job, error)
+            return Kept(ticket, SchedulerLimits.FIXED if cgroup.exists() else SchedulerLimits.CHANGEABLE, certain=False)
+        if self._inotify and cgroup.unified and held.watch is None:
+            with contextlib.suppress(OSError):  # then a step only takes longer to start
+                held.watch = self._inotify.watch(cgroup.job / "memory.high")
+        return Kept(ticket, SchedulerLimits.CHANGEABLE, certain=True)
+
+    def _write_job(self, held: _Held) -> None:
+        wanted, found = held.wanted or held.found, held.found
+        if not held.cgroup.unified and wanted.hard and wanted.swap is not None:
+            # At each step Slurm writes its own limit first. v1 refuses that, and fails the step, if it is above the
+            # limit on memory and swap together. So that one never falls, and the steps' own limits do the killing.
+            wanted = replace(wanted, swap=max(wanted.swap, (found.hard or 0) + (found.swap or 0) - wanted.hard))
+        held.cgroup.write(held.cgroup.job, wanted, held.resident_cap() if held.resident_cap else None)

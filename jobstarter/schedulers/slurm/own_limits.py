@@ -1,0 +1,40 @@
+"""Works out the limits that Slurm would have set on a job or a step, had its reservation not been changed."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Optional
+
+from jobcache.tag import Keeping, OwnMemory
+from jobcache.units import MIB
+from jobstarter.allocation import Allocation, integer
+from jobstarter.schedulers.slurm.cgroup import Limits
+
+# From cli_filter: what srun asked for, the share of the lowered job that it got, and the option.
+_STEP = re.compile(r"(?P<mib>\d{1,12}):\d+:mem(?P<per_cpu>-per-cpu)?", re.A)
+
+
+def limits_for(size: int, own: OwnMemory, found: Limits) -> Limits:
+    """For `size` bytes of memory, where Slurm has set `found`. Only EXACT lowers a limit, the hard one."""
+    size = max(size, found.soft or 0)  # MinRAMSpace, or a request that its owner has raised
+    hard = size * own.limit_pct // 100
+    if own.keeping is not Keeping.EXACT:
+        hard = max(hard, found.hard or 0)
+    swap = None if found.swap is None else max(size * own.swap_pct // 100, found.swap)
+    return Limits(hard, found.soft and min(size, hard), swap)
+
+
+def step_size(ticket: Allocation, environment: Mapping[str, str], soft: Optional[int]) -> int:
+    """The bytes that a step asked for on this node, or the job's where that is not known.
+
+    It does not follow from a limit that may have been raised already, since each task of the step comes here.
+    """
+    whole = (ticket.own_mib or 0) * MIB
+    if ticket.own_mib == ticket.reservation_mib:
+        return soft or whole
+    asked = _STEP.fullmatch(environment.get("JOBFIT_STEP", ""))
+    if asked is None or "SLURM_STEP_ID" not in environment:
+        return whole
+    parts = integer(environment, "SLURM_CPUS_ON_NODE") or ticket.cpus if asked["per_cpu"] else 1
+    return min(int(asked["mib"]) * MIB * parts, whole)

@@ -1,0 +1,125 @@
+"""A file for each running job, from which a restarted sidecar carries on."""
+
+from __future__ import annotations
+
+import logging
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Optional
+
+from jobcache import codec
+from jobcache.files import finished_files, make_directory, write_atomic
+from jobcache.records import Action, Ending, SchedulerLimits
+from jobstarter.allocation import Allocation
+from jobstarter.cgroups import Placing
+from jobstarter.control.attach import open_cgroup
+from jobstarter.job import Job
+from jobstarter.measure import hotset
+from jobstarter.measure.counters import Counters
+from jobstarter.measure.demand import Meter
+from jobstarter.measure.timeline import Timeline
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Entry:
+    ticket: Allocation
+    saved: float
+    placing: Optional[Placing] = None
+    roots: tuple[tuple[int, int], ...] = ()
+    statuses: tuple[tuple[int, int], ...] = ()
+    totals: tuple[tuple[str, int], ...] = ()
+    tasks: Optional[int] = None
+    peak: Optional[int] = None
+    timeline: tuple[tuple[float, int], ...] = ()
+    hot: tuple[hotset.Reading, ...] = ()
+    group: int = 0
+    bound: bool = False
+    capped: bool = False
+    cpus: tuple[int, ...] = ()
+    delays_on: bool = False
+    killed_for: Optional[Ending] = None
+    frozen_s: float = 0.0
+    actions: tuple[Action, ...] = ()
+    unknown: tuple[str, ...] = ()
+    scheduler_limits: SchedulerLimits = SchedulerLimits.NONE
+    cap_mib: Optional[int] = None
+
+
+class Journal:
+    def __init__(self, directory: Path) -> None:
+        self._directory = make_directory(directory)
+
+    def save(self, job: Job) -> None:
+        """Not synced to disk: it has to outlast the sidecar, and no job outlasts the machine."""
+        entry = _Entry(
+            ticket=job.ticket,
+            saved=time.time(),
+            placing=job.cgroup.placing if job.cgroup else None,
+            roots=tuple(job.tally.roots.items()),
+            statuses=tuple(job.tally.statuses.items()),
+            totals=tuple(job.tally.totals.items()),
+            tasks=job.tally.tasks,
+            peak=job.meter.peak,
+            timeline=tuple(job.timeline.steps),
+            hot=tuple(job.hot.readings),
+            group=job.group,
+            bound=job.bound,
+            capped=job.capped,
+            cpus=job.cpus,
+            delays_on=job.delays_on,
+            killed_for=job.killed_for,
+            frozen_s=job.frozen_s,
+            actions=tuple(job.actions),
+            unknown=tuple(job.unknown),
+            scheduler_limits=job.scheduler_limits,
+            cap_mib=job.cap_mib,
+        )
+        job.unsaved = False
+        try:
+            write_atomic(self._directory / job.ticket.part, codec.dumps(entry).encode(), sync=False)
+        except OSError as error:
+            log.error("cannot journal job %s: %s", job.ticket.job_id, error)
+
+    def remove(self, job: Job) -> None:
+        (self._directory / job.ticket.part).unlink(missing_ok=True)
+
+    def load(self) -> list[tuple[Job, float]]:
+        """Each job, with the time at which it was last known to run."""
+        jobs = []
+        for path in finished_files(self._directory):
+            try:
+                entry = codec.loads(_Entry, path.read_bytes())
+            except ValueError as error:
+                log.error("%s: damaged, so its job goes unmeasured: %s", path, error)
+                path.unlink()
+            else:
+                jobs.append((_job(entry), entry.saved))
+        return jobs
+
+
+def _job(entry: _Entry) -> Job:
+    return Job(
+        ticket=entry.ticket,
+        tally=Counters(set(), dict(entry.roots), dict(entry.statuses), dict(entry.totals), entry.tasks),
+        meter=Meter(entry.peak),
+        timeline=Timeline(entry.timeline),
+        hot=hotset.Schedule(entry.hot),
+        cgroup=open_cgroup(entry.placing) if entry.placing else None,
+        began=time.monotonic() - (time.time() - entry.ticket.started),
+        group=entry.group,
+        bound=entry.bound,
+        capped=entry.capped,
+        cap_tried=entry.capped,
+        cpus=entry.cpus,
+        delays_on=entry.delays_on,
+        killed_for=entry.killed_for,
+        thawed_s=entry.frozen_s,
+        actions=list(entry.actions),
+        gaps=["the sidecar was down for part of the run"],
+        unknown=list(entry.unknown),
+        scheduler_limits=entry.scheduler_limits,
+        cap_mib=entry.cap_mib,
+    )

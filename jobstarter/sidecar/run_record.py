@@ -1,0 +1,156 @@
+"""Turns a finished job into its run."""
+
+from __future__ import annotations
+
+import os
+import time
+from dataclasses import replace
+from typing import Optional
+
+from jobcache.records import CHECKPOINT, CHECKPOINTED, Ending, Run, SchedulerLimits, Usage
+from jobcache.resources import ABSENT, UNKNOWN, Resources, number
+from jobcache.site import Site
+from jobcache.units import MIB
+from jobstarter.allocation import Allocation
+from jobstarter.job import Job
+from jobstarter.kernel import procfs
+
+DELAYS_OFF = "delay accounting is off, so delays are unknown. Run: sysctl kernel.task_delayacct=1"
+_WALLTIME_SLACK_S = 10  # the scheduler's clock starts before the job registers
+_SIGNALLED = 128
+
+
+def to_run(job: Job, site: Site, limitation: Optional[str], ended: Optional[float] = None) -> Run:
+    ticket, tag, host = job.ticket, job.ticket.tag, os.uname().nodename
+    ended = ended or time.time()
+    delays = job.delays_on and procfs.delay_accounting_is_on()
+    usage = _usage(job, ended - ticket.started, delays)
+    unknown = [*job.unknown, *filter(None, [limitation or (None if delays else DELAYS_OFF)])]
+    if usage.demand_mib is None:
+        unknown.append("it ended before its memory could be read")
+    lost = ["the kernel dropped process events"] if job.tally.lost_events else []
+    return Run(
+        id=ticket.id,
+        part=ticket.part,
+        uid=ticket.uid,
+        scheduler=ticket.scheduler,
+        job_id=ticket.job_id,
+        hosts=(host,),
+        server_type=site.server_type_of(host),
+        started=round(ticket.started, 3),
+        ended=round(ended, 3),
+        usage=usage,
+        ending=_ending(job, usage),
+        job_aliases=ticket.aliases,
+        expected_hosts=ticket.hosts,
+        leads=ticket.leads,
+        decision_id=ticket.decision_id,
+        signature=tag.signature if tag else None,
+        requested=tag.requested if tag else None,
+        granted=_granted(job.ticket),
+        ceiling_mib=ticket.ceiling_mib or _kept_ceiling_mib(job),
+        cgroup=job.cgroup.name if job.cgroup else None,
+        gaps=(*job.gaps, *lost),
+        unknown=tuple(unknown),
+        actions=tuple(job.actions),
+        timeline=tuple(job.timeline.steps),
+        resident_cap_mib=job.cap_mib,
+        crowded=job.crowded,
+        input_mib=tag.input_mib if tag else None,
+        reruns=tag.reruns if tag else None,
+        steps=ticket.steps,
+        scheduler_limits=job.scheduler_limits,
+    )
+
+
+def _kept_ceiling_mib(job: Job) -> Optional[int]:
+    """What Slurm's own limits stood for."""
+    if job.scheduler_limits is SchedulerLimits.NONE:
+        return None
+    own_mib = job.ticket.own_mib if job.scheduler_limits is SchedulerLimits.CHANGEABLE else None
+    return own_mib or job.ticket.reservation_mib
+
+
+def _granted(ticket: Allocation) -> Optional[Resources]:
+    """As it ran, where the steward may have changed that."""
+    tag = ticket.tag
+    if tag and tag.attempts:
+        tag = replace(tag, granted=replace(tag.granted, walltime_s=ticket.walltime_s or ABSENT))
+    on_one_host = (
+        ticket.hosts == 1 and tag and tag.granted.reservation_mib is not UNKNOWN
+    )  # so the ticket has the total
+    amendable = tag and tag.amendable and (tag.granted.memory_mib or ticket.scheduler == "lsf")
+    if tag and amendable and on_one_host and ticket.reservation_mib:
+        return replace(tag.granted, reservation_mib=ticket.reservation_mib)
+    return tag.granted if tag else None
+
+
+def _usage(job: Job, wall_s: float, delays: bool) -> Usage:
+    totals = {name: max(value, 0) for name, value in job.tally.totals.items()}
+
+    def delay_s(name: str) -> Optional[float]:
+        return round(totals[name] / 1e9, 6) if delays and name in totals else None
+
+    def mib(size: Optional[int]) -> Optional[float]:
+        return None if size is None else round(size / MIB, 1)
+
+    hot = job.hot.hot()
+    return Usage(
+        exit_code=_exit_code(job),
+        elapsed_s=round(wall_s - job.frozen_s, 3),
+        frozen_s=round(job.frozen_s, 3),
+        tasks=job.tally.tasks,
+        cpu_s=round((totals["user_us"] + totals["system_us"]) / 1e6, 3) if "user_us" in totals else None,
+        read_chars=totals.get("read_chars"),
+        write_chars=totals.get("write_chars"),
+        read_bytes=totals.get("read_bytes"),
+        write_bytes=totals.get("write_bytes"),
+        demand_mib=mib(job.meter.peak),
+        mapped_mib=mib(job.meter.mapped),
+        hot_mib=mib(None if hot is None else min(hot, job.meter.peak or hot)),
+        cpu_delay_s=delay_s("cpu_delay"),
+        swapin_delay_s=delay_s("swapin_delay"),
+        blkio_delay_s=delay_s("blkio_delay"),
+        freepages_delay_s=delay_s("freepages_delay"),
+        thrashing_delay_s=delay_s("thrashing_delay"),
+        compact_delay_s=delay_s("compact_delay"),
+        psi_cpu_s=job.pressure_s.get("cpu"),
+        psi_memory_s=job.pressure_s.get("memory"),
+        psi_io_s=job.pressure_s.get("io"),
+        swapin_bytes=totals["swapin_count"] * procfs.PAGE if delays and "swapin_count" in totals else None,
+    )
+
+
+def _exit_code(job: Job) -> Optional[int]:
+    """As a shell gives it: that of the job's own command, or the worst of its steps' where it has none here."""
+    roots = list(job.tally.roots)[: 1 if job.ticket.leads else None]
+    codes = []
+    for status in map(job.tally.statuses.get, roots):
+        if status is None:
+            return None
+        codes.append(_SIGNALLED + (status & 0x7F) if status & 0x7F else status >> 8)
+    return max(codes, default=None)
+
+
+def _ending(job: Job, usage: Usage) -> Ending:
+    if job.killed_for:
+        return job.killed_for
+    tag, walltime_s = job.ticket.tag, job.ticket.walltime_s
+    late = walltime_s and (usage.elapsed_s or 0) + usage.frozen_s >= walltime_s - _WALLTIME_SLACK_S
+    signalled = any(action.kind == CHECKPOINT for action in job.actions)
+    if (
+        tag
+        and tag.attempts
+        and usage.exit_code != 0
+        and (late or (signalled and usage.exit_code in (CHECKPOINTED, None)))
+    ):
+        return Ending.WALLTIME
+    if not usage.exit_code:
+        return Ending.UNKNOWN if usage.exit_code is None else Ending.COMPLETED
+    if late:
+        return Ending.WALLTIME
+    if usage.exit_code <= _SIGNALLED:
+        return Ending.FAILED
+    # LSF's polled kill shows only as a signal.
+    limit = number(tag.granted.limit_mib) if tag and job.ticket.scheduler == "lsf" else None
+    return Ending.SCHEDULER_LIMIT if limit and (usage.demand_mib or 0) >= 0.95 * limit else Ending.SIGNALLED

@@ -1,0 +1,71 @@
+"""Finds out what the steward did to a job while it waited. The tag is older than that, and LSF shows a job nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Optional
+
+from jobcache.errors import JobfitError
+from jobcache.service.background import BackgroundCalls
+from jobcache.shared_fs import ledger
+from jobcache.shared_fs.ledger import Amendment
+from jobcache.site.paths import Places
+from jobstarter.allocation import Allocation
+from jobstarter.job import Job
+
+_MAX_WAITING = 64  # reads, while the shared filesystem hangs
+
+
+class Amendments:
+    def __init__(self, places: Places, errands: BackgroundCalls) -> None:
+        self._places, self._errands, self._waiting = places, errands, 0
+
+    def fetch(self, job: Job, amend: Callable[[Job, Allocation], None]) -> None:
+        ticket = job.ticket
+        if not (ticket.tag and ticket.tag.amendable) or ticket.scheduler == "local" or self._waiting >= _MAX_WAITING:
+            return
+
+        def apply(found: Optional[list[Amendment]]) -> None:
+            self._waiting -= 1
+            if (
+                found is not None
+                and (amended := _with_attempt(job, _with_reservation(job, found), found)) != job.ticket
+            ):
+                amend(job, amended)
+
+        self._waiting += 1
+        self._errands.run(lambda: self._read(ticket), apply)
+
+    def _read(self, ticket: Allocation) -> Optional[list[Amendment]]:
+        try:
+            with self._places.as_account():
+                entries = ledger.read(self._places, ticket.decision_id or "")
+        except (OSError, ValueError, JobfitError):
+            return None
+        return entries.of_job((ticket.job_id, *ticket.aliases), ticket.started) if entries else []
+
+
+def _with_reservation(job: Job, found: list[Amendment]) -> Allocation:
+    ticket, found = job.ticket, [entry for entry in found if entry.kind != ledger.EXTENDED]
+    if ticket.scheduler == "slurm":  # which has said itself what the reservation is
+        found = [entry for entry in found if entry.reservation_mib == (ticket.reservation_mib or 0) * ticket.hosts]
+    if not found:
+        return ticket
+    job.note(found[-1].kind, str(found[-1]))
+    if ticket.scheduler == "slurm":
+        return ticket
+    return replace(ticket, reservation_mib=found[-1].reservation_mib or None)
+
+
+def _with_attempt(job: Job, ticket: Allocation, found: list[Amendment]) -> Allocation:
+    """A job that was requeued and has no entry may have been given its whole walltime by Slurm's epilog."""
+    if not (ticket.tag and ticket.tag.attempts):
+        return ticket
+    latest = next((entry for entry in reversed(found) if entry.kind == ledger.EXTENDED), None)
+    if latest:
+        job.note(latest.kind, str(latest))
+    attempt = latest.attempt if latest else None if ticket.restarted and not found else 0
+    if any(checkpoint for _, checkpoint in ticket.tag.attempts[:attempt]):
+        job.gaps.append("it may have resumed from a checkpoint")
+    return replace(ticket, attempt=attempt)
