@@ -25,3 +25,17 @@ MODULES = {
     "esub.slurm.header": "esub.slurm.syntax.header",
     "esub.slurm.options": "esub.slurm.syntax.options",
 }
+
+# Names that a released module had, and that are now in another module than the rest of it.
+SPLIT_OFF = {
+    "esub.desk": {"OPT_OUT": "esub.decision.inputs"},
+    "esub.evidence": {"unfit_shape": "esub.decision.eligibility"},
+    "esub.exchange": {
+        "ASKED": "esub.slurm.variables",
+        "COMMENT": "esub.lsf.scheduler",
+        "HINT": "esub.slurm.protocol",
+        "OWN_MINUTES": "esub.slurm.protocol",
+        "RESIZED": "esub.slurm.variables",
+    },
+    "esub.reruns": {"VARIABLE": "esub.decision.consent", "parse": "esub.decision.consent"},
+}

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from esub import scheduler
 from esub.settings import Settings
-from esub.slurm import cluster
 from jobcache.findings import Finding, note
 from jobcache.site.paths import Places
 
@@ -17,13 +17,12 @@ def check_default_queue(settings: Settings, places: Places) -> Iterator[Finding]
     rules = [rule for rule in settings.policy.rules if rule.match.queue and rule.mode != "off"]
     if settings.site.default_queue or not (rules or settings.site.queues):
         return
-    slurm = cluster.with_cluster(settings, places).site.slurm.config
-    slurm_knows = bool(slurm and slurm.default_partition)
-    names = [f'"{rule.name}"' for rule in rules if not slurm_knows or rule.match.scheduler == ("lsf",)]
+    told = {name for name, each in scheduler.every().items() if each.names_default_queue(settings, places)}
+    names = [f'"{rule.name}"' for rule in rules if not told or told.isdisjoint(rule.match.scheduler or told)]
     if names:
         more = f" and {len(names) - _NAMED_RULES} more" if len(names) > _NAMED_RULES else ""
         escapes = f"{'rules' if names[1:] else 'rule'} {', '.join(names[:_NAMED_RULES])}{more}"
-    elif settings.site.queues and not slurm_knows:
+    elif settings.site.queues and not told:
         escapes = "the ranges under queues"
     else:
         return

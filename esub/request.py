@@ -1,12 +1,13 @@
-"""The scheduler-neutral request that the LSF and Slurm adapters read and the decision works on."""
+"""The scheduler-neutral request that each scheduler's adapter reads and the decision works on."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Optional
 
-from jobcache.resources import Amount, Resources, number
-from jobcache.units import ceil_div, round_up
+from jobcache.notation import MemoryBasis, Notation
+from jobcache.resources import Resources
+from jobcache.schedulers import Traits, traits_of
 
 
 class Unreadable(Exception):
@@ -15,6 +16,8 @@ class Unreadable(Exception):
 
 @dataclass(frozen=True)
 class Submitter:
+    """The user who submits, as the policy matches on them."""
+
     uid: int
     name: str = ""
     groups: tuple[str, ...] = ()
@@ -33,48 +36,6 @@ class Work:
 
 
 @dataclass(frozen=True)
-class MemoryBasis:
-    """How a job total is written: for the job, each host, each group of CPUs or each GPU, in whole steps."""
-
-    per: str = "job"
-    count: int = 1  # CPUs in a group, or GPUs in the job
-    step_mib: int = 1
-
-    def parts(self, resources: Resources) -> Optional[int]:
-        if self.per == "cpus":
-            cpus = number(resources.cpus)
-            return cpus and ceil_div(cpus, self.count)
-        return number(resources.hosts) if self.per == "host" else self.count
-
-    def each(self, total_mib: int, resources: Resources) -> int:
-        """The number to write: rounded up, and never zero."""
-        return round_up(max(ceil_div(total_mib, self.parts(resources) or 1), 1), self.step_mib)
-
-    def fit(self, total_mib: int, resources: Resources, *, down: bool = False) -> int:
-        """The nearest total that can be written."""
-        grain = self.step_mib * (self.parts(resources) or 1)
-        return max(total_mib // grain * grain if down else round_up(total_mib, grain), grain)
-
-
-@dataclass(frozen=True)
-class Notation:
-    """What the adapter can write back in the notation that the user chose."""
-
-    reservation: MemoryBasis = MemoryBasis()
-    limit: Optional[MemoryBasis] = None  # None on Slurm, which has no limit apart from the reservation
-    cpu_step: int = 1
-    cpus_stated: bool = True
-    most_cpus: Optional[int] = None  # the top of a range
-    least_hosts: int = 1
-    on_one_host: Optional[tuple[Amount, Amount]] = None  # reservation and limit, were the job held to one host
-    fixed: tuple[tuple[str, str], ...] = ()  # fields of Resources that must stay, each with the reason
-    cpus_may_shrink: bool = True
-
-    def why_fixed(self, field: str) -> Optional[str]:
-        return next((reason for name, reason in self.fixed if name == field), None)
-
-
-@dataclass(frozen=True)
 class Placement:
     """What narrows down the hosts that the job may get."""
 
@@ -85,6 +46,8 @@ class Placement:
 
 @dataclass(frozen=True)
 class Request:
+    """One submission, with its amounts as job totals."""
+
     scheduler: str
     resources: Resources
     work: Work = Work()
@@ -97,6 +60,10 @@ class Request:
     keeps_request: Optional[str] = None  # why it must not get a learned value
     rerunnable: Optional[bool] = None  # None where the submission does not say
     keeps_output: bool = True  # if it is run again
+
+    @property
+    def traits(self) -> Traits:
+        return traits_of(self.scheduler)
 
 
 # Released names.

@@ -1,4 +1,4 @@
-"""The submit service. Its loop only computes; whatever can block runs in a chore."""
+"""The submit service. Its loop only computes; whatever can block runs in a background thread."""
 
 from __future__ import annotations
 
@@ -7,22 +7,20 @@ import contextlib
 import functools
 import gc
 import logging
-import math
 import pwd
 import sqlite3
 import sys
 import threading
-import time
 from typing import Optional
 
 from cachetools import TTLCache
 
-from esub import queries
+from esub import queries, scheduler
 from esub.dispatch import answer
 from esub.pipeline import Pipeline
 from esub.request import Submitter
+from esub.scheduler import Scheduler
 from esub.settings import Settings, Sources, Stamp, save_compiled
-from esub.slurm import cluster
 from esub.submitters import submitter_of
 from jobcache import codec
 from jobcache.errors import InputError
@@ -38,7 +36,6 @@ from jobcache.shared_fs.mirror import Mirror
 from jobcache.site.paths import Places
 
 POLL_S = 1.0
-SLURM_POLL_S = 15.0
 MAX_UNWRITTEN = 20_000  # decisions held while the local disk refuses them
 MAX_QUERIES_PER_USER = 4
 MAX_REMEMBERED = 20_000
@@ -54,12 +51,12 @@ class SubmitService:
         self._forget_lookups()
         self._faults = FaultCounter(places)
         self._tag_keys = site_key.tag_keys(places)
-        self._slurm_config, self._slurm_asked = cluster.saved_config(places), -math.inf
-        self._desk = self._make_desk(settings)
+        self._clusters = [each.watch_cluster(places) for each in scheduler.every().values()]
+        self._pipeline = self._make_pipeline(settings)
         self._mirrored: Optional[str] = None
         self._seen: tuple[Stamp, ...] = ()
         self._submitters: TTLCache[int, Submitter] = TTLCache(20_000, ttl=600)
-        self._slurm_uids: TTLCache[str, Optional[int]] = TTLCache(1, ttl=60)
+        self._controller_uids: TTLCache[str, Optional[int]] = TTLCache(8, ttl=60)
         self._unwritten: collections.deque[DecisionRecord] = collections.deque(maxlen=MAX_UNWRITTEN)
         self._queries: collections.Counter[int] = collections.Counter()
         self._synced = threading.Event()
@@ -75,10 +72,12 @@ class SubmitService:
             self._serve()
 
     def _serve(self) -> None:
-        sys.setswitchinterval(0.001)  # so that a chore holds up a submission for a millisecond at a time, not five
+        sys.setswitchinterval(
+            0.001
+        )  # so that background work holds up a submission for a millisecond at a time, not five
         refreshed = Mirror(self._places)
         PeriodicTask("read the shared filesystem", lambda: self._sync(refreshed), POLL_S)
-        PeriodicTask("ask Slurm for its settings", self._ask_slurm, POLL_S)
+        PeriodicTask("ask the scheduler for its settings", self._poll_clusters, POLL_S)
         PeriodicTask("reload the policy", self._reload, POLL_S)
         writer = PeriodicTask("write decisions to the outbox", self._write, POLL_S)
         shipper = PeriodicTask("ship to the spool", lambda: spool.ship(self._places.outbox, self._places), POLL_S)
@@ -95,45 +94,47 @@ class SubmitService:
             shipper.finish(2)
 
     def _handle(self, client: Client, message: Message) -> Optional[Message]:
-        operation = message.get("op")
+        operation = message.get("op", "")
         if operation in queries.OPERATIONS:
             return self._consult(client, message)
-        if operation not in ("lsf", "slurm", "slurm-hint"):
+        asker = scheduler.of_operation(operation)
+        if asker is None:
             return {"status": "error", "error": "unknown request"}
         if off_switch.is_off(self._places):
             return {"status": "pass", "reason": "jobfit is switched off"}
-        uid = self._uid(client, message)
+        uid = self._uid(client, message, asker)
         if uid is None:
             self._faults.count("not-slurm-user")
             return {"status": "error", "error": "only SlurmUser may speak for a user; check slurm.user in site.yaml"}
         if (submitter := self._submitters.get(uid)) is None:
             submitter = self._submitters[uid] = submitter_of(uid)
         try:
-            result = answer(self._desk, submitter, message)
+            result = answer(self._pipeline, submitter, message)
         except Exception:  # a fault of ours must not cost the submission
             log.exception("let a submission of uid %d through unchanged", uid)
             self._faults.count("internal-error")
             return {"status": "pass", "reason": "internal error"}
-        ruling, dry = result.ruling, "dry" in message
+        processed, dry = result.ruling, "dry" in message
         if result.fault and not dry:
             self._faults.count(result.fault)
-        if ruling and not dry and not ruling.repeat and ruling.record.mode != "off":
-            self._unwritten.append(ruling.record)
-        if ruling and "wants_record" in message:
-            result.reply["record"] = codec.dumps(ruling.record)
+        if processed and not dry and not processed.repeat and processed.record.mode != "off":
+            self._unwritten.append(processed.record)
+        if processed and "wants_record" in message:
+            result.reply["record"] = codec.dumps(processed.record)
         return result.reply
 
-    def _uid(self, client: Client, message: Message) -> Optional[int]:
+    def _uid(self, client: Client, message: Message, asker: Scheduler) -> Optional[int]:
+        """Whose submission it is. None if the client names another user and may not."""
         stated = message.get("uid", "")
         if not (stated.isascii() and stated.isdigit()) or int(stated[:12]) == client.uid:
             return client.uid
-        name = self._desk.site.slurm.user
-        if name not in self._slurm_uids:
+        name = asker.controller_account(self._pipeline.site)
+        if name and name not in self._controller_uids:
             try:
-                self._slurm_uids[name] = pwd.getpwnam(name).pw_uid
+                self._controller_uids[name] = pwd.getpwnam(name).pw_uid
             except KeyError:
-                self._slurm_uids[name] = None
-        return int(stated[:12]) if client.uid == self._slurm_uids.get(name) else None
+                self._controller_uids[name] = None
+        return int(stated[:12]) if name and client.uid == self._controller_uids.get(name) else None
 
     def _forget_lookups(self) -> None:
         self._knowledge = functools.lru_cache(MAX_REMEMBERED)(self._mirror.lookup)
@@ -173,32 +174,31 @@ class SubmitService:
         BackgroundCalls(self._server.call_soon).run(work, finish)
         return None
 
-    def _make_desk(self, settings: Settings) -> Pipeline:
-        settings = cluster.with_config(settings, self._slurm_config)
-        return Pipeline(settings, self._key, self._lookup, self._swap_lack, self._tag_keys)
+    def _make_pipeline(self, settings: Settings) -> Pipeline:
+        return Pipeline(self._with_clusters(settings), self._key, self._lookup, self._swap_lack, self._tag_keys)
 
-    def _ask_slurm(self) -> None:
-        """Every second until Slurm has answered once, and then now and again, since its settings can change."""
-        if time.monotonic() > self._slurm_asked + SLURM_POLL_S and (config := cluster.ask_config(self._desk.site)):
-            self._slurm_asked = time.monotonic()
-            if config != self._slurm_config:
-                self._slurm_config = config
-                cluster.save_config(self._places, config)
+    def _with_clusters(self, settings: Settings) -> Settings:
+        for watch in self._clusters:
+            settings = watch.apply(settings)
+        return settings
+
+    def _poll_clusters(self) -> None:
+        for watch in self._clusters:
+            watch.poll(self._pipeline.site)
 
     def _reload(self) -> None:
-        stamps = self._sources.stamps()
-        desk = self._desk
-        present = (desk.key, desk.tag_keys, desk.site.slurm.config)
-        if stamps == self._seen and present == (self._key, self._tag_keys, self._slurm_config):
+        stamps, pipeline = self._sources.stamps(), self._pipeline
+        same_keys = (pipeline.key, pipeline.tag_keys) == (self._key, self._tag_keys)
+        if stamps == self._seen and same_keys and self._with_clusters(pipeline.settings) is pipeline.settings:
             return
         self._seen, settings = stamps, None
         try:
-            settings = self._desk.settings if stamps == self._desk.settings.stamps else self._sources.load()
+            settings = pipeline.settings if stamps == pipeline.settings.stamps else self._sources.load()
         except InputError as error:
-            log.error("%s; keeping policy %s", error, self._desk.settings.policy.version)
+            log.error("%s; keeping policy %s", error, pipeline.settings.policy.version)
             self._faults.count("broken-policy")
-        self._desk = self._make_desk(settings or self._desk.settings)
-        if self._desk.plans_walltimes:
+        self._pipeline = self._make_pipeline(settings or pipeline.settings)
+        if self._pipeline.plans_walltimes:
             write_atomic(self._places.planned, b"", 0o644)
         if settings:
             log.info(
@@ -208,9 +208,9 @@ class SubmitService:
 
     def _sync(self, mirror: Mirror) -> None:
         key = site_key.shared_key(self._places, create=False)
-        self._tag_keys = self._desk.tag_keys = site_key.tag_keys(self._places)
+        self._tag_keys = self._pipeline.tag_keys = site_key.tag_keys(self._places)
         if key != self._key:
-            self._key = self._desk.key = key
+            self._key = self._pipeline.key = key
         self._synced.set()
         off_switch.follow(self._places)
         mirror.refresh()

@@ -32,3 +32,8 @@ MODULES = {
     "jobcache.table": "jobcache.tables.table",
     "jobcache.wire": "jobcache.service.wire",
 }
+
+# Names that a released module had, and that are now in another module than the rest of it.
+SPLIT_OFF = {
+    "jobcache.snapshot": {"publish": "jobcache.store.publish", "publish_learned": "jobcache.store.publish"},
+}

@@ -75,11 +75,15 @@ def _decoder(kind: Any) -> Callable[[Any], Any]:
 
 def _union_decoder(members: tuple[Any, ...]) -> Callable[[Any], Any]:
     plain = {member for member in members if member in _PLAIN} | ({int} if float in members else set())
-    other = next((_decoder(member) for member in members if member not in _PLAIN), None)
+    others = [member for member in members if member not in _PLAIN]
+    floats = next((kind for kind in others if isinstance(kind, type) and issubclass(kind, float)), None)
+    other = next((_decoder(member) for member in others if member is not floats), None)
 
     def decode_member(data: Any) -> Any:
         if type(data) in plain:
             return data
+        if floats and type(data) is float:  # a type that gives a number its meaning
+            return floats(data)
         if other is None:
             raise TypeError(f"unexpected {type(data).__name__}")
         return other(data)

@@ -3,9 +3,26 @@
 import _socket
 import posix
 
+TYPE_CHECKING = False  # importing it from typing would double the start-up time
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 Fields = dict[bytes, bytes]
+# The user's variables that a decision reads. Every scheduler's hook passes them on, along with its own.
+VARIABLES = (
+    "JOBFIT_TAG",
+    "JOBFIT_OPT_OUT",
+    "JOBFIT_SIGNATURE",
+    "JOBFIT_PROBE",
+    "JOBFIT_RERUN",
+    "JAVA_TOOL_OPTIONS",
+    "_JAVA_OPTIONS",
+    "JAVA_OPTS",
+    "NODE_OPTIONS",
+)
 MAX_SCRIPT_BYTES = 64 << 10
 _MAX_REPLY_BYTES = 1 << 20
+_MAX_ROUNDS = 8
 _HEADER = 8
 _MAX_ADDRESS = 100
 
@@ -31,6 +48,19 @@ def ask(path: str, request: Fields, timeout_s: float) -> Fields:
             connection.settimeout(max(end - posix.times().elapsed, 0))
     finally:
         connection.close()
+    raise OSError("no proper reply")
+
+
+def converse(request: Fields, service: "Callable[[Fields], Fields]") -> Fields:
+    """Ask the service, and again with each file or size that it needs. Only the hook runs as the user."""
+    for _ in range(_MAX_ROUNDS):
+        reply = service(request)
+        if reply.get(b"status") != b"need":
+            return reply
+        if b"path" in reply:
+            request[b"file." + reply[b"path"]] = read_script(reply[b"path"])
+        else:
+            request[b"input_bytes"] = b"%d" % total_size(reply.get(b"sizes", b""))
     raise OSError("no proper reply")
 
 

@@ -6,19 +6,32 @@ import enum
 from dataclasses import dataclass
 from typing import Optional, Union
 
+from jobcache.notation import Notation
 from jobcache.resources import Amount, Resources
 
 CHECKPOINT = "checkpoint"  # the kind of the action that asks a job for one
 CHECKPOINTED = 85  # the exit status of a job that has written it, and leaves to be resumed
 
 
+class Source(enum.Enum):
+    """Which kind of learned value a reservation is."""
+
+    PREDICTED = "predicted"
+    OPTIMAL = "optimal"
+    PINNED = "pinned"
+    PROBED = "probed"  # asked for by `tune` or `profile`
+
+
 @dataclass(frozen=True)
 class Change:
+    """One step of a rewrite, with the rule that made it. `reason` is for people, and no code reads it."""
+
     field: str
     before: Amount
     after: Amount
     rule: str
     reason: str
+    source: Optional[Source] = None
 
 
 @dataclass(frozen=True)
@@ -31,6 +44,7 @@ class Outcome:
     rejected: Optional[str] = None
     ceiling_mib: Optional[int] = None
     attempts: tuple[tuple[int, bool], ...] = ()  # of a walltime plan: each request, and whether it ends in a checkpoint
+    not_below_demand: Optional[str] = None  # why not, where a probe or R_opt would have taken it there
 
 
 @dataclass(frozen=True)
@@ -47,7 +61,7 @@ class DecisionContext:
     """What the steward and `replay` need, beside the request, to decide on a job again."""
 
     rules: tuple[str, ...]
-    per: str = "job"  # this and the next two are the Share of its reservation
+    per: str = "job"  # this and the next two are the MemoryBasis of its reservation
     count: int = 1
     step_mib: int = 1
     hosts: tuple[str, ...] = ()
@@ -58,12 +72,12 @@ class DecisionContext:
     resizable: bool = False  # a learned value was enforced for it, or would have been had there been one
     may_requeue: Optional[bool] = None  # by its user's or the admin's word, with its output kept; None if unrecorded
     starts_steps: bool = False  # its script or its engine shows that it does
-    cpu_step: int = 1  # this and the next are of its Form
-    cpus_stated: bool = True
 
 
 @dataclass(frozen=True)
 class DecisionRecord:
+    """What was asked and granted at one submission."""
+
     id: str
     time: float
     uid: int
@@ -80,6 +94,8 @@ class DecisionRecord:
     control: bool = False  # held back from learned values; `shadow` has what it would have got
     barrier: Optional[str] = None  # why no policy could give it a learned value
     grounds: Optional[DecisionContext] = None  # where there is no barrier
+    notation: Optional[Notation] = None  # None in a record of release ab691ba
+    interactive: bool = False
 
 
 @dataclass(frozen=True)

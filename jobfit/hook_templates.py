@@ -11,11 +11,12 @@ from typing import Any
 
 import jinja2
 
+from jobcache import hook_client
 from jobcache.schedulers import slurm_commands
 from jobfit.context import SHIPPED, Context
 
 MARKER = "Written by `jobfit install`, which overwrites it."
-_PACKAGES = ("jobcache", "esub", "jobstarter", "jobfit", "yaml", "psutil", "cachetools", "filelock")
+_PACKAGES = ("jobcache", "esub", "jobstarter", "jobfit", "yaml", "psutil", "cachetools", "filelock", "ClusterShell")
 _IDLE_EXIT_S = 300
 
 
@@ -48,6 +49,7 @@ def render(template: str, context: Context, **overrides: Any) -> str:
         "interpreter": sys.executable,
         "library_path": os.environ.get("LD_LIBRARY_PATH", ""),
         "bootstrap": _bootstrap,
+        "variables": hook_client.VARIABLES,
         "site": context.site,
         "sources": context.sources,
         "places": context.places,

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from jobcache.schedulers import REGISTRY
 from jobcache.tables.values import CellFormat
 from jobcache.units import parse_mib
 from jobfit import __version__
@@ -47,7 +48,7 @@ def _count(text: str) -> int:
 
 def _add_node(command: argparse.ArgumentParser) -> None:
     option = command.add_argument
-    option("--on", choices=("local", "lsf", "slurm"), default="local", help="where the jobs run (default: local)")
+    option("--on", choices=("local", *REGISTRY), default="local", help="where the jobs run (default: local)")
     option("--node-memory", type=_size, metavar="SIZE", help="what a node has for jobs (default: site.yaml, or all)")
     option("--slots", type=_count, metavar="N", help="a node's CPU slots (default: site.yaml, or all)")
     option("--memory", type=_size, metavar="SIZE", help="what a job asks for (default: a whole node's)")
@@ -259,12 +260,12 @@ def build_parser() -> argparse.ArgumentParser:
         if name == "pin":
             action.add_argument("size", metavar="SIZE", help="such as 2GiB, or off")
     install = add(commands, "install", "write the scheduler's hooks, and print the lines that turn them on")
-    install.add_argument("scheduler", choices=("lsf", "slurm"))
+    install.add_argument("scheduler", choices=tuple(REGISTRY))
     install.add_argument("directory", type=Path, metavar="DIR")
     serve = add(commands, "serve", "run a service in the foreground", json=False)
     limits = "limits raises Slurm's limits on lowered jobs while the sidecar does not answer"
     serve.add_argument("service", choices=("submit", "sidecar", "collector", "steward", "limits"), help=limits)
-    serve.add_argument("--on", choices=("lsf", "slurm"), help="the steward's scheduler (default: the one on PATH)")
+    serve.add_argument("--on", choices=tuple(REGISTRY), help="the steward's scheduler (default: the one on PATH)")
     serve.add_argument("--idle-exit", type=float, metavar="SECONDS", help="end the sidecar after this long with no job")
     add(commands, "doctor", "check the kernel, the services and the scheduler against site.yaml")
     _add_tune(add(commands, "tune", "run a job set, and find its cheapest reservation on the way"))

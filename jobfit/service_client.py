@@ -14,8 +14,8 @@ from esub import queries
 from esub.dispatch import answer
 from esub.pipeline import Pipeline
 from esub.request import Submitter
+from esub.scheduler import with_clusters
 from esub.settings import Settings
-from esub.slurm.cluster import with_cluster
 from esub.submitters import submitter_of
 from jobcache import codec
 from jobcache.errors import InputError, JobfitError
@@ -92,8 +92,10 @@ def decision_counter(context: Context, settings: Settings, warn: Warn) -> Transp
         with _warning(warn, "the decision is not recorded"), places.as_account():
             spool.write_batch(places.outbox, [decision])
 
-    desk = Pipeline(with_cluster(settings, places), key, lookup if key else None, swap_lack, site_key.tag_keys(places))
-    return plain_counter(desk, submitter, record)
+    pipeline = Pipeline(
+        with_clusters(settings, places), key, lookup if key else None, swap_lack, site_key.tag_keys(places)
+    )
+    return plain_counter(pipeline, submitter, record)
 
 
 def whose(user: Optional[str]) -> Message:

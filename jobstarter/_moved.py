@@ -28,3 +28,12 @@ MODULES = {
     "jobstarter.timeline": "jobstarter.measure.timeline",
     "jobstarter.tracking": "jobstarter.measure.tracking",
 }
+
+# Names that a released module had, and that are now in another module than the rest of it.
+SPLIT_OFF = {
+    "jobstarter.ticket": {
+        "issue": "jobstarter.schedulers",
+        "ask_slurm": "jobstarter.schedulers.slurm.allocation",
+        "with_slurm_memory": "jobstarter.schedulers.slurm.allocation",
+    },
+}

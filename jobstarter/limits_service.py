@@ -1,4 +1,4 @@
-"""Raises Slurm's limits on lowered jobs while the sidecar does not answer. It measures nothing and stores nothing."""
+"""Raises the scheduler's limits on lowered jobs while the sidecar does not answer. It measures and stores nothing."""
 
 from __future__ import annotations
 
@@ -6,14 +6,11 @@ import math
 import time
 from typing import Optional
 
-from jobcache.service.background import BackgroundCalls
 from jobcache.service.server import Client, Server
 from jobcache.service.wire import Message, prefixed
 from jobcache.site import Site
 from jobcache.site.paths import Places
-from jobstarter import allocation, callers
-from jobstarter.schedulers.slurm.cgroup import SlurmCgroup
-from jobstarter.schedulers.slurm.keeper import Keeper
+from jobstarter import callers, schedulers
 
 _POLL_S = 5.0
 
@@ -22,7 +19,7 @@ class LimitsService:
     def __init__(self, site: Site, places: Places) -> None:
         self._site, self._tags = site, callers.TagOpener(places)
         self._server = Server(places.limits_socket, self._handle)
-        self._keeper = Keeper(site, BackgroundCalls(self._server.call_soon))
+        self._keepers = schedulers.LimitKeepers(site, self._server, lasting=False)
         self._last_busy, self._stopping = time.monotonic(), False
 
     def stop(self) -> None:
@@ -33,7 +30,7 @@ class LimitsService:
         try:
             while not self._stopping and time.monotonic() - self._last_busy < idle_exit_s:
                 self._server.poll(min(_POLL_S, idle_exit_s))
-                self._keeper.forget_ended()
+                self._keepers.forget_ended()
         finally:
             self._server.close()
 
@@ -42,11 +39,12 @@ class LimitsService:
         pid, environment = callers.named_pid(client, message), prefixed(message, "env.")
         if message.get("op") != "start" or not callers.may_register(client, pid):
             return callers.REFUSAL
-        issued = allocation.issue(
-            "slurm", client.uid, pid, environment, self._tags.open(environment, client.uid), self._site
+        name = message.get("as", "")
+        issued = schedulers.issue(
+            name, client.uid, pid, environment, self._tags.open(environment, client.uid), self._site
         )
-        cgroup = SlurmCgroup.of(pid)
-        if cgroup is None or not cgroup.is_of_job(issued.job_id):
+        limits = self._keepers.find(issued.scheduler, pid)
+        if limits is None or not limits.is_of_job(issued.job_id):
             return {"status": "ok"}
-        self._keeper.keep(cgroup, issued, environment, lambda kept: self._server.reply(client, kept.reply))
+        limits.keep(issued, environment, lambda kept: self._server.reply(client, kept.reply))
         return None

@@ -28,7 +28,7 @@ def main(socket: str, deadline: str, faults: str, operation: str, scheduler: str
     if operation == "exec":
         posix.write(1, _repairs(pid, environment))
     request = {b"op": b"end" if operation == "end" else b"start", b"pid": pid.encode(), b"as": scheduler.encode()}
-    for name in _FORWARDED.split():
+    for name in (*_FORWARDED.split(), scheduler.upper().encode() + b"_JOB_ID"):
         if name in environment:
             request[b"env." + name] = environment[name]
     reply = _register(socket, request, float(deadline), () if operation == "end" else sidecar)

@@ -38,7 +38,7 @@ AutoReq:   no
 Requires:  %{python_package} >= 3.9
 Requires:  %{python_package}-pyyaml %{python_package}-psutil
 %if ! 0%{?jobfit_el8}
-Requires:  python3-cachetools python3-filelock
+Requires:  python3-cachetools python3-filelock python3-clustershell
 Requires:  python3-jinja2 python3-tabulate python3-tqdm python3-dateutil
 %endif
 Requires(pre): systemd

@@ -5,14 +5,18 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Optional
 
+from esub import scheduler
 from esub.decision.caps import apply_caps, hold_to_one_host
 from esub.decision.ceiling import Ceiling, ceiling_of, lowest_safe, tied_limit
-from esub.decision.learned import HELD_BACK, DecisionInputs, Recommendation, learned_value, possible_server_types
+from esub.decision.inputs import DecisionInputs
+from esub.decision.learned import HELD_BACK, Recommendation, learned_value
 from esub.decision.rewrite import Rewrite
+from esub.decision.server_types import possible_server_types
 from esub.decision.walltime import Attempts, plan_walltime
+from esub.policy import MemoryLimit, Multiple, Reservation, ResidentCap, Walltime
 from esub.policy.matching import MergedRules
 from esub.request import Request
-from jobcache.records import Outcome
+from jobcache.records import Outcome, Source
 from jobcache.resources import ABSENT, UNKNOWN, UNLIMITED, number
 from jobcache.site import Site
 from jobcache.tag import Controls, IoLimit
@@ -21,6 +25,8 @@ from jobcache.units import ceil_div, format_mib, round_up
 
 @dataclass(frozen=True)
 class Decision:
+    """What the scheduler is to grant, and what the sidecar is to hold the job to."""
+
     outcome: Outcome
     controls: Controls
 
@@ -41,7 +47,15 @@ def decide(request: Request, plan: MergedRules, site: Site, known: DecisionInput
     ceiling = ceiling_of(draft, plan, site, known, stated_mib, learned.predict_mib if learned else None)
     controls = _controls(draft, plan, site, ceiling, learned)
     changes = tuple(c for c in draft.changes if getattr(draft.now, c.field) != getattr(request.resources, c.field))
-    return Decision(Outcome(draft.now, changes, tuple(draft.notes), None, controls.ceiling_mib, attempts), controls)
+    outcome = Outcome(
+        granted=draft.now,
+        changes=changes,
+        notes=tuple(draft.notes),
+        ceiling_mib=controls.ceiling_mib,
+        attempts=attempts,
+        not_below_demand=learned.not_below_demand if learned else None,
+    )
+    return Decision(outcome, controls)
 
 
 def _defaults(draft: Rewrite, plan: MergedRules) -> None:
@@ -57,15 +71,16 @@ def _defaults(draft: Rewrite, plan: MergedRules) -> None:
 
 def _reservation(draft: Rewrite, plan: MergedRules, site: Site, known: DecisionInputs) -> Optional[Recommendation]:
     wish = plan.actions.reservation
-    if wish is None or wish == "keep":
+    if wish is None or wish == Reservation.KEEP:
         return None
     rule = plan.source["reservation"].name
     if isinstance(wish, int):
         draft.set("reservation_mib", wish, rule, "set by policy")
         return None
-    if wish == "strip":
-        if draft.request.form.limit is None:
-            draft.notes.append(f'rule "{rule}" strips no reservation: a hook cannot unset one on Slurm')
+    traits = draft.request.traits
+    if wish == Reservation.STRIP:
+        if not traits.reservation_is_optional:
+            draft.notes.append(f'rule "{rule}" strips no reservation: a hook cannot unset one on {traits.title}')
         else:
             draft.set("reservation_mib", ABSENT, rule, "stripped by policy")
         return None
@@ -76,15 +91,19 @@ def _reservation(draft: Rewrite, plan: MergedRules, site: Site, known: DecisionI
         draft.set("reservation_mib", raised[0], plan.source["raise_risky"].name, reason, down=True)
     elif learned.mib is None:
         draft.notes.append(f"no learned value: {learned.reason}")
-    elif stated is None and draft.request.form.limit is None:
-        draft.notes.append("no learned value: it names no memory, and jobfit does not know what Slurm gives it")
+    elif stated is None and not traits.reservation_is_optional:
+        draft.notes.append(
+            f"no learned value: it names no memory, and jobfit does not know what {traits.title} gives it"
+        )
     elif draft.now.reservation_mib is UNKNOWN and stated and learned.mib < stated:
         # Any one host may get all its tasks, so each must cover the whole job.
-        draft.set("host_reservation_mib", learned.mib, rule, learned.reason)
+        draft.set("host_reservation_mib", learned.mib, rule, learned.reason, source=learned.source)
     elif stated is None or draft.request.form.reservation.fit(learned.mib, draft.now) < stated:
-        draft.set("reservation_mib", learned.mib, rule, learned.reason)
+        draft.set("reservation_mib", learned.mib, rule, learned.reason, source=learned.source)
     else:
-        draft.notes.append(f"the request stands, since it is no more than {format_mib(learned.mib)} ({learned.reason})")
+        draft.notes.append(
+            f"the request is unchanged, since it is no more than {format_mib(learned.mib)} ({learned.reason})"
+        )
     draft.notes += filter(None, [learned.note])
     return learned
 
@@ -102,19 +121,20 @@ def _within_ceiling(
     if floor.mib >= stated:
         return Recommendation(None, floor.reason, needed_mib=learned.needed_mib)
     reason = f"{learned.reason}; raised to {format_mib(floor.mib)} since {floor.reason}"
-    return replace(learned, mib=floor.mib, reason=reason, resident_cap=False)
+    source = None if learned.source is Source.PROBED else learned.source  # a probe is of no use at another size
+    return replace(learned, mib=floor.mib, reason=reason, resident_cap=False, source=source)
 
 
 def _raised_mib(draft: Rewrite, plan: MergedRules, site: Site, learned: Recommendation) -> Optional[tuple[int, int]]:
     """What a high-risk job gets, and what it needs. Never so much that a cap or a node would refuse it."""
     actions, stated = plan.actions, draft.now.memory_mib
-    if not (isinstance(actions.raise_risky, float) and learned.needed_mib and stated):
+    if not (isinstance(actions.raise_risky, Multiple) and learned.needed_mib and stated):
         return None
     bounds = [site.server_type(name).memory_mib for name in possible_server_types(site, draft.request.placement)]
     bounds += [actions.max_memory_mib if isinstance(actions.max_memory_mib, int) else None]
     if isinstance(actions.max_cpus, int) and isinstance(actions.memory_per_cpu_mib, int):
         bounds.append(actions.max_cpus * actions.memory_per_cpu_mib)
-    if actions.memory_limit in (None, "keep"):
+    if actions.keeps_limit:
         bounds.append(number(draft.now.limit_mib))
     mib = min([learned.needed_mib, int(actions.raise_risky * stated), *filter(None, bounds)])
     return (mib, learned.needed_mib) if draft.request.form.reservation.fit(mib, draft.now, down=True) > stated else None
@@ -126,7 +146,7 @@ def _ratio(draft: Rewrite, plan: MergedRules, stated_mib: Optional[int]) -> None
     if not isinstance(mib_per_cpu, int):
         return
     rule, reason = plan.source["memory_per_cpu_mib"].name, f"{format_mib(mib_per_cpu)} for each CPU"
-    stripped = plan.actions.reservation == "strip" and draft.request.form.limit is not None
+    stripped = plan.actions.reservation == Reservation.STRIP and draft.request.traits.reservation_is_optional
     if cpus is None or draft.now.reservation_mib in (UNKNOWN, UNLIMITED):
         draft.notes.append(f'rule "{rule}" applies no ratio: the job has no single total of CPUs or memory')
         return
@@ -156,12 +176,12 @@ def _queue_range(draft: Rewrite, site: Site) -> None:
 
 def _limit(draft: Rewrite, plan: MergedRules, learned: Optional[Recommendation]) -> None:
     wish = plan.actions.memory_limit
-    if wish is None or wish == "keep" or draft.request.form.limit is None:
+    if plan.actions.keeps_limit or not draft.request.traits.has_separate_limit:
         return
     rule = plan.source["memory_limit"].name
-    if wish == "strip":
+    if wish == MemoryLimit.STRIP:
         limit = number(draft.now.limit_mib)
-        if limit and draft.now.reservation_mib is ABSENT and plan.actions.reservation != "strip":
+        if limit and draft.now.reservation_mib is ABSENT and plan.actions.reservation != Reservation.STRIP:
             draft.set("reservation_mib", limit, rule, "the stripped limit was the job's only statement of need")
         draft.set("limit_mib", ABSENT, rule, "stripped by policy")
     elif limit := tied_limit(draft, plan, learned.predict_mib if learned else None):
@@ -169,7 +189,7 @@ def _limit(draft: Rewrite, plan: MergedRules, learned: Optional[Recommendation])
 
 
 def _walltime(draft: Rewrite, plan: MergedRules, site: Site, known: DecisionInputs) -> Attempts:
-    if plan.actions.walltime != "planned":
+    if plan.actions.walltime != Walltime.PLANNED:
         return ()
     if known.reruns is None or known.held_back:
         draft.notes.append(f"no walltime plan: {HELD_BACK if known.held_back else known.no_reruns}")
@@ -180,16 +200,16 @@ def _walltime(draft: Rewrite, plan: MergedRules, site: Site, known: DecisionInpu
 def _controls(
     draft: Rewrite, plan: MergedRules, site: Site, ceiling: Ceiling, learned: Optional[Recommendation]
 ) -> Controls:
-    actions, config = plan.actions, site.slurm.config if draft.request.form.limit is None else None
+    actions, limits = plan.actions, scheduler.get(draft.request.scheduler).memory_limits
     learned = learned or Recommendation(None, "")
-    at_reservation = learned.resident_cap or actions.resident_cap == "reservation"
+    at_reservation = learned.resident_cap or actions.resident_cap == ResidentCap.RESERVATION
     cap = number(draft.now.reservation_mib) if at_reservation else actions.resident_cap
     return Controls(
         ceiling_mib=ceiling.mib,
         ceiling_is_limit=ceiling.follows_scheduler,
         ceiling_asked=ceiling.asked,
         own_memory=ceiling.own_memory,
-        kill_wait_s=config.kill_wait_s if config and ceiling.asked else None,
+        kill_wait_s=limits.kill_wait_s(site) if ceiling.asked else None,
         resident_cap_mib=cap if isinstance(cap, int) else None,
         io=None if actions.io is None or actions.io == IoLimit() else actions.io,
         processes=actions.max_processes if isinstance(actions.max_processes, int) else None,

@@ -1,20 +1,22 @@
-"""Whether what is known about a kind of job may size this one."""
+"""Chooses the learned reservation for one job from the estimates for its kind: R_predict, R_opt or a pin."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Optional
 
+from esub import scheduler
 from esub.decision import below_demand
-from esub.decision.probe import SLOWDOWN_LIMIT, Probe
-from esub.policy import Actions
-from esub.request import Placement, Request
+from esub.decision.inputs import DecisionInputs
+from esub.decision.probe import SLOWDOWN_LIMIT
+from esub.decision.server_types import possible_server_types
+from esub.policy import Actions, MemoryLimit, Reservation
+from esub.request import Request
 from jobcache.learning import margin
-from jobcache.learning.r_predict import ANY_SERVER_TYPE, MIN_RUNS, NO_REPORT, Estimate, Knowledge
-from jobcache.records import Reruns
-from jobcache.resources import UNKNOWN, UNLIMITED, describe, number
+from jobcache.learning.r_predict import Estimate
+from jobcache.records import Source
+from jobcache.resources import UNKNOWN, number
 from jobcache.site import DEFAULT_SERVER_TYPE, Site
 from jobcache.units import format_mib
 
@@ -26,36 +28,9 @@ _SAME_INPUT = 1.25
 
 
 @dataclass(frozen=True)
-class DecisionInputs:
-    """Everything that the decision knows beyond the request."""
-
-    knowledge: Optional[Knowledge] = None
-    floor_mib: Optional[int] = None  # from a heap size or the like in the command
-    unlearnable: Optional[str] = None
-    opted_out: bool = False
-    probe: Optional[Probe] = None
-    swap_lack: Callable[[str], Optional[str]] = lambda server_type: NO_REPORT
-    draw: float = 1.0  # a random number below 1, which picks the runs for trials
-    imported: Optional[Knowledge] = None  # of jobs like it, from the scheduler's accounting
-    input_mib: Optional[float] = None
-    now: Optional[float] = None
-    held_back: bool = False
-    reruns: Optional[Reruns] = None
-    no_reruns: str = "the job does not say that it may be run again"
-    starts_steps: bool = False  # its script or its engine shows that it does
-
-    def on(self, server_type: str) -> Optional[Estimate]:
-        """Imported runs stand in while there are too few of its own, and those do not contradict them."""
-        own = self.knowledge.on(server_type) if self.knowledge else None
-        theirs = self.imported.on(ANY_SERVER_TYPE) if self.imported else None
-        if own is None or theirs is None:
-            return own or theirs
-        agrees = not own.suspended and not own.failed_mib and (own.demand_mib or 0) <= (theirs.predict_mib or 0)
-        return theirs if agrees and own.runs < MIN_RUNS else own
-
-
-@dataclass(frozen=True)
 class Recommendation:
+    """A learned reservation, with what the sidecar has to do to a job that gets it."""
+
     mib: Optional[int]
     reason: str  # the evidence, or why there is no value
     predict_mib: Optional[int] = None
@@ -65,39 +40,26 @@ class Recommendation:
     slowdown_limit: Optional[float] = None
     note: Optional[str] = None
     needed_mib: Optional[int] = None  # of a high-risk signature
-
-
-def possible_server_types(site: Site, placement: Placement) -> tuple[str, ...]:
-    if not site.server_types:
-        return (DEFAULT_SERVER_TYPE,)
-    named = {site.server_type_of(host) for host in placement.hosts}
-    if DEFAULT_SERVER_TYPE in named:  # perhaps a host group, which could hold anything
-        named.clear()
-    wanted = {name for name in placement.features if any(name in kind.features for kind in site.server_types)}
-    possible = tuple(
-        kind.name
-        for kind in site.server_types
-        if (not named or kind.name in named)
-        and wanted.issubset(kind.features)
-        and (not kind.queues or not placement.queues or any(queue in kind.queues for queue in placement.queues))
-    )
-    return possible or (next((kind.name for kind in site.server_types if not kind.hosts), DEFAULT_SERVER_TYPE),)
+    source: Optional[Source] = None
+    not_below_demand: Optional[str] = None  # why not, where it could have gone there
 
 
 def learned_value(request: Request, site: Site, known: DecisionInputs, actions: Actions) -> Recommendation:
-    if known.opted_out and actions.allow_opt_out is not False:
-        return Recommendation(None, "the job opted out")
+    """The reservation that history supports for this job, or the reason why there is none."""
     types = possible_server_types(site, request.placement)
-    if (probe := known.probe) and not (request.keeps_request or unfit_shape(request)):
+    # A probe measures one command for its own user, so it needs no signature that could be learned from.
+    if barrier := (replace(known, unlearnable=None) if known.probe else known).barrier(request, actions):
+        return Recommendation(None, barrier)
+    if probe := known.probe:
         if probe.kind == "fits":
-            return Recommendation(probe.mib, PROBED)
+            return Recommendation(probe.mib, PROBED, source=Source.PROBED)
         refusal = _why_not_below_demand(request, site, known, actions, types)
         if refusal is None and types == (probe.server_type,):
-            return Recommendation(probe.mib, PROBED, resident_cap=probe.kind == "cap", slowdown_limit=SLOWDOWN_LIMIT)
+            return Recommendation(
+                probe.mib, PROBED, resident_cap=probe.kind == "cap", slowdown_limit=SLOWDOWN_LIMIT, source=Source.PROBED
+            )
         learned = learned_value(request, site, replace(known, probe=None, draw=1.0), actions)
-        return replace(learned, note=f"{NOT_BELOW}{refusal or 'it may land on another server type'}")
-    if barrier := request.keeps_request or unfit_shape(request) or known.unlearnable:
-        return Recommendation(None, barrier)
+        return _kept_above_demand(learned, refusal or "it may land on another server type")
     if known.held_back:
         return Recommendation(None, HELD_BACK)
     if known.knowledge is None and known.imported is None:
@@ -108,6 +70,10 @@ def learned_value(request: Request, site: Site, known: DecisionInputs, actions: 
     return replace(learned, needed_mib=needed) if needed else learned
 
 
+def _kept_above_demand(learned: Recommendation, refusal: str) -> Recommendation:
+    return replace(learned, note=f"{NOT_BELOW}{refusal}", not_below_demand=refusal)
+
+
 def _from_runs(
     request: Request, site: Site, known: DecisionInputs, actions: Actions, estimates: dict[str, Optional[Estimate]]
 ) -> Recommendation:
@@ -116,13 +82,15 @@ def _from_runs(
         return Recommendation(None, retried)
     predicted = _predicted(request, known, estimates)
     pin = (known.knowledge and known.knowledge.pinned_mib) or (known.imported and known.imported.pinned_mib)
-    learned = Recommendation(pin, f"pinned at {format_mib(pin)}", predicted.mib) if pin else predicted
-    may_swap = not pin and predicted.mib and actions.reservation == "optimal" and not known.floor_mib
+    learned = (
+        Recommendation(pin, f"pinned at {format_mib(pin)}", predicted.mib, source=Source.PINNED) if pin else predicted
+    )
+    may_swap = not pin and predicted.mib and actions.reservation == Reservation.OPTIMAL and not known.floor_mib
     if may_swap and all(_is_like_its_trials(estimate, known) for estimate in present):
         learned = _optimal(request, site, known, actions, predicted, present)
     if learned.mib is not None and known.floor_mib and known.floor_mib > learned.mib:
         reason = f"{learned.reason}; raised to {format_mib(known.floor_mib)} for the memory that its command names"
-        return Recommendation(known.floor_mib, reason, learned.predict_mib)
+        return Recommendation(known.floor_mib, reason, learned.predict_mib, source=learned.source)
     return learned
 
 
@@ -140,22 +108,17 @@ def _growth(estimate: Estimate, known: DecisionInputs) -> float:
 def _why_not_below_demand(
     request: Request, site: Site, known: DecisionInputs, actions: Actions, types: tuple[str, ...]
 ) -> Optional[str]:
-    if actions.reservation != "optimal":
+    if actions.reservation != Reservation.OPTIMAL:
         return "the policy does not say `reservation: optimal` for it"
-    if actions.memory_limit == "reservation":
+    if actions.memory_limit == MemoryLimit.RESERVATION:
         return "its limit is tied to its reservation"
-    if request.scheduler == "slurm" and _limits_swap(site):
-        return "Slurm limits its swap (ConstrainSwapSpace)"
+    if no_swap := scheduler.get(request.scheduler).memory_limits.why_no_swap(site):
+        return no_swap
     if (
         number(request.resources.hosts) or request.form.least_hosts
     ) > 1 or request.resources.reservation_mib is UNKNOWN:
         return "it may run on several hosts"
     return next(filter(None, map(known.swap_lack, types)), None)
-
-
-def _limits_swap(site: Site) -> bool:
-    config = site.slurm.config
-    return config.swap_pct is not None if config else site.slurm.constrain_ram
 
 
 def _optimal(
@@ -183,8 +146,10 @@ def _optimal(
     if not refusal and walltime_s and _WALLTIME_MARGIN * (1 + limit) * longest_s > walltime_s:
         refusal = "a slowed run might not fit its walltime"
     if refusal:
-        return replace(predicted, note=f"{NOT_BELOW}{refusal}" if best else None)
-    learned = replace(predicted, mib=best.mib, reason=best.reason, resident_cap=best.capped) if best else predicted
+        return _kept_above_demand(predicted, refusal) if best else predicted
+    learned = predicted
+    if best:
+        learned = replace(predicted, mib=best.mib, reason=best.reason, resident_cap=best.capped, source=Source.OPTIMAL)
     return replace(
         learned,
         gives_way=bool(best and not best.tuned),
@@ -192,17 +157,6 @@ def _optimal(
         slowdown_limit=SLOWDOWN_LIMIT if best and best.tuned else limit,
         note=f"drawn for a trial under a resident cap of {format_mib(cap)}" if cap else None,
     )
-
-
-def unfit_shape(request: Request) -> Optional[str]:
-    asked = request.resources
-    if request.interactive:
-        return "an interactive job can do anything"
-    if (number(asked.hosts) or request.form.least_hosts) > 1 and request.form.limit is not None:
-        return "it runs on several hosts, and LSF starts the sidecar's watch on only the first"
-    if asked.reservation_mib in (UNKNOWN, UNLIMITED) and asked.memory_mib is None:
-        return f"its reservation is {describe('reservation_mib', asked.reservation_mib)}"
-    return None
 
 
 def _retried(request: Request, estimate: Estimate) -> Optional[str]:
@@ -229,13 +183,14 @@ def _predicted(request: Request, known: DecisionInputs, estimates: dict[str, Opt
         if _growth(estimate, known) > margin.REACH:
             sizes = f"{format_mib(known.input_mib or 0)} against {format_mib(estimate.input_mib or 0)}"
             return Recommendation(None, f"its input is more than twice the largest of its earlier runs, {sizes}")
-        mib, reason = _r_predict(estimate, known, where)
+        mib, reason = r_predict_for(estimate, known, where)
         if mib > (best.mib or 0):
-            best = Recommendation(mib, reason, mib)
+            best = Recommendation(mib, reason, mib, source=Source.PREDICTED)
     return best
 
 
-def _r_predict(estimate: Estimate, known: DecisionInputs, where: str) -> tuple[int, str]:
+def r_predict_for(estimate: Estimate, known: DecisionInputs, where: str = "") -> tuple[int, str]:
+    """An estimate's R_predict, adjusted for this job's input and for its own age, with the reason."""
     mib, demand = float(estimate.predict_mib or 0), format_mib(estimate.demand_mib or 0)
     reason = f"R_predict: the largest demand of {estimate.runs} runs{where} was {demand}, plus a margin"
     if estimate.imported:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Optional
 
-from esub.request import MemoryBasis, Request
-from jobcache.records import Change
+from esub.request import Request
+from jobcache.notation import MemoryBasis
+from jobcache.records import Change, Source
 from jobcache.resources import WORDS, Amount, Resources
 from jobcache.units import round_up
 
@@ -13,6 +14,8 @@ _MEMORY = ("reservation_mib", "limit_mib")
 
 
 class Rewrite:
+    """`now` is what the request has become so far."""
+
     def __init__(self, request: Request) -> None:
         self.request = request
         self.now = request.resources
@@ -20,9 +23,11 @@ class Rewrite:
         self.notes: list[str] = []
 
     def share(self, field: str) -> Optional[MemoryBasis]:
+        """What a memory field is written for."""
         return self.request.form.reservation if field == "reservation_mib" else self.request.form.limit
 
     def why_fixed(self, field: str) -> Optional[str]:
+        """Why this field cannot be changed, or None if it can."""
         if field != "walltime_s" and self.request.not_understood:
             return self.request.not_understood
         if field in _MEMORY:
@@ -31,22 +36,27 @@ class Rewrite:
                 return "the number of hosts or tasks that it is divided over is unknown"
         return self.request.form.why_fixed(field)
 
-    def set(self, field: str, value: Amount, rule: str, reason: str, *, down: bool = False) -> bool:
+    def set(
+        self, field: str, value: Amount, rule: str, reason: str, *, down: bool = False, source: Optional[Source] = None
+    ) -> bool:
         """Change a field to the nearest value that can be written. False if it cannot be changed."""
         if value == getattr(self.now, field):
             return True
         if fixed := self.why_fixed(field):
             self.notes.append(f'{WORDS[field]} left alone by rule "{rule}": {fixed}')
             return False
-        self.record(field, self._writable(field, value, down) if isinstance(value, int) else value, rule, reason)
+        self.record(
+            field, self._writable(field, value, down) if isinstance(value, int) else value, rule, reason, source
+        )
         if field in ("cpus", "hosts"):
             self._refit_memory(rule)
         return True
 
-    def record(self, field: str, value: Amount, rule: str, reason: str) -> None:
+    def record(self, field: str, value: Amount, rule: str, reason: str, source: Optional[Source] = None) -> None:
+        """Change a field to exactly this value, whether or not it can be written."""
         before = getattr(self.now, field)
         if value != before:
-            self.changes.append(Change(field, before, value, rule, reason))
+            self.changes.append(Change(field, before, value, rule, reason, source))
             self.now = Resources(**{**vars(self.now), field: value})
 
     def _writable(self, field: str, value: int, down: bool) -> int:

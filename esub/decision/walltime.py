@@ -1,37 +1,16 @@
-"""A job's consent to be run again, and the sequence of walltimes that it then gets."""
+"""Gives a job that may be run again the sequence of walltimes that the collector has planned for its kind."""
 
 from __future__ import annotations
 
-import math
-import signal
-from typing import Optional
-
-from esub.decision.learned import DecisionInputs, possible_server_types
+from esub.decision.inputs import DecisionInputs
 from esub.decision.rewrite import Rewrite
+from esub.decision.server_types import possible_server_types
 from jobcache.learning.walltime import MIN_JOBS
-from jobcache.records import Reruns
 from jobcache.resources import number
 from jobcache.site import Site
-from jobcache.units import format_seconds, parse_seconds, round_up
+from jobcache.units import format_seconds, round_up
 
-VARIABLE = "JOBFIT_RERUN"
-NO = ("0", "no", "false")
-_SIGNALS = ("USR1", "USR2", "HUP", "INT", "TERM", "URG")
 Attempts = tuple[tuple[int, bool], ...]
-
-
-def parse(text: str) -> Optional[Reruns]:
-    """`yes`, `no`, or `checkpoint=60s,restart=30s,signal=USR1`. Raises ValueError."""
-    if text.lower() in (*NO, "1", "yes", "true"):
-        return Reruns() if text.lower() in ("1", "yes", "true") else None
-    given = dict(part.strip().partition("=")[::2] for part in text[:200].split(","))
-    name = given.pop("signal", "USR1").upper().removeprefix("SIG")
-    if "checkpoint" not in given or given.keys() - {"checkpoint", "restart"} or name not in _SIGNALS:
-        raise ValueError("write yes, or checkpoint=60s,restart=30s,signal=USR1")
-    write_s, restart_s = (
-        math.ceil(parse_seconds(given.get(key, given["checkpoint"]))) for key in ("checkpoint", "restart")
-    )
-    return Reruns(write_s, restart_s, int(signal.Signals[f"SIG{name}"]))
 
 
 def plan_walltime(draft: Rewrite, rule: str, site: Site, known: DecisionInputs) -> Attempts:

@@ -16,7 +16,8 @@ from esub.lsf.syntax.parm import COMMAND, HOST_LIMIT, RESET, TASK_COUNTS, Bare, 
 from esub.lsf.syntax.parm import LIMIT as LIMIT
 from esub.lsf.syntax.parm import RES_REQ as RES_REQ
 from esub.lsf.syntax.parm import WALLTIME as WALLTIME
-from esub.request import MemoryBasis, Notation, Placement, Request, Unreadable, Work
+from esub.request import Placement, Request, Unreadable, Work
+from jobcache.notation import MemoryBasis, Notation
 from jobcache.resources import ABSENT, UNKNOWN, UNLIMITED, Amount, Resources, number, times
 from jobcache.site import LsfSite, Site
 from jobcache.units import MIB, ceil_div, unit_bytes

@@ -6,8 +6,7 @@
 import _signal  # type: ignore[import-not-found]
 import posix
 
-from esub.lsf.neighbours import Refused, consult
-from jobcache.hook_client import Fields, ask, count_fault, read_script, total_size
+from jobcache.hook_client import VARIABLES, Fields, ask, converse, count_fault, read_script
 
 TYPE_CHECKING = False  # importing it from typing would double the start-up time
 if TYPE_CHECKING:
@@ -15,10 +14,7 @@ if TYPE_CHECKING:
 
 REJECTED = 97
 _TERMINAL = 3  # the launcher keeps the user's stderr here, and discards whatever else Python prints
-_FORWARDED = (
-    *(b"JOBFIT_TAG", b"JOBFIT_OPT_OUT", b"JOBFIT_SIGNATURE", b"LSB_DEFAULTQUEUE", b"LSB_DEFAULTPROJECT"),
-    *(b"JAVA_TOOL_OPTIONS", b"_JAVA_OPTIONS", b"JAVA_OPTS", b"NODE_OPTIONS", b"JOBFIT_PROBE", b"JOBFIT_RERUN"),
-)
+OWN_VARIABLES = ("LSB_DEFAULTQUEUE", "LSB_DEFAULTPROJECT")
 _MAX_PARM_BYTES = 768 << 10
 _SERVICE_SHARE = 0.35  # of the deadline; the rest is for deciding alone
 
@@ -36,15 +32,18 @@ def main(socket: str, deadline: str, faults: str, *offline: str) -> None:
     request = {b"op": b"lsf", b"parm": parm, b"cwd": posix.getcwdb(), b"reads_files": b"1", b"sizes_files": b"1"}
     if posix.isatty(_TERMINAL):
         request[b"terminal"] = b"1"
-    for name in _FORWARDED:
+    for name in map(str.encode, VARIABLES + OWN_VARIABLES):
         if name in environment:
             request[b"env." + name] = environment[name]
-    try:
-        found = consult(environment, parm, float(deadline))
-    except Refused:
-        posix._exit(0)
-    request.update({b"env." + name: text for name, text in found.items()})
-    _signal.setitimer(_signal.ITIMER_REAL, float(deadline))
+    if _has_neighbours(environment):
+        from esub.lsf.neighbours import Refused, consult
+
+        try:
+            found = consult(environment, parm, float(deadline))
+        except Refused:
+            posix._exit(0)
+        request.update({b"env." + name: text for name, text in found.items()})
+        _signal.setitimer(_signal.ITIMER_REAL, float(deadline))
     try:
         reply = _converse(request, lambda fields: ask(socket, fields, float(deadline) * _SERVICE_SHARE))
     except OSError:
@@ -57,18 +56,21 @@ def main(socket: str, deadline: str, faults: str, *offline: str) -> None:
     posix._exit(_apply(reply, environment))
 
 
+def _has_neighbours(environment: Fields) -> bool:
+    """Whether the site may have other esubs. Most have none, and need not import the code for them."""
+    try:
+        present = posix.listdir(environment.get(b"JOBFIT_ESUB", b"").rpartition(b"/")[0])
+    except OSError:
+        present = []
+    others = any(name != b"esub.jobfit" and name.partition(b".")[0] == b"esub" for name in present)
+    return others or bool(read_script(environment.get(b"LSB_SUB_MODIFY_FILE", b"")))
+
+
 def _converse(request: Fields, service: "Callable[[Fields], Fields]") -> Fields:
-    for _ in range(8):
-        reply = service(request)
-        if reply.get(b"status") in (b"ok", b"reject", b"pass"):
-            return reply
-        if reply.get(b"status") != b"need":
-            break
-        if b"path" in reply:
-            request[b"file." + reply[b"path"]] = read_script(reply[b"path"])
-        else:
-            request[b"input_bytes"] = b"%d" % total_size(reply.get(b"sizes", b""))
-    raise OSError("no proper reply")
+    reply = converse(request, service)
+    if reply.get(b"status") not in (b"ok", b"reject", b"pass"):
+        raise OSError("no proper reply")
+    return reply
 
 
 def _apply(reply: Fields, environment: Fields) -> int:

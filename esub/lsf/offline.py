@@ -18,14 +18,14 @@ MAX_FRESH_BYTES = 32 << 10  # more YAML than this would not be read within the d
 
 
 def offline_service(faults: str, compiled: str, site: str, policy: str) -> Callable[[Fields], Fields]:
-    desk = Pipeline(_settings(faults, Path(compiled), Sources(Path(site) if site else None, Path(policy))))
+    pipeline = Pipeline(_settings(faults, Path(compiled), Sources(Path(site) if site else None, Path(policy))))
     submitter = submitter_of(os.getuid())
 
     def serve(request: Fields) -> Fields:
-        result = answer(desk, submitter, wire.unpack(b"\0".join(part for pair in request.items() for part in pair)))
+        result = answer(pipeline, submitter, wire.from_fields(request))
         if result.fault:
             count_fault(faults, result.fault)
-        return {name.encode(): value.encode("utf-8", "surrogateescape") for name, value in result.reply.items()}
+        return wire.to_fields(result.reply)
 
     return serve
 

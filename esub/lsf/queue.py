@@ -12,9 +12,10 @@ from typing import Optional
 
 from esub.lsf import adapter
 from esub.lsf.syntax.parm import RESET
-from esub.request import MemoryBasis, Unreadable
+from esub.request import Unreadable
 from esub.scheduler.client import call
 from esub.scheduler.queue import TIMEOUT_S, Queue, Queued, Stage
+from jobcache.notation import MemoryBasis
 from jobcache.resources import ABSENT, Resources, number
 from jobcache.units import MIB, ceil_div, unit_bytes
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import enum
+import functools
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +14,49 @@ from jobcache.resources import Amount
 from jobcache.tag import IoLimit
 
 MATCH_FIELDS = ("user", "group", "queue", "project", "name", "command", "scheduler")
+
+
+class Word(str, enum.Enum):
+    """A word that the policy file allows for some action. It is equal to its text."""
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+class Off(Word):
+    """Cancels what an earlier rule set."""
+
+    OFF = "off"
+
+
+class Reservation(Word):
+    KEEP = "keep"
+    STRIP = "strip"
+    PREDICTED = "predicted"
+    OPTIMAL = "optimal"
+
+
+class MemoryLimit(Word):
+    KEEP = "keep"
+    STRIP = "strip"
+    RESERVATION = "reservation"
+
+
+class ResidentCap(Word):
+    OFF = "off"
+    RESERVATION = "reservation"
+
+
+class Walltime(Word):
+    KEEP = "keep"
+    PLANNED = "planned"
+
+
+class Multiple(float):
+    """A size given as so many times what the user asked for, such as 1.5x."""
+
+
+Mib = int
 
 
 @dataclass(frozen=True)
@@ -30,36 +75,47 @@ class Match:
 
 @dataclass(frozen=True)
 class Actions:
-    """None leaves the action to other rules; "off" cancels what an earlier rule set."""
+    """What a rule does to a job. None leaves an action to other rules."""
 
     default_cpus: Optional[int] = None
-    default_memory_mib: Optional[int] = None
+    default_memory_mib: Optional[Mib] = None
     default_walltime_s: Optional[int] = None
-    reservation: Union[str, int, None] = None
-    memory_per_cpu_mib: Union[str, int, None] = None
-    memory_limit: Union[str, int, None] = None
-    ceiling: Union[str, int, float, None] = None  # a float is a multiple of what the user asked for
-    resident_cap: Union[str, int, None] = None
-    max_cpus: Union[str, int, None] = None
-    max_memory_mib: Union[str, int, None] = None
-    max_hosts: Union[str, int, None] = None
-    max_walltime_s: Union[str, int, None] = None
-    max_processes: Union[str, int, None] = None
+    reservation: Union[Reservation, Mib, None] = None
+    memory_per_cpu_mib: Union[Off, Mib, None] = None
+    memory_limit: Union[MemoryLimit, Mib, None] = None
+    ceiling: Union[Off, Mib, Multiple, None] = None
+    resident_cap: Union[ResidentCap, Mib, None] = None
+    max_cpus: Union[Off, int, None] = None
+    max_memory_mib: Union[Off, Mib, None] = None
+    max_hosts: Union[Off, int, None] = None
+    max_walltime_s: Union[Off, int, None] = None
+    max_processes: Union[Off, int, None] = None
     io: Optional[IoLimit] = None
     exclusive_cpus: Optional[bool] = None
     allow_opt_out: Optional[bool] = None
     signature: Optional[str] = None
     slowdown_budget: Optional[float] = None
     trial_share: Optional[float] = None
-    raise_risky: Union[str, float, None] = None  # to at most this multiple of the request
+    raise_risky: Union[Off, Multiple, None] = None  # the most that a request may grow
     control_share: Optional[float] = None
     resize_pending: Optional[bool] = None
     requeue: Optional[bool] = None
-    walltime: Optional[str] = None
+    walltime: Optional[Walltime] = None
+
+    def __post_init__(self) -> None:
+        for name in ("ceiling", "raise_risky"):  # callers may give a multiple as a plain float
+            if type(value := getattr(self, name)) is float:
+                object.__setattr__(self, name, Multiple(value))
 
     @property
     def learns(self) -> bool:
-        return self.reservation in ("predicted", "optimal")
+        """Whether the job is to get a learned reservation."""
+        return self.reservation in (Reservation.PREDICTED, Reservation.OPTIMAL)
+
+    @property
+    def keeps_limit(self) -> bool:
+        """Whether the job's memory limit stays what its user made it."""
+        return self.memory_limit in (None, MemoryLimit.KEEP)
 
 
 @dataclass(frozen=True)
@@ -97,8 +153,19 @@ class Policy:
     examples: tuple[Example, ...] = ()
     version: str = ""  # a digest of what it says
 
+    @functools.cached_property
+    def enforces(self) -> bool:
+        """Whether any rule is in enforce mode."""
+        return any((rule.mode or self.mode) == "enforce" for rule in self.rules)
+
+    @functools.cached_property
+    def requeues(self) -> bool:
+        """Whether any rule consents to a requeue in its users' place."""
+        return any(rule.actions.requeue for rule in self.rules)
+
 
 def policy_files(policy: Path) -> list[Path]:
+    """The policy file, and then those in the conf.d beside it, in the order in which they apply."""
     directory = policy.parent / "conf.d"
     names: list[str] = []
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):

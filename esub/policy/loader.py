@@ -8,16 +8,32 @@ import shlex
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Optional, Union
+from typing import Optional, TypeVar, Union
 
-from esub.policy import MATCH_FIELDS, Actions, Example, Match, Policy, Rule, policy_files
-from jobcache import codec, units
+from esub.policy import (
+    MATCH_FIELDS,
+    Actions,
+    Example,
+    Match,
+    MemoryLimit,
+    Multiple,
+    Off,
+    Policy,
+    Reservation,
+    ResidentCap,
+    Rule,
+    Walltime,
+    Word,
+    policy_files,
+)
+from jobcache import codec, schedulers, units
 from jobcache.errors import InputError
 from jobcache.resources import ABSENT, Amount
 from jobcache.site import strict_yaml
 from jobcache.site.strict_yaml import Node, Section
 from jobcache.tag import IoLimit
 
+W = TypeVar("W", bound=Word)
 MAX_FILES = 100
 MAX_RULES = 10_000
 _MODES = ("off", "shadow", "enforce")
@@ -90,7 +106,7 @@ def _rule(name: str, node: Node) -> Rule:
 
 def _match(section: Section) -> Match:
     patterns = {field: section.optional(field, _patterns) or () for field in MATCH_FIELDS}
-    patterns["scheduler"] = section.optional("scheduler", lambda node: (node.choice("lsf", "slurm"),)) or ()
+    patterns["scheduler"] = section.optional("scheduler", lambda node: (node.choice(*schedulers.REGISTRY),)) or ()
     return Match(**patterns, interactive=section.optional("interactive", Node.boolean))
 
 
@@ -105,8 +121,17 @@ def _patterns(node: Node) -> tuple[str, ...]:
     return node.texts()
 
 
-def _or_off(read: Callable[[Node], int]) -> Callable[[Node], Union[str, int]]:
-    return lambda node: "off" if _is_off(node) else read(node)
+def _or_off(read: Callable[[Node], int]) -> Callable[[Node], Union[Off, int]]:
+    return lambda node: Off.OFF if _is_off(node) else read(node)
+
+
+def _word_or_mib(words: type[W], node: Node) -> Union[W, int]:
+    value = node.word_or_mib(*(word.value for word in words))
+    return value if isinstance(value, int) else words(value)
+
+
+def _resident_cap(node: Node) -> Union[ResidentCap, int]:
+    return ResidentCap.OFF if _is_off(node) else _word_or_mib(ResidentCap, node)
 
 
 def _is_off(node: Node) -> bool:
@@ -120,11 +145,11 @@ def _actions(section: Section) -> Actions:
         default_cpus=defaults.optional("cpus", Node.count),
         default_memory_mib=defaults.optional("memory", Node.mib),
         default_walltime_s=defaults.optional("walltime", Node.seconds),
-        reservation=section.optional("reservation", lambda n: n.word_or_mib("keep", "strip", "predicted", "optimal")),
+        reservation=section.optional("reservation", lambda node: _word_or_mib(Reservation, node)),
         memory_per_cpu_mib=section.optional("ratio", _or_off(_ratio)),
-        memory_limit=section.optional("memory_limit", lambda node: node.word_or_mib("keep", "strip", "reservation")),
+        memory_limit=section.optional("memory_limit", lambda node: _word_or_mib(MemoryLimit, node)),
         ceiling=section.optional("ceiling", _ceiling),
-        resident_cap=section.optional("resident_cap", lambda n: "off" if _is_off(n) else n.word_or_mib("reservation")),
+        resident_cap=section.optional("resident_cap", _resident_cap),
         max_cpus=caps.optional("cpus", _or_off(Node.count)),
         max_memory_mib=caps.optional("memory", _or_off(Node.mib)),
         max_hosts=caps.optional("hosts", _or_off(Node.count)),
@@ -140,7 +165,7 @@ def _actions(section: Section) -> Actions:
         control_share=section.optional("control", _share),
         resize_pending=section.optional("resize_pending", Node.boolean),
         requeue=section.optional("requeue", Node.boolean),
-        walltime=section.optional("walltime", lambda node: node.choice("keep", "planned")),
+        walltime=section.optional("walltime", lambda node: Walltime(node.choice(*(word.value for word in Walltime)))),
     )
 
 
@@ -148,15 +173,15 @@ def _share(node: Node) -> float:
     return 0.0 if _is_off(node) else node.share()
 
 
-def _multiple(node: Node) -> Optional[float]:
+def _multiple(node: Node) -> Optional[Multiple]:
     match = re.fullmatch(r"(\d{1,3}(?:\.\d+)?) ?x", node.text(), re.I | re.A)
-    return float(match[1]) if match else None
+    return Multiple(match[1]) if match else None
 
 
-def _raise(node: Node) -> Union[str, float]:
+def _raise(node: Node) -> Union[Off, Multiple]:
     if _is_off(node):
-        return "off"
-    if (multiple := _multiple(node) or 0) <= 1:
+        return Off.OFF
+    if (multiple := _multiple(node)) is None or multiple <= 1:
         raise node.error("give the most that a request may grow, such as 2x, or off")
     return multiple
 
@@ -168,13 +193,13 @@ def _ratio(node: Node) -> int:
     return mib
 
 
-def _ceiling(node: Node) -> Union[str, int, float]:
+def _ceiling(node: Node) -> Union[Off, int, Multiple]:
     if (multiple := _multiple(node)) is not None:
         if multiple < 1:
             raise node.error("a ceiling below the request would kill jobs that keep to it; use 1x or more")
         return multiple
     if _is_off(node):
-        return "off"
+        return Off.OFF
     if not node.text()[:1].isdigit():
         raise node.error(f'"{node.text()}" is not a ceiling; write a size, a multiple such as 1.5x, or off')
     return node.mib()
@@ -210,8 +235,9 @@ def _template(node: Node, *names: str) -> str:
 def _example(node: Node) -> Example:
     section = node.section("submit", "user", "groups", "granted", "rejected")
     argv = tuple(section.optional("submit", lambda submit: submit.parse(shlex.split)) or ())
-    if not argv or argv[0] not in ("bsub", "sbatch", "srun", "salloc"):
-        raise node.error('an example needs "submit", with a bsub, sbatch, srun or salloc command line')
+    *commands, last = schedulers.submit_commands()
+    if not argv or argv[0] not in (*commands, last):
+        raise node.error(f'an example needs "submit", with a {", ".join(commands)} or {last} command line')
     readers: dict[str, tuple[str, Callable[[Node], int]]] = {
         "cpus": ("cpus", Node.count),
         "hosts": ("hosts", Node.count),

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Optional
 
-from esub.policy import MATCH_FIELDS, Actions, Policy, Rule
+from esub.policy import MATCH_FIELDS, Actions, Off, Policy, Rule
 
 _WILDCARD = re.compile(r"[*?]|\[.*\]")
-_MAX_PLANS = 4096
+_MAX_REMEMBERED = 4096
 _MAX_VALUE = 2048
 _START = 3
 
@@ -29,10 +29,17 @@ class MergedRules:
 
 @dataclass(frozen=True)
 class MatchResult:
+    """The rules that a job matches, and the mode that they put it in."""
+
     mode: str
     enforced: MergedRules
     shadow: Optional[MergedRules]  # the enforced rules together with those in shadow mode, if there are any
     matched: tuple[str, ...] = ()
+
+    @property
+    def active(self) -> MergedRules:
+        """Every matching rule that is not off, as if it were enforced."""
+        return self.shadow or self.enforced
 
 
 class _Index:
@@ -52,7 +59,7 @@ class _Index:
         self._by_start: dict[str, list[str]] = {}
         for part in self._by_part:
             self._by_start.setdefault(part[:_START], []).append(part)
-        self.remembered = functools.lru_cache(_MAX_PLANS)(self.matching)
+        self.remembered = functools.lru_cache(_MAX_REMEMBERED)(self.matching)
 
     def matching(self, values: tuple[str, ...]) -> int:
         matched = self.indifferent
@@ -73,6 +80,8 @@ class _Index:
 
 
 class Matcher:
+    """Matches jobs against one policy."""
+
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         rules = policy.rules
@@ -81,9 +90,9 @@ class Matcher:
             value: sum(1 << n for n, rule in enumerate(rules) if rule.match.interactive in (None, value))
             for value in (False, True)
         }
-        self._plans: dict[int, MatchResult] = {}
+        self._results: dict[int, MatchResult] = {}
 
-    def plans(self, facts: Mapping[str, tuple[str, ...]], interactive: bool) -> MatchResult:
+    def match(self, facts: Mapping[str, tuple[str, ...]], interactive: bool) -> MatchResult:
         """`facts` gives the job's values for each match field; one of them has to fit."""
         matched = self._by_interactive[interactive]
         for field, index in self._indexes.items():
@@ -91,16 +100,16 @@ class Matcher:
                 # Command lines seldom come twice, and are too long to keep.
                 brief = field != "command" and sum(map(len, facts[field])) <= _MAX_VALUE
                 matched &= (index.remembered if brief else index.matching)(facts[field])
-        if matched not in self._plans:
-            if len(self._plans) >= _MAX_PLANS:
-                self._plans.clear()
-            self._plans[matched] = _plans(self._policy.mode, list(self._rules(matched)))
-        return self._plans[matched]
+        if matched not in self._results:
+            if len(self._results) >= _MAX_REMEMBERED:
+                self._results.clear()
+            self._results[matched] = _result(self._policy.mode, list(self._rules(matched)))
+        return self._results[matched]
 
-    def plan_of(self, names: tuple[str, ...]) -> MergedRules:
+    def enforced_of(self, names: tuple[str, ...]) -> MergedRules:
         """What the policy now enforces of the rules that a job once matched."""
         named = [rule for rule in self._policy.rules if rule.name in names]
-        return _plans(self._policy.mode, named).enforced
+        return _result(self._policy.mode, named).enforced
 
     def _rules(self, matched: int) -> Iterator[Rule]:
         while matched:
@@ -108,8 +117,10 @@ class Matcher:
             yield self._policy.rules[lowest.bit_length() - 1]
             matched ^= lowest
 
+    plans, plan_of = match, enforced_of  # released names
 
-def _plans(policy_mode: str, rules: list[Rule]) -> MatchResult:
+
+def _result(policy_mode: str, rules: list[Rule]) -> MatchResult:
     """A rule with only a mode sets it for the whole job. On any other rule, a mode governs that rule's actions."""
     for_job = next((rule.mode for rule in reversed(rules) if rule.only_sets_mode), None)
     if "off" in (policy_mode, for_job):
@@ -127,7 +138,7 @@ def _merge(rules: list[Rule]) -> MergedRules:
     for rule in rules:
         for name, value in vars(rule.actions).items():
             if value is not None:
-                values[name], source[name] = None if value == "off" else value, rule
+                values[name], source[name] = None if value == Off.OFF else value, rule
     environment = {name: value for rule in rules for name, value in rule.environment}
     return MergedRules(Actions(**values), source, environment, tuple(rule.name for rule in rules))
 

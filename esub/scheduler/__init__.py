@@ -1,1 +1,131 @@
-"""x"""
+"""The submit side's interface to a scheduler. `esub.lsf` and `esub.slurm` implement it."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import importlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Optional
+
+from esub.scheduler.hook_call import HookCall, HookReply, Submission
+from esub.scheduler.memory_limits import MemoryLimits
+from esub.settings import Settings
+from jobcache import schedulers
+from jobcache.findings import Finding
+from jobcache.notation import MemoryBasis
+from jobcache.service.wire import Message, prefixed
+from jobcache.site import Site
+from jobcache.site.paths import Places
+
+if TYPE_CHECKING:  # a decision needs neither, and an esub that decides alone has little time
+    from esub.scheduler.client import Client
+    from esub.scheduler.queue import Queue
+
+
+class ClusterWatch:
+    """Keeps a service up to date with settings that only the running scheduler can tell. This one has none."""
+
+    def poll(self, site: Site) -> None:
+        """Ask the scheduler if it is time to. It may block."""
+
+    def apply(self, settings: Settings) -> Settings:
+        """The settings with the latest answer in them; the same object if they have it already."""
+        return settings
+
+
+class Scheduler(abc.ABC):
+    """All that the submit side has to know of one scheduler, apart from its `jobcache.schedulers.Traits`."""
+
+    operations: tuple[str, ...]  # what its hooks send as `op`: its name, or its name, a hyphen and a word
+    variables: tuple[str, ...] = ()  # of its own, which change what a submission means
+    memory_limits = MemoryLimits()
+    hook_files: tuple[str, ...] = ()  # templates in etc/hooks, each before whatever loads it
+    shared_hook_files: tuple[str, ...] = ()  # those of which a site may have its own, which is then kept
+
+    @abc.abstractmethod
+    def answer(self, call: HookCall) -> HookReply:
+        """Read a hook's message as a Request, have it processed, and write the changes in the scheduler's terms."""
+
+    @abc.abstractmethod
+    def read_command_line(
+        self, words: Sequence[str], site: Site, environment: Mapping[str, str], read_stdin: Callable[[], str]
+    ) -> Submission:
+        """The messages that its hook would send for this command, without the user's variables."""
+
+    def read_reply(self, reply: Message) -> tuple[dict[str, str], dict[str, str]]:
+        """What its hook would do with a reply: the options that it sets, and the variables."""
+        return prefixed(reply, "set."), prefixed(reply, "env.")
+
+    def limit_basis(self, site: Site) -> Optional[MemoryBasis]:
+        """What a memory limit is given for, unless the job says otherwise. None where there is no such limit."""
+        return None
+
+    def controller_account(self, site: Site) -> Optional[str]:
+        """The account that may speak for any user, where hooks run in the scheduler's controller."""
+        return None
+
+    def with_cluster(self, settings: Settings, places: Places) -> Settings:
+        """The settings with what the running scheduler says of itself."""
+        return settings
+
+    def watch_cluster(self, places: Places) -> ClusterWatch:
+        """As `with_cluster`, for a service."""
+        return ClusterWatch()
+
+    def names_default_queue(self, settings: Settings, places: Places) -> bool:
+        """Whether jobfit learns, without site.yaml, the queue of a job that names none."""
+        return False
+
+    @abc.abstractmethod
+    def is_here(self, site: Site) -> bool:
+        """Whether this machine has the scheduler's commands."""
+
+    @abc.abstractmethod
+    def queue(self, site: Site) -> Queue:
+        """For the steward."""
+
+    @abc.abstractmethod
+    def client(self, site: Site, options: Sequence[str] = ()) -> Client:
+        """For `tune` and `profile`. `options` are the user's own, such as a queue."""
+
+    def check_install(self, places: Places) -> None:  # noqa: B027
+        """Raise InputError if its hooks could not work with these directories."""
+
+    def install_steps(self, directory: Path, kept: Sequence[str]) -> list[str]:
+        """What the admin has to do once the hooks are in `directory`. `kept` are the site's own files there."""
+        return []
+
+    def checkup(self, site: Site, places: Places) -> Iterable[Finding]:
+        """What `doctor` says of the cluster on this machine, if there is one."""
+        return ()
+
+
+def get(name: str) -> Scheduler:
+    """The scheduler of this name. Its code is imported only now."""
+    return _load(schedulers.traits_of(name).submit_side)
+
+
+def every() -> dict[str, Scheduler]:
+    """All registered schedulers, by name."""
+    return {name: get(name) for name in schedulers.REGISTRY}
+
+
+def of_operation(operation: str) -> Optional[Scheduler]:
+    """The scheduler whose hooks send this `op`, if any does."""
+    name = operation.partition("-")[0]
+    return get(name) if name in schedulers.REGISTRY and operation in get(name).operations else None
+
+
+def with_clusters(settings: Settings, places: Places) -> Settings:
+    """The settings with what every scheduler that runs here says of itself."""
+    for scheduler in every().values():
+        settings = scheduler.with_cluster(settings, places)
+    return settings
+
+
+@functools.cache
+def _load(module: str) -> Scheduler:
+    scheduler: Scheduler = importlib.import_module(module).SCHEDULER
+    return scheduler

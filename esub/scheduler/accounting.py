@@ -21,7 +21,7 @@ class PastJob(NamedTuple):
     job_id: str
     user: str  # empty if the log does not say
     request: Request
-    identity: Identity  # its digest is that of its kin
+    identity: Identity  # its digest is that of its imported runs
     ending: Ending
     peak_mib: Optional[float]
     elapsed_s: float
@@ -31,6 +31,7 @@ class PastJob(NamedTuple):
     uid: Optional[int] = None
     name: str = ""  # of its kind, to show. It may be the job's name, so it is never stored
     doubt: Optional[str] = None  # why its peak is too weak to learn from
+    steps: Optional[bool] = False  # whether it started steps, as in a Run
 
 
 class Skipped(NamedTuple):

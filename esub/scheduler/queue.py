@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import abc
 import enum
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Optional
 
-from esub.request import MemoryBasis
+from jobcache.notation import MemoryBasis
 from jobcache.resources import Resources
 from jobcache.site import Site
 
@@ -66,6 +67,10 @@ class Queue(abc.ABC):
     @abc.abstractmethod
     def reservation_mib(self, job: Queued, share: MemoryBasis) -> Optional[int]:
         """The job's total: 0 for none, and None if it cannot be told."""
+
+    def is_job_id(self, text: str) -> bool:
+        """Whether the text names one job or array element, and so is safe to pass to the scheduler's commands."""
+        return bool(re.fullmatch(r"\d{1,12}(_\d{1,12}|\[\d{1,12}\])?", text, re.A))
 
     def share_of(self, job: Queued, granted: Resources) -> MemoryBasis:
         """How the job's reservation is written, for a decision that did not record it."""

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Optional
 
-from esub.request import MemoryBasis, Notation, Placement, Request, Work
+from esub.request import Placement, Request, Work
 from esub.scheduler.accounting import (
     NEVER_RAN,
     UNFINISHED,
@@ -23,6 +23,7 @@ from esub.scheduler.accounting import (
 )
 from esub.signature import imported
 from esub.signature.identify import Identity
+from jobcache.notation import MemoryBasis, Notation
 from jobcache.records import Ending
 from jobcache.resources import ABSENT, Resources
 from jobcache.tables.table import Table

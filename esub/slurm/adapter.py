@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Optional
 
-from esub.request import MemoryBasis, Notation, Placement, Request, Unreadable, Work
+from esub.request import Placement, Request, Unreadable, Work
+from jobcache.notation import MemoryBasis, Notation
 from jobcache.resources import ABSENT, UNKNOWN, UNLIMITED, Amount, Resources, number, times
 from jobcache.site import Site
 from jobcache.site.hostlist import expand_hosts

@@ -7,11 +7,13 @@ import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from esub.decision.ceiling import ADVISED_PCT, ROOM_FOR_STEPS_PCT, allowance_pct
 from esub.slurm import cluster
+from esub.slurm.memory_limits import ADVISED_PCT, ROOM_FOR_STEPS_PCT, allowance_pct
 from jobcache.findings import Finding, note, ok, problem
 from jobcache.schedulers import slurm_commands
+from jobcache.service import wire
 from jobcache.site import Site, SlurmConfig
+from jobcache.site.paths import Places
 
 
 def check_slurm(site: Site) -> Iterator[Finding]:
@@ -31,6 +33,16 @@ def check_slurm(site: Site) -> Iterator[Finding]:
         yield problem("slurmctld does not answer", "Run: scontrol ping")
     else:
         yield from compare_slurm(site, shown)
+
+
+def check_limits_service(site: Site, places: Places) -> Iterator[Finding]:
+    """On a worker, something has to raise Slurm's limits while the sidecar is down."""
+    on_slurm_worker = slurm_commands.find(site, "scontrol") and wire.answers(places.sidecar_socket)
+    if on_slurm_worker and not places.limits_socket.exists():
+        yield note(
+            "nothing stands in for the sidecar, so a lowered job that starts while that is down keeps Slurm's limits",
+            "Run: systemctl enable --now jobfit-limits.socket",
+        )
 
 
 def compare_slurm(site: Site, shown: str) -> Iterator[Finding]:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import math
 import re
+import time
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Optional
 
+from esub.scheduler import ClusterWatch
 from esub.settings import Settings
 from jobcache import codec
 from jobcache.files import write_atomic
@@ -16,6 +18,7 @@ from jobcache.schedulers import slurm_commands
 from jobcache.site import DefaultMemory, Site, SlurmConfig
 from jobcache.site.paths import Places
 
+POLL_S = 15.0
 _LAST_WITH_SUMMED_SWAP = (23, 2)
 
 
@@ -104,3 +107,20 @@ def with_config(settings: Settings, config: Optional[SlurmConfig]) -> Settings:
 def with_cluster(settings: Settings, places: Places) -> Settings:
     """The settings with Slurm's configuration: as this machine's submit service saved it, or else asked for now."""
     return with_config(settings, saved_config(places) or ask_config(settings.site))
+
+
+class ConfigWatch(ClusterWatch):
+    """Asks Slurm at every poll until it has answered once, and then now and again, since its settings can change."""
+
+    def __init__(self, places: Places) -> None:
+        self._places, self._config, self._answered = places, saved_config(places), -math.inf
+
+    def poll(self, site: Site) -> None:
+        if time.monotonic() > self._answered + POLL_S and (config := ask_config(site)):
+            self._answered = time.monotonic()
+            if config != self._config:
+                self._config = config
+                save_config(self._places, config)
+
+    def apply(self, settings: Settings) -> Settings:
+        return with_config(settings, self._config)

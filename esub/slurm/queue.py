@@ -10,14 +10,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Optional
 
-from esub.request import MemoryBasis
 from esub.scheduler.client import call
 from esub.scheduler.queue import TIMEOUT_S, Queue, Queued, Stage
 from esub.slurm.authority import Authority, ask_authority
 from jobcache.errors import JobfitError
+from jobcache.notation import MemoryBasis
 from jobcache.resources import Resources, number
 from jobcache.schedulers import slurm_admin_comment, slurm_commands
-from jobcache.units import ceil_div
+from jobcache.units import ceil_div, clock_seconds
 
 # No field holds a user's text, so no user can forge another's line. Fields joined by "+" share a cell.
 _CELLS = (
@@ -28,7 +28,6 @@ _PER_GPU = re.compile(r"((?:gres[:/])?gpu(?::[\w.-]+)?[:=])([1-9]\d*)", re.A)
 _AUTHORITY_S = 60.0
 _ID = re.compile(r"\d+(?:_\d+)?", re.A)
 _SPANS_OF_AN_UPDATE = 500
-_TIME = re.compile(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", re.A)
 
 
 class SlurmQueue(Queue):
@@ -174,7 +173,7 @@ def parse_line(line: str) -> Optional[Queued]:
     named, decision = _ID.fullmatch(job_id), slurm_admin_comment.decision_id(comment.removesuffix("|"))
     if not (named and decision and uid.isdecimal() and cpus.isdecimal()):
         return None
-    clock = _TIME.fullmatch(limit)
+    walltime_s = clock_seconds(limit)
     return Queued(
         job_id=job_id,
         uid=int(uid),
@@ -183,7 +182,7 @@ def parse_line(line: str) -> Optional[Queued]:
         queue=partition.replace(",", " "),
         cpus=int(cpus),
         memory=per_tres if "gpu" in per_tres else memory,
-        walltime_s=sum(int(n or 0) * s for n, s in zip(clock.groups(), (86400, 3600, 60, 1))) if clock else None,
+        walltime_s=None if walltime_s is None else round(walltime_s),
         rerunnable=requeue == "1" and batch != "0",
         held="held" in reason.lower(),
         out_of_memory=reason == "OutOfMemory",

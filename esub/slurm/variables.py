@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from esub.pipeline import Processed
+from esub.scheduler.hook_call import Processed
 from esub.slurm.adapter import SlurmJob
 from jobcache.resources import number
 
@@ -19,14 +19,14 @@ _SUFFIXES = {"host": "NODE", "cpus": "CPU", "gpus": "GPU"}
 
 
 def job_variables(
-    job: SlurmJob, ruling: Processed, changes: Mapping[str, str], inherited: Mapping[str, str], *, filtered: bool
+    job: SlurmJob, processed: Processed, changes: Mapping[str, str], inherited: Mapping[str, str], *, filtered: bool
 ) -> dict[str, str]:
     """Those that the job needs, and an empty value for each other one that it inherits from a job that submits it."""
     asked = job.memory_each_mib or 0
     granted = int(re.sub(r".*\D", "", changes.get(job.memory_field, str(asked))))
     fewer_cpus = int(changes.get("min_cpus", 0)) in range(1, number(job.request.resources.cpus) or 0)
-    resizable = bool(asked and ruling.record.grounds and ruling.record.grounds.resizable)
-    limited = ruling.controls.own_memory and ruling.outcome.ceiling_mib and not ruling.controls.ceiling_asked
+    resizable = bool(asked and processed.record.grounds and processed.record.grounds.resizable)
+    limited = processed.controls.own_memory and processed.outcome.ceiling_mib and not processed.controls.ceiling_asked
     wanted = dict.fromkeys((RESIZED, ASKED, MEMORY_IS, RESTORE), "")
     if filtered and (fewer_cpus or granted < asked):
         wanted[RESIZED] = f"{asked}:{min(granted, asked)}:{changes['cpus_per_task'] if fewer_cpus else 0}"

@@ -16,6 +16,7 @@ from jobcache.learning.r_opt import Evidence
 from jobcache.learning.walltime import WalltimePlan
 from jobcache.records import Ending, Run, SchedulerLimits
 from jobcache.resources import number
+from jobcache.schedulers import traits_of
 
 MIN_RUNS = 3
 WINDOW = 20  # the runs that show how the job behaves now
@@ -94,7 +95,7 @@ def is_usable(run: Run) -> bool:
 
 def saw_less(run: Run) -> bool:
     """Whether the job could have sized itself from a lowered value: Slurm always shows it in `ulimit -m`."""
-    if run.scheduler != "slurm" or run.requested is None or run.granted is None:
+    if not traits_of(run.scheduler).tells_reservation or run.requested is None or run.granted is None:
         return False
     return (run.granted.memory_mib or 0) < (run.requested.memory_mib or 0)
 
@@ -128,7 +129,7 @@ def sample_of(run: Run) -> Sample:
         *(saw_less(run), usage.hot_mib, run.input_mib),
         reruns=run.reruns is not None,
         given_less=was_given_less(run),
-        steps=run.steps if run.scheduler == "slurm" else False,
+        steps=run.steps if traits_of(run.scheduler).has_steps else False,
         scheduler_limits=run.scheduler_limits.value,
     )
 

@@ -58,3 +58,16 @@ def answers(path: Path) -> bool:
         return call(path, {"op": "ping"}, 2.0).get("status") == "ok"
     except OSError:
         return False
+
+
+def from_fields(fields: Mapping[bytes, bytes]) -> Message:
+    """A message that a hook holds as bytes."""
+    return unpack(b"\0".join(part for pair in fields.items() for part in pair))
+
+
+def to_fields(message: Message) -> dict[bytes, bytes]:
+    """A message as a hook holds it."""
+    return {
+        name.encode("utf-8", "surrogateescape"): value.encode("utf-8", "surrogateescape")
+        for name, value in message.items()
+    }

@@ -12,23 +12,20 @@ A segment's name ends in its CRC-32.
 
 from __future__ import annotations
 
+import contextlib
 import json
-import math
-import os
-import random
 import time
 import zlib
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Optional, TypeVar
 
 from jobcache import codec
-from jobcache.files import finished_files, make_directory, write_atomic
+from jobcache.files import finished_files
 from jobcache.records import DecisionRecord, Fault, KilledRun, Run
 from jobcache.shared_fs.ledger import Amendment
 from jobcache.shared_fs.spool import NewerFormat
-from jobcache.store import Store
 
 T = TypeVar("T")
 VERSION = 1
@@ -36,7 +33,6 @@ KEPT_PAGES = 100
 MAX_SEGMENTS = 1000
 TRAIL = 100
 _CACHED_S = 120  # for which NFS may not show a new file
-_MIN_COMPACTION_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -66,90 +62,6 @@ def read_manifest(snapshot: Path) -> Optional[Manifest]:
         return codec.decode(Manifest, data)
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None
-
-
-def publish(store: Store, snapshot: Path, page_bytes: float = math.inf) -> int:
-    """Spends about `page_bytes` at most on pages that are not full, and returns what it did spend on them."""
-    manifest = read_manifest(snapshot)
-    if manifest is None:
-        store.touch_all_pages(KEPT_PAGES)
-    changed, swapping = store.relearn(), store.swapping()
-    if manifest is None:
-        publish_learned(snapshot, store.everything_learned(), None, swapping)
-    elif changed or swapping != manifest.swapping:
-        fresh = publish_learned(snapshot, store.newly_learned(), manifest, swapping)
-        if _needs_compaction(manifest):
-            _announce(
-                snapshot, replace(fresh, segments=(_write_segment(snapshot, store.everything_learned()),)), sweep=True
-            )
-    stale, left, spent = store.stale_pages(), [], 0
-    random.shuffle(stale)  # so that no user always comes last
-    for kind, uid, page in stale:
-        full = store.is_full(kind, uid, page)
-        if not full and spent >= page_bytes:
-            left.append((kind, uid, page))
-        else:
-            spent += _write_page(store, snapshot, kind, uid, page) * (not full)
-    if (faults := store.faults()) != read_faults(snapshot):
-        write_atomic(snapshot / "faults.json", codec.dumps(tuple(faults)).encode())
-    if (casualties := store.casualties()) != read_casualties(snapshot):
-        write_atomic(snapshot / "casualties.json", codec.dumps(tuple(casualties)).encode())
-    store.mark_published(left)
-    return spent
-
-
-def _write_page(store: Store, snapshot: Path, kind: str, uid: int, page: int) -> int:
-    directory = snapshot / "users" / str(uid)
-    data = b"" if store.is_full(kind, uid, page + KEPT_PAGES) else "\n".join(store.page(kind, uid, page)).encode()
-    if data:
-        write_atomic(make_directory(directory) / f"{kind}-{page:09d}", data, sync=False)
-    else:
-        (directory / f"{kind}-{page:09d}").unlink(missing_ok=True)
-    if page >= KEPT_PAGES:
-        (directory / f"{kind}-{page - KEPT_PAGES:09d}").unlink(missing_ok=True)
-    return len(data)
-
-
-def _needs_compaction(manifest: Manifest) -> bool:
-    base, *changes = [size for _, size in manifest.segments] or [0]
-    return len(changes) >= MAX_SEGMENTS or sum(changes) > max(base, _MIN_COMPACTION_BYTES)
-
-
-def publish_learned(
-    snapshot: Path,
-    entries: Iterable[tuple[int, str, Optional[str]]],
-    after: Optional[Manifest],
-    swapping: tuple[tuple[str, str], ...] = (),
-) -> Manifest:
-    """Add a segment to a manifest, or with none, replace all segments by this one."""
-    name, size = _write_segment(snapshot, entries)
-    segments, trail = (after.segments, after.trail) if after else ((), ())
-    manifest = Manifest(VERSION, (*segments, (name, size)), swapping, (*trail, name)[-TRAIL:])
-    _announce(snapshot, manifest, sweep=after is None)
-    return manifest
-
-
-def _write_segment(snapshot: Path, entries: Iterable[tuple[int, str, Optional[str]]]) -> tuple[str, int]:
-    path, checksum = make_directory(snapshot / "learned") / os.urandom(4).hex(), 0
-
-    def lines() -> Iterator[bytes]:
-        nonlocal checksum
-        for uid, signature, body in entries:
-            line = f"{uid}\t{signature}\t{body or ''}\n".encode()
-            checksum = zlib.crc32(line, checksum)
-            yield line
-
-    write_atomic(path, lines())
-    path = path.rename(path.with_name(f"{path.name}-{checksum:08x}"))
-    return path.name, path.stat().st_size
-
-
-def _announce(snapshot: Path, manifest: Manifest, *, sweep: bool) -> None:
-    write_atomic(snapshot / "manifest.json", codec.dumps(manifest).encode())
-    needed = {*dict(manifest.segments), *manifest.trail[1:]}
-    for path in finished_files(snapshot / "learned") if sweep else ():
-        if path.name not in needed:
-            path.unlink(missing_ok=True)
 
 
 class DamagedSegment(ValueError):
@@ -209,6 +121,17 @@ def parse_story(line: bytes) -> JobHistory:
         return JobHistory(run and codec.decode(Run, run), decision and codec.decode(DecisionRecord, decision))
     except (ValueError, TypeError):
         return JobHistory()
+
+
+def decisions_on(page: Path, ids: Collection[str]) -> list[DecisionRecord]:
+    """Those of these decisions that are on a page. Only they are decoded, which is most of the cost."""
+    found = []
+    with contextlib.suppress(FileNotFoundError):
+        for line in page.read_bytes().splitlines():
+            with contextlib.suppress(ValueError, TypeError, LookupError):  # a damaged line
+                if (decision := json.loads(line)[1])["id"] in ids:
+                    found.append(codec.decode(DecisionRecord, decision))
+    return found
 
 
 def stories(

@@ -2,33 +2,36 @@
 
 from __future__ import annotations
 
+import math
 import re
 
 MAX_HOSTS = 20_000
-_RANGES = re.compile(r"\[([\d,-]+)\]", re.A)
+_PART = re.compile(r"(?:\[[^\]]*\]?|[^,\s\[])+")
 
 
 def expand_hosts(text: str) -> list[str]:
-    """Raises ValueError for a malformed range or more than MAX_HOSTS names."""
-    hosts: list[str] = []
-    pending = re.findall(r"(?:\[[^\]]*\]|[^,\s\[])+", text)[::-1]
-    while pending:
-        name = pending.pop()
-        if match := _RANGES.search(name):
-            numbers = _numbers(match[1])
-            pending.extend(name[: match.start()] + number + name[match.end() :] for number in reversed(numbers))
-        else:
-            hosts.append(name)
-        if len(hosts) + len(pending) > MAX_HOSTS:
-            raise ValueError(f"more than {MAX_HOSTS} hosts; use a pattern such as node*")
-    return hosts
+    """Raises ValueError for a malformed range or more than MAX_HOSTS names. A * or ? is left as it is."""
+    parts = _PART.findall(text)
+    if sum(map(_most_names, parts)) > MAX_HOSTS:  # NodeSet would fill the memory first
+        raise ValueError(f"more than {MAX_HOSTS} hosts; use a pattern such as node*")
+    return [host for part in parts for host in (_expand(part) if "[" in part else [part])]
 
 
-def _numbers(ranges: str) -> list[str]:
-    numbers: list[str] = []
-    for part in ranges.split(","):
-        match = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", part)
-        if not match or not 0 <= int(match[2] or match[1]) - int(match[1]) < MAX_HOSTS - len(numbers):
-            raise ValueError(f'"[{ranges}]" is not a range of at most {MAX_HOSTS} hosts; write it like node[01-16]')
-        numbers.extend(str(n).zfill(len(match[1])) for n in range(int(match[1]), int(match[2] or match[1]) + 1))
-    return numbers
+def _most_names(part: str) -> int:
+    def size(ranges: str) -> int:
+        spans = re.findall(r"(\d{1,20})(?:-(\d{1,20}))?", ranges, re.A)
+        return sum(abs(int(last or first) - int(first)) + 1 for first, last in spans)
+
+    return math.prod(max(size(ranges), 1) for ranges in re.findall(r"\[([^\]]*)", part))
+
+
+def _expand(part: str) -> list[str]:
+    # Imported here, since an esub that decides alone reads site.yaml, and most have no range in it.
+    from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
+
+    if re.search(r"\[[^\]]*[^\d,\]-][^\]]*\]", part):  # a class of letters, as in gpu[ab]*, is a pattern
+        return [part]
+    try:
+        return list(NodeSet(part, resolver=RESOLVER_NOGROUP))
+    except NodeSetException as error:
+        raise ValueError(f'"{part[:80]}" is not a list of hosts ({error}); write it like node[01-16]') from None

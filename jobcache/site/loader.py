@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Optional
 
 from jobcache import units
+from jobcache.errors import InputError
 from jobcache.site import Directories, LsfSite, NodeSite, Queue, ServerType, Site, SlurmSite, StewardSite, strict_yaml
 from jobcache.site.hostlist import expand_hosts
 from jobcache.site.strict_yaml import Node, Section
@@ -100,7 +101,10 @@ def _node(section: Section) -> NodeSite:
 def _cgroup(node: Node) -> str:
     path = node.text()
     if not path.startswith("/"):
-        return node.choice("auto", "off", "a path such as /jobfit")
+        try:
+            return node.choice("auto", "off")
+        except InputError:
+            raise node.error(f'"{path}" is not allowed here; write auto, off, or a path such as /jobfit') from None
     if ".." in path.split("/") or path.startswith("/sys/") or not path.strip("/"):
         raise node.error("give a cgroup below the root, as /proc/self/cgroup would show it, such as /jobfit")
     return path.rstrip("/")

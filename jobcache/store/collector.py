@@ -20,9 +20,9 @@ from filelock import FileLock, Timeout
 from jobcache.errors import JobfitError
 from jobcache.files import finished_files, make_directory, write_atomic
 from jobcache.records import Fault, Record, Run
-from jobcache.shared_fs import key_rotation, mount_check, site_key, snapshot, spool
+from jobcache.shared_fs import key_rotation, mount_check, site_key, spool
 from jobcache.site.paths import Places
-from jobcache.store import Store, schema
+from jobcache.store import Store, publish, schema
 
 INTERVAL_S = 2.0
 _COMMIT_S = 5.0  # a commit rewrites each index page that it touched, so in a large store few and long ones cost less
@@ -169,7 +169,7 @@ def run_round(places: Places, store: Store, pace: Optional[Pace] = None) -> None
     while paths and time.monotonic() < end:
         _take_in(places, store, _until(min(end, time.monotonic() + _COMMIT_S), paths))
     began = time.monotonic()
-    written = snapshot.publish(store, make_directory(places.snapshot), pace.allowance() if pace else math.inf)
+    written = publish.publish(store, make_directory(places.snapshot), pace.allowance() if pace else math.inf)
     if pace:
         pace.note(written, time.monotonic() - began, behind=bool(paths))
 

@@ -7,6 +7,7 @@ from dataclasses import fields, replace
 from typing import Any, Optional
 
 from jobcache.records import Ending, Run, SchedulerLimits, Usage
+from jobcache.schedulers import traits_of
 
 _ENDINGS = list(Ending)
 
@@ -36,7 +37,7 @@ def merge_parts(parts: Sequence[Run]) -> Run:
         ending=max(endings, key=_ENDINGS.index),
         expected_hosts=max(part.expected_hosts for part in parts),
         steps=True
-        if first.scheduler == "slurm" and any(part.steps or not part.leads for part in parts)
+        if traits_of(first.scheduler).has_steps and any(part.steps or not part.leads for part in parts)
         else first.steps,
         scheduler_limits=max((part.scheduler_limits for part in parts), key=list(SchedulerLimits).index),
         gaps=_unique(gap for part in parts for gap in part.gaps),

@@ -7,15 +7,23 @@ import functools
 import math
 import sqlite3
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Optional
 
 from jobcache import codec
 from jobcache.errors import JobfitError
 from jobcache.learning.r_predict import Knowledge
-from jobcache.records import DecisionRecord, Run
+from jobcache.records import DecisionRecord, Run, Source
 from jobcache.shared_fs.snapshot import JobHistory
 from jobcache.site.paths import Places
 from jobcache.store import collector
+
+_OPENINGS = {
+    Source.PREDICTED: "R_predict",
+    Source.OPTIMAL: "R_opt",
+    Source.PINNED: "pinned",
+    Source.PROBED: "asked for",
+}
 
 
 def all_stories(places: Places, since: float = -math.inf, until: float = math.inf) -> Iterator[JobHistory]:
@@ -27,9 +35,20 @@ def all_stories(places: Places, since: float = -math.inf, until: float = math.in
     try:
         with contextlib.closing(collector.open_beside(places)) as db:
             for run, decision in db.execute(query, (since, until)):
-                yield JobHistory(codec.loads(Run, run), decision and codec.loads(DecisionRecord, decision))
+                yield JobHistory(codec.loads(Run, run), decision and _upgraded(codec.loads(DecisionRecord, decision)))
     except sqlite3.Error as error:
         raise JobfitError(f"{places.store}: {error}; check the disk, or restore a backup") from None
+
+
+def _upgraded(record: DecisionRecord) -> DecisionRecord:
+    """Release ab691ba stored the source of a learned value only as the fixed opening of its reason."""
+    if record.notation or not record.outcome.changes:
+        return record
+    changes = tuple(
+        replace(change, source=next((kind for kind, text in _OPENINGS.items() if change.reason.startswith(text)), None))
+        for change in record.outcome.changes
+    )
+    return replace(record, outcome=replace(record.outcome, changes=changes))
 
 
 @contextlib.contextmanager

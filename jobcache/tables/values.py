@@ -11,31 +11,17 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Optional
 
-MIB_OF = {
-    name: 1024.0 ** (power - 2)
-    for power, names in enumerate(("b byte bytes", "k kb kib", "m mb mib", "g gb gib", "t tb tib", "p pb pib"))
-    for name in names.split()
-}
-SECONDS_OF = {
-    name: seconds
-    for names, seconds in (
-        ("ms", 0.001),
-        ("s sec secs second seconds", 1),
-        ("m min mins minute minutes", 60),
-        ("h hr hrs hour hours", 3600),
-        ("d day days", 86400),
-    )
-    for name in names.split()
-}
+from jobcache import units
+
+# The units that may end a column's name. Forms such as "pi" and "w" are left out, since they could be words.
+MIB_OF = {name: size / units.MIB for name, size in units.BYTES_OF.items() if not name.endswith("i")}
+SECONDS_OF = {name: float(seconds) for name, seconds in units.SECONDS_OF.items() if not name.startswith("w")}
 UNITS = frozenset({*MIB_OF, *SECONDS_OF, "usd", "eur", "gbp"})
 _MISSING = frozenset({"", "-", "--", "na", "n/a", "#n/a", "nan", "null", "none", "unknown", "invalid"})
 _SPACES = re.compile("(?<=\\d)[ '\u00a0\u202f\u2019_](?=\\d{3}(?!\\d))")
 _PLAIN = re.compile(r"[-+]?(?:\d{1,20}\.?\d{0,20}|\.\d{1,20})(?:[eE][-+]?\d{1,2})?", re.A)
 _EITHER = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}", re.A)
 _GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(?:[{mark}]\d{{3}})+(?:[^\d{mark}]\d*)?", re.A) for mark in ".,"}
-_AMOUNT = re.compile(r"(.*?[\d.])\s*([A-Za-z]*)")
-_SPAN = re.compile(r"([\d.,]+)\s*([a-z]+)\s*")
-_CLOCK = re.compile(r"(?:(\d{1,6})(?:-| days?,? ))?(?:(\d{1,6}):)?(\d{1,6}):(\d\d(?:[.,]\d+)?)", re.A)
 _DAY_OR_MONTH = re.compile(r"(\d\d?)([/.-])(\d\d?)\2\d{2,4}\b", re.A)
 _LARGEST = 1e19
 
@@ -94,23 +80,21 @@ class CellFormat:
 
     def mib(self, text: str, unit: Optional[str]) -> float:
         """`unit` is for a cell with none of its own. Every step is 1024."""
-        digits, unit = (text, unit) if text.isdigit() else _with_unit(text, unit, "a size")
-        if unit is None:
-            raise ValueError(f'"{text}" has no unit; write it like 512 MiB, or end the column\'s name in _mib')
-        if unit not in MIB_OF:
+        split = (text, None) if text.isdigit() else units.split_size(text)
+        if split is None or (split[1] is None and unit and unit not in MIB_OF):
             raise ValueError(f'"{text[:40]}" is not a size')
-        return self.amount(digits) * MIB_OF[unit]
+        if split[1] is None and unit is None:
+            raise ValueError(f'"{text}" has no unit; write it like 512 MiB, or end the column\'s name in _mib')
+        return self.amount(split[0]) * (split[1] / units.MIB if split[1] else MIB_OF[unit or ""])
 
     def seconds(self, text: str, unit: Optional[str] = None) -> float:
         """Two-part times are minutes and seconds, as Slurm writes them, unless the `unit` is hours."""
         if not text.isdigit():
             text += ":00" * (SECONDS_OF.get(unit or "s") == 3600 and text.count(":") == 1)
-            if clock := _CLOCK.fullmatch(text):
-                parts = (float((part or "0").replace(",", ".")) for part in clock.groups())
-                return sum(part * seconds for part, seconds in zip(parts, (86400, 3600, 60, 1)))
-            spans = _SPAN.findall(text.lower())
-            if spans and not _SPAN.sub("", text.lower()) and all(name in SECONDS_OF for _, name in spans):
-                return sum(self.amount(digits) * SECONDS_OF[name] for digits, name in spans)
+            if (clock := units.clock_seconds(text)) is not None:
+                return clock
+            if spans := units.split_spans(text):
+                return sum(self.amount(digits) * float(seconds) for digits, seconds in spans)
         return self.amount(text) * SECONDS_OF.get(unit or "s", 1)
 
     def time(self, text: str, unit: Optional[str] = None) -> float:
@@ -165,13 +149,6 @@ def _decimal_mark(text: str) -> str:
     """The last mark, unless it comes twice."""
     last = text[max(text.rfind("."), text.rfind(","))] if re.search("[.,]", text) else "."
     return last if text.count(last) <= 1 else ".,".replace(last, "")
-
-
-def _with_unit(text: str, unit: Optional[str], what: str) -> tuple[str, Optional[str]]:
-    match = _AMOUNT.fullmatch(text[:64])
-    if match is None:
-        raise ValueError(f'"{text[:40]}" is not {what}')
-    return match[1], match[2].lower() or unit
 
 
 # Released names.

@@ -8,16 +8,15 @@ from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
+from esub import scheduler
 from esub.checkup import check_default_queue
-from esub.lsf.checkup import check_lsf
-from esub.slurm.checkup import check_slurm
 from jobcache.errors import InputError, JobfitError
 from jobcache.files import finished_files
 from jobcache.findings import Finding, note, ok, problem
-from jobcache.schedulers import slurm_commands
 from jobcache.service import faults, wire
 from jobcache.shared_fs import off_switch, snapshot
 from jobcache.shared_fs.key_checkup import check_keys
+from jobcache.site import Site
 from jobcache.site.paths import Places
 from jobfit import local_run, views
 from jobfit.context import Context
@@ -29,8 +28,10 @@ _TEST_MIB = 64
 
 def execute(context: Context, arguments: Namespace) -> int:
     site = context.site
-    findings = [*_installation(context), *check_node(site), _self_check(context), *check_lsf(site), *check_slurm(site)]
-    findings += _ceilings(context)
+    findings = [*_installation(context), *check_node(site), _self_check(context)]
+    for each in scheduler.every().values():
+        findings += each.checkup(site, context.places)
+    findings += _ceilings(site)
     if arguments.json:
         healthy = not any(finding.level == "problem" for finding in findings)
         views.print_json({"ok": healthy, "findings": [vars(finding) for finding in findings]})
@@ -42,9 +43,8 @@ def execute(context: Context, arguments: Namespace) -> int:
     return int(any(finding.level == "problem" for finding in findings))
 
 
-def _ceilings(context: Context) -> Iterator[Finding]:
-    site, places = context.site, context.places
-    if site.asks_for_ceilings("slurm"):
+def _ceilings(site: Site) -> Iterator[Finding]:
+    if any(map(site.asks_for_ceilings, scheduler.every())):
         key = "node.ceilings: true" if site.node.ceilings_asked else "slurm.constrain_ram: false"
         yield note(
             f"site.yaml says `{key}`, so outside shadow mode the sidecar ends a job that passes its ceiling",
@@ -52,12 +52,6 @@ def _ceilings(context: Context) -> Iterator[Finding]:
         )
     else:
         yield ok("the sidecar ends no job, unless a rule says `ceiling` or `memory_limit`")
-    on_slurm_worker = slurm_commands.find(site, "scontrol") and wire.answers(places.sidecar_socket)
-    if on_slurm_worker and not places.limits_socket.exists():
-        yield note(
-            "nothing stands in for the sidecar, so a lowered job that starts while that is down keeps Slurm's limits",
-            "Run: systemctl enable --now jobfit-limits.socket",
-        )
 
 
 def _self_check(context: Context) -> Finding:

@@ -8,9 +8,10 @@ from argparse import Namespace
 
 from esub.request import Unreadable
 from jobcache.errors import InputError
+from jobcache.schedulers import submit_commands
 from jobfit import views
 from jobfit.context import Context
-from jobfit.hook_emulation import SUBMITTERS, Result, read_submission, submit
+from jobfit.hook_emulation import Result, read_submission, submit
 from jobfit.service_client import decision_counter
 
 
@@ -24,7 +25,7 @@ def read_stdin() -> str:
 
 
 def execute(context: Context, arguments: Namespace) -> int:
-    if not arguments.words or os.path.basename(arguments.words[0]) not in SUBMITTERS:
+    if not arguments.words or os.path.basename(arguments.words[0]) not in submit_commands():
         raise InputError("explain takes a submission, such as: jobfit explain -- bsub -n 4 ./solve")
     counter = decision_counter(context, context.settings, views.warn)
     try:

@@ -10,37 +10,22 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
+from esub import scheduler
 from esub.settings import save_compiled
-from jobcache.errors import InputError, JobfitError
+from jobcache.errors import JobfitError
 from jobcache.files import make_directory, write_atomic
 from jobcache.shared_fs import site_key
 from jobfit import hook_templates, views
 from jobfit.context import ETC, Context
 
-_FILES = {
-    "lsf": ("esub.jobfit", "jobstarter"),
-    # Each piece comes before what loads it, so that no submission meets half an install.
-    "slurm": (
-        *("jobfit-task-prolog", "jobfit-task-epilog", "jobfit-health-check", "jobfit-epilog-slurmctld"),
-        *("jobfit_client.lua", "jobfit_job_submit.lua", "jobfit_cli_filter.lua", "job_submit.lua", "cli_filter.lua"),
-    ),
-}
-_CALLS = {
-    "job_submit.lua": ("jobfit_job_submit.lua", "slurm_job_submit", "jobfit.submit(job_desc, part_list)"),
-    "cli_filter.lua": ("jobfit_cli_filter.lua", "slurm_cli_pre_submit", "jobfit.pre_submit(options)"),
-}
-_MAX_SOCKET_PATH = 107
-
 
 def execute(context: Context, arguments: Namespace) -> int:
     directory, places, settings = Path(os.path.abspath(arguments.directory)), context.places, context.settings
-    if arguments.scheduler == "slurm" and len(os.fsencode(places.submit_socket)) > _MAX_SOCKET_PATH:
-        raise InputError(
-            f"{places.submit_socket}: too long for Lua to reach; set a shorter directories.run in site.yaml"
-        )
-    names = _FILES[arguments.scheduler]
+    chosen = scheduler.get(arguments.scheduler)
+    chosen.check_install(places)
+    names = chosen.hook_files
     foreign = [name for name in names if _is_foreign(directory / name)]
-    if blocking := [name for name in foreign if name not in _CALLS]:
+    if blocking := [name for name in foreign if name not in chosen.shared_hook_files]:
         raise JobfitError(
             f"{directory / blocking[0]} is not jobfit's, and is left alone; move it or choose another DIR"
         )
@@ -55,8 +40,7 @@ def execute(context: Context, arguments: Namespace) -> int:
     for path in written:
         text = hook_templates.render(path.name, context, directory=directory)
         write_atomic(path, os.fsencode(text), 0o644 if path.suffix == ".lua" else 0o755)
-    steps = _lsf_steps(directory) if arguments.scheduler == "lsf" else _slurm_steps(directory, foreign)
-    steps += _service_steps(context)
+    steps = [*chosen.install_steps(directory, foreign), *_service_steps(context)]
     if arguments.json:
         views.print_json({"written": list(map(str, written)), "kept": foreign, "steps": steps})
     else:
@@ -78,41 +62,6 @@ def _is_foreign(path: Path) -> bool:
 
 def _closed_to_others(directory: Path) -> Path | None:
     return next((path for path in (directory, *directory.parents) if not path.stat().st_mode & stat.S_IXOTH), None)
-
-
-def _lsf_steps(directory: Path) -> list[str]:
-    return [
-        "",
-        f"Link {directory / 'esub.jobfit'} into $LSF_SERVERDIR, unless it is there. Then add to lsf.conf:",
-        '    LSB_ESUB_METHOD="jobfit"',
-        "    LSB_SUB_COMMANDNAME=Y",
-        "Add to each queue in lsb.queues, and run `badmin reconfig`:",
-        f"    JOB_STARTER = {shlex.quote(str(directory / 'jobstarter'))} --attach $$; %USRCMD",
-    ]
-
-
-def _slurm_steps(directory: Path, foreign: list[str]) -> list[str]:
-    steps = [""]
-    for name in foreign:
-        piece, function, call = _CALLS[name]
-        steps += [
-            f"Your {directory / name} is kept. Add at its top:",
-            f'    local loaded, jobfit = pcall(dofile, "{directory / piece}")',
-            f"and end {function} with:",
-            f"    return loaded and {call} or slurm.SUCCESS",
-        ]
-    return [
-        *steps,
-        "job_submit.lua and cli_filter.lua belong beside slurm.conf, and need lua-socket and lua-posix.",
-        "Add to slurm.conf, and restart slurmctld and slurmd:",
-        "    JobSubmitPlugins=lua",
-        "    CliFilterPlugins=lua",
-        f"    TaskProlog={directory / 'jobfit-task-prolog'}",
-        f"    TaskEpilog={directory / 'jobfit-task-epilog'}",
-        f"    HealthCheckProgram={directory / 'jobfit-health-check'}",
-        "    HealthCheckInterval=60",
-        f"    EpilogSlurmctld={directory / 'jobfit-epilog-slurmctld'}",
-    ]
 
 
 def _service_steps(context: Context) -> list[str]:

@@ -72,7 +72,7 @@ def _read_store(context: Context, replays: Sequence[Replay], advance: Callable[[
     for story in all_stories(context.places):
         advance(1)
         stored.score_recorded(story, recorded)
-        if past := stored.past_job(story):
+        if past := stored.past_job(story, context.site):
             for replay in replays:
                 replay.add(*past, named=True)
     return recorded

@@ -6,7 +6,6 @@ import contextlib
 import logging
 import math
 import resource
-import shutil
 import signal
 import threading
 from argparse import Namespace
@@ -15,7 +14,6 @@ from typing import Optional
 
 from esub.settings import Settings, load_compiled
 from jobcache.errors import InputError, JobfitError
-from jobcache.schedulers import slurm_commands
 from jobcache.shared_fs import site_key
 from jobcache.store import collector
 from jobfit.context import Context
@@ -68,20 +66,17 @@ def _submit(context: Context) -> None:
     service.serve()
 
 
-def _steward(context: Context, scheduler: Optional[str]) -> None:
-    from esub.lsf.queue import LsfQueue
-    from esub.slurm.queue import SlurmQueue
+def _steward(context: Context, named: Optional[str]) -> None:
+    from esub import scheduler
     from jobfit.steward.service import Steward
 
     settings = _settings(context)
-    programs = {"lsf": shutil.which("bjobs"), "slurm": slurm_commands.find(settings.site, "squeue")}
-    found = [name for name, path in programs.items() if path]
-    if scheduler is None and len(found) > 1:
-        raise InputError("both bjobs and squeue are on PATH; add --on lsf or --on slurm")
-    if not found or (scheduler or found[0]) not in found:
+    found = [name for name, each in scheduler.every().items() if each.is_here(settings.site) and named in (None, name)]
+    if len(found) > 1:
+        raise InputError(f"the commands of several schedulers are on PATH; add --on {' or --on '.join(found)}")
+    if not found:
         raise JobfitError("the steward needs the scheduler's commands; put squeue or bjobs on its PATH")
-    queue = LsfQueue(settings.site) if (scheduler or found[0]) == "lsf" else SlurmQueue(settings.site)
-    steward = Steward(context.sources, settings, context.places, queue)
+    steward = Steward(context.sources, settings, context.places, scheduler.get(found[0]).queue(settings.site))
     _on_termination(steward.stop)
     steward.serve()
 

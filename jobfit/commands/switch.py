@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 import collections
-import shutil
 from argparse import Namespace
 from collections.abc import Sequence
 
-from esub.lsf.queue import LsfQueue
+from esub import scheduler
 from esub.policy import Policy
-from esub.scheduler.queue import Queue
 from esub.settings import VERSION, Settings, load_compiled
-from esub.slurm.queue import SlurmQueue
 from jobcache.errors import InputError, JobfitError
 from jobcache.resources import JSON_KEYS, WORDS, describe, number
-from jobcache.schedulers import slurm_commands
 from jobcache.shared_fs import off_switch
-from jobcache.site import Site
 from jobfit import views
 from jobfit.context import Context
 from jobfit.steward.restoring import Restoration, Result, restore
@@ -44,7 +39,7 @@ def execute(context: Context, arguments: Namespace) -> int:
 def _restore(context: Context, *, as_json: bool) -> int:
     settings, errors = _settings(context), []
     done: list[Restoration] = []
-    queues = _queues(settings.site)
+    queues = [each.queue(settings.site) for each in scheduler.every().values() if each.is_here(settings.site)]
     if not queues:
         errors.append("neither squeue nor bjobs is on PATH; run this where the scheduler's commands work")
     for queue in queues:
@@ -71,12 +66,6 @@ def _settings(context: Context) -> Settings:
         last_good = load_compiled(context.places.compiled)
         views.warn(f"{error}; going on with {'the last good' if last_good else 'no'} policy")
         return Settings(VERSION, context.site, last_good.policy if last_good else Policy())
-
-
-def _queues(site: Site) -> list[Queue]:
-    """Those of the schedulers whose commands are here."""
-    slurm: list[Queue] = [SlurmQueue(site)] if slurm_commands.find(site, "squeue") else []
-    return [*slurm, *([LsfQueue(site)] if shutil.which("bjobs") else [])]
 
 
 def _changed_fields(each: Restoration) -> list[str]:

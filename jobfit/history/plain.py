@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Optional
 
-from esub.request import MemoryBasis, Notation, Placement, Request, Work
+from esub.request import Placement, Request, Work
 from esub.scheduler.accounting import (
     UNFINISHED,
     Entry,
@@ -23,8 +23,10 @@ from esub.scheduler.accounting import (
 )
 from esub.signature import imported
 from esub.signature.identify import Identity
+from jobcache.notation import MemoryBasis, Notation
 from jobcache.records import Ending
 from jobcache.resources import ABSENT, Resources
+from jobcache.schedulers import LSF, SLURM
 from jobcache.site import Site
 from jobcache.tables.table import Table
 from jobcache.tables.values import CellFormat
@@ -75,11 +77,11 @@ def neutral_request(
     site: Site, cpus: int, mib: Optional[float], queue: str = "", project: str = "", walltime_s: Optional[float] = None
 ) -> Request:
     """For a log that names no scheduler."""
-    tied = site.slurm.constrain_ram
+    traits = SLURM if site.slurm.constrain_ram else LSF
     return Request(
-        "slurm" if tied else "lsf",
+        traits.name,
         Resources(cpus, math.ceil(mib) if mib else ABSENT, ABSENT, math.ceil(walltime_s) if walltime_s else ABSENT),
-        form=Notation(limit=None if tied else MemoryBasis()),
+        form=Notation(limit=MemoryBasis() if traits.has_separate_limit else None),
         placement=Placement((queue,) if queue else ()),
         project=project or None,
     )

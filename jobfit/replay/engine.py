@@ -15,23 +15,25 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Optional, Union
 
 from esub.decision import decide
-from esub.decision.learned import DecisionInputs, possible_server_types
+from esub.decision.inputs import History, build_inputs
+from esub.decision.server_types import possible_server_types
 from esub.pipeline import Pipeline, policy_name
 from esub.policy.matching import MergedRules
 from esub.request import Request, Submitter, Work
 from esub.scheduler.accounting import PastJob
 from esub.settings import Settings
-from esub.signature.identify import OPEN_ENDED
+from esub.signature.identify import Identity
 from esub.submitters import submitter_of
 from jobcache.learning import margin, r_predict
 from jobcache.learning.r_predict import GOOD, KILLED, Estimate, Knowledge, Sample
-from jobcache.records import Outcome
+from jobcache.records import Outcome, Source
 from jobcache.resources import ABSENT, Missing, Resources, number
 from jobcache.site import DEFAULT_SERVER_TYPE
 from jobfit.history.importing import NO_ACCOUNT, uid_of
 from jobfit.replay.score import Score, is_in_band
 
 ASSUMED_MIB = 15259  # 16 GB
+OnOutcome = Callable[[float, Outcome], object]
 _CHUNK = 5000
 
 
@@ -47,6 +49,7 @@ class _Row(NamedTuple):
     input_mib: Optional[float]
     floor_mib: Optional[int]
     name: str
+    steps: Optional[bool]
     setting: int
     cpus: Union[int, str]
     reservation_mib: Union[int, str]
@@ -61,7 +64,8 @@ class _Setting(NamedTuple):
 
     request: Request
     plan: MergedRules
-    known: DecisionInputs
+    identity: Identity
+    named: bool
     server_types: tuple[str, ...]
 
 
@@ -92,8 +96,12 @@ def _submitter(user: str) -> Submitter:
 
 
 class Replay:
-    def __init__(self, settings: Settings, *, resize_pending: bool) -> None:
-        self._desk, self._site, self._resize_pending = Pipeline(settings), settings.site, resize_pending
+    """Give it every job with `add`, and then call `finish`."""
+
+    def __init__(self, settings: Settings, *, resize_pending: bool, on_outcome: Optional[OnOutcome] = None) -> None:
+        """`on_outcome` is told of each job's decision, with the time at which it is made."""
+        self._on_outcome = on_outcome
+        self._pipeline, self._site, self._resize_pending = Pipeline(settings), settings.site, resize_pending
         self._db = sqlite3.connect("")  # a temporary file
         self._db.execute(f"CREATE TABLE jobs ({', '.join(_Row._fields)})")
         self._unwritten: list[_Row] = []
@@ -105,16 +113,20 @@ class Replay:
     def add(self, job: PastJob, times: tuple[float, float, float], *, named: bool = False) -> None:
         """`named` is for a job whose signature is settled, whatever the policy would call it."""
         request, identity, asked = job.request, job.identity, job.request.resources
-        plans = self._desk.plans(request, _submitter(job.user), identity)
-        plan = plans.shadow or plans.enforced
+        plan = self._pipeline.match(request, _submitter(job.user), identity).active
         signature = None if named else policy_name(plan, request, identity)
-        unlearnable = identity.unlearnable if not signature or identity.unlearnable in OPEN_ENDED else None
-        barriers = (request.interactive, request.keeps_request, request.not_understood, unlearnable, identity.opted_out)
-        key = (id(plan), request.scheduler, request.form, request.placement, barriers)
+        of_request = (
+            request.interactive,
+            request.keeps_request,
+            request.not_understood,
+            request.form,
+            request.placement,
+        )
+        of_command = (identity.unlearnable, identity.opted_out, identity.starts_steps, bool(signature))
+        key = (id(plan), request.scheduler, of_request, of_command)
         if (setting := self._numbers.setdefault(key, len(self._settings))) == len(self._settings):
-            known = DecisionInputs(unlearnable=unlearnable, opted_out=identity.opted_out)
             types = possible_server_types(self._site, request.placement)
-            self._settings.append(_Setting(replace(request, work=Work()), plan, known, types))
+            self._settings.append(_Setting(replace(request, work=Work()), plan, identity, bool(signature), types))
         self._any_request |= bool(asked.memory_mib)
         submitted, started, ended = times
         late = self._resize_pending and plan.actions.resize_pending is not False
@@ -123,7 +135,14 @@ class Replay:
         amounts = [amount if isinstance(amount, int) else amount.value for amount in vars(asked).values()]
         who = (job.user, signature or identity.digest)
         when = (max(submitted, started) if late else submitted, started, ended, job.elapsed_s)
-        what = (outcome, peak_mib, identity.input_mib, identity.floor_mib, (job.name or identity.label)[:200])
+        what = (
+            outcome,
+            peak_mib,
+            identity.input_mib,
+            identity.floor_mib,
+            (job.name or identity.label)[:200],
+            job.steps,
+        )
         self._unwritten.append(_Row._make((*who, *when, *what, setting, *amounts)))
         if len(self._unwritten) >= _CHUNK:
             self._write()
@@ -175,13 +194,23 @@ class Replay:
             )
             if case != last:
                 last, outcome = case, self._decide(row, request, estimate)
+            if self._on_outcome:
+                self._on_outcome(row.decided, outcome)
             asked_mib, ceiling_mib = request.resources.memory_mib, outcome.ceiling_mib
             granted_mib = outcome.granted.memory_mib or asked_mib or 0
+            given_less = granted_mib < (asked_mib or 0)
             sample = Sample(
-                *(row.outcome, row.peak_mib, row.started, row.ended, row.elapsed_s, asked_mib),
-                *(number(request.resources.cpus) or 1, request.scheduler == "slurm" and granted_mib < (asked_mib or 0)),
+                outcome=row.outcome,
+                demand_mib=row.peak_mib,
+                started=row.started,
+                ended=row.ended,
+                elapsed_s=row.elapsed_s,
+                asked_mib=asked_mib,
+                cpus=number(request.resources.cpus) or 1,
+                saw_less=given_less and request.traits.tells_reservation,
                 input_mib=row.input_mib,
-                steps=False,
+                given_less=given_less,
+                steps=None if row.steps is None else bool(row.steps),
             )
             if row.outcome != GOOD or not asked_mib:
                 cause = (
@@ -202,7 +231,9 @@ class Replay:
                 if ceiling_mib and ceiling_mib < min(row.peak_mib, asked_mib):  # it dies, and runs again as asked
                     score.killed += 1
                     history.expect(sample._replace(outcome=KILLED, demand_mib=ceiling_mib))
-                    sample = sample._replace(started=row.ended, ended=row.ended + row.elapsed_s, saw_less=False)
+                    sample = sample._replace(
+                        started=row.ended, ended=row.ended + row.elapsed_s, saw_less=False, given_less=False
+                    )
             history.expect(sample)
         final = history.at(float("inf"))
         return Kind(row.user, row.signature[:16], row.name, final.verdict if final else None, score)
@@ -216,13 +247,11 @@ class Replay:
                 for name in setting.server_types
             )
             knowledge = Knowledge(row.signature, estimates=tuple(each))
-        known = DecisionInputs(
-            knowledge,
-            row.floor_mib,
-            setting.known.unlearnable,
-            setting.known.opted_out,
-            input_mib=row.input_mib,
-            now=row.decided,
+        identity = setting.identity
+        if (row.floor_mib, row.input_mib) != (identity.floor_mib, identity.input_mib):
+            identity = replace(identity, floor_mib=row.floor_mib, input_mib=row.input_mib)
+        known = build_inputs(
+            request, identity, setting.plan.actions, History(knowledge), now=row.decided, named=setting.named
         )
         return decide(request, setting.plan, self._site, known).outcome
 
@@ -255,7 +284,7 @@ class _History:
 
 
 def _predicted_mib(outcome: Outcome) -> Optional[int]:
-    return next((number(change.after) for change in outcome.changes if change.reason.startswith("R_predict")), None)
+    return next((number(change.after) for change in outcome.changes if change.source is Source.PREDICTED), None)
 
 
 def _leaders(kinds: list[Kind], top: int) -> list[Kind]:

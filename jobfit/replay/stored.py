@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 from typing import Optional
 
-from esub.request import MemoryBasis, Notation, Placement, Request
+from esub.decision import recorded
 from esub.scheduler.accounting import PastJob
-from esub.signature.identify import Identity
 from esub.submitters import submitter_of
-from jobcache.learning.r_predict import is_usable
-from jobcache.records import DecisionContext, Run
+from jobcache.learning.r_predict import is_usable, sample_of
+from jobcache.records import DecisionRecord, Outcome, Run
+from jobcache.resources import Resources
 from jobcache.shared_fs.snapshot import JobHistory
+from jobcache.site import Site
 from jobfit.replay.score import Score
 
 GROUPS = ENFORCED, SHADOW, CONTROL = "enforced", "shadow", "control"
@@ -26,34 +28,38 @@ def user_of(run: Run) -> str:
     return (run.imported and run.imported.user) or _name_of(run.uid)
 
 
-def past_job(story: JobHistory) -> Optional[tuple[PastJob, tuple[float, float, float]]]:
+def past_job(story: JobHistory, site: Optional[Site] = None) -> Optional[tuple[PastJob, tuple[float, float, float]]]:
     """None for a run with no valid tag. The store has no job names or arguments, so no rule can match on those."""
     run, decision = story.run, story.decision
     if run is None or run.requested is None or not (run.signature or run.imported):
         return None
-    told, grounds = decision or run.imported, (decision and decision.grounds) or DecisionContext(())
-    label = told.label if told else ""
-    request = Request(
-        run.scheduler if decision is None else decision.scheduler,
-        run.requested,
-        form=Notation(
-            MemoryBasis(grounds.per, grounds.count, grounds.step_mib),
-            None if run.scheduler == "slurm" else MemoryBasis(),
-        ),
-        placement=Placement(tuple((told.queue or "").split()) if told else (), grounds.hosts, grounds.features),
-        project=told.project if told else None,
-    )
-    identity = Identity(
-        *(run.signature or "", label, tuple(label.split(", "))),
-        floor_mib=grounds.floor_mib,
-        unlearnable=(decision and decision.barrier) or (None if run.signature else "what it ran is unknown"),
-        input_mib=run.input_mib,
-    )
+    request, identity = recorded.restore(decision or _stand_in(run, run.requested), site or Site())
+    identity = replace(identity, input_mib=run.input_mib)
     submitted = decision.time if decision else run.imported.submitted if run.imported else run.started
     peak_mib = run.usage.demand_mib if run.imported or run.ending.for_memory or not run.incomplete else None
     times = (submitted, run.started, run.ended)
     job = PastJob(run.job_id, user_of(run), request, identity, run.ending, peak_mib, run.usage.elapsed_s or 0, *times)
-    return job, times
+    return job._replace(steps=sample_of(run).steps if not run.imported else False), times
+
+
+def _stand_in(run: Run, requested: Resources) -> DecisionRecord:
+    """What a decision would have recorded, for an imported run or one whose own has not arrived."""
+    origin = run.imported
+    return DecisionRecord(
+        id="",
+        time=run.started,
+        uid=run.uid,
+        scheduler=run.scheduler,
+        signature=run.signature or "",
+        label=origin.label if origin else "",
+        mode="off",
+        policy="",
+        requested=requested,
+        outcome=Outcome(requested),
+        queue=origin.queue if origin else None,
+        project=origin.project if origin else None,
+        barrier=None if run.signature else "what it ran is unknown",
+    )
 
 
 def group_of(story: JobHistory) -> Optional[str]:

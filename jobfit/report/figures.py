@@ -12,7 +12,7 @@ from typing import Any, Optional
 
 from jobcache.learning.r_opt import stall_s
 from jobcache.learning.r_predict import is_usable
-from jobcache.records import DecisionRecord, Fault, Run
+from jobcache.records import DecisionRecord, Fault, Run, Source
 from jobcache.resources import Resources, number
 from jobcache.shared_fs.snapshot import JobHistory
 from jobcache.site import ServerType, Site
@@ -215,7 +215,7 @@ class Figures:
             if cost is not None:
                 arm.cost.add(cost)
         on_purpose = decision and any(
-            change.reason.startswith(("R_opt", "asked for by")) for change in decision.outcome.changes
+            change.source in (Source.OPTIMAL, Source.PROBED) for change in decision.outcome.changes
         )
         short = granted_mib < demand_mib and is_usable(run) and not on_purpose
         if granted_mib < asked_mib and (short or run.ending.for_memory):

@@ -14,6 +14,9 @@ from typing import Optional
 import numpy as np
 
 from esub.decision import below_demand
+from esub.decision.inputs import DecisionInputs, History, build_inputs
+from esub.decision.learned import r_predict_for
+from esub.policy import Actions, Reservation
 from esub.scheduler.accounting import PastJob, Row
 from jobcache.errors import InputError
 from jobcache.learning import margin, r_predict
@@ -51,6 +54,7 @@ _NAMES = {
 }
 _NUMBERS = tuple(_NAMES)[2:]
 _NEEDED = {"submit_s": "Submit", "run_s": "ActualDuration", "memory": "ReqMem", "cpus": "ReqCPUs"}
+_LEARNING = Actions(reservation=Reservation.OPTIMAL)
 _SIZES = ("memory", "demand", "hot", "r_predict", "r_opt")
 
 
@@ -237,12 +241,15 @@ def from_store(
     """Each run at its user's own request, with the values that its signature has today."""
     columns, slowed = _Columns("the store", "widen --since, import a log, or give --jobs FILE"), 0
     for story in stories:
-        if story.run is None or (past := past_job(story)) is None:
+        if story.run is None or (past := past_job(story, site)) is None:
             continue
         run, (job, (submitted, _, _)) = story.run, past
-        knowledge = lookup(run.uid, run.signature) if run.signature and not job.identity.unlearnable else None
+        knowledge = lookup(run.uid, run.signature) if run.signature else None
+        inputs = build_inputs(job.request, job.identity, _LEARNING, History(knowledge), now=None)
+        if inputs.barrier(job.request, _LEARNING):
+            knowledge = None
         estimates = sorted(knowledge.estimates if knowledge else (), key=lambda e: e.server_type != run.server_type)
-        known = _learned(estimates, site, budget)
+        known = _learned(estimates, inputs, site, budget)
         # A run below its demand is longer than it would have been as asked.
         if (job.peak_mib or 0) > min(
             run.resident_cap_mib or math.inf, (run.granted and run.granted.memory_mib) or math.inf
@@ -263,14 +270,17 @@ def _unslowed_s(estimates: Sequence[Estimate]) -> Optional[float]:
     return next((e.evidence.tuned.elapsed_s for e in estimates if e.evidence and e.evidence.tuned), None)
 
 
-def _learned(estimates: Sequence[Estimate], site: Site, budget: float) -> dict[str, Optional[float]]:
+def _learned(
+    estimates: Sequence[Estimate], inputs: DecisionInputs, site: Site, budget: float
+) -> dict[str, Optional[float]]:
     """The first of the estimates that has each value."""
     known: dict[str, Optional[float]] = {}
     for estimate in reversed(estimates):
-        known.update(
-            {key: value for key, value in (("r_predict", estimate.predict_mib), ("hot", estimate.hot_mib)) if value}
-        )
-        if best := below_demand.optimum(estimate, budget):
+        if estimate.predict_mib:
+            known["r_predict"] = max(r_predict_for(estimate, inputs)[0], inputs.floor_mib or 0)
+        if estimate.hot_mib:
+            known["hot"] = estimate.hot_mib
+        if not inputs.floor_mib and (best := below_demand.optimum(estimate, budget)):
             known.update(
                 r_opt=best.mib, slowdown=best.slowdown, swap_iops=site.server_type(estimate.server_type).swap_iops
             )

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import re
+import functools
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -11,20 +10,22 @@ from typing import Optional
 
 from cachetools import LRUCache, TTLCache
 
-from esub.decision import decide
-from esub.decision.learned import DecisionInputs
+from esub.decision import decide, recorded
+from esub.decision.inputs import DecisionInputs, History, build_inputs
 from esub.policy.matching import MergedRules
-from esub.request import MemoryBasis, Notation, Placement, Request
+from esub.request import Request
 from esub.scheduler.queue import Queue, Queued
+from esub.signature.identify import Identity
+from jobcache.notation import MemoryBasis
 from jobcache.records import DecisionContext, DecisionRecord, Outcome
 from jobcache.resources import ABSENT, Resources, number
+from jobcache.schedulers import Traits, traits_of
 from jobcache.shared_fs import ledger, snapshot
 from jobcache.shared_fs.ledger import Amendment, Ledger
 from jobcache.site import Site
 from jobcache.site.paths import Places
 
 MAX_AMENDMENTS = 1000
-_DECISION_ID = re.compile(rb'\[null,\{"id":"([0-9a-f]{16})"')
 _SHOWN_LIMIT = 0.05  # bjobs rounds it
 
 
@@ -49,27 +50,24 @@ class Case:
         """The ledger of a decision that has not been amended yet."""
         return Ledger(ledger.VERSION, (number(self.record.outcome.granted.reservation_mib) or 0,))
 
+    @functools.cached_property
+    def _job(self) -> tuple[Request, Identity]:
+        return recorded.restore(self.record, self.site, self.grounds)
+
     def decide(self, known: DecisionInputs) -> Outcome:
-        """What a submission of the same job would get now."""
-        record, grounds = self.record, self.grounds
-        request = Request(
-            record.scheduler,
-            record.requested,
-            form=Notation(self.share, MemoryBasis() if record.scheduler == "lsf" else None),
-            placement=Placement(tuple((record.queue or "").split()), grounds.hosts, grounds.features),
-        )
-        known = replace(
-            known,
-            floor_mib=grounds.floor_mib,
-            input_mib=grounds.input_mib,
-            starts_steps=grounds.starts_steps,
-            now=time.time(),
-        )
-        return decide(request, self.plan, self.site, known).outcome
+        """What a submission of the same job would get now. Only the history in `known` counts."""
+        request, identity = self._job
+        history = History(known.knowledge, lambda: known.imported, known.swap_lack)
+        inputs = build_inputs(request, identity, self.plan.actions, history, now=time.time())
+        return decide(request, self.plan, self.site, inputs).outcome
 
     def own(self) -> Outcome:
         """What the policy makes of the user's request with no learned value."""
         return self.decide(DecisionInputs())
+
+    @property
+    def traits(self) -> Traits:
+        return traits_of(self.record.scheduler)
 
     def with_reservation(self, mib: int) -> Resources:
         return replace(self.record.outcome.granted, reservation_mib=mib or ABSENT)
@@ -84,9 +82,10 @@ class Case:
         return (*self.first_ledger.ours, *changes)
 
     def has_granted_limit(self, job: Queued) -> bool:
-        """Whether LSF's -M is still what the decision made it. True where it made it no number."""
+        """Whether the job's memory limit is still what the decision made it. True where it made it no number."""
         granted = self.record.outcome.granted
-        parts = {"task": job.cpus, "host": number(granted.hosts) or 1}.get(self.site.lsf.limit_per, 1)
+        basis = self._job[0].form.limit
+        parts = (basis and basis.parts(replace(granted, cpus=number(granted.cpus) or job.cpus))) or 1
         limit = number(granted.limit_mib)
         return limit is None or abs((job.limit_mib or 0) * parts - limit) <= _SHOWN_LIMIT * limit
 
@@ -126,12 +125,9 @@ class Decisions:
         # One that was not there before can only have come since.
         most_pages = 5 if all((uid, name) in self._sought for name in wanted) else None
         for page in snapshot.pages(self._snapshot, uid, "decisions")[:most_pages] if wanted else ():
-            with contextlib.suppress(FileNotFoundError):
-                for line in page.read_bytes().splitlines():
-                    match = _DECISION_ID.match(line)
-                    if match and match[1].decode() in wanted and (record := snapshot.parse_story(line).decision):
-                        found[record.id] = self._found[uid, record.id] = record
-                        wanted.remove(record.id)
+            for record in snapshot.decisions_on(page, wanted):
+                found[record.id] = self._found[uid, record.id] = record
+            wanted -= found.keys()
             if not wanted:
                 break
         if most_pages is None:

@@ -8,6 +8,7 @@ import time
 from dataclasses import replace
 from typing import Optional
 
+from esub.policy import MemoryLimit
 from esub.scheduler.queue import Queue, Queued, Stage
 from jobcache.records import Ending, Outcome, Run
 from jobcache.resources import ABSENT, number
@@ -25,7 +26,7 @@ def has_consent(case: Case, job: Queued) -> bool:
     """Whether the user or the admin said that the job may be run again. Slurm's default says it of every job."""
     if case.record.mode != "enforce" or case.shadowed or case.plan.actions.requeue is False:
         return False
-    if case.record.scheduler == "lsf":  # older decisions do not record consent, and LSF has no default of -r
+    if not case.traits.requeues_by_default:  # so its being rerunnable is consent, which older decisions do not record
         return case.grounds.may_requeue or job.rerunnable
     return bool(case.grounds.may_requeue) and job.rerunnable  # its owner may have set Requeue=0 since
 
@@ -49,12 +50,12 @@ def is_to_blame(case: Case, ending: Ending, demand_mib: Optional[float] = None) 
     """Whether the job died of being lowered. One that reached its user's own ceiling would have died anyway."""
     if ending is Ending.NODE_FULL:
         return True
-    own, on_slurm = case.own(), case.record.scheduler == "slurm"
+    own, limit_follows = case.own(), not case.traits.has_separate_limit
     own_mib = _ceiling_mib(own)
     tied = _ceiling_mib(case.record.outcome) < own_mib
-    if on_slurm and ending is Ending.SCHEDULER_LIMIT:  # Slurm's limit is the reservation unless the sidecar raises it
+    if limit_follows and ending is Ending.SCHEDULER_LIMIT:  # its limit is the reservation, unless the sidecar raises it
         own_mib, tied = own.granted.memory_mib or math.inf, True
-    elif on_slurm and case.plan.actions.memory_limit == "reservation":
+    elif limit_follows and case.plan.actions.memory_limit == MemoryLimit.RESERVATION:
         tied = True  # also where only the steward lowered it
     return ending.for_memory and tied and (demand_mib or 0) < _AT_ITS_CEILING * own_mib
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Optional
 
-from esub.decision.learned import DecisionInputs
+from esub.decision.inputs import DecisionInputs
 from esub.scheduler.queue import Queue, Queued, Stage
 from jobcache.errors import JobfitError
 from jobcache.records import Outcome

@@ -94,9 +94,9 @@ def _case(
         return None
     grounds = record.grounds
     if grounds is None:  # it could get no learned value, but a rule has changed it
-        share = queue.share_of(job, record.outcome.granted)
+        share = record.notation.reservation if record.notation else queue.share_of(job, record.outcome.granted)
         grounds = DecisionContext(tuple(change.rule for change in record.outcome.changes), share.per, share.count)
-    return Case(record, grounds, matcher.plan_of(grounds.rules), settings.site)
+    return Case(record, grounds, matcher.enforced_of(grounds.rules), settings.site)
 
 
 def _own_request(case: Case) -> Resources:
@@ -110,7 +110,7 @@ def _own_request(case: Case) -> Resources:
         return min(asked, cap) if isinstance(cap, int) else asked
 
     reservation = own(record.requested.reservation_mib, unlearned.reservation_mib)
-    if record.scheduler == "slurm" and not isinstance(reservation, int):  # an update cannot unset it
+    if not case.traits.reservation_is_optional and not isinstance(reservation, int):  # an update cannot unset it
         given = [number(change.after) or 0 for change in record.outcome.changes if change.field == "reservation_mib"]
         reservation = max(given, default=0) or granted.reservation_mib
     return replace(

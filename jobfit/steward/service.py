@@ -7,7 +7,6 @@ import contextlib
 import logging
 import math
 import pwd
-import re
 import threading
 import time
 from collections.abc import Collection, Iterator
@@ -15,13 +14,14 @@ from typing import Optional
 
 from cachetools import TTLCache
 
-from esub.decision.learned import DecisionInputs
+from esub import scheduler
+from esub.decision.inputs import DecisionInputs
 from esub.policy.matching import Matcher
 from esub.scheduler.queue import Queue, Queued
 from esub.settings import Settings, Sources
-from esub.slurm.cluster import with_cluster
 from jobcache.errors import InputError, JobfitError
 from jobcache.records import DecisionContext, DecisionRecord, Ending, KilledRun, Run
+from jobcache.schedulers import traits_of
 from jobcache.service.background import BackgroundCalls, PeriodicTask
 from jobcache.service.server import Client, Server
 from jobcache.service.wire import Message
@@ -41,7 +41,8 @@ class Steward:
     def __init__(self, sources: Sources, settings: Settings, places: Places, queue: Queue) -> None:
         self._sources, self._places, self._queue = sources, places, queue
         self._settings, self._matcher, self._seen = settings, Matcher(settings.policy), settings.stamps
-        self._written = settings  # as in the files, without what Slurm says of itself
+        self._written = settings  # as in the files, without what the scheduler says of itself
+        self._scheduler = scheduler.get(queue.name)
         self._decisions, self._mirror = Decisions(places), Mirror(places)
         self._lock = threading.RLock()  # of the ledgers and the decisions
         self._heard: TTLCache[KilledRun, bool] = TTLCache(10_000, ttl=2 * CASUALTY_S)
@@ -54,20 +55,20 @@ class Steward:
     def serve(self) -> None:
         with self._places.as_account():  # threads inherit it
             self._server = Server(self._places.steward_socket, self._handle)
-            chore = PeriodicTask("look after the queue", self.round, self._settings.site.steward.interval_s)
+            rounds = PeriodicTask("look after the queue", self.round, self._settings.site.steward.interval_s)
             try:
                 while not self._stopping:
                     self._server.poll(1.0)
             finally:
                 self._server.close()
-                chore.finish(30)
+                rounds.finish(30)
 
     def round(self) -> None:
-        """Requeue the casualties on LSF, and resize as many waiting jobs as the pace allows."""
+        """Requeue the killed jobs that no epilog reports, and resize as many waiting jobs as the pace allows."""
         off_switch.follow(self._places)
         self._reload()
-        if self._queue.name == "lsf":
-            self._hear_of_casualties()
+        if not traits_of(self._queue.name).reports_job_ends:
+            self._requeue_killed_jobs()
         if self._stopping or off_switch.is_off(self._places):
             return
         self._queue.require_rights()
@@ -78,13 +79,13 @@ class Steward:
         resizes: list[resizing.Resize] = []
         for uid, jobs in by_user.items():
             for case in self._cases(uid, jobs):
-                with self._apart(jobs[case.record.id][0].job_id):
+                with self._isolating(jobs[case.record.id][0].job_id):
                     resizes += filter(None, [self._review(case, jobs[case.record.id])])
         pace = self._settings.site.steward
         self._credit = self._credit % 1 + pace.updates_per_minute * pace.interval_s / 60
         for resize in sorted(resizes, key=lambda resize: resize.urgency, reverse=True):
             if self._credit >= 1 and not self._stopping and not self._is_off():
-                with self._apart(resize.job_id):
+                with self._isolating(resize.job_id):
                     self._credit -= max(resizing.carry_out(resize, self._queue, self._places, int(self._credit)), 1)
         if time.monotonic() > self._expired + _EXPIRY_S:
             self._expired = time.monotonic()
@@ -96,7 +97,7 @@ class Steward:
         return off_switch.is_off(self._places)
 
     @contextlib.contextmanager
-    def _apart(self, job_id: str) -> Iterator[None]:
+    def _isolating(self, job_id: str) -> Iterator[None]:
         """Trouble with one job must not keep the steward from the others."""
         try:
             with self._lock:
@@ -112,7 +113,7 @@ class Steward:
                 self._matcher = Matcher(self._written.policy)
             except InputError as error:
                 log.error("%s; keeping policy %s", error, self._settings.policy.version)
-        self._settings = with_cluster(self._written, self._places) if self._queue.name == "slurm" else self._written
+        self._settings = self._scheduler.with_cluster(self._written, self._places)
 
     def _cases(self, uid: int, decision_ids: Collection[str]) -> list[Case]:
         with self._lock:
@@ -120,7 +121,7 @@ class Steward:
         return [self._case(record, record.grounds) for record in records if record.grounds]
 
     def _case(self, record: DecisionRecord, grounds: DecisionContext) -> Case:
-        policy, plan = self._settings.policy, self._matcher.plan_of(grounds.rules)
+        policy, plan = self._settings.policy, self._matcher.enforced_of(grounds.rules)
         modes = {policy.mode, *(rule.mode for rule in policy.rules if rule.name in grounds.rules)}
         shadowed = not plan.actions.learns and bool(modes & {"shadow", "off"})
         return Case(record, grounds, plan, self._settings.site, shadowed)
@@ -140,31 +141,31 @@ class Steward:
         )
         return resizing.plan_resize(case, known, self._queue, jobs, entries)
 
-    def _hear_of_casualties(self) -> None:
+    def _requeue_killed_jobs(self) -> None:
         """On LSF a dependant keeps waiting for a job that has failed, so there is no hurry."""
-        for casualty in snapshot.read_casualties(self._places.snapshot):
-            if casualty not in self._heard and time.time() - casualty.ended < CASUALTY_S:
-                with self._apart(casualty.job_id):
-                    self._settle(casualty)
+        for killed in snapshot.read_casualties(self._places.snapshot):
+            if killed not in self._heard and time.time() - killed.ended < CASUALTY_S:
+                with self._isolating(killed.job_id):
+                    self._settle(killed)
 
-    def _settle(self, casualty: KilledRun) -> None:
-        if not re.fullmatch(r"\d+(\[\d+\])?", casualty.job_id, re.A):
+    def _settle(self, killed: KilledRun) -> None:
+        if not self._queue.is_job_id(killed.job_id):
             return
         # The sidecar can be quicker than the scheduler, so a job that still seems to run is looked at again.
-        if time.time() - casualty.ended > 4 * RUN_PATIENCE_S:
-            self._heard[casualty] = True
-        if casualty.ending is Ending.WALLTIME:
-            if self._extend(casualty.job_id, checkpointed=True):
-                self._heard[casualty] = True
+        if time.time() - killed.ended > 4 * RUN_PATIENCE_S:
+            self._heard[killed] = True
+        if killed.ending is Ending.WALLTIME:
+            if self._extend(killed.job_id, checkpointed=True):
+                self._heard[killed] = True
             return
-        found = self._candidate(casualty.job_id)
-        if not found or found[0].record.id != casualty.decision_id:
+        found = self._candidate(killed.job_id)
+        if not found or found[0].record.id != killed.decision_id:
             return
-        run = self._run_since(found[1], casualty.ended)
-        if not run and casualty.ending is not Ending.NODE_FULL and casualty not in self._heard:
+        run = self._run_since(found[1], killed.ended)
+        if not run and killed.ending is not Ending.NODE_FULL and killed not in self._heard:
             return  # its demand comes with the run, and a busy collector is late with those
-        self._heard[casualty] = True
-        if requeueing.is_to_blame(found[0], casualty.ending, requeueing.needed_mib(run) if run else None):
+        self._heard[killed] = True
+        if requeueing.is_to_blame(found[0], killed.ending, requeueing.needed_mib(run) if run else None):
             requeueing.requeue(found[0], found[1], self._queue, self._places, found[2])
 
     def _candidate(self, job_id: str) -> Optional[tuple[Case, Queued, int]]:
@@ -184,9 +185,9 @@ class Steward:
 
     def _handle(self, client: Client, message: Message) -> Optional[Message]:
         job_id = message.get("job", "")
-        if message.get("op") != "ended" or not re.fullmatch(r"\d{1,12}(_\d{1,12})?", job_id, re.A):
+        if message.get("op") != "ended" or not self._queue.is_job_id(job_id):
             return {"status": "error", "error": "unknown request"}
-        if client.uid and pwd.getpwuid(client.uid).pw_name != self._settings.site.slurm.user:
+        if client.uid and pwd.getpwuid(client.uid).pw_name != self._scheduler.controller_account(self._settings.site):
             return {"status": "error", "error": "only SlurmUser may say that a job has ended"}
         BackgroundCalls(self._server.call_soon).run(
             lambda: self._ended(job_id, message.get("why", "failed")), lambda reply: self._server.reply(client, reply)
@@ -212,9 +213,9 @@ class Steward:
         start, ending, demand_mib = time.time(), Ending.UNKNOWN, None
         since = start - 4 * RUN_PATIENCE_S
         while True:
-            for casualty in snapshot.read_casualties(self._places.snapshot):  # a busy collector is late with runs
-                if casualty.decision_id == job.decision_id and job.job_id in (casualty.job_id, *casualty.job_aliases):
-                    ending = casualty.ending if casualty.ended >= since else ending
+            for killed in snapshot.read_casualties(self._places.snapshot):  # a busy collector is late with runs
+                if killed.decision_id == job.decision_id and job.job_id in (killed.job_id, *killed.job_aliases):
+                    ending = killed.ending if killed.ended >= since else ending
             if run := self._run_since(job, since):
                 ending, demand_mib = run.ending, requeueing.needed_mib(run)
             if run or ending is Ending.NODE_FULL or time.time() >= start + RUN_PATIENCE_S:

@@ -12,10 +12,11 @@ from typing import Optional
 
 from cachetools import LRUCache
 
+from esub import scheduler
 from esub.decision.probe import Probe
-from esub.lsf.client import LsfClient
 from jobcache import tag
 from jobcache.records import Run
+from jobcache.schedulers import LOCAL
 from jobcache.service import wire
 from jobfit import local_run, views
 from jobfit.context import Context
@@ -32,7 +33,11 @@ _PAUSE_S = 0.5
 class Local(Backend):
     def __init__(self, context: Context, node: Node, ask: Ask, socket: Path) -> None:
         super().__init__(
-            context, LsfClient(context.site), node, ask, decision_counter(context, context.settings, views.warn)
+            context,
+            scheduler.get(LOCAL.name).client(context.site),
+            node,
+            ask,
+            decision_counter(context, context.settings, views.warn),
         )
         self._socket, self._stale = socket, False
         self._own: set[str] = set()

@@ -9,9 +9,8 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Optional
 
-from esub.lsf.client import LsfClient
+from esub import scheduler
 from esub.scheduler.client import Host
-from esub.slurm.client import SlurmClient
 from jobcache.errors import InputError, JobfitError
 from jobcache.shared_fs import site_key
 from jobcache.site import Site
@@ -33,7 +32,7 @@ def open_backend(context: Context, arguments: Namespace, host_name: Optional[str
             options = shlex.split(arguments.submit_options or "")
         except ValueError as error:
             raise InputError(f"--submit-options: {error}; mend its quotes") from None
-        client = {"lsf": LsfClient, "slurm": SlurmClient}[arguments.on](context.site, options)
+        client = scheduler.get(arguments.on).client(context.site, options)
         yield Cluster(
             context, client, *_size(context.site, arguments, client.host(host_name)), service_counter(context)
         )

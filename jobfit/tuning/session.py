@@ -11,12 +11,11 @@ from dataclasses import dataclass, replace
 from typing import Optional
 
 from esub.decision import below_demand
-from esub.decision.learned import NOT_BELOW, PROBED
 from esub.decision.probe import Probe
 from jobcache import codec
 from jobcache.errors import JobfitError
 from jobcache.learning.r_predict import Estimate, Knowledge, with_margin
-from jobcache.records import Tuned
+from jobcache.records import Source, Tuned
 from jobfit import views
 from jobfit.service_client import consult
 from jobfit.tuning.backends import Backend
@@ -49,13 +48,12 @@ def why_not_below_demand(backend: Backend, script: str) -> Optional[str]:
     """Asks the decision, which has the last word. Raises JobfitError if it would take no probe at all."""
     mib, server_type = max(backend.ask.memory_mib // 2, 1), backend.node.server_type
     outcome = backend.foresee(script, Probe(mib, "fits", server_type)).outcome
-    if not any(change.reason == PROBED for change in outcome.changes):
+    if not any(change.source is Source.PROBED for change in outcome.changes):
         notes = "".join(f" ({note})" for note in outcome.notes[:1])
         raise JobfitError(
             f"the policy does not let these jobs be resized{notes}; it needs `reservation: optimal`, in enforce mode"
         )
-    outcome = backend.foresee(script, Probe(mib, "swap", server_type)).outcome
-    return next((note.removeprefix(NOT_BELOW) for note in outcome.notes if note.startswith(NOT_BELOW)), None)
+    return backend.foresee(script, Probe(mib, "swap", server_type)).outcome.not_below_demand
 
 
 class Session:

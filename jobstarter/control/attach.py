@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable
 from typing import Optional
 
+from jobcache.schedulers import LOCAL
 from jobcache.site import Site
 from jobcache.tag import IoLimit
 from jobcache.units import MIB
@@ -33,7 +34,7 @@ def open_cgroup(placing: Placing) -> Optional[Cgroup]:
 def attach(job: Job, pid: int, parent: str) -> None:
     """Raises OSError if the job has to do without a cgroup."""
     home = cgroups.membership(pid)
-    if job.ticket.scheduler == "local" and any(cgroups.scheduler_part(path) for _, path in home):
+    if job.ticket.traits is LOCAL and any(cgroups.scheduler_part(path) for _, path in home):
         raise OSError("it runs inside a scheduler's job, whose cgroup it must not leave")
     cgroup = job.cgroup or open_cgroup(Placing(home, f"{parent}/job-{job.ticket.part}"))
     if cgroup is None:

@@ -1,1 +1,96 @@
-"""x"""
+"""The node side's interface to a scheduler. The modules in this folder implement it."""
+
+from __future__ import annotations
+
+import abc
+import importlib
+import os
+import re
+import signal
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Optional
+
+from jobcache.resources import number
+from jobcache.schedulers import LOCAL, REGISTRY, traits_of
+from jobcache.service.background import BackgroundCalls
+from jobcache.service.server import Server
+from jobcache.site import Site
+from jobcache.tag import Tag
+from jobstarter import signals
+from jobstarter.allocation import Allocation, integer
+from jobstarter.allocation import is_ceiling_asked as is_ceiling_asked
+from jobstarter.job import Job
+from jobstarter.schedulers.limits import JobLimits, LimitKeeper
+
+
+class NodeScheduler(abc.ABC):
+    """All that the sidecar has to know of one scheduler, apart from its `jobcache.schedulers.Traits`."""
+
+    job_id_variable: str  # the starter passes on NAME_JOB_ID for any scheduler NAME
+    ending_signals: tuple[signal.Signals, ...] = (signal.SIGTERM, signal.SIGKILL)  # with which it ends a job
+    signal_wait_s = 10.0  # between them, unless the tag says otherwise
+
+    @abc.abstractmethod
+    def allocate(self, tagged: Allocation, pid: int, environment: Mapping[str, str], site: Site) -> Allocation:
+        """Complete what the tag says of a job with what the scheduler tells its process `pid`."""
+
+    def confirm(self, allocation: Allocation, site: Site) -> Allocation:
+        """Ask the scheduler's controller about an allocation that is `in_doubt`. It may block."""
+        return allocation
+
+    def limit_keeper(self, site: Site, server: Server, *, lasting: bool) -> LimitKeeper:
+        """`lasting` is for a sidecar that stays with its jobs."""
+        return LimitKeeper()
+
+    def send_ending_signal(self, job: Job, number: signal.Signals, site: Site, background: BackgroundCalls) -> bool:
+        """Send it so that the scheduler counts the job as failed. Returns whether the job needs time to act on it."""
+        signals.send(job, number)
+        return number is not signal.SIGKILL
+
+
+class LimitKeepers:
+    """The keepers of all schedulers, for one service."""
+
+    def __init__(self, site: Site, server: Server, *, lasting: bool) -> None:
+        self._keepers = {name: get(name).limit_keeper(site, server, lasting=lasting) for name in REGISTRY}
+
+    def find(self, scheduler: str, pid: int) -> Optional[JobLimits]:
+        """The limits that this scheduler has put on the process, if any."""
+        return self._keepers[scheduler].find(pid) if scheduler in self._keepers else None
+
+    def forget_ended(self) -> None:
+        for keeper in self._keepers.values():
+            keeper.forget_ended()
+
+    def close(self) -> None:
+        for keeper in self._keepers.values():
+            keeper.close()
+
+
+def get(name: str) -> NodeScheduler:
+    """The scheduler of this name."""
+    scheduler: NodeScheduler = importlib.import_module(traits_of(name).node_side).SCHEDULER
+    return scheduler
+
+
+def issue(
+    scheduler: str, uid: int, pid: int, environment: Mapping[str, str], tag: Optional[Tag], site: Site
+) -> Allocation:
+    """The allocation of a process that registers. `scheduler` is a name, or the id that `jobfit run` gave the job."""
+    part = os.urandom(6).hex()
+    job_id = scheduler if re.fullmatch(r"local-\d{1,12}", scheduler, re.A) else f"pid-{pid}"
+    allocation = Allocation(part, part, uid, LOCAL.name, job_id, time.time())
+    if tag:
+        allocation = replace(
+            allocation,
+            tag=tag,
+            decision_id=tag.decision_id,
+            cpus=number(tag.granted.cpus) or 1,
+            reservation_mib=number(tag.granted.reservation_mib),
+            ceiling_mib=tag.controls.ceiling_mib,
+            kill_wait_s=tag.controls.kill_wait_s,
+        )
+    in_its_job = integer(environment, get(scheduler).job_id_variable)
+    return get(scheduler if in_its_job else LOCAL.name).allocate(allocation, pid, environment, site)

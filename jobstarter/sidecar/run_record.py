@@ -9,6 +9,7 @@ from typing import Optional
 
 from jobcache.records import CHECKPOINT, CHECKPOINTED, Ending, Run, SchedulerLimits, Usage
 from jobcache.resources import ABSENT, UNKNOWN, Resources, number
+from jobcache.schedulers import LOCAL
 from jobcache.site import Site
 from jobcache.units import MIB
 from jobstarter.allocation import Allocation
@@ -79,7 +80,7 @@ def _granted(ticket: Allocation) -> Optional[Resources]:
     on_one_host = (
         ticket.hosts == 1 and tag and tag.granted.reservation_mib is not UNKNOWN
     )  # so the ticket has the total
-    amendable = tag and tag.amendable and (tag.granted.memory_mib or ticket.scheduler == "lsf")
+    amendable = tag and tag.amendable and (tag.granted.memory_mib or ticket.traits.reservation_is_optional)
     if tag and amendable and on_one_host and ticket.reservation_mib:
         return replace(tag.granted, reservation_mib=ticket.reservation_mib)
     return tag.granted if tag else None
@@ -151,6 +152,6 @@ def _ending(job: Job, usage: Usage) -> Ending:
         return Ending.WALLTIME
     if usage.exit_code <= _SIGNALLED:
         return Ending.FAILED
-    # LSF's polled kill shows only as a signal.
-    limit = number(tag.granted.limit_mib) if tag and job.ticket.scheduler == "lsf" else None
+    # A scheduler that polls a separate limit, as LSF does, shows its kill only as a signal.
+    limit = number(tag.granted.limit_mib) if tag and job.ticket.traits is not LOCAL else None
     return Ending.SCHEDULER_LIMIT if limit and (usage.demand_mib or 0) >= 0.95 * limit else Ending.SIGNALLED

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Optional
 
 from jobcache.errors import JobfitError
+from jobcache.schedulers import LOCAL
 from jobcache.service.background import BackgroundCalls
 from jobcache.shared_fs import ledger
 from jobcache.shared_fs.ledger import Amendment
@@ -19,11 +20,11 @@ _MAX_WAITING = 64  # reads, while the shared filesystem hangs
 
 class Amendments:
     def __init__(self, places: Places, errands: BackgroundCalls) -> None:
-        self._places, self._errands, self._waiting = places, errands, 0
+        self._places, self._background, self._waiting = places, errands, 0
 
     def fetch(self, job: Job, amend: Callable[[Job, Allocation], None]) -> None:
         ticket = job.ticket
-        if not (ticket.tag and ticket.tag.amendable) or ticket.scheduler == "local" or self._waiting >= _MAX_WAITING:
+        if not (ticket.tag and ticket.tag.amendable) or ticket.traits is LOCAL or self._waiting >= _MAX_WAITING:
             return
 
         def apply(found: Optional[list[Amendment]]) -> None:
@@ -35,7 +36,7 @@ class Amendments:
                 amend(job, amended)
 
         self._waiting += 1
-        self._errands.run(lambda: self._read(ticket), apply)
+        self._background.run(lambda: self._read(ticket), apply)
 
     def _read(self, ticket: Allocation) -> Optional[list[Amendment]]:
         try:
@@ -48,12 +49,12 @@ class Amendments:
 
 def _with_reservation(job: Job, found: list[Amendment]) -> Allocation:
     ticket, found = job.ticket, [entry for entry in found if entry.kind != ledger.EXTENDED]
-    if ticket.scheduler == "slurm":  # which has said itself what the reservation is
+    if ticket.traits.tells_reservation:
         found = [entry for entry in found if entry.reservation_mib == (ticket.reservation_mib or 0) * ticket.hosts]
     if not found:
         return ticket
     job.note(found[-1].kind, str(found[-1]))
-    if ticket.scheduler == "slurm":
+    if ticket.traits.tells_reservation:
         return ticket
     return replace(ticket, reservation_mib=found[-1].reservation_mib or None)
 

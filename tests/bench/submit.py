@@ -18,7 +18,7 @@ from jobcache.files import make_directory
 from jobcache.learning.r_predict import Estimate, Knowledge
 from jobcache.records import DecisionRecord
 from jobcache.service import wire
-from jobcache.shared_fs import snapshot
+from jobcache.store import publish
 from support import sabotage
 from support.rig import Rig, wait_for
 
@@ -66,7 +66,7 @@ def fill_cache(rig, messages):
     while len(keys) < SIGNATURES:
         keys[20_000 + len(keys) % USERS, seeded.randbytes(8).hex()] = None
     entries = ((uid, signature, body(signature)) for uid, signature in sorted(keys))
-    snapshot.publish_learned(make_directory(rig.places.snapshot), entries, after=None)
+    publish.publish_learned(make_directory(rig.places.snapshot), entries, after=None)
     wait_for(lambda: b"RES_REQ" in wire.pack(wire.call(rig.socket("submit"), messages[0], 10)), "the snapshot", 300)
 
 

@@ -7,11 +7,11 @@ import pytest
 
 from esub.lsf.queue import LsfQueue, parse_entry
 from esub.pipeline import Pipeline
-from esub.request import MemoryBasis
 from esub.scheduler.queue import Queued, Stage
 from esub.settings import Sources
 from esub.slurm.queue import SlurmQueue, parse_line
 from jobcache.errors import JobfitError
+from jobcache.notation import MemoryBasis
 from jobcache.records import Ending
 from jobcache.shared_fs import ledger, off_switch, spool
 from jobcache.site.paths import Places

@@ -16,7 +16,7 @@ from jobcache.shared_fs import mount_check, site_key, snapshot, spool
 from jobcache.shared_fs.mirror import Mirror
 from jobcache.site import Site
 from jobcache.site.paths import Places
-from jobcache.store import Store, collector
+from jobcache.store import Store, collector, publish
 from support.deciding import made_up_run
 
 SIGNATURE, OTHER = "ab" * 8, "cd" * 8
@@ -113,7 +113,7 @@ def test_pages_beyond_the_allowance_wait_for_the_next_round(places):
         store.add([("batch", [made_up_run(1, 1, uid=uid) for uid in range(4)])])
         places.snapshot.mkdir(parents=True)
         for done in range(1, 5):
-            snapshot.publish(store, places.snapshot, page_bytes=1)
+            publish.publish(store, places.snapshot, page_bytes=1)
             assert len(snapshot.users(places.snapshot)) == done
 
 

@@ -13,7 +13,7 @@ from support.rig import ROOT, Rig, wait_for
 ETC, UNITS, RPMS = Path("/etc/jobfit"), Path("/usr/lib/systemd/system"), ROOT / "build/rpms"
 # Debian has these under dpkg, where rpm cannot see them.
 SYSTEM = "/bin/sh systemd python3-pyyaml python3-psutil python3-cachetools python3-filelock python3-jinja2"
-SYSTEM += " python3-tabulate python3-tqdm python3-dateutil"
+SYSTEM += " python3-tabulate python3-tqdm python3-dateutil python3-clustershell"
 
 
 def build():

@@ -11,30 +11,19 @@ from typing import Optional
 
 from jobcache.records import SchedulerLimits
 from jobcache.service.background import BackgroundCalls
+from jobcache.service.server import Server
 from jobcache.site import Site
 from jobcache.units import MIB
-from jobstarter.allocation import Allocation, with_slurm_job
+from jobstarter.allocation import Allocation
 from jobstarter.kernel.inotify import Inotify
+from jobstarter.schedulers.limits import JobLimits, Kept, LimitKeeper, ResidentCap
 from jobstarter.schedulers.slurm import controller
+from jobstarter.schedulers.slurm.allocation import with_slurm_job
 from jobstarter.schedulers.slurm.cgroup import Limits, SlurmCgroup
 from jobstarter.schedulers.slurm.controller import SlurmJob
 from jobstarter.schedulers.slurm.own_limits import limits_for, step_size
 
-ResidentCap = Callable[[], Optional[int]]  # in bytes
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Kept:
-    """What came of one task's call."""
-
-    ticket: Allocation
-    limits: SchedulerLimits
-    certain: bool  # false if the job may have been lowered and still have Slurm's limits
-
-    @property
-    def reply(self) -> dict[str, str]:
-        return {"status": "ok"} if self.certain else {"status": "ok", "limits": "not raised"}
 
 
 @dataclass
@@ -47,17 +36,30 @@ class _Held:
     watch: Optional[int] = None
 
 
-class Keeper:
-    def __init__(self, site: Site, errands: BackgroundCalls, inotify: Optional[Inotify] = None) -> None:
-        """With `inotify`, the caller runs `undo_rewrites` whenever its descriptor is readable."""
-        self._site, self._errands, self._inotify = site, errands, inotify
+class Keeper(LimitKeeper):
+    def __init__(self, site: Site, server: Server, *, lasting: bool) -> None:
+        """A `lasting` one also undoes Slurm's rewrites as they happen, in the loop of `server`."""
+        self._site, self._background = site, BackgroundCalls(server.call_soon)
         self._held: dict[int, _Held] = {}
         self._asking: dict[int, list[Callable[[], None]]] = {}
+        self._inotify: Optional[Inotify] = None
+        with contextlib.suppress(OSError):
+            self._inotify = Inotify() if lasting else None
+        if self._inotify:
+            server.watch(self._inotify.descriptor, self.undo_rewrites)
+
+    def find(self, pid: int) -> Optional[JobLimits]:
+        cgroup = SlurmCgroup.of(pid)
+        return _JobLimits(self, cgroup) if cgroup else None
+
+    def close(self) -> None:
+        if self._inotify:
+            self._inotify.close()
 
     def keep(
         self,
         cgroup: SlurmCgroup,
-        ticket: Allocation,
+        allocation: Allocation,
         environment: Optional[Mapping[str, str]],
         done: Callable[[Kept], None],
         resident_cap: Optional[ResidentCap] = None,
@@ -67,17 +69,21 @@ class Keeper:
         held.resident_cap = resident_cap or held.resident_cap
 
         def finish() -> None:
-            known = with_slurm_job(ticket, held.answer, self._site) if held.answer and ticket.in_doubt else ticket
+            known = (
+                with_slurm_job(allocation, held.answer, self._site)
+                if held.answer and allocation.in_doubt
+                else allocation
+            )
             done(self._set(held, cgroup, known, environment))
 
-        if not ticket.in_doubt or held.answer:
+        if not allocation.in_doubt or held.answer:
             finish()
         elif cgroup.identity in self._asking:  # the tasks of a step come all at once
             self._asking[cgroup.identity].append(finish)
         else:
             self._asking[cgroup.identity] = [finish]
-            question = partial(controller.ask, self._site, ticket.job_id, ticket.uid, ticket.node)
-            self._errands.run(question, partial(self._answered, held))
+            question = partial(controller.ask, self._site, allocation.job_id, allocation.uid, allocation.node)
+            self._background.run(question, partial(self._answered, held))
 
     def undo_rewrites(self) -> None:
         """Slurm sets memory.high anew for each step, and the job is throttled until that is undone."""
@@ -106,28 +112,33 @@ class Keeper:
             finish()
 
     def _set(
-        self, held: _Held, cgroup: SlurmCgroup, ticket: Allocation, environment: Optional[Mapping[str, str]]
+        self, held: _Held, cgroup: SlurmCgroup, allocation: Allocation, environment: Optional[Mapping[str, str]]
     ) -> Kept:
-        ticket, own = replace(ticket, ceiling_mib=None), ticket.own_memory  # the killing is left to Slurm's limits
-        if not (own and ticket.own_mib):
+        allocation, own = (
+            replace(allocation, ceiling_mib=None),
+            allocation.own_memory,
+        )  # the killing is left to Slurm's limits
+        if not (own and allocation.own_mib):
             limits = SchedulerLimits.CHANGEABLE if cgroup.is_writable() else SchedulerLimits.FIXED
-            return Kept(ticket, limits, certain=not ticket.in_doubt)
-        held.wanted = limits_for(ticket.own_mib * MIB, own, held.found)
+            return Kept(allocation, limits, certain=not allocation.in_doubt)
+        held.wanted = limits_for(allocation.own_mib * MIB, own, held.found)
         try:
             self._write_job(held)
             if environment is not None:
                 found = cgroup.read(cgroup.step)
-                cgroup.write(cgroup.step, limits_for(step_size(ticket, environment, found.soft), own, found))
+                cgroup.write(cgroup.step, limits_for(step_size(allocation, environment, found.soft), own, found))
             # What pam_slurm_adopt brings into the job passes no TaskProlog.
             if (found := cgroup.read(extern := cgroup.step_directory("step_extern"))).hard:
-                cgroup.write(extern, limits_for(ticket.own_mib * MIB, own, found))
+                cgroup.write(extern, limits_for(allocation.own_mib * MIB, own, found))
         except OSError as error:
-            log.error("job %s: cannot set its limits in %s: %s", ticket.job_id, cgroup.job, error)
-            return Kept(ticket, SchedulerLimits.FIXED if cgroup.exists() else SchedulerLimits.CHANGEABLE, certain=False)
+            log.error("job %s: cannot set its limits in %s: %s", allocation.job_id, cgroup.job, error)
+            return Kept(
+                allocation, SchedulerLimits.FIXED if cgroup.exists() else SchedulerLimits.CHANGEABLE, certain=False
+            )
         if self._inotify and cgroup.unified and held.watch is None:
             with contextlib.suppress(OSError):  # then a step only takes longer to start
                 held.watch = self._inotify.watch(cgroup.job / "memory.high")
-        return Kept(ticket, SchedulerLimits.CHANGEABLE, certain=True)
+        return Kept(allocation, SchedulerLimits.CHANGEABLE, certain=True)
 
     def _write_job(self, held: _Held) -> None:
         wanted, found = held.wanted or held.found, held.found
@@ -136,3 +147,24 @@ class Keeper:
             # limit on memory and swap together. So that one never falls, and the steps' own limits do the killing.
             wanted = replace(wanted, swap=max(wanted.swap, (found.hard or 0) + (found.swap or 0) - wanted.hard))
         held.cgroup.write(held.cgroup.job, wanted, held.resident_cap() if held.resident_cap else None)
+
+
+@dataclass(frozen=True)
+class _JobLimits(JobLimits):
+    keeper: Keeper
+    cgroup: SlurmCgroup
+
+    def is_of_job(self, job_id: str) -> bool:
+        return self.cgroup.is_of_job(job_id)
+
+    def keep(
+        self,
+        allocation: Allocation,
+        environment: Optional[Mapping[str, str]],
+        done: Callable[[Kept], None],
+        resident_cap: Optional[ResidentCap] = None,
+    ) -> None:
+        self.keeper.keep(self.cgroup, allocation, environment, done, resident_cap)
+
+    def restore(self) -> None:
+        self.keeper.restore(self.cgroup)

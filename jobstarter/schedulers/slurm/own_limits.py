@@ -25,16 +25,16 @@ def limits_for(size: int, own: OwnMemory, found: Limits) -> Limits:
     return Limits(hard, found.soft and min(size, hard), swap)
 
 
-def step_size(ticket: Allocation, environment: Mapping[str, str], soft: Optional[int]) -> int:
+def step_size(allocation: Allocation, environment: Mapping[str, str], soft: Optional[int]) -> int:
     """The bytes that a step asked for on this node, or the job's where that is not known.
 
     It does not follow from a limit that may have been raised already, since each task of the step comes here.
     """
-    whole = (ticket.own_mib or 0) * MIB
-    if ticket.own_mib == ticket.reservation_mib:
+    whole = (allocation.own_mib or 0) * MIB
+    if allocation.own_mib == allocation.reservation_mib:
         return soft or whole
     asked = _STEP.fullmatch(environment.get("JOBFIT_STEP", ""))
     if asked is None or "SLURM_STEP_ID" not in environment:
         return whole
-    parts = integer(environment, "SLURM_CPUS_ON_NODE") or ticket.cpus if asked["per_cpu"] else 1
+    parts = integer(environment, "SLURM_CPUS_ON_NODE") or allocation.cpus if asked["per_cpu"] else 1
     return min(int(asked["mib"]) * MIB * parts, whole)

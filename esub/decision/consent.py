@@ -1,0 +1,36 @@
+"""Whether a job may be run again, by its user's or the admin's word."""
+
+from __future__ import annotations
+
+import math
+import signal
+from typing import Optional
+
+from esub.policy import Actions
+from esub.request import Request
+from jobcache.records import Reruns
+from jobcache.units import parse_seconds
+
+VARIABLE = "JOBFIT_RERUN"
+NO = ("0", "no", "false")
+_SIGNALS = ("USR1", "USR2", "HUP", "INT", "TERM", "URG")
+
+
+def parse(text: str) -> Optional[Reruns]:
+    """`yes`, `no`, or `checkpoint=60s,restart=30s,signal=USR1`. Raises ValueError."""
+    if text.lower() in (*NO, "1", "yes", "true"):
+        return Reruns() if text.lower() in ("1", "yes", "true") else None
+    given = dict(part.strip().partition("=")[::2] for part in text[:200].split(","))
+    name = given.pop("signal", "USR1").upper().removeprefix("SIG")
+    if "checkpoint" not in given or given.keys() - {"checkpoint", "restart"} or name not in _SIGNALS:
+        raise ValueError("write yes, or checkpoint=60s,restart=30s,signal=USR1")
+    write_s, restart_s = (
+        math.ceil(parse_seconds(given.get(key, given["checkpoint"]))) for key in ("checkpoint", "restart")
+    )
+    return Reruns(write_s, restart_s, int(signal.Signals[f"SIG{name}"]))
+
+
+def may_requeue(request: Request, actions: Actions, said: Optional[str]) -> bool:
+    """`said` is the job's `#JOBFIT rerun`. A scheduler's default is nobody's consent."""
+    refused = request.rerunnable is False or actions.requeue is False or (said or "").lower() in NO
+    return bool(said or request.rerunnable or actions.requeue) and request.keeps_output and not refused

@@ -1,0 +1,116 @@
+"""The one builder of what a decision knows beyond the request. Submission, steward, replay and simulation use it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Optional
+
+from esub.decision import consent, eligibility, probe
+from esub.decision.probe import Probe
+from esub.policy import Actions, Walltime
+from esub.request import Request
+from esub.signature.identify import OPEN_ENDED, Identity
+from jobcache.learning.r_predict import ANY_SERVER_TYPE, MIN_RUNS, NO_REPORT, Estimate, Knowledge
+from jobcache.records import Reruns
+
+OPT_OUT = "JOBFIT_OPT_OUT"
+
+
+@dataclass(frozen=True)
+class DecisionInputs:
+    """Everything that the decision knows beyond the request."""
+
+    knowledge: Optional[Knowledge] = None
+    floor_mib: Optional[int] = None  # from a heap size or the like in the command
+    unlearnable: Optional[str] = None  # why its command says too little about what it needs
+    opted_out: bool = False
+    probe: Optional[Probe] = None
+    swap_lack: Callable[[str], Optional[str]] = lambda server_type: NO_REPORT
+    draw: float = 1.0  # a random number below 1, which picks the runs for trials
+    imported: Optional[Knowledge] = None  # of jobs like it, from the scheduler's accounting
+    input_mib: Optional[float] = None
+    now: Optional[float] = None
+    held_back: bool = False  # for the control group
+    reruns: Optional[Reruns] = None
+    no_reruns: str = "the job does not say that it may be run again"
+    starts_steps: bool = False  # its script or its engine shows that it does
+    rerun_text: Optional[str] = None  # its `#JOBFIT rerun` or JOBFIT_RERUN
+
+    def barrier(self, request: Request, actions: Actions) -> Optional[str]:
+        """Why the job may get no learned value, or None if it may."""
+        return eligibility.barrier(request, actions, opted_out=self.opted_out, unlearnable=self.unlearnable)
+
+    def on(self, server_type: str) -> Optional[Estimate]:
+        """Imported runs stand in while there are too few of its own, and those do not contradict them."""
+        own = self.knowledge.on(server_type) if self.knowledge else None
+        theirs = self.imported.on(ANY_SERVER_TYPE) if self.imported else None
+        if own is None or theirs is None:
+            return own or theirs
+        agrees = not own.suspended and not own.failed_mib and (own.demand_mib or 0) <= (theirs.predict_mib or 0)
+        return theirs if agrees and own.runs < MIN_RUNS else own
+
+
+@dataclass(frozen=True)
+class History:
+    """What has been learned of one kind of job, from wherever the caller keeps it."""
+
+    knowledge: Optional[Knowledge] = None
+    find_imported: Callable[[], Optional[Knowledge]] = lambda: None  # called only if its own runs are too few
+    swap_lack: Callable[[str], Optional[str]] = DecisionInputs.swap_lack  # why a server type cannot swap
+
+
+def build_inputs(
+    request: Request,
+    identity: Identity,
+    actions: Actions,
+    history: History,
+    *,
+    now: Optional[float],
+    named: bool = False,
+    nested: bool = False,
+    draw: float = 1.0,
+) -> DecisionInputs:
+    """`named` is for a job whose user or policy has named its signature, and `nested` for one that a job submits."""
+    environment = dict(request.work.environment)
+    own_variables = {} if nested else environment  # a job passes its variables on, but does not speak for others
+    unlearnable = identity.unlearnable if not named or identity.unlearnable in OPEN_ENDED else None
+    opted_out = identity.opted_out or environment.get(OPT_OUT, "").lower() not in ("", *consent.NO)
+    asked_probe = Probe.parse(own_variables[probe.VARIABLE]) if probe.VARIABLE in own_variables else None
+    rerun_text = identity.rerun or own_variables.get(consent.VARIABLE)
+    reruns, no_reruns = None, DecisionInputs.no_reruns
+    if actions.walltime == Walltime.PLANNED:
+        barrier = eligibility.barrier(request, actions, opted_out=opted_out, unlearnable=unlearnable)
+        reruns, no_reruns = _reruns(request, rerun_text, barrier, probed=bool(asked_probe))
+    return DecisionInputs(
+        knowledge=history.knowledge,
+        floor_mib=identity.floor_mib,
+        unlearnable=unlearnable,
+        opted_out=opted_out,
+        probe=asked_probe,
+        swap_lack=history.swap_lack,
+        draw=draw,
+        imported=None if unlearnable or _has_enough(history.knowledge) else history.find_imported(),
+        input_mib=identity.input_mib,
+        now=now,
+        reruns=reruns,
+        no_reruns=no_reruns,
+        starts_steps=identity.starts_steps,
+        rerun_text=rerun_text,
+    )
+
+
+def _has_enough(knowledge: Optional[Knowledge]) -> bool:
+    return bool(knowledge and knowledge.estimates and all(each.runs >= MIN_RUNS for each in knowledge.estimates))
+
+
+def _reruns(
+    request: Request, said: Optional[str], barrier: Optional[str], *, probed: bool
+) -> tuple[Optional[Reruns], str]:
+    """The job's consent to a walltime plan, and the reason to give if there is none."""
+    if barrier or probed or request.rerunnable is False:
+        return None, barrier or "the job must not be requeued"
+    try:
+        return consent.parse(said or ("yes" if request.rerunnable else "no")), DecisionInputs.no_reruns
+    except ValueError as error:
+        return None, f"its `rerun` cannot be read: {error}"

@@ -1,0 +1,72 @@
+"""What a decision's record keeps of its request, and the request that is made from it to decide again."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Optional
+
+from esub import scheduler
+from esub.decision import consent
+from esub.decision.inputs import DecisionInputs
+from esub.policy.matching import MatchResult
+from esub.request import Placement, Request
+from esub.signature.identify import Identity
+from jobcache.notation import MemoryBasis, Notation
+from jobcache.records import DecisionContext, DecisionRecord
+from jobcache.resources import UNKNOWN
+from jobcache.site import Site
+
+_MAX_NAMES = 64  # of hosts, and of features
+
+
+def notation_of(request: Request) -> Notation:
+    """The request's notation, which also fixes whatever of it was not understood."""
+    if not request.not_understood:
+        return request.form
+    fixed = [(field, request.not_understood) for field in ("cpus", "hosts", "reservation_mib", "limit_mib")]
+    return replace(request.form, fixed=(*fixed, *request.form.fixed))
+
+
+def context_of(request: Request, matched: MatchResult, inputs: DecisionInputs, *, resizable: bool) -> DecisionContext:
+    """`resizable` is for a job that got a learned value, or would have had there been one."""
+    basis = request.form.reservation
+    return DecisionContext(
+        rules=matched.matched,
+        per=basis.per,
+        count=basis.count,
+        step_mib=basis.step_mib,
+        hosts=request.placement.hosts[:_MAX_NAMES],
+        features=request.placement.features[:_MAX_NAMES],
+        floor_mib=inputs.floor_mib,
+        input_mib=inputs.input_mib,
+        kin=inputs.imported.signature if inputs.imported else None,
+        resizable=resizable and request.resources.reservation_mib is not UNKNOWN,
+        may_requeue=consent.may_requeue(request, matched.enforced.actions, inputs.rerun_text),
+        starts_steps=inputs.starts_steps,
+    )
+
+
+def restore(record: DecisionRecord, site: Site, context: Optional[DecisionContext] = None) -> tuple[Request, Identity]:
+    """The job as its decision saw it, but for its name and command, which are never stored."""
+    context = context or record.grounds or DecisionContext(())
+    notation = record.notation or Notation(
+        MemoryBasis(context.per, context.count, context.step_mib), scheduler.get(record.scheduler).limit_basis(site)
+    )
+    request = Request(
+        record.scheduler,
+        record.requested,
+        form=notation,
+        placement=Placement(tuple((record.queue or "").split()), context.hosts, context.features),
+        project=record.project,
+        interactive=record.interactive,
+    )
+    identity = Identity(
+        record.signature,
+        record.label,
+        programs=tuple(record.label.split(", ")),
+        floor_mib=context.floor_mib,
+        unlearnable=record.barrier,
+        input_mib=context.input_mib,
+        starts_steps=context.starts_steps,
+    )
+    return request, identity

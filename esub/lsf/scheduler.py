@@ -1,0 +1,106 @@
+"""LSF behind the submit side's interface."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Optional
+
+from esub.lsf import adapter
+from esub.lsf.hook import OWN_VARIABLES
+from esub.lsf.syntax.parm import COMMAND, format_parm, parse_parm
+from esub.scheduler import Scheduler
+from esub.scheduler.hook_call import HookCall, HookReply, Submission, read_file
+from jobcache import tag
+from jobcache.findings import Finding
+from jobcache.notation import MemoryBasis
+from jobcache.schedulers import LSF
+from jobcache.service.wire import Message, prefixed
+from jobcache.site import Site
+from jobcache.site.paths import Places
+
+if TYPE_CHECKING:
+    from esub.scheduler.client import Client
+    from esub.scheduler.queue import Queue
+
+COMMENT = "jobfit="  # in a job's description, before the id of its decision
+
+
+class Lsf(Scheduler):
+    """What runs commands is imported where it is used, since an esub that decides alone has no time for it."""
+
+    operations = (LSF.name,)
+    variables = OWN_VARIABLES
+    hook_files = ("esub.jobfit", "jobstarter")
+
+    def answer(self, call: HookCall) -> HookReply:
+        message, site = call.message, call.settings.site
+        parm = parse_parm(message.get("parm", ""))
+        if not parm or not adapter.is_submission(parm):
+            return HookReply({})
+        job = adapter.read_job(parm, site, message.get("cwd", ""), prefixed(message, "env."))
+        processed = call.process(job.request, call.identify(job.request.work))
+        changes = adapter.modifications(job, processed.outcome.granted)
+        if processed.environment.get(tag.VARIABLE) and site.lsf.job_description and adapter.DESCRIPTION not in job.parm:
+            changes[adapter.DESCRIPTION] = COMMENT + processed.record.id
+        fields = {"modify": format_parm(changes), "environment": format_parm(processed.environment)}
+        return HookReply(fields, job.request, processed, terminal="terminal" in message)
+
+    def read_command_line(
+        self, words: Sequence[str], site: Site, environment: Mapping[str, str], read_stdin: Callable[[], str]
+    ) -> Submission:
+        """Words that do not start with bsub are the command of a job that asks for nothing."""
+        from esub.lsf.syntax.bsub import read_bsub
+
+        message = {"op": LSF.name, "terminal": "1", "cwd": os.getcwd()}
+        if os.path.basename(words[0]) not in LSF.commands:
+            return Submission(({**message, "parm": format_parm({COMMAND: shlex.join(words)})},), tuple(words))
+        bsub = read_bsub(words[1:], read_stdin, read_file, site.lsf.parses_scripts)
+        return Submission(
+            messages=() if bsub.unreadable else ({**message, "parm": format_parm(bsub.parm)},),
+            argv=bsub.argv,
+            script=bsub.script,
+            directory=str(bsub.parm.get("LSB_SUB3_CWD", "")) or None,
+            unreadable=bsub.unreadable,
+        )
+
+    def read_reply(self, reply: Message) -> tuple[dict[str, str], dict[str, str]]:
+        lines = (line.partition("=") for line in reply.get("environment", "").split("\n") if line)
+        return parse_parm(reply.get("modify", "")), {name: quoted[1:-1] for name, _, quoted in lines}
+
+    def limit_basis(self, site: Site) -> Optional[MemoryBasis]:
+        return MemoryBasis("cpus" if site.lsf.limit_per == "task" else site.lsf.limit_per)
+
+    def is_here(self, site: Site) -> bool:
+        return bool(shutil.which("bjobs"))
+
+    def queue(self, site: Site) -> Queue:
+        from esub.lsf.queue import LsfQueue
+
+        return LsfQueue(site)
+
+    def client(self, site: Site, options: Sequence[str] = ()) -> Client:
+        from esub.lsf.client import LsfClient
+
+        return LsfClient(site, options)
+
+    def checkup(self, site: Site, places: Places) -> Iterable[Finding]:
+        from esub.lsf.checkup import check_lsf
+
+        return check_lsf(site)
+
+    def install_steps(self, directory: Path, kept: Sequence[str]) -> list[str]:
+        return [
+            "",
+            f"Link {directory / 'esub.jobfit'} into $LSF_SERVERDIR, unless it is there. Then add to lsf.conf:",
+            '    LSB_ESUB_METHOD="jobfit"',
+            "    LSB_SUB_COMMANDNAME=Y",
+            "Add to each queue in lsb.queues, and run `badmin reconfig`:",
+            f"    JOB_STARTER = {shlex.quote(str(directory / 'jobstarter'))} --attach $$; %USRCMD",
+        ]
+
+
+SCHEDULER = Lsf()

@@ -1,0 +1,68 @@
+"""What passes between a scheduler's code and the rest of jobfit while one message of a hook is answered."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Optional
+
+from esub.policy import Actions
+from esub.request import Request, Work
+from esub.settings import Settings
+from esub.signature.identify import Identity
+from jobcache.hook_client import read_script
+from jobcache.records import DecisionRecord, Outcome
+from jobcache.service.wire import Message
+from jobcache.tag import Controls
+
+
+@dataclass(frozen=True)
+class Processed:
+    """A request that has been decided on."""
+
+    record: DecisionRecord
+    environment: Mapping[str, str]  # to add to the job's
+    repeat: bool = False  # the request was already rewritten, and keeps its tag
+    controls: Controls = Controls()
+
+    @property
+    def outcome(self) -> Outcome:
+        return self.record.outcome
+
+
+@dataclass(frozen=True)
+class HookCall:
+    """A hook's message, with the steps that are the same for every scheduler."""
+
+    message: Message
+    settings: Settings
+    identify: Callable[[Work], Identity]  # may have the hook read a file and call again
+    actions_for: Callable[[Request, Identity], Actions]  # of the rules that match, in shadow mode too
+    process: Callable[[Request, Identity], Processed]
+
+
+@dataclass(frozen=True)
+class HookReply:
+    """What the hook is to write. The status, a rejection and the notice are added for every scheduler alike."""
+
+    fields: Message
+    request: Optional[Request] = None  # this and the next are None for a message that is no submission
+    processed: Optional[Processed] = None
+    terminal: bool = False  # the user is there to see a notice
+
+
+@dataclass(frozen=True)
+class Submission:
+    """A command line as the scheduler's hook would send it."""
+
+    messages: tuple[Message, ...]  # one for each component; none if the options cannot be read
+    argv: tuple[str, ...] = ()  # the job's command, or the arguments of its script
+    script: Optional[str] = None
+    directory: Optional[str] = None
+    unreadable: Optional[str] = None
+
+
+def read_file(path: str) -> Optional[str]:
+    """As much of a script as a hook would read. None for what is not a text file."""
+    return os.fsdecode(read_script(os.fsencode(path))) or None

@@ -1,0 +1,56 @@
+"""How a scheduler holds a job to its reservation, which bounds how far a decision may lower that."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Optional
+
+from jobcache.learning.r_predict import Estimate, Knowledge
+from jobcache.site import Site
+from jobcache.tag import Keeping
+
+
+@dataclass(frozen=True)
+class Floor:
+    """The lowest reservation under which a job keeps its ceiling."""
+
+    mib: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """What the scheduler's cgroup limits allow a job, as shares of its request, and how the sidecar keeps that."""
+
+    limit_pct: int
+    swap_pct: int
+    keeping: Keeping
+
+
+class MemoryLimits:
+    """This base class is for a scheduler that does not hold a job to its reservation."""
+
+    def allowance(self, site: Site, knowledge: Optional[Knowledge]) -> Optional[Allowance]:
+        """None where the scheduler is not known to limit this kind of job."""
+        return None
+
+    def floor(
+        self,
+        site: Site,
+        knowledge: Optional[Knowledge],
+        estimates: Mapping[str, Optional[Estimate]],
+        own_mib: int,
+        *,
+        starts_steps: bool,
+    ) -> Optional[Floor]:
+        """None if any reservation will do. `estimates` are by server type, and `own_mib` is what the job asks for."""
+        return None
+
+    def why_no_swap(self, site: Site) -> Optional[str]:
+        """Why a job could not swap out what lies above its reservation, or None if it could."""
+        return None
+
+    def kill_wait_s(self, site: Site) -> Optional[int]:
+        """The time between the scheduler's signals when it ends a job, where the site has set one."""
+        return None

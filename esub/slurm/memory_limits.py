@@ -1,0 +1,81 @@
+"""How Slurm's cgroup limits follow a job's reservation, and so how far that can be lowered."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Optional
+
+from esub.scheduler.memory_limits import Allowance, Floor, MemoryLimits
+from jobcache.learning.r_predict import Estimate, Knowledge
+from jobcache.records import SchedulerLimits
+from jobcache.site import Site, SlurmConfig
+from jobcache.tag import Keeping
+from jobcache.units import ceil_div
+
+ROOM_FOR_STEPS_PCT = 500  # an AllowedRAMSpace of this or more is room for jobfit, and no allowance for users
+ADVISED_PCT = 1000
+
+
+def allowance_pct(site: Site, config: SlurmConfig) -> int:
+    """The share of its request that a job may use where Slurm holds limits."""
+    by_default = 100 if config.limit_pct >= ROOM_FOR_STEPS_PCT else config.limit_pct
+    return min(site.slurm.allowance_pct or by_default, config.limit_pct)
+
+
+def _constraints(site: Site, knowledge: Optional[Knowledge]) -> Optional[SlurmConfig]:
+    """Slurm's settings if it limits memory. While it cannot be asked, site.yaml or the job's earlier runs tell."""
+    if site.slurm.config:
+        return site.slurm.config if site.slurm.config.constrains else None
+    estimates = knowledge.estimates if knowledge else ()
+    seen = any(estimate.scheduler_limits is not SchedulerLimits.NONE for estimate in estimates)
+    return SlurmConfig() if site.slurm.constrain_ram or seen else None
+
+
+class SlurmMemoryLimits(MemoryLimits):
+    def allowance(self, site: Site, knowledge: Optional[Knowledge]) -> Optional[Allowance]:
+        config = _constraints(site, knowledge)
+        if config is None:
+            return None
+        limit_pct = allowance_pct(site, config)
+        swap_pct = (config.swap_pct or 0) + limit_pct * config.swap_includes_limit
+        return Allowance(limit_pct, swap_pct, Keeping.EXACT if limit_pct < config.limit_pct else Keeping.RAISE)
+
+    def floor(
+        self,
+        site: Site,
+        knowledge: Optional[Knowledge],
+        estimates: Mapping[str, Optional[Estimate]],
+        own_mib: int,
+        *,
+        starts_steps: bool,
+    ) -> Optional[Floor]:
+        if site.slurm.config and site.slurm.config.forbids_lowering:
+            return Floor(own_mib, site.slurm.config.forbids_lowering)
+        config = _constraints(site, knowledge)
+        if config is None:
+            return None
+        steps = "it starts steps" if starts_steps else None
+        for name, estimate in estimates.items():
+            if estimate is None:
+                reason = f"no sidecar has measured it on server type {name}, so none may be there to raise its limits"
+                return Floor(own_mib, reason)
+            if estimate.scheduler_limits is SchedulerLimits.FIXED:
+                return Floor(own_mib, f"the sidecar cannot raise Slurm's limits on server type {name}")
+            if estimate.steps is not False:
+                steps = steps or ("its earlier runs started steps" if estimate.steps else "it may start steps")
+        if steps is None:
+            return None
+        # At each new step Slurm sets the job's limit from its reservation again, and what lies above that is killed.
+        swap_pct = config.swap_pct or 0
+        mib = ceil_div(own_mib * (allowance_pct(site, config) + swap_pct), config.limit_pct + swap_pct)
+        return Floor(
+            mib, f"{steps}, and at each Slurm limits it to {config.limit_pct}% of its reservation (AllowedRAMSpace)"
+        )
+
+    def why_no_swap(self, site: Site) -> Optional[str]:
+        config = site.slurm.config
+        limits_swap = config.swap_pct is not None if config else site.slurm.constrain_ram
+        return "Slurm limits its swap (ConstrainSwapSpace)" if limits_swap else None
+
+    def kill_wait_s(self, site: Site) -> Optional[int]:
+        return site.slurm.config.kill_wait_s if site.slurm.config else None

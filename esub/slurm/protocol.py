@@ -1,0 +1,134 @@
+"""Answers the messages of Slurm's two submit hooks, cli_filter.lua and job_submit.lua."""
+
+from __future__ import annotations
+
+import base64
+import re
+from dataclasses import replace
+
+from esub.decision import consent
+from esub.policy import Actions
+from esub.request import Work
+from esub.scheduler.hook_call import HookCall, HookReply, Processed
+from esub.signature.identify import Identity, digest
+from esub.slurm import adapter
+from esub.slurm.syntax.command_line import wrapped
+from esub.slurm.variables import APPENDS, job_variables
+from jobcache import codec
+from jobcache.resources import number
+from jobcache.schedulers import slurm_admin_comment
+from jobcache.service.wire import Message, prefixed
+from jobcache.site import Site
+
+HINT = "JOBFIT_HINT"
+OWN_MINUTES = f"{slurm_admin_comment.OWN_MINUTES}="
+_NEEDS_FILTER = re.compile(r"SLURM_MEM_PER_|\bsrun\b[^\n]{0,1000}--mem")
+
+
+def _work(message: Message) -> Work:
+    arguments = prefixed(message, "argument.")
+    return Work(
+        text=wrapped(message["wrap"]) if "wrap" in message else message.get("script"),
+        arguments=tuple(arguments.values()),
+        cwd=message.get("job.work_dir", ""),
+        name=message.get("job.name", ""),
+        environment=tuple(prefixed(message, "env.").items()),
+    )
+
+
+def _binding(work: Work) -> str:
+    """What cli_filter and slurmctld both see of a job, so that a hint cannot stick to another one."""
+    return digest(re.sub(r"(?m)^#.*", "", work.text or "").strip(), *work.arguments)
+
+
+def answer_cli_filter(call: HookCall) -> HookReply:
+    """slurmctld cannot read the user's files, so cli_filter has the identity worked out and passes it along."""
+    message, site = call.message, call.settings.site
+    work = _work(message)
+    identity = replace(call.identify(work), commands=(), inputs=())
+    reply = {"hint": ""}
+    said = identity.rerun or message.get(f"env.{consent.VARIABLE}") or message.get("requeue", "no")
+    words = (identity.rerun or message.get(f"env.{consent.VARIABLE}", ""), message.get("requeue", ""))
+    refused = any(word.lower() in consent.NO for word in words)
+    # Only cli_filter can have a job's output appended, which keeps that of its first run if it is requeued.
+    if (
+        call.settings.policy.enforces
+        and not refused
+        and (said.lower() not in consent.NO or call.settings.policy.requeues)
+    ):
+        config = site.slurm.config
+        reply.update({"append": "1", "empties": "1"} if config and not config.appends else {"append": "1"})
+    if not identity.read_files and not identity.starts_steps and identity.input_mib is None:
+        return HookReply(reply)
+    return HookReply({**reply, "hint": f"{_binding(work)}.{base64.b64encode(codec.dumps(identity).encode()).decode()}"})
+
+
+def _with_hint(identity: Identity, work: Work, hint: str) -> Identity:
+    """A hint is the user's own input. It can move their job only within their own history."""
+    binding, _, payload = hint.partition(".")
+    if not payload or len(payload) > 8192 or binding != _binding(work):
+        return identity
+    try:
+        hinted = codec.loads(Identity, base64.b64decode(payload))
+    except (ValueError, RecursionError):
+        return identity
+    if not (hinted.digest.isascii() and hinted.label.isprintable() and (hinted.unlearnable or "").isprintable()):
+        return identity
+    if not 0 < (hinted.input_mib or 1) < 1e12:
+        return identity
+    programs = (*identity.programs, *hinted.programs)
+    steps = identity.starts_steps or hinted.starts_steps
+    return replace(hinted, label=hinted.label[:60], programs=programs, commands=identity.commands, starts_steps=steps)
+
+
+def answer_job_submit(call: HookCall) -> HookReply:
+    """The fields of the job description that job_submit.lua is to set, and the variables."""
+    message, site = call.message, call.settings.site
+    work = _work(message)
+    job = adapter.read_job(prefixed(message, "job."), work, site)
+    # With --export=NONE, sbatch passes on only the variables whose names start with SLURM_.
+    flags, filtered, hint = (message.get(f"env.{HINT}") or message.get(f"env.SLURM_{HINT}", "")).partition(":")
+    identity = _with_hint(call.identify(work), work, hint)
+    if job.memory_each_mib is None and job.request.work.text is not None:
+        job = _with_default_memory(job, call.actions_for(job.request, identity), site)
+    request = replace(job.request, keeps_output="append" in flags.split(","))
+    if not filtered and not request.keeps_request and _NEEDS_FILTER.search(work.text or ""):
+        reason = "it reads or hands on its memory request, which needs jobfit's cli_filter"
+        request = replace(request, keeps_request=reason)
+    processed = call.process(request, identity)
+    changes = adapter.modifications(job, processed.outcome.granted)
+    environment = dict(processed.environment)
+    if empties := re.search(r",empties([12])", flags):  # for a job that does not export cli_filter's own
+        environment[APPENDS] = empties[1]
+    if not processed.repeat:
+        variables = job_variables(job, processed, changes, prefixed(message, "env."), filtered=bool(filtered))
+        environment.update(variables)
+    if processed.record.mode != "off":
+        changes["admin_comment"] = _admin_comment(job, processed)
+        if processed.outcome.attempts or (processed.record.grounds and processed.record.grounds.may_requeue):
+            changes["requeue"] = "1"
+    reply = {f"set.{field}": value for field, value in changes.items()}
+    reply.update({f"env.{name}": value for name, value in environment.items()})
+    return HookReply(reply, request, processed, terminal="terminal" in flags.split(","))
+
+
+def _with_default_memory(job: adapter.SlurmJob, actions: Actions, site: Site) -> adapter.SlurmJob:
+    """A job that names no memory counts as asking for Slurm's default, if only a learned value would change that."""
+    request = job.request
+    sets_cpus = actions.memory_per_cpu_mib or (actions.default_cpus and not request.form.cpus_stated)
+    if not actions.learns or actions.default_memory_mib or sets_cpus or request.keeps_request:
+        return job
+    stated = adapter.with_default_memory(job, site) or job
+    asked = stated.request.resources
+    caps = ((number(asked.cpus), actions.max_cpus), (asked.memory_mib, actions.max_memory_mib))
+    return job if any(isinstance(cap, int) and (amount or 0) > cap for amount, cap in caps) else stated
+
+
+def _admin_comment(job: adapter.SlurmJob, processed: Processed) -> str:
+    entries = {}
+    if attempts := processed.outcome.attempts:  # for the epilog, should the steward be down
+        entries[slurm_admin_comment.OWN_MINUTES] = str(attempts[-1][0] // 60)
+    if own := processed.controls.own_memory:  # for a node that has no tag, or cannot verify it
+        entries[slurm_admin_comment.OWN_MEMORY] = slurm_admin_comment.format_own_memory(own)
+    entries[slurm_admin_comment.DECISION] = processed.record.id
+    return slurm_admin_comment.with_entries(job.description.get("admin_comment", ""), entries)

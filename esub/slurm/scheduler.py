@@ -1,0 +1,131 @@
+"""Slurm behind the submit side's interface."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Optional
+
+from esub.scheduler import ClusterWatch, Scheduler
+from esub.scheduler.client import Client
+from esub.scheduler.hook_call import HookCall, HookReply, Submission
+from esub.scheduler.queue import Queue
+from esub.settings import Settings
+from esub.slurm import checkup, cluster, protocol
+from esub.slurm.client import SlurmClient
+from esub.slurm.memory_limits import SlurmMemoryLimits
+from esub.slurm.queue import SlurmQueue
+from esub.slurm.syntax.command_line import read_command_line
+from jobcache.errors import InputError
+from jobcache.findings import Finding
+from jobcache.schedulers import SLURM, slurm_commands
+from jobcache.site import Site
+from jobcache.site.paths import Places
+
+# For each hook that a site may have already: jobfit's part of it, the site's function, and the call that ends that.
+_CALLS = {
+    "job_submit.lua": ("jobfit_job_submit.lua", "slurm_job_submit", "jobfit.submit(job_desc, part_list)"),
+    "cli_filter.lua": ("jobfit_cli_filter.lua", "slurm_cli_pre_submit", "jobfit.pre_submit(options)"),
+}
+_MAX_SOCKET_PATH = 107
+
+
+class Slurm(Scheduler):
+    operations = (SLURM.name, "slurm-hint")
+    memory_limits = SlurmMemoryLimits()
+    hook_files = (
+        "jobfit-task-prolog",
+        "jobfit-task-epilog",
+        "jobfit-health-check",
+        "jobfit-epilog-slurmctld",
+        "jobfit_client.lua",
+        "jobfit_job_submit.lua",
+        "jobfit_cli_filter.lua",
+        "job_submit.lua",
+        "cli_filter.lua",
+    )
+    shared_hook_files = tuple(_CALLS)
+
+    def answer(self, call: HookCall) -> HookReply:
+        is_submission = call.message["op"] == SLURM.name
+        return protocol.answer_job_submit(call) if is_submission else protocol.answer_cli_filter(call)
+
+    def read_command_line(
+        self, words: Sequence[str], site: Site, environment: Mapping[str, str], read_stdin: Callable[[], str]
+    ) -> Submission:
+        line = read_command_line([os.path.basename(words[0]), *words[1:]], environment, read_stdin, _read_whole)
+        directory = os.path.abspath(line.components[0].get("work_dir", ".") if line.components else ".")
+        common = {"op": SLURM.name, f"env.{protocol.HINT}": "terminal:"}
+        if line.script is not None:
+            common.update({f"argument.{n}": value for n, value in enumerate(line.arguments, 1)}, script=line.script)
+        messages = tuple(
+            {**common, **{f"job.{name}": value for name, value in fields.items()}, "job.work_dir": directory}
+            for fields in line.components
+        )
+        return Submission(messages, line.arguments, line.script, directory, line.unreadable)
+
+    def controller_account(self, site: Site) -> Optional[str]:
+        return site.slurm.user
+
+    def with_cluster(self, settings: Settings, places: Places) -> Settings:
+        return cluster.with_cluster(settings, places)
+
+    def watch_cluster(self, places: Places) -> ClusterWatch:
+        return cluster.ConfigWatch(places)
+
+    def names_default_queue(self, settings: Settings, places: Places) -> bool:
+        config = self.with_cluster(settings, places).site.slurm.config
+        return bool(config and config.default_partition)
+
+    def is_here(self, site: Site) -> bool:
+        return bool(slurm_commands.find(site, "squeue"))
+
+    def queue(self, site: Site) -> Queue:
+        return SlurmQueue(site)
+
+    def client(self, site: Site, options: Sequence[str] = ()) -> Client:
+        return SlurmClient(site, options)
+
+    def checkup(self, site: Site, places: Places) -> Iterable[Finding]:
+        return [*checkup.check_slurm(site), *checkup.check_limits_service(site, places)]
+
+    def check_install(self, places: Places) -> None:
+        if len(os.fsencode(places.submit_socket)) > _MAX_SOCKET_PATH:
+            raise InputError(
+                f"{places.submit_socket}: too long for Lua to reach; set a shorter directories.run in site.yaml"
+            )
+
+    def install_steps(self, directory: Path, kept: Sequence[str]) -> list[str]:
+        steps = [""]
+        for name in kept:
+            piece, function, call = _CALLS[name]
+            steps += [
+                f"Your {directory / name} is kept. Add at its top:",
+                f'    local loaded, jobfit = pcall(dofile, "{directory / piece}")',
+                f"and end {function} with:",
+                f"    return loaded and {call} or slurm.SUCCESS",
+            ]
+        return [
+            *steps,
+            "job_submit.lua and cli_filter.lua belong beside slurm.conf, and need lua-socket and lua-posix.",
+            "Add to slurm.conf, and restart slurmctld and slurmd:",
+            "    JobSubmitPlugins=lua",
+            "    CliFilterPlugins=lua",
+            f"    TaskProlog={directory / 'jobfit-task-prolog'}",
+            f"    TaskEpilog={directory / 'jobfit-task-epilog'}",
+            f"    HealthCheckProgram={directory / 'jobfit-health-check'}",
+            "    HealthCheckInterval=60",
+            f"    EpilogSlurmctld={directory / 'jobfit-epilog-slurmctld'}",
+        ]
+
+
+def _read_whole(path: str) -> Optional[str]:
+    try:
+        with open(path, "rb") as file:
+            return os.fsdecode(file.read())
+    except OSError:
+        return None
+
+
+SCHEDULER = Slurm()

@@ -1,0 +1,53 @@
+"""How a user wrote a request: what its memory is given for, and what a rewrite has to leave as it is."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Optional
+
+from jobcache.resources import Amount, Resources, number
+from jobcache.units import ceil_div, round_up
+
+
+@dataclass(frozen=True)
+class MemoryBasis:
+    """How a job total is written: for the job, each host, each group of CPUs or each GPU, in whole steps."""
+
+    per: str = "job"  # job, host, cpus or gpus
+    count: int = 1  # CPUs in a group, or GPUs in the job
+    step_mib: int = 1
+
+    def parts(self, resources: Resources) -> Optional[int]:
+        """How many times the total holds the written number. None if the CPUs or hosts are open."""
+        if self.per == "cpus":
+            cpus = number(resources.cpus)
+            return cpus and ceil_div(cpus, self.count)
+        return number(resources.hosts) if self.per == "host" else self.count
+
+    def each(self, total_mib: int, resources: Resources) -> int:
+        """The number to write: rounded up, and never zero."""
+        return round_up(max(ceil_div(total_mib, self.parts(resources) or 1), 1), self.step_mib)
+
+    def fit(self, total_mib: int, resources: Resources, *, down: bool = False) -> int:
+        """The nearest total that can be written."""
+        grain = self.step_mib * (self.parts(resources) or 1)
+        return max(total_mib // grain * grain if down else round_up(total_mib, grain), grain)
+
+
+@dataclass(frozen=True)
+class Notation:
+    """What can be written back to the scheduler, in the way that the user chose."""
+
+    reservation: MemoryBasis = MemoryBasis()
+    limit: Optional[MemoryBasis] = None  # None where the scheduler has no limit apart from the reservation
+    cpu_step: int = 1  # CPUs change in multiples of this, such as one for each task
+    cpus_stated: bool = True
+    most_cpus: Optional[int] = None  # the top of a range
+    least_hosts: int = 1
+    on_one_host: Optional[tuple[Amount, Amount]] = None  # reservation and limit, were the job held to one host
+    fixed: tuple[tuple[str, str], ...] = ()  # fields of Resources that must stay, each with the reason
+    cpus_may_shrink: bool = True
+
+    def why_fixed(self, field: str) -> Optional[str]:
+        """Why this field of Resources cannot be changed, or None if it can."""
+        return next((reason for name, reason in self.fixed if name == field), None)

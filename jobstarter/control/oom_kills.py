@@ -1,0 +1,33 @@
+"""Works out why the kernel killed in a job, records that for its run, and tells its user."""
+
+from __future__ import annotations
+
+from jobcache.records import Ending
+from jobcache.units import MIB, format_mib
+from jobstarter.control import ceiling
+from jobstarter.job import Job
+from jobstarter.job_output import OPT_OUT
+
+_AT_ITS_OWN = 0.8  # of its request: a job killed with this much has reached its own limit, as far as samples can tell
+
+
+def explain(job: Job) -> None:
+    """Call it as soon as a sample has shown a kill, while the job's cgroup still exists."""
+    if job.killed_for is not None or job.cgroup is None:
+        return
+    demand, reservation = format_mib((job.meter.peak or 0) / MIB), job.ticket.reservation_mib
+    if not job.cgroup.hit_own_limit():
+        job.killed_for = Ending.NODE_FULL
+        held = f"{demand} on a reservation of {format_mib(reservation)}" if reservation else demand
+        job.note("killed", f"the node ran out of memory while the job held {held}, and the kernel killed in it")
+        job.tell(f"the node ran out of memory while this job held {held}, and the kernel killed in it. {OPT_OUT}")
+    elif job.ticket.ceiling_mib:
+        ceiling.mark(job, f"the kernel stopped it just past its ceiling of {format_mib(job.ticket.ceiling_mib)}")
+    else:
+        job.killed_for = Ending.SCHEDULER_LIMIT
+        job.note("killed", f"it reached the scheduler's own memory limit with a demand of {demand}")
+        if job.ticket.is_lowered and (job.meter.peak or 0) < _AT_ITS_OWN * (job.ticket.own_mib or 0) * MIB:
+            job.tell(
+                f"this job may have been killed because it had been given {format_mib(reservation or 0)} of the "
+                f"{format_mib(job.ticket.own_mib or 0)} that it asked for. Its next run gets all of it. {OPT_OUT}"
+            )

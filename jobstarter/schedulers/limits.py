@@ -1,0 +1,62 @@
+"""The interface to a scheduler's own memory limits on a job, which the sidecar sets back to the job's request."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Optional
+
+from jobcache.records import SchedulerLimits
+from jobstarter.allocation import Allocation
+
+ResidentCap = Callable[[], Optional[int]]  # in bytes
+
+
+@dataclass(frozen=True)
+class Kept:
+    """What came of one task's call."""
+
+    allocation: Allocation
+    limits: SchedulerLimits
+    certain: bool  # false if the job may have been lowered and still have the scheduler's limits
+
+    @property
+    def reply(self) -> dict[str, str]:
+        return {"status": "ok"} if self.certain else {"status": "ok", "limits": "not raised"}
+
+
+class JobLimits(abc.ABC):
+    """The limits on the job and the step that one process is in."""
+
+    @abc.abstractmethod
+    def is_of_job(self, job_id: str) -> bool:
+        """False if the process has named another job than its own."""
+
+    @abc.abstractmethod
+    def keep(
+        self,
+        allocation: Allocation,
+        environment: Optional[Mapping[str, str]],
+        done: Callable[[Kept], None],
+        resident_cap: Optional[ResidentCap] = None,
+    ) -> None:
+        """Set the job's limits and, given a task's `environment`, its step's. `done` may be called much later."""
+
+    @abc.abstractmethod
+    def restore(self) -> None:
+        """Put back the limits that a resident cap had taken the place of."""
+
+
+class LimitKeeper:
+    """Looks after the limits of all of one scheduler's jobs here. This base class is for one that sets none."""
+
+    def find(self, pid: int) -> Optional[JobLimits]:
+        """None if the scheduler does not limit this process."""
+        return None
+
+    def forget_ended(self) -> None:
+        """Drop what is held for jobs that have ended."""
+
+    def close(self) -> None:
+        """Release its descriptors."""

@@ -1,0 +1,99 @@
+"""Works out what a Slurm job has on this node, from its variables or else from slurmctld."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Optional
+
+from jobcache.resources import number
+from jobcache.schedulers import SLURM
+from jobcache.site import Site
+from jobcache.tag import Keeping, OwnMemory, Tag
+from jobstarter import cgroups
+from jobstarter.allocation import Allocation, integer, is_ceiling_asked
+from jobstarter.schedulers.slurm import controller
+from jobstarter.schedulers.slurm.controller import SlurmJob
+
+
+def from_variables(ticket: Allocation, pid: int, environment: Mapping[str, str], site: Site) -> Allocation:
+    """From what a task's variables say. Where they cannot be trusted, the result is `in_doubt`."""
+    job, attempt = environment["SLURM_JOB_ID"], integer(environment, "SLURM_RESTART_COUNT") or 0
+    array, element = integer(environment, "SLURM_ARRAY_JOB_ID"), integer(environment, "SLURM_ARRAY_TASK_ID")
+    steps = {step for _, path in cgroups.membership(pid) for step in re.findall(r"/step_([^/]+)", path)}
+    leads, tag = "batch" in steps if steps else "SLURM_STEP_ID" not in environment, ticket.tag
+    ticket = replace(
+        ticket,
+        id=f"slurm.{ticket.uid}.{job}.{attempt}.{ticket.decision_id or ''}",
+        scheduler=SLURM.name,
+        job_id=job,
+        aliases=(f"{array}_{element}", str(array)) if array and element is not None else (),
+        element=element,
+        restarted=attempt > 0,
+        hosts=integer(environment, "SLURM_JOB_NUM_NODES") or 1,
+        leads=leads,
+        steps=not leads,
+        cpus=integer(environment, "SLURM_CPUS_ON_NODE") or 1,
+        node=environment.get("SLURMD_NODENAME", ""),
+        own_memory=_own_memory(tag) if tag and tag.enforced else None,
+    )
+    # A step's variables show the step's memory. A job inherits those of one that submits it, and Slurm replaces only
+    # the one in which the job itself has asked, so the tag has to say which that is.
+    per = tag.memory_per if tag and leads else None
+    each = integer(environment, {"host": "SLURM_MEM_PER_NODE", "cpus": "SLURM_MEM_PER_CPU"}.get(per or "", ""))
+    if each:
+        return with_slurm_memory(ticket, each * (ticket.cpus if per == "cpus" else 1), site)
+    doubtful = replace(
+        ticket,
+        reservation_mib=ticket.reservation_mib if leads and ticket.hosts == 1 else None,
+        in_doubt=ticket.enforced,
+    )
+    return with_slurm_memory(doubtful, None, site, integer(environment, "SLURM_GPUS_ON_NODE"))
+
+
+def _own_memory(tag: Tag) -> Optional[OwnMemory]:
+    """A tag from before `own_memory` is of a job that was lowered only if it has one host."""
+    if tag.controls.own_memory or (number(tag.granted.hosts) or 0) != 1:
+        return tag.controls.own_memory
+    return OwnMemory(max(tag.requested.memory_mib or 0, tag.controls.ceiling_mib or 0))
+
+
+def with_slurm_memory(ticket: Allocation, mib: Optional[int], site: Site, gpus: Optional[int] = None) -> Allocation:
+    """`mib` is Slurm's own figure for this node, and so the reservation: its owner may have changed that."""
+    own, controls = ticket.own_memory, ticket.controls
+    parts = {"cpus": ticket.cpus, "gpus": gpus or 1}.get(own.per, 1) if own else 0
+    own_mib = max(own.each_mib * parts, mib or 0) or None if own else None
+    asked = (own and own.keeping is Keeping.WATCH) or is_ceiling_asked(ticket, site)
+    ceiling = own_mib
+    if controls.ceiling_mib and not controls.ceiling_is_limit and not controls.own_memory:
+        ceiling = controls.ceiling_mib
+    held = asked and site.node.ceilings and not site.slurm.constrain_ram
+    return replace(
+        ticket, reservation_mib=mib or ticket.reservation_mib, own_mib=own_mib, ceiling_mib=ceiling if held else None
+    )
+
+
+def with_slurm_job(ticket: Allocation, job: SlurmJob, site: Site) -> Allocation:
+    """The allocation as slurmctld corrects it. A step's environment is its user's, and may hold another job's tag."""
+    tag = ticket.tag if job.decision_id in (None, ticket.decision_id) else None
+    decision_id = job.decision_id or (tag.decision_id if tag else None)
+    own = job.own_memory or (ticket.own_memory if tag and (job.decision_id or ticket.leads) else None)
+    parts = round(job.reservation_mib / job.each_mib) if job.reservation_mib and job.each_mib else None
+    ticket = replace(
+        ticket,
+        id=f"{ticket.id.rpartition('.')[0]}.{decision_id or ''}",
+        tag=tag,
+        decision_id=decision_id,
+        own_memory=own,
+        reservation_mib=job.reservation_mib,
+        cpus=parts if parts and own and own.per == "cpus" else ticket.cpus,
+        in_doubt=False,
+    )
+    return with_slurm_memory(ticket, job.reservation_mib, site, parts)
+
+
+def ask_slurm(ticket: Allocation, site: Site) -> Allocation:
+    """Complete an allocation that is in doubt. This waits for slurmctld."""
+    job = controller.ask(site, ticket.job_id, ticket.uid, ticket.node)
+    return with_slurm_job(ticket, job, site) if job else ticket

@@ -1,0 +1,55 @@
+"""Answers those who say that a job has ended: a scheduler's epilog, and `jobfit run`, which waits for the run."""
+
+from __future__ import annotations
+
+from typing import Optional
+
+from cachetools import TTLCache
+
+from jobcache import codec
+from jobcache.records import Run
+from jobcache.schedulers import REGISTRY
+from jobcache.service.server import Client, Server
+from jobcache.service.wire import Message
+from jobstarter import schedulers
+from jobstarter.job import Job
+from jobstarter.sidecar.watcher import Watcher
+
+_OK = {"status": "ok"}
+
+
+class Endings:
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._waiting: dict[Job, list[Client]] = {}
+        self._results: TTLCache[tuple[int, int], Run] = TTLCache(1024, ttl=60)
+
+    def answer(self, watcher: Watcher, client: Client, pid: int, message: Message) -> Optional[Message]:
+        """The reply, or None if it has to wait for the run."""
+        if (name := message.get("as", "")) in REGISTRY:  # the scheduler's cgroup still exists, for a last sample
+            job_id = message.get(f"env.{schedulers.get(name).job_id_variable}", "")
+            if job := watcher.find(client.uid, name, job_id):
+                watcher.sample(job, thorough=True)
+            return _OK
+        job = next((j for j in watcher.jobs.values() if pid in j.tally.roots and j.ticket.uid == client.uid), None)
+        if message["op"] == "exited":
+            if job:
+                watcher.tracker.read_ended(job.tally)
+            return _OK
+        if job is None:
+            run = self._results.get((client.uid, pid))
+            return {"status": "ok", "run": codec.dumps(run)} if run else {"status": "error", "error": "no such job"}
+        job.tally.statuses.setdefault(pid, int(message["status"]))
+        if watcher.tracker.limitation:
+            job.meter.note_high_water(int(message["high_water"]))
+        self._waiting.setdefault(job, []).append(client)
+        watcher.unwatch_root(pid)
+        watcher.look_at(job)
+        return None
+
+    def finished(self, job: Job, run: Run) -> None:
+        """Give the run to those who wait for it, and keep it a while for one who asks late."""
+        for pid in job.tally.roots:
+            self._results[job.ticket.uid, pid] = run
+        for client in self._waiting.pop(job, []):
+            self._server.reply(client, {"status": "ok", "run": codec.dumps(run)})

@@ -1,0 +1,168 @@
+"""Takes a job on: when its starter calls, or from the journal after a restart."""
+
+from __future__ import annotations
+
+import os
+import time
+from dataclasses import replace
+from functools import partial
+from typing import Optional
+
+from jobcache import tag
+from jobcache.service.background import BackgroundCalls
+from jobcache.service.faults import FaultCounter
+from jobcache.service.server import Client, Server
+from jobcache.service.wire import Message
+from jobcache.shared_fs import off_switch
+from jobcache.site import Site
+from jobcache.site.paths import Places
+from jobstarter import schedulers
+from jobstarter.allocation import Allocation
+from jobstarter.callers import TagOpener
+from jobstarter.cgroups.freezer import thaw_all
+from jobstarter.control import attach, cpusets, resident_cap
+from jobstarter.job import Job
+from jobstarter.job_output import ErrorOutput
+from jobstarter.kernel import procfs
+from jobstarter.measure.tracking import descendants
+from jobstarter.schedulers.limits import JobLimits, Kept
+from jobstarter.sidecar.journal import Journal
+from jobstarter.sidecar.steward_changes import Amendments
+from jobstarter.sidecar.watcher import Watcher
+
+MAX_JOBS = 4096
+
+
+class Registrar:
+    def __init__(
+        self,
+        site: Site,
+        places: Places,
+        server: Server,
+        watcher: Watcher,
+        journal: Journal,
+        faults: FaultCounter,
+        cgroup_parent: Optional[str],
+        *,
+        lasting: bool,
+    ) -> None:
+        self.tags = TagOpener(places)
+        self.keepers = schedulers.LimitKeepers(site, server, lasting=lasting)
+        self._site, self._places, self._server, self._cgroup_parent = site, places, server, cgroup_parent
+        self._watcher, self._journal, self._faults = watcher, journal, faults
+        self._background = BackgroundCalls(server.call_soon)
+        self._amendments = Amendments(places, self._background)
+
+    def start(self, client: Client, pid: int, scheduler: str, environment: Message) -> Optional[Message]:
+        """The reply to a starter, or None if it comes later.
+
+        A lowered job has its limits raised even while jobfit is off, and when it asks a second time.
+        """
+        opened = self.tags.open(environment, client.uid)
+        fresh = schedulers.issue(scheduler, client.uid, pid, environment, opened, self._site)
+        limits = self.keepers.find(fresh.scheduler, pid)
+        if limits and not limits.is_of_job(fresh.job_id):
+            return {"status": "error", "error": "the process is of another job"}
+        jobs, off = self._watcher.jobs, off_switch.is_off(self._places)
+        owner = self._watcher.tracker.owner(pid)  # a starter inside a job starts no new one
+        job = next((job for job in jobs.values() if job.tally is owner), None) if owner else None
+        if not owner and not off and len(jobs) < MAX_JOBS:
+            if environment.get(tag.VARIABLE) and opened is None:
+                self._faults.count("invalid-tag")
+            job = self._register(client, pid, fresh, limits)
+        if limits:
+            done = partial(self._limits_set, client, job)
+            limits.keep(job.ticket if job else fresh, environment, done, job.resident_cap if job else None)
+            return None
+        return {"status": "ok"} if job or owner or off else {"status": "error", "error": "too many jobs"}
+
+    def recover(self) -> None:
+        """Carry on with the jobs in the journal, and report those that have ended meanwhile."""
+        watcher = self._watcher
+        for job, last_seen in self._journal.load():
+            roots = job.live_roots()
+            family = {pid for root in roots for pid in (root, *descendants(root))}
+            if job.cgroup:
+                family |= job.cgroup.processes() if job.cgroup.holds_only_the_job() else set()
+                thaw_all(job.cgroup.freezers(family))
+            for pid in family:
+                watcher.tracker.add(job.tally, pid, None)
+            watcher.jobs[job.ticket.part] = job
+            if job.is_over():
+                watcher.finish(job, last_seen)
+                continue
+            for pid in roots:
+                watcher.watch_root(job, pid)
+            if roots:
+                self._take_up(job, roots[0])
+            watcher.put_under_guard(job)
+
+    def _register(self, client: Client, pid: int, fresh: Allocation, limits: Optional[JobLimits]) -> Optional[Job]:
+        status, watcher = procfs.stat(pid), self._watcher
+        if status is None:
+            return None
+        job = None if fresh.leads else watcher.find(client.uid, fresh.scheduler, fresh.job_id)
+        first = job is None
+        if job is None:
+            bound = os.sched_getaffinity(pid) < cpusets.online_cpus() & os.sched_getaffinity(1)
+            fresh = replace(fresh, ceiling_mib=None) if limits else fresh
+            job = Job(fresh, group=status.group, bound=bound, delays_on=procfs.delay_accounting_is_on())
+            job.restore_limits = limits.restore if limits else None
+            job.error_output = ErrorOutput(pid) if fresh.enforced else None
+            watcher.jobs[fresh.part] = job
+        else:
+            job.ticket = replace(job.ticket, steps=True)
+        job.tally.roots[pid] = status.start
+        watcher.tracker.add(job.tally, pid, pid if status.parent == client.pid else client.pid)
+        watcher.watch_root(job, pid)
+        self._give_cgroup(job, pid)
+        if first:
+            self._apply_controls(job)
+            if fresh.in_doubt and not limits:
+                confirm = partial(schedulers.get(fresh.scheduler).confirm, fresh, self._site)
+                self._background.run(confirm, partial(self._confirmed, job))
+            elif fresh.leads and not fresh.in_doubt:
+                self._amendments.fetch(job, self._amend)
+        watcher.put_under_guard(job)
+        self._journal.save(job)
+        return job
+
+    def _apply_controls(self, job: Job) -> None:
+        attach.apply_limits(job)
+        resident_cap.start(job, self._watcher.jobs.values())
+        self._watcher.cpusets.place(job, self._watcher.jobs.values())
+        job.next_sample = time.monotonic() + 0.01
+
+    def _give_cgroup(self, job: Job, pid: int) -> None:
+        if self._cgroup_parent is not None:
+            try:
+                attach.attach(job, pid, self._cgroup_parent)
+            except OSError as error:
+                job.unknown[:] = {*job.unknown, f"it has no cgroup ({error.strerror or error}), so no PSI either"}
+
+    def _take_up(self, job: Job, root: int) -> None:
+        """Find again what the journal cannot hold."""
+        job.error_output = ErrorOutput(root) if job.ticket.enforced else None
+        if limits := self.keepers.find(job.ticket.scheduler, root):
+            job.restore_limits = limits.restore
+            limits.keep(job.ticket, None, partial(self._limits_set, None, job), job.resident_cap)
+
+    def _limits_set(self, client: Optional[Client], job: Optional[Job], kept: Kept) -> None:
+        if job:
+            job.scheduler_limits, job.unsaved = kept.limits, True
+            if job.ticket.in_doubt:
+                self._confirmed(job, kept.allocation)
+        if client:
+            self._server.reply(client, kept.reply)
+
+    def _confirmed(self, job: Job, confirmed: Allocation) -> None:
+        """The scheduler's controller has answered, or has failed to."""
+        self._amend(job, replace(confirmed, steps=job.ticket.steps))
+        if confirmed.leads:
+            self._amendments.fetch(job, self._amend)
+
+    def _amend(self, job: Job, amended: Allocation) -> None:
+        if job.ticket.part in self._watcher.jobs:
+            job.ticket, job.unsaved = amended, True
+            attach.apply_backstop(job)
+            self._watcher.put_under_guard(job)

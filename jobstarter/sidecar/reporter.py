@@ -1,0 +1,101 @@
+"""Gets runs, faults and the node's state to the local outbox, and from there to the shared spool."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Optional
+
+from jobcache.records import NodeState, Record, Run
+from jobcache.service.background import PeriodicTask
+from jobcache.service.faults import FaultCounter
+from jobcache.shared_fs import off_switch, site_key, spool
+from jobcache.site.paths import Places
+from jobstarter.job import Job
+from jobstarter.sidecar.journal import Journal
+
+REPORT_S = 86400.0
+_HURRIES, _BUSY_S = 12, 60.0
+log = logging.getLogger(__name__)
+
+
+class Reporter:
+    """With no `outbox` of its own it writes to this machine's common one, which a command ships."""
+
+    def __init__(self, places: Places, outbox: Optional[Path], journal: Journal) -> None:
+        self.faults = FaultCounter(places)
+        self._places, self._own_outbox, self._journal = places, outbox, journal
+        self._unwritten: list[tuple[Job, Run]] = []
+        self._leftover: list[Job] = []  # whose cgroups could not be removed yet
+        self._reported: Optional[NodeState] = None
+        self._shipper: Optional[PeriodicTask] = None
+        self._hurried = collections.deque([-math.inf], maxlen=_HURRIES)
+
+    @property
+    def has_unwritten(self) -> bool:
+        return bool(self._unwritten)
+
+    def start_shipping(self, interval_s: float, keys_fetched: Callable[[], None]) -> None:
+        """In the background, which also follows the site's keys and the off switch."""
+
+        def ship() -> None:
+            site_key.shared_key(self._places, create=False)
+            keys_fetched()
+            off_switch.follow(self._places)
+            spool.ship(self._own_outbox or self._places.outbox, self._places)
+
+        self._shipper = PeriodicTask("reach the shared filesystem", ship, interval_s)
+
+    def add_run(self, job: Job, run: Run) -> None:
+        self._unwritten.append((job, run))
+        self._write_runs()
+
+    def report_state(self, state: NodeState) -> None:
+        """Tell the collector whether jobs can swap here, when that changes and once a day."""
+        last = self._reported
+        if last is None or state.lack != last.lack or state.time - last.time > REPORT_S:
+            self._write([state])
+            self._reported = state
+
+    def retry(self) -> None:
+        """Write what could not be written, and remove the cgroups that were still busy."""
+        self._write_runs()
+        self._leftover = [job for job in self._leftover if not self._clean_up(job)]
+
+    def close(self) -> None:
+        self._write_runs()
+        if self._shipper:
+            self._shipper.finish(2)
+
+    def _write_runs(self) -> None:
+        """A job's journal entry goes only after its run is on disk. Written twice, a run still counts once."""
+        records: list[Record] = [*(run for _, run in self._unwritten), *self.faults.take()]
+        if not records:
+            return
+        try:
+            self._write(records)
+        except OSError as error:
+            outbox = self._own_outbox or self._places.outbox
+            log.error("cannot write to %s: %s; %d runs wait in memory", outbox, error, len(self._unwritten))
+            return
+        self._leftover += [job for job, _ in self._unwritten if not self._clean_up(job)]
+        self._unwritten.clear()
+
+    def _write(self, records: list[Record]) -> None:
+        with contextlib.nullcontext() if self._own_outbox else self._places.as_account():
+            spool.write_batch(self._own_outbox or self._places.outbox, records)
+        now = time.monotonic()
+        if self._shipper and now - self._hurried[0] > _BUSY_S:  # a busy node ships its runs together, at its own pace
+            self._hurried.append(now)
+            self._shipper.hurry()
+
+    def _clean_up(self, job: Job) -> bool:
+        if job.cgroup and not job.cgroup.remove():
+            return False
+        self._journal.remove(job)
+        return True

@@ -1,0 +1,165 @@
+"""Watches the registered jobs: samples each in turn, lets the controls act on it, and notices its end."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Optional
+
+from jobcache.records import Ending, Run
+from jobcache.service.background import BackgroundCalls
+from jobcache.service.server import Server
+from jobcache.site import Site
+from jobstarter import signals
+from jobstarter.control import ceiling, checkpoint, oom_kills, resident_cap
+from jobstarter.control.cpusets import CpuSets
+from jobstarter.control.guard import Guard
+from jobstarter.control.hotset_sampler import HotSampler
+from jobstarter.job import Job
+from jobstarter.measure.tracking import open_tracker
+from jobstarter.sidecar.reporter import Reporter
+from jobstarter.sidecar.run_record import to_run
+
+DRAIN_S = 0.1  # events are read in batches: waking for each would cost more than reading it
+_BATCH_S = 0.1  # a sample may come this much early, as a share of its job's age, to share a wake-up
+_AFTER_FAULT_S = 5.0
+log = logging.getLogger(__name__)
+
+
+class Watcher:
+    def __init__(self, site: Site, server: Server, reporter: Reporter, finished: Callable[[Job, Run], None]) -> None:
+        """It works in the loop of `server`. `finished` is told of each job that has ended."""
+        self.jobs: dict[str, Job] = {}  # by the part of their allocation
+        self.tracker = open_tracker()
+        self.guard = Guard(self.tracker)
+        self.cpusets = CpuSets(site.node.system_cpus)
+        self._site, self._server, self._reporter, self._finished = site, server, reporter, finished
+        self._background = BackgroundCalls(server.call_soon)
+        self._hot = HotSampler(self._background)
+        self._pidfds: dict[int, int] = {}
+        self._next_drain = 0.0
+
+    def work(self) -> float:
+        """Do what is due. Returns the monotonic time at which the next thing is."""
+        now = time.monotonic()
+        if now >= self._next_drain:
+            self._next_drain = math.inf
+            self.tracker.update()
+            for descriptor in self.tracker.descriptors():
+                self._server.watch(descriptor, self._events_arrived)
+        if any(job.next_sample <= now for job in self.jobs.values()):
+            self.tracker.update()
+            for job in list(self.jobs.values()):
+                if job.next_sample <= now + min(_BATCH_S * (now - job.began), 0.5) * (not self.guard.urgent):
+                    self.look_at(job)
+        if self._site.node.guard and now >= self.guard.next_tick:
+            self.guard.tick()
+        tick = self.guard.next_tick if self._site.node.guard else math.inf
+        return min(self._next_drain, tick, *(job.next_sample for job in self.jobs.values()))
+
+    def find(self, uid: int, scheduler: str, job_id: str) -> Optional[Job]:
+        """The user's job of this id, if it runs here."""
+        wanted = (uid, scheduler, job_id)
+        return next(
+            (j for j in self.jobs.values() if (j.ticket.uid, j.ticket.scheduler, j.ticket.job_id) == wanted), None
+        )
+
+    def put_under_guard(self, job: Job) -> None:
+        """Call it again whenever the job's reservation changes."""
+        if self._site.node.guard:
+            self.guard.admit(job)
+
+    def watch_root(self, job: Job, pid: int) -> None:
+        """Before Linux 5.3 there is no pidfd, and the end of the job is noticed at its next sample."""
+        with contextlib.suppress(OSError, AttributeError):
+            self._pidfds[pid] = os.pidfd_open(pid)
+            self._server.watch(self._pidfds[pid], partial(self._root_ended, job, pid))
+
+    def unwatch_root(self, pid: int) -> None:
+        if pid in self._pidfds:
+            self._server.unwatch(self._pidfds[pid])
+            os.close(self._pidfds.pop(pid))
+
+    def sample(self, job: Job, *, thorough: bool = False) -> None:
+        """Measure the job, and act on a kill by the kernel or a passed ceiling."""
+        self._measure(job, thorough=thorough)
+        ceiling.advance(job, self._site, self._background)
+
+    def look_at(self, job: Job) -> None:
+        """Sample the job, and then finish it or review its controls."""
+        with self._isolating(job):
+            self.sample(job)
+            running = any(pid in self._pidfds for pid in job.tally.roots)
+            if not running and job.is_over():
+                self.finish(job)
+                return
+            self._hot.advance(job)
+            checkpoint.review(job)
+            capped = job.capped
+            resident_cap.review(job, self.tracker, tight=self.guard.tight)
+            if capped and not job.capped and job.restore_limits:
+                job.restore_limits()
+
+    def finish(self, job: Job, ended: Optional[float] = None) -> None:
+        """Report a job that is over. `ended` is for one that ended while no sidecar ran."""
+        with self._isolating(job):
+            self.jobs.pop(job.ticket.part, None)
+            self.tracker.update()
+            self._measure(job, thorough=True)
+            if job.killed_for is Ending.CEILING:
+                signals.send(job, signal.SIGKILL)  # to its daemons
+            if job.error_output:
+                job.error_output.close()
+            self.guard.dismiss(job)
+            self.tracker.finish(job.tally)
+            run = to_run(job, self._site, self.tracker.limitation, ended)
+            self._reporter.add_run(job, run)
+            if job.cpus:
+                self.cpusets.share_out(self.jobs.values(), self.jobs.values())
+            for pid in job.tally.roots:
+                self.unwatch_root(pid)
+            self._finished(job, run)
+
+    def close(self) -> None:
+        """Let go of every job, thawed."""
+        for job in self.jobs.values():
+            self.guard.dismiss(job, "the sidecar stopped")
+        for pid in list(self._pidfds):
+            self.unwatch_root(pid)
+        self.tracker.close()
+
+    def _measure(self, job: Job, *, thorough: bool) -> None:
+        if job.sample(thorough=thorough, tight=self.guard.urgent):
+            oom_kills.explain(job)
+        ceiling.check(job)
+
+    @contextlib.contextmanager
+    def _isolating(self, job: Job) -> Iterator[None]:
+        """A fault in the watching of one job must not end the watching of the others."""
+        try:
+            yield
+        except Exception:
+            log.exception("fault while watching job %s", job.ticket.job_id)
+            self._reporter.faults.count("internal-error")
+            job.gaps[:] = {*job.gaps, "the sidecar met a fault"}
+            job.next_sample = time.monotonic() + _AFTER_FAULT_S
+
+    def _events_arrived(self) -> None:
+        for descriptor in self.tracker.descriptors():
+            self._server.unwatch(descriptor)
+        self._next_drain = time.monotonic() + DRAIN_S
+
+    def _root_ended(self, job: Job, pid: int) -> None:
+        self.unwatch_root(pid)
+        self.tracker.read_ended(job.tally)
+        self.tracker.update()
+        if job.ticket.job_id.startswith("local-"):  # `jobfit run` is about to say what only a parent can know
+            job.next_sample = time.monotonic() + 1.0
+        else:
+            self.look_at(job)
