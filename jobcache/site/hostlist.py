@@ -13,7 +13,7 @@ def expand_hosts(text: str) -> list[str]:
     """Raises ValueError for a malformed range or more than MAX_HOSTS names. A * or ? is left as it is."""
     parts = _PART.findall(text)
     if sum(map(_most_names, parts)) > MAX_HOSTS:  # NodeSet would fill the memory first
-        raise ValueError(f"more than {MAX_HOSTS} hosts; use a pattern such as node*")
+        raise ValueError(f"at most {MAX_HOSTS} hosts can be listed; use a pattern such as node*")
     return [host for part in parts for host in (_expand(part) if "[" in part else [part])]
 
 

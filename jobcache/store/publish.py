@@ -13,9 +13,9 @@ from typing import Optional
 
 from jobcache import codec
 from jobcache.files import finished_files, make_directory, write_atomic
+from jobcache.shared_fs import snapshot
 from jobcache.shared_fs.snapshot import (
     KEPT_PAGES,
-    MAX_SEGMENTS,
     TRAIL,
     VERSION,
     Manifest,
@@ -72,7 +72,7 @@ def _write_page(store: Store, snapshot: Path, kind: str, uid: int, page: int) ->
 
 def _needs_compaction(manifest: Manifest) -> bool:
     base, *changes = [size for _, size in manifest.segments] or [0]
-    return len(changes) >= MAX_SEGMENTS or sum(changes) > max(base, _MIN_COMPACTION_BYTES)
+    return len(changes) >= snapshot.MAX_SEGMENTS or sum(changes) > max(base, _MIN_COMPACTION_BYTES)
 
 
 def publish_learned(

@@ -8,8 +8,8 @@ from jobcache.resources import Resources
 from jobcache.site import NodeSite, Site
 from jobcache.tag import Controls, Keeping, OwnMemory, Tag
 from jobcache.units import MIB
-from jobstarter import allocation
-from jobstarter.schedulers.slurm import controller
+from jobstarter import schedulers
+from jobstarter.schedulers.slurm import allocation, controller
 from jobstarter.schedulers.slurm.cgroup import Limits
 from jobstarter.schedulers.slurm.own_limits import limits_for, step_size
 
@@ -33,7 +33,7 @@ def tag_of(own=None, per="host", **more):
 
 
 def issued(tag, site=ASKING, **variables):
-    return allocation.issue("slurm", 1000, 1, {"SLURM_JOB_ID": "7", **variables}, tag, site)
+    return schedulers.issue("slurm", 1000, 1, {"SLURM_JOB_ID": "7", **variables}, tag, site)
 
 
 def test_a_job_takes_its_memory_from_the_variable_in_which_it_asked_and_not_from_an_inherited_one():
