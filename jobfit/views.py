@@ -166,7 +166,10 @@ def r_opt_mib(estimate: Estimate) -> Optional[int]:
 def knowledge_json(knowledge: Knowledge) -> Json:
     return {
         **vars(knowledge),
-        "estimates": [{**asdict(estimate), "r_opt_mib": r_opt_mib(estimate)} for estimate in knowledge.estimates],
+        "estimates": [
+            {**asdict(estimate), "scheduler_limits": estimate.scheduler_limits.value, "r_opt_mib": r_opt_mib(estimate)}
+            for estimate in knowledge.estimates
+        ],
     }
 
 
@@ -236,7 +239,7 @@ def run_text(run: Run) -> str:
 
 def _lesson(run: Run) -> str:
     if run.signature is None:
-        return "It had no valid tag, so it teaches nothing."
+        return "It had no valid tag, so it was not used for learning."
     if run.ending.for_memory:
         return (
             "Its demand counts as a lower bound, and its signature gets no learned value until it has run well again."

@@ -1,4 +1,4 @@
-"""Tells a shared filesystem that is away from one that is new.
+"""Tells a shared filesystem that is not mounted from one that is new.
 
 An unmounted one looks like an empty directory. What is written there is hidden when it comes back, and so lost.
 """
@@ -19,7 +19,7 @@ FSTAB, MOUNTS = Path("/etc/fstab"), Path("/proc/self/mounts")
 class Away(JobfitError):
     def __init__(self, places: Places) -> None:
         super().__init__(
-            f"{places.shared} is away, or has lost its key. Runs wait on this machine meanwhile. Mount it; "
+            f"{places.shared} is not mounted, or has lost its key. Runs wait on this machine meanwhile. Mount it; "
             f"or if it is lost for good, make it anew and copy {places.private}/key into it"
         )
 

@@ -45,7 +45,7 @@ class _Copies:
 
 
 def local_key(places: Places) -> Optional[bytes]:
-    """This machine's copy, so that a service can start while the shared filesystem is away."""
+    """This machine's copy, so that a service can start while the shared filesystem is not mounted."""
     try:
         key = (places.private / "key").read_bytes()
     except OSError:

@@ -1,4 +1,4 @@
-"""Reads the runs in the store and what they taught, beside the collector and without holding it up."""
+"""Reads the runs in the store and what was learned from them, beside the collector and without holding it up."""
 
 from __future__ import annotations
 

@@ -105,8 +105,10 @@ def test_the_shared_filesystem_goes_away_and_comes_back(cluster, mount):
     signature = node.story(before[0]).run.signature
     cover = mount(node.places.shared)  # as an unmounted one does, it shows an empty directory
     during = finish(start(node, 0.1, 0.1))
-    wait_for(lambda: "is away" in head.log("collector") and "is away" in node.log("sidecar"), "both to notice")
-    assert (list(cover.iterdir()), "is away" in node.jobfit("doctor").stdout) == ([], True)
+    wait_for(
+        lambda: "is not mounted" in head.log("collector") and "is not mounted" in node.log("sidecar"), "both to notice"
+    )
+    assert (list(cover.iterdir()), "is not mounted" in node.jobfit("doctor").stdout) == ([], True)
     subprocess.run(["umount", "--lazy", cover], check=True)
     assert_counted_once(head, [*before, *during])
     assert node.story(during[0]).run.signature == signature

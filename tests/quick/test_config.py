@@ -134,6 +134,7 @@ def test_server_types_take_ranges_and_patterns(read):
         ("lsf: {reserve_per: slot}", "use one of: job, task, host"),
         ("directories: {shared: data}", "start it with /"),
         ("server_types: {a: {hosts: 'n[1-99999999]'}}", "at most 20000 hosts"),
+        ("server_types: {a: {hosts: 'node[01-04'}}", "not a list of hosts"),
         ("node: {system_cpus: 3-1}", "write it like 0-3,8"),
         ("node: {cgroup: /sys/fs/cgroup/x}", "such as /jobfit"),
     ],

@@ -1,13 +1,15 @@
-"""What a decision means, the same on both schedulers."""
+"""What a decision means, the same on every scheduler: LSF, Slurm, and a toy that only the tests have."""
 
 import pytest
 
 from esub.request import Submitter
 from jobcache.learning.r_predict import Estimate, Knowledge
 from jobcache.resources import ABSENT, Resources
+from jobcache.schedulers import REGISTRY
 from jobcache.site import Queue, ServerType, Site
 from jobcache.tag import Tag
 from support.deciding import ALICE, KEY, decide, knowing
+from support.toy import TOY
 
 SPELLINGS = {
     "lsf": {
@@ -33,6 +35,7 @@ SPELLINGS = {
         "spread": "-n {0} -N {0}",
     },
 }
+SPELLINGS["toy"] = {name: name + "={}" for name in SPELLINGS["lsf"]}
 TYPES = Site(
     server_types=(
         ServerType("small", ("s*",), ("short", "any")),
@@ -42,13 +45,16 @@ TYPES = Site(
 
 
 @pytest.fixture(params=SPELLINGS)
-def ask(request):
+def ask(request, monkeypatch):
+    monkeypatch.setitem(REGISTRY, TOY.name, TOY)
     spelling = SPELLINGS[request.param]
 
     def submit(policy="default", command="solve in.dat", interactive=False, **given):
         options = " ".join(spelling[name].format(given.pop(name)) for name in list(given) if name in spelling).split()
         if request.param == "lsf":
             words = ["bsub", *["-Is"] * interactive, *options, command]
+        elif request.param == "toy":
+            words = ["tsub", *["interactive"] * interactive, *options, "--", command]
         else:
             words = ["srun", *options, *command.split()] if interactive else ["sbatch", *options, "--wrap", command]
         submit.last = decide(words, policy, **given)

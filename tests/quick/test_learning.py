@@ -52,7 +52,7 @@ def test_three_runs_give_a_value_that_covers_demand_closely(demand):
 @pytest.mark.parametrize(
     "flaw", [{"ending": Ending.FAILED}, {"ending": Ending.WALLTIME}, {"gaps": ("lost",)}, {"expected_hosts": 2}]
 )
-def test_a_crash_or_an_incomplete_run_teaches_nothing(flaw):
+def test_a_crash_or_an_incomplete_run_is_not_used_for_learning(flaw):
     assert estimate("default", good_runs(5, 5, 5, **flaw)).runs == 0
 
 

@@ -7,7 +7,8 @@ import re
 
 import pytest
 
-from support import public_names
+from jobfit.parser import build_parser
+from support import public_commands, public_names
 from support.rig import ROOT
 
 LINES = [line for path in sorted(ROOT.glob("tests/samples/*/names.txt")) for line in path.read_text().splitlines()]
@@ -63,3 +64,11 @@ def test_an_old_name_is_the_very_same_module_so_patches_and_pickles_hold():
 def test_a_name_that_never_existed_is_still_an_error():
     with pytest.raises(ModuleNotFoundError):
         importlib.import_module("jobcache.nothing")
+
+
+def test_every_released_flag_and_json_key_is_still_there(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    released = {line for path in ROOT.glob("tests/samples/*/commands.txt") for line in path.read_text().splitlines()}
+    present = {*public_commands.flags(build_parser()), *public_commands.json_keys(tmp_path)}
+    assert len(released) > 1000
+    assert sorted(released - present) == []

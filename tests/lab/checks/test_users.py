@@ -29,7 +29,7 @@ def test_history_is_private(rig, workload):
     }
 
 
-def test_a_copied_tag_teaches_nothing(rig, workload):
+def test_a_copied_tag_is_not_used_for_learning(rig, workload):
     job = rig.dispatch(rig.bsub(workload, "hold", 5, 100, user="alice"), user="bob")
     assert rig.finish(job).signature is None
 

@@ -1,0 +1,59 @@
+"""The shape of the source tree. `lint-imports` checks the layers that pyproject.toml lists."""
+
+import ast
+import graphlib
+import subprocess
+import sys
+
+import pytest
+
+from support.public_names import PACKAGES
+from support.rig import ROOT
+
+MOST_LOOSE_MODULES = 12
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for package in PACKAGES
+    for path in (ROOT / package).rglob("*.py")
+}
+
+
+def imports_of(path):
+    """The project's modules that this one imports when it is loaded."""
+    for node in ast.parse(path.read_text()).body:
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            inner = [f"{node.module}.{alias.name}" for alias in node.names]
+            yield from (name if name in MODULES else node.module for name in inner)
+
+
+def test_no_folder_is_crowded():
+    folders = {path.parent for path in MODULES.values()} - {ROOT / "jobfit/commands"}
+    sizes = {folder: len(list(folder.glob("[!_]*.py"))) for folder in folders}
+    assert {folder: size for folder, size in sizes.items() if size > MOST_LOOSE_MODULES} == {}
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    graph = {name: MODULES.keys() & set(imports_of(path)) for name, path in MODULES.items()}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(MODULES)
+
+
+def test_every_module_opens_with_its_job():
+    silent = [name for name, path in MODULES.items() if not ast.get_docstring(ast.parse(path.read_text()))]
+    assert silent == ["jobfit.__main__"]
+
+
+@pytest.mark.parametrize(
+    ("hook", "packages"),
+    [
+        ("esub.lsf.hook", {"esub", "esub.lsf"}),
+        ("esub.slurm.epilog", {"esub", "esub.slurm"}),
+        ("jobstarter.starter", {"jobstarter"}),
+    ],
+)
+def test_a_hook_loads_only_its_client_and_built_in_modules(hook, packages):
+    code = f"import sys; sys.path += [{str(ROOT)!r}]; before = set(sys.modules)\n"
+    code += f"import {hook}; print(*set(sys.modules) - before)"
+    loaded = set(subprocess.check_output([sys.executable, "-I", "-S", "-c", code], text=True).split())
+    assert loaded - {"_socket", *sys.builtin_module_names} == {hook, *packages, "jobcache", "jobcache.hook_client"}

@@ -1,0 +1,122 @@
+"""Submission, steward and replay give one job one grant."""
+
+import time
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from esub.decision.inputs import DecisionInputs
+from esub.policy.matching import Matcher
+from esub.settings import VERSION, Settings
+from jobcache import codec
+from jobcache.learning import r_predict
+from jobcache.learning.r_predict import Knowledge
+from jobcache.records import DecisionRecord
+from jobcache.shared_fs.snapshot import JobHistory
+from jobcache.site import Site
+from jobfit.replay.engine import Replay
+from jobfit.replay.stored import past_job
+from jobfit.steward.cases import Case
+from support.deciding import decide, knowing, made_up_run, policy_of
+
+ACTIONS = (
+    "defaults: {cpus: 4}",
+    "defaults: {memory: 3GiB, walltime: 2h}",
+    "ratio: {memory_per_cpu: 1GiB}",
+    "memory_limit: strip",
+    "memory_limit: reservation",
+    "max: {cpus: 6, memory: 8GiB}, over_max: clamp",
+    "max: {hosts: 1}",
+    "ceiling: 2x",
+)
+mib, count = st.integers(200, 40_000), st.integers(1, 8)
+
+
+def option(*templates):
+    written = st.builds(lambda text, m, n: text.format(mib=m, n=n), st.sampled_from(templates), mib, count)
+    return st.just("") | written
+
+
+def line(*parts):
+    return st.tuples(*(st.just(part) if isinstance(part, str) else part for part in parts)).map(" ".join)
+
+
+COMMANDS = st.sampled_from(["solve", "'java -Xmx1g -jar a.jar'", "bash"])
+LINES = line(
+    "bsub",
+    option("-n {n}", "-n {n},9", "-n {n} -R span[hosts=1]", "-n {n} -R span[ptile=2]"),
+    option("-R rusage[mem={mib}]", "-R rusage[mem={mib}/task]"),
+    option("-M {mib}"),
+    option("-W {n}:00", "-Is"),
+    COMMANDS,
+) | line(
+    "sbatch",
+    option("-n {n}", "-c {n}", "-N1 -n {n}", "-N2 --ntasks-per-node={n}", "-N1-3 -n 8"),
+    option("--mem={mib}", "--mem-per-cpu={mib}", "--gres=gpu:2 --mem-per-gpu={mib}", "--mem=0"),
+    option("-t {n}:00:00", "--exclusive"),
+    "--wrap",
+    COMMANDS,
+)
+POLICIES = st.lists(st.sampled_from(ACTIONS), max_size=3).map(
+    lambda actions: (
+        "rules: [{name: learn, reservation: predicted}, "
+        + ", ".join(f"{{name: r{number}, {action}}}" for number, action in enumerate(actions))
+        + "]"
+    )
+)
+
+
+def stored(record):
+    return codec.loads(DecisionRecord, codec.dumps(record))
+
+
+def steward_case(record, policy):
+    return Case(record, record.grounds, Matcher(policy_of(policy)).enforced_of(record.grounds.rules), Site())
+
+
+def replayed(record, runs, policy):
+    """The outcome for one more job of the kind, after these runs."""
+    outcomes = []
+    replay = Replay(
+        Settings(VERSION, Site(), policy_of(policy)),
+        resize_pending=False,
+        on_outcome=lambda _, outcome: outcomes.append(outcome),
+    )
+    for run in runs:
+        job, _ = past_job(JobHistory(run, record))
+        replay.add(job, (run.started, run.started, run.ended), named=True)
+    replay.add(job, (record.time,) * 3, named=True)
+    replay.finish(None, 1, int)
+    return outcomes[-1]
+
+
+@given(LINES, POLICIES, st.lists(st.integers(50, 3000), min_size=3, max_size=3))
+def test_submission_steward_and_replay_agree(words, policy, demands):
+    first = stored(decide(words, policy).decision)
+    asked = {"requested": first.requested, "granted": first.outcome.granted, "scheduler": first.scheduler}
+    runs = [made_up_run(mib, time.time() - 60 + at, steps=False, **asked) for at, mib in enumerate(demands)]
+    estimate = r_predict.estimate_from("default", list(map(r_predict.sample_of, runs)), demands[-1])
+    knowledge = Knowledge(first.signature, estimates=(estimate,))
+    submitted = decide(words, policy, knowledge=knowledge).decision.outcome
+    if first.grounds:  # the steward leaves the others alone
+        case = steward_case(first, policy)
+        assert case.own().granted == first.outcome.granted
+        assert case.decide(DecisionInputs(knowledge)).granted == submitted.granted
+    if first.requested.memory_mib:  # replay assumes a request where a log has none at all
+        outcome = replayed(first, runs, policy)
+        assert (outcome.granted, outcome.rejected) == (submitted.granted, submitted.rejected)
+
+
+def test_the_steward_counts_the_cpus_that_a_default_gave():
+    policy = "rules: [{name: r, defaults: {cpus: 4}, reservation: predicted}]"
+    case = steward_case(stored(decide("sbatch --mem=4000 --wrap solve", policy).decision), policy)
+    granted = case.decide(DecisionInputs(knowing(100))).granted
+    assert (granted.cpus, granted.reservation_mib) == (4, 100)
+
+
+def test_a_requeue_gives_what_the_ratio_gave_at_submission():
+    policy = "rules: [{name: r, ratio: {memory_per_cpu: 1GiB}, reservation: predicted}]"
+    words = "sbatch -N1 -n4 --mem=9000 --wrap solve"
+    assert decide(words, policy).decision.outcome.granted.reservation_mib == 12288
+    lowered = stored(decide(words, policy, knowledge=knowing(100)).decision)
+    assert steward_case(lowered, policy).own().granted.reservation_mib == 12288

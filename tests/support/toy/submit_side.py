@@ -1,0 +1,63 @@
+"""The toy scheduler behind the submit side's interface."""
+
+import os
+
+from esub.request import Placement, Request, Work
+from esub.scheduler import Scheduler
+from esub.scheduler.hook_call import HookReply, Submission
+from jobcache.errors import JobfitError
+from jobcache.notation import Notation
+from jobcache.resources import ABSENT, UNLIMITED, Resources
+from jobcache.service.wire import prefixed
+from support.toy import TOY
+
+
+def read_request(message):
+    options = prefixed(message, "option.")
+    hosts = int(options.get("spread", 1))
+    resources = Resources(
+        cpus=int(options.get("cpus", hosts)),
+        reservation_mib=int(options["mib"]) if "mib" in options else ABSENT,
+        walltime_s=(int(options["minutes"]) * 60 or UNLIMITED) if "minutes" in options else ABSENT,
+        hosts=hosts,
+    )
+    environment = tuple(prefixed(message, "env.").items())
+    return Request(
+        TOY.name,
+        resources,
+        Work(message["command"], cwd=message["cwd"], name=options.get("name", ""), environment=environment),
+        Notation(cpus_stated="cpus" in options or "spread" in options),
+        Placement(*(tuple(options.get(name, "").split()) for name in ("queue", "host", "feature"))),
+        project=options.get("project"),
+        interactive="interactive" in options,
+    )
+
+
+class Toy(Scheduler):
+    operations = (TOY.name,)
+
+    def answer(self, call):
+        request = read_request(call.message)
+        processed = call.process(request, call.identify(request.work))
+        asked, granted = vars(request.resources), vars(processed.outcome.granted)
+        fields = {f"set.{name}": str(value) for name, value in granted.items() if value != asked[name]}
+        fields.update({f"env.{name}": value for name, value in processed.environment.items()})
+        return HookReply(fields, request, processed, terminal=True)
+
+    def read_command_line(self, words, site, environment, read_stdin):
+        end = words.index("--")
+        options = {f"option.{name}": value for name, _, value in (word.partition("=") for word in words[1:end])}
+        message = {"op": TOY.name, "cwd": os.getcwd(), "command": " ".join(words[end + 1 :]), **options}
+        return Submission((message,), tuple(words[end + 1 :]))
+
+    def is_here(self, site):
+        return False
+
+    def queue(self, site):
+        raise JobfitError("Toy keeps no queue")
+
+    def client(self, site, options=()):
+        raise JobfitError("Toy takes no job sets")
+
+
+SCHEDULER = Toy()
