@@ -25,10 +25,12 @@ _LINES_OF_A_RECORD = 200
 
 
 def is_lsb_acct(lines: Lines) -> bool:
+    """Whether one of the file's first lines looks like a record of lsb.acct."""
     return any(_RECORD.match(line.lstrip()) for _, line in lines.head[:30])
 
 
 def read_lsb_acct(lines: Lines, site: Site) -> Iterator[Entry]:
+    """Yield a job for each JOB_FINISH record, and a `Skipped` for each record that cannot be used."""
     for number, record in _records(lines):
         if not _RECORD.match(record):
             yield Skipped(number, "it is not a record of lsb.acct")
@@ -44,7 +46,7 @@ def read_lsb_acct(lines: Lines, site: Site) -> Iterator[Entry]:
 
 
 def _records(lines: Lines) -> Iterator[tuple[int, str]]:
-    """A command can hold line breaks."""
+    """Yield each record with its first line's number. A record spans lines where its command holds line breaks."""
     first, parts, quotes = 0, list[str](), 0
     for number, line in lines:
         if parts and (not quotes % 2 or _RECORD.match(line) or len(parts) > _LINES_OF_A_RECORD):

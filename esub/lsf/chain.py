@@ -1,4 +1,4 @@
-"""A submission as a site's own esubs leave it, and what of it jobfit's cannot change."""
+"""Applies what a site's own esubs write to a submission, and works out which fields jobfit must leave alone."""
 
 from __future__ import annotations
 
@@ -25,12 +25,17 @@ _OPTIONS = {RES_REQ: "-R", LIMIT: "-M", WALLTIME: "-W", **dict.fromkeys(TASK_COU
 
 @dataclass(frozen=True)
 class Chained:
+    """A submission's options after the other esubs' changes, and the fields that jobfit must not change."""
+
     parm: Mapping[str, str]
     fixed: tuple[tuple[str, str], ...] = ()  # fields of Resources, each with the reason
 
 
 def with_neighbours(parm: Mapping[str, str], environment: Mapping[str, str]) -> Chained:
-    """`environment` holds what `neighbours.consult` found, under the names BEFORE, AFTER and UNSEEN."""
+    """Merge the other esubs' changes into `parm`.
+
+    `environment` holds what `neighbours.consult` found, under the names BEFORE, AFTER and UNSEEN.
+    """
     if not environment.keys() & {BEFORE, AFTER, UNSEEN}:
         return Chained(parm)
     merged, fixed = dict(parm), list[tuple[str, str]]()
@@ -53,7 +58,7 @@ def with_neighbours(parm: Mapping[str, str], environment: Mapping[str, str]) -> 
 
 
 def _is_taken(name: str, quoted: str | None, bare: str | None) -> bool:
-    """LSF drops a number in quotes, and text without them."""
+    """Whether LSF accepts the value as written. It drops a number in quotes, and text without them."""
     if bare == RESET:
         return True
     return bare is not None and bare[0].isdigit() if name in _NUMBERS else quoted is not None

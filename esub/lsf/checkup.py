@@ -27,6 +27,7 @@ def _settings(text: str) -> dict[str, str]:
 
 
 def check_lsf(site: Site) -> Iterator[Finding]:
+    """Check this machine's LSF cluster. Yields nothing if `bsub` is not on PATH."""
     if not shutil.which("bsub"):
         return
     path = Path(os.environ.get("LSF_ENVDIR", "/etc"), "lsf.conf")
@@ -50,7 +51,10 @@ def check_lsf(site: Site) -> Iterator[Finding]:
 
 
 def check_applications(profiles: str) -> Iterator[Finding]:
-    """From `bapp -l`. An application profile's JOB_STARTER takes the place of the queue's."""
+    """Note each application profile whose own JOB_STARTER takes the place of the queue's.
+
+    `profiles` is the output of `bapp -l`.
+    """
     for name, text in re.findall(r"^APPLICATION NAME: (\S+)(.*?)(?=^APPLICATION NAME: |\Z)", profiles, re.M | re.S):
         if re.search(r"^JOB_STARTER:(?!.*jobstarter)", text, re.M):
             yield note(
@@ -62,6 +66,8 @@ def check_applications(profiles: str) -> Iterator[Finding]:
 def compare_lsf(
     site: Site, conf: Mapping[str, str], parameters: Mapping[str, str], queues: str, ibm: bool
 ) -> Iterator[Finding]:
+    """Compare site.yaml with lsf.conf (`conf`), lsb.params (`parameters`) and the output of `bqueues -l`."""
+
     def enabled(settings: Mapping[str, str], *names: str) -> bool:
         return any(settings.get(name, "").upper().startswith("Y") for name in names)
 

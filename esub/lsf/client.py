@@ -1,4 +1,4 @@
-"""bsub, bjobs, bhosts and lshosts, in the plain forms that IBM's LSF and Volclava share."""
+"""Runs bsub, bjobs, bhosts and lshosts, in the plain forms that IBM's LSF and Volclava share."""
 
 from __future__ import annotations
 

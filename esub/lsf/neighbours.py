@@ -23,7 +23,10 @@ class Refused(Exception):
 
 
 def consult(environment: Fields, parm: bytes, patience_s: float) -> Fields:
-    """What the esubs before and after jobfit's write to the modify file, and the name of one that took too long."""
+    """Find out what the esubs before and after jobfit's write to the modify file, under BEFORE and AFTER.
+
+    UNSEEN names one that could not be run within `patience_s`. Raises Refused if one of them rejects the job.
+    """
     written = read_script(environment.get(_FILES[1], b""))
     directory = environment.get(b"JOBFIT_ESUB", b"").rpartition(b"/")[0]
     try:
@@ -82,7 +85,10 @@ def _methods(text: bytes) -> list[Command]:
 
 
 def _rehearse(command: Command, environment: Fields, parm: bytes, end: float) -> bytes:
-    """Returns what the esub wrote. Raises OSError if it cannot be run, or has not finished by `end`."""
+    """Run an esub on scratch files and return what it wrote.
+
+    Raises OSError if it cannot be run, or has not finished by `end`.
+    """
     if not posix.access(command[0], posix.X_OK):
         return b""
     scratch = b"%b.%b" % (environment[_FILES[0]], posix.urandom(6).hex().encode())
@@ -111,7 +117,10 @@ def _as_given(environment: Fields) -> Fields:
 
 
 def _run(command: Command, environment: Fields, end: float) -> int:
-    """The exit code, or the negative of a signal. It has no terminal, so it cannot ask or tell the user twice."""
+    """Run an esub and return its exit code, or the negative of the signal that ended it.
+
+    It gets no terminal, so it cannot ask or tell the user anything twice.
+    """
     _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
     mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, [_signal.SIGCHLD])
     pid = posix.posix_spawn(

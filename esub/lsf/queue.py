@@ -1,4 +1,4 @@
-"""bjobs, bmod and brequeue, for the steward, in the forms that IBM's LSF and Volclava share."""
+"""Runs bjobs, bmod and brequeue for the steward, in the forms that IBM's LSF and Volclava share."""
 
 from __future__ import annotations
 
@@ -40,7 +40,10 @@ class LsfQueue(Queue):
         return [job for job in self._list("-u", "all", "-p", fine="No pending job") if job.stage is Stage.WAITING]
 
     def look(self, job_id: str) -> list[Queued]:
-        """All that this prints is of one owner, whereas in a list of all jobs one could forge another's entry."""
+        """List one job or array.
+
+        That output has one owner, whereas in a list of all jobs one user could forge another's entry.
+        """
         array = job_id.partition("[")[0]
         found = self._list("-a", job_id, fine="is not found")
         return [job for job in found if job.job_id.partition("[")[0] == array]
@@ -61,7 +64,7 @@ class LsfQueue(Queue):
         return 0 if reservation is ABSENT else number(reservation)
 
     def updates(self, jobs: Sequence[Queued], others: Sequence[Queued]) -> list[Queued]:
-        """On a whole array, bmod reaches every waiting element and no other."""
+        """Name the whole array where possible, since bmod then reaches every waiting element and no other."""
         if (
             len(jobs) > 1
             and len({job.memory for job in jobs}) == 1
@@ -113,7 +116,7 @@ def _uid(name: str) -> Optional[int]:
 
 
 def parse_entry(text: str) -> Optional[Queued]:
-    """None for a job that is not jobfit's, or whose own text looks like one of these fields."""
+    """Parse one job of `bjobs -UF`. None if it is not jobfit's, or if its own text imitates one of the fields."""
     job_id = re.match(r"Job <([^>]+)>", text)
     found = {name: re.findall(pattern, text, re.M) for name, pattern in _FIELDS.items()}
     if not (job_id and found["user"] and found["status"] and found["decision"]) or max(map(len, found.values())) > 1:
@@ -139,7 +142,7 @@ def parse_entry(text: str) -> Optional[Queued]:
 
 
 def _limit(text: str, name: str) -> Optional[tuple[float, str]]:
-    """Limits come as a line of names over a line of values."""
+    """The amount and unit of the named limit. bjobs prints a line of names over a line of values."""
     for names, values in re.findall(r"^((?: *[A-Z]+LIMIT)+) *\n(.*)", text, re.M):
         amounts = re.findall(r"(\d+(?:\.\d+)?) *(min|[KMGT]B?\b)?(?: of \S+)?", values)
         if name in names.split() and len(amounts) == len(names.split()):

@@ -1,4 +1,4 @@
-"""A finished job as a log tells of it, which `import` and `replay` work on."""
+"""Describes a finished job as read from a log, for `import` and `replay`, with helpers for the logs' readers."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ _LARGEST_MIB, _LONGEST_S = 1 << 30, 1 << 32
 
 
 class PastJob(NamedTuple):
+    """A finished job, as a log records it."""
+
     job_id: str
     user: str  # empty if the log does not say
     request: Request
@@ -29,22 +31,24 @@ class PastJob(NamedTuple):
     started: Optional[float]
     ended: Optional[float]
     uid: Optional[int] = None
-    name: str = ""  # of its kind, to show. It may be the job's name, so it is never stored
+    name: str = ""  # shown for its signature. It may be the job's name, so it is never stored
     doubt: Optional[str] = None  # why its peak is too weak to learn from
     steps: Optional[bool] = False  # whether it started steps, as in a Run
 
 
 class Skipped(NamedTuple):
+    """A line of a log that gave no job, and why."""
+
     line: int
     cause: str
-    bad: bool = True  # or else it is sound, and there is just nothing to learn from it
+    bad: bool = True  # False for a valid line that has nothing to learn from
 
 
 Entry = Union[PastJob, Skipped]
 
 
 class Row:
-    """Reads cells so that an error names the column."""
+    """One row of a table. An error in reading a cell names its column."""
 
     def __init__(self, cells: Mapping[str, str], columns: Mapping[str, Column]) -> None:
         self._cells, self._columns = cells, columns
@@ -53,6 +57,7 @@ class Row:
         return self._cells.get(key, "")
 
     def read(self, key: str, reader: Callable[[str], T]) -> Optional[T]:
+        """Parse a cell with `reader`. None if the cell is absent, empty or marked as missing."""
         text = self._cells.get(key)
         if not text or is_missing(text):
             return None
@@ -62,7 +67,7 @@ class Row:
             raise ValueError(f"{self._columns[key].title}: {error}") from None
 
     def measure(self, key: str, reader: Callable[[str, Optional[str]], T], unit: Optional[str]) -> Optional[T]:
-        """In the unit of the cell, or of the column's name, or else in this one."""
+        """Parse a cell that has a unit: its own, or else that in the column's name, or else `unit`."""
         if key not in self._cells:
             return None
         return self.read(key, lambda text: reader(text, self._columns[key].unit or unit))
@@ -88,24 +93,29 @@ def timing(
 
 
 def checked_mib(mib: Optional[float]) -> Optional[float]:
-    """Logs write 0 for "not measured" and for "not asked"."""
+    """The size, or None for 0, which logs write for "not measured" and "not asked". Raises ValueError over 1 PiB."""
     if mib and mib > _LARGEST_MIB:
         raise ValueError("it has a size of over 1 PiB; check the unit")
     return mib or None
 
 
 def by_command(request: Request) -> Identity:
+    """The identity of a job whose command is in the log."""
     identity = imported.without_files(request.work)
     return Identity(**{**vars(identity), "digest": imported.of_command(identity), "inputs": ()})
 
 
 def by_step(name: str) -> Identity:
+    """The identity of a Nextflow task, from the name of its step."""
     step = name.replace(":", "_")
     return Identity(imported.of_step(step), imported.label(f"nextflow {step}"), ("nextflow",), step=step)
 
 
 def by_name(name: str, directory: str) -> Identity:
-    """A name is stored only if it is a script's, as Slurm's default is."""
+    """The identity of a job of which only the name and directory are known.
+
+    The name is stored only if it is a script's, as Slurm's default name is.
+    """
     if name.startswith("nf-") and (step := engines.workflow_step("NEXTFLOW", name, directory)):
         return by_step(step.name)
     digest = imported.of_name(name[:256], directory)

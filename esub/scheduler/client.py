@@ -1,4 +1,4 @@
-"""A scheduler's commands, as a user runs them. `tune` and `profile` submit through this."""
+"""The interface to a scheduler's commands, as a user runs them. `tune` and `profile` submit through this."""
 
 from __future__ import annotations
 
@@ -14,12 +14,16 @@ from jobcache.site import Site
 
 @dataclass(frozen=True)
 class Host:
+    """A worker node and its size, as its scheduler reports them."""
+
     name: str
     memory_mib: int
     cpus: int
 
 
 class Client(abc.ABC):
+    """Submits and follows one user's jobs on a scheduler."""
+
     def __init__(self, site: Site, options: Sequence[str] = ()) -> None:
         """`options` are the user's own, such as a queue."""
         self._site, self._options = site, options
@@ -32,18 +36,22 @@ class Client(abc.ABC):
     def submit(
         self, request: Sequence[str], script: str, output: str, environment: Mapping[str, str], held: bool
     ) -> str:
-        """Returns the job id."""
+        """Submit `script` with the command line from `request`, and return the job id.
+
+        The job writes to the file `output`. A `held` job waits for `release`.
+        """
 
     @abc.abstractmethod
-    def release(self, job_ids: Collection[str]) -> None: ...
+    def release(self, job_ids: Collection[str]) -> None:
+        """Let jobs that were submitted as held start."""
 
     @abc.abstractmethod
     def unfinished(self) -> set[str]:
-        """The ids of this user's jobs."""
+        """The ids of this user's waiting and running jobs."""
 
     @abc.abstractmethod
     def host(self, name: Optional[str]) -> Host:
-        """With no name, the least busy one."""
+        """The host of this name, or with no name the least busy one."""
 
 
 def call(
@@ -53,7 +61,10 @@ def call(
     fine: str = "\0",
     timeout_s: Optional[float] = None,
 ) -> str:
-    """A failure whose message holds `fine` is none."""
+    """Run the command with `script` on stdin, and return its output.
+
+    Raises JobfitError if it fails, unless its output or error contains `fine`.
+    """
     try:
         done = subprocess.run(
             command,

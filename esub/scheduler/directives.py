@@ -10,6 +10,7 @@ _WORD = re.compile(r"""\s*(?:(#.*)|((?:[^\s'"\\]|\\.?|'[^']*'|"[^"]*")+)|(['"]))
 
 
 def directive_words(line: str) -> list[str]:
+    """Split a line as a shell would, without its comment. Raises Unreadable for an unclosed quote."""
     words = []
     for _comment, word, stray_quote in _WORD.findall(line):
         if stray_quote:

@@ -29,10 +29,10 @@ class Allowance:
 
 
 class MemoryLimits:
-    """This base class is for a scheduler that does not hold a job to its reservation."""
+    """A scheduler's memory limits. This base class is for one that does not hold a job to its reservation."""
 
     def allowance(self, site: Site, knowledge: Optional[Knowledge]) -> Optional[Allowance]:
-        """None where the scheduler is not known to limit this kind of job."""
+        """What the limits allow this kind of job, or None where the scheduler is not known to limit it."""
         return None
 
     def floor(
@@ -44,7 +44,10 @@ class MemoryLimits:
         *,
         starts_steps: bool,
     ) -> Optional[Floor]:
-        """None if any reservation will do. `estimates` are by server type, and `own_mib` is what the job asks for."""
+        """The lowest reservation that is safe for the job, or None if any will do.
+
+        `estimates` are by server type, and `own_mib` is what the job asks for.
+        """
         return None
 
     def why_no_swap(self, site: Site) -> Optional[str]:

@@ -1,4 +1,4 @@
-"""A scheduler's queue, as an operator sees and changes it. The steward works through this."""
+"""The interface to a scheduler's queue, as an operator sees and changes it. The steward works through this."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ TIMEOUT_S = 120.0
 
 
 class Stage(enum.Enum):
+    """A job's state, as far as it matters to the steward."""
+
     WAITING = "waiting"
     REQUEUEABLE = "requeueable"  # it has ended badly, and a requeue would still keep its dependants
     OTHER = "other"
@@ -24,7 +26,7 @@ class Stage(enum.Enum):
 
 @dataclass(frozen=True)
 class Queued:
-    """A job or an array element of jobfit's."""
+    """A job or an array element that carries a jobfit decision, as the scheduler lists it."""
 
     job_id: str
     uid: int
@@ -49,7 +51,10 @@ class Queued:
 
 
 class Queue(abc.ABC):
-    """A method's `share` is how the job's reservation is written. For one per host, its `count` is the hosts."""
+    """Lists and changes the jobs of all users on one scheduler.
+
+    A method's `share` is how the job's reservation is written. For one per host, its `count` is the number of hosts.
+    """
 
     name: str
 
@@ -58,7 +63,7 @@ class Queue(abc.ABC):
 
     @abc.abstractmethod
     def waiting(self) -> list[Queued]:
-        """Of all users."""
+        """All users' waiting jobs that carry a jobfit decision."""
 
     @abc.abstractmethod
     def look(self, job_id: str) -> list[Queued]:
@@ -66,7 +71,7 @@ class Queue(abc.ABC):
 
     @abc.abstractmethod
     def reservation_mib(self, job: Queued, share: MemoryBasis) -> Optional[int]:
-        """The job's total: 0 for none, and None if it cannot be told."""
+        """The job's total reservation: 0 if it has none, and None if it cannot be read."""
 
     def is_job_id(self, text: str) -> bool:
         """Whether the text names one job or array element, and so is safe to pass to the scheduler's commands."""
@@ -84,16 +89,16 @@ class Queue(abc.ABC):
         return True
 
     def writable_mib(self, job: Queued, share: MemoryBasis, mib: int) -> int:
-        """What a resize to a learned value will set."""
+        """The reservation that a resize to the learned value `mib` will set, after the scheduler's rounding."""
         return mib
 
     @abc.abstractmethod
     def updates(self, jobs: Sequence[Queued], others: Sequence[Queued]) -> list[Queued]:
-        """As few targets as reach these waiting elements of one job, and none of its `others`."""
+        """The fewest targets for `change` that reach all `jobs`, the waiting elements of one job, and no `others`."""
 
     @abc.abstractmethod
     def change(self, job: Queued, share: MemoryBasis, old: Resources, new: Resources) -> None:
-        """Set what differs between the two."""
+        """Update the job, setting only the fields that differ between `old` and `new`."""
 
     @abc.abstractmethod
     def requeue_held(self, job: Queued) -> None:

@@ -38,7 +38,7 @@ NAMES = {
     **{"memory": "reqmem", "tres": "reqtres alloctres", "walltime": "timelimit", "minutes": "timelimitraw"},
 }
 SHORTEST_S = 30  # Slurm's usual time between samples
-_OPEN_JOBS = 10_000  # for whose steps it still waits
+_OPEN_JOBS = 10_000  # the most jobs that are kept while rows of their steps may still follow
 _ID = re.compile(r"\d+(?:_\d+|_\[[^\]]*\]?|\+\d+)?", re.A)
 _UNFINISHED = frozenset({"PENDING", "RUNNING", "SUSPENDED", "COMPLETING", "CONFIGURING", "RESIZING", "PD", "R"})
 _ENDINGS = {
@@ -52,6 +52,7 @@ _ENDINGS = {
 
 
 def read_sacct(table: Table) -> Iterator[Entry]:
+    """Yield each job with the highest peak of its steps, and a `Skipped` for each row that cannot be used."""
     jobs: dict[str, Optional[PastJob]] = {}  # None for one that was skipped, along with its steps
     for line, cells in table:
         if isinstance(cells, str):
@@ -86,7 +87,7 @@ def _state(row: Row) -> str:
 
 
 def _peak_mib(row: Row, notation: CellFormat) -> Optional[float]:
-    """MaxRSS is that of the largest task."""
+    """The row's peak over all its tasks. MaxRSS is only that of the largest task, so it is multiplied by them."""
     return checked_mib((row.measure("peak", notation.mib, "b") or 0) * (row.read("tasks", notation.count) or 1))
 
 
@@ -126,7 +127,7 @@ def _request(row: Row, notation: CellFormat) -> Request:
     cpus, hosts = (row.read(key, notation.count) or 1 for key in ("cpus", "hosts"))
 
     def total_mib(text: str) -> float:
-        """Before 21.08, n or c follows for an amount for each node or CPU."""
+        """The job's total. Before Slurm 21.08, a trailing n or c marks an amount for each node or CPU."""
         each = text.rstrip("?")
         parts = {"n": hosts, "c": cpus}.get(each[-1:].lower())
         return notation.mib(each[:-1] if parts else each, "m") * (parts or 1)

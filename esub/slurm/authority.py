@@ -1,4 +1,4 @@
-"""In whose name the steward updates a Slurm job, so that QOS and association limits stay in force.
+"""Decides in whose name the steward updates a Slurm job, so that QOS and association limits stay in force.
 
 Slurm marks a memory or time limit that an operator sets as ADMIN_SET_LIMIT, and no longer checks it against those
 limits (`_update_job` in job_mgr.c, 22.05 to 26.05). `scontrol --uid` makes the update the owner's, which leaves no
@@ -41,7 +41,7 @@ class Authority:
 
 
 def parse_authority(uid: int, configuration: str, users: str) -> Authority:
-    """From the output of `scontrol show config` and of `scontrol show assoc_mgr flags=users`."""
+    """Parse the output of `scontrol show config` and of `scontrol show assoc_mgr flags=users`."""
     slurm_user = re.findall(r"^SlurmUser *= .*\((\d+)\)", configuration, re.M)
     levels = re.findall(r"^UserName=\S*\((\d+)\) .* AdminLevel=(Operator|Administrator)$", users, re.M)
     administrators = {0, *map(int, slurm_user), *(int(who) for who, level in levels if level == "Administrator")}
@@ -54,7 +54,7 @@ def parse_authority(uid: int, configuration: str, users: str) -> Authority:
 
 
 def ask_authority(uid: int, scontrol: Callable[..., str]) -> Authority:
-    """Asks slurmctld, which keeps the admin levels at hand even while slurmdbd is down."""
+    """Ask slurmctld what `uid` may do. It knows the admin levels even while slurmdbd is down."""
     configuration = scontrol("show", "config")
     has_database = "accounting_storage/slurmdbd" in configuration
     users = scontrol("show", "assoc_mgr", "flags=users") if has_database else ""

@@ -17,6 +17,7 @@ from jobcache.site.paths import Places
 
 
 def check_slurm(site: Site) -> Iterator[Finding]:
+    """Check that scontrol can be found and answers, and compare Slurm's configuration with site.yaml."""
     scontrol = slurm_commands.find(site, "scontrol")
     on_path = shutil.which("scontrol")
     if scontrol is None and site.slurm.directory:
@@ -36,7 +37,7 @@ def check_slurm(site: Site) -> Iterator[Finding]:
 
 
 def check_limits_service(site: Site, places: Places) -> Iterator[Finding]:
-    """On a worker, something has to raise Slurm's limits while the sidecar is down."""
+    """Note a worker that has no service to raise Slurm's limits while the sidecar is down."""
     on_slurm_worker = slurm_commands.find(site, "scontrol") and wire.answers(places.sidecar_socket)
     if on_slurm_worker and not places.limits_socket.exists():
         yield note(
@@ -46,7 +47,7 @@ def check_limits_service(site: Site, places: Places) -> Iterator[Finding]:
 
 
 def compare_slurm(site: Site, shown: str) -> Iterator[Finding]:
-    """`shown` is the output of `scontrol show config`."""
+    """Compare site.yaml and the hooks with `shown`, the output of `scontrol show config`."""
     settings = cluster.parse_settings(shown)
     user, text = settings.get("SlurmUser", "").partition("(")[0], f"slurm.user is {site.slurm.user}"
     yield (

@@ -1,4 +1,4 @@
-"""sbatch, squeue and sinfo."""
+"""Runs sbatch, squeue and sinfo for `tune` and `profile`."""
 
 from __future__ import annotations
 

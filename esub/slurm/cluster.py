@@ -23,7 +23,7 @@ _LAST_WITH_SUMMED_SWAP = (23, 2)
 
 
 def parse_settings(shown: str) -> dict[str, str]:
-    """The output of `scontrol show config`. Of a list, such as `Epilog[0]` and `Epilog[1]`, each has a line."""
+    """Parse `scontrol show config`. A list, such as `Epilog[0]` and `Epilog[1]`, becomes one value of several lines."""
     settings: dict[str, str] = {}
     for name, value in re.findall(r"^(\w+)(?:\[\d+\])?[ \t]+=[ \t]*(.*)", shown, re.M):
         value = "" if value.strip() == "(null)" else value.strip()
@@ -32,7 +32,7 @@ def parse_settings(shown: str) -> dict[str, str]:
 
 
 def parse_config(shown: str, partitions: str = "") -> SlurmConfig:
-    """From the output of `scontrol show config` and of `scontrol --oneliner show partitions`."""
+    """Parse the output of `scontrol show config` and of `scontrol --oneliner show partitions`."""
     settings = parse_settings(shown)
     uses_cgroups = "cgroup" in settings.get("TaskPlugin", "cgroup")
     ram, swap = (uses_cgroups and settings.get(f"Constrain{kind}Space") == "yes" for kind in ("RAM", "Swap"))
@@ -82,7 +82,7 @@ def _memory_settings(source: Mapping[str, str]) -> tuple[Optional[str], Optional
 
 
 def ask_config(site: Site) -> Optional[SlurmConfig]:
-    """None where there is no Slurm, or it does not answer."""
+    """Ask scontrol for the configuration. None where there is no Slurm, or it does not answer."""
     shown = slurm_commands.query(site, "scontrol", "show", "config")
     partitions = shown and slurm_commands.query(site, "scontrol", "--all", "--oneliner", "show", "partitions")
     return parse_config(shown, partitions) if shown and partitions else None
@@ -93,12 +93,14 @@ def save_config(places: Places, config: SlurmConfig) -> None:
 
 
 def saved_config(places: Places) -> Optional[SlurmConfig]:
+    """The configuration that `save_config` last wrote on this machine, or None if it cannot be read."""
     with contextlib.suppress(OSError, ValueError):
         return codec.loads(SlurmConfig, places.slurm_config.read_bytes())
     return None
 
 
 def with_config(settings: Settings, config: Optional[SlurmConfig]) -> Settings:
+    """The settings with `config` as Slurm's configuration. None leaves them unchanged."""
     if config is None or config == settings.site.slurm.config:
         return settings
     return replace(settings, site=replace(settings.site, slurm=replace(settings.site.slurm, config=config)))

@@ -6,7 +6,7 @@ from jobcache.hook_client import ask
 
 
 def main(socket: str, deadline: str, job_id: str, why: str = "failed") -> None:
-    """Fails unless the steward has dealt with the job."""
+    """Tell the steward that a job has ended, and exit with 0 only if the steward has dealt with it."""
     try:
         reply = ask(socket, {b"op": b"ended", b"job": job_id.encode(), b"why": why.encode()}, float(deadline))
     except OSError:

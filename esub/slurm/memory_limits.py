@@ -23,7 +23,10 @@ def allowance_pct(site: Site, config: SlurmConfig) -> int:
 
 
 def _constraints(site: Site, knowledge: Optional[Knowledge]) -> Optional[SlurmConfig]:
-    """Slurm's settings if it limits memory. While it cannot be asked, site.yaml or the job's earlier runs tell."""
+    """Slurm's settings if it limits memory, else None.
+
+    While Slurm cannot be asked, site.yaml or the job's earlier runs decide.
+    """
     if site.slurm.config:
         return site.slurm.config if site.slurm.config.constrains else None
     estimates = knowledge.estimates if knowledge else ()

@@ -1,4 +1,4 @@
-"""squeue and scontrol, for the steward."""
+"""Runs squeue and scontrol for the steward."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class SlurmQueue(Queue):
         return self._list(f"--jobs={job_id}", "--states=all")
 
     def _list(self, *options: str) -> list[Queued]:
-        """Without --array, squeue joins waiting elements even where their memory differs."""
+        """List jobs with squeue. Without --array, it would join waiting elements even where their memory differs."""
         layout = ",".join(f"{cell.replace('+', ': ,')}:|" for cell in _CELLS.split())
         environment = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
         text = call(
@@ -57,7 +57,7 @@ class SlurmQueue(Queue):
         return int(each[2]) * _parts(job, share) if each else None
 
     def share_of(self, job: Queued, granted: Resources) -> MemoryBasis:
-        """squeue does not say whether a figure is per CPU or per node, and scontrol does."""
+        """Ask scontrol whether the job's memory is per CPU or per node, since squeue does not say."""
         if each := _PER_GPU.fullmatch(job.memory):
             return MemoryBasis("gpus", max((number(granted.reservation_mib) or 0) // int(each[2]), 1))
         shown = self._scontrol("show", "job", job.job_id)
@@ -80,7 +80,10 @@ class SlurmQueue(Queue):
         return not self._authority().lifts_limits(job.uid)
 
     def writable_mib(self, job: Queued, share: MemoryBasis, mib: int) -> int:
-        """An odd number, which people do not choose. By that TaskProlog tells the steward's value from an owner's."""
+        """Round Slurm's figure up to an odd number.
+
+        People do not choose those, so TaskProlog can tell the steward's value from an owner's.
+        """
         return (ceil_div(mib, _parts(job, share)) | 1) * _parts(job, share)
 
     def updates(self, jobs: Sequence[Queued], others: Sequence[Queued]) -> list[Queued]:
@@ -101,7 +104,7 @@ class SlurmQueue(Queue):
             self._set_minutes(job, ceil_div(seconds, 60))
 
     def _update(self, job: Queued, setting: str) -> None:
-        """In the owner's name wherever Slurm allows that. See `esub.slurm.authority`."""
+        """Change one setting, in the owner's name wherever Slurm allows that. See `esub.slurm.authority`."""
         self.require_rights()
         authority, words = self._authority(), ("update", f"JobId={job.job_id}", setting)
         if not authority.can_act_as_owner:
@@ -148,7 +151,7 @@ def _spans(indexes: Sequence[int]) -> list[str]:
 
 
 def _parts(job: Queued, share: MemoryBasis) -> int:
-    """How many times the job's total holds the figure that Slurm keeps."""
+    """The factor between the memory figure that Slurm keeps (per CPU, GPU or node) and the job's total."""
     return job.cpus if share.per == "cpus" else max(share.count, 1)
 
 
@@ -162,7 +165,7 @@ def _memory_setting(job: Queued, share: MemoryBasis, each_mib: int) -> str:
 
 
 def parse_line(line: str) -> Optional[Queued]:
-    """None for a job that is not jobfit's."""
+    """Parse one line of squeue's output. None for a job that is not jobfit's."""
     cells = [cell.strip() for cell in line.split("|", 10)]
     if len(cells) != 11:
         return None

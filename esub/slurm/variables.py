@@ -1,4 +1,4 @@
-"""The variables from which TaskProlog and cli_filter know what became of a Slurm job's request."""
+"""Builds the variables that tell TaskProlog and cli_filter how a Slurm job's request was changed."""
 
 from __future__ import annotations
 
@@ -21,7 +21,11 @@ _SUFFIXES = {"host": "NODE", "cpus": "CPU", "gpus": "GPU"}
 def job_variables(
     job: SlurmJob, processed: Processed, changes: Mapping[str, str], inherited: Mapping[str, str], *, filtered: bool
 ) -> dict[str, str]:
-    """Those that the job needs, and an empty value for each other one that it inherits from a job that submits it."""
+    """The variables to set on the job, with an empty value for each unneeded one that it would inherit.
+
+    `inherited` is the submitter's environment, which may be another job's. `filtered` says that the submission came
+    through cli_filter.
+    """
     asked = job.memory_each_mib or 0
     granted = int(re.sub(r".*\D", "", changes.get(job.memory_field, str(asked))))
     fewer_cpus = int(changes.get("min_cpus", 0)) in range(1, number(job.request.resources.cpus) or 0)
