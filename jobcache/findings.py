@@ -1,4 +1,4 @@
-"""What `jobfit doctor` reports."""
+"""The findings that `jobfit doctor` reports, and a helper for the checks that produce them."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ _PATIENCE_S = 30
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check, and what the admin can do about it."""
+
     level: str  # ok, note or problem
     text: str
     remedy: Optional[str] = None
@@ -29,7 +31,7 @@ def problem(text: str, remedy: str) -> Finding:
 
 
 def output_of(*command: str) -> Optional[str]:
-    """Both streams of a scheduler's query, or None if it fails."""
+    """Run a scheduler's query, and return its stdout followed by its stderr. None if it fails."""
     try:
         done = subprocess.run(command, capture_output=True, timeout=_PATIENCE_S, check=True, stdin=subprocess.DEVNULL)
     except (OSError, subprocess.SubprocessError):

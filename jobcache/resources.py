@@ -38,6 +38,8 @@ WORDS = {
 
 @dataclass(frozen=True)
 class Resources:
+    """A job's CPUs, memory, walltime and hosts. Each is a number, or says why there is none."""
+
     cpus: Amount = 1
     reservation_mib: Amount = ABSENT
     limit_mib: Amount = ABSENT
@@ -59,22 +61,25 @@ class Resources:
         return {key: number(getattr(self, field)) for field, key in JSON_KEYS.items()}
 
     def missing(self) -> dict[str, str]:
-        """Which of the three states each null of `to_json` stands for."""
+        """For each key that is null in `to_json`, whether it is absent, unlimited or unknown."""
         amounts = {key: getattr(self, field) for field, key in JSON_KEYS.items()}
         return {key: amount.value for key, amount in amounts.items() if isinstance(amount, Missing)}
 
 
 def number(amount: Amount) -> Optional[int]:
+    """The amount as a number, or None if it is missing in any way."""
     return amount if isinstance(amount, int) else None
 
 
 def times(amount: Amount, factor: Amount) -> Amount:
+    """Multiply an amount. A missing amount is returned as it is, and a missing factor gives UNKNOWN."""
     if not isinstance(amount, int):
         return amount
     return amount * factor if isinstance(factor, int) else UNKNOWN
 
 
 def describe(field: str, amount: Amount) -> str:
+    """Format an amount for people, in the unit that the name of its field ends in."""
     if isinstance(amount, Missing):
         return amount.value
     if field.endswith("_mib"):

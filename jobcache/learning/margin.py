@@ -17,12 +17,16 @@ _FITTED_RUNS, _FITTED_RANGE, _FITTED_SHARE = 5, 1.25, 0.7
 
 
 def factor(demand_mib: float, runs: int, spread: float) -> float:
-    """Few runs say little, and less the more they differ. Small jobs vary most, and cost least to be generous to."""
+    """The factor by which a reservation exceeds the largest demand seen.
+
+    It is higher with few runs, and higher the more they differ (`spread`). It is also higher for small jobs, which vary
+    most and cost least to be generous to.
+    """
     return 1.02 + min(1.45 / runs**1.5, 0.68) + spread * (8 / runs + 35 / math.sqrt(max(demand_mib, 1)))
 
 
 def with_margin(demand_mib: float, runs: int, spread: float = 0.0) -> int:
-    """`demand_mib` is the largest of so many runs."""
+    """The reservation in MiB for a job whose largest demand in `runs` runs was `demand_mib`."""
     return math.ceil(demand_mib * factor(demand_mib, runs, spread)) + HEADROOM_MIB
 
 
@@ -33,7 +37,7 @@ def spread_of(values: Sequence[float]) -> float:
 
 
 def staleness(latest: Optional[float], now: Optional[float]) -> float:
-    """1 for a month after the latest run, rising to 2 after a year."""
+    """A factor for the age of the latest run: 1 for the first month, rising to 2 after a year."""
     if latest is None or now is None or latest < _EARLIEST_DATE:
         return 1.0
     return 1 + min(max(now - latest - _FRESH_S, 0) / (_STALE_S - _FRESH_S), 1)
@@ -48,11 +52,15 @@ class Fit:
     least_input_mib: float
 
     def at(self, input_mib: float) -> float:
+        """The reservation in MiB for an input of this size."""
         return self.base_mib + self.slope * max(input_mib, self.least_input_mib)
 
 
 def fit_line(points: Sequence[tuple[float, float]], bounds: Sequence[tuple[float, float]] = ()) -> Optional[Fit]:
-    """Of (input, demand); `bounds` are those of killed runs. None unless the input explains most of the demand."""
+    """Fit a line to (input, demand) points. None unless the input explains most of the demand.
+
+    `bounds` are the points of killed runs, which the line must also cover.
+    """
     if len(points) < _FITTED_RUNS:
         return None
     inputs, demands = zip(*points)
@@ -72,6 +80,9 @@ def fit_line(points: Sequence[tuple[float, float]], bounds: Sequence[tuple[float
 
 
 def growth(input_mib: float, largest_mib: float, fit: Optional[Fit]) -> float:
-    """How many times the largest input seen this one is. Where demand did not follow it, small files are noise."""
+    """The size of this input over the largest seen.
+
+    Without a `fit`, differences between small inputs are damped as noise.
+    """
     slack = 0 if fit else _SMALL_INPUT_MIB
     return (input_mib + slack) / (largest_mib + slack)

@@ -34,13 +34,18 @@ class Trial:
 
 @dataclass(frozen=True)
 class Evidence:
+    """What is known of a signature's runs below their demand, on one server type."""
+
     trials: tuple[Trial, ...] = ()
     harm_mib: Optional[int] = None  # the highest reservation on which a run was frozen, killed or out of time
     tuned: Optional[Tuned] = None
 
 
 def swap_share(swapin_bytes: Optional[int], read_bytes: Optional[int]) -> float:
-    """Of the block I/O delay. Since Linux 5.17 the wait for a page counts there, and only its request as swap-in."""
+    """The share of the block I/O delay that is due to swapping.
+
+    Since Linux 5.17 the wait for a page counts as block I/O, and only its request counts as swap-in.
+    """
     return min((swapin_bytes or 0) / (read_bytes or 1), 1.0)
 
 
@@ -56,6 +61,7 @@ def stall_s(run: Run) -> Optional[float]:
 
 
 def slowdown(run: Run) -> Optional[float]:
+    """The run's wait for memory as a share of the rest of its time, or None if delays were not measured."""
     stalled = stall_s(run)
     return None if stalled is None else stalled / ((run.usage.elapsed_s or 0) - stalled)
 
@@ -75,19 +81,25 @@ def _is_harmed(run: Run) -> bool:
 
 
 def is_evidence(run: Run) -> bool:
-    """Such runs are few, and are looked for further back than the others."""
+    """Whether the run was capped or harmed below its demand.
+
+    Such runs are few, so they are looked for further back than the others.
+    """
     return _is_capped(run) or _is_harmed(run)
 
 
 def gather(recent: Sequence[Run], special: Sequence[Run], tuned: Optional[Tuned]) -> Optional[Evidence]:
-    """`recent` are the latest good runs and `special` the latest that are evidence, both oldest first."""
+    """Collect the evidence that still applies, or None if there is none.
+
+    `recent` are the latest good runs and `special` the latest that pass `is_evidence`, both oldest first.
+    """
     if not recent:
         return None
     now = max(run.ended for run in (*recent, *special))
     alike = [run for run in special if not _has_drifted(recent, run.usage.demand_mib, _work_s(run))]
     if tuned and (_has_drifted(recent, tuned.demand_mib, tuned.cpu_s) or _is_hotter(recent, tuned)):
         tuned = None
-    since = max(now - GRUDGE_S, tuned.time if tuned else 0)  # a search is meant to overstep
+    since = max(now - GRUDGE_S, tuned.time if tuned else 0)  # a search goes too low on purpose
     harmed = [_reserved_below_demand(run) or 0 for run in special if _is_harmed(run) and run.started > since]
     longest_s = max((run.usage.elapsed_s or 0 for run in recent if not _is_capped(run)), default=0)
     trials = [_trial(run, longest_s, now) for run in alike if _is_capped(run)]
@@ -104,13 +116,16 @@ def _trial(run: Run, longest_s: float, now: float) -> Optional[Trial]:
         slowed = max(slowed, 1.0)
     if longest_s and run.usage.swapin_bytes:  # the CPU time of page faults is in no delay
         slowed = max(slowed, ((run.usage.elapsed_s or 0) - (run.usage.cpu_delay_s or 0)) / longest_s - 1)
-    # An old trial can still speak for a value, but no longer bars a new try.
+    # An old trial can still support a value, but no longer prevents a new trial.
     doubtful = run.crowded or run.ended < now - GRUDGE_S
     return Trial(run.resident_cap_mib or 0, round(slowed, 3), "crowded" if doubtful else "capped")
 
 
 def _packed(run: Run) -> Optional[Trial]:
-    """With memory to spare a run shows nothing, so one that was not slowed is left out."""
+    """The trial of an uncapped run below its demand.
+
+    One that was not slowed is left out, since its node may have had memory to spare.
+    """
     reservation, slowed = _reserved_below_demand(run), slowdown(run) or 0
     return Trial(reservation, round(slowed, 3), "packed") if reservation and slowed > _NOTABLE else None
 

@@ -1,4 +1,4 @@
-"""What is learned from runs: R_predict for one user's signature on each server type."""
+"""Learns R_predict from runs, for one user's signature on each server type."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from jobcache.schedulers import traits_of
 
 MIN_RUNS = 3
 WINDOW = 20  # the runs that show how the job behaves now
-HISTORY = 100  # the runs whose peaks count, since a rare one needs many to show
+HISTORY = 100  # the runs whose peaks count, since a rare peak shows only in many runs
 MAX_AGE_S = 90 * 86400  # before the latest run
 ANY_SERVER_TYPE = "any"  # that of imported runs
 NO_REPORT = "no sidecar has reported swap"
@@ -33,6 +33,8 @@ _WASTEFUL, _RISKY, _AFTER_KILL = 2.0, 0.9, 1.5
 
 @dataclass(frozen=True)
 class Estimate:
+    """What has been learned about one signature on one server type."""
+
     server_type: str
     runs: int  # usable ones that still count
     demand_mib: Optional[float] = None
@@ -60,12 +62,15 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Knowledge:
+    """A signature's estimates on all server types, and its pinned reservation if it has one."""
+
     signature: str
     label: str = ""
     estimates: tuple[Estimate, ...] = ()
     pinned_mib: Optional[int] = None
 
     def on(self, server_type: str) -> Optional[Estimate]:
+        """The estimate for this server type, if there is one."""
         return next((estimate for estimate in self.estimates if estimate.server_type == server_type), None)
 
 
@@ -101,6 +106,7 @@ def saw_less(run: Run) -> bool:
 
 
 def was_given_less(run: Run) -> bool:
+    """Whether the run got less memory than it asked for, or ran under a resident cap."""
     if run.requested is None or run.granted is None:
         return False
     return 0 < (run.granted.memory_mib or 0) < (run.requested.memory_mib or 0) or run.resident_cap_mib is not None
@@ -116,6 +122,7 @@ def need_mib(run: Run) -> float:
 
 
 def outcome_of(ending: Ending, *, whole: bool) -> int:
+    """Classify a run as GOOD, KILLED, FAILED or VOID. `whole` says that all of it was measured."""
     if ending in (Ending.COMPLETED, Ending.UNKNOWN):
         return GOOD if whole else VOID
     return KILLED if ending.for_memory else FAILED
@@ -135,12 +142,18 @@ def sample_of(run: Run) -> Sample:
 
 
 def estimate(server_type: str, runs: Sequence[Run], anchor: Optional[Run] = None) -> Estimate:
-    """`runs` are the latest HISTORY, oldest first; `anchor` is the latest usable run that saw its whole request."""
+    """Estimate from `runs`, the latest HISTORY of them, oldest first.
+
+    `anchor` is the latest usable run that saw its whole request.
+    """
     return estimate_from(server_type, list(map(sample_of, runs)), need_mib(anchor) if anchor else 0)
 
 
 def estimate_from(server_type: str, samples: Sequence[Sample], anchor_mib: float = 0) -> Estimate:
-    """The anchor counts however old it is, so that a program that takes a share of what it sees cannot ratchet down."""
+    """Estimate from samples, oldest first. `anchor_mib` is the need of the latest run that saw its whole request.
+
+    The anchor counts however old it is, so that a program that takes a share of what it sees cannot ratchet down.
+    """
     recent, kept = samples[-WINDOW:], _still_telling(samples)
     good, killed = [s for s in kept if s.outcome == GOOD], [s for s in kept if s.outcome == KILLED]
     demands, bound = [s.demand_mib for s in good], max([s.demand_mib for s in killed], default=0)
@@ -201,7 +214,10 @@ def _failed_on_less(samples: Sequence[Sample]) -> bool:
 
 
 def _start_steps(samples: Sequence[Sample]) -> Optional[bool]:
-    """One run with a step is enough to say so. To say that there are none takes a run that was seen to its end."""
+    """Whether the runs start steps, or None if that is not known.
+
+    One run with a step is enough to say so. To say that there are none takes a run that was seen to its end.
+    """
     if any(sample.steps for sample in samples):
         return True
     return False if any(sample.steps is False and sample.outcome == GOOD for sample in samples) else None

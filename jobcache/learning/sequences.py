@@ -18,7 +18,10 @@ NEVER, ALWAYS, WHERE_IT_PAYS = "never", "always", "where it pays"
 
 @dataclass(frozen=True)
 class Costs:
-    """A checkpoint's time depends on the milestone at which it is written, and so does that of a restart from it."""
+    """The cost model: alpha per second reserved, beta per second used, and gamma per attempt.
+
+    The time to write a checkpoint, and to restart from it, depends on the milestone at which it is written.
+    """
 
     alpha: float = 1.0
     beta: float = 0.0
@@ -28,12 +31,14 @@ class Costs:
 
 
 class Step(NamedTuple):
+    """One attempt: the seconds of work done by its end, and whether it ends in a checkpoint."""
+
     milestone_s: float
     checkpoint: bool = False
 
 
 class Law(Protocol):
-    """Of the run time."""
+    """A probability distribution of the run time."""
 
     @property
     def low_s(self) -> float: ...
@@ -50,13 +55,15 @@ class Law(Protocol):
 
 @dataclass(frozen=True)
 class Discrete:
+    """A distribution of the run time over a finite set of times."""
+
     times: Sequence[float]  # rising, and above 0
     beyond: Sequence[float]  # the survival at each, so the last is 0
     mean_s: float
 
     @classmethod
     def of(cls, masses: Iterable[tuple[float, float]]) -> Discrete:
-        """From (time, weight)."""
+        """Build a distribution from (time, weight) pairs."""
         ordered = sorted(masses)
         total = math.fsum(weight for _, weight in ordered)
         left = itertools.accumulate((weight / total for _, weight in reversed(ordered)), initial=0.0)
@@ -65,7 +72,7 @@ class Discrete:
 
     @classmethod
     def at(cls, times: Iterable[float], law: Law) -> Discrete:
-        """Another law, with each run rounded up to the next of these times."""
+        """Discretise `law`, rounding each run time up to the next of `times`."""
         kept = sorted({law.high_s, *(time for time in times if 0 < time < law.high_s)})
         return cls(kept, [*law.survival(kept[:-1]), 0.0], law.mean_s)
 
@@ -81,7 +88,7 @@ class Discrete:
         return [self.beyond[at - 1] if (at := bisect.bisect_right(self.times, time)) else 1.0 for time in times]
 
     def coarsened(self, points: int) -> Discrete:
-        """Half of the points that stay are evenly spread over time, and half over the runs."""
+        """Reduce to about `points` times: half evenly spread over time, and half over the runs."""
         if len(self.times) <= points:
             return self
         half, span_s = max(points // 2, 1), self.high_s - self.low_s
@@ -91,9 +98,10 @@ class Discrete:
 
 
 def from_runs(runs: Iterable[tuple[float, bool]], most_s: Optional[float] = None) -> Discrete:
-    """From (seconds, whether it was stopped then), by Kaplan and Meier: a stopped run's weight goes to longer ones.
+    """Estimate a distribution from (seconds, whether the run was stopped then), by Kaplan and Meier's method.
 
-    With `most_s`, one run more than was seen is taken to be longer than all, up to that.
+    A stopped run's weight goes to longer ones. With `most_s`, one more run is assumed, longer than all that were seen
+    and at most that long.
     """
     ordered = sorted(runs)
     left, masses, longest_s = 1.0, [], ordered[-1][0]
@@ -110,6 +118,7 @@ def from_runs(runs: Iterable[tuple[float, bool]], most_s: Optional[float] = None
 
 
 def requests_s(steps: Iterable[Step], costs: Costs) -> list[float]:
+    """The walltime to request for each attempt, including its restart and its checkpoint."""
     saved_s, requests = 0.0, []
     for milestone_s, checkpoint in steps:
         extra_s = (costs.restart_s(saved_s) if saved_s else 0) + (costs.checkpoint_s(milestone_s) if checkpoint else 0)
@@ -119,7 +128,7 @@ def requests_s(steps: Iterable[Step], costs: Costs) -> list[float]:
 
 
 def expected_cost(steps: Sequence[Step], law: Law, costs: Costs) -> float:
-    """The last milestone must cover the longest run."""
+    """The mean cost of a job that follows these steps. The last milestone must cover the longest run."""
     total, saved_s, reached = costs.beta * law.mean_s, 0.0, 1.0
     survival = law.survival([step.milestone_s for step in steps])
     for (milestone_s, checkpoint), request_s, failed in zip(steps, requests_s(steps, costs), survival):
@@ -133,12 +142,19 @@ def expected_cost(steps: Sequence[Step], law: Law, costs: Costs) -> float:
 
 
 def cheapest(law: Discrete, costs: Costs, checkpoints: str = NEVER) -> list[Step]:
-    """No-Checkpoint in linear time, and All-Checkpoint or Discrete-Ckpt in quadratic time."""
+    """The sequence of attempts with the lowest expected cost.
+
+    With `checkpoints` NEVER this is the paper's No-Checkpoint, in linear time. ALWAYS is All-Checkpoint and
+    WHERE_IT_PAYS is Discrete-Ckpt, both in quadratic time.
+    """
     return _Programme(law, costs, checkpoints).solve()
 
 
 class _Programme:
-    """In state (saved, known), work is saved up to point `saved` and the run is longer than point `known`."""
+    """The dynamic programme behind `cheapest`.
+
+    In state (saved, known), work is saved up to point `saved` and the run is longer than point `known`.
+    """
 
     def __init__(self, law: Discrete, costs: Costs, checkpoints: str) -> None:
         self._times, self._beyond, self._last = [0.0, *law.times], [1.0, *law.beyond], len(law.times)

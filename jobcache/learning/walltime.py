@@ -20,6 +20,8 @@ _MARGIN, _POINTS = 1.05, 40
 
 @dataclass(frozen=True)
 class Duration:
+    """How long one job worked, summed over its attempts."""
+
     seconds: float
     stopped: bool = False  # at its walltime, so it needs longer
     timeline: tuple[tuple[float, int], ...] = ()  # if it ran in one piece
@@ -27,13 +29,15 @@ class Duration:
 
 @dataclass(frozen=True)
 class WalltimePlan:
+    """The walltimes to request for a signature's jobs, one attempt after another."""
+
     reruns: Reruns  # for which it was made
     jobs: int
     attempts: tuple[tuple[int, bool], ...]  # each request, and whether it ends in a checkpoint
 
 
 def durations(runs: Iterable[Run]) -> list[Duration]:
-    """In the order in which the jobs ended. A job that failed says nothing."""
+    """Each job's duration, in the order in which the jobs ended. Jobs that failed are left out."""
     jobs: dict[tuple[Optional[str], str], list[Run]] = collections.defaultdict(list)
     for run in sorted(runs, key=lambda run: run.ended):
         key = (run.decision_id or run.id, run.job_id)
@@ -54,7 +58,10 @@ def _of_job(attempts: Sequence[Run]) -> Optional[Duration]:
 
 
 def plan(runs: Sequence[Run]) -> Optional[WalltimePlan]:
-    """For jobs like the latest, if that allowed reruns."""
+    """Plan the attempts of jobs like the latest run.
+
+    None unless that run allowed reruns and asked for a walltime, and MIN_JOBS jobs have finished.
+    """
     latest, known = runs[-1], durations(runs)
     reruns, most_s = latest.reruns, number(latest.requested.walltime_s) if latest.requested else None
     if reruns is None or most_s is None or sum(not job.stopped for job in known) < MIN_JOBS:

@@ -65,7 +65,7 @@ LOCAL = Traits(
 
 
 def traits_of(name: str) -> Traits:
-    """A name that is not registered counts as no scheduler."""
+    """The traits of the named scheduler, or LOCAL for a name that is not registered."""
     return REGISTRY.get(name, LOCAL)
 
 

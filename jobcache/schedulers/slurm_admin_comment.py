@@ -42,14 +42,17 @@ def _entry(comment: str, name: str) -> str:
 
 
 def decision_id(comment: str) -> Optional[str]:
+    """The decision id in the comment, or None if it has no valid one."""
     found = _entry(comment, DECISION)
     return found if re.fullmatch(r"[0-9a-f]{16}", found) else None
 
 
 def own_memory(comment: str) -> Optional[OwnMemory]:
+    """The memory that the user asked for, as the comment records it, or None if it has no valid entry."""
     found = _OWN_MEMORY.fullmatch(_entry(comment, OWN_MEMORY))
     return OwnMemory(int(found[1]), found[2], int(found[3]), int(found[4]), Keeping(found[5])) if found else None
 
 
 def format_own_memory(own: OwnMemory) -> str:
+    """The value of the OWN_MEMORY entry, which `own_memory` reads back."""
     return f"{own.each_mib}:{own.per}:{own.limit_pct}:{own.swap_pct}:{own.keeping.value}"

@@ -14,11 +14,12 @@ _PATIENCE_S = 20
 
 
 def find(site: Site, program: str) -> Optional[str]:
+    """The path of a Slurm program: in `slurm.directory` if that is set, or else on PATH or in the usual places."""
     return shutil.which(program, path=site.slurm.directory or f"{os.environ.get('PATH', '/bin')}:{USUAL_DIRECTORIES}")
 
 
 def query(site: Site, program: str, *arguments: str) -> Optional[str]:
-    """What it prints, or None if it is missing, fails or does not answer in time."""
+    """Run a Slurm program and return its output, or None if it is missing, fails or does not answer in time."""
     path = find(site, program)
     if path is None:
         return None

@@ -11,6 +11,8 @@ DEFAULT_SERVER_TYPE = "default"
 
 @dataclass(frozen=True)
 class LsfSite:
+    """The `lsf` section: how the site's LSF interprets a request."""
+
     unit: str = "MB"
     reserve_per: str = "job"
     limit_per: str = "job"
@@ -20,7 +22,7 @@ class LsfSite:
 
 @dataclass(frozen=True)
 class DefaultMemory:
-    """What a job that names no memory gets in a partition, in MiB. With none of the three, it gets whole nodes'."""
+    """The MiB that a job which names no memory gets in a partition. With none set, it gets all of its nodes' memory."""
 
     partition: str
     per_cpu: Optional[int] = None
@@ -45,9 +47,11 @@ class SlurmConfig:
 
 @dataclass(frozen=True)
 class SlurmSite:
+    """The `slurm` section, and the configuration that the running Slurm reports."""
+
     user: str = "slurm"
     constrain_ram: bool = False  # counts only while `config` is not known
-    ceilings_asked: bool = False  # site.yaml says `constrain_ram: false` in so many words
+    ceilings_asked: bool = False  # site.yaml says `constrain_ram: false` explicitly
     directory: Optional[str] = None  # of scontrol and squeue
     allowance_pct: Optional[int] = None  # the share of its request that a job may use
     config: Optional[SlurmConfig] = None  # not from site.yaml, but from scontrol
@@ -55,21 +59,27 @@ class SlurmSite:
 
 @dataclass(frozen=True)
 class NodeSite:
+    """The `node` section: what the sidecar may do on a worker."""
+
     cgroup: str = "auto"  # auto, off, or the path of the cgroup under which jobs get theirs
     ceilings: bool = True
     guard: bool = True
     system_cpus: tuple[int, ...] = ()
-    ceilings_asked: bool = False  # site.yaml says `ceilings: true` in so many words
+    ceilings_asked: bool = False  # site.yaml says `ceilings: true` explicitly
 
 
 @dataclass(frozen=True)
 class StewardSite:
+    """The `steward` section: how often it looks at the queue, and how fast it may update jobs."""
+
     interval_s: float = 15.0
     updates_per_minute: int = 120
 
 
 @dataclass(frozen=True)
 class Queue:
+    """The range of reservations that a queue accepts."""
+
     name: str
     min_reservation_mib: Optional[int] = None
     max_reservation_mib: Optional[int] = None
@@ -77,6 +87,8 @@ class Queue:
 
 @dataclass(frozen=True)
 class ServerType:
+    """Nodes that behave alike: how to recognise them, and their size and price."""
+
     name: str
     hosts: tuple[str, ...] = ()
     queues: tuple[str, ...] = ()
@@ -89,6 +101,8 @@ class ServerType:
 
 @dataclass(frozen=True)
 class Directories:
+    """The `directories` section. None means the default."""
+
     state: Optional[str] = None
     shared: Optional[str] = None
     run: Optional[str] = None
@@ -96,6 +110,8 @@ class Directories:
 
 @dataclass(frozen=True)
 class Site:
+    """All of site.yaml."""
+
     lsf: LsfSite = LsfSite()
     slurm: SlurmSite = SlurmSite()
     node: NodeSite = NodeSite()
@@ -113,6 +129,7 @@ class Site:
         return self.node.ceilings and (self.node.ceilings_asked or (scheduler == "slurm" and self.slurm.ceilings_asked))
 
     def server_type(self, name: str) -> ServerType:
+        """The server type of this name, or one with no facts if site.yaml does not list it."""
         return next((kind for kind in self.server_types if kind.name == name), ServerType(name))
 
     def server_type_of(self, host: str) -> str:

@@ -1,4 +1,4 @@
-"""Host lists with number ranges, such as node[01-04,7],big1."""
+"""Expands host lists with number ranges, such as node[01-04,7],big1."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ _PART = re.compile(r"(?:\[[^\]]*\]?|[^,\s\[])+")
 
 
 def expand_hosts(text: str) -> list[str]:
-    """Raises ValueError for a malformed range or more than MAX_HOSTS names. A * or ? is left as it is."""
+    """The names in a host list. A * or ? is left as it is.
+
+    Raises ValueError for a malformed range or more than MAX_HOSTS names.
+    """
     parts = _PART.findall(text)
     if sum(map(_most_names, parts)) > MAX_HOSTS:  # NodeSet would fill the memory first
         raise ValueError(f"at most {MAX_HOSTS} hosts can be listed; use a pattern such as node*")

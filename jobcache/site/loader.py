@@ -16,6 +16,7 @@ _SHORTEST_RETENTION_S = 2 * 86400
 
 
 def load_site(path: Optional[Path]) -> Site:
+    """Read and check site.yaml, or return the defaults if there is no path. Raises InputError."""
     if path is None:
         return Site()
     top = strict_yaml.load(path).section(

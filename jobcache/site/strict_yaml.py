@@ -30,15 +30,19 @@ _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False,
 
 @dataclass(frozen=True)
 class Node:
+    """A YAML value with its file and line. Each reader raises an InputError that names them."""
+
     value: Union[str, list[Node], dict[str, Node], None]
     file: str
     line: int
     context: str = ""
 
     def error(self, cause: str) -> InputError:
+        """An error to raise, with this value's file, line and context before `cause`."""
         return InputError(f"{self.file}:{self.line}: {self.context}{cause}")
 
     def within(self, context: str) -> Node:
+        """The same value, with `context` added to its error messages."""
         return Node(self.value, self.file, self.line, f"{self.context}{context}: ")
 
     def entries(self) -> dict[str, Node]:
@@ -50,6 +54,7 @@ class Node:
         return {key: Node(n.value, n.file, n.line, f"{self.context}{key}: ") for key, n in self.value.items()}
 
     def section(self, *allowed: str) -> Section:
+        """A mapping that may have only the `allowed` keys."""
         entries = self.entries()
         for key, node in entries.items():
             if key not in allowed:
@@ -57,6 +62,7 @@ class Node:
         return Section(entries)
 
     def items(self) -> list[Node]:
+        """The entries of a list. An empty value counts as an empty list."""
         if self.value is None:
             return []
         if not isinstance(self.value, list):
@@ -77,12 +83,14 @@ class Node:
         return tuple(node.text() for node in self.items()) if isinstance(self.value, list) else (self.text(),)
 
     def parse(self, parser: Callable[[str], T]) -> T:
+        """Parse the text, and turn the parser's ValueError into an error with the file and line."""
         try:
             return parser(self.text())
         except ValueError as error:
             raise self.error(str(error)) from None
 
     def choice(self, *words: str) -> str:
+        """The one of `words` that the text names, in any case. `false` and `no` also mean `off`."""
         text = self.text()
         meant = "off" if _BOOLEANS.get(text.lower()) is False else text.lower()
         for word in words:
@@ -96,11 +104,13 @@ class Node:
         return _BOOLEANS[self.text().lower()]
 
     def count(self) -> int:
+        """A whole number above 0."""
         if not re.fullmatch(r"\d{1,9}", self.text(), re.A) or int(self.text()) == 0:
             raise self.error(f'"{self.text()}" is not a whole number above 0; write it like 16')
         return int(self.text())
 
     def share(self) -> float:
+        """A percentage from 0% to 100%, as a fraction of 1."""
         match = re.fullmatch(r"(\d{1,3}(?:\.\d{1,6})?) ?%", self.text(), re.A)
         if not match or float(match[1]) > 100:
             raise self.error(f'"{self.text()}" is not a share from 0% to 100%; write it like 10%, with the sign')
@@ -113,6 +123,7 @@ class Node:
         return math.ceil(self.parse(units.parse_seconds))
 
     def word_or_mib(self, *words: str) -> Union[str, int]:
+        """One of `words`, or a size in MiB."""
         if re.match(r"[\d.]", self.text()):
             return self.mib()
         if self.text().lower() not in words:
@@ -122,7 +133,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Section:
-    """A mapping whose keys have been checked."""
+    """A mapping whose keys have been checked. Its readers give a default or an empty value for an absent key."""
 
     nodes: dict[str, Node]
 
@@ -149,12 +160,14 @@ class Section:
 
 
 def suggest(word: str, allowed: Collection[str]) -> str:
+    """The remedy for an unknown word: the closest allowed one, or else a list of them all."""
     spellings = {known.lower(): known for known in allowed}
     close = difflib.get_close_matches(word[:64].lower().replace("-", "_"), list(spellings), n=1)
     return f'did you mean "{spellings[close[0]]}"?' if close else f"use one of: {', '.join(allowed)}"
 
 
 def load(path: Path) -> Node:
+    """Read a file of one YAML document. Raises InputError with the line and a remedy."""
     text = _read(path)
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     try:
