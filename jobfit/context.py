@@ -27,6 +27,8 @@ def _policy_path(given: Optional[Path]) -> Path:
 
 
 class Context:
+    """What --site, --policy and --state name, or the defaults. Each file is read when it is first needed."""
+
     def __init__(self, site: Optional[Path], policy: Optional[Path], state: Optional[Path]) -> None:
         default_site = ETC / "site.yaml" if (ETC / "site.yaml").exists() else None
         self.sources = Sources(Path(os.path.abspath(site)) if site else default_site, _policy_path(policy))
@@ -52,7 +54,7 @@ class Context:
         return os.geteuid() == 0 or not state.exists() or state.stat().st_uid == os.geteuid()
 
     def collect(self) -> None:
-        """Take in the latest runs, where the store is on this machine."""
+        """Move this machine's latest runs to the spool, and into the store if that is on this machine."""
         self.places.prepare()
         with self.places.as_account():
             spool.ship(self.places.outbox, self.places)

@@ -28,7 +28,7 @@ _AWAITED = {signal.SIGCHLD, *_FORWARDED}
 
 
 def original_environment() -> dict[str, str]:
-    """As this process got it, without the LC_CTYPE that Python may have added."""
+    """The environment as this process got it, without the LC_CTYPE that Python may have added."""
     entries = (os.fsdecode(entry).partition("=") for entry in procfs.read("/proc/self/environ").split(b"\0"))
     environment = {name: value for name, equals, value in entries if name and equals}
     return environment or dict(os.environ)
@@ -36,7 +36,10 @@ def original_environment() -> dict[str, str]:
 
 @contextlib.contextmanager
 def sidecar_socket(context: Context) -> Iterator[Path]:
-    """The node's sidecar if one runs. Otherwise one in this process, which makes a cgroup only if site.yaml says."""
+    """Yield the socket of the node's sidecar, or else that of one started in this process.
+
+    The latter makes a cgroup only if site.yaml names a parent for it.
+    """
     places, cgroup = context.places, context.site.node.cgroup
     if wire.answers(places.sidecar_socket):
         yield places.sidecar_socket
@@ -47,6 +50,7 @@ def sidecar_socket(context: Context) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def own_sidecar(context: Context, cgroup_parent: Optional[str], *, reports: bool = False) -> Iterator[Path]:
+    """Run a sidecar in a thread, and yield its socket. With `reports`, it also reports the node's state."""
     places = context.places
     home = Path(tempfile.mkdtemp(prefix="run-", dir=places.private))
     try:
@@ -74,7 +78,10 @@ def new_job_id() -> str:
 def run_job(
     context: Context, argv: Sequence[str], environment: Mapping[str, str], socket: Optional[Path]
 ) -> tuple[int, Optional[Run]]:
-    """Returns the exit status as a shell would give it. With no socket, the job runs unmeasured."""
+    """Run the job, and return its exit status as a shell would give it, and its run.
+
+    With no `socket`, the job is not measured and has no run.
+    """
     launcher = 'exec "$@"'
     if socket:
         launcher = hook_templates.render(
@@ -95,7 +102,7 @@ def run_job(
 
 
 def _spawn(argv: Sequence[str], environment: Mapping[str, str], mask: Iterable[int]) -> int:
-    """Not posix_spawn, after which glibc leaves signals 32 and 33 ignored."""
+    """Fork and run /bin/sh. This avoids posix_spawn, after which glibc leaves signals 32 and 33 ignored."""
     pid = os.fork()
     if pid == 0:
         try:
@@ -122,11 +129,15 @@ def _wait(pid: int) -> int:
 
 
 def wait_status(ended: os.waitid_result) -> int:
+    """Convert the result of `waitid` to a status as `waitpid` gives it."""
     return ended.si_status << 8 if ended.si_code == os.CLD_EXITED else ended.si_status
 
 
 def end_job(socket: Path, pid: int, status: int) -> Optional[Run]:
-    """The sidecar reads the zombie's counters first; only waiting for it gives its high-water mark."""
+    """Reap the job's process, tell the sidecar, and return the run, or None if the sidecar gives none.
+
+    The sidecar reads the zombie's counters first. Only reaping it gives its high-water mark.
+    """
     with contextlib.suppress(OSError):
         wire.call(socket, {"op": "exited", "pid": str(pid)}, 30)
     high_water = os.wait4(pid, 0)[2].ru_maxrss * KIB

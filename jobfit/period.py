@@ -1,4 +1,4 @@
-"""The time between --since and --until."""
+"""Reads the period that --since and --until give."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from jobcache.errors import InputError
 
 
 def of(arguments: Namespace) -> tuple[float, float]:
+    """The period's start and end as Unix times. An end that is not given is infinite."""
     since, until = _moment("--since", arguments.since, -math.inf), _moment("--until", arguments.until, math.inf)
     if since >= until:
         raise InputError("--since is not before --until; swap them")

@@ -1,4 +1,4 @@
-"""CSV that is safe to open in a spreadsheet."""
+"""Writes CSV that is safe to open in a spreadsheet."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from jobfit import views
 
 
 def cell(value: object) -> object:
-    """A spreadsheet runs a cell that starts like a formula, and one that splits on ; would find such starts within."""
+    """Format a value, with a ' before any text that a spreadsheet would run as a formula.
+
+    That includes text after a semicolon, since some spreadsheets split cells there.
+    """
     if isinstance(value, str):
         return re.sub(r"(^|;)(?=[\s\"]*[=+\-@])", r"\1'", views.printable(value).replace("\n", " "))
     return f"{value:.6f}" if isinstance(value, float) else value
@@ -26,7 +29,7 @@ def is_stdout(path: Optional[Path]) -> bool:
 
 
 def check(path: Path, inputs: Iterable[Optional[Path]], *, prints_json: bool) -> None:
-    """Before the work."""
+    """Raise InputError if the CSV cannot go to `path`, or would overwrite an input. Call it before the work."""
     if is_stdout(path):
         if prints_json:
             raise InputError("only one of --csv and --json can go to standard output; give --csv a file")
@@ -37,6 +40,7 @@ def check(path: Path, inputs: Iterable[Optional[Path]], *, prints_json: bool) ->
 
 
 def write(path: Path, rows: Iterable[Sequence[object]]) -> None:
+    """Write the rows to `path`, or to standard output if that is `-`."""
     cells = (map(cell, row) for row in rows)
     if is_stdout(path):
         csv.writer(sys.stdout).writerows(cells)

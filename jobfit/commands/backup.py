@@ -1,4 +1,4 @@
-"""jobfit backup, and jobfit restore"""
+"""`jobfit backup` and `jobfit restore`: copy the store and the keys to a file, and back."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""jobfit check"""
+"""`jobfit check`: looks for mistakes in the policy and site.yaml, and runs the policy's examples."""
 
 from __future__ import annotations
 
@@ -66,7 +66,10 @@ def _lint(settings: Settings) -> Iterator[str]:
 
 
 def _try(desk: Pipeline, example: Example) -> Iterator[str]:
-    """Examples run with no history, so they do not depend on what has been learned."""
+    """Run an example and yield each expectation that it misses.
+
+    It runs with no history, so it does not depend on what has been learned.
+    """
     counter = plain_counter(desk, Submitter(0, example.user, example.groups))
     try:
         result = submit(read_submission(example.argv, desk.site, {}, str), counter, dry=True)

@@ -1,4 +1,4 @@
-"""jobfit explain"""
+"""`jobfit explain`: shows what a submission would be granted and why, without submitting it."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from jobfit.service_client import decision_counter
 
 
 def read_stdin() -> str:
+    """The job script on stdin. Raises InputError if stdin is a terminal or is empty."""
     if sys.stdin is None or sys.stdin.isatty():
         raise InputError("no command was given; add one, or pass a job script on stdin")
     script = os.fsdecode(sys.stdin.buffer.read())

@@ -1,4 +1,4 @@
-"""jobfit install"""
+"""`jobfit install`: writes a scheduler's hooks, and prints the steps that are left to the admin."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""jobfit procure"""
+"""`jobfit procure`: ranks the packages of servers that a budget buys, by simulating a trace on them."""
 
 from __future__ import annotations
 
@@ -139,7 +139,7 @@ def _as_it_is(simulator: Simulator, first: int) -> Json:
 
 
 def _best_without_swap(trials: Trials, order: Ints) -> Optional[Json]:
-    """Of those simulated, where only some of the quotes have swap."""
+    """The best simulated package that has no swap. None if all of them have swap, or none has."""
     packages: Packages = trials.packages
     swapping = packages.total([quote.swap_iops != 0 for quote in packages.quotes])[order] > 0
     if swapping.all() or not swapping.any():

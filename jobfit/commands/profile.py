@@ -1,4 +1,4 @@
-"""jobfit profile"""
+"""`jobfit profile`: runs a command under several resident caps, and shows how much each slows it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""jobfit replay"""
+"""`jobfit replay`: scores a policy on past jobs, from logs or from the store."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""jobfit rotate-key"""
+"""`jobfit rotate-key`: replaces the key that seals tags, once every machine has the new one."""
 
 from __future__ import annotations
 

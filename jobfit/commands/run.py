@@ -1,4 +1,4 @@
-"""jobfit run"""
+"""`jobfit run`: decides on a job and runs it on this machine, measured, with no scheduler."""
 
 from __future__ import annotations
 
@@ -70,7 +70,10 @@ def _decide(context: Context, submission: Submission) -> Result:
 
 
 def _settings(context: Context) -> Settings:
-    """Its own last good policy is kept apart from the installed hooks', which a try-out must not replace."""
+    """The settings, or the last good ones of `jobfit run` if the policy is broken.
+
+    Those are kept apart from the installed hooks' copy, which trying out a policy must not replace.
+    """
     path = context.places.private / "run-compiled.json"
     last_good = load_compiled(path)
     try:
@@ -110,7 +113,11 @@ def _run(
 
 @contextlib.contextmanager
 def _command(submission: Submission, directory: Optional[Path]) -> Iterator[list[str]]:
-    """A script runs from a copy, as under a scheduler, and through its interpreter, since the copy may be on noexec."""
+    """Yield the job's argv.
+
+    A script runs from a copy, as under a scheduler, and through its interpreter, since the copy may be on a noexec
+    filesystem.
+    """
     if submission.script is None:
         yield list(submission.argv)
         return

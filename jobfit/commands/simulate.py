@@ -1,4 +1,4 @@
-"""jobfit simulate"""
+"""`jobfit simulate`: schedules a trace of jobs on a list of nodes, and reports waits and utilisation."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""jobfit off, and jobfit on"""
+"""`jobfit off` and `jobfit on`: switch jobfit for the whole site. `off --restore` also restores waiting jobs."""
 
 from __future__ import annotations
 
@@ -59,7 +59,10 @@ def _restore(context: Context, *, as_json: bool) -> int:
 
 
 def _settings(context: Context) -> Settings:
-    """A broken policy may be the reason for switching off, so it must not stand in the way."""
+    """The settings, with the last good policy or none if it is broken.
+
+    A broken policy may be the reason for switching off, so it must not prevent that.
+    """
     try:
         return context.settings
     except InputError as error:

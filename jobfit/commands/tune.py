@@ -1,4 +1,4 @@
-"""jobfit tune"""
+"""`jobfit tune`: runs a set of jobs, and searches for their R_opt with the first of them."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def execute(context: Context, arguments: Namespace) -> int:
 
 
 def _lock(name: str) -> FileLock:
-    """On this machine's own disk. Between machines, each job's claim file still keeps it to one run."""
+    """A lock on this machine's own disk. Between machines, each job's claim file still keeps it to one run."""
     directory = os.environ.get("XDG_RUNTIME_DIR", "")
     writable = directory if os.access(directory, os.W_OK) else tempfile.gettempdir()
     return FileLock(Path(writable, f"jobfit-{os.getuid()}-{name}.lock"), timeout=0)

@@ -1,4 +1,4 @@
-"""jobfit walltime"""
+"""`jobfit walltime`: prints a sequence of walltime requests, and its expected cost, for a job of unknown length."""
 
 from __future__ import annotations
 

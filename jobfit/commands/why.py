@@ -1,4 +1,4 @@
-"""jobfit why"""
+"""`jobfit why`: shows the decision on a job, the steward's amendments, and how the job ran."""
 
 from __future__ import annotations
 
@@ -60,7 +60,10 @@ def execute(context: Context, arguments: Namespace) -> int:
 
 
 def _ask_scheduler(job: str) -> Optional[str]:
-    """No hook knows the job id, so for a job that has not finished the decision id comes from the scheduler."""
+    """Ask the scheduler for a job's decision id.
+
+    No hook knows the job id, so nothing else links the two until the job has finished.
+    """
     if not re.fullmatch(r"\d+(_\d+|\[\d+\])?", job, re.A):
         return None
     for command in (["scontrol", "show", "job", job], ["bjobs", "-UF", job]):

@@ -1,4 +1,4 @@
-"""Every package that a budget buys: one model from each category, and too little left for another of them."""
+"""Lists every package that a budget buys: one model from each category, with too little left for another server."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ _TOO_MANY = "lower --budget, or leave some quotes out, or put them in fewer cate
 
 
 class Constraint(NamedTuple):
+    """A lower or upper bound on something that a package contains."""
+
     name: str  # of a category, a quote or a total
     amount: float
     at_least: bool = True
@@ -29,7 +31,10 @@ class Constraint(NamedTuple):
 
 @dataclass(frozen=True)
 class Packages:
-    """A row for each distinct package, and a column for each category. The quote is 0 where the count is."""
+    """A table with a row for each distinct package, and a column for each category.
+
+    `quote` holds positions in `quotes`, and `count` how many are bought. Where the count is 0, so is the quote.
+    """
 
     quotes: Sequence[Server]
     quote: Ints
@@ -40,11 +45,11 @@ class Packages:
         return len(self.count)
 
     def total(self, each: Sequence[float]) -> Floats:
-        """`each` has a value for each quote."""
+        """For each package, the sum over its servers of `each`, which has a value for each quote."""
         return np.asarray((np.array(each, float)[self.quote] * self.count).sum(axis=1))
 
     def contents(self, package: int) -> list[tuple[int, int]]:
-        """Its quotes, in the order of the file, with their counts."""
+        """The package's (quote, count) pairs, in the order of the file of quotes."""
         return sorted(pair for pair in zip(self.quote[package].tolist(), self.count[package].tolist()) if pair[1])
 
 
@@ -53,7 +58,7 @@ def categories_of(quotes: Sequence[Server]) -> list[str]:
 
 
 def totals(quotes: Sequence[Server]) -> dict[str, list[float]]:
-    """What one server of each quote adds."""
+    """For each total (nodes, CPUs, memory and GPUs), what one server of each quote adds to it."""
     return {
         "nodes": [1] * len(quotes),
         "cpus": [quote.cpus for quote in quotes],
@@ -76,6 +81,7 @@ def _weights(quotes: Sequence[Server], name: str) -> list[float]:
 
 
 def list_packages(quotes: Sequence[Server], budget: float, constraints: Sequence[Constraint] = ()) -> Packages:
+    """The packages that spend the budget and meet the constraints. Raises InputError for none, or too many."""
     weights = [_weights(quotes, constraint.name) for constraint in constraints]
     cents, budget_cents = [round(100 * (quote.price or 0)) for quote in quotes], round(100 * budget)
     if budget_cents < min(cents):
@@ -116,7 +122,7 @@ def list_packages(quotes: Sequence[Server], budget: float, constraints: Sequence
 
 
 def _fillings(prices: Sequence[int], budget: int, room: int) -> Ints:
-    """Any counts of the dearer models, and as many of the cheapest as the rest pays for."""
+    """Each way to spend the budget: any counts of the dearer models, and as many of the cheapest as the rest buys."""
     *dearer, cheapest = sorted(range(len(prices)), key=lambda at: -prices[at])
     counts, left = np.zeros((1, len(prices)), np.int64), np.array([budget], np.int64)
     for at in dearer:

@@ -19,17 +19,18 @@ SHAKES, SHAKE_S, SHAKE_SHARE = 10, 60, 0.1
 
 
 def prices(packages: Packages) -> Floats:
+    """The total price of each package."""
     return packages.total([quote.price or 0 for quote in packages.quotes])
 
 
 def in_order(trials: Trials, simulated: Ints) -> Ints:
-    """By the jobs that fit nowhere, then by wait, then by price."""
+    """Sort the simulated packages, best first: by the jobs that fit nowhere, then by wait, then by price."""
     keys = (prices(trials.packages), trials.score_s(trials.mean_wait_s), trials.tier)
     return np.asarray(simulated[np.lexsort((simulated, *(key[simulated] for key in keys)))])
 
 
 def _shaken(simulator: Simulator, sizings: Sequence[Sizing], random: np.random.Generator) -> Simulator:
-    """The same work in another week: each job comes a little later, and runs a little longer or shorter."""
+    """A simulator for a perturbed trace, in which each job comes a little later and runs a little longer or shorter."""
     trace = simulator.trace
     submit_s = trace.submit_s + random.uniform(0, SHAKE_S, len(trace))
     run_s = np.minimum(trace.run_s * random.uniform(1 - SHAKE_SHARE, 1 + SHAKE_SHARE, len(trace)), trace.estimate_s)
@@ -42,7 +43,10 @@ def _shaken(simulator: Simulator, sizings: Sequence[Sizing], random: np.random.G
 def rank(
     trials: Trials, leaders: Ints, sizings: Sequence[Sizing], seed: int, advance: Callable[[int], object]
 ) -> list[Json]:
-    """A package is `tied` with the first unless it is worse on the shaken traces by twice the spread of that gap."""
+    """Describe the leading packages, and simulate each again on randomly perturbed ("shaken") traces.
+
+    A package is `tied` with the first unless it is worse on the shaken traces by twice the spread of that gap.
+    """
     random, waits_s = np.random.default_rng(seed), []
     for _ in range(SHAKES):
         simulator = _shaken(trials.simulator, sizings, random)
@@ -65,6 +69,7 @@ def rank(
 
 
 def describe(trials: Trials, package: int) -> Json:
+    """Simulate a package, and return its servers, price, totals and waits."""
     quotes, contents, nodes = trials.packages.quotes, trials.packages.contents(package), trials.nodes(package)
     summary = figures.summarise(trials.simulator, trials.simulator.run(nodes), nodes)
     spent = dict.fromkeys(categories_of(quotes), 0.0)
@@ -80,5 +85,6 @@ def describe(trials: Trials, package: int) -> Json:
 
 
 def budget_split(ranking: Sequence[Json]) -> dict[str, float]:
+    """The share of these packages' total price that goes to each category."""
     whole = sum(entry["price"] for entry in ranking)
     return {kind: sum(entry["spent"][kind] for entry in ranking) / whole for kind in ranking[0]["spent"]}

@@ -19,6 +19,8 @@ _SAMPLED, _ROUNDS = 0.25, 10
 
 
 class Found(NamedTuple):
+    """The packages that a search simulated, and the test results of its model."""
+
     simulated: Ints
     sample: Ints  # the part that was drawn at random
     model: Optional[Json]
@@ -26,11 +28,15 @@ class Found(NamedTuple):
 
 
 def usual_simulations(packages: int) -> int:
+    """The default number of simulations for so many packages."""
     return min(max(math.floor(_SHARE * packages), _USUAL_LEAST), _USUAL_MOST)
 
 
 def search(trials: Trials, simulations: int, seed: int, advance: Callable[[int], object]) -> Found:
-    """It looks only at the results that it asked for, so one that carries on ends as if it had never stopped."""
+    """Simulate a random sample of the packages, and then those that the model ranks best, `simulations` in all.
+
+    It uses only the results that it asked for, so a resumed search ends as if it had never stopped.
+    """
     shuffled = np.random.default_rng(seed).permutation(len(trials.packages))
     everything = simulations >= len(shuffled)
     sample = chosen = shuffled if everything else shuffled[: max(round(_SAMPLED * simulations), FEWEST // 2)]

@@ -22,7 +22,10 @@ _MOST_THRESHOLDS = 4
 
 
 def describe(packages: Packages, unplaceable: Ints) -> dict[str, Floats]:
-    """The talk's totals, and what they hide: how much of each is on nodes that the larger jobs fit."""
+    """The model's features for each package, by name.
+
+    They are the talk's totals, and how much of each total is on nodes that the larger jobs fit.
+    """
     quotes = packages.quotes
     each = {**totals(quotes), "work": [quote.cpus * quote.speed for quote in quotes]}
     each["swap_iops"] = [quote.swap_iops or 0 for quote in quotes]
@@ -40,7 +43,10 @@ def describe(packages: Packages, unplaceable: Ints) -> dict[str, Floats]:
 
 
 def guess(settings: Settings, features: Floats, waits_s: Floats, others: Floats) -> Floats:
-    """It learns the logarithm, since the waits span decades and only the low ones matter."""
+    """Train on `features` and `waits_s`, and predict the waits of `others`.
+
+    The model learns the logarithm, since the waits span orders of magnitude and only the low ones matter.
+    """
     parameters = {**settings, "eta": 0.08, "subsample": 0.8, "colsample_bytree": 0.7, "seed": 0, "verbosity": 0}
     # Its threads spin while they wait, which on a shared machine is far slower than one thread.
     data = xgboost.DMatrix(features, np.log1p(waits_s), nthread=1)
@@ -60,14 +66,17 @@ def _cross_validated(settings: Settings, features: Floats, waits_s: Floats) -> F
 
 
 def at_k(guessed_s: Floats, true_s: Floats, k: int) -> Json:
-    """A package that ties with the last hit is a hit."""
+    """Precision, recall and F1 of the k packages with the lowest guesses. One that ties with the last hit is a hit."""
     is_hit = true_s <= np.sort(true_s)[math.ceil(HITS * len(true_s)) - 1]
     found = int(is_hit[np.argsort(guessed_s, kind="stable")[:k]].sum())
     return {"k": k, "precision": found / k, "recall": found / is_hit.sum(), "f1": 2 * found / (k + is_hit.sum())}
 
 
 def choose_and_test(features: Floats, waits_s: Floats) -> tuple[Settings, Json]:
-    """The packages are a random sample, in random order. The last of them have no part in the choice."""
+    """Choose the model's settings by cross-validation, and score them on packages that had no part in the choice.
+
+    The packages must be a random sample in random order, since the last of them are held out.
+    """
     split = len(waits_s) - math.ceil(_HELD_OUT * len(waits_s))
     few = min(split, _MOST_FOR_CHOOSING)
     guesses = [_cross_validated(settings, features[:few], waits_s[:few]) for settings in _GRID]
@@ -86,7 +95,7 @@ def choose_and_test(features: Floats, waits_s: Floats) -> tuple[Settings, Json]:
 
 
 def correlations(columns: Mapping[str, Floats]) -> dict[str, dict[str, Optional[float]]]:
-    """Pearson's, and None with a column that never changes."""
+    """Pearson's correlation between each two columns, or None where one of them is constant."""
 
     def between(first: Floats, second: Floats) -> Optional[float]:
         return float(np.corrcoef(first, second)[0, 1]) if np.ptp(first) and np.ptp(second) else None

@@ -27,6 +27,7 @@ def cores() -> int:
 
 
 def in_parallel(work: Callable[[int], T], items: Iterable[int]) -> Generator[T, None, None]:
+    """Map `work` over the items with a thread for each core. Closing the generator cancels what has not started."""
     pool = ThreadPoolExecutor(cores())
     try:
         yield from pool.map(work, items)
@@ -35,7 +36,10 @@ def in_parallel(work: Callable[[int], T], items: Iterable[int]) -> Generator[T, 
 
 
 class Trials:
-    """The simulator's servers are the quotes, and then the nodes that the site has already."""
+    """Simulates packages and holds their mean waits.
+
+    The simulator's servers are the quotes, followed by the nodes that the site already has.
+    """
 
     def __init__(self, simulator: Simulator, packages: Packages, unplaceable_wait_s: Optional[float] = None) -> None:
         self.simulator, self.packages, self._unplaceable_wait_s = simulator, packages, unplaceable_wait_s
@@ -54,6 +58,7 @@ class Trials:
         self.tier = self.unplaceable if unplaceable_wait_s is None else np.zeros_like(self.unplaceable)
 
     def nodes(self, package: int) -> Ints:
+        """The cluster with this package bought, as positions in the simulator's servers."""
         quotes, counts = zip(*self.packages.contents(package))
         return np.concatenate([self._existing, np.repeat(quotes, counts)])
 
@@ -65,12 +70,16 @@ class Trials:
         return np.asarray((1 - share) * mean_wait_s + share * self._unplaceable_wait_s)
 
     def wait_s(self, package: int, simulator: Optional[Simulator] = None) -> float:
+        """Simulate the package, and return the mean wait of the jobs that ran."""
         simulator = simulator or self.simulator
         waits_s = figures.waits_s(simulator, simulator.run(self.nodes(package)))
         return float(waits_s.mean()) if len(waits_s) else 0.0
 
     def keep_in(self, directory: Path, *, restart: bool) -> int:
-        """Returns how many results there are from an earlier run on the same input."""
+        """Save results in `directory` from now on, and load those of an earlier run on the same input.
+
+        Returns how many were loaded. `restart` discards them.
+        """
         simulator, trace, digest = self.simulator, self.simulator.trace, hashlib.sha256()
         for part in (trace.submit_s, trace.run_s, trace.estimate_s, simulator.shape, simulator.need, simulator.factor):
             digest.update(part.tobytes())
@@ -88,6 +97,7 @@ class Trials:
         return int((~np.isnan(self.mean_wait_s)).sum())
 
     def run(self, packages: Ints, advance: Callable[[int], object]) -> None:
+        """Simulate those of the packages that have no result yet. `advance` is told how many more are done."""
         new = packages[np.isnan(self.mean_wait_s[packages])].tolist()
         advance(len(packages) - len(new))
         with (

@@ -1,4 +1,4 @@
-"""What a schedule comes to: waits, stretch, utilisation and cost."""
+"""Summarises a schedule: waits, stretch, utilisation and cost."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _SHORT_S = 10  # a job counts as at least this long in its stretch, or the short
 
 
 def waits_s(simulator: Simulator, schedule: Schedule) -> Floats:
-    """Of the jobs that ran."""
+    """The wait of each job that ran."""
     return np.asarray((schedule.start_s - simulator.trace.submit_s)[schedule.host >= 0])
 
 
@@ -26,7 +26,7 @@ def held(simulator: Simulator, schedule: Schedule, nodes: Ints) -> Floats:
 
 
 def summarise(simulator: Simulator, schedule: Schedule, nodes: Optional[Ints] = None) -> Json:
-    """Waits and stretch are over the jobs that ran, and null if none did."""
+    """The schedule's figures. Waits and stretch are over the jobs that ran, and null if none did."""
     trace, nodes = simulator.trace, np.arange(len(simulator.servers)) if nodes is None else nodes
     ran, waits = schedule.host >= 0, waits_s(simulator, schedule)
     lengths_s, some = (schedule.end_s - schedule.start_s)[ran], bool(ran.any())
@@ -55,6 +55,7 @@ def summarise(simulator: Simulator, schedule: Schedule, nodes: Optional[Ints] = 
 
 
 def unplaceable(simulator: Simulator, schedule: Schedule, most: int) -> list[Json]:
+    """Describe the first `most` jobs that fit no node."""
     trace, jobs = simulator.trace, np.flatnonzero(schedule.host < 0)[:most].tolist()
     least = simulator.need[simulator.shape[jobs], :, MEMORY].min(axis=1) / PER_GIB
     return [

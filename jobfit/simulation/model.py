@@ -1,4 +1,4 @@
-"""Jobs, servers and schedules, and the step from the first two to the third."""
+"""The simulation's traces, servers and schedules, and the simulator that schedules a trace on servers."""
 
 from __future__ import annotations
 
@@ -65,19 +65,25 @@ class Sizing(NamedTuple):
 
 
 class Schedule(NamedTuple):
+    """When and on which node each job of a trace ran."""
+
     start_s: Floats
     end_s: Floats
     host: Ints  # -1 for a job that fits nowhere
 
 
 def ranks(keys: Floats) -> Ints:
+    """The position that each key would have after a stable sort."""
     rank = np.empty(len(keys), np.int64)
     rank[np.argsort(keys, kind="stable")] = np.arange(len(keys))
     return rank
 
 
 class Simulator:
-    """Prepared once for some kinds of server, it runs on any number of each. Threads may share it."""
+    """Schedules a trace.
+
+    It is prepared once for some kinds of server, and runs on any number of each. Threads may share it.
+    """
 
     def __init__(
         self, trace: Trace, servers: Sequence[Server], scheduler: str, sizings: Optional[Sequence[Sizing]] = None
@@ -102,10 +108,11 @@ class Simulator:
         self._rank = ranks(trace.estimate_s) if scheduler == "sjf" else np.arange(len(trace), dtype=np.int64)
 
     def placeable(self, nodes: Ints) -> np.ndarray[tuple[int], np.dtype[np.bool_]]:
-        """For each job. `nodes` are positions in `servers`."""
+        """Whether each job fits at least one of `nodes`, which are positions in `servers`."""
         return np.asarray(self._fits[np.unique(self._kind[nodes])].any(axis=0))[self.shape]
 
     def run(self, nodes: Optional[Ints] = None) -> Schedule:
+        """Schedule the trace on `nodes`: positions in `servers`, which may repeat. The default is one of each."""
         trace, nodes = self.trace, np.arange(len(self.servers)) if nodes is None else nodes
         schedule = Schedule(np.full(len(trace), np.nan), np.full(len(trace), np.nan), np.full(len(trace), -1, np.int64))
         shape = np.where(self.placeable(nodes), self.shape, -1)

@@ -1,4 +1,4 @@
-"""From the options that `simulate` and `procure` share to the trace and its what-if."""
+"""Builds the trace and its what-if from the options that `simulate` and `procure` share."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from jobfit.tuning.profiling import read_saved
 
 
 def check_outputs(arguments: Namespace, *more_inputs: Path) -> None:
+    """Check before the work that --plot and --csv can be written, and that --csv is none of the inputs."""
     if arguments.plot:
         views.check_plot(arguments.plot)
     if arguments.csv:
@@ -53,6 +54,7 @@ def _trace(context: Context, arguments: Namespace) -> Trace:
 def prepare(
     context: Context, arguments: Namespace, scenarios: Sequence[str], servers: Sequence[Server]
 ) -> tuple[Trace, WhatIf]:
+    """Load the trace and build its what-if. The trace's notes say what these scenarios measure and assume."""
     profile = read_saved(arguments.profile)[0] if arguments.profile else None
     if profile and profile.demand_mib <= 0:
         raise InputError(f"{arguments.profile}: it shows no demand; profile a job that runs for longer")
@@ -75,5 +77,6 @@ def prepare(
 
 
 def basis_lines(trace: Trace) -> list[str]:
+    """The lines that tell the user what was measured and what was assumed."""
     notes = (("Measured", trace.measured), ("Assumed", trace.assumed))
     return [views.printable(f"{kind}: {note}.") for kind, each in notes for note in each]

@@ -15,6 +15,7 @@ _POINTS = 1500
 
 
 def time_unit(seconds: float) -> tuple[str, int]:
+    """The name and the length in seconds of a unit that suits an axis of this span."""
     units = (("days", 86400), ("hours", 3600), ("minutes", 60))
     return next(((name, size) for name, size in units if seconds >= 3 * size), ("seconds", 1))
 

@@ -38,15 +38,20 @@ _CURRENCY = re.compile(r"^(?:US\$|[$€£¥]|USD|EUR|GBP|CHF)\s*|\s*(?:US\$|[$�
 
 
 def memory_unit(column: Column) -> Optional[str]:
+    """The unit of a bare number in this column, or None if its title does not imply one."""
     return column.unit or ("kb" if re.sub("[^a-z]", "", column.title.lower()) in _IN_KB else None)
 
 
 def units_in(unit: str) -> float:
-    """Every step is 1024, as vendors and schedulers mean it, but the talk's kB is a millionth of a gigabyte."""
+    """How many of the simulation's memory units are in one `unit`.
+
+    Every step is 1024, as vendors and schedulers mean it, but the talk's kB is a millionth of a gigabyte.
+    """
     return PER_KB if unit == "kb" else MIB_OF[unit] * PER_MIB
 
 
 def memory(notation: CellFormat, text: str, column: Column) -> float:
+    """Parse a size into the simulation's memory units."""
     unit = memory_unit(column)
     in_kb = text.lower().endswith("kb") or (unit == "kb" and not text[-1].isalpha())
     value = round(notation.mib(text, unit) * (1024 * PER_KB if in_kb else PER_MIB))
@@ -56,7 +61,10 @@ def memory(notation: CellFormat, text: str, column: Column) -> float:
 
 
 def money(notation: CellFormat, text: str, *, whole: bool = True) -> float:
-    """No `whole` price has three decimals, so a mark before the last three digits is for thousands."""
+    """Parse a price, with or without a currency.
+
+    No `whole` price has three decimals, so there a point or comma before the last three digits marks thousands.
+    """
     digits = _CURRENCY.sub("", text[:64])
     return notation.amount(re.sub(r"^([1-9]\d{0,2})[.,](\d{3})$", r"\1\2", digits) if whole else digits)
 
@@ -68,12 +76,12 @@ def _currency(price: str) -> str:
 
 
 def is_total(name: str) -> bool:
-    """As a spreadsheet's row of sums is named."""
+    """Whether this is the name of a spreadsheet's row of sums."""
     return name.lower().rstrip(": ") in ("total", "totals", "sum", "subtotal", "grand total")
 
 
 def header_of(lines: Lines, names: Names, needed: dict[str, str]) -> Header:
-    """`needed` has an example of a title for each column that must be there."""
+    """Find the header, or raise InputError. `needed` has an example title for each column that must be there."""
     header = find_header(lines, names)
     lacking = [example for key, example in needed.items() if not header or key not in header.columns]
     if header is None or lacking:
@@ -117,7 +125,7 @@ def _bare(text: str) -> str:
 
 
 def _servers(path: Path, needed: dict[str, str], logged_speed: float) -> Iterator[tuple[int, Server, int]]:
-    """Each with its line and its count. One wrong row would change every result, so none is passed over."""
+    """Yield each row's line, server and count. A wrong row raises, since leaving it out would change every result."""
     with open_lines(path) as lines:
         table, currencies = Table(lines, header_of(lines, _NAMES, needed)), set[str]()
         if table.header.unused:
@@ -151,7 +159,7 @@ def _names(name: str, count: int, where: str, room: int) -> list[str]:
 
 
 def read_nodes(path: Path, site: Site, logged_speed: float = 1.0) -> list[Server]:
-    """What a row leaves out comes from the server type that site.yaml gives its name."""
+    """Read a file of nodes. What a row leaves out comes from the server type that site.yaml gives its name."""
     nodes: list[Server] = []
     for line, server, count in _servers(path, {"memory": "mem_gb", "cpus": "cpus"}, logged_speed):
         for name in _names(server.name, count, f"{path}:{line}", MAX_NODES - len(nodes)):
@@ -165,6 +173,7 @@ def read_nodes(path: Path, site: Site, logged_speed: float = 1.0) -> list[Server
 
 
 def read_quotes(path: Path, logged_speed: float = 1.0) -> list[Server]:
+    """Read a file of quotes, each of which needs a price and a name of its own."""
     quotes: list[Server] = []
     needed = {"name": "name", "memory": "mem_gb", "cpus": "cores", "price": "price"}
     for line, quote, _ in _servers(path, needed, logged_speed):

@@ -71,7 +71,10 @@ class _Columns:
             raise InputError(f"{self._source}: there are over {MAX_JOBS:,} jobs; simulate a shorter time")
 
     def drop_total(self) -> None:
-        """A job may be named so too, but will hardly come last and run for as long as all the others together."""
+        """Drop a last row that is a spreadsheet's total.
+
+        A job may have such a name too, but will hardly come last and run for as long as all the others together.
+        """
         run_s = self.numbers["run_s"]
         if len(run_s) > 2 and sheets.is_total(self.names[-1]) and math.isclose(run_s[-1], sum(run_s[:-1])):
             del self.names[-1], self.signatures[-1:]
@@ -79,7 +82,10 @@ class _Columns:
                 column.pop()
 
     def add(self, job: PastJob, submitted: float, signature: object, **known: Optional[float]) -> None:
-        """A job on several hosts becomes that many equal jobs. `known` has more columns, with sizes in MiB."""
+        """Add a job.
+
+        A job on several hosts becomes that many equal jobs. `known` has more columns, with sizes in MiB.
+        """
         asked = job.request.resources
         parts = min(number(asked.hosts) or 1, sheets.MAX_NODES)
         values = {
@@ -140,6 +146,7 @@ class _Columns:
 
 
 def read_trace(path: Path, site: Site, *, dates: Optional[str] = None, skip_bad: bool = False) -> Trace:
+    """Read a table of jobs, or a log. A bad row raises InputError, or with `skip_bad` is left out with a warning."""
     with open_lines(path) as lines:
         header = find_header(lines, _NAMES)
         have = header.columns.keys() if header else set[str]()
@@ -191,7 +198,7 @@ def _read_table(table: Table, path: Path, skip_bad: bool) -> Trace:
 
 
 def _column(table: Table, key: str, rows: Sequence[tuple[int, dict[str, str]]], bad: dict[int, str]) -> Floats:
-    """A row that is wrong is noted in `bad`."""
+    """Parse one column of these rows. The error of a row that is wrong is added to `bad`, under its line."""
     if key not in table.columns:
         return np.full(len(rows), np.nan)
     column, texts = table.columns[key], [cells[key] for _, cells in rows]
@@ -238,7 +245,10 @@ def _reader(table: Table, key: str) -> Callable[[str], float]:
 def from_store(
     stories: Iterable[JobHistory], lookup: Callable[[int, str], Optional[Knowledge]], site: Site, budget: float
 ) -> Trace:
-    """Each run at its user's own request, with the values that its signature has today."""
+    """A trace of the stored runs, each at its user's own request and with what its signature has learned by today.
+
+    `budget` is the slowdown that R_opt may cost.
+    """
     columns, slowed = _Columns("the store", "widen --since, import a log, or give --jobs FILE"), 0
     for story in stories:
         if story.run is None or (past := past_job(story, site)) is None:
@@ -273,7 +283,7 @@ def _unslowed_s(estimates: Sequence[Estimate]) -> Optional[float]:
 def _learned(
     estimates: Sequence[Estimate], inputs: DecisionInputs, site: Site, budget: float
 ) -> dict[str, Optional[float]]:
-    """The first of the estimates that has each value."""
+    """The learned columns of a job, each from the first of the estimates that has a value for it."""
     known: dict[str, Optional[float]] = {}
     for estimate in reversed(estimates):
         if estimate.predict_mib:
@@ -288,5 +298,6 @@ def _learned(
 
 
 def select(trace: Trace, jobs: Sequence[int]) -> Trace:
+    """The trace with only the jobs at these positions, in this order."""
     columns = {key: getattr(trace, key)[jobs] for key in _NUMBERS}
     return replace(trace, names=[trace.names[at] for at in jobs], **columns)

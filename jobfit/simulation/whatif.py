@@ -20,7 +20,7 @@ SCENARIOS = ASKED, PREDICTED, OPTIMAL = "asked", "predicted", "optimal"
 
 @dataclass(frozen=True)
 class Assumptions:
-    """For the jobs of which the trace does not tell."""
+    """What to assume of jobs whose demand, hot set or slowdown is not in the trace."""
 
     demand_share: Optional[float] = None  # of the request
     hot_share: Optional[float] = None  # of the demand
@@ -30,6 +30,8 @@ class Assumptions:
 
 
 class WhatIf:
+    """Sizes a trace's jobs under each scenario, from what the trace holds and otherwise from the assumptions."""
+
     def __init__(self, trace: Trace, assumptions: Assumptions) -> None:
         self._given, self._assumptions = trace, assumptions
         demand = _filled(trace.demand, trace.memory * (assumptions.demand_share or np.nan))
@@ -42,6 +44,7 @@ class WhatIf:
         self._measured = trace.r_opt < self._r_predict
 
     def sizings(self, scenario: str, servers: Sequence[Server]) -> list[Sizing]:
+        """For each server, what the jobs reserve there in this scenario, and how much that slows them."""
         unslowed = Sizing(self._given.memory if scenario == ASKED else self._r_predict, np.ones(len(self._given)))
         if scenario != OPTIMAL:
             return [unslowed] * len(servers)
@@ -65,7 +68,10 @@ class WhatIf:
         return Sizing(np.where(lower, memory, self._r_predict), np.where(lower, 1 + slowdown, 1))
 
     def _by_model(self, server: Server) -> tuple[Floats, Floats]:
-        """That of the guided search: what does not fit is written once, by a device that a node full of them shares."""
+        """Each job's reservation and slowdown by the guided search's model.
+
+        What does not fit is written to swap once, on a device that a node full of such jobs shares.
+        """
         trace = self._given
         memory = np.maximum(self._hot + SLACK * (self._demand - self._hot), PER_MIB)
         together = np.maximum(np.floor(np.minimum(server.cpus / np.maximum(trace.cpus, 1), server.memory / memory)), 1)
@@ -84,7 +90,7 @@ class WhatIf:
         return np.fmax(share * self._demand, self._hot), np.full(len(self._given), slowdown)
 
     def explained(self, scenarios: Sequence[str], servers: Sequence[Server]) -> Trace:
-        """The trace, with all that these scenarios rest on."""
+        """The trace, with notes added on what these scenarios take from measurements and what they assume."""
         trace, given = self._given, self._assumptions
         if list(scenarios) == [ASKED]:
             return trace
@@ -122,6 +128,7 @@ class WhatIf:
 
     @property
     def changes_nothing(self) -> bool:
+        """Whether no job has an R_predict or an R_opt, so that all scenarios are the same."""
         return not (self._learnable.any() or self._measured.any())
 
 

@@ -70,6 +70,7 @@ class Case:
         return traits_of(self.record.scheduler)
 
     def with_reservation(self, mib: int) -> Resources:
+        """The granted resources with another reservation, where 0 means none."""
         return replace(self.record.outcome.granted, reservation_mib=mib or ABSENT)
 
     def as_granted(self, job: Queued) -> Queued:

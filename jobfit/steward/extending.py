@@ -1,6 +1,6 @@
 """Carries out a walltime plan: a job that has used up one attempt is requeued with the next.
 
-This goes on whatever the policy or the off switch now say, since the job was shortened on that promise.
+This happens whatever the policy or the off switch now say, since the job's walltime was shortened on that condition.
 """
 
 from __future__ import annotations
@@ -21,7 +21,10 @@ log = logging.getLogger(__name__)
 
 
 def extend(case: Case, job: Queued, queue: Queue, places: Places, *, checkpointed: bool = False) -> bool:
-    """`checkpointed` is for a job that has left by itself, to be resumed. Returns whether it was requeued."""
+    """Requeue a job with the walltime of its next attempt, and return whether it was requeued.
+
+    `checkpointed` is for a job that has exited by itself in order to be resumed.
+    """
     attempts, entries = case.record.outcome.attempts, ledger.read(places, case.record.id) or case.first_ledger
     earlier = [entry for entry in entries.amendments if entry.kind == ledger.EXTENDED and entry.job_id == job.job_id]
     attempt = earlier[-1].attempt - (job.job_id in entries.unreleased) if earlier else 0

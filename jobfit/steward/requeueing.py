@@ -71,7 +71,10 @@ def _ceiling_mib(outcome: Outcome) -> float:
 
 
 def requeue(case: Case, job: Queued, queue: Queue, places: Places, old_mib: int) -> None:
-    """The ledger is written first, so that a job is requeued only once and a later round can finish the work."""
+    """Requeue at its own request a job that was killed on `old_mib`.
+
+    The ledger is written first, so that a job is requeued only once and a later round can finish the work.
+    """
     queue.require_rights()
     own = number(case.own().granted.reservation_mib) or 0
     entries = ledger.read(places, case.record.id) or case.first_ledger
@@ -85,7 +88,10 @@ def requeue(case: Case, job: Queued, queue: Queue, places: Places, old_mib: int)
 
 
 def release(case: Case, job: Queued, queue: Queue, places: Places) -> None:
-    """The second half of a requeue, which is tried again if it fails or the steward dies before it."""
+    """Give a requeued, held job its new resources, and let it start.
+
+    This is the second half of a requeue, and is tried again if it fails or the steward dies before it.
+    """
     entries, own = ledger.read(places, case.record.id) or case.first_ledger, case.own().granted
     latest = [entry for entry in entries.amendments if entry.job_id == job.job_id][-1]
     job = case.as_granted(job)

@@ -36,7 +36,7 @@ class Resize:
 def plan_resize(
     case: Case, known: DecisionInputs, queue: Queue, jobs: Sequence[Queued], entries: Ledger
 ) -> Optional[Resize]:
-    """`jobs` are the waiting ones of this decision."""
+    """Plan a new reservation for `jobs`, the waiting jobs of one decision. None if no change is worth making."""
     if not queue.may_resize(jobs[0]):
         return None
     present = [(job, mib) for job in jobs if (mib := case.present_mib(queue, job, entries)) is not None]
@@ -70,7 +70,10 @@ def _reason(outcome: Outcome) -> str:
 
 
 def carry_out(resize: Resize, queue: Queue, places: Places, allowance: int) -> int:
-    """Makes at most so many updates, and returns how many it tried. It looks again first: a list ages quickly."""
+    """Resize the jobs with at most `allowance` updates, and return how many were tried.
+
+    It asks the scheduler again first, since the list from which the resize was planned may be out of date.
+    """
     case, decision_id = resize.case, resize.case.record.id
     entries = ledger.read(places, decision_id) or case.first_ledger
     jobs = [job for job in queue.look(resize.job_id) if job.decision_id == decision_id]

@@ -29,6 +29,8 @@ _NO_DECISION = "its decision is not among its owner's latest 10,000, or has not 
 
 
 class Result(enum.Enum):
+    """The outcome of restoring one job."""
+
     RESTORED = "restored"
     CHANGED_BY_OWNER = "changed_by_owner"
     FAILED = "failed"
@@ -46,7 +48,10 @@ class Restoration:
 
 
 def restore(settings: Settings, places: Places, queue: Queue) -> list[Restoration]:
-    """Raises only if the queue cannot be listed. Trouble with one job does not keep it from the others."""
+    """Give each waiting job its own request back, and return what became of each.
+
+    Raises only if the queue cannot be listed. An error with one job does not stop the others from being restored.
+    """
     waiting: dict[tuple[int, str], list[Queued]] = collections.defaultdict(list)
     for job in queue.waiting():
         waiting[job.uid, job.decision_id].append(job)
@@ -64,7 +69,7 @@ def restore(settings: Settings, places: Places, queue: Queue) -> list[Restoratio
 
 
 def _find_decisions(places: Places, keys: Collection[tuple[int, str]]) -> dict[tuple[int, str], DecisionRecord]:
-    """By owner and id, from the snapshot and from the batches that the collector has not taken yet."""
+    """Find decisions by (owner, id), in the snapshot and in the batches that the collector has not taken yet."""
     found: dict[tuple[int, str], DecisionRecord] = {}
     decisions, deadline = Decisions(places), time.monotonic() + DECISION_PATIENCE_S
     while True:
@@ -89,7 +94,7 @@ def _uncollected(places: Places) -> Iterator[DecisionRecord]:
 def _case(
     record: DecisionRecord, job: Queued, queue: Queue, matcher: Matcher, settings: Settings, places: Places
 ) -> Optional[Case]:
-    """None if neither the decision nor the steward has changed anything."""
+    """The job's case, or None if neither the decision nor the steward has changed anything."""
     if record.outcome.granted == record.requested and ledger.read(places, record.id) is None:
         return None
     grounds = record.grounds
@@ -159,7 +164,7 @@ def _restore_decision(case: Case, listed: Sequence[Queued], queue: Queue, places
     if not entries.unreleased and not _restored(planned):
         return planned
     queue.require_rights()
-    waiting = _waiting_now(case, listed, queue)  # a list of all jobs ages quickly
+    waiting = _waiting_now(case, listed, queue)  # the list of all jobs may be out of date
     planned = assess(waiting)
     if _restored(planned):
         # First, so that no crash leaves a value which looks like an owner's.
@@ -200,7 +205,10 @@ def _update(case: Case, planned: Sequence[Restoration], waiting: Sequence[Queued
 
 
 def _checked(case: Case, planned: Sequence[Restoration], errors: Sequence[str], queue: Queue) -> list[Restoration]:
-    """An update that fails may still have reached some elements, so the scheduler is asked what each has now."""
+    """Correct the results after a failed update, by asking the scheduler what each job has now.
+
+    An update that fails may still have reached some elements.
+    """
     arrays = dict.fromkeys(each.job.array_id for each in planned)
     now = {job.job_id: case.as_granted(job) for array in arrays for job in queue.look(array)}
 
@@ -241,7 +249,10 @@ def _recorded(case: Case, entries: Ledger, planned: Sequence[Restoration], waiti
 
 
 def _settled(entries: Ledger, planned: Sequence[Restoration]) -> Ledger:
-    """From now on, a waiting job with a value that all have been moved from has it from its owner."""
+    """Drop from `ours` each value that all jobs were moved from.
+
+    A waiting job with such a value now has it from its owner.
+    """
     left = {number(old.reservation_mib) or 0 for _, old, _ in _restored(planned)}
     kept = {number(each.after.reservation_mib) or 0 for each in planned if each.after}
     return replace(entries, ours=tuple(mib for mib in entries.ours if mib not in left - kept))

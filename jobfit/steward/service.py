@@ -32,12 +32,14 @@ from jobfit.steward import extending, requeueing, resizing
 from jobfit.steward.cases import Case, Decisions
 
 RUN_PATIENCE_S = 30.0
-CASUALTY_S = 3600.0  # after which its owner may have dealt with it
+CASUALTY_S = 3600.0  # an older killed run is left alone, since its owner may have dealt with it
 _EXPIRY_S = 3600.0
 log = logging.getLogger(__name__)
 
 
 class Steward:
+    """Resizes the waiting jobs of one scheduler, and requeues those that a lowered memory or walltime has ended."""
+
     def __init__(self, sources: Sources, settings: Settings, places: Places, queue: Queue) -> None:
         self._sources, self._places, self._queue = sources, places, queue
         self._settings, self._matcher, self._seen = settings, Matcher(settings.policy), settings.stamps
@@ -53,6 +55,7 @@ class Steward:
         self._stopping = True
 
     def serve(self) -> None:
+        """Run rounds in the background and answer the epilog, until `stop` is called."""
         with self._places.as_account():  # threads inherit it
             self._server = Server(self._places.steward_socket, self._handle)
             rounds = PeriodicTask("look after the queue", self.round, self._settings.site.steward.interval_s)
@@ -92,13 +95,16 @@ class Steward:
             ledger.expire(self._places, {name for jobs in by_user.values() for name in jobs})
 
     def _is_off(self) -> bool:
-        """Asked before each resize, so that none undoes a `jobfit off --restore` that began during this round."""
+        """Read the off switch.
+
+        This is done before each resize, so that none undoes a `jobfit off --restore` that began during this round.
+        """
         off_switch.follow(self._places)
         return off_switch.is_off(self._places)
 
     @contextlib.contextmanager
     def _isolating(self, job_id: str) -> Iterator[None]:
-        """Trouble with one job must not keep the steward from the others."""
+        """Hold the lock, and only log an error with this job, so that the other jobs are still handled."""
         try:
             with self._lock:
                 yield
@@ -142,7 +148,10 @@ class Steward:
         return resizing.plan_resize(case, known, self._queue, jobs, entries)
 
     def _requeue_killed_jobs(self) -> None:
-        """On LSF a dependant keeps waiting for a job that has failed, so there is no hurry."""
+        """Handle the killed runs in the snapshot.
+
+        On LSF a dependant keeps waiting for a job that has failed, so once a round is soon enough.
+        """
         for killed in snapshot.read_casualties(self._places.snapshot):
             if killed not in self._heard and time.time() - killed.ended < CASUALTY_S:
                 with self._isolating(killed.job_id):
@@ -201,7 +210,7 @@ class Steward:
             found = self._candidate(job_id)
             if found and requeueing.is_to_blame(found[0], *self._ending(found[1])):
                 with self._lock:
-                    if found := self._candidate(job_id):  # still
+                    if found := self._candidate(job_id):  # it may have changed during the wait for its run
                         requeueing.requeue(found[0], found[1], self._queue, self._places, found[2])
         except Exception:  # the epilog must get its reply
             log.exception("job %s: failed to look after it", job_id)

@@ -1,1 +1,1 @@
-"""Finding R_opt while a job set runs, and the delay of a job against its memory."""
+"""Finds R_opt while a job set runs, and measures a job's delays against its memory."""

@@ -35,11 +35,14 @@ class Ask:
 
 
 class Backend(abc.ABC):
+    """Starts the jobs of a set and follows them. Each is known by a handle, such as its job id."""
+
     def __init__(self, context: Context, client: Client, node: Node, ask: Ask, counter: Transport) -> None:
         self.context, self.node, self.ask, self._client = context, node, ask, client
         self._counter = counter
 
     def foresee(self, script: str, probe: Optional[Probe]) -> DecisionRecord:
+        """The decision that this script would get, with nothing submitted. Raises if there is none, or it rejects."""
         result = self._decide(script, probe, dry=True)
         if result.decision is None:
             raise JobfitError(f"jobfit would let these jobs pass untouched, so it cannot size them: {result.passed}")
@@ -61,14 +64,15 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def start(self, jobset: JobSet, jobs: Sequence[Job], probe: Optional[Probe], *, together: bool) -> dict[str, Job]:
-        """Returns them by their handles. `together` is for a batch: on the one node, and all at once."""
+        """Start the jobs, and return them by handle. `together` is for a batch: on the one node, and all at once."""
 
     @abc.abstractmethod
     def room(self, reservation_mib: int) -> int:
         """How many jobs may be handed out at a time."""
 
     @abc.abstractmethod
-    def unfinished(self, handles: Collection[str]) -> set[str]: ...
+    def unfinished(self, handles: Collection[str]) -> set[str]:
+        """Those of the handles whose jobs still wait or run."""
 
     @abc.abstractmethod
     def adopt(self, handles: Collection[str]) -> None:
@@ -80,10 +84,12 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def runs(self, handles: Collection[str]) -> list[Run]:
-        """Of finished jobs, as far as they were measured."""
+        """The runs of these finished jobs. One that was not measured is left out."""
 
 
 class Cluster(Backend):
+    """The backend that submits to a scheduler."""
+
     _last_change = 0.0
 
     def start(self, jobset: JobSet, jobs: Sequence[Job], probe: Optional[Probe], *, together: bool) -> dict[str, Job]:

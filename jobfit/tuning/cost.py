@@ -16,6 +16,8 @@ DISTURBED = 0.15  # of a job's time spent waiting for a CPU that somebody else h
 
 @dataclass(frozen=True)
 class Node:
+    """The node on which batches run. Its slots and cores are counted in jobs of the set."""
+
     host: str
     server_type: str
     memory_mib: int
@@ -25,13 +27,15 @@ class Node:
     swap_iops: Optional[int] = None
 
     def parallelism(self, reservation_mib: float) -> int:
+        """How many jobs with this reservation run at once, and at least 1."""
         return max(min(self.slots, int(self.memory_mib // max(reservation_mib, 1))), 1)
 
     def reservation_mib(self, parallelism: int) -> int:
-        """The largest that lets so many jobs run at once."""
+        """The largest reservation that lets so many jobs run at once."""
         return self.memory_mib // parallelism
 
     def price(self, seconds: float) -> Optional[float]:
+        """What the node costs for so long, or None if it has no price."""
         return None if self.price_per_hour is None else seconds / 3600 * self.price_per_hour
 
 
@@ -53,6 +57,7 @@ class Batch:
 
     @property
     def disturbed(self) -> bool:
+        """Whether other work on the node held the CPUs for enough of the time to distort the result."""
         return self.foreign_s > DISTURBED * self.job_s
 
     @property
@@ -62,6 +67,7 @@ class Batch:
 
 
 def measure(runs: Sequence[Run], parallelism: int, cores: int) -> Batch:
+    """Summarise the runs of one batch."""
     elapsed_s = max(run.ended for run in runs) - min(run.started for run in runs)
     good = list(filter(is_usable, runs))
     spoilt = not good or any(run.ending.for_memory or run.ending is Ending.WALLTIME for run in runs)

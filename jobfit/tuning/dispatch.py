@@ -1,4 +1,4 @@
-"""Hands out the jobs of a set, each once, and sees them to their end."""
+"""Starts each job of a set once, and waits for it to end."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from jobfit.tuning.jobset import LOST, Job, JobSet
 
 
 class Dispatcher:
+    """Tracks which jobs wait and which run, including those that a stopped `tune` left running."""
+
     def __init__(self, jobset: JobSet, backend: Backend, advance: Callable[[int], object]) -> None:
         """`advance` is told how many more jobs have ended."""
         self._jobset, self._backend, self._advance = jobset, backend, advance
@@ -24,6 +26,7 @@ class Dispatcher:
         advance(len(jobset.jobs) - len(self.waiting) - len(busy))
 
     def batch(self, count: int, probe: Probe) -> list[Run]:
+        """Run the next `count` jobs together, once all earlier ones have ended, and return their runs."""
         self._drain()
         started = self._backend.start(self._jobset, self._take(count), probe, together=True)
         self._running = dict(started)
@@ -31,6 +34,7 @@ class Dispatcher:
         return self._backend.runs(started)
 
     def rest(self, probe: Probe) -> None:
+        """Run all remaining jobs with this probe, and wait for them."""
         room = self._backend.room(probe.mib)
         while self.waiting:
             if jobs := self._take(room - len(self._running)):
@@ -39,6 +43,7 @@ class Dispatcher:
         self._drain()
 
     def failures(self) -> list[tuple[Job, int]]:
+        """Each job that did not exit with 0, with its status, or LOST if it left none."""
         statuses = ((job, self._jobset.status(job)) for job in self._jobset.jobs)
         return [(job, LOST if status is None else status) for job, status in statuses if status != 0]
 

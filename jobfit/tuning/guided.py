@@ -19,6 +19,7 @@ _MISS = 0.5  # how much dearer a batch is if it is wrong; the guard bounds that 
 
 
 def guided(search: Search) -> Step:
+    """The next parallelism to try, or the final one when another batch is not expected to repay its cost."""
     fitting = search.fitting
     if not search.batches:
         return Step(min(fitting, search.remaining))
@@ -33,7 +34,7 @@ def guided(search: Search) -> Step:
         if doubtful and _pays(search, parallelism, best):
             return Step(parallelism)
 
-    # With no hot set, as for jobs too short to sample, it feels its way up by half at a time.
+    # With no hot set, as for jobs too short to sample, it raises the parallelism by half at a time.
     hot_limit = math.ceil(1.5 * best)
     if hot_mib := search.hot_mib:
         hot_limit = search.node.parallelism(hot_mib + SLACK * max(search.demand_mib - hot_mib, 0))
@@ -61,7 +62,7 @@ def _overflow_mib(search: Search, parallelism: int) -> float:
 
 
 def _expected_s(search: Search, parallelism: int, best: int) -> float:
-    """By the best batch so far, or before there is one, by the swap device's speed."""
+    """A job's expected time at this parallelism: from the best batch so far, or else from the swap device's speed."""
     unslowed_s = search.unslowed_s()
     if best > search.fitting:
         s_per_mib = max(search.job_s(best) - unslowed_s, 0) / _overflow_mib(search, best)

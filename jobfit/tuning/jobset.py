@@ -34,12 +34,16 @@ LOST = -1  # the status of a job that started and left none
 
 @dataclass(frozen=True)
 class Job:
+    """A command, and its line in the file of jobs."""
+
     line: int
     command: str
 
 
 @dataclass(frozen=True)
 class State:
+    """The contents of state.json. `jobfit_tune` is the version of the format."""
+
     jobfit_tune: int
     digest: str
     batches: tuple[Batch, ...] = ()
@@ -52,6 +56,7 @@ class State:
 
 
 def read_jobs(path: Path) -> list[Job]:
+    """Read one command from each line, skipping blank lines and comments. Raises InputError."""
     with open(path, "rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
@@ -78,6 +83,8 @@ def read_jobs(path: Path) -> list[Job]:
 
 
 class JobSet:
+    """The jobs of a set, and the directory that records their progress."""
+
     def __init__(self, jobs: list[Job], home: Path, runner: str, *, restart: bool = False) -> None:
         """Carries on with the latest attempt in `home`, unless that is finished."""
         self.jobs = jobs
@@ -97,14 +104,19 @@ class JobSet:
         self.update()
 
     def update(self, **changes: Any) -> None:
+        """Change these fields of the state, and save it."""
         self.state = replace(self.state, **changes)
         write_atomic(self.directory / "state.json", codec.dumps(self.state).encode(), 0o644)
 
     def file(self, job: Job, kind: str) -> Path:
+        """The path of the job's `claim`, `status` or `out` file."""
         return self.directory / f"{job.line}.{kind}"
 
     def script(self, job: Job) -> str:
-        """Its own lines are shell built-ins that signatures ignore, so it is of a kind with the plain command."""
+        """The job's command, in a script that claims the job and records its exit status.
+
+        The added lines are shell built-ins that signatures ignore, so the script has the plain command's signature.
+        """
         claim, status = (shlex.quote(str(self.file(job, kind))) for kind in ("claim", "status"))
         ending = shlex.quote(f"echo $? >{status}")
         return f"#!/bin/sh\nset -C\n: >{claim}\nset +C\ntrap {ending} EXIT\n(\n{job.command}\n)\n"
@@ -114,7 +126,10 @@ class JobSet:
             file.write(f"\n{job.line} {handle} .")
 
     def handles(self) -> dict[int, str]:
-        """By line. One that a crash cut short lacks its full stop."""
+        """The recorded handles, by the job's line.
+
+        An entry that a crash cut short lacks its full stop, and is ignored.
+        """
         path = self.directory / "handles"
         entries = (line.split() for line in (path.read_text().splitlines() if path.exists() else []))
         return {int(words[0]): words[1] for words in entries if len(words) == 3}
@@ -123,6 +138,7 @@ class JobSet:
         return self.file(job, "claim").exists()
 
     def status(self, job: Job) -> Optional[int]:
+        """The job's exit status, or None if it has recorded none."""
         try:
             return int(self.file(job, "status").read_text())
         except (FileNotFoundError, ValueError):

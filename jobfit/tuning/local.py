@@ -31,6 +31,8 @@ _PAUSE_S = 0.5
 
 
 class Local(Backend):
+    """The backend that runs jobs on this machine. A handle is a process's id and start time."""
+
     def __init__(self, context: Context, node: Node, ask: Ask, socket: Path) -> None:
         super().__init__(
             context,
@@ -94,7 +96,7 @@ class Local(Backend):
         return {handle for handle in handles if handle in self._own or procfs.is_alive(*map(int, handle.split(":")))}
 
     def adopt(self, handles: Collection[str]) -> None:
-        """They run on unmeasured."""
+        """Do nothing: the jobs of a stopped `tune` keep running, and are not measured."""
 
     def pause(self) -> None:
         self._changed.wait(_PAUSE_S)

@@ -27,6 +27,7 @@ from jobstarter.kernel import procfs
 
 @contextlib.contextmanager
 def open_backend(context: Context, arguments: Namespace, host_name: Optional[str]) -> Iterator[Backend]:
+    """Yield the backend that --on names. The local one has its own sidecar for as long as it is open."""
     if arguments.on != "local":
         try:
             options = shlex.split(arguments.submit_options or "")
@@ -61,7 +62,7 @@ def open_backend(context: Context, arguments: Namespace, host_name: Optional[str
 
 
 def _size(site: Site, arguments: Namespace, host: Host) -> tuple[Node, Ask]:
-    """The command line comes first, then site.yaml, then what the node says of itself."""
+    """The node's size and a job's request. The command line comes first, then site.yaml, then what the node reports."""
     kind = site.server_type(site.server_type_of(host.name))
     memory_mib, slots = (
         arguments.node_memory or kind.memory_mib or host.memory_mib,

@@ -1,4 +1,4 @@
-"""A job's delays against its resident cap, with repeats: the figures, and their plot."""
+"""Summarises and plots a job's delays under each resident cap, over repeated runs."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ DELAYS = {"swapin": "swap-in", "blkio": "block I/O", "freepages": "reclaim", "th
 
 @dataclass(frozen=True)
 class Mean:
+    """A mean over runs, with its standard error."""
+
     mean: float
     error: Optional[float] = None  # the standard error; None for one run
 
@@ -32,6 +34,8 @@ class Mean:
 
 @dataclass(frozen=True)
 class Delay:
+    """One kind of delay, such as swap-in, under one limit."""
+
     name: str
     absolute_s: Mean
     relative: Mean  # to the elapsed time with no limit
@@ -39,6 +43,8 @@ class Delay:
 
 @dataclass(frozen=True)
 class Point:
+    """The figures of the runs under one resident cap."""
+
     limit_mib: Optional[int]  # None for no limit
     runs: int
     elapsed_s: Mean
@@ -50,6 +56,8 @@ class Point:
 
 @dataclass(frozen=True)
 class Profile:
+    """How a job on one host slows down as its resident cap is lowered."""
+
     server_type: str
     host: str
     demand_mib: float
@@ -63,7 +71,7 @@ class Profile:
 
 
 def summarise(runs: dict[Optional[int], list[Run]]) -> Profile:
-    """`runs` are by limit, and those with none are under None."""
+    """Build a profile from the runs under each limit. The key None holds those that had no limit."""
     free = runs[None]
     base_s = statistics.fmean(run.usage.elapsed_s or 0 for run in free) or 1e-3
     demand_mib = max(run.usage.demand_mib or 0 for run in free)
@@ -92,6 +100,7 @@ def summarise(runs: dict[Optional[int], list[Run]]) -> Profile:
 
 
 def read_saved(path: Path) -> list[Profile]:
+    """Read the profiles that `jobfit profile --json` printed."""
     with open(path, "rb") as file:
         data = file.read(_MAX_SAVED_BYTES)
     try:

@@ -36,6 +36,8 @@ _MAX_PILOTS = 3
 
 @dataclass(frozen=True)
 class Method:
+    """How `tune` chooses the reservation, from its options."""
+
     strategy: str = "guided"
     capped: bool = False  # the scheme with a resident cap at the reservation
     repeats: int = 1
@@ -45,7 +47,10 @@ class Method:
 
 
 def why_not_below_demand(backend: Backend, script: str) -> Optional[str]:
-    """Asks the decision, which has the last word. Raises JobfitError if it would take no probe at all."""
+    """Why the decision would not let this script go below its demand, or None if it would.
+
+    Raises JobfitError if the decision would accept no probe at all.
+    """
     mib, server_type = max(backend.ask.memory_mib // 2, 1), backend.node.server_type
     outcome = backend.foresee(script, Probe(mib, "fits", server_type)).outcome
     if not any(change.source is Source.PROBED for change in outcome.changes):
@@ -57,6 +62,8 @@ def why_not_below_demand(backend: Backend, script: str) -> Optional[str]:
 
 
 class Session:
+    """Chooses the reservation for a job set, and runs the set with it."""
+
     def __init__(self, jobset: JobSet, backend: Backend, method: Method, say: Callable[[str], None]) -> None:
         self._jobset, self._backend, self._method, self._say = jobset, backend, method, say
         self._node, script = backend.node, jobset.script(jobset.jobs[0])
@@ -66,7 +73,7 @@ class Session:
         self.cached: Optional[Tuned] = None
 
     def choose(self, dispatcher: Dispatcher) -> None:
-        """Stage 1."""
+        """Stage 1: choose the reservation, from --reservation, an earlier search or a new one."""
         self._estimate = self._look_up()
         if self._jobset.state.chosen_mib:
             return
@@ -86,11 +93,11 @@ class Session:
             self._jobset.update(chosen_mib=reservation_mib, reason=reason)
 
     def finish(self, dispatcher: Dispatcher) -> None:
-        """Stage 2."""
+        """Stage 2: run the remaining jobs at the chosen reservation."""
         dispatcher.rest(self._probe(self._jobset.state.chosen_mib or self._backend.ask.memory_mib))
 
     def search(self, remaining: int = 0) -> Optional[Search]:
-        """None until some job's demand is known."""
+        """The state of the search so far, or None until some job's demand is known."""
         state, estimate = self._jobset.state, self._estimate or Estimate("", 0)
         demand_mib = max([estimate.demand_mib or 0, *(batch.demand_mib for batch in state.batches)])
         if not demand_mib:
@@ -161,7 +168,10 @@ class Session:
         return codec.decode(Knowledge, found[0][0]).on(self._node.server_type)
 
     def _remember(self, search: Search, parallelism: int) -> None:
-        """A set too small to try anything has found nothing, and must not keep a larger one from searching."""
+        """Store the result for later sets of this signature.
+
+        A set that was too small to try anything stores none, since that would keep a larger one from searching.
+        """
         tried = any(batch.parallelism > search.fitting for batch in search.batches)
         if not tried and not guided(replace(search, remaining=10**9)).final:
             return
@@ -186,7 +196,7 @@ class Session:
             views.warn(f"{error}; the result is not cached")
 
     def job_times_s(self, parallelism: int) -> Optional[tuple[float, float]]:
-        """Of a job with all its memory, and of one among so many."""
+        """A job's time with all its memory, and its time at this parallelism. None if neither is known."""
         search = self.search()
         if search and search.batches:
             return search.unslowed_s(), search.job_s(parallelism)

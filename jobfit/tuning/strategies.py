@@ -15,6 +15,8 @@ _GOLDEN = (1 + math.sqrt(5)) / 2
 
 @dataclass(frozen=True)
 class Search:
+    """All that a strategy knows: the node, the jobs' memory, and the batches so far."""
+
     node: Node
     upper_mib: int  # R_predict, or the user's own request where that is less
     demand_mib: float
@@ -26,6 +28,7 @@ class Search:
 
     @property
     def least(self) -> int:
+        """The parallelism at `upper_mib`, where a search starts."""
         return self.node.parallelism(self.upper_mib)
 
     @property
@@ -34,9 +37,11 @@ class Search:
         return max(self.node.parallelism(math.ceil(self.demand_mib)), self.least)
 
     def at(self, parallelism: int) -> list[Batch]:
+        """The batches that ran at this parallelism."""
         return [batch for batch in self.batches if batch.parallelism == parallelism]
 
     def cost_s(self, parallelism: int) -> float:
+        """The mean node-seconds for a job at this parallelism, or infinity if a batch was spoilt."""
         return statistics.fmean(math.inf if batch.spoilt else batch.cost_s for batch in self.at(parallelism))
 
     def unslowed_s(self) -> float:
@@ -46,12 +51,16 @@ class Search:
         return max(statistics.fmean(batch.job_s - batch.foreign_s - batch.stall_s for batch in batches), 1e-3)
 
     def job_s(self, parallelism: int) -> float:
-        """A job's own time, and not its batch's: the slowest job of a batch is mostly noise."""
+        """A job's mean time at this parallelism.
+
+        The batch's time is not used, since its slowest job is mostly noise.
+        """
         if parallelism <= self.fitting or not self.at(parallelism):
             return self.unslowed_s()
         return statistics.fmean(batch.job_s for batch in _calmest(self.at(parallelism)))
 
     def cheapest(self) -> int:
+        """The parallelism with the lowest cost so far, or `least` if no batch went well."""
         tried = {batch.parallelism for batch in self.batches if batch.parallelism >= self.least}
         best = min(sorted(tried), key=self.cost_s, default=self.least)
         return best if best in tried and self.cost_s(best) < math.inf else self.least
@@ -63,6 +72,8 @@ def _calmest(batches: Sequence[Batch]) -> Sequence[Batch]:
 
 @dataclass(frozen=True)
 class Step:
+    """A strategy's answer: the parallelism to try next or, if `final`, the one that it chooses and why."""
+
     parallelism: int
     final: bool = False
     reason: str = ""

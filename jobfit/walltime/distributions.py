@@ -17,7 +17,7 @@ from jobcache.site.strict_yaml import suggest
 from jobcache.tables.values import CellFormat
 
 H = 3600.0
-TAIL = 1e-7  # of an unbounded law is cut off
+TAIL = 1e-7  # the share of an unbounded distribution that is cut off
 MOST_FITTED = 20_000
 _FAMILIES: dict[str, tuple[dict[str, float], Callable[..., Any]]] = {
     "exponential": ({"mean": 0.75 * H}, lambda mean, **_: stats.expon(scale=mean)),
@@ -43,7 +43,7 @@ _FAMILIES: dict[str, tuple[dict[str, float], Callable[..., Any]]] = {
 
 @dataclass(frozen=True)
 class Continuous:
-    """A law of SciPy's, held between two times."""
+    """A SciPy distribution of the run time, truncated to between `low_s` and `high_s`."""
 
     name: str
     parameters: dict[str, float]
@@ -67,6 +67,7 @@ class Continuous:
 
 
 def named(name: str, **given: float) -> Continuous:
+    """The distribution of this name, with defaults for the parameters that are not given."""
     if name not in _FAMILIES:
         raise InputError(f'there is no distribution "{name}"; {suggest(name, list(_FAMILIES))}')
     defaults, make = _FAMILIES[name]
@@ -85,7 +86,7 @@ def named(name: str, **given: float) -> Continuous:
 
 
 def parse(text: str) -> Continuous:
-    """Such as weibull:scale=0.375h,shape=0.5. A time with no unit is in seconds."""
+    """Parse a distribution such as weibull:scale=0.375h,shape=0.5. A time with no unit is in seconds."""
     name, _, rest = text.lower().partition(":")
     try:
         given = {
@@ -98,7 +99,7 @@ def parse(text: str) -> Continuous:
 
 
 def fit(name: str, runs: Sequence[Duration]) -> Continuous:
-    """By maximum likelihood. `best` takes the family with the least Akaike criterion."""
+    """Fit the named family by maximum likelihood. `best` takes the family with the least Akaike criterion."""
     runs = [run for run in runs[-MOST_FITTED:] if run.seconds > 0]
     whole, stopped = ([run.seconds for run in runs if run.stopped == kind] for kind in (False, True))
     if len(set(whole)) < 3:
@@ -123,7 +124,7 @@ def fit(name: str, runs: Sequence[Duration]) -> Continuous:
 
 
 def _estimate(family: str, whole: list[float], stopped: list[float]) -> dict[str, float]:
-    """Bounds lie a little outside the runs, as the next one may."""
+    """The family's fitted parameters. Its bounds lie a little outside the runs, since the next run may too."""
     data = stats.CensoredData(whole, right=stopped) if stopped else whole
     longest_s = max(*whole, *stopped)
     slack_s = (longest_s - min(whole)) / (len(whole) - 1)

@@ -17,12 +17,14 @@ Timeline = Sequence[tuple[float, float]]  # from each time on, so many MiB
 
 @dataclass(frozen=True)
 class Footprint:
+    """A job's likely memory in each of MOMENTS equal intervals of its run."""
+
     times: Sequence[float]  # the end of each interval
     mib: Sequence[float]  # the most within it
 
     @classmethod
     def of(cls, runs: Sequence[tuple[float, Timeline]]) -> Footprint:
-        """From each run's length and timeline."""
+        """Build a footprint from each run's length and timeline."""
         step_s = max(length_s for length_s, _ in runs) / MOMENTS
         held: list[list[float]] = [[] for _ in range(MOMENTS)]
         for length_s, timeline in runs:
@@ -36,7 +38,9 @@ class Footprint:
         return cls([step_s * (at + 1) for at in range(MOMENTS)], likely)
 
     def gigabytes(self, milestone_s: float) -> float:
+        """The likely size of a checkpoint after so many seconds of work."""
         return self.mib[min(bisect.bisect_left(self.times, milestone_s), MOMENTS - 1)] * MIB / 1e9
 
     def rises_s(self) -> list[float]:
+        """The times just before the memory grows by more than a quarter."""
         return [time for time, now, then in zip(self.times, self.mib, self.mib[1:]) if then > _RISE * now]

@@ -1,4 +1,4 @@
-"""Draws a plan under the law that it was made for."""
+"""Draws a walltime plan below the distribution of run times that it was made for."""
 
 from __future__ import annotations
 

@@ -56,7 +56,7 @@ def _checked(lines: Lines, rows: Iterator[tuple[int, object]]) -> Rows:
 
 
 def read_samples(path: Path) -> list[Duration]:
-    """A time with + after it is that of a run which was stopped then."""
+    """Read a run time from each line. One with + after it is that of a run which was stopped then."""
     with open_lines(path) as lines:
         (rows, notation, units), runs = _rows(lines, _TIMES, ["seconds"]), []
         for number, row in rows:
@@ -73,6 +73,7 @@ def read_samples(path: Path) -> list[Duration]:
 
 
 def read_timelines(path: Path) -> list[tuple[float, Timeline]]:
+    """Read rows of seconds and MiB, and return each run's length and timeline."""
     runs: dict[str, list[tuple[float, float]]] = collections.defaultdict(list)
     with open_lines(path) as lines:
         rows, notation, units = _rows(lines, _MEMORY, ["seconds", "mib"])

@@ -29,6 +29,8 @@ _GROWTH = 1.5
 
 @dataclass(frozen=True)
 class Problem:
+    """A strategy's input: the distribution of the run time, the costs, and the user's options."""
+
     law: Law
     costs: Costs
     can_checkpoint: bool = False
@@ -41,6 +43,8 @@ class Problem:
 
 @dataclass(frozen=True)
 class Solution:
+    """The attempts that a strategy chose."""
+
     steps: Sequence[Step]
     points: Optional[int] = None  # these two if it was solved on a coarser law than the problem's
     rounding_s: Optional[float] = None
@@ -82,6 +86,7 @@ def dyn_prog_count(problem: Problem) -> Solution:
 
 
 def periodic_steps(law: Law, periods: int, *, checkpoint: bool) -> list[Step]:
+    """Attempts with evenly spaced milestones, up to the longest run time."""
     period_s = (law.high_s - law.low_s) / periods
     return [
         *(Step(law.low_s + n * period_s, checkpoint) for n in range(1, periods if period_s else 0)),
@@ -101,7 +106,7 @@ def _periodic(problem: Problem, *, checkpoint: bool) -> Solution:
 
 
 def _last_five(problem: Problem, summary: Callable[[Sequence[float]], float]) -> Solution:
-    """What users do: go by the last five runs, and after a timeout, half as far again."""
+    """The baseline of what users do: go by the last five runs, and after each timeout aim half as far again."""
     if not any(problem.recent_s[-5:]):
         raise InputError("this strategy needs past runs; give --samples or --signature")
     steps, milestone_s = [], summary(problem.recent_s[-5:])
