@@ -47,6 +47,7 @@ class Allocation:
 
     @property
     def enforced(self) -> bool:
+        """False for a job whose tag says that the decision is not enforced, as in shadow mode."""
         return self.tag is None or self.tag.enforced
 
     @property
@@ -60,6 +61,7 @@ class Allocation:
 
     @property
     def walltime_s(self) -> Optional[int]:
+        """The walltime of this attempt, or of the plan's last one if the attempt is not known."""
         if self.tag and self.tag.attempts:
             return self.tag.attempts[-1 if self.attempt is None else min(self.attempt, len(self.tag.attempts) - 1)][0]
         return number(self.tag.granted.walltime_s) if self.tag else None
@@ -72,7 +74,10 @@ def integer(environment: Mapping[str, str], name: str) -> Optional[int]:
 
 
 def is_ceiling_asked(ticket: Allocation, site: Site) -> bool:
-    """Whether the admin wants the sidecar to end this job at its ceiling. Only a valid tag shows it not in shadow."""
+    """Whether the admin wants the sidecar to end this job at its ceiling.
+
+    That needs a valid tag, since nothing else shows that the job is not in shadow mode.
+    """
     if ticket.tag is None or not ticket.tag.enforced or not site.node.ceilings:
         return False
     controls = ticket.controls

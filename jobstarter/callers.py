@@ -27,6 +27,7 @@ def named_pid(client: Client, message: Message) -> int:
 
 
 def may_register(client: Client, pid: int) -> bool:
+    """Whether `pid` is the caller itself, its child or its ancestor, and belongs to the same user."""
     related = pid in procfs.lineage(client.pid) or client.pid in itertools.islice(procfs.lineage(pid), 2)
     return related and procfs.real_uid(pid) == client.uid
 
@@ -38,9 +39,11 @@ class TagOpener:
         self._places, self._keys = places, site_key.tag_keys(places)
 
     def reload(self) -> None:
+        """Read this machine's keys again."""
         self._keys = site_key.tag_keys(self._places)
 
     def open(self, environment: Message, uid: int) -> Optional[Tag]:
+        """The tag in the environment, or None if there is none that is valid for this user."""
         text = environment.get(tag.VARIABLE)
         if not text:
             return None

@@ -16,6 +16,7 @@ from jobstarter.measure.tracking import open_tracker
 
 
 def check_node(site: Site) -> Iterator[Finding]:
+    """Check taskstats, delay accounting, swap and cgroups, and what site.yaml says of this node."""
     with contextlib.closing(open_tracker()) as tracker:
         if tracker.limitation:
             yield note(tracker.limitation, "On a worker, run doctor and the sidecar as root")

@@ -1,4 +1,4 @@
-"""Whether the sidecar answers, as an exit status."""
+"""Checks that the sidecar answers, and exits with 1 if it does not."""
 
 import sys
 

@@ -26,7 +26,7 @@ _SAMPLING_SHARE = 0.02
 
 @dataclass(eq=False)
 class Job:
-    """Its state. The modules of `control` act on it, and `sidecar` decides when."""
+    """The state of a running job. The modules of `control` act on it, and `sidecar` decides when."""
 
     ticket: Allocation
     tally: Counters = field(default_factory=Counters)
@@ -67,6 +67,7 @@ class Job:
 
     @property
     def frozen_s(self) -> float:
+        """The total time for which it has been frozen, including a freeze that still lasts."""
         return self.thawed_s + (time.monotonic() - self.frozen_since if self.frozen_since else 0)
 
     @property
@@ -75,7 +76,7 @@ class Job:
         return self.meter.current - self.ticket.reservation_mib * MIB if self.ticket.reservation_mib else 0
 
     def resident_cap(self) -> Optional[int]:
-        """In bytes, while it is under one."""
+        """Its resident cap in bytes, or None if it is not under one."""
         return self.cap_mib * MIB if self.capped and self.cap_mib else None
 
     def note(self, kind: str, detail: str) -> None:
@@ -85,15 +86,19 @@ class Job:
         self.unsaved = True
 
     def tell(self, text: str) -> None:
-        """Say it in the job's own output."""
+        """Write a message to the job's own error output."""
         if self.error_output:
             self.error_output.tell(text)
 
     def live_roots(self) -> list[int]:
+        """The registered processes that are still running."""
         return [pid for pid, start in self.tally.roots.items() if procfs.is_alive(pid, start)]
 
     def is_over(self) -> bool:
-        """A job ends with its registered processes, or on some schedulers with their group. A daemon never counts."""
+        """Whether its registered processes have ended, and on some schedulers their group too.
+
+        A daemon never counts.
+        """
         if self.live_roots():
             return False
         others = map(procfs.stat, self.tally.processes) if self.ticket.traits.waits_for_process_group else ()

@@ -39,7 +39,7 @@ class ErrorOutput:
                     self._handle = handle
 
     def tell(self, text: str) -> None:
-        """It is written by a process of the job's user, since the job chooses what its stderr is."""
+        """Append a line. A process of the job's user writes it, since the job chooses what its stderr is."""
         self._opener.join(_PATIENCE_S)
         if self._handle is None:
             return

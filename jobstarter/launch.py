@@ -11,7 +11,10 @@ from jobcache.hook_client import Fields, ask
 
 
 def launch_and_ask(command: Sequence[str], socket: str, request: Fields, deadline_s: float) -> Fields:
-    """Only the owner of the sockets' directory, or root, can. Of several launched at once, one stays."""
+    """Start a sidecar with `command`, send it the request once it listens, and return its reply.
+
+    Only root and the owner of the socket's directory may do this. Of several sidecars started at once, one stays.
+    """
     if not os.access(os.path.dirname(socket), os.W_OK):
         raise PermissionError(socket)
     end = time.monotonic() + deadline_s

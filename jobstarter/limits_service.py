@@ -16,6 +16,8 @@ _POLL_S = 5.0
 
 
 class LimitsService:
+    """Answers a starter in place of the sidecar, and only raises the scheduler's limits on its job."""
+
     def __init__(self, site: Site, places: Places) -> None:
         self._site, self._tags = site, callers.TagOpener(places)
         self._server = Server(places.limits_socket, self._handle)
@@ -27,6 +29,7 @@ class LimitsService:
         self._server.call_soon(lambda: None)
 
     def serve(self, idle_exit_s: float = math.inf) -> None:
+        """Answer requests until `stop` is called, or none has come for `idle_exit_s`."""
         try:
             while not self._stopping and time.monotonic() - self._last_busy < idle_exit_s:
                 self._server.poll(min(_POLL_S, idle_exit_s))

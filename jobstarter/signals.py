@@ -12,7 +12,10 @@ from jobstarter.kernel import procfs
 
 
 def send(job: Job, number: signal.Signals, *, first: Sequence[int] = (), spared: Collection[int] = ()) -> None:
-    """`first` are further processes of its user's, which get the signal before the job's own."""
+    """Signal all of the job's processes but the `spared`, each after a SIGCONT.
+
+    `first` are further processes of its user's, which get the signal before the job's own.
+    """
     whole = job.cgroup.processes() if job.cgroup and job.cgroup.holds_only_the_job() else set()
     # Roots before the rest, so that a script cannot go on to its next command and end well.
     for pid in dict.fromkeys((*first, *job.live_roots(), *(whole | job.tally.processes))):

@@ -23,7 +23,7 @@ _SCHEDULERS = re.compile(
 
 @dataclass(frozen=True)
 class Memory:
-    """In bytes."""
+    """A cgroup's memory, in bytes."""
 
     resident: int  # anonymous and shared
     swapped: int  # and not also resident
@@ -43,6 +43,8 @@ class MemoryPool:
 
 @dataclass(frozen=True)
 class Freezer:
+    """A cgroup's freezer file, and the words to write there to freeze and to thaw."""
+
     file: Path
     freeze: str
     thaw: str
@@ -69,6 +71,7 @@ def mounts(mountinfo: Optional[str] = None) -> dict[str, Path]:
 
 
 def membership(pid: int) -> tuple[tuple[str, str], ...]:
+    """The process's cgroup in each hierarchy, as (controller, path) pairs."""
     lines = (line.split(":", 2) for line in os.fsdecode(procfs.read(f"/proc/{pid}/cgroup")).splitlines())
     return tuple((name, path) for _, names, path in lines for name in names.split(","))
 
@@ -80,10 +83,12 @@ def scheduler_part(path: str) -> Optional[str]:
 
 
 def subtree(directory: Path) -> Iterator[Path]:
+    """The directory and all directories below it."""
     return (Path(path) for path, _, _ in os.walk(directory))
 
 
 def read_number(path: Path) -> Optional[int]:
+    """The number in a cgroup file, or None if the file is missing or says that there is no limit."""
     text = procfs.read(path).strip()
     return int(text) if text.isdigit() and int(text) < NO_LIMIT else None
 
@@ -95,7 +100,10 @@ def disks() -> list[str]:
 
 
 class Cgroup(abc.ABC):
-    """A setter raises OSError where the kernel refuses; a reader gives nothing for a cgroup that is gone."""
+    """A job's cgroup: its scheduler's where there is one, and otherwise jobfit's own. Sizes are in bytes.
+
+    A setter raises OSError where the kernel refuses. A reader gives an empty result for a cgroup that is gone.
+    """
 
     memory_hierarchy: str
 
@@ -122,17 +130,21 @@ class Cgroup(abc.ABC):
         return self._paths.get(hierarchy) == self.placing.own
 
     def _ancestors(self) -> list[Path]:
-        """Nearest first, without the root."""
+        """The directories of the memory cgroup's ancestors, nearest first, without the root."""
         return list(self._memory.parents)[: self.name.count("/") - 1]
 
     def processes(self) -> set[int]:
         return {int(pid) for path in subtree(self._memory) for pid in procfs.read(path / "cgroup.procs").split()}
 
     def holds_only_the_job(self) -> bool:
+        """Whether jobfit made the cgroup. A scheduler's may also hold the scheduler's own processes."""
         return self._is_own(self.memory_hierarchy)
 
     def remove(self) -> bool:
-        """Send what the job left running back to where it came from. False if it must be tried again."""
+        """Remove the cgroups that jobfit made. Returns False if that must be tried again.
+
+        Processes that the job left running are moved back to where it came from.
+        """
         removed = True
         for hierarchy, point in self._points.items():
             directory = self._directory(hierarchy)
@@ -146,7 +158,10 @@ class Cgroup(abc.ABC):
         return removed
 
     def freezers(self, roots: Iterable[int]) -> list[Freezer]:
-        """Under Slurm these are the tasks' own cgroups: slurmstepd must stay awake to pass signals on."""
+        """The freezers of the cgroups in this job that hold the processes `roots`.
+
+        Under Slurm these are the tasks' own cgroups, since slurmstepd must keep running to pass signals on.
+        """
         hierarchy, file, freeze, thaw = self._freezer()
         if hierarchy not in self._points:
             return []
@@ -156,6 +171,7 @@ class Cgroup(abc.ABC):
         return [Freezer(self._points[hierarchy] / path[1:] / file, freeze, thaw) for path in inside]
 
     def enclosure(self) -> MemoryPool:
+        """The memory that the job shares with others: the machine's, or that of the tightest ancestor."""
         machine = procfs.meminfo()
         tightest = MemoryPool("", machine["MemTotal"], machine["SwapTotal"], machine["MemAvailable"])
         for directory in self._ancestors():
@@ -172,7 +188,7 @@ class Cgroup(abc.ABC):
         return self._limits(self._memory)[0]
 
     def pass_protection_down(self) -> None:  # noqa: B027
-        """Bring the ancestors' protection in line with their jobs', where it takes that."""
+        """Set the ancestors' memory protection to cover their jobs', on a cgroup version that needs it."""
 
     def pressure_s(self) -> dict[str, float]:
         """Seconds in which some task waited for cpu, memory or io, where the kernel has PSI."""
@@ -188,23 +204,27 @@ class Cgroup(abc.ABC):
 
     @abc.abstractmethod
     def evictor(self) -> Path:
-        """Writing a number of bytes there pushes that many out of memory, and waits for it."""
+        """The file to which writing a number of bytes pushes that many out of memory. The write waits for that."""
 
     @abc.abstractmethod
     def fingerprint(self) -> bytes:
-        """Cheap to read, and different whenever the job's memory is."""
+        """A value that is cheap to read, and changes whenever the job's memory does."""
 
     @abc.abstractmethod
-    def oom_kills(self) -> int: ...
+    def oom_kills(self) -> int:
+        """How many of the job's processes the OOM killer has killed."""
 
     @abc.abstractmethod
-    def hit_own_limit(self) -> bool: ...
+    def hit_own_limit(self) -> bool:
+        """Whether the job has reached its cgroup's limit, as opposed to the node running out of memory."""
 
     @abc.abstractmethod
-    def set_backstop(self, limit: int) -> None: ...
+    def set_backstop(self, limit: int) -> None:
+        """Lower the hard memory limit to `limit`, for growth that sampling would see too late. Never raise it."""
 
     @abc.abstractmethod
-    def set_resident_cap(self, cap: Optional[int]) -> None: ...
+    def set_resident_cap(self, cap: Optional[int]) -> None:
+        """Push the job's memory above `cap` to swap. None lifts the cap."""
 
     @abc.abstractmethod
     def waits_at_resident_cap(self) -> bool:
@@ -215,16 +235,19 @@ class Cgroup(abc.ABC):
         """Why a cap could not work on a job whose processes may lock so many bytes."""
 
     @abc.abstractmethod
-    def protect(self, reservation: int) -> None: ...
+    def protect(self, reservation: int) -> None:
+        """Have the kernel reclaim from other jobs first while this one is within `reservation`."""
 
     @abc.abstractmethod
-    def limit_io(self, limit: IoLimit) -> None: ...
+    def limit_io(self, limit: IoLimit) -> None:
+        """Throttle the job's reads and writes on each local disk."""
 
     @abc.abstractmethod
     def limit_processes(self, count: int) -> None: ...
 
     @abc.abstractmethod
-    def confine(self, cpus: Collection[int]) -> None: ...
+    def confine(self, cpus: Collection[int]) -> None:
+        """Let the job run only on these CPUs."""
 
     @abc.abstractmethod
     def _freezer(self) -> tuple[str, str, str, str]:
@@ -235,7 +258,7 @@ class Cgroup(abc.ABC):
 
     @abc.abstractmethod
     def _limits(self, directory: Path) -> tuple[Optional[int], Optional[int]]:
-        """Of memory and of swap."""
+        """A cgroup's limits on memory and on swap, with None for no limit."""
 
 
 def _move_to_first(pid: int, directories: list[Path]) -> None:
@@ -246,7 +269,7 @@ def _move_to_first(pid: int, directories: list[Path]) -> None:
 
 
 def write_to_any(file: Path, lines: Iterable[str]) -> None:
-    """For limits by device: the kernel refuses some devices, which is no failure unless it refuses all."""
+    """Write each line separately, and raise only if the kernel refuses all. It refuses limits on some devices."""
     errors, written = [], False
     for line in lines:
         try:

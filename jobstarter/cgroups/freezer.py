@@ -19,8 +19,13 @@ read -r _; kill -KILL $!; for file do echo "$word" >"$file"; done"""
 
 
 class Freeze:
+    """A frozen job, with a watchdog process that thaws it if the sidecar dies."""
+
     def __init__(self, freezers: list[Freezer], evictor: Path, resident: int) -> None:
-        """Raises OSError, with the job left running, if it cannot be frozen."""
+        """Freeze the job, and push `resident` bytes of it out of memory through `evictor`.
+
+        Raises OSError, with the job left running, if it cannot be frozen.
+        """
         if not freezers:
             raise FileNotFoundError("the job has no freezer cgroup")
         self._freezers = freezers

@@ -1,4 +1,4 @@
-"""cgroup v1, where each controller has a hierarchy of its own."""
+"""Implements a job's cgroup on cgroup v1, where each controller has a hierarchy of its own."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class CgroupV1(Cgroup):
     hierarchies = ("memory", "freezer", "blkio", "pids", "cpuset")
 
     def add(self, pid: int) -> None:
-        """The other controllers are joined only when a limit needs them."""
+        """Join the memory and freezer hierarchies. The others are joined only once a limit needs them."""
         for hierarchy in self.hierarchies:
             if self._is_own(hierarchy) and (hierarchy in ("memory", "freezer") or self._directory(hierarchy).exists()):
                 procfs.write(self._make(hierarchy) / "cgroup.procs", pid)
@@ -85,7 +85,10 @@ class CgroupV1(Cgroup):
                 procfs.write(self._memory / name, limit)
 
     def set_resident_cap(self, cap: Optional[int]) -> None:
-        """The plain limit pushes pages to swap. Where that fails, the job waits for the sidecar and is not killed."""
+        """Use the plain limit, which pushes pages to swap.
+
+        Where that fails, the job waits for the sidecar and is not killed.
+        """
         both = read_number(self._memory / "memory.memsw.limit_in_bytes")
         procfs.write(self._memory / "memory.limit_in_bytes", min(filter(None, (cap, both)), default=-1))
         procfs.write(self._memory / "memory.oom_control", int(cap is not None))

@@ -1,4 +1,4 @@
-"""cgroup v2."""
+"""Implements a job's cgroup on cgroup v2."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class CgroupV2(Cgroup):
                 procfs.write(directory / "cgroup.subtree_control", f"+{controller}")
 
     def evictor(self) -> Path:
-        return self._memory / "memory.reclaim"  # since Linux 5.19; before, the lost memory.low has to do
+        return self._memory / "memory.reclaim"  # since Linux 5.19; before, only clearing memory.low helps
 
     def fingerprint(self) -> bytes:
         return procfs.read(f"{self._memory}/memory.current") + procfs.read(f"{self._memory}/memory.swap.current")
@@ -72,7 +72,10 @@ class CgroupV2(Cgroup):
         return {name: int(match[1]) / 1e6 for name, match in totals.items() if match}
 
     def set_backstop(self, limit: int) -> None:
-        """v2 cannot limit memory and swap together, so these two only bound what the sidecar's watch may miss."""
+        """Limit memory and swap separately.
+
+        Since v2 cannot limit their sum, this only bounds what sampling may miss.
+        """
         for name, present in zip(("memory.max", "memory.swap.max"), self._limits(self._memory)):
             if (present is None or limit < present) and (self._memory / name).exists():
                 procfs.write(self._memory / name, limit)
@@ -94,10 +97,11 @@ class CgroupV2(Cgroup):
         self.pass_protection_down()
 
     def pass_protection_down(self) -> None:
-        """A cgroup has only as much protection as its ancestors have.
+        """Set each ancestor's memory.low to the sum of its children's.
 
-        Under memory_recursiveprot their surplus goes to jobs that are over their reservation, so each gets the sum of
-        its children's and no more. An ancestor that had more than that sum has it from the admin, and is only raised.
+        A cgroup has only as much protection as its ancestors have. Under memory_recursiveprot their surplus goes to
+        jobs that are over their reservation, so each gets the sum of its children's and no more. An ancestor that had
+        more than that sum has it from the admin, and is only raised.
         """
         fall = None  # by how much the level below has just been lowered
         for directory in self._ancestors():

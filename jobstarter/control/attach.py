@@ -21,10 +21,12 @@ DEFAULT_PARENT = "/jobfit"
 
 
 def parent_cgroup(site: Site) -> Optional[str]:
+    """The cgroup under which jobs get their own, or None if site.yaml turns cgroups off."""
     return {"auto": DEFAULT_PARENT, "off": None}.get(site.node.cgroup, site.node.cgroup)
 
 
 def open_cgroup(placing: Placing) -> Optional[Cgroup]:
+    """A handle on the cgroup for the version that this node runs, or None if none is mounted. It creates nothing."""
     points = cgroups.mounts()
     if "memory" in points:
         return CgroupV1({name: point for name, point in points.items() if name in CgroupV1.hierarchies}, placing)
@@ -32,7 +34,10 @@ def open_cgroup(placing: Placing) -> Optional[Cgroup]:
 
 
 def attach(job: Job, pid: int, parent: str) -> None:
-    """Raises OSError if the job has to do without a cgroup."""
+    """Put the process in the job's cgroup: its scheduler's, or else one under `parent`.
+
+    Raises OSError if the job has to do without a cgroup.
+    """
     home = cgroups.membership(pid)
     if job.ticket.traits is LOCAL and any(cgroups.scheduler_part(path) for _, path in home):
         raise OSError("it runs inside a scheduler's job, whose cgroup it must not leave")
@@ -53,7 +58,10 @@ def attach(job: Job, pid: int, parent: str) -> None:
 
 
 def apply_limits(job: Job) -> None:
-    """A limit that the kernel refuses is noted on the run, and the job goes on without it."""
+    """Set the job's backstop, I/O limit and process limit.
+
+    A limit that the kernel refuses is noted on the run, and the job goes on without it.
+    """
     cgroup, controls = job.cgroup, job.ticket.controls
 
     def attempt(what: str, write: Callable[[Cgroup], None]) -> bool:
@@ -76,7 +84,7 @@ def apply_limits(job: Job) -> None:
 
 
 def apply_backstop(job: Job) -> None:
-    """A little above the ceiling, since a cgroup also counts page tables and dirty page cache."""
+    """Set a hard limit a little above the ceiling, since a cgroup also counts page tables and dirty page cache."""
     if job.cgroup and job.ticket.ceiling_mib:
         try:
             job.cgroup.set_backstop(round(job.ticket.ceiling_mib * 1.05 + 16) * MIB)

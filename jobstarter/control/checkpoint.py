@@ -13,7 +13,7 @@ from jobstarter.kernel import procfs
 
 
 def review(job: Job) -> None:
-    """Only processes that handle the signal get it, since it would kill the others."""
+    """Send the checkpoint signal if it is due. Only processes that handle it get it, since it would kill the others."""
     ticket, tag = job.ticket, job.ticket.tag
     if not (tag and tag.reruns and ticket.leads) or ticket.attempt is None or ticket.attempt >= len(tag.attempts):
         return

@@ -31,7 +31,10 @@ def topology() -> list[list[int]]:
 
 
 def best_fit(free_by_node: Sequence[Sequence[int]], count: int) -> Optional[list[int]]:
-    """The fullest node that holds them all; failing that, as few nodes as possible."""
+    """Choose `count` free CPUs, or None if there are too few.
+
+    They come from the fullest NUMA node that holds them all, or else from as few nodes as possible.
+    """
     chosen: list[int] = []
     nodes = sorted(free_by_node, key=len)
     while nodes and len(chosen) < count:
@@ -43,13 +46,14 @@ def best_fit(free_by_node: Sequence[Sequence[int]], count: int) -> Optional[list
 
 
 class CpuSets:
-    """Jobs with no set of their own share what is left, or the system's CPUs if nothing is."""
+    """Gives jobs CPUs of their own. The other jobs share what is left, or the system's CPUs if nothing is."""
 
     def __init__(self, system_cpus: Collection[int]) -> None:
         self._system = frozenset(system_cpus)
         self._confining = bool(system_cpus)
 
     def place(self, job: Job, jobs: Collection[Job]) -> None:
+        """Give a new job its own CPUs if its tag asks for that, and otherwise the shared ones. `jobs` are all here."""
         if job.ticket.controls.exclusive_cpus:
             job.note(*self._give(job, jobs))
         self.share_out(jobs if job.cpus else [job], jobs)
@@ -70,6 +74,7 @@ class CpuSets:
         return "cpu-set", f"CPUs {','.join(map(str, job.cpus))} to itself"
 
     def share_out(self, affected: Iterable[Job], jobs: Collection[Job]) -> None:
+        """Confine the `affected` jobs that have no CPUs of their own to those that none of `jobs` has taken."""
         self._confining |= any(job.cpus for job in jobs)
         if not self._confining:
             return

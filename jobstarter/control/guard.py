@@ -55,6 +55,7 @@ def spare_s(job: Job) -> float:
 
 
 def may_freeze(job: Job) -> bool:
+    """Whether the job may be frozen: its tag allows it, and it has one host, an excess and walltime to spare."""
     tag = job.ticket.tag
     if tag is None or not (tag.enforced and tag.freezable) or job.killed_for:
         return False
@@ -63,7 +64,10 @@ def may_freeze(job: Job) -> bool:
 
 
 def furthest_over_first(jobs: Collection[Job]) -> list[Job]:
-    """Of jobs that are about as far over their reservation, the youngest comes first: it has the least to lose."""
+    """Sort jobs by their excess over their reservation, largest first.
+
+    Of jobs with about the same excess, the youngest comes first, since it has the least to lose.
+    """
     left, order = list(jobs), []
     while left:
         furthest = max(job.excess for job in left)
@@ -74,6 +78,8 @@ def furthest_over_first(jobs: Collection[Job]) -> list[Job]:
 
 
 class Guard:
+    """Watches the memory that jobs share, and freezes and thaws them. Call `tick` when `next_tick` is due."""
+
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
         self._watches: dict[Job, _Watch] = {}
@@ -84,6 +90,7 @@ class Guard:
         self.urgent = False  # tight, and stalling or with no swap to fall back on
 
     def admit(self, job: Job) -> None:
+        """Start to watch a job that has a cgroup, and set its memory protection and OOM priority."""
         if job.cgroup:
             self._watches.setdefault(job, _Watch())
             job.oom_adjustment = None
@@ -92,19 +99,21 @@ class Guard:
             self.next_tick = 0.0
 
     def dismiss(self, job: Job, reason: str = "it ended") -> None:
+        """Stop watching a job, and thaw it if it is frozen."""
         if job in self._watches:
             self._thaw(job, reason)
             del self._watches[job]
             self.next_tick = 0.0
 
     def renew_protection(self) -> None:
-        """Jobs come and go, and `systemctl daemon-reload` resets what their ancestors pass down."""
+        """Set the ancestors' protection again, since jobs come and go and `systemctl daemon-reload` resets it."""
         protected = (job.cgroup for job in self._watches if job.cgroup and job.ticket.enforced)
         for cgroup in {cgroup.name.rpartition("/")[0]: cgroup for cgroup in protected}.values():
             with contextlib.suppress(OSError):
                 cgroup.pass_protection_down()
 
     def tick(self) -> None:
+        """Check each memory pool once, freeze or thaw jobs as needed, and set `next_tick`."""
         cpu_s = time.thread_time()
         by_parent: dict[str, list[Job]] = {}
         for job in self._watches:
@@ -127,7 +136,7 @@ class Guard:
         self.next_tick = now + min(max((time.thread_time() - cpu_s) / TICK_SHARE * safe, TICK_S), SLOWEST_TICK_S)
 
     def _guard(self, enclosure: MemoryPool, jobs: list[Job]) -> None:
-        """`jobs` are oldest first."""
+        """Freeze and thaw the jobs of one memory pool. `jobs` are oldest first."""
         tight = enclosure.available < TIGHT * enclosure.limit
         self.tight |= tight
         for job in jobs:
@@ -182,7 +191,7 @@ class Guard:
             self._thaw(job, "its walltime could spare no more")
 
     def _thaw_what_fits(self, jobs: list[Job], running: list[Job], room: int) -> None:
-        """Oldest first, and no younger job passes one that does not fit yet."""
+        """Thaw the jobs that have room, oldest first. No younger job passes one that does not fit yet."""
         for job in [job for job in jobs if job.frozen_since]:
             watch = self._watches[job]
             if not running or _need([*running, job]) <= room:

@@ -25,12 +25,14 @@ class _Window:
 
 
 class HotSampler:
+    """Measures the hot sets of the jobs whose tags ask for it."""
+
     def __init__(self, errands: BackgroundCalls) -> None:
         self._errands = errands
         self._windows: weakref.WeakKeyDictionary[Job, _Window] = weakref.WeakKeyDictionary()
 
     def advance(self, job: Job) -> None:
-        """Call it after each sample of the job's memory."""
+        """Open or close the job's window if that is due. Call it after each sample of the job's memory."""
         if not (job.ticket.tag and job.ticket.tag.sample_hot) or job.capped:
             return
         window = self._windows.get(job)

@@ -12,7 +12,10 @@ _AT_ITS_OWN = 0.8  # of its request: a job killed with this much has reached its
 
 
 def explain(job: Job) -> None:
-    """Call it as soon as a sample has shown a kill, while the job's cgroup still exists."""
+    """Record why the OOM killer killed in the job, and tell its user.
+
+    Call it as soon as a sample has shown a kill, while the job's cgroup still exists.
+    """
     if job.killed_for is not None or job.cgroup is None:
         return
     demand, reservation = format_mib((job.meter.peak or 0) / MIB), job.ticket.reservation_mib

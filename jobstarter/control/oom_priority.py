@@ -13,23 +13,25 @@ _ABOVE_DAEMONS = 50  # per mille of memory: a job at its reservation still goes 
 
 
 def protect(job: Job) -> None:
-    """A frozen job gives up its protection, so that its pages are the ones to leave."""
+    """Protect the job's reservation from reclaim. A frozen job gets no protection, so that its pages leave first."""
     if job.cgroup and job.ticket.enforced and job.ticket.reservation_mib:
         with contextlib.suppress(OSError):
             job.cgroup.protect(0 if job.frozen_since else job.ticket.reservation_mib * MIB)
 
 
 def oom_adjustment(reservation: int, elsewhere: int, enclosure: MemoryPool) -> int:
-    """The kernel scores a process by its own memory plus this many thousandths of all there is.
+    """The oom_score_adj with which a job's largest process scores the job's excess over its reservation.
 
-    With the job's reservation taken off, and what its other processes hold added, its largest process scores the
-    job's excess. That holds for a job of one process however fast it grows.
+    The kernel scores a process by its own memory plus this many thousandths of all there is. So the reservation is
+    taken off, and what the job's other processes hold (`elsewhere`) is added. For a job of one process, the result
+    stays right however fast it grows.
     """
     thousandths = round(1000 * (elsewhere - reservation) / (enclosure.limit + enclosure.swap))
     return min(max(_ABOVE_DAEMONS + thousandths, -999), 1000)
 
 
 def rank_for_oom(job: Job, enclosure: MemoryPool) -> None:
+    """Set oom_score_adj on the job's processes, so that the job furthest over its reservation is killed first."""
     if not job.ticket.enforced or not job.ticket.reservation_mib:
         return
     processes = job.tally.processes

@@ -1,4 +1,4 @@
-"""A part of this machine that stands for a node of a given size, for the local runner."""
+"""Sets aside a part of this machine to act as a node of a given size, for the local runner."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ from jobstarter.kernel import procfs
 
 @contextlib.contextmanager
 def partition(site: Site, memory_mib: Optional[int]) -> Iterator[Optional[str]]:
-    """The cgroup under which jobs get theirs. None where none can be made, or with no swap, where none would help."""
+    """Yield the name of a cgroup limited to `memory_mib`, under which jobs get theirs.
+
+    Yields None where none can be made, or where there is no swap and so none would help.
+    """
     parent = attach.parent_cgroup(site)
     inside_job = any(cgroups.scheduler_part(path) for _, path in cgroups.membership(os.getpid()))
     usable = parent and not inside_job and procfs.meminfo()["SwapTotal"]

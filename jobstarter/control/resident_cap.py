@@ -1,4 +1,4 @@
-"""Resident caps: the policy's, a trial's, and that of a job which gives way on a full node."""
+"""Sets and lifts resident caps: the policy's, a trial's, and that of a job held to its reservation on a full node."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ _STUCK_S = 2.0
 
 
 def node_state(site: Site, tracker: Tracker, *, has_cgroups: bool) -> NodeState:
+    """This node's report, with the reason why no job can go below its demand here, if there is one."""
     lack = None
     if not procfs.meminfo()["SwapTotal"]:
         lack = "swap is off"
@@ -41,6 +42,7 @@ def swap_has_room() -> bool:
 
 
 def start(job: Job, jobs: Collection[Job]) -> None:
+    """Put a new job under the resident cap or the trial cap that its tag names. `jobs` are all on this node."""
     controls, element = job.ticket.controls, job.ticket.element
     if controls.resident_cap_mib:
         _hold(job, controls.resident_cap_mib, "held to {} in memory, and the rest in swap")
@@ -55,7 +57,10 @@ def start(job: Job, jobs: Collection[Job]) -> None:
 
 
 def review(job: Job, tracker: Tracker, *, tight: bool) -> None:
-    """Call it after each sample of the job's memory."""
+    """Cap the job if its node is `tight` and its tag says so, or lift a cap that does harm.
+
+    Call it after each sample of the job's memory.
+    """
     controls = job.ticket.controls
     job.crowded |= tight
     if not job.capped:
@@ -74,7 +79,10 @@ def review(job: Job, tracker: Tracker, *, tight: bool) -> None:
 
 
 def _is_stuck(job: Job) -> bool:
-    """Locked or pinned memory cannot leave. The job then sleeps at its cap, which delay accounting does not show."""
+    """Whether the job has waited at its cap for a while with nothing going to swap.
+
+    Locked or pinned memory cannot leave. The job then sleeps at its cap, which delay accounting does not show.
+    """
     if not (job.cgroup and job.cgroup.waits_at_resident_cap()):
         job.stuck_since = None
         return False

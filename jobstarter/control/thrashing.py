@@ -2,7 +2,7 @@
 
 Jobs also stall while their cold pages go out, and while the few hot ones that went with them come back. That ends
 by itself. It is thrashing once they have read back a good part of all that does not fit, and still stall.
-Where their hot sets are known, less proof is needed, or more.
+Known hot sets change that amount: none is needed if they do not fit together, and more if they do.
 """
 
 from __future__ import annotations
@@ -34,6 +34,7 @@ class Episode:
         self._read_back = 0
 
     def thrashes(self, running: Collection[Job], need: int, room: int) -> bool:
+        """Take a reading, and return whether the jobs thrash. They hold `need` bytes, and `room` bytes fit."""
         now = time.monotonic()
         # A job under a resident cap waits for its pages whatever its neighbours do.
         seen = {job: activity for job in running if not job.capped and (activity := self._activity(job))}
@@ -62,7 +63,7 @@ class Episode:
 
 
 def _enough(running: Collection[Job], need: int, room: int) -> float:
-    """How much has to be read back."""
+    """The bytes that jobs have to read back from swap before their stalls count as thrashing."""
     hot = [job.hot.hot() or ((job.ticket.tag and job.ticket.tag.hot_mib) or 0) * MIB for job in running]
     if sum(hot) > room:
         return 0

@@ -1,4 +1,4 @@
-"""What taskstats and the process connector have in common."""
+"""Netlink sockets and messages, for taskstats and the process connector."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ _MAX_BATCH = 200_000
 
 
 def open_socket(protocol: int, groups: int = 0) -> socket.socket:
+    """Open a non-blocking socket with a large receive buffer, which needs CAP_NET_ADMIN."""
     connection = socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, protocol)
     try:
         connection.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _BUFFER_BYTES)
@@ -27,10 +28,12 @@ def open_socket(protocol: int, groups: int = 0) -> socket.socket:
 
 
 def message(kind: int, flags: int, payload: bytes) -> bytes:
+    """Pack a payload behind a netlink header."""
     return HEADER.pack(HEADER.size + len(payload), kind, flags, 0, 0) + payload
 
 
 def attribute(kind: int, value: bytes) -> bytes:
+    """Pack an attribute, padded to a multiple of four bytes."""
     return _ATTRIBUTE.pack(_ATTRIBUTE.size + len(value), kind) + value + b"\0" * (-len(value) % 4)
 
 

@@ -19,6 +19,8 @@ _SO_ATTACH_FILTER = 26
 
 
 class Connector:
+    """A subscription to the node's fork events. The socket `events` becomes readable when some wait."""
+
     def __init__(self) -> None:
         self.events = netlink.open_socket(_NETLINK_CONNECTOR, _PROCESS_EVENTS)
         try:
@@ -29,6 +31,7 @@ class Connector:
             raise
 
     def drain(self) -> tuple[list[Fork], bool]:
+        """The waiting fork events, and whether the kernel dropped any."""
         return netlink.drain(self.events, _LAYOUT)
 
     def close(self) -> None:
@@ -41,7 +44,7 @@ class Connector:
 
 
 def _keep_only_forks(connection: socket.socket) -> None:
-    """A classic BPF filter: exec and exit events would double the work, and tell nothing new."""
+    """Attach a classic BPF filter that drops exec and exit events, which would double the work and add nothing."""
     load_word, jump_if_equal, give = 0x20, 0x15, 0x06
     program = [
         (load_word, 0, 0, _EVENT),

@@ -19,6 +19,7 @@ _MEMORY = re.compile(rb"^(VmHWM|RssAnon|RssFile|RssShmem|VmSwap):\s+(\d+)", re.M
 
 
 def read(path: Union[str, os.PathLike[str]]) -> bytes:
+    """The file's contents, or no bytes if it cannot be read."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
     except OSError:
@@ -35,6 +36,7 @@ def read(path: Union[str, os.PathLike[str]]) -> bytes:
 
 
 def write(path: Union[str, os.PathLike[str]], value: object) -> None:
+    """Write the value as text in one call, to a file that exists. Raises OSError."""
     descriptor = os.open(path, os.O_WRONLY)
     try:
         os.write(descriptor, str(value).encode())
@@ -43,12 +45,14 @@ def write(path: Union[str, os.PathLike[str]], value: object) -> None:
 
 
 def numbers(text: bytes) -> dict[str, int]:
-    """Lines of `name value` or `name: value kB`, the latter in bytes."""
+    """Parse lines of `name value` or `name: value kB`. The latter are converted to bytes."""
     return {name.decode(): int(value) * (KIB if unit else 1) for name, value, unit in _NUMBERS.findall(text)}
 
 
 @dataclass(frozen=True)
 class Stat:
+    """Fields of /proc/PID/stat."""
+
     state: str
     parent: int
     group: int
@@ -58,6 +62,7 @@ class Stat:
 
     @property
     def ended(self) -> bool:
+        """Whether the process is a zombie with no thread still running."""
         return self.state in "ZX" and self.threads <= 1
 
 
@@ -70,6 +75,7 @@ def stat(pid: int) -> Optional[Stat]:
 
 
 def is_alive(pid: int, start: int) -> bool:
+    """Whether the process that had this pid and this start time still runs."""
     status = stat(pid)
     return status is not None and status.start == start and not status.ended
 
@@ -115,7 +121,7 @@ def threads(pid: int) -> list[int]:
 
 @dataclass(frozen=True)
 class ProcessMemory:
-    """In bytes. A page that processes share counts in each."""
+    """A process's memory, in bytes. A page that processes share counts in each."""
 
     resident: int  # anonymous and shared
     swapped: int
@@ -149,6 +155,7 @@ def pending_signals(pid: int) -> int:
 
 
 def rss_limit(pid: int) -> Optional[int]:
+    """The process's soft RLIMIT_RSS in bytes, or None if it has none."""
     match = re.search(rb"^Max resident set\s+(\d+)", read(f"/proc/{pid}/limits"), re.M)
     return int(match[1]) if match else None
 
@@ -160,6 +167,7 @@ def lockable(pid: int) -> float:
 
 
 def meminfo() -> dict[str, int]:
+    """/proc/meminfo, with sizes in bytes."""
     return numbers(read("/proc/meminfo"))
 
 
@@ -169,6 +177,7 @@ def delay_accounting_is_on() -> bool:
 
 
 def catches(pid: int, signal: int) -> bool:
+    """Whether the process has a handler for the signal."""
     try:
         mask = read(f"/proc/{pid}/status").partition(b"\nSigCgt:")[2].split()[0]
     except (OSError, IndexError):

@@ -61,13 +61,18 @@ def layout(version: int, length: int, start: int = 0) -> struct.Struct:
 
 @dataclass(frozen=True)
 class Span:
+    """Where a struct taskstats lies in a message, and its version."""
+
     version: int
     start: int
     length: int
 
 
 def find_record(message: bytes) -> Span:
-    """The thread's own record. The last thread of a process brings a second one for all, which would count twice."""
+    """Locate the thread's own record.
+
+    The last thread of a process brings a second one for all threads, which would count twice.
+    """
     for kind, start, end in netlink.attributes(message, _PAYLOAD, len(message)):
         if kind == _FOR_THREAD:
             for inner, first, last in netlink.attributes(message, start, end):
@@ -77,6 +82,8 @@ def find_record(message: bytes) -> Span:
 
 
 class Taskstats:
+    """A connection to taskstats. The socket `exits` becomes readable when a thread on this node exits."""
+
     def __init__(self) -> None:
         with contextlib.ExitStack() as cleanup:
             self._queries = cleanup.enter_context(netlink.open_socket(_NETLINK_GENERIC))
@@ -91,12 +98,14 @@ class Taskstats:
             cleanup.pop_all()
 
     def query(self, tid: int) -> Optional[Record]:
+        """The counters of a live thread so far, or None if it is gone."""
         try:
             return self._layout.unpack_from(self._ask(tid))
         except OSError:
             return None
 
     def drain(self) -> tuple[list[Record], bool]:
+        """The waiting records of threads that have exited, and whether the kernel dropped any."""
         return netlink.drain(self.exits, self._layout)
 
     def close(self) -> None:
@@ -110,7 +119,7 @@ class Taskstats:
 
 
 def _request(connection: socket.socket, family: int, command: int, kind: int, value: bytes, flags: int = 0) -> bytes:
-    """The kernel answers within the send, so the reply is already there."""
+    """Send a request and return the reply. The kernel answers within the send, so there is no wait."""
     payload = bytes([command, 1, 0, 0]) + netlink.attribute(kind, value)
     connection.send(netlink.message(family, _REQUEST | flags, payload))
     reply = connection.recv(1 << 13)

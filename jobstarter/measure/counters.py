@@ -11,6 +11,8 @@ from jobstarter.kernel.taskstats import COUNTERS, HIGH_WATER, NAMES, Record
 
 @dataclass(eq=False)
 class Counters:
+    """A job's processes, and the totals of their taskstats counters."""
+
     processes: set[int] = field(default_factory=set)
     roots: dict[int, int] = field(default_factory=dict)  # the registered processes, with their start times
     statuses: dict[int, int] = field(default_factory=dict)  # wait statuses of roots
@@ -22,11 +24,13 @@ class Counters:
     all_exits_kib: int = 0
 
     def add(self, records: Sequence[Record], sign: int = 1) -> None:
+        """Add the records' counters to the totals, or with `sign` -1 subtract them."""
         for name, column in zip(NAMES, zip(*records)):
             if name in COUNTERS:
                 self.totals[name] = self.totals.get(name, 0) + sign * sum(column)
 
     def add_exits(self, records: Sequence[Record]) -> None:
+        """Add the records of tasks that have exited, and note their number and their memory peaks."""
         self.add(records)
         self.tasks = (self.tasks or 0) + len(records)
         peaks = [record[HIGH_WATER] for record in records]

@@ -23,7 +23,7 @@ _WALK_SHARE = 0.02  # of the time, at most, goes to walking page tables for the 
 
 
 class Meter:
-    """All in bytes."""
+    """Samples a job's demand and keeps its peak. All sizes are in bytes."""
 
     def __init__(self, peak: Optional[int] = None) -> None:
         self.peak = peak
@@ -36,16 +36,20 @@ class Meter:
 
     @property
     def mapped(self) -> Optional[int]:
-        """Of files that one process had mapped and in memory at once. None if no more than a program's own code."""
+        """The most file pages that one process had mapped and in memory. None if no more than a program's own code."""
         most = max(self._mapped_files, self._largest_exit - (self.peak or 0))
         return most if most >= _NOTABLE_MAPPING else None
 
     @property
     def current(self) -> int:
+        """The demand at the latest sample."""
         return self.resident + self.swapped
 
     def sample(self, tally: Counters, cgroup: Optional[Cgroup], *, thorough: bool = False) -> Optional[int]:
-        """The highest demand since the last sample, or None if nothing has changed."""
+        """Take a sample, and return the highest demand since the last one, or None if nothing has changed.
+
+        `thorough` reads the figures even if they seem unchanged.
+        """
         if cgroup:
             fingerprint = cgroup.fingerprint()
         else:
@@ -63,7 +67,7 @@ class Meter:
         return highest
 
     def note_high_water(self, resident: int) -> None:
-        """A process's high-water mark from elsewhere, such as its parent's wait."""
+        """Count a process's high-water mark from elsewhere, such as its parent's wait, unless a cgroup was read."""
         if self._last is None:
             self.peak = max(self.peak or 0, resident - self._mapped_files)
 
@@ -107,7 +111,7 @@ class Meter:
         return self._largest_process(tally, processes)
 
     def _walk(self, tally: Counters) -> None:
-        """A sum over processes counts a shared page in each, so take each one's share of it instead."""
+        """Sum each process's share of its pages, since a plain sum would count a shared page once for each process."""
         start, cpu = time.monotonic(), time.thread_time()
         shares = [procfs.proportional(pid) for pid in tally.processes]
         self._next_walk = start + (time.thread_time() - cpu) / _WALK_SHARE

@@ -27,6 +27,7 @@ _SHARED_MEMORY = (b"/dev/zero", b"/dev/shm/", b"/SYSV", b"/memfd:", b"[anon_shme
 
 
 def clear(pids: Iterable[int]) -> list[int]:
+    """Clear the referenced bits of the processes' pages, and return the pids for which that worked."""
     cleared = []
     for pid in pids:
         with contextlib.suppress(OSError):
@@ -48,11 +49,14 @@ def referenced(smaps: Iterable[bytes]) -> int:
 
 
 def read_referenced(pids: Iterable[int]) -> int:
+    """The bytes that these processes have touched since `clear`."""
     return referenced(procfs.read(f"/proc/{pid}/smaps") for pid in pids)
 
 
 @dataclass(frozen=True)
 class Reading:
+    """A hot set in bytes, and the job's age when it was read."""
+
     at_s: float
     hot: int
 
@@ -66,21 +70,29 @@ class Schedule:
         self._windows = 0
 
     def is_due(self, age_s: float, resident: int) -> bool:
-        """The waits grow with the job's age, so that a few windows cover all its phases."""
+        """Whether to open a window now.
+
+        The waits grow with the job's age, so that a few windows cover all its phases.
+        """
         wait_s = max(resident / procfs.PAGE * _WAIT_S_PER_PAGE, self._closed_s * self._windows / 4, 1.0)
         return self._windows < MAX_WINDOWS and age_s - self._closed_s >= wait_s
 
     @staticmethod
     def window_s(resident: int) -> float:
+        """How long a window stays open for a job with so many resident bytes."""
         return min(max(resident / (1024 * MIB) * _WINDOW_S_PER_GIB, _MIN_WINDOW_S), _MAX_WINDOW_S)
 
     def close(self, age_s: float, hot: Optional[int]) -> None:
+        """Record the end of a window. `hot` is its reading in bytes, or None if that cannot be trusted."""
         self._closed_s, self._windows = age_s, self._windows + 1
         if hot is not None:
             self.readings.append(Reading(age_s, hot))
 
     def hot(self) -> Optional[int]:
-        """The level that the job stayed at or below for most of its time. A reading stands for the wait before it."""
+        """The hot set in bytes that the job stayed at or below for most of its time, or None with no readings.
+
+        Each reading is weighted by the time since the one before it.
+        """
         starts = [0.0, *(reading.at_s for reading in self.readings)]
         weighted = sorted((reading.hot, reading.at_s - start) for reading, start in zip(self.readings, starts))
         remaining = _PERCENTILE * starts[-1]

@@ -12,7 +12,10 @@ from jobstarter.measure.counters import Counters
 
 
 class Ownership:
-    """Tasks of no job are kept too, so that their exits are not taken for those of a job that reuses the pid."""
+    """Maps each task on the node to the counters of its job.
+
+    Tasks of no job are kept too, so that their exits are not taken for those of a job that reuses the pid.
+    """
 
     def __init__(self, strangers: Iterable[int] = ()) -> None:
         self._tasks: dict[int, Optional[Counters]] = dict.fromkeys(strangers)
@@ -24,6 +27,7 @@ class Ownership:
         self._batch = 0
 
     def owner(self, pid: int) -> Optional[Counters]:
+        """The counters of the job that the process belongs to, if any."""
         return self._processes.get(pid)
 
     def tasks(self) -> list[int]:
@@ -33,10 +37,11 @@ class Ownership:
         return tid in self._tasks
 
     def is_last_thread(self, tid: int) -> bool:
-        """Whether it stands for a process whose main thread has exited, as after an exec by another thread."""
+        """Whether it is a thread of a process whose main thread has exited, as after an exec by another thread."""
         return tid in self._process_of and self._process_of[tid] not in self._tasks
 
     def adopt(self, tally: Counters, pid: int, tids: Iterable[int]) -> None:
+        """Assign a process and its threads to a job."""
         self._tasks[pid] = self._processes[pid] = tally
         tally.processes.add(pid)
         for tid in tids:
@@ -45,20 +50,24 @@ class Ownership:
                 self._threads[pid] += 1
 
     def disown(self, tally: Counters) -> None:
-        """What a finished job leaves running becomes nobody's."""
+        """Assign what a finished job leaves running to no job."""
         if tally.processes:
             for tid in [tid for tid, owner in self._tasks.items() if owner is tally]:
                 self.forget(tid)
                 self._tasks[tid] = None
 
     def forget(self, tid: int) -> Optional[Counters]:
+        """Drop a task, and return the counters of the job that it belonged to."""
         tally = self._tasks.pop(tid, None)
         if tally is not None:
             self._release(tid, tally)
         return tally
 
     def apply(self, forks: Sequence[Fork], exits: Sequence[Record]) -> None:
-        """`exits` must have been read before `forks`: then the fork of every exit is here, or was before."""
+        """Assign new tasks to their jobs, and add the exit records to those jobs' counters.
+
+        `exits` must have been read before `forks`, so that the fork of every exit is in this batch or an earlier one.
+        """
         tasks, processes = self._tasks, self._processes
         for parent, tid, pid in forks:
             if tid in tasks:

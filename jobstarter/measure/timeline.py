@@ -9,11 +9,14 @@ _NOTABLE = 0.03
 
 
 class Timeline:
+    """At most MAX_STEPS pairs of (seconds, MiB), each of which holds until the next."""
+
     def __init__(self, steps: Iterable[tuple[float, int]] = ()) -> None:
         self.steps = list(steps)
         self._first_mib = self.steps[-1][1] if self.steps else 0  # what the last step was when it began
 
     def add(self, at_s: float, mib: int) -> None:
+        """Add a sample. A small change extends the last step, and with too many steps two neighbours are merged."""
         steps = self.steps
         if steps and abs(mib - self._first_mib) <= max(_NOTABLE * self._first_mib, 1):
             steps[-1] = steps[-1][0], max(steps[-1][1], mib)
@@ -25,6 +28,6 @@ class Timeline:
             steps[cheapest : cheapest + 2] = [(steps[cheapest][0], max(steps[cheapest][1], steps[cheapest + 1][1]))]
 
     def _area_added(self, index: int) -> float:
-        """By raising the lower of two neighbouring steps to the other."""
+        """The MiB-seconds that are added by raising the lower of this step and the next to the other."""
         (start, first), (middle, second), (end, _) = self.steps[index : index + 3]
         return (second - first) * (middle - start) if first < second else (first - second) * (end - middle)

@@ -25,7 +25,7 @@ _IO_NAMES = {"rchar": "read_chars", "wchar": "write_chars", "read_bytes": "read_
 
 @dataclass(frozen=True)
 class Activity:
-    """So far, and summed over threads."""
+    """What a job has done so far, summed over its threads."""
 
     stalled_s: float  # waiting for memory
     cpu_s: float
@@ -33,29 +33,36 @@ class Activity:
 
 
 class Tracker(Protocol):
+    """Keeps each job's `Counters` up to date with its processes and what they use."""
+
     limitation: Optional[str]  # what it cannot measure, and the remedy
 
     def descriptors(self) -> list[int]:
-        """These become readable when `update` has work. With none, it must be called before each sample."""
+        """The descriptors that become readable when `update` has work. With none, call it before each sample."""
 
     def add(self, tally: Counters, pid: int, starter: Optional[int]) -> None:
         """Follow a process and all that it starts. Given its starter, count only what it uses from now on."""
 
-    def owner(self, pid: int) -> Optional[Counters]: ...
+    def owner(self, pid: int) -> Optional[Counters]:
+        """The counters of the job that the process belongs to, if any."""
 
-    def update(self) -> None: ...
+    def update(self) -> None:
+        """Take in the processes that have started or ended since the last call."""
 
-    def activity(self, tally: Counters) -> Optional[Activity]: ...
+    def activity(self, tally: Counters) -> Optional[Activity]:
+        """The job's stalls and CPU time so far, or None where delays cannot be measured."""
 
     def read_ended(self, tally: Counters) -> None:
         """Read the counters of registered processes that have ended, before their parents wait for them."""
 
-    def finish(self, tally: Counters) -> None: ...
+    def finish(self, tally: Counters) -> None:
+        """Complete the totals of a job that has ended, and stop following it."""
 
     def close(self) -> None: ...
 
 
 def open_tracker() -> Tracker:
+    """The tracker that uses the kernel's events, or the one that polls /proc if those are not available."""
     try:
         return EventTracker()
     except OSError:
@@ -69,6 +76,8 @@ def descendants(pid: int) -> list[int]:
 
 
 class EventTracker:
+    """Follows jobs through fork events and taskstats, and so sees even the shortest process. Needs CAP_NET_ADMIN."""
+
     limitation: Optional[str] = None
 
     def __init__(self) -> None:
@@ -139,10 +148,10 @@ class EventTracker:
         return Activity(stalled / 1e9, total("user_us", "system_us") / 1e6, swapped_in)
 
     def read_ended(self, tally: Counters) -> None:
-        """Their exit records hold all of it."""
+        """Do nothing, since their exit records hold all the counters."""
 
     def finish(self, tally: Counters) -> None:
-        """A daemon that outlives its job counts with what it has used so far."""
+        """Complete the totals. A daemon that outlives its job counts with what it has used so far."""
         live = self._live(tally.processes)
         tally.add(live)
         tally.tasks = (tally.tasks or 0) + len(live)
@@ -160,6 +169,8 @@ class EventTracker:
 
 
 class ProcTracker:
+    """Follows jobs by polling /proc. It needs no privilege, and cannot measure delays."""
+
     limitation: Optional[str] = (
         "delays and the number of tasks need taskstats, and so a sidecar with CAP_NET_ADMIN outside any container"
     )

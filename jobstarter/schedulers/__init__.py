@@ -41,11 +41,14 @@ class NodeScheduler(abc.ABC):
         return allocation
 
     def limit_keeper(self, site: Site, server: Server, *, lasting: bool) -> LimitKeeper:
-        """`lasting` is for a sidecar that stays with its jobs."""
+        """The keeper of this scheduler's memory limits. `lasting` is for a sidecar that stays with its jobs."""
         return LimitKeeper()
 
     def send_ending_signal(self, job: Job, number: signal.Signals, site: Site, background: BackgroundCalls) -> bool:
-        """Send it so that the scheduler counts the job as failed. Returns whether the job needs time to act on it."""
+        """Signal the job so that the scheduler counts it as failed.
+
+        Returns whether it needs time to act on the signal.
+        """
         signals.send(job, number)
         return number is not signal.SIGKILL
 

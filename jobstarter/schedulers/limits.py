@@ -15,7 +15,7 @@ ResidentCap = Callable[[], Optional[int]]  # in bytes
 
 @dataclass(frozen=True)
 class Kept:
-    """What came of one task's call."""
+    """The result of `JobLimits.keep` for one task."""
 
     allocation: Allocation
     limits: SchedulerLimits
@@ -23,6 +23,7 @@ class Kept:
 
     @property
     def reply(self) -> dict[str, str]:
+        """The answer to the task's starter."""
         return {"status": "ok"} if self.certain else {"status": "ok", "limits": "not raised"}
 
 
@@ -31,7 +32,7 @@ class JobLimits(abc.ABC):
 
     @abc.abstractmethod
     def is_of_job(self, job_id: str) -> bool:
-        """False if the process has named another job than its own."""
+        """Whether these are the limits of this job. False if the process has named another job than its own."""
 
     @abc.abstractmethod
     def keep(
@@ -52,7 +53,7 @@ class LimitKeeper:
     """Looks after the limits of all of one scheduler's jobs here. This base class is for one that sets none."""
 
     def find(self, pid: int) -> Optional[JobLimits]:
-        """None if the scheduler does not limit this process."""
+        """The limits on the process's job, or None if the scheduler does not limit this process."""
         return None
 
     def forget_ended(self) -> None:

@@ -1,4 +1,4 @@
-"""No scheduler: a job of `jobfit run`, or a starter that was called outside a job."""
+"""Implements the node side with no scheduler: for `jobfit run`, or a starter that was called outside a job."""
 
 from __future__ import annotations
 

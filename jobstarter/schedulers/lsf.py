@@ -1,4 +1,4 @@
-"""LSF behind the node side's interface."""
+"""Implements the node side's interface for LSF."""
 
 from __future__ import annotations
 
@@ -77,7 +77,10 @@ def _job_file_shell(job: Job) -> Optional[int]:
 
 
 def _forbid_commands(shell: int, uid: int) -> None:
-    """A shell that cannot fork exits with an error. Root is exempt from that limit, but needs a pipe as well."""
+    """Keep the shell from forking, so that it exits with an error at its next command.
+
+    Root is exempt from the limit on processes, but needs a pipe as well, so its limit on open files is used.
+    """
     limit = resource.RLIMIT_NPROC if uid else resource.RLIMIT_NOFILE
     with contextlib.suppress(OSError):
         resource.prlimit(shell, limit, (0, resource.prlimit(shell, limit)[1]))

@@ -1,4 +1,4 @@
-"""Slurm behind the node side's interface."""
+"""Implements the node side's interface for Slurm."""
 
 from __future__ import annotations
 

@@ -18,7 +18,7 @@ from jobstarter.schedulers.slurm.controller import SlurmJob
 
 
 def from_variables(ticket: Allocation, pid: int, environment: Mapping[str, str], site: Site) -> Allocation:
-    """From what a task's variables say. Where they cannot be trusted, the result is `in_doubt`."""
+    """Complete the allocation from a task's variables. Where they cannot be trusted, the result is `in_doubt`."""
     job, attempt = environment["SLURM_JOB_ID"], integer(environment, "SLURM_RESTART_COUNT") or 0
     array, element = integer(environment, "SLURM_ARRAY_JOB_ID"), integer(environment, "SLURM_ARRAY_TASK_ID")
     steps = {step for _, path in cgroups.membership(pid) for step in re.findall(r"/step_([^/]+)", path)}
@@ -53,14 +53,21 @@ def from_variables(ticket: Allocation, pid: int, environment: Mapping[str, str],
 
 
 def _own_memory(tag: Tag) -> Optional[OwnMemory]:
-    """A tag from before `own_memory` is of a job that was lowered only if it has one host."""
+    """The memory that the user asked for.
+
+    With a tag from before `own_memory`, only a job on one host can have been lowered.
+    """
     if tag.controls.own_memory or (number(tag.granted.hosts) or 0) != 1:
         return tag.controls.own_memory
     return OwnMemory(max(tag.requested.memory_mib or 0, tag.controls.ceiling_mib or 0))
 
 
 def with_slurm_memory(ticket: Allocation, mib: Optional[int], site: Site, gpus: Optional[int] = None) -> Allocation:
-    """`mib` is Slurm's own figure for this node, and so the reservation: its owner may have changed that."""
+    """The allocation with its reservation, own request and ceiling on this node.
+
+    `mib` is Slurm's figure for this node. It takes the place of the tag's reservation, which the owner may have
+    changed.
+    """
     own, controls = ticket.own_memory, ticket.controls
     parts = {"cpus": ticket.cpus, "gpus": gpus or 1}.get(own.per, 1) if own else 0
     own_mib = max(own.each_mib * parts, mib or 0) or None if own else None

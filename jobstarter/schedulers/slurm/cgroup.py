@@ -17,7 +17,7 @@ _STEP = re.compile(r"(/.+?)/(step_[^/]+)(?:/.*)?")
 
 @dataclass(frozen=True)
 class Limits:
-    """In bytes, with None for no limit."""
+    """A cgroup's memory limits in bytes, with None for no limit."""
 
     hard: Optional[int] = None
     soft: Optional[int] = None  # Slurm sets it to the reservation. On v2 it throttles; on v1 it only guides reclaim
@@ -35,7 +35,7 @@ class SlurmCgroup:
 
     @classmethod
     def of(cls, pid: int) -> Optional[SlurmCgroup]:
-        """None unless the process is in a Slurm step that has a memory limit."""
+        """The cgroup of the process's job. None unless the process is in a Slurm step that has a memory limit."""
         points = cgroups.mounts()
         hierarchy = "memory" if "memory" in points else UNIFIED
         match = _STEP.fullmatch(dict(cgroups.membership(pid)).get(hierarchy, ""))
@@ -55,13 +55,18 @@ class SlurmCgroup:
         return self.step_directory(self.step_name)
 
     def step_directory(self, name: str) -> Path:
+        """The directory in which Slurm sets the limits of the named step."""
         return self.job / name / "user" if self.unified else self.job / name
 
     def is_of_job(self, job_id: str) -> bool:
-        """From Slurm 26.05 the directory has no job id in its name, and this cannot tell."""
+        """Whether this can be the job's cgroup.
+
+        From Slurm 26.05 its name has no job id, so the answer is always yes.
+        """
         return not self.job.name.startswith("job_") or self.job.name == f"job_{job_id}"
 
     def exists(self) -> bool:
+        """Whether the directory is still there, and has not been removed and made again."""
         try:
             return self.job.stat().st_ino == self.identity
         except OSError:
@@ -79,7 +84,7 @@ class SlurmCgroup:
         return Limits(hard, soft, None if hard is None or both is None else both - hard)
 
     def write(self, directory: Path, limits: Limits, resident_cap: Optional[int] = None) -> None:
-        """Only what differs is written. Raises OSError."""
+        """Write the limits that differ from the present ones, keeping `resident_cap` in force. Raises OSError."""
         hard, swap = limits.hard, limits.swap
         if self.unified:
             values = {"memory.swap.max": swap, "memory.max": hard, "memory.high": resident_cap or limits.soft}

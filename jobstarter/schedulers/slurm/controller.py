@@ -26,7 +26,7 @@ class SlurmJob:
 
 
 def ask(site: Site, job_id: str, uid: int, node: str) -> Optional[SlurmJob]:
-    """None if slurmctld does not answer. It may take many seconds."""
+    """Ask slurmctld about the job on this node. None if it does not answer. This may take many seconds."""
     layout = "--Format=JobID:|,UserID:|,MinMemory:|,mem-per-tres:|,admin_comment:"
     listed = slurm_commands.query(site, "squeue", "--noheader", "--all", "--noconvert", layout, f"--jobs={job_id}")
     shown = None if listed is None else slurm_commands.query(site, "scontrol", "--details", "show", "job", job_id)
@@ -34,7 +34,10 @@ def ask(site: Site, job_id: str, uid: int, node: str) -> Optional[SlurmJob]:
 
 
 def parse(listed: str, shown: str, job_id: str, uid: int, node: str) -> SlurmJob:
-    """From squeue, whose chosen fields hold no text of a user's, and from `scontrol --details show job`."""
+    """Parse the output of squeue (`listed`) and of `scontrol --details show job` (`shown`).
+
+    The fields that are asked of squeue hold no text of a user's, so they cannot be forged.
+    """
     rows = (line.split("|", 4) for line in listed.splitlines())
     row = next((row for row in rows if len(row) == 5 and row[:2] == [job_id, str(uid)]), None)
     if row is None:
@@ -49,7 +52,11 @@ def parse(listed: str, shown: str, job_id: str, uid: int, node: str) -> SlurmJob
 
 
 def _share_mib(shown: str, job_id: str, node: str) -> Optional[int]:
-    """The id of an array's last element shows all its elements. A second match is forged by a name or a comment."""
+    """The job's memory on this node, from `scontrol --details show job`.
+
+    The id of an array's last element shows all its elements, so the job's own record is picked. A second match can only
+    have been forged by a name or a comment, and gives None.
+    """
     records = [record for record in re.split(r"\n\n(?=JobId=)", shown) if record.startswith(f"JobId={job_id} ")]
     details = _DETAILS.findall(records[0]) if len(records) == 1 and records[0].count("Socks/Node=") == 1 else []
     shares = _SHARE.findall(details[0][0]) if details else []

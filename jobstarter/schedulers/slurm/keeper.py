@@ -37,6 +37,8 @@ class _Held:
 
 
 class Keeper(LimitKeeper):
+    """Sets the limits of this node's Slurm jobs, asking slurmctld about a job whose allocation is in doubt."""
+
     def __init__(self, site: Site, server: Server, *, lasting: bool) -> None:
         """A `lasting` one also undoes Slurm's rewrites as they happen, in the loop of `server`."""
         self._site, self._background = site, BackgroundCalls(server.call_soon)
@@ -86,7 +88,10 @@ class Keeper(LimitKeeper):
             self._background.run(question, partial(self._answered, held))
 
     def undo_rewrites(self) -> None:
-        """Slurm sets memory.high anew for each step, and the job is throttled until that is undone."""
+        """Write again the limits that Slurm has overwritten.
+
+        It sets memory.high anew for each step, and the job is throttled until that is undone.
+        """
         written = self._inotify.written() if self._inotify else set()
         for held in self._held.values():
             if held.watch in written:

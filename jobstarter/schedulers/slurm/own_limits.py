@@ -16,7 +16,7 @@ _STEP = re.compile(r"(?P<mib>\d{1,12}):\d+:mem(?P<per_cpu>-per-cpu)?", re.A)
 
 
 def limits_for(size: int, own: OwnMemory, found: Limits) -> Limits:
-    """For `size` bytes of memory, where Slurm has set `found`. Only EXACT lowers a limit, the hard one."""
+    """The limits for `size` bytes of memory, where Slurm has set `found`. Only EXACT lowers a limit, the hard one."""
     size = max(size, found.soft or 0)  # MinRAMSpace, or a request that its owner has raised
     hard = size * own.limit_pct // 100
     if own.keeping is not Keeping.EXACT:
