@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Optional
 
@@ -11,9 +11,14 @@ from esub import scheduler
 from esub.pipeline import Pipeline
 from esub.request import Submitter, Unreadable, Work
 from esub.scheduler.hook_call import HookCall, HookReply, Processed
-from esub.signature.identify import Identity, identify
+from esub.signature.effort import Effort
+from esub.signature.identify import Identity
+from esub.signature.recent import RecentIdentities
+from jobcache.codec import changed
 from jobcache.service.wire import Message
 from jobcache.units import MIB
+
+_BYTES = re.compile(r"\d{1,16}", re.A)
 
 
 @dataclass(frozen=True)
@@ -33,15 +38,15 @@ class _NeedSizes(Exception):
     """Likewise for the total size of some files."""
 
 
-def answer(desk: Pipeline, submitter: Submitter, message: Message) -> Answer:
-    """Raises KeyError for an `op` that no scheduler's hook sends."""
+def answer(desk: Pipeline, submitter: Submitter, message: Message, effort: Optional[Effort] = None) -> Answer:
+    """`effort` bounds the reading of its script. Raises KeyError for an `op` that no scheduler's hook sends."""
     asker = scheduler.of_operation(message["op"])
     if asker is None:
         raise KeyError(message["op"])
     call = HookCall(
         message,
         desk.settings,
-        identify=partial(_identify, message=message),
+        identify=partial(_identify, desk.identities, message, effort),
         actions_for=lambda request, identity: desk.match(request, submitter, identity).active.actions,
         process=lambda request, identity: desk.process(request, submitter, identity, dry="dry" in message),
     )
@@ -55,19 +60,20 @@ def answer(desk: Pipeline, submitter: Submitter, message: Message) -> Answer:
         return Answer({"status": "pass", "reason": str(error)}, fault="not-understood")
 
 
-def _identify(work: Work, message: Message) -> Identity:
+def _identify(recent: RecentIdentities, message: Message, effort: Optional[Effort], work: Work) -> Identity:
     def read_file(path: str) -> Optional[str]:
         if "reads_files" in message and f"file.{path}" not in message:
             raise _NeedFile(path)
         return message.get(f"file.{path}") or None
 
-    identity = identify(work, read_file)
+    identity = recent.identify(work, read_file, effort)
     if not identity.inputs or identity.unlearnable or "sizes_files" not in message:
         return identity
-    if "input_bytes" not in message:
+    told = [message["input_bytes"]] if "input_bytes" in message else [message.get(f"size.{p}") for p in identity.inputs]
+    if None in told:
         raise _NeedSizes(identity.inputs)
-    size = int(message["input_bytes"]) if re.fullmatch(r"\d{1,18}", message["input_bytes"], re.A) else 0
-    return replace(identity, input_mib=float(f"{size / MIB:.4g}")) if size else identity
+    size = sum([int(text) for text in told if text and _BYTES.fullmatch(text)])
+    return changed(identity, input_mib=float(f"{size / MIB:.4g}")) if size else identity
 
 
 def _with_status(pipeline: Pipeline, reply: HookReply) -> Answer:
@@ -78,4 +84,6 @@ def _with_status(pipeline: Pipeline, reply: HookReply) -> Answer:
         fields = {"status": "reject", "notice": f"jobfit: {processed.outcome.rejected}"}
     else:
         fields = {**reply.fields, "status": "ok", "notice": pipeline.notice(processed) if reply.terminal else ""}
-    return Answer(fields, processed, "not-understood" if reply.request and reply.request.not_understood else None)
+    return Answer(
+        fields, processed, "not-understood" if reply.request and reply.request.not_understood else reply.fault
+    )

@@ -6,10 +6,11 @@ import os
 import random
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Optional
 
+from esub import sweeps
 from esub.decision import decide, recorded
 from esub.decision.inputs import DecisionInputs, History, build_inputs
 from esub.decision.server_types import possible_server_types
@@ -20,6 +21,8 @@ from esub.scheduler.hook_call import Processed
 from esub.settings import Settings
 from esub.signature import imported
 from esub.signature.identify import Identity, digest
+from esub.signature.recent import RecentIdentities
+from jobcache import codec
 from jobcache import tag as tags
 from jobcache.learning.r_predict import Knowledge
 from jobcache.records import DecisionRecord, Outcome
@@ -30,6 +33,17 @@ OWN_NAME = "JOBFIT_SIGNATURE"
 HOT_RUNS_WANTED = 5
 HOT_REFRESH_ONE_IN = 16
 Lookup = Callable[[int, str], Optional[Knowledge]]
+_MAX_SWEEPS = 1024
+
+
+@dataclass(frozen=True)
+class _Sweep:
+    """The decision for one job, which serves for every other that is like it."""
+
+    record: DecisionRecord
+    controls: Controls
+    tag_json: tuple[str, str]  # of any job, and of one that is drawn to have its hot set sampled; see `_own_tag`
+    grounds: tuple[MatchResult, DecisionInputs]  # see `sweeps.likeness`
 
 
 class Pipeline:
@@ -47,7 +61,9 @@ class Pipeline:
         self.tag_keys = tag_keys
         self.settings, self.site = settings, settings.site
         self.key, self._lookup, self._swap_lack = key, lookup, swap_lack
+        self.identities = RecentIdentities()
         self._matcher = Matcher(settings.policy)
+        self._sweeps: dict[Hashable, _Sweep] = {}
         enforced = (rule for rule in settings.policy.rules if (rule.mode or settings.policy.mode) != "off")
         self.plans_walltimes = any(rule.actions.walltime == Walltime.PLANNED for rule in enforced)
 
@@ -69,7 +85,8 @@ class Pipeline:
             nested=bool(inherited),
             draw=random.random(),
         )
-        record, controls = self._decide(request, submitter, identity, signature, matched, inputs, dry=dry)
+        sweep = self._sweep(request, submitter, identity, signature, matched, inputs, dry=dry)
+        record, controls = _own_record(sweep.record, inputs), sweep.controls
         if record.outcome.rejected:
             return Processed(record, {})
         if inherited and _is_repeat(inherited, signature, request):
@@ -79,10 +96,14 @@ class Pipeline:
         values = {"decision": record.id, "user": submitter.name}
         added = {name: _fill(template, values) for name, template in matched.enforced.environment.items()}
         if self.key and matched.mode != "off":
-            added[tags.VARIABLE] = self._tag(record, request, controls, inputs).seal(keys[0])
+            added[tags.VARIABLE] = tags.seal_json(_own_tag(sweep, record, inputs), keys[0])
         elif sealed:
             added[tags.VARIABLE] = ""  # or the job would run under its parent's
         return Processed(record, added, controls=controls)
+
+    def forget_decisions(self) -> None:
+        """Call it when what is learned has changed."""
+        self._sweeps = {}
 
     def _history(self, request: Request, submitter: Submitter, identity: Identity, signature: str) -> History:
         lookup = self._lookup
@@ -96,7 +117,7 @@ class Pipeline:
 
         return History(lookup(submitter.uid, signature), find_imported, self._swap_lack)
 
-    def _decide(
+    def _sweep(
         self,
         request: Request,
         submitter: Submitter,
@@ -106,20 +127,45 @@ class Pipeline:
         inputs: DecisionInputs,
         *,
         dry: bool,
+    ) -> _Sweep:
+        drawn = not dry and random.random() < (matched.enforced.actions.control_share or 0)
+        known = self._sweeps
+        key = (submitter.uid, signature, identity.label, drawn, sweeps.likeness(request, matched, inputs))
+        if (sweep := known.get(key)) is None:
+            record, controls = self._decide(request, submitter, identity, signature, matched, inputs, drawn=drawn)
+            usual, sampled = (
+                codec.dumps_without(self._tag(record, request, controls, inputs, refresh), "decision_id", "input_mib")
+                for refresh in (False, True)
+            )
+            if len(known) >= _MAX_SWEEPS:
+                del known[next(iter(known))]
+            sweep = known[key] = _Sweep(record, controls, (usual, sampled), (matched, inputs))
+        return sweep
+
+    def _decide(
+        self,
+        request: Request,
+        submitter: Submitter,
+        identity: Identity,
+        signature: str,
+        matched: MatchResult,
+        inputs: DecisionInputs,
+        *,
+        drawn: bool,
     ) -> tuple[DecisionRecord, Controls]:
         """Decide under the enforced rules, and again with those in shadow mode where there are any."""
         enforced = matched.enforced
         barrier = inputs.barrier(request, enforced.actions)
         learns = enforced.actions.learns and not barrier and not inputs.probe
-        control = learns and not dry and random.random() < (enforced.actions.control_share or 0)
+        control = learns and drawn
         decision = decide(request, enforced, self.site, replace(inputs, held_back=True) if control else inputs)
         shadow = decide(request, matched.active, self.site, inputs).outcome if matched.shadow or control else None
         outcome, controls = decision.outcome, decision.controls
         if matched.mode != "enforce":  # the job is only measured
             outcome, controls = replace(outcome, ceiling_mib=None), Controls()
         record = DecisionRecord(
-            id=os.urandom(8).hex(),
-            time=round(time.time(), 3),
+            id="",
+            time=0.0,
             uid=submitter.uid,
             scheduler=request.scheduler,
             signature=signature,
@@ -188,11 +234,13 @@ class Pipeline:
     def _sign(self, text: str) -> str:
         return imported.sign(text, self.key)
 
-    def _tag(self, record: DecisionRecord, request: Request, controls: Controls, known: DecisionInputs) -> Tag:
+    def _tag(
+        self, record: DecisionRecord, request: Request, controls: Controls, known: DecisionInputs, refresh: bool
+    ) -> Tag:
         knowledge = known.knowledge
         estimates = [knowledge and knowledge.on(name) for name in possible_server_types(self.site, request.placement)]
         hot_wanted = any(not estimate or estimate.hot_runs < HOT_RUNS_WANTED for estimate in estimates)
-        hot_wanted |= int(record.id, 16) % HOT_REFRESH_ONE_IN == 0
+        hot_wanted |= refresh
         tells_memory = request.traits.tells_reservation and record.outcome.granted.memory_mib
         return Tag(
             decision_id=record.id,
@@ -215,6 +263,17 @@ class Pipeline:
         )
 
     rule, plans = process, match  # released names
+
+
+def _own_record(record: DecisionRecord, inputs: DecisionInputs) -> DecisionRecord:
+    """The sweep's record, with what is this job's own."""
+    grounds = record.grounds and codec.changed(record.grounds, input_mib=inputs.input_mib)
+    return codec.changed(record, id=os.urandom(8).hex(), time=round(time.time(), 3), grounds=grounds)
+
+
+def _own_tag(sweep: _Sweep, record: DecisionRecord, inputs: DecisionInputs) -> str:
+    refresh = int(record.id, 16) % HOT_REFRESH_ONE_IN == 0
+    return codec.with_fields(sweep.tag_json[refresh], decision_id=record.id, input_mib=inputs.input_mib)
 
 
 def policy_name(plan: MergedRules, request: Request, identity: Identity) -> Optional[str]:

@@ -46,6 +46,24 @@ def dumps(value: Any) -> str:
     return _to_text(value)
 
 
+def changed(value: T, **fields: Any) -> T:
+    """As `dataclasses.replace`, at a fifth of its cost, for a class that has no `__post_init__`."""
+    copy = object.__new__(type(value))
+    copy.__dict__.update(value.__dict__, **fields)
+    return copy
+
+
+def dumps_without(value: Any, *names: str) -> str:
+    """The JSON of a dataclass, less some fields that `with_fields` is to put in."""
+    return _to_text({name: item for name, item in _fields(value).items() if name not in names})
+
+
+def with_fields(text: str, **fields: Any) -> str:
+    """The JSON of an object that is not empty, with those of these fields added that are not None."""
+    added = "".join([f'"{name}":{_to_text(item)},' for name, item in fields.items() if item is not None])
+    return f"{{{added}{text[1:]}"
+
+
 def loads(kind: type[T], text: Union[str, bytes]) -> T:
     return decode(kind, json.loads(text))
 

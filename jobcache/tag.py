@@ -66,6 +66,8 @@ class Controls:
 
 @dataclass(frozen=True)
 class Tag:
+    """What the sidecar has to know of a job's decision."""
+
     decision_id: str
     uid: int
     signature: str
@@ -85,8 +87,7 @@ class Tag:
 
     def seal(self, key: bytes) -> str:
         """Text with no quote, space or bar, which LSF's and Slurm's fields would cut or misread."""
-        body = f"{VERSION}.{base64.urlsafe_b64encode(codec.dumps(self).encode()).rstrip(b'=').decode()}"
-        return f"{body}.{_mac(key, body)}"
+        return seal_json(codec.dumps(self), key)
 
     @classmethod
     def open(cls, text: str, key: bytes, uid: int) -> Optional[Tag]:
@@ -104,6 +105,12 @@ class Tag:
     def open_with_any(cls, text: str, keys: Iterable[bytes], uid: int) -> Optional[Tag]:
         """As `open`, for a site that has had several keys."""
         return next(filter(None, (cls.open(text, key, uid) for key in keys)), None)
+
+
+def seal_json(text: str, key: bytes) -> str:
+    """As `Tag.seal`, for a tag that is JSON already."""
+    body = f"{VERSION}.{base64.urlsafe_b64encode(text.encode()).rstrip(b'=').decode()}"
+    return f"{body}.{_mac(key, body)}"
 
 
 def _mac(key: bytes, body: str) -> str:

@@ -22,6 +22,8 @@ _HARM = 2.0  # times the budget
 
 @dataclass(frozen=True)
 class Optimum:
+    """An R_opt, with the slowdown that was measured at it."""
+
     mib: int
     reason: str
     slowdown: float
@@ -59,6 +61,12 @@ def trial_cap_mib(estimate: Estimate, budget: float, share: float, draw: float) 
     if lower <= _LEAST_STEP * level:
         return lower
     return present.mib if present and draw < _SETTLED_SHARE * share else None
+
+
+def side_of(draw: float, share: Optional[float]) -> tuple[bool, bool]:
+    """All that `trial_cap_mib` reads of a draw: whether it lies below each of the two shares."""
+    share = DEFAULT_TRIAL_SHARE if share is None else share
+    return draw < share, draw < _SETTLED_SHARE * share
 
 
 def _barred_mib(evidence: Evidence, in_trial: float, when_packed: float) -> int:

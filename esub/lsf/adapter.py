@@ -28,10 +28,15 @@ _IBM_TASKS = TASK_COUNTS[2:]
 _AMOUNTS = (RES_REQ, LIMIT, WALLTIME, *TASK_COUNTS, HOST_LIMIT)
 _LIMIT = re.compile(r"(\d{1,18}(?:\.\d{1,9})?)(?:([KMGTPEZ])B?)?(!?)", re.A)
 _FRACTIONS_OF_UNIT = 64  # so that a reservation at a GB site is a short, exact decimal
+_MAX_CACHED = 1024
+_WRITTEN: dict[tuple[object, ...], dict[str, Value]] = {}
+_ARRAY = re.compile(r"\[[\d,:%-]+\](%\d+)?$")
 
 
 @dataclass(frozen=True)
 class LsfJob:
+    """A request, with what is needed to write changes back in the user's own notation."""
+
     request: Request
     parm: Mapping[str, str]
     resreq: grammar.ResReq
@@ -69,7 +74,7 @@ def read_job(parm: Mapping[str, str], site: Site, cwd: str, environment: Mapping
     return LsfJob(request, parm, resreq, limit_each, site.lsf.unit)
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=_MAX_CACHED)
 def _read_amounts(
     values: tuple[Optional[str], ...], lsf: LsfSite
 ) -> tuple[grammar.ResReq, Optional[Fraction], Resources, Notation]:
@@ -175,7 +180,7 @@ def _work(parm: Mapping[str, str], cwd: str, environment: Mapping[str, str]) -> 
     return Work(
         text=text,
         cwd=parm.get("LSB_SUB3_CWD") or cwd,
-        name=re.sub(r"\[[\d,:%-]+\](%\d+)?$", "", parm.get("LSB_SUB_JOB_NAME", "")[:4096]),
+        name=_ARRAY.sub("", parm.get("LSB_SUB_JOB_NAME", "")[:4096]),
         container=" ".join(word for word in parm.get("LSB_SUB_ADDITIONAL", "").split() if word != "jobfit"),
         environment=tuple(environment.items()),
     )
@@ -183,6 +188,17 @@ def _work(parm: Mapping[str, str], cwd: str, environment: Mapping[str, str]) -> 
 
 def modifications(job: LsfJob, granted: Resources) -> dict[str, Value]:
     """What to write to the modify file: only what changes."""
+    if granted is job.request.resources:
+        return {}
+    key = (*map(job.parm.get, _AMOUNTS), job.unit, job.request.resources, job.request.form, granted)
+    if (changes := _WRITTEN.get(key)) is None:  # the jobs of a sweep differ only in other things
+        if len(_WRITTEN) >= _MAX_CACHED:
+            _WRITTEN.clear()
+        changes = _WRITTEN[key] = _modifications(job, granted)
+    return dict(changes)
+
+
+def _modifications(job: LsfJob, granted: Resources) -> dict[str, Value]:
     asked, form = job.request.resources, job.request.form
     changes: dict[str, Value] = {}
     if granted == asked:

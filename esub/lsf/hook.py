@@ -6,7 +6,7 @@
 import _signal  # type: ignore[import-not-found]
 import posix
 
-from jobcache.hook_client import VARIABLES, Fields, ask, converse, count_fault, read_script
+from jobcache.hook_client import VARIABLES, Busy, Fields, ask, converse, count_fault, crowding, guess_needs, read_script
 
 TYPE_CHECKING = False  # importing it from typing would double the start-up time
 if TYPE_CHECKING:
@@ -16,14 +16,16 @@ REJECTED = 97
 _TERMINAL = 3  # the launcher keeps the user's stderr here, and discards whatever else Python prints
 OWN_VARIABLES = ("LSB_DEFAULTQUEUE", "LSB_DEFAULTPROJECT")
 _MAX_PARM_BYTES = 768 << 10
-_SERVICE_SHARE = 0.35  # of the deadline; the rest is for deciding alone
+_SERVICE_SHARE = 0.35  # of the deadline, for a sign of life from the service; the rest is for deciding alone
+_PATIENCE_S = 60.0  # with a service that makes progress. LSF itself sets an esub no limit
 
 
 def main(socket: str, deadline: str, faults: str, *offline: str) -> None:
+    """`offline` are the paths of the compiled policy, the site file and the policy, for deciding alone."""
     # Left at its default, the alarm ends even a process that waits for a hung NFS server.
     _signal.signal(_signal.SIGALRM, _signal.SIG_DFL)
     _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [_signal.SIGALRM])
-    _signal.setitimer(_signal.ITIMER_REAL, float(deadline))
+    _set_alarm(float(deadline))
     environment: dict[bytes, bytes] = posix.environ
     with open(environment[b"LSB_SUB_PARM_FILE"], "rb", 0) as file:
         parm = file.read(_MAX_PARM_BYTES + 1)
@@ -43,17 +45,33 @@ def main(socket: str, deadline: str, faults: str, *offline: str) -> None:
         except Refused:
             posix._exit(0)
         request.update({b"env." + name: text for name, text in found.items()})
-        _signal.setitimer(_signal.ITIMER_REAL, float(deadline))
+        _set_alarm(float(deadline))
+    command = parm.partition(b"LSB_SUB_COMMAND_LINE=")[2].partition(b'"\nLS')[0]
+    request.update(guess_needs(command, request[b"cwd"]))
     try:
-        reply = _converse(request, lambda fields: ask(socket, fields, float(deadline) * _SERVICE_SHARE))
-    except OSError:
-        count_fault(faults, "service-down")
+        reply = _converse(request, lambda fields: _ask_in_turn(socket, fields, float(deadline)))
+    except OSError as error:
+        count_fault(faults, "service-busy" if isinstance(error, Busy) else "service-down")
         from esub.lsf.offline import offline_service
 
         del request[b"sizes_files"]  # there are no learned values to use them on
         reply = _converse(request, offline_service(faults, *offline))
     _signal.setitimer(_signal.ITIMER_REAL, 0)
     posix._exit(_apply(reply, environment))
+
+
+def _set_alarm(deadline_s: float) -> None:
+    _signal.setitimer(_signal.ITIMER_REAL, deadline_s * crowding())
+
+
+def _ask_in_turn(socket: str, request: Fields, deadline_s: float) -> Fields:
+    """The alarm is off meanwhile, since waiting for a busy service is no fault. It then gets what is left."""
+    began = posix.times().elapsed
+    _signal.setitimer(_signal.ITIMER_REAL, 0)
+    try:
+        return ask(socket, request, deadline_s * _SERVICE_SHARE, _PATIENCE_S)
+    finally:
+        _set_alarm(deadline_s - min(posix.times().elapsed - began, deadline_s * _SERVICE_SHARE))
 
 
 def _has_neighbours(environment: Fields) -> bool:

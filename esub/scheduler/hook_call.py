@@ -50,6 +50,7 @@ class HookReply:
     request: Optional[Request] = None  # this and the next are None for a message that is no submission
     processed: Optional[Processed] = None
     terminal: bool = False  # the user is there to see a notice
+    fault: Optional[str] = None  # to be counted; see `jobcache.service.faults`
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,7 @@ _RANDOM = re.compile(
     r"|(?<![a-z0-9])(?=[a-f]{0,64}\d)[0-9a-f]{7,}(?![a-z0-9])",
     re.I,
 )
+_SEED = re.compile(r"(?i)(seed\W{1,3})\d+")
 _DIGITS = re.compile(r"\d+")
 _DIGITS_OUTSIDE_VERSIONS = re.compile(r"(\d+(?:\.\d+)+)|\d+")
 _FRACTION = re.compile(r"[-+]?(?:\d+\.\d*|\.\d+|\d+(?=e-))(?:e[-+]?\d+)?", re.I)
@@ -45,7 +46,7 @@ _REGION = re.compile(r"[\w.]+:\d[\d,]*-\d[\d,]*")
 _SUFFIX = re.compile(r"\.([A-Za-z][A-Za-z0-9]{0,7})(\.(?:gz|bz2|xz|zst))?$")
 _SUBSTITUTION = re.compile(r"(\$\(|`)\s*([^\s()`]*).*", re.S)
 _SETTING = re.compile(r"(\+{0,2}[A-Za-z_][\w.-]*|-{1,2}[A-Za-z@][\w.:-]*)=(.*)", re.S)
-_GLUED = re.compile(r"(-[A-Za-z@])(\d.*|.*/.*)")
+_GLUED = re.compile(r"(-[A-Za-z@])(\d.*|[^/\n]*/.*)")
 _WRITTEN = re.compile(r"(?i)^-*o$|out|log|tmp|temp|dest|result|report|checkpoint")
 _PARTS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|@")
 
@@ -54,11 +55,13 @@ def mask_random(text: str) -> str:
     return _RANDOM.sub("*", text)
 
 
+@functools.lru_cache(maxsize=256)
 def mask_place(path: str) -> str:
     """A directory keeps its words, since they may name the design or the project, and loses its numbers."""
     return _DIGITS.sub("#", mask_random(path))
 
 
+@functools.lru_cache(maxsize=256)
 def mask_program(path: str) -> str:
     """A program or a script keeps the digits of its name, and a version in its directory."""
     directory, slash, name = mask_random(path.removeprefix("./")).rpartition("/")
@@ -66,14 +69,16 @@ def mask_program(path: str) -> str:
 
 
 def mask_code(text: str) -> str:
-    return " ".join(re.sub(r"(?i)(seed\W{1,3})\d+", r"\1#", mask_random(text)).split())
+    """Code keeps all but its seeds, its random names and its layout."""
+    return text and " ".join(_SEED.sub(r"\1#", mask_random(text)).split())
 
 
 def reduce_arguments(words: Sequence[str]) -> list[str]:
+    """The options as they are, each with its value reduced."""
     stems = {word.rpartition("/")[2].partition(".")[0] for word in words if "/" in word or "." in word}
     reduced, option = [], ""
     for position, word in enumerate(words):
-        if setting := _SETTING.fullmatch(word) or _GLUED.fullmatch(word):
+        if setting := ("=" in word and _SETTING.fullmatch(word)) or (word[:1] == "-" and _GLUED.fullmatch(word)):
             reduced += [setting[1], reduce_value(setting[1], setting[2])]
             option = ""
         elif word[:1] == "-" and not word[1:2].isdigit():
@@ -102,7 +107,9 @@ def data_files(words: Sequence[str]) -> Iterator[str]:
         option = ""
 
 
+@functools.lru_cache(maxsize=512)
 def reduce_value(option: str, value: str) -> str:
+    """The value as it counts in a signature: itself, or a mask for its kind."""
     role = _role(option)
     suffix = _SUFFIX.search(value[-16:])
     if suffix and suffix[1].lower() in CODE_SUFFIXES and " " not in value:

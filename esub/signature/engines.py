@@ -23,7 +23,7 @@ _PILOT = re.compile(
     r"(?:^|[ /])(?:distributed\.cli\.dask_(?:worker|spec)|dask[- ](?:cuda[- ])?worker|dask-mpi|process_worker_pool"
     r"|wr runner|ray start|ipengine|ipyparallel|hq worker|work_queue_worker|vine_worker|glidein|condor_master"
     r"|rlaunch|celery|spark-class|start-worker\.sh|jupyter[- ](?:lab|notebook|server)|jupyterhub-singleuser"
-    r"|rserver|code-server|vncserver|sshd|clustermq:::worker|nextflow run|cromwell\S* (?:run|server))"
+    r"|rserver|code-server|vncserver|sshd|clustermq:::worker|nextflow run|cromwell\S{0,200} (?:run|server))"
 )
 
 

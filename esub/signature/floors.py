@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import Optional
 
@@ -22,7 +23,9 @@ class UnknownHeap(Exception):
     """The heap size is worked out when the job runs."""
 
 
+@functools.lru_cache(maxsize=256)
 def floor_mib(command: str) -> Optional[int]:
+    """The largest heap or memory budget that the command names. Raises UnknownHeap."""
     floors = [int(size) for size in _NODE_HEAP.findall(command)]
     floors += [parse_mib(size) for size in _BUDGET.findall(command) if size.strip("0. ")[:1].isdigit()]
     for digits, unit in _HEAP.findall(command):

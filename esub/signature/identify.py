@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import posixpath
 import re
@@ -11,16 +12,20 @@ from typing import Optional
 
 from esub.request import Work
 from esub.signature import arguments, engines, floors
+from esub.signature.effort import Effort, TooCostly
 from esub.signature.shell import Command, split_commands
 from esub.signature.wrappers import unwrap
+from jobcache.hook_client import MAX_SCRIPT_BYTES
 
 MAX_FILES = 4
 MAX_INPUTS = 32
 MAX_PARSED_CHARS = 16_384  # beyond this, text counts whole but for its digits, so that no job holds up the service
 _MAX_DEPTH = 5
 _MAX_MATCHED = 32
+_CHARS_A_WORD, _SCANNED_A_WORD = 32, 512  # what counts as a word of effort: of text that is masked, or only searched
 _SHELL, _PILOT = "a shell can run anything", "a pilot job's work is decided after it starts"
-OPEN_ENDED = (_SHELL, _PILOT)  # jobs that get no learned value even under a name of their own
+COSTLY = "its script takes too much work to read"
+OPEN_ENDED = (_SHELL, _PILOT, COSTLY)  # jobs that get no learned value even under a name of their own
 HEAP_VARIABLES = ("JAVA_TOOL_OPTIONS", "_JAVA_OPTIONS", "JAVA_OPTS", "NODE_OPTIONS")
 
 ReadFile = Callable[[str], Optional[str]]
@@ -39,6 +44,7 @@ _SETUP = frozenset({"source", ".", "module", "ml", "spack", "conda", "mamba", "m
 _DECLARE = frozenset({"export", "declare", "local", "readonly", "typeset"})
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.S)
 _VARIABLE = re.compile(r"\$(?:\{(\w+|[@*])\}|([A-Za-z_]\w*|[\d@*]))")
+_UNSHOWN = re.compile(r"[^\w ,.:+*-]", re.A)
 _SHEBANG = re.compile(r"#! ?(?:\S*/env +)?(?:\S*/)?([^\s/]+)")
 _COMMENT_LINE = re.compile(r"^[ \t]*#.*\n?", re.M)
 _STEP_LAUNCHER = re.compile(r"\b(?:srun|mpirun|mpiexec|orterun|prterun|ibrun|mpprun|charmrun|slurm-jobstep)\b")
@@ -47,6 +53,8 @@ _DIRECTIVE = re.compile(r"^#JOBFIT[ \t]+(opt-out|signature|rerun)(?:[ =]+(\S+))?
 
 @dataclass(frozen=True)
 class Identity:
+    """What a job's command shows of it."""
+
     digest: str  # unkeyed, so it is never stored
     label: str  # program names only
     programs: tuple[str, ...] = ()
@@ -67,18 +75,22 @@ def digest(*tokens: str) -> str:
     return hashlib.blake2b("\0".join(tokens).encode("utf-8", "surrogateescape"), digest_size=12).hexdigest()
 
 
-def identify(work: Work, read_file: ReadFile) -> Identity:
+def identify(work: Work, read_file: ReadFile, effort: Optional[Effort] = None) -> Identity:
+    """A job that takes more `effort` than it may have is known by what was read until then, and is not learned."""
     if work.text is None:
         return Identity(digest(), "unknown", unlearnable="the scheduler does not show its command")
-    walk = _Walk(work, read_file)
-    walk.script(work.text, work.arguments, 0)
-    for name, value in work.environment:
-        if name in HEAP_VARIABLES and walk.note_floor(value):
-            walk.tokens.append(value)
-    place = [] if walk.in_workflow else [arguments.mask_place(work.cwd)]
+    walk = _Walk(work, read_file, effort or Effort())
+    try:
+        walk.script(work.text, work.arguments, 0)
+        for name, value in work.environment:
+            if name in HEAP_VARIABLES and walk.note_floor(value):
+                walk.tokens.append(value)
+    except TooCostly:
+        walk.tokens, walk.unlearnable, walk.starts_steps = [COSTLY], COSTLY, True
+    place = [] if walk.in_workflow else [arguments.mask_place(work.cwd[:4096])]
     return Identity(
         digest=digest(*place, work.container, *walk.tokens),
-        label=re.sub(r"[^\w ,.:+*-]", "?", ", ".join(dict.fromkeys(walk.labels))[:60], flags=re.A),
+        label=_UNSHOWN.sub("?", ", ".join(dict.fromkeys(walk.labels))[:60]),
         programs=tuple(dict.fromkeys(walk.programs))[:_MAX_MATCHED],
         commands=tuple(dict.fromkeys(walk.commands))[:_MAX_MATCHED],
         floor_mib=walk.floor_mib,
@@ -94,8 +106,8 @@ def identify(work: Work, read_file: ReadFile) -> Identity:
 
 
 class _Walk:
-    def __init__(self, work: Work, read_file: ReadFile) -> None:
-        self._work, self._read_file, self._cwd = work, read_file, work.cwd
+    def __init__(self, work: Work, read_file: ReadFile, effort: Effort) -> None:
+        self._work, self._read_file, self._cwd, self._spend = work, read_file, work.cwd[:4096], effort.spend
         self._variables: dict[str, str] = {}
         self._files = 0
         self._budget = MAX_PARSED_CHARS
@@ -111,15 +123,18 @@ class _Walk:
         self.inputs: list[str] = []
 
     def script(self, text: str, parameters: Sequence[str], depth: int) -> None:
-        if not self.starts_steps and _STEP_LAUNCHER.search(text):  # anywhere, since code of any language may call it
-            self.starts_steps = bool(_STEP_LAUNCHER.search(_COMMENT_LINE.sub("", text)))
         if "#JOBFIT" in text:
-            self.directives.update(_DIRECTIVE.findall(text))
+            self.directives.update(_DIRECTIVE.findall(text[:MAX_SCRIPT_BYTES]))
+        self._spend(len(text) // _SCANNED_A_WORD + text.count("\n") // 64 + _words_in(parameters))
+        # Anywhere, since code of any language may call it. The test for a substring is much the quicker.
+        if not self.starts_steps and any(name in text for name in ("run", "mpiexec", "jobstep")):
+            self.starts_steps = bool(_STEP_LAUNCHER.search(text) and _STEP_LAUNCHER.search(_COMMENT_LINE.sub("", text)))
         if not self.in_workflow and (step := engines.workflow_step(text, self._work.name, self._cwd)):
             self._step(step, depth)
             return
         shebang = _SHEBANG.match(text)
         if shebang and shebang[1] not in _SHELLS:
+            self._spend(len(text) // _CHARS_A_WORD)
             self._program(shebang[1], [arguments.mask_code(_COMMENT_LINE.sub("", text))], parameters)
             return
         if len(text) > self._budget:
@@ -130,10 +145,12 @@ class _Walk:
             self.tokens.append(digest(rest.translate(dict.fromkeys(range(ord("0"), ord("9") + 1)))))
             if "-Xm" in rest:
                 self.unlearnable = "it sets a heap size too far into a long script to be read"
-        self.tokens += arguments.reduce_arguments(parameters)
-        numbered = {str(number): value for number, value in enumerate(parameters[:9], 1)}
-        for command in split_commands(head):
-            self._variables.update(numbered, **{"@": " ".join(parameters), "*": " ".join(parameters)})
+        self.tokens += arguments.reduce_arguments(parameters) if parameters else ()
+        passed = dict(zip("123456789", parameters))
+        passed["@"] = passed["*"] = " ".join(parameters)
+        self._spend(len(head) // _CHARS_A_WORD)
+        for command in (_commands_of_file if depth else split_commands)(head):
+            self._variables.update(passed)
             self._command(command, depth)
 
     def _step(self, step: engines.Step, depth: int) -> None:
@@ -150,6 +167,7 @@ class _Walk:
     def _command(self, command: Command, depth: int) -> None:
         words = command.words
         for _ in range(16):
+            self._spend(len(words))
             words = self._assignments(words[1:] if words and words[0] in _DECLARE else words)
             if words and "$" in words[0] and (expanded := self._expand(words[0])) != words[0]:
                 words = [*expanded.split(), *words[1:]]
@@ -177,10 +195,11 @@ class _Walk:
         return []
 
     def _run(self, path: str, words: list[str], command: Command, depth: int) -> None:
+        self._spend(2 + sum([word.count(" ") for word in words]) // 2)
         name = posixpath.basename(path)
         self.commands.append(" ".join([name, *words]))
         if name in ("cd", "pushd") and words:
-            self._cwd = posixpath.join(self._cwd, self._expand(words[-1]))
+            self._cwd = posixpath.join(self._cwd, self._expand(words[-1]))[-4096:]
             self.tokens.append(arguments.mask_place(words[-1]))
         elif name in _SETUP:
             self.tokens += [name, *map(arguments.mask_program, words)]
@@ -258,12 +277,14 @@ class _Walk:
 
     def _program(self, name: str, tokens: list[str], words: Sequence[str]) -> None:
         line = " ".join(filter(None, [*tokens, *words]))
-        if engines.is_pilot(line):
+        self._spend(len(line) // _CHARS_A_WORD)
+        is_pilot, reduced = _read_program(line, tuple(words))
+        if is_pilot:
             self.unlearnable = _PILOT
         self.note_floor(line)
         self.programs.append(name)
         self.labels.append(name)
-        self.tokens += ["\n", *tokens, *arguments.reduce_arguments(words)]
+        self.tokens += ["\n", *tokens, *reduced]
         self._note_inputs(words)
 
     def _note_inputs(self, words: Sequence[str]) -> None:
@@ -271,10 +292,13 @@ class _Walk:
             expanded = [
                 part for word in words[:256] for part in (self._expand(word).split() if "$" in word else [word])
             ]
-            paths = (posixpath.join(self._cwd, path) for path in arguments.data_files(expanded))
+            self._spend(max(len(expanded) - len(words), 0) // 4)
+            paths = [posixpath.join(self._cwd, path) for path in arguments.data_files(expanded)]
             self.inputs += [path for path in paths if "$" not in path and path.isprintable() and len(path) < 1024]
 
     def note_floor(self, text: str) -> bool:
+        """Take in any heap size or the like that the text names, and return whether it does."""
+        self._spend(len(text) // _CHARS_A_WORD)
         try:
             floor = floors.floor_mib(self._expand(text)) if "-" in text else None
         except floors.UnknownHeap:
@@ -287,4 +311,20 @@ class _Walk:
     def _expand(self, text: str) -> str:
         if "$" not in text:
             return text
-        return _VARIABLE.sub(lambda match: self._variables.get(match[1] or match[2], match[0])[:512], text)[:4096]
+        self._spend(text.count("$") // 4)
+        text = _VARIABLE.sub(lambda match: self._variables.get(match[1] or match[2], match[0])[:512], text)[:4096]
+        self._spend(len(text) // _CHARS_A_WORD)
+        return text
+
+
+def _words_in(parameters: Sequence[str]) -> int:
+    return sum([1 + parameter.count(" ") + len(parameter) // _CHARS_A_WORD for parameter in parameters])
+
+
+# What the jobs of a sweep have in common is read once: a wrapper script, and each command that does not vary.
+_commands_of_file = functools.lru_cache(maxsize=64)(split_commands)
+
+
+@functools.lru_cache(maxsize=256)
+def _read_program(line: str, words: tuple[str, ...]) -> tuple[bool, list[str]]:
+    return engines.is_pilot(line), arguments.reduce_arguments(words)

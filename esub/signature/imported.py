@@ -23,6 +23,7 @@ def sign(text: str, key: Optional[bytes]) -> str:
 
 
 def without_files(work: Work) -> Identity:
+    """The identity that a log could give the job, which has its command line and none of its scripts."""
     return identify(work, lambda path: None)
 
 

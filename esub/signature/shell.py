@@ -18,12 +18,15 @@ _TOKEN = re.compile(
     """,
     re.X | re.S,
 )
+_ONE_WORD = re.compile(r"^[ \t]*(\w+)[ \t]*$", re.M)
 _QUOTED = re.compile(r"""'([^']*)'|"((?:[^"\\]|\\.)*)"|\\(.)""", re.S)
 _LEADING = frozenset({"if", "then", "elif", "else", "while", "until", "do", "!", "{", "}", "fi", "done", "esac"})
 
 
 @dataclass
 class Command:
+    """A simple command, with the file or the text that is its standard input."""
+
     words: list[str] = field(default_factory=list)
     input_file: str = ""
     input_text: str = ""
@@ -53,7 +56,7 @@ def split_commands(text: str) -> list[Command]:
             commands.append(Command())
             while token == "\n" and documents:
                 reader, mark = documents.pop(0)
-                end = re.compile(rf"^[ \t]*{mark}[ \t]*$", re.M).search(text, position)
+                end = next((line for line in _ONE_WORD.finditer(text, position) if line[1] == mark), None)
                 reader.input_text = text[position : end.start() if end else len(text)]
                 position = end.end() if end else len(text)
     return [command for command in commands if command.words]

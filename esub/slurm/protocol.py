@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import re
 from dataclasses import replace
+from typing import Optional
 
 from esub.decision import consent
 from esub.policy import Actions
@@ -14,7 +15,7 @@ from esub.signature.identify import Identity, digest
 from esub.slurm import adapter
 from esub.slurm.syntax.command_line import wrapped
 from esub.slurm.variables import APPENDS, job_variables
-from jobcache import codec
+from jobcache import bounds, codec
 from jobcache.resources import number
 from jobcache.schedulers import slurm_admin_comment
 from jobcache.service.wire import Message, prefixed
@@ -22,7 +23,9 @@ from jobcache.site import Site
 
 HINT = "JOBFIT_HINT"
 OWN_MINUTES = f"{slurm_admin_comment.OWN_MINUTES}="
-_NEEDS_FILTER = re.compile(r"SLURM_MEM_PER_|\bsrun\b[^\n]{0,1000}--mem")
+_COMMENT = re.compile(r"(?m)^#.*")
+_SRUN = re.compile(r"\bsrun\b")
+_MAX_HINT = 8192
 
 
 def _work(message: Message) -> Work:
@@ -38,14 +41,14 @@ def _work(message: Message) -> Work:
 
 def _binding(work: Work) -> str:
     """What cli_filter and slurmctld both see of a job, so that a hint cannot stick to another one."""
-    return digest(re.sub(r"(?m)^#.*", "", work.text or "").strip(), *work.arguments)
+    return digest(_COMMENT.sub("", work.text or "").strip(), *work.arguments)
 
 
 def answer_cli_filter(call: HookCall) -> HookReply:
     """slurmctld cannot read the user's files, so cli_filter has the identity worked out and passes it along."""
     message, site = call.message, call.settings.site
     work = _work(message)
-    identity = replace(call.identify(work), commands=(), inputs=())
+    identity = codec.changed(call.identify(work), commands=(), inputs=())
     reply = {"hint": ""}
     said = identity.rerun or message.get(f"env.{consent.VARIABLE}") or message.get("requeue", "no")
     words = (identity.rerun or message.get(f"env.{consent.VARIABLE}", ""), message.get("requeue", ""))
@@ -63,22 +66,43 @@ def answer_cli_filter(call: HookCall) -> HookReply:
     return HookReply({**reply, "hint": f"{_binding(work)}.{base64.b64encode(codec.dumps(identity).encode()).decode()}"})
 
 
-def _with_hint(identity: Identity, work: Work, hint: str) -> Identity:
-    """A hint is the user's own input. It can move their job only within their own history."""
+def _with_hint(identity: Identity, work: Work, hint: str) -> Optional[Identity]:
+    """A hint is the user's own input, and can move their job only within their own history. None for a bad one."""
     binding, _, payload = hint.partition(".")
-    if not payload or len(payload) > 8192 or binding != _binding(work):
+    if not payload or binding != _binding(work):
         return identity
+    if len(payload) > _MAX_HINT:
+        return None
     try:
         hinted = codec.loads(Identity, base64.b64decode(payload))
     except (ValueError, RecursionError):
-        return identity
-    if not (hinted.digest.isascii() and hinted.label.isprintable() and (hinted.unlearnable or "").isprintable()):
-        return identity
-    if not 0 < (hinted.input_mib or 1) < 1e12:
-        return identity
+        return None
+    if not _is_sound(hinted):
+        return None
     programs = (*identity.programs, *hinted.programs)
     steps = identity.starts_steps or hinted.starts_steps
-    return replace(hinted, label=hinted.label[:60], programs=programs, commands=identity.commands, starts_steps=steps)
+    return codec.changed(
+        hinted, label=hinted.label[:60], programs=programs, commands=identity.commands, starts_steps=steps
+    )
+
+
+def _is_sound(hinted: Identity) -> bool:
+    texts = (hinted.digest, hinted.label, hinted.unlearnable, hinted.own_name, hinted.step, hinted.rerun)
+    return (
+        hinted.digest.isascii()
+        and all(text.isprintable() for text in texts if text)
+        and len(hinted.unlearnable or "") <= 200
+        and bounds.is_input_mib(hinted.input_mib)
+        and 0 <= (hinted.floor_mib or 0) <= bounds.MOST_MIB
+    )
+
+
+def _needs_filter(script: str) -> bool:
+    """Whether the script reads its memory request, or gives a step one."""
+    if "SLURM_MEM_PER_" in script:
+        return True
+    lines = script.split("\n") if "srun" in script else ()
+    return any(_SRUN.search(line.rpartition("--mem")[0]) for line in lines if "--mem" in line)
 
 
 def answer_job_submit(call: HookCall) -> HookReply:
@@ -88,11 +112,13 @@ def answer_job_submit(call: HookCall) -> HookReply:
     job = adapter.read_job(prefixed(message, "job."), work, site)
     # With --export=NONE, sbatch passes on only the variables whose names start with SLURM_.
     flags, filtered, hint = (message.get(f"env.{HINT}") or message.get(f"env.SLURM_{HINT}", "")).partition(":")
-    identity = _with_hint(call.identify(work), work, hint)
+    unhinted = call.identify(work)
+    hinted = _with_hint(unhinted, work, hint)
+    identity = hinted or unhinted
     if job.memory_each_mib is None and job.request.work.text is not None:
         job = _with_default_memory(job, call.actions_for(job.request, identity), site)
-    request = replace(job.request, keeps_output="append" in flags.split(","))
-    if not filtered and not request.keeps_request and _NEEDS_FILTER.search(work.text or ""):
+    request = codec.changed(job.request, keeps_output="append" in flags.split(","))
+    if not filtered and not request.keeps_request and _needs_filter(work.text or ""):
         reason = "it reads or hands on its memory request, which needs jobfit's cli_filter"
         request = replace(request, keeps_request=reason)
     processed = call.process(request, identity)
@@ -109,7 +135,9 @@ def answer_job_submit(call: HookCall) -> HookReply:
             changes["requeue"] = "1"
     reply = {f"set.{field}": value for field, value in changes.items()}
     reply.update({f"env.{name}": value for name, value in environment.items()})
-    return HookReply(reply, request, processed, terminal="terminal" in flags.split(","))
+    return HookReply(
+        reply, request, processed, terminal="terminal" in flags.split(","), fault=None if hinted else "invalid-hint"
+    )
 
 
 def _with_default_memory(job: adapter.SlurmJob, actions: Actions, site: Site) -> adapter.SlurmJob:

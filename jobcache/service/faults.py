@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 import logging
 import os
 import re
@@ -18,7 +19,11 @@ from jobcache.records import Fault
 from jobcache.site.paths import Places
 
 MEANINGS = {
-    "service-down": "the submit service did not answer in time, so jobs got no learned value",
+    "service-down": "the submit service was dead or hung: jobs got no learned value, and on Slurm no policy",
+    "service-busy": "a hook waited its longest for a busy submit service; raise submit_workers in site.yaml",
+    "costly-script": "jobs got the policy and no learned value, since their scripts took too much work to read",
+    "invalid-hint": "jobs came with a JOBFIT_HINT that is out of bounds, which was ignored",
+    "decision-unrecorded": "the local disk refused so many decisions that further ones were not recorded",
     "hook-failed": "a hook failed or passed its deadline, so jobs went through unchanged",
     "not-understood": "jobs went through with their CPUs and memory untouched; see `jobfit explain`",
     "broken-policy": "policy or site could not be read, so the last good ones were used; run `jobfit check`",
@@ -29,22 +34,31 @@ MEANINGS = {
     "not-raised": "no service raised Slurm's limits, so lowered jobs ran under them; enable jobfit-limits.socket",
     "invalid-tag": "jobs came with a tag of another user, site or key, and were not used for learning",
     "damaged-batch": "the collector set a spool file aside, in the shared directory under damaged/",
+    "bad-record": "records that are unreadable or out of bounds were set aside, in the shared directory under damaged/",
+    "not-learned": "a signature's runs could not be learned from; the collector's log has the details",
+    "clock-ahead": "records came from a machine whose clock is ahead of the collector's, and got the collector's time",
+    "kill-unheard": "one user had so many jobs killed within an hour that the steward was not told of them all",
+    "lost-store": "the store was empty or gone, and was rebuilt from the snapshot; `jobfit restore` has the rest",
+    "damaged-page": "a page of a user's history was damaged, and was published again",
     "damaged-snapshot": "a part of the snapshot was set aside under damaged/, and all of it published again",
 }
+_MOST_FILES = 10_000  # in one look, since any user can fill the directory
 _NAME = re.compile(r"([a-z-]{1,40})\.\w{1,20}", re.A)
 log = logging.getLogger(__name__)
 
 
 def dropped_faults(places: Places, *, remove: bool = False) -> collections.Counter[str]:
+    """The counts that this machine's hooks have left, by kind."""
     counts: collections.Counter[str] = collections.Counter()
     with contextlib.suppress(FileNotFoundError, PermissionError), os.scandir(places.faults) as entries:
-        for entry in entries:
+        for entry in itertools.islice(entries, _MOST_FILES):
             if match := _NAME.fullmatch(entry.name):
                 with contextlib.suppress(OSError):
-                    size = entry.stat(follow_symlinks=False).st_size
+                    status = entry.stat(follow_symlinks=False)
                     if remove:
                         os.unlink(entry.path)
-                    counts[match[1]] += min(size, 1 << 30)
+                    if match[1] in MEANINGS:  # and the holes of a sparse file are no faults
+                        counts[match[1]] += min(status.st_size, 512 * status.st_blocks + 4096, 1 << 24)
     return counts
 
 
@@ -56,11 +70,12 @@ class FaultCounter:
         self._counts: collections.Counter[str] = collections.Counter()
         self._lock = threading.Lock()
 
-    def count(self, kind: str) -> None:
+    def count(self, kind: str, times: int = 1) -> None:
         with self._lock:
-            self._counts[kind] += 1
+            self._counts[kind] += times
 
     def take(self) -> list[Fault]:
+        """All that have been counted since the last call."""
         with self._lock:
             counts, self._counts = self._counts, collections.Counter()
         counts += dropped_faults(self._places, remove=True)

@@ -19,6 +19,7 @@ from filelock import FileLock, Timeout
 
 from jobcache.errors import JobfitError
 from jobcache.service import wire
+from jobcache.service.turns import Turns
 
 CLIENT_PATIENCE_S = 10.0
 MAX_CLIENTS = 800
@@ -26,12 +27,17 @@ MAX_CLIENTS_PER_USER = 200
 MAX_BUFFERED_BYTES = 32 << 20
 _CREDENTIALS = struct.Struct("iII")
 _SYSTEMD_SOCKET = 3
-_ACCEPTS = 16  # in one round of the loop
+_ACCEPTS = 64  # in one round of the loop
+_PROGRESS_S = 0.04  # between the signs of progress that a waiting client gets
+_SEND = socket.MSG_NOSIGNAL.value | socket.MSG_DONTWAIT.value
+_RECEIVE = socket.MSG_DONTWAIT.value
 log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
 class Client:
+    """One connection, and the process at its other end."""
+
     pid: int
     uid: int
     gid: int
@@ -40,6 +46,7 @@ class Client:
     received: bytearray = field(default_factory=bytearray)
     unsent: Optional[memoryview] = None
     waiting: bool = False  # for us: its request is whole, and the handler will reply later
+    hears_progress: bool = False
 
 
 Handler = Callable[[Client, wire.Message], Optional[Mapping[str, str]]]
@@ -48,15 +55,18 @@ Handler = Callable[[Client, wire.Message], Optional[Mapping[str, str]]]
 class Server:
     """One request and one reply for each connection. A handler that returns None calls `reply` later."""
 
-    def __init__(self, path: Path, handler: Handler) -> None:
+    def __init__(self, path: Path, handler: Handler, listener: Optional[int] = None) -> None:
+        """`listener` is the descriptor of another process's Server, with which this one is to share the clients."""
         self._path, self._handler = path, handler
         self._lock = FileLock(path.with_suffix(".lock"), timeout=0)
-        try:
-            self._lock.acquire()
-        except Timeout:
-            raise JobfitError(f"{path}: another service is listening there; stop that one first") from None
-        self._inherited = os.environ.get("LISTEN_PID") == str(os.getpid())
-        self._listener = socket.socket(fileno=_SYSTEMD_SOCKET) if self._inherited else _listen(path)
+        if listener is None:
+            try:
+                self._lock.acquire()
+            except Timeout:
+                raise JobfitError(f"{path}: another service is listening there; stop that one first") from None
+            listener = _SYSTEMD_SOCKET if os.environ.get("LISTEN_PID") == str(os.getpid()) else None
+        self._inherited = listener is not None
+        self._listener = _listen(path) if listener is None else socket.socket(fileno=listener)
         self._listener.setblocking(False)
         self._listener.set_inheritable(False)
         self._wake, self._waker = socket.socketpair()
@@ -65,11 +75,27 @@ class Server:
         self._readers: dict[int, Callable[[], None]] = {}
         self._clients: dict[int, Client] = {}  # oldest first
         self._calls: collections.deque[Callable[[], None]] = collections.deque()
-        self._buffered = 0
+        self._turns: Turns[Client] = Turns()
+        self._current: Optional[Client] = None  # the one that is being answered
+        self._alone: Optional[Client] = None  # the only one in `_turns`, which is not in `_clients`
+        self._buffered, self._shares_listener = 0, False
+        self._told = self._swept = time.monotonic()
         self.watch(self._listener.fileno(), self._accept)
         self.watch(self._wake.fileno(), self._run_calls)
 
+    def share_listener(self) -> int:
+        """Take turns with the other processes that accept on this socket. Returns its descriptor."""
+        self._shares_listener = True
+        self._queue_up_for_clients()
+        return self._listener.fileno()
+
+    def _queue_up_for_clients(self) -> None:
+        """The kernel wakes the first idle process in its list, so each goes to the end after its turn."""
+        self._epoll.unregister(self._listener)
+        self._epoll.register(self._listener, select.EPOLLIN | select.EPOLLEXCLUSIVE)
+
     def watch(self, descriptor: int, reader: Callable[[], None]) -> None:
+        """Call `reader` in the loop whenever the descriptor can be read."""
         self._readers[descriptor] = reader
         self._epoll.register(descriptor, select.EPOLLIN)
 
@@ -84,17 +110,35 @@ class Server:
             self._waker.send(b".")
 
     def poll(self, timeout_s: float) -> None:
-        for descriptor, _ in self._epoll.poll(max(timeout_s, 0)):
+        """Wait for at most so long, take in what has come, and answer the request whose turn it is."""
+        for descriptor, _ in self._epoll.poll(0 if self._turns else max(timeout_s, 0)):
             if reader := self._readers.get(descriptor):
                 reader()
             elif client := self._clients.get(descriptor):
                 self._serve(client)
+        if self._turns:
+            self._dispatch(self._turns.take())
         if self._clients:
-            stale = time.monotonic() - CLIENT_PATIENCE_S
+            self.show_progress()
+            self._drop_stale()
+
+    def show_progress(self) -> None:
+        """Tell the clients that wait that the service is busy, and not hung. A handler calls it during long work."""
+        if (now := time.monotonic()) > self._told + _PROGRESS_S:
+            self._told = now
+            for client in {*self._clients.values(), *filter(None, [self._current])}:
+                if client.hears_progress and client.waiting:
+                    with contextlib.suppress(OSError):
+                        client.connection.send(wire.PROGRESS, _SEND)
+
+    def _drop_stale(self) -> None:
+        if (now := time.monotonic()) > self._swept + CLIENT_PATIENCE_S / 10:
+            self._swept, stale = now, now - CLIENT_PATIENCE_S
             for client in [client for client in self._clients.values() if client.since < stale and not client.waiting]:
                 self._drop(client)
 
     def reply(self, client: Client, message: Mapping[str, str]) -> None:
+        """Send it, unless the client has gone."""
         if client.connection.fileno() >= 0:
             client.waiting, client.since, client.unsent = False, time.monotonic(), memoryview(wire.pack(message))
             self._serve(client)
@@ -102,7 +146,7 @@ class Server:
     def close(self) -> None:
         if not self._inherited:
             self._path.unlink(missing_ok=True)
-        for client in list(self._clients.values()):
+        for client in {*self._clients.values(), *self._turns}:
             self._drop(client)
         for resource in (self._listener, self._wake, self._waker, self._epoll):
             resource.close()
@@ -116,21 +160,23 @@ class Server:
     def _accept(self) -> None:
         for _ in range(_ACCEPTS):
             try:
-                connection, _address = self._listener.accept()
+                # socket.accept() spends more on turning numbers into enums than the kernel does on the connection.
+                descriptor, _address = self._listener._accept()  # type: ignore[attr-defined]
             except OSError:
-                return
-            connection.setblocking(False)
+                break
+            connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, descriptor)
             credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
             pid, uid, gid = _CREDENTIALS.unpack(credentials)
-            # Most requests are already whole, and never need the epoll set.
             self._serve(Client(pid, uid, gid, connection, time.monotonic()))
+        if self._shares_listener:
+            self._queue_up_for_clients()
 
     def _serve(self, client: Client) -> None:
         try:
             if client.unsent is None:
                 self._receive(client)
             else:
-                client.unsent = client.unsent[client.connection.send(client.unsent, socket.MSG_NOSIGNAL) :]
+                client.unsent = client.unsent[client.connection.send(client.unsent, _SEND) :]
                 if client.unsent:
                     self._park(client, select.EPOLLOUT)
                 else:
@@ -141,7 +187,7 @@ class Server:
             self._drop(client)
 
     def _receive(self, client: Client) -> None:
-        data = client.connection.recv(1 << 16)
+        data = client.connection.recv(1 << 16, _RECEIVE)
         if not data or client.waiting:
             self._drop(client)
             return
@@ -153,10 +199,37 @@ class Server:
         elif len(client.received) < wire.HEADER + int(header):
             self._park(client, select.EPOLLIN)
         else:
-            self._dispatch(client, wire.unpack(bytes(client.received[wire.HEADER : wire.HEADER + int(header)])))
+            client.waiting, client.hears_progress = True, client.received.startswith(wire.WAITS, wire.HEADER)
+            self._line_up(client)
 
-    def _dispatch(self, client: Client, request: wire.Message) -> None:
-        client.waiting = True
+    def _line_up(self, client: Client) -> None:
+        """Most requests find nobody else there, and never need the epoll set."""
+        if self._turns:
+            if self._alone and self._alone.waiting:
+                self._park(self._alone, select.EPOLLIN)
+            self._alone = None
+            self._park(client, select.EPOLLIN)
+        else:
+            self._alone = client
+        self._turns.add(client.uid, client)
+
+    def _dispatch(self, client: Client) -> None:
+        self._alone = None
+        if client.connection.fileno() < 0:  # it has given up
+            return
+        self._current, began = client, time.thread_time()
+        if not self._clients:
+            self._told = time.monotonic()
+        self._answer(client)
+        self._current = None
+        self._turns.charge(client.uid, time.thread_time() - began)
+
+    def _answer(self, client: Client) -> None:
+        body = client.received[wire.HEADER : wire.HEADER + int(client.received[: wire.HEADER])]
+        if body.count(0) > 2 * wire.MAX_FIELDS:
+            self.reply(client, {"status": "error", "error": f"a request may have {wire.MAX_FIELDS} fields"})
+            return
+        request = wire.unpack(bytes(body))
         try:
             answer = {"status": "ok"} if request.get("op") == "ping" else self._handler(client, request)
         except Exception:  # one bad request must not end the service
@@ -169,6 +242,8 @@ class Server:
 
     def _park(self, client: Client, events: int) -> None:
         descriptor = client.connection.fileno()
+        if descriptor < 0:
+            return
         if descriptor in self._clients:
             self._epoll.modify(descriptor, events)
         else:
@@ -178,10 +253,19 @@ class Server:
             self._shed()
 
     def _shed(self) -> None:
-        """Make room at the cost of the user who holds the most connections."""
-        uid, held = collections.Counter(client.uid for client in self._clients.values()).most_common(1)[0]
-        if held > MAX_CLIENTS_PER_USER or len(self._clients) > MAX_CLIENTS or self._buffered > MAX_BUFFERED_BYTES:
-            self._drop(next(client for client in self._clients.values() if client.uid == uid))
+        """Make room at the cost of the user who holds the most. A hook that is sent away comes again."""
+        short_of_memory = self._buffered > MAX_BUFFERED_BYTES
+        held: collections.Counter[int] = collections.Counter()
+        for client in self._clients.values():
+            held[client.uid] += len(client.received) if short_of_memory else 1
+        uid, most = held.most_common(1)[0]
+        if short_of_memory or most > MAX_CLIENTS_PER_USER or len(self._clients) > MAX_CLIENTS:
+            own = [client for client in self._clients.values() if client.uid == uid]
+            victim = next((client for client in own if not client.waiting), own[-1])
+            if victim.hears_progress:
+                with contextlib.suppress(OSError):
+                    victim.connection.send(wire.pack({"status": "busy"}), _SEND)
+            self._drop(victim)
 
     def _drop(self, client: Client) -> None:
         descriptor = client.connection.fileno()

@@ -1,6 +1,7 @@
 """Messages on the local sockets, simple enough for a hook that imports nothing and for Lua.
 
-A message is its length as eight ASCII digits, then names and values, all separated by NUL.
+A message is its length as eight ASCII digits, then names and values, all separated by NUL. A client whose
+first name is `waits` gets a PROGRESS byte now and then until its reply comes, and so tells busy from hung.
 """
 
 from __future__ import annotations
@@ -13,11 +14,13 @@ from pathlib import Path
 
 HEADER = 8
 MAX_REQUEST_BYTES = 1 << 20
+MAX_FIELDS = 1000
+WAITS, PROGRESS = b"waits\0", b"."
 Message = dict[str, str]
 
 
 def pack(message: Mapping[str, str]) -> bytes:
-    body = "\0".join(part for pair in message.items() for part in pair).encode("utf-8", "surrogateescape")
+    body = "\0".join(map("\0".join, message.items())).encode("utf-8", "surrogateescape")
     return b"%08d%b" % (len(body), body)
 
 
@@ -27,6 +30,7 @@ def unpack(body: bytes) -> Message:
 
 
 def prefixed(message: Mapping[str, str], prefix: str) -> Message:
+    """The fields whose names start with the prefix, without it."""
     return {name[len(prefix) :]: value for name, value in message.items() if name.startswith(prefix)}
 
 
@@ -54,6 +58,7 @@ def call(path: Path, message: Mapping[str, str], timeout_s: float | None) -> Mes
 
 
 def answers(path: Path) -> bool:
+    """Whether a service is at work behind this socket."""
     try:
         return call(path, {"op": "ping"}, 2.0).get("status") == "ok"
     except OSError:

@@ -123,6 +123,7 @@ class Site:
     start_deadline_s: float = 5.0
     steward: StewardSite = StewardSite()
     retention_s: Optional[int] = None
+    submit_workers: Optional[int] = None  # processes of the submit service; None goes by the machine's CPUs
 
     def asks_for_ceilings(self, scheduler: str) -> bool:
         """Whether the admin has asked the sidecar to hold every job of this scheduler to its ceiling."""

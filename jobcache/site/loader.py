@@ -30,6 +30,7 @@ def load_site(path: Optional[Path]) -> Site:
         "deadlines",
         "steward",
         "retention",
+        "submit_workers",
     )
     directories = top.section("directories", "state", "shared", "run")
     deadlines = top.section("deadlines", "submit", "start")
@@ -45,7 +46,14 @@ def load_site(path: Optional[Path]) -> Site:
         start_deadline_s=deadlines.get("start", _deadline, Site.start_deadline_s),
         steward=_steward(top.section("steward", "interval", "updates_per_minute")),
         retention_s=top.optional("retention", _retention),
+        submit_workers=top.optional("submit_workers", _workers),
     )
+
+
+def _workers(node: Node) -> int:
+    if not 1 <= node.count() <= 64:
+        raise node.error("write a number of processes from 1 to 64, or leave it out")
+    return node.count()
 
 
 def _retention(node: Node) -> int:

@@ -218,6 +218,10 @@ class Cgroup(abc.ABC):
     def hit_own_limit(self) -> bool:
         """Whether the job has reached its cgroup's limit, as opposed to the node running out of memory."""
 
+    def hit_outermost_limit(self) -> bool:
+        """As `hit_own_limit`, but the limits of the cgroups inside it, such as Slurm's steps, do not count."""
+        return self.hit_own_limit()
+
     @abc.abstractmethod
     def set_backstop(self, limit: int) -> None:
         """Lower the hard memory limit to `limit`, for growth that sampling would see too late. Never raise it."""

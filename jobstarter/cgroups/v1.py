@@ -79,6 +79,9 @@ class CgroupV1(Cgroup):
         """v1 does not count OOM events, so this asks whether usage reached the limit on the hardest measure."""
         return any(map(_reached_limit, subtree(self._memory)))
 
+    def hit_outermost_limit(self) -> bool:
+        return _reached_limit(self._memory)
+
     def set_backstop(self, limit: int) -> None:
         for name in ("memory.limit_in_bytes", "memory.memsw.limit_in_bytes"):  # in this order, or the kernel refuses
             if (self._memory / name).exists() and limit < (read_number(self._memory / name) or limit + 1):

@@ -64,6 +64,9 @@ class CgroupV2(Cgroup):
     def hit_own_limit(self) -> bool:
         return procfs.numbers(procfs.read(self._memory / "memory.events")).get("oom", 0) > 0
 
+    def hit_outermost_limit(self) -> bool:
+        return procfs.numbers(procfs.read(self._memory / "memory.events.local")).get("oom", 0) > 0
+
     def pressure_s(self) -> dict[str, float]:
         totals = {
             name: re.search(rb"some .*total=(\d+)", procfs.read(self._memory / f"{name}.pressure"))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from jobcache.records import Ending
+from jobcache.records import Ending, SchedulerLimits
 from jobcache.units import MIB, format_mib
 from jobstarter.control import ceiling
 from jobstarter.job import Job
@@ -29,7 +29,10 @@ def explain(job: Job) -> None:
     else:
         job.killed_for = Ending.SCHEDULER_LIMIT
         job.note("killed", f"it reached the scheduler's own memory limit with a demand of {demand}")
-        if job.ticket.is_lowered and (job.meter.peak or 0) < _AT_ITS_OWN * (job.ticket.own_mib or 0) * MIB:
+        below_its_request = (job.meter.peak or 0) < _AT_ITS_OWN * (job.ticket.own_mib or 0) * MIB
+        # Where the limits were raised, a step that is killed at its own limit has overrun what its user gave it.
+        raised = job.scheduler_limits is SchedulerLimits.CHANGEABLE
+        if job.ticket.is_lowered and below_its_request and (not raised or job.cgroup.hit_outermost_limit()):
             job.tell(
                 f"this job may have been killed because it had been given {format_mib(reservation or 0)} of the "
                 f"{format_mib(job.ticket.own_mib or 0)} that it asked for. Its next run gets all of it. {OPT_OUT}"

@@ -18,7 +18,7 @@ from jobstarter.kernel import procfs
 from jobstarter.schedulers import NodeScheduler
 from jobstarter.schedulers.limits import LimitKeeper
 from jobstarter.schedulers.slurm.allocation import ask_slurm, from_variables
-from jobstarter.schedulers.slurm.keeper import Keeper
+from jobstarter.schedulers.slurm.raise_limits import Keeper
 
 
 class Slurm(NodeScheduler):

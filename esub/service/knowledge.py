@@ -1,0 +1,117 @@
+"""Keeps a submit service's pipeline up to date: with the policy, the scheduler's settings, the keys and the mirror."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import sqlite3
+import threading
+from typing import Optional
+
+from esub import scheduler
+from esub.pipeline import Pipeline
+from esub.settings import Settings, Sources, Stamp, save_compiled
+from jobcache.errors import InputError
+from jobcache.files import write_atomic
+from jobcache.learning.r_predict import NO_REPORT, Knowledge
+from jobcache.service.background import PeriodicTask
+from jobcache.service.faults import FaultCounter
+from jobcache.shared_fs import off_switch, site_key
+from jobcache.shared_fs.mirror import Mirror
+from jobcache.site.paths import Places
+
+MAX_REMEMBERED = 20_000
+log = logging.getLogger(__name__)
+
+
+class CurrentPipeline:
+    """Only the process that `leads` reads the shared filesystem. The other workers follow its local copies."""
+
+    def __init__(
+        self, sources: Sources, settings: Settings, places: Places, faults: FaultCounter, *, leads: bool
+    ) -> None:
+        self._sources, self._places, self._faults, self._leads = sources, places, faults, leads
+        self._key, self._tag_keys = site_key.local_key(places), site_key.tag_keys(places)
+        self._mirror = Mirror(places)
+        self._clusters = [each.watch_cluster(places) for each in scheduler.every().values()]
+        self.pipeline = self._make_pipeline(settings)
+        self._forget_lookups()
+        self._mirrored: Optional[str] = None
+        self._seen: tuple[Stamp, ...] = ()
+        self._synced = threading.Event()
+
+    def start(self, interval_s: float) -> None:
+        """Follow them in the background. A machine with no key yet waits a moment for it."""
+        refreshed = Mirror(self._places)
+        PeriodicTask("read the shared filesystem", lambda: self._sync(refreshed), interval_s)
+        PeriodicTask("ask the scheduler for its settings", self._poll_clusters, interval_s)
+        PeriodicTask("reload the policy", self._reload, interval_s)
+        if self._key is None:
+            self._synced.wait(2 * interval_s)
+
+    def follow_mirror(self, mirror: Optional[Mirror] = None) -> None:
+        """Forget the look-ups if the mirror has changed. A thread other than the loop brings its own `mirror`."""
+        if (version := (mirror or self._mirror).version()) != self._mirrored:  # a command may have refreshed it, too
+            self._mirrored = version
+            self._forget_lookups()
+
+    def _forget_lookups(self) -> None:
+        self._knowledge = functools.lru_cache(MAX_REMEMBERED)(self._mirror.lookup)
+        self._lacks = functools.lru_cache(MAX_REMEMBERED)(self._mirror.swap_lack)
+        self.pipeline.forget_decisions()
+
+    def _lookup(self, uid: int, signature: str) -> Optional[Knowledge]:
+        try:
+            return self._knowledge(uid, signature)
+        except (sqlite3.Error, OSError, ValueError):
+            self._faults.count("broken-snapshot")
+            return None
+
+    def _swap_lack(self, server_type: str) -> Optional[str]:
+        try:
+            return self._lacks(server_type)
+        except (sqlite3.Error, OSError):
+            return NO_REPORT
+
+    def _make_pipeline(self, settings: Settings) -> Pipeline:
+        return Pipeline(self._with_clusters(settings), self._key, self._lookup, self._swap_lack, self._tag_keys)
+
+    def _with_clusters(self, settings: Settings) -> Settings:
+        for watch in self._clusters:
+            settings = watch.apply(settings)
+        return settings
+
+    def _poll_clusters(self) -> None:
+        for watch in self._clusters:
+            watch.poll(self.pipeline.site)
+
+    def _reload(self) -> None:
+        stamps, pipeline = self._sources.stamps(), self.pipeline
+        same_keys = (pipeline.key, pipeline.tag_keys) == (self._key, self._tag_keys)
+        if stamps == self._seen and same_keys and self._with_clusters(pipeline.settings) is pipeline.settings:
+            return
+        self._seen, settings = stamps, None
+        try:
+            settings = pipeline.settings if stamps == pipeline.settings.stamps else self._sources.load()
+        except InputError as error:
+            if self._leads:
+                log.error("%s; keeping policy %s", error, pipeline.settings.policy.version)
+                self._faults.count("broken-policy")
+        self.pipeline = self._make_pipeline(settings or pipeline.settings)
+        if self._leads and self.pipeline.plans_walltimes:
+            write_atomic(self._places.planned, b"", 0o644)
+        if self._leads and settings:
+            policy = settings.policy
+            log.info("policy %s: %s, %d rules", policy.version, policy.mode, len(policy.rules))
+            save_compiled(self._places.compiled, settings)
+
+    def _sync(self, mirror: Mirror) -> None:
+        key = site_key.shared_key(self._places, create=False) if self._leads else site_key.local_key(self._places)
+        self._tag_keys = self.pipeline.tag_keys = site_key.tag_keys(self._places)
+        if key != self._key:
+            self._key = self.pipeline.key = key
+        self._synced.set()
+        if self._leads:
+            off_switch.follow(self._places)
+            mirror.refresh()
+        self.follow_mirror(mirror)

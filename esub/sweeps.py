@@ -1,0 +1,44 @@
+"""Tells when two jobs must get the same decision, so that a sweep is decided once and not for each of its jobs."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Optional
+
+from esub.decision import below_demand
+from esub.decision.inputs import DecisionInputs
+from esub.policy.matching import MatchResult
+from esub.request import Request
+
+_REUSED_S = 60  # the clock bears on a decision only through the age of its history, which counts in months
+
+
+def likeness(request: Request, matched: MatchResult, inputs: DecisionInputs) -> Hashable:
+    """Equal for jobs that differ in nothing that the decision reads, as long as what is learned stays the same.
+
+    A field that is added to the request or the inputs counts by itself. Whoever keeps the result must also keep
+    `matched` and `inputs`, since parts of those count by their identity.
+    """
+    of_request = {**vars(request), "work": None}
+    of_inputs = {
+        **vars(inputs),
+        "knowledge": id(inputs.knowledge),
+        "imported": id(inputs.imported),
+        "now": inputs.now and inputs.now // _REUSED_S,
+        "input_mib": _telling_input_mib(inputs),
+        "draw": (
+            below_demand.side_of(inputs.draw, matched.enforced.actions.trial_share),
+            below_demand.side_of(inputs.draw, matched.active.actions.trial_share),
+        ),
+    }
+    return (id(matched), *of_request.values(), *of_inputs.values())
+
+
+def _telling_input_mib(inputs: DecisionInputs) -> Optional[float]:
+    """The size of the job's input, or None if no estimate would answer otherwise for a smaller one."""
+    if inputs.input_mib is not None:
+        for knowledge in filter(None, (inputs.knowledge, inputs.imported)):
+            for estimate in knowledge.estimates:
+                if estimate.fit or (estimate.input_mib is not None and inputs.input_mib > estimate.input_mib):
+                    return inputs.input_mib
+    return None
