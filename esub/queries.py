@@ -1,4 +1,4 @@
-"""The user's door to the history: `why` and `cache`, for the caller's own jobs only."""
+"""Answers a user's queries of the history: `why` and `cache`, for the caller's own jobs only."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from jobcache.site.paths import Places
 
 WRITING = ("pin", "forget", "tuned")
 OPERATIONS = ("why", "list", "show", "durations", *WRITING)
-MAX_LISTED = 10_000
+MAX_LISTED = 10_000  # in one reply; the next goes on `after` its last signature
 MAX_STORIES = 20
 MAX_TUNED = 100
 MAX_TIMED = 1000
@@ -87,7 +87,7 @@ def _is_about(story: JobHistory, job: str) -> bool:
 
 def _cache(places: Places, mirror: Mirror, uid: int, message: Message) -> Message:
     if message["op"] == "list":
-        return _ok(tuple(mirror.of_user(uid, limit=MAX_LISTED)))
+        return _ok(tuple(mirror.of_user(uid, limit=MAX_LISTED, after=message.get("after", "")[:64])))
     knowledge = _find(mirror, uid, message.get("signature", ""))
     if message["op"] == "show":
         stories = snapshot.stories(places.snapshot, uid, "runs", knowledge.signature)

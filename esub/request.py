@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Optional
 
 from jobcache.notation import MemoryBasis, Notation
 from jobcache.resources import Resources
 from jobcache.schedulers import Traits, traits_of
+
+MAX_NAME, MAX_NAMES = 256, 256
 
 
 class Unreadable(Exception):
@@ -42,6 +46,11 @@ class Placement:
     queues: tuple[str, ...] = ()
     hosts: tuple[str, ...] = ()
     features: tuple[str, ...] = ()
+
+
+def distinct_names(names: Iterable[str]) -> tuple[str, ...]:
+    """Each once, for a Placement. No scheduler would accept more, or longer ones, so the rest is dropped."""
+    return tuple([name[:MAX_NAME] for name in itertools.islice(filter(None, dict.fromkeys(names)), MAX_NAMES)])
 
 
 @dataclass(frozen=True)

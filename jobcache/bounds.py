@@ -15,6 +15,7 @@ LONGEST_S = 1 << 32  # over a century
 LATEST_TIME = 1 << 33  # the year 2242
 MOST_COUNT = 1 << 31
 MOST_TEXT = 1024
+_CLOCK_STEP_S = 1.0
 _LEAST_INPUT_MIB = 9e-7  # one byte
 _MOST_SUM = 1 << 62  # of bytes, and of seconds over all threads
 _SIGNATURE = re.compile(r"[\w-]{1,64}", re.A)
@@ -52,11 +53,22 @@ def check(record: Record) -> None:
         _within("result", [record.parallelism, record.slowdown, record.cpu_s, record.elapsed_s], LONGEST_S)
 
 
+def fault_of(record: Record) -> Optional[str]:
+    """As `check`, but it returns the message. None for a record within the bounds."""
+    try:
+        check(record)
+    except OutOfBounds as error:
+        return str(error)
+    return None
+
+
 def _check_run(run: Run) -> None:
     usage = run.usage
     _texts(run.id, run.part, run.job_id, run.server_type, run.decision_id, *run.hosts)
     _within("time", [run.started, run.ended, run.imported.submitted if run.imported else 0], LATEST_TIME)
     _within("run time", [usage.elapsed_s, usage.frozen_s], LONGEST_S)
+    if run.ended < run.started - _CLOCK_STEP_S:
+        raise OutOfBounds("it ends before it starts")
     memory = [usage.demand_mib, usage.hot_mib, usage.mapped_mib, usage.host_demand_mib, run.resident_cap_mib]
     _within("memory", memory, MOST_MIB)
     _within("usage", [value for name, value in vars(usage).items() if name != "exit_code"], _MOST_SUM)

@@ -82,13 +82,19 @@ def _decoder(kind: Any) -> Callable[[Any], Any]:
         parts = [_decoder(argument) for argument in arguments if argument is not ...]
         if arguments[-1] is ...:
             return lambda data: tuple(map(parts[0], data))
-        return lambda data: tuple([part(item) for part, item in zip(parts, data)])
+        return lambda data: tuple([part(item) for part, item in zip(parts, _of_length(data, len(parts)))])
     if kind in _PLAIN:
         return _union_decoder((kind,))
     if issubclass(kind, enum.Enum):
         return typing.cast(Callable[[Any], Any], kind)
     fields = {name: _decoder(hint) for name, hint in typing.get_type_hints(kind).items()}
     return lambda data: kind(**{name: fields[name](item) for name, item in data.items() if name in fields})
+
+
+def _of_length(data: Any, least: int) -> Any:
+    if len(data) < least:
+        raise TypeError(f"{len(data)} values in place of {least}")
+    return data
 
 
 def _union_decoder(members: tuple[Any, ...]) -> Callable[[Any], Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -42,7 +43,16 @@ def dispatch(argv: Optional[Sequence[str]] = None) -> int:
     return status
 
 
+def _fill_closed_streams() -> None:
+    """Or the next file to be opened would take such a stream's place. A job of `run` still finds it closed."""
+    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), "w" if descriptor else "r"))
+
+
 def main() -> NoReturn:
+    _fill_closed_streams()
+    logging.lastResort.setFormatter(logging.Formatter("jobfit: %(message)s"))  # type: ignore[union-attr]
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")

@@ -16,7 +16,7 @@ from esub.lsf.syntax.parm import COMMAND, HOST_LIMIT, RESET, TASK_COUNTS, Bare, 
 from esub.lsf.syntax.parm import LIMIT as LIMIT
 from esub.lsf.syntax.parm import RES_REQ as RES_REQ
 from esub.lsf.syntax.parm import WALLTIME as WALLTIME
-from esub.request import Placement, Request, Unreadable, Work
+from esub.request import MAX_NAMES, Placement, Request, Unreadable, Work, distinct_names
 from jobcache.notation import MemoryBasis, Notation
 from jobcache.resources import ABSENT, UNKNOWN, UNLIMITED, Amount, Resources, number, times
 from jobcache.site import LsfSite, Site
@@ -57,14 +57,16 @@ def read_job(parm: Mapping[str, str], site: Site, cwd: str, environment: Mapping
     if chained.fixed:
         form = replace(form, fixed=(*chained.fixed, *form.fixed))
     queues = parm.get("LSB_SUB_QUEUE") or environment.get("LSB_DEFAULTQUEUE") or site.default_queue or ""
-    named_hosts = tuple(re.sub(r"[+!].*", "", host) for host in parm.get("LSB_SUB_HOSTS", "").split())
+    hosts = distinct_names(parm["LSB_SUB_HOSTS"].split()) if "LSB_SUB_HOSTS" in parm else ()
+    named_hosts = tuple([re.sub(r"[+!].*", "", host) for host in hosts]) if len(hosts) < MAX_NAMES else ()
+    project = parm.get("LSB_SUB_PROJECT_NAME") or environment.get("LSB_DEFAULTPROJECT")
     request = Request(
         scheduler="lsf",
         resources=resources,
         work=_work(parm, cwd, environment),
         form=form,
-        placement=Placement(tuple(queues.split()), named_hosts or resreq.hosts, resreq.features),
-        project=parm.get("LSB_SUB_PROJECT_NAME") or environment.get("LSB_DEFAULTPROJECT"),
+        placement=Placement(distinct_names(queues.split()), named_hosts or resreq.hosts, resreq.features),
+        project=project and project[:4096],
         interactive=parm.get("LSB_SUB_INTERACTIVE") == "Y",
         holds_licence=resreq.holds_licence,
         not_understood=resreq.no_total,
@@ -181,7 +183,7 @@ def _work(parm: Mapping[str, str], cwd: str, environment: Mapping[str, str]) -> 
         text=text,
         cwd=parm.get("LSB_SUB3_CWD") or cwd,
         name=_ARRAY.sub("", parm.get("LSB_SUB_JOB_NAME", "")[:4096]),
-        container=" ".join(word for word in parm.get("LSB_SUB_ADDITIONAL", "").split() if word != "jobfit"),
+        container=" ".join(word for word in parm.get("LSB_SUB_ADDITIONAL", "")[:4096].split() if word != "jobfit"),
         environment=tuple(environment.items()),
     )
 

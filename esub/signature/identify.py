@@ -22,6 +22,7 @@ MAX_INPUTS = 32
 MAX_PARSED_CHARS = 16_384  # beyond this, text counts whole but for its digits, so that no job holds up the service
 _MAX_DEPTH = 5
 _MAX_MATCHED = 32
+_REMEMBERED_WORDS = 1000
 _CHARS_A_WORD, _SCANNED_A_WORD = 32, 512  # what counts as a word of effort: of text that is masked, or only searched
 _SHELL, _PILOT = "a shell can run anything", "a pilot job's work is decided after it starts"
 COSTLY = "its script takes too much work to read"
@@ -79,7 +80,8 @@ def identify(work: Work, read_file: ReadFile, effort: Optional[Effort] = None) -
     """A job that takes more `effort` than it may have is known by what was read until then, and is not learned."""
     if work.text is None:
         return Identity(digest(), "unknown", unlearnable="the scheduler does not show its command")
-    walk = _Walk(work, read_file, effort or Effort())
+    effort = effort or Effort()
+    walk = _Walk(work, read_file, effort)
     try:
         walk.script(work.text, work.arguments, 0)
         for name, value in work.environment:
@@ -87,6 +89,9 @@ def identify(work: Work, read_file: ReadFile, effort: Optional[Effort] = None) -
                 walk.tokens.append(value)
     except TooCostly:
         walk.tokens, walk.unlearnable, walk.starts_steps = [COSTLY], COSTLY, True
+    if effort.spent > _REMEMBERED_WORDS:  # its texts may be long, and must not fill the memory
+        for cache in (_read_program, floors.floor_mib, arguments.reduce_value, arguments.mask_program):
+            cache.cache_clear()
     place = [] if walk.in_workflow else [arguments.mask_place(work.cwd[:4096])]
     return Identity(
         digest=digest(*place, work.container, *walk.tokens),
@@ -149,6 +154,7 @@ class _Walk:
         passed = dict(zip("123456789", parameters))
         passed["@"] = passed["*"] = " ".join(parameters)
         self._spend(len(head) // _CHARS_A_WORD)
+        self._spend(head.count(";") // 2)
         for command in (_commands_of_file if depth else split_commands)(head):
             self._variables.update(passed)
             self._command(command, depth)
@@ -298,7 +304,7 @@ class _Walk:
 
     def note_floor(self, text: str) -> bool:
         """Take in any heap size or the like that the text names, and return whether it does."""
-        self._spend(len(text) // _CHARS_A_WORD)
+        self._spend(len(text) // _CHARS_A_WORD + text.count("-") // 4)
         try:
             floor = floors.floor_mib(self._expand(text)) if "-" in text else None
         except floors.UnknownHeap:

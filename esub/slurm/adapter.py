@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Optional
 
-from esub.request import Placement, Request, Unreadable, Work
+from esub.request import Placement, Request, Unreadable, Work, distinct_names
 from jobcache.notation import MemoryBasis, Notation
 from jobcache.resources import ABSENT, UNKNOWN, UNLIMITED, Amount, Resources, number, times
 from jobcache.site import Site
@@ -164,7 +164,7 @@ def read_job(description: Description, work: Work, site: Site) -> SlurmJob:
         work=work,
         form=form,
         placement=_placement(description, shape, site),
-        project=description.get("account"),
+        project=description["account"][:4096] if "account" in description else None,
         interactive=not batch and not heterogeneous,
         holds_licence=bool(description.get("licenses")),
         keeps_request="it is part of a heterogeneous job" if heterogeneous else whole_nodes,
@@ -207,9 +207,9 @@ def _placement(description: Description, shape: _Shape, site: Site) -> Placement
     except ValueError:
         hosts = []
     return Placement(
-        queues=tuple(filter(None, partitions.split(","))),
+        queues=distinct_names(partitions.split(",")),
         hosts=tuple(hosts) if len(hosts) >= (number(shape.hosts) or INFINITE) else (),  # Slurm may add others
-        features=tuple(re.split("[&,]", constraint)) if re.fullmatch(r"[\w.&,-]+", constraint) else (),
+        features=distinct_names(re.split("[&,]", constraint)) if re.fullmatch(r"[\w.&,-]+", constraint) else (),
     )
 
 

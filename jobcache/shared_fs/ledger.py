@@ -80,6 +80,8 @@ def read(places: Places, decision_id: str) -> Optional[Ledger]:
         ledger = codec.loads(Ledger, path.read_bytes())
     except FileNotFoundError:
         return None
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged ({error}), so the steward leaves its jobs as they are") from None
     if ledger.jobfit_ledger > VERSION:
         raise NewerFormat(path, ledger.jobfit_ledger, VERSION)
     return ledger

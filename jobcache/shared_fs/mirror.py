@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
+import re
 import sqlite3
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Optional
 
@@ -23,6 +26,9 @@ CREATE TABLE IF NOT EXISTS learned (uid INTEGER, signature TEXT, body TEXT, PRIM
 CREATE TABLE IF NOT EXISTS segments (position INTEGER PRIMARY KEY, name TEXT);
 CREATE TABLE IF NOT EXISTS swapping (server_type TEXT PRIMARY KEY, lack TEXT);
 """
+# Before Python 3.11 only its message tells an error of SQLite's from another.
+_IS_NO_DAMAGE = re.compile("locked|is full|readonly|unable to open")
+log = logging.getLogger(__name__)
 
 
 class Mirror:
@@ -32,31 +38,37 @@ class Mirror:
         self._path = places.private / "mirror.db"
         self._places, self._snapshot = places, places.snapshot
         self._db: Optional[sqlite3.Connection] = None
+        self._inode: Optional[int] = None
+        self._size = 0
         self._parsed: LRUCache[str, Knowledge] = LRUCache(4096)
 
     def lookup(self, uid: int, signature: str) -> Optional[Knowledge]:
         query = "SELECT body FROM learned WHERE uid = ? AND signature = ?"
-        try:
+        with self._discarding_damage():
             row = self._connection().execute(query, (uid, signature)).fetchone()
-        except sqlite3.DatabaseError as error:
-            self._recover(error)
-            raise
-        if row is None:
-            return None
-        knowledge = self._parsed.get(row[0])
-        if knowledge is None:
-            knowledge = self._parsed[row[0]] = codec.loads(Knowledge, row[0])
-        return knowledge
+            if row is None:
+                return None
+            knowledge = self._parsed.get(row[0])
+            if knowledge is None:
+                knowledge = self._parsed[row[0]] = codec.loads(Knowledge, row[0])
+            return knowledge
 
     def swap_lack(self, server_type: str) -> Optional[str]:
         """Why jobs may not go below their demand on this server type, or None if they may."""
-        row = self._connection().execute("SELECT lack FROM swapping WHERE server_type = ?", (server_type,)).fetchone()
+        query = "SELECT lack FROM swapping WHERE server_type = ?"
+        with self._discarding_damage():
+            row = self._connection().execute(query, (server_type,)).fetchone()
         return (row[0] or None) if row else NO_REPORT
 
-    def of_user(self, uid: int, prefix: str = "", limit: int = -1) -> list[Knowledge]:
-        query = "SELECT body FROM learned WHERE uid = ? AND signature >= ? AND signature < ? LIMIT ?"
-        rows = self._connection().execute(query, (uid, prefix, prefix + "~", limit))
-        return [codec.loads(Knowledge, body) for (body,) in rows]
+    def of_user(self, uid: int, prefix: str = "", limit: int = -1, after: str = "") -> list[Knowledge]:
+        """In the order of their signatures, which start with `prefix` and come after `after`."""
+        query = (
+            "SELECT body FROM learned WHERE uid = ? AND signature >= ? AND signature < ? AND signature > ?"
+            " ORDER BY signature LIMIT ?"
+        )
+        with self._discarding_damage():
+            rows = self._connection().execute(query, (uid, prefix, prefix + "~", after, limit))
+            return [codec.loads(Knowledge, body) for (body,) in rows]
 
     def refresh(self) -> None:
         """Take in the segments that are new. This blocks while the shared filesystem hangs."""
@@ -64,10 +76,10 @@ class Mirror:
         if manifest is None:
             return
         try:
-            self._apply(manifest)
-        except sqlite3.DatabaseError as error:
-            self._recover(error)
-            raise
+            with contextlib.suppress(sqlite3.DatabaseError), self._discarding_damage():
+                self._apply(manifest)
+                return
+            self._apply(manifest)  # to a new file, if the last was damaged
         except snapshot.DamagedSegment as error:
             self._give_up_on(error.path)
             raise
@@ -82,7 +94,8 @@ class Mirror:
 
     def version(self) -> str:
         """Differs whenever what it holds does."""
-        return "".join(self._segments(self._connection())[-1:])
+        with self._discarding_damage():
+            return "".join(self._segments(self._connection())[-1:])
 
     def _apply(self, manifest: snapshot.Manifest) -> None:
         """The table `segments` ends with the latest change that is in, which joining the segments does not rename."""
@@ -115,23 +128,42 @@ class Mirror:
         return [name for (name,) in db.execute("SELECT name FROM segments ORDER BY position")]
 
     def _connection(self) -> sqlite3.Connection:
-        if self._db is not None and _inode(self._path) != self._inode:
+        inode, size = _inode_and_size(self._path)
+        if self._db is not None and inode != self._inode:
             self.close()
+        if self._db is not None and size < self._size:  # SQLite would go on with what it has cached
+            self._discard("it has been cut short")
         if self._db is None:
             if not self._path.exists():
                 os.close(os.open(self._path, os.O_CREAT | os.O_RDWR, 0o600))
-            self._inode: Optional[int] = _inode(self._path)
+            self._inode = _inode_and_size(self._path)[0]
             db = sqlite3.connect(self._path, isolation_level=None)
             db.executescript(f"PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; {_SCHEMA}")
-            self._db = db
+            self._db, size = db, _inode_and_size(self._path)[1]
+        self._size = size
         return self._db
 
-    def _recover(self, error: sqlite3.DatabaseError) -> None:
-        self.close()
-        if not isinstance(error, sqlite3.OperationalError):  # that one is a lock or a full disk, not damage
-            for suffix in ("", "-wal", "-shm"):
+    @contextlib.contextmanager
+    def _discarding_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except snapshot.DamagedSegment:
+            raise
+        except (sqlite3.DatabaseError, ValueError) as error:
+            if not _IS_NO_DAMAGE.search(str(error)):
+                self._discard(str(error))
+            self.close()
+            raise
+
+    def _discard(self, why: str) -> None:
+        if _inode_and_size(self._path)[0] == self._inode:  # or else another thread has replaced it already
+            log.warning("%s is damaged (%s), and is filled again from the snapshot", self._path, why)
+            for suffix in ("-wal", "-shm", ""):
                 with contextlib.suppress(OSError):
                     os.unlink(f"{self._path}{suffix}")
+            with contextlib.suppress(OSError):
+                spool.write_batch(self._places.outbox, [Fault(time.time(), os.uname().nodename, "broken-snapshot")])
+        self.close()
 
     def close(self) -> None:
         if self._db is not None:
@@ -139,8 +171,9 @@ class Mirror:
             self._db = None
 
 
-def _inode(path: Path) -> Optional[int]:
+def _inode_and_size(path: Path) -> tuple[Optional[int], int]:
     try:
-        return os.stat(path).st_ino
+        status = os.stat(path)
     except FileNotFoundError:
-        return None
+        return None, 0
+    return status.st_ino, status.st_size

@@ -5,6 +5,7 @@
     users/UID/KIND-PAGE     a user's recent runs or decisions, a line for each
     faults.json             the count of faults by host and kind
     casualties.json         the latest runs that were killed for memory, or ran out of a planned walltime
+    repair/UID-KIND-PAGE    empty: a reader has found that page damaged, and the collector is to write it again
 
 The first segment holds everything and each later one what changed, so a finished run costs a few hundred bytes.
 A segment's name ends in its CRC-32.
@@ -14,6 +15,8 @@ from __future__ import annotations
 
 import contextlib
 import json
+import logging
+import re
 import time
 import zlib
 from collections.abc import Collection, Iterator
@@ -22,7 +25,7 @@ from pathlib import Path
 from typing import Optional, TypeVar
 
 from jobcache import codec
-from jobcache.files import finished_files
+from jobcache.files import finished_files, make_directory
 from jobcache.records import DecisionRecord, Fault, KilledRun, Run
 from jobcache.shared_fs.ledger import Amendment
 from jobcache.shared_fs.spool import NewerFormat
@@ -33,6 +36,7 @@ KEPT_PAGES = 100
 MAX_SEGMENTS = 1000
 TRAIL = 100
 _CACHED_S = 120  # for which NFS may not show a new file
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -101,12 +105,12 @@ def read_casualties(snapshot: Path) -> list[KilledRun]:
 def _read_list(path: Path, kind: type[T]) -> list[T]:
     try:
         return [codec.decode(kind, entry) for entry in json.loads(path.read_bytes())]
-    except (FileNotFoundError, ValueError):
+    except (FileNotFoundError, ValueError, TypeError):
         return []
 
 
 def users(snapshot: Path) -> list[int]:
-    return sorted(int(path.name) for path in finished_files(snapshot / "users"))
+    return sorted(int(path.name) for path in finished_files(snapshot / "users") if path.name.isdecimal())
 
 
 def pages(snapshot: Path, uid: int, kind: str) -> list[Path]:
@@ -119,7 +123,7 @@ def parse_story(line: bytes) -> JobHistory:
     try:
         run, decision = json.loads(line)
         return JobHistory(run and codec.decode(Run, run), decision and codec.decode(DecisionRecord, decision))
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, RecursionError):
         return JobHistory()
 
 
@@ -140,8 +144,31 @@ def stories(
     """A user's recent runs or decisions, newest first. Lines that lack `mentioning` are not even parsed."""
     needle = json.dumps(mentioning)[1:-1].encode()
     for path in pages(snapshot, uid, kind)[:most_pages]:
-        found = (parse_story(line) for line in reversed(path.read_bytes().splitlines()) if needle in line)
-        yield from (story for story in found if story.run or story.decision)
+        lines = path.read_bytes().splitlines()
+        if not lines or parse_story(lines[-1]) == JobHistory():
+            _ask_for_repair(path)
+        for line in reversed(lines):
+            if needle in line:
+                if (story := parse_story(line)).run or story.decision:
+                    yield story
+                else:
+                    _ask_for_repair(path)
+
+
+def _ask_for_repair(page: Path) -> None:
+    request = page.parents[2] / "repair" / f"{page.parent.name}-{page.name}"
+    with contextlib.suppress(OSError):
+        make_directory(request.parent)
+        request.touch(0o600, exist_ok=False)
+        log.warning("%s is damaged, so some jobs are missing until the collector has written it again", page)
+
+
+def take_repairs(snapshot: Path) -> Iterator[tuple[str, int, int]]:
+    """The kind, uid and number of each page that a reader has found damaged."""
+    for request in finished_files(snapshot / "repair"):
+        if match := re.fullmatch(r"(\d{1,15})-(runs|decisions)-(\d{9})", request.name, re.A):
+            yield match[2], int(match[1]), int(match[3])
+        request.unlink(missing_ok=True)
 
 
 # Released names.

@@ -9,11 +9,11 @@ from __future__ import annotations
 import json
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Union
 
-from jobcache import codec
+from jobcache import bounds, codec
 from jobcache.errors import JobfitError
 from jobcache.files import make_directory, write_atomic
 from jobcache.records import DecisionRecord, Fault, Forget, NodeState, Pin, Record, Run, Tuned
@@ -43,40 +43,75 @@ Entry = Union[Record, Encoded]
 
 
 class NewerFormat(JobfitError):
+    """A file that a later jobfit has written. It is left as it is."""
+
     def __init__(self, path: Path, version: int, known: int) -> None:
         super().__init__(f"{path}: format {version} is newer than this jobfit reads ({known}); upgrade jobfit here")
 
 
+class Batch(NamedTuple):
+    """A batch as it was read. A line that is unreadable or out of bounds harms no other."""
+
+    entries: list[tuple[Entry, bytes]]  # each with its line
+    bad: list[tuple[bytes, str]]  # lines, each with its fault
+    missing: int  # lines that the header counts, and that are not there
+
+
 def write_batch(directory: Path, records: Iterable[Record]) -> Path:
-    lines = [f'["{_NAMES[type(record)]}",{codec.dumps(record)}]\n' for record in records]
-    header = json.dumps({"jobfit_spool": VERSION, "records": len(lines)})
+    """Under a new name, which sorts by time."""
+    lines = [f'["{_NAMES[type(record)]}",{codec.dumps(record)}]'.encode() for record in records]
     path = make_directory(directory) / f"{time.time_ns():020d}-{os.urandom(6).hex()}.jsonl"
-    write_atomic(path, f"{header}\n{''.join(lines)}".encode())
+    write_lines(path, lines)
     return path
 
 
+def write_lines(path: Path, lines: Sequence[bytes]) -> None:
+    """Write a batch of records that are encoded already."""
+    header = json.dumps({"jobfit_spool": VERSION, "records": len(lines)}).encode()
+    write_atomic(path, b"\n".join([header, *lines, b""]))
+
+
 def read_batch(path: Path) -> list[Record]:
-    """Raises ValueError for a damaged batch."""
-    return [entry.run if isinstance(entry, Encoded) else entry for entry in read_entries(path)]
+    """Raises ValueError for a batch that is damaged in any line."""
+    return [record_of(entry) for entry in read_entries(path)]
 
 
 def read_entries(path: Path) -> list[Entry]:
+    """As `read_batch`, with the JSON of each run."""
+    batch = parse_batch(path.read_bytes(), path)
+    if batch.bad or batch.missing:
+        raise ValueError(batch.bad[0][1] if batch.bad else f"its header is out by {batch.missing} records")
+    return [entry for entry, _ in batch.entries]
+
+
+def record_of(entry: Entry) -> Record:
+    return entry.run if isinstance(entry, Encoded) else entry
+
+
+def parse_batch(data: bytes, path: Path) -> Batch:
+    """Raises ValueError if it has no header, and NewerFormat. `path` is for the message."""
     try:
-        first, *lines = path.read_bytes().splitlines()
+        first, *lines = data.splitlines()
         header = json.loads(first)
         if header["jobfit_spool"] > VERSION:
             raise NewerFormat(path, header["jobfit_spool"], VERSION)
-        if header["records"] != len(lines):
-            raise ValueError(f"{len(lines)} of {header['records']} records")
-        return [_entry(line.decode()) for line in lines]
+        batch = Batch([], [], header["records"] - len(lines))
     except (KeyError, TypeError, RecursionError) as error:
         raise ValueError(f"not a batch: {error!r}") from None
+    for line in lines:
+        try:
+            entry = _entry(line.decode())
+            bounds.check(record_of(entry))
+            batch.entries.append((entry, line))
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            batch.bad.append((line, str(error)[:200]))
+    return batch
 
 
 def _entry(line: str) -> Entry:
     kind, data = json.loads(line)
     record: Record = codec.decode(_KINDS[kind], data)
-    whole = line.startswith('["run",{') and line.endswith("}]")
+    whole = line.startswith('["run",{') and line.endswith("}]") and line.isascii()
     return (
         Encoded(record, line[len('["run",') : -1])
         if whole and isinstance(record, Run) and not record.imported

@@ -14,6 +14,8 @@ from jobcache.site import Site
 
 @dataclass(frozen=True)
 class Places:
+    """The three directories, and the paths within them."""
+
     state: Path  # on this machine's own disk
     shared: Path  # on the cluster's shared filesystem, which may hang at any time
     run: Path  # sockets
@@ -49,6 +51,11 @@ class Places:
     @property
     def outbox(self) -> Path:
         return self.private / "outbox"
+
+    @property
+    def backlog(self) -> Path:
+        """The collector's own: records of users who have sent more than their share."""
+        return self.private / "backlog"
 
     @property
     def faults(self) -> Path:

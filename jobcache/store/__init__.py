@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import collections
+import logging
 import os
 import sqlite3
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Optional
@@ -29,8 +32,9 @@ from jobcache.store.merge import merge_parts as merge_parts
 VERSION = schema.VERSION
 PAGE = changes.PAGE
 NODE_SILENCE_S = 3 * 86400  # after which a host no longer counts towards its server type
-MAX_CASUALTIES = 1000
+MAX_CASUALTIES = 1000  # of each user
 _CACHE_KIB = 170_000  # the indexes of a million runs
+log = logging.getLogger(__name__)
 
 
 class Store:
@@ -48,15 +52,28 @@ class Store:
     def add(self, batches: Iterable[tuple[str, Iterable[Entry]]]) -> None:
         """Take in named batches, all or none. A batch that was taken in before is skipped."""
         with self._db:
+            writer = intake.Writer(self._db)
             for name, records in batches:
                 if self._db.execute("INSERT OR IGNORE INTO batches VALUES (?)", (name,)).rowcount:
                     for record in records:
-                        intake.add(self._db, record)
+                        writer.add(record)
+            writer.finish()
+
+    def has_batch(self, name: str) -> bool:
+        return bool(self._db.execute("SELECT 1 FROM batches WHERE name = ?", (name,)).fetchone())
+
+    def is_new(self) -> bool:
+        """Whether it has just been made, and `mark_used` has not been called since."""
+        return bool(self._db.execute("SELECT 1 FROM unused").fetchone())
+
+    def mark_used(self) -> None:
+        with self._db:
+            self._db.execute("DELETE FROM unused")
 
     def add_imported(self, runs: Iterable[Run]) -> int:
         """Returns how many were new."""
         with self._db:
-            return sum(intake.add_imported(self._db, run) for run in runs)
+            return sum(map(intake.Writer(self._db).add_imported, runs))
 
     def learn(self) -> list[tuple[int, str, Optional[str]]]:
         """Bring the changed signatures up to date, and return each with its Knowledge as JSON, or None."""
@@ -68,15 +85,24 @@ class Store:
         count = 0
         with self._db:
             for uid, signature in self._db.execute("SELECT uid, signature FROM stale_signatures"):
-                knowledge = learner.knowledge_of(self._db, uid, signature)
-                body = codec.dumps(knowledge) if knowledge.estimates or knowledge.pinned_mib else None
+                body = self._learned(uid, signature)
                 self._db.execute(
                     "UPDATE signatures SET knowledge = ? WHERE uid = ? AND signature = ?", (body, uid, signature)
                 )
                 count += 1
         return count
 
+    def _learned(self, uid: int, signature: str) -> Optional[str]:
+        try:
+            knowledge = learner.knowledge_of(self._db, uid, signature)
+        except (ArithmeticError, ValueError, TypeError, LookupError):  # its jobs then keep their requests
+            log.exception("cannot learn from the runs of signature %s of uid %d", signature, uid)
+            intake.Writer(self._db).add(Fault(time.time(), os.uname().nodename, "not-learned"))
+            return None
+        return codec.dumps(knowledge) if knowledge.estimates or knowledge.pinned_mib else None
+
     def newly_learned(self) -> Iterator[tuple[int, str, Optional[str]]]:
+        """Uid, signature and Knowledge as JSON, of each signature that has changed since the last snapshot."""
         yield from self._db.execute(
             "SELECT uid, signature, knowledge FROM stale_signatures CROSS JOIN signatures USING (uid, signature)"
         )
@@ -94,6 +120,11 @@ class Store:
                 for uid, last in self._db.execute(f"SELECT uid, max(serial) FROM {kind} GROUP BY uid").fetchall():
                     for page in range(max(0, last // PAGE - latest + 1), last // PAGE + 1):
                         changes.touch_page(self._db, kind, uid, page * PAGE)
+
+    def touch_page(self, kind: str, uid: int, page: int) -> None:
+        """Have it published again."""
+        with self._db:
+            changes.touch_page(self._db, kind, uid, page * PAGE)
 
     def page(self, kind: str, uid: int, page: int) -> list[str]:
         """A user's runs, each as JSON `[run, decision]`, or decisions as `[null, decision]`."""
@@ -130,17 +161,21 @@ class Store:
             self._db.execute("DELETE FROM batches WHERE name < ?", (before,))
 
     def casualties(self) -> list[KilledRun]:
-        """The latest, newest first."""
+        """The runs that were killed within an hour of the latest, newest first."""
+        kept: list[KilledRun] = []
+        counts: collections.Counter[int] = collections.Counter()
         with self._db:
-            self._db.execute(
-                "DELETE FROM casualties"
-                " WHERE ended < (SELECT ended FROM casualties ORDER BY ended DESC LIMIT 1 OFFSET ?)"
-                " OR ended < (SELECT max(ended) FROM casualties) - 3600",
-                (MAX_CASUALTIES,),
-            )
-        return [
-            codec.loads(KilledRun, b) for (b,) in self._db.execute("SELECT body FROM casualties ORDER BY ended DESC")
-        ]
+            query = "DELETE FROM casualties WHERE ended < (SELECT min(max(ended), ?) FROM casualties) - 3600"
+            self._db.execute(query, (time.time(),))
+            for run, body in self._db.execute("SELECT run, body FROM casualties ORDER BY ended DESC").fetchall():
+                killed = codec.loads(KilledRun, body)
+                counts[killed.uid] += 1
+                if counts[killed.uid] <= MAX_CASUALTIES:
+                    kept.append(killed)
+                else:
+                    self._db.execute("DELETE FROM casualties WHERE run = ?", (run,))
+                    intake.Writer(self._db).add(Fault(time.time(), os.uname().nodename, "kill-unheard"))
+        return kept
 
     def faults(self) -> list[Fault]:
         rows = self._db.execute("SELECT last, host, kind, count FROM faults ORDER BY host, kind")
@@ -151,7 +186,7 @@ class Store:
         return tuple(
             self._db.execute(
                 "SELECT server_type, coalesce(min(lack || ' on ' || host), '') FROM nodes"
-                " WHERE time > (SELECT max(time) FROM nodes) - ? GROUP BY server_type ORDER BY server_type",
+                " WHERE heard > (SELECT max(heard) FROM nodes) - ? GROUP BY server_type ORDER BY server_type",
                 (NODE_SILENCE_S,),
             )
         )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import logging
 import math
 import os
@@ -19,12 +18,15 @@ from filelock import FileLock, Timeout
 
 from jobcache.errors import JobfitError
 from jobcache.files import finished_files, make_directory, write_atomic
-from jobcache.records import Fault, Record, Run
-from jobcache.shared_fs import key_rotation, mount_check, site_key, spool
+from jobcache.records import Run
+from jobcache.shared_fs import key_rotation, mount_check, site_key
 from jobcache.site.paths import Places
-from jobcache.store import Store, publish, schema
+from jobcache.store import Store, publish, rebuild, schema
+from jobcache.store.intake.batches import Intake
 
 INTERVAL_S = 2.0
+RECORDS_OF_A_USER = 5000  # in one round; the rest wait in the backlog
+_BACKLOG_S = 2.0  # of each round
 _COMMIT_S = 5.0  # a commit rewrites each index page that it touched, so in a large store few and long ones cost less
 _IMPORT_WAIT_S = 600.0
 _BREATH_S = 0.1  # between the rounds of a backlog, in which a command can get the store
@@ -74,6 +76,7 @@ def _tend_keys(places: Places) -> None:
 def add_imported(places: Places, runs: Iterable[Run]) -> int:
     """Straight into the store, which must be on this machine. Returns how many were new."""
     with places.as_account(), _open_store(places, _IMPORT_WAIT_S) as store:
+        rebuild.if_lost(places, store)
         return store.add_imported(runs)
 
 
@@ -91,6 +94,7 @@ def _identity(places: Places) -> str:
 
 
 def claim(places: Places, *, take_over: bool = False) -> None:
+    """Make this machine's store the cluster's, if none is. Raises JobfitError if another is."""
     mount_check.require(places)
     path = make_directory(places.shared) / "collector"
     if take_over or not path.exists():
@@ -120,11 +124,16 @@ def open_beside(places: Places) -> sqlite3.Connection:
         if not collects_here(places):
             raise JobfitError("the store is on the collector's machine; run this there")
         db = sqlite3.connect(f"{places.store.as_uri()}?mode=rw", uri=True)
-        schema.version_of(db, places.store)
+        try:
+            if schema.version_of(db, places.store) == 0:
+                raise sqlite3.DatabaseError("it is empty")
+        except sqlite3.DatabaseError as error:
+            raise JobfitError(f"{places.store}: {error}; `jobfit restore` a backup, or run `jobfit doctor`") from None
     return db
 
 
 def serve(places: Places, stop: threading.Event, retention_s: Optional[float] = None) -> None:
+    """The collector service: a round every few seconds, until `stop` is set."""
     with places.as_account(), sole_collector(places):
         with contextlib.suppress(mount_check.Away, OSError):  # the rounds will say so
             claim(places)
@@ -138,9 +147,9 @@ def serve(places: Places, stop: threading.Event, retention_s: Optional[float] = 
                     _tidy(places, store, pace, retention_s)
                 key_rotation.advance(places)
                 complaint = ""
-            except (OSError, JobfitError) as error:
+            except Exception as error:  # whatever it was, the next round may fare better
                 if str(error) != complaint:
-                    log.error("%s", error)
+                    log.error("%s", error, exc_info=not isinstance(error, (OSError, JobfitError)))
                 complaint, pace.behind = str(error), False
             stop.wait(_BREATH_S if pace.behind else INTERVAL_S)
 
@@ -156,70 +165,35 @@ def _open_store(places: Places, wait_s: float) -> Iterator[Store]:
     except sqlite3.Error as error:
         raise JobfitError(
             f"{places.store}: {error}. Runs wait in the spool meanwhile. Free some disk space, "
-            "or `jobfit restore` a backup; "
-            "to start an empty store, move this file away"
+            "or `jobfit restore` a backup. With none, move this file away: "
+            "each user's latest jobs are then taken from the snapshot"
         ) from None
 
 
 def run_round(places: Places, store: Store, pace: Optional[Pace] = None) -> None:
     """With no pace, it takes in and publishes all that there is."""
     mount_check.require(places)
-    paths = collections.deque(finished_files(places.spool))
-    end = time.monotonic() + (pace.intake_s if pace else math.inf)
-    while paths and time.monotonic() < end:
-        _take_in(places, store, _until(min(end, time.monotonic() + _COMMIT_S), paths))
+    rebuild.if_lost(places, store)
+    fresh = Intake(places, store, RECORDS_OF_A_USER if pace else None)
+    behind = _take_in(fresh, places.spool, pace.intake_s if pace else math.inf)
+    behind |= _take_in(Intake(places, store), places.backlog, _BACKLOG_S if pace else math.inf)
     began = time.monotonic()
     written = publish.publish(store, make_directory(places.snapshot), pace.allowance() if pace else math.inf)
     if pace:
-        pace.note(written, time.monotonic() - began, behind=bool(paths))
+        pace.note(written, time.monotonic() - began, behind=behind)
+
+
+def _take_in(intake: Intake, directory: Path, seconds: float) -> bool:
+    """Returns whether batches are left when the time is over."""
+    paths, end = collections.deque(finished_files(directory)), time.monotonic() + seconds
+    while paths and time.monotonic() < end:
+        intake.take(_until(min(end, time.monotonic() + _COMMIT_S), paths))
+    return bool(paths)
 
 
 def _until(end: float, paths: collections.deque[Path]) -> Iterator[Path]:
     while paths and time.monotonic() < end:
         yield paths.popleft()
-
-
-def _take_in(places: Places, store: Store, paths: Iterable[Path]) -> None:
-    """It stops at a batch that the store refuses."""
-    taken: list[Path] = []
-    try:
-        store.add(_read(places, paths, taken))
-    except (OverflowError, ValueError, sqlite3.IntegrityError) as error:  # well-formed, with a value that cannot be
-        *good, culprit = taken
-        store.add([(culprit.name, _set_aside(places, culprit, error))])
-        _take_in(places, store, good)
-        return
-    for path in taken:
-        path.unlink(missing_ok=True)
-
-
-def _read(places: Places, paths: Iterable[Path], taken: list[Path]) -> Iterator[tuple[str, Iterable[spool.Entry]]]:
-    for path in paths:
-        try:
-            records = spool.read_entries(path)
-            taken.append(path)
-        except FileNotFoundError:
-            continue
-        except (spool.NewerFormat, PermissionError) as error:  # it stays until that is mended
-            _complain(str(error))
-            continue
-        except (ValueError, IsADirectoryError) as error:
-            yield f"damaged-{os.urandom(8).hex()}", _set_aside(places, path, error)  # a good copy may yet come
-            continue
-        yield path.name, records
-
-
-@functools.lru_cache(maxsize=10_000)
-def _complain(text: str) -> None:
-    """Once."""
-    log.error("%s", text)
-
-
-def _set_aside(places: Places, path: Path, error: Exception) -> list[Record]:
-    aside = make_directory(places.damaged) / path.name
-    path.rename(aside)
-    log.error("%s: damaged (%s); set aside as %s", path, error, aside)
-    return [Fault(time.time(), os.uname().nodename, "damaged-batch")]
 
 
 def _tidy(places: Places, store: Store, pace: Pace, retention_s: Optional[float]) -> None:

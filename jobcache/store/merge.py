@@ -2,32 +2,63 @@
 
 from __future__ import annotations
 
+import sqlite3
 from collections.abc import Iterable, Sequence
 from dataclasses import fields, replace
 from typing import Any, Optional
 
+from jobcache import codec
 from jobcache.records import Ending, Run, SchedulerLimits, Usage
 from jobcache.schedulers import traits_of
 
 _ENDINGS = list(Ending)
 
 
+def add_up(db: sqlite3.Connection, stored: Run, further: Sequence[Run]) -> Optional[Run]:
+    """The stored run with these parts in it, or None if it has them all.
+
+    The table keeps one sum for each host, so that a step costs the same however many came before it.
+    """
+
+    def is_new(part: Run) -> bool:
+        return bool(db.execute("INSERT OR IGNORE INTO seen_parts VALUES (?, ?)", (stored.id, part.part)).rowcount)
+
+    bodies = db.execute("SELECT body FROM parts WHERE run = ?", (stored.id,)).fetchall()
+    earlier = [codec.loads(Run, body) for (body,) in bodies] or [stored]
+    fresh = [part for part in further if (bodies or part.part != stored.part) and is_new(part)]
+    if not fresh:
+        return None
+    is_new(stored)
+    by_host: dict[tuple[object, ...], list[Run]] = {}
+    for part in (*earlier, *fresh):
+        by_host.setdefault((part.hosts, part.leads), []).append(part)
+    sums = [merge_parts(parts) for parts in by_host.values()]
+    db.execute("DELETE FROM parts WHERE run = ?", (stored.id,))
+    db.executemany("INSERT INTO parts VALUES (?, ?, ?)", [(stored.id, each.part, codec.dumps(each)) for each in sums])
+    return merge_parts(sums)
+
+
 def merge_parts(parts: Sequence[Run]) -> Run:
+    """Parts on one host follow each other, so their peak is the largest. Hosts work side by side, and add up."""
     if len(parts) == 1:
         return parts[0]
     parts = sorted(parts, key=lambda part: (not part.leads, part.started, part.part))
     first = parts[0]
     started, ended = min(part.started for part in parts), max(part.ended for part in parts)
-    hosts = _unique(host for part in parts for host in part.hosts)
+    on_host: dict[str, list[Usage]] = {}
+    for part in parts:
+        for host in part.hosts:
+            on_host.setdefault(host, []).append(part.usage)
+    hosts = tuple(on_host)
     totals: dict[str, Any] = {f.name: _total(getattr(part.usage, f.name) for part in parts) for f in fields(Usage)}
-    for peak in ("demand_mib", "hot_mib", "mapped_mib"):  # parts on one host follow each other; hosts work side by side
-        totals[peak] = _total(_largest(getattr(p.usage, peak) for p in parts if host in p.hosts) for host in hosts)
-    on_each = [_largest(p.usage.demand_mib for p in parts if host in p.hosts) for host in hosts]
+    for peak in ("demand_mib", "hot_mib", "mapped_mib"):
+        totals[peak] = _total(_largest(getattr(usage, peak) for usage in usages) for usages in on_host.values())
+    on_each = [_largest(usage.demand_mib for usage in usages) for usages in on_host.values()]
     totals["host_demand_mib"] = _largest(on_each) if len(hosts) > 1 else None
     # A job's own command may survive a failed step, but a step killed for memory still tells what the job needs.
     endings = [part.ending for part in parts if part.leads or not first.leads or part.ending.for_memory]
     totals["exit_code"] = first.usage.exit_code if first.leads else _largest(part.usage.exit_code for part in parts)
-    totals["elapsed_s"] = round(ended - started - totals["frozen_s"], 3)
+    totals["elapsed_s"] = round(max(ended - started - totals["frozen_s"], 0), 3)
     return replace(
         first,
         hosts=hosts,

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import os
 import random
+import time
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -13,6 +15,7 @@ from typing import Optional
 
 from jobcache import codec
 from jobcache.files import finished_files, make_directory, write_atomic
+from jobcache.records import Fault
 from jobcache.shared_fs import snapshot
 from jobcache.shared_fs.snapshot import (
     KEPT_PAGES,
@@ -22,10 +25,12 @@ from jobcache.shared_fs.snapshot import (
     read_casualties,
     read_faults,
     read_manifest,
+    take_repairs,
 )
 from jobcache.store import Store
 
 _MIN_COMPACTION_BYTES = 1 << 20
+log = logging.getLogger(__name__)
 
 
 def publish(store: Store, snapshot: Path, page_bytes: float = math.inf) -> int:
@@ -33,6 +38,11 @@ def publish(store: Store, snapshot: Path, page_bytes: float = math.inf) -> int:
     manifest = read_manifest(snapshot)
     if manifest is None:
         store.touch_all_pages(KEPT_PAGES)
+        if (snapshot / "manifest.json").exists():
+            _note_damage(store, snapshot / "manifest.json", "damaged-snapshot")
+    for kind, uid, page in take_repairs(snapshot):
+        store.touch_page(kind, uid, page)
+        _note_damage(store, snapshot / "users" / str(uid) / f"{kind}-{page:09d}", "damaged-page")
     changed, swapping = store.relearn(), store.swapping()
     if manifest is None:
         publish_learned(snapshot, store.everything_learned(), None, swapping)
@@ -50,12 +60,17 @@ def publish(store: Store, snapshot: Path, page_bytes: float = math.inf) -> int:
             left.append((kind, uid, page))
         else:
             spent += _write_page(store, snapshot, kind, uid, page) * (not full)
-    if (faults := store.faults()) != read_faults(snapshot):
-        write_atomic(snapshot / "faults.json", codec.dumps(tuple(faults)).encode())
     if (casualties := store.casualties()) != read_casualties(snapshot):
         write_atomic(snapshot / "casualties.json", codec.dumps(tuple(casualties)).encode())
+    if (faults := store.faults()) != read_faults(snapshot):
+        write_atomic(snapshot / "faults.json", codec.dumps(tuple(faults)).encode())
     store.mark_published(left)
     return spent
+
+
+def _note_damage(store: Store, path: Path, kind: str) -> None:
+    log.error("%s is damaged, and is published again", path)
+    store.add([(f"{time.time_ns():020d}-{kind}", [Fault(time.time(), os.uname().nodename, kind)])])
 
 
 def _write_page(store: Store, snapshot: Path, kind: str, uid: int, page: int) -> int:

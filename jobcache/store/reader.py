@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import math
 import sqlite3
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Optional
 
-from jobcache import codec
+from jobcache import bounds, codec
 from jobcache.errors import JobfitError
 from jobcache.learning.r_predict import Knowledge
 from jobcache.records import DecisionRecord, Run, Source
@@ -24,20 +25,36 @@ _OPENINGS = {
     Source.PINNED: "pinned",
     Source.PROBED: "asked for",
 }
+log = logging.getLogger(__name__)
 
 
 def all_stories(places: Places, since: float = -math.inf, until: float = math.inf) -> Iterator[JobHistory]:
-    """Of the runs that ended between the two times, in no order."""
+    """Of the runs that ended between the two times, in no order. Any that is out of bounds is left out, and logged."""
     query = (
         "SELECT r.body, d.body FROM runs r NOT INDEXED LEFT JOIN decisions d ON d.id = r.decision AND d.uid = r.uid"
         " WHERE r.ended >= ? AND r.ended < ?"
     )
+    left_out = 0
     try:
         with contextlib.closing(collector.open_beside(places)) as db:
             for run, decision in db.execute(query, (since, until)):
-                yield JobHistory(codec.loads(Run, run), decision and _upgraded(codec.loads(DecisionRecord, decision)))
+                try:
+                    story = _checked(run, decision)
+                except ValueError:
+                    left_out += 1
+                else:
+                    yield story
+        if left_out:
+            log.warning("%s: %d stored runs are unreadable or out of bounds, and are left out", places.store, left_out)
     except sqlite3.Error as error:
         raise JobfitError(f"{places.store}: {error}; check the disk, or restore a backup") from None
+
+
+def _checked(run_json: str, decision_json: Optional[str]) -> JobHistory:
+    """Release ab691ba stored records without checking their bounds."""
+    run, decision = codec.loads(Run, run_json), codec.loads(DecisionRecord, decision_json) if decision_json else None
+    bounds.check(run)
+    return JobHistory(run, _upgraded(decision) if decision and not bounds.fault_of(decision) else None)
 
 
 def _upgraded(record: DecisionRecord) -> DecisionRecord:

@@ -18,6 +18,7 @@ def expire(db: sqlite3.Connection, before: float) -> bool:
         for run, uid, serial, signature in runs:
             db.execute("DELETE FROM runs WHERE id = ?", (run,))
             db.execute("DELETE FROM parts WHERE run = ?", (run,))
+            db.execute("DELETE FROM seen_parts WHERE run = ?", (run,))
             if serial >= 0:
                 changes.touch_page(db, "runs", uid, serial)
             if signature:

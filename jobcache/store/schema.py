@@ -40,11 +40,23 @@ ALTER TABLE runs ADD COLUMN sample TEXT;
 CREATE INDEX measured_runs ON runs (uid, ended) WHERE serial >= 0;
 CREATE TABLE casualties (run TEXT PRIMARY KEY, ended REAL NOT NULL, body TEXT NOT NULL) WITHOUT ROWID;
 """,
+    """
+-- `parts` now holds one sum for each host of a run, and this table the parts that have gone into those.
+CREATE TABLE seen_parts (run TEXT, part TEXT, PRIMARY KEY (run, part)) WITHOUT ROWID;
+INSERT INTO seen_parts SELECT run, part FROM parts;
+-- By the collector's clock, so that no node's own decides whether another has fallen silent.
+ALTER TABLE nodes ADD COLUMN heard REAL NOT NULL DEFAULT 0;
+UPDATE nodes SET time = min(time, strftime('%s', 'now') + 0), heard = min(time, strftime('%s', 'now') + 0);
+-- Has a row until the collector has made sure that the store is new, and has not just been lost.
+CREATE TABLE unused (flag INTEGER);
+INSERT INTO unused SELECT 1 WHERE NOT EXISTS (SELECT 1 FROM batches) AND NOT EXISTS (SELECT 1 FROM runs);
+""",
 )
 VERSION = len(_STEPS)
 
 
 def version_of(db: sqlite3.Connection, path: Path) -> int:
+    """The store's format, which is 0 for an empty file. Raises NewerFormat."""
     version = int(db.execute("PRAGMA user_version").fetchone()[0])
     if version > VERSION:
         raise NewerFormat(path, version, VERSION)

@@ -1,4 +1,4 @@
-"""jobfit cache"""
+"""jobfit cache: lists, shows, pins and forgets what has been learned."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import json
 from argparse import Namespace
 from collections.abc import Iterator
 
+from esub.queries import MAX_LISTED, MAX_STORIES
 from jobcache import codec
 from jobcache.errors import InputError
 from jobcache.learning.r_predict import Knowledge
@@ -28,6 +29,9 @@ def execute(context: Context, arguments: Namespace) -> int:
     found, *stories = json.loads(consult(context, message, views.warn))
     known = [codec.decode(Knowledge, entry) for entry in found]
     if arguments.action == "list":
+        while len(found) == MAX_LISTED:
+            (found,) = json.loads(consult(context, {**message, "after": known[-1].signature}, views.warn))
+            known += [codec.decode(Knowledge, entry) for entry in found]
         _list(known, arguments.json)
     elif arguments.action == "show":
         _show(known[0], [codec.decode(JobHistory, story) for story in stories[0]], arguments.json)
@@ -82,3 +86,5 @@ def _show(knowledge: Knowledge, stories: list[JobHistory], as_json: bool) -> Non
     ]
     if rows:
         print("\n" + views.table(rows, ("job", "started", "asked", "granted", "demand", "ended")))
+    if len(rows) == MAX_STORIES:
+        print(f"These are its latest {MAX_STORIES} runs.")

@@ -1,9 +1,10 @@
-"""jobfit doctor"""
+"""jobfit doctor: checks this machine, its services and its scheduler, and names a remedy for each problem."""
 
 from __future__ import annotations
 
 import sys
 import tempfile
+import time
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +19,7 @@ from jobcache.shared_fs import off_switch, snapshot
 from jobcache.shared_fs.key_checkup import check_keys
 from jobcache.site import Site
 from jobcache.site.paths import Places
+from jobcache.store.checkup import check_ledgers, check_store
 from jobfit import local_run, views
 from jobfit.context import Context
 from jobstarter.checkup import check_node
@@ -95,6 +97,8 @@ def _installation(context: Context) -> Iterator[Finding]:
         return
     with places.as_account():
         yield from check_keys(places)
+        yield from check_store(places)
+        yield from check_ledgers(places)
         if (
             places.shared.exists()
             and places.state.exists()
@@ -110,5 +114,7 @@ def _installation(context: Context) -> Iterator[Finding]:
         counts = faults.dropped_faults(places)
         for fault in snapshot.read_faults(places.snapshot):
             counts[fault.kind] += fault.count
+            if fault.kind == "clock-ahead" and time.time() - fault.time < 86400:
+                yield problem(f"the clock of {fault.host} is ahead of the collector's", "Have both follow NTP")
     for kind, count in sorted(counts.items()):
         yield note(f"fault {kind}, {count} times so far: {faults.MEANINGS.get(kind, 'unknown')}")

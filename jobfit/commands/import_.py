@@ -1,4 +1,4 @@
-"""jobfit import"""
+"""jobfit import: learns from the logs of a scheduler or a workflow engine."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""jobfit report"""
+"""jobfit report: sums up the store's runs, as text, JSON, a page, CSV or metrics."""
 
 from __future__ import annotations
 

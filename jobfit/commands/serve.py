@@ -1,4 +1,4 @@
-"""jobfit serve"""
+"""jobfit serve: runs one of the services in the foreground."""
 
 from __future__ import annotations
 

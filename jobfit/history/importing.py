@@ -13,6 +13,7 @@ from typing import Optional
 
 from esub.scheduler.accounting import PastJob
 from esub.signature import imported
+from jobcache import bounds
 from jobcache.learning.r_predict import ANY_SERVER_TYPE
 from jobcache.records import Origin, Run, Usage
 from jobcache.shared_fs import spool
@@ -26,6 +27,8 @@ _CHUNK = 10_000
 
 @dataclass
 class Imported:
+    """What came of one log."""
+
     runs: int = 0
     new: Optional[int] = None  # known only where the store is
     weak: collections.Counter[str] = field(default_factory=collections.Counter)  # kept, but not learned from
@@ -72,9 +75,18 @@ def _runs(log: Log, key: bytes, default_uid: int, result: Imported) -> Iterator[
         name = imported.sign(f"{uid} {which} {job.identity.digest} {round(job.ended or 0)} {round(job.elapsed_s)}", key)
         queue, stranger = " ".join(request.placement.queues)[:200], job.user[:200] if uid >= NO_ACCOUNT else None
         origin = Origin(log.format or "", job.identity.label, submitted, queue or None, request.project, stranger)
-        yield Run(
-            *(f"import.{round(job.ended or 0):011d}.{name}", "", uid, request.scheduler, job.job_id[:200], ()),
-            *(ANY_SERVER_TYPE, started, ended, Usage(elapsed_s=job.elapsed_s, demand_mib=peak_mib), job.ending),
+        run = Run(
+            id=f"import.{round(job.ended or 0):011d}.{name}",
+            part="",
+            uid=uid,
+            scheduler=request.scheduler,
+            job_id=job.job_id[:200],
+            hosts=(),
+            server_type=ANY_SERVER_TYPE,
+            started=started,
+            ended=ended,
+            usage=Usage(elapsed_s=job.elapsed_s, demand_mib=peak_mib),
+            ending=job.ending,
             expected_hosts=0,
             signature=None if job.identity.unlearnable else sign(job.identity.digest),
             requested=request.resources,
@@ -82,6 +94,10 @@ def _runs(log: Log, key: bytes, default_uid: int, result: Imported) -> Iterator[
             input_mib=job.identity.input_mib,
             imported=origin,
         )
+        if fault := bounds.fault_of(run):
+            log.skipped[fault.partition(":")[0]] += 1
+        else:
+            yield run
 
 
 def _peak_mib(job: PastJob) -> Optional[float]:

@@ -22,6 +22,99 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 _NONE, _STALE = -1, -2
+_DEEP = 200  # shapes or jobs that wait, from which on an index is quicker than looking at each
+_ABSENT = 2**31 - 1  # the key of an item that does not wait
+_ROUNDING_S = 1e-3  # the index may offer a job that is then found a little too long, but must miss none
+Index = tuple[Ints, Ints, Ints, Floats, Ints, Floats]
+
+
+def _new_index(need: Floats) -> Index:
+    """An index of the items that wait, which finds one that fits a node without looking at each.
+
+    For each build the items lie in groups of equal CPUs and GPUs, each sorted by memory. A tree over that order
+    holds the lowest key and the shortest length of those that wait.
+    """
+    items, builds, leaves = len(need), need.shape[1], 1
+    while leaves < items:
+        leaves *= 2
+    order, place = np.empty((builds, items), np.int64), np.empty((builds, items), np.int64)
+    group_end, memory = np.empty((builds, items), np.int64), np.empty((builds, items))
+    for b in range(builds):
+        ranked = np.arange(items)
+        for r in range(3):
+            ranked = ranked[np.argsort(need[:, b, r][ranked], kind="mergesort")]
+        for at in range(items - 1, -1, -1):
+            item = order[b, at] = ranked[at]
+            place[b, item], memory[b, at], group_end[b, at] = at, need[item, b, 0], at + 1
+            if at + 1 < items:
+                one, other = need[item, b], need[ranked[at + 1], b]
+                if one[1] == other[1] and one[2] == other[2] and (one[0] > 0) == (other[0] > 0):
+                    group_end[b, at] = group_end[b, at + 1]
+    return (
+        order,
+        place,
+        group_end,
+        memory,
+        np.full((builds, 2 * leaves), _ABSENT),
+        np.full((builds, 2 * leaves), np.inf),
+    )
+
+
+def _set_key(index: Index, item: int, key: int, length: Floats) -> None:
+    """_ABSENT takes the item out."""
+    _, place, _, _, keys, lengths = index
+    for b in range(len(place)):
+        at = keys.shape[1] // 2 + place[b, item]
+        keys[b, at], lengths[b, at] = key, np.inf if key == _ABSENT else length[item, b]
+        while at > 1:
+            at //= 2
+            keys[b, at] = min(keys[b, 2 * at], keys[b, 2 * at + 1])
+            lengths[b, at] = min(lengths[b, 2 * at], lengths[b, 2 * at + 1])
+
+
+def _search(index: Index, b: int, first: int, last: int, largest: bool, below: int, longest: float) -> int:
+    """The place in [first, last) with the lowest key under `below` and a length within `longest`, or _NONE.
+
+    For the `largest`, it is the last such place, whatever its key.
+    """
+    keys, lengths = index[4][b], index[5][b]
+    found, at, width = _NONE, 1, len(keys) // 2
+    while True:  # through the tree from the right, without a stack
+        begin = at * width - len(keys) // 2
+        if begin < last and begin + width > first and keys[at] < below and lengths[at] <= longest:
+            if width > 1:
+                at, width = 2 * at + 1, width // 2
+                continue
+            found, below = begin, keys[at]
+            if largest:
+                return found
+        while at % 2 == 0:
+            at, width = at // 2, width * 2
+        if at == 1:
+            return found
+        at -= 1
+
+
+def _fitting(index: Index, need: Floats, b: int, room: Floats, largest: bool, longest: float, found: Ints) -> int:
+    """Puts in `found` the first item of each group that fits `room`, and returns how many there are.
+
+    That is the one with the lowest key: of all, or for the `largest`, of those with the most memory.
+    """
+    order, _, group_end, memory, _, _ = index
+    count = begin = 0
+    while begin < order.shape[1]:
+        end, item = group_end[b, begin], order[b, begin]
+        if need[item, b, 1] <= room[1] and need[item, b, 2] <= room[2]:
+            first, last = begin, begin + int(np.searchsorted(memory[b, begin:end], room[0], side="right"))
+            at = _search(index, b, first, last, largest, _ABSENT, longest)
+            if at != _NONE and largest:
+                first += int(np.searchsorted(memory[b, begin:end], memory[b, at], side="left"))
+                at = _search(index, b, first, at + 1, False, _ABSENT, longest)
+            if at != _NONE:
+                found[count] = order[b, at]
+                count += 1
+        begin = end
+    return count
 
 
 def by_score(
@@ -52,7 +145,8 @@ def by_score(
     running = [(0.0, 0) for _ in range(0)]
     queues = [[0 for _ in range(0)] for _ in range(shapes)]
     head, slot = np.full(shapes, _NONE), np.empty(shapes, np.int64)
-    pools = np.empty((2, shapes), np.int64)  # the shapes that are new to the queue, and all that wait
+    pools = np.empty((3, shapes), np.int64)  # the shapes that are new to the queue, all that wait, and the index's
+    index, indexed, no_length = _new_index(need[:0]), False, np.zeros((shapes, need.shape[1]))
     freed, tied, score = np.zeros(nodes, np.int64), np.zeros(nodes, np.bool_), np.zeros(nodes)
     choice, live = np.empty(nodes, np.int64), np.empty(nodes, np.int64)
     arrived = waiting = 0
@@ -75,7 +169,13 @@ def by_score(
                     fresh, waiting = fresh + 1, waiting + 1
                 heapq.heappush(queues[s], rank[arrived])
                 head[s] = queues[s][0]
+                if indexed:
+                    _set_key(index, s, head[s], no_length)
             arrived += 1
+        if waiting > _DEEP and not indexed:
+            index, indexed = _new_index(need), True
+            for s in pools[1, :waiting]:
+                _set_key(index, s, head[s], no_length)
         if fresh:
             lively = nodes
             for node in range(nodes):
@@ -88,7 +188,10 @@ def by_score(
                 s = choice[node]
                 if s == _STALE or head[s] == _NONE or (s == taken and tied[node]):
                     s, b, pool = _NONE, build[node], freed[node]
-                    for at in range(waiting if pool else fresh):
+                    count = waiting if pool else fresh
+                    if count > _DEEP:
+                        pool, count = 2, _fitting(index, need, b, free[node], packs, np.inf, pools[2])
+                    for at in range(count):
                         other = pools[pool, at]
                         cpus = need[other, b, 1]
                         if cpus > free[node, 1] or head[other] == _NONE:
@@ -105,7 +208,7 @@ def by_score(
                             s, score[node], tied[node] = other, left, False
                         elif left == score[node]:
                             s, tied[node] = other if head[other] < head[s] else s, True
-                    choice[node] = s
+                    choice[node], tied[node] = s, tied[node] or pool == 2
                 if s == _NONE:
                     freed[node] = 0
                     continue
@@ -122,6 +225,8 @@ def by_score(
             taken, choice[best] = choice[best], _STALE
             job = job_of[heapq.heappop(queues[taken])]
             head[taken] = queues[taken][0] if len(queues[taken]) else _NONE
+            if indexed:
+                _set_key(index, taken, _ABSENT if head[taken] == _NONE else head[taken], no_length)
             if head[taken] == _NONE:
                 waiting -= 1
                 pools[1, slot[taken]] = pools[1, waiting]
@@ -161,12 +266,14 @@ def in_order(
     due = [[(0.0, 0) for _ in range(0)] for _ in range(nodes)]  # each node's jobs, by their estimated end
     behind = np.full(jobs + 1, _NONE)  # the queue, as a linked list that starts at `jobs`
     tried = np.zeros(len(need), np.int64)  # room only shrinks within an instant, so no node is tried twice for a shape
+    ahead, tried_at = np.full(jobs + 1, _NONE), np.full(len(need), _NONE)
+    index, indexed, needs, length, found = _new_index(need[:0]), False, need, factor, np.empty(jobs, np.int64)
 
     def fits(s: int, node: int) -> Any:
         b = build[node]
         return need[s, b, 1] <= free[node, 1] and need[s, b, 0] <= free[node, 0] and need[s, b, 2] <= free[node, 2]
 
-    arrived, last = 0, jobs
+    arrived, last, waiting, instant = 0, jobs, 0, 0
     while arrived < jobs or behind[jobs] != _NONE:
         now = min(submit_s[arrived] if arrived < jobs else math.inf, running[0][0] if len(running) else math.inf)
         while len(running) and running[0][0] <= now:
@@ -179,12 +286,31 @@ def in_order(
             due[node].pop(at)
         while arrived < jobs and submit_s[arrived] <= now:
             if shape[arrived] != _NONE:
-                behind[last], last = arrived, arrived
+                behind[last], ahead[arrived], last, waiting = arrived, last, arrived, waiting + 1
+                if indexed:
+                    _set_key(index, arrived, arrived, length)
             arrived += 1
-        tried[:] = 0
-        before, job, booked, booked_s = jobs, behind[jobs], _NONE, math.inf
+        if backfills and waiting > _DEEP and not indexed:
+            needs, length = need[np.maximum(shape, 0)], factor * estimate_s.reshape(jobs, 1)
+            index, indexed, job = _new_index(needs), True, behind[jobs]
+            while job != _NONE:
+                _set_key(index, job, job, length)
+                job = behind[job]
+        job, booked, booked_s, instant = behind[jobs], _NONE, math.inf, instant + 1
         while job != _NONE:
+            if booked != _NONE and waiting > _DEEP:  # go straight to the oldest job that can start
+                oldest, longest = jobs, (booked_s - now + _ROUNDING_S) * speed[booked]
+                for node in range(nodes + 1):  # the booked node counts twice: for short jobs, and for what it can spare
+                    b, within = build[booked if node == nodes else node], longest if node == booked else np.inf
+                    room[:] = np.minimum(free[booked], spare) if node == nodes else free[node]
+                    for at in range(_fitting(index, needs, b, room, False, within, found)):
+                        oldest = min(oldest, found[at])
+                if oldest == jobs:
+                    break
+                job = max(job, oldest)
             s = shape[job]
+            if tried_at[s] != instant:
+                tried[s], tried_at[s] = 0, instant
             while tried[s] < nodes and (tried[s] == booked or not fits(s, tried[s])):
                 tried[s] += 1
             node = tried[s]
@@ -207,7 +333,12 @@ def in_order(
                     due[node].insert(at, (due_s, job))
                     for r in range(3):
                         free[node, r] -= need[s, build[node], r]
+                before, waiting = ahead[job], waiting - 1
                 behind[before], last = behind[job], before if last == job else last
+                if behind[job] != _NONE:
+                    ahead[behind[job]] = before
+                if indexed:
+                    _set_key(index, job, _ABSENT, length)
                 job = behind[job]
                 continue
             if not backfills:
@@ -227,7 +358,15 @@ def in_order(
                     booked, booked_s = node, room_s
                     for r in range(3):
                         spare[r] = room[r]
-            before, job = job, behind[job]
+            job = behind[job]
+
+
+@functools.cache
+def _register_helpers() -> None:
+    from numba.extending import register_jitable
+
+    for helper in (_new_index, _set_key, _search, _fitting):
+        register_jitable(helper)
 
 
 def can_compile() -> bool:
@@ -241,6 +380,7 @@ def compiled(loop: Callable[..., None]) -> Callable[..., None]:
         return loop
     import numba
 
+    _register_helpers()
     try:
         fast: Callable[..., None] = numba.njit(loop, nogil=True, cache=True, error_model="numpy")
     except RuntimeError:  # there is no directory for its cache

@@ -6,7 +6,6 @@ import collections
 import contextlib
 import logging
 import math
-import pwd
 import threading
 import time
 from collections.abc import Collection, Iterator
@@ -19,6 +18,7 @@ from esub.decision.inputs import DecisionInputs
 from esub.policy.matching import Matcher
 from esub.scheduler.queue import Queue, Queued
 from esub.settings import Settings, Sources
+from esub.submitters import submitter_of
 from jobcache.errors import InputError, JobfitError
 from jobcache.records import DecisionContext, DecisionRecord, Ending, KilledRun, Run
 from jobcache.schedulers import traits_of
@@ -196,7 +196,7 @@ class Steward:
         job_id = message.get("job", "")
         if message.get("op") != "ended" or not self._queue.is_job_id(job_id):
             return {"status": "error", "error": "unknown request"}
-        if client.uid and pwd.getpwuid(client.uid).pw_name != self._scheduler.controller_account(self._settings.site):
+        if client.uid and submitter_of(client.uid).name != self._scheduler.controller_account(self._settings.site):
             return {"status": "error", "error": "only SlurmUser may say that a job has ended"}
         BackgroundCalls(self._server.call_soon).run(
             lambda: self._ended(job_id, message.get("why", "failed")), lambda reply: self._server.reply(client, reply)

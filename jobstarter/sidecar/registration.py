@@ -34,6 +34,8 @@ MAX_JOBS = 4096
 
 
 class Registrar:
+    """Opens a job's tag, gives it its cgroup and controls, and hands it to the watcher."""
+
     def __init__(
         self,
         site: Site,
@@ -66,7 +68,9 @@ class Registrar:
         jobs, off = self._watcher.jobs, off_switch.is_off(self._places)
         owner = self._watcher.tracker.owner(pid)  # a starter inside a job starts no new one
         job = next((job for job in jobs.values() if job.tally is owner), None) if owner else None
-        if not owner and not off and len(jobs) < MAX_JOBS:
+        # A user may take only as many places as are still free, so that none can take the last from the others.
+        has_room = sum(other.ticket.uid == client.uid for other in jobs.values()) < MAX_JOBS - len(jobs)
+        if not owner and not off and has_room:
             if environment.get(tag.VARIABLE) and opened is None:
                 self._faults.count("invalid-tag")
             job = self._register(client, pid, fresh, limits)

@@ -15,6 +15,7 @@ from typing import Optional
 from jobcache.records import Ending, Run
 from jobcache.service.background import BackgroundCalls
 from jobcache.service.server import Server
+from jobcache.service.turns import Turns
 from jobcache.site import Site
 from jobstarter import signals
 from jobstarter.control import ceiling, checkpoint, oom_kills, resident_cap
@@ -28,11 +29,14 @@ from jobstarter.sidecar.run_record import to_run
 
 DRAIN_S = 0.1  # events are read in batches: waking for each would cost more than reading it
 _BATCH_S = 0.1  # a sample may come this much early, as a share of its job's age, to share a wake-up
+_ROUND_S = 0.1
 _AFTER_FAULT_S = 5.0
 log = logging.getLogger(__name__)
 
 
 class Watcher:
+    """Holds the node's jobs from their registration to their run."""
+
     def __init__(self, site: Site, server: Server, reporter: Reporter, finished: Callable[[Job, Run], None]) -> None:
         """It works in the loop of `server`. `finished` is told of each job that has ended."""
         self.jobs: dict[str, Job] = {}  # by the part of their allocation
@@ -44,6 +48,8 @@ class Watcher:
         self._hot = HotSampler(self._background)
         self._pidfds: dict[int, int] = {}
         self._next_drain = 0.0
+        self._turns: Turns[Job] = Turns()  # the jobs whose sample is due
+        self._lined_up: set[str] = set()
 
     def work(self) -> float:
         """Do what is due. Returns the monotonic time at which the next thing is."""
@@ -53,15 +59,28 @@ class Watcher:
             self.tracker.update()
             for descriptor in self.tracker.descriptors():
                 self._server.watch(descriptor, self._events_arrived)
-        if any(job.next_sample <= now for job in self.jobs.values()):
+        if self._turns or any(job.next_sample <= now for job in self.jobs.values()):
             self.tracker.update()
-            for job in list(self.jobs.values()):
-                if job.next_sample <= now + min(_BATCH_S * (now - job.began), 0.5) * (not self.guard.urgent):
-                    self.look_at(job)
+            self._sample_those_due(now)
         if self._site.node.guard and now >= self.guard.next_tick:
             self.guard.tick()
         tick = self.guard.next_tick if self._site.node.guard else math.inf
-        return min(self._next_drain, tick, *(job.next_sample for job in self.jobs.values()))
+        return now if self._turns else min(self._next_drain, tick, *(job.next_sample for job in self.jobs.values()))
+
+    def _sample_those_due(self, now: float) -> None:
+        """Users take turns, and the round ends early for a starter or the guard. What is left stays due."""
+        for job in self.jobs.values():
+            early_s = min(_BATCH_S * (now - job.began), 0.5) * (not self.guard.urgent)
+            if job.next_sample <= now + early_s and job.ticket.part not in self._lined_up:
+                self._lined_up.add(job.ticket.part)
+                self._turns.add(job.ticket.uid, job)
+        end = time.monotonic() + _ROUND_S
+        while self._turns and (began := time.monotonic()) < end:
+            job = self._turns.take()
+            self._lined_up.discard(job.ticket.part)
+            if job.ticket.part in self.jobs:
+                self.look_at(job)
+                self._turns.charge(job.ticket.uid, time.monotonic() - began)
 
     def find(self, uid: int, scheduler: str, job_id: str) -> Optional[Job]:
         """The user's job of this id, if it runs here."""

@@ -110,7 +110,7 @@ def test_pin_and_forget(places):
 def test_a_damaged_batch_is_set_aside_and_counted(places):
     batch = spool.write_batch(places.spool, good_runs(1, 2))
     batch.write_bytes(batch.read_bytes()[:-30])
-    assert learn(places, made_up_run(100, 1)).estimates[0].runs == 1
+    assert learn(places, made_up_run(100, 1)).estimates[0].runs == 2  # its whole line still counts
     assert (places.shared / "damaged" / batch.name).exists()
     assert [fault.kind for fault in snapshot.read_faults(places.snapshot)] == ["damaged-batch"]
 
@@ -132,8 +132,6 @@ def test_a_lost_snapshot_or_mirror_is_made_again(places):
     assert len(list(snapshot.stories(places.snapshot, 1000, "runs"))) == 3
     for path in places.private.glob("mirror.db*"):
         path.write_bytes(b"garbage" * 1000)
-    with pytest.raises(sqlite3.DatabaseError):
-        Mirror(places).refresh()
     assert learn(places) == known
 
 

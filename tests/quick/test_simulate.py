@@ -38,7 +38,9 @@ def schedule(jobfit, jobs, nodes, *options):
 
 
 @pytest.mark.parametrize("scheduler", SCHEDULERS)
-def test_each_scheduler_follows_its_rules(jobfit, scheduler):
+@pytest.mark.parametrize("deep", [200, 2], ids=["shallow", "through the index"])
+def test_each_scheduler_follows_its_rules(jobfit, monkeypatch, scheduler, deep):
+    monkeypatch.setattr(engine, "_DEEP", deep)
     for seed in range(12):
         jobs, nodes = random_jobs(seed, 70), random_nodes(seed, 1 + seed % 5)
         assert schedule(jobfit, jobs, nodes, "--scheduler", scheduler) == plain_schedule(jobs, nodes, scheduler), seed

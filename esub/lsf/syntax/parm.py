@@ -13,6 +13,7 @@ RES_REQ, LIMIT, WALLTIME = "LSB_SUB_RES_REQ", "LSB_SUB_RLIMIT_RSS", "LSB_SUB_RLI
 # The least and the most, in the older names and in IBM's.
 TASK_COUNTS = ("LSB_SUB_NUM_PROCESSORS", "LSB_SUB_MAX_NUM_PROCESSORS", "LSB_SUB_NUM_TASKS", "LSB_SUB_MAX_NUM_TASKS")
 HOST_LIMIT = "LSB_SUB_MEM_SWAP_HOST_LIMIT"  # -hl
+_MAX_LINES = 1000  # LSF has about a hundred parameters
 _LINE = re.compile(r'(LS[BF]_SUB\w*)=(?:"(.*)"|([^\s"]*))', re.A)
 _PLAIN_LINE = re.compile(r'LS[BF]_SUB\w*=(?:"(?:[^"]|(?<=\\)")*"|[^\s"]*)', re.A)
 
@@ -26,19 +27,22 @@ Value = Union[str, int]
 
 
 def parse_parm(text: str) -> dict[str, str]:
+    """The parameters by name. Raises Unreadable."""
     lines = text.rstrip("\n").split("\n")
     start = next((number for number, line in enumerate(lines) if line.startswith(f'{COMMAND}="')), None)
     parm = {}
     if start is not None:
         # The command may hold line breaks and quotes. It ends where only well-formed lines follow.
         end = len(lines) - 1
-        while end > start and _PLAIN_LINE.fullmatch(lines[end]):
+        while end > max(start, len(lines) - _MAX_LINES) and _PLAIN_LINE.fullmatch(lines[end]):
             end -= 1
         end = next((number for number in range(end, len(lines)) if lines[number].endswith('"')), -1)
         if end < 0:
             raise Unreadable("the command line has no closing quote")
         parm[COMMAND] = "\n".join(lines[start : end + 1])[len(COMMAND) + 2 : -1]
         del lines[start : end + 1]
+    if len(lines) > _MAX_LINES:
+        raise Unreadable(f"the parameter file has more than {_MAX_LINES} lines")
     for line in filter(None, lines):
         match = _LINE.fullmatch(line)
         if match is None or match[1] in parm:

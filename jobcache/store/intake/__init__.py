@@ -2,27 +2,67 @@
 
 from __future__ import annotations
 
-import json
 import sqlite3
-from typing import Optional
+import time
+from typing import Optional, Union
 
 from jobcache import codec
 from jobcache.learning import r_opt, r_predict
 from jobcache.records import DecisionRecord, Ending, Fault, Forget, KilledRun, NodeState, Pin, Run, Tuned
 from jobcache.shared_fs.spool import Encoded, Entry
-from jobcache.store import changes
-from jobcache.store.merge import merge_parts
+from jobcache.store import changes, merge
+from jobcache.store.intake.measured import MeasuredJobs
 
-_SAME_END_S = 300  # a scheduler logs a job's end a little after the sidecar
+_CLOCK_SET_BACK_S = 2 * 86400  # a report that seems so much older than the last is no late copy, which is a day old
 
 
-def add(db: sqlite3.Connection, record: Entry) -> None:
-    """Put one record of any kind in its table."""
-    if isinstance(record, Encoded):
-        _add_run(db, *record)
-    elif isinstance(record, Run):
-        (add_imported if record.imported else _add_run)(db, record)
-    elif isinstance(record, DecisionRecord):
+class Writer:
+    """For one transaction. A run's further parts are only gathered, and added up by `finish`."""
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db, self._measured = db, MeasuredJobs(db)
+        self._further_parts: dict[str, list[Run]] = {}
+
+    def add(self, record: Entry) -> None:
+        """Put one record of any kind in its table."""
+        if isinstance(record, Encoded):
+            self._add_part(*record)
+        elif isinstance(record, Run):
+            (self.add_imported if record.imported else self._add_part)(record)
+        else:
+            _add_other(self._db, record)
+
+    def add_imported(self, run: Run) -> bool:
+        """Returns False, and adds nothing, for a job that is here already from an import or from the sidecar."""
+        db = self._db
+        if db.execute("SELECT 1 FROM runs WHERE id = ?", (run.id,)).fetchone() or self._measured.has(run):
+            return False
+        lowest = db.execute("SELECT min(serial) FROM runs WHERE uid = ?", (run.uid,)).fetchone()[0]
+        if run.signature and run.imported:
+            query = "INSERT OR IGNORE INTO signatures (uid, signature, label) VALUES (?, ?, ?)"
+            db.execute(query, (run.uid, run.signature, run.imported.label))
+        _write_run(db, run, min(lowest or 0, 0) - 1)
+        return True
+
+    def finish(self) -> None:
+        for run_id, parts in self._further_parts.items():
+            serial, body = self._db.execute("SELECT serial, body FROM runs WHERE id = ?", (run_id,)).fetchone()
+            if run := merge.add_up(self._db, codec.loads(Run, body), parts):
+                _write_measured(self._db, run, serial)
+
+    def _add_part(self, part: Run, text: Optional[str] = None) -> None:
+        self._measured.add(part)
+        known = self._db.execute("SELECT uid FROM runs WHERE id = ?", (part.id,)).fetchone()
+        if known is None:
+            _write_measured(self._db, part, changes.next_serial(self._db, "runs", part.uid), text)
+        elif known[0] == part.uid:
+            self._further_parts.setdefault(part.id, []).append(part)
+        else:
+            raise ValueError(f"run {part.id} is another user's")
+
+
+def _add_other(db: sqlite3.Connection, record: Union[DecisionRecord, Fault, NodeState, Tuned, Pin, Forget]) -> None:
+    if isinstance(record, DecisionRecord):
         _add_decision(db, record)
     elif isinstance(record, Fault):
         db.execute(
@@ -32,11 +72,12 @@ def add(db: sqlite3.Connection, record: Entry) -> None:
         )
     elif isinstance(record, NodeState):
         db.execute(
-            "INSERT INTO nodes VALUES (?, ?, ?, ?) ON CONFLICT (host) DO UPDATE SET"
+            "INSERT INTO nodes VALUES (?, ?, ?, ?, 0) ON CONFLICT (host) DO UPDATE SET"
             " server_type = excluded.server_type, time = excluded.time, lack = excluded.lack"
-            " WHERE excluded.time >= time",
-            (record.host, record.server_type, record.time, record.lack),
+            " WHERE excluded.time >= time OR excluded.time < time - ?",
+            (record.host, record.server_type, record.time, record.lack, _CLOCK_SET_BACK_S),
         )
+        db.execute("UPDATE nodes SET heard = ? WHERE host = ?", (time.time(), record.host))
     elif isinstance(record, Tuned):
         changes.touch_signature(db, record.uid, record.signature)
         db.execute(
@@ -48,36 +89,12 @@ def add(db: sqlite3.Connection, record: Entry) -> None:
         _add_wish(db, record)
 
 
-def _add_run(db: sqlite3.Connection, part: Run, text: Optional[str] = None) -> None:
-    row = db.execute("SELECT serial, body FROM runs WHERE id = ?", (part.id,)).fetchone()
-    run, serial = part, row[0] if row else changes.next_serial(db, "runs", part.uid)
-    if row:  # parts are kept apart only for the runs that have several
-        if not db.execute("SELECT 1 FROM parts WHERE run = ?", (part.id,)).fetchone():
-            db.execute("INSERT INTO parts VALUES (?, ?, ?)", (part.id, json.loads(row[1])["part"], row[1]))
-        db.execute("INSERT OR IGNORE INTO parts VALUES (?, ?, ?)", (part.id, part.part, codec.dumps(part)))
-        bodies = db.execute("SELECT body FROM parts WHERE run = ?", (part.id,))
-        run = merge_parts([codec.loads(Run, body) for (body,) in bodies])
-    _write_run(db, run, serial, None if row else text)
+def _write_measured(db: sqlite3.Connection, run: Run, serial: int, text: Optional[str] = None) -> None:
+    _write_run(db, run, serial, text)
     changes.touch_page(db, "runs", run.uid, serial)
     if run.decision_id and (run.ending.for_memory or (run.reruns and run.ending is Ending.WALLTIME)):
         casualty = codec.dumps(KilledRun(run.ended, run.uid, run.job_id, run.decision_id, run.ending, run.job_aliases))
         db.execute("INSERT OR REPLACE INTO casualties VALUES (?, ?, ?)", (run.id, run.ended, casualty))
-
-
-def add_imported(db: sqlite3.Connection, run: Run) -> bool:
-    """Returns False, and adds nothing, for a job that is here already from an import or from the sidecar."""
-    if db.execute(
-        "SELECT 1 FROM runs WHERE id = ? UNION ALL SELECT 1 FROM runs INDEXED BY measured_runs"
-        " WHERE uid = ? AND serial >= 0 AND ended BETWEEN ? AND ? AND instr(body, ?)",
-        (run.id, run.uid, run.ended - _SAME_END_S, run.ended + _SAME_END_S, json.dumps(run.job_id)),
-    ).fetchone():
-        return False
-    lowest = db.execute("SELECT min(serial) FROM runs WHERE uid = ?", (run.uid,)).fetchone()[0]
-    if run.signature and run.imported:
-        query = "INSERT OR IGNORE INTO signatures (uid, signature, label) VALUES (?, ?, ?)"
-        db.execute(query, (run.uid, run.signature, run.imported.label))
-    _write_run(db, run, min(lowest or 0, 0) - 1)
-    return True
 
 
 def _write_run(db: sqlite3.Connection, run: Run, serial: int, text: Optional[str] = None) -> None:

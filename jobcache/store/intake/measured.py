@@ -1,0 +1,42 @@
+"""Tells whether an imported job is one that the sidecar has measured."""
+
+from __future__ import annotations
+
+import json
+import sqlite3
+
+from jobcache.records import Run
+
+_SAME_END_S = 300  # a scheduler logs a job's end a little after the sidecar
+
+
+class MeasuredJobs:
+    """Reads the ids of a user's measured runs once for each stretch of time that an import touches."""
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+        self._ends: dict[tuple[int, int], dict[str, list[float]]] = {}  # by uid and stretch, then by job id
+
+    def has(self, imported: Run) -> bool:
+        stretch = int(imported.ended // _SAME_END_S)
+        nearby = (self._stretch(imported.uid, each) for each in (stretch - 1, stretch, stretch + 1))
+        return any(abs(end - imported.ended) <= _SAME_END_S for ends in nearby for end in ends.get(imported.job_id, ()))
+
+    def add(self, measured: Run) -> None:
+        """Take note of a run that has come since its stretch was read."""
+        if (ends := self._ends.get((measured.uid, int(measured.ended // _SAME_END_S)))) is not None:
+            for job_id in (measured.job_id, *measured.job_aliases):
+                ends.setdefault(job_id, []).append(measured.ended)
+
+    def _stretch(self, uid: int, stretch: int) -> dict[str, list[float]]:
+        if (ends := self._ends.get((uid, stretch))) is None:
+            ends = self._ends[uid, stretch] = {}
+            for (body,) in self._db.execute(
+                "SELECT body FROM runs INDEXED BY measured_runs"
+                " WHERE uid = ? AND serial >= 0 AND ended >= ? AND ended < ?",
+                (uid, stretch * _SAME_END_S, (stretch + 1) * _SAME_END_S),
+            ):
+                run = json.loads(body)
+                for job_id in (run["job_id"], *run.get("job_aliases", ())):
+                    ends.setdefault(job_id, []).append(run["ended"])
+        return ends
