@@ -44,6 +44,7 @@ class OwnMemory:
     limit_pct: int = 100  # the hard limit, and then the swap on top, as shares of that memory
     swap_pct: int = 0
     keeping: Keeping = Keeping.RAISE
+    v2_swap_pct: int = 0  # more on cgroup v2, where Slurm up to 23.02 adds the hard limit to the limit on swap
 
 
 @dataclass(frozen=True)

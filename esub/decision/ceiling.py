@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Optional
 
 from esub import scheduler
@@ -71,7 +71,8 @@ def ceiling_of(
     if allowed := scheduler.get(draft.request.scheduler).memory_limits.allowance(site, known.knowledge):
         # The scheduler's limits can be raised, but a job always has one, and it is never below the reservation.
         mib = max(mib or stated_mib or 0, draft.now.memory_mib or 0) or None
-        return Ceiling(mib, True, False, _own_memory(draft, mib, allowed.keeping, allowed.limit_pct, allowed.swap_pct))
+        own = _own_memory(draft, mib, allowed.keeping, allowed.limit_pct, allowed.swap_pct)
+        return Ceiling(mib, True, False, replace(own, v2_swap_pct=allowed.v2_swap_pct))
     if asked and (mib or follows):
         return Ceiling(mib, follows, True, _own_memory(draft, mib, Keeping.WATCH, 100, 100))
     # The scheduler is not known to limit memory. Should the sidecar find limits all the same, it raises them.

@@ -26,6 +26,7 @@ class Allowance:
     limit_pct: int
     swap_pct: int
     keeping: Keeping
+    v2_swap_pct: int = 0  # see OwnMemory
 
 
 class MemoryLimits:

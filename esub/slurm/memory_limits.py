@@ -40,8 +40,8 @@ class SlurmMemoryLimits(MemoryLimits):
         if config is None:
             return None
         limit_pct = allowance_pct(site, config)
-        swap_pct = (config.swap_pct or 0) + limit_pct * config.swap_includes_limit
-        return Allowance(limit_pct, swap_pct, Keeping.EXACT if limit_pct < config.limit_pct else Keeping.RAISE)
+        keeping = Keeping.EXACT if limit_pct < config.limit_pct else Keeping.RAISE
+        return Allowance(limit_pct, config.swap_pct or 0, keeping, limit_pct * config.swap_includes_limit)
 
     def floor(
         self,

@@ -54,13 +54,10 @@ def answer_cli_filter(call: HookCall) -> HookReply:
     words = (identity.rerun or message.get(f"env.{consent.VARIABLE}", ""), message.get("requeue", ""))
     refused = any(word.lower() in consent.NO for word in words)
     # Only cli_filter can have a job's output appended, which keeps that of its first run if it is requeued.
-    if (
-        call.settings.policy.enforces
-        and not refused
-        and (said.lower() not in consent.NO or call.settings.policy.requeues)
-    ):
-        config = site.slurm.config
-        reply.update({"append": "1", "empties": "1"} if config and not config.appends else {"append": "1"})
+    # Until Slurm's own setting is known, there is no telling whether a first run would have emptied its files.
+    policy, config = call.settings.policy, site.slurm.config
+    if config and policy.enforces and not refused and (said.lower() not in consent.NO or policy.requeues):
+        reply.update({"append": "1"} if config.appends else {"append": "1", "empties": "1"})
     if not identity.read_files and not identity.starts_steps and identity.input_mib is None:
         return HookReply(reply)
     return HookReply({**reply, "hint": f"{_binding(work)}.{base64.b64encode(codec.dumps(identity).encode()).decode()}"})

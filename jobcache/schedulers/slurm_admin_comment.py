@@ -14,7 +14,7 @@ from jobcache.tag import Keeping, OwnMemory
 
 DECISION, OWN_MINUTES, OWN_MEMORY = "jobfit", "jobfit-minutes", "jobfit-memory"
 _NAMES = (DECISION, OWN_MINUTES, OWN_MEMORY)
-_OWN_MEMORY = re.compile(r"(\d{1,12}):(host|cpus|gpus):(\d{1,9}):(\d{1,9}):(raise|exact|watch)", re.A)
+_OWN_MEMORY = re.compile(r"(\d{1,12}):(host|cpus|gpus):(\d{1,9}):(\d{1,9}):(raise|exact|watch)(?::(\d{1,9}))?", re.A)
 
 
 def _as_object(comment: str) -> Optional[dict[str, Any]]:
@@ -50,9 +50,12 @@ def decision_id(comment: str) -> Optional[str]:
 def own_memory(comment: str) -> Optional[OwnMemory]:
     """The memory that the user asked for, as the comment records it, or None if it has no valid entry."""
     found = _OWN_MEMORY.fullmatch(_entry(comment, OWN_MEMORY))
-    return OwnMemory(int(found[1]), found[2], int(found[3]), int(found[4]), Keeping(found[5])) if found else None
+    if found is None:
+        return None
+    return OwnMemory(int(found[1]), found[2], int(found[3]), int(found[4]), Keeping(found[5]), int(found[6] or 0))
 
 
 def format_own_memory(own: OwnMemory) -> str:
     """The value of the OWN_MEMORY entry, which `own_memory` reads back."""
-    return f"{own.each_mib}:{own.per}:{own.limit_pct}:{own.swap_pct}:{own.keeping.value}"
+    more = f":{own.v2_swap_pct}" if own.v2_swap_pct else ""
+    return f"{own.each_mib}:{own.per}:{own.limit_pct}:{own.swap_pct}:{own.keeping.value}{more}"

@@ -92,12 +92,19 @@ def wait_until_learned(signature, runs):
 
 
 def teach(*lessons):
-    """Each lesson is a signature, options for sbatch and a small job, which runs three times."""
+    """Each lesson is a signature, options for sbatch and a small job, which runs three times. Returns their hashes."""
     where = directory(f"teach-{lessons[0][0]}")
     jobs = [sbatch(f"-a 1-3 {how}", script(where / name, text, name), directory=where) for name, how, text in lessons]
     wait(*jobs)
     for job in jobs:
         wait_until_learned(run_of(job).signature, 3)
+    return [run_of(job).signature for job in jobs]
+
+
+def pin(signature, mib):
+    """The margin over a job of a MiB or two swings with the noise in it. A pin gives a test one value."""
+    ask(op="pin", signature=signature, mib=str(mib))
+    wait_for(lambda: ask(op="show", signature=signature)[0].get("pinned_mib") == mib, "the pin", 200)
 
 
 def _reconfigure():

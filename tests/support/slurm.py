@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pwd
+import re
 import shutil
 import subprocess
 import tempfile
@@ -137,6 +138,23 @@ class Slurm:
             yield
         finally:
             configure(before)
+
+    @contextlib.contextmanager
+    def deadline(self, seconds):
+        """The Lua hooks get this for `deadlines.submit`. Ten times the default is as tight, under emulation."""
+        hooks = {path: path.read_text() for path in ETC.glob("*.lua")}
+
+        def write(texts):
+            for path, text in texts.items():
+                path.write_text(text)
+            (ETC / "job_submit.lua").touch()  # so that slurmctld loads it again
+
+        write({path: re.sub(r"deadline = [\d.]+", f"deadline = {seconds}", text) for path, text in hooks.items()})
+        try:
+            yield
+        finally:
+            time.sleep(1)
+            write(hooks)
 
     def _daemon(self, *command):
         self._daemons.append(subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL))

@@ -119,13 +119,13 @@ class Keeper(LimitKeeper):
     def _set(
         self, held: _Held, cgroup: SlurmCgroup, allocation: Allocation, environment: Optional[Mapping[str, str]]
     ) -> Kept:
-        allocation, own = (
-            replace(allocation, ceiling_mib=None),
-            allocation.own_memory,
-        )  # the killing is left to Slurm's limits
+        allocation = replace(allocation, ceiling_mib=None)  # the killing is left to Slurm's limits
+        own = allocation.own_memory
         if not (own and allocation.own_mib):
             limits = SchedulerLimits.CHANGEABLE if cgroup.is_writable() else SchedulerLimits.FIXED
             return Kept(allocation, limits, certain=not allocation.in_doubt)
+        if cgroup.unified:
+            own = replace(own, swap_pct=own.swap_pct + own.v2_swap_pct)
         held.wanted = limits_for(allocation.own_mib * MIB, own, held.found)
         try:
             self._write_job(held)

@@ -32,7 +32,7 @@ def policy(text):
 @pytest.fixture(scope="module")
 def lowered():
     """Held jobs that are lowered to a tenth of their need, all submitted before one has shown that need."""
-    site.teach(("harm", "--mem=600", "sleep 1"))
+    site.pin(*site.teach(("harm", "--mem=600", "sleep 1")), 20)
     where = site.directory("harm")
     path = site.script(where / "job", NEEDS.format("${1:-500}"), "harm")
     wanted = {"rotated": 1, "stranger": 1, "off": 1, "restored": 1, "stand-in": 1, "outage": 6}
