@@ -99,7 +99,10 @@ class Tag:
             return None
         if not hmac.compare_digest(mac, _mac(key, body)):
             return None
-        tag = codec.loads(cls, base64.urlsafe_b64decode(payload + "=="))
+        try:
+            tag = codec.loads(cls, base64.urlsafe_b64decode(payload + "=="))
+        except (ValueError, RecursionError):
+            return None
         return tag if tag.uid == uid else None
 
     @classmethod
