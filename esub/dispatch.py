@@ -46,7 +46,7 @@ def answer(desk: Pipeline, submitter: Submitter, message: Message, effort: Optio
     call = HookCall(
         message,
         desk.settings,
-        identify=partial(_identify, desk.identities, message, effort),
+        identify=partial(_identify, desk.identities, submitter.uid, message, effort),
         actions_for=lambda request, identity: desk.match(request, submitter, identity).active.actions,
         process=lambda request, identity: desk.process(request, submitter, identity, dry="dry" in message),
     )
@@ -60,13 +60,13 @@ def answer(desk: Pipeline, submitter: Submitter, message: Message, effort: Optio
         return Answer({"status": "pass", "reason": str(error)}, fault="not-understood")
 
 
-def _identify(recent: RecentIdentities, message: Message, effort: Optional[Effort], work: Work) -> Identity:
+def _identify(recent: RecentIdentities, uid: int, message: Message, effort: Optional[Effort], work: Work) -> Identity:
     def read_file(path: str) -> Optional[str]:
         if "reads_files" in message and f"file.{path}" not in message:
             raise _NeedFile(path)
         return message.get(f"file.{path}") or None
 
-    identity = recent.identify(work, read_file, effort)
+    identity = recent.identify(work, read_file, effort, (uid, "reads_files" in message))
     if not identity.inputs or identity.unlearnable or "sizes_files" not in message:
         return identity
     told = [message["input_bytes"]] if "input_bytes" in message else [message.get(f"size.{p}") for p in identity.inputs]

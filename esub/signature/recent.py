@@ -1,33 +1,148 @@
-"""Remembers the latest identities. A Slurm job is identified for cli_filter and again for slurmctld."""
+"""Identifies the jobs of a sweep without reading each one.
+
+Two jobs whose texts differ only in some numbers, and which turn out to be of one kind, show that those numbers do
+not matter. A later job that differs from them in the same places alone gets their identity, with its own numbers
+put into the commands and the paths.
+"""
 
 from __future__ import annotations
 
+import re
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from typing import Optional
 
 from esub.request import Work
 from esub.signature.effort import Effort
 from esub.signature.identify import COSTLY, HEAP_VARIABLES, MAX_PARSED_CHARS, Identity, ReadFile, identify
+from jobcache import codec
 
-_MOST = 512
+_MOST = 256
+_NUMBER = re.compile(r"([0-9]+)")
+_ZEROS = bytes.maketrans(b"123456789", b"000000000")
+Numbers = dict[tuple[str, str], int]  # what a number is in each of two jobs, and its place in a format
+
+
+@dataclass(frozen=True)
+class _Job:
+    """One that has been read."""
+
+    text: str  # all that `identify` was given: the work, and then the files
+    paths: tuple[str, ...]
+    identity: Identity
+
+
+@dataclass(frozen=True)
+class _Sweep:
+    """A job's texts as formats, with a field for each number that varies."""
+
+    first: _Job
+    text: str
+    paths: tuple[str, ...]
+    commands: tuple[str, ...]
+    inputs: tuple[str, ...]
+    places: tuple[slice, ...]  # where each of those numbers first stands in a job's text
+    constants: frozenset[str]
+
+    def identity_of(self, work_text: str, read_file: ReadFile) -> Optional[Identity]:
+        """None for a job that is not of this sweep."""
+        numbers = [work_text[place] for place in self.places]
+        text = work_text
+        if self.paths:
+            text = _joined(work_text, *[read_file(path.format(*numbers)) for path in self.paths])
+            numbers = [text[place] for place in self.places]
+        digits = "".join(numbers)
+        if self.text.format(*numbers) != text or (digits and not (digits.isascii() and digits.isdigit())):
+            return None
+        # A word that equals the name of a file counts as a sample, so numbers must not become equal.
+        if len(text) != len(self.first.text) or len(set(numbers) - self.constants) < len(numbers):
+            return None
+        return codec.changed(
+            self.first.identity,
+            commands=tuple([command.format(*numbers) for command in self.commands]),
+            inputs=tuple([path.format(*numbers) for path in self.inputs]),
+        )
 
 
 class RecentIdentities:
-    """`identify`, but it reads a job's text again only if that, or a file that it names, has changed."""
+    """`identify`, with a memory of the latest sweeps."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[object, ...], tuple[Identity, dict[str, Optional[str]]]] = {}
+        self._sweeps: dict[tuple[Hashable, bytes], _Sweep] = {}
 
-    def identify(self, work: Work, read_file: ReadFile, effort: Optional[Effort] = None) -> Identity:
-        heaps = [entry for entry in work.environment if entry[0] in HEAP_VARIABLES]
-        key = (work.text, work.arguments, work.cwd, work.name, work.container, *heaps)
-        if (known := self._known.get(key)) and all(read_file(path) == text for path, text in known[1].items()):
-            return known[0]
-        files: dict[str, Optional[str]] = {}
-        identity = identify(work, lambda path: files.setdefault(path, read_file(path)), effort)
-        texts = [work.text, *work.arguments, work.cwd, work.name, work.container, *files.values()]
-        size = sum(map(len, filter(None, texts))) + sum([len(value) for _, value in heaps])
-        if size <= MAX_PARSED_CHARS and identity.unlearnable != COSTLY:
-            if len(self._known) >= _MOST:
-                del self._known[next(iter(self._known))]
-            self._known[key] = identity, files
+    def identify(self, work: Work, read_file: ReadFile, effort: Optional[Effort], owner: Hashable) -> Identity:
+        """Only jobs of the same `owner` are compared."""
+        heaps = [f"{name}={value}" for name, value in work.environment if name in HEAP_VARIABLES]
+        text = _joined(work.text, work.cwd, work.name, work.container, *heaps, "", *work.arguments)
+        if work.text is None or len(text) > MAX_PARSED_CHARS:
+            return identify(work, read_file, effort)
+        key = owner, text.encode("utf-8", "surrogatepass").translate(_ZEROS)
+        sweep = self._sweeps.get(key)
+        if sweep and (identity := sweep.identity_of(text, read_file)):
+            return identity
+        files: list[tuple[str, Optional[str]]] = []
+
+        def read_and_note(path: str) -> Optional[str]:
+            files.append((path, read_file(path)))
+            return files[-1][1]
+
+        identity = identify(work, read_and_note, effort)
+        job = _Job(_joined(text, *[each for _, each in files]), tuple([path for path, _ in files]), identity)
+        size = sum(map(len, (job.text, *identity.commands, *identity.inputs)))
+        if size <= 2 * MAX_PARSED_CHARS and identity.unlearnable != COSTLY:
+            if len(self._sweeps) >= _MOST:
+                del self._sweeps[next(iter(self._sweeps))]
+            if learned := (sweep and _sweep_of(sweep.first, job, len(text))) or _sweep_of(job, job, len(text)):
+                self._sweeps[key] = learned
         return identity
+
+
+def _joined(*texts: Optional[str]) -> str:
+    return "\0".join([text or "" for text in texts])
+
+
+def _sweep_of(first: _Job, second: _Job, work_length: int) -> Optional[_Sweep]:
+    """None unless they are of one kind, and all else in which they differ follows from the numbers in their texts."""
+    one, other = first.identity, second.identity
+    if codec.changed(one, commands=(), inputs=()) != codec.changed(other, commands=(), inputs=()):
+        return None
+    if one.floor_mib and first.text != second.text:  # a varying heap size may be hidden behind a larger one
+        return None
+    numbers: Numbers = {}
+    places, constants, at = [], set(), 0
+    for position, pair in enumerate(zip(_NUMBER.split(first.text), _NUMBER.split(second.text))):
+        if position % 2 and pair[0] == pair[1]:
+            constants.add(pair[0])
+        elif position % 2 and pair not in numbers:
+            numbers[pair] = len(numbers)
+            places.append(slice(at, at + len(pair[0])))
+        at += len(pair[0])
+    in_work = {pair: number for pair, number in numbers.items() if places[number].stop <= work_length}
+    # The same holds for the two themselves: a number that equals another may have been masked for that reason.
+    if any(len({pair[side] for pair in numbers} - constants) < len(numbers) for side in (0, 1)):
+        return None
+    try:
+        return _Sweep(
+            first=first,
+            text=_formats([first.text], [second.text], numbers)[0],
+            paths=_formats(first.paths, second.paths, in_work),
+            commands=_formats(one.commands, other.commands, numbers),
+            inputs=_formats(one.inputs, other.inputs, numbers),
+            places=tuple(places),
+            constants=frozenset(constants),
+        )
+    except KeyError:
+        return None
+
+
+def _formats(firsts: Sequence[str], seconds: Sequence[str], numbers: Numbers) -> tuple[str, ...]:
+    """Raises KeyError where the two differ by anything but `numbers`."""
+    if list(map(len, firsts)) != list(map(len, seconds)):
+        raise KeyError
+    return tuple(
+        "".join(
+            one.replace("{", "{{").replace("}", "}}") if one == other else f"{{{numbers[one, other]}}}"
+            for one, other in zip(_NUMBER.split(first), _NUMBER.split(second))
+        )
+        for first, second in zip(firsts, seconds)
+    )

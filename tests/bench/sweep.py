@@ -2,27 +2,33 @@
 
     python -m bench.sweep PEER      PEER is a checkout of the release to compare with, such as ab691ba
 
-Each job of a sweep has its own name, seed, output and input file, and each input its own size.
+Each job of a sweep has its own name, seed, output and input file, and each input its own size. Between two
+real hooks the service loses the CPU's caches, so their requests are also recorded, and replayed back to back.
 """
 
 import concurrent.futures
 import contextlib
+import functools
 import os
 import pwd
+import socket
+import socketserver
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
 from bench.measuring import cpu_seconds, finish, report
 from bench.submit import policy
+from jobcache.service import wire
 from jobcache.shared_fs import spool
 from support import sabotage
 from support.deciding import made_up_run
 from support.rig import ROOT, Rig, wait_for
 
-JOBS, ROUNDS, AT_A_TIME = 300, 4, 4
+JOBS, ROUNDS, AT_A_TIME = range(100, 400), 2, 4
 SCRIPT = """#!/bin/bash
 #SBATCH --mem=4000 --time=60
 set -euo pipefail
@@ -54,10 +60,10 @@ class Checkout(Rig):
         super().__init__(directory, policy(), site)
         (self.directory / "sbatch.lua").write_text(SBATCH)
         (self.directory / "run.sh").write_text(SCRIPT.format(seed="$1", input="$2"))
-        for number in range(JOBS):
+        for number in JOBS:
             (self.directory / f"job{number}.sh").write_text(SCRIPT.format(seed=number, input=f"sample{number}.fq"))
             with open(self.directory / f"sample{number}.fq", "wb") as sparse:
-                sparse.truncate((100 << 20) - 100_000 * number)
+                sparse.truncate((100 << 20) - 100_000 * (number - JOBS[0]))
 
     def command(self, *arguments):
         return ["env", f"PYTHONPATH={self._source}", *super().command(*arguments)]
@@ -95,11 +101,11 @@ SWEEPS = {"LSF, a command": lsf_command, "LSF, a wrapper script": lsf_wrapper, "
 def teach(rig):
     rig.install().install("slurm").start("submit", "collector")
     for sweep in SWEEPS.values():
-        for signature in {sabotage.peek(sweep(rig, number)[1])["signature"] for number in (0, 10, 100)}:
-            kind = {"uid": os.getuid(), "signature": signature, "input_mib": 100.0, "steps": False}
-            spool.write_batch(rig.places.spool, [made_up_run(500, time.time() - n, **kind) for n in range(9, 14)])
-            rig.wait_until_learned(signature, 5)
-    wait_for(lambda: all(sweep(rig, 100)[0] for sweep in SWEEPS.values() for _ in range(4)))
+        signature = sabotage.peek(sweep(rig, JOBS[0])[1])["signature"]
+        kind = {"uid": os.getuid(), "signature": signature, "input_mib": 100.0, "steps": False}
+        spool.write_batch(rig.places.spool, [made_up_run(500, time.time() - n, **kind) for n in range(9, 14)])
+        rig.wait_until_learned(signature, 5)
+    wait_for(lambda: all(sweep(rig, JOBS[0])[0] for sweep in SWEEPS.values() for _ in range(4)))
     rig.stop("collector")
 
 
@@ -107,9 +113,58 @@ def cpu_of_sweep(rig, sweep):
     """Of each process of the service, with the writing of the last decisions."""
     before = list(map(cpu_seconds, rig.processes()))
     with concurrent.futures.ThreadPoolExecutor(AT_A_TIME) as pool:
-        assert all(lowered for lowered, _ in pool.map(lambda number: sweep(rig, number), range(JOBS)))
+        assert all(lowered for lowered, _ in pool.map(lambda number: sweep(rig, number), JOBS))
     time.sleep(1)
     return [after - then for after, then in zip(map(cpu_seconds, rig.processes()), before)]
+
+
+def recorded(rig, sweep):
+    """The requests that the hooks send for a sweep, as a relay in front of the service sees them."""
+    path, requests = rig.socket("submit"), []
+    real = path.rename(path.with_name("real.sock"))
+
+    class Relay(socketserver.StreamRequestHandler):
+        def handle(self):
+            header = self.rfile.read(wire.HEADER)
+            requests.append(header + self.rfile.read(int(header)))
+            self.wfile.write(exchange(real, requests[-1]))
+
+    with socketserver.UnixStreamServer(str(path), Relay) as relay:
+        threading.Thread(target=relay.serve_forever).start()
+        for number in JOBS:
+            sweep(rig, number)
+        relay.shutdown()
+    real.replace(path)
+    return requests
+
+
+def exchange(path, request):
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(str(path))
+        connection.sendall(request)
+        return b"".join(iter(lambda: connection.recv(1 << 16), b""))
+
+
+def cpu_of_replay(rig, requests):
+    before = sum(map(cpu_seconds, rig.processes()))
+    with concurrent.futures.ThreadPoolExecutor(AT_A_TIME) as pool:
+        list(pool.map(lambda _: [exchange(rig.socket("submit"), each) for each in requests], range(AT_A_TIME)))
+    time.sleep(1)
+    return (sum(map(cpu_seconds, rig.processes())) - before) / AT_A_TIME
+
+
+def compare(how, rigs, measure):
+    """`measure` gives the CPU time for one sweep. The checkouts take turns."""
+    totals = [0.0] * len(rigs)
+    for name, sweep in SWEEPS.items():
+        taken = [0.0] * len(rigs)
+        for _ in range(ROUNDS):
+            taken = [sofar + measure(rig, sweep) for sofar, rig in zip(taken, rigs)]
+        each = ", ".join(f"{seconds / ROUNDS / len(JOBS) * 1e6:.0f}" for seconds in taken)
+        report(f"  {name} (us: {each})", taken[0] / taken[1], "x")
+        totals = [total + seconds for total, seconds in zip(totals, taken)]
+    report(f"{how}: decisions for each CPU second, over the peer's", totals[0] / totals[1], "x", at_least=3)
+    report(f"{how}: a decision's CPU time with two workers, over one", totals[2] / totals[1], "x", at_most=1.2)
 
 
 def shares_of_workers(rig):
@@ -137,17 +192,12 @@ def main(peer):
         ]
         for rig in rigs:
             teach(rig)
-        totals = [0.0] * len(rigs)
-        for name, sweep in SWEEPS.items():
-            taken = [0.0] * len(rigs)
-            for _ in range(ROUNDS):
-                taken = [sofar + sum(cpu_of_sweep(rig, sweep)) for sofar, rig in zip(taken, rigs)]
-            each = ", ".join(f"{seconds / ROUNDS / JOBS * 1e6:.0f}" for seconds in taken)
-            report(f"{name}: over the peer (us: {each})", taken[0] / taken[1], "x")
-            totals = [total + seconds for total, seconds in zip(totals, taken)]
-        report("decisions for each CPU second, over the peer's", totals[0] / totals[1], "x", at_least=3)
-        report("two workers: a decision's CPU time, over one's", totals[2] / totals[1], "x", at_most=1.2)
-        report("  the smaller share of the decisions", 100 * min(shares_of_workers(rigs[2])), "%", at_least=40)
+        compare("real hooks", rigs, lambda rig, sweep: sum(cpu_of_sweep(rig, sweep)))
+        requests = functools.cache(recorded)
+        compare("replayed", rigs, lambda rig, sweep: cpu_of_replay(rig, requests(rig, sweep)))
+        report(
+            "two workers: the smaller share of the decisions", 100 * min(shares_of_workers(rigs[2])), "%", at_least=40
+        )
     finish()
 
 

@@ -2,21 +2,24 @@
 
 import contextlib
 import os
+import re
 import signal
 import threading
 import time
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from esub.dispatch import answer
 from esub.pipeline import Pipeline
+from esub.request import Work
 from esub.service.budget import BURST_WORDS, FREE_WORDS, ReadingBudget
 from esub.settings import VERSION, Settings
 from esub.signature.effort import MAX_WORDS, Effort, TooCostly
-from esub.signature.identify import COSTLY
+from esub.signature.identify import COSTLY, identify
+from esub.signature.recent import RecentIdentities
 from jobcache import hook_client
 from jobcache.learning.margin import Fit
 from jobcache.service import wire
@@ -213,3 +216,28 @@ def test_a_user_cannot_make_up_faults_by_the_billion(rig):
     with open(rig.places.faults / "hook-failed.1", "wb") as sparse:
         sparse.truncate(1 << 40)
     assert dropped_faults(rig.places) == {"hook-failed": 4096}
+
+
+WORDS = "solve java ./a@.sh bash -Xmx@m --threads @ @ --seed @.@ s@ s@.fq d@/@.bam -o ; \n A=@ $A $@ cd # {@} -m @g"
+NUMBERED = st.lists(st.sampled_from(WORDS.split(" ")), min_size=1, max_size=9).map(" ".join)
+
+
+@settings(max_examples=500)
+@given(NUMBERED, NUMBERED, st.data())
+def test_a_job_that_is_not_read_gets_the_identity_that_reading_it_would_give(command, script, data):
+    recent, count = RecentIdentities(), (command + script).count("@")
+    choices = data.draw(st.lists(st.sampled_from(["x", "x", "y", "10"]), min_size=count, max_size=count))
+    for x, y in data.draw(
+        st.lists(st.tuples(*[st.sampled_from("10 11 12 13 00".split())] * 2), min_size=3, max_size=8)
+    ):
+        numbers = iter([{"x": x, "y": y}.get(choice, choice) for choice in choices])
+        text, inner = (re.sub("@", lambda _, numbers=numbers: next(numbers), each) for each in (command, script))
+        work, read = Work(text, cwd="/w"), lambda path, inner=inner: inner
+        assert recent.identify(work, read, None, 1) == identify(work, read)
+
+
+def test_the_third_job_of_a_sweep_is_not_read():
+    recent, efforts = RecentIdentities(), [Effort() for _ in range(3)]
+    for number, effort in enumerate(efforts, 101):
+        identity = recent.identify(Work(f"./run.sh s{number}.fq", cwd="/w"), lambda path: "solve $1", effort, 1)
+    assert ([effort.spent > 0 for effort in efforts], identity.inputs) == ([True, True, False], ("/w/s103.fq",))
