@@ -17,6 +17,8 @@ Stamp = tuple[str, int, int]  # path, time of last change, size
 
 @dataclass(frozen=True)
 class Settings:
+    """The site and the policy, with the stamps of the files that they were read from."""
+
     jobfit_compiled: int
     site: Site
     policy: Policy
@@ -25,6 +27,8 @@ class Settings:
 
 @dataclass(frozen=True)
 class Sources:
+    """The paths of the site file and the policy."""
+
     site: Optional[Path]
     policy: Path
 
@@ -40,6 +44,7 @@ class Sources:
         return tuple(stamps)
 
     def load(self) -> Settings:
+        """Read and check both. Raises InputError."""
         # Imported here because the esub's own decision must not pay for PyYAML while the compiled copy is fresh.
         from esub.policy.loader import load_policy
         from jobcache.site.loader import load_site
@@ -53,6 +58,7 @@ def save_compiled(path: Path, settings: Settings) -> None:
 
 
 def load_compiled(path: Path) -> Optional[Settings]:
+    """None if it is missing, damaged or of another version."""
     try:
         settings = codec.loads(Settings, path.read_bytes())
     except (OSError, ValueError):

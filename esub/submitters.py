@@ -11,6 +11,7 @@ from esub.request import Submitter
 
 
 def submitter_of(uid: int) -> Submitter:
+    """Ask the name service, which may be slow. A uid with no account is named by its number."""
     try:
         account = pwd.getpwuid(uid)
     except (KeyError, OverflowError):

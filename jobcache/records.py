@@ -231,6 +231,8 @@ class KilledRun:
 
 @dataclass(frozen=True)
 class Pin:
+    """A user's fixed reservation for a signature."""
+
     time: float
     uid: int
     signature: str
@@ -239,6 +241,8 @@ class Pin:
 
 @dataclass(frozen=True)
 class Forget:
+    """A user's wish to have a signature learned anew from this time on."""
+
     time: float
     uid: int
     signature: str
@@ -246,6 +250,8 @@ class Forget:
 
 @dataclass(frozen=True)
 class Fault:
+    """How often something went wrong on a host. `jobcache.service.faults` lists the kinds."""
+
     time: float
     host: str
     kind: str
@@ -272,6 +278,8 @@ class Tuned:
 
 @dataclass(frozen=True)
 class NodeState:
+    """A node's report of whether jobs can swap on it."""
+
     time: float
     host: str
     server_type: str

@@ -21,6 +21,8 @@ MAX_LENGTH = 2048
 
 @dataclass(frozen=True)
 class IoLimit:
+    """Bytes and operations a second. None is no limit."""
+
     read_bps: Optional[int] = None
     write_bps: Optional[int] = None
     read_iops: Optional[int] = None

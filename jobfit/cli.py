@@ -17,6 +17,7 @@ _MODULES = {"on": "switch", "off": "switch", "import": "import_", "restore": "ba
 
 
 def dispatch(argv: Optional[Sequence[str]] = None) -> int:
+    """Run a command line, and return its exit status."""
     arguments = build_parser().parse_args(argv)
     if getattr(arguments, "words", [])[:1] == ["--"]:
         del arguments.words[0]

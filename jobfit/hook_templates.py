@@ -36,6 +36,7 @@ def _lua(value: object) -> str:
 
 
 def render(template: str, context: Context, **overrides: Any) -> str:
+    """The text of one file of etc/hooks. `overrides` replace the template's usual values."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(str(SHIPPED / "etc/hooks")),
         undefined=jinja2.StrictUndefined,

@@ -44,6 +44,8 @@ def _warning(warn: Warn, consequence: str) -> Iterator[None]:
 def plain_counter(
     desk: Pipeline, submitter: Submitter, record: Optional[Callable[[DecisionRecord], None]] = None
 ) -> Transport:
+    """Decides in this process. `record` is given each decision that is to be kept."""
+
     def serve(message: Message) -> Message:
         result = answer(desk, submitter, message)
         if result.ruling:
@@ -56,6 +58,7 @@ def plain_counter(
 
 
 def service_counter(context: Context) -> Transport:
+    """Has this machine's submit service decide."""
     return lambda message: _call(context, {**message, "wants_record": "1"})
 
 
@@ -99,6 +102,7 @@ def decision_counter(context: Context, settings: Settings, warn: Warn) -> Transp
 
 
 def whose(user: Optional[str]) -> Message:
+    """The field of a query that names another user, if one is given."""
     if user is None:
         return {}
     try:

@@ -86,10 +86,12 @@ def size(mib: Optional[float], absent: str = "unknown") -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """The number with its noun, in the plural where it needs one."""
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def when(seconds: float) -> str:
+    """A time as local date and clock."""
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
 
 

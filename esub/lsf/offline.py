@@ -18,6 +18,7 @@ MAX_FRESH_BYTES = 32 << 10  # more YAML than this would not be read within the d
 
 
 def offline_service(faults: str, compiled: str, site: str, policy: str) -> Callable[[Fields], Fields]:
+    """A function that answers the esub's requests in this process. The arguments are paths."""
     pipeline = Pipeline(_settings(faults, Path(compiled), Sources(Path(site) if site else None, Path(policy))))
     submitter = submitter_of(os.getuid())
 

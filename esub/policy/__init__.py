@@ -30,6 +30,8 @@ class Off(Word):
 
 
 class Reservation(Word):
+    """The words for `reservation:`."""
+
     KEEP = "keep"
     STRIP = "strip"
     PREDICTED = "predicted"
@@ -37,17 +39,23 @@ class Reservation(Word):
 
 
 class MemoryLimit(Word):
+    """The words for `memory_limit:`."""
+
     KEEP = "keep"
     STRIP = "strip"
     RESERVATION = "reservation"
 
 
 class ResidentCap(Word):
+    """The words for `resident_cap:`."""
+
     OFF = "off"
     RESERVATION = "reservation"
 
 
 class Walltime(Word):
+    """The words for `walltime:`."""
+
     KEEP = "keep"
     PLANNED = "planned"
 
@@ -120,6 +128,8 @@ class Actions:
 
 @dataclass(frozen=True)
 class Rule:
+    """One entry of `rules:`."""
+
     name: str
     match: Match = Match()
     mode: Optional[str] = None
@@ -147,6 +157,8 @@ class Example:
 
 @dataclass(frozen=True)
 class Policy:
+    """The policy file together with its conf.d."""
+
     mode: str = "enforce"
     rules: tuple[Rule, ...] = ()
     notices: bool = True

@@ -52,6 +52,7 @@ _PARTS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|@")
 
 
 def mask_random(text: str) -> str:
+    """Put a star in place of each UUID, hash and temporary name."""
     return _RANDOM.sub("*", text)
 
 

@@ -39,6 +39,7 @@ class Step:
 
 
 def is_pilot(command: str) -> bool:
+    """Whether the command starts a worker or a server, whose work comes later."""
     return bool(_PILOT.search(command))
 
 

@@ -73,6 +73,7 @@ class Identity:
 
 
 def digest(*tokens: str) -> str:
+    """An unkeyed hash of the tokens, in order."""
     return hashlib.blake2b("\0".join(tokens).encode("utf-8", "surrogateescape"), digest_size=12).hexdigest()
 
 

@@ -19,6 +19,7 @@ _GENERIC_NAMES = frozenset({"", "wrap", "sbatch", "bash", "sh", "interactive", "
 
 
 def sign(text: str, key: Optional[bytes]) -> str:
+    """The signature for a digest: keyed, so that a stored one does not give away its command."""
     return hashlib.blake2b(text.encode(), key=key or b"", person=b"jobfit.signature", digest_size=8).hexdigest()
 
 
@@ -28,6 +29,7 @@ def without_files(work: Work) -> Identity:
 
 
 def of_step(step: str) -> str:
+    """The digest for a workflow's step."""
     return digest("kin", "step", step)
 
 
@@ -37,14 +39,17 @@ def of_command(identity: Identity) -> str:
 
 
 def of_kind(kind: str, directory: str = "") -> str:
+    """The digest for a kind that a log or a user names outright."""
     return digest("kin", "name", kind, mask_place(directory) if directory.startswith("/") else directory)
 
 
 def of_name(name: str, directory: str = "") -> Optional[str]:
+    """The digest for a job's name, or None if the name says nothing."""
     return None if name in _GENERIC_NAMES else of_kind(mask_place(name), directory)
 
 
 def of_submission(work: Work, identity: Identity, own_name: Optional[str]) -> Iterator[str]:
+    """The digests under which imported runs of this job may lie, the most telling first."""
     if own_name:
         yield of_kind(own_name)
         return
@@ -54,4 +59,5 @@ def of_submission(work: Work, identity: Identity, own_name: Optional[str]) -> It
 
 
 def label(text: str) -> str:
+    """The text as it may be stored and shown: short, and of plain characters."""
     return re.sub(r"[^\w ,.:+*-]", "?", text[:60], flags=re.A)

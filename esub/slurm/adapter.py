@@ -28,6 +28,8 @@ Description = Mapping[str, str]
 
 @dataclass(frozen=True)
 class SlurmJob:
+    """A request, with the field in which its user gave the memory."""
+
     request: Request
     description: Description
     memory_field: str
@@ -152,6 +154,7 @@ def _read_amounts(
 
 
 def read_job(description: Description, work: Work, site: Site) -> SlurmJob:
+    """Raises Unreadable for a count that is no number."""
     batch = work.text is not None
     amounts = tuple([item for item in description.items() if item[0] not in _NAMES])
     read = _read_amounts if sum([len(value) for _, value in amounts]) <= _MAX_CACHED else _read_amounts.__wrapped__

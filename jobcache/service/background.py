@@ -22,6 +22,7 @@ class PeriodicTask:
         self._thread.start()
 
     def hurry(self) -> None:
+        """Run it now, without waiting for the interval to end."""
         self._due.set()
 
     def finish(self, wait_s: float) -> None:
@@ -54,6 +55,8 @@ class BackgroundCalls:
         self._call_soon = call_soon
 
     def run(self, function: Callable[[], T], then: Callable[[T], None]) -> None:
+        """`then` is called in the loop, with the function's result."""
+
         def work() -> None:
             result = function()
             self._call_soon(lambda: then(result))

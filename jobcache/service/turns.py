@@ -41,6 +41,7 @@ class Turns(Generic[T]):
         return self._taken_s.get(uid, 0.0)
 
     def charge(self, uid: int, seconds: float) -> None:
+        """Count time that was spent on this user."""
         if halvings := (time.monotonic() - self._halved) // _HALF_LIFE_S:
             self._halved += halvings * _HALF_LIFE_S
             self._taken_s = {user: taken * 0.5**halvings for user, taken in self._taken_s.items() if taken > 0.001}

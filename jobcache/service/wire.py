@@ -20,11 +20,13 @@ Message = dict[str, str]
 
 
 def pack(message: Mapping[str, str]) -> bytes:
+    """The message with its header."""
     body = "\0".join(map("\0".join, message.items())).encode("utf-8", "surrogateescape")
     return b"%08d%b" % (len(body), body)
 
 
 def unpack(body: bytes) -> Message:
+    """The message in a body that has lost its header."""
     parts = body.decode("utf-8", "surrogateescape").split("\0")
     return dict(zip(parts[::2], parts[1::2]))
 

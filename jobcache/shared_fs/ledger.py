@@ -50,6 +50,8 @@ class Amendment:
 
 @dataclass(frozen=True)
 class Ledger:
+    """The changes to one decision's jobs, and the values by which jobfit's are told from their owner's."""
+
     jobfit_ledger: int
     ours: tuple[int, ...]  # reservations that only jobfit can have given to a job
     foreign: tuple[int, ...] = ()  # that an owner gave to one, or that a requeued job keeps
@@ -93,6 +95,7 @@ def write(places: Places, decision_id: str, ledger: Ledger) -> None:
 
 
 def expire(places: Places, in_use: Collection[str]) -> None:
+    """Remove the old ledgers, but for those of the decisions `in_use`."""
     for path in finished_files(places.ledgers):
         with contextlib.suppress(FileNotFoundError):
             if path.name not in in_use and path.stat().st_mtime < time.time() - KEPT_S:

@@ -17,6 +17,8 @@ FSTAB, MOUNTS = Path("/etc/fstab"), Path("/proc/self/mounts")
 
 
 class Away(JobfitError):
+    """The shared filesystem is not mounted."""
+
     def __init__(self, places: Places) -> None:
         super().__init__(
             f"{places.shared} is not mounted, or has lost its key. Runs wait on this machine meanwhile. Mount it; "
@@ -32,6 +34,7 @@ def is_known(places: Places) -> bool:
 
 
 def remember(places: Places) -> None:
+    """Note that this machine has seen the shared directory, so that an empty mount point is noticed later."""
     if not is_known(places):
         write_atomic(make_directory(places.private) / "shared-at", os.fsencode(places.shared))
 
@@ -42,6 +45,7 @@ def stands_alone(places: Places) -> bool:
 
 
 def require(places: Places) -> None:
+    """Raise Away if the shared directory has been here before, and is not now."""
     if is_known(places) and not (places.shared / "key").exists() and not stands_alone(places):
         raise Away(places)
 

@@ -10,6 +10,7 @@ from jobcache.site.paths import Places
 
 
 def is_off(places: Places) -> bool:
+    """By this machine's copy, so it never blocks."""
     return os.access(places.off, os.F_OK)
 
 
@@ -26,6 +27,7 @@ def turn(places: Places, *, off: bool) -> None:
 
 
 def follow(places: Places) -> None:
+    """Copy the shared switch to this machine."""
     with places.as_account():
         mount_check.require(places)
         if places.shared.is_dir():

@@ -25,6 +25,8 @@ HOLDERS = "key-holders"  # in the shared directory: a file for each machine, nam
 
 
 class NoKey(JobfitError):
+    """The shared directory has no site key, and this machine must not make one."""
+
     def __init__(self, places: Places) -> None:
         super().__init__(
             f"{places.shared} holds no site key, and a node makes none. Mount it; "

@@ -41,6 +41,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Manifest:
+    """The list of the segments that make up what is learned."""
+
     jobfit_snapshot: int
     segments: tuple[tuple[str, int], ...]  # name and size
     swapping: tuple[tuple[str, str], ...] = ()  # see Store.swapping
@@ -99,6 +101,7 @@ def read_faults(snapshot: Path) -> list[Fault]:
 
 
 def read_casualties(snapshot: Path) -> list[KilledRun]:
+    """The latest killed runs, for the steward."""
     return _read_list(snapshot / "casualties.json", KilledRun)
 
 
@@ -110,6 +113,7 @@ def _read_list(path: Path, kind: type[T]) -> list[T]:
 
 
 def users(snapshot: Path) -> list[int]:
+    """The uids that have pages."""
     return sorted(int(path.name) for path in finished_files(snapshot / "users") if path.name.isdecimal())
 
 

@@ -108,9 +108,11 @@ class Store:
         )
 
     def everything_learned(self) -> Iterator[tuple[int, str, Optional[str]]]:
+        """As `newly_learned`, for every signature."""
         yield from self._db.execute("SELECT uid, signature, knowledge FROM signatures WHERE knowledge IS NOT NULL")
 
     def stale_pages(self) -> list[tuple[str, int, int]]:
+        """The kind, uid and number of each page that has changed since it was published."""
         return self._db.execute("SELECT kind, uid, page FROM stale_pages ORDER BY kind, uid, page").fetchall()
 
     def touch_all_pages(self, latest: int) -> None:
@@ -139,6 +141,7 @@ class Store:
         return [f"[{run or 'null'},{decision or 'null'}]" for run, decision in rows]
 
     def is_full(self, kind: str, uid: int, page: int) -> bool:
+        """Whether the user's later records go on later pages."""
         return changes.next_serial(self._db, kind, uid) >= (page + 1) * PAGE
 
     def mark_published(self, but: Iterable[tuple[str, int, int]] = ()) -> None:
@@ -157,6 +160,7 @@ class Store:
         return retention.expire(self._db, before)
 
     def forget_batches(self, before: str) -> None:
+        """Drop the names that sort before this one. Such a batch would then be taken in again."""
         with self._db:
             self._db.execute("DELETE FROM batches WHERE name < ?", (before,))
 

@@ -14,9 +14,11 @@ def next_serial(db: sqlite3.Connection, table: str, uid: int) -> int:
 
 
 def touch_page(db: sqlite3.Connection, kind: str, uid: int, serial: int) -> None:
+    """Mark the page that holds this record."""
     db.execute("INSERT OR IGNORE INTO stale_pages VALUES (?, ?, ?)", (kind, uid, serial // PAGE))
 
 
 def touch_signature(db: sqlite3.Connection, uid: int, signature: str) -> None:
+    """Mark it to be learned again."""
     db.execute("INSERT OR IGNORE INTO signatures (uid, signature) VALUES (?, ?)", (uid, signature))
     db.execute("INSERT OR IGNORE INTO stale_signatures VALUES (?, ?)", (uid, signature))

@@ -107,6 +107,7 @@ def claim(places: Places, *, take_over: bool = False) -> None:
 
 @contextlib.contextmanager
 def sole_collector(places: Places) -> Iterator[None]:
+    """Hold the lock of the collector service. Raises JobfitError if another process does."""
     lock = FileLock(make_directory(places.private) / "collector.lock", timeout=0)
     try:
         lock.acquire()

@@ -64,6 +64,7 @@ def version_of(db: sqlite3.Connection, path: Path) -> int:
 
 
 def upgrade(db: sqlite3.Connection, path: Path) -> None:
+    """Bring the store to the present format, in one transaction."""
     version = version_of(db, path)
     db.execute("PRAGMA journal_mode = WAL")
     if version < VERSION:

@@ -51,6 +51,7 @@ class Lines:
 
 @contextlib.contextmanager
 def open_lines(path: Path) -> Iterator[Lines]:
+    """Plain or gzip, and `-` for standard input."""
     with open("/dev/stdin" if str(path) == "-" else path, "rb") as file:
         data: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
         try:

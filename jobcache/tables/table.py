@@ -20,6 +20,8 @@ Names = Mapping[str, str]  # for each column, the names that it goes by: the bes
 
 @dataclass(frozen=True)
 class Column:
+    """A column's title, its position, and the unit that the title names."""
+
     title: str
     position: int
     unit: Optional[str] = None  # from its title, as in `peak (MiB)`
@@ -27,6 +29,8 @@ class Column:
 
 @dataclass(frozen=True)
 class Header:
+    """A table's header row, with the columns that were recognised in it."""
+
     line: int
     separator: str
     titles: tuple[str, ...]

@@ -27,6 +27,7 @@ _LARGEST = 1e19
 
 
 def is_missing(text: str) -> bool:
+    """Whether the cell is one of the ways to write that there is no value."""
     return len(text) < 8 and text.lower() in _MISSING
 
 
@@ -39,6 +40,7 @@ class CellFormat:
 
     @classmethod
     def of(cls, cells: Sequence[str], separator: str, dates: Optional[str] = None) -> CellFormat:
+        """The format that these cells are written in."""
         cells = [cell for cell in cells if not cell.isalnum()]
         numbers = [
             _SPACES.sub("", m[1]) for cell in cells if (m := re.fullmatch(r"\D{0,4}?([\d., ']+?)[ A-Za-z$€£]*", cell))

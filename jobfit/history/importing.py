@@ -37,6 +37,7 @@ class Imported:
 
 @functools.lru_cache(maxsize=100_000)
 def uid_of(name: str) -> int:
+    """A name with no account here gets a uid of its own, above all real ones."""
     try:
         return pwd.getpwnam(name).pw_uid
     except (KeyError, ValueError):

@@ -24,6 +24,8 @@ _HOPELESS = 1000  # bad rows before the first good one
 
 @dataclass
 class Log:
+    """A file of past jobs. Iterating over it reads them, and counts what is skipped or bad."""
+
     path: Path
     site: Site
     dates: Optional[str] = None
@@ -69,6 +71,7 @@ class Log:
         return (plain.read_nextflow if self.format == "nextflow" else plain.read_plain)(table, self.site)
 
     def warn(self) -> None:
+        """Tell the user of the bad rows."""
         for row in self.bad_rows[:MAX_SHOWN]:
             views.warn(f"{self.path}:{row.line}: {row.cause}")
         if self.bad:
@@ -99,6 +102,7 @@ def timed(jobs: Iterator[PastJob]) -> Iterator[tuple[PastJob, float, float, floa
 
 
 def format_of(lines: Lines) -> str:
+    """Tell the format from the first lines. Raises InputError."""
     if is_lsb_acct(lines):
         return "lsb.acct"
     slurm, nextflow, table = (find_header(lines, names) for names in (sacct.NAMES, plain.NEXTFLOW_NAMES, plain.NAMES))

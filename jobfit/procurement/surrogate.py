@@ -14,7 +14,7 @@ from jobfit.procurement.packages import Packages, categories_of, totals
 from jobfit.simulation.engine import Floats, Ints
 from jobfit.views import Json
 
-HITS = 0.05  # the talk counts this share of the packages, those with the lowest waits, as hits
+HITS = 0.05  # Hutchison counts this share of the packages, those with the lowest waits, as hits
 Settings = Mapping[str, float]
 _FOLDS, _TREES, _HELD_OUT, _MOST_FOR_CHOOSING = 5, 200, 0.25, 2000
 _GRID = [{"max_depth": depth, "min_child_weight": weight} for depth, weight in itertools.product((3, 6), (1, 5))]
@@ -24,7 +24,7 @@ _MOST_THRESHOLDS = 4
 def describe(packages: Packages, unplaceable: Ints) -> dict[str, Floats]:
     """The model's features for each package, by name.
 
-    They are the talk's totals, and how much of each total is on nodes that the larger jobs fit.
+    They are Hutchison's totals, and how much of each total is on nodes that the larger jobs fit.
     """
     quotes = packages.quotes
     each = {**totals(quotes), "work": [quote.cpus * quote.speed for quote in quotes]}

@@ -70,6 +70,8 @@ class _Setting(NamedTuple):
 
 
 class Kind(NamedTuple):
+    """One user's signature, with its score."""
+
     user: str
     signature: str
     name: str
@@ -79,6 +81,8 @@ class Kind(NamedTuple):
 
 @dataclass
 class Result:
+    """The scores of a replay: in all, for each user, and for the signatures that stand out."""
+
     total: Score = field(default_factory=Score)
     users: dict[str, Score] = field(default_factory=lambda: collections.defaultdict(Score))
     kinds: list[Kind] = field(default_factory=list)  # those that waste most as asked, and those that are hurt most

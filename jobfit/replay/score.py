@@ -44,6 +44,7 @@ class Score:
     in_band: int = 0
 
     def count(self, asked_mib: float, granted_mib: float, peak_mib: float, elapsed_s: float) -> None:
+        """Count one job."""
         self.jobs += 1
         self.used_gbh += peak_mib * elapsed_s * _GBH
         self.requested_waste_gbh += waste_gbh(asked_mib, peak_mib, elapsed_s)
@@ -56,6 +57,7 @@ class Score:
         self.newly_undersized += granted_mib < peak_mib <= asked_mib
 
     def add(self, other: Score) -> None:
+        """Count all the jobs of another score."""
         for name, value in vars(other).items():
             vars(self)[name] += value
 

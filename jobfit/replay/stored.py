@@ -63,6 +63,7 @@ def _stand_in(run: Run, requested: Resources) -> DecisionRecord:
 
 
 def group_of(story: JobHistory) -> Optional[str]:
+    """Enforced, shadow or control. None for a run with no decision."""
     decision = story.decision
     if decision is None:
         return None

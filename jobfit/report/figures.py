@@ -55,6 +55,8 @@ class Memory:
 
 @dataclass
 class Mean:
+    """A running mean, with its standard error."""
+
     count: int = 0
     mean: float = 0.0
     squares: float = 0.0
@@ -91,6 +93,8 @@ class Arm:
 
 @dataclass
 class Delay:
+    """How long a server type's jobs waited for memory."""
+
     jobs: int = 0
     measured: int = 0
     below_demand: int = 0
@@ -119,6 +123,8 @@ def _price(kind: ServerType, resources: Resources, hours: float) -> Optional[flo
 
 
 class Figures:
+    """Give it each run with `add`. It keeps sums only, so its memory does not grow with the runs."""
+
     def __init__(self, site: Site, unit_mib: int, top: int) -> None:
         self._site, self._unit_mib, self._top = site, unit_mib, top
         self.counts: collections.Counter[str] = collections.Counter()

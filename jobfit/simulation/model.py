@@ -11,7 +11,7 @@ import numpy as np
 from jobfit.simulation import engine
 from jobfit.simulation.engine import Floats, Ints
 
-# Memory is counted in a unit that makes whole numbers of both a MiB and the talk's millionth of a gigabyte.
+# Memory is counted in a unit that makes whole numbers of both a MiB and Hutchison's millionth of a gigabyte.
 PER_MIB, PER_KB = 15625, 16
 PER_GIB = 1024 * PER_MIB
 MEMORY, CPUS, GPUS = range(3)

@@ -21,7 +21,7 @@ from jobfit.simulation.model import PER_KB, PER_MIB, Server
 
 MAX_NODES, MAX_QUOTES = 100_000, 200
 _MOST_MEMORY, _MOST_CPUS, _SPEEDS = 1e15, 10**6, (1e-3, 1e3)  # under 2^53, so that memory adds up exactly
-_IN_KB = ("reqmem", "totalmemory")  # the talk's files name no unit
+_IN_KB = ("reqmem", "totalmemory")  # Hutchison's files name no unit
 _NAMES = {
     "name": "name machinename nodename node hostname host server machine model type",
     "memory": "totalmemory memory mem ram realmemory",
@@ -45,7 +45,7 @@ def memory_unit(column: Column) -> Optional[str]:
 def units_in(unit: str) -> float:
     """How many of the simulation's memory units are in one `unit`.
 
-    Every step is 1024, as vendors and schedulers mean it, but the talk's kB is a millionth of a gigabyte.
+    Every step is 1024, as vendors and schedulers mean it, but Hutchison's kB is a millionth of a gigabyte.
     """
     return PER_KB if unit == "kb" else MIB_OF[unit] * PER_MIB
 

@@ -49,7 +49,7 @@ _NAMES = {
     "hot": "hot hotset",
     "r_predict": "rpredict",
     "r_opt": "ropt",
-    "slowdown": "slowdown",
+    "slowdown": "slowdown slowdown%",
     "swap_iops": "swapiops",
 }
 _NUMBERS = tuple(_NAMES)[2:]
@@ -207,7 +207,7 @@ def _column(table: Table, key: str, rows: Sequence[tuple[int, dict[str, str]]], 
     if digits.isascii() and digits.isdigit() and all(texts) and max(map(len, texts)) < 11:
         if key in _SIZES and unit in ("kb", "mb", "mib") and max(map(len, texts)) <= (10 if unit == "kb" else 8):
             return np.array(texts, np.float64) * sheets.units_in(unit)
-        if key not in _SIZES and unit == "s":
+        if key not in _SIZES and unit == "s" and "%" not in column.title:
             return np.array(texts, float)
     values, reader = np.full(len(rows), np.nan), _reader(table, key)
     for at, (line, cells) in enumerate(rows):

@@ -19,6 +19,8 @@ _OK = {"status": "ok"}
 
 
 class Endings:
+    """Answers the callers that report a job's end, or wait for its run."""
+
     def __init__(self, server: Server) -> None:
         self._server = server
         self._waiting: dict[Job, list[Client]] = {}

@@ -49,6 +49,8 @@ class _Entry:
 
 
 class Journal:
+    """A file for each running job, from which a new sidecar carries on."""
+
     def __init__(self, directory: Path) -> None:
         self._directory = make_directory(directory)
 

@@ -22,6 +22,7 @@ _SIGNALLED = 128
 
 
 def to_run(job: Job, site: Site, limitation: Optional[str], ended: Optional[float] = None) -> Run:
+    """The record of a job that is over. `limitation` is why this machine cannot measure everything."""
     ticket, tag, host = job.ticket, job.ticket.tag, os.uname().nodename
     ended = ended or time.time()
     delays = job.delays_on and procfs.delay_accounting_is_on()

@@ -19,6 +19,8 @@ _MAX_WAITING = 64  # reads, while the shared filesystem hangs
 
 
 class Amendments:
+    """Reads the steward's ledger for a job that starts, in the background."""
+
     def __init__(self, places: Places, errands: BackgroundCalls) -> None:
         self._places, self._background, self._waiting = places, errands, 0
 

@@ -108,6 +108,10 @@ def test_what_if_takes_measured_values_and_scales_their_delay_to_the_device(jobf
     assert by_device == [1400, 4000, 4000]
 
 
+def test_a_slowdown_may_have_its_percent_sign_in_the_title(jobfit):
+    assert what_if(jobfit, "r_predict_gib,r_opt_gib,slowdown %,swap_iops", "4,1,20,1000")[0] == [8000, 4000, 1200]
+
+
 def test_what_if_models_swap_from_the_hot_set_within_the_budget(jobfit):
     times, result = what_if(jobfit, "demand_mib,hot_mib", "3000,1000", nodes=ONE_NODE.replace("1000", "4000"))
     assert times == pytest.approx([8000, 4000, 2 * (1000 + 6 * 1700 / 200)])

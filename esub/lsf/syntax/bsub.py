@@ -41,6 +41,8 @@ Options = dict[str, list[str]]
 
 @dataclass(frozen=True)
 class Bsub:
+    """A bsub command line, with the parameters that LSF would hand its esub."""
+
     parm: dict[str, Value]
     argv: tuple[str, ...]  # runs the command; empty where the job is the script from stdin
     script: Optional[str] = None

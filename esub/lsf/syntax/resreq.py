@@ -25,6 +25,8 @@ _NOT_LICENCES = re.compile(r"mem|swp|swap|tmp|scratch\w*|duration|decay|threshol
 
 @dataclass(frozen=True)
 class Memory:
+    """The `mem=` of a rusage section."""
+
     mib: Fraction  # as written, before it is multiplied by tasks or hosts
     per: Optional[str]
     suffixed: bool
@@ -32,6 +34,8 @@ class Memory:
 
 @dataclass(frozen=True)
 class ResReq:
+    """A requirement as typed, with what jobfit reads from it."""
+
     text: str
     unit_mib: int
     memory: Optional[Memory] = None
@@ -48,6 +52,7 @@ class ResReq:
 
 @functools.lru_cache(maxsize=1024)
 def parse_resreq(text: str, unit_mib: int) -> ResReq:
+    """`unit_mib` is that of a bare number. Raises Unreadable."""
     if len(text) > MAX_LENGTH:
         raise Unreadable(f"the resource requirement is longer than {MAX_LENGTH} characters")
     if "{" in text:
@@ -151,6 +156,8 @@ def with_memory(resreq: ResReq, mib: int, mirrors: dict[Fraction, int]) -> str:
 
 
 def without_memory(resreq: ResReq, mirrors: set[Fraction]) -> str:
+    """The text with no reservation, and without the select thresholds that only repeat one of `mirrors`."""
+
     def edit(section: re.Match[str]) -> str:
         body = section[2]
         if section[1] == "rusage" and _MEM.search(body):
@@ -168,6 +175,7 @@ def without_memory(resreq: ResReq, mirrors: set[Fraction]) -> str:
 
 
 def with_span(text: str, body: str) -> str:
+    """The text with this body in its span section."""
     section = next((section for section in _SECTION.finditer(text) if section[1] == "span"), None)
     if section is None:
         return f"{text} span[{body}]".lstrip()

@@ -53,6 +53,8 @@ _PER_GPU = {
 
 @dataclass(frozen=True)
 class CommandLine:
+    """An sbatch, srun or salloc command line, as the job descriptions that Slurm would make of it."""
+
     components: list[dict[str, str]]
     script: Optional[str]  # None for srun and salloc
     arguments: tuple[str, ...]  # of the script, or the whole command
@@ -60,6 +62,7 @@ class CommandLine:
 
 
 def wrapped(command: str) -> str:
+    """The script that sbatch makes of `--wrap`."""
     return f"#!/bin/sh\n{command}\n"
 
 
@@ -147,6 +150,7 @@ def _count(name: str, text: str) -> int:
 
 
 def parse_memory(text: str) -> int:
+    """A size as Slurm's options take it, in MiB."""
     match = re.fullmatch(r"(\d{1,15})(?:([KMGT])B?)?", text, re.I | re.A)
     if match is None:
         raise Unreadable(f'Slurm takes memory as a whole number with K, M, G or T, not "{text}"')
@@ -154,6 +158,7 @@ def parse_memory(text: str) -> int:
 
 
 def parse_minutes(text: str) -> int:
+    """A time limit as Slurm's options take it."""
     if text.upper() in ("UNLIMITED", "INFINITE", "-1"):
         return INFINITE
     match = re.fullmatch(r"(?:(\d{1,6})-)?(\d{1,9})(?::(\d{1,9}))?(?::(\d{1,9}))?", text, re.A)

@@ -43,6 +43,7 @@ def sbatch_components(script: str) -> list[Options]:
 
 
 def translated_options(script: str) -> Options:
+    """The options that sbatch takes from a script's #PBS and #BSUB lines."""
     options: Options = {}
     for letter, value in _pairs(script, "#BSUB"):
         if letter in _BSUB:

@@ -45,6 +45,7 @@ class Writer:
         return True
 
     def finish(self) -> None:
+        """Add the gathered parts to their runs."""
         for run_id, parts in self._further_parts.items():
             serial, body = self._db.execute("SELECT serial, body FROM runs WHERE id = ?", (run_id,)).fetchone()
             if run := merge.add_up(self._db, codec.loads(Run, body), parts):
