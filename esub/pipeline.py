@@ -101,10 +101,6 @@ class Pipeline:
             added[tags.VARIABLE] = ""  # or the job would run under its parent's
         return Processed(record, added, controls=controls)
 
-    def forget_decisions(self) -> None:
-        """Call it when what is learned has changed."""
-        self._sweeps = {}
-
     def _history(self, request: Request, submitter: Submitter, identity: Identity, signature: str) -> History:
         lookup = self._lookup
         if lookup is None:

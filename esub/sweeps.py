@@ -14,7 +14,7 @@ _REUSED_S = 60  # the clock bears on a decision only through the age of its hist
 
 
 def likeness(request: Request, matched: MatchResult, inputs: DecisionInputs) -> Hashable:
-    """Equal for jobs that differ in nothing that the decision reads, as long as what is learned stays the same.
+    """Equal for jobs that differ in nothing that the decision reads.
 
     A field that is added to the request or the inputs counts by itself. Whoever keeps the result must also keep
     `matched` and `inputs`, since parts of those count by their identity.
@@ -24,6 +24,7 @@ def likeness(request: Request, matched: MatchResult, inputs: DecisionInputs) -> 
         **vars(inputs),
         "knowledge": id(inputs.knowledge),
         "imported": id(inputs.imported),
+        "swap_lack": _swap_lacks(inputs),
         "now": inputs.now and inputs.now // _REUSED_S,
         "input_mib": _telling_input_mib(inputs),
         "draw": (
@@ -32,6 +33,14 @@ def likeness(request: Request, matched: MatchResult, inputs: DecisionInputs) -> 
         ),
     }
     return (id(matched), *of_request.values(), *of_inputs.values())
+
+
+def _swap_lacks(inputs: DecisionInputs) -> Hashable:
+    """What each server type lacks on which the job could go below its demand. A probe is like no other job."""
+    if inputs.probe:
+        return object()
+    estimates = inputs.knowledge.estimates if inputs.knowledge else ()
+    return tuple([inputs.swap_lack(each.server_type) for each in estimates if each.evidence or each.hot_mib])
 
 
 def _telling_input_mib(inputs: DecisionInputs) -> Optional[float]:

@@ -28,9 +28,10 @@ def main(socket: str, deadline: str, faults: str, *offline: str) -> None:
     _set_alarm(float(deadline))
     environment: dict[bytes, bytes] = posix.environ
     with open(environment[b"LSB_SUB_PARM_FILE"], "rb", 0) as file:
-        parm = file.read(_MAX_PARM_BYTES + 1)
-    if len(parm) > _MAX_PARM_BYTES:
-        raise ValueError("the submission is too large")
+        parm = file.read(_MAX_PARM_BYTES)
+        if len(parm) == _MAX_PARM_BYTES:  # only a command is so long. The parameters stand before and after it
+            file.seek(-_MAX_PARM_BYTES // 2, 2)
+            parm = parm[: _MAX_PARM_BYTES // 2] + file.readall()
     request = {b"op": b"lsf", b"parm": parm, b"cwd": posix.getcwdb(), b"reads_files": b"1", b"sizes_files": b"1"}
     if posix.isatty(_TERMINAL):
         request[b"terminal"] = b"1"

@@ -58,7 +58,6 @@ class CurrentPipeline:
     def _forget_lookups(self) -> None:
         self._knowledge = functools.lru_cache(MAX_REMEMBERED)(self._mirror.lookup)
         self._lacks = functools.lru_cache(MAX_REMEMBERED)(self._mirror.swap_lack)
-        self.pipeline.forget_decisions()
 
     def _lookup(self, uid: int, signature: str) -> Optional[Knowledge]:
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import os
 import posixpath
 import re
 from collections.abc import Callable, Sequence
@@ -20,6 +21,7 @@ from jobcache.hook_client import MAX_SCRIPT_BYTES
 MAX_FILES = 4
 MAX_INPUTS = 32
 MAX_PARSED_CHARS = 16_384  # beyond this, text counts whole but for its digits, so that no job holds up the service
+_MAX_CHARS = 250 << 10  # the hooks send little more of a script, so a longer one may not be whole
 _MAX_DEPTH = 5
 _MAX_MATCHED = 32
 _REMEMBERED_WORDS = 1000
@@ -131,6 +133,8 @@ class _Walk:
     def script(self, text: str, parameters: Sequence[str], depth: int) -> None:
         if "#JOBFIT" in text:
             self.directives.update(_DIRECTIVE.findall(text[:MAX_SCRIPT_BYTES]))
+        if len(text) > _MAX_CHARS:
+            raise TooCostly
         self._spend(len(text) // _SCANNED_A_WORD + text.count("\n") // 64 + _words_in(parameters))
         # Anywhere, since code of any language may call it. The test for a substring is much the quicker.
         if not self.starts_steps and any(name in text for name in ("run", "mpiexec", "jobstep")):
@@ -270,6 +274,9 @@ class _Walk:
             self.starts_steps |= bool(text and _STEP_LAUNCHER.search(text))
             return False
         self.programs.append(posixpath.basename(path))
+        if len(os.fsencode(text)) >= MAX_SCRIPT_BYTES:  # the hook has sent only its start
+            self.directives.update(_DIRECTIVE.findall(text))
+            raise TooCostly
         self.script(text, words, depth + 1)
         return True
 

@@ -27,7 +27,7 @@ MEANINGS = {
     "hook-failed": "a hook failed or passed its deadline, so jobs went through unchanged",
     "not-understood": "jobs went through with their CPUs and memory untouched; see `jobfit explain`",
     "broken-policy": "policy or site could not be read, so the last good ones were used; run `jobfit check`",
-    "broken-snapshot": "the local copy of what is learned could not be read, and is being rebuilt",
+    "broken-snapshot": "a machine's mirror of what is learned could not be read, and was filled again",
     "not-slurm-user": "job_submit spoke as another user than slurm.user in site.yaml",
     "internal-error": "a bug in jobfit; the service's log has the details",
     "unmeasured": "the sidecar did not answer, so jobs ran unmeasured and with no ceiling of jobfit's",

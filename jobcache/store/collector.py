@@ -165,8 +165,8 @@ def _open_store(places: Places, wait_s: float) -> Iterator[Store]:
         raise JobfitError(f"{places.store}: another process has held it for {wait_s:g} s; try again") from None
     except sqlite3.Error as error:
         raise JobfitError(
-            f"{places.store}: {error}. Runs wait in the spool meanwhile. Free some disk space, "
-            "or `jobfit restore` a backup. With none, move this file away: "
+            f"{places.store}: {error}. Runs wait in the spool meanwhile. Unless the disk is full, "
+            "`jobfit restore` a backup. With none, move this file away: "
             "each user's latest jobs are then taken from the snapshot"
         ) from None
 

@@ -42,8 +42,7 @@ def if_lost(places: Places, store: Store) -> None:
 
 
 def _records(published: Path, lost: Fault) -> Iterator[Record]:
-    yield lost
-    yield from snapshot.read_faults(published)
+    yield lost  # and no earlier fault, since those of the last day are sent again
     for uid in snapshot.users(published):
         for kind in ("decisions", "runs"):
             for story in reversed(list(snapshot.stories(published, uid, kind))):

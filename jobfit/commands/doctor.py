@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import socket
 import sys
 import tempfile
 import time
@@ -26,6 +27,7 @@ from jobstarter.checkup import check_node
 
 _BACKLOG = 1000
 _TEST_MIB = 64
+_ANSWER_S = 15.0  # systemd may have to start it first
 
 
 def execute(context: Context, arguments: Namespace) -> int:
@@ -64,8 +66,8 @@ def _self_check(context: Context) -> Finding:
             scratch = Context(context.sources.site, context.sources.policy, Path(state))
             scratch.places = Places(Path(state), Path(state, "shared"), Path(state, "run"))
             scratch.places.prepare()
-            with local_run.own_sidecar(scratch, None) as socket:
-                run = local_run.run_job(scratch, job, local_run.original_environment(), socket)[1]
+            with local_run.own_sidecar(scratch, None) as path:
+                run = local_run.run_job(scratch, job, local_run.original_environment(), path)[1]
     except (OSError, JobfitError) as error:
         return problem(f"a test job could not be run: {error}", "Check that the temporary directory can be written")
     demand_mib = run.usage.demand_mib if run else None
@@ -73,6 +75,16 @@ def _self_check(context: Context) -> Finding:
     if demand_mib and _TEST_MIB <= demand_mib <= 1.5 * _TEST_MIB:
         return ok(text)
     return problem(text, "Check that /proc is mounted, and that /bin/sh can start this Python")
+
+
+def _service(name: str, path: Path, where: str) -> Finding:
+    try:
+        wire.call(path, {"op": "ping"}, _ANSWER_S)
+    except socket.timeout:
+        return problem(f"the {name} service at {path} is hung", f"Read its log, and restart jobfit-{name}")
+    except OSError:
+        return note(f"no {name} service answers at {path}", f"{where}, run: jobfit serve {name}")
+    return ok(f"the {name} service answers")
 
 
 def _installation(context: Context) -> Iterator[Finding]:
@@ -85,14 +97,11 @@ def _installation(context: Context) -> Iterator[Finding]:
         yield problem(str(error), "Mend it, and run: jobfit check")
     if off_switch.is_off(places):
         yield note("jobfit is switched off", "Run: jobfit on")
-    for name, socket, where in (
+    for name, path, where in (
         ("submit", places.submit_socket, "Where jobs are submitted, and on a Slurm controller"),
         ("sidecar", places.sidecar_socket, "On a worker, as root"),
     ):
-        if wire.answers(socket):
-            yield ok(f"the {name} service answers")
-        else:
-            yield note(f"no {name} service answers at {socket}", f"{where}, run: jobfit serve {name}")
+        yield _service(name, path, where)
     if not context.owns_state:
         return
     with places.as_account():

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from jobcache.errors import InputError, JobfitError
 from jobcache.files import write_atomic
+from jobcache.records import Fault
+from jobcache.service.faults import dropped_faults
 from jobcache.shared_fs import snapshot
 from jobcache.store.reader import all_stories
 from jobfit import period, views
@@ -44,7 +46,8 @@ def execute(context: Context, arguments: Namespace) -> int:
             figures.add(story)
             advance(1)
     with context.places.as_account():
-        report = figures.to_json(snapshot.read_faults(context.places.snapshot))
+        unsent = [Fault(0, "", kind, count) for kind, count in dropped_faults(context.places).items()]
+        report = figures.to_json([*snapshot.read_faults(context.places.snapshot), *unsent])
     for path, form, mode in outputs:
         _write(path, form(report).encode("utf-8", "replace"), mode)
     if arguments.json:

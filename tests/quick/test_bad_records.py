@@ -157,7 +157,7 @@ def test_a_run_from_next_year_does_not_push_out_the_others(places):
 
 @pytest.mark.parametrize("harm", [lambda path: os.truncate(path, 0), os.unlink], ids=["truncated", "gone"])
 def test_a_lost_store_is_named_and_rebuilt_from_the_snapshot_which_is_kept(places, harm, caplog):
-    send(places, *good_runs(), Pin(time.time(), 1000, SIGNATURE, 512))
+    send(places, *good_runs(), Pin(time.time(), 1000, SIGNATURE, 512), Fault(1, "node", "hook-failed"))
     harm(places.store)
     assert [finding.level for finding in check_store(places)] == ["problem"]
     send(places, *good_runs(1))

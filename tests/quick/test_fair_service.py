@@ -30,7 +30,7 @@ from jobcache.site import Site
 from jobcache.tag import Tag
 from support import costly
 from support.deciding import ALICE, KEY, decide, knowing, policy_of
-from support.rig import Rig, wait_for
+from support.rig import ABORT, Rig, wait_for
 
 HEAVY = f'#!/bin/sh\nCMD="java -Xmx4g -jar gatk.jar {costly.OPTIONS}"\n' + "".join(f"$CMD s{n}\n" for n in range(1500))
 
@@ -241,3 +241,20 @@ def test_the_third_job_of_a_sweep_is_not_read():
     for number, effort in enumerate(efforts, 101):
         identity = recent.identify(Work(f"./run.sh s{number}.fq", cwd="/w"), lambda path: "solve $1", effort, 1)
     assert ([effort.spent > 0 for effort in efforts], identity.inputs) == ([True, True, False], ("/w/s103.fq",))
+
+
+def test_a_called_script_that_the_hook_cannot_send_whole_gets_no_learned_value(tmp_path):
+    (tmp_path / "job.sh").write_text("./prepare\n" + "echo word >/dev/null\n" * 6000 + "./solve\n")
+    assert decide(["bsub", "-M", "4000", f"{tmp_path}/job.sh"], knowledge=knowing(100)).decision.barrier == COSTLY
+
+
+def test_a_command_of_megabytes_does_not_get_past_the_policy(tmp_path):
+    with Rig(tmp_path, "teras") as rig:
+        rig.install().start("submit")
+        parm = f'LSB_SUB_COMMAND_LINE="solve {"a " * 900_000}"\nLSB_SUB_RLIMIT_RUN={15 * 86400}\n'
+        assert rig.esub(parm).status == ABORT
+
+
+def test_the_metrics_show_this_machines_faults_while_its_service_is_down(rig):
+    rig.install().bsub("solve")
+    assert 'jobfit_faults_total{kind="service-down"} 1\n' in rig.jobfit("report", "--prometheus", "-").stdout
