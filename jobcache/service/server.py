@@ -217,12 +217,12 @@ class Server:
         self._alone = None
         if client.connection.fileno() < 0:  # it has given up
             return
-        self._current, began = client, time.thread_time()
+        self._current, began = client, time.monotonic()
         if not self._clients:
-            self._told = time.monotonic()
+            self._told = began
         self._answer(client)
         self._current = None
-        self._turns.charge(client.uid, time.thread_time() - began)
+        self._turns.charge(client.uid, time.monotonic() - began)
 
     def _answer(self, client: Client) -> None:
         body = client.received[wire.HEADER : wire.HEADER + int(client.received[: wire.HEADER])]

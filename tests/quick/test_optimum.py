@@ -29,7 +29,7 @@ class Cluster:
     """Its nodes have memory to spare, so only a run under a resident cap is slowed."""
 
     def __init__(self, directory):
-        self.places, self.random, self.clock = Places.of(Site(), directory), random.Random(1), time.time()
+        self.places, self.random, self.clock = Places.of(Site(), directory), random.Random(1), time.time() - 20 * 86400
         self.places.prepare()
         self.mirror = Mirror(self.places)
         random.seed(1)
@@ -134,7 +134,7 @@ def test_it_starts_over_when_the_job_drifts(settled, change):
     assert settled.granted_mib() > drifted.demand_mib
 
 
-def test_nothing_goes_below_demand_without_swap_time_or_leave(settled):
+def test_nothing_goes_below_demand_without_swap_time_or_leave(settled, monkeypatch):
     sbatch = ("sbatch", "--mem=64G", "--wrap", "./solve")
     assert settled.granted_mib(sbatch) < COLD.demand_mib
     assert settled.granted_mib(sbatch, site=Site(slurm=SlurmSite(constrain_ram=True))) > COLD.demand_mib
@@ -146,7 +146,9 @@ def test_nothing_goes_below_demand_without_swap_time_or_leave(settled):
     tags = [settled.submit() for _ in range(10)]
     assert all(tag.granted.reservation_mib > COLD.demand_mib and not tag.controls.trial_cap_mib for tag in tags)
     assert "swap is off on node2" in settled.outcome.notes[0]
-    settled.record(NodeState(settled.clock + 4 * 86400, "node1", "default"))  # node2 is long gone
+    later = time.time() + 4 * 86400
+    monkeypatch.setattr(time, "time", lambda: later)
+    settled.record(NodeState(later, "node1", "default"))  # node2 is long gone
     assert settled.granted_mib() < COLD.demand_mib
 
 
