@@ -98,12 +98,11 @@ class SubmitService:
         operation = message.get("op", "")
         if operation in queries.OPERATIONS:
             return self._consult(client, message)
-        asker = scheduler.of_operation(operation)
-        if asker is None:
+        if scheduler.of_operation(operation) is None:
             return {"status": "error", "error": "unknown request"}
         if off_switch.is_off(self._places):
             return {"status": "pass", "reason": "jobfit is switched off"}
-        uid = self._uid(client, message, asker)
+        uid = self._uid(client, message)
         if uid is None:
             self._faults.count("not-slurm-user")
             return {"status": "error", "error": "only SlurmUser may speak for a user; check slurm.user in site.yaml"}
@@ -155,18 +154,18 @@ class SubmitService:
             self._server.reply(client, self._decide(submitter, message))
             self._server.show_progress()
 
-    def _uid(self, client: Client, message: Message, asker: Scheduler) -> Optional[int]:
-        """Whose submission it is. None if the client names another user and may not."""
+    def _uid(self, client: Client, message: Message) -> Optional[int]:
+        """Whose submission it is. None if the client names another user and is no scheduler's controller."""
         stated = message.get("uid", "")
         if not (stated.isascii() and stated.isdigit()) or int(stated[:12]) == client.uid:
             return client.uid
-        name = asker.controller_account(self._current.pipeline.site)
-        if name and name not in self._controller_uids:
-            try:
-                self._controller_uids[name] = pwd.getpwnam(name).pw_uid
-            except KeyError:
-                self._controller_uids[name] = None
-        return int(stated[:12]) if name and client.uid == self._controller_uids.get(name) else None
+        site = self._current.pipeline.site
+        for account in filter(None, [each.controller_account(site) for each in scheduler.every().values()]):
+            if account not in self._controller_uids:
+                self._controller_uids[account] = _uid_of(account)
+            if client.uid == self._controller_uids.get(account):
+                return int(stated[:12])
+        return None
 
     def _consult(self, client: Client, message: Message) -> Optional[Message]:
         if self._queries[client.uid] >= MAX_QUERIES_PER_USER:
@@ -187,4 +186,11 @@ class SubmitService:
                 return {"status": "error", "error": f"the history cannot be read: {error}"}
 
         self._background.run(work, finish)
+        return None
+
+
+def _uid_of(account: str) -> Optional[int]:
+    try:
+        return pwd.getpwnam(account).pw_uid
+    except KeyError:
         return None
