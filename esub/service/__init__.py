@@ -17,7 +17,6 @@ from cachetools import TTLCache
 from esub import queries, scheduler
 from esub.dispatch import answer
 from esub.request import Submitter
-from esub.scheduler import Scheduler
 from esub.service.budget import ReadingBudget
 from esub.service.knowledge import MAX_REMEMBERED as MAX_REMEMBERED
 from esub.service.knowledge import CurrentPipeline
