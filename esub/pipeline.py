@@ -42,7 +42,7 @@ class _Sweep:
 
     record: DecisionRecord
     controls: Controls
-    tag_json: tuple[str, str]  # of any job, and of one that is drawn to have its hot set sampled; see `_own_tag`
+    tag_json: dict[bool, str]  # less what is a job's own, by whether it is drawn to have its hot set sampled
     grounds: tuple[MatchResult, DecisionInputs]  # see `sweeps.likeness`
 
 
@@ -96,7 +96,7 @@ class Pipeline:
         values = {"decision": record.id, "user": submitter.name}
         added = {name: _fill(template, values) for name, template in matched.enforced.environment.items()}
         if self.key and matched.mode != "off":
-            added[tags.VARIABLE] = tags.seal_json(_own_tag(sweep, record, inputs), keys[0])
+            added[tags.VARIABLE] = tags.seal_json(self._own_tag(sweep, record, request, inputs), keys[0])
         elif sealed:
             added[tags.VARIABLE] = ""  # or the job would run under its parent's
         return Processed(record, added, controls=controls)
@@ -129,13 +129,9 @@ class Pipeline:
         key = (submitter.uid, signature, identity.label, drawn, sweeps.likeness(request, matched, inputs))
         if (sweep := known.get(key)) is None:
             record, controls = self._decide(request, submitter, identity, signature, matched, inputs, drawn=drawn)
-            usual, sampled = (
-                codec.dumps_without(self._tag(record, request, controls, inputs, refresh), "decision_id", "input_mib")
-                for refresh in (False, True)
-            )
             if len(known) >= _MAX_SWEEPS:
                 del known[next(iter(known))]
-            sweep = known[key] = _Sweep(record, controls, (usual, sampled), (matched, inputs))
+            sweep = known[key] = _Sweep(record, controls, {}, (matched, inputs))
         return sweep
 
     def _decide(
@@ -230,6 +226,14 @@ class Pipeline:
     def _sign(self, text: str) -> str:
         return imported.sign(text, self.key)
 
+    def _own_tag(self, sweep: _Sweep, record: DecisionRecord, request: Request, inputs: DecisionInputs) -> str:
+        """The JSON of this job's tag."""
+        refresh = int(record.id, 16) % HOT_REFRESH_ONE_IN == 0
+        if refresh not in sweep.tag_json:
+            tag = self._tag(record, request, sweep.controls, inputs, refresh)
+            sweep.tag_json[refresh] = codec.dumps_without(tag, "decision_id", "input_mib")
+        return codec.with_fields(sweep.tag_json[refresh], decision_id=record.id, input_mib=inputs.input_mib)
+
     def _tag(
         self, record: DecisionRecord, request: Request, controls: Controls, known: DecisionInputs, refresh: bool
     ) -> Tag:
@@ -265,11 +269,6 @@ def _own_record(record: DecisionRecord, inputs: DecisionInputs) -> DecisionRecor
     """The sweep's record, with what is this job's own."""
     grounds = record.grounds and codec.changed(record.grounds, input_mib=inputs.input_mib)
     return codec.changed(record, id=os.urandom(8).hex(), time=round(time.time(), 3), grounds=grounds)
-
-
-def _own_tag(sweep: _Sweep, record: DecisionRecord, inputs: DecisionInputs) -> str:
-    refresh = int(record.id, 16) % HOT_REFRESH_ONE_IN == 0
-    return codec.with_fields(sweep.tag_json[refresh], decision_id=record.id, input_mib=inputs.input_mib)
 
 
 def policy_name(plan: MergedRules, request: Request, identity: Identity) -> Optional[str]:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import re
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Optional
+from typing import Optional, Union
 
 from esub.request import Work
 from esub.signature.effort import Effort
@@ -30,6 +30,11 @@ class _Job:
     text: str  # all that `identify` was given: the work, and then the files
     paths: tuple[str, ...]
     identity: Identity
+
+    def identity_of(self, work_text: str, read_file: ReadFile) -> Optional[Identity]:
+        """None unless it is the very same job, as when slurmctld asks after cli_filter."""
+        same = self.text.startswith(work_text) and self.text == _joined(work_text, *map(read_file, self.paths))
+        return self.identity if same else None
 
 
 @dataclass(frozen=True)
@@ -68,7 +73,7 @@ class RecentIdentities:
     """`identify`, with a memory of the latest sweeps."""
 
     def __init__(self) -> None:
-        self._sweeps: dict[tuple[Hashable, bytes], _Sweep] = {}
+        self._sweeps: dict[tuple[Hashable, bytes], Union[_Job, _Sweep]] = {}
 
     def identify(self, work: Work, read_file: ReadFile, effort: Optional[Effort], owner: Hashable) -> Identity:
         """Only jobs of the same `owner` are compared."""
@@ -77,8 +82,8 @@ class RecentIdentities:
         if work.text is None or len(text) > MAX_PARSED_CHARS:
             return identify(work, read_file, effort)
         key = owner, text.encode("utf-8", "surrogatepass").translate(_ZEROS)
-        sweep = self._sweeps.get(key)
-        if sweep and (identity := sweep.identity_of(text, read_file)):
+        known = self._sweeps.get(key)
+        if known and (identity := known.identity_of(text, read_file)):
             return identity
         files: list[tuple[str, Optional[str]]] = []
 
@@ -92,8 +97,8 @@ class RecentIdentities:
         if size <= 2 * MAX_PARSED_CHARS and identity.unlearnable != COSTLY:
             if len(self._sweeps) >= _MOST:
                 del self._sweeps[next(iter(self._sweeps))]
-            if learned := (sweep and _sweep_of(sweep.first, job, len(text))) or _sweep_of(job, job, len(text)):
-                self._sweeps[key] = learned
+            first = known.first if isinstance(known, _Sweep) else known
+            self._sweeps[key] = (first and _sweep_of(first, job, len(text))) or job
         return identity
 
 
@@ -106,7 +111,7 @@ def _sweep_of(first: _Job, second: _Job, work_length: int) -> Optional[_Sweep]:
     one, other = first.identity, second.identity
     if codec.changed(one, commands=(), inputs=()) != codec.changed(other, commands=(), inputs=()):
         return None
-    if one.floor_mib and first.text != second.text:  # a varying heap size may be hidden behind a larger one
+    if one.floor_mib:  # a varying heap size may be hidden behind a larger one
         return None
     numbers: Numbers = {}
     places, constants, at = [], set(), 0

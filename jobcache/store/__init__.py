@@ -27,6 +27,7 @@ from jobcache.records import Tuned as Tuned
 from jobcache.shared_fs.spool import Encoded as Encoded
 from jobcache.shared_fs.spool import Entry
 from jobcache.store import changes, intake, learner, retention, schema
+from jobcache.store.intake.measured import Memory
 from jobcache.store.merge import merge_parts as merge_parts
 
 VERSION = schema.VERSION
@@ -70,10 +71,10 @@ class Store:
         with self._db:
             self._db.execute("DELETE FROM unused")
 
-    def add_imported(self, runs: Iterable[Run]) -> int:
+    def add_imported(self, runs: Iterable[Run], memory: Optional[Memory] = None) -> int:
         """Returns how many were new."""
         with self._db:
-            return sum(map(intake.Writer(self._db).add_imported, runs))
+            return sum(map(intake.Writer(self._db, memory).add_imported, runs))
 
     def learn(self) -> list[tuple[int, str, Optional[str]]]:
         """Bring the changed signatures up to date, and return each with its Knowledge as JSON, or None."""

@@ -23,6 +23,7 @@ from jobcache.shared_fs import key_rotation, mount_check, site_key
 from jobcache.site.paths import Places
 from jobcache.store import Store, publish, rebuild, schema
 from jobcache.store.intake.batches import Intake
+from jobcache.store.intake.measured import Memory
 
 INTERVAL_S = 2.0
 RECORDS_OF_A_USER = 5000  # in one round; the rest wait in the backlog
@@ -73,11 +74,11 @@ def _tend_keys(places: Places) -> None:
         key_rotation.advance(places)
 
 
-def add_imported(places: Places, runs: Iterable[Run]) -> int:
+def add_imported(places: Places, runs: Iterable[Run], memory: Optional[Memory] = None) -> int:
     """Straight into the store, which must be on this machine. Returns how many were new."""
     with places.as_account(), _open_store(places, _IMPORT_WAIT_S) as store:
         rebuild.if_lost(places, store)
-        return store.add_imported(runs)
+        return store.add_imported(runs, memory)
 
 
 def collects_here(places: Places) -> bool:

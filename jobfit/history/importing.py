@@ -19,6 +19,7 @@ from jobcache.records import Origin, Run, Usage
 from jobcache.shared_fs import spool
 from jobcache.site.paths import Places
 from jobcache.store import collector
+from jobcache.store.intake.measured import new_memory
 from jobfit.history.logs import Log, timed
 
 NO_ACCOUNT = 1 << 32  # and above: users who have none here, and whose runs therefore size nobody's jobs
@@ -49,10 +50,10 @@ def import_log(log: Log, places: Places, key: bytes, default_uid: int, advance: 
     with places.as_account():
         here = collector.collects_here(places)
     result = Imported(new=0 if here else None)
-    runs = _runs(log, key, default_uid, result)
+    runs, measured = _runs(log, key, default_uid, result), new_memory()
     while chunk := list(itertools.islice(runs, _CHUNK)):
         if result.new is not None:
-            result.new += collector.add_imported(places, chunk)
+            result.new += collector.add_imported(places, chunk, measured)
         else:
             with places.as_account():
                 spool.write_batch(places.spool, chunk)

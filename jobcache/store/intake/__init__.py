@@ -11,7 +11,7 @@ from jobcache.learning import r_opt, r_predict
 from jobcache.records import DecisionRecord, Ending, Fault, Forget, KilledRun, NodeState, Pin, Run, Tuned
 from jobcache.shared_fs.spool import Encoded, Entry
 from jobcache.store import changes, merge
-from jobcache.store.intake.measured import MeasuredJobs
+from jobcache.store.intake.measured import MeasuredJobs, Memory
 
 _CLOCK_SET_BACK_S = 2 * 86400  # a report that seems so much older than the last is no late copy, which is a day old
 
@@ -19,8 +19,8 @@ _CLOCK_SET_BACK_S = 2 * 86400  # a report that seems so much older than the last
 class Writer:
     """For one transaction. A run's further parts are only gathered, and added up by `finish`."""
 
-    def __init__(self, db: sqlite3.Connection) -> None:
-        self._db, self._measured = db, MeasuredJobs(db)
+    def __init__(self, db: sqlite3.Connection, memory: Optional[Memory] = None) -> None:
+        self._db, self._measured = db, MeasuredJobs(db, memory)
         self._further_parts: dict[str, list[Run]] = {}
 
     def add(self, record: Entry) -> None:

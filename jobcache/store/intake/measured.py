@@ -4,18 +4,27 @@ from __future__ import annotations
 
 import json
 import sqlite3
+from collections.abc import MutableMapping
+from typing import Optional
+
+from cachetools import LRUCache
 
 from jobcache.records import Run
 
 _SAME_END_S = 300  # a scheduler logs a job's end a little after the sidecar
+Memory = MutableMapping[tuple[int, int], dict[str, list[float]]]  # the ends, by uid and stretch, and then by job id
+
+
+def new_memory() -> Memory:
+    return LRUCache(20_000)
 
 
 class MeasuredJobs:
     """Reads the ids of a user's measured runs once for each stretch of time that an import touches."""
 
-    def __init__(self, db: sqlite3.Connection) -> None:
-        self._db = db
-        self._ends: dict[tuple[int, int], dict[str, list[float]]] = {}  # by uid and stretch, then by job id
+    def __init__(self, db: sqlite3.Connection, memory: Optional[Memory] = None) -> None:
+        """An import that takes several transactions passes the same `memory` to each."""
+        self._db, self._ends = db, new_memory() if memory is None else memory
 
     def has(self, imported: Run) -> bool:
         stretch = int(imported.ended // _SAME_END_S)
@@ -24,7 +33,7 @@ class MeasuredJobs:
 
     def add(self, measured: Run) -> None:
         """Take note of a run that has come since its stretch was read."""
-        if (ends := self._ends.get((measured.uid, int(measured.ended // _SAME_END_S)))) is not None:
+        if self._ends and (ends := self._ends.get((measured.uid, int(measured.ended // _SAME_END_S)))) is not None:
             for job_id in (measured.job_id, *measured.job_aliases):
                 ends.setdefault(job_id, []).append(measured.ended)
 
