@@ -22,6 +22,7 @@ from esub.service.knowledge import MAX_REMEMBERED as MAX_REMEMBERED
 from esub.service.knowledge import CurrentPipeline
 from esub.service.outbox import MAX_UNWRITTEN as MAX_UNWRITTEN
 from esub.service.outbox import Outbox
+from esub.service.progress import WhileComputing
 from esub.service.workers import Workers
 from esub.settings import Settings, Sources
 from esub.signature.identify import COSTLY
@@ -56,6 +57,7 @@ class SubmitService:
         self._controller_uids: TTLCache[str, Optional[int]] = TTLCache(8, ttl=60)
         self._queries: collections.Counter[int] = collections.Counter()
         self._server = Server(places.submit_socket, self._handle, listener)
+        self._computing = WhileComputing(self._server.show_progress)
         self._background = BackgroundCalls(self._server.call_soon)
         self._workers = Workers(sources, places, self._server, settings.site.submit_workers if self._leads else 1)
         if not self._leads:
@@ -74,6 +76,7 @@ class SubmitService:
     def _serve(self) -> None:
         # Background work then holds up a submission for a millisecond at a time, not five.
         sys.setswitchinterval(0.001)
+        self._computing.enable()
         self._current.start(POLL_S)
         writer = PeriodicTask("write decisions to the outbox", self._outbox.write, POLL_S)
         shipper = PeriodicTask("ship to the spool", self._ship, POLL_S) if self._leads else None
@@ -114,9 +117,10 @@ class SubmitService:
         return self._decide(submitter, message)
 
     def _decide(self, submitter: Submitter, message: Message) -> Message:
-        effort = self._budget.effort_for(submitter.uid, self._server.show_progress)
+        effort = self._budget.effort_for(submitter.uid)
         try:
-            result = answer(self._current.pipeline, submitter, message, effort)
+            with self._computing:
+                result = answer(self._current.pipeline, submitter, message, effort)
         except Exception:  # a fault of ours must not cost the submission
             log.exception("let a submission of uid %d through unchanged", submitter.uid)
             self._faults.count("internal-error")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
 
 from esub.signature.effort import MAX_WORDS, Effort
 
@@ -17,10 +16,10 @@ class ReadingBudget:
     def __init__(self) -> None:
         self._repaid: dict[int, float] = {}  # when each user's debt will be gone
 
-    def effort_for(self, uid: int, on_progress: Callable[[], None]) -> Effort:
+    def effort_for(self, uid: int) -> Effort:
         """What this user's next job may take."""
         debt = (self._repaid.get(uid, 0.0) - time.monotonic()) * WORDS_A_SECOND
-        return Effort(MAX_WORDS if debt < BURST_WORDS else FREE_WORDS, on_progress)
+        return Effort(MAX_WORDS if debt < BURST_WORDS else FREE_WORDS)
 
     def charge(self, uid: int, effort: Effort) -> None:
         if (words := min(effort.spent, effort.limit) - FREE_WORDS) > 0:

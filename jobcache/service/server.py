@@ -123,10 +123,11 @@ class Server:
             self._drop_stale()
 
     def show_progress(self) -> None:
-        """Tell the clients that wait that the service is busy, and not hung. A handler calls it during long work."""
+        """Tell the clients that wait that the service is busy, and not hung. It may be called within a handler."""
         if (now := time.monotonic()) > self._told + _PROGRESS_S:
             self._told = now
-            for client in {*self._clients.values(), *filter(None, [self._current])}:
+            self._accept()
+            for client in {*self._clients.values(), *self._turns, *filter(None, [self._current])}:
                 if client.hears_progress and client.waiting:
                     with contextlib.suppress(OSError):
                         client.connection.send(wire.PROGRESS, _SEND)
@@ -214,7 +215,7 @@ class Server:
         self._turns.add(client.uid, client)
 
     def _dispatch(self, client: Client) -> None:
-        self._alone = None
+        self._alone = None if client is self._alone else self._alone
         if client.connection.fileno() < 0:  # it has given up
             return
         self._current, began = client, time.monotonic()

@@ -37,7 +37,7 @@ def test_each_of_200_esubs_100_at_a_time_gets_the_policy_from_the_service(login)
 
     with concurrent.futures.ThreadPoolExecutor(100) as pool:
         results = list(pool.map(submit, range(200)))
-    assert results == [(0, "4", True), (ABORT, None, False)] * 100
+    assert results == [(0, "4", True), (ABORT, None, False)] * 100, login.log("submit")
     assert dropped_faults(login.places) == {}
 
 

@@ -120,11 +120,11 @@ def test_a_costly_script_gets_the_policy_and_no_learned_value():
 def test_a_user_who_sends_many_costly_scripts_spends_only_their_own_budget():
     budget = ReadingBudget()
     for _ in range(3 * BURST_WORDS // MAX_WORDS):
-        effort = budget.effort_for(1, int)
+        effort = budget.effort_for(1)
         with pytest.raises(TooCostly):
             effort.spend(MAX_WORDS + 1)
         budget.charge(1, effort)
-    assert (budget.effort_for(1, int).limit, budget.effort_for(2, int).limit) == (FREE_WORDS, MAX_WORDS)
+    assert (budget.effort_for(1).limit, budget.effort_for(2).limit) == (FREE_WORDS, MAX_WORDS)
 
 
 def pipeline(policy, knowledge=None):
