@@ -28,6 +28,7 @@ MAX_BUFFERED_BYTES = 32 << 20
 _CREDENTIALS = struct.Struct("iII")
 _SYSTEMD_SOCKET = 3
 _ACCEPTS = 64  # in one round of the loop
+_LARGE_PIECE = 16 << 10
 _PROGRESS_S = 0.04  # between the signs of progress that a waiting client gets
 _SEND = socket.MSG_NOSIGNAL.value | socket.MSG_DONTWAIT.value
 _RECEIVE = socket.MSG_DONTWAIT.value
@@ -193,6 +194,8 @@ class Server:
             self._drop(client)
             return
         client.received += data
+        if len(data) > _LARGE_PIECE:  # a long request is slow because the service is busy, and is not stale
+            client.since = time.monotonic()
         self._buffered += len(data)
         header = client.received[: wire.HEADER]
         if not header.isdigit() or int(header) > wire.MAX_REQUEST_BYTES:

@@ -37,9 +37,10 @@ def main(path, uid, every):
     for number, request in enumerate(itertools.cycle(requests)):
         waiting.append(socket.socket(socket.AF_UNIX))
         waiting[-1].connect(os.path.basename(path))
-        waiting[-1].sendall(request)
+        with contextlib.suppress(ConnectionError):  # the service may drop it, and a flood goes on
+            waiting[-1].sendall(request)
         if len(waiting) > AT_A_TIME:
-            with waiting.pop(0) as oldest:
+            with waiting.pop(0) as oldest, contextlib.suppress(ConnectionError):
                 oldest.recv(1 << 16)
         if number == AT_A_TIME:
             print(".", flush=True)
