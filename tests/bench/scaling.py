@@ -7,6 +7,7 @@ import contextlib
 import io
 import os
 import random
+import sqlite3
 import sys
 import tempfile
 import time
@@ -22,6 +23,12 @@ from jobcache.site.paths import Places
 from jobcache.store import collector
 from jobfit.cli import dispatch
 from support.rig import Rig
+
+# Quicker than collecting a million. Each copy has signatures of its own, which is the worst case for `report`.
+COPY_RUNS = """
+INSERT INTO runs SELECT id || :copy || 'c', uid, serial + 1000 * :copy, signature, server_type, NULL, ended, anchors,
+    evidence, replace(body, '"signature":"', '"signature":"' || :copy || '-'), sample FROM runs WHERE rowid <= 20000
+"""
 
 
 def command(places, *words):
@@ -99,8 +106,12 @@ def cpu_s(prepare, count):
 def report_memory():
     with tempfile.TemporaryDirectory() as directory, Rig(directory) as rig:
         rig.places.prepare()
-        Writers(rig.places).write(1_000_000)
+        Writers(rig.places).write(20_000)
         assert rig.jobfit("cache", "list").returncode == 0  # which collects them
+        with contextlib.closing(sqlite3.connect(rig.places.store)) as db, db:
+            for copy in range(1, 50):
+                db.execute(COPY_RUNS, {"copy": copy})
+            assert db.execute("SELECT count(*) FROM runs").fetchone() == (1_000_000,)
         quiet = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
         _, status, usage = os.wait4(
             os.posix_spawn(sys.executable, rig.command("report"), os.environ, file_actions=quiet), 0
