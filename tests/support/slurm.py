@@ -140,8 +140,8 @@ class Slurm:
             configure(before)
 
     @contextlib.contextmanager
-    def deadline(self, seconds):
-        """The Lua hooks get this for `deadlines.submit`. Ten times the default is as tight, under emulation."""
+    def shipped_deadlines(self):
+        """The Lua hooks get ten times their default limits, which under emulation is as tight."""
         hooks = {path: path.read_text() for path in ETC.glob("*.lua")}
 
         def write(texts):
@@ -149,7 +149,10 @@ class Slurm:
                 path.write_text(text)
             (ETC / "job_submit.lua").touch()  # so that slurmctld loads it again
 
-        write({path: re.sub(r"deadline = [\d.]+", f"deadline = {seconds}", text) for path, text in hooks.items()})
+        def scaled(text):
+            return re.sub(r"deadline = [\d.]+", "deadline = 4", text).replace("PATIENCE_S = 5 ", "PATIENCE_S = 50 ")
+
+        write({path: scaled(text) for path, text in hooks.items()})
         try:
             yield
         finally:
