@@ -57,6 +57,15 @@ class Reruns:
 
 
 @dataclass(frozen=True)
+class Relatives:
+    """The keyed names of the groups that a job belongs to, beside its signature."""
+
+    family: Optional[str] = None
+    pool: Optional[str] = None  # of the project or the site, where the policy shares runs
+    variant: Optional[str] = None
+
+
+@dataclass(frozen=True)
 class DecisionContext:
     """What the steward and `replay` need, beside the request, to decide on a job again."""
 
@@ -72,6 +81,9 @@ class DecisionContext:
     resizable: bool = False  # a learned value was enforced for it, or would have been had there been one
     may_requeue: Optional[bool] = None  # by its user's or the admin's word, with its output kept; None if unrecorded
     starts_steps: bool = False  # its script or its engine shows that it does
+    relatives: Relatives = Relatives()
+    earlier: Optional[str] = None  # the signature that release ab691ba gave it, where that is another
+    in_workflow: bool = False
 
 
 @dataclass(frozen=True)
@@ -208,6 +220,8 @@ class Run:
     reruns: Optional[Reruns] = None
     steps: Optional[bool] = None  # whether it started Slurm steps; None where nobody looked
     scheduler_limits: SchedulerLimits = SchedulerLimits.NONE
+    cpu_profile: tuple[tuple[float, float], ...] = ()  # (busy or waiting CPUs, seconds spent so), by rising CPUs
+    relatives: Relatives = Relatives()
 
     @property
     def incomplete(self) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Optional
 
 from jobcache import codec
-from jobcache.records import Reruns
+from jobcache.records import Relatives, Reruns
 from jobcache.resources import Resources
 
 VARIABLE = "JOBFIT_TAG"
@@ -87,6 +87,7 @@ class Tag:
     reruns: Optional[Reruns] = None
     attempts: tuple[tuple[int, bool], ...] = ()  # see Outcome
     memory_per: Optional[str] = None  # host, cpus or gpus, for a Slurm job whose memory is known at submission
+    relatives: Relatives = Relatives()
 
     def seal(self, key: bytes) -> str:
         """Text with no quote, space or bar, which LSF's and Slurm's fields would cut or misread."""

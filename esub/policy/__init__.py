@@ -60,6 +60,21 @@ class Walltime(Word):
     PLANNED = "planned"
 
 
+class Cpus(Word):
+    """The words for `cpus:`."""
+
+    KEEP = "keep"
+    PREDICTED = "predicted"
+
+
+class Sharing(Word):
+    """The words for `share:`, which says whose runs count."""
+
+    USER = "user"
+    PROJECT = "project"
+    SITE = "site"
+
+
 class Multiple(float):
     """A size given as so many times what the user asked for, such as 1.5x."""
 
@@ -109,6 +124,11 @@ class Actions:
     resize_pending: Optional[bool] = None
     requeue: Optional[bool] = None
     walltime: Optional[Walltime] = None
+    cpus: Optional[Cpus] = None
+    min_runs: Optional[int] = None
+    never_below: Union[Off, Mib, float, None] = None  # a float is a share of the request
+    from_family: Optional[bool] = None
+    share: Optional[Sharing] = None
 
     def __post_init__(self) -> None:
         for name in ("ceiling", "raise_risky"):  # callers may give a multiple as a plain float
@@ -119,6 +139,11 @@ class Actions:
     def learns(self) -> bool:
         """Whether the job is to get a learned reservation."""
         return self.reservation in (Reservation.PREDICTED, Reservation.OPTIMAL)
+
+    @property
+    def sizes_cpus(self) -> bool:
+        """Whether the job is to get a learned number of CPUs."""
+        return self.cpus == Cpus.PREDICTED
 
     @property
     def keeps_limit(self) -> bool:

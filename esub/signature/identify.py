@@ -72,6 +72,11 @@ class Identity:
     input_mib: Optional[float] = None  # their size, if the hook has told
     rerun: Optional[str] = None  # what its `#JOBFIT rerun` says
     starts_steps: bool = False  # under Slurm
+    family: Optional[str] = None  # a digest of its programs or its workflow step alone
+    portable: Optional[str] = None  # as `digest`, but for its directory, so that it is the same for other users
+    variant: Optional[str] = None  # a digest of the masked values that name its data, such as a sample or a block
+    earlier: Optional[str] = None  # the digest that release ab691ba gave it, where that is another
+    in_workflow: bool = False  # an engine submits it
 
 
 def digest(*tokens: str) -> str:

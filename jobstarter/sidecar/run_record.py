@@ -7,7 +7,7 @@ import time
 from dataclasses import replace
 from typing import Optional
 
-from jobcache.records import CHECKPOINT, CHECKPOINTED, Ending, Run, SchedulerLimits, Usage
+from jobcache.records import CHECKPOINT, CHECKPOINTED, Ending, Relatives, Run, SchedulerLimits, Usage
 from jobcache.resources import ABSENT, UNKNOWN, Resources, number
 from jobcache.schedulers import LOCAL
 from jobcache.site import Site
@@ -62,6 +62,7 @@ def to_run(job: Job, site: Site, limitation: Optional[str], ended: Optional[floa
         reruns=tag.reruns if tag else None,
         steps=ticket.steps,
         scheduler_limits=job.scheduler_limits,
+        relatives=tag.relatives if tag else Relatives(),
     )
 
 
