@@ -33,6 +33,11 @@ def of_step(step: str) -> str:
     return digest("kin", "step", step)
 
 
+def family_of_step(process: str) -> str:
+    """The family of a Nextflow process, such as `RNA:QC:SAMTOOLS_INDEX`: that of its module, in any workflow."""
+    return digest("family", "nextflow", process.partition(" (")[0].rpartition(":")[2])
+
+
 def of_command(identity: Identity) -> str:
     """`identity` must have been worked out with no file read."""
     return of_step(identity.step) if identity.step else digest("kin", "command", identity.digest)
