@@ -221,6 +221,7 @@ class Run:
     steps: Optional[bool] = None  # whether it started Slurm steps; None where nobody looked
     scheduler_limits: SchedulerLimits = SchedulerLimits.NONE
     cpu_profile: tuple[tuple[float, float], ...] = ()  # (busy or waiting CPUs, seconds spent so), by rising CPUs
+    own_cpus: Optional[int] = None  # what it would have had without `cpus: predicted`; None under any other policy
     relatives: Relatives = Relatives()
 
     @property

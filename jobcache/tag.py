@@ -88,6 +88,7 @@ class Tag:
     attempts: tuple[tuple[int, bool], ...] = ()  # see Outcome
     memory_per: Optional[str] = None  # host, cpus or gpus, for a Slurm job whose memory is known at submission
     relatives: Relatives = Relatives()
+    own_cpus: Optional[int] = None  # as in a Run
 
     def seal(self, key: bytes) -> str:
         """Text with no quote, space or bar, which LSF's and Slurm's fields would cut or misread."""

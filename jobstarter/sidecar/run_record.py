@@ -62,6 +62,7 @@ def to_run(job: Job, site: Site, limitation: Optional[str], ended: Optional[floa
         reruns=tag.reruns if tag else None,
         steps=ticket.steps,
         scheduler_limits=job.scheduler_limits,
+        own_cpus=tag.own_cpus if tag else None,
         relatives=tag.relatives if tag else Relatives(),
     )
 
