@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Optional
 
-from jobcache.records import DecisionRecord, Fault, NodeState, Outcome, Pin, Record, Run, Tuned
+from jobcache.records import DecisionRecord, Fault, NodeState, Outcome, Pin, Record, Relatives, Run, Tuned
 from jobcache.resources import Resources, number
 
 MOST_MIB = 1 << 30  # 1 PiB
@@ -15,6 +15,7 @@ LONGEST_S = 1 << 32  # over a century
 LATEST_TIME = 1 << 33  # the year 2242
 MOST_COUNT = 1 << 31
 MOST_TEXT = 1024
+MOST_CPU_LEVELS = 64
 _CLOCK_STEP_S = 1.0
 _LEAST_INPUT_MIB = 9e-7  # one byte
 _MOST_SUM = 1 << 62  # of bytes, and of seconds over all threads
@@ -41,8 +42,7 @@ def check(record: Record) -> None:
         _within("count", [record.count if isinstance(record, Fault) else 0], MOST_COUNT)
         return
     _within("uid", [record.uid], _MOST_SUM)
-    if record.signature is not None and not _SIGNATURE.fullmatch(record.signature):
-        raise OutOfBounds("its signature is none of jobfit's")
+    _signatures("signature", record.signature)
     if isinstance(record, DecisionRecord):
         _check_decision(record)
     elif isinstance(record, Pin):
@@ -80,14 +80,32 @@ def _check_run(run: Run) -> None:
     if not is_input_mib(run.input_mib):
         raise OutOfBounds("the size of its input is out of bounds")
     _check_resources(run.requested, run.granted)
+    _check_cpu_profile(run.cpu_profile)
+    _check_relatives(run.relatives)
+
+
+def _check_cpu_profile(profile: Sequence[tuple[float, float]]) -> None:
+    levels = [level for level, _ in profile]
+    _within("number of CPU levels", [len(levels)], MOST_CPU_LEVELS)
+    _within("CPU profile", levels, MOST_COUNT)
+    _within("CPU profile", [seconds for _, seconds in profile], LONGEST_S)
+    if levels != sorted(levels):
+        raise OutOfBounds("its CPU profile is not by rising CPUs")
+
+
+def _check_relatives(relatives: Relatives) -> None:
+    _signatures("family, pool or variant", *vars(relatives).values())
 
 
 def _check_decision(record: DecisionRecord) -> None:
     _texts(record.id, record.label, record.queue, record.project)
     outcomes: list[Outcome] = [record.outcome, *filter(None, [record.shadow])]
     _check_resources(record.requested, *[outcome.granted for outcome in outcomes])
-    if record.grounds and not is_input_mib(record.grounds.input_mib):
-        raise OutOfBounds("the size of its input is out of bounds")
+    if record.grounds:
+        if not is_input_mib(record.grounds.input_mib):
+            raise OutOfBounds("the size of its input is out of bounds")
+        _signatures("earlier signature", record.grounds.earlier)
+        _check_relatives(record.grounds.relatives)
 
 
 def _check_resources(*requests: Optional[Resources]) -> None:
@@ -101,6 +119,11 @@ def _within(name: str, values: Iterable[Optional[float]], most: float) -> None:
     for value in values:
         if value is not None and not 0 <= value <= most:  # a NaN fails too
             raise OutOfBounds(f"its {name} is out of bounds: {str(value)[:24]} is not from 0 to {most}")
+
+
+def _signatures(name: str, *texts: Optional[str]) -> None:
+    if not all(text is None or _SIGNATURE.fullmatch(text) for text in texts):
+        raise OutOfBounds(f"its {name} is none of jobfit's")
 
 
 def _texts(*texts: Optional[str]) -> None:

@@ -16,12 +16,14 @@ from jobstarter.job_output import ErrorOutput
 from jobstarter.kernel import procfs
 from jobstarter.measure import hotset
 from jobstarter.measure.counters import Counters
+from jobstarter.measure.cpu_profile import SHORTEST_INTERVAL_S, CpuProfile
 from jobstarter.measure.demand import Meter
 from jobstarter.measure.timeline import Timeline
+from jobstarter.measure.tracking import Tracker
 
 MAX_ACTIONS = 100
 _SHORTEST_INTERVAL_S, WATCHFUL_INTERVAL_S, _LONGEST_INTERVAL_S = 0.02, 0.1, 1.0
-_SAMPLING_SHARE = 0.02
+_SAMPLING_SHARE, _CPU_SAMPLING_SHARE = 0.02, 0.002
 
 
 @dataclass(eq=False)
@@ -60,6 +62,7 @@ class Job:
     restore_limits: Optional[Callable[[], None]] = None  # the scheduler's, once a resident cap is lifted
     error_output: Optional[ErrorOutput] = None
     stuck_since: Optional[tuple[float, int]] = None  # over its resident cap: the time, and the bytes then in swap
+    cpu_profile: CpuProfile = field(default_factory=CpuProfile)
 
     @property
     def age_s(self) -> float:
@@ -123,3 +126,10 @@ class Job:
                 interval_s = min(interval_s, WATCHFUL_INTERVAL_S)
         self.next_sample = now + max(interval_s, (time.thread_time() - cpu) / _SAMPLING_SHARE if highest else 0)
         return self.oom_kills > kills
+
+    def sample_cpus(self, tracker: Tracker) -> None:
+        """Add a reading to its CPU profile. The more that costs, as with many threads, the later the next is due."""
+        now, cpu = time.monotonic(), time.thread_time()
+        if (runnable_s := tracker.runnable_s(self.tally)) is not None:
+            self.cpu_profile.add(now - self.began - self.frozen_s, runnable_s)
+        self.cpu_profile.next_reading = now + max(SHORTEST_INTERVAL_S, (time.thread_time() - cpu) / _CPU_SAMPLING_SHARE)

@@ -12,6 +12,7 @@ from jobcache.records import Ending, Run, SchedulerLimits, Usage
 from jobcache.schedulers import traits_of
 
 _ENDINGS = list(Ending)
+_MOST_CPU_LEVELS = 40
 
 
 def add_up(db: sqlite3.Connection, stored: Run, further: Sequence[Run]) -> Optional[Run]:
@@ -71,12 +72,29 @@ def merge_parts(parts: Sequence[Run]) -> Run:
         if traits_of(first.scheduler).has_steps and any(part.steps or not part.leads for part in parts)
         else first.steps,
         scheduler_limits=max((part.scheduler_limits for part in parts), key=list(SchedulerLimits).index),
+        cpu_profile=_cpu_profile(parts) if len(hosts) == 1 else (),
         gaps=_unique(gap for part in parts for gap in part.gaps),
         unknown=_unique(reason for part in parts for reason in part.unknown),
         actions=tuple(
             replace(action, at_s=action.at_s + part.started - started) for part in parts for action in part.actions
         ),
     )
+
+
+def _cpu_profile(parts: Sequence[Run]) -> tuple[tuple[float, float], ...]:
+    """Of parts that follow each other. Hosts have none together, since nothing says which of their levels coincide."""
+    if not all(part.cpu_profile for part in parts):
+        return ()
+    seconds_at: dict[float, float] = {}
+    for level, seconds in (entry for part in parts for entry in part.cpu_profile if entry[1] >= 0.001):
+        seconds_at[level] = round(seconds_at.get(level, 0) + seconds, 3)
+    entries = sorted(seconds_at.items())
+    while len(entries) > _MOST_CPU_LEVELS:
+        at = min(range(len(entries) - 1), key=lambda at: (entries[at + 1][0] + 1) / (entries[at][0] + 1))
+        (low, low_s), (high, high_s) = entries[at : at + 2]
+        seconds = low_s + high_s
+        entries[at : at + 2] = [(round((low * low_s + high * high_s) / seconds, 3), round(seconds, 3))]
+    return tuple(entries)
 
 
 def _unique(texts: Iterable[str]) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ import contextlib
 import math
 import os
 import re
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Optional, Union
@@ -117,6 +118,25 @@ def threads(pid: int) -> list[int]:
     with contextlib.suppress(OSError):
         return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
     return []
+
+
+def schedstat(pid: int, tid: int) -> Optional[tuple[int, int]]:
+    """The nanoseconds for which a thread has run, and for which it has waited on a run queue."""
+    fields = read(f"/proc/{pid}/task/{tid}/schedstat").split()
+    return (int(fields[0]), int(fields[1])) if fields else None
+
+
+def has_schedstat() -> bool:
+    """Without CONFIG_SCHED_INFO the file is missing. Before Linux 5.14 it may also be switched off, and read zeros."""
+    return any(map(int, read("/proc/self/schedstat").split()))
+
+
+def cpu_clock_ns(pid: int) -> Optional[int]:
+    """The CPU time of all the process's threads. Anyone may ask, and it costs far less than opening a file."""
+    try:
+        return time.clock_gettime_ns(~pid << 3 | 2)  # the id that clock_getcpuclockid(3) gives
+    except OSError:
+        return None
 
 
 @dataclass(frozen=True)

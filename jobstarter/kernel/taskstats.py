@@ -21,6 +21,7 @@ _FIELDS = (
     ("blkio_delay", "Q", 40),
     ("swapin_count", "Q", 48),
     ("swapin_delay", "Q", 56),
+    ("virtual", "Q", 72),  # cpu_run_virtual_total: the running time that schedstat shows
     ("pid", "I", 128),
     ("user_us", "Q", 152),
     ("system_us", "Q", 160),

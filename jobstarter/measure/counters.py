@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Optional
 
-from jobstarter.kernel.taskstats import COUNTERS, HIGH_WATER, NAMES, Record
+from jobstarter.kernel.taskstats import COUNTERS, HIGH_WATER, NAMES, PID, Record
 
 
 @dataclass(eq=False)
@@ -22,6 +22,9 @@ class Counters:
     # The resident peaks, in KiB, of the tasks that ended since the last sample of memory.
     largest_exit_kib: int = 0
     all_exits_kib: int = 0
+    # The latest readings: of each thread that has no exit record yet, and of each process.
+    runnable_ns: dict[int, int] = field(default_factory=dict)
+    cpu_clocks_ns: dict[int, Optional[int]] = field(default_factory=dict)
 
     def add(self, records: Sequence[Record], sign: int = 1) -> None:
         """Add the records' counters to the totals, or with `sign` -1 subtract them."""
@@ -36,6 +39,8 @@ class Counters:
         peaks = [record[HIGH_WATER] for record in records]
         self.largest_exit_kib = max(self.largest_exit_kib, *peaks)
         self.all_exits_kib += sum(peaks)
+        for tid in self.runnable_ns.keys() & [record[PID] for record in records]:
+            del self.runnable_ns[tid]
 
 
 # Released names.

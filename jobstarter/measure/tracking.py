@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import os
 import threading
@@ -15,7 +16,8 @@ import psutil
 from jobcache.learning.r_opt import swap_share
 from jobstarter.kernel import procfs
 from jobstarter.kernel.proc_connector import Connector
-from jobstarter.kernel.taskstats import Record, Taskstats
+from jobstarter.kernel.taskstats import NAMES, Record, Taskstats
+from jobstarter.measure import runnable
 from jobstarter.measure.counters import Counters
 from jobstarter.measure.ownership import Ownership
 
@@ -51,6 +53,9 @@ class Tracker(Protocol):
 
     def activity(self, tally: Counters) -> Optional[Activity]:
         """The job's stalls and CPU time so far, or None where delays cannot be measured."""
+
+    def runnable_s(self, tally: Counters) -> Optional[float]:
+        """A total that grows by the time which the job's threads spend on a CPU or waiting for one. None if unknown."""
 
     def read_ended(self, tally: Counters) -> None:
         """Read the counters of registered processes that have ended, before their parents wait for them."""
@@ -94,6 +99,8 @@ class EventTracker:
         self._tallies: set[Counters] = set()
         self._ownership = Ownership(tid for pid in procfs.all_pids() for tid in procfs.threads(pid))
         self._swept = time.monotonic()
+        own = self._taskstats.query(os.getpid())  # a kernel without CONFIG_TASK_DELAY_ACCT leaves the times at zero
+        self._sees_waits = procfs.has_schedstat() and bool(own and own[NAMES.index("virtual")])
 
     def descriptors(self) -> list[int]:
         return [self._taskstats.exits.fileno(), self._connector.events.fileno()]
@@ -147,6 +154,9 @@ class EventTracker:
         stalled = waited + total("swapin_delay", "thrashing_delay", "freepages_delay")
         return Activity(stalled / 1e9, total("user_us", "system_us") / 1e6, swapped_in)
 
+    def runnable_s(self, tally: Counters) -> Optional[float]:
+        return runnable.with_exit_records(tally, self._ownership) if self._sees_waits else None
+
     def read_ended(self, tally: Counters) -> None:
         """Do nothing, since their exit records hold all the counters."""
 
@@ -179,6 +189,8 @@ class ProcTracker:
         self._owners: dict[int, Optional[Counters]] = {}
         self._marks: dict[Counters, set[bytes]] = {}
         self._io: dict[Counters, dict[int, int]] = {}
+        self._runnable: dict[Counters, runnable.Polled] = collections.defaultdict(runnable.Polled)
+        self._sees_waits = procfs.has_schedstat()
 
     def descriptors(self) -> list[int]:
         return []
@@ -225,6 +237,9 @@ class ProcTracker:
     def activity(self, tally: Counters) -> Optional[Activity]:
         return None
 
+    def runnable_s(self, tally: Counters) -> Optional[float]:
+        return self._runnable[tally].read(tally.processes) if self._sees_waits else None
+
     def read_ended(self, tally: Counters) -> None:
         descriptors = self._io.get(tally, {})
         for pid in [pid for pid in descriptors if not procfs.is_alive(pid, tally.roots[pid])]:
@@ -239,6 +254,7 @@ class ProcTracker:
         for descriptor in (unread or {}).values():
             os.close(descriptor)
         self._marks.pop(tally, None)
+        self._runnable.pop(tally, None)
         self._owners.update(dict.fromkeys(tally.processes))
 
     def close(self) -> None:

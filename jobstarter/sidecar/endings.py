@@ -37,6 +37,7 @@ class Endings:
         if message["op"] == "exited":
             if job:
                 watcher.tracker.read_ended(job.tally)
+                job.sample_cpus(watcher.tracker)
             return _OK
         if job is None:
             run = self._results.get((client.uid, pid))

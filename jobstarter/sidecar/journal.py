@@ -17,6 +17,7 @@ from jobstarter.control.attach import open_cgroup
 from jobstarter.job import Job
 from jobstarter.measure import hotset
 from jobstarter.measure.counters import Counters
+from jobstarter.measure.cpu_profile import CpuProfile
 from jobstarter.measure.demand import Meter
 from jobstarter.measure.timeline import Timeline
 
@@ -46,6 +47,7 @@ class _Entry:
     unknown: tuple[str, ...] = ()
     scheduler_limits: SchedulerLimits = SchedulerLimits.NONE
     cap_mib: Optional[int] = None
+    cpu_profile: tuple[tuple[float, float], ...] = ()
 
 
 class Journal:
@@ -78,6 +80,7 @@ class Journal:
             unknown=tuple(job.unknown),
             scheduler_limits=job.scheduler_limits,
             cap_mib=job.cap_mib,
+            cpu_profile=job.cpu_profile.entries(),
         )
         job.unsaved = False
         try:
@@ -124,4 +127,5 @@ def _job(entry: _Entry) -> Job:
         unknown=list(entry.unknown),
         scheduler_limits=entry.scheduler_limits,
         cap_mib=entry.cap_mib,
+        cpu_profile=CpuProfile(entry.cpu_profile),
     )

@@ -121,6 +121,7 @@ class Registrar:
         watcher.watch_root(job, pid)
         self._give_cgroup(job, pid)
         if first:
+            job.sample_cpus(watcher.tracker)
             self._apply_controls(job)
             if fresh.in_doubt and not limits:
                 confirm = partial(schedulers.get(fresh.scheduler).confirm, fresh, self._site)

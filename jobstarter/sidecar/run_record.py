@@ -63,6 +63,7 @@ def to_run(job: Job, site: Site, limitation: Optional[str], ended: Optional[floa
         steps=ticket.steps,
         scheduler_limits=job.scheduler_limits,
         own_cpus=tag.own_cpus if tag else None,
+        cpu_profile=job.cpu_profile.entries(),
         relatives=tag.relatives if tag else Relatives(),
     )
 

@@ -114,6 +114,8 @@ class Watcher:
         """Sample the job, and then finish it or review its controls."""
         with self._isolating(job):
             self.sample(job)
+            if time.monotonic() >= job.cpu_profile.next_reading:
+                job.sample_cpus(self.tracker)
             running = any(pid in self._pidfds for pid in job.tally.roots)
             if not running and job.is_over():
                 self.finish(job)
@@ -131,6 +133,7 @@ class Watcher:
             self.jobs.pop(job.ticket.part, None)
             self.tracker.update()
             self._measure(job, thorough=True)
+            job.sample_cpus(self.tracker)
             if job.killed_for is Ending.CEILING:
                 signals.send(job, signal.SIGKILL)  # to its daemons
             if job.error_output:
@@ -178,6 +181,7 @@ class Watcher:
         self.unwatch_root(pid)
         self.tracker.read_ended(job.tally)
         self.tracker.update()
+        job.sample_cpus(self.tracker)  # /proc shows it only until its parent has waited for it
         if job.ticket.job_id.startswith("local-"):  # `jobfit run` is about to say what only a parent can know
             job.next_sample = time.monotonic() + 1.0
         else:

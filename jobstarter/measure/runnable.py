@@ -1,0 +1,76 @@
+"""Adds up a job's runnable time: that which its threads have spent on a CPU, or on a run queue waiting for one."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Optional
+
+from jobstarter.kernel import procfs
+from jobstarter.measure.counters import Counters
+from jobstarter.measure.ownership import Ownership
+
+
+def with_exit_records(tally: Counters, ownership: Ownership) -> float:
+    """The job's runnable seconds so far. A thread counts with its latest reading until its exit record is in."""
+    clocks = {pid: procfs.cpu_clock_ns(pid) for pid in tally.processes}
+    if clocks != tally.cpu_clocks_ns:
+        for pid, clock in clocks.items():
+            for tid in procfs.threads(pid) if clock != tally.cpu_clocks_ns.get(pid) else ():
+                unreported = ownership.has_task(tid) or (tid == pid and _was_replaced_by_exec(pid))
+                if unreported and (times := procfs.schedstat(pid, tid)):
+                    tally.runnable_ns[tid] = sum(times)
+        tally.cpu_clocks_ns = clocks
+    return (tally.totals.get("virtual", 0) + tally.totals.get("cpu_delay", 0) + sum(tally.runnable_ns.values())) / 1e9
+
+
+def _was_replaced_by_exec(pid: int) -> bool:
+    """For a process whose main thread has exited: whether another thread has called exec, and so has its id now."""
+    status = procfs.stat(pid)
+    return status is not None and status.state not in "ZX"
+
+
+class Polled:
+    """A job's runnable time from /proc alone.
+
+    What a thread ran between the last reading and its end shows in the CPU time of its process, or of the parent that
+    waited for it. What it waited is lost, so that is taken to be in the same ratio as for the threads that were seen.
+    """
+
+    def __init__(self) -> None:
+        self._total_s = self._cpu_s = self._unseen_s = 0.0
+        self._clocks_ns: dict[int, Optional[int]] = {}
+        self._threads: dict[int, tuple[int, int]] = {}
+
+    def read(self, pids: Collection[int]) -> Optional[float]:
+        """The runnable seconds so far, or None if the job has no process left to read."""
+        clocks = {pid: procfs.cpu_clock_ns(pid) for pid in pids}
+        if clocks and clocks == self._clocks_ns:
+            return self._total_s
+        cpu_s = _cpu_s(pids)
+        threads = {tid: times for pid in pids for tid in procfs.threads(pid) if (times := procfs.schedstat(pid, tid))}
+        if cpu_s is None or not threads:
+            return None
+        ran_s, waited_s = (
+            sum(max(times[part] - self._threads.get(tid, (0, 0))[part], 0) for tid, times in threads.items()) / 1e9
+            for part in (0, 1)
+        )
+        # CPU time comes in ticks, so a small shortfall is carried over. A large one is an orphan that has ended.
+        self._unseen_s = max(self._unseen_s + cpu_s - self._cpu_s - ran_s, -2 * len(pids) / procfs.TICKS)
+        if self._unseen_s > 0:
+            self._total_s += self._unseen_s * min(1 + waited_s / ran_s if ran_s else 1, len(threads))
+            self._unseen_s = 0.0
+        self._total_s += ran_s + waited_s
+        self._clocks_ns, self._cpu_s, self._threads = clocks, cpu_s, threads
+        return self._total_s
+
+
+def _cpu_s(pids: Collection[int]) -> Optional[float]:
+    """The CPU time of these processes and of the children that they have waited for."""
+    while pids:
+        cpu_s = sum(status.cpu_s for status in map(procfs.stat, pids) if status)
+        # One that was waited for meanwhile has been counted twice, or not at all.
+        present = [pid for pid in pids if procfs.cpu_clock_ns(pid) is not None]
+        if len(present) == len(pids):
+            return cpu_s
+        pids = present
+    return None
