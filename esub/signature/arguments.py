@@ -2,6 +2,8 @@
 
 What varies across a sweep is masked: file names, sample names, seeds, rates, temporary paths. What may set the
 size of the work is kept. A word that could be either is kept, since a wrong split only loses a saving.
+
+Released signatures depend on these rules, so further ones go into `details`.
 """
 
 from __future__ import annotations

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 MAX_WORDS = 10_000  # more than an ordinary script of 16 KiB takes, unless its variables multiply them
+CHARS_A_WORD, SCANNED_A_WORD = 32, 512  # what counts as a word: of text that is masked, or only searched
 
 
 class TooCostly(Exception):

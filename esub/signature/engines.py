@@ -10,14 +10,18 @@ from esub.signature.arguments import mask_place
 
 _NEXTFLOW_HEADER = re.compile(r"^(?:### name: '|# NEXTFLOW TASK: )([\w:.-]+)", re.M)
 _NEXTFLOW_NAME = re.compile(r"nf-([\w:.-]+?)(?:_?\(.*)?", re.S)
+_NEXTFLOW_TAG = re.compile(r"[ _]?\(([^\n)]{1,200})\)")
 _NEXTFLOW_SCRIPT = re.compile(r"(?<![^\s\"'])[^\s\"']{0,1024}\.command\.sh")
 _SNAKEMAKE_PROPERTIES = re.compile(r'^# properties = \{.{0,200}?"(?:rule|groupid)": "([^"]+)"', re.M)
 _SNAKEMAKE_RULES = re.compile(r"--allowed-rules((?: +['\"]?\w+['\"]?)+)")
 _SNAKEMAKE_TARGET = re.compile(r"--target-jobs +['\"]?(\w+):")
+_SNAKEMAKE_WILDCARDS = re.compile(r"--target-jobs +['\"]?\w+:([^\s'\"]{1,1024})")
 _SNAKEFILE = re.compile(r"--snakefile[ =]+['\"]?([^\s'\"]+)")
 _CROMWELL_CALL = re.compile(r"/([\w.-]{1,200})/[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}/call-([\w.-]+)")
 _CROMWELL_SCRIPT = re.compile(r"(?<![^\s\"'])[^\s\"']{0,1024}/execution/script\b")
 _TOIL = re.compile(r"_toil_worker +(\S+)")
+_TOIL_GENERIC = ("CWLJob", "WDLTaskJob", "JobFunctionWrappingJob", "FunctionWrappingJob", "EncapsulatedJob")
+_TOIL_SCATTER = re.compile(r"\.(?:iteration)?\d+(?=\.|$)")
 _SUBMITIT = re.compile(r"submitit\.core\._submit")
 _PILOT = re.compile(
     r"(?:^|[ /])(?:distributed\.cli\.dask_(?:worker|spec)|dask[- ](?:cuda[- ])?worker|dask-mpi|process_worker_pool"
@@ -36,6 +40,14 @@ class Step:
     scope: str = ""  # tells apart workflows that use the same name
     script: Optional[str] = None  # the file that holds the task's own commands
     unlearnable: Optional[str] = None
+    module: str = ""  # its name in any workflow and any directory, where that is not `name`
+    sample: str = ""  # which of its tasks this is
+    earlier_name: str = ""  # the `name` that release ab691ba gave it, where that is another
+
+    @property
+    def scope_is_place(self) -> bool:
+        """Whether the scope is a path, and so one user's own."""
+        return self.engine != "cromwell"
 
 
 def is_pilot(command: str) -> bool:
@@ -49,18 +61,21 @@ def workflow_step(text: str, job_name: str, cwd: str) -> Optional[Step]:
         process = _NEXTFLOW_HEADER.search(text) or _NEXTFLOW_NAME.fullmatch(job_name)
         if process:
             script = _NEXTFLOW_SCRIPT.search(text)
-            return Step("nextflow", process[1].replace(":", "_"), script=script[0] if script else ".command.sh")
+            tag = _NEXTFLOW_TAG.match(process.string, process.end(1))
+            return Step(
+                "nextflow",
+                process[1].replace(":", "_"),
+                script=script[0] if script else ".command.sh",
+                module=nextflow_module(process[1]),
+                sample=tag[1] if tag and not tag[1].isdigit() else "",  # a task with no tag is numbered
+            )
     if "snakemake" in text and (step := _snakemake(text, cwd)):
         return step
     if "/call-" in text and (calls := _CROMWELL_CALL.findall(text.partition("/execution")[0][-2048:])):
         script = _CROMWELL_SCRIPT.search(text)
         return Step("cromwell", calls[-1][1], "/".join(name for name, _ in calls), script[0] if script else None)
     if "_toil_worker" in text and (toil := _TOIL.search(text)):
-        if toil[1] in ("CWLJob", "WDLTaskJob", "JobFunctionWrappingJob", "FunctionWrappingJob", "EncapsulatedJob"):
-            name = re.sub(r"^toil_job_\d+_?", "", job_name)
-            unnamed = "a Toil job of a generic class can run anything" if name in ("", toil[1]) else None
-            return Step("toil", name or toil[1], mask_place(cwd), unlearnable=unnamed)
-        return Step("toil", toil[1], mask_place(cwd))
+        return _toil(toil[1], job_name, cwd)
     if "submitit" in text and _SUBMITIT.search(text):
         unnamed = "a submitit job with no name can run anything" if job_name in ("", "submitit") else None
         return Step("submitit", mask_place(job_name), mask_place(cwd), unlearnable=unnamed)
@@ -73,4 +88,26 @@ def _snakemake(text: str, cwd: str) -> Optional[Step]:
         return None
     snakefile = _SNAKEFILE.search(text)
     names = sorted(re.findall(r"[\w-]+", rules[1]))
-    return Step("snakemake", "+".join(names), mask_place(snakefile[1] if snakefile else cwd))
+    name, wildcards = "+".join(names), _SNAKEMAKE_WILDCARDS.search(text)
+    return Step(
+        "snakemake",
+        name,
+        mask_place(snakefile[1] if snakefile else cwd),
+        module=f"{name} {snakefile[1].rpartition('/')[2] if snakefile else 'Snakefile'}",
+        sample=wildcards[1] if wildcards else "",
+    )
+
+
+def _toil(kind: str, job_name: str, cwd: str) -> Step:
+    """A job of a generic class is named only in its job name, and only on Slurm: `toil_job_7_flow.align.3.bwa`."""
+    if kind not in _TOIL_GENERIC:  # before Toil 5, that of a CWL job is its tool's URL
+        return Step("toil", kind, mask_place(cwd), module=kind.strip("'\"").rpartition("/")[2])
+    given = re.sub(r"^toil_job_\d+_?", "", job_name) or kind
+    name = _TOIL_SCATTER.sub("", given)
+    unnamed = "a Toil job of a generic class can run anything" if name in ("", "None", kind) else None
+    return Step("toil", name, mask_place(cwd), unlearnable=unnamed, earlier_name=given if given != name else "")
+
+
+def nextflow_module(process: str) -> str:
+    """The last part of a process's name, without its tag."""
+    return process.partition(" (")[0].rpartition(":")[2]

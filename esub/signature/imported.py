@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Optional
 
 from esub.request import Work
+from esub.signature import engines, families
 from esub.signature.arguments import mask_place
 from esub.signature.identify import Identity, digest, identify
 
@@ -35,7 +36,7 @@ def of_step(step: str) -> str:
 
 def family_of_step(process: str) -> str:
     """The family of a Nextflow process, such as `RNA:QC:SAMTOOLS_INDEX`: that of its module, in any workflow."""
-    return digest("family", "nextflow", process.partition(" (")[0].rpartition(":")[2])
+    return families.of_step("nextflow", engines.nextflow_module(process))
 
 
 def of_command(identity: Identity) -> str:
@@ -58,8 +59,11 @@ def of_submission(work: Work, identity: Identity, own_name: Optional[str]) -> It
     if own_name:
         yield of_kind(own_name)
         return
-    yield of_command(without_files(work) if identity.read_files and not identity.step else identity)
+    logged = without_files(work) if identity.read_files and not identity.step else identity
+    yield of_command(logged)
     if not identity.step:
+        if logged.earlier:
+            yield digest("kin", "command", logged.earlier)
         yield from filter(None, (of_name(work.name[:256], directory) for directory in (work.cwd, "")))
 
 

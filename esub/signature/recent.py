@@ -2,7 +2,7 @@
 
 Two jobs whose texts differ only in some numbers, and which turn out to be of one kind, show that those numbers do
 not matter. A later job that differs from them in the same places alone gets their identity, with its own numbers
-put into the commands and the paths.
+put into the commands, the paths and the variant.
 """
 
 from __future__ import annotations
@@ -13,11 +13,23 @@ from dataclasses import dataclass
 from typing import Optional, Union
 
 from esub.request import Work
+from esub.signature.details import size_class
 from esub.signature.effort import Effort
-from esub.signature.identify import COSTLY, HEAP_VARIABLES, MAX_PARSED_CHARS, Identity, ReadFile, identify
+from esub.signature.identify import (
+    COSTLY,
+    HEAP_VARIABLES,
+    MAX_PARSED_CHARS,
+    Identity,
+    ReadFile,
+    identify,
+    identify_with_data,
+    variant_of,
+)
+from esub.signature.variables import EXPORTS
 from jobcache import codec
 
 _MOST = 256
+_READ_VARIABLES = frozenset({*HEAP_VARIABLES, EXPORTS})
 _NUMBER = re.compile(r"([0-9]+)")
 _ZEROS = bytes.maketrans(b"123456789", b"000000000")
 Numbers = dict[tuple[str, str], int]  # what a number is in each of two jobs, and its place in a format
@@ -30,6 +42,7 @@ class _Job:
     text: str  # all that `identify` was given: the work, and then the files
     paths: tuple[str, ...]
     identity: Identity
+    data: Sequence[str]
 
     def identity_of(self, work_text: str, read_file: ReadFile) -> Optional[Identity]:
         """None unless it is the very same job, as when slurmctld asks after cli_filter."""
@@ -46,6 +59,8 @@ class _Sweep:
     paths: tuple[str, ...]
     commands: tuple[str, ...]
     inputs: tuple[str, ...]
+    data: tuple[str, ...]
+    size_classes: tuple[tuple[int, Optional[str]], ...]  # of each number that may be a size, which it must keep
     places: tuple[slice, ...]  # where each of those numbers first stands in a job's text
     constants: frozenset[str]
 
@@ -62,8 +77,11 @@ class _Sweep:
         # A word that equals the name of a file counts as a sample, so numbers must not become equal.
         if len(text) != len(self.first.text) or len(set(numbers) - self.constants) < len(numbers):
             return None
+        if self.size_classes and any(size_class(numbers[number]) != kept for number, kept in self.size_classes):
+            return None
         return codec.changed(
             self.first.identity,
+            variant=variant_of([value.format(*numbers) for value in self.data]),
             commands=tuple([command.format(*numbers) for command in self.commands]),
             inputs=tuple([path.format(*numbers) for path in self.inputs]),
         )
@@ -77,8 +95,8 @@ class RecentIdentities:
 
     def identify(self, work: Work, read_file: ReadFile, effort: Optional[Effort], owner: Hashable) -> Identity:
         """Only jobs of the same `owner` are compared."""
-        heaps = [f"{name}={value}" for name, value in work.environment if name in HEAP_VARIABLES]
-        text = _joined(work.text, work.cwd, work.name, work.container, *heaps, "", *work.arguments)
+        variables = [f"{name}={value}" for name, value in work.environment if name in _READ_VARIABLES]
+        text = _joined(work.text, work.cwd, work.name, work.container, *variables, "", *work.arguments)
         if work.text is None or len(text) > MAX_PARSED_CHARS:
             return identify(work, read_file, effort)
         key = owner, text.encode("utf-8", "surrogatepass").translate(_ZEROS)
@@ -91,9 +109,9 @@ class RecentIdentities:
             files.append((path, read_file(path)))
             return files[-1][1]
 
-        identity = identify(work, read_and_note, effort)
-        job = _Job(_joined(text, *[each for _, each in files]), tuple([path for path, _ in files]), identity)
-        size = sum(map(len, (job.text, *identity.commands, *identity.inputs)))
+        identity, data = identify_with_data(work, read_and_note, effort)
+        job = _Job(_joined(text, *[each for _, each in files]), tuple([path for path, _ in files]), identity, data)
+        size = sum(map(len, (job.text, *identity.commands, *identity.inputs, *data)))
         if size <= 2 * MAX_PARSED_CHARS and identity.unlearnable != COSTLY:
             if len(self._sweeps) >= _MOST:
                 del self._sweeps[next(iter(self._sweeps))]
@@ -109,7 +127,8 @@ def _joined(*texts: Optional[str]) -> str:
 def _sweep_of(first: _Job, second: _Job, work_length: int) -> Optional[_Sweep]:
     """None unless they are of one kind, and all else in which they differ follows from the numbers in their texts."""
     one, other = first.identity, second.identity
-    if codec.changed(one, commands=(), inputs=()) != codec.changed(other, commands=(), inputs=()):
+    own = {"commands": (), "inputs": (), "variant": None}
+    if codec.changed(one, **own) != codec.changed(other, **own):
         return None
     if one.floor_mib:  # a varying heap size may be hidden behind a larger one
         return None
@@ -133,6 +152,8 @@ def _sweep_of(first: _Job, second: _Job, work_length: int) -> Optional[_Sweep]:
             paths=_formats(first.paths, second.paths, in_work),
             commands=_formats(one.commands, other.commands, numbers),
             inputs=_formats(one.inputs, other.inputs, numbers),
+            data=_formats(first.data, second.data, numbers),
+            size_classes=tuple((at, size_class(pair[0])) for pair, at in numbers.items() if pair[0] in first.data),
             places=tuple(places),
             constants=frozenset(constants),
         )

@@ -20,6 +20,8 @@ _TOKEN = re.compile(
 )
 _ONE_WORD = re.compile(r"^[ \t]*(\w+)[ \t]*$", re.M)
 _QUOTED = re.compile(r"""'([^']*)'|"((?:[^"\\]|\\.)*)"|\\(.)""", re.S)
+_ARRAY = re.compile(r"([A-Za-z_]\w*)\+?=")
+_ARITHMETIC = re.compile(r"\([^()\n]{0,200}\)\)")
 _LEADING = frozenset({"if", "then", "elif", "else", "while", "until", "do", "!", "{", "}", "fi", "done", "esac"})
 
 
@@ -30,12 +32,51 @@ class Command:
     words: list[str] = field(default_factory=list)
     input_file: str = ""
     input_text: str = ""
+    inert: bool = False  # the words are no command: a pattern of `case`, arithmetic, or the elements of an array
+    array: str = ""  # the name of that array
+    defines: bool = False  # the word is the name of a function, whose body follows
+
+
+class _Brackets:
+    """Tells the parentheses of a subshell from those that hold no commands."""
+
+    def __init__(self) -> None:
+        self.opened: list[Command] = []  # for each, what the words inside it are
+        self._alternatives: list[Command] = []
+
+    def next_command(self, text: str, at: int, commands: list[Command]) -> Command:
+        """The command that starts after the operator at `at`. Marks those before it, where it shows what they were."""
+        operator, last = text[at], commands[-1]
+        inside = self.opened[-1] if self.opened else Command()
+        if operator == "(":
+            array = _ARRAY.fullmatch(last.words[-1]) if last.words and text[at - 1] == "=" else None
+            last.defines = not array and len(last.words) == 1 and text[at + 1 : at + 2] == ")"
+            is_arithmetic = at > 0 and text[at - 1] == "(" and bool(_ARITHMETIC.match(text, at))
+            inside = Command(inert=inside.inert or is_arithmetic or bool(array), array=array[1] if array else "")
+            self.opened.append(inside)
+        elif operator == ")" and self.opened:
+            self.opened.pop()
+            inside = self.opened[-1] if self.opened else Command()
+        elif operator == ")":
+            for pattern in (*self._alternatives, last):
+                pattern.inert = len(pattern.words) == 1
+        elif operator in "&|" and last.words[:1] == ["[["] and "]]" not in last.words:
+            self.opened.append(_TEST)
+            inside = _TEST
+        elif inside is _TEST and (operator in "\n;" or "]]" in last.words):
+            self.opened.pop()
+            inside = self.opened[-1] if self.opened else Command()
+        self._alternatives = [*self._alternatives[-16:], last] if operator == "|" else []
+        return Command(inert=inside.inert, array=inside.array)
+
+
+_TEST = Command(inert=True)  # the rest of `[[ a && b ]]`
 
 
 def split_commands(text: str) -> list[Command]:
     commands = [Command()]
     documents: list[tuple[Command, str]] = []
-    redirect, position = "", 0
+    redirect, position, brackets = "", 0, _Brackets()
     while match := _TOKEN.search(text, position):
         kind, token, position, command = match.lastgroup, match[0], match.end(), commands[-1]
         if kind == "plain" or kind == "word":
@@ -53,7 +94,8 @@ def split_commands(text: str) -> list[Command]:
             documents.append((command, match["mark"]))
         elif kind == "end":
             redirect = ""
-            commands.append(Command())
+            is_plain = token in "\n;" and not brackets.opened
+            commands.append(Command() if is_plain else brackets.next_command(text, match.start(), commands))
             while token == "\n" and documents:
                 reader, mark = documents.pop(0)
                 end = next((line for line in _ONE_WORD.finditer(text, position) if line[1] == mark), None)

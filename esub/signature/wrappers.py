@@ -1,4 +1,7 @@
-"""Programs that only start another program: launchers, environment managers and container runtimes."""
+"""Programs that only start another program: launchers, environment managers and container runtimes.
+
+Released signatures depend on these tables, so additions go into `launchers`.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +40,7 @@ _DOCKER = _Wrapper(
     operands=1,
     keeps_operands=True,
 )
-_WRAPPERS = {
+WRAPPERS = {
     "env": _Wrapper("-u --unset -C --chdir"),
     "exec": _Wrapper("-a"),
     "command": _Wrapper(),
@@ -67,7 +70,7 @@ _WRAPPERS = {
 
 def unwrap(program: str, words: Sequence[str]) -> Optional[tuple[list[str], list[str]]]:
     """What of a wrapper belongs in the signature, and the words of the command that it starts. None if it is none."""
-    wrapper = _WRAPPERS.get(program)
+    wrapper = WRAPPERS.get(program)
     if wrapper is None:
         return None
     kept, position = [], 0

@@ -12,6 +12,7 @@ from esub.policy import Actions
 from esub.request import Work
 from esub.scheduler.hook_call import HookCall, HookReply, Processed
 from esub.signature.identify import Identity, digest
+from esub.signature.variables import EXPORTS
 from esub.slurm import adapter
 from esub.slurm.syntax.command_line import wrapped
 from esub.slurm.variables import APPENDS, job_variables
@@ -26,6 +27,7 @@ OWN_MINUTES = f"{slurm_admin_comment.OWN_MINUTES}="
 _COMMENT = re.compile(r"(?m)^#.*")
 _SRUN = re.compile(r"\bsrun\b")
 _MAX_HINT = 8192
+_DIGEST = re.compile(r"[0-9a-f]{1,24}")
 
 
 def _work(message: Message) -> Work:
@@ -58,7 +60,8 @@ def answer_cli_filter(call: HookCall) -> HookReply:
     policy, config = call.settings.policy, site.slurm.config
     if config and policy.enforces and not refused and (said.lower() not in consent.NO or policy.requeues):
         reply.update({"append": "1"} if config.appends else {"append": "1", "empties": "1"})
-    if not identity.read_files and not identity.starts_steps and identity.input_mib is None:
+    exports = "=" in message.get(f"env.{EXPORTS}", "")  # slurmctld cannot tell these from the rest of the environment
+    if not identity.read_files and not identity.starts_steps and identity.input_mib is None and not exports:
         return HookReply(reply)
     return HookReply({**reply, "hint": f"{_binding(work)}.{base64.b64encode(codec.dumps(identity).encode()).decode()}"})
 
@@ -85,8 +88,10 @@ def _with_hint(identity: Identity, work: Work, hint: str) -> Optional[Identity]:
 
 def _is_sound(hinted: Identity) -> bool:
     texts = (hinted.digest, hinted.label, hinted.unlearnable, hinted.own_name, hinted.step, hinted.rerun)
+    digests = (hinted.family, hinted.portable, hinted.variant, hinted.earlier)
     return (
         hinted.digest.isascii()
+        and all(text is None or _DIGEST.fullmatch(text) for text in digests)
         and all(text.isprintable() for text in texts if text)
         and len(hinted.unlearnable or "") <= 200
         and bounds.is_input_mib(hinted.input_mib)

@@ -12,6 +12,7 @@ from esub.scheduler.client import Client
 from esub.scheduler.hook_call import HookCall, HookReply, Submission
 from esub.scheduler.queue import Queue
 from esub.settings import Settings
+from esub.signature.variables import EXPORTS
 from esub.slurm import checkup, cluster, protocol
 from esub.slurm.client import SlurmClient
 from esub.slurm.memory_limits import SlurmMemoryLimits
@@ -59,6 +60,7 @@ class Slurm(Scheduler):
         common = {"op": SLURM.name, f"env.{protocol.HINT}": "terminal:"}
         if line.script is not None:
             common.update({f"argument.{n}": value for n, value in enumerate(line.arguments, 1)}, script=line.script)
+            common.update({f"env.{EXPORTS}": line.exports} if "=" in line.exports else {})
         messages = tuple(
             {**common, **{f"job.{name}": value for name, value in fields.items()}, "job.work_dir": directory}
             for fields in line.components

@@ -22,7 +22,7 @@ _VARIABLES = {
     **{
         name.upper().replace("-", "_"): name
         for name in """mem-per-cpu mem-per-gpu account partition constraint exclusive job-name gpus gpus-per-node
-        gpus-per-task cpus-per-gpu gres overcommit ignore-pbs""".split()
+        gpus-per-task cpus-per-gpu gres overcommit ignore-pbs export""".split()
     },
 }
 _INHERITED = ("mem", "time", "account", "job-name", "chdir")  # by the later components of a heterogeneous job
@@ -59,6 +59,7 @@ class CommandLine:
     script: Optional[str]  # None for srun and salloc
     arguments: tuple[str, ...]  # of the script, or the whole command
     unreadable: Optional[str] = None
+    exports: str = ""  # the list of `--export`, with a value for each name in it that has one
 
 
 def wrapped(command: str) -> str:
@@ -98,7 +99,9 @@ def read_command_line(
         return CommandLine([], script, tuple(words), str(error))
     if len(descriptions) > 1:
         descriptions = [{**fields, "het_job_offset": str(offset)} for offset, fields in enumerate(descriptions)]
-    return CommandLine(descriptions, script, tuple(words))
+    names = components[0].get("export", "").split(",")
+    exports = ",".join(f"{name}={environment[name]}" if name in environment else name for name in names)
+    return CommandLine(descriptions, script, tuple(words), exports=exports)
 
 
 def _merge(given: list[Options], inherited: Options, script: Optional[str]) -> list[Options]:
