@@ -38,6 +38,7 @@ _RANDOM = re.compile(
     r"|(?<![a-z0-9])(?=[a-f]{0,64}\d)[0-9a-f]{7,}(?![a-z0-9])",
     re.I,
 )
+_MAY_BE_RANDOM = re.compile(r"[0-9a-fA-F]{7}|[mM][pP]")  # much the quicker
 _SEED = re.compile(r"(?i)(seed\W{1,3})\d+")
 _DIGITS = re.compile(r"\d+")
 _DIGITS_OUTSIDE_VERSIONS = re.compile(r"(\d+(?:\.\d+)+)|\d+")
@@ -55,7 +56,7 @@ _PARTS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|@")
 
 def mask_random(text: str) -> str:
     """Put a star in place of each UUID, hash and temporary name."""
-    return _RANDOM.sub("*", text)
+    return _RANDOM.sub("*", text) if _MAY_BE_RANDOM.search(text) else text
 
 
 @functools.lru_cache(maxsize=256)
@@ -114,14 +115,14 @@ def data_files(words: Sequence[str]) -> Iterator[str]:
 def reduce_value(option: str, value: str) -> str:
     """The value as it counts in a signature: itself, or a mask for its kind."""
     role = _role(option)
-    suffix = _SUFFIX.search(value[-16:])
+    suffix = _SUFFIX.search(value[-16:]) if "." in value else None
     if suffix and suffix[1].lower() in CODE_SUFFIXES and " " not in value:
         return mask_program(value)
     if "(" in value or "`" in value:
         return mask_code(_SUBSTITUTION.sub(r"\1\2", value))
-    if _QUANTITY.fullmatch(value) and role != "neutral":
+    if value[:1].isdigit() and _QUANTITY.fullmatch(value) and role != "neutral":
         return value.lower()
-    if role == "neutral" or value.startswith("@RG") or _REGION.fullmatch(value):
+    if role == "neutral" or value.startswith("@RG") or (":" in value and _REGION.fullmatch(value)):
         return "*"
     if role == "naming":
         return mask_random(value)

@@ -15,7 +15,7 @@ from typing import NamedTuple, Optional
 from esub.signature.arguments import mask_place, mask_random, reduce_value
 
 
-class Role(enum.Enum):
+class Role(enum.IntEnum):
     """What the name of an option or a variable says of its value."""
 
     NONE = enum.auto()
@@ -45,17 +45,20 @@ _ROLES = {
         """model models arch architecture backbone encoder decoder net network pretrained weights tokenizer method
         algorithm algo solver dataset datasets benchmark genome genomedir transcriptome ref refs reference species
         organism assembly gtf db dbs database basis design top block dut testbench tb netlist filelist flist config
-        configs configfile cfg conf params paramfile recipe deck makefile mesh grid topology class""".split(),
+        configs configfile cfg conf params paramfile recipe deck makefile mesh grid topology class llm repo
+        checkpoint ckpt parameters settings""".split(),
         Role.SUBJECT,
     ),
-    **dict.fromkeys("index task data datadir experiment case".split(), Role.SUBJECT_OR_SAMPLE),
+    **dict.fromkeys("index task data datadir experiment case bfile".split(), Role.SUBJECT_OR_SAMPLE),
 }
 _SAMPLE_WORDS = frozenset({"name", "id", "ids", "tag", "prefix"})  # unless another word says of what
 _SIZE_WORD = re.compile(
     r"\w*(?:mem|memory|size|threads?|cores|cpus|gpus|procs?|nodes|tasks|ranks|workers|batch|dims?|len|length)(?:[kmg]b)?"
     r"|ram|heap|[kmg]i?b|layers|hidden|heads|width|height|depth|resolution|ecut|cutoff|elements|bodies|tokens|n|num|max"
+    r"|levels?|refine|refinements?|order|degree"
     r"|n(?:atoms?|bod(?:y|ies)|cells?|cols?|elems?|grid|part(?:icles)?|points?|pts|rows?|samples?|sites?)"
 )
+_JAVA_PROPERTY = re.compile(r"^-D(?=\w)")
 _PARTS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 # Options whose names say nothing, by the programs for which they name the subject or a size.
@@ -65,6 +68,7 @@ _OWN_OPTIONS = {
         ("bowtie bowtie2 hisat2 centrifuge", "-x"),
         ("salmon kallisto", "-i"),
         ("diamond", "-d"),
+        ("freebayes", "--fasta"),
         ("make gmake ninja scons", "-C -f --directory --file"),
         ("cmake", "--build -S"),
         ("xrun irun ncverilog vcs vlog vcom vlogan qrun verilator iverilog xvlog", "-f -F -c -file"),
@@ -78,18 +82,28 @@ _OWN_OPTIONS = {
     )
     for program in programs.split()
 }
-_ALIGNERS = frozenset("bwa bwa-mem2 minimap2 bowtie blat lastz winnowmap ngmlr pbmm2 nucmer".split())
+_TAKES_REFERENCE_FIRST = frozenset(
+    "bwa bwa-mem2 minimap2 bowtie blat lastz winnowmap ngmlr pbmm2 nucmer hmmsearch hmmscan vllm".split()
+)
 _READS_DECKS = re.compile(
     r"g(?:03|09|16)|orca|nwchem|psi4|molpro|qchem|rungms|(?:pw|ph|cp|neb)\.x|cp2k\S*|abinit|siesta|castep\S*"
-    r"|lmp\S*|lammps|namd\d?|mcnp\d?|ls-?dyna\S*|fluent|nastran"
+    r"|lmp\S*|lammps|namd\d?|mcnp\d?|ls-?dyna\S*|fluent|nastran|ansys\d*|mapdl|comsol|calibre"
 )
-_DECK = re.compile(
-    r"\.(?:ya?ml|toml|ini|cfg|conf|config|gin|nml|prm|par|params?|inp|com|gjf|nw|mdp|tpr|namd|lmp|jou|fds|msh"
-    r"|f|flist|vc|s?v|vhdl?|sdc|xdc|ys|sby|mak|gguf|onnx|safetensors)$"
-    r"|(?:^|/)(?:[Mm]akefile|namelist)\.[^/]+$|(?:^|/)(?:GNUm|M|m)akefile$"
+_DECK_SUFFIXES = frozenset(
+    """yaml yml toml ini cfg conf config gin nml prm par param params inp com gjf nw mdp tpr namd lmp jou fds msh f
+    flist vc v sv vhd vhdl sdc xdc ys sby mak i mph gguf onnx safetensors""".split()
 )
-_NUMBERED_DECK = re.compile(r"\.(?:in|pt|pth|ckpt)$|(?:conf|cfg|param|setting)[^ ]*\.(?:json|xml|txt)$")
+_DECK_STEMS = frozenset({"Makefile", "makefile", "GNUmakefile", "namelist"})
+_NUMBERED_SUFFIXES = frozenset({"in", "pt", "pth", "ckpt"})  # of files that a sweep may have one of for each job
+_SETTINGS = re.compile(r"conf|cfg|param|setting")
 _FASTA = re.compile(r"\.(?:fa|fasta|fna|mmi|2bit)(?:\.gz)?$")
+# Options that name the subject for any program, if their value looks like this.
+_SHORT_OPTIONS = {
+    **dict.fromkeys(("-R", "-r", "-T", "-f"), _FASTA),
+    "-x": re.compile("/"),
+    "-m": re.compile(r"^[\w-]+/[\w.-]+$"),
+    "-c": re.compile(r"\.(?:json|xml)$"),
+}
 _FILE = re.compile(r"\.[A-Za-z]\w{0,7}$")
 _CLASS = re.compile(r"(?:[a-z]\w*[./]){2,}[A-Z][a-z]\w*")
 _COUNTER = re.compile(
@@ -106,12 +120,11 @@ def of_arguments(program: str, words: Sequence[str], signed: Container[str]) -> 
     """`words` have their variables filled in. `signed` is what the signature has of them already."""
     telling, data = [], []
     own, reads_decks = _OWN_OPTIONS.get(program, ()), _reads_decks(program)
-    wants_reference = program in _ALIGNERS
+    wants_reference = program in _TAKES_REFERENCE_FIRST
     for option, value in _pairs(words):
         role = Role.SUBJECT if option in own else role_of(option)
-        if role is Role.INCIDENTAL:
-            continue
-        if (reads_decks or (wants_reference and (not option or _FASTA.search(value)))) and _is_path(value):
+        may_be_subject = reads_decks or (wants_reference and (not option or _FASTA.search(value)))
+        if may_be_subject and role is not Role.INCIDENTAL and _is_path(value):
             role, wants_reference = Role.SUBJECT, False
         kept, datum = _judge(role, option, value)
         if kept and (kept not in signed or kept != reduce_value(option, value)):
@@ -125,7 +138,7 @@ def of_arguments(program: str, words: Sequence[str], signed: Container[str]) -> 
 def of_variable(name: str, value: str) -> Details:
     """What a variable tells by its name. Any other is judged where a command uses it."""
     role = role_of(name)
-    if role is Role.NONE or role is Role.INCIDENTAL:
+    if role is Role.NONE:
         return Details((), ())
     kept, datum = _judge(role, name, value)
     signed = reduce_value(name, value)
@@ -148,11 +161,12 @@ def size_class(number: str) -> Optional[str]:
 @functools.lru_cache(maxsize=2048)
 def role_of(name: str) -> Role:
     """The last word that says anything counts, so `--model-name` is a subject and `--model-seed` is not."""
-    parts = [part.lower() for part in _PARTS.findall(name[:64])]
+    parts = [part.lower() for part in _PARTS.findall(_JAVA_PROPERTY.sub("", name[:64]))]
     if not parts:
         return Role.NONE
     sizes = parts[-1] not in _SAMPLE_WORDS and any(map(_SIZE_WORD.fullmatch, parts))
-    if "seed" in name.lower() or (not sizes and not _WRITTEN.isdisjoint(parts)):
+    is_written = not _WRITTEN.isdisjoint(parts) or parts[-2:] in (["checkpoint", "dir"], ["ckpt", "dir"])
+    if "seed" in name.lower() or (is_written and not sizes):
         return Role.INCIDENTAL
     role = next((_ROLES[part] for part in reversed(parts) if part in _ROLES), Role.NONE)
     if role is Role.SUBJECT_OR_SAMPLE and any(_ROLES.get(part) is Role.SUBJECT for part in parts):
@@ -189,12 +203,14 @@ def _is_path(value: str) -> bool:
 @functools.lru_cache(maxsize=512)
 def _judge(role: Role, option: str, value: str) -> tuple[Optional[str], Optional[str]]:
     """What the signature is to have of a value, and what the variant is."""
+    if role is Role.INCIDENTAL:
+        return None, None
     if value.isdigit():
         kept = value if role in (Role.SIZE, Role.SUBJECT) else size_class(value) if role is Role.NONE else None
         return kept, None if kept == value else value
     if role is Role.SIZE and value[:1].isdigit() and not _is_path(value):
         return value.lower(), None
-    if "(" in value or "`" in value or len(value) > 1024 or _FRACTION.fullmatch(value):
+    if "(" in value or "`" in value or len(value) > 1024 or (value[-1:].isdigit() and _FRACTION.fullmatch(value)):
         return None, None
     plain = mask_random(value).removeprefix("./")
     kept = None if role is Role.SAMPLE else _subject(role, option, plain)
@@ -203,10 +219,13 @@ def _judge(role: Role, option: str, value: str) -> tuple[Optional[str], Optional
 
 def _subject(role: Role, option: str, value: str) -> Optional[str]:
     """None unless the value names what the job works on."""
-    is_reference = (option == "-x" and "/" in value) or (option in ("-R", "-r", "-T", "-f") and _FASTA.search(value))
-    if role is Role.SUBJECT or is_reference or ("." in value and _CLASS.fullmatch(value)) or _DECK.search(value):
+    stem, dot, suffix = value.rpartition("/")[2].rpartition(".")
+    is_deck = suffix in _DECK_SUFFIXES or stem in _DECK_STEMS if dot else suffix in _DECK_STEMS
+    is_named = role is Role.SUBJECT or (option in _SHORT_OPTIONS and _SHORT_OPTIONS[option].search(value))
+    if is_named or is_deck or (suffix[:1].isupper() and _CLASS.fullmatch(value)):
         return _COUNTER.sub(r"\1#", value)
-    if _NUMBERED_DECK.search(value) or (role is Role.SUBJECT_OR_SAMPLE and not _FILE.search(value)):
+    is_numbered = dot and (suffix in _NUMBERED_SUFFIXES or (suffix in ("json", "xml") and _SETTINGS.search(value)))
+    if is_numbered or (role is Role.SUBJECT_OR_SAMPLE and not _FILE.search(value)):
         return mask_place(value)
     return None
 

@@ -24,7 +24,7 @@ _TOIL_GENERIC = ("CWLJob", "WDLTaskJob", "JobFunctionWrappingJob", "FunctionWrap
 _TOIL_SCATTER = re.compile(r"\.(?:iteration)?\d+(?=\.|$)")
 _SUBMITIT = re.compile(r"submitit\.core\._submit")
 _PILOT = re.compile(
-    r"(?:^|[ /])(?:distributed\.cli\.dask_(?:worker|spec)|dask[- ](?:cuda[- ])?worker|dask-mpi|process_worker_pool"
+    r"[ /](?:distributed\.cli\.dask_(?:worker|spec)|dask[- ](?:cuda[- ])?worker|dask-mpi|process_worker_pool"
     r"|wr runner|ray start|ipengine|ipyparallel|hq worker|work_queue_worker|vine_worker|glidein|condor_master"
     r"|rlaunch|celery|spark-class|start-worker\.sh|jupyter[- ](?:lab|notebook|server)|jupyterhub-singleuser"
     r"|rserver|code-server|vncserver|sshd|clustermq:::worker|nextflow run|cromwell\S{0,200} (?:run|server))"
@@ -52,7 +52,7 @@ class Step:
 
 def is_pilot(command: str) -> bool:
     """Whether the command starts a worker or a server, whose work comes later."""
-    return bool(_PILOT.search(command))
+    return bool(_PILOT.search(f" {command}"))
 
 
 def workflow_step(text: str, job_name: str, cwd: str) -> Optional[Step]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Sequence
 from typing import Optional
@@ -43,6 +44,12 @@ def of_code(interpreter: str, code: str) -> str:
         return name if "." in name and name.rpartition(".")[2].lower() in CODE_SUFFIXES else "#"
 
     return f"{interpreter.rstrip('0123456789.')} {_LITERALS.sub('#', mask_code(_LITERAL.sub(mask, code)))}"
+
+
+@functools.lru_cache(maxsize=64)
+def of_programs(*members: str) -> str:
+    """The family of a job that runs these."""
+    return digest("family", *members)
 
 
 def of_step(engine: str, name: str) -> str:

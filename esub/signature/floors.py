@@ -11,6 +11,7 @@ from jobcache.units import MIB, ceil_div, parse_mib
 _JVM_OVERHEAD = 1.1
 _JVM_BASE_MIB = 128
 _HEAP = re.compile(r"-(?:Xm[xs]|XX:MaxHeapSize=)(?:(\d{1,15})([kmgt]?)\b|[$`])", re.I)
+_MAY_NAME_ONE = re.compile(r"-(?:[-_]*(?:[xmdejh]|to|ra|bu)|s[= \d])", re.I)  # much quicker than those below
 _NODE_HEAP = re.compile(r"--max[-_]old[-_]space[-_]size=(\d{1,9})")
 _BUDGET = re.compile(
     r"(?:^| )(?:--?(?:max|driver|executor|java|total)?[-_]?(?:mem|memory|ram|heap)(?:[-_]?(?:limit|size|max))?"
@@ -26,6 +27,8 @@ class UnknownHeap(Exception):
 @functools.lru_cache(maxsize=256)
 def floor_mib(command: str) -> Optional[int]:
     """The largest heap or memory budget that the command names. Raises UnknownHeap."""
+    if not _MAY_NAME_ONE.search(command):
+        return None
     floors = [int(size) for size in _NODE_HEAP.findall(command)]
     floors += [parse_mib(size) for size in _BUDGET.findall(command) if size.strip("0. ")[:1].isdigit()]
     for digits, unit in _HEAP.findall(command):

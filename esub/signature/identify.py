@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Optional
 
 from esub.request import Work
-from esub.signature import arguments
+from esub.signature import arguments, families
 from esub.signature.digests import digest as digest
 from esub.signature.digests import portable_digest
 from esub.signature.effort import Effort, TooCostly
@@ -19,6 +19,7 @@ from esub.signature.walk import MAX_FILES as MAX_FILES
 from esub.signature.walk import MAX_PARSED_CHARS as MAX_PARSED_CHARS
 from esub.signature.walk import PILOT, SHELL, Walk, clear_caches
 from esub.signature.walk import ReadFile as ReadFile
+from jobcache import codec
 
 _MAX_MATCHED = 32
 _REMEMBERED_WORDS = 1000
@@ -51,6 +52,9 @@ class Identity:
     variant: Optional[str] = None  # a digest of the masked values that name its data, such as a sample or a block
     earlier: Optional[str] = None  # the digest that release ab691ba gave it, where that is another
     in_workflow: bool = False  # an engine submits it
+
+
+_BLANK = Identity("", "")  # a copy is much quicker to make than a new one
 
 
 def identify(work: Work, read_file: ReadFile, effort: Optional[Effort] = None) -> Identity:
@@ -92,7 +96,8 @@ def _identity(work: Work, stream: Stream, found: Findings) -> Identity:
     if found.places:
         tokens = [token for token in tokens if token not in found.places]
     unlearnable = found.unlearnable or (None if found.labels else "it runs no program of its own")
-    return Identity(
+    return codec.changed(
+        _BLANK,
         digest=current,
         label=_UNSHOWN.sub("?", ", ".join(dict.fromkeys(found.labels))[:60]),
         programs=tuple(dict.fromkeys(found.programs))[:_MAX_MATCHED],
@@ -106,7 +111,7 @@ def _identity(work: Work, stream: Stream, found: Findings) -> Identity:
         read_files=found.read_files,
         inputs=tuple(dict.fromkeys(found.inputs))[:MAX_INPUTS],
         starts_steps=found.starts_steps,
-        family=None if unlearnable else found.family or digest("family", work.container, *sorted(found.members)),
+        family=None if unlearnable else found.family or families.of_programs(work.container, *sorted(found.members)),
         portable=portable_digest([work.container, *tokens], cwd),
         variant=variant_of(found.data),
         earlier=released if released != current and not found.was_unlearnable else None,

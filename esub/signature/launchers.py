@@ -16,10 +16,11 @@ from esub.signature.wrappers import WRAPPERS
 
 SHELLS = frozenset({"sh", "bash", "dash", "ksh", "zsh", "csh", "tcsh"})
 INTERPRETER = re.compile(r"(?:i?python|pypy|perl|ruby|julia|node|lua|tclsh|php)[\d.]*|R|Rscript|octave|matlab")
-_STEP_LAUNCHER = re.compile(
-    r"\b(?:(?:s|mpi|orte|prte|ib|mpp|charm|js|ap|ls|lsg|osh|upc|caf|horovod|p)run|mpirun_rsh|mpiexec(?:_mpt)?"
-    r"|blaunch|pbsdsh|pdsh|flux run|slurm-jobstep)\b"
-)
+_STEP_LAUNCHERS = {
+    name: re.compile(rf"{name}(?<!\w{name})\b")  # a pattern that starts with its text is found much the quicker
+    for name in """srun mpirun orterun prterun ibrun mpprun charmrun jsrun aprun lsrun lsgrun oshrun upcrun cafrun prun
+    horovodrun mpirun_rsh mpiexec mpiexec_mpt blaunch pbsdsh pdsh slurm-jobstep""".split()
+}
 
 
 @dataclass(frozen=True)
@@ -120,9 +121,9 @@ _NO_PROGRAM = re.compile(r"[\d.]+[A-Za-z]?|[^/$]*[=,:].*", re.S)
 
 
 def names_step_launcher(text: str) -> bool:
-    """Whether code of any language may start MPI or remote tasks. The test for a substring is much the quicker."""
+    """Whether code of any language may start MPI or remote tasks."""
     likely = "run" in text or "mpiexec" in text or "jobstep" in text or "blaunch" in text or "dsh" in text
-    return likely and bool(_STEP_LAUNCHER.search(text))
+    return likely and any(pattern.search(text) for name, pattern in _STEP_LAUNCHERS.items() if name in text)
 
 
 def starts_tasks(program: str) -> bool:
@@ -165,17 +166,19 @@ def launched(program: str, words: Sequence[str], resolve: Callable[[str], str]) 
 
 def interpreted(name: str, words: Sequence[str], resolve: Callable[[str], str]) -> Optional[Launch]:
     """An interpreter's command, less an option whose value looks like its script, or a module that only starts one."""
-    kind = name.rstrip("0123456789.")
-    for position, word in enumerate(words[:-1]):
-        if word[:1] != "-":
-            break
-        if word in _INTERPRETER_OPTIONS.get(kind, ()):
-            if words[position + 1] == "ignore" or words[position + 1].isdigit():
-                return interpreted(name, [*words[:position], *words[position + 2 :]], resolve)
-            return Launch([name, *words[:position], *words[position + 2 :]], words[position : position + 2])
-        if kind == "python" and word == "-m" and words[position + 1] in _LAUNCHING_MODULES:
+    kind, position, misleads = name.rstrip("0123456789."), 0, False
+    flags = []
+    while position + 1 < len(words) and words[position][:1] == "-":
+        word, following = words[position : position + 2]
+        if kind == "python" and word == "-m" and following in _LAUNCHING_MODULES:
             return _python_script(words[position + 2 :], resolve)
-    return None
+        if word in _INTERPRETER_OPTIONS.get(kind, ()):
+            misleads |= following != "ignore" and not following.isdigit()
+            position += 2
+        else:
+            flags.append(word)
+            position += 1
+    return Launch([name, *flags, *words[position:]], words[:position]) if misleads else None
 
 
 def _python_script(words: Sequence[str], resolve: Callable[[str], str]) -> Optional[Launch]:

@@ -18,6 +18,8 @@ _TOKEN = re.compile(
     """,
     re.X | re.S,
 )
+# Most lines are comments, or have no quote and no operator. Those are split in one go.
+_SIMPLE_LINES = re.compile(r"(?:(?:#[^\n]*|[\w \t$./=,:+@%~*{}-]*)\n)+")
 _ONE_WORD = re.compile(r"^[ \t]*(\w+)[ \t]*$", re.M)
 _QUOTED = re.compile(r"""'([^']*)'|"((?:[^"\\]|\\.)*)"|\\(.)""", re.S)
 _ARRAY = re.compile(r"([A-Za-z_]\w*)\+?=")
@@ -77,6 +79,8 @@ def split_commands(text: str) -> list[Command]:
     commands = [Command()]
     documents: list[tuple[Command, str]] = []
     redirect, position, brackets = "", 0, _Brackets()
+    if simple := _SIMPLE_LINES.match(text):
+        commands[:0], position = _split_simple(simple[0]), simple.end()
     while match := _TOKEN.search(text, position):
         kind, token, position, command = match.lastgroup, match[0], match.end(), commands[-1]
         if kind == "plain" or kind == "word":
@@ -101,7 +105,18 @@ def split_commands(text: str) -> list[Command]:
                 end = next((line for line in _ONE_WORD.finditer(text, position) if line[1] == mark), None)
                 reader.input_text = text[position : end.start() if end else len(text)]
                 position = end.end() if end else len(text)
+            if is_plain and not documents and (simple := _SIMPLE_LINES.match(text, position)):
+                commands[-1:-1], position = _split_simple(simple[0]), simple.end()
     return [command for command in commands if command.words]
+
+
+def _split_simple(lines: str) -> list[Command]:
+    split = [line.split() for line in lines.split("\n") if line[:1] != "#"]
+    return [
+        Command(list(itertools.dropwhile(_LEADING.__contains__, words)) if words[0] in _LEADING else words)
+        for words in split
+        if words
+    ]
 
 
 def _unquote(match: re.Match[str]) -> str:

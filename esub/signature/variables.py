@@ -76,6 +76,6 @@ class Variables:
     def _value(self, name: str, index: Optional[str]) -> Optional[str]:
         if index:
             array = self.arrays.get(name, [])
-            return " ".join(array[int(index) : int(index) + 1] if index.isdigit() else array[:256])
+            return " ".join(array[int(index) : int(index) + 1] if index.isdigit() else array[:64])
         value = self.plain.get(name)
         return value if value and "$" not in value else self.others.get(name)

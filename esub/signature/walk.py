@@ -179,6 +179,9 @@ class Walk:
     def _command(self, command: Command, depth: int) -> None:
         """May leave the walk muted."""
         words, stream = command.words, self.stream
+        if words[0] in _NOISE and words[0] != "function" and not command.array:
+            self._spend(len(words))
+            return
         if command.inert or command.defines or words[0] in _BUILT_IN or words[0] in self._functions:
             self._no_program(command, words)
         for _ in range(16):
@@ -207,7 +210,7 @@ class Walk:
                 words = unwrapped[1]
         if words and words[0] not in _NOISE:
             self._run(words[0], words[1:], command, depth)
-        elif len(words) > 1 and words[0] == "function":
+        elif words[:1] == ["function"] and 2 <= len(words) <= 3:  # any more words are the start of its body
             self._functions.add(words[1])
 
     def _no_program(self, command: Command, words: list[str]) -> None:
@@ -218,7 +221,7 @@ class Walk:
         if command.defines:
             self._functions.add(words[0])
         elif command.array:
-            variables.arrays.setdefault(command.array, []).extend(map(variables.resolve, words))
+            variables.arrays.setdefault(command.array, []).extend([variables.resolve(word)[:512] for word in words])
             if not any(word[:1] == "-" for word in words):
                 words = [f"{command.array}={word.rpartition(']=')[2]}" for word in words]
         elif command.inert:
@@ -446,8 +449,10 @@ class Walk:
     def _note_floor(self, text: str) -> bool:
         """Take in any heap size or the like that the text names, and return whether it does."""
         self._spend(len(text) // CHARS_A_WORD + text.count("-") // 4)
+        if "-" not in text:
+            return False
         try:
-            floor = floors.floor_mib(self.stream.variables.resolve(text)) if "-" in text else None
+            floor = floors.floor_mib(self.stream.variables.resolve(text) if "$" in text else text)
         except floors.UnknownHeap:
             self.found.unlearnable = "its heap size is worked out after it starts"
             return False
@@ -466,7 +471,8 @@ def _words_in(parameters: Sequence[str]) -> int:
 
 def _paths(cwd: str, names: Iterable[str]) -> list[str]:
     """Those that a hook can be asked to measure."""
-    paths = [posixpath.join(cwd, name) for name in names]
+    inside = cwd if cwd[-1:] in ("", "/") else f"{cwd}/"
+    paths = [name if name[:1] == "/" else inside + name for name in names]
     return [path for path in paths if "$" not in path and path.isprintable() and len(path) < 1024]
 
 
@@ -491,4 +497,5 @@ def clear_caches() -> None:
     """Forget the texts that were seen, which may be long and must not fill the memory."""
     for cache in (_read_program, _read_arguments, floors.floor_mib, arguments.reduce_value, arguments.mask_program):
         cache.cache_clear()
+    families.of_programs.cache_clear()
     details.clear_caches()

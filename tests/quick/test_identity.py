@@ -3,6 +3,9 @@
 import base64
 import itertools
 import json
+import os
+import shutil
+import subprocess
 
 import pytest
 
@@ -18,7 +21,7 @@ from jobcache.site import Site
 from jobfit.hook_emulation import read_submission, submit
 from support import costly
 from support.deciding import ALICE, KEY, counter_for, policy_of
-from support.rig import ROOT
+from support.rig import ROOT, Rig
 
 CASES = [json.loads(line) for line in (ROOT / "tests/cases/identities.jsonl").read_text().splitlines()]
 RELEASED = [json.loads(line) for line in (ROOT / "tests/cases/released-digests.jsonl").read_text().splitlines()]
@@ -178,6 +181,24 @@ def test_exports_reach_slurmctld_through_the_hint():
         return answer({**message, "env.JOBFIT_HINT": f":{hint}"}).ruling.record.signature
 
     assert signature(10) != signature(90)
+
+
+def test_cli_filter_passes_on_what_is_exported(tmp_path_factory, needs):
+    lua = shutil.which("lua5.1")
+    modules = "require 'socket.unix'; require 'posix.stdlib'"
+    needs(lua and subprocess.run([lua, "-e", modules]).returncode == 0, "lua5.1, lua-socket and lua-posix")
+    driver = """slurm = {SUCCESS = 0}
+    dofile("hooks/cli_filter.lua")
+    slurm_cli_pre_submit({type = "sbatch", wrap = "solve -n $N", chdir = "/p", export = os.getenv("LIST")}, 0)
+    print(os.getenv("JOBFIT_HINT"))"""
+    with Rig(tmp_path_factory.mktemp("lua"), "default", {"deadlines": {"submit": "30s"}}) as rig:
+        rig.install("slurm").start("submit")
+
+        def hint(listed):
+            environment = {**os.environ, "N": "90", "LIST": listed}
+            return subprocess.check_output([lua, "-e", driver], cwd=rig.directory, env=environment, text=True)
+
+        assert hint("ALL") == ":\n" != hint("ALL,N=10") != hint("ALL,N=90") == hint("ALL,N")
 
 
 @pytest.mark.parametrize("field", ["family", "portable", "variant", "earlier"])
