@@ -49,7 +49,7 @@ class _Brackets:
     def next_command(self, text: str, at: int, commands: list[Command]) -> Command:
         """The command that starts after the operator at `at`. Marks those before it, where it shows what they were."""
         operator, last = text[at], commands[-1]
-        inside = self.opened[-1] if self.opened else Command()
+        inside = self.opened[-1] if self.opened else _OUTSIDE
         if operator == "(":
             array = _ARRAY.fullmatch(last.words[-1]) if last.words and text[at - 1] == "=" else None
             last.defines = not array and len(last.words) == 1 and text[at + 1 : at + 2] == ")"
@@ -58,7 +58,7 @@ class _Brackets:
             self.opened.append(inside)
         elif operator == ")" and self.opened:
             self.opened.pop()
-            inside = self.opened[-1] if self.opened else Command()
+            inside = self.opened[-1] if self.opened else _OUTSIDE
         elif operator == ")":
             for pattern in (*self._alternatives, last):
                 pattern.inert = len(pattern.words) == 1
@@ -67,12 +67,12 @@ class _Brackets:
             inside = _TEST
         elif inside is _TEST and (operator in "\n;" or "]]" in last.words):
             self.opened.pop()
-            inside = self.opened[-1] if self.opened else Command()
+            inside = self.opened[-1] if self.opened else _OUTSIDE
         self._alternatives = [*self._alternatives[-16:], last] if operator == "|" else []
-        return Command(inert=inside.inert, array=inside.array)
+        return Command([], "", "", inside.inert, inside.array)
 
 
-_TEST = Command(inert=True)  # the rest of `[[ a && b ]]`
+_OUTSIDE, _TEST = Command(), Command(inert=True)  # the second is the rest of `[[ a && b ]]`
 
 
 def split_commands(text: str) -> list[Command]:

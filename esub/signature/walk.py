@@ -119,7 +119,7 @@ class Walk:
             self._parameters(parameters, head)
         passed = dict(zip("123456789", parameters))
         passed["@"] = passed["*"] = " ".join(parameters)
-        self._spend(len(head) // CHARS_A_WORD + head.count(";") // 2)
+        self._spend(len(head) // CHARS_A_WORD + head.count(";") // 2 + sum(map(head.count, "()|&")))
         muted = self._muted
         for command in (_commands_of_file if depth else split_commands)(head):
             stream.variables.plain.update(passed)
