@@ -28,6 +28,7 @@ MAX_BUFFERED_BYTES = 32 << 20
 _CREDENTIALS = struct.Struct("iII")
 _SYSTEMD_SOCKET = 3
 _ACCEPTS = 64  # in one round of the loop
+_TIME_TO_SPEAK_S = 1.0
 _LARGE_PIECE = 16 << 10
 _PROGRESS_S = 0.04  # between the signs of progress that a waiting client gets
 _SEND = socket.MSG_NOSIGNAL.value | socket.MSG_DONTWAIT.value
@@ -265,7 +266,11 @@ class Server:
         uid, most = held.most_common(1)[0]
         if short_of_memory or most > MAX_CLIENTS_PER_USER or len(self._clients) > MAX_CLIENTS:
             own = [client for client in self._clients.values() if client.uid == uid]
-            victim = next((client for client in own if not client.waiting), own[-1])
+            # One that has only just connected has not said yet that it would come again.
+            settled = time.monotonic() - (0 if short_of_memory else _TIME_TO_SPEAK_S)
+            idle = [client for client in own if not client.waiting and client.since <= settled]
+            waiting = [client for client in own if client.waiting]
+            victim = (idle or waiting[-1:] or own)[0]
             if victim.hears_progress:
                 with contextlib.suppress(OSError):
                     victim.connection.send(wire.pack({"status": "busy"}), _SEND)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import signal
+import socket
 import threading
 import time
 from pathlib import Path
@@ -100,6 +101,20 @@ def test_a_hook_that_is_sent_away_for_its_users_crowd_comes_again(tmp_path):
 
         wait_for(lambda: server.call_soon(answer_all) or len(replies) == len(threads))
     assert replies == [{b"status": b"ok"}] * len(threads)
+
+
+def test_a_hook_in_a_crowd_is_not_dropped_before_it_has_spoken(tmp_path):
+    held, request = [], wire.pack({"waits": "1", "op": "x"})
+    with serving(tmp_path / "s", lambda client, message: held.append(client)), contextlib.ExitStack() as stack:
+        *early, late = [stack.enter_context(socket.socket(socket.AF_UNIX)) for _ in range(MAX_CLIENTS_PER_USER + 1)]
+        for connection in early:
+            connection.connect(str(tmp_path / "s"))
+            connection.sendall(request)
+        wait_for(lambda: len(held) == len(early))
+        late.connect(str(tmp_path / "s"))
+        wait_for(lambda: any(client.connection.fileno() < 0 for client in held))
+        late.sendall(request)
+        wait_for(lambda: len(held) == len(early) + 1)
 
 
 def test_the_user_who_has_taken_least_goes_first():
