@@ -13,9 +13,12 @@ from typing import Optional
 from esub import sweeps
 from esub.decision import decide, recorded
 from esub.decision.inputs import DecisionInputs, History, build_inputs
+from esub.decision.recorded import Lookup as Lookup
 from esub.decision.server_types import possible_server_types
+from esub.decision.stand_ins import Basis
 from esub.policy import Walltime
 from esub.policy.matching import Matcher, MatchResult, MergedRules
+from esub.relatives import relatives_of, scope_of
 from esub.request import Request, Submitter
 from esub.scheduler.hook_call import Processed
 from esub.settings import Settings
@@ -25,14 +28,13 @@ from esub.signature.recent import RecentIdentities
 from jobcache import codec
 from jobcache import tag as tags
 from jobcache.learning.r_predict import Knowledge
-from jobcache.records import DecisionRecord, Outcome
+from jobcache.records import DecisionRecord, Outcome, Relatives
 from jobcache.resources import WORDS, describe
 from jobcache.tag import Controls, Tag
 
 OWN_NAME = "JOBFIT_SIGNATURE"
 HOT_RUNS_WANTED = 5
 HOT_REFRESH_ONE_IN = 16
-Lookup = Callable[[int, str], Optional[Knowledge]]
 _MAX_SWEEPS = 1024
 
 
@@ -42,6 +44,7 @@ class _Sweep:
 
     record: DecisionRecord
     controls: Controls
+    own_cpus: Optional[int]
     tag_json: dict[bool, str]  # less what is a job's own, by whether it is drawn to have its hot set sampled
     grounds: tuple[MatchResult, DecisionInputs]  # see `sweeps.likeness`
 
@@ -74,7 +77,11 @@ class Pipeline:
         sealed, keys = environment.get(tags.VARIABLE), self.tag_keys or ([self.key] if self.key else [])
         inherited = Tag.open_with_any(sealed, keys, submitter.uid) if sealed else None
         signature, named = self._signature(request, identity, matched, environment.get(OWN_NAME), inherited)
-        history = History() if matched.mode == "off" else self._history(request, submitter, identity, signature)
+        scope = scope_of(matched.active.actions.share, request.project)
+        relatives = relatives_of(identity, submitter.uid, scope, signature if named else None, self.key)
+        history = History()
+        if matched.mode != "off":
+            history = self._history(request, submitter, identity, signature, relatives, named=named)
         inputs = build_inputs(
             request,
             identity,
@@ -86,7 +93,7 @@ class Pipeline:
             draw=random.random(),
         )
         sweep = self._sweep(request, submitter, identity, signature, matched, inputs, dry=dry)
-        record, controls = _own_record(sweep.record, inputs), sweep.controls
+        record, controls = _own_record(sweep.record, inputs, relatives), sweep.controls
         if record.outcome.rejected:
             return Processed(record, {})
         if inherited and _is_repeat(inherited, signature, request):
@@ -101,7 +108,16 @@ class Pipeline:
             added[tags.VARIABLE] = ""  # or the job would run under its parent's
         return Processed(record, added, controls=controls)
 
-    def _history(self, request: Request, submitter: Submitter, identity: Identity, signature: str) -> History:
+    def _history(
+        self,
+        request: Request,
+        submitter: Submitter,
+        identity: Identity,
+        signature: str,
+        relatives: Relatives,
+        *,
+        named: bool,
+    ) -> History:
         lookup = self._lookup
         if lookup is None:
             return History(swap_lack=self._swap_lack)
@@ -111,7 +127,12 @@ class Pipeline:
             kinds = imported.of_submission(request.work, identity, own_name)
             return next(filter(None, (lookup(submitter.uid, self._sign(kind)) for kind in kinds)), None)
 
-        return History(lookup(submitter.uid, signature), find_imported, self._swap_lack)
+        def find_relatives(basis: Basis) -> Optional[Knowledge]:
+            earlier = self._sign(identity.earlier) if identity.earlier and not named else None
+            return recorded.find_relatives(lookup, submitter.uid, relatives, earlier, basis)
+
+        own = lookup(submitter.uid, signature)
+        return History(own, find_imported, self._swap_lack, find_relatives, relatives.variant)
 
     def _sweep(
         self,
@@ -128,10 +149,10 @@ class Pipeline:
         known = self._sweeps
         key = (submitter.uid, signature, identity.label, drawn, sweeps.likeness(request, matched, inputs))
         if (sweep := known.get(key)) is None:
-            record, controls = self._decide(request, submitter, identity, signature, matched, inputs, drawn=drawn)
+            sweep = self._decide(request, submitter, identity, signature, matched, inputs, drawn=drawn)
             if len(known) >= _MAX_SWEEPS:
                 del known[next(iter(known))]
-            sweep = known[key] = _Sweep(record, controls, {}, (matched, inputs))
+            known[key] = sweep
         return sweep
 
     def _decide(
@@ -144,7 +165,7 @@ class Pipeline:
         inputs: DecisionInputs,
         *,
         drawn: bool,
-    ) -> tuple[DecisionRecord, Controls]:
+    ) -> _Sweep:
         """Decide under the enforced rules, and again with those in shadow mode where there are any."""
         enforced = matched.enforced
         barrier = inputs.barrier(request, enforced.actions)
@@ -177,7 +198,7 @@ class Pipeline:
             notation=recorded.notation_of(request),
             interactive=request.interactive,
         )
-        return record, controls
+        return _Sweep(record, controls, decision.own_cpus, {}, (matched, inputs))
 
     def notice(self, ruling: Processed) -> str:
         """One line for a user at a terminal."""
@@ -230,14 +251,18 @@ class Pipeline:
         """The JSON of this job's tag."""
         refresh = int(record.id, 16) % HOT_REFRESH_ONE_IN == 0
         if refresh not in sweep.tag_json:
-            tag = self._tag(record, request, sweep.controls, inputs, refresh)
+            tag = replace(self._tag(record, request, sweep.controls, inputs, refresh), own_cpus=sweep.own_cpus)
             sweep.tag_json[refresh] = codec.dumps_without(tag, "decision_id", "input_mib")
-        return codec.with_fields(sweep.tag_json[refresh], decision_id=record.id, input_mib=inputs.input_mib)
+        # A job that can get no learned value has no bearing on its relatives.
+        relatives = record.grounds.relatives if record.grounds else None
+        return codec.with_fields(
+            sweep.tag_json[refresh], decision_id=record.id, input_mib=inputs.input_mib, relatives=relatives
+        )
 
     def _tag(
         self, record: DecisionRecord, request: Request, controls: Controls, known: DecisionInputs, refresh: bool
     ) -> Tag:
-        knowledge = known.knowledge
+        knowledge = known.knowledge or known.earlier
         estimates = [knowledge and knowledge.on(name) for name in possible_server_types(self.site, request.placement)]
         hot_wanted = any(not estimate or estimate.hot_runs < HOT_RUNS_WANTED for estimate in estimates)
         hot_wanted |= refresh
@@ -265,10 +290,12 @@ class Pipeline:
     rule, plans = process, match  # released names
 
 
-def _own_record(record: DecisionRecord, inputs: DecisionInputs) -> DecisionRecord:
+def _own_record(record: DecisionRecord, inputs: DecisionInputs, relatives: Relatives) -> DecisionRecord:
     """The sweep's record, with what is this job's own."""
-    grounds = record.grounds and codec.changed(record.grounds, input_mib=inputs.input_mib)
-    return codec.changed(record, id=os.urandom(8).hex(), time=round(time.time(), 3), grounds=grounds)
+    grounds = record.grounds and codec.changed(record.grounds, input_mib=inputs.input_mib, relatives=relatives)
+    return codec.changed(
+        record, id=os.urandom(8).hex(), time=round(time.time(), 3), grounds=grounds, family=relatives.family
+    )
 
 
 def policy_name(plan: MergedRules, request: Request, identity: Identity) -> Optional[str]:

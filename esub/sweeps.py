@@ -24,6 +24,10 @@ def likeness(request: Request, matched: MatchResult, inputs: DecisionInputs) -> 
         **vars(inputs),
         "knowledge": id(inputs.knowledge),
         "imported": id(inputs.imported),
+        "earlier": id(inputs.earlier),
+        "pool": id(inputs.pool),
+        "family": id(inputs.family),
+        "variant": _telling_variant(inputs),
         "swap_lack": _swap_lacks(inputs),
         "now": inputs.now and inputs.now // _REUSED_S,
         "input_mib": _telling_input_mib(inputs),
@@ -39,15 +43,22 @@ def _swap_lacks(inputs: DecisionInputs) -> Hashable:
     """What each server type lacks on which the job could go below its demand. A probe is like no other job."""
     if inputs.probe:
         return object()
-    estimates = inputs.knowledge.estimates if inputs.knowledge else ()
+    estimates = [each for knowledge in (inputs.knowledge, inputs.earlier) if knowledge for each in knowledge.estimates]
     return tuple([inputs.swap_lack(each.server_type) for each in estimates if each.evidence or each.hot_mib])
+
+
+def _telling_variant(inputs: DecisionInputs) -> Optional[str]:
+    """The job's variant, or None if that has no estimate of its own."""
+    estimates = inputs.knowledge.estimates if inputs.knowledge else ()
+    return next((v.name for estimate in estimates for v in estimate.variants if v.name == inputs.variant), None)
 
 
 def _telling_input_mib(inputs: DecisionInputs) -> Optional[float]:
     """The size of the job's input, or None if no estimate would answer otherwise for a smaller one."""
     if inputs.input_mib is not None:
-        for knowledge in filter(None, (inputs.knowledge, inputs.imported)):
+        for knowledge in inputs.sources:
             for estimate in knowledge.estimates:
-                if estimate.fit or (estimate.input_mib is not None and inputs.input_mib > estimate.input_mib):
+                largest = [estimate.input_mib, *[variant.input_mib for variant in estimate.variants]]
+                if estimate.fit or any(mib is not None and inputs.input_mib > mib for mib in largest):
                     return inputs.input_mib
     return None

@@ -108,6 +108,7 @@ class DecisionRecord:
     grounds: Optional[DecisionContext] = None  # where there is no barrier
     notation: Optional[Notation] = None  # None in a record of release ab691ba
     interactive: bool = False
+    family: Optional[str] = None
 
 
 @dataclass(frozen=True)

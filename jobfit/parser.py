@@ -19,7 +19,7 @@ def _add_locations(parser: argparse.ArgumentParser, default: Any) -> None:
         (
             "--policy",
             "FILE",
-            "a file, or default, observe, teras or swap (default: /etc/jobfit/policy.yaml or default)",
+            "a file, or default, lean, observe, teras or swap (default: /etc/jobfit/policy.yaml or default)",
         ),
         ("--state", "DIR", "where jobfit keeps its files (default: from site.yaml, or ~/.local/state/jobfit)"),
     ):
@@ -44,6 +44,13 @@ def _count(text: str) -> int:
     if not re.fullmatch(r"[1-9]\d{0,5}", text, re.A):
         raise argparse.ArgumentTypeError(f'"{text}" is not a whole number from 1 to 999999')
     return int(text)
+
+
+def _node(text: str) -> tuple[int, int]:
+    cpus, colon, memory = text.partition(":")
+    if not colon:
+        raise argparse.ArgumentTypeError(f'"{text}" is not a node; write its CPUs and memory, as in 64:256GiB')
+    return _count(cpus.strip()), _size(memory.strip())
 
 
 def _add_node(command: argparse.ArgumentParser) -> None:
@@ -101,6 +108,8 @@ def _add_replay(command: argparse.ArgumentParser) -> None:
     option = command.add_argument
     option("files", nargs="*", type=Path, metavar="FILE", help="as for import (default: the store)")
     option("--resize-pending", action="store_true", help="decide when a job starts, as with the steward")
+    option("--node", type=_node, metavar="CPUS:MEMORY", help="what node-hours are counted in (default: 64:256GiB)")
+    option("--grants", type=Path, metavar="FILE", help="write each job's CPUs and reservation there, as CSV")
     option("--compare", type=Path, metavar="POLICY", help="a second policy, to show beside the first")
     option("--request", type=_size, metavar="SIZE", help="for jobs that made none (default: 16 GB, if none made one)")
     option("--top", type=_count, metavar="N", help="how many users and signatures to list (default: 10; 1000 in JSON)")
@@ -192,6 +201,8 @@ def _add_simulate(command: argparse.ArgumentParser) -> None:
     option("--nodes", type=Path, required=True, metavar="FILE", help="a table of name, mem_gb, cpus and gpus")
     _add_trace(command)
     option("--what-if", action="store_true", help="show it as asked, at R_predict and at R_opt, side by side")
+    option("--apply-policy", action="store_true", help="show it as asked and under the policy, which learns as it goes")
+    option("--resize-pending", action="store_true", help="with that, decide when a job starts, as with the steward")
     option("--csv", type=Path, metavar="FILE", help="write each job's start, end and node")
 
 

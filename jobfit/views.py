@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import importlib.util
 import json
@@ -124,6 +125,7 @@ def decision_json(decision: Optional[DecisionRecord], passed: Optional[str] = No
         "requested_missing": requested.missing(),
         **_outcome_json(decision.outcome if decision else Outcome(requested)),
         "signature": decision and decision.signature,
+        "family": decision and decision.family,
         "label": decision and decision.label,
         "mode": decision and decision.mode,
         "policy": decision and decision.policy,
@@ -156,6 +158,8 @@ def run_json(run: Optional[Run]) -> Json:
         "unknown": list(run.unknown),
         "actions": [vars(action) for action in run.actions],
         "timeline": [list(step) for step in run.timeline],
+        "cpus": number(run.granted.cpus) if run.granted else None,
+        "cpu_profile": [list(level) for level in run.cpu_profile],
     }
 
 
@@ -225,6 +229,7 @@ def run_text(run: Run) -> str:
         ("ended", ending_text(run)),
         ("elapsed", f"{seconds(usage.elapsed_s)}{frozen}"),
         ("CPU time", seconds(usage.cpu_s)),
+        ("CPU profile", _profile_text(run)),
         ("demand", size(usage.demand_mib)),
         ("hot set", size(usage.hot_mib, "not sampled")),
         ("tasks", "unknown" if usage.tasks is None else usage.tasks),
@@ -237,6 +242,15 @@ def run_text(run: Run) -> str:
     lines += [f"Incomplete: {reason}" for reason in run.incomplete]
     lines += [f"Unknown: {reason}" for reason in run.unknown]
     return printable("\n".join([*lines, _lesson(run)]))
+
+
+def _profile_text(run: Run) -> str:
+    """The share of its time at each whole number of busy or waiting CPUs."""
+    whole_s, at = sum(seconds for _, seconds in run.cpu_profile), collections.defaultdict[int, float](float)
+    for level, seconds in run.cpu_profile:
+        at[round(level)] += seconds
+    shares = [f"{seconds / whole_s:.0%} at {cpus}" for cpus, seconds in at.items() if seconds > whole_s / 200]
+    return ", ".join(shares) + " CPUs busy or waiting" if shares else "unknown"
 
 
 def _lesson(run: Run) -> str:

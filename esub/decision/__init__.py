@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import Optional
 
 from esub import scheduler
 from esub.decision.caps import apply_caps, hold_to_one_host
 from esub.decision.ceiling import Ceiling, ceiling_of, lowest_safe, tied_limit
+from esub.decision.cpus import size_cpus
 from esub.decision.inputs import DecisionInputs
 from esub.decision.learned import HELD_BACK, Recommendation, learned_value
 from esub.decision.rewrite import Rewrite
@@ -29,15 +31,17 @@ class Decision:
 
     outcome: Outcome
     controls: Controls
+    own_cpus: Optional[int] = None  # as in a Run
 
 
 def decide(request: Request, plan: MergedRules, site: Site, known: DecisionInputs) -> Decision:
-    """Whatever the order of the rules: defaults, reservation, ratio, limit, caps, and a walltime plan."""
+    """Whatever the order of the rules: defaults, reservation, CPUs, ratio, limit, caps, and a walltime plan."""
     draft = Rewrite(request)
     hold_to_one_host(draft, plan)
     _defaults(draft, plan)
-    stated_mib = draft.now.memory_mib
+    stated_mib, own_cpus = draft.now.memory_mib, _own_cpus(draft, plan)
     learned = _reservation(draft, plan, site, known)
+    size_cpus(draft, plan, site, known)
     _ratio(draft, plan, stated_mib)
     _queue_range(draft, site)
     _limit(draft, plan, learned)
@@ -55,7 +59,14 @@ def decide(request: Request, plan: MergedRules, site: Site, known: DecisionInput
         attempts=attempts,
         not_below_demand=learned.not_below_demand if learned else None,
     )
-    return Decision(outcome, controls)
+    return Decision(outcome, controls, own_cpus)
+
+
+def _own_cpus(draft: Rewrite, plan: MergedRules) -> Optional[int]:
+    cpus, cap = number(draft.now.cpus), plan.actions.max_cpus
+    if cpus is None or not plan.actions.sizes_cpus:
+        return None
+    return min(cpus, cap) if isinstance(cap, int) else cpus
 
 
 def _defaults(draft: Rewrite, plan: MergedRules) -> None:
@@ -85,7 +96,8 @@ def _reservation(draft: Rewrite, plan: MergedRules, site: Site, known: DecisionI
             draft.set("reservation_mib", ABSENT, rule, "stripped by policy")
         return None
     stated = draft.now.memory_mib
-    learned = _within_ceiling(learned_value(draft.request, site, known, plan.actions), draft, plan, site, known)
+    learned = _never_below(learned_value(draft.request, site, known, plan.actions), draft, plan, known)
+    learned = _within_ceiling(learned, draft, plan, site, known)
     if raised := _raised_mib(draft, plan, site, learned):
         reason = f"high-risk: its runs came close to their request or were killed, and need {format_mib(raised[1])}"
         draft.set("reservation_mib", raised[0], plan.source["raise_risky"].name, reason, down=True)
@@ -106,6 +118,24 @@ def _reservation(draft: Rewrite, plan: MergedRules, site: Site, known: DecisionI
         )
     draft.notes += filter(None, [learned.note])
     return learned
+
+
+def _never_below(learned: Recommendation, draft: Rewrite, plan: MergedRules, known: DecisionInputs) -> Recommendation:
+    """A share is of the usual request where that is more, so that a request which is already lowered stays as it is."""
+    least = plan.actions.never_below
+    if (
+        not learned.mib
+        or learned.source not in (Source.PREDICTED, Source.OPTIMAL)
+        or not isinstance(least, (int, float))
+    ):
+        return learned
+    if isinstance(least, float):
+        usual = [estimate.usual_mib or 0 for each in known.sources[:1] for estimate in each.estimates]
+        least = math.ceil(least * max([draft.now.memory_mib or 0, *usual]))
+    if learned.mib >= least:
+        return learned
+    reason = f"{learned.reason}; raised to {format_mib(least)} by `never_below`"
+    return replace(learned, mib=least, reason=reason, resident_cap=False, trial_cap_mib=None, note=None)
 
 
 def _within_ceiling(

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Optional
 
-from esub.decision import consent, eligibility, probe
+from esub.decision import consent, eligibility, probe, stand_ins
 from esub.decision.probe import Probe
-from esub.policy import Actions, Walltime
+from esub.decision.stand_ins import Basis, Chosen
+from esub.policy import Actions, Sharing, Walltime
 from esub.request import Request
 from esub.signature.identify import OPEN_ENDED, Identity
-from jobcache.learning.r_predict import ANY_SERVER_TYPE, MIN_RUNS, NO_REPORT, Estimate, Knowledge
+from jobcache.learning.r_predict import MIN_RUNS, NO_REPORT, Estimate, Knowledge
 from jobcache.records import Reruns
 
 OPT_OUT = "JOBFIT_OPT_OUT"
@@ -36,19 +37,46 @@ class DecisionInputs:
     no_reruns: str = "the job does not say that it may be run again"
     starts_steps: bool = False  # its script or its engine shows that it does
     rerun_text: Optional[str] = None  # its `#JOBFIT rerun` or JOBFIT_RERUN
+    min_runs: int = MIN_RUNS
+    variant: Optional[str] = None
+    in_workflow: bool = False
+    earlier: Optional[Knowledge] = None  # this and the next two stand in as `imported` does
+    pool: Optional[Knowledge] = None
+    family: Optional[Knowledge] = None
 
     def barrier(self, request: Request, actions: Actions) -> Optional[str]:
         """Why the job may get no learned value, or None if it may."""
         return eligibility.barrier(request, actions, opted_out=self.opted_out, unlearnable=self.unlearnable)
 
+    @property
+    def sources(self) -> list[Knowledge]:
+        """All that is known of it and of jobs like it, the most telling first."""
+        return [each for each in (self.knowledge, self.earlier, self.imported, self.pool, self.family) if each]
+
+    @property
+    def pinned_mib(self) -> Optional[int]:
+        return next((each.pinned_mib for each in self.sources if each.pinned_mib), None)
+
+    def choose(self, server_type: str) -> Optional[Chosen]:
+        """The estimate that applies to the job on this server type, and whose runs it is made of."""
+        others = (
+            (Basis.EARLIER, self.earlier),
+            (Basis.IMPORTED, self.imported),
+            (Basis.POOL, self.pool),
+            (Basis.FAMILY, self.family),
+        )
+        return stand_ins.choose(server_type, self.knowledge, others, self.min_runs, self.variant)
+
     def on(self, server_type: str) -> Optional[Estimate]:
-        """Imported runs stand in while there are too few of its own, and those do not contradict them."""
-        own = self.knowledge.on(server_type) if self.knowledge else None
-        theirs = self.imported.on(ANY_SERVER_TYPE) if self.imported else None
-        if own is None or theirs is None:
-            return own or theirs
-        agrees = not own.suspended and not own.failed_mib and (own.demand_mib or 0) <= (theirs.predict_mib or 0)
-        return theirs if agrees and own.runs < MIN_RUNS else own
+        """As `choose`, for the estimate alone."""
+        chosen = self.choose(server_type)
+        return chosen.estimate if chosen else None
+
+    def measured_on(self, server_type: str) -> Optional[Estimate]:
+        """What a sidecar has seen of the job there, or else of those that size it: its steps, and Slurm's limits."""
+        own = next(filter(None, (each.on(server_type) for each in (self.knowledge, self.earlier) if each)), None)
+        chosen = None if own else self.choose(server_type)
+        return chosen.estimate if chosen and chosen.basis is not Basis.IMPORTED else own
 
 
 @dataclass(frozen=True)
@@ -58,6 +86,8 @@ class History:
     knowledge: Optional[Knowledge] = None
     find_imported: Callable[[], Optional[Knowledge]] = lambda: None  # called only if its own runs are too few
     swap_lack: Callable[[str], Optional[str]] = DecisionInputs.swap_lack  # why a server type cannot swap
+    find_relatives: Callable[[Basis], Optional[Knowledge]] = lambda basis: None  # for EARLIER, POOL or FAMILY
+    variant: Optional[str] = None
 
 
 def build_inputs(
@@ -82,6 +112,9 @@ def build_inputs(
     if actions.walltime == Walltime.PLANNED:
         barrier = eligibility.barrier(request, actions, opted_out=opted_out, unlearnable=unlearnable)
         reruns, no_reruns = _reruns(request, rerun_text, barrier, probed=bool(asked_probe))
+    min_runs = actions.min_runs or MIN_RUNS
+    borrows = not unlearnable and not _has_enough(history.knowledge, max(min_runs, MIN_RUNS))
+    shares = actions.share in (Sharing.PROJECT, Sharing.SITE)
     return DecisionInputs(
         knowledge=history.knowledge,
         floor_mib=identity.floor_mib,
@@ -90,18 +123,24 @@ def build_inputs(
         probe=asked_probe,
         swap_lack=history.swap_lack,
         draw=draw,
-        imported=None if unlearnable or _has_enough(history.knowledge) else history.find_imported(),
+        imported=history.find_imported() if borrows else None,
         input_mib=identity.input_mib,
         now=now,
         reruns=reruns,
         no_reruns=no_reruns,
         starts_steps=identity.starts_steps,
         rerun_text=rerun_text,
+        min_runs=min_runs,
+        variant=history.variant,
+        in_workflow=identity.in_workflow,
+        earlier=history.find_relatives(Basis.EARLIER) if borrows else None,
+        pool=history.find_relatives(Basis.POOL) if borrows and shares else None,
+        family=history.find_relatives(Basis.FAMILY) if borrows and actions.starts_from_family else None,
     )
 
 
-def _has_enough(knowledge: Optional[Knowledge]) -> bool:
-    return bool(knowledge and knowledge.estimates and all(each.runs >= MIN_RUNS for each in knowledge.estimates))
+def _has_enough(knowledge: Optional[Knowledge], runs: int) -> bool:
+    return bool(knowledge and knowledge.estimates and all(each.runs >= runs for each in knowledge.estimates))
 
 
 def _reruns(

@@ -11,10 +11,11 @@ from esub.decision import below_demand
 from esub.decision.inputs import DecisionInputs
 from esub.decision.probe import SLOWDOWN_LIMIT
 from esub.decision.server_types import possible_server_types
+from esub.decision.stand_ins import Basis, Chosen
 from esub.policy import Actions, MemoryLimit, Reservation
 from esub.request import Request
 from jobcache.learning import margin
-from jobcache.learning.r_predict import Estimate
+from jobcache.learning.r_predict import MIN_RUNS, Estimate
 from jobcache.records import Source
 from jobcache.resources import UNKNOWN, number
 from jobcache.site import DEFAULT_SERVER_TYPE, Site
@@ -62,11 +63,11 @@ def learned_value(request: Request, site: Site, known: DecisionInputs, actions: 
         return _kept_above_demand(learned, refusal or "it may land on another server type")
     if known.held_back:
         return Recommendation(None, HELD_BACK)
-    if known.knowledge is None and known.imported is None:
+    if not known.sources:
         return Recommendation(None, "no run of this kind has finished yet")
-    estimates = {name: known.on(name) for name in types}
-    learned = _from_runs(request, site, known, actions, estimates)
-    needed = max([estimate.needed_mib or 0 for estimate in estimates.values() if estimate], default=0)
+    choices = {name: known.choose(name) for name in types}
+    learned = _from_runs(request, site, known, actions, choices)
+    needed = max([chosen.estimate.needed_mib or 0 for chosen in choices.values() if chosen], default=0)
     return replace(learned, needed_mib=needed) if needed else learned
 
 
@@ -75,13 +76,12 @@ def _kept_above_demand(learned: Recommendation, refusal: str) -> Recommendation:
 
 
 def _from_runs(
-    request: Request, site: Site, known: DecisionInputs, actions: Actions, estimates: dict[str, Optional[Estimate]]
+    request: Request, site: Site, known: DecisionInputs, actions: Actions, choices: dict[str, Optional[Chosen]]
 ) -> Recommendation:
-    present = list(filter(None, estimates.values()))
+    present = [chosen.estimate for chosen in choices.values() if chosen]
     if retried := next(filter(None, (_retried(request, estimate) for estimate in present)), None):
         return Recommendation(None, retried)
-    predicted = _predicted(request, known, estimates)
-    pin = (known.knowledge and known.knowledge.pinned_mib) or (known.imported and known.imported.pinned_mib)
+    predicted, pin = _predicted(request, known, choices), known.pinned_mib
     learned = (
         Recommendation(pin, f"pinned at {format_mib(pin)}", predicted.mib, source=Source.PINNED) if pin else predicted
     )
@@ -96,10 +96,11 @@ def _from_runs(
 
 def _is_like_its_trials(estimate: Estimate, known: DecisionInputs) -> bool:
     fresh = margin.staleness(estimate.latest, known.now) == 1
-    return fresh and not estimate.fit and _growth(estimate, known) <= _SAME_INPUT
+    return fresh and not estimate.fit and estimate.runs >= MIN_RUNS and input_growth(estimate, known) <= _SAME_INPUT
 
 
-def _growth(estimate: Estimate, known: DecisionInputs) -> float:
+def input_growth(estimate: Estimate, known: DecisionInputs) -> float:
+    """The size of the job's input over the largest of the estimate's runs, and 1 where either is unknown."""
     if known.input_mib is None or estimate.input_mib is None:
         return 1.0
     return margin.growth(known.input_mib, estimate.input_mib, estimate.fit)
@@ -167,39 +168,77 @@ def _retried(request: Request, estimate: Estimate) -> Optional[str]:
     return None
 
 
-def _predicted(request: Request, known: DecisionInputs, estimates: dict[str, Optional[Estimate]]) -> Recommendation:
+def why_not_sized(request: Request, known: DecisionInputs, server_type: str, chosen: Optional[Chosen]) -> Optional[str]:
+    """Why the runs on this server type cannot size the job, or None if they can."""
+    where = _where(server_type)
+    if chosen is None:
+        return f"no run of this kind has finished{where} yet"
+    if chosen.estimate.predict_mib is None:
+        return f"{chosen.estimate.withheld}{where}"
+    unlike = _retried(request, chosen.estimate) or _unlike(request, known, chosen.estimate)
+    if unlike and chosen.basis is Basis.POOL:  # the figures are other users'
+        return "it has no runs of its own, and is larger than the shared ones"
+    if unlike and chosen.basis is Basis.FAMILY:
+        return f"it has no runs of its own, and is unlike its family: {unlike}"
+    return unlike
+
+
+def _where(server_type: str) -> str:
+    return "" if server_type == DEFAULT_SERVER_TYPE else f" on {server_type}"
+
+
+def _unlike(request: Request, known: DecisionInputs, estimate: Estimate) -> Optional[str]:
+    if estimate.usual_mib and (request.resources.memory_mib or 0) > estimate.usual_mib:
+        return f"it asks for more than the usual {format_mib(estimate.usual_mib)}"
+    if estimate.cpus and (number(request.resources.cpus) or 0) > estimate.cpus:
+        return f"it asks for more CPUs than the {estimate.cpus} of its earlier runs"
+    # A workflow's step stays the same work from a pilot to the real data, so its value grows with them.
+    if input_growth(estimate, known) > margin.REACH and not known.in_workflow:
+        sizes = f"{format_mib(known.input_mib or 0)} against {format_mib(estimate.input_mib or 0)}"
+        return f"its input is more than twice the largest of its earlier runs, {sizes}"
+    return None
+
+
+def _predicted(request: Request, known: DecisionInputs, choices: dict[str, Optional[Chosen]]) -> Recommendation:
     """The safest value over the server types that the job may land on."""
     best = Recommendation(None, "")
-    for name, estimate in estimates.items():
-        where = "" if name == DEFAULT_SERVER_TYPE else f" on {name}"
-        if estimate is None:
-            return Recommendation(None, f"no run of this kind has finished{where} yet")
-        if estimate.predict_mib is None:
-            return Recommendation(None, f"{estimate.withheld}{where}")
-        if estimate.usual_mib and (request.resources.memory_mib or 0) > estimate.usual_mib:
-            return Recommendation(None, f"it asks for more than the usual {format_mib(estimate.usual_mib)}")
-        if estimate.cpus and (number(request.resources.cpus) or 0) > estimate.cpus:
-            return Recommendation(None, f"it asks for more CPUs than the {estimate.cpus} of its earlier runs")
-        if _growth(estimate, known) > margin.REACH:
-            sizes = f"{format_mib(known.input_mib or 0)} against {format_mib(estimate.input_mib or 0)}"
-            return Recommendation(None, f"its input is more than twice the largest of its earlier runs, {sizes}")
-        mib, reason = r_predict_for(estimate, known, where)
+    for name, chosen in choices.items():
+        if (refusal := why_not_sized(request, known, name, chosen)) or chosen is None:
+            return Recommendation(None, refusal or "")
+        mib, reason = r_predict_for(chosen.estimate, known, _where(name), chosen.basis)
         if mib > (best.mib or 0):
             best = Recommendation(mib, reason, mib, source=Source.PREDICTED)
     return best
 
 
-def r_predict_for(estimate: Estimate, known: DecisionInputs, where: str = "") -> tuple[int, str]:
+def whose_runs(count: int, basis: Basis, where: str = "") -> str:
+    """Words for the runs behind a value. They give no figure of a pool."""
+    runs = f"{count} run{'s' * (count != 1)}"
+    others = {
+        Basis.VARIANT: f"{runs} on the same data",
+        Basis.FAMILY: f"{runs} of its family",
+        Basis.POOL: "shared runs",
+    }
+    return others.get(basis, runs) + where
+
+
+def r_predict_for(
+    estimate: Estimate, known: DecisionInputs, where: str = "", basis: Basis = Basis.OWN
+) -> tuple[int, str]:
     """An estimate's R_predict, adjusted for this job's input and for its own age, with the reason."""
     mib, demand = float(estimate.predict_mib or 0), format_mib(estimate.demand_mib or 0)
-    reason = f"R_predict: the largest demand of {estimate.runs} runs{where} was {demand}, plus a margin"
+    runs = whose_runs(estimate.runs, basis, where)
+    reason = f"R_predict: the largest demand of {runs} was {demand}, plus a {'wider ' * (basis is Basis.FAMILY)}margin"
+    if basis is Basis.POOL:
+        reason = f"R_predict: from {runs}, plus a wider margin"
     if estimate.imported:
         reason = f"R_predict: the largest peak of {estimate.runs} imported runs was {demand}, plus a wider margin"
     if estimate.fit and known.input_mib is not None:
         mib = estimate.fit.at(min(known.input_mib, estimate.input_mib or 0))
-        size = format_mib(known.input_mib)
-        reason = f"R_predict: the demand of {estimate.runs} runs{where} followed their input, and this one's is {size}"
-    if (grown := _growth(estimate, known)) > 1:
+        reason = (
+            f"R_predict: the demand of {runs} followed their input, and this one's is {format_mib(known.input_mib)}"
+        )
+    if (grown := input_growth(estimate, known)) > 1:
         mib, reason = mib * grown, f"{reason}; times {grown:.2f} for a larger input than any of them had"
     if (stale := margin.staleness(estimate.latest, known.now)) > 1:
         mib, reason = mib * stale, f"{reason}; times {stale:.2f} since the latest is over a month old"

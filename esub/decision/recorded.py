@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Optional
 
 from esub import scheduler
 from esub.decision import consent
-from esub.decision.inputs import DecisionInputs
+from esub.decision.inputs import DecisionInputs, History
+from esub.decision.stand_ins import Basis
 from esub.policy.matching import MatchResult
 from esub.request import Placement, Request
 from esub.signature.identify import Identity
+from jobcache.learning.r_predict import GROUPS_UID, Knowledge
 from jobcache.notation import MemoryBasis, Notation
-from jobcache.records import DecisionContext, DecisionRecord
+from jobcache.records import DecisionContext, DecisionRecord, Relatives
 from jobcache.resources import UNKNOWN
 from jobcache.site import Site
 
+Lookup = Callable[[int, str], Optional[Knowledge]]  # by uid and signature
 _MAX_NAMES = 64  # of hosts, and of features
 
 
@@ -43,6 +47,31 @@ def context_of(request: Request, matched: MatchResult, inputs: DecisionInputs, *
         resizable=resizable and request.resources.reservation_mib is not UNKNOWN,
         may_requeue=consent.may_requeue(request, matched.enforced.actions, inputs.rerun_text),
         starts_steps=inputs.starts_steps,
+        earlier=inputs.earlier.signature if inputs.earlier else None,
+        in_workflow=inputs.in_workflow,
+    )
+
+
+def find_relatives(
+    lookup: Lookup, uid: int, relatives: Relatives, earlier: Optional[str], basis: Basis
+) -> Optional[Knowledge]:
+    """What is known of a job's pool, its family, or its earlier signature."""
+    if basis is Basis.EARLIER:
+        return lookup(uid, earlier) if earlier else None
+    name = relatives.pool if basis is Basis.POOL else relatives.family
+    return lookup(GROUPS_UID, name) if name else None
+
+
+def history_of(
+    record: DecisionRecord, grounds: DecisionContext, lookup: Lookup, swap_lack: Callable[[str], Optional[str]]
+) -> History:
+    """What is known now of a job that was decided on before."""
+    return History(
+        knowledge=lookup(record.uid, record.signature),
+        find_imported=lambda: lookup(record.uid, grounds.kin) if grounds.kin else None,
+        swap_lack=swap_lack,
+        find_relatives=lambda basis: find_relatives(lookup, record.uid, grounds.relatives, grounds.earlier, basis),
+        variant=grounds.relatives.variant,
     )
 
 
@@ -68,5 +97,9 @@ def restore(record: DecisionRecord, site: Site, context: Optional[DecisionContex
         unlearnable=record.barrier,
         input_mib=context.input_mib,
         starts_steps=context.starts_steps,
+        family=context.relatives.family,
+        portable=context.relatives.pool,
+        variant=context.relatives.variant,
+        in_workflow=context.in_workflow,
     )
     return request, identity

@@ -16,9 +16,8 @@ Attempts = tuple[tuple[int, bool], ...]
 def plan_walltime(draft: Rewrite, rule: str, site: Site, known: DecisionInputs) -> Attempts:
     """Asks for the first length of the collector's plan. Returns every attempt, the last at the walltime as it was."""
     own_s = number(draft.now.walltime_s)
-    estimates = [
-        known.knowledge and known.knowledge.on(name) for name in possible_server_types(site, draft.request.placement)
-    ]
+    knowledge = known.knowledge or known.earlier
+    estimates = [knowledge and knowledge.on(name) for name in possible_server_types(site, draft.request.placement)]
     plans = [e.walltime for e in estimates if e and e.walltime and e.walltime.reruns == known.reruns]
     if own_s is None or len(plans) < len(estimates):
         lack = "it asks for no walltime to end at" if own_s is None else f"it takes {MIN_JOBS} jobs like it to make one"

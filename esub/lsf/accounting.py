@@ -11,7 +11,16 @@ from collections.abc import Iterator
 from esub.lsf import adapter
 from esub.lsf.syntax.parm import COMMAND
 from esub.request import Unreadable
-from esub.scheduler.accounting import NEVER_RAN, Entry, PastJob, Skipped, by_command, checked_mib, timing
+from esub.scheduler.accounting import (
+    NEVER_RAN,
+    Entry,
+    PastJob,
+    Skipped,
+    by_command,
+    checked_mib,
+    steady_profile,
+    timing,
+)
 from jobcache.records import Ending
 from jobcache.site import Site
 from jobcache.tables.lines import Lines
@@ -81,6 +90,7 @@ def _job(fields: list[str], site: Site, line: int) -> Entry:
     hosts = fields[at + 1 : at + 1 + max(_integer(fields, at), 0)]
     at += 1 + len(hosts)
     status, name, command = _integer(fields, at), fields[at + 2], fields[at + 3]
+    cpu_s = max(float(fields[at + 4]), 0) + max(float(fields[at + 5]), 0)
     largest_process_kib, at = _integer(fields, at + 6), at + 23  # its rusage has 19 numbers
     project, wait_status, at = fields[at + 1], _integer(fields, at + 2), at + 5 + ibm
     index, peak_kib = _integer(fields, at), _integer(fields, at + 1)
@@ -103,4 +113,7 @@ def _job(fields: list[str], site: Site, line: int) -> Entry:
         ending = _REASONS.get(fields[at + 9], ending)
     identity, peak_mib = by_command(request), checked_mib(max(peak_kib, largest_process_kib, 0) / 1024)
     times = timing(submitted, started, ended, None)
-    return PastJob(f"{job}[{index}]" if index > 0 else str(job), user, request, identity, ending, peak_mib, *times, uid)
+    return PastJob(
+        *(f"{job}[{index}]" if index > 0 else str(job), user, request, identity, ending, peak_mib, *times, uid),
+        cpu_profile=steady_profile(cpu_s, times[0]),
+    )

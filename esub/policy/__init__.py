@@ -137,13 +137,18 @@ class Actions:
 
     @property
     def learns(self) -> bool:
-        """Whether the job is to get a learned reservation."""
-        return self.reservation in (Reservation.PREDICTED, Reservation.OPTIMAL)
+        """Whether the job is to get a learned reservation, or a learned number of CPUs."""
+        return self.reservation in (Reservation.PREDICTED, Reservation.OPTIMAL) or self.sizes_cpus
 
     @property
     def sizes_cpus(self) -> bool:
         """Whether the job is to get a learned number of CPUs."""
         return self.cpus == Cpus.PREDICTED
+
+    @property
+    def starts_from_family(self) -> bool:
+        """Whether a new signature is sized from its family. That goes with `min_runs: 1`, unless a rule says."""
+        return self.min_runs == 1 if self.from_family is None else self.from_family
 
     @property
     def keeps_limit(self) -> bool:

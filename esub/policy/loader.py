@@ -13,6 +13,7 @@ from typing import Optional, TypeVar, Union
 from esub.policy import (
     MATCH_FIELDS,
     Actions,
+    Cpus,
     Example,
     Match,
     MemoryLimit,
@@ -22,12 +23,14 @@ from esub.policy import (
     Reservation,
     ResidentCap,
     Rule,
+    Sharing,
     Walltime,
     Word,
     policy_files,
 )
 from jobcache import codec, schedulers, units
 from jobcache.errors import InputError
+from jobcache.learning.samples import WINDOW
 from jobcache.resources import ABSENT, Amount
 from jobcache.site import strict_yaml
 from jobcache.site.strict_yaml import Node, Section
@@ -41,6 +44,7 @@ _RULE_KEYS = (
     *("name", "match", "mode", "defaults", "reservation", "ratio", "memory_limit", "ceiling", "resident_cap"),
     *("max", "over_max", "message", "io", "exclusive_cpus", "environment", "allow_opt_out", "signature"),
     *("slowdown_budget", "trials", "raise_risky", "control", "resize_pending", "requeue", "walltime"),
+    *("cpus", "min_runs", "never_below", "from_family", "share"),
 )
 
 
@@ -165,8 +169,29 @@ def _actions(section: Section) -> Actions:
         control_share=section.optional("control", _share),
         resize_pending=section.optional("resize_pending", Node.boolean),
         requeue=section.optional("requeue", Node.boolean),
-        walltime=section.optional("walltime", lambda node: Walltime(node.choice(*(word.value for word in Walltime)))),
+        walltime=section.optional("walltime", lambda node: _word(Walltime, node)),
+        cpus=section.optional("cpus", lambda node: _word(Cpus, node)),
+        min_runs=section.optional("min_runs", _min_runs),
+        never_below=section.optional("never_below", _never_below),
+        from_family=section.optional("from_family", Node.boolean),
+        share=section.optional("share", lambda node: _word(Sharing, node)),
     )
+
+
+def _word(words: type[W], node: Node) -> W:
+    return words(node.choice(*(word.value for word in words)))
+
+
+def _min_runs(node: Node) -> int:
+    if (runs := node.count()) > WINDOW:
+        raise node.error(f"only the latest {WINDOW} runs are sure to count, so write {WINDOW} or less")
+    return runs
+
+
+def _never_below(node: Node) -> Union[Off, int, float]:
+    if _is_off(node):
+        return Off.OFF
+    return node.share() if node.text().endswith("%") else node.mib()
 
 
 def _share(node: Node) -> float:

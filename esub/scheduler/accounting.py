@@ -8,6 +8,8 @@ from typing import NamedTuple, Optional, TypeVar, Union
 from esub.request import Request
 from esub.signature import engines, imported
 from esub.signature.identify import Identity
+from jobcache import codec
+from jobcache.learning.cpu_profile import Profile
 from jobcache.records import Ending
 from jobcache.tables.table import Column
 from jobcache.tables.values import is_missing
@@ -34,6 +36,8 @@ class PastJob(NamedTuple):
     name: str = ""  # shown for its signature. It may be the job's name, so it is never stored
     doubt: Optional[str] = None  # why its peak is too weak to learn from
     steps: Optional[bool] = False  # whether it started steps, as in a Run
+    cpu_profile: Profile = ()  # on all its own CPUs. From a log it is one level, the mean
+    log_id: str = ""  # where the log numbers its rows apart from the scheduler
 
 
 class Skipped(NamedTuple):
@@ -99,16 +103,22 @@ def checked_mib(mib: Optional[float]) -> Optional[float]:
     return mib or None
 
 
+def steady_profile(cpu_s: Optional[float], elapsed_s: float) -> Profile:
+    """The CPU profile of a job of which only the CPU time is known. Logs write 0 or less for "not measured"."""
+    return ((cpu_s / elapsed_s, elapsed_s),) if cpu_s and cpu_s > 0 and elapsed_s > 0 else ()
+
+
 def by_command(request: Request) -> Identity:
     """The identity of a job whose command is in the log."""
     identity = imported.without_files(request.work)
-    return Identity(**{**vars(identity), "digest": imported.of_command(identity), "inputs": ()})
+    return codec.changed(identity, digest=imported.of_command(identity), inputs=())
 
 
 def by_step(name: str) -> Identity:
     """The identity of a Nextflow task, from the name of its step."""
     step = name.replace(":", "_")
-    return Identity(imported.of_step(step), imported.label(f"nextflow {step}"), ("nextflow",), step=step)
+    digest, label, family = imported.of_step(step), imported.label(f"nextflow {step}"), imported.family_of_step(name)
+    return Identity(digest, label, ("nextflow",), step=step, family=family, portable=digest, in_workflow=True)
 
 
 def by_name(name: str, directory: str) -> Identity:

@@ -19,6 +19,7 @@ from esub.scheduler.accounting import (
     by_command,
     by_name,
     checked_mib,
+    steady_profile,
     timing,
 )
 from esub.signature import imported
@@ -36,10 +37,12 @@ NAMES = {
     **{"submit": "submit", "start": "start", "end": "end", "elapsed": "elapsedraw elapsed", "exit": "exitcode"},
     **{"cpus": "reqcpus ncpus alloccpus", "hosts": "nnodes allocnodes reqnodes", "tasks": "ntasks"},
     **{"memory": "reqmem", "tres": "reqtres alloctres", "walltime": "timelimit", "minutes": "timelimitraw"},
+    "cpu_time": "totalcpu",
 }
 SHORTEST_S = 30  # Slurm's usual time between samples
 _OPEN_JOBS = 10_000  # the most jobs that are kept while rows of their steps may still follow
 _ID = re.compile(r"\d+(?:_\d+|_\[[^\]]*\]?|\+\d+)?", re.A)
+_CPU_TIME = re.compile(r"(?:(\d{1,9})-)?(?:(\d{1,9}):)?(\d{1,2}):(\d{1,2}(?:[.,]\d{1,9})?)", re.A)
 _UNFINISHED = frozenset({"PENDING", "RUNNING", "SUSPENDED", "COMPLETING", "CONFIGURING", "RESIZING", "PD", "R"})
 _ENDINGS = {
     **dict.fromkeys(("COMPLETED", "CD"), Ending.COMPLETED),
@@ -91,10 +94,19 @@ def _peak_mib(row: Row, notation: CellFormat) -> Optional[float]:
     return checked_mib((row.measure("peak", notation.mib, "b") or 0) * (row.read("tasks", notation.count) or 1))
 
 
+def _cpu_seconds(text: str) -> float:
+    """TotalCPU is written [days-][hours:]minutes:seconds, with a fraction where there are no hours."""
+    parts = _CPU_TIME.fullmatch(text)
+    if parts is None:
+        raise ValueError(f'"{text[:40]}" is not a time such as 01:02:03 or 02:03.456')
+    return sum(unit * float(part.replace(",", ".")) for unit, part in zip((86400, 3600, 60, 1), parts.groups("0")))
+
+
 def _with_step(job: PastJob, row: Row, notation: CellFormat) -> PastJob:
     killed = _ENDINGS.get(_state(row)) is Ending.SCHEDULER_LIMIT
     peak_mib = max(job.peak_mib or 0, _peak_mib(row, notation) or 0) or None
-    return job._replace(peak_mib=peak_mib, ending=Ending.SCHEDULER_LIMIT if killed else job.ending)
+    steps = job.steps or row.text("job").partition(".")[2][:1].isdigit()
+    return job._replace(peak_mib=peak_mib, ending=Ending.SCHEDULER_LIMIT if killed else job.ending, steps=steps)
 
 
 def _job(job_id: str, row: Row, notation: CellFormat, line: int) -> Entry:
@@ -120,6 +132,7 @@ def _job(job_id: str, row: Row, notation: CellFormat, line: int) -> Entry:
         uid=row.read("uid", notation.count),
         name="" if request.work.text or identity.step else request.work.name,
         doubt="too short for Slurm's sampling" if times[0] < SHORTEST_S else None,
+        cpu_profile=steady_profile(row.read("cpu_time", _cpu_seconds), times[0]),
     )
 
 

@@ -6,26 +6,37 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Optional
+from typing import Optional
 
-from jobcache.learning import margin
+from jobcache.learning import cpus, margin
+from jobcache.learning.cpus import CpuNeed
 from jobcache.learning.margin import HEADROOM_MIB as HEADROOM_MIB
 from jobcache.learning.margin import Fit
 from jobcache.learning.margin import with_margin as with_margin
 from jobcache.learning.r_opt import Evidence
+from jobcache.learning.samples import FAILED as FAILED
+from jobcache.learning.samples import GOOD as GOOD
+from jobcache.learning.samples import KILLED as KILLED
+from jobcache.learning.samples import VOID as VOID
+from jobcache.learning.samples import WINDOW as WINDOW
+from jobcache.learning.samples import Sample as Sample
+from jobcache.learning.samples import is_usable as is_usable
+from jobcache.learning.samples import need_mib as need_mib
+from jobcache.learning.samples import outcome_of as outcome_of
+from jobcache.learning.samples import sample_of as sample_of
+from jobcache.learning.samples import saw_less as saw_less
+from jobcache.learning.samples import was_given_less as was_given_less
+from jobcache.learning.variants import Variant, variants_of
 from jobcache.learning.walltime import WalltimePlan
-from jobcache.records import Ending, Run, SchedulerLimits
-from jobcache.resources import number
-from jobcache.schedulers import traits_of
+from jobcache.records import Run, SchedulerLimits
 
 MIN_RUNS = 3
-WINDOW = 20  # the runs that show how the job behaves now
 HISTORY = 100  # the runs whose peaks count, since a rare peak shows only in many runs
 MAX_AGE_S = 90 * 86400  # before the latest run
 ANY_SERVER_TYPE = "any"  # that of imported runs
 NO_REPORT = "no sidecar has reported swap"
 HIGH_WASTE, HIGH_RISK = "high-waste", "high-risk"
-GOOD, KILLED, FAILED, VOID = range(4)
+GROUPS_UID = (1 << 32) - 1  # families and pools are kept under this, which no user can have
 _ALWAYS_KEPT = 5
 _SHIFT = 1.5
 _WASTEFUL, _RISKY, _AFTER_KILL = 2.0, 0.9, 1.5
@@ -58,6 +69,9 @@ class Estimate:
     failed_on_less: bool = False  # and no run at its own request has ended well since
     steps: Optional[bool] = False  # whether its runs start Slurm steps; None where none of them tells
     scheduler_limits: SchedulerLimits = SchedulerLimits.NONE  # as its latest run found them
+    early_mib: Optional[int] = None  # in place of R_predict, where only the number of runs withholds that
+    cpu_need: Optional[CpuNeed] = None
+    variants: tuple[Variant, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -72,73 +86,6 @@ class Knowledge:
     def on(self, server_type: str) -> Optional[Estimate]:
         """The estimate for this server type, if there is one."""
         return next((estimate for estimate in self.estimates if estimate.server_type == server_type), None)
-
-
-class Sample(NamedTuple):
-    """What the predictor needs of a run. The store keeps it as a JSON array, so fields are only ever added."""
-
-    outcome: int  # GOOD, KILLED for memory, FAILED, or VOID for one that ended well and was not seen whole
-    demand_mib: float
-    started: float
-    ended: float
-    elapsed_s: float
-    asked_mib: Optional[int]
-    cpus: Optional[int]
-    saw_less: bool = False
-    hot_mib: Optional[float] = None
-    input_mib: Optional[float] = None
-    reruns: bool = False
-    given_less: bool = False  # less memory than it asked for, or a resident cap
-    steps: Optional[bool] = None
-    scheduler_limits: str = SchedulerLimits.NONE.value
-
-
-def is_usable(run: Run) -> bool:
-    """Whether the run shows all that the job needed. Without privilege, the exit status may be unknown."""
-    return run.ending in (Ending.COMPLETED, Ending.UNKNOWN) and not run.incomplete and run.usage.demand_mib is not None
-
-
-def saw_less(run: Run) -> bool:
-    """Whether the job could have sized itself from a lowered value: Slurm always shows it in `ulimit -m`."""
-    if not traits_of(run.scheduler).tells_reservation or run.requested is None or run.granted is None:
-        return False
-    return (run.granted.memory_mib or 0) < (run.requested.memory_mib or 0)
-
-
-def was_given_less(run: Run) -> bool:
-    """Whether the run got less memory than it asked for, or ran under a resident cap."""
-    if run.requested is None or run.granted is None:
-        return False
-    return 0 < (run.granted.memory_mib or 0) < (run.requested.memory_mib or 0) or run.resident_cap_mib is not None
-
-
-def need_mib(run: Run) -> float:
-    """What a reservation has to cover: demand, and the mapped files that the job keeps using.
-
-    A scheduler divides a reservation evenly among hosts, so each counts as much as the one that held most.
-    """
-    usage = run.usage
-    return max(usage.demand_mib or 0, (usage.host_demand_mib or 0) * len(run.hosts)) + (usage.mapped_mib or 0)
-
-
-def outcome_of(ending: Ending, *, whole: bool) -> int:
-    """Classify a run as GOOD, KILLED, FAILED or VOID. `whole` says that all of it was measured."""
-    if ending in (Ending.COMPLETED, Ending.UNKNOWN):
-        return GOOD if whole else VOID
-    return KILLED if ending.for_memory else FAILED
-
-
-def sample_of(run: Run) -> Sample:
-    usage, asked = run.usage, run.requested
-    return Sample(
-        *(outcome_of(run.ending, whole=is_usable(run)), need_mib(run), run.started, run.ended),
-        *(usage.elapsed_s or 0, asked.memory_mib if asked else None, (number(asked.cpus) or 1) if asked else None),
-        *(saw_less(run), usage.hot_mib, run.input_mib),
-        reruns=run.reruns is not None,
-        given_less=was_given_less(run),
-        steps=run.steps if traits_of(run.scheduler).has_steps else False,
-        scheduler_limits=run.scheduler_limits.value,
-    )
 
 
 def estimate(server_type: str, runs: Sequence[Run], anchor: Optional[Run] = None) -> Estimate:
@@ -162,6 +109,7 @@ def estimate_from(server_type: str, samples: Sequence[Sample], anchor_mib: float
     demand = max(*demands, bound, anchor_mib) if kept else None
     since_kill = sum(s.started >= killed[-1].ended for s in good) if killed else MIN_RUNS
     withheld, failed_on_less = None, _failed_on_less(samples)
+    suspended = since_kill < MIN_RUNS or failed_on_less
     if since_kill < MIN_RUNS:
         withheld = f"suspended after a run was killed for memory, with {since_kill} of {MIN_RUNS} good runs since"
     elif failed_on_less:
@@ -172,7 +120,9 @@ def estimate_from(server_type: str, samples: Sequence[Sample], anchor_mib: float
         withheld = "demand fell once the reservation was lowered, so a run at the full request must confirm it"
     imported, latest = server_type == ANY_SERVER_TYPE, good[-WINDOW:]
     weakness = margin.IMPORTED if imported else 1
-    covering = with_margin(weakness * (demand or 0), max(len(good), MIN_RUNS), margin.spread_of(demands))
+    spread = margin.spread_of(demands)
+    covering = with_margin(weakness * (demand or 0), max(len(good), MIN_RUNS), spread)
+    is_early = 0 < len(good) < MIN_RUNS and not suspended
     usual = _median_request(latest)
     verdict = _verdict(usual or _median_request(killed), demand, None if withheld else covering)
     sized = [(s.input_mib, weakness * s.demand_mib) for s in good if s.input_mib is not None]
@@ -192,7 +142,7 @@ def estimate_from(server_type: str, samples: Sequence[Sample], anchor_mib: float
         hot_mib=max(hot, default=None),
         hot_runs=len(hot),
         latest=int(kept[-1].ended) if kept else None,
-        suspended=since_kill < MIN_RUNS or failed_on_less,
+        suspended=suspended,
         imported=imported,
         verdict=verdict,
         needed_mib=max(covering, math.ceil(_AFTER_KILL * bound)) if verdict == HIGH_RISK else None,
@@ -201,6 +151,9 @@ def estimate_from(server_type: str, samples: Sequence[Sample], anchor_mib: float
         failed_on_less=failed_on_less,
         steps=_start_steps(samples),
         scheduler_limits=SchedulerLimits(samples[-1].scheduler_limits) if samples else SchedulerLimits.NONE,
+        early_mib=with_margin(weakness * (demand or 0), len(good), spread) if is_early else None,
+        cpu_need=cpus.need_of(samples),
+        variants=() if withheld or killed or anchor_mib > max(demands) else variants_of(good),
     )
 
 

@@ -22,6 +22,7 @@ class Traits:
     reservation_is_optional: bool = False  # a job may reserve nothing. Otherwise it gets the scheduler's default
     starts_on_every_host: bool = True  # the starter runs on each host of a job, so that all of it is measured
     tells_reservation: bool = False  # a running job can see its reservation, and so can the sidecar
+    counts_tasks: bool = False  # a request's CPUs change by its number of tasks, and not by the CPUs of each
     has_steps: bool = False  # a job can start further tasks through the scheduler, as with srun
     waits_for_process_group: bool = False  # a job lasts until its process group is empty
     requeues_by_default: bool = False  # so a job's being rerunnable is no sign of its user's consent
@@ -37,6 +38,7 @@ LSF = Traits(
     has_separate_limit=True,
     reservation_is_optional=True,
     starts_on_every_host=False,
+    counts_tasks=True,
     waits_for_process_group=True,
 )
 SLURM = Traits(

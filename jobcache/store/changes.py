@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import sqlite3
+from collections.abc import Iterable
+from typing import Optional
+
+from jobcache.learning.r_predict import GROUPS_UID
 
 PAGE = 100  # records
 
@@ -22,3 +26,9 @@ def touch_signature(db: sqlite3.Connection, uid: int, signature: str) -> None:
     """Mark it to be learned again."""
     db.execute("INSERT OR IGNORE INTO signatures (uid, signature) VALUES (?, ?)", (uid, signature))
     db.execute("INSERT OR IGNORE INTO stale_signatures VALUES (?, ?)", (uid, signature))
+
+
+def touch_groups(db: sqlite3.Connection, names: Iterable[Optional[str]]) -> None:
+    """Mark a run's family and pool, where it has them, to be learned again."""
+    for name in filter(None, names):
+        touch_signature(db, GROUPS_UID, name)

@@ -12,10 +12,13 @@ from jobcache import codec
 from jobcache.learning import r_opt, r_predict, walltime
 from jobcache.learning.r_predict import Knowledge, Sample
 from jobcache.records import Run, Tuned
+from jobcache.store import groups
 
 
 def knowledge_of(db: sqlite3.Connection, uid: int, signature: str) -> Knowledge:
     """From the signature's runs since it was last forgotten, for each server type."""
+    if uid == r_predict.GROUPS_UID:
+        return groups.knowledge_of(db, signature)
     label, pinned, since = db.execute(
         "SELECT label, pinned_mib, forgotten_at FROM signatures WHERE uid = ? AND signature = ?", (uid, signature)
     ).fetchone()

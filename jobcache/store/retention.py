@@ -13,9 +13,13 @@ _EXPIRED_AT_ONCE = 10_000
 def expire(db: sqlite3.Connection, before: float) -> bool:
     """Drops some of the runs and decisions from before that time. Returns whether there may be more."""
     with db:
-        query = "SELECT id, uid, serial, signature FROM runs INDEXED BY runs_of_signature WHERE ended < ? LIMIT ?"
+        query = (
+            "SELECT id, uid, serial, signature, family, pool FROM runs INDEXED BY runs_of_signature"
+            " WHERE ended < ? LIMIT ?"
+        )
         runs = db.execute(query, (before, _EXPIRED_AT_ONCE)).fetchall()
-        for run, uid, serial, signature in runs:
+        for run, uid, serial, signature, *groups in runs:
+            changes.touch_groups(db, groups)
             db.execute("DELETE FROM runs WHERE id = ?", (run,))
             db.execute("DELETE FROM parts WHERE run = ?", (run,))
             db.execute("DELETE FROM seen_parts WHERE run = ?", (run,))

@@ -50,6 +50,11 @@ UPDATE nodes SET time = min(time, strftime('%s', 'now') + 0), heard = min(time, 
 -- Has a row until the collector has made sure that the store is new, and has not just been lost.
 CREATE TABLE unused (flag INTEGER);
 INSERT INTO unused SELECT 1 WHERE NOT EXISTS (SELECT 1 FROM batches) AND NOT EXISTS (SELECT 1 FROM runs);
+-- What is learned of a family or a pool is in `signatures`, under r_predict.GROUPS_UID.
+ALTER TABLE runs ADD COLUMN family TEXT;
+ALTER TABLE runs ADD COLUMN pool TEXT;
+CREATE INDEX runs_of_family ON runs (family, server_type, ended) WHERE family IS NOT NULL;
+CREATE INDEX runs_of_pool ON runs (pool, server_type, uid, ended) WHERE pool IS NOT NULL;
 """,
 )
 VERSION = len(_STEPS)

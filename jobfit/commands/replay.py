@@ -2,30 +2,42 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import sqlite3
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from jobcache.errors import JobfitError
+from jobcache.errors import InputError, JobfitError
 from jobcache.store.reader import all_stories
-from jobfit import views
+from jobcache.units import format_mib
+from jobfit import spreadsheet, views
 from jobfit.context import Context
 from jobfit.history.logs import Log, timed
 from jobfit.replay import stored
-from jobfit.replay.engine import Replay, Result
-from jobfit.replay.score import Score
+from jobfit.replay.engine import Grant, Replay, Result
+from jobfit.replay.score import DEFAULT_NODE, Node, Score
 from jobfit.views import Json
 
 
 def execute(context: Context, arguments: Namespace) -> int:
     contexts = [context, *([Context(context.sources.site, arguments.compare, None)] if arguments.compare else [])]
-    replays = [Replay(each.settings, resize_pending=arguments.resize_pending) for each in contexts]
+    node, grants = Node(*getattr(arguments, "node", None) or DEFAULT_NODE), getattr(arguments, "grants", None)
+    if grants and spreadsheet.is_stdout(grants):
+        raise InputError("standard output is for the figures; give --grants a file")
+    if grants:
+        spreadsheet.check(grants, arguments.files, prints_json=arguments.json)
+    writers = [functools.partial(_write_grants, grants) if grants else None, None]
+    replays = [
+        Replay(each.settings, resize_pending=arguments.resize_pending, node=node, on_grants=writer)
+        for each, writer in zip(contexts, writers)
+    ]
     logs = [Log(path, context.site, arguments.dates, arguments.format) for path in arguments.files]
     top = arguments.top or (1000 if arguments.json else 10)
     try:
         with views.progress(0, "job") as (advance, _):
-            recorded = _read_logs(logs, replays, advance) if logs else _read_store(context, replays, advance)
+            recorded = _read_logs(logs, replays, advance) if logs else _read_store(context, replays, advance, node)
         with views.progress(sum(log.jobs for log in logs) * len(replays), "job") as (advance, _):
             results = [replay.finish(arguments.request, top, advance) for replay in replays]
     except sqlite3.OperationalError as error:
@@ -39,13 +51,14 @@ def execute(context: Context, arguments: Namespace) -> int:
         )
     policies = [each.sources.policy for each in contexts]
     if not arguments.json:
-        print(_text(results, policies, recorded, logs, top))
+        print(_text(results, policies, recorded, logs, top, node))
         return 0
     first, *others = (_json(result, policy, top) for result, policy in zip(results, policies))
     views.print_json(
         {
             **first,
             "resize_pending": arguments.resize_pending,
+            "node": {"cpus": node.cpus, "memory_mib": node.mib},
             "compared": others[0] if others else None,
             "recorded": {group: score.to_json() for group, score in recorded.items()},
             "bad_rows": sum(log.bad for log in logs),
@@ -53,6 +66,11 @@ def execute(context: Context, arguments: Namespace) -> int:
         }
     )
     return 0
+
+
+def _write_grants(path: Path, grants: Iterator[Grant]) -> None:
+    rows = ((job, 0, cpus, mib) for job, cpus, mib in grants)
+    spreadsheet.write(path, itertools.chain([("job", "t_s", "cpus", "mem_reserve_mib")], rows))
 
 
 def _read_logs(logs: Sequence[Log], replays: Sequence[Replay], advance: Callable[[int], object]) -> dict[str, Score]:
@@ -64,14 +82,16 @@ def _read_logs(logs: Sequence[Log], replays: Sequence[Replay], advance: Callable
     return {}
 
 
-def _read_store(context: Context, replays: Sequence[Replay], advance: Callable[[int], object]) -> dict[str, Score]:
+def _read_store(
+    context: Context, replays: Sequence[Replay], advance: Callable[[int], object], node: Node
+) -> dict[str, Score]:
     if not context.owns_state:
         raise JobfitError("the store holds every user's jobs; replay it as root or the jobfit account, or name a FILE")
     context.collect()
     recorded: dict[str, Score] = {}
     for story in all_stories(context.places):
         advance(1)
-        stored.score_recorded(story, recorded)
+        stored.score_recorded(story, recorded, node)
         if past := stored.past_job(story, context.site):
             for replay in replays:
                 replay.add(*past, named=True)
@@ -103,12 +123,22 @@ def _gbh(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
+def _node_hours(score: Score) -> str:
+    share = f" ({score.node_hours / score.requested_node_hours:.0%})" if score.requested_node_hours else ""
+    return _gbh(score.node_hours) + share
+
+
 def _share(count: int, whole: int) -> str:
     return f"{count:,} ({count / whole:.2%})" if whole else "-"
 
 
 def _text(
-    results: Sequence[Result], policies: Sequence[Path], recorded: dict[str, Score], logs: Sequence[Log], top: int
+    results: Sequence[Result],
+    policies: Sequence[Path],
+    recorded: dict[str, Score],
+    logs: Sequence[Log],
+    top: int,
+    node: Node,
 ) -> str:
     first, totals = results[0], [result.total for result in results]
     left_out = first.left_out + sum((log.skipped for log in logs), type(first.left_out)())
@@ -117,6 +147,9 @@ def _text(
         return "\n".join(["No job ended well with both a request and a peak, so there is nothing to replay.", *notes])
     names, asked = [policy.stem for policy in policies], first.total
     figures: dict[str, tuple[str, Callable[[Score], str]]] = {
+        "node-hours": (_gbh(asked.requested_node_hours), _node_hours),
+        "extra run time": ("", lambda s: f"{s.extra_time:.2%}"),
+        "jobs with fewer CPUs": ("", lambda s: _share(s.fewer_cpus, s.jobs)),
         "wasted GB-hours": (_gbh(asked.requested_waste_gbh), lambda s: _gbh(s.waste_gbh)),
         "freed GB-hours": ("", lambda s: _gbh(s.freed_gbh)),
         "jobs undersized": (_share(asked.requested_undersized, asked.jobs), lambda s: _share(s.undersized, s.jobs)),
@@ -132,6 +165,7 @@ def _text(
         "\n".join(
             [
                 f"{asked.jobs:,} jobs used {_gbh(asked.used_gbh)} GB-hours. Signatures: {signatures}.",
+                f"A node is {node.cpus} CPUs and {format_mib(node.mib)}.",
                 *notes,
             ]
         ),

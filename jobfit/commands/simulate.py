@@ -3,53 +3,74 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Optional
 
+from jobcache.errors import InputError
 from jobcache.units import format_seconds
 from jobfit import spreadsheet, views
 from jobfit.context import Context
-from jobfit.simulation import figures, options, sheets
-from jobfit.simulation.model import Schedule, Simulator
+from jobfit.simulation import figures, options, sheets, under_policy
+from jobfit.simulation.model import Schedule, Server, Simulator
 from jobfit.simulation.plotting import plot
 from jobfit.simulation.whatif import SCENARIOS
 from jobfit.views import Json
 
 _LISTED, _SHOWN = 1000, 5
-_TITLES = {"asked": "as asked", "predicted": "at R_predict", "optimal": "at R_opt"}
+_TITLES = {"asked": "as asked", "predicted": "at R_predict", "optimal": "at R_opt", "policy": "under the policy"}
 
 
 def execute(context: Context, arguments: Namespace) -> int:
     options.check_outputs(arguments)
     nodes = sheets.read_nodes(arguments.nodes, context.site, arguments.logged_speed)
-    scenarios = SCENARIOS if arguments.what_if else [arguments.reservation]
-    trace, what_if = options.prepare(context, arguments, scenarios, nodes)
-    simulators = {
-        name: Simulator(trace, nodes, arguments.scheduler, what_if.sizings(name, nodes)) for name in scenarios
-    }
-    results = {name: (simulator, simulator.run()) for name, simulator in simulators.items()}
-    summaries = {
-        name: {**figures.summarise(*result), "unplaceable_jobs": figures.unplaceable(*result, _LISTED)}
-        for name, result in results.items()
-    }
+    if getattr(arguments, "apply_policy", False):
+        runs = under_policy.simulate(context, arguments, nodes)
+        results = {name: (run.simulator, run.schedule) for name, run in runs.items()}
+        summaries = {name: {**_summary(*results[name]), **_losses(run)} for name, run in runs.items()}
+        shown, more = under_policy.POLICY, {"as_asked": summaries[under_policy.ASKED]}
+    elif getattr(arguments, "resize_pending", False):
+        raise InputError("--resize-pending is for a policy; add --apply-policy")
+    else:
+        results = _what_if(context, arguments, nodes)
+        summaries = {name: _summary(*result) for name, result in results.items()}
+        shown, more = arguments.reservation, {}
+    trace = results[shown][0].trace
     title = f"{views.counted(len(trace), 'job')} on {views.counted(len(nodes), 'node')}, by {arguments.scheduler}"
     if arguments.csv:
-        spreadsheet.write(arguments.csv, _rows(*results[arguments.reservation]))
+        spreadsheet.write(arguments.csv, _rows(*results[shown]))
     if arguments.plot:
         plot({_TITLES[name]: result for name, result in results.items()}, title, arguments.plot)
     if arguments.json:
         views.print_json(
             {
-                **summaries[arguments.reservation],
+                **summaries[shown],
                 **{"jobs": len(trace), "nodes": len(nodes), "scheduler": arguments.scheduler},
-                **{"reservation": arguments.reservation, "what_if": summaries if arguments.what_if else None},
-                **{"measured": trace.measured, "assumed": trace.assumed},
+                **{"reservation": shown, "what_if": summaries if arguments.what_if else None},
+                **{"measured": trace.measured, "assumed": trace.assumed, **more},
             }
         )
     elif not spreadsheet.is_stdout(arguments.csv):
-        shown = summaries[arguments.reservation]
-        print("\n".join([f"{title}.\n", _table(summaries), "", *_misfits(shown), *options.basis_lines(trace)]))
+        misfits = _misfits(summaries[shown])
+        print("\n".join([f"{title}.\n", _table(summaries), "", *misfits, *options.basis_lines(trace)]))
     return 0
+
+
+def _what_if(context: Context, arguments: Namespace, nodes: Sequence[Server]) -> dict[str, tuple[Simulator, Schedule]]:
+    scenarios = SCENARIOS if arguments.what_if else [arguments.reservation]
+    trace, what_if = options.prepare(context, arguments, scenarios, nodes)
+    simulators = {
+        name: Simulator(trace, nodes, arguments.scheduler, what_if.sizings(name, nodes)) for name in scenarios
+    }
+    return {name: (simulator, simulator.run()) for name, simulator in simulators.items()}
+
+
+def _summary(simulator: Simulator, schedule: Schedule) -> Json:
+    misfits = figures.unplaceable(simulator, schedule, _LISTED)
+    return {**figures.summarise(simulator, schedule), "unplaceable_jobs": misfits}
+
+
+def _losses(run: under_policy.Result) -> Json:
+    return {"lost_to_full_node": len(run.lost), "lost_jobs": run.lost[:_LISTED], "rejected": run.rejected}
 
 
 def _table(summaries: Mapping[str, Json]) -> str:
@@ -61,6 +82,8 @@ def _table(summaries: Mapping[str, Json]) -> str:
         return {
             "completed": f"{summary['completed']:,}",
             "fit nowhere": f"{summary['unplaceable']:,}",
+            "  as the policy rejects them": _number(summary.get("rejected"), ","),
+            "lost to a full node": _number(summary.get("lost_to_full_node"), ","),
             "mean wait": time(summary["mean_wait_s"]),
             "median wait": time(summary["median_wait_s"]),
             "95% wait at most": time(summary["p95_wait_s"]),

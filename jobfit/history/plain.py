@@ -19,10 +19,12 @@ from esub.scheduler.accounting import (
     by_name,
     by_step,
     checked_mib,
+    steady_profile,
     timing,
 )
 from esub.signature import imported
 from esub.signature.identify import Identity
+from jobcache.learning.cpu_profile import Profile
 from jobcache.notation import MemoryBasis, Notation
 from jobcache.records import Ending
 from jobcache.resources import ABSENT, Resources
@@ -48,6 +50,8 @@ NAMES = {
     "start": "start started starttime",
     "end": "end ended endtime finish finished complete",
     "elapsed": "elapsed runtime realtime duration",
+    "cpu_time": "cputime totalcpu cpuused",
+    "cpu_pct": "%cpu cpu% cpupercent",
     "status": "status state",
     "exit": "exit exitcode exitstatus",
     "reason": "term reason",
@@ -55,7 +59,7 @@ NAMES = {
 NEXTFLOW_NAMES = {
     **{name: name for name in ("hash", "process", "name", "status", "exit", "cpus", "memory", "queue", "duration")},
     **{"job": "taskid", "native": "nativeid", "peak": "peakrss", "elapsed": "realtime", "walltime": "time"},
-    **{"submit": "submit", "start": "start", "end": "complete"},
+    **{"submit": "submit", "start": "start", "end": "complete", "cpu_pct": "%cpu"},
 }
 _UNFINISHED = frozenset("new submitted pending pend running run queued suspended".split())
 _ENDINGS = {
@@ -123,6 +127,14 @@ def _by_kind(kind: str, directory: str) -> Identity:
     return Identity(imported.of_kind(kind, directory), "a named job")
 
 
+def _cpu_profile(row: Row, notation: CellFormat, elapsed_s: float) -> Profile:
+    """A use of 100% is one CPU."""
+    percent = row.read("cpu_pct", lambda text: notation.amount(text.rstrip("% ")))
+    if percent is not None:
+        return ((percent / 100, elapsed_s),) if percent and elapsed_s else ()
+    return steady_profile(row.measure("cpu_time", notation.seconds, "s"), elapsed_s)
+
+
 def _plain_job(row: Row, notation: CellFormat, site: Site, line: int) -> PastJob:
     submitted, started, ended = (row.measure(key, notation.time, None) for key in ("submit", "start", "end"))
     times = timing(submitted, started, ended, row.measure("elapsed", notation.seconds, "s"))
@@ -141,7 +153,9 @@ def _plain_job(row: Row, notation: CellFormat, site: Site, line: int) -> PastJob
         identity = Identity(**{**vars(identity), "input_mib": size})
     shown = " in ".join(filter(None, [kind or name, directory])) if kind or name else ""
     return PastJob(
-        row.text("job") or f"line-{line}", row.text("user"), request, identity, _ending(row), peak, *times, name=shown
+        *(row.text("job") or f"line-{line}", row.text("user"), request, identity, _ending(row), peak, *times),
+        name=shown,
+        cpu_profile=_cpu_profile(row, notation, times[0]),
     )
 
 
@@ -166,13 +180,10 @@ def _nextflow_job(row: Row, notation: CellFormat, site: Site, line: int) -> Past
     queue = row.read("queue", str) or ""
     request = neutral_request(site, row.read("cpus", notation.count) or 1, memory, queue, "", walltime_s)
     job_id = row.read("native", str) or row.text("hash") or row.text("job") or f"line-{line}"
+    times = timing(submitted, started, ended, elapsed_s)
     return PastJob(
-        job_id,
-        "",
-        request,
-        _by_step(process),
-        ending,
-        peak,
-        *timing(submitted, started, ended, elapsed_s),
+        *(job_id, "", request, _by_step(process), ending, peak, *times),
         name=process,
+        cpu_profile=_cpu_profile(row, notation, times[0]),
+        log_id=row.text("job"),
     )

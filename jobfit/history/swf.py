@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from esub.scheduler.accounting import NEVER_RAN, Entry, PastJob, Skipped, checked_mib, timing
+from esub.scheduler.accounting import NEVER_RAN, Entry, PastJob, Skipped, checked_mib, steady_profile, timing
 from esub.signature import imported
 from esub.signature.identify import Identity
 from jobcache.records import Ending
@@ -40,7 +40,7 @@ def read_swf(lines: Lines, site: Site) -> Iterator[Entry]:
 
 
 def _job(fields: list[float], epoch: int, site: Site, line: int) -> Entry:
-    job, submit, wait, elapsed_s, cpus, _, used_kib, asked_cpus, walltime_s, asked_kib, status = fields[:11]
+    job, submit, wait, elapsed_s, cpus, each_cpu_s, used_kib, asked_cpus, walltime_s, asked_kib, status = fields[:11]
     user, _, program, queue = map(int, fields[11:15])
     if elapsed_s < 0:
         return Skipped(line, NEVER_RAN, bad=False)
@@ -60,4 +60,5 @@ def _job(fields: list[float], epoch: int, site: Site, line: int) -> Entry:
         _ENDINGS[int(status)],
         peak,
         *times,
+        cpu_profile=steady_profile(each_cpu_s * count, elapsed_s),
     )

@@ -1,72 +1,38 @@
-"""Takes past jobs through the real decision, each with only the runs that had finished at the time.
+"""Takes past jobs through the real decision, each with only the runs that had finished at the time, and scores them.
 
-Signatures learn nothing from each other, so the jobs are sorted on disk and taken one signature after another.
+Families learn nothing from each other, so the jobs are sorted on disk and taken one family after another. Under a
+policy that uses none, each signature is a family of its own.
 """
 
 from __future__ import annotations
 
 import collections
-import functools
 import heapq
 import itertools
 import sqlite3
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Optional, Union
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple, Optional
 
-from esub.decision import decide
-from esub.decision.inputs import History, build_inputs
-from esub.decision.server_types import possible_server_types
-from esub.pipeline import Pipeline, policy_name
-from esub.policy.matching import MergedRules
-from esub.request import Request, Submitter, Work
+from esub.decision import Decision
 from esub.scheduler.accounting import PastJob
 from esub.settings import Settings
-from esub.signature.identify import Identity
-from esub.submitters import submitter_of
-from jobcache.learning import margin, r_predict
-from jobcache.learning.r_predict import GOOD, KILLED, Estimate, Knowledge, Sample
+from jobcache.learning.samples import GOOD, KILLED, VOID
 from jobcache.records import Outcome, Source
-from jobcache.resources import ABSENT, Missing, Resources, number
-from jobcache.site import DEFAULT_SERVER_TYPE
-from jobfit.history.importing import NO_ACCOUNT, uid_of
-from jobfit.replay.score import Score, is_in_band
+from jobcache.resources import number
+from jobfit.replay.deciding import Decider, Row, sample_under
+from jobfit.replay.learning import Learning, Names
+from jobfit.replay.score import DEFAULT_NODE, Holding, Node, Score, is_in_band
 
 ASSUMED_MIB = 15259  # 16 GB
 OnOutcome = Callable[[float, Outcome], object]
+Grant = tuple[str, Optional[int], Optional[int]]  # a job's id, CPUs and reservation
 _CHUNK = 5000
-
-
-class _Row(NamedTuple):
-    user: str
-    signature: str
-    decided: float
-    started: float
-    ended: float
-    elapsed_s: float
-    outcome: int
-    peak_mib: float
-    input_mib: Optional[float]
-    floor_mib: Optional[int]
-    name: str
-    steps: Optional[bool]
-    setting: int
-    cpus: Union[int, str]
-    reservation_mib: Union[int, str]
-    limit_mib: Union[int, str]
-    walltime_s: Union[int, str]
-    hosts: Union[int, str]
-    host_reservation_mib: Union[int, str]
-
-
-class _Setting(NamedTuple):
-    """What many jobs have in common."""
-
-    request: Request
-    plan: MergedRules
-    identity: Identity
-    named: bool
-    server_types: tuple[str, ...]
+_LEFT_OUT = {GOOD: "made no request", VOID: "have no peak"}
+_BY_SIGNATURE = "SELECT user || ' ' || signature, rowid, * FROM jobs ORDER BY user, signature, decided, rowid"
+_BY_FAMILY = """
+    SELECT coalesce(max(family) OVER (PARTITION BY user, signature), signature) AS lot, rowid, * FROM jobs
+    ORDER BY lot, decided, rowid"""
 
 
 class Kind(NamedTuple):
@@ -93,202 +59,118 @@ class Result:
     assumed_mib: Optional[int] = None
 
 
-@functools.lru_cache(maxsize=100_000)
-def _submitter(user: str) -> Submitter:
-    uid = uid_of(user)
-    return Submitter(uid, user) if uid >= NO_ACCOUNT else submitter_of(uid)
-
-
 class Replay:
     """Give it every job with `add`, and then call `finish`."""
 
-    def __init__(self, settings: Settings, *, resize_pending: bool, on_outcome: Optional[OnOutcome] = None) -> None:
-        """`on_outcome` is told of each job's decision, with the time at which it is made."""
-        self._on_outcome = on_outcome
-        self._pipeline, self._site, self._resize_pending = Pipeline(settings), settings.site, resize_pending
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        resize_pending: bool,
+        on_outcome: Optional[OnOutcome] = None,
+        node: Node = DEFAULT_NODE,
+        on_grants: Optional[Callable[[Iterator[Grant]], object]] = None,
+    ) -> None:
+        """`on_outcome` is told of each decision with its time, and `on_grants` of all, in the log's order."""
+        self._on_outcome, self._on_grants, self._node = on_outcome, on_grants, node
+        self._decider = Decider(settings, resize_pending=resize_pending)
         self._db = sqlite3.connect("")  # a temporary file
-        self._db.execute(f"CREATE TABLE jobs ({', '.join(_Row._fields)})")
-        self._unwritten: list[_Row] = []
-        self._settings: list[_Setting] = []
-        self._numbers: dict[tuple[Any, ...], int] = {}
-        self._any_request = False
-        self._request = functools.lru_cache(maxsize=4096)(self._make_request)
+        self._db.execute(f"CREATE TABLE jobs ({', '.join(Row._fields)})")
+        self._db.execute("CREATE TABLE grants (number INTEGER PRIMARY KEY, job, cpus, mib)")
+        self._unwritten: list[Row] = []
+        self._any_request = self._any_relatives = False
 
     def add(self, job: PastJob, times: tuple[float, float, float], *, named: bool = False) -> None:
         """`named` is for a job whose signature is settled, whatever the policy would call it."""
-        request, identity, asked = job.request, job.identity, job.request.resources
-        plan = self._pipeline.match(request, _submitter(job.user), identity).active
-        signature = None if named else policy_name(plan, request, identity)
-        of_request = (
-            request.interactive,
-            request.keeps_request,
-            request.not_understood,
-            request.form,
-            request.placement,
-        )
-        of_command = (identity.unlearnable, identity.opted_out, identity.starts_steps, bool(signature))
-        key = (id(plan), request.scheduler, of_request, of_command)
-        if (setting := self._numbers.setdefault(key, len(self._settings))) == len(self._settings):
-            types = possible_server_types(self._site, request.placement)
-            self._settings.append(_Setting(replace(request, work=Work()), plan, identity, bool(signature), types))
-        self._any_request |= bool(asked.memory_mib)
-        submitted, started, ended = times
-        late = self._resize_pending and plan.actions.resize_pending is not False
-        outcome = r_predict.outcome_of(job.ending, whole=job.peak_mib is not None)
-        peak_mib = max(job.peak_mib or 0, (asked.memory_mib or 0) if outcome == KILLED and not named else 0)
-        amounts = [amount if isinstance(amount, int) else amount.value for amount in vars(asked).values()]
-        who = (job.user, signature or identity.digest)
-        when = (max(submitted, started) if late else submitted, started, ended, job.elapsed_s)
-        what = (
-            outcome,
-            peak_mib,
-            identity.input_mib,
-            identity.floor_mib,
-            (job.name or identity.label)[:200],
-            job.steps,
-        )
-        self._unwritten.append(_Row._make((*who, *when, *what, setting, *amounts)))
+        row = self._decider.row(job, times, named=named)
+        self._any_request |= bool(job.request.resources.memory_mib)
+        self._any_relatives |= bool(row.family or row.pool)
+        self._unwritten.append(row)
         if len(self._unwritten) >= _CHUNK:
             self._write()
 
     def _write(self) -> None:
-        self._db.executemany(f"INSERT INTO jobs VALUES ({', '.join('?' * len(_Row._fields))})", self._unwritten)
+        self._db.executemany(f"INSERT INTO jobs VALUES ({', '.join('?' * len(Row._fields))})", self._unwritten)
         self._unwritten.clear()
 
     def finish(self, request_mib: Optional[int], top: int, advance: Callable[[int], object]) -> Result:
         """`request_mib` is for the jobs that made no request."""
         self._write()
         result = Result(assumed_mib=request_mib or (None if self._any_request else ASSUMED_MIB))
-        rows = map(_Row._make, self._db.execute("SELECT * FROM jobs ORDER BY user, signature, decided, rowid"))
-        for _, jobs in itertools.groupby(rows, key=lambda row: row[:2]):
-            kind = self._walk(jobs, result, advance)
-            if kind.score.jobs:
+        self._decider.assumed_mib = result.assumed_mib
+        stored = self._db.execute(_BY_FAMILY if self._any_relatives else _BY_SIGNATURE)
+        for _, lot in itertools.groupby(stored, key=lambda values: values[0]):
+            for kind in self._walk(((values[1], Row._make(values[2:])) for values in lot), result, advance):
                 result.signatures += 1
                 result.verdicts.update(filter(None, [kind.verdict]))
                 result.total.add(kind.score)
                 result.users[kind.user].add(kind.score)
                 result.kinds.append(kind)
-                if len(result.kinds) > 4 * top + _CHUNK:
-                    result.kinds = _leaders(result.kinds, top)
+            if len(result.kinds) > 4 * top + _CHUNK:
+                result.kinds = _leaders(result.kinds, top)
         result.kinds = _leaders(result.kinds, top)
+        if self._on_grants:
+            self._on_grants(self._db.execute("SELECT job, cpus, mib FROM grants ORDER BY number"))
         self._db.close()
         return result
 
-    def _make_request(self, setting: int, amounts: tuple[Any, ...], assumed_mib: Optional[int]) -> tuple[Request, bool]:
-        """Also whether its memory is assumed."""
-        asked = Resources(*(amount if isinstance(amount, int) else Missing(amount) for amount in amounts))
-        assumes = bool(assumed_mib) and asked.reservation_mib is ABSENT and not asked.memory_mib
-        asked = replace(asked, reservation_mib=assumed_mib or ABSENT) if assumes else asked
-        return replace(self._settings[setting].request, resources=asked), assumes
-
-    def _walk(self, rows: Iterable[_Row], result: Result, advance: Callable[[int], object]) -> Kind:
-        history, score = _History(), Score()
-        last: tuple[Any, ...] = ()
-        for row in rows:
+    def _walk(self, rows: Iterable[tuple[int, Row]], result: Result, advance: Callable[[int], object]) -> list[Kind]:
+        """Replay the jobs of one family, each with its number in the log. Returns the signatures that have a score."""
+        learning, shown = Learning(), dict[tuple[str, str], str]()
+        scores: dict[tuple[str, str], Score] = collections.defaultdict(Score)
+        for position, row in rows:
             advance(1)
-            request, assumes = self._request(row.setting, row[-6:], result.assumed_mib)
-            estimate = history.at(row.decided)
-            # The jobs of a burst get the same answer.
-            case = (
-                row[-7:],
-                history.count,
-                row.input_mib,
-                row.floor_mib,
-                margin.staleness(estimate.latest if estimate else None, row.decided),
-            )
-            if case != last:
-                last, outcome = case, self._decide(row, request, estimate)
+            learning.advance(row.decided)
+            decision = self._decider.decide(row, learning, row.decided)
             if self._on_outcome:
-                self._on_outcome(row.decided, outcome)
-            asked_mib, ceiling_mib = request.resources.memory_mib, outcome.ceiling_mib
-            granted_mib = outcome.granted.memory_mib or asked_mib or 0
-            given_less = granted_mib < (asked_mib or 0)
-            sample = Sample(
-                outcome=row.outcome,
-                demand_mib=row.peak_mib,
-                started=row.started,
-                ended=row.ended,
-                elapsed_s=row.elapsed_s,
-                asked_mib=asked_mib,
-                cpus=number(request.resources.cpus) or 1,
-                saw_less=given_less and request.traits.tells_reservation,
-                input_mib=row.input_mib,
-                given_less=given_less,
-                steps=None if row.steps is None else bool(row.steps),
-            )
-            if row.outcome != GOOD or not asked_mib:
-                cause = (
-                    "made no request"
-                    if row.outcome == GOOD
-                    else "have no peak"
-                    if row.outcome == r_predict.VOID
-                    else "did not end well"
+                self._on_outcome(row.decided, decision.outcome)
+            if self._on_grants:
+                granted = decision.outcome.granted
+                grant = (position, row.job_id, number(granted.cpus), granted.memory_mib)
+                self._db.execute("INSERT INTO grants VALUES (?, ?, ?, ?)", grant)
+            shown[row.user, row.signature] = row.name
+            self._run(row, decision, learning, scores[row.user, row.signature], result)
+        learning.advance(float("inf"))
+        kinds = []
+        for (user, signature), score in scores.items():
+            if score.jobs:
+                final = learning.own(Names(user, signature, None, None)).estimate
+                kinds.append(
+                    Kind(user, signature[:16], shown[user, signature], final.verdict if final else None, score)
                 )
-                result.left_out[cause] += 1
-            else:
-                score.count(asked_mib, granted_mib, row.peak_mib, row.elapsed_s)
-                result.assumed += assumes
-                score.rejected += bool(outcome.rejected)
-                if predicted_mib := _predicted_mib(outcome):
-                    score.predictions += 1
-                    score.in_band += is_in_band(predicted_mib, row.peak_mib)
-                if ceiling_mib and ceiling_mib < min(row.peak_mib, asked_mib):  # it dies, and runs again as asked
-                    score.killed += 1
-                    history.expect(sample._replace(outcome=KILLED, demand_mib=ceiling_mib))
-                    sample = sample._replace(
-                        started=row.ended, ended=row.ended + row.elapsed_s, saw_less=False, given_less=False
-                    )
-            history.expect(sample)
-        final = history.at(float("inf"))
-        return Kind(row.user, row.signature[:16], row.name, final.verdict if final else None, score)
+        return kinds
 
-    def _decide(self, row: _Row, request: Request, estimate: Optional[Estimate]) -> Outcome:
-        """A log is too thin to learn each server type apart, so all share one estimate."""
-        setting, knowledge = self._settings[row.setting], None
-        if estimate:
-            each = (
-                estimate if name == DEFAULT_SERVER_TYPE else replace(estimate, server_type=name)
-                for name in setting.server_types
-            )
-            knowledge = Knowledge(row.signature, estimates=tuple(each))
-        identity = setting.identity
-        if (row.floor_mib, row.input_mib) != (identity.floor_mib, identity.input_mib):
-            identity = replace(identity, floor_mib=row.floor_mib, input_mib=row.input_mib)
-        known = build_inputs(
-            request, identity, setting.plan.actions, History(knowledge), now=row.decided, named=setting.named
-        )
-        return decide(request, setting.plan, self._site, known).outcome
-
-
-class _History:
-    """One signature's runs, as they finish."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self._running: list[tuple[float, int, Sample]] = []
-        self._order = itertools.count()
-        self._finished: collections.deque[Sample] = collections.deque(maxlen=r_predict.HISTORY)
-        self._anchor_mib = 0.0
-        self._estimate: Optional[Estimate] = None
-
-    def expect(self, sample: Sample) -> None:
-        heapq.heappush(self._running, (sample.ended, next(self._order), sample))
-
-    def at(self, time: float) -> Optional[Estimate]:
-        before = self.count
-        while self._running and self._running[0][0] <= time:
-            sample = heapq.heappop(self._running)[2]
-            self._finished.append(sample)
-            self.count += 1
-            if sample.outcome == GOOD and not sample.saw_less:
-                self._anchor_mib = sample.demand_mib
-        if self.count > before:
-            self._estimate = r_predict.estimate_from(DEFAULT_SERVER_TYPE, list(self._finished), self._anchor_mib)
-        return self._estimate
+    def _run(self, row: Row, decision: Decision, learning: Learning, score: Score, result: Result) -> None:
+        """Score the job, and have its run learned from."""
+        request, outcome = self._decider.request(row), decision.outcome
+        sample, asked_mib = sample_under(row, request, decision), request.resources.memory_mib
+        if row.outcome != GOOD or not asked_mib:
+            result.left_out[_LEFT_OUT.get(row.outcome, "did not end well")] += 1
+            learning.expect(row.names, sample)
+            return
+        granted_mib, asked_cpus = outcome.granted.memory_mib or asked_mib, number(request.resources.cpus) or 1
+        score.count(asked_mib, granted_mib, row.peak_mib, row.elapsed_s)
+        held_mib = max(granted_mib, min(row.peak_mib, asked_mib))
+        held = Holding(number(outcome.granted.cpus) or asked_cpus, held_mib, sample.elapsed_s)
+        asked = Holding(asked_cpus, asked_mib, row.elapsed_s)
+        score.count_nodes(self._node, asked, held)
+        result.assumed += self._decider.is_assumed(row)
+        score.rejected += bool(outcome.rejected)
+        if predicted_mib := _predicted_mib(outcome):
+            score.predictions += 1
+            score.in_band += is_in_band(predicted_mib, row.peak_mib)
+        own_limit_mib = number(request.resources.limit_mib) or asked_mib
+        if outcome.ceiling_mib and outcome.ceiling_mib < min(row.peak_mib, asked_mib, own_limit_mib):
+            score.killed += 1  # and it runs again as asked
+            score.node_hours += self._node.hours(asked)
+            learning.expect(row.names, sample._replace(outcome=KILLED, demand_mib=outcome.ceiling_mib))
+            sample = sample_under(row, request, None)._replace(started=sample.ended, ended=sample.ended + row.elapsed_s)
+        learning.expect(row.names, sample)
 
 
 def _predicted_mib(outcome: Outcome) -> Optional[int]:
-    return next((number(change.after) for change in outcome.changes if change.source is Source.PREDICTED), None)
+    of_memory = (change for change in outcome.changes if change.field != "cpus")
+    return next((number(change.after) for change in of_memory if change.source is Source.PREDICTED), None)
 
 
 def _leaders(kinds: list[Kind], top: int) -> list[Kind]:

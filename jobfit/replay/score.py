@@ -1,17 +1,40 @@
-"""Waste and undersizing. A job whose reservation is below its peak is charged all of it, and tried again at double."""
+"""Node-hours, waste and undersizing."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from jobcache.units import MIB
 
 _GBH = MIB / 1e9 / 3600  # in a MiB-second
 
 
+class Holding(NamedTuple):
+    """What a job keeps from others, and for how long."""
+
+    cpus: int
+    mib: float
+    seconds: float
+
+
+class Node(NamedTuple):
+    """The node that node-hours are counted in."""
+
+    cpus: int
+    mib: int
+
+    def hours(self, held: Holding) -> float:
+        """The time, by the job's larger share of the node's CPUs or memory."""
+        return held.seconds / 3600 * max(held.cpus / self.cpus, held.mib / self.mib)
+
+
+DEFAULT_NODE = Node(64, 256 * 1024)
+
+
 def waste_gbh(reservation_mib: float, peak_mib: float, elapsed_s: float) -> float:
+    """A job whose reservation is below its peak is charged all of it, and tried again at double."""
     lost_mib = 0.0
     while reservation_mib < peak_mib:
         lost_mib, reservation_mib = lost_mib + reservation_mib, 2 * reservation_mib
@@ -42,6 +65,24 @@ class Score:
     rejected: int = 0
     predictions: int = 0
     in_band: int = 0
+    requested_node_hours: float = 0.0
+    node_hours: float = 0.0
+    requested_hours: float = 0.0  # of run time
+    hours: float = 0.0
+    fewer_cpus: int = 0
+
+    def count_nodes(self, node: Node, asked: Holding, granted: Holding) -> None:
+        """Count one job's node-hours and run time."""
+        self.requested_node_hours += node.hours(asked)
+        self.node_hours += node.hours(granted)
+        self.requested_hours += asked.seconds / 3600
+        self.hours += granted.seconds / 3600
+        self.fewer_cpus += granted.cpus < asked.cpus
+
+    @property
+    def extra_time(self) -> float:
+        """The share by which fewer CPUs lengthen the jobs' run time, all told."""
+        return self.hours / self.requested_hours - 1 if self.requested_hours else 0.0
 
     def count(self, asked_mib: float, granted_mib: float, peak_mib: float, elapsed_s: float) -> None:
         """Count one job."""
@@ -64,6 +105,7 @@ class Score:
     def to_json(self) -> dict[str, Any]:
         return {
             **{name: round(value, 6) for name, value in vars(self).items()},
+            "extra_time_pct": round(100 * self.extra_time, 4),
             "undersized_pct": round(100 * self.undersized / max(self.jobs, 1), 4),
             "requested_undersized_pct": round(100 * self.requested_undersized / max(self.jobs, 1), 4),
             "in_band_pct": round(100 * self.in_band / self.predictions, 4) if self.predictions else None,

@@ -9,12 +9,13 @@ from typing import Optional
 from esub.decision import recorded
 from esub.scheduler.accounting import PastJob
 from esub.submitters import submitter_of
-from jobcache.learning.r_predict import is_usable, sample_of
+from jobcache.learning.cpu_profile import Profile, moved, stretch
+from jobcache.learning.samples import fewer_cpus, is_usable, sample_of
 from jobcache.records import DecisionRecord, Outcome, Run
-from jobcache.resources import Resources
+from jobcache.resources import Resources, number
 from jobcache.shared_fs.snapshot import JobHistory
 from jobcache.site import Site
-from jobfit.replay.score import Score
+from jobfit.replay.score import DEFAULT_NODE, Holding, Node, Score
 
 GROUPS = ENFORCED, SHADOW, CONTROL = "enforced", "shadow", "control"
 
@@ -38,8 +39,12 @@ def past_job(story: JobHistory, site: Optional[Site] = None) -> Optional[tuple[P
     submitted = decision.time if decision else run.imported.submitted if run.imported else run.started
     peak_mib = run.usage.demand_mib if run.imported or run.ending.for_memory or not run.incomplete else None
     times = (submitted, run.started, run.ended)
-    job = PastJob(run.job_id, user_of(run), request, identity, run.ending, peak_mib, run.usage.elapsed_s or 0, *times)
-    return job._replace(steps=sample_of(run).steps if not run.imported else False), times
+    profile: Profile = run.cpu_profile
+    elapsed_s = run.usage.elapsed_s or 0
+    if (had := fewer_cpus(run)) and run.own_cpus:  # as it would have run with its own
+        profile, elapsed_s = moved(profile, had, run.own_cpus), elapsed_s * stretch(profile, had, run.own_cpus)
+    job = PastJob(run.job_id, user_of(run), request, identity, run.ending, peak_mib, elapsed_s, *times)
+    return job._replace(steps=sample_of(run).steps if not run.imported else False, cpu_profile=profile), times
 
 
 def _stand_in(run: Run, requested: Resources) -> DecisionRecord:
@@ -70,11 +75,17 @@ def group_of(story: JobHistory) -> Optional[str]:
     return CONTROL if decision.control else ENFORCED if decision.mode == "enforce" else SHADOW
 
 
-def score_recorded(story: JobHistory, scores: dict[str, Score]) -> None:
+def score_recorded(story: JobHistory, scores: dict[str, Score], node: Node = DEFAULT_NODE) -> None:
     """A job in shadow mode counts with what it would have got. One in the control group counts as it ran."""
     run, decision, group = story.run, story.decision, group_of(story)
     if not (run and decision and group and is_usable(run)) or not (asked_mib := decision.requested.memory_mib):
         return
     granted = decision.shadow.granted if group == SHADOW and decision.shadow else run.granted
     granted_mib = (granted and granted.memory_mib) or asked_mib
-    scores.setdefault(group, Score()).count(asked_mib, granted_mib, run.usage.demand_mib or 0, run.usage.elapsed_s or 0)
+    score, peak_mib, elapsed_s = scores.setdefault(group, Score()), run.usage.demand_mib or 0, run.usage.elapsed_s or 0
+    score.count(asked_mib, granted_mib, peak_mib, elapsed_s)
+    asked_cpus = number(decision.requested.cpus) or 1
+    had, cpus = ((number(side.cpus) if side else None) or asked_cpus for side in (run.granted, granted))
+    asked_s, granted_s = (elapsed_s * stretch(run.cpu_profile, had, count) for count in (asked_cpus, cpus))
+    held_mib = max(granted_mib, min(peak_mib, asked_mib))
+    score.count_nodes(node, Holding(asked_cpus, asked_mib, asked_s), Holding(cpus, held_mib, granted_s))

@@ -156,7 +156,7 @@ def read_trace(path: Path, site: Site, *, dates: Optional[str] = None, skip_bad:
         log, columns = logs.Log(path, site, dates), _Columns(path)
         for job, submitted, _, _ in logs.timed(log.read(lines)):
             columns.add(job, submitted, None if job.identity.unlearnable else (job.user, job.identity.digest))
-    _refuse_or_warn(path, [(row.line, row.cause) for row in log.bad_rows], log.bad, skip_bad)
+    refuse_or_warn(path, [(row.line, row.cause) for row in log.bad_rows], log.bad, skip_bad)
     assumed = [
         "no job needs a GPU, since this format does not say",
         *["jobs with no times follow each other"] * bool(log.untimed),
@@ -164,7 +164,8 @@ def read_trace(path: Path, site: Site, *, dates: Optional[str] = None, skip_bad:
     return columns.trace(["submissions, requests, run times and peaks, from the log"], assumed, margin.IMPORTED)
 
 
-def _refuse_or_warn(path: Path, bad: Sequence[tuple[int, str]], count: int, skip_bad: bool) -> None:
+def refuse_or_warn(path: Path, bad: Sequence[tuple[int, str]], count: int, skip_bad: bool) -> None:
+    """Raise InputError for these of `count` bad rows, or with `skip_bad` only tell the user of them."""
     shown = [f"{path}:{line}: {cause}" for line, cause in bad[:_MAX_SHOWN]]
     if count and not skip_bad:
         raise InputError(views.printable("\n".join([*shown, "Mend the bad rows, or add --skip-bad-rows"])))
@@ -187,7 +188,7 @@ def _read_table(table: Table, path: Path, skip_bad: bool) -> Trace:
         columns.signatures += [cells["signature"] for _, cells in good] if "signature" in table.columns else []
         columns.check_size()
         first_bad, count = [*first_bad, *sorted(bad.items())][:_MAX_SHOWN], count + len(bad)
-    _refuse_or_warn(path, first_bad, count, skip_bad)
+    refuse_or_warn(path, first_bad, count, skip_bad)
     columns.drop_total()
     titles = ", ".join(table.columns[key].title for key in _NUMBERS if key in table.columns)
     memory = table.columns["memory"]

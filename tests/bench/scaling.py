@@ -27,7 +27,8 @@ from support.rig import Rig
 # Quicker than collecting a million. Each copy has signatures of its own, which is the worst case for `report`.
 COPY_RUNS = """
 INSERT INTO runs SELECT id || :copy || 'c', uid, serial + 1000 * :copy, signature, server_type, NULL, ended, anchors,
-    evidence, replace(body, '"signature":"', '"signature":"' || :copy || '-'), sample FROM runs WHERE rowid <= 20000
+    evidence, replace(body, '"signature":"', '"signature":"' || :copy || '-'), sample, family, pool
+    FROM runs WHERE rowid <= 20000
 """
 
 

@@ -103,9 +103,11 @@ def _write_run(db: sqlite3.Connection, run: Run, serial: int, text: Optional[str
     anchors = sample.outcome == r_predict.GOOD and not sample.saw_less
     key = (run.id, run.uid, serial, run.signature, run.server_type, run.decision_id, run.ended, anchors)
     values = (*key, r_opt.is_evidence(run), text or codec.dumps(run), codec.dumps(sample))
-    db.execute("INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
+    groups = (run.relatives.family, run.relatives.pool)
+    db.execute("INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", (*values, *groups))
     if run.signature:
         changes.touch_signature(db, run.uid, run.signature)
+    changes.touch_groups(db, groups)
 
 
 def _add_decision(db: sqlite3.Connection, decision: DecisionRecord) -> None:
@@ -137,3 +139,6 @@ def _add_wish(db: sqlite3.Connection, wish: Pin | Forget) -> None:
             "UPDATE signatures SET forgotten_at = max(forgotten_at, ?) WHERE uid = ? AND signature = ?",
             (wish.time, *key),
         )
+        query = "SELECT DISTINCT family, pool FROM runs WHERE uid = ? AND signature = ?"
+        for groups in db.execute(query, key).fetchall():
+            changes.touch_groups(db, groups)

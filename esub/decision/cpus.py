@@ -1,0 +1,95 @@
+"""Gives a job the fewest CPUs that keep its time within the budget, under `cpus: predicted`."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Optional
+
+from esub.decision import below_demand
+from esub.decision.inputs import DecisionInputs
+from esub.decision.learned import HELD_BACK, PROBED, input_growth, whose_runs, why_not_sized
+from esub.decision.rewrite import Rewrite
+from esub.decision.server_types import possible_server_types
+from esub.decision.stand_ins import MARGINS, Chosen
+from esub.policy import Actions
+from esub.policy.matching import MergedRules
+from jobcache.records import Source
+from jobcache.resources import number
+from jobcache.site import Site
+from jobcache.units import round_up
+
+_STARVED = 2  # times the budget
+_WALLTIME_MARGIN = 2  # over its longest run
+
+
+class _Advice(NamedTuple):
+    cpus: Optional[int]
+    reason: str  # the evidence, or why there is no number
+
+
+def size_cpus(draft: Rewrite, plan: MergedRules, site: Site, known: DecisionInputs) -> None:
+    """Lower the job's CPUs, or note why not. A job with one for each task has none to spare."""
+    asked, step = number(draft.now.cpus), draft.request.form.cpu_step
+    if not plan.actions.sizes_cpus or (asked or 0) <= step:
+        return
+    if refusal := _why_kept(draft, plan.actions, known):
+        draft.notes.append(f"its CPUs are kept: {refusal}")
+        return
+    each = [_advise(draft, plan.actions, known, name) for name in possible_server_types(site, draft.request.placement)]
+    cpus, reason = max(each, key=lambda advice: advice.cpus or float("inf"))
+    if cpus is None:
+        draft.notes.append(f"its CPUs are kept: {reason}")
+    elif round_up(cpus, step) >= (asked or 0):
+        draft.notes.append("its CPUs are kept: fewer would slow it by more than the budget")
+    else:
+        draft.set("cpus", cpus, plan.source["cpus"].name, reason, source=Source.PREDICTED)
+
+
+def _why_kept(draft: Rewrite, actions: Actions, known: DecisionInputs) -> Optional[str]:
+    """What rules out fewer CPUs whatever its runs show."""
+    request, now = draft.request, draft.now
+    if barrier := known.barrier(request, actions) or draft.why_fixed("cpus"):
+        return barrier
+    if known.held_back or known.probe:
+        return HELD_BACK if known.held_back else f"its size is {PROBED}"
+    if now.hosts != 1:
+        return "it may run on several hosts"
+    if request.traits.counts_tasks and request.form.cpu_step > 1:
+        return "it lays out its tasks on cores"
+    if known.starts_steps or not request.form.cpus_may_shrink:
+        return "it starts steps or tasks, which may ask for all of them"
+    if now.memory_mib is None and not request.traits.reservation_is_optional:
+        return "it names no memory, and its default may follow its CPUs"
+    if (limit := request.form.limit) and limit.per == "cpus":
+        if number(now.limit_mib) is None:
+            return "it names no memory limit, and its queue's would follow its CPUs"
+        return draft.why_fixed("limit_mib")
+    return None
+
+
+def _advise(draft: Rewrite, actions: Actions, known: DecisionInputs, server_type: str) -> _Advice:
+    chosen = known.choose(server_type)
+    if (refusal := why_not_sized(draft.request, known, server_type, chosen)) or chosen is None:
+        return _Advice(None, refusal or "")
+    estimate, need = chosen.estimate, chosen.estimate.cpu_need
+    if need is None or need.runs < known.min_runs:
+        return _Advice(None, f"{need.runs if need else 0} of the {known.min_runs} runs with a CPU profile needed")
+    if estimate.steps is not False:
+        return _Advice(None, "its earlier runs may have started steps, which may ask for all of them")
+    budget = below_demand.DEFAULT_BUDGET if actions.slowdown_budget is None else actions.slowdown_budget
+    if need.starved > _STARVED * budget:
+        return _Advice(None, f"a run with fewer took {need.starved:.0%} longer, so it has its own until one ends well")
+    allowed = _allowed(draft, known, chosen, budget)
+    if allowed < 0:
+        return _Advice(None, "its walltime is under twice the time that it may need")
+    cpus = need.fewest(allowed)
+    runs = whose_runs(need.runs, chosen.basis)
+    return _Advice(cpus, f"by the CPU profile of {runs}, {cpus} would add at most {need.extra(cpus):.1%} to its time")
+
+
+def _allowed(draft: Rewrite, known: DecisionInputs, chosen: Chosen, budget: float) -> float:
+    """The share by which it may be slowed: half the budget on weak grounds, and no more than its walltime can spare."""
+    walltime_s, estimate = number(draft.now.walltime_s), chosen.estimate
+    if chosen.basis in MARGINS or walltime_s is None:  # the queue's own walltime is not known
+        budget /= 2
+    longest_s = _WALLTIME_MARGIN * max(estimate.elapsed_s or 0, 1) * max(input_growth(estimate, known), 1)
+    return budget if walltime_s is None else min(budget, walltime_s / longest_s - 1)

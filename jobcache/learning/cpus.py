@@ -1,0 +1,78 @@
+"""Learns from a signature's runs what fewer CPUs would cost it in time."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Optional
+
+from jobcache.learning.cpu_profile import COUNTS
+from jobcache.learning.samples import GOOD, WINDOW, Sample
+
+_SLOWER, _LESS_BUSY = 1.25, 0.75  # a run that is both has sized itself from its CPUs
+_MUCH_SLOWER, _SATURATED = 3.0, 0.9  # one that is both may have, with other work than before
+
+
+@dataclass(frozen=True)
+class CpuNeed:
+    """What a kind of job can do with on one server type."""
+
+    runs: int
+    extras: tuple[float, ...] = ()  # for each of COUNTS, the most that it would have lengthened a run; then 0
+    least: int = 1  # below which its runs show nothing
+    starved: float = 0.0  # the most that a run was lengthened, since the last that had all its CPUs
+
+    def extra(self, cpus: int) -> float:
+        """The share by which so many CPUs would lengthen the job."""
+        return _extra(self.extras, cpus)
+
+    def fewest(self, budget: float) -> int:
+        """The fewest CPUs that lengthen it by no more than this share."""
+        too_few = sum([extra > budget for extra in self.extras])
+        return max(COUNTS[too_few] if too_few < len(COUNTS) else 1 << 31, self.least)
+
+
+def _extra(extras: Sequence[float], cpus: int) -> float:
+    position = bisect.bisect_right(COUNTS, cpus) - 1
+    return extras[position] if position < len(extras) else 0.0
+
+
+def need_of(samples: Sequence[Sample]) -> Optional[CpuNeed]:
+    """From samples, oldest first. None if no good run has a CPU profile.
+
+    A program that starts a thread for each CPU looks content with any number. So the latest run that had all its CPUs
+    counts however old it is, and with no such run there is no going below what the others had.
+    """
+    good = [sample for sample in samples if sample.outcome == GOOD and sample.cpu_use is not None]
+    if not good:
+        return None
+    whole, counted = [sample for sample in good if sample.fewer_cpus is None], good[-WINDOW:]
+    if not whole:
+        return CpuNeed(len(good), _worst(counted), min([sample.fewer_cpus or 1 for sample in counted]))
+    longest_s, idlest = max([run.elapsed_s for run in whole]), min([run.cpu_use or 0 for run in whole])
+    self_sized = [run for run in good if run.fewer_cpus and _has_sized_itself(run, longest_s, idlest)]
+    since = itertools.takewhile(lambda sample: sample.fewer_cpus is not None, reversed(good))
+    return CpuNeed(
+        runs=len(good),
+        extras=_worst([*counted, whole[-1]]),
+        least=max([run.cpus or 1 for run in self_sized], default=1),
+        starved=max([_lengthening(run, longest_s) for run in since], default=0.0),
+    )
+
+
+def _worst(samples: Sequence[Sample]) -> tuple[float, ...]:
+    return tuple(map(max, itertools.zip_longest(*[sample.cpu_extras for sample in samples], fillvalue=0.0)))
+
+
+def _has_sized_itself(run: Sample, longest_s: float, idlest: float) -> bool:
+    return run.elapsed_s > _SLOWER * longest_s and (run.cpu_use or 0) < _LESS_BUSY * idlest
+
+
+def _lengthening(run: Sample, longest_s: float) -> float:
+    """Of a run with fewer CPUs. Threads that were never started do not wait, so its time is a witness too."""
+    had = run.fewer_cpus or 1
+    if (run.cpu_use or 0) >= _SATURATED * had and run.elapsed_s > _MUCH_SLOWER * longest_s > 0:
+        return round(run.elapsed_s / longest_s - 1, 3)
+    return _extra(run.cpu_extras, had)

@@ -1,0 +1,98 @@
+"""Reduces a run to the sample that the estimates are made from."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple, Optional
+
+from jobcache.learning import cpu_profile
+from jobcache.records import Ending, Run, SchedulerLimits
+from jobcache.resources import number
+from jobcache.schedulers import traits_of
+
+GOOD, KILLED, FAILED, VOID = range(4)
+WINDOW = 20  # the runs that show how the job behaves now
+
+
+class Sample(NamedTuple):
+    """What the predictor needs of a run. The store keeps it as a JSON array, so fields are only ever added."""
+
+    outcome: int  # GOOD, KILLED for memory, FAILED, or VOID for one that ended well and was not seen whole
+    demand_mib: float
+    started: float
+    ended: float
+    elapsed_s: float
+    asked_mib: Optional[int]
+    cpus: Optional[int]
+    saw_less: bool = False
+    hot_mib: Optional[float] = None
+    input_mib: Optional[float] = None
+    reruns: bool = False
+    given_less: bool = False  # less memory or fewer CPUs than it asked for, or a resident cap
+    steps: Optional[bool] = None
+    scheduler_limits: str = SchedulerLimits.NONE.value
+    variant: Optional[str] = None
+    cpu_use: Optional[float] = None  # its mean number of busy or waiting CPUs; None with no CPU profile
+    cpu_extras: Sequence[float] = ()  # see `cpu_profile.extra_times`
+    fewer_cpus: Optional[int] = None  # what it had, if `cpus: predicted` took some away
+
+
+def is_usable(run: Run) -> bool:
+    """Whether the run shows all that the job needed. Without privilege, the exit status may be unknown."""
+    return run.ending in (Ending.COMPLETED, Ending.UNKNOWN) and not run.incomplete and run.usage.demand_mib is not None
+
+
+def saw_less(run: Run) -> bool:
+    """Whether the job could have sized itself from a lowered value: Slurm always shows it in `ulimit -m`."""
+    if not traits_of(run.scheduler).tells_reservation or run.requested is None or run.granted is None:
+        return False
+    return (run.granted.memory_mib or 0) < (run.requested.memory_mib or 0)
+
+
+def fewer_cpus(run: Run) -> Optional[int]:
+    """The CPUs of a run from which `cpus: predicted` took some away, and None for any other."""
+    granted = number(run.granted.cpus) if run.granted else None
+    return granted if granted and granted < (run.own_cpus or 0) else None
+
+
+def was_given_less(run: Run) -> bool:
+    """Whether the run got less memory or fewer CPUs than it asked for, or ran under a resident cap."""
+    if run.requested is None or run.granted is None:
+        return False
+    less_memory = 0 < (run.granted.memory_mib or 0) < (run.requested.memory_mib or 0)
+    return less_memory or run.resident_cap_mib is not None or fewer_cpus(run) is not None
+
+
+def need_mib(run: Run) -> float:
+    """What a reservation has to cover: demand, and the mapped files that the job keeps using.
+
+    A scheduler divides a reservation evenly among hosts, so each counts as much as the one that held most.
+    """
+    usage = run.usage
+    return max(usage.demand_mib or 0, (usage.host_demand_mib or 0) * len(run.hosts)) + (usage.mapped_mib or 0)
+
+
+def outcome_of(ending: Ending, *, whole: bool) -> int:
+    """Classify a run as GOOD, KILLED, FAILED or VOID. `whole` says that all of it was measured."""
+    if ending in (Ending.COMPLETED, Ending.UNKNOWN):
+        return GOOD if whole else VOID
+    return KILLED if ending.for_memory else FAILED
+
+
+def sample_of(run: Run) -> Sample:
+    usage, asked = run.usage, run.requested
+    had = (number(run.granted.cpus) if run.granted else None) or 1
+    own = run.own_cpus or had
+    return Sample(
+        *(outcome_of(run.ending, whole=is_usable(run)), need_mib(run), run.started, run.ended),
+        *(usage.elapsed_s or 0, asked.memory_mib if asked else None, (number(asked.cpus) or 1) if asked else None),
+        *(saw_less(run), usage.hot_mib, run.input_mib),
+        reruns=run.reruns is not None,
+        given_less=was_given_less(run),
+        steps=run.steps if traits_of(run.scheduler).has_steps else False,
+        scheduler_limits=run.scheduler_limits.value,
+        variant=run.relatives.variant,
+        cpu_use=cpu_profile.mean_use(run.cpu_profile),
+        cpu_extras=cpu_profile.extra_times(run.cpu_profile, had, own),
+        fewer_cpus=fewer_cpus(run),
+    )

@@ -1,0 +1,221 @@
+"""Takes a past job through the real decision, and works out how it would then have run."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any, NamedTuple, Optional, Union
+
+from esub.decision import Decision, decide
+from esub.decision.inputs import History, build_inputs
+from esub.decision.server_types import possible_server_types
+from esub.decision.stand_ins import Basis
+from esub.pipeline import Pipeline, policy_name
+from esub.policy.matching import MergedRules
+from esub.relatives import scope_of
+from esub.request import Request, Submitter, Work
+from esub.scheduler.accounting import PastJob
+from esub.settings import Settings
+from esub.signature.identify import Identity
+from esub.submitters import submitter_of
+from jobcache.learning import cpu_profile, margin
+from jobcache.learning.r_predict import MIN_RUNS, Knowledge
+from jobcache.learning.samples import KILLED, Sample, outcome_of
+from jobcache.resources import ABSENT, Missing, Resources, number
+from jobcache.site import DEFAULT_SERVER_TYPE
+from jobfit.history.importing import NO_ACCOUNT, uid_of
+from jobfit.replay.learning import Learning, Names, Runs
+
+
+class Row(NamedTuple):
+    """A past job in plain values, so that a million can be sorted on disk."""
+
+    user: str
+    signature: str
+    family: Optional[str]
+    pool: Optional[str]
+    variant: Optional[str]
+    job_id: str
+    submitted: float
+    decided: float
+    started: float
+    ended: float
+    elapsed_s: float
+    outcome: int
+    peak_mib: float
+    cpu_profile: Optional[str]  # as JSON
+    input_mib: Optional[float]
+    floor_mib: Optional[int]
+    name: str
+    steps: Optional[bool]
+    setting: int
+    cpus: Union[int, str]  # this and the rest are its Resources
+    reservation_mib: Union[int, str]
+    limit_mib: Union[int, str]
+    walltime_s: Union[int, str]
+    hosts: Union[int, str]
+    host_reservation_mib: Union[int, str]
+
+    @property
+    def names(self) -> Names:
+        return Names._make(self[:4])
+
+    @property
+    def case(self) -> tuple[Hashable, ...]:
+        """Equal for the jobs that get the same answer from the same history."""
+        return (*self[:5], self.input_mib, self.floor_mib, *self[-7:])
+
+
+class _Setting(NamedTuple):
+    """What many jobs have in common."""
+
+    request: Request
+    plan: MergedRules
+    identity: Identity
+    named: bool
+    server_types: tuple[str, ...]
+
+
+@functools.lru_cache(maxsize=100_000)
+def _submitter(user: str) -> Submitter:
+    uid = uid_of(user)
+    return Submitter(uid, user) if uid >= NO_ACCOUNT else submitter_of(uid)
+
+
+class Decider:
+    """Decides on past jobs under one policy. Rules in shadow mode count as enforced."""
+
+    def __init__(self, settings: Settings, *, resize_pending: bool) -> None:
+        self.assumed_mib: Optional[int] = None  # for the jobs that made no request; set it before deciding
+        self._pipeline, self._site, self._resize_pending = Pipeline(settings), settings.site, resize_pending
+        self._settings: list[_Setting] = []
+        self._numbers: dict[tuple[Any, ...], int] = {}
+        self._request = functools.lru_cache(maxsize=4096)(self._make_request)
+        self._last: Optional[tuple[Hashable, Decision]] = None
+
+    def row(self, job: PastJob, times: tuple[float, float, float], *, named: bool = False) -> Row:
+        """`named` is for a job whose signature is settled, whatever the policy would call it."""
+        request, identity, asked = job.request, job.identity, job.request.resources
+        plan = self._pipeline.match(request, _submitter(job.user), identity).active
+        signature = None if named else policy_name(plan, request, identity)
+        scope, portable = scope_of(plan.actions.share, request.project), signature or identity.portable
+        submitted, started, ended = times
+        outcome = outcome_of(job.ending, whole=job.peak_mib is not None)
+        setting = self._setting_of(request, identity, plan, named=bool(signature))
+        return Row(
+            job.user,
+            signature or identity.digest,
+            identity.family if plan.actions.starts_from_family or scope else None,
+            f"{scope} {portable}" if scope and portable else None,
+            identity.variant,
+            job.log_id or job.job_id,
+            *(submitted, max(submitted, started) if self._is_resized(plan) else submitted, started, ended),
+            job.elapsed_s,
+            outcome,
+            max(job.peak_mib or 0, (asked.memory_mib or 0) if outcome == KILLED and not named else 0),
+            json.dumps(job.cpu_profile) if job.cpu_profile else None,
+            identity.input_mib,
+            identity.floor_mib,
+            (job.name or identity.label)[:200],
+            job.steps,
+            setting,
+            *[amount if isinstance(amount, int) else amount.value for amount in vars(asked).values()],
+        )
+
+    def is_resized(self, row: Row) -> bool:
+        """Whether the job is decided on again while it waits."""
+        return self._is_resized(self._settings[row.setting].plan)
+
+    def _is_resized(self, plan: MergedRules) -> bool:
+        return self._resize_pending and plan.actions.resize_pending is not False
+
+    def _setting_of(self, request: Request, identity: Identity, plan: MergedRules, *, named: bool) -> int:
+        of_request = (request.interactive, request.keeps_request, request.not_understood, request.form)
+        of_command = (identity.unlearnable, identity.opted_out, identity.starts_steps, identity.in_workflow, named)
+        key = (id(plan), request.scheduler, request.placement, of_request, of_command)
+        if (setting := self._numbers.setdefault(key, len(self._settings))) == len(self._settings):
+            types = possible_server_types(self._site, request.placement)
+            self._settings.append(_Setting(replace(request, work=Work()), plan, identity, named, types))
+        return setting
+
+    def request(self, row: Row) -> Request:
+        return self._request(row.setting, row[-6:])[0]
+
+    def is_assumed(self, row: Row) -> bool:
+        """Whether the job made no request for memory, and is given `assumed_mib`."""
+        return self._request(row.setting, row[-6:])[1]
+
+    def _make_request(self, setting: int, amounts: tuple[Any, ...]) -> tuple[Request, bool]:
+        asked = Resources(*(amount if isinstance(amount, int) else Missing(amount) for amount in amounts))
+        assumes = bool(self.assumed_mib) and asked.reservation_mib is ABSENT and not asked.memory_mib
+        asked = replace(asked, reservation_mib=self.assumed_mib or ABSENT) if assumes else asked
+        return replace(self._settings[setting].request, resources=asked), assumes
+
+    def state(self, row: Row, learning: Learning, now: float) -> Hashable:
+        """All of history and of the clock that bears on the job. While it stays, so does the decision."""
+        names, actions = row.names, self._settings[row.setting].plan.actions
+        own = learning.own(names)
+        estimate = own.estimate
+        age = margin.staleness(estimate.latest if estimate else None, now)
+        if estimate and estimate.runs >= max(actions.min_runs or 0, MIN_RUNS):
+            return own.count, age
+        return own.count, age, learning.family(names).count, learning.pool(names).count
+
+    def decide(self, row: Row, learning: Learning, now: float) -> Decision:
+        """The jobs of a burst share one."""
+        key = (row.case, self.state(row, learning, now))
+        if self._last is None or self._last[0] != key:
+            self._last = key, self._decide(row, learning, now)
+        return self._last[1]
+
+    def _decide(self, row: Row, learning: Learning, now: float) -> Decision:
+        setting, request, names = self._settings[row.setting], self.request(row), row.names
+
+        def knowledge_of(runs: Runs) -> Optional[Knowledge]:
+            if (estimate := runs.estimate) is None:
+                return None
+            types = setting.server_types
+            each = [estimate if name == DEFAULT_SERVER_TYPE else replace(estimate, server_type=name) for name in types]
+            return Knowledge(row.signature, estimates=tuple(each))
+
+        def find_relatives(basis: Basis) -> Optional[Knowledge]:
+            if basis is Basis.EARLIER:
+                return None
+            return knowledge_of(learning.pool(names) if basis is Basis.POOL else learning.family(names))
+
+        identity = setting.identity
+        if (row.floor_mib, row.input_mib) != (identity.floor_mib, identity.input_mib):
+            identity = replace(identity, floor_mib=row.floor_mib, input_mib=row.input_mib)
+        history = History(knowledge_of(learning.own(names)), find_relatives=find_relatives, variant=row.variant)
+        known = build_inputs(request, identity, setting.plan.actions, history, now=now, named=setting.named)
+        return decide(request, setting.plan, self._site, known)
+
+
+def sample_under(row: Row, request: Request, decision: Optional[Decision]) -> Sample:
+    """The run that the job would have been under this decision, or with none as it asked."""
+    asked = request.resources
+    granted = decision.outcome.granted if decision else asked
+    asked_cpus, profile = number(asked.cpus) or 1, json.loads(row.cpu_profile) if row.cpu_profile else ()
+    cpus, own_cpus = number(granted.cpus) or asked_cpus, decision.own_cpus if decision else None
+    longer_s = row.elapsed_s * (cpu_profile.stretch(profile, asked_cpus, cpus) - 1) if cpus < asked_cpus else 0
+    fewer_cpus = cpus if cpus < (own_cpus or 0) else None
+    less_memory = 0 < (granted.memory_mib or 0) < (asked.memory_mib or 0)
+    return Sample(
+        outcome=row.outcome,
+        demand_mib=row.peak_mib,
+        started=row.started,
+        ended=row.ended + longer_s,
+        elapsed_s=row.elapsed_s + longer_s,
+        asked_mib=asked.memory_mib,
+        cpus=asked_cpus,
+        saw_less=less_memory and request.traits.tells_reservation,
+        input_mib=row.input_mib,
+        given_less=less_memory or fewer_cpus is not None,
+        steps=None if row.steps is None else bool(row.steps),
+        variant=row.variant,
+        cpu_use=cpu_profile.mean_use(profile),
+        cpu_extras=cpu_profile.extra_times(profile, asked_cpus, own_cpus or asked_cpus),
+        fewer_cpus=fewer_cpus,
+    )

@@ -1,0 +1,16 @@
+# The fewest node-hours: memory and CPUs are sized from the first run on, and a new kind of job starts from its relatives.
+mode: enforce
+rules:
+  - name: lean
+    reservation: optimal
+    cpus: predicted
+    slowdown_budget: 10%
+    memory_limit: keep
+    min_runs: 1
+    never_below: 2%
+    from_family: true
+    share: project
+
+examples:
+  - submit: sbatch -c 8 --mem=32G --wrap ./solve
+    granted: {cpus: 8, reservation: 32GiB}
