@@ -17,12 +17,14 @@ from esub.lsf.syntax.parm import LIMIT as LIMIT
 from esub.lsf.syntax.parm import RES_REQ as RES_REQ
 from esub.lsf.syntax.parm import WALLTIME as WALLTIME
 from esub.request import MAX_NAMES, Placement, Request, Unreadable, Work, distinct_names
+from esub.signature.variables import EXPORTS
 from jobcache.notation import MemoryBasis, Notation
 from jobcache.resources import ABSENT, UNKNOWN, UNLIMITED, Amount, Resources, number, times
 from jobcache.site import LsfSite, Site
 from jobcache.units import MIB, ceil_div, unit_bytes
 
 TASKS, MAX_TASKS = TASK_COUNTS[:2]
+ENV_VARS = "LSF_SUB4_SUB_ENV_VARS"  # -env
 DESCRIPTION = "LSB_SUB_JOB_DESCRIPTION"
 _IBM_TASKS = TASK_COUNTS[2:]
 _AMOUNTS = (RES_REQ, LIMIT, WALLTIME, *TASK_COUNTS, HOST_LIMIT)
@@ -179,6 +181,8 @@ def _work(parm: Mapping[str, str], cwd: str, environment: Mapping[str, str]) -> 
     text = parm.get(COMMAND)
     if text and (text.startswith("#") or ";#" in text):  # a script from stdin, whose line breaks LSF made into ";"
         text = text.replace(";", "\n")
+    if ENV_VARS in parm:
+        environment = {**environment, EXPORTS: parm[ENV_VARS]}
     return Work(
         text=text,
         cwd=parm.get("LSB_SUB3_CWD") or cwd,

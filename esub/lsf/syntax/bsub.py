@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Optional
 
-from esub.lsf.adapter import LIMIT, MAX_TASKS, RES_REQ, TASKS, WALLTIME
+from esub.lsf.adapter import ENV_VARS, LIMIT, MAX_TASKS, RES_REQ, TASKS, WALLTIME
 from esub.lsf.syntax.parm import COMMAND, Bare, Value
 from esub.request import Unreadable
 from esub.scheduler.directives import directive_words
@@ -35,6 +35,7 @@ _STRINGS = {
     "a": "LSB_SUB_ADDITIONAL",
     "Jd": "LSB_SUB_JOB_DESCRIPTION",
     "cwd": "LSB_SUB3_CWD",
+    "env": ENV_VARS,
 }
 Options = dict[str, list[str]]
 
