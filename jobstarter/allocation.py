@@ -40,6 +40,7 @@ class Allocation:
     own_memory: Optional[OwnMemory] = None
     own_mib: Optional[int] = None  # what that comes to on this host
     in_doubt: bool = False  # only the scheduler's controller can say what the job has here
+    cpus_told: bool = False  # `cpus` is the scheduler's word, and not only the tag's
 
     @property
     def traits(self) -> Traits:

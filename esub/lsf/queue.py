@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import pwd
@@ -11,7 +12,8 @@ from dataclasses import replace
 from typing import Optional
 
 from esub.lsf import adapter
-from esub.lsf.syntax.parm import RESET
+from esub.lsf.syntax.parm import HOST_LIMIT, RESET
+from esub.lsf.syntax.resreq import parse_resreq
 from esub.request import Unreadable
 from esub.scheduler.client import call
 from esub.scheduler.queue import TIMEOUT_S, Queue, Queued, Stage
@@ -30,7 +32,7 @@ _FIELDS = {
     "-e": r", Error File ?\(overwrite\) <(.*?)>(?=, [A-Z\d]|;\s*$)",
 }
 _STAGES = {"PEND": Stage.WAITING, "PSUSP": Stage.WAITING, "EXIT": Stage.REQUEUEABLE}
-_OPTIONS = {adapter.RES_REQ: "-R", adapter.LIMIT: "-M"}
+_OPTIONS = {adapter.RES_REQ: "-R", adapter.LIMIT: "-M", adapter.TASKS: "-n"}
 
 
 class LsfQueue(Queue):
@@ -53,7 +55,9 @@ class LsfQueue(Queue):
         return list(filter(None, map(parse_entry, _START.split(text))))
 
     def _read(self, job: Queued) -> adapter.LsfJob:
-        parm = {adapter.RES_REQ: job.memory, adapter.TASKS: str(job.cpus)}
+        parm = {adapter.RES_REQ: job.memory, adapter.TASKS: str(job.cpus // _cores_per_task(job.memory) or 1)}
+        if job.limit_per_host:
+            parm[HOST_LIMIT] = "Y"
         return adapter.read_job(parm, self._site, "", {})
 
     def reservation_mib(self, job: Queued, share: MemoryBasis) -> Optional[int]:
@@ -67,7 +71,7 @@ class LsfQueue(Queue):
         """Name the whole array where possible, since bmod then reaches every waiting element and no other."""
         if (
             len(jobs) > 1
-            and len({job.memory for job in jobs}) == 1
+            and len({(job.memory, job.cpus) for job in jobs}) == 1
             and all(o.stage is not Stage.WAITING for o in others)
         ):
             return [replace(jobs[0], job_id=jobs[0].array_id)]
@@ -78,9 +82,13 @@ class LsfQueue(Queue):
         wanted = read.request.resources
         if new.reservation_mib != old.reservation_mib:
             wanted = replace(wanted, reservation_mib=new.reservation_mib)
-        changes = adapter.modifications(
-            read, replace(wanted, limit_mib=new.limit_mib if new.limit_mib != old.limit_mib else ABSENT)
-        )
+        if new.cpus != old.cpus:
+            wanted = replace(wanted, cpus=new.cpus, hosts=new.hosts)
+        basis = read.request.form.limit
+        if new.limit_mib != old.limit_mib or (new.cpus != old.cpus and basis and basis.per == "cpus"):
+            wanted = replace(wanted, limit_mib=new.limit_mib)
+        changes = adapter.modifications(read, wanted)
+        changes.pop(adapter.MAX_TASKS, None)  # -n with one number sets both
         if number(new.limit_mib) is None and number(old.limit_mib) is not None:
             changes[adapter.LIMIT] = RESET
         words = []
@@ -107,6 +115,13 @@ class LsfQueue(Queue):
                 call(["bmod", f"{option}o", f"{path}.rerun", job.job_id], timeout_s=TIMEOUT_S)
 
 
+def _cores_per_task(requirement: str) -> int:
+    if "affinity" in requirement:
+        with contextlib.suppress(Unreadable):
+            return parse_resreq(requirement, 1).cores_per_task or 1
+    return 1
+
+
 @functools.lru_cache(maxsize=4096)
 def _uid(name: str) -> Optional[int]:
     try:
@@ -125,14 +140,15 @@ def parse_entry(text: str) -> Optional[Queued]:
     if uid is None:
         return None
     limit, minutes = _limit(text, "MEMLIMIT"), _limit(text, "RUNLIMIT")
+    requirement = "".join(found["requirement"])
     return Queued(
         job_id=job_id[1],
         uid=uid,
         decision_id=found["decision"][0],
         stage=_STAGES.get(status, Stage.OTHER),
         queue=queue,
-        cpus=int(found["tasks"][0]) if found["tasks"] else 1,
-        memory="".join(found["requirement"]),
+        cpus=(int(found["tasks"][0]) if found["tasks"] else 1) * _cores_per_task(requirement),
+        memory=requirement,
         limit_mib=limit and limit[0] * unit_bytes(limit[1][0]) / MIB,
         walltime_s=minutes and round(minutes[0] * 60),
         rerunnable=bool(re.search(r"Submitted from host.*, Re-runnable", text)),

@@ -43,6 +43,8 @@ class Queued:
     hosts: Optional[int] = None  # None where the scheduler does not show it
     restarted: bool = False  # it has run before
     overwritten: tuple[tuple[str, str], ...] = ()  # each output file that another run would empty, after its option
+    cpus_per_task: Optional[int] = None  # as asked for, even once it has started; None where tasks are not shown apart
+    limit_per_host: bool = False  # at a site where it is per task by default. Only the job's decision knows this
 
     @property
     def array_id(self) -> str:
@@ -98,7 +100,10 @@ class Queue(abc.ABC):
 
     @abc.abstractmethod
     def change(self, job: Queued, share: MemoryBasis, old: Resources, new: Resources) -> None:
-        """Update the job, setting only the fields that differ between `old` and `new`."""
+        """Update the job, setting only the fields that differ between `old` and `new`.
+
+        Memory that is written for each CPU or task is written anew for new CPUs, so that its total is that of `new`.
+        """
 
     @abc.abstractmethod
     def requeue_held(self, job: Queued) -> None:

@@ -21,8 +21,8 @@ from jobcache.units import ceil_div, clock_seconds
 
 # No field holds a user's text, so no user can forge another's line. Fields joined by "+" share a cell.
 _CELLS = (
-    "JobArrayID UserID State Partition NumCPUs+NumNodes MinMemory+mem-per-tres TimeLimit Requeue+RestartCnt"
-    " BatchFlag Reason admin_comment"
+    "JobArrayID UserID State Partition NumCPUs+NumNodes+cpus-per-task MinMemory+mem-per-tres TimeLimit"
+    " Requeue+RestartCnt BatchFlag Reason admin_comment"
 )
 _PER_GPU = re.compile(r"((?:gres[:/])?gpu(?::[\w.-]+)?[:=])([1-9]\d*)", re.A)
 _AUTHORITY_S = 60.0
@@ -89,7 +89,7 @@ class SlurmQueue(Queue):
     def updates(self, jobs: Sequence[Queued], others: Sequence[Queued]) -> list[Queued]:
         elements = sorted((int(job.job_id.partition("_")[2]), job) for job in jobs if "_" in job.job_id)
         joined = [job for job in jobs if "_" not in job.job_id]
-        for _, alike in itertools.groupby(elements, key=lambda element: element[1].memory):
+        for _, alike in itertools.groupby(elements, key=lambda element: (element[1].memory, element[1].cpus)):
             indexes, (first, *_) = zip(*alike)
             spans = _spans(indexes)
             for at in range(0, len(spans), _SPANS_OF_AN_UPDATE):
@@ -98,15 +98,21 @@ class SlurmQueue(Queue):
         return joined
 
     def change(self, job: Queued, share: MemoryBasis, old: Resources, new: Resources) -> None:
-        if new.reservation_mib != old.reservation_mib and (total := number(new.reservation_mib)):
-            self._update(job, _memory_setting(job, share, ceil_div(total, _parts(job, share))))
+        settings, parts = [], _parts(job, share)
+        if new.cpus != old.cpus and (cpus := number(new.cpus)):
+            settings, parts = _cpu_settings(job, cpus), _parts(replace(job, cpus=cpus), share)
+        total = number(new.reservation_mib)
+        if total and (total != old.reservation_mib or parts != _parts(job, share)):
+            settings.append(_memory_setting(job, share, ceil_div(total, parts)))
+        if settings:  # in one update, so that the job cannot start with half of them
+            self._update(job, *settings)
         if new.walltime_s != old.walltime_s and (seconds := number(new.walltime_s)):
             self._set_minutes(job, ceil_div(seconds, 60))
 
-    def _update(self, job: Queued, setting: str) -> None:
-        """Change one setting, in the owner's name wherever Slurm allows that. See `esub.slurm.authority`."""
+    def _update(self, job: Queued, *settings: str) -> None:
+        """Change settings, in the owner's name wherever Slurm allows that. See `esub.slurm.authority`."""
         self.require_rights()
-        authority, words = self._authority(), ("update", f"JobId={job.job_id}", setting)
+        authority, words = self._authority(), ("update", f"JobId={job.job_id}", *settings)
         if not authority.can_act_as_owner:
             self._scontrol(*words)
             return
@@ -155,6 +161,14 @@ def _parts(job: Queued, share: MemoryBasis) -> int:
     return job.cpus if share.per == "cpus" else max(share.count, 1)
 
 
+def _cpu_settings(job: Queued, cpus: int) -> list[str]:
+    """For a job on one node. Slurm takes the largest of what these three imply, so all must change."""
+    per_task, rest = divmod(cpus * (job.cpus_per_task or job.cpus), job.cpus)
+    if rest:
+        raise JobfitError(f"{cpus} CPUs cannot be divided among the tasks of job {job.job_id}")
+    return [f"CPUsPerTask={per_task}", f"MinCPUsNode={per_task}", f"NumCPUs={cpus}"]
+
+
 def _memory_setting(job: Queued, share: MemoryBasis, each_mib: int) -> str:
     if share.per != "gpus":
         return f"{'MinMemoryCPU' if share.per == 'cpus' else 'MinMemoryNode'}={each_mib}"
@@ -170,9 +184,8 @@ def parse_line(line: str) -> Optional[Queued]:
     if len(cells) != 11:
         return None
     job_id, uid, state, partition, size, memories, limit, requeueing, batch, reason, comment = cells
-    (cpus, hosts), (memory, per_tres), (requeue, restarts) = (
-        cell.partition(" ")[::2] for cell in (size, memories, requeueing)
-    )
+    cpus, hosts, per_task, *_ = *size.split(), "", "", ""
+    (memory, per_tres), (requeue, restarts) = (cell.partition(" ")[::2] for cell in (memories, requeueing))
     named, decision = _ID.fullmatch(job_id), slurm_admin_comment.decision_id(comment.removesuffix("|"))
     if not (named and decision and uid.isdecimal() and cpus.isdecimal()):
         return None
@@ -191,4 +204,5 @@ def parse_line(line: str) -> Optional[Queued]:
         out_of_memory=reason == "OutOfMemory",
         hosts=int(hosts) if hosts.isdecimal() else None,
         restarted=restarts not in ("", "0"),
+        cpus_per_task=int(per_task) or None if per_task.isdecimal() else None,
     )

@@ -8,9 +8,11 @@ from collections.abc import Mapping
 from esub.scheduler.hook_call import Processed
 from esub.slurm.adapter import SlurmJob
 from jobcache.resources import number
+from jobcache.units import ceil_div
 
 RESIZED = "JOBFIT_RESIZED"  # MEMORY_ASKED:MEMORY_GRANTED:CPUS_PER_TASK, the last 0 unless the job has fewer
 ASKED = "JOBFIT_ASKED"  # its memory, for a job that the steward may resize while it waits
+CPUS = "JOBFIT_CPUS"  # ASKED:GRANTED for each task, for a job whose CPUs may be changed while it waits
 MEMORY_IS = "JOBFIT_MEMORY_IS"  # NODE, CPU or GPU: which SLURM_MEM_PER_ is the job's own, and not inherited
 RESTORE = "JOBFIT_RESTORE"  # where Slurm holds limits: `now` if it is lowered, `maybe` if the steward may lower it
 APPENDS = "JOBFIT_APPENDS"  # how many output files its first run has to empty, since jobfit has them appended
@@ -26,19 +28,28 @@ def job_variables(
     `inherited` is the submitter's environment, which may be another job's. `filtered` says that the submission came
     through cli_filter.
     """
-    asked = job.memory_each_mib or 0
+    asked, form = job.memory_each_mib or 0, job.request.form
     granted = int(re.sub(r".*\D", "", changes.get(job.memory_field, str(asked))))
-    fewer_cpus = int(changes.get("min_cpus", 0)) in range(1, number(job.request.resources.cpus) or 0)
-    resizable = bool(asked and processed.record.grounds and processed.record.grounds.resizable)
+    asked_cpus = number(job.request.resources.cpus) or 0
+    cpus = int(changes.get("min_cpus", asked_cpus))
+    fewer_cpus = cpus < asked_cpus
+    if fewer_cpus and form.reservation.per == "cpus":  # what its request comes to for each of the CPUs that it has
+        asked = ceil_div(asked * asked_cpus, cpus)
+    taken = any(change.field == "cpus" and change.source for change in processed.outcome.changes)
+    resizable = bool(asked and (taken or (processed.record.grounds and processed.record.grounds.resizable)))
     limited = processed.controls.own_memory and processed.outcome.ceiling_mib and not processed.controls.ceiling_asked
     wanted = dict.fromkeys((RESIZED, ASKED, MEMORY_IS, RESTORE), "")
     if filtered and (fewer_cpus or granted < asked):
         wanted[RESIZED] = f"{asked}:{min(granted, asked)}:{changes['cpus_per_task'] if fewer_cpus else 0}"
     if filtered and resizable:
-        wanted.update({ASKED: str(asked), MEMORY_IS: _SUFFIXES[job.request.form.reservation.per]})
+        wanted.update({ASKED: str(asked), MEMORY_IS: _SUFFIXES[form.reservation.per]})
     if limited and (granted < asked or resizable):
         wanted[RESTORE] = "now" if granted < asked else "maybe"
     variables = {name: value for name, value in wanted.items() if value or inherited.get(name)}
+    if resizable and asked_cpus > form.cpu_step:
+        variables[CPUS] = f"{asked_cpus // form.cpu_step}:{cpus // form.cpu_step}"
+    elif inherited.get(ASKED):  # which comes with it
+        variables[CPUS] = ""
     # From 23.11 to 24.11.0 sbatch itself sets this one, and srun fails if it differs from SLURM_CPUS_PER_TASK.
     if "cpus_per_task" in changes and inherited.get(_TRES_PER_TASK):
         stale = inherited[_TRES_PER_TASK]

@@ -36,6 +36,8 @@ class Amendment:
     walltime_s: int = 0  # this and the next are for EXTENDED
     attempt: int = 0
     spared: tuple[str, ...] = ()  # jobs that were waiting, and that it left as they were
+    cpus: int = 0  # 0 where they are still the decision's
+    cpus_only: bool = False  # it left the reservation alone
 
     def __str__(self) -> str:
         if self.kind == EXTENDED and self.job_id is None:
@@ -43,9 +45,12 @@ class Amendment:
         if self.kind == EXTENDED:
             return f"the steward requeued it with a walltime of {format_seconds(self.walltime_s)} ({self.reason})"
         size = format_mib(self.reservation_mib) if self.reservation_mib else "none"
+        cpus = f" and its CPUs to {self.cpus}" if self.cpus else ""
+        if self.cpus_only:
+            return f"its CPUs were set back to {self.cpus} ({self.reason})"
         if self.kind == RESTORED:
-            return f"its reservation was set back to {size} ({self.reason})"
-        return f"the steward set its reservation to {size} ({self.reason})"
+            return f"its reservation was set back to {size}{cpus} ({self.reason})"
+        return f"the steward set its reservation to {size}{cpus} ({self.reason})"
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,8 @@ class Ledger:
     foreign: tuple[int, ...] = ()  # that an owner gave to one, or that a requeued job keeps
     amendments: tuple[Amendment, ...] = ()
     unreleased: tuple[str, ...] = ()  # jobs that the steward has requeued, and may still hold
+    our_cpus: tuple[int, ...] = ()  # as `ours`; empty while they are all the decision's
+    foreign_cpus: tuple[int, ...] = ()
 
     def of_job(self, job_ids: Collection[str], before: float) -> list[Amendment]:
         """The changes to the job with these ids up to that time. One requeued for memory is resized no more."""

@@ -16,7 +16,7 @@ from jobfit import views
 from jobfit.context import Context
 from jobfit.steward.restoring import Restoration, Result, restore
 
-_RESTORED_FIELDS = ("reservation_mib", "limit_mib", "walltime_s")
+_RESTORED_FIELDS = ("cpus", "reservation_mib", "limit_mib", "walltime_s")
 
 
 def execute(context: Context, arguments: Namespace) -> int:

@@ -40,9 +40,7 @@ def lowered_mib(case: Case, job: Queued, queue: Queue, places: Places) -> Option
         (entry.kind, entry.job_id) == (ledger.REQUEUED, job.job_id) for entry in entries.amendments
     ):
         return None
-    # It may have started under any value that its decision has had.
-    ever = replace(entries, ours=case.ever_given_mib(entries), foreign=())
-    mib, own = case.present_mib(queue, case.as_granted(job), ever), case.own()
+    mib, own = case.present_mib(queue, case.as_granted(job, entries), case.as_ever_given(entries)), case.own()
     return mib if mib and not own.rejected and mib < (own.granted.memory_mib or 0) else None
 
 
@@ -79,7 +77,9 @@ def requeue(case: Case, job: Queued, queue: Queue, places: Places, old_mib: int)
     own = number(case.own().granted.reservation_mib) or 0
     entries = ledger.read(places, case.record.id) or case.first_ledger
     reason = f"its own request, since it was killed for memory on {old_mib} MiB"
-    entries = amended(entries, Amendment(round(time.time(), 3), ledger.REQUEUED, own, reason, job.job_id))
+    has_fewer = case.asked_cpus(job) in case.ever_given_cpus(entries) and case.asked_cpus(job) < case.own_cpus
+    cpus = case.own_cpus if has_fewer else 0
+    entries = amended(entries, Amendment(round(time.time(), 3), ledger.REQUEUED, own, reason, job.job_id, cpus=cpus))
     entries = replace(entries, foreign=(*{*entries.foreign, own},), unreleased=(*entries.unreleased, job.job_id))
     ledger.write(places, case.record.id, entries)
     queue.requeue_held(job)
@@ -94,14 +94,14 @@ def release(case: Case, job: Queued, queue: Queue, places: Places) -> None:
     """
     entries, own = ledger.read(places, case.record.id) or case.first_ledger, case.own().granted
     latest = [entry for entry in entries.amendments if entry.job_id == job.job_id][-1]
-    job = case.as_granted(job)
-    old = replace(
-        case.with_reservation(queue.reservation_mib(job, case.share) or 0), walltime_s=job.walltime_s or ABSENT
-    )
+    job = case.as_granted(job, entries)
+    old = case.resources(job.cpus, queue.reservation_mib(job, case.share) or 0)
+    old = replace(old, walltime_s=job.walltime_s or ABSENT)
     if latest.kind == ledger.EXTENDED:
         queue.change(job, case.share, old, replace(old, walltime_s=latest.walltime_s))
     else:
-        queue.change(job, case.share, old, replace(old, reservation_mib=own.reservation_mib, limit_mib=own.limit_mib))
+        new = replace(old, cpus=latest.cpus or old.cpus, reservation_mib=own.reservation_mib, limit_mib=own.limit_mib)
+        queue.change(job, case.share, old, new)
     let_go(case, job, queue, places)
 
 

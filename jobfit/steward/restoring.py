@@ -120,6 +120,7 @@ def _own_request(case: Case) -> Resources:
         reservation = max(given, default=0) or granted.reservation_mib
     return replace(
         granted,
+        cpus=case.own_cpus or granted.cpus,
         reservation_mib=reservation,
         limit_mib=own(record.requested.limit_mib, unlearned.limit_mib),
         walltime_s=record.outcome.attempts[-1][0] if record.outcome.attempts else granted.walltime_s,
@@ -127,20 +128,31 @@ def _own_request(case: Case) -> Resources:
 
 
 def _assess(case: Case, own: Resources, job: Queued, queue: Queue, entries: Ledger) -> Optional[Restoration]:
-    """What a job is to get. Memory, limit and walltime each go back unless the owner has set that one."""
-    granted, shaped = case.record.outcome.granted, case.as_granted(job)
+    """What a job is to get. CPUs, memory, limit and walltime each go back unless the owner has set that one."""
+    shaped = case.as_granted(job, entries)
     mib, own_mib = queue.reservation_mib(shaped, case.share), number(own.reservation_mib) or 0
-    before = after = replace(granted, reservation_mib=mib or ABSENT, walltime_s=job.walltime_s or ABSENT)
-    owners_change = False
+    before = after = replace(case.resources(shaped.cpus, mib or 0), walltime_s=job.walltime_s or ABSENT)
+    # A job that the scheduler has requeued may still have a value that its siblings have since left behind.
+    given = case.as_ever_given(entries) if job.restarted else entries
+    is_our_memory, owners_change = mib in set(given.ours) - set(given.foreign), False
+    if min(case.ever_given_cpus(entries), default=0) < case.own_cpus:  # jobfit has taken some
+        are_ours = job.cpus == case.asked_cpus(job) and job.cpus in case.our_cpus(given)
+        if case.memory_follows_cpus and not (are_ours and is_our_memory and case.has_granted_limit(shaped)):
+            if case.asked_cpus(job) != case.own_cpus:  # none of them can change without the others
+                return Restoration(job, Result.CHANGED_BY_OWNER)
+            if shaped.cpus != case.own_cpus:
+                return None
+        elif job.cpus < case.own_cpus and are_ours:
+            after = replace(after, cpus=own.cpus, limit_mib=case.limit_at(case.own_cpus))
+        elif job.cpus < case.own_cpus:
+            owners_change = True
     if mib is None:
-        owners_change = 0 < case.first_ledger.ours[0] < own_mib
-    elif mib < own_mib or (mib and own.reservation_mib is ABSENT):
-        # A job that the scheduler has requeued may still have a value that its siblings have since left behind.
-        ours = set(case.ever_given_mib(entries)) if job.restarted else set(entries.ours) - set(entries.foreign)
-        owners_change = mib not in ours
-        if mib in ours:
-            after = replace(after, reservation_mib=case.share.fit(own_mib, granted) if own_mib else ABSENT)
-    limit, own_limit = number(granted.limit_mib), number(own.limit_mib)
+        owners_change |= 0 < case.first_ledger.ours[0] < own_mib
+    elif mib < own_mib or (mib and own.reservation_mib is ABSENT) or (after != before and case.memory_follows_cpus):
+        owners_change |= not is_our_memory
+        if is_our_memory:
+            after = replace(after, reservation_mib=case.share.fit(own_mib, after) if own_mib else ABSENT)
+    limit, own_limit = number(after.limit_mib), number(own.limit_mib)
     if limit and (own_limit is None or limit < own_limit) and case.has_granted_limit(shaped):
         after = replace(after, limit_mib=own.limit_mib)
     if job.walltime_s and case.record.outcome.attempts and job.walltime_s < (number(own.walltime_s) or 0):
@@ -169,8 +181,8 @@ def _restore_decision(case: Case, listed: Sequence[Queued], queue: Queue, places
     if _restored(planned):
         # First, so that no crash leaves a value which looks like an owner's.
         ledger.write(places, decision_id, _recorded(case, entries, planned, waiting))
-        if errors := _update(case, planned, waiting, queue):
-            planned = _checked(case, planned, errors, queue)
+        if errors := _update(case, planned, waiting, queue, entries):
+            planned = _checked(case, planned, errors, queue, _recorded(case, entries, planned, waiting))
         ledger.write(places, decision_id, _settled(_recorded(case, entries, planned, waiting), planned))
     for job in _waiting_now(case, listed, queue) if entries.unreleased else ():
         if job.held and job.job_id in entries.unreleased:  # the steward stopped in the middle of a requeue
@@ -188,7 +200,9 @@ def _waiting_now(case: Case, listed: Sequence[Queued], queue: Queue) -> list[Que
     return [job for job in jobs if (job.uid, job.decision_id, job.stage) == owned]
 
 
-def _update(case: Case, planned: Sequence[Restoration], waiting: Sequence[Queued], queue: Queue) -> list[str]:
+def _update(
+    case: Case, planned: Sequence[Restoration], waiting: Sequence[Queued], queue: Queue, entries: Ledger
+) -> list[str]:
     """Elements of an array that get the same change share an update. Returns the scheduler's refusals."""
     alike: dict[tuple[str, Resources, Resources], list[Queued]] = collections.defaultdict(list)
     for job, before, after in _restored(planned):
@@ -198,19 +212,21 @@ def _update(case: Case, planned: Sequence[Restoration], waiting: Sequence[Queued
         moving = set(jobs)
         for target in queue.updates(jobs, [job for job in waiting if job not in moving]):
             try:
-                queue.change(case.as_granted(target), case.share, before, after)
+                queue.change(case.as_granted(target, entries), case.share, before, after)
             except JobfitError as error:
                 errors.append(str(error))
     return errors
 
 
-def _checked(case: Case, planned: Sequence[Restoration], errors: Sequence[str], queue: Queue) -> list[Restoration]:
+def _checked(
+    case: Case, planned: Sequence[Restoration], errors: Sequence[str], queue: Queue, entries: Ledger
+) -> list[Restoration]:
     """Correct the results after a failed update, by asking the scheduler what each job has now.
 
     An update that fails may still have reached some elements.
     """
     arrays = dict.fromkeys(each.job.array_id for each in planned)
-    now = {job.job_id: case.as_granted(job) for array in arrays for job in queue.look(array)}
+    now = {job.job_id: case.as_granted(job, entries) for array in arrays for job in queue.look(array)}
 
     def checked(each: Restoration) -> Restoration:
         job = now.get(each.job.job_id)
@@ -218,10 +234,12 @@ def _checked(case: Case, planned: Sequence[Restoration], errors: Sequence[str], 
             return each
         if job is None:
             return replace(each, result=Result.FAILED, after=None, error="it left the queue meanwhile")
+        cpus = job.cpus if case.granted_cpus else each.after.cpus
         has = replace(
             each.after,
+            cpus=cpus,
             reservation_mib=queue.reservation_mib(job, case.share) or ABSENT,
-            limit_mib=each.before.limit_mib if case.has_granted_limit(job) else each.after.limit_mib,
+            limit_mib=case.limit_at(job.cpus) if case.has_granted_limit(job) else each.after.limit_mib,
             walltime_s=job.walltime_s or ABSENT,
         )
         error = errors[0] if job.stage is Stage.WAITING else "it started meanwhile"
@@ -231,17 +249,25 @@ def _checked(case: Case, planned: Sequence[Restoration], errors: Sequence[str], 
 
 
 def _recorded(case: Case, entries: Ledger, planned: Sequence[Restoration], waiting: Sequence[Queued]) -> Ledger:
-    """The ledger with an amendment for the memory and one for the walltime, each for the jobs that it reached."""
+    """The ledger with amendments for CPUs and memory, and one for the walltime, each for the jobs that it reached."""
     changed = [(each.job, each.before, each.after) for each in planned if each.before and each.after]
     now, last_attempt = round(time.time(), 3), len(case.record.outcome.attempts) - 1
 
     def others(reached: Collection[str]) -> tuple[str, ...]:
         return tuple(job.job_id for job in waiting if job.job_id not in reached)
 
-    if memory := {job.job_id: new for job, old, new in changed if new.reservation_mib != old.reservation_mib}:
-        mib = number(next(iter(memory.values())).reservation_mib) or 0
-        entries = amended(entries, Amendment(now, ledger.RESTORED, mib, REASON, spared=others(memory)))
-        entries = replace(entries, ours=(*{*entries.ours, mib},))
+    alike: dict[Amendment, set[str]] = collections.defaultdict(set)
+    for job, old, new in changed:
+        cpus, cpus_only = number(new.cpus) if new.cpus != old.cpus else 0, new.reservation_mib == old.reservation_mib
+        if cpus or not cpus_only:
+            mib = number(new.reservation_mib) or 0
+            alike[Amendment(now, ledger.RESTORED, mib, REASON, cpus=cpus or 0, cpus_only=cpus_only)].add(job.job_id)
+    for entry, reached in alike.items():
+        entries = amended(entries, replace(entry, spared=others(reached)))
+        if not entry.cpus_only:
+            entries = replace(entries, ours=(*{*entries.ours, entry.reservation_mib},))
+        if entry.cpus:
+            entries = replace(entries, our_cpus=(*{*(entries.our_cpus or [case.granted_cpus]), entry.cpus},))
     if timed := {job.job_id for job, old, new in changed if new.walltime_s != old.walltime_s}:
         own_s = case.record.outcome.attempts[-1][0]
         entries = amended(entries, Amendment(now, ledger.EXTENDED, 0, REASON, None, own_s, last_attempt, others(timed)))
@@ -255,4 +281,9 @@ def _settled(entries: Ledger, planned: Sequence[Restoration]) -> Ledger:
     """
     left = {number(old.reservation_mib) or 0 for _, old, _ in _restored(planned)}
     kept = {number(each.after.reservation_mib) or 0 for each in planned if each.after}
-    return replace(entries, ours=tuple(mib for mib in entries.ours if mib not in left - kept))
+    left_cpus = {old.cpus for _, old, _ in _restored(planned)} - {each.after.cpus for each in planned if each.after}
+    return replace(
+        entries,
+        ours=tuple(mib for mib in entries.ours if mib not in left - kept),
+        our_cpus=tuple(cpus for cpus in entries.our_cpus if cpus not in left_cpus),
+    )

@@ -14,7 +14,7 @@ from typing import Optional
 from cachetools import TTLCache
 
 from esub import scheduler
-from esub.decision.inputs import DecisionInputs
+from esub.decision import recorded
 from esub.policy.matching import Matcher
 from esub.scheduler.queue import Queue, Queued
 from esub.settings import Settings, Sources
@@ -138,13 +138,9 @@ class Steward:
         for job in jobs:
             if job.held and job.job_id in entries.unreleased:
                 requeueing.release(case, job, self._queue, self._places)
-        if not (case.grounds.resizable and actions.learns) or actions.resize_pending is False:
+        if not (case.grounds.resizable and (actions.learns or actions.sizes_cpus)) or actions.resize_pending is False:
             return None
-        known = DecisionInputs(
-            knowledge=self._mirror.lookup(record.uid, record.signature),
-            imported=self._mirror.lookup(record.uid, case.grounds.kin) if case.grounds.kin else None,
-            swap_lack=self._mirror.swap_lack,
-        )
+        known = recorded.history_of(record, case.grounds, self._mirror.lookup, self._mirror.swap_lack)
         return resizing.plan_resize(case, known, self._queue, jobs, entries)
 
     def _requeue_killed_jobs(self) -> None:

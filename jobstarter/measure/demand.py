@@ -29,6 +29,7 @@ class Meter:
         self.peak = peak
         self.resident = self.swapped = 0
         self._fingerprint = b""
+        self._cpu_clocks_ns: list[Optional[int]] = []
         self._last: Optional[Memory] = None
         self._mapped_files = 0  # the most that one process has been seen to map
         self._largest_exit = 0  # the highest resident size, mapped files included, of a process that has ended
@@ -52,8 +53,10 @@ class Meter:
         """
         if cgroup:
             fingerprint = cgroup.fingerprint()
-        else:
+        elif self._has_run(tally) or not self._fingerprint:
             fingerprint = b"".join([procfs.read(f"/proc/{pid}/statm") for pid in tally.processes])
+        else:
+            fingerprint = self._fingerprint
         if fingerprint == self._fingerprint and not (thorough or tally.largest_exit_kib):
             return None
         self._fingerprint = fingerprint
@@ -70,6 +73,11 @@ class Meter:
         """Count a process's high-water mark from elsewhere, such as its parent's wait, unless a cgroup was read."""
         if self._last is None:
             self.peak = max(self.peak or 0, resident - self._mapped_files)
+
+    def _has_run(self, tally: Counters) -> bool:
+        """Processes that have not run since the last sample have the same demand, and this is cheaper to find out."""
+        before, self._cpu_clocks_ns = self._cpu_clocks_ns, list(map(procfs.cpu_clock_ns, tally.processes))
+        return before != self._cpu_clocks_ns
 
     def _processes(self, tally: Counters) -> list[ProcessMemory]:
         processes = [procfs.memory(pid) for pid in tally.processes]

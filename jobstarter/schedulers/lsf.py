@@ -30,6 +30,9 @@ class Lsf(NodeScheduler):
         job, index = environment["LSB_JOBID"], integer(environment, "LSB_JOBINDEX")
         pairs = re.findall(r"(\S+) (\d{1,9})\b", environment.get("LSB_MCPU_HOSTS", ""), re.A)
         hosts = len({host for host, _ in pairs}) or 1
+        slots = sum(int(count) for _, count in pairs)
+        # Under `affinity`, a slot can be several cores.
+        cpus_told = hosts == 1 and slots > 0 and "LSB_AFFINITY_HOSTFILE" not in environment
         ceiling = tagged.ceiling_mib
         if (
             ceiling
@@ -39,7 +42,7 @@ class Lsf(NodeScheduler):
             # bmod may have changed -M since the tag was made. LSF hands the present value to the job as RLIMIT_RSS,
             # unless there is none or LSF enforces it itself.
             limit = procfs.rss_limit(pid)
-            tasks = sum(int(count) for _, count in pairs) if site.lsf.limit_per == "task" else 1
+            tasks = slots if site.lsf.limit_per == "task" else 1
             ceiling = limit and max(ceiling, ceil_div(limit, MIB) * tasks)
         allocation = replace(
             tagged,
@@ -48,7 +51,8 @@ class Lsf(NodeScheduler):
             aliases=(job,) if index else (),
             element=index or None,
             hosts=hosts,
-            cpus=int(pairs[0][1]) if hosts > 1 else tagged.cpus,
+            cpus=int(pairs[0][1]) if hosts > 1 else slots if cpus_told else tagged.cpus,
+            cpus_told=cpus_told,
             reservation_mib=tagged.reservation_mib if hosts == 1 else None,
             ceiling_mib=ceiling,
         )

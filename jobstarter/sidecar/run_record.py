@@ -11,6 +11,7 @@ from jobcache.records import CHECKPOINT, CHECKPOINTED, Ending, Relatives, Run, S
 from jobcache.resources import ABSENT, UNKNOWN, Resources, number
 from jobcache.schedulers import LOCAL
 from jobcache.site import Site
+from jobcache.tag import Tag
 from jobcache.units import MIB
 from jobstarter.allocation import Allocation
 from jobstarter.job import Job
@@ -81,6 +82,8 @@ def _granted(ticket: Allocation) -> Optional[Resources]:
     tag = ticket.tag
     if tag and tag.attempts:
         tag = replace(tag, granted=replace(tag.granted, walltime_s=ticket.walltime_s or ABSENT))
+    if tag and _has_other_cpus(ticket, tag):
+        tag = replace(tag, granted=replace(tag.granted, cpus=ticket.cpus))
     on_one_host = (
         ticket.hosts == 1 and tag and tag.granted.reservation_mib is not UNKNOWN
     )  # so the ticket has the total
@@ -88,6 +91,12 @@ def _granted(ticket: Allocation) -> Optional[Resources]:
     if tag and amendable and on_one_host and ticket.reservation_mib:
         return replace(tag.granted, reservation_mib=ticket.reservation_mib)
     return tag.granted if tag else None
+
+
+def _has_other_cpus(ticket: Allocation, tag: Tag) -> bool:
+    """Whether a job under `cpus: predicted` ran with others than its decision granted. A step shows only its own."""
+    known = ticket.cpus_told or not ticket.traits.has_steps
+    return bool(tag.own_cpus) and known and ticket.hosts == 1 and ticket.cpus != tag.granted.cpus
 
 
 def _usage(job: Job, wall_s: float, delays: bool) -> Usage:

@@ -53,12 +53,17 @@ def _with_reservation(job: Job, found: list[Amendment]) -> Allocation:
     ticket, found = job.ticket, [entry for entry in found if entry.kind != ledger.EXTENDED]
     if ticket.traits.tells_reservation:
         found = [entry for entry in found if entry.reservation_mib == (ticket.reservation_mib or 0) * ticket.hosts]
+    elif ticket.cpus_told:  # it may have started just before the update
+        found = [entry for entry in found if entry.cpus in (0, ticket.cpus)]
     if not found:
         return ticket
     job.note(found[-1].kind, str(found[-1]))
     if ticket.traits.tells_reservation:
         return ticket
-    return replace(ticket, reservation_mib=found[-1].reservation_mib or None)
+    for entry in found:
+        mib = ticket.reservation_mib if entry.cpus_only else entry.reservation_mib or None
+        ticket = replace(ticket, reservation_mib=mib, cpus=entry.cpus or ticket.cpus)
+    return ticket
 
 
 def _with_attempt(job: Job, ticket: Allocation, found: list[Amendment]) -> Allocation:

@@ -35,6 +35,7 @@ def from_variables(ticket: Allocation, pid: int, environment: Mapping[str, str],
         leads=leads,
         steps=not leads,
         cpus=integer(environment, "SLURM_CPUS_ON_NODE") or 1,
+        cpus_told=leads and bool(integer(environment, "SLURM_CPUS_ON_NODE")),
         node=environment.get("SLURMD_NODENAME", ""),
         own_memory=_own_memory(tag) if tag and tag.enforced else None,
     )
@@ -70,7 +71,7 @@ def with_slurm_memory(ticket: Allocation, mib: Optional[int], site: Site, gpus: 
     """
     own, controls = ticket.own_memory, ticket.controls
     parts = {"cpus": ticket.cpus, "gpus": gpus or 1}.get(own.per, 1) if own else 0
-    own_mib = max(own.each_mib * parts, mib or 0) or None if own else None
+    own_mib = max(_own_each_mib(ticket, own) * parts, mib or 0) or None if own else None
     asked = (own and own.keeping is Keeping.WATCH) or is_ceiling_asked(ticket, site)
     ceiling = own_mib
     if controls.ceiling_mib and not controls.ceiling_is_limit and not controls.own_memory:
@@ -79,6 +80,15 @@ def with_slurm_memory(ticket: Allocation, mib: Optional[int], site: Site, gpus: 
     return replace(
         ticket, reservation_mib=mib or ticket.reservation_mib, own_mib=own_mib, ceiling_mib=ceiling if held else None
     )
+
+
+def _own_each_mib(ticket: Allocation, own: OwnMemory) -> int:
+    """Memory for each CPU is recorded for those that the decision granted. The job may have its own back since."""
+    tag = ticket.tag
+    granted, own_cpus = (number(tag.granted.cpus), tag.own_cpus) if tag else (None, None)
+    if own.per == "cpus" and granted and own_cpus and granted < own_cpus <= ticket.cpus:
+        return own.each_mib * granted // own_cpus
+    return own.each_mib
 
 
 def with_slurm_job(ticket: Allocation, job: SlurmJob, site: Site) -> Allocation:
