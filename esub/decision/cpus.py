@@ -9,15 +9,16 @@ from esub.decision.inputs import DecisionInputs
 from esub.decision.learned import HELD_BACK, PROBED, input_growth, whose_runs, why_not_sized
 from esub.decision.rewrite import Rewrite
 from esub.decision.server_types import possible_server_types
-from esub.decision.stand_ins import MARGINS, Chosen
+from esub.decision.stand_ins import MARGINS, Basis, Chosen
 from esub.policy import Actions
 from esub.policy.matching import MergedRules
+from jobcache.learning.r_predict import MIN_RUNS
 from jobcache.records import Source
 from jobcache.resources import number
 from jobcache.site import Site
 from jobcache.units import round_up
 
-_STARVED = 2  # times the budget
+_STARVED, _ALL_TOLD = 2, 0.2  # times the budget, which is for any one run
 _WALLTIME_MARGIN = 2  # over its longest run
 
 
@@ -71,8 +72,9 @@ def _advise(draft: Rewrite, actions: Actions, known: DecisionInputs, server_type
     if (refusal := why_not_sized(draft.request, known, server_type, chosen)) or chosen is None:
         return _Advice(None, refusal or "")
     estimate, need = chosen.estimate, chosen.estimate.cpu_need
-    if need is None or need.runs < known.min_runs:
-        return _Advice(None, f"{need.runs if need else 0} of the {known.min_runs} runs with a CPU profile needed")
+    runs_needed = max(known.min_runs, MIN_RUNS) if chosen.basis is Basis.FAMILY else known.min_runs
+    if need is None or need.runs < runs_needed:
+        return _Advice(None, f"{need.runs if need else 0} of the {runs_needed} runs with a CPU profile needed")
     if estimate.steps is not False:
         return _Advice(None, "its earlier runs may have started steps, which may ask for all of them")
     budget = below_demand.DEFAULT_BUDGET if actions.slowdown_budget is None else actions.slowdown_budget
@@ -81,7 +83,7 @@ def _advise(draft: Rewrite, actions: Actions, known: DecisionInputs, server_type
     allowed = _allowed(draft, known, chosen, budget)
     if allowed < 0:
         return _Advice(None, "its walltime is under twice the time that it may need")
-    cpus = need.fewest(allowed)
+    cpus = need.fewest(allowed, _ALL_TOLD * budget)
     runs = whose_runs(need.runs, chosen.basis)
     return _Advice(cpus, f"by the CPU profile of {runs}, {cpus} would add at most {need.extra(cpus):.1%} to its time")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Optional
 
@@ -21,6 +21,7 @@ class CpuNeed:
 
     runs: int
     extras: tuple[float, ...] = ()  # for each of COUNTS, the most that it would have lengthened a run; then 0
+    mean_extras: tuple[float, ...] = ()  # likewise, of the runs' time all told
     least: int = 1  # below which its runs show nothing
     starved: float = 0.0  # the most that a run was lengthened, since the last that had all its CPUs
 
@@ -28,9 +29,11 @@ class CpuNeed:
         """The share by which so many CPUs would lengthen the job."""
         return _extra(self.extras, cpus)
 
-    def fewest(self, budget: float) -> int:
-        """The fewest CPUs that lengthen it by no more than this share."""
-        too_few = sum([extra > budget for extra in self.extras])
+    def fewest(self, budget: float, mean_budget: float) -> int:
+        """The fewest CPUs that lengthen no run by more than one share, and all together by no more than the other."""
+        too_few = max(
+            sum([extra > budget for extra in self.extras]), sum([extra > mean_budget for extra in self.mean_extras])
+        )
         return max(COUNTS[too_few] if too_few < len(COUNTS) else 1 << 31, self.least)
 
 
@@ -49,30 +52,54 @@ def need_of(samples: Sequence[Sample]) -> Optional[CpuNeed]:
     if not good:
         return None
     whole, counted = [sample for sample in good if sample.fewer_cpus is None], good[-WINDOW:]
+    usual_s = sum(map(_own_s, counted)) / len(counted)
     if not whole:
-        return CpuNeed(len(good), _worst(counted), min([sample.fewer_cpus or 1 for sample in counted]))
+        least = min([run.fewer_cpus or 1 for run in counted])
+        return CpuNeed(len(good), _worst(counted, usual_s), _mean(counted), least)
     longest_s, idlest = max([run.elapsed_s for run in whole]), min([run.cpu_use or 0 for run in whole])
     self_sized = [run for run in good if run.fewer_cpus and _has_sized_itself(run, longest_s, idlest)]
     since = itertools.takewhile(lambda sample: sample.fewer_cpus is not None, reversed(good))
     return CpuNeed(
         runs=len(good),
-        extras=_worst([*counted, whole[-1]]),
+        extras=_worst([*counted, whole[-1]], usual_s),
+        mean_extras=_mean(counted if any(run is whole[-1] for run in counted) else [*counted, whole[-1]]),
         least=max([run.cpus or 1 for run in self_sized], default=1),
-        starved=max([_lengthening(run, longest_s) for run in since], default=0.0),
+        starved=max([_lengthening(run, longest_s, usual_s) for run in since], default=0.0),
     )
 
 
-def _worst(samples: Sequence[Sample]) -> tuple[float, ...]:
-    return tuple(map(max, itertools.zip_longest(*[sample.cpu_extras for sample in samples], fillvalue=0.0)))
+def _own_s(run: Sample) -> float:
+    """What it would have taken with all its CPUs."""
+    return max(run.elapsed_s / (1 + _extra(run.cpu_extras, run.fewer_cpus or COUNTS[-1])), 0.001)
+
+
+def _weight(run: Sample, usual_s: float) -> float:
+    """A run that is shorter than usual has its delay measured against the usual time: seconds must not veto hours."""
+    return min(_own_s(run) / usual_s, 1)
+
+
+def _weighted(runs: Sequence[Sample], weights: Sequence[float]) -> Iterator[tuple[float, ...]]:
+    """For each of COUNTS, every run's extra time by its weight."""
+    each = [[weight * extra for extra in run.cpu_extras] for run, weight in zip(runs, weights)]
+    return itertools.zip_longest(*each, fillvalue=0.0)
+
+
+def _worst(runs: Sequence[Sample], usual_s: float) -> tuple[float, ...]:
+    return tuple([round(max(extras), 3) for extras in _weighted(runs, [_weight(run, usual_s) for run in runs])])
+
+
+def _mean(runs: Sequence[Sample]) -> tuple[float, ...]:
+    times_s = list(map(_own_s, runs))
+    return tuple([round(sum(extras_s) / sum(times_s), 3) for extras_s in _weighted(runs, times_s)])
 
 
 def _has_sized_itself(run: Sample, longest_s: float, idlest: float) -> bool:
     return run.elapsed_s > _SLOWER * longest_s and (run.cpu_use or 0) < _LESS_BUSY * idlest
 
 
-def _lengthening(run: Sample, longest_s: float) -> float:
+def _lengthening(run: Sample, longest_s: float, usual_s: float) -> float:
     """Of a run with fewer CPUs. Threads that were never started do not wait, so its time is a witness too."""
     had = run.fewer_cpus or 1
     if (run.cpu_use or 0) >= _SATURATED * had and run.elapsed_s > _MUCH_SLOWER * longest_s > 0:
         return round(run.elapsed_s / longest_s - 1, 3)
-    return _extra(run.cpu_extras, had)
+    return round(_extra(run.cpu_extras, had) * _weight(run, usual_s), 3)

@@ -12,7 +12,7 @@ IMPORTED = 1.15  # a scheduler samples, and misses short peaks
 REACH = 2.0  # times the largest input seen, beyond which nothing is predicted
 _FRESH_S, _STALE_S = 30 * 86400, 365 * 86400
 _EARLIEST_DATE = 946684800  # times before 2000 count from the start of some log, and give no age
-FAMILY, POOL = 1.5, 1.25  # the runs of other jobs are a weaker guide than a job's own
+FAMILY, POOL = 2.0, 1.25  # the runs of other jobs are a weaker guide than a job's own
 _SMALL_INPUT_MIB, _TINY_INPUT_MIB, _NOISE_OF_SMALL_INPUTS = 16, 1 / 64, 4
 _FITTED_RUNS, _FITTED_RANGE, _FITTED_SHARE = 5, 1.25, 0.7
 
