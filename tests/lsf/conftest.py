@@ -7,6 +7,7 @@ POLICY = """
 rules:
   - {name: learned, reservation: optimal}
   - {name: sequences, match: {project: planned}, walltime: planned}
+  - {name: lean, match: {project: lean}, cpus: predicted, min_runs: 1, slowdown_budget: 10%, signature: "{name}"}
   - {name: bounded, match: {project: bounded}, ceiling: 1x}
   - {name: tied, match: {project: tied}, memory_limit: reservation}
   - name: teras

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import pwd
 import shlex
 import subprocess
@@ -11,9 +12,10 @@ from pathlib import Path
 from jobcache import codec
 from jobcache.service import wire
 from jobcache.shared_fs.snapshot import JobHistory
-from support.rig import wait_for
+from support.rig import ROOT, wait_for
 
 ETC, HOME = Path("/etc/slurm"), Path("/home/alice")
+POLICY = Path("/etc/jobfit/policy.yaml")
 PATIENCE_S = 600
 
 
@@ -54,6 +56,10 @@ def show(job):
 def wait(*jobs):
     while {line.strip() for line in root("squeue --noheader --format=%F").splitlines()} & set(jobs):
         time.sleep(2)
+
+
+def output(job):
+    return (HOME / f"slurm-{job}.out").read_text()
 
 
 def accounted(*jobs):
@@ -116,21 +122,49 @@ def _reconfigure():
 
 
 @contextlib.contextmanager
-def slurm_file(name, text):
-    """Slurm runs with this in place of one of its files."""
-    before = (ETC / name).read_text()
-    (ETC / name).write_text(text)
-    _reconfigure()
+def slurm_files(texts):
+    """Slurm runs with these texts in place of its files of those names."""
+
+    def configure(files):
+        for name, text in files.items():
+            (ETC / name).write_text(text)
+        _reconfigure()
+
+    before = {name: (ETC / name).read_text() for name in texts}
+    configure(texts)
     try:
         yield
     finally:
-        (ETC / name).write_text(before)
-        _reconfigure()
+        configure(before)
 
 
 def without_jobfit():
-    return slurm_file("hooks.conf", "# none\n")
+    return slurm_files({"hooks.conf": "# none\n"})
 
 
 def room_for_steps():
-    return slurm_file("cgroup.conf", (ETC / "cgroup.conf").read_text() + "AllowedRAMSpace=1000\n")
+    return slurm_files({"cgroup.conf": (ETC / "cgroup.conf").read_text() + "AllowedRAMSpace=1000\n"})
+
+
+def confined_to_real_cpus():
+    """The nodes have only the guest's own CPUs, and a job can use only those that it is given."""
+    nodes = (ETC / "slurm.conf").read_text().replace("CPUs=16", f"CPUs={os.cpu_count()}")
+    return slurm_files({"slurm.conf": nodes, "cgroup.conf": (ETC / "cgroup.conf").read_text() + "ConstrainCores=yes\n"})
+
+
+@contextlib.contextmanager
+def policy(text):
+    def write(text):
+        POLICY.write_text(text)
+        time.sleep(3)  # for the services to notice
+
+    before = POLICY.read_text()
+    write(text)
+    try:
+        yield
+    finally:
+        write(before)
+
+
+def shipped_policy(name):
+    return policy((ROOT / "policies" / f"{name}.yaml").read_text())

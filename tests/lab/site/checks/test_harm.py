@@ -1,32 +1,18 @@
 """Ways in which a lowered job could be harmed on a site, other than by its own size."""
 
-import contextlib
 import re
 import time
-from pathlib import Path
 
 import pytest
 
 from support import site
 from support.rig import wait_for
 
-POLICY = Path("/etc/jobfit/policy.yaml")
 NEEDS = "workload hold 200 {} && echo done"
 
 
 def reserved_mib(job):
     return int(site.show(job)["MinMemoryNode"].rstrip("M"))
-
-
-@contextlib.contextmanager
-def policy(text):
-    before = POLICY.read_text()
-    POLICY.write_text(text)
-    time.sleep(3)
-    try:
-        yield
-    finally:
-        POLICY.write_text(before)
 
 
 @pytest.fixture(scope="module")
@@ -132,7 +118,7 @@ def test_a_job_that_walks_a_mapped_file_is_given_room_for_it():
 
 
 def test_a_plain_srun_works_in_a_job_whose_cpus_were_changed():
-    with policy("rules: [{max: {cpus: 2}, over_max: clamp}]"):
+    with site.policy("rules: [{max: {cpus: 2}, over_max: clamp}]"):
         job = site.sbatch("-c 4 --wrap 'srun printenv SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK'")
     site.wait(job)
     assert (site.HOME / f"slurm-{job}.out").read_text() == "2\ncpu=2\n"

@@ -1,0 +1,150 @@
+"""`policies/lean.yaml` on a node of two CPUs, to which Slurm confines its jobs. Every job asks for both."""
+
+import random
+import re
+
+import pytest
+
+from support import site
+from support.kinds import OWN_LIMIT
+from support.rig import wait_for
+
+ASKS = "-c 2 --mem=600 -t 60"
+SERIAL = {
+    "index": "bwa index -p index-$SLURM_JOB_ID large.fa",
+    "compress": "for _ in 1 2 3 4 5 6; do gzip -9 <large.fa | wc -c; done",
+}
+PARALLEL = "bwa mem -t 2 small.fa reads.fa >/dev/null"
+SPIN = "timeout 3 sh -c 'while :; do :; done'"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _confined_under_lean():
+    with site.confined_to_real_cpus(), site.shipped_policy("lean"):
+        yield
+
+
+def cpus(job):
+    return int(site.show(job)["NumCPUs"].partition("-")[0])
+
+
+def learn(*jobs, runs=1):
+    site.wait(*jobs)
+    ended = [site.run_of(job) for job in jobs]
+    for run in ended:
+        assert run.usage.exit_code == 0, run
+        site.wait_until_learned(run.signature, runs)
+    return ended
+
+
+def would_get(path):
+    job = site.sbatch(f"--hold {ASKS}", path)
+    granted = cpus(job)
+    site.root(f"scancel {job}")
+    return granted
+
+
+def write_sequences(where):
+    pick = random.Random(1)
+    genome = "".join(pick.choices("ACGT", k=1_000_000))
+    (where / "large.fa").write_text(f">large\n{genome}\n")
+    (where / "small.fa").write_text(f">small\n{genome[:50_000]}\n")
+    starts = (pick.randrange(49_000) for _ in range(20_000))
+    (where / "reads.fa").write_text("".join(f">{n}\n{genome[at : at + 150]}\n" for n, at in enumerate(starts)))
+    site.root(f"bwa index {where}/small.fa")
+
+
+def test_a_mix_runs_side_by_side_while_the_parallel_program_keeps_its_cpus(figure):
+    where = site.directory("mix")
+    write_sequences(where)
+    paths = [site.script(where / name, text, name) for name, text in SERIAL.items()] * 2
+    paths.append(site.script(where / "align", PARALLEL, "align"))
+
+    def run_mix():
+        jobs = [site.sbatch(f"--hold {ASKS}", path, directory=where) for path in paths]
+        site.root(f"scontrol release {','.join(jobs)}")
+        runs = learn(*jobs)
+        at_once = max(sum(other.started <= run.started < other.ended for other in runs) for run in runs)
+        whole_s = max(run.ended for run in runs) - min(run.started for run in runs)
+        return list(map(cpus, jobs)), at_once, whole_s
+
+    with site.shipped_policy("observe"):
+        *unchanged, unchanged_s = run_mix()
+    *lean, lean_s = run_mix()
+    figure(f"the mix took {unchanged_s:.0f} s as asked, and {lean_s:.0f} s under lean")
+    assert (unchanged, lean) == ([[2, 2, 2, 2, 2], 1], [[1, 1, 1, 1, 2], 2])
+
+
+def test_a_starved_job_gets_its_cpus_back():
+    where = site.directory("starved")
+    path = site.script(where / "job", f"for _ in $(seq $(<{where}/threads)); do {SPIN} & done; wait", "starved")
+    runs = []
+    for threads in (1, 3):
+        (where / "threads").write_text(str(threads))
+        runs += learn(site.sbatch(ASKS, path), runs=len(runs) + 1)
+    assert [*(run.granted.cpus for run in runs), would_get(path)] == [2, 1, 2]
+    assert max(runs[1].cpu_profile, key=lambda entry: entry[1])[0] == pytest.approx(3, abs=0.5)
+
+
+def test_a_job_that_sizes_itself_from_nproc_does_not_ratchet_down():
+    """Its workers mostly wait, so it looks content on one CPU, where it takes twice as long."""
+    worker = "timeout 0.3 sh -c 'while :; do :; done'; sleep 1.5"
+    text = f'nproc; seq 4 | xargs -P $(nproc) -I % sh -c "{worker}"'
+    path = site.script(site.directory("nproc") / "job", text, "nproc")
+    runs = [run for count in (1, 2) for run in learn(site.sbatch(ASKS, path), runs=count)]
+    assert [site.output(run.job_id) for run in runs] == ["2\n", "1\n"]
+    assert would_get(path) == 2
+
+
+@pytest.fixture(scope="module")
+def scouted():
+    """An array whose first element has run, and jobs of its kind that were submitted since. All else is held."""
+    where = site.directory("scouted")
+    (where / "work").write_text("sleep 2")
+    path = site.script(where / "job", f'eval "$(<{where}/work)"', "scouted")
+    jobs = {"array": site.sbatch(f"--hold -a 1-4 -o slurm-%A_%a.out {ASKS}", path)}
+    site.root(f"systemctl start jobfit-steward; scontrol release {jobs['array']}_1")
+    try:
+        wait_for(lambda: cpus(f"{jobs['array']}_4") == 1, "the resize", 200)
+    finally:
+        site.root("systemctl stop jobfit-steward")
+    jobs |= {name: site.sbatch("--hold -c 2 --mem-per-cpu=300 -t 60", path) for name in ("lowered", "restored")}
+    yield jobs, where / "work"
+    site.root(f"scancel {' '.join(jobs.values())}")
+
+
+def output_of(job, work, text):
+    work.write_text(text)
+    site.root(f"scontrol release {job}")
+    wait_for(lambda: site.show(job)["JobState"] not in ("PENDING", "RUNNING", "COMPLETING"), f"job {job}", 200)
+    return site.output(job).split()
+
+
+STEP = "srun printenv SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK; srun -c 2 nproc"
+PER_CPU = f"nproc; echo $SLURM_MEM_PER_CPU; {OWN_LIMIT}; workload hold 400 100 && srun echo step"
+
+
+def test_the_steward_lowers_the_waiting_elements_and_an_unforeseen_srun_starts(scouted):
+    jobs, work = scouted
+    element = f"{jobs['array']}_2"
+    assert [cpus(f"{jobs['array']}_{index}") for index in (1, 2, 3, 4)] == [2, 1, 1, 1]
+    assert output_of(element, work, f"echo $SLURM_MEM_PER_NODE; {STEP}") == ["600", "1", "cpu=1", "1"]
+    run = site.run_of(element)
+    assert (run.granted.cpus, run.own_cpus, run.ceiling_mib) == (1, 2, 600)
+    assert "and its CPUs to 1" in site.alice("jobfit", "why", element).stdout
+
+
+def test_memory_for_each_cpu_keeps_its_ceiling_on_fewer_cpus(scouted):
+    jobs, work = scouted
+    assert output_of(jobs["lowered"], work, PER_CPU) == ["1", "600", str(600 << 20), "step"]
+
+
+def test_off_with_restore_gives_the_cpus_back(scouted):
+    jobs, work = scouted
+    try:
+        said = site.root("jobfit off --restore")
+    finally:
+        site.root("jobfit on")
+    assert re.search(rf"^{jobs['restored']} +CPUs 1 -> 2, reservation \d+ MiB -> 600 MiB", said, re.M), said
+    assert output_of(f"{jobs['array']}_3", work, STEP) == ["2", "cpu=2", "2"]
+    assert output_of(jobs["restored"], work, PER_CPU) == ["2", "300", str(600 << 20), "step"]

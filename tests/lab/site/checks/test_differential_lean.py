@@ -1,0 +1,55 @@
+"""The differential test under `policies/lean.yaml`. Each task asks for two CPUs, and jobfit has learned one."""
+
+from dataclasses import replace
+
+import pytest
+
+from lab.site.differential import compare, run_all, run_without_jobfit, with_room
+from support import site
+from support.kinds import ALWAYS, KINDS, NEVER
+
+# Memory for each CPU is shown anew for fewer CPUs, so it is the total that must be the same.
+TOTALS = "echo $SLURM_MEM_PER_NODE/$((SLURM_MEM_PER_CPU * SLURM_CPUS_ON_NODE))/$SLURM_MEM_PER_GPU"
+
+
+def on_two_cpus(kind):
+    script = kind.script.replace("env | grep ^SLURM_MEM", TOTALS) if kind.lowered == ALWAYS else kind.script
+    return replace(kind, script=script, slurm=kind.slurm if "-c 2" in kind.slurm else f"{kind.slurm} -c 2")
+
+
+WIDE = list(map(on_two_cpus, KINDS))
+ROOMY = with_room(WIDE)
+
+
+@pytest.fixture(scope="module")
+def without():
+    return run_without_jobfit(WIDE)
+
+
+@pytest.fixture(scope="module")
+def stock(without):
+    with site.shipped_policy("lean"):
+        return run_all("lean", WIDE, taught=True)
+
+
+@pytest.fixture(scope="module")
+def roomy(without):
+    with site.room_for_steps(), site.shipped_policy("lean"):
+        return run_all("lean-roomy", ROOMY, taught=True)
+
+
+def expected_cpus(kind):
+    """A job keeps its CPUs if it starts steps, opts out, or may run on several nodes."""
+    return 1 if kind.lowered == ALWAYS and kind.name not in ("tasks-on-any-nodes", "gpus", "per-gpu") else 2
+
+
+@pytest.mark.parametrize("kind", WIDE, ids=lambda kind: kind.name)
+def test_on_stock_slurm(kind, without, stock):
+    compare(kind, without[kind.name], stock[kind.name], kind.lowered == ALWAYS)
+    assert (without[kind.name].cpus, stock[kind.name].cpus) == (2, expected_cpus(kind))
+
+
+@pytest.mark.parametrize("kind", ROOMY, ids=lambda kind: kind.name)
+def test_with_the_room_for_steps_that_doctor_advises(kind, without, roomy):
+    compare(kind, without[kind.name], roomy[kind.name], kind.lowered != NEVER)
+    assert roomy[kind.name].cpus == expected_cpus(kind)
