@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Optional
 
-from esub.decision import below_demand
 from esub.decision.inputs import DecisionInputs
+from esub.decision.sizing import below_demand
 from esub.policy.matching import MatchResult
 from esub.request import Request
 

@@ -15,7 +15,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Optional
 
-from esub.decision import below_demand
+from esub.decision.sizing import below_demand
 from jobcache.errors import InputError
 from jobcache.learning.r_opt import slowdown
 from jobcache.learning.r_predict import Estimate, Knowledge, is_usable

@@ -9,12 +9,12 @@ from typing import Optional
 from esub import scheduler
 from esub.decision.caps import apply_caps, hold_to_one_host
 from esub.decision.ceiling import Ceiling, ceiling_of, lowest_safe, tied_limit
-from esub.decision.cpus import size_cpus
 from esub.decision.inputs import DecisionInputs
-from esub.decision.learned import HELD_BACK, Recommendation, learned_value
 from esub.decision.rewrite import Rewrite
 from esub.decision.server_types import possible_server_types
-from esub.decision.walltime import Attempts, plan_walltime
+from esub.decision.sizing.cpus import size_cpus
+from esub.decision.sizing.memory import HELD_BACK, Recommendation, learned_value
+from esub.decision.sizing.walltime import Attempts, plan_walltime
 from esub.policy import MemoryLimit, Multiple, Reservation, ResidentCap, Walltime
 from esub.policy.matching import MergedRules
 from esub.request import Request

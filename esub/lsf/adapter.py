@@ -17,7 +17,7 @@ from esub.lsf.syntax.parm import LIMIT as LIMIT
 from esub.lsf.syntax.parm import RES_REQ as RES_REQ
 from esub.lsf.syntax.parm import WALLTIME as WALLTIME
 from esub.request import MAX_NAMES, Placement, Request, Unreadable, Work, distinct_names
-from esub.signature.variables import EXPORTS
+from esub.signature.reading.variables import EXPORTS
 from jobcache.notation import MemoryBasis, Notation
 from jobcache.resources import ABSENT, UNKNOWN, UNLIMITED, Amount, Resources, number, times
 from jobcache.site import LsfSite, Site

@@ -25,7 +25,7 @@ from esub.signature.identify import (
     identify_with_data,
     variant_of,
 )
-from esub.signature.variables import EXPORTS
+from esub.signature.reading.variables import EXPORTS
 from jobcache import codec
 
 _MOST = 256

@@ -30,7 +30,10 @@ from jobcache.resources import ABSENT, Resources
 from jobcache.tables.table import Table
 from jobcache.tables.values import CellFormat
 
-FORMAT = "JobID,User,Account,Partition,JobName,WorkDir,State,Submit,Start,End,Elapsed,NCPUS,NNodes,NTasks,ReqMem,MaxRSS"
+FORMAT = (
+    "JobID,User,Account,Partition,JobName,WorkDir,State,Submit,Start,End,Elapsed,NCPUS,NNodes,NTasks,ReqMem,MaxRSS"
+    ",TotalCPU"
+)
 NAMES = {
     **{"job": "jobid jobidraw", "peak": "maxrss", "state": "state", "user": "user", "uid": "uid"},
     **{"project": "account", "queue": "partition", "name": "jobname", "directory": "workdir", "line": "submitline"},

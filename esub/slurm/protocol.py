@@ -12,7 +12,7 @@ from esub.policy import Actions
 from esub.request import Work
 from esub.scheduler.hook_call import HookCall, HookReply, Processed
 from esub.signature.identify import Identity, digest
-from esub.signature.variables import EXPORTS
+from esub.signature.reading.variables import EXPORTS
 from esub.slurm import adapter
 from esub.slurm.syntax.command_line import wrapped
 from esub.slurm.variables import APPENDS, job_variables

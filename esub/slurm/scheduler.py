@@ -12,7 +12,7 @@ from esub.scheduler.client import Client
 from esub.scheduler.hook_call import HookCall, HookReply, Submission
 from esub.scheduler.queue import Queue
 from esub.settings import Settings
-from esub.signature.variables import EXPORTS
+from esub.signature.reading.variables import EXPORTS
 from esub.slurm import checkup, cluster, protocol
 from esub.slurm.client import SlurmClient
 from esub.slurm.memory_limits import SlurmMemoryLimits

@@ -23,7 +23,7 @@ def moved(profile: Profile, had: int, cpus: int) -> Profile:
 
     Each part of the run did work at the pace of the CPUs that it could use, and that work stays the same.
     """
-    return [(level, seconds * min(level, had) / min(level, cpus) if level else seconds) for level, seconds in profile]
+    return [(level, seconds * (min(level, had) / min(level, cpus)) if level else seconds) for level, seconds in profile]
 
 
 def stretch(profile: Profile, had: int, cpus: int) -> float:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Optional
@@ -52,7 +53,7 @@ def need_of(samples: Sequence[Sample]) -> Optional[CpuNeed]:
     if not good:
         return None
     whole, counted = [sample for sample in good if sample.fewer_cpus is None], good[-WINDOW:]
-    usual_s = sum(map(_own_s, counted)) / len(counted)
+    usual_s = statistics.median(map(_own_s, counted))
     if not whole:
         least = min([run.fewer_cpus or 1 for run in counted])
         return CpuNeed(len(good), _worst(counted, usual_s), _mean(counted), least)

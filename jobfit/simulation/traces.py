@@ -13,9 +13,9 @@ from typing import Optional
 
 import numpy as np
 
-from esub.decision import below_demand
 from esub.decision.inputs import DecisionInputs, History, build_inputs
-from esub.decision.learned import r_predict_for
+from esub.decision.sizing import below_demand
+from esub.decision.sizing.memory import r_predict_for
 from esub.policy import Actions, Reservation
 from esub.scheduler.accounting import PastJob, Row
 from jobcache.errors import InputError

@@ -8,7 +8,7 @@ from typing import Optional
 
 import numpy as np
 
-from esub.decision.below_demand import DEFAULT_BUDGET
+from esub.decision.sizing.below_demand import DEFAULT_BUDGET
 from jobcache.learning import margin, r_predict
 from jobfit.simulation.engine import Floats
 from jobfit.simulation.model import PER_GIB, PER_MIB, Server, Sizing, Trace

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Optional
 
-from esub.decision import below_demand
 from esub.decision.probe import Probe
+from esub.decision.sizing import below_demand
 from jobcache import codec
 from jobcache.errors import JobfitError
 from jobcache.learning.r_predict import Estimate, Knowledge, with_margin

@@ -97,7 +97,7 @@ def test_nothing_that_is_broken_stops_the_job(rig, broken):
     assert "Traceback" not in done.stderr
 
 
-@pytest.mark.parametrize("policy", ["default", "observe", "teras", "swap"])
+@pytest.mark.parametrize("policy", ["default", "lean", "observe", "teras", "swap"])
 def test_the_shipped_policies_pass_their_own_examples(tmp_path, policy):
     result = Rig(tmp_path, policy).json("check", "--json")
     assert (result["ok"], result["examples"] > 0) == (True, True)

@@ -15,8 +15,8 @@ from esub.request import Work
 from esub.settings import VERSION, Settings
 from esub.signature import imported
 from esub.signature.identify import digest, identify
+from esub.signature.reading.variables import EXPORTS
 from esub.signature.recent import RecentIdentities
-from esub.signature.variables import EXPORTS
 from jobcache.site import Site
 from jobfit.hook_emulation import read_submission, submit
 from support import costly

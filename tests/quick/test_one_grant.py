@@ -2,7 +2,7 @@
 
 import time
 
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from esub.decision.inputs import DecisionInputs
@@ -12,6 +12,7 @@ from jobcache import codec
 from jobcache.learning import r_predict
 from jobcache.learning.r_predict import Knowledge
 from jobcache.records import DecisionRecord
+from jobcache.resources import number
 from jobcache.shared_fs.snapshot import JobHistory
 from jobcache.site import Site
 from jobfit.replay.engine import Replay
@@ -28,6 +29,8 @@ ACTIONS = (
     "max: {cpus: 6, memory: 8GiB}, over_max: clamp",
     "max: {hosts: 1}",
     "ceiling: 2x",
+    "cpus: predicted",
+    "min_runs: 1, never_below: 10%",
 )
 mib, count = st.integers(200, 40_000), st.integers(1, 8)
 
@@ -90,11 +93,13 @@ def replayed(record, runs, policy):
     return outcomes[-1]
 
 
-@given(LINES, POLICIES, st.lists(st.integers(50, 3000), min_size=3, max_size=3))
-def test_submission_steward_and_replay_agree(words, policy, demands):
+@given(LINES, POLICIES, st.lists(st.integers(50, 3000), min_size=3, max_size=3), st.sampled_from([1.0, 2.0]))
+@example("bsub -n 4 -R rusage[mem=265/task] -M 200 solve", "rules: [{reservation: predicted}]", [50, 50, 201], 1.0)
+def test_submission_steward_and_replay_agree(words, policy, demands, cpus_used):
     first = stored(decide(words, policy).decision)
     asked = {"requested": first.requested, "granted": first.outcome.granted, "scheduler": first.scheduler}
-    runs = [made_up_run(mib, time.time() - 60 + at, steps=False, **asked) for at, mib in enumerate(demands)]
+    measured = {"steps": False, "cpu_profile": ((cpus_used, 0.5),), "own_cpus": number(first.outcome.granted.cpus)}
+    runs = [made_up_run(mib, time.time() - 60 + at, **measured, **asked) for at, mib in enumerate(demands)]
     estimate = r_predict.estimate_from("default", list(map(r_predict.sample_of, runs)), demands[-1])
     knowledge = Knowledge(first.signature, estimates=(estimate,))
     submitted = decide(words, policy, knowledge=knowledge).decision.outcome

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Optional
 
 from esub.signature.arguments import CODE_SUFFIXES
-from esub.signature.wrappers import WRAPPERS
+from esub.signature.reading.wrappers import WRAPPERS
 
 SHELLS = frozenset({"sh", "bash", "dash", "ksh", "zsh", "csh", "tcsh"})
 INTERPRETER = re.compile(r"(?:i?python|pypy|perl|ruby|julia|node|lua|tclsh|php)[\d.]*|R|Rscript|octave|matlab")

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Optional
 
 from esub import scheduler
-from esub.decision import below_demand
 from esub.decision.inputs import DecisionInputs
 from esub.decision.probe import SLOWDOWN_LIMIT
 from esub.decision.server_types import possible_server_types
+from esub.decision.sizing import below_demand
 from esub.decision.stand_ins import Basis, Chosen
 from esub.policy import Actions, MemoryLimit, Reservation
 from esub.request import Request

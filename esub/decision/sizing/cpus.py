@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple, Optional
 
-from esub.decision import below_demand
 from esub.decision.inputs import DecisionInputs
-from esub.decision.learned import HELD_BACK, PROBED, input_growth, whose_runs, why_not_sized
 from esub.decision.rewrite import Rewrite
 from esub.decision.server_types import possible_server_types
+from esub.decision.sizing import below_demand
+from esub.decision.sizing.memory import HELD_BACK, PROBED, input_growth, whose_runs, why_not_sized
 from esub.decision.stand_ins import MARGINS, Basis, Chosen
 from esub.policy import Actions
 from esub.policy.matching import MergedRules

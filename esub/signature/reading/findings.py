@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Optional
 
 from esub.signature.details import Details
-from esub.signature.variables import Variables
+from esub.signature.reading.variables import Variables
 
 
 @dataclass

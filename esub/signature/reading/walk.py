@@ -14,15 +14,16 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Optional
 
 from esub.request import Work
-from esub.signature import arguments, details, engines, families, floors, launchers, staging
+from esub.signature import arguments, details, engines, families, floors, staging
 from esub.signature.details import Details, Role
 from esub.signature.digests import digest
 from esub.signature.effort import CHARS_A_WORD, SCANNED_A_WORD, Effort, TooCostly
-from esub.signature.findings import Findings, Stream
-from esub.signature.launchers import INTERPRETER, SHELLS, Launch
-from esub.signature.shell import Command, split_commands
-from esub.signature.variables import EXPORTS, Variables, read_exports
-from esub.signature.wrappers import unwrap
+from esub.signature.reading import launchers
+from esub.signature.reading.findings import Findings, Stream
+from esub.signature.reading.launchers import INTERPRETER, SHELLS, Launch
+from esub.signature.reading.shell import Command, split_commands
+from esub.signature.reading.variables import EXPORTS, Variables, read_exports
+from esub.signature.reading.wrappers import unwrap
 from jobcache.hook_client import MAX_SCRIPT_BYTES
 
 MAX_FILES = 4

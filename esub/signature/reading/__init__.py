@@ -1,0 +1,1 @@
+"""Reads a job's shell text, through its wrappers, launchers and scripts."""

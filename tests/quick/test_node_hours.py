@@ -1,0 +1,109 @@
+"""`replay` in node-hours, and `simulate` under a policy."""
+
+import csv
+
+import pytest
+
+START = 1_700_000_000
+HEADER = "job,user,project,command,workdir,submit,start,elapsed_s,cpus,request_mib,peak_mib,%cpu\n"
+
+
+def rows(*jobs, burst=False, user="ann", command="solve", cpus=8, asked=8192, first=0):
+    """Jobs of an hour, one every two hours. Each is a peak and a use of CPUs."""
+    starts = {number: START + 7200 * number for number in range(first, first + len(jobs))}
+    return "".join(
+        f"j{number},{user},p,{command},/{user},{START if burst else start},{start},"
+        f"3600,{cpus},{asked},{peak},{100 * use}\n"
+        for (number, start), (peak, use) in zip(starts.items(), jobs)
+    )
+
+
+def replay(jobfit, text, *options):
+    """The figures, and each job's CPUs and reservation."""
+    figures = jobfit.json("replay", "--policy", "lean", "--grants", "grants.csv", *options, jobfit.file("log", text))
+    with open(jobfit.directory / "grants.csv") as file:
+        grants = list(csv.DictReader(file))
+    assert {(*row, row["t_s"]) for row in grants} == {("job", "t_s", "cpus", "mem_reserve_mib", "0")}
+    return figures, {row["job"]: (int(row["cpus"]), int(row["mem_reserve_mib"])) for row in grants}
+
+
+def test_a_job_costs_its_larger_share_of_the_node_for_its_stretched_time(jobfit):
+    log = HEADER + rows((1000, 1), (4000, 1.5))
+    figures, grants = replay(jobfit, log, "--node", "8:16GiB")
+    assert grants == {"j0": (8, 8192), "j1": (1, 1717)}
+    assert figures["requested_node_hours"] == 2
+    assert figures["node_hours"] == pytest.approx(1 + 1.5 * 4000 / 16384, abs=1e-5)
+    assert figures["extra_time_pct"] == 25
+    assert replay(jobfit, log)[0]["requested_node_hours"] == 2 * 8 / 64
+    assert "node-hours" in jobfit("replay", "log").out
+
+
+def test_no_grant_depends_on_a_run_that_had_not_ended(jobfit):
+    def grants(last):
+        return replay(jobfit, HEADER + rows((1000, 1), (1000, 1), last, burst=True), "--resize-pending")[1]
+
+    assert grants((8000, 8)) == grants((1, 0.1))
+    assert set(replay(jobfit, HEADER + rows(*[(1000, 1)] * 3, burst=True))[1].values()) == {(8, 8192)}
+
+
+def test_a_run_on_fewer_cpus_ends_later(jobfit):
+    _, grants = replay(jobfit, HEADER + rows((1000, 1), (1000, 3), (1000, 3), (1000, 3)))
+    assert [cpus for cpus, _ in grants.values()] == [8, 1, 1, 8]
+
+
+def test_families_and_pools_count_as_at_submission(jobfit):
+    log = HEADER + rows(*[(1000, 1)] * 3) + rows((1000, 1), command="solve --fast", first=3)
+    _, grants = replay(jobfit, log + rows((1000, 1), user="bob", first=4) + rows((1000, 1), command="mesh", first=5))
+    assert [grants[job] for job in ("j3", "j4", "j5")] == [(1, 2632), (1, 1645), (8, 8192)]
+
+
+def test_a_nextflow_trace_gives_its_task_ids_and_its_cpu_use(jobfit):
+    trace = "task_id\thash\tprocess\tstatus\tcpus\tmemory\trealtime\tpeak_rss\t%cpu\n"
+    trace += "".join(f"{n}\tab/{n}\tA:QC\tCOMPLETED\t6\t36 GB\t1m 5s\t1 GB\t195.5%\n" for n in (7, 9))
+    assert replay(jobfit, trace)[1] == {"7": (6, 36864), "9": (2, 1757)}
+
+
+@pytest.mark.parametrize(("step", "cpus"), [("batch", 2), ("0", 8)])
+def test_sacct_gives_cpu_time_and_steps(jobfit, step, cpus):
+    text = "JobID|JobName|State|Elapsed|NCPUS|ReqMem|MaxRSS|TotalCPU\n"
+    for job in (1, 2):
+        text += f"{job}|fit|COMPLETED|00:10:00|8|8G||19:30.125\n{job}.{step}|fit|COMPLETED|00:10:00|8||1G|19:30.125\n"
+    assert replay(jobfit, text)[1]["2"][0] == cpus
+
+
+def test_grants_never_overwrite_the_log(jobfit):
+    log = jobfit.file("log", HEADER + rows((1000, 1)))
+    assert "would be lost" in jobfit("replay", "--grants", log, log, status=2).err
+
+
+@pytest.mark.parametrize("node", ["64", "0:1GiB", "64:256", "x:y"])
+def test_a_wrong_node_is_refused(jobfit, node):
+    with pytest.raises(SystemExit, match="2"):
+        jobfit("replay", "--node", node, "log")
+
+
+def simulate(jobfit, log, *options, memory_gib=16):
+    nodes = jobfit.file("nodes", f"name,cpus,mem_gb\nn1,8,{memory_gib}\n")
+    words = ("--policy", "lean", "--apply-policy", "--nodes", nodes, "--jobs", jobfit.file("log", HEADER + log))
+    assert "under the policy" in jobfit("simulate", *words, *options).out
+    return jobfit.json("simulate", *words, *options)
+
+
+@pytest.mark.parametrize("scheduler", ["best-fit", "fcfs", "sjf"])
+def test_the_first_job_of_a_burst_scouts_for_those_that_wait(jobfit, scheduler):
+    log = rows(*[(1000, 1)] * 9, burst=True)
+    result = simulate(jobfit, log, "--resize-pending", "--scheduler", scheduler)
+    assert (result["as_asked"]["makespan_s"], result["makespan_s"], result["lost_to_full_node"]) == (9 * 3600, 7200, 0)
+    assert result["mean_wait_s"] == 8 * 3600 / 9
+    assert simulate(jobfit, log, "--scheduler", scheduler)["makespan_s"] == 9 * 3600
+
+
+def test_a_full_node_loses_the_job_furthest_over_its_reservation(jobfit):
+    result = simulate(jobfit, rows((100, 1), (5000, 1), (4000, 1), burst=True), "--resize-pending", memory_gib=8)
+    assert (result["lost_jobs"], result["completed"], result["as_asked"]["lost_to_full_node"]) == (["j1"], 3, 0)
+    assert result["makespan_s"] == 3 * 3600
+
+
+def test_a_job_that_fits_no_node_is_listed(jobfit):
+    result = simulate(jobfit, rows((100, 1)) + rows((100, 1), command="mesh", cpus=99, first=1))
+    assert [job["job"] for job in result["unplaceable_jobs"]] == ["j1"]
