@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Optional
 
 from jobcache.errors import JobfitError
+from jobcache.resources import number
 from jobcache.schedulers import LOCAL
 from jobcache.service.background import BackgroundCalls
 from jobcache.shared_fs import ledger
@@ -58,6 +59,9 @@ def _with_reservation(job: Job, found: list[Amendment]) -> Allocation:
     if not found:
         return ticket
     job.note(found[-1].kind, str(found[-1]))
+    if (tag := ticket.tag) and not tag.own_cpus and any(entry.cpus for entry in found):
+        # The policy came to say `cpus: predicted` while the job waited.
+        ticket = replace(ticket, tag=replace(tag, own_cpus=number(tag.granted.cpus)))
     if ticket.traits.tells_reservation:
         return ticket
     for entry in found:
