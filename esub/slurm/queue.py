@@ -43,14 +43,16 @@ class SlurmQueue(Queue):
     def _list(self, *options: str) -> list[Queued]:
         """List jobs with squeue. Without --array, it would join waiting elements even where their memory differs."""
         layout = ",".join(f"{cell.replace('+', ': ,')}:|" for cell in _CELLS.split())
+        return list(filter(None, map(parse_line, self._squeue(layout, *options).splitlines())))
+
+    def _squeue(self, layout: str, *options: str) -> str:
         environment = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
-        text = call(
+        return call(
             [self._program("squeue"), "--noheader", "--all", "--array", "--noconvert", f"--Format={layout}", *options],
             environment=environment,
             fine="Invalid job id",
             timeout_s=TIMEOUT_S,
         )
-        return list(filter(None, map(parse_line, text.splitlines())))
 
     def reservation_mib(self, job: Queued, share: MemoryBasis) -> Optional[int]:
         each = (_PER_GPU if share.per == "gpus" else re.compile(r"()([1-9]\d*)M?", re.A)).fullmatch(job.memory)
@@ -100,7 +102,7 @@ class SlurmQueue(Queue):
     def change(self, job: Queued, share: MemoryBasis, old: Resources, new: Resources) -> None:
         settings, parts = [], _parts(job, share)
         if new.cpus != old.cpus and (cpus := number(new.cpus)):
-            settings, parts = _cpu_settings(job, cpus), _parts(replace(job, cpus=cpus), share)
+            settings, parts = self._cpu_settings(job, cpus), _parts(replace(job, cpus=cpus), share)
         total = number(new.reservation_mib)
         if total and (total != old.reservation_mib or parts != _parts(job, share)):
             settings.append(_memory_setting(job, share, ceil_div(total, parts)))
@@ -108,6 +110,19 @@ class SlurmQueue(Queue):
             self._update(job, *settings)
         if new.walltime_s != old.walltime_s and (seconds := number(new.walltime_s)):
             self._set_minutes(job, ceil_div(seconds, 60))
+
+    def _cpu_settings(self, job: Queued, cpus: int) -> list[str]:
+        """For a job on one node. Slurm takes the largest of what these imply, so all must change."""
+        per_task, rest = divmod(cpus * (job.cpus_per_task or job.cpus), job.cpus)
+        if rest:
+            raise JobfitError(f"{cpus} CPUs cannot be divided among the tasks of job {job.job_id}")
+        settings = [f"CPUsPerTask={per_task}", f"MinCPUsNode={per_task}", f"NumCPUs={cpus}"]
+        # Since 23.11 there is a copy in TresPerTask. Where that also names GPUs, 24.11 updates it for only one element
+        # of an array, so it is left to TaskProlog to correct the job's variable.
+        copies = self._squeue("tres-per-task:", f"--jobs={job.array_id}", "--states=PENDING").split()
+        if copies and all(re.fullmatch(r"cpu[:=]\d+", copy) for copy in copies):
+            settings.append(f"TresPerTask={copies[0][:4]}{per_task}")
+        return settings
 
     def _update(self, job: Queued, *settings: str) -> None:
         """Change settings, in the owner's name wherever Slurm allows that. See `esub.slurm.authority`."""
@@ -159,14 +174,6 @@ def _spans(indexes: Sequence[int]) -> list[str]:
 def _parts(job: Queued, share: MemoryBasis) -> int:
     """The factor between the memory figure that Slurm keeps (per CPU, GPU or node) and the job's total."""
     return job.cpus if share.per == "cpus" else max(share.count, 1)
-
-
-def _cpu_settings(job: Queued, cpus: int) -> list[str]:
-    """For a job on one node. Slurm takes the largest of what these three imply, so all must change."""
-    per_task, rest = divmod(cpus * (job.cpus_per_task or job.cpus), job.cpus)
-    if rest:
-        raise JobfitError(f"{cpus} CPUs cannot be divided among the tasks of job {job.job_id}")
-    return [f"CPUsPerTask={per_task}", f"MinCPUsNode={per_task}", f"NumCPUs={cpus}"]
 
 
 def _memory_setting(job: Queued, share: MemoryBasis, each_mib: int) -> str:

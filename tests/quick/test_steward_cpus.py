@@ -61,6 +61,9 @@ class Slurm(OneJob, SlurmQueue):
     def _authority(self):
         return Authority(0, False, frozenset(), frozenset())
 
+    def _squeue(self, layout, *options):
+        return f"cpu={self.job.cpus_per_task}\n"
+
     def _scontrol(self, *words):
         self.commands += (" ".join(words[2:]),)
         for name, _, value in (word.partition("=") for word in words[2:]):
@@ -173,7 +176,7 @@ def test_slurm_gets_one_update_that_keeps_the_tasks(cluster_of):
     cluster = cluster_of("sbatch -N 1 -n 2 -c 4 --mem=4000 --wrap ./a")
     cluster.finish(3.9, demand_mib=3990)
     cluster.round()
-    assert cluster.queue.commands == ("CPUsPerTask=2 MinCPUsNode=2 NumCPUs=4",)
+    assert cluster.queue.commands == ("CPUsPerTask=2 MinCPUsNode=2 NumCPUs=4 TresPerTask=cpu=2",)
 
 
 @both

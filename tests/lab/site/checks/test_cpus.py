@@ -12,7 +12,7 @@ from support.rig import wait_for
 ASKS = "-c 2 --mem=600 -t 60"
 SERIAL = {
     "index": "bwa index -p index-$SLURM_JOB_ID large.fa",
-    "compress": "for _ in 1 2 3 4 5 6; do gzip -9 <large.fa | wc -c; done",
+    "compress": "for _ in 1 2; do gzip -9 <large.fa | wc -c; done",
 }
 PARALLEL = "bwa mem -t 2 small.fa reads.fa >/dev/null"
 SPIN = "timeout 3 sh -c 'while :; do :; done'"
@@ -100,7 +100,7 @@ def test_a_job_that_sizes_itself_from_nproc_does_not_ratchet_down():
 def scouted():
     """An array whose first element has run, and jobs of its kind that were submitted since. All else is held."""
     where = site.directory("scouted")
-    (where / "work").write_text("sleep 2")
+    (where / "work").write_text("workload hold 60 2000")
     path = site.script(where / "job", f'eval "$(<{where}/work)"', "scouted")
     jobs = {"array": site.sbatch(f"--hold -a 1-4 -o slurm-%A_%a.out {ASKS}", path)}
     site.root(f"systemctl start jobfit-steward; scontrol release {jobs['array']}_1")
@@ -120,14 +120,16 @@ def output_of(job, work, text):
     return site.output(job).split()
 
 
-STEP = "srun printenv SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK; srun -c 2 nproc"
-PER_CPU = f"nproc; echo $SLURM_MEM_PER_CPU; {OWN_LIMIT}; workload hold 400 100 && srun echo step"
+# srun warns of a -c above the job's before cli_filter can cut it.
+STEP = "srun printenv SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK; srun -c 2 nproc 2>/dev/null"
+PER_CPU = f"nproc; echo $SLURM_MEM_PER_CPU; {OWN_LIMIT}; workload hold 350 100 && srun echo step"
 
 
 def test_the_steward_lowers_the_waiting_elements_and_an_unforeseen_srun_starts(scouted):
     jobs, work = scouted
     element = f"{jobs['array']}_2"
     assert [cpus(f"{jobs['array']}_{index}") for index in (1, 2, 3, 4)] == [2, 1, 1, 1]
+    assert site.show(element)["TresPerTask"] == "cpu=1"
     assert output_of(element, work, f"echo $SLURM_MEM_PER_NODE; {STEP}") == ["600", "1", "cpu=1", "1"]
     run = site.run_of(element)
     assert (run.granted.cpus, run.own_cpus, run.ceiling_mib) == (1, 2, 600)
