@@ -33,17 +33,17 @@ def submit(kind, where, signature, jobs):
     )
 
 
-def run_all(name, kinds, *, taught):
-    """All are submitted before any starts, so that none has learned from another."""
+def run_all(name, kinds, *, taught, usual=MEM):
+    """All are submitted before any starts, so that none has learned from another. The lessons ask for `usual`."""
     plain, steps, inner = (f"{name}-{part}-{os.getpid()}" for part in ("plain", "steps", "inner"))
     if taught:
-        lessons = [(plain, f"{MEM} -c 2", "sleep 1"), (steps, "--mem=1200 -c 2", "srun sleep 1")]
+        lessons = [(plain, f"{usual} -c 2", "sleep 1"), (steps, "--mem=1200 -c 2", "srun sleep 1")]
         site.teach(*lessons, *[(inner, MEM, "sleep 1")] * any(kind.name == "nested" for kind in kinds))
     where, jobs = site.directory("kinds"), {}
     (where / "inner.sh").write_text(INNER.format(name=inner))
     for kind in kinds:
         jobs[kind.name] = submit(kind, where, steps if kind.lowered == WITH_ROOM else plain, jobs)
-    cpus = {name: int(site.show(job)["CPUs/Task"]) for name, job in jobs.items()}
+    cpus = {name: int(site.show(job)["NumCPUs"].partition("-")[0]) for name, job in jobs.items()}
     site.root(f"scontrol release {','.join(jobs.values())}")
     site.wait(*jobs.values())
     rows, ended = site.accounted(*jobs.values()), {}

@@ -1,5 +1,6 @@
-"""The differential test under `policies/lean.yaml`. Each task asks for two CPUs, and jobfit has learned one."""
+"""The differential test under `policies/lean.yaml`. Each job asks for two CPUs, and jobfit has learned one."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -14,7 +15,7 @@ TOTALS = "echo $SLURM_MEM_PER_NODE/$((SLURM_MEM_PER_CPU * SLURM_CPUS_ON_NODE))/$
 
 def on_two_cpus(kind):
     script = kind.script.replace("env | grep ^SLURM_MEM", TOTALS) if kind.lowered == ALWAYS else kind.script
-    return replace(kind, script=script, slurm=kind.slurm if "-c 2" in kind.slurm else f"{kind.slurm} -c 2")
+    return replace(kind, script=script, slurm=kind.slurm if re.search("-[cnN] 2", kind.slurm) else f"{kind.slurm} -c 2")
 
 
 WIDE = list(map(on_two_cpus, KINDS))
@@ -29,7 +30,7 @@ def without():
 @pytest.fixture(scope="module")
 def stock(without):
     with site.shipped_policy("lean"):
-        return run_all("lean", WIDE, taught=True)
+        return run_all("lean", WIDE, taught=True, usual="--mem=800")  # the default memory of two CPUs
 
 
 @pytest.fixture(scope="module")
@@ -38,18 +39,19 @@ def roomy(without):
         return run_all("lean-roomy", ROOMY, taught=True)
 
 
-def expected_cpus(kind):
+def compare_cpus(kind, alone, helped):
     """A job keeps its CPUs if it starts steps, opts out, or may run on several nodes."""
-    return 1 if kind.lowered == ALWAYS and kind.name not in ("tasks-on-any-nodes", "gpus", "per-gpu") else 2
+    lowered = kind.lowered == ALWAYS and kind.name not in ("tasks-on-any-nodes", "gpus", "per-gpu")
+    assert (alone.cpus, helped.cpus) == (2, 1 if lowered else 2)
 
 
 @pytest.mark.parametrize("kind", WIDE, ids=lambda kind: kind.name)
 def test_on_stock_slurm(kind, without, stock):
     compare(kind, without[kind.name], stock[kind.name], kind.lowered == ALWAYS)
-    assert (without[kind.name].cpus, stock[kind.name].cpus) == (2, expected_cpus(kind))
+    compare_cpus(kind, without[kind.name], stock[kind.name])
 
 
 @pytest.mark.parametrize("kind", ROOMY, ids=lambda kind: kind.name)
 def test_with_the_room_for_steps_that_doctor_advises(kind, without, roomy):
     compare(kind, without[kind.name], roomy[kind.name], kind.lowered != NEVER)
-    assert roomy[kind.name].cpus == expected_cpus(kind)
+    compare_cpus(kind, without[kind.name], roomy[kind.name])
