@@ -36,7 +36,7 @@ def check(path: Path, inputs: Iterable[Optional[Path]], *, prints_json: bool) ->
     elif path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise InputError(f"{path}: it cannot be written; choose another file")
     elif path.exists() and any(each and each.exists() and each.samefile(path) for each in inputs):
-        raise InputError(f"{path}: that is an input, and would be lost; give --csv another file")
+        raise InputError(f"{path}: that is an input, and would be lost; name another file")
 
 
 def write(path: Path, rows: Iterable[Sequence[object]]) -> None:

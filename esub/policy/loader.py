@@ -191,6 +191,8 @@ def _min_runs(node: Node) -> int:
 def _never_below(node: Node) -> Union[Off, int, float]:
     if _is_off(node):
         return Off.OFF
+    if re.fullmatch(r"[\d.]+", node.text()):
+        raise node.error("write a share of the request, such as 2%, or a size with its unit, such as 100MiB")
     return node.share() if node.text().endswith("%") else node.mib()
 
 

@@ -12,6 +12,7 @@ from typing import Optional
 from jobcache.learning.cpu_profile import COUNTS
 from jobcache.learning.samples import GOOD, WINDOW, Sample
 
+USUAL_BUDGETS = 0.1, 0.02  # for `CpuNeed.fewest`, where no policy is at hand
 _SLOWER, _LESS_BUSY = 1.25, 0.75  # a run that is both has sized itself from its CPUs
 _MUCH_SLOWER, _SATURATED = 3.0, 0.9  # one that is both may have, with other work than before
 

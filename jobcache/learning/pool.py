@@ -7,13 +7,13 @@ from dataclasses import replace
 from typing import Optional
 
 from jobcache.learning import r_predict
+from jobcache.learning.cpus import USUAL_BUDGETS
 from jobcache.learning.r_predict import Estimate
 from jobcache.learning.samples import GOOD, Sample
 from jobcache.records import SchedulerLimits
 
 MOST_USERS = 10  # those who ran it last; each counts with the latest WINDOW runs
 _OUTLIER, _FEWEST_TO_JUDGE = 2.0, 3
-_SOME_BUDGETS = 0.1, 0.02  # to compare users' CPUs by
 
 
 def estimate_of(server_type: str, runs_by_user: Iterable[Sequence[Sample]]) -> Optional[Estimate]:
@@ -27,7 +27,7 @@ def estimate_of(server_type: str, runs_by_user: Iterable[Sequence[Sample]]) -> O
     if not each:
         return None
     memory = _neediest(each, lambda estimate: estimate.demand_mib or 0)
-    cpus = _neediest(each, lambda estimate: estimate.cpu_need.fewest(*_SOME_BUDGETS) if estimate.cpu_need else 0)
+    cpus = _neediest(each, lambda estimate: estimate.cpu_need.fewest(*USUAL_BUDGETS) if estimate.cpu_need else 0)
     runs = sum([estimate.runs for estimate in each])
     return Estimate(
         server_type=server_type,

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from esub.queries import MAX_LISTED, MAX_STORIES
 from jobcache import codec
 from jobcache.errors import InputError
-from jobcache.learning.r_predict import Knowledge
+from jobcache.learning.cpus import USUAL_BUDGETS
+from jobcache.learning.r_predict import Estimate, Knowledge
 from jobcache.shared_fs.snapshot import JobHistory
 from jobcache.units import parse_mib
 from jobfit import views
@@ -47,13 +48,31 @@ def execute(context: Context, arguments: Namespace) -> int:
 def _rows(knowledge: Knowledge) -> Iterator[tuple[object, ...]]:
     pinned = views.size(knowledge.pinned_mib, "-")
     for estimate in knowledge.estimates:
-        found = (estimate.demand_mib, estimate.hot_mib, estimate.predict_mib, views.r_opt_mib(estimate))
+        found = (
+            estimate.demand_mib,
+            estimate.hot_mib,
+            estimate.predict_mib or estimate.early_mib,
+            views.r_opt_mib(estimate),
+        )
         sizes = (views.size(mib, "-") for mib in found)
         marks = (estimate.verdict, "suspended" * estimate.suspended, "imported" * estimate.imported)
-        note = ", ".join(filter(None, [*marks, "follows its input" * bool(estimate.fit)]))
+        note = ", ".join(filter(None, [*marks, *_qualifiers(estimate)]))
         yield knowledge.signature, knowledge.label, estimate.server_type, estimate.runs, *sizes, pinned, note
     if not knowledge.estimates:
         yield knowledge.signature, knowledge.label, "-", 0, "-", "-", "-", "-", pinned, ""
+
+
+def _qualifiers(estimate: Estimate) -> Iterator[str]:
+    """The CPUs are those at the default budget; `explain` shows what the policy's own makes of them."""
+    if estimate.early_mib:
+        yield f"with `min_runs: {estimate.runs}`"
+    if estimate.fit:
+        yield "follows its input"
+    if estimate.variants:
+        least, most = (views.size(pick(each.predict_mib for each in estimate.variants)) for pick in (min, max))
+        yield f"{len(estimate.variants)} variants get {least} to {most}"
+    if estimate.cpu_need and (cpus := estimate.cpu_need.fewest(*USUAL_BUDGETS)) < (estimate.cpus or 0):
+        yield f"needs {cpus} of {estimate.cpus} CPUs"
 
 
 def _list(known: list[Knowledge], as_json: bool) -> None:
@@ -72,7 +91,9 @@ def _show(knowledge: Knowledge, stories: list[JobHistory], as_json: bool) -> Non
         return
     print(views.table(_rows(knowledge), _HEADERS))
     for estimate in knowledge.estimates:
-        if estimate.withheld:
+        if estimate.early_mib:
+            print(f"On {estimate.server_type}, unless the policy says `min_runs`: {estimate.withheld}.")
+        elif estimate.withheld:
             print(f"No R_predict on {estimate.server_type}: {estimate.withheld}.")
     rows = [
         (

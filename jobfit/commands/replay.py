@@ -49,6 +49,13 @@ def execute(context: Context, arguments: Namespace) -> int:
             "no job has a memory request, so each is taken to have asked for 16 GB; set that with --request, "
             "or name the file's column request_mib"
         )
+    if count := results[0].without_cpu_use:
+        views.warn(
+            f"no CPU use is recorded for {views.counted(count, 'job')} with several CPUs, so none is saved; "
+            "add TotalCPU to sacct's fields, or a column %cpu or cpu_time"
+        )
+    if count := results[0].above_node:
+        views.warn(f"larger than the node, and so counted as more than one: {views.counted(count, 'job')}; see --node")
     policies = [each.sources.policy for each in contexts]
     if not arguments.json:
         print(_text(results, policies, recorded, logs, top, node))

@@ -106,7 +106,11 @@ def format_of(lines: Lines) -> str:
     if is_lsb_acct(lines):
         return "lsb.acct"
     slurm, nextflow, table = (find_header(lines, names) for names in (sacct.NAMES, plain.NEXTFLOW_NAMES, plain.NAMES))
-    if slurm and "job" in slurm.columns and slurm.columns["job"].title.lower() in ("jobid", "jobidraw"):
+    if (
+        slurm
+        and "job" in slurm.columns
+        and slurm.columns["job"].title.lower().replace(" ", "") in ("jobid", "jobidraw")
+    ):
         peak = slurm.columns.get("peak")
         if (peak and peak.unit is None and "state" in slurm.columns) or not (table and "peak" in table.columns):
             return "sacct"

@@ -124,7 +124,7 @@ def _ending(row: Row) -> Ending:
 
 @functools.lru_cache(maxsize=4096)
 def _by_kind(kind: str, directory: str) -> Identity:
-    return Identity(imported.of_kind(kind, directory), "a named job")
+    return Identity(imported.of_kind(kind, directory), "a named job", portable=imported.of_kind(kind) if kind else None)
 
 
 def _cpu_profile(row: Row, notation: CellFormat, elapsed_s: float) -> Profile:

@@ -57,6 +57,8 @@ class Result:
     left_out: collections.Counter[str] = field(default_factory=collections.Counter)
     assumed: int = 0
     assumed_mib: Optional[int] = None
+    without_cpu_use: int = 0  # jobs with several CPUs that `cpus: predicted` could not size for that reason
+    above_node: int = 0  # jobs on one host that ask for more than the node has
 
 
 class Replay:
@@ -154,6 +156,8 @@ class Replay:
         held = Holding(number(outcome.granted.cpus) or asked_cpus, held_mib, sample.elapsed_s)
         asked = Holding(asked_cpus, asked_mib, row.elapsed_s)
         score.count_nodes(self._node, asked, held)
+        result.without_cpu_use += (decision.own_cpus or 0) > 1 and not row.cpu_profile
+        result.above_node += row.hosts == 1 and (asked_cpus > self._node.cpus or asked_mib > self._node.mib)
         result.assumed += self._decider.is_assumed(row)
         score.rejected += bool(outcome.rejected)
         if predicted_mib := _predicted_mib(outcome):

@@ -1,8 +1,17 @@
 """`replay` in node-hours, and `simulate` under a policy."""
 
 import csv
+import os
+import re
+import time
 
 import pytest
+
+from jobcache.resources import Resources
+from jobcache.shared_fs import spool
+from jobcache.site import Site
+from jobcache.site.paths import Places
+from support.deciding import made_up_run
 
 START = 1_700_000_000
 HEADER = "job,user,project,command,workdir,submit,start,elapsed_s,cpus,request_mib,peak_mib,%cpu\n"
@@ -107,3 +116,19 @@ def test_a_full_node_loses_the_job_furthest_over_its_reservation(jobfit):
 def test_a_job_that_fits_no_node_is_listed(jobfit):
     result = simulate(jobfit, rows((100, 1)) + rows((100, 1), command="mesh", cpus=99, first=1))
     assert [job["job"] for job in result["unplaceable_jobs"]] == ["j1"]
+
+
+def test_a_log_with_no_cpu_use_is_pointed_out(jobfit):
+    log = jobfit.file("log", HEADER + rows((1000, 0), (1000, 1)))
+    assert "no CPU use is recorded for 1 job" in jobfit("replay", "--policy", "lean", log).err
+    assert jobfit("replay", log).err == ""
+    assert "larger than the node" in jobfit("replay", "--node", "2:64GiB", log).err
+
+
+def test_the_cache_shows_what_lean_would_give(jobfit):
+    places = Places.of(Site(), jobfit.directory / "state")
+    places.prepare()
+    asked = Resources(8, 4000)
+    run = made_up_run(1000, time.time() - 9, uid=os.getuid(), requested=asked, granted=asked, cpu_profile=((2.0, 60),))
+    spool.write_batch(places.spool, [run])
+    assert re.search("1717 MiB.*with `min_runs: 1`, needs 2 of 8 CPUs", jobfit("cache", "list").out)

@@ -28,9 +28,12 @@ class _Advice(NamedTuple):
 
 
 def size_cpus(draft: Rewrite, plan: MergedRules, site: Site, known: DecisionInputs) -> None:
-    """Lower the job's CPUs, or note why not. A job with one for each task has none to spare."""
+    """Lower the job's CPUs, or note why not."""
     asked, step = number(draft.now.cpus), draft.request.form.cpu_step
-    if not plan.actions.sizes_cpus or (asked or 0) <= step:
+    if not plan.actions.sizes_cpus or (asked or 0) <= 1:
+        return
+    if (asked or 0) <= step:
+        draft.notes.append("its CPUs are kept: it has one for each task, and tasks are never changed")
         return
     if refusal := _why_kept(draft, plan.actions, known):
         draft.notes.append(f"its CPUs are kept: {refusal}")
@@ -84,7 +87,7 @@ def _advise(draft: Rewrite, actions: Actions, known: DecisionInputs, server_type
     if allowed < 0:
         return _Advice(None, "its walltime is under twice the time that it may need")
     cpus = need.fewest(allowed, _ALL_TOLD * budget)
-    runs = whose_runs(need.runs, chosen.basis)
+    runs = whose_runs(need.runs, Basis.OWN if chosen.basis is Basis.VARIANT else chosen.basis)
     return _Advice(cpus, f"by the CPU profile of {runs}, {cpus} would add at most {need.extra(cpus):.1%} to its time")
 
 

@@ -239,7 +239,8 @@ def r_predict_for(
             f"R_predict: the demand of {runs} followed their input, and this one's is {format_mib(known.input_mib)}"
         )
     if (grown := input_growth(estimate, known)) > 1:
-        mib, reason = mib * grown, f"{reason}; times {grown:.2f} for a larger input than any of them had"
+        mib *= grown
+        reason += f"; times {grown:.2f} for a larger input than any of them had" if grown > 1.005 else ""
     if (stale := margin.staleness(estimate.latest, known.now)) > 1:
         mib, reason = mib * stale, f"{reason}; times {stale:.2f} since the latest is over a month old"
     return math.ceil(mib), reason
