@@ -1,5 +1,6 @@
 """`policies/lean.yaml` on a node of two CPUs, to which Slurm confines its jobs. Every job asks for both."""
 
+import os
 import random
 import re
 
@@ -22,6 +23,11 @@ SPIN = "timeout 3 sh -c 'while :; do :; done'"
 def _confined_under_lean():
     with site.confined_to_real_cpus(), site.shipped_policy("lean"):
         yield
+
+
+def script(path, text, kind):
+    """Of a kind that a kept guest has not seen."""
+    return site.script(path, text, f"{kind}-{os.getpid()}")
 
 
 def cpus(job):
@@ -57,8 +63,8 @@ def write_sequences(where):
 def test_a_mix_runs_side_by_side_while_the_parallel_program_keeps_its_cpus(figure):
     where = site.directory("mix")
     write_sequences(where)
-    paths = [site.script(where / name, text, name) for name, text in SERIAL.items()] * 2
-    paths.append(site.script(where / "align", PARALLEL, "align"))
+    paths = [script(where / name, text, name) for name, text in SERIAL.items()] * 2
+    paths.append(script(where / "align", PARALLEL, "align"))
 
     def run_mix():
         jobs = [site.sbatch(f"--hold {ASKS}", path, directory=where) for path in paths]
@@ -77,7 +83,7 @@ def test_a_mix_runs_side_by_side_while_the_parallel_program_keeps_its_cpus(figur
 
 def test_a_starved_job_gets_its_cpus_back():
     where = site.directory("starved")
-    path = site.script(where / "job", f"for _ in $(seq $(<{where}/threads)); do {SPIN} & done; wait", "starved")
+    path = script(where / "job", f"for _ in $(seq $(<{where}/threads)); do {SPIN} & done; wait", "starved")
     runs = []
     for threads in (1, 3):
         (where / "threads").write_text(str(threads))
@@ -90,7 +96,7 @@ def test_a_job_that_sizes_itself_from_nproc_does_not_ratchet_down():
     """Its workers mostly wait, so it looks content on one CPU, where it takes twice as long."""
     worker = "timeout 0.3 sh -c 'while :; do :; done'; sleep 1.5"
     text = f'nproc; seq 4 | xargs -P $(nproc) -I % sh -c "{worker}"'
-    path = site.script(site.directory("nproc") / "job", text, "nproc")
+    path = script(site.directory("nproc") / "job", text, "nproc")
     runs = [run for count in (1, 2) for run in learn(site.sbatch(ASKS, path), runs=count)]
     assert [site.output(run.job_id) for run in runs] == ["2\n", "1\n"]
     assert would_get(path) == 2
@@ -101,7 +107,7 @@ def scouted():
     """An array whose first element has run, and jobs of its kind that were submitted since. All else is held."""
     where = site.directory("scouted")
     (where / "work").write_text("workload hold 60 2000")
-    path = site.script(where / "job", f'eval "$(<{where}/work)"', "scouted")
+    path = script(where / "job", f'eval "$(<{where}/work)"', "scouted")
     jobs = {"array": site.sbatch(f"--hold -a 1-4 -o slurm-%A_%a.out {ASKS}", path)}
     site.root(f"systemctl start jobfit-steward; scontrol release {jobs['array']}_1")
     try:
