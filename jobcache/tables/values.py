@@ -142,7 +142,7 @@ def _parse_date(text: str, day_first: bool) -> float:
             first, second = (parser.parse(text, default=datetime(2000 + n, n, n), dayfirst=day_first) for n in (1, 3))
         if first == second:
             return first.timestamp()
-    except (ValueError, OverflowError, Warning):
+    except (ValueError, ArithmeticError, Warning):  # its Decimal fails on very long numbers
         pass
     raise ValueError(f'"{text}" is not a date; write it like 2024-03-08T14:40:00')
 
