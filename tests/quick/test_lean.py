@@ -261,6 +261,12 @@ def test_a_new_signature_starts_from_its_family_with_a_wider_margin(cluster):
     assert cluster.granted(new) == (1, 187)
 
 
+def test_a_job_sized_from_its_family_would_fit_its_walltime_even_if_it_were_parallel(cluster):
+    asking = "sbatch -c 8 --mem=8000 -t 10 --wrap"
+    cluster.run(f"{asking} solve_--model_a", times=3)
+    assert [cluster.granted(f"{asking} solve_--model_{model}")[0] for model in "ab"] == [1, 3]
+
+
 def test_a_job_that_failed_on_its_familys_value_gets_its_own_request(cluster):
     cluster.run(f"{SLURM} solve_--model_a", times=3)
     cluster.run(f"{SLURM} solve_--model_b", ending=Ending.FAILED)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple, Optional
 
 from esub.decision.inputs import DecisionInputs
@@ -86,15 +87,21 @@ def _advise(draft: Rewrite, actions: Actions, known: DecisionInputs, server_type
     allowed = _allowed(draft, known, chosen, budget)
     if allowed < 0:
         return _Advice(None, "its walltime is under twice the time that it may need")
-    cpus = need.fewest(allowed, _ALL_TOLD * budget)
+    cpus, walltime_s = need.fewest(allowed, _ALL_TOLD * budget), number(draft.now.walltime_s)
+    if chosen.basis in MARGINS and walltime_s:  # it must fit even if, unlike those jobs, it uses all that it asks for
+        cpus = max(cpus, math.ceil((number(draft.now.cpus) or 1) * _longest_s(known, chosen) / walltime_s))
     runs = whose_runs(need.runs, Basis.OWN if chosen.basis is Basis.VARIANT else chosen.basis)
     return _Advice(cpus, f"by the CPU profile of {runs}, {cpus} would add at most {need.extra(cpus):.1%} to its time")
 
 
 def _allowed(draft: Rewrite, known: DecisionInputs, chosen: Chosen, budget: float) -> float:
     """The share by which it may be slowed: half the budget on weak grounds, and no more than its walltime can spare."""
-    walltime_s, estimate = number(draft.now.walltime_s), chosen.estimate
+    walltime_s = number(draft.now.walltime_s)
     if chosen.basis in MARGINS or walltime_s is None:  # the queue's own walltime is not known
         budget /= 2
-    longest_s = _WALLTIME_MARGIN * max(estimate.elapsed_s or 0, 1) * max(input_growth(estimate, known), 1)
-    return budget if walltime_s is None else min(budget, walltime_s / longest_s - 1)
+    return budget if walltime_s is None else min(budget, walltime_s / _longest_s(known, chosen) - 1)
+
+
+def _longest_s(known: DecisionInputs, chosen: Chosen) -> float:
+    """What the job's walltime has to leave room for, before any slowdown."""
+    return _WALLTIME_MARGIN * max(chosen.estimate.elapsed_s or 0, 1) * max(input_growth(chosen.estimate, known), 1)
