@@ -68,7 +68,7 @@ def with_room(kinds):
 def compare(kind, alone, helped, lowered):
     assert {state for state, _ in alone.states} == {kind.state}, alone
     assert any(alone.outputs[0])
-    assert (helped.states, helped.outputs) == (alone.states, alone.outputs)
+    assert (helped.states, helped.outputs) == (alone.states, alone.outputs), (alone, helped)
     if lowered:
         assert helped.reserved_mib <= alone.reserved_mib / 4
     else:
