@@ -102,6 +102,7 @@ def test_the_limits_are_those_that_slurm_would_have_set_for_the_request(own, fou
         ({"JOBFIT_STEP": "400:10:mem-per-cpu", "SLURM_CPUS_ON_NODE": "2"}, 800),
         ({"JOBFIT_STEP": "999999:25:mem"}, 4000),
         ({"JOBFIT_STEP": "x:25:mem"}, 4000),
+        ({"JOBFIT_STEP": "1000:25:mem", "SLURM_STEP_ID": "-5"}, 4000),  # the script, on Slurm 26.05
         ({}, 4000),
     ],
 )

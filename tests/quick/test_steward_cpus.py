@@ -304,13 +304,16 @@ def test_a_ceiling_for_each_cpu_is_the_users_total_before_and_after_the_cpus_com
         ("ASKED=900 CPUS=4:1 IS=NODE NODE=100 PER_TASK=4 RESIZED=900:100:1", "RESIZED=900:100:0 NODE=900"),
         ("ASKED=1200 CPUS=4:1 IS=CPU CPU=27 PER_TASK=4 RESIZED=1200:100:1", "RESIZED=300:27:0 CPU=300"),
         ("ASKED=1200 CPUS=4:1 IS=CPU CPU=300 PER_TASK=4 RESIZED=1200:100:1", "RESIZED=300:300:0"),
+        # The script as Slurm 26.05 numbers it, and a step.
+        ("ASKED=900 CPUS=4:4 IS=NODE NODE=101 PER_TASK=1 STEP_ID=-5", "TRES=cpu=1 RESIZED=900:101:1 NODE=900"),
+        ("ASKED=900 CPUS=4:4 IS=NODE NODE=101 PER_TASK=1 STEP_ID=0", ""),
         ("ASKED=900 CPUS=4:x IS=NODE NODE=900 PER_TASK=2", ""),
         ("ASKED=900 CPUS=0:1 IS=CPU CPU=900 PER_TASK=2", ""),
     ],
 )
 def test_task_prolog_tells_srun_and_the_job_of_cpus_that_changed_while_it_waited(rig, job, shown):
     names = {"IS": "JOBFIT_MEMORY_IS", "PER_TASK": "SLURM_CPUS_PER_TASK", "TRES": "SLURM_TRES_PER_TASK"}
-    names.update(NODE="SLURM_MEM_PER_NODE", CPU="SLURM_MEM_PER_CPU")
+    names.update(NODE="SLURM_MEM_PER_NODE", CPU="SLURM_MEM_PER_CPU", STEP_ID="SLURM_STEP_ID")
 
     def variables(text):
         pairs = (word.partition("=")[::2] for word in text.split())

@@ -59,6 +59,7 @@ KINDS = [
     # Slurm itself adds SLURM_SCRIPT_CONTEXT wherever there is a TaskProlog.
     slurm_only("environment", "env | cut -d= -f1 | grep -v -e JOBFIT_ -e SLURM_SCRIPT_CONTEXT | sort"),
     slurm_only("rerunnable-two-files", f"{NEEDS} && echo once", f"{MEM} --requeue -e /dev/null"),
+    slurm_only("submitted-by-a-step", f"{NEEDS} && echo once", f"{MEM} --requeue --export=ALL,SLURM_STEP_ID=0"),
     slurm_only("cgroup", OWN_LIMIT),
     slurm_only("default-memory", f"{NEEDS} && env | grep ^SLURM_MEM; {OWN_LIMIT}", ""),
     slurm_only("per-cpu", f"workload hold 350 300 && env | grep ^SLURM_MEM; {OWN_LIMIT}", "-c 2 --mem-per-cpu=300"),

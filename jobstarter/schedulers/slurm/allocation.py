@@ -17,12 +17,17 @@ from jobstarter.schedulers.slurm import controller
 from jobstarter.schedulers.slurm.controller import SlurmJob
 
 
+def is_step(environment: Mapping[str, str]) -> bool:
+    """Whether these are the variables of a step of srun. Slurm 26.05 gives the job's script a negative number."""
+    return environment.get("SLURM_STEP_ID", "").isdigit()
+
+
 def from_variables(ticket: Allocation, pid: int, environment: Mapping[str, str], site: Site) -> Allocation:
     """Complete the allocation from a task's variables. Where they cannot be trusted, the result is `in_doubt`."""
     job, attempt = environment["SLURM_JOB_ID"], integer(environment, "SLURM_RESTART_COUNT") or 0
     array, element = integer(environment, "SLURM_ARRAY_JOB_ID"), integer(environment, "SLURM_ARRAY_TASK_ID")
     steps = {step for _, path in cgroups.membership(pid) for step in re.findall(r"/step_([^/]+)", path)}
-    leads, tag = "batch" in steps if steps else "SLURM_STEP_ID" not in environment, ticket.tag
+    leads, tag = "batch" in steps if steps else not is_step(environment), ticket.tag
     ticket = replace(
         ticket,
         id=f"slurm.{ticket.uid}.{job}.{attempt}.{ticket.decision_id or ''}",

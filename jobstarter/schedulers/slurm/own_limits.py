@@ -9,6 +9,7 @@ from typing import Optional
 from jobcache.tag import Keeping, OwnMemory
 from jobcache.units import MIB
 from jobstarter.allocation import Allocation, integer
+from jobstarter.schedulers.slurm.allocation import is_step
 from jobstarter.schedulers.slurm.cgroup import Limits
 
 # From cli_filter: what srun asked for, the share of the lowered job that it got, and the option.
@@ -34,7 +35,7 @@ def step_size(allocation: Allocation, environment: Mapping[str, str], soft: Opti
     if allocation.own_mib == allocation.reservation_mib:
         return soft or whole
     asked = _STEP.fullmatch(environment.get("JOBFIT_STEP", ""))
-    if asked is None or "SLURM_STEP_ID" not in environment:
+    if asked is None or not is_step(environment):
         return whole
     parts = integer(environment, "SLURM_CPUS_ON_NODE") or allocation.cpus if asked["per_cpu"] else 1
     return min(int(asked["mib"]) * MIB * parts, whole)
