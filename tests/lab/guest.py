@@ -121,6 +121,15 @@ def _qemu(machine, scratch):
     return [*command, "-serial", f"file:{scratch / 'console'}", "-monitor", "none"]
 
 
+def read_console(path):
+    return path.read_text(errors="replace") if path.exists() else ""
+
+
+def has_locked_up(console):
+    """Whether a CPU has been stuck in the kernel for 100 s. A busy host causes shorter stalls, which pass."""
+    return bool(re.search(r"soft lockup - CPU#\d+ stuck for \d{3,}s", console))
+
+
 def boot(machine, command, directory, timeout_s, listen):
     """Run a command as root in a fresh guest, handing its output to `listen` as it comes. Returns its exit status."""
     for _ in range(BOOTS):
@@ -130,7 +139,7 @@ def boot(machine, command, directory, timeout_s, listen):
 
 
 def _boot_once(machine, command, directory, timeout_s, listen):
-    """None if the kernel did not come up, as happens now and then under emulation."""
+    """None if the kernel did not come up or has locked up, as happens now and then under emulation."""
     with tempfile.TemporaryDirectory(prefix="jobfit-lab-") as name:
         scratch, exchange = Path(name), Path(name, "exchange")
         exchange.mkdir()
@@ -148,12 +157,14 @@ def _boot_once(machine, command, directory, timeout_s, listen):
                 while qemu.poll() is None and time.monotonic() - start < (timeout_s if booted() else BOOT_S):
                     time.sleep(1)
                     listen(output.read())
+                    if has_locked_up(read_console(scratch / "console")):
+                        break
             finally:
                 qemu.kill()
                 qemu.wait()
             listen(output.read())
         if (exchange / "status").exists():
             return int((exchange / "status").read_text())
-        console = (scratch / "console").read_text(errors="replace") if (scratch / "console").exists() else ""
+        console = read_console(scratch / "console")
         listen(f"\nThe guest did not finish. Its console:\n{console[-4000:]}")
-        return 1 if booted() else None
+        return 1 if booted() and not has_locked_up(console) else None

@@ -10,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from lab.guest import has_locked_up, read_console
 from lab.site import image
 
 BOOTS, BOOT_S, MEMORY_MIB = 3, 300, 6144
@@ -20,6 +21,10 @@ PYTEST = "env PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 python3 -m pytest -v -p no:cachep
 
 class Down(Exception):
     pass
+
+
+class LockedUp(Down):
+    """Its kernel is stuck, as happens now and then under emulation."""
 
 
 def show(text):
@@ -70,6 +75,8 @@ class Guest:
                     while not (status := _read(call / "status")):
                         if not self._is_up() or time.monotonic() > end:
                             raise Down(f"The guest did not finish. Its console:\n{self._console()}")
+                        if has_locked_up(self._console()):
+                            raise LockedUp(f"The guest's kernel has locked up. Its console:\n{self._console()}")
                         time.sleep(0.2)
                         listen(output.read())
                 finally:
@@ -108,7 +115,7 @@ class Guest:
         (self.directory / f"{pipe}.in").write_text(f"{line}\n")
 
     def _console(self):
-        return _read(self.directory / "console")[-4000:]
+        return read_console(self.directory / "console")[-4000:]
 
     @contextlib.contextmanager
     def _awake(self):
