@@ -1,6 +1,7 @@
 """Runs kinds of job in the site guest, and compares how they end with and without jobfit."""
 
 import os
+import re
 from dataclasses import dataclass
 
 from support import site
@@ -8,6 +9,10 @@ from support.kinds import INNER, MEM, WITH_ROOM, without_ids
 
 FILE = "/var/tmp/mapped"
 ENVIRONMENT = {"LAB_CLASSES": "/usr/local/share", "LAB_FILE": FILE, "LAB_SUBMIT": "sbatch --wait"}
+# slurmstepd looks whether its own cgroup is empty, and only then starts to watch it. If the last thread leaves in
+# between, it writes this to the job's output. A hook that left a process there would cause it in every job.
+STEPD_RACE = re.compile(r"^.*error: Timeout waiting for \S+/slurm/cgroup\.events to become empty\.\n", re.M)
+MOST_RACES = 2
 
 
 @dataclass
@@ -47,9 +52,12 @@ def run_all(name, kinds, *, taught, usual=MEM):
     site.root(f"scontrol release {','.join(jobs.values())}")
     site.wait(*jobs.values())
     rows, ended = site.accounted(*jobs.values()), {}
+    texts = {path: path.read_text() for path in sorted(where.glob("*.out"))}
+    raced = [path.name for path, text in texts.items() if STEPD_RACE.search(text)]
+    assert len(raced) <= MOST_RACES, f"something stays in slurmstepd's cgroup: {raced}"
     for kind, job in jobs.items():
         own = [row for id_, row in sorted(rows.items()) if id_.partition("_")[0] == job]
-        outputs = [without_ids(path.read_text()) for path in sorted(where.glob(f"{kind}.*.out"))]
+        outputs = [without_ids(STEPD_RACE.sub("", text)) for path, text in texts.items() if path.match(f"{kind}.*.out")]
         ended[kind] = Ended([row[:2] for row in own], outputs, own[0][2], cpus[kind])
     return ended
 
