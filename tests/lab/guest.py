@@ -121,8 +121,11 @@ def _qemu(machine, scratch):
     return [*command, "-serial", f"file:{scratch / 'console'}", "-monitor", "none"]
 
 
-def read_console(path):
-    return path.read_text(errors="replace") if path.exists() else ""
+def read_if_written(path):
+    try:
+        return path.read_text(errors="replace").strip()
+    except FileNotFoundError:
+        return ""
 
 
 def has_locked_up(console):
@@ -157,7 +160,7 @@ def _boot_once(machine, command, directory, timeout_s, listen):
                 while qemu.poll() is None and time.monotonic() - start < (timeout_s if booted() else BOOT_S):
                     time.sleep(1)
                     listen(output.read())
-                    if has_locked_up(read_console(scratch / "console")):
+                    if has_locked_up(read_if_written(scratch / "console")):
                         break
             finally:
                 qemu.kill()
@@ -165,6 +168,6 @@ def _boot_once(machine, command, directory, timeout_s, listen):
             listen(output.read())
         if (exchange / "status").exists():
             return int((exchange / "status").read_text())
-        console = read_console(scratch / "console")
+        console = read_if_written(scratch / "console")
         listen(f"\nThe guest did not finish. Its console:\n{console[-4000:]}")
         return 1 if booted() and not has_locked_up(console) else None

@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from lab.guest import has_locked_up, read_console
+from lab.guest import has_locked_up, read_if_written
 from lab.site import image
 
 BOOTS, BOOT_S, MEMORY_MIB = 3, 300, 6144
@@ -72,7 +72,7 @@ class Guest:
             end = time.monotonic() + timeout_s
             with open(call / "output", errors="replace") as output:
                 try:
-                    while not (status := _read(call / "status")):
+                    while not (status := read_if_written(call / "status")):
                         if not self._is_up() or time.monotonic() > end:
                             raise Down(f"The guest did not finish. Its console:\n{self._console()}")
                         if has_locked_up(self._console()):
@@ -81,7 +81,11 @@ class Guest:
                         listen(output.read())
                 finally:
                     listen(output.read())
-                    if not _read(call / "status") and (pid := _read(call / "pid")) and self._is_up():
+                    if (
+                        not read_if_written(call / "status")
+                        and (pid := read_if_written(call / "pid"))
+                        and self._is_up()
+                    ):
                         self._send("commands", f"kill -- -{pid}")
             return int(status)
 
@@ -115,7 +119,7 @@ class Guest:
         (self.directory / f"{pipe}.in").write_text(f"{line}\n")
 
     def _console(self):
-        return read_console(self.directory / "console")[-4000:]
+        return read_if_written(self.directory / "console")[-4000:]
 
     @contextlib.contextmanager
     def _awake(self):
@@ -147,10 +151,3 @@ class Guest:
         options = "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off norandmaps fsck.mode=skip"
         options += " jobfit_lab=site"
         return [*command, "-kernel", "vmlinuz", "-initrd", "initrd", "-append", options]
-
-
-def _read(path):
-    try:
-        return path.read_text(errors="replace").strip()
-    except FileNotFoundError:
-        return ""
