@@ -24,8 +24,6 @@ GUEST_ONLY += tuple(
 )
 _CONTENTS = f"{crc32(repr((MODULES, GUEST_ONLY)).encode()):x}"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "jobfit-lab", _CONTENTS)
-# Emulation works on every machine. JOBFIT_LAB_ACCEL=kvm is many times as fast, where there is a /dev/kvm.
-ACCELERATOR = os.environ.get("JOBFIT_LAB_ACCEL", "tcg,thread=multi")
 TOOLS = {
     "qemu-system-x86_64": "qemu-system-x86",
     "busybox": "busybox-static",
@@ -102,7 +100,7 @@ def prepare():
 
 
 def _qemu(machine, scratch):
-    command = ["qemu-system-x86_64", "-accel", ACCELERATOR, "-nic", "none", "-display", "none", "-no-reboot"]
+    command = ["qemu-system-x86_64", "-accel", "tcg,thread=multi", "-nic", "none", "-display", "none", "-no-reboot"]
     sockets = machine.cpus if machine.numa_nodes > 1 else 1  # with sockets of three cores, the kernel locks up
     command += ["-cpu", machine.model, "-m", str(machine.memory_mib), "-smp", f"{machine.cpus},sockets={sockets}"]
     each = machine.cpus // machine.numa_nodes

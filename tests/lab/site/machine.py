@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from lab.guest import ACCELERATOR, has_locked_up, read_if_written
+from lab.guest import has_locked_up, read_if_written
 from lab.site import image
 
 BOOTS, BOOT_S, MEMORY_MIB = 3, 300, 6144
@@ -138,7 +138,7 @@ class Guest:
                         self._send("monitor", "stop")
 
     def _qemu(self):
-        command = ["qemu-system-x86_64", "-accel", ACCELERATOR, "-cpu", "Nehalem", "-smp", "2"]
+        command = ["qemu-system-x86_64", "-accel", "tcg,thread=multi", "-cpu", "Nehalem", "-smp", "2"]
         command += ["-m", str(MEMORY_MIB), "-nic", "none", "-display", "none", "-no-reboot", "-daemonize"]
         command += ["-serial", "file:console", "-chardev", "pipe,id=monitor,path=monitor"]
         command += ["-mon", "monitor", "-chardev", "pipe,id=commands,path=commands", "-device", "virtio-serial"]
