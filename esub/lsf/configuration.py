@@ -22,6 +22,16 @@ def _settings(text: str) -> dict[str, str]:
     return {name: value.strip() for name, value in re.findall(r'^\s*(\w+)\s*=\s*"?([^"#\n]*)', text, re.M)}
 
 
+def read_conf() -> dict[str, str]:
+    """Return the settings of lsf.conf. Raises OSError."""
+    return _settings(conf_path().read_text(errors="replace"))
+
+
+def server_directory(conf: Mapping[str, str]) -> Path:
+    """Return LSF_SERVERDIR, which holds eauth and the esubs."""
+    return Path(conf.get("LSF_SERVERDIR") or os.environ.get("LSF_SERVERDIR", ""))
+
+
 def read_settings(path: Path) -> tuple[dict[str, str], dict[str, str]]:
     """Those of lsf.conf, and those of lsb.params."""
     conf = _settings(path.read_text(errors="replace"))

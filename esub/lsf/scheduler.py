@@ -139,6 +139,11 @@ class Lsf(Scheduler):
 
         return check_lsf(site)
 
+    def unit_settings(self) -> str:
+        from esub.lsf.units import drop_in
+
+        return drop_in()
+
     def install_steps(self, directory: Path, kept: Sequence[str]) -> list[str]:
         return [
             "",

@@ -154,6 +154,13 @@ class Scheduler(abc.ABC):
     def check_install(self, places: Places) -> None:  # noqa: B027
         """Raise InputError if its hooks could not work with these directories."""
 
+    def unit_settings(self) -> Optional[str]:
+        """Return a systemd drop-in with which the services can run its commands, or None if they need none.
+
+        Raises JobfitError, with the remedy, if they need one and this machine cannot tell what it should be.
+        """
+        return None
+
     def install_steps(self, directory: Path, kept: Sequence[str]) -> list[str]:
         """What the admin has to do once the hooks are in `directory`. `kept` are the site's own files there."""
         return []

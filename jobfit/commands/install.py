@@ -18,6 +18,8 @@ from jobcache.shared_fs import site_key
 from jobfit import hook_templates, views
 from jobfit.context import ETC, Context
 
+UNITS, TMPFILES = Path("/etc/systemd/system"), Path("/usr/lib/tmpfiles.d/jobfit.conf")
+
 
 def execute(context: Context, arguments: Namespace) -> int:
     directory, places, settings = Path(os.path.abspath(arguments.directory)), context.places, context.settings
@@ -40,7 +42,9 @@ def execute(context: Context, arguments: Namespace) -> int:
     for path in written:
         text = hook_templates.render(path.name, context, directory=directory)
         write_atomic(path, os.fsencode(text), 0o644 if path.suffix == ".lua" else 0o755)
-    steps = [*chosen.install_steps(directory, foreign), *_service_steps(context)]
+    drop_ins = _write_drop_ins(chosen, arguments.scheduler) if _is_packaged(context) else []
+    written += drop_ins
+    steps = [*chosen.install_steps(directory, foreign), *_drop_in_steps(drop_ins), *_service_steps(context)]
     if arguments.json:
         views.print_json({"written": list(map(str, written)), "kept": foreign, "steps": steps})
     else:
@@ -64,8 +68,37 @@ def _closed_to_others(directory: Path) -> Path | None:
     return next((path for path in (directory, *directory.parents) if not path.stat().st_mode & stat.S_IXOTH), None)
 
 
+def _is_packaged(context: Context) -> bool:
+    return context.sources.site == ETC / "site.yaml" and TMPFILES.exists()
+
+
+def _write_drop_ins(chosen: scheduler.Scheduler, name: str) -> list[Path]:
+    """Let the packaged services run the scheduler's commands, and return the files that were written for that."""
+    try:
+        settings = chosen.unit_settings()
+    except JobfitError as error:
+        views.warn(str(error))
+        return []
+    if settings is None:
+        return []
+    paths = [UNITS / f"jobfit-{service}.service.d" / f"{name}.conf" for service in ("submit", "steward")]
+    for path in paths:
+        make_directory(path.parent, 0o755)
+        write_atomic(path, os.fsencode(f"# {hook_templates.MARKER}\n{settings}"), 0o644)
+    return paths
+
+
+def _drop_in_steps(drop_ins: list[Path]) -> list[str]:
+    if not drop_ins:
+        return []
+    return [
+        f"Copy the files under {UNITS} to each machine that gets site.yaml, and run there and here:",
+        "    systemctl daemon-reload && systemctl try-restart jobfit-submit jobfit-steward",
+    ]
+
+
 def _service_steps(context: Context) -> list[str]:
-    if context.sources.site == ETC / "site.yaml" and Path("/usr/lib/tmpfiles.d/jobfit.conf").exists():
+    if _is_packaged(context):
         return [
             "Start the services, and then run `jobfit doctor`:",
             "    systemctl enable --now jobfit-submit     # wherever jobs are submitted, and on a Slurm controller",
