@@ -17,6 +17,7 @@ from esub.signature.effort import Effort
 from esub.signature.identify import Identity
 from esub.signature.recent import RecentIdentities
 from jobcache.codec import changed
+from jobcache.masking import lines, printable
 from jobcache.service.wire import Message
 from jobcache.units import MIB
 
@@ -99,5 +100,8 @@ def _with_status(pipeline: Pipeline, reply: HookReply) -> Answer:
 def _told(rejected: Optional[str], warnings: Sequence[str], notice: str = "") -> Message:
     """The status, with what the user is to read."""
     if rejected:
-        return {"status": "reject", "notice": f"jobfit: {rejected}"}
-    return {"status": "ok", "notice": "\n".join(filter(None, [*[f"jobfit: {text}" for text in warnings], notice]))}
+        return {"status": "reject", "notice": printable(f"jobfit: {rejected}")}
+    return {
+        "status": "ok",
+        "notice": lines(filter(None, [*[printable(f"jobfit: {text}") for text in warnings], notice])),
+    }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import logging
 import os
@@ -10,6 +11,7 @@ from collections.abc import Sequence
 from typing import NoReturn, Optional
 
 from jobcache.errors import JobfitError
+from jobcache.masking import LogFormatter, MaskedOutput, one_line
 from jobfit.context import Context
 from jobfit.parser import build_parser as build_parser
 
@@ -24,7 +26,8 @@ def dispatch(argv: Optional[Sequence[str]] = None) -> int:
     name = _MODULES.get(arguments.command, arguments.command)
     try:
         context = Context(arguments.site, arguments.policy, arguments.state)
-        status: int = importlib.import_module(f"jobfit.commands.{name}").execute(context, arguments)
+        with contextlib.redirect_stdout(MaskedOutput(sys.stdout)):
+            status: int = importlib.import_module(f"jobfit.commands.{name}").execute(context, arguments)
         sys.stdout.flush()
     except JobfitError as error:
         print(f"jobfit: {error}", file=sys.stderr)
@@ -36,7 +39,7 @@ def dispatch(argv: Optional[Sequence[str]] = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except OSError as error:
-        where = f"{error.filename}: " if error.filename else ""
+        where = f"{one_line(str(error.filename))}: " if error.filename else ""
         print(f"jobfit: {where}{error.strerror or error}; check the path and its permissions", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
@@ -53,7 +56,7 @@ def _fill_closed_streams() -> None:
 
 def main() -> NoReturn:
     _fill_closed_streams()
-    logging.lastResort.setFormatter(logging.Formatter("jobfit: %(message)s"))  # type: ignore[union-attr]
+    logging.lastResort.setFormatter(LogFormatter("jobfit: %(message)s"))  # type: ignore[union-attr]
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")

@@ -81,7 +81,7 @@ def is_total(name: str) -> bool:
 
 
 def _refusal(where: object, cause: object, command: str) -> InputError:
-    return InputError(views.printable(f"{where}: {cause}; list the nodes with: {command}"))
+    return InputError(f"{where}: {cause}; list the nodes with: {command}")
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Optional
 
 from jobcache.errors import InputError
-from jobfit import views
+from jobcache.masking import one_line
 
 
 def cell(value: object) -> object:
@@ -20,7 +20,7 @@ def cell(value: object) -> object:
     That includes text after a semicolon, since some spreadsheets split cells there.
     """
     if isinstance(value, str):
-        return re.sub(r"(^|;)(?=[\s\"]*[=+\-@])", r"\1'", views.printable(value).replace("\n", " "))
+        return re.sub(r"(^|;)(?=[\s\"]*[=+\-@])", r"\1'", one_line(value))
     return f"{value:.6f}" if isinstance(value, float) else value
 
 

@@ -8,7 +8,6 @@ import importlib.util
 import itertools
 import json
 import os
-import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,6 +21,10 @@ from esub.routing.moves import describe_move
 from jobcache.errors import InputError
 from jobcache.learning.r_opt import slowdown
 from jobcache.learning.r_predict import Estimate, Knowledge, is_usable
+from jobcache.masking import Block
+from jobcache.masking import lines as lines
+from jobcache.masking import one_line as one_line
+from jobcache.masking import printable as printable
 from jobcache.records import Change, DecisionRecord, Ending, Outcome, Run, Usage
 from jobcache.resources import ABSENT, JSON_KEYS, NOTHING_KNOWN, WORDS, Missing, Resources, describe, number
 from jobcache.units import format_mib, format_seconds
@@ -48,24 +51,19 @@ _ENDINGS = {
 }
 
 
-def printable(text: str) -> str:
-    """Users' text must not move the cursor of an admin's terminal."""
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", text)
-
-
 def warn(text: str) -> None:
-    print(f"jobfit: {printable(text)}", file=sys.stderr)
+    print(f"jobfit: {one_line(text)}", file=sys.stderr)
 
 
 def print_json(value: Json) -> None:
     print(json.dumps(value, indent=2))
 
 
-def table(rows: Iterable[Sequence[object]], headers: Sequence[str] = ()) -> str:
+def table(rows: Iterable[Sequence[object]], headers: Sequence[str] = ()) -> Block:
     from tabulate import tabulate  # slow to import, and `run` prints no table
 
-    cells = [[printable(str(cell)) for cell in row] for row in rows]
-    return tabulate(cells, headers=headers, tablefmt="plain", disable_numparse=True)
+    cells = [[one_line(str(cell)) for cell in row] for row in rows]
+    return Block(tabulate(cells, headers=list(map(one_line, headers)), tablefmt="plain", disable_numparse=True))
 
 
 @contextlib.contextmanager
@@ -74,7 +72,7 @@ def progress(total: int, unit: str) -> Iterator[tuple[Callable[[int], object], C
     from tqdm import tqdm
 
     with tqdm(total=total or None, unit=unit, disable=None, leave=False) as bar:
-        yield bar.update, lambda text: bar.write(printable(f"jobfit: {text}"), file=sys.stderr)
+        yield bar.update, lambda text: bar.write(one_line(f"jobfit: {text}"), file=sys.stderr)
 
 
 def check_plot(path: Path) -> None:
@@ -209,13 +207,13 @@ def knowledge_json(knowledge: Knowledge) -> Json:
 
 
 def _outcome_lines(outcome: Outcome) -> list[str]:
-    lines = [f"Rejected: {outcome.rejected}"] if outcome.rejected else []
-    lines += [f'{move.field} {describe_move(move)}, by rule "{move.rule}"' for move in outcome.moves]
+    said = [f"Rejected: {outcome.rejected}"] if outcome.rejected else []
+    said += [f'{move.field} {describe_move(move)}, by rule "{move.rule}"' for move in outcome.moves]
     for change in outcome.changes:
         before, after = describe(change.field, change.before), describe(change.field, change.after)
-        lines.append(f'{WORDS[change.field]} {before} -> {after}, by rule "{change.rule}": {change.reason}')
-    lines += [f'Warning, by rule "{rule}": {text}' for rule, text in outcome.warnings]
-    return [*lines, *outcome.notes]
+        said.append(f'{WORDS[change.field]} {before} -> {after}, by rule "{change.rule}": {change.reason}')
+    said += [f'Warning, by rule "{rule}": {text}' for rule, text in outcome.warnings]
+    return [*said, *outcome.notes]
 
 
 def decision_text(decision: DecisionRecord, held: Optional[Outcome] = None) -> str:
@@ -235,19 +233,19 @@ def decision_text(decision: DecisionRecord, held: Optional[Outcome] = None) -> s
     for key, word in _PLACEMENT.items():
         if any(placement[key] for placement in placements):
             rows.append([word, *(placement[key] or "absent" for placement in placements)])
-    lines = [
+    parts = [
         f"Signature {decision.signature} ({decision.label}), policy {decision.policy} ({decision.mode})",
         "",
         table(rows, ["", *columns]),
         "",
     ]
     said = _outcome_lines(decision.outcome)
-    lines += [f"At submission: {line}" for line in said] if has_changed else said or ["No rule changes it."]
+    parts += [f"At submission: {line}" for line in said] if has_changed else said or ["No rule changes it."]
     if decision.shadow:
-        lines += [f"If enforced: {line}" for line in _outcome_lines(decision.shadow)]
+        parts += [f"If enforced: {line}" for line in _outcome_lines(decision.shadow)]
     if held.ceiling_mib:
-        lines.append(f"Ceiling: {format_mib(held.ceiling_mib)} of demand")
-    return printable("\n".join(lines).rstrip())
+        parts.append(f"Ceiling: {format_mib(held.ceiling_mib)} of demand")
+    return lines(parts)
 
 
 def ending_text(run: Run) -> str:
@@ -285,11 +283,11 @@ def run_text(run: Run, ending: Optional[str] = None) -> str:
     ]
     if usage.far_share is not None:
         rows.append(("far memory", f"{usage.far_share:.1%} was on other NUMA nodes than its CPUs"))
-    lines = [table(rows), ""]
-    lines += [f"At {format_seconds(action.at_s)}, {action.kind}: {action.detail}" for action in run.actions]
-    lines += [f"Incomplete: {reason}" for reason in run.incomplete]
-    lines += [f"Unknown: {reason}" for reason in run.unknown]
-    return printable("\n".join([*lines, _lesson(run)]))
+    parts = [table(rows), ""]
+    parts += [f"At {format_seconds(action.at_s)}, {action.kind}: {action.detail}" for action in run.actions]
+    parts += [f"Incomplete: {reason}" for reason in run.incomplete]
+    parts += [f"Unknown: {reason}" for reason in run.unknown]
+    return lines([*parts, _lesson(run)])
 
 
 def _profile_text(run: Run) -> str:

@@ -5,16 +5,19 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Optional
+from typing import BinaryIO, Optional
 
 from esub.policy import Actions
 from esub.request import Request, Work
 from esub.settings import Settings
 from esub.signature.identify import Identity
+from jobcache.errors import InputError
 from jobcache.hook_client import read_script
 from jobcache.records import DecisionRecord, Outcome
 from jobcache.service.wire import Message
 from jobcache.tag import Controls
+
+MAX_SCRIPT = 4 << 20  # Slurm's default max_script_size
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,14 @@ class Submission:
     script: Optional[str] = None
     directory: Optional[str] = None
     unreadable: Optional[str] = None
+
+
+def read_whole_script(file: BinaryIO, name: str) -> str:
+    """Return a job script as the scheduler's own command would read it. Raises InputError if it is too long."""
+    data = file.read(MAX_SCRIPT + 1)
+    if len(data) > MAX_SCRIPT:
+        raise InputError(f"{name}: a job script may be {MAX_SCRIPT >> 20} MiB long; keep its data in a file of its own")
+    return os.fsdecode(data)
 
 
 def read_file(path: str) -> Optional[str]:

@@ -13,6 +13,7 @@ from typing import Optional
 
 from esub.settings import Sources, load_compiled
 from jobcache.errors import InputError
+from jobcache.masking import start_log
 from jobcache.service.background import PeriodicTask
 from jobcache.service.server import Server
 from jobcache.site.paths import Places
@@ -65,7 +66,7 @@ def main(listener: str, site: str, policy: str, state: str, shared: str, run: st
     """A worker. It ends with the first process, which holds the other end of its standard input."""
     from esub.service import SubmitService
 
-    logging.basicConfig(level=logging.INFO, format="jobfit submit: %(message)s")
+    start_log("submit")
     sources = Sources(Path(site) if site else None, Path(policy))
     places = Places(Path(state), Path(shared), Path(run))
     last_good = load_compiled(places.compiled)

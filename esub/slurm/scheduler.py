@@ -11,7 +11,7 @@ from esub.request import Submitter
 from esub.scheduler import ClusterWatch, Scheduler
 from esub.scheduler.attempts import Attempt
 from esub.scheduler.client import Client
-from esub.scheduler.hook_call import HookCall, HookReply, Submission
+from esub.scheduler.hook_call import HookCall, HookReply, Submission, read_whole_script
 from esub.scheduler.queue import Queue
 from esub.scheduler.whole_nodes import NodeGroup, WholeNodes
 from esub.settings import Settings
@@ -173,7 +173,7 @@ class Slurm(Scheduler):
 def _read_whole(path: str) -> Optional[str]:
     try:
         with open(path, "rb") as file:
-            return os.fsdecode(file.read())
+            return read_whole_script(file, path)
     except OSError:
         return None
 

@@ -45,7 +45,7 @@ def execute(context: Context, arguments: Namespace) -> int:
     else:
         pinned = f"pinned at {views.size(int(message['mib']))}" if "mib" in message else "no longer pinned"
         done = "forgotten" if arguments.action == "forget" else pinned
-        print(views.printable(f"{known[0].signature} ({known[0].label}): {done}"))
+        print(views.one_line(f"{known[0].signature} ({known[0].label}): {done}"))
     return 0
 
 

@@ -30,7 +30,7 @@ def execute(context: Context, arguments: Namespace) -> int:
         summary = {"policy": policy.version, "mode": policy.mode, "rules": len(policy.rules)}
         views.print_json({"ok": not findings, "findings": findings, "examples": len(policy.examples), **summary})
     elif findings:
-        print(views.printable("\n".join(findings)))
+        print(views.lines(findings))
     else:
         counts = f"rules: {len(policy.rules)}, examples passed: {len(policy.examples)}"
         print(f"{context.sources.policy}: ok (policy {policy.version}, mode {policy.mode}, {counts})")

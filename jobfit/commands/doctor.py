@@ -42,9 +42,9 @@ def execute(context: Context, arguments: Namespace) -> int:
         views.print_json({"ok": healthy, "findings": [vars(finding) for finding in findings]})
     else:
         for finding in findings:
-            print(views.printable(f"{finding.level:8}{finding.text}"))
+            print(views.one_line(f"{finding.level:8}{finding.text}"))
             if finding.remedy:
-                print(views.printable(f"{'':8}-> {finding.remedy}"))
+                print(views.one_line(f"{'':8}-> {finding.remedy}"))
     return int(any(finding.level == "problem" for finding in findings))
 
 

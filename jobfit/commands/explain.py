@@ -7,6 +7,7 @@ import sys
 from argparse import Namespace
 
 from esub.request import Unreadable
+from esub.scheduler.hook_call import read_whole_script
 from esub.signature.reading import directives
 from jobcache.errors import InputError
 from jobcache.schedulers import submit_commands
@@ -20,7 +21,7 @@ def read_stdin() -> str:
     """The job script on stdin. Raises InputError if stdin is a terminal or is empty."""
     if sys.stdin is None or sys.stdin.isatty():
         raise InputError("no command was given; add one, or pass a job script on stdin")
-    script = os.fsdecode(sys.stdin.buffer.read())
+    script = read_whole_script(sys.stdin.buffer, "stdin")
     if not script.strip():
         raise InputError("no command was given, and stdin holds no job script")
     return script
@@ -41,7 +42,7 @@ def execute(context: Context, arguments: Namespace) -> int:
     if arguments.json:
         views.print_json({**views.decision_json(result.decision, result.passed), "edits": edits})
     elif result.decision is None:
-        print(views.printable(f"It passes through untouched: {result.passed}."))
+        print(views.one_line(f"It passes through untouched: {result.passed}."))
     else:
         print(views.decision_text(result.decision))
         if edits:

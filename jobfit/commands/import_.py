@@ -37,7 +37,7 @@ def execute(context: Context, arguments: Namespace) -> int:
         new = None if files[0]["new"] is None else sum(file["new"] for file in files)
         views.print_json({**totals, "new": new, "files": files})
     else:
-        print(views.printable("\n".join(line for log, done in results for line in _lines(log, done))))
+        print(views.lines(line for log, done in results for line in _lines(log, done)))
     return 0
 
 

@@ -92,7 +92,7 @@ def execute(context: Context, arguments: Namespace) -> int:
     if arguments.json:
         views.print_json(result)
     elif not spreadsheet.is_stdout(arguments.csv):
-        print(views.printable("\n".join([*_lines(result, arguments.top or _SHOWN), "", *options.basis_lines(trace)])))
+        print(views.lines([*_lines(result, arguments.top or _SHOWN), "", *options.basis_lines(trace)]))
     if result["tied"] > 1:
         views.warn(
             f"this trace cannot tell {result['tied']} of the best {top} apart: shaking it a little moves their waits "
@@ -112,7 +112,7 @@ def _budget(text: str) -> float:
     try:
         budget = scale * sheets.money(CellFormat(), text.strip() if scale == 1 else text[:-1].strip(), whole=scale == 1)
     except ValueError as error:
-        raise InputError(views.printable(f"--budget: {error}; give an amount such as 1000000 or 250k")) from None
+        raise InputError(f"--budget: {error}; give an amount such as 1000000 or 250k") from None
     return min(budget, _LARGEST_BUDGET)
 
 
@@ -127,7 +127,7 @@ def _constraints(arguments: Namespace) -> list[Constraint]:
     constraints = []
     for text, at_least in [*((t, True) for t in arguments.at_least), *((t, False) for t in arguments.at_most)]:
         if not (match := re.fullmatch(r"(.+)=\s*(\d{1,12})", text, re.A)):
-            raise InputError(views.printable(f'"{text}" is not a constraint; write it like gpu=1 or cpus=4000'))
+            raise InputError(f'"{text}" is not a constraint; write it like gpu=1 or cpus=4000')
         constraints.append(Constraint(match[1].strip(), int(match[2]), at_least))
     return constraints
 
@@ -177,7 +177,8 @@ def _lines(result: Json, shown: int) -> Iterator[str]:
     rules = "".join(f", {c['name']} {'>=' if c['at_least'] else '<='} {c['amount']}" for c in result["constraints"])
     currency, jobs = result["currency"] or "", views.counted(result["jobs"], "job")
     yield f"Packages for {money(result['budget'], currency)}{rules}: {result['packages']:,}."
-    yield f"Simulated with {jobs}: {result['simulated']:,}, among them every one below.\n"
+    yield f"Simulated with {jobs}: {result['simulated']:,}, among them every one below."
+    yield ""
     rows = [
         (
             *(
@@ -191,7 +192,8 @@ def _lines(result: Json, shown: int) -> Iterator[str]:
         for entry in result["ranking"][:shown]
     ]
     yield views.table(rows, ("rank", "servers", "price", "CPUs", "GiB", "GPUs", "mean wait", "spread", "fit nowhere"))
-    yield "\n= marks those that the trace cannot tell from the first." if result["tied"] > 1 else ""
+    yield ""
+    yield from ["= marks those that the trace cannot tell from the first."] if result["tied"] > 1 else []
     if quickest := result["shortest_wait"]:
         yield (
             f"Rank {quickest['rank']:,} waits only {_time(quickest['mean_wait_s'])}, but leaves out "
@@ -212,7 +214,8 @@ def _lines(result: Json, shown: int) -> Iterator[str]:
         yield f"Correlation with the mean wait, over {result['sampled']:,} packages at random: {', '.join(related)}."
     if (model := result["surrogate"]) and result["simulated"] < result["packages"]:
         error, spread = _time(model["rmse_s"]), _time(model["spread_s"])
-        yield f"\nThe model's RMSE is {error} on {model['held_out']:,} held-out packages, which spread by {spread}."
+        yield ""
+        yield f"The model's RMSE is {error} on {model['held_out']:,} held-out packages, which spread by {spread}."
         scores = [(row["k"], *(f"{row[key]:.2f}" for key in ("precision", "recall", "f1"))) for row in model["at_k"]]
         yield views.table(scores, ("k", "precision", "recall", "F1"))
 

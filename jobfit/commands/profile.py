@@ -112,7 +112,7 @@ def _text(profile: Profile) -> str:
     relative = [(start(p), *(_cell(delay.relative, 100, 1) for delay in p.delays)) for p in points]
     return "\n\n".join(
         [
-            views.printable(f"Server type {profile.server_type} ({profile.host}): ")
+            views.one_line(f"Server type {profile.server_type} ({profile.host}): ")
             + f"demand {views.size(profile.demand_mib)}, hot set {views.size(profile.hot_mib)}. "
             + (f"Swapping starts at {views.size(starts)}." if starts else "It swapped under none of these limits."),
             views.table(savings, ("limit", "runs", "memory saved", "elapsed s", "slowdown %")),
@@ -132,5 +132,5 @@ def _side_by_side(profiles: Sequence[Profile]) -> str:
         ]
         for limit in limits
     ]
-    headers = [views.printable(f"{profile.server_type} ({profile.host})") for profile in profiles]
+    headers = [f"{profile.server_type} ({profile.host})" for profile in profiles]
     return "Slowdown in %\n" + views.table(rows, ("limit", *headers))

@@ -40,7 +40,7 @@ def execute(context: Context, arguments: Namespace) -> int:
         waits = ring.waiting and _name(ring.waiting)
         views.print_json({"sealing": _name(ring.sealing), "waiting": waits, "waits_for": hosts, "old": old})
     else:
-        print(views.printable(_summary(ring, hosts)))
+        print(_summary(ring, hosts))
     return 0
 
 

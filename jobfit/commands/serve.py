@@ -14,6 +14,7 @@ from typing import Optional
 
 from esub.settings import Settings, load_compiled
 from jobcache.errors import InputError, JobfitError
+from jobcache.masking import start_log
 from jobcache.shared_fs import site_key
 from jobcache.store import collector
 from jobfit.context import Context
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def execute(context: Context, arguments: Namespace) -> int:
-    logging.basicConfig(level=logging.INFO, format=f"jobfit {arguments.service}: %(message)s")
+    start_log(arguments.service)
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     context.places.prepare()

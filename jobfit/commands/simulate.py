@@ -70,7 +70,7 @@ def execute(context: Context, arguments: Namespace) -> int:
         )
     elif not spreadsheet.is_stdout(arguments.csv):
         misfits = _misfits(summaries[shown])
-        print("\n".join([f"{title}.\n", _table(summaries), "", *misfits, *options.basis_lines(trace)]))
+        print(views.lines([f"{title}.", "", _table(summaries), "", *misfits, *options.basis_lines(trace)]))
     return 0
 
 
@@ -167,7 +167,7 @@ def _misfits(summary: Json) -> list[str]:
         for job in summary["unplaceable_jobs"][:_SHOWN]
     ]
     more = [f"  and {summary['unplaceable'] - _SHOWN} more, which --csv lists"] * (summary["unplaceable"] > _SHOWN)
-    return list(map(views.printable, ["These fit no node, and are in no average:", *jobs, *more, ""])) if jobs else []
+    return ["These fit no node, and are in no average:", *jobs, *more, ""] if jobs else []
 
 
 def _rows(simulator: Simulator, schedule: Schedule) -> Iterator[tuple[object, ...]]:

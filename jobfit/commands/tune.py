@@ -47,7 +47,7 @@ def execute(context: Context, arguments: Namespace) -> int:
     if arguments.json:
         views.print_json(summary)
     else:
-        print(views.printable(_text(summary)))
+        print(_text(summary))
     return 1 if summary["failed"] else 0
 
 
@@ -157,4 +157,4 @@ def _text(summary: Json) -> str:
         )
     elif saving:
         lines.append("Saving for 1,000 runs, against reserving the demand: none.")
-    return "\n".join(lines)
+    return views.lines(lines)

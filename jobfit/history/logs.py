@@ -81,9 +81,7 @@ class Log:
                     break
         if self.bad and not (self.jobs or self.skipped[OUTSIDE] or self.delimiter):
             first = self.bad_rows[0]
-            raise InputError(
-                views.printable(f"{self.path}:{first.line}: {first.cause}. No job in the file could be read")
-            )
+            raise InputError(f"{self.path}:{first.line}: {first.cause}. No job in the file could be read")
 
     def _entries(self, lines: Lines) -> Iterator[Entry]:
         table: Table

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from jobcache.errors import InputError
-from jobfit import views
 from jobfit.simulation.engine import Floats, Ints
 from jobfit.simulation.model import PER_GIB, Server
 from jobfit.simulation.sheets import MAX_NODES
@@ -76,7 +75,7 @@ def _weights(quotes: Sequence[Server], name: str) -> list[float]:
     }
     if name.lower() not in measures:
         known = ", ".join(dict.fromkeys([*categories_of(quotes), GPU_NODES, *totals(quotes)]))
-        raise InputError(views.printable(f'no constraint can be put on "{name}"; name a quote, or one of {known}'))
+        raise InputError(f'no constraint can be put on "{name}"; name a quote, or one of {known}')
     return measures[name.lower()]
 
 
@@ -87,9 +86,7 @@ def list_packages(quotes: Sequence[Server], budget: float, constraints: Sequence
     if budget_cents < min(cents):
         cheapest = quotes[cents.index(min(cents))]
         raise InputError(
-            views.printable(
-                f"a budget of {budget:,.0f} buys nothing; the cheapest is {cheapest.name}, at {cheapest.price:,.0f}"
-            )
+            f"a budget of {budget:,.0f} buys nothing; the cheapest is {cheapest.name}, at {cheapest.price:,.0f}"
         )
     if budget_cents // min(cents) > MAX_NODES:
         raise InputError(f"that buys over {MAX_NODES:,} nodes, and too many packages to list; lower --budget")
@@ -109,10 +106,8 @@ def list_packages(quotes: Sequence[Server], budget: float, constraints: Sequence
         if not (allowed & meets).any():
             word, best = ("least", amounts[allowed].max()) if constraint.at_least else ("most", amounts[allowed].min())
             raise InputError(
-                views.printable(
-                    f"no package that spends a budget of {budget:,.0f} has at {word} {constraint.amount:g} of "
-                    f"{constraint.name}; change --budget, or give --at-{word} {constraint.name}={best:g}"
-                )
+                f"no package that spends a budget of {budget:,.0f} has at {word} {constraint.amount:g} of "
+                f"{constraint.name}; change --budget, or give --at-{word} {constraint.name}={best:g}"
             )
         allowed &= meets
     rows = np.hstack([every.quote[allowed], every.count[allowed]])

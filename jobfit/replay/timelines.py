@@ -74,7 +74,7 @@ class Timelines:
                         break
         if not good:
             where = f"{self.path}:{self.bad_rows[0].line}: {self.bad_rows[0].cause}." if self.bad else f"{self.path}:"
-            raise InputError(views.printable(f"{where} No sample in the file could be read"))
+            raise InputError(f"{where} No sample in the file could be read")
 
     def of(self, job_id: str, elapsed_s: float) -> list[Span]:
         """The job's whole run, or nothing if it has no sample within it. Of two at one time, the larger counts."""

@@ -142,7 +142,7 @@ def _servers(lines: Lines, header: Header, logged_speed: float) -> list[tuple[in
             count = row.read("count", table.notation.count)
             rows.append((line, _server(row, table, line, logged_speed), 1 if count is None else count))
         except ValueError as error:
-            raise InputError(views.printable(f"{path}:{line}: {error}. Mend or remove the row")) from None
+            raise InputError(f"{path}:{line}: {error}. Mend or remove the row") from None
         if len(rows) > MAX_NODES:
             raise InputError(f"{path}:{line}: there are over {MAX_NODES:,} rows; give a part of them")
     return [(line, replace(server, currency="".join(currencies)), count) for line, server, count in rows]
@@ -152,7 +152,7 @@ def _names(name: str, count: int, where: str, room: int) -> list[str]:
     try:
         hosts = expand_hosts(name) if re.search(r"\[[\d,-]+\]", name[:1000]) else []
     except ValueError as error:
-        raise InputError(views.printable(f"{where}: {error}")) from None
+        raise InputError(f"{where}: {error}") from None
     if hosts and count not in (1, len(hosts)):
         raise InputError(f"{where}: it names {len(hosts)} hosts, but counts {count}; leave the count empty")
     if max(count, len(hosts)) > room:
@@ -208,5 +208,5 @@ def read_quotes(path: Path, logged_speed: float = 1.0) -> list[Server]:
         raise InputError(f"{path}: it lists no quote; add a row for each under the header")
     name, times = collections.Counter(quote.name for quote in quotes).most_common(1)[0]
     if times > 1:
-        raise InputError(views.printable(f'{path}: {times} quotes are named "{name[:60]}"; give each its own name'))
+        raise InputError(f'{path}: {times} quotes are named "{name[:60]}"; give each its own name')
     return quotes

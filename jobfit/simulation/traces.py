@@ -186,7 +186,7 @@ def refuse_or_warn(path: Path, bad: Sequence[tuple[int, str]], count: int, skip_
     """Raise InputError for these of `count` bad rows, or with `skip_bad` only tell the user of them."""
     shown = [f"{path}:{line}: {cause}" for line, cause in bad[:_MAX_SHOWN]]
     if count and not skip_bad:
-        raise InputError(views.printable("\n".join([*shown, "Mend the bad rows, or add --skip-bad-rows"])))
+        raise InputError(*shown, "Mend the bad rows, or add --skip-bad-rows")
     for text in [*shown, *[f"{path}: bad rows left out: {count}"] * bool(count)]:
         views.warn(text)
 

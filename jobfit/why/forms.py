@@ -24,7 +24,9 @@ _OUTSIDE = "outside jobfit: by its owner, an admin or the scheduler"
 
 def as_text(case: Case) -> str:
     stay, holding = case.latest, holding_of(case)
-    parts = ["\n".join([_heading(stay), *case.notes, _request_text(case, holding), *_change_lines(case, holding)])]
+    parts: list[str] = [
+        views.lines([_heading(stay), *case.notes, _request_text(case, holding), *_change_lines(case, holding)])
+    ]
     if run := stay.run:
         # The amendments above say the same, with their times.
         actions = [each for each in run.actions if not (holding.amendments and each.kind in STEWARDS_ACTIONS)]
@@ -32,7 +34,7 @@ def as_text(case: Case) -> str:
     elif stay.started and stay.ended:
         parts.append("It was not measured, or its run has not reached this machine.")
     parts += filter(None, [_remark(case, holding), _others_text(case)])
-    return views.printable("\n\n".join(parts))
+    return views.lines(parts, "\n\n")
 
 
 def as_json(case: Case) -> Json:
@@ -130,7 +132,7 @@ def _request_text(case: Case, holding: Holding) -> str:
     elif told and not told.state.is_over:
         text = "No decision is linked to it: jobfit did not see it, or it has a description of its own."
     rows = [(word, describe(field, value)) for field, word in WORDS.items() if number(value := getattr(held, field))]
-    return f"{text}\n\n{views.table(rows, ('', 'held'))}" if rows else text
+    return views.lines([text, "", views.table(rows, ("", "held"))]) if rows else text
 
 
 def _change_lines(case: Case, holding: Holding) -> Iterator[str]:
@@ -189,5 +191,5 @@ def _others_text(case: Case) -> Optional[str]:
         )
     headers = ("job", "started", "CPUs", "reservation", "walltime", "ceiling", "demand", "outcome")
     more = len(case.others) - len(rows)
-    rest = f"\nThere are {more:,} more. Give an element's id to see it." if more else ""
-    return f"Other elements and attempts:\n{views.table(rows, headers)}{rest}"
+    rest = [f"There are {more:,} more. Give an element's id to see it."] if more else []
+    return views.lines(["Other elements and attempts:", views.table(rows, headers), *rest])
