@@ -13,7 +13,6 @@ REACH = 2.0  # times the largest input seen, beyond which nothing is predicted
 _FRESH_S, _STALE_S = 30 * 86400, 365 * 86400
 _EARLIEST_DATE = 946684800  # times before 2000 count from the start of some log, and give no age
 FAMILY, POOL = 2.0, 1.25  # the runs of other jobs are a weaker guide than a job's own
-_SMALL_INPUT_MIB, _TINY_INPUT_MIB, _NOISE_OF_SMALL_INPUTS = 16, 1 / 64, 4
 _FITTED_RUNS, _FITTED_RANGE, _FITTED_SHARE = 5, 1.25, 0.7
 
 
@@ -78,15 +77,3 @@ def fit_line(points: Sequence[tuple[float, float]], bounds: Sequence[tuple[float
     ratios = [y / line.at(x) for x, y in points]
     scale = max([*ratios, *(y / line.at(x) for x, y in bounds)]) * factor(max(demands), count - 1, spread_of(ratios))
     return Fit(round(line.base_mib * scale + HEADROOM_MIB, 1), float(f"{slope * scale:.6g}"), least)
-
-
-def growth(input_mib: float, largest_mib: float, fit: Optional[Fit]) -> float:
-    """The size of this input over the largest seen.
-
-    Without a `fit`, differences between small inputs are damped as noise, but a deck that is many times as large is
-    another design.
-    """
-    if fit:
-        return input_mib / largest_mib
-    damped = (input_mib + _SMALL_INPUT_MIB) / (largest_mib + _SMALL_INPUT_MIB)
-    return max(damped, (input_mib + _TINY_INPUT_MIB) / (largest_mib + _TINY_INPUT_MIB) / _NOISE_OF_SMALL_INPUTS)

@@ -14,7 +14,7 @@ from esub.request import Submitter, Work
 from esub.settings import VERSION, Settings
 from esub.signature import imported
 from jobcache.errors import InputError
-from jobcache.learning import cpu_profile, margin
+from jobcache.learning import cpu_profile
 from jobcache.records import Ending, Forget, Usage
 from jobcache.shared_fs import spool
 from jobcache.shared_fs.mirror import Mirror
@@ -366,9 +366,18 @@ def test_what_was_learned_under_a_released_signature_is_kept(cluster):
     assert cluster.granted(line) == (8, 146)
 
 
-def test_a_deck_many_times_as_large_is_beyond_reach_however_small():
-    assert margin.growth(271 * 0.006, 0.006, None) > margin.REACH
-    assert margin.growth(0.012, 0.006, None) < 1.01
+@pytest.mark.parametrize("size", [40, 3000, 200_000, 5 << 20, 8 << 30])
+def test_a_larger_input_counts_alike_however_small_the_inputs_are(cluster, tmp_path, size):
+    def job(times):
+        with open(tmp_path / "amplifier.cir", "wb") as file:
+            file.truncate(int(times * size))
+        return f"{SLURM} ngspice_-b_amplifier.cir"
+
+    cluster.policy = "default"
+    cluster.run(job(1), 200, times=3)
+    assert cluster.granted(job(0.5))[1] == cluster.granted(job(1))[1] == 276
+    assert cluster.granted(job(1.5))[1] == pytest.approx(1.5 * 276, abs=1)
+    assert [cluster.granted(job(times))[1] for times in (2.1, 6, 38)] == [8000] * 3
 
 
 def test_a_pilots_value_grows_with_the_real_data(cluster, tmp_path):
@@ -379,4 +388,4 @@ def test_a_pilots_value_grows_with_the_real_data(cluster, tmp_path):
 
     cluster.run(job(84), 200, times=3)
     assert cluster.granted(job(84))[1] == 276
-    assert cluster.granted(job(984))[1] == 2760
+    assert cluster.granted(job(840))[1] == 2760

@@ -103,9 +103,9 @@ def _is_like_its_trials(estimate: Estimate, known: DecisionInputs) -> bool:
 
 def input_growth(estimate: Estimate, known: DecisionInputs) -> float:
     """The size of the job's input over the largest of the estimate's runs, and 1 where either is unknown."""
-    if known.input_mib is None or estimate.input_mib is None:
+    if known.input_mib is None or not estimate.input_mib:
         return 1.0
-    return margin.growth(known.input_mib, estimate.input_mib, estimate.fit)
+    return known.input_mib / estimate.input_mib
 
 
 def _why_not_below_demand(
@@ -198,9 +198,8 @@ def _unlike(request: Request, known: DecisionInputs, estimate: Estimate) -> Opti
     if estimate.cpus and (number(request.resources.cpus) or 0) > estimate.cpus:
         return f"it asks for more CPUs than the {estimate.cpus} of its earlier runs"
     # A workflow's step stays the same work from a pilot to the real data, so its value grows with them.
-    if input_growth(estimate, known) > margin.REACH and not known.in_workflow:
-        sizes = f"{format_mib(known.input_mib or 0)} against {format_mib(estimate.input_mib or 0)}"
-        return f"its input is more than twice the largest of its earlier runs, {sizes}"
+    if (grown := input_growth(estimate, known)) > margin.REACH and not known.in_workflow:
+        return f"its input is more than twice the largest of its earlier runs: {grown:,.1f} times as large"
     return None
 
 
