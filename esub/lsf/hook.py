@@ -19,14 +19,16 @@ _MAX_PARM_BYTES = 768 << 10
 _SERVICE_SHARE = 0.35  # of the deadline, for a sign of life from the service; the rest is for deciding alone
 _PATIENCE_S = 60.0  # with a service that makes progress. LSF itself sets an esub no limit
 _BJOBS_S = 10.0
+_PROGRESS_CPU_S, _MOST_CPU_S = 0.005, 10.0
 
 
 def main(socket: str, deadline: str, faults: str, *offline: str) -> None:
     """`offline` are the paths of the compiled policy, the site file and the policy, for deciding alone."""
     # Left at its default, the alarm ends even a process that waits for a hung NFS server.
     _signal.signal(_signal.SIGALRM, _signal.SIG_DFL)
-    _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [_signal.SIGALRM])
+    _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [_signal.SIGALRM, _signal.SIGPROF])
     _set_alarm(float(deadline))
+    _put_off_alarm_while_working(float(deadline))
     environment: dict[bytes, bytes] = posix.environ
     with open(environment[b"LSB_SUB_PARM_FILE"], "rb", 0) as file:
         parm = file.read(_MAX_PARM_BYTES)
@@ -65,6 +67,21 @@ def main(socket: str, deadline: str, faults: str, *offline: str) -> None:
 
 def _set_alarm(deadline_s: float) -> None:
     _signal.setitimer(_signal.ITIMER_REAL, deadline_s * crowding())
+
+
+def _put_off_alarm_while_working(deadline_s: float) -> None:
+    """Start the deadline anew whenever this process has had some CPU time, so that it ends only one that hangs.
+
+    In a burst of submissions each esub gets little of the CPU, and that must not let its job past the policy.
+    """
+
+    def put_off(*_: object) -> None:
+        left_s, times = _signal.getitimer(_signal.ITIMER_REAL)[0], posix.times()
+        if left_s and left_s < deadline_s * crowding() and times.user + times.system < _MOST_CPU_S:
+            _set_alarm(deadline_s)
+
+    _signal.signal(_signal.SIGPROF, put_off)
+    _signal.setitimer(_signal.ITIMER_PROF, _PROGRESS_CPU_S, _PROGRESS_CPU_S)
 
 
 def _ask_in_turn(socket: str, request: Fields, deadline_s: float) -> Fields:

@@ -41,6 +41,13 @@ def test_each_of_200_esubs_100_at_a_time_gets_the_policy_from_the_service(login)
     assert dropped_faults(login.places) == {}
 
 
-def test_so_does_each_of_200_calls_of_job_submit(login):
+def test_with_the_service_down_each_of_100_esubs_at_once_applies_the_policy_itself(tmp_path):
+    with Rig(tmp_path, POLICY, {"deadlines": {}}) as rig, concurrent.futures.ThreadPoolExecutor(100) as pool:
+        rig.install()
+        assert set(pool.map(lambda number: rig.bsub("-W", "48:00", "solve", number).status, range(100))) == {ABORT}
+        assert dropped_faults(rig.places) == {"service-down": 100}
+
+
+def test_each_of_200_calls_of_job_submit_gets_the_policy_from_the_service(login):
     printed = subprocess.check_output([shutil.which("lua5.1"), "-e", JOB_SUBMIT], cwd=login.directory, text=True)
     assert printed.split() == ["-1"] * 200
