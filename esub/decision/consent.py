@@ -14,6 +14,7 @@ from jobcache.units import parse_seconds
 VARIABLE = "JOBFIT_RERUN"
 NO = ("0", "no", "false")
 _SIGNALS = ("USR1", "USR2", "HUP", "INT", "TERM", "URG")
+_REMEDY = "write yes, or checkpoint=60s,restart=30s,signal=USR1"
 
 
 def parse(text: str) -> Optional[Reruns]:
@@ -23,10 +24,13 @@ def parse(text: str) -> Optional[Reruns]:
     given = dict(part.strip().partition("=")[::2] for part in text[:200].split(","))
     name = given.pop("signal", "USR1").upper().removeprefix("SIG")
     if "checkpoint" not in given or given.keys() - {"checkpoint", "restart"} or name not in _SIGNALS:
-        raise ValueError("write yes, or checkpoint=60s,restart=30s,signal=USR1")
-    write_s, restart_s = (
-        math.ceil(parse_seconds(given.get(key, given["checkpoint"]))) for key in ("checkpoint", "restart")
-    )
+        raise ValueError(_REMEDY)
+    try:
+        write_s, restart_s = (
+            math.ceil(parse_seconds(given.get(key, given["checkpoint"]))) for key in ("checkpoint", "restart")
+        )
+    except ValueError:  # its message quotes the user's text, and this one is stored
+        raise ValueError(_REMEDY) from None
     return Reruns(write_s, restart_s, int(signal.Signals[f"SIG{name}"]))
 
 
