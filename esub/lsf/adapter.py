@@ -18,8 +18,9 @@ from esub.lsf.syntax.parm import COMMAND, GPU, HOST_LIMIT, RESET, TASK_COUNTS, B
 from esub.lsf.syntax.parm import LIMIT as LIMIT
 from esub.lsf.syntax.parm import RES_REQ as RES_REQ
 from esub.lsf.syntax.parm import WALLTIME as WALLTIME
+from esub.lsf.syntax.script import with_line_breaks
 from esub.request import Request, Unreadable, Work
-from esub.signature.reading.variables import EXPORTS
+from esub.signature.reading.variables import EXPORTS, with_listed_wishes
 from jobcache.notation import MemoryBasis, Notation
 from jobcache.resources import ABSENT, UNKNOWN, UNLIMITED, Amount, Resources, number, times
 from jobcache.site import LsfSite, Site
@@ -200,12 +201,10 @@ def _fixed(resreq: grammar.ResReq, tasks: Amount, gpus: Optional[gpu_syntax.Gpus
 
 def _work(parm: Mapping[str, str], cwd: str, environment: Mapping[str, str]) -> Work:
     text = parm.get(COMMAND)
-    if text and (text.startswith("#") or ";#" in text):  # a script from stdin, whose line breaks LSF made into ";"
-        text = text.replace(";", "\n")
     if ENV_VARS in parm:
-        environment = {**environment, EXPORTS: parm[ENV_VARS]}
+        environment = with_listed_wishes({**environment, EXPORTS: parm[ENV_VARS]})
     return Work(
-        text=text,
+        text=text and with_line_breaks(text),
         cwd=parm.get("LSB_SUB3_CWD") or cwd,
         name=_ARRAY.sub("", parm.get("LSB_SUB_JOB_NAME", "")[:4096]),
         container=" ".join(word for word in parm.get("LSB_SUB_ADDITIONAL", "")[:4096].split() if word != "jobfit"),

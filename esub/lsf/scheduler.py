@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Optional
 from esub.lsf import adapter
 from esub.lsf.hook import OWN_VARIABLES
 from esub.lsf.routing import placement
+from esub.lsf.syntax.env_list import with_variables
 from esub.lsf.syntax.parm import COMMAND, RES_REQ, RESET, format_parm, parse_parm
 from esub.request import Submitter
 from esub.scheduler import Scheduler
@@ -60,6 +61,10 @@ class Lsf(Scheduler):
             changes.update(placement.modifications(job.request, processed.placed, moves, requirement, ibm=ibm))
         if processed.environment.get(tag.VARIABLE) and site.lsf.job_description and adapter.DESCRIPTION not in job.parm:
             changes[adapter.DESCRIPTION] = COMMENT + processed.record.id
+        if (listed := job.parm.get(adapter.ENV_VARS)) and (
+            full := with_variables(listed, processed.environment)
+        ) != listed:
+            changes[adapter.ENV_VARS] = full
         fields = {"modify": format_parm(changes), "environment": format_parm(processed.environment)}
         return HookReply(fields, job.request, processed, terminal="terminal" in message)
 

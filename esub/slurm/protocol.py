@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,13 +14,13 @@ from esub.policy import Actions
 from esub.request import Request, Work
 from esub.scheduler.hook_call import HookCall, HookReply, Processed
 from esub.signature.identify import Identity, digest
-from esub.signature.reading.variables import EXPORTS
+from esub.signature.reading.variables import EXPORTS, with_listed_wishes
 from esub.slurm import adapter
 from esub.slurm.routing import gpus, placement
 from esub.slurm.routing.updates import read_update
 from esub.slurm.syntax.command_line import wrapped
 from esub.slurm.variables import APPENDS, job_variables
-from jobcache import bounds, codec
+from jobcache import bounds, codec, tag
 from jobcache.resources import ABSENT, number
 from jobcache.schedulers import slurm_admin_comment
 from jobcache.service.wire import Message, prefixed
@@ -31,17 +32,20 @@ OWN_MINUTES = f"{slurm_admin_comment.OWN_MINUTES}="
 _COMMENT = re.compile(r"(?m)^#.*")
 _SRUN = re.compile(r"\bsrun\b")
 _MAX_HINT = 8192
+_CARRIED = re.compile(r",(JOBFIT_[A-Z_]+)=((?:[0-9a-f]{2})+)")
 _DIGEST = re.compile(r"[0-9a-f]{1,24}")
 
 
-def _work(message: Message) -> Work:
+def _work(message: Message, flags: str = "") -> Work:
+    """Return what the job runs. cli_filter's `flags` carry the variables of jobfit that sbatch does not export."""
     arguments = prefixed(message, "argument.")
+    carried = {name: os.fsdecode(bytes.fromhex(value)) for name, value in _CARRIED.findall(flags)}
     return Work(
         text=wrapped(message["wrap"]) if "wrap" in message else message.get("script"),
         arguments=tuple(arguments.values()),
         cwd=message.get("job.work_dir", ""),
         name=message.get("job.name", ""),
-        environment=tuple(prefixed(message, "env.").items()),
+        environment=tuple(with_listed_wishes({**carried, **prefixed(message, "env.")}).items()),
     )
 
 
@@ -56,8 +60,9 @@ def answer_cli_filter(call: HookCall) -> HookReply:
     work = _work(message)
     identity = codec.changed(call.identify(work), commands=(), inputs=())
     reply = {"hint": ""}
-    said = identity.rerun or message.get(f"env.{consent.VARIABLE}") or message.get("requeue", "no")
-    words = (identity.rerun or message.get(f"env.{consent.VARIABLE}", ""), message.get("requeue", ""))
+    rerun = identity.rerun or dict(work.environment).get(consent.VARIABLE, "")
+    said = rerun or message.get("requeue", "no")
+    words = (rerun, message.get("requeue", ""))
     refused = any(word.lower() in consent.NO for word in words)
     # Only cli_filter can have a job's output appended, which keeps that of its first run if it is requeued.
     # Until Slurm's own setting is known, there is no telling whether a first run would have emptied its files.
@@ -114,10 +119,10 @@ def _needs_filter(script: str) -> bool:
 def answer_job_submit(call: HookCall) -> HookReply:
     """The fields of the job description that job_submit.lua is to set, and the variables."""
     message, site = call.message, call.settings.site
-    work = _work(message)
-    job = adapter.read_job(prefixed(message, "job."), work, site)
     # With --export=NONE, sbatch passes on only the variables whose names start with SLURM_.
     flags, filtered, hint = (message.get(f"env.{HINT}") or message.get(f"env.SLURM_{HINT}", "")).partition(":")
+    work = _work(message, flags)
+    job = adapter.read_job(prefixed(message, "job."), work, site)
     if SETS_TEXT not in message:
         job = replace(job, request=codec.changed(job.request, unseen=placement.UNSEEN_BY_OLD_HOOKS))
     unhinted = call.identify(work)
@@ -138,7 +143,9 @@ def answer_job_submit(call: HookCall) -> HookReply:
     environment = {**processed.environment, **gpus.variables(changes, prefixed(message, "env."))}
     if empties := re.search(r",empties([12])", flags):  # for a job that does not export cli_filter's own
         environment[APPENDS] = empties[1]
-    if not processed.repeat:
+    if processed.repeat:  # it keeps its tag, which sbatch may not have exported
+        environment[tag.VARIABLE] = dict(work.environment)[tag.VARIABLE]
+    else:
         variables = job_variables(job, processed, changes, prefixed(message, "env."), filtered=bool(filtered))
         environment.update(variables)
     if processed.record.mode != "off":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from dataclasses import dataclass, field
+from typing import Optional
 
 _TOKEN = re.compile(
     r"""
@@ -108,6 +109,15 @@ def split_commands(text: str) -> list[Command]:
             if is_plain and not documents and (simple := _SIMPLE_LINES.match(text, position)):
                 commands[-1:-1], position = _split_simple(simple[0]), simple.end()
     return [command for command in commands if command.words]
+
+
+def first_line_bound(text: str) -> Optional[int]:
+    """Return where the first comment or here-document starts, since only a line break can end those."""
+    if "#" in text or "<<" in text:
+        for match in _TOKEN.finditer(text):
+            if match.lastgroup == "document" or match[0][0] == "#":
+                return match.start()
+    return None
 
 
 def _split_simple(lines: str) -> list[Command]:

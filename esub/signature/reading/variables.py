@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Optional
 
 from esub.signature.details import Role, role_of
@@ -13,6 +13,7 @@ EXPORTS = "exports"
 """The entry of `Work.environment` that holds the list of `sbatch --export` or `bsub -env`."""
 
 _MAX_EXPORTS = 64
+_WISHES = ("JOBFIT_OPT_OUT", "JOBFIT_SIGNATURE", "JOBFIT_RERUN")
 _EXPORT = re.compile(r"""(?:^|,) *([A-Za-z_]\w*)=(?:'([^']*)'|"([^"]*)"|([^,]*))""")
 _PLAIN = re.compile(r"\$(?:\{(\w+|[@*])\}|([A-Za-z_]\w*|[\d@*]))")
 _ANY = re.compile(r"\$(?:\{(\w+)(?:\[([@*]|\d{1,4})\]|:?[-=?][^${}]*)?\}|([A-Za-z_]\w*))")
@@ -23,6 +24,13 @@ def read_exports(listed: str) -> dict[str, str]:
     """The variables that a list such as `ALL,SIZE=10` sets, in the order of their names."""
     found = _EXPORT.findall(listed[:8192])[:_MAX_EXPORTS]
     return dict(sorted({name: "".join(value)[:512] for name, *value in found}.items()))
+
+
+def with_listed_wishes(environment: Mapping[str, str]) -> dict[str, str]:
+    """Return a submission's variables, with each of jobfit's own that its entry EXPORTS gives a value."""
+    listed = environment.get(EXPORTS, "")
+    exports = read_exports(listed) if "JOBFIT_" in listed else {}
+    return {**environment, **{name: value for name, value in exports.items() if name in _WISHES}}
 
 
 class Variables:
