@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 import time
 from argparse import Namespace
-from datetime import datetime
 from typing import Optional
 
 from jobcache import units
 from jobcache.errors import InputError
+from jobcache.tables.values import CellFormat
 
 
 def of(arguments: Namespace) -> tuple[float, float]:
@@ -24,6 +24,6 @@ def _moment(option: str, text: Optional[str], default: float) -> float:
     if text is None:
         return default
     try:
-        return datetime.fromisoformat(text).timestamp() if text[4:5] == "-" else time.time() - units.parse_seconds(text)
+        return CellFormat().time(text) if text[4:5] == "-" else time.time() - units.parse_seconds(text)
     except ValueError:
         raise InputError(f'{option}: "{text}" is neither a date such as 2024-03-01 nor an age such as 30d') from None
