@@ -3,18 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Union
 
 
-def write_atomic(path: Path, data: Union[bytes, Iterable[bytes]], mode: int = 0o600, *, sync: bool = True) -> None:
+def write_atomic(
+    path: Path,
+    data: Union[bytes, Iterable[bytes]],
+    mode: int = 0o600,
+    *,
+    sync: bool = True,
+    owner: tuple[int, int] = (-1, -1),
+) -> None:
     """Readers see the old file or the whole new one. The temporary name starts with a dot."""
     temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
         with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             os.fchmod(file.fileno(), mode)
+            if owner != (-1, -1):
+                with contextlib.suppress(OSError):  # only root may give a file away
+                    os.fchown(file.fileno(), *owner)
             file.writelines([data] if isinstance(data, bytes) else data)
             if sync:
                 file.flush()
@@ -24,6 +35,20 @@ def write_atomic(path: Path, data: Union[bytes, Iterable[bytes]], mode: int = 0o
         with contextlib.suppress(OSError):
             temporary.unlink()
         raise
+
+
+def read_replaceable(path: Path) -> bytes:
+    """Read a file that another machine may replace or remove. Raises FileNotFoundError if it fails so twice.
+
+    NFS fails a reader whose file is replaced while it reads, and a second look finds the new one.
+    """
+    for _ in range(2):
+        try:
+            return path.read_bytes()
+        except OSError as error:
+            if error.errno not in (errno.ESTALE, errno.ENOENT):
+                raise
+    raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
 
 
 def make_directory(path: Path, mode: int = 0o700) -> Path:

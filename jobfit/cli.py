@@ -13,6 +13,7 @@ from typing import NoReturn, Optional
 from jobcache.errors import JobfitError
 from jobcache.masking import LogFormatter, MaskedOutput, one_line
 from jobfit.context import Context
+from jobfit.outputs.checking import check_outputs
 from jobfit.parser import build_parser as build_parser
 
 _MODULES = {"on": "switch", "off": "switch", "import": "import_", "restore": "backup", "rotate-key": "rotate_key"}
@@ -26,6 +27,7 @@ def dispatch(argv: Optional[Sequence[str]] = None) -> int:
     name = _MODULES.get(arguments.command, arguments.command)
     try:
         context = Context(arguments.site, arguments.policy, arguments.state)
+        check_outputs(context, arguments)
         with contextlib.redirect_stdout(MaskedOutput(sys.stdout)):
             status: int = importlib.import_module(f"jobfit.commands.{name}").execute(context, arguments)
         sys.stdout.flush()

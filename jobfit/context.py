@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import logging
 import os
 from pathlib import Path
 from typing import Optional
 
 from esub.settings import Settings, Sources
+from jobcache.errors import JobfitError
 from jobcache.shared_fs import spool
 from jobcache.site import Site
 from jobcache.site.loader import load_site
@@ -17,6 +19,7 @@ from jobcache.store import collector
 ETC = Path("/etc/jobfit")
 _PACKAGE = Path(__file__).parent
 SHIPPED = _PACKAGE / "_shipped" if (_PACKAGE / "_shipped").is_dir() else _PACKAGE.parent
+log = logging.getLogger(__name__)
 
 
 def _policy_path(given: Optional[Path]) -> Path:
@@ -60,3 +63,10 @@ class Context:
             spool.ship(self.places.outbox, self.places)
             if collector.collects_here(self.places):
                 collector.collect(self.places)
+
+    def catch_up(self) -> None:
+        """Collect for a command that only reads, and so must work on a disk that is full or read-only too."""
+        try:
+            self.collect()
+        except (JobfitError, OSError) as error:
+            log.warning("the latest runs may be missing: %s", error)

@@ -20,6 +20,12 @@ _PACKAGES = ("jobcache", "esub", "jobstarter", "jobfit", "yaml", "psutil", "cach
 _IDLE_EXIT_S = 300
 
 
+def is_hook(path: Path) -> bool:
+    """Return whether `jobfit install` wrote this file."""
+    with open(path, "rb") as file:
+        return MARKER.encode() in file.read(512)
+
+
 def import_path() -> list[str]:
     """Hooks start without `site`, so they are told where the packages are."""
     specs = (importlib.util.find_spec(name) for name in _PACKAGES)

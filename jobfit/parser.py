@@ -51,7 +51,9 @@ def build_parser() -> argparse.ArgumentParser:
     explain = add(commands, "explain", "show what the policy would make of a submission, and submit nothing")
     explain.add_argument("words", nargs=argparse.REMAINDER, metavar="-- bsub|sbatch|srun|salloc ...")
     run = add(commands, "run", "decide, run, measure and learn on this machine, with no scheduler", json=False)
-    run.add_argument("--report", type=Path, metavar="FILE", help="write the decision and the usage there, as JSON")
+    run.add_argument(
+        "--report", type=values.OutputPath, metavar="FILE", help="write the decision and the usage there, as JSON"
+    )
     run.add_argument("words", nargs=argparse.REMAINDER, metavar="-- [bsub|sbatch ...] COMMAND")
     add(commands, "check", "lint the policy and the site, and run the policy's examples")
     schema = add(commands, "schema", "print the JSON Schema of the policy or the site file, for an editor", json=False)
@@ -96,11 +98,9 @@ def build_parser() -> argparse.ArgumentParser:
     reporting.add_report(
         add(commands, "report", "sum up savings, harm and accounting, or your own jobs and what to ask for")
     )
-    for name, text in (
-        ("backup", "copy the store and the keys to a file"),
-        ("restore", "put a backup in the store's place"),
-    ):
-        add(commands, name, text).add_argument("file", type=Path, metavar="FILE")
+    backup = add(commands, "backup", "copy the store and the keys to a file")
+    backup.add_argument("file", type=values.OutputPath, metavar="FILE")
+    add(commands, "restore", "put a backup in the store's place").add_argument("file", type=Path, metavar="FILE")
     _add_rotate_key(add(commands, "rotate-key", "change the key that seals tags, with jobs in the queue"))
     off = add(commands, "off", "let every job through unchanged and unmeasured, cluster-wide, with no restart")
     off.add_argument("--restore", action="store_true", help="waiting jobs get their own requests back")

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import csv
-import os
+import io
 import re
-import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Optional
 
-from jobcache.errors import InputError
 from jobcache.masking import one_line
+from jobfit import outputs
 
 
 def cell(value: object) -> object:
@@ -24,26 +22,12 @@ def cell(value: object) -> object:
     return f"{value:.6f}" if isinstance(value, float) else value
 
 
-def is_stdout(path: Optional[Path]) -> bool:
-    return str(path) == "-"
-
-
-def check(path: Path, inputs: Iterable[Optional[Path]], *, prints_json: bool) -> None:
-    """Raise InputError if the CSV cannot go to `path`, or would overwrite an input. Call it before the work."""
-    if is_stdout(path):
-        if prints_json:
-            raise InputError("only one of --csv and --json can go to standard output; give --csv a file")
-    elif path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise InputError(f"{path}: it cannot be written; choose another file")
-    elif path.exists() and any(each and each.exists() and each.samefile(path) for each in inputs):
-        raise InputError(f"{path}: that is an input, and would be lost; name another file")
-
-
 def write(path: Path, rows: Iterable[Sequence[object]]) -> None:
     """Write the rows to `path`, or to standard output if that is `-`."""
-    cells = (map(cell, row) for row in rows)
-    if is_stdout(path):
-        csv.writer(sys.stdout).writerows(cells)
-        return
-    with open(path, "w", newline="", encoding="utf-8", errors="replace") as file:
-        csv.writer(file).writerows(cells)
+    outputs.write(path, map(_line, rows))
+
+
+def _line(row: Sequence[object]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text).writerow(map(cell, row))
+    return text.getvalue().encode("utf-8", "replace")

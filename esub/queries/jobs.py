@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Optional
 
+from jobcache.files import read_replaceable
 from jobcache.shared_fs import following, ledger, snapshot
 from jobcache.shared_fs.snapshot import JobHistory
 from jobcache.site.paths import Places
@@ -79,5 +80,6 @@ def page_of_runs(places: Places, uid: int, before: Optional[int]) -> tuple[int, 
         number = int(path.name.rpartition("-")[2])
         if before is None or number < before:
             with contextlib.suppress(FileNotFoundError):  # it has just expired
-                return number, path.stat().st_mtime, path.read_text(errors="replace")
+                lines = read_replaceable(path).decode(errors="replace")
+                return number, path.stat().st_mtime, lines
     return -1, 0.0, ""

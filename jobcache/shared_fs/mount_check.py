@@ -8,12 +8,14 @@ from __future__ import annotations
 import contextlib
 import os
 from pathlib import Path
+from typing import Optional
 
 from jobcache.errors import JobfitError
 from jobcache.files import make_directory, write_atomic
 from jobcache.site.paths import Places
 
 FSTAB, MOUNTS = Path("/etc/fstab"), Path("/proc/self/mounts")
+_NETWORK_TYPES = ("nfs", "cifs", "smb", "afs", "lustre", "gpfs", "beegfs", "ceph", "gluster", "panfs", "weka", "sshfs")
 
 
 class Away(JobfitError):
@@ -54,15 +56,23 @@ def require_mounted(places: Places) -> None:
     """For a machine that has never seen the key, fstab is the only sign that the directory is not the real one."""
     shared = Path(os.path.realpath(places.shared))
     above = {str(directory) for directory in (shared, *shared.parents)} - {"/"}
-    for mount in sorted(above & _mount_points(FSTAB)):
+    for mount in sorted(above & _mount_points(FSTAB).keys()):
         if mount not in _mount_points(MOUNTS):
             raise JobfitError(f"{mount} is in {FSTAB} and is not mounted, so no site key is made there. Mount it")
 
 
-def _mount_points(table: Path) -> set[str]:
-    """Of a file in the form of fstab."""
+def network_filesystem_of(path: Path) -> Optional[str]:
+    """Return the type of the filesystem that holds the path, if that is one that several machines share."""
+    real, types = Path(os.path.realpath(path)), _mount_points(MOUNTS)
+    kind = next((types[str(directory)] for directory in (real, *real.parents) if str(directory) in types), "")
+    return kind if kind.removeprefix("fuse.").startswith(_NETWORK_TYPES) else None
+
+
+def _mount_points(table: Path) -> dict[str, str]:
+    """Read each mount point and its filesystem's type from a file in the form of fstab."""
     try:
         rows = [line.split() for line in os.fsdecode(table.read_bytes()).splitlines()]
     except OSError:
-        return set()
-    return {os.path.normpath(row[1].replace("\\040", " ")) for row in rows if len(row) > 2 and row[0][0] != "#"}
+        return {}
+    rows = [row for row in rows if len(row) > 2 and row[0][0] != "#"]
+    return {os.path.normpath(row[1].replace("\\040", " ")): row[2] for row in rows}

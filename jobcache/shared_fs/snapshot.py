@@ -25,7 +25,7 @@ from pathlib import Path
 from typing import Optional, TypeVar
 
 from jobcache import codec
-from jobcache.files import finished_files, make_directory
+from jobcache.files import finished_files, make_directory, read_replaceable
 from jobcache.records import DecisionRecord, Fault, KilledRun, Run
 from jobcache.shared_fs.following import Followed
 from jobcache.shared_fs.ledger import Amendment
@@ -64,7 +64,7 @@ def read_manifest(snapshot: Path) -> Optional[Manifest]:
     """None where there is none or it is damaged: the collector then publishes everything again."""
     path = snapshot / "manifest.json"
     try:
-        data = json.loads(path.read_bytes())
+        data = json.loads(read_replaceable(path))
         if data["jobfit_snapshot"] > VERSION:
             raise NewerFormat(path, data["jobfit_snapshot"], VERSION)
         return codec.decode(Manifest, data)
@@ -109,7 +109,7 @@ def read_casualties(snapshot: Path) -> list[KilledRun]:
 
 def _read_list(path: Path, kind: type[T]) -> list[T]:
     try:
-        return [codec.decode(kind, entry) for entry in json.loads(path.read_bytes())]
+        return [codec.decode(kind, entry) for entry in json.loads(read_replaceable(path))]
     except (FileNotFoundError, ValueError, TypeError):
         return []
 
@@ -137,7 +137,7 @@ def decisions_on(page: Path, ids: Collection[str]) -> list[DecisionRecord]:
     """Those of these decisions that are on a page. Only they are decoded, which is most of the cost."""
     found = []
     with contextlib.suppress(FileNotFoundError):
-        for line in page.read_bytes().splitlines():
+        for line in read_replaceable(page).splitlines():
             with contextlib.suppress(ValueError, TypeError, LookupError):  # a damaged line
                 if (decision := json.loads(line)[1])["id"] in ids:
                     found.append(codec.decode(DecisionRecord, decision))
@@ -150,7 +150,10 @@ def stories(
     """A user's recent runs or decisions, newest first. Lines that lack `mentioning` are not even parsed."""
     needle = json.dumps(mentioning)[1:-1].encode()
     for path in pages(snapshot, uid, kind)[:most_pages]:
-        lines = path.read_bytes().splitlines()
+        try:
+            lines = read_replaceable(path).splitlines()
+        except FileNotFoundError:  # it has just expired
+            continue
         if not lines or parse_story(lines[-1]) == JobHistory():
             _ask_for_repair(path)
         for line in reversed(lines):

@@ -41,6 +41,16 @@ class Places:
     def as_account(self) -> contextlib.AbstractContextManager[None]:
         return as_owner_of(self.state)
 
+    def own_paths(self) -> list[Path]:
+        """Return every file and directory that jobfit keeps in the three directories, whether or not it exists."""
+        kinds = (property, functools.cached_property)
+        named = [getattr(self, name) for name, member in vars(Places).items() if isinstance(member, kinds)]
+        shared = [self.shared / name for name in ("key", "tag-keys", "key-holders", "collector")]
+        # SQLite keeps these beside the real file, if the store is a link.
+        journals = [Path(os.path.realpath(self.store) + suffix) for suffix in ("-wal", "-shm", "-journal")]
+        locks = [path.with_suffix(".lock") for path in named if path.suffix == ".sock"]
+        return [*named, *shared, *journals, *locks]
+
     @property
     def private(self) -> Path:
         return self.state / "private"

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import json
+import math
 import os
 import shutil
 import sqlite3
@@ -19,33 +21,67 @@ from jobcache.site.paths import Places
 from jobcache.store import collector, schema
 
 
-def back_up(places: Places, target: Path) -> int:
-    """Beside a running collector. Returns the number of runs."""
-    key, temporary = site_key.shared_key(places), target.with_name(f".{target.name}.{os.urandom(4).hex()}")
-    if target.exists() and target.samefile(places.store):
-        raise InputError(f"{target} is the store itself; name another file")
+def back_up(places: Places, target: Path, retention_s: Optional[float] = None) -> int:
+    """Copy the store beside a running collector, and return the number of runs.
+
+    The copy takes the target's place only once it is known to be whole, and to have all that an earlier backup has.
+    """
+    key = site_key.shared_key(places)
     with places.as_account():
         ring = key_rotation.known_ring(places) or Ring.of(key)
+    real = Path(os.path.realpath(target))
+    temporary = real.with_name(f".{real.name}.{os.urandom(4).hex()}")
     os.close(os.open(temporary, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
     try:
-        with (
-            contextlib.closing(collector.open_beside(places)) as store,
-            contextlib.closing(sqlite3.connect(temporary)) as copy,
-        ):
-            store.backup(copy)
+        with contextlib.closing(sqlite3.connect(temporary.as_uri(), uri=True)) as copy:
+            with contextlib.closing(collector.open_beside(places)) as store:
+                store.backup(copy)
             copy.execute("PRAGMA journal_mode = DELETE")
+            _require_whole(copy)
             with copy:
                 copy.execute("CREATE TABLE site_key (key BLOB NOT NULL)")
                 copy.execute("INSERT INTO site_key VALUES (?)", (key,))
                 copy.execute("CREATE TABLE tag_keys (ring TEXT NOT NULL)")
                 copy.execute("INSERT INTO tag_keys VALUES (?)", (codec.dumps(ring),))
             runs = int(copy.execute("SELECT count(*) FROM runs").fetchone()[0])
-        temporary.replace(target)
+            if lacking := _runs_only_in(real, copy, time.time() - retention_s if retention_s else -math.inf):
+                raise JobfitError(
+                    f"{target} has {lacking:,} runs that {places.store} lacks, so it is left as it was; "
+                    "`jobfit restore` it if the store was lost, or else name another file"
+                )
+        temporary.replace(real)
     except sqlite3.Error as error:
-        raise JobfitError(f"{target}: {error}; check the room there, and that {places.store} is whole") from None
+        raise JobfitError(
+            f"no backup was made ({error}), and {target} is left as it was; check the room there, "
+            f"or if {places.store} is damaged, `jobfit restore` the last backup"
+        ) from None
     finally:
-        temporary.unlink(missing_ok=True)
+        for suffix in ("", "-journal", "-wal", "-shm"):
+            Path(f"{temporary}{suffix}").unlink(missing_ok=True)
     return runs
+
+
+def _require_whole(db: sqlite3.Connection) -> None:
+    """Raise sqlite3.DatabaseError if a page is damaged. SQLite's own check does not look inside a record."""
+    if (verdict := db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
+        raise sqlite3.DatabaseError(" ".join(verdict.split()))
+    try:
+        for (body,) in db.execute("SELECT body FROM runs UNION ALL SELECT body FROM decisions"):
+            json.loads(body)
+    except (ValueError, TypeError):
+        raise sqlite3.DatabaseError("a record is damaged") from None
+
+
+def _runs_only_in(earlier: Path, copy: sqlite3.Connection, kept_since: float) -> int:
+    """Count the runs of an earlier backup that the copy lacks, and that `retention` would not have dropped."""
+    query = "SELECT count(*) FROM earlier.runs WHERE ended >= ? AND id NOT IN (SELECT id FROM main.runs)"
+    if not earlier.exists():
+        return 0
+    try:
+        copy.execute("ATTACH ? AS earlier", (f"{earlier.as_uri()}?immutable=1",))
+        return int(copy.execute(query, (kept_since,)).fetchone()[0])
+    except sqlite3.DatabaseError:  # it is no backup that could be restored
+        return 0
 
 
 def restore(places: Places, source: Path) -> tuple[int, Optional[Path]]:

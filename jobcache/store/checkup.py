@@ -8,17 +8,22 @@ from collections.abc import Iterator
 
 from jobcache.errors import JobfitError
 from jobcache.files import finished_files
-from jobcache.findings import Finding, ok, problem
-from jobcache.shared_fs import ledger, snapshot
+from jobcache.findings import Finding, note, ok, problem
+from jobcache.shared_fs import ledger, mount_check, snapshot
 from jobcache.site.paths import Places
-from jobcache.store import collector
+from jobcache.store import collector, opening
 
 _READ_WHOLE_BYTES = 256 << 20  # of a larger store, only the header and the schema are read
 _LATEST_LEDGERS = 2000
 
 
 def check_store(places: Places) -> Iterator[Finding]:
-    """Nothing, on a machine that is not the collector's or has stored nothing yet."""
+    """Check the disk of the state directory, and on the collector's machine the store, once there is one."""
+    if kind := mount_check.network_filesystem_of(places.private):
+        yield problem(
+            f"{places.private} is on {kind}, where SQLite's write-ahead log is not safe",
+            "Set directories.state in site.yaml to a directory on each machine's own disk",
+        )
     if not collector.collects_here(places) or not (places.store.exists() or snapshot.users(places.snapshot)):
         return
     try:
@@ -27,6 +32,8 @@ def check_store(places: Places) -> Iterator[Finding]:
             whole = places.store.stat().st_size <= _READ_WHOLE_BYTES
             if whole and (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
                 raise sqlite3.DatabaseError(verdict)
+    except opening.Busy as busy:
+        yield note(str(busy))
     except (sqlite3.Error, JobfitError):
         yield problem(
             f"the store {places.store} is empty, gone or damaged",

@@ -21,7 +21,7 @@ from jobcache.files import finished_files, make_directory, write_atomic
 from jobcache.records import Run
 from jobcache.shared_fs import key_rotation, mount_check, site_key
 from jobcache.site.paths import Places
-from jobcache.store import Store, publish, rebuild, schema
+from jobcache.store import Store, opening, publish, rebuild
 from jobcache.store.intake.batches import Intake
 from jobcache.store.intake.measured import Memory
 
@@ -125,13 +125,7 @@ def open_beside(places: Places) -> sqlite3.Connection:
     with places.as_account():
         if not collects_here(places):
             raise JobfitError("the store is on the collector's machine; run this there")
-        db = sqlite3.connect(f"{places.store.as_uri()}?mode=rw", uri=True)
-        try:
-            if schema.version_of(db, places.store) == 0:
-                raise sqlite3.DatabaseError("it is empty")
-        except sqlite3.DatabaseError as error:
-            raise JobfitError(f"{places.store}: {error}; `jobfit restore` a backup, or run `jobfit doctor`") from None
-    return db
+        return opening.for_reading(places.store)
 
 
 def serve(places: Places, stop: threading.Event, retention_s: Optional[float] = None) -> None:
@@ -163,13 +157,9 @@ def _open_store(places: Places, wait_s: float) -> Iterator[Store]:
         with lock, contextlib.closing(Store(places.store)) as store:
             yield store
     except Timeout:
-        raise JobfitError(f"{places.store}: another process has held it for {wait_s:g} s; try again") from None
+        raise opening.Busy(places.store) from None
     except sqlite3.Error as error:
-        raise JobfitError(
-            f"{places.store}: {error}. Runs wait in the spool meanwhile. Unless the disk is full, "
-            "`jobfit restore` a backup. With none, move this file away: "
-            "each user's latest jobs are then taken from the snapshot"
-        ) from None
+        raise opening.explained(places.store, error) from None
 
 
 def run_round(places: Places, store: Store, pace: Optional[Pace] = None) -> None:

@@ -12,12 +12,11 @@ from dataclasses import replace
 from typing import Optional
 
 from jobcache import bounds, codec
-from jobcache.errors import JobfitError
 from jobcache.learning.r_predict import Knowledge
 from jobcache.records import DecisionRecord, Run, Source
 from jobcache.shared_fs.snapshot import JobHistory
 from jobcache.site.paths import Places
-from jobcache.store import collector
+from jobcache.store import collector, opening
 
 _OPENINGS = {
     Source.PREDICTED: "R_predict",
@@ -47,7 +46,7 @@ def all_stories(places: Places, since: float = -math.inf, until: float = math.in
         if left_out:
             log.warning("%s: %d stored runs are unreadable or out of bounds, and are left out", places.store, left_out)
     except sqlite3.Error as error:
-        raise JobfitError(f"{places.store}: {error}; check the disk, or restore a backup") from None
+        raise opening.explained(places.store, error) from None
 
 
 def _checked(run_json: str, decision_json: Optional[str]) -> JobHistory:

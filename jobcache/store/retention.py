@@ -13,9 +13,10 @@ _EXPIRED_AT_ONCE = 10_000
 def expire(db: sqlite3.Connection, before: float) -> bool:
     """Drops some of the runs and decisions from before that time. Returns whether there may be more."""
     with db:
+        # Without the ORDER BY, SQLite 3.26 finds no way to use that index, and fails.
         query = (
             "SELECT id, uid, serial, signature, family, pool FROM runs INDEXED BY runs_of_signature"
-            " WHERE ended < ? LIMIT ?"
+            " WHERE ended < ? ORDER BY uid LIMIT ?"
         )
         runs = db.execute(query, (before, _EXPIRED_AT_ONCE)).fetchall()
         for run, uid, serial, signature, *groups in runs:

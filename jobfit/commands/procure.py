@@ -14,7 +14,7 @@ import numpy as np
 from jobcache.errors import InputError
 from jobcache.tables.values import CellFormat
 from jobcache.units import format_seconds
-from jobfit import spreadsheet, views
+from jobfit import outputs, spreadsheet, views
 from jobfit.context import Context
 from jobfit.procurement import ranking
 from jobfit.procurement.packages import GPU_NODES, Constraint, Packages, list_packages, totals
@@ -91,7 +91,7 @@ def execute(context: Context, arguments: Namespace) -> int:
         plot(trials, order, leaders, arguments.plot)
     if arguments.json:
         views.print_json(result)
-    elif not spreadsheet.is_stdout(arguments.csv):
+    elif not outputs.is_stdout(arguments.csv):
         print(views.lines([*_lines(result, arguments.top or _SHOWN), "", *options.basis_lines(trace)]))
     if result["tied"] > 1:
         views.warn(
@@ -102,7 +102,7 @@ def execute(context: Context, arguments: Namespace) -> int:
 
 
 def _check(arguments: Namespace) -> None:
-    options.check_outputs(arguments, arguments.quotes)
+    options.check_outputs(arguments)
     if (arguments.top or 0) > _MAX_TOP:
         raise InputError(f"--top goes up to {_MAX_TOP}; --csv lists every package that was simulated")
 

@@ -16,7 +16,7 @@ from typing import Optional
 from esub import scheduler
 from jobcache.errors import InputError, JobfitError
 from jobcache.store.reader import all_stories
-from jobfit import period, spreadsheet, views
+from jobfit import outputs, period, spreadsheet, views
 from jobfit.context import Context
 from jobfit.history import asking
 from jobfit.history.asking import Cluster
@@ -37,7 +37,7 @@ _LATER_OPTIONS = ("node", "grants", "timelines", "follow", "scheduler", "since",
 
 def execute(context: Context, arguments: Namespace) -> int:
     arguments = Namespace(**{**dict.fromkeys(_LATER_OPTIONS), **vars(arguments)})  # for callers that do not give them
-    _check(context, arguments)
+    _check(arguments)
     cluster = _cluster(context, arguments)
     contexts = [context, *([Context(context.sources.site, arguments.compare, None)] if arguments.compare else [])]
     chosen = [scenarios.of(each, cluster.site, resize_pending=arguments.resize_pending) for each in contexts]
@@ -61,7 +61,7 @@ def execute(context: Context, arguments: Namespace) -> int:
     price, policies = price_of(node, cluster.site, arguments.price), [each.policy for each in chosen]
     if arguments.html:
         html = page.as_html(cluster, list(zip([*chosen, *further], every)), price, warnings)
-        arguments.html.write_text(html, encoding="utf-8", errors="replace")
+        outputs.write(arguments.html, html.encode("utf-8", "replace"))
     if not arguments.json:
         print(forms.as_text(results, policies, recorded, logs, top, node, timed=bool(timelines), price=price))
         print(views.printable(f"\nThe page is in {arguments.html}\n") if arguments.html else "", end="")
@@ -85,7 +85,7 @@ def execute(context: Context, arguments: Namespace) -> int:
     return 0
 
 
-def _check(context: Context, arguments: Namespace) -> None:
+def _check(arguments: Namespace) -> None:
     """Before the work, which may take long."""
     samples = arguments.timelines
     if arguments.scheduler and arguments.files:
@@ -94,14 +94,9 @@ def _check(context: Context, arguments: Namespace) -> None:
         raise InputError("--follow needs the jobs' use over time; add --timelines FILE")
     if samples and str(samples) == "-" and samples in arguments.files:
         raise InputError("standard input can be the log or the timelines, but not both; give one of them as a file")
-    inputs = [*arguments.files, samples, arguments.compare, context.sources.policy, context.sources.site]
     for option, path in (("--grants", arguments.grants), ("--html", arguments.html)):
-        if path and spreadsheet.is_stdout(path):
+        if outputs.is_stdout(path):
             raise InputError(f"standard output is for the figures; give {option} a file")
-        if path:
-            spreadsheet.check(path, inputs, prints_json=arguments.json)
-    if arguments.html and arguments.html == arguments.grants:
-        raise InputError("--html and --grants name one file; give each its own")
 
 
 def _cluster(context: Context, arguments: Namespace) -> Cluster:
@@ -173,7 +168,7 @@ def _read_store(
 ) -> dict[str, Score]:
     if not context.owns_state:
         raise JobfitError("the store holds every user's jobs; replay it as root or the jobfit account, or name a FILE")
-    context.collect()
+    context.catch_up()
     recorded: dict[str, Score] = {}
     for story in all_stories(context.places):
         advance(1)

@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-import os
-import sys
 from argparse import Namespace
-from pathlib import Path
 
 from esub.submitters import submitter_of
-from jobcache.errors import InputError
-from jobcache.files import write_atomic
-from jobfit import period, views
+from jobfit import outputs, period, views
 from jobfit.context import Context
 from jobfit.replay.score import DEFAULT_NODE, Node
 from jobfit.report import forms
@@ -28,19 +23,13 @@ def execute(context: Context, arguments: Namespace) -> int:
         (arguments.csv, forms.as_csv, 0o600),
         (arguments.prometheus, forms.as_prometheus, 0o644),
     ]
-    outputs = [output for output in wanted if output[0]]
-    to_stdout = [path for path, _, _ in outputs if str(path) == "-"]
-    if len(to_stdout) + arguments.json > 1:
-        raise InputError("only one form can go to standard output; give the others a file")
-    for path, _, _ in outputs:
-        if path not in to_stdout and (path.is_dir() or not (path.exists() or os.access(path.parent, os.W_OK))):
-            raise InputError(f"{path}: the report cannot be written there; choose another file")
     report = _gather(context, arguments, since, until)
-    for path, form, mode in outputs:
-        _write(path, form(report).encode("utf-8", "replace"), mode)
+    for path, form, mode in wanted:
+        if path:
+            outputs.write(path, form(report).encode("utf-8", "replace"), mode)
     if arguments.json:
         views.print_json(report)
-    elif not to_stdout:
+    elif not any(outputs.is_stdout(path) for path, _, _ in wanted):
         print(forms.as_text(report))
     return 0
 
@@ -61,12 +50,3 @@ def _gather(context: Context, arguments: Namespace, since: float, until: float) 
         "advice": adviser.to_json(),
         "cut_short": [submitter_of(uid).name for uid in source.cut_short],
     }
-
-
-def _write(path: Path, data: bytes, mode: int) -> None:
-    if str(path) == "-":
-        sys.stdout.buffer.write(data)
-    elif path.is_symlink() or (path.exists() and not path.is_file()):
-        path.write_bytes(data)
-    else:
-        write_atomic(path, data, path.stat().st_mode & 0o777 if path.exists() else mode)

@@ -18,7 +18,7 @@ from jobcache import tag
 from jobcache.errors import InputError, JobfitError
 from jobcache.records import Run
 from jobcache.site import Site
-from jobfit import local_run, views
+from jobfit import local_run, outputs, views
 from jobfit.commands.explain import read_stdin
 from jobfit.context import Context
 from jobfit.hook_emulation import Result, Submission, read_submission, submit
@@ -29,8 +29,6 @@ def execute(context: Context, arguments: Namespace) -> int:
     if not arguments.words:
         raise InputError("run takes a command, such as: jobfit run -- bsub -M 4000 ./solve")
     report = arguments.report and Path(os.path.abspath(arguments.report))
-    if report and (report.is_dir() or not os.access(report if report.exists() else report.parent, os.W_OK)):
-        raise InputError(f"{arguments.report}: the report cannot be written there; choose another file")
     environment = local_run.original_environment()
     try:
         site: Optional[Site] = context.site
@@ -57,7 +55,7 @@ def execute(context: Context, arguments: Namespace) -> int:
         details = {**views.decision_json(result.decision, result.passed), **views.run_json(run)}
         if not details["rejected"]:
             details["usage"] = {**details["usage"], "exit_code": status}
-        report.write_text(json.dumps(details, indent=2) + "\n")
+        outputs.write(report, f"{json.dumps(details, indent=2)}\n".encode())
     return status
 
 

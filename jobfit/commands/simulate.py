@@ -10,7 +10,7 @@ from typing import Optional
 from jobcache.errors import InputError
 from jobcache.records import Reruns
 from jobcache.units import format_seconds
-from jobfit import spreadsheet, views
+from jobfit import outputs, spreadsheet, views
 from jobfit.context import Context
 from jobfit.report.money import money
 from jobfit.simulation import figures, options, sheets, under_plans, under_policy
@@ -68,7 +68,7 @@ def execute(context: Context, arguments: Namespace) -> int:
                 **{"measured": trace.measured, "assumed": trace.assumed, **more},
             }
         )
-    elif not spreadsheet.is_stdout(arguments.csv):
+    elif not outputs.is_stdout(arguments.csv):
         misfits = _misfits(summaries[shown])
         print(views.lines([f"{title}.", "", _table(summaries), "", *misfits, *options.basis_lines(trace)]))
     return 0

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from jobfit.insitu.model import Spec, Split, memory_mib
 from jobfit.insitu.text import seconds, size
+from jobfit.outputs import write_plot
 from jobfit.views import counted
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ def plot(spec: Spec, split: Split, path: Path) -> None:
             patches.append(Patch(color=colour, label=names.replace("$", r"\$")))  # or it would be read as a formula
     figure.legend(handles=patches, loc="outside lower left", frameon=False)
     figure.suptitle(f"An iteration every {seconds(split.period_s)}")
-    figure.savefig(path)
+    write_plot(path, figure)
 
 
 def _cores(axes: Axes, spec: Spec, split: Split) -> None:

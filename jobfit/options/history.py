@@ -28,7 +28,12 @@ def add_replay(command: argparse.ArgumentParser) -> None:
     )
     option("--since", metavar="DATE|AGE", help="only jobs that ended since then (default with --from: 30d)")
     option("--until", metavar="DATE|AGE", help="only jobs that ended before then")
-    option("--html", type=Path, metavar="FILE", help="write one page on the saving, for whom, and at what risk")
+    option(
+        "--html",
+        type=values.OutputPath,
+        metavar="FILE",
+        help="write one page on the saving, for whom, and at what risk",
+    )
     option("--price", type=values.price, metavar="AMOUNT", help="of a node-hour, such as 1.50EUR")
     option("--resize-pending", action="store_true", help="decide when a job starts, as with the steward")
     option(
@@ -37,7 +42,9 @@ def add_replay(command: argparse.ArgumentParser) -> None:
         metavar="CPUS:MEMORY",
         help="what node-hours are counted in (default: the scheduler's, or 64:256GiB)",
     )
-    option("--grants", type=Path, metavar="FILE", help="write each job's CPUs and reservation there, as CSV")
+    option(
+        "--grants", type=values.OutputPath, metavar="FILE", help="write each job's CPUs and reservation there, as CSV"
+    )
     option("--timelines", type=Path, metavar="FILE", help="the jobs' use over time, as CSV: job,t_s,mem_mib,cpus_used")
     option("--follow", choices=("both", "down"), help="change running jobs' reservations, as on LSF or on Slurm")
     option("--compare", type=Path, metavar="POLICY", help="a second policy, to show beside the first")

@@ -6,6 +6,7 @@ import argparse
 from pathlib import Path
 
 from jobcache.schedulers import REGISTRY
+from jobfit.options import values
 
 
 def add_insitu(command: argparse.ArgumentParser) -> None:
@@ -15,4 +16,4 @@ def add_insitu(command: argparse.ArgumentParser) -> None:
     )
     option("--on", type=str.lower, choices=tuple(REGISTRY), help="print only this scheduler's request")
     option("--user", help="whose signatures (for root and the jobfit account)")
-    option("--plot", type=Path, metavar="FILE", help="draw the split there (.png, .svg or .pdf)")
+    option("--plot", type=values.OutputPath, metavar="FILE", help="draw the split there (.png, .svg or .pdf)")

@@ -40,7 +40,7 @@ def add_walltime(command: argparse.ArgumentParser) -> None:
     option(
         "--epsilon", type=values.amount, default=0.1, metavar="X", help="the precision of dyn-prog-count (default: 0.1)"
     )
-    option("--plot", type=Path, metavar="FILE", help="draw the plan there (.png, .svg or .pdf)")
+    option("--plot", type=values.OutputPath, metavar="FILE", help="draw the plan there (.png, .svg or .pdf)")
 
 
 def _add_trace(command: argparse.ArgumentParser) -> None:
@@ -65,7 +65,7 @@ def _add_trace(command: argparse.ArgumentParser) -> None:
     option("--assume-hot", type=values.share, metavar="SHARE", help="of the demand, where the hot set is unknown")
     option("--profile", type=Path, metavar="FILE", help="from profile --json: the delay curve of jobs with no R_opt")
     option("--slowdown", type=values.share, default=0.1, metavar="SHARE", help="the budget for R_opt (default: 10%%)")
-    option("--plot", type=Path, metavar="FILE", help="draw the result there (.png, .svg or .pdf)")
+    option("--plot", type=values.OutputPath, metavar="FILE", help="draw the result there (.png, .svg or .pdf)")
 
 
 def add_simulate(command: argparse.ArgumentParser) -> None:
@@ -82,7 +82,7 @@ def add_simulate(command: argparse.ArgumentParser) -> None:
     )
     option("--restart", type=values.amount, metavar="S", help="the time to read it (default: the same)")
     command.set_defaults(scheduler=None)
-    option("--csv", type=Path, metavar="FILE", help="write each job's start, end and node")
+    option("--csv", type=values.OutputPath, metavar="FILE", help="write each job's start, end and node")
 
 
 def add_procure(command: argparse.ArgumentParser) -> None:
@@ -99,6 +99,6 @@ def add_procure(command: argparse.ArgumentParser) -> None:
     option("--simulations", type=values.count, metavar="N", help="(default: 15%% of the packages, from 500 to 20000)")
     option("--top", type=values.count, metavar="N", help="how many to rank (default: 50, of which the table shows 10)")
     option("--seed", type=values.count, default=1, metavar="N", help="of the random sample (default: 1)")
-    option("--csv", type=Path, metavar="FILE", help="write every package that was simulated, best first")
+    option("--csv", type=values.OutputPath, metavar="FILE", help="write every package that was simulated, best first")
     option("--workdir", type=Path, metavar="DIR", help="for progress (default: ~/.cache/jobfit/procure, or in --state)")
     option("--restart", action="store_true", help="simulate anew, and do not carry on an earlier run")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
 
 from jobfit.options import values
 
@@ -26,12 +25,17 @@ def add_report(command: argparse.ArgumentParser) -> None:
     )
     option(
         "--html",
-        type=Path,
+        type=values.OutputPath,
         metavar="FILE",
         help="write one page with charts; - for standard output, as with the next two",
     )
-    option("--csv", type=Path, metavar="FILE", help="write the accounting, by user and project")
-    option("--prometheus", type=Path, metavar="FILE", help="write metrics for the node exporter's textfile collector")
+    option("--csv", type=values.OutputPath, metavar="FILE", help="write the accounting, by user and project")
+    option(
+        "--prometheus",
+        type=values.OutputPath,
+        metavar="FILE",
+        help="write metrics for the node exporter's textfile collector",
+    )
     option(
         "--unit-memory",
         type=values.size,

@@ -49,7 +49,7 @@ def add_profile(command: argparse.ArgumentParser) -> None:
     sizes = "such as 2GiB,1500MiB (default: from 110%% of its demand down to 30%%)"
     option("--limits", type=lambda text: [values.size(part) for part in text.split(",")], metavar="SIZES", help=sizes)
     option("--repeats", type=values.count, default=3, metavar="N", help="runs under each limit (default: 3)")
-    option("--plot", type=Path, metavar="FILE", help="draw the curves there (.png, .svg or .pdf)")
+    option("--plot", type=values.OutputPath, metavar="FILE", help="draw the curves there (.png, .svg or .pdf)")
     option("--compare", type=Path, action="append", metavar="FILE", help="show it beside the --json of another profile")
     _add_node(command)
     option("--node", action="append", metavar="HOST", help="where it runs; give two to compare server types")

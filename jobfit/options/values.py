@@ -4,9 +4,14 @@ from __future__ import annotations
 
 import argparse
 import re
+from pathlib import PosixPath
 
 from jobcache.tables.values import CellFormat
 from jobcache.units import parse_mib
+
+
+class OutputPath(PosixPath):
+    """A file that the command writes. `jobfit.outputs.checking` sees to it that nothing is lost by that."""
 
 
 def size(text: str) -> int:

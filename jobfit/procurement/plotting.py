@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jobcache.units import format_seconds
+from jobfit.outputs import write_plot
 from jobfit.procurement import ranking
 from jobfit.procurement.trials import Trials
 from jobfit.simulation.engine import Ints
@@ -53,4 +54,4 @@ def plot(trials: Trials, order: Ints, leaders: Sequence[Json], path: Path) -> No
     bars.legend(
         stacks, [kind[:30].replace("$", r"\$") for kind in shown[0]["spent"]], loc="upper left", bbox_to_anchor=(1, 1)
     )
-    figure.savefig(path, dpi=110)
+    write_plot(path, figure, dpi=110)

@@ -32,7 +32,7 @@ def open_source(context: Context, user: Optional[str], since: float, until: floa
     """With no `user`: everybody's for a caller who may see them, and otherwise the caller's own."""
     places, named = context.places, whose(user)
     if context.owns_state:
-        context.collect()
+        context.catch_up()
         with places.as_account():
             has_store = collector.collects_here(places)
         if has_store or not named:

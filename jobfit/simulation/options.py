@@ -5,13 +5,12 @@ from __future__ import annotations
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
 from jobcache.errors import InputError, JobfitError
 from jobcache.store import reader
-from jobfit import period, spreadsheet, views
+from jobfit import period, views
 from jobfit.context import Context
 from jobfit.simulation import engine, traces
 from jobfit.simulation.model import Server, Trace
@@ -19,13 +18,10 @@ from jobfit.simulation.whatif import ASKED, Assumptions, WhatIf
 from jobfit.tuning.profiling import read_saved
 
 
-def check_outputs(arguments: Namespace, *more_inputs: Path) -> None:
-    """Check before the work that --plot and --csv can be written, and that --csv is none of the inputs."""
+def check_outputs(arguments: Namespace) -> None:
+    """Check before the work that a --plot can be drawn."""
     if arguments.plot:
         views.check_plot(arguments.plot)
-    if arguments.csv:
-        inputs = (arguments.jobs, arguments.nodes, arguments.profile, *more_inputs)
-        spreadsheet.check(arguments.csv, inputs, prints_json=arguments.json)
 
 
 def _trace(context: Context, arguments: Namespace) -> Trace:
@@ -37,7 +33,7 @@ def _trace(context: Context, arguments: Namespace) -> Trace:
             "the store holds every user's jobs; run this as root or the jobfit account, or add --jobs FILE"
         )
     else:
-        context.collect()
+        context.catch_up()
         with reader.knowledge_lookup(context.places) as lookup:
             stories = reader.all_stories(context.places, since)
             trace = traces.from_store(stories, lookup, context.site, arguments.slowdown)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from jobfit.outputs import write_plot
 from jobfit.simulation import figures
 from jobfit.simulation.engine import Floats
 from jobfit.simulation.model import CPUS, MEMORY, Schedule, Simulator
@@ -67,4 +68,4 @@ def plot(results: Mapping[str, tuple[Simulator, Schedule]], title: str, path: Pa
             axes.axvspan((max(drains_s) - first_s) / unit_s, clock[-1], color="0.92", zorder=0, label=label)
     figure.legend(*queue.get_legend_handles_labels(), loc="outside lower center", ncols=len(results) + 1)
     figure.suptitle(title)
-    figure.savefig(path, dpi=110)
+    write_plot(path, figure, dpi=110)

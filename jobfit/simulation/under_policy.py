@@ -65,7 +65,7 @@ def _read(context: Context, arguments: Namespace, decider: Decider) -> Iterator[
         raise JobfitError(
             "the store holds every user's jobs; run this as root or the jobfit account, or add --jobs FILE"
         )
-    context.collect()
+    context.catch_up()
     for story in reader.all_stories(context.places):
         if past := stored.past_job(story, context.site):
             yield decider.row(*past, named=True)

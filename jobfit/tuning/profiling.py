@@ -13,6 +13,7 @@ from typing import Optional
 from jobcache import codec
 from jobcache.errors import InputError
 from jobcache.records import Run
+from jobfit.outputs import write_plot
 
 _MAX_SAVED_BYTES = 1 << 20
 DELAYS = {"swapin": "swap-in", "blkio": "block I/O", "freepages": "reclaim", "thrashing": "thrashing", "cpu": "CPU"}
@@ -136,4 +137,4 @@ def plot(profiles: Sequence[Profile], path: Path) -> None:
         axes.grid(alpha=0.3)
     figure.axes[0].set_ylabel("seconds, with standard errors")
     figure.axes[-1].legend(loc="upper left", bbox_to_anchor=(1, 1))
-    figure.savefig(path, dpi=120)
+    write_plot(path, figure, dpi=120)

@@ -9,6 +9,7 @@ from typing import Optional
 from jobcache.learning.memory_time import Envelope
 from jobcache.learning.sequences import Costs, Law, Step, requests_s
 from jobcache.units import format_mib
+from jobfit.outputs import write_plot
 
 RARE = 1e-3  # an attempt that a smaller share of the runs needs is not shown
 _MOST_SHOWN = 20
@@ -56,4 +57,4 @@ def plot(
         0, max(end_s / unit_s, *(bar.get_x() + bar.get_width() for bars in below.containers for bar in bars))
     )
     below.invert_yaxis()
-    figure.savefig(path)
+    write_plot(path, figure)

@@ -14,7 +14,7 @@ from jobcache.learning import r_opt, r_predict, walltime
 from jobcache.learning.r_predict import Knowledge, Sample
 from jobcache.learning.walltime import pieces
 from jobcache.records import Run, Tuned
-from jobcache.store import groups
+from jobcache.store.learner import groups
 
 _GOES_ON = """instr(body, '"goes_on":true')"""
 _JOB_ID = re.compile(r'"job_id":("[^"]*")')
