@@ -315,7 +315,7 @@ def policy_name(plan: MergedRules, request: Request, identity: Identity) -> Opti
         return None
     values = {
         "name": request.work.name,
-        "program": identity.label,
+        "program": identity.full_label or identity.label,
         "project": request.project or "",
         "queue": " ".join(request.placement.queues),
     }

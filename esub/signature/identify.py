@@ -12,6 +12,7 @@ from esub.signature import arguments, families
 from esub.signature.digests import digest as digest
 from esub.signature.digests import portable_digest
 from esub.signature.effort import Effort, TooCostly
+from esub.signature.reading import labels
 from esub.signature.reading.findings import Findings, Stream
 from esub.signature.reading.walk import HEAP_VARIABLES as HEAP_VARIABLES
 from esub.signature.reading.walk import MAX_FILES as MAX_FILES
@@ -52,6 +53,7 @@ class Identity:
     variant: Optional[str] = None  # a digest of the masked values that name its data, such as a sample or a block
     earlier: Optional[str] = None  # the digest that release ab691ba gave it, where that is another
     in_workflow: bool = False  # an engine submits it
+    full_label: Optional[str] = None  # with the words that may be no programs, where it has any; never stored
 
 
 _BLANK = Identity("", "")  # a copy is much quicker to make than a new one
@@ -85,6 +87,10 @@ def variant_of(data: Sequence[str]) -> Optional[str]:
     return digest(*data)[:_VARIANT_CHARS] if data else None
 
 
+def _label(names: Sequence[str]) -> str:
+    return _UNSHOWN.sub("?", ", ".join(dict.fromkeys(names))[:60])
+
+
 def _identity(work: Work, stream: Stream, found: Findings) -> Identity:
     cwd, directives = work.cwd[:4096], found.directives
     place = [] if stream.in_workflow else [arguments.mask_place(cwd)]
@@ -96,10 +102,14 @@ def _identity(work: Work, stream: Stream, found: Findings) -> Identity:
     if found.places:
         tokens = [token for token in tokens if token not in found.places]
     unlearnable = found.unlearnable or (None if found.labels else "it runs no program of its own")
+    label = full_label = _label(found.labels)
+    if found.shown != found.labels:
+        label = _label(found.shown or [found.wrapper or labels.UNNAMED])
     return codec.changed(
         _BLANK,
         digest=current,
-        label=_UNSHOWN.sub("?", ", ".join(dict.fromkeys(found.labels))[:60]),
+        label=label,
+        full_label=full_label if full_label != label else None,
         programs=tuple(dict.fromkeys(found.programs))[:_MAX_MATCHED],
         commands=tuple(dict.fromkeys(found.commands))[:_MAX_MATCHED],
         floor_mib=found.floor_mib,

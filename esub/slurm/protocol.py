@@ -96,7 +96,8 @@ def _with_hint(identity: Identity, work: Work, hint: str) -> Optional[Identity]:
 
 
 def _is_sound(hinted: Identity) -> bool:
-    texts = (hinted.digest, hinted.label, hinted.unlearnable, hinted.own_name, hinted.step, hinted.rerun)
+    names = (hinted.label, hinted.full_label, hinted.own_name, hinted.step)
+    texts = (hinted.digest, hinted.unlearnable, hinted.rerun, *names)
     digests = (hinted.family, hinted.portable, hinted.variant, hinted.earlier)
     return (
         hinted.digest.isascii()

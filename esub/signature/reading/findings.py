@@ -39,7 +39,9 @@ class Findings:
     places: set[str] = field(default_factory=set)  # tokens that only say where it runs
     members: set[str] = field(default_factory=set)  # the programs that make the family
     family: Optional[str] = None  # that of a workflow's step, in place of those
-    labels: list[str] = field(default_factory=list)
+    labels: list[str] = field(default_factory=list)  # all that was read as a program
+    shown: list[str] = field(default_factory=list)  # those that surely are one; see `labels.py`
+    wrapper: Optional[str] = None  # the name of the first script that was followed, should none be shown
     programs: list[str] = field(default_factory=list)
     commands: list[str] = field(default_factory=list)
     inputs: list[str] = field(default_factory=list)

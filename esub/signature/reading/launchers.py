@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Optional
 
 from esub.signature.arguments import CODE_SUFFIXES
+from esub.signature.reading import labels
 from esub.signature.reading.wrappers import WRAPPERS
 
 SHELLS = frozenset({"sh", "bash", "dash", "ksh", "zsh", "csh", "tcsh"})
@@ -162,6 +163,22 @@ def launched(program: str, words: Sequence[str], resolve: Callable[[str], str]) 
             break
         position += 1
     return Launch(words[position:], words[:position])
+
+
+def is_sure(program: str, launch: Launch) -> bool:
+    """Return whether what this launcher seems to start cannot be the value of an option that is not listed."""
+    words = [launch.image, *launch.words] if launch.image else launch.words
+    if program in _PYTHON_LAUNCHERS or INTERPRETER.fullmatch(program):  # its script was found by its suffix
+        script = [word for word in words[1:] if word[:1] != "-"]
+        return "-m" in words[:2] or not script or not labels.may_be_a_value(program, launch.options, script)
+    syntax, options = _SYNTAXES[program], launch.options
+    if not words:
+        return False
+    if syntax.operands and not syntax.has_image:  # a value that was taken for the operand shifts all that follows
+        last = max([at for at, option in enumerate(options) if option[:1] == "-"], default=-1)
+        options = options[: last + 1]
+    is_named = words[0] in SHELLS or words[0] in NAMES or bool(INTERPRETER.fullmatch(words[0]))
+    return is_named or len(words) == 1 or not labels.may_be_a_value(program, options, words, syntax.valued)
 
 
 def interpreted(name: str, words: Sequence[str], resolve: Callable[[str], str]) -> Optional[Launch]:

@@ -18,7 +18,7 @@ from esub.signature import arguments, details, engines, families, floors, stagin
 from esub.signature.details import Details, Role
 from esub.signature.digests import digest
 from esub.signature.effort import CHARS_A_WORD, SCANNED_A_WORD, Effort, TooCostly
-from esub.signature.reading import launchers
+from esub.signature.reading import labels, launchers
 from esub.signature.reading.directives import read_directives
 from esub.signature.reading.findings import Findings, Stream
 from esub.signature.reading.launchers import INTERPRETER, SHELLS, Launch
@@ -70,6 +70,8 @@ class Walk:
         self.found = Findings()
         self._files = self._further_files = 0
         self._muted = False
+        self._instead: Optional[str] = None  # the label, if any, while what seems a program may be none
+        self._stray_words = ""  # each after a line break
         self._used_exports: set[str] = set()
         self._functions: set[str] = set()
         self._passes_arguments_on = False
@@ -121,11 +123,21 @@ class Walk:
         passed = dict(zip("123456789", parameters))
         passed["@"] = passed["*"] = " ".join(parameters)
         self._spend(len(head) // CHARS_A_WORD + head.count(";") // 2 + sum(map(head.count, "()|&")))
-        muted = self._muted
+        self._stray_words += "".join([f"\n{word}" for word in labels.stray_words(head, parameters)])
+        if labels.is_other_language(head):
+            self._doubt()
+        muted, instead = self._muted, self._instead
         for command in (_commands_of_file if depth else split_commands)(head):
             stream.variables.plain.update(passed)
+            if command.doubtful:
+                self._doubt()
             self._command(command, depth)
-            self._muted = muted
+            self._muted, self._instead = muted, instead
+
+    def _doubt(self, instead: str = "") -> None:
+        """Keep the rest of this command out of the label, which gets `instead` in its place."""
+        if self._instead is None:
+            self._instead = instead
 
     def _scan(self, text: str, parameters: Sequence[str]) -> None:
         """Look for what counts anywhere in a script, in whatever language."""
@@ -168,6 +180,7 @@ class Walk:
         found.family = families.of_step(step.engine, step.module or step.name)
         shown = step.module if step.engine == "toil" and step.module else step.name
         found.labels = [f"{step.engine} {shown}" if step.engine != "submitit" else step.engine]
+        found.shown = list(found.labels)
         found.programs.append(step.engine)
         found.unlearnable = step.unlearnable
         found.step = step.name if step.engine == "nextflow" else None
@@ -193,6 +206,8 @@ class Walk:
             if declares or ("=" in words[0] and _OTHER_ASSIGNMENT.match(words[0])):
                 self._no_program(command, words)
             if ("$" in words[0] or "`" in words[0]) and (expanded := self._locate(words[0])) != words[0]:
+                if labels.splits_a_path(words[0], expanded):
+                    self._doubt()
                 words = [*expanded.split(), *words[1:]]
                 continue
             name = _basename(words[0])
@@ -241,10 +256,14 @@ class Walk:
         if name == "command" and words[:1] in (["-v"], ["-V"]):
             self._muted = True
         elif launch := launchers.launched(name, words, self.stream.variables.resolve):
+            if not launchers.is_sure(name, launch):
+                self._doubt(name)
             if launch.image:
                 self.found.members.add(families.image_name(self.stream.variables.resolve(launch.image)))
             if launch.is_entry_point or (launch.words and launch.words != unwrapped):
                 self._read_again(name, launch, command, depth)
+        else:
+            self._doubt(name)
 
     def _read_again(self, launcher: str, launch: Launch, command: Command, depth: int) -> None:
         """Read the command that the stream is about to misread, and mute that."""
@@ -306,10 +325,12 @@ class Walk:
             self._cannot_learn(_UNDECIDED)
             self.found.telling += arguments.reduce_arguments([path, *words]) if self._muted and command.array else []
         elif name in SHELLS:
-            self._shell(words, command, depth)
+            self._shell(name, words, command, depth)
         elif INTERPRETER.fullmatch(name):
             self._interpreter(name, words, command, depth)
         elif "/" not in path or not self._follow(path, words, depth):
+            if not labels.is_program(path, words):
+                self._doubt()
             source = [arguments.reduce_value("", command.input_file), arguments.mask_code(command.input_text)]
             self._program(name, [arguments.mask_program(path), *source], words)
             if command.input_file and not self._muted:
@@ -325,7 +346,7 @@ class Walk:
         if meant[:1] in ("/", "~", "$"):
             found.places.update((written, meant))
 
-    def _shell(self, words: list[str], command: Command, depth: int) -> None:
+    def _shell(self, shell: str, words: list[str], command: Command, depth: int) -> None:
         options = []
         while words and words[0][:1] in ("-", "+"):
             options.append(words[0])
@@ -337,6 +358,8 @@ class Walk:
             self._script(words[0], words[2:], depth + 1)
         elif path := "".join(words[:1]) or command.input_file:
             located = self._locate(path)
+            if not labels.is_program(located, ()) or (words and labels.may_be_a_value(shell, options, words)):
+                self._doubt(shell)
             if "$" in _basename(located):
                 self._cannot_learn(_UNDECIDED)
             elif not self._follow(located, words[1:], depth):
@@ -349,6 +372,8 @@ class Walk:
 
     def _interpreter(self, name: str, words: list[str], command: Command, depth: int) -> None:
         if not self._muted and (launch := launchers.interpreted(name, words, self.stream.variables.resolve)):
+            if not launchers.is_sure(name, launch):
+                self._doubt(name)
             self._read_again(name, launch, command, depth)
         for position, word in enumerate(words):
             if word in _INLINE and position + 1 < len(words):
@@ -359,6 +384,8 @@ class Walk:
                 script = arguments.mask_program(self._locate(word))
                 if "$" in _basename(script):
                     self._cannot_learn(_UNDECIDED)
+                if not labels.is_program(script, ()) or labels.may_be_a_value(name, words[:position], words[position:]):
+                    self._doubt(name)
                 self.stream.programs.append(name)
                 self.found.programs.append(name)
                 self._program(_basename(script), [name, script], [*words[:position], *words[position + 1 :]])
@@ -397,6 +424,12 @@ class Walk:
             return False
         self.stream.programs.append(_basename(path))
         self.found.programs.append(_basename(path))
+        if not self._muted and not self.found.wrapper and labels.is_program(path, ()):
+            self.found.wrapper = self._shown(_basename(path))
+        if labels.is_other_language(text, _basename(path)):
+            self._doubt()
+        elif shebang:  # whatever led here, the commands of a shell script are programs
+            self._instead = None
         if len(os.fsencode(text)) >= MAX_SCRIPT_BYTES:  # the hook has sent only its start
             self.found.directives.update(read_directives(text))
             raise TooCostly
@@ -434,11 +467,23 @@ class Walk:
         if self._muted:
             return
         self._note_arguments(name, words, reduced)
-        if name == "java" and (main := families.java_program([stream.variables.resolve(word) for word in words])):
+        resolved = [stream.variables.resolve(word) for word in words] if name == "java" else []
+        if main := families.java_program(resolved):
+            if labels.java_may_mislead(resolved[: -len(main[1]) - 1]) or " " in resolved[-len(main[1]) - 1]:
+                self._doubt(name)
             name, words = arguments.mask_program(main[0]), main[1]
             found.telling += [] if any(_basename(token) == name for token in reduced) else [name]
         found.labels.append(name)
+        found.shown += filter(None, [self._shown(name)])
         found.members.add(families.of_code(name, code) if code else families.member(name, words))
+
+    def _shown(self, name: str) -> str:
+        """Return what stands in the label for a word that was read as a program's name, which may be nothing."""
+        if self._instead is not None:
+            return self._instead
+        stem = name.partition("*")[0]  # a random part is masked, and an image has lost its version
+        is_stray = f"\n{stem}" in self._stray_words
+        return name if labels.is_program(name, ()) and not is_stray else ""
 
     def _note_arguments(self, program: str, words: Sequence[str], signed: Sequence[str]) -> None:
         if "$" in "".join(words):

@@ -1,6 +1,6 @@
 """What a user tells jobfit through variables, under each way in which sbatch withholds them."""
 
-import shlex
+import re
 
 import pytest
 
@@ -35,14 +35,15 @@ def submit(way, variables, options=""):
     (directory / "given").write_bytes(b"JOBFIT_HINT=\0GIVEN=yes\0")
     line = f"OWN=yes JOBFIT_SIGNATURE=exported {variables} {WAYS[way]} --parsable --mem=600 {options} job.sh"
     done = site.alice("bash", "-c", line, directory=directory)
-    assert (done.returncode, done.stderr) == (0, ""), shlex.quote(line)
+    assert (done.returncode, done.stderr) == (0, ""), line
     return done.stdout.strip()
 
 
 def test_the_users_variables_count_and_the_job_gets_only_what_was_exported(signature):
     directory = site.directory("exports")
     waiting = {way: submit(way, "JOBFIT_RERUN=yes", "--hold") for way in WAYS}
-    assert {way: site.show(job)["MinMemoryNode"] for way, job in waiting.items()} == dict.fromkeys(WAYS, "100M")
+    shown = {way: site.root(f"scontrol show job {job}") for way, job in waiting.items()}
+    assert [way for way, text in shown.items() if "MinMemoryNode=100M" not in text] == []
     site.root(f"scancel {' '.join(job for way, job in waiting.items() if way != 'file')}")
     site.root(f"scontrol release {waiting['file']}")
     spared = {way: submit(way, "JOBFIT_OPT_OUT=1") for way in WAYS}
@@ -53,4 +54,5 @@ def test_the_users_variables_count_and_the_job_gets_only_what_was_exported(signa
         assert (way, output) == (way, f"given={'yes' * (way in GIVEN)} own= opt-out=\n")
     lowered = site.run_of(waiting["file"])
     assert (lowered.granted.reservation_mib, lowered.ceiling_mib) == (100, 600)
-    assert all(site.stories(job)[0].decision.grounds.may_requeue for job in waiting.values())
+    decisions = [re.search(r"jobfit=(\w+)", text)[1] for text in shown.values()]
+    assert all(site.stories(decision)[0].decision.grounds.may_requeue for decision in decisions)
