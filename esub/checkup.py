@@ -1,25 +1,27 @@
-"""Checks the policy against site.yaml, for what neither file shows by itself."""
+"""Checks the policy and site.yaml against each other, and against the schedulers on this machine."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from esub import scheduler
 from esub.policy import Rule
+from esub.scheduler.cluster_watch import ask_clusters
 from esub.settings import Settings
-from jobcache.findings import Finding, note
-from jobcache.site.paths import Places
+from jobcache.findings import Finding, note, ok, problem
+from jobcache.schedulers import traits_of
+from jobcache.site import Site
+from jobcache.site.accounts import Accounts
 
 _NAMED_RULES = 5
 
 
-def check_default_queue(settings: Settings, places: Places) -> Iterator[Finding]:
+def check_default_queue(settings: Settings) -> Iterator[Finding]:
     """A hook sees no queue for a job that names none, so that job would escape what is said about the queue."""
     live = [rule for rule in settings.policy.rules if rule.mode != "off"]
     rules = [rule for rule in live if rule.match.queue and "queue" not in rule.match.absent]
     if settings.site.default_queue or any(map(_gives_every_job_a_queue, live)) or not (rules or settings.site.queues):
         return
-    told = {name for name, each in scheduler.every().items() if each.names_default_queue(settings, places)}
+    told = {each.scheduler for each in ask_clusters(settings.site) if any(queue.default for queue in each.queues)}
     names = [f'"{rule.name}"' for rule in rules if not told or told.isdisjoint(rule.match.scheduler or told)]
     if names:
         more = f" and {len(names) - _NAMED_RULES} more" if len(names) > _NAMED_RULES else ""
@@ -32,6 +34,33 @@ def check_default_queue(settings: Settings, places: Places) -> Iterator[Finding]
         f"site.yaml has no default_queue, so a job that names no queue escapes {escapes}",
         "Set default_queue to the queue that such a job lands in",
     )
+
+
+def check_limits(site: Site) -> Iterator[Finding]:
+    """Report whether each scheduler on this machine tells jobfit its limits, without which no job is lowered."""
+    for cluster in ask_clusters(site):
+        title = traits_of(cluster.scheduler).title
+        if cluster.unread:
+            yield problem(f"no job is lowered, since {cluster.unread.reason}", cluster.unread.remedy)
+            continue
+        yield ok(f"{title} tells its limits on a job, in {len(cluster.queues)} queues")
+        if cluster.accounts:
+            yield from _check_accounts(cluster.accounts)
+
+
+def _check_accounts(accounts: Accounts) -> Iterator[Finding]:
+    if relative := [qos.name for qos in accounts.qos if qos.is_relative]:
+        yield note(
+            f"no job is lowered under a QOS whose limits are relative: {', '.join(relative)}",
+            "State their limits as amounts",
+        )
+    limits = [limit for qos in accounts.qos for limit in qos.limits]
+    limits += [limit for association in accounts.associations for limit in association.limits]
+    if shared := sorted({limit.setting for limit in limits if limit.is_shared}):
+        yield note(
+            f"{', '.join(shared)} count what a job is granted, so more lowered jobs run at once under them",
+            "If they are meant to ration use and not reservations, lower them or limit the number of jobs",
+        )
 
 
 def _gives_every_job_a_queue(rule: Rule) -> bool:

@@ -81,6 +81,7 @@ class Pipeline:
     def process(self, request: Request, submitter: Submitter, identity: Identity, *, dry: bool = False) -> Processed:
         """Decide on a request. A `dry` one is never held back for the control group."""
         environment = dict(request.work.environment)
+        request = codec.changed(request, user=submitter.name)
         route = self.router.route(request, submitter, identity)
         matched, placed = route.matched, route.request
         sealed, keys = environment.get(tags.VARIABLE), self.tag_keys or ([self.key] if self.key else [])

@@ -106,6 +106,7 @@ class Request:
     default_project: Optional[str] = None  # the scheduler's, for a job that names none
     if_shared: Optional[tuple[Resources, Notation]] = None  # of an exclusive job, where those would then be others
     unseen: frozenset[str] = frozenset()  # keys of `match` whose values its source does not show
+    user: str = ""  # whose limits hold for it; empty for a past job
 
     @property
     def traits(self) -> Traits:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Optional
 
@@ -54,7 +54,10 @@ class Sources:
 
 
 def save_compiled(path: Path, settings: Settings) -> None:
-    write_atomic(path, codec.dumps(settings).encode(), 0o644)
+    """Write the settings for every user to read, and so without what a scheduler may hide from them."""
+    public = tuple(cluster for cluster in settings.site.clusters if not cluster.is_private)
+    site = replace(settings.site, clusters=public, slurm=replace(settings.site.slurm, config=None))
+    write_atomic(path, codec.dumps(replace(settings, site=site)).encode(), 0o644)
 
 
 def load_compiled(path: Path) -> Optional[Settings]:

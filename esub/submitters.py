@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import grp
 import os
 import pwd
@@ -21,3 +22,9 @@ def submitter_of(uid: int) -> Submitter:
         with contextlib.suppress(KeyError):
             groups.append(grp.getgrgid(gid).gr_name)
     return Submitter(uid, account.pw_name, tuple(groups))
+
+
+@functools.lru_cache(maxsize=4096)
+def name_of(uid: int) -> str:
+    """Return the user's name, which is remembered."""
+    return submitter_of(uid).name

@@ -50,6 +50,7 @@ class Notation:
     gpus_each: int = 0  # the number of GPUs as it is written: for the job, each task or each host
     gpus_per_host: bool = False
     cpus_per_gpu: bool = False  # its CPUs are written for each GPU
+    tasks_per_host: Optional[int] = None  # the most, where the job says
 
     def why_fixed(self, field: str) -> Optional[str]:
         """Why this field of Resources cannot be changed, or None if it can."""

@@ -15,7 +15,7 @@ from esub.dispatch import answer
 from esub.pipeline import Pipeline
 from esub.queries.access import Refused
 from esub.request import Submitter
-from esub.scheduler import with_clusters
+from esub.scheduler.cluster_watch import ask_and_apply
 from esub.settings import Settings
 from esub.submitters import submitter_of
 from jobcache import codec
@@ -96,9 +96,7 @@ def decision_counter(context: Context, settings: Settings, warn: Warn) -> Transp
         with _warning(warn, "the decision is not recorded"), places.as_account():
             spool.write_batch(places.outbox, [decision])
 
-    pipeline = Pipeline(
-        with_clusters(settings, places), key, lookup if key else None, swap_lack, site_key.tag_keys(places)
-    )
+    pipeline = Pipeline(ask_and_apply(settings), key, lookup if key else None, swap_lack, site_key.tag_keys(places))
     return plain_counter(pipeline, submitter, record)
 
 

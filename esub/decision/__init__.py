@@ -10,6 +10,7 @@ from esub import scheduler
 from esub.decision.caps import apply_caps, clamp_gpus, hold_to_one_host
 from esub.decision.ceiling import Ceiling, ceiling_of, lowest_safe, tied_limit
 from esub.decision.inputs import DecisionInputs
+from esub.decision.job_bounds import bounds_of
 from esub.decision.minima import check_minima, raise_to_minima
 from esub.decision.ratios import cpus_for_gpus, memory_for_cpus
 from esub.decision.rewrite import Rewrite
@@ -18,6 +19,7 @@ from esub.decision.sizing.cpus import size_cpus
 from esub.decision.sizing.memory import HELD_BACK, Recommendation, learned_value
 from esub.decision.sizing.stages import Phase, for_phase, stages_for
 from esub.decision.sizing.walltime import Attempts, plan_walltime
+from esub.decision.within_bounds import keep_within, why_not_lowered
 from esub.policy import MemoryLimit, Multiple, Reservation, ResidentCap, Walltime
 from esub.policy.matching import MergedRules
 from esub.request import Request
@@ -72,13 +74,17 @@ def _decide(
     _defaults(draft, plan)
     clamp_gpus(draft, plan)
     _lift(draft, plan)
-    stated_mib, own_cpus = draft.now.memory_mib, _own_cpus(draft, plan)
+    own, bounds = draft.now, bounds_of(request, site)
+    stated_mib, own_cpus = own.memory_mib, _own_cpus(draft, plan)
+    if obstacle := why_not_lowered(request, own, bounds):
+        known = replace(known, out_of_bounds=obstacle, reruns=None, no_reruns=obstacle)
     learned = _reservation(draft, plan, site, known, phase)
     size_cpus(draft, plan, site, known)
     _lift(draft, plan)
     memory_for_cpus(draft, plan, stated_mib)
     raise_to_minima(draft, plan)
-    _queue_range(draft, site)
+    if plan.actions.allows_cpus(number(draft.now.cpus)):  # if not, the policy's `max` is to refuse or clamp it
+        keep_within(draft, own, bounds)
     _limit(draft, plan, learned)
     if rejected := apply_caps(draft, plan) or check_minima(draft, plan):
         notes = tuple(dict.fromkeys(draft.notes))
@@ -214,20 +220,6 @@ def _raised_mib(draft: Rewrite, plan: MergedRules, site: Site, learned: Recommen
         bounds.append(number(draft.now.limit_mib))
     mib = min([learned.needed_mib, int(actions.raise_risky * stated), *filter(None, bounds)])
     return (mib, learned.needed_mib) if draft.request.form.reservation.fit(mib, draft.now, down=True) > stated else None
-
-
-def _queue_range(draft: Rewrite, site: Site) -> None:
-    """Keep a changed reservation within what the queue accepts, or the scheduler would refuse the job."""
-    granted = number(draft.now.reservation_mib)
-    if granted is None or granted == draft.request.resources.reservation_mib:
-        return
-    for queue in site.queues:
-        if queue.name in draft.request.placement.queues:
-            low, high, reason = queue.min_reservation_mib, queue.max_reservation_mib, f"the range of {queue.name}"
-            if low and granted < low:
-                draft.set("reservation_mib", low, "site.yaml", reason)
-            elif high and granted > high:
-                draft.set("reservation_mib", high, "site.yaml", reason, down=True)
 
 
 def _limit(draft: Rewrite, plan: MergedRules, learned: Optional[Recommendation]) -> None:

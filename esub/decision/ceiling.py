@@ -14,7 +14,6 @@ from esub.policy import Actions, MemoryLimit, Multiple
 from esub.policy.matching import MergedRules
 from esub.request import Request
 from esub.scheduler.memory_limits import Floor
-from jobcache.learning.r_predict import Knowledge
 from jobcache.resources import UNKNOWN, UNLIMITED, number
 from jobcache.site import Site
 from jobcache.tag import Keeping, OwnMemory
@@ -36,12 +35,7 @@ def lowest_safe(request: Request, actions: Actions, site: Site, known: DecisionI
         return None
     estimates = {name: known.measured_on(name) for name in possible_server_types(site, request.placement)}
     limits = scheduler.get(request.scheduler).memory_limits
-    return limits.floor(site, _measured(known), estimates, own_mib, starts_steps=known.starts_steps)
-
-
-def _measured(known: DecisionInputs) -> Optional[Knowledge]:
-    """Runs that show whether the scheduler holds limits, for the time when it cannot be asked."""
-    return next((each for each in known.sources if each.estimates and each is not known.imported), None)
+    return limits.floor(site, known.measured, estimates, own_mib, starts_steps=known.starts_steps)
 
 
 def tied_limit(draft: Rewrite, plan: MergedRules, predict_mib: Optional[int]) -> Optional[int]:
@@ -71,7 +65,7 @@ def ceiling_of(
     if draft.now.reservation_mib is UNLIMITED:
         return Ceiling(mib if asked else None, False, asked)
     follows = actions.keeps_limit or actions.memory_limit == MemoryLimit.RESERVATION
-    if allowed := scheduler.get(draft.request.scheduler).memory_limits.allowance(site, _measured(known)):
+    if allowed := scheduler.get(draft.request.scheduler).memory_limits.allowance(site, known.measured):
         # The scheduler's limits can be raised, but a job always has one, and it is never below the reservation.
         mib = max(mib or stated_mib or 0, draft.now.memory_mib or 0) or None
         own = _own_memory(draft, mib, allowed.keeping, allowed.limit_pct, allowed.swap_pct)

@@ -45,10 +45,12 @@ class DecisionInputs:
     family: Optional[Knowledge] = None
     left_types: tuple[str, ...] = ()  # the server types of the queue that it left once it was sized
     by_phase: bool = True  # False for a reservation that has to cover the whole job, whatever its walltime plan
+    out_of_bounds: Optional[str] = None  # why the scheduler's own limits allow it no learned value
 
     def barrier(self, request: Request, actions: Actions) -> Optional[str]:
         """Why the job may get no learned value, or None if it may."""
-        return eligibility.barrier(request, actions, opted_out=self.opted_out, unlearnable=self.unlearnable)
+        own = eligibility.barrier(request, actions, opted_out=self.opted_out, unlearnable=self.unlearnable)
+        return own or self.out_of_bounds
 
     def under(self, actions: Actions) -> DecisionInputs:
         """Without what only other rules, such as those in shadow mode, would have let it use."""
@@ -63,6 +65,11 @@ class DecisionInputs:
     def sources(self) -> list[Knowledge]:
         """All that is known of it and of jobs like it, the most telling first."""
         return [each for each in (self.knowledge, self.earlier, self.imported, self.pool, self.family) if each]
+
+    @property
+    def measured(self) -> Optional[Knowledge]:
+        """The most telling runs that a sidecar has seen, which show whether the nodes limit memory."""
+        return next((each for each in self.sources if each.estimates and each is not self.imported), None)
 
     @property
     def pinned_mib(self) -> Optional[int]:

@@ -13,6 +13,7 @@ from esub.decision.stand_ins import Basis
 from esub.policy.matching import MatchResult
 from esub.request import Placement, Request
 from esub.signature.identify import Identity
+from esub.submitters import name_of
 from jobcache.learning.r_predict import GROUPS_UID, Knowledge
 from jobcache.notation import MemoryBasis, Notation
 from jobcache.records import DecisionContext, DecisionRecord, Outcome, Relatives
@@ -97,6 +98,7 @@ def restore(record: DecisionRecord, site: Site, context: Optional[DecisionContex
         project=record.project,
         interactive=record.interactive,
         gpu_types=record.gpu_types,
+        user=name_of(record.uid) if site.clusters else "",
     )
     identity = Identity(
         record.signature,

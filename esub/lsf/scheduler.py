@@ -18,14 +18,14 @@ from esub.lsf.syntax.parm import COMMAND, RES_REQ, RESET, format_parm, parse_par
 from esub.request import Submitter
 from esub.scheduler import Scheduler
 from esub.scheduler.hook_call import HookCall, HookReply, Submission, read_file
-from esub.settings import Settings
 from jobcache import tag
 from jobcache.findings import Finding
 from jobcache.notation import MemoryBasis, Notation
 from jobcache.resources import Resources
 from jobcache.schedulers import LSF
 from jobcache.service.wire import Message, prefixed
-from jobcache.site import KnownQueue, Site
+from jobcache.site import Site
+from jobcache.site.cluster import Cluster
 from jobcache.site.paths import Places
 
 if TYPE_CHECKING:
@@ -93,13 +93,10 @@ class Lsf(Scheduler):
     def limit_basis(self, site: Site) -> Optional[MemoryBasis]:
         return MemoryBasis("cpus" if site.lsf.limit_per == "task" else site.lsf.limit_per)
 
-    def known_queues(self, site: Site) -> Optional[tuple[KnownQueue, ...]]:
-        from esub.lsf.routing.queues import ask_queues
+    def ask_cluster(self, site: Site) -> Optional[Cluster]:
+        from esub.lsf.routing.queues import ask_cluster
 
-        return ask_queues()
-
-    def names_default_queue(self, settings: Settings, places: Places) -> bool:
-        return any(queue.default for queue in self.known_queues(settings.site) or ())
+        return ask_cluster()
 
     def is_here(self, site: Site) -> bool:
         return bool(shutil.which("bjobs"))

@@ -189,6 +189,10 @@ class Actions:
         """Whether the job's size is to come from measurements, of earlier runs or of its own."""
         return self.learns or bool(self.follow_running)
 
+    def allows_cpus(self, cpus: Optional[int]) -> bool:
+        """Return whether this many CPUs are within the `max`."""
+        return not (isinstance(self.max_cpus, int) and cpus and cpus > self.max_cpus)
+
     @property
     def sizes_cpus(self) -> bool:
         """Whether the job is to get a learned number of CPUs."""
@@ -294,11 +298,6 @@ class Policy:
     def minds_updates(self) -> bool:
         """Whether any rule could reject a change to a submitted job, or warn of it."""
         return self.enforces and any(rule.admits or rule.actions.has_bounds for rule in self.rules)
-
-    @functools.cached_property
-    def minds_queues(self) -> bool:
-        """Whether any rule depends on the queue in which a job lands."""
-        return any(rule.after_sizing or any(each.queue for each in rule.conditions) for rule in self.rules)
 
 
 def _sees_rewrites(condition: Match) -> bool:

@@ -6,6 +6,7 @@ from typing import NamedTuple, Optional
 
 from esub.decision import Decision, decide
 from esub.decision.inputs import DecisionInputs
+from esub.decision.job_bounds import bounds_of
 from esub.decision.minima import without_minima
 from esub.decision.server_types import possible_server_types
 from esub.routing import Route, admission
@@ -75,7 +76,9 @@ def _after_sizing(staying: Ruled, site: Site) -> Ruled:
 def _sizes_alike(here: Route, there: Route, site: Site) -> bool:
     """Whether the job need not be sized again, since only its place differs and that has no bearing."""
     places = (here.request.placement, there.request.placement)
-    if site.queues or places[0].exclusive != places[1].exclusive or here.rules.source != there.rules.source:
+    if places[0].exclusive != places[1].exclusive or here.rules.source != there.rules.source:
+        return False
+    if bounds_of(here.request, site) != bounds_of(there.request, site):
         return False
     return possible_server_types(site, places[0]) == possible_server_types(site, places[1])
 

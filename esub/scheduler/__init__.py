@@ -5,10 +5,7 @@ from __future__ import annotations
 import abc
 import functools
 import importlib
-import math
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Optional
 
@@ -21,7 +18,8 @@ from jobcache.findings import Finding
 from jobcache.notation import MemoryBasis, Notation
 from jobcache.resources import Resources
 from jobcache.service.wire import Message, prefixed
-from jobcache.site import KnownQueue, Site
+from jobcache.site import Site
+from jobcache.site.cluster import Cluster
 from jobcache.site.paths import Places
 
 if TYPE_CHECKING:  # a decision needs neither, and an esub that decides alone has little time
@@ -29,40 +27,6 @@ if TYPE_CHECKING:  # a decision needs neither, and an esub that decides alone ha
     from esub.scheduler.client import Client
     from esub.scheduler.queue import Queue
     from esub.scheduler.whole_nodes import NodeGroup, WholeNodes
-
-_QUEUES_S, _RETRY_S = 60.0, 5.0  # between two questions for the queues, after an answer and before
-
-
-class ClusterWatch:
-    """Keeps a service up to date with settings that only the running scheduler can tell. This one has none."""
-
-    def poll(self, site: Site) -> None:
-        """Ask the scheduler if it is time to. It may block."""
-
-    def apply(self, settings: Settings) -> Settings:
-        """The settings with the latest answer in them; the same object if they have it already."""
-        return settings
-
-
-class QueueWatch(ClusterWatch):
-    """Follows the queues of every scheduler, once it has been given a policy that minds them."""
-
-    def __init__(self) -> None:
-        self._wanted, self._asked = False, -math.inf
-        self._queues: dict[str, tuple[KnownQueue, ...]] = {}
-
-    def poll(self, site: Site) -> None:
-        if self._wanted and time.monotonic() > self._asked + (_QUEUES_S if self._queues else _RETRY_S):
-            answers = {name: each.known_queues(site) for name, each in every().items()}
-            self._queues = {**self._queues, **{name: queues for name, queues in answers.items() if queues}}
-            self._asked = time.monotonic()
-
-    def apply(self, settings: Settings) -> Settings:
-        self._wanted = settings.policy.minds_queues
-        known = tuple(queue for queues in self._queues.values() for queue in queues)
-        if known == settings.site.known_queues:
-            return settings
-        return replace(settings, site=replace(settings.site, known_queues=known))
 
 
 class Scheduler(abc.ABC):
@@ -99,24 +63,20 @@ class Scheduler(abc.ABC):
         """The account that may speak for any user, where hooks run in the scheduler's controller."""
         return None
 
-    def with_cluster(self, settings: Settings, places: Places) -> Settings:
-        """The settings with what the running scheduler says of itself."""
-        return settings
-
-    def watch_cluster(self, places: Places) -> ClusterWatch:
-        """As `with_cluster`, for a service."""
-        return ClusterWatch()
-
-    def names_default_queue(self, settings: Settings, places: Places) -> bool:
-        """Whether jobfit learns, without site.yaml, the queue of a job that names none."""
-        return False
-
-    def known_queues(self, site: Site) -> Optional[tuple[KnownQueue, ...]]:
-        """Ask the scheduler for its queues. None where it is not here, or does not answer."""
+    def ask_cluster(self, site: Site) -> Optional[Cluster]:
+        """Ask the running scheduler for its queues, limits and settings. None on a machine that does not have it."""
         return None
 
+    def apply_cluster(self, site: Site, cluster: Cluster) -> Site:
+        """Return the site with the scheduler's own settings, from an answer of `ask_cluster`."""
+        return site
+
+    def with_cluster(self, settings: Settings, places: Places) -> Settings:
+        """Return the settings with what the schedulers on this machine say now."""
+        return with_clusters(settings, places)
+
     def known_qos(self, site: Site) -> Optional[tuple[str, ...]]:
-        """Likewise for the names of its QOSs."""
+        """Ask the scheduler for the names of its QOSs. None where it has none, or does not answer."""
         return None
 
     @abc.abstractmethod
@@ -187,13 +147,10 @@ def of_operation(operation: str) -> Optional[Scheduler]:
 
 
 def with_clusters(settings: Settings, places: Places) -> Settings:
-    """The settings with what every scheduler that runs here says of itself."""
-    for scheduler in every().values():
-        settings = scheduler.with_cluster(settings, places)
-    queues = QueueWatch()
-    queues.apply(settings)
-    queues.poll(settings.site)
-    return queues.apply(settings)
+    """Return the settings with what the schedulers on this machine say now."""
+    from esub.scheduler.cluster_watch import ask_and_apply
+
+    return ask_and_apply(settings)
 
 
 @functools.cache

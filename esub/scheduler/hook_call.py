@@ -19,6 +19,8 @@ from jobcache.tag import Controls
 
 MAX_SCRIPT = 4 << 20  # Slurm's default max_script_size
 
+FROM_CONTROLLER = "from_controller"  # the service adds it to a message in which a controller speaks for a user
+
 
 @dataclass(frozen=True)
 class Processed:

@@ -52,7 +52,7 @@ class MemoryLimits:
         """
         return None
 
-    def why_no_swap(self, site: Site) -> Optional[str]:
+    def why_no_swap(self, site: Site, knowledge: Optional[Knowledge]) -> Optional[str]:
         """Why a job could not swap out what lies above its reservation, or None if it could."""
         return None
 

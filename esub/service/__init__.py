@@ -17,6 +17,7 @@ from cachetools import TTLCache
 from esub import queries, scheduler
 from esub.dispatch import answer
 from esub.request import Submitter
+from esub.scheduler.hook_call import FROM_CONTROLLER
 from esub.service.budget import ReadingBudget
 from esub.service.knowledge import MAX_REMEMBERED as MAX_REMEMBERED
 from esub.service.knowledge import CurrentPipeline
@@ -108,6 +109,8 @@ class SubmitService:
         if uid is None:
             self._faults.count("not-slurm-user")
             return {"status": "error", "error": "only SlurmUser may speak for a user; check slurm.user in site.yaml"}
+        if uid != client.uid:
+            message = {**message, FROM_CONTROLLER: "1"}
         submitter, expiry = self._submitters.get(uid) or (None, 0.0)
         if time.monotonic() > expiry:
             self._look_up_account(uid)

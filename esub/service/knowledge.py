@@ -8,8 +8,8 @@ import sqlite3
 import threading
 from typing import Optional
 
-from esub import scheduler
 from esub.pipeline import Pipeline
+from esub.scheduler.cluster_watch import ClusterWatch
 from esub.settings import Settings, Sources, Stamp, save_compiled
 from jobcache.errors import InputError
 from jobcache.files import write_atomic
@@ -33,8 +33,7 @@ class CurrentPipeline:
         self._sources, self._places, self._faults, self._leads = sources, places, faults, leads
         self._key, self._tag_keys = site_key.local_key(places), site_key.tag_keys(places)
         self._mirror = Mirror(places)
-        self._clusters = [each.watch_cluster(places) for each in scheduler.every().values()]
-        self._clusters.append(scheduler.QueueWatch())
+        self._clusters = ClusterWatch(places, settings.site)
         self.pipeline = self._make_pipeline(settings)
         self._forget_lookups()
         self._mirrored: Optional[str] = None
@@ -74,21 +73,15 @@ class CurrentPipeline:
             return NO_REPORT
 
     def _make_pipeline(self, settings: Settings) -> Pipeline:
-        return Pipeline(self._with_clusters(settings), self._key, self._lookup, self._swap_lack, self._tag_keys)
-
-    def _with_clusters(self, settings: Settings) -> Settings:
-        for watch in self._clusters:
-            settings = watch.apply(settings)
-        return settings
+        return Pipeline(self._clusters.apply(settings), self._key, self._lookup, self._swap_lack, self._tag_keys)
 
     def _poll_clusters(self) -> None:
-        for watch in self._clusters:
-            watch.poll(self.pipeline.site)
+        self._clusters.poll(self.pipeline.site)
 
     def _reload(self) -> None:
         stamps, pipeline = self._sources.stamps(), self.pipeline
         same_keys = (pipeline.key, pipeline.tag_keys) == (self._key, self._tag_keys)
-        if stamps == self._seen and same_keys and self._with_clusters(pipeline.settings) is pipeline.settings:
+        if stamps == self._seen and same_keys and self._clusters.apply(pipeline.settings) is pipeline.settings:
             return
         self._seen, settings = stamps, None
         try:
@@ -103,7 +96,7 @@ class CurrentPipeline:
         if self._leads and settings:
             policy = settings.policy
             log.info("policy %s: %s, %d rules", policy.version, policy.mode, len(policy.rules))
-            save_compiled(self._places.compiled, settings)
+            save_compiled(self._places.compiled, self.pipeline.settings)
 
     def _sync(self, mirror: Mirror) -> None:
         key = site_key.shared_key(self._places, create=False) if self._leads else site_key.local_key(self._places)

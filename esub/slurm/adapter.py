@@ -39,6 +39,7 @@ class SlurmJob:
     description: Description
     memory_field: str
     memory_each_mib: Optional[int]
+    anticipated: tuple[tuple[str, str], ...] = ()  # fields that are set as Slurm would set them after the hook
 
 
 def _number(description: Description, field: str) -> Optional[int]:
@@ -171,6 +172,7 @@ def _read_amounts(
         gpus_each=shape.gpus_each,
         gpus_per_host=shape.gpus_per_host,
         cpus_per_gpu=cpus_fixed == _FOLLOW_GPUS and not heterogeneous,
+        tasks_per_host=_number(description, "ntasks_per_node"),
     )
     on_each = each if each and share.per == "host" and shape.hosts is UNKNOWN else ABSENT
     return shape, Resources(cpus, reservation, ABSENT, walltime, shape.hosts, on_each, shape.gpus), form, field, each

@@ -1,27 +1,27 @@
-"""Asks the running Slurm how it limits memory and what it gives by default, so that site.yaml need not say."""
+"""Asks the running Slurm for its settings and its limits, so that site.yaml need not say."""
 
 from __future__ import annotations
 
-import contextlib
 import math
 import re
-import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Optional
 
-from esub.scheduler import ClusterWatch
 from esub.scheduler.queue import NO_FOLLOWING
-from esub.settings import Settings
+from esub.slurm import accounts
 from esub.slurm.memory_limits import ADVISED_PCT, allowance_pct
-from jobcache import codec
-from jobcache.files import write_atomic
+from esub.slurm.partitions import parse_partitions, parse_rows
 from jobcache.findings import Finding, note
-from jobcache.schedulers import slurm_commands
-from jobcache.site import DefaultMemory, Site, SlurmConfig
-from jobcache.site.paths import Places
+from jobcache.schedulers import SLURM, slurm_commands
+from jobcache.site import Site
+from jobcache.site.bounds import Unread
+from jobcache.site.cluster import Cluster, DefaultMemory, SlurmConfig
 
-POLL_S = 15.0
+_FEDERATED = Unread(
+    "this cluster is in a federation, whose other clusters may have no sidecar to keep a job's limit",
+    "jobfit can only measure there",
+)
 NO_TASK_PROLOG = "Slurm has no TaskProlog, from which a job's limits are raised"
 _LAST_WITH_SUMMED_SWAP, _FIRST_TO_LOWER_RUNNING_JOBS = (23, 2), (26, 5)
 
@@ -41,8 +41,7 @@ def parse_config(shown: str, partitions: str = "") -> SlurmConfig:
     uses_cgroups = "cgroup" in settings.get("TaskPlugin", "cgroup")
     ram, swap = (uses_cgroups and settings.get(f"Constrain{kind}Space") == "yes" for kind in ("RAM", "Swap"))
     ram_pct, swap_pct = _number(settings.get("AllowedRAMSpace")) or 100, _number(settings.get("AllowedSwapSpace")) or 0
-    rows = [dict(word.partition("=")[::2] for word in line.split()) for line in partitions.splitlines()]
-    rows = [row for row in rows if "PartitionName" in row]
+    rows = parse_rows(partitions, "PartitionName")
     return SlurmConfig(
         constrains=ram or swap,
         # With only ConstrainSwapSpace, Slurm makes the sum of the two the limit on memory.
@@ -54,6 +53,7 @@ def parse_config(shown: str, partitions: str = "") -> SlurmConfig:
         default_memory=tuple(_default_memory(row, settings) for row in rows),
         default_partition=next((row["PartitionName"] for row in rows if row.get("Default") == "YES"), None),
         appends=settings.get("JobFileAppend", "0").lower() not in ("0", "no"),
+        nodes_may_constrain=uses_cgroups,
     )
 
 
@@ -108,48 +108,70 @@ def _memory_settings(source: Mapping[str, str]) -> tuple[Optional[str], Optional
     return source.get("DefMemPerCPU"), source.get("DefMemPerNode")
 
 
-def ask_config(site: Site) -> Optional[SlurmConfig]:
-    """Ask scontrol for the configuration. None where there is no Slurm, or it does not answer."""
+def ask_cluster(site: Site) -> Optional[Cluster]:
+    """Ask Slurm for its settings and for every limit on one job. None on a machine with no scontrol."""
+    if not slurm_commands.find(site, "scontrol"):
+        return None
+    cluster = Cluster(SLURM.name, is_private=True)
     shown = slurm_commands.query(site, "scontrol", "show", "config")
-    partitions = shown and slurm_commands.query(site, "scontrol", "--all", "--oneliner", "show", "partitions")
-    return parse_config(shown, partitions) if shown and partitions else None
+    if not shown:
+        return replace(cluster, unread=Unread("slurmctld does not answer", "Run: scontrol ping"))
+    settings = parse_settings(shown)
+    partitions = slurm_commands.query(site, "scontrol", "--all", "--oneliner", "show", "partitions")
+    cluster = replace(cluster, slurm_config=parse_config(shown, partitions or ""))
+    if not partitions:
+        return replace(cluster, unread=_hidden("partitions", settings, "scontrol show partitions"))
+    nodes = slurm_commands.query(site, "scontrol", "--all", "--oneliner", "show", "nodes")
+    cluster = replace(cluster, queues=parse_partitions(settings, partitions, nodes or ""))
+    if not nodes:
+        return replace(cluster, unread=_hidden("nodes", settings, "scontrol show nodes"))
+    if "slurmdbd" not in settings.get("AccountingStorageType", ""):
+        return cluster
+    return _with_accounting(cluster, site, settings)
 
 
-def save_config(places: Places, config: SlurmConfig) -> None:
-    write_atomic(places.slurm_config, codec.dumps(config).encode(), 0o644)
+def _with_accounting(cluster: Cluster, site: Site, settings: Mapping[str, str]) -> Cluster:
+    """Return the cluster with what only a Slurm that has slurmdbd can have: a federation, QOSs and associations."""
+    federation = slurm_commands.query(site, "scontrol", "show", "federation")
+    if federation is None:
+        return replace(cluster, unread=_hidden("federation", settings, "scontrol show federation"))
+    if federation.startswith("Federation:"):
+        return replace(cluster, unread=_FEDERATED)
+    if not enforces_limits(settings):
+        return cluster
+    version = _version(settings)
+    qos = _sacctmgr(site, "qos", columns=accounts.qos_columns(version))
+    where = f"cluster={settings.get('ClusterName', '')}"
+    associations = qos and _sacctmgr(site, "assoc", where, columns=accounts.ASSOCIATION_COLUMNS)
+    if not qos or associations is None:
+        remedy = "Check that slurmdbd runs, and that the account of the submit service can run: sacctmgr show qos"
+        return replace(cluster, unread=Unread("sacctmgr does not tell the limits of QOSs and associations", remedy))
+    known = accounts.parse_accounts(version, qos, associations)
+    if not any(each.account == "root" and not each.user for each in known.associations):
+        return replace(cluster, unread=_hidden("users", settings, "sacctmgr show assoc"))
+    return replace(cluster, accounts=known)
 
 
-def saved_config(places: Places) -> Optional[SlurmConfig]:
-    """The configuration that `save_config` last wrote on this machine, or None if it cannot be read."""
-    with contextlib.suppress(OSError, ValueError):
-        return codec.loads(SlurmConfig, places.slurm_config.read_bytes())
-    return None
+def enforces_limits(settings: Mapping[str, str]) -> bool:
+    """Return whether the limits of QOSs and associations are in force."""
+    return bool(re.search(r"\b(limits|safe|all)\b", settings.get("AccountingStorageEnforce", "")))
 
 
-def with_config(settings: Settings, config: Optional[SlurmConfig]) -> Settings:
-    """The settings with `config` as Slurm's configuration. None leaves them unchanged."""
-    if config is None or config == settings.site.slurm.config:
-        return settings
-    return replace(settings, site=replace(settings.site, slurm=replace(settings.site.slurm, config=config)))
+def _hidden(what: str, settings: Mapping[str, str], command: str) -> Unread:
+    if what in settings.get("PrivateData", ""):
+        remedy = (
+            "Make the account of the submit service an operator: sacctmgr modify user jobfit set adminlevel=operator"
+        )
+        return Unread(f"PrivateData={what} hides Slurm's limits from jobfit", remedy)
+    return Unread(f"Slurm does not tell its {what}", f"As the account of the submit service, try: {command}")
 
 
-def with_cluster(settings: Settings, places: Places) -> Settings:
-    """The settings with Slurm's configuration: as this machine's submit service saved it, or else asked for now."""
-    return with_config(settings, saved_config(places) or ask_config(settings.site))
+def _sacctmgr(site: Site, *what: str, columns: Sequence[str]) -> Optional[str]:
+    options = ("--noheader", "--parsable2")
+    return slurm_commands.query(site, "sacctmgr", *options, "show", *what, f"format={','.join(columns)}")
 
 
-class ConfigWatch(ClusterWatch):
-    """Asks Slurm at every poll until it has answered once, and then now and again, since its settings can change."""
-
-    def __init__(self, places: Places) -> None:
-        self._places, self._config, self._answered = places, saved_config(places), -math.inf
-
-    def poll(self, site: Site) -> None:
-        if time.monotonic() > self._answered + POLL_S and (config := ask_config(site)):
-            self._answered = time.monotonic()
-            if config != self._config:
-                self._config = config
-                save_config(self._places, config)
-
-    def apply(self, settings: Settings) -> Settings:
-        return with_config(settings, self._config)
+def ask_qos_names(site: Site) -> Optional[tuple[str, ...]]:
+    """Ask for the names of the QOSs. None where there is no Slurm, or no accounting."""
+    shown = _sacctmgr(site, "qos", columns=["name"])
+    return tuple(shown.split()) if shown else None

@@ -8,7 +8,8 @@ from typing import Optional
 from esub.scheduler.memory_limits import Allowance, Floor, MemoryLimits
 from jobcache.learning.r_predict import Estimate, Knowledge
 from jobcache.records import SchedulerLimits
-from jobcache.site import Site, SlurmConfig
+from jobcache.site import Site
+from jobcache.site.cluster import SlurmConfig
 from jobcache.tag import Keeping
 from jobcache.units import ceil_div
 
@@ -23,15 +24,27 @@ def allowance_pct(site: Site, config: SlurmConfig) -> int:
 
 
 def _constraints(site: Site, knowledge: Optional[Knowledge]) -> Optional[SlurmConfig]:
-    """Slurm's settings if it limits memory, else None.
+    """Return Slurm's settings if it limits memory, else None.
 
-    While Slurm cannot be asked, site.yaml or the job's earlier runs decide.
+    slurmctld shows only its own cgroup.conf, which the nodes need not share. So limits that a sidecar has seen count
+    whatever it says.
     """
-    if site.slurm.config:
-        return site.slurm.config if site.slurm.config.constrains else None
+    config = site.slurm.config
+    if config and config.constrains:
+        return config
     estimates = knowledge.estimates if knowledge else ()
     seen = any(estimate.scheduler_limits is not SchedulerLimits.NONE for estimate in estimates)
-    return SlurmConfig() if site.slurm.constrain_ram or seen else None
+    return SlurmConfig() if seen or (site.slurm.constrain_ram and not config) else None
+
+
+def _floor_until_measured(
+    site: Site, estimates: Mapping[str, Optional[Estimate]], own_mib: int, *, starts_steps: bool
+) -> Optional[Floor]:
+    """Keep a job with steps at its request until a sidecar has shown whether the nodes limit its memory."""
+    config = site.slurm.config
+    if starts_steps and config and config.nodes_may_constrain and None in estimates.values():
+        return Floor(own_mib, "it starts steps, and no sidecar has measured it to show whether the nodes limit memory")
+    return None
 
 
 class SlurmMemoryLimits(MemoryLimits):
@@ -56,7 +69,7 @@ class SlurmMemoryLimits(MemoryLimits):
             return Floor(own_mib, site.slurm.config.forbids_lowering)
         config = _constraints(site, knowledge)
         if config is None:
-            return None
+            return _floor_until_measured(site, estimates, own_mib, starts_steps=starts_steps)
         steps = "it starts steps" if starts_steps else None
         for name, estimate in estimates.items():
             if estimate is None:
@@ -74,9 +87,9 @@ class SlurmMemoryLimits(MemoryLimits):
         reason = f"{steps}, and at each Slurm limits it to {config.limit_pct}% of its reservation (AllowedRAMSpace)"
         return Floor(mib, reason, for_steps=True)
 
-    def why_no_swap(self, site: Site) -> Optional[str]:
-        config = site.slurm.config
-        limits_swap = config.swap_pct is not None if config else site.slurm.constrain_ram
+    def why_no_swap(self, site: Site, knowledge: Optional[Knowledge]) -> Optional[str]:
+        config = _constraints(site, knowledge)
+        limits_swap = config is not None and config.swap_pct is not None
         return "Slurm limits its swap (ConstrainSwapSpace)" if limits_swap else None
 
     def kill_wait_s(self, site: Site) -> Optional[int]:

@@ -12,17 +12,18 @@ from typing import Optional
 from esub.decision import consent
 from esub.policy import Actions
 from esub.request import Request, Work
-from esub.scheduler.hook_call import HookCall, HookReply, Processed
+from esub.scheduler.hook_call import FROM_CONTROLLER, HookCall, HookReply, Processed
 from esub.signature.identify import Identity, digest
 from esub.signature.reading.variables import EXPORTS, with_listed_wishes
 from esub.slurm import adapter
+from esub.slurm.memory_per_cpu import with_cpus_for_memory
 from esub.slurm.routing import gpus, placement
 from esub.slurm.routing.updates import read_update
 from esub.slurm.syntax.command_line import wrapped
 from esub.slurm.variables import APPENDS, job_variables
 from jobcache import bounds, codec, tag
 from jobcache.resources import ABSENT, number
-from jobcache.schedulers import slurm_admin_comment
+from jobcache.schedulers import SLURM, slurm_admin_comment
 from jobcache.service.wire import Message, prefixed
 from jobcache.site import Site
 
@@ -129,18 +130,21 @@ def answer_job_submit(call: HookCall) -> HookReply:
     unhinted = call.identify(work)
     hinted = _with_hint(unhinted, work, hint)
     identity = hinted or unhinted
-    if job.memory_each_mib is None and job.request.work.text is not None:
-        queues = call.place(job.request, identity).placement.queues
-        job = _with_default_memory(job, call.actions_for(job.request, identity), site, queues)
+    if work.text is not None and (job.memory_each_mib is None or site.clusters):
+        job = _as_slurm_will_make_it(job, call, identity)
     request = codec.changed(job.request, keeps_output="append" in flags.split(","))
     if not filtered and not request.keeps_request and _needs_filter(work.text or ""):
         reason = "it reads or hands on its memory request, which needs jobfit's cli_filter"
         request = replace(request, keeps_request=reason)
+    if FROM_CONTROLLER in message and site.cluster(SLURM.name) is None:
+        request = replace(request, keeps_request="jobfit finds no scontrol, and so cannot read Slurm's limits")
     processed = call.process(request, identity)
     moved = placement.modifications(processed.placed, processed.outcome.moves) if processed.placed else {}
     if moved.keys() & {"admin_comment", "shared"}:
         job = _as_moved(job, processed.placed or request, moved)
     changes = adapter.modifications(job, processed.outcome.granted)
+    if changes or (processed.record.grounds and processed.record.grounds.resizable):
+        changes = {**dict(job.anticipated), **changes}
     environment = {**processed.environment, **gpus.variables(changes, prefixed(message, "env."))}
     if empties := re.search(r",empties([12])", flags):  # for a job that does not export cli_filter's own
         environment[APPENDS] = empties[1]
@@ -167,6 +171,18 @@ def answer_job_modify(call: HookCall) -> HookReply:
 
 def _as_moved(job: adapter.SlurmJob, placed: Request, moved: Mapping[str, str]) -> adapter.SlurmJob:
     return replace(job, request=placed, description={**job.description, **moved})
+
+
+def _as_slurm_will_make_it(job: adapter.SlurmJob, call: HookCall, identity: Identity) -> adapter.SlurmJob:
+    """Return the job with what Slurm adds after the hook: its default memory, and CPUs for its memory."""
+    site = call.settings.site
+    queues, actions = call.place(job.request, identity).placement.queues, call.actions_for(job.request, identity)
+    if job.memory_each_mib is None:
+        job = _with_default_memory(job, actions, site, queues)
+    if not actions.learns or actions.memory_per_cpu_mib:
+        return job
+    adjusted = with_cpus_for_memory(job, site, queues)
+    return adjusted if actions.allows_cpus(number(adjusted.request.resources.cpus)) else job
 
 
 def _with_default_memory(

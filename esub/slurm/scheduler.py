@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Optional
 
 from esub.request import Submitter
-from esub.scheduler import ClusterWatch, Scheduler
+from esub.scheduler import Scheduler
 from esub.scheduler.attempts import Attempt
 from esub.scheduler.client import Client
 from esub.scheduler.hook_call import HookCall, HookReply, Submission, read_whole_script
 from esub.scheduler.queue import Queue
 from esub.scheduler.whole_nodes import NodeGroup, WholeNodes
-from esub.settings import Settings
 from esub.signature.reading.variables import EXPORTS
 from esub.slurm import attempts, checkup, cluster, protocol
 from esub.slurm.attempts import rows
@@ -22,7 +22,7 @@ from esub.slurm.authority import ask_authority
 from esub.slurm.client import SlurmClient
 from esub.slurm.memory_limits import SlurmMemoryLimits
 from esub.slurm.queue import SlurmQueue
-from esub.slurm.routing import partitions, placement
+from esub.slurm.routing import placement
 from esub.slurm.syntax import whole_nodes
 from esub.slurm.syntax.command_line import read_command_line
 from jobcache.errors import InputError
@@ -30,7 +30,8 @@ from jobcache.findings import Finding
 from jobcache.notation import Notation
 from jobcache.resources import Resources, number
 from jobcache.schedulers import SLURM, slurm_commands
-from jobcache.site import KnownQueue, Site
+from jobcache.site import Site
+from jobcache.site.cluster import Cluster
 from jobcache.site.paths import Places
 from jobcache.units import ceil_div
 
@@ -89,21 +90,14 @@ class Slurm(Scheduler):
     def controller_account(self, site: Site) -> Optional[str]:
         return site.slurm.user
 
-    def with_cluster(self, settings: Settings, places: Places) -> Settings:
-        return cluster.with_cluster(settings, places)
+    def ask_cluster(self, site: Site) -> Optional[Cluster]:
+        return cluster.ask_cluster(site)
 
-    def watch_cluster(self, places: Places) -> ClusterWatch:
-        return cluster.ConfigWatch(places)
-
-    def names_default_queue(self, settings: Settings, places: Places) -> bool:
-        config = self.with_cluster(settings, places).site.slurm.config
-        return bool(config and config.default_partition)
-
-    def known_queues(self, site: Site) -> Optional[tuple[KnownQueue, ...]]:
-        return partitions.ask_partitions(site)
+    def apply_cluster(self, site: Site, cluster: Cluster) -> Site:
+        return replace(site, slurm=replace(site.slurm, config=cluster.slurm_config))
 
     def known_qos(self, site: Site) -> Optional[tuple[str, ...]]:
-        return partitions.ask_qos(site)
+        return cluster.ask_qos_names(site)
 
     def is_here(self, site: Site) -> bool:
         return bool(slurm_commands.find(site, "squeue"))

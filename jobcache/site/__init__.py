@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Optional
 
+from jobcache.site.cluster import Cluster, KnownQueue
+from jobcache.site.cluster import SlurmConfig as SlurmConfig
+
 DEFAULT_SERVER_TYPE = "default"
 
 
@@ -19,31 +22,6 @@ class LsfSite:
     parses_scripts: Optional[bool] = None  # LSB_BSUB_PARSE_SCRIPT; None where the site does not say
     job_description: bool = True
     ibm: bool = True  # Volclava has another name for -Ep
-
-
-@dataclass(frozen=True)
-class DefaultMemory:
-    """The MiB that a job which names no memory gets in a partition. With none set, it gets all of its nodes' memory."""
-
-    partition: str
-    per_cpu: Optional[int] = None
-    per_host: Optional[int] = None
-    per_gpu: Optional[int] = None
-
-
-@dataclass(frozen=True)
-class SlurmConfig:
-    """What the running Slurm says of itself. The defaults are those of a stock site with its memory limits on."""
-
-    constrains: bool = True
-    limit_pct: int = 100  # the hard limit of a job's cgroup, as a share of its reservation
-    swap_pct: Optional[int] = 0  # likewise its swap; None for no limit
-    swap_includes_limit: bool = False  # up to 23.02, memory.swap.max is the sum of the two
-    forbids_lowering: Optional[str] = None  # a setting under which a lowered job would not be safe
-    kill_wait_s: Optional[int] = None
-    default_memory: tuple[DefaultMemory, ...] = ()
-    default_partition: Optional[str] = None
-    appends: bool = False  # JobFileAppend
 
 
 @dataclass(frozen=True)
@@ -87,18 +65,6 @@ class Queue:
 
 
 @dataclass(frozen=True)
-class KnownQueue:
-    """What a running scheduler says of one of its queues. None is for what it does not say, or does not limit."""
-
-    scheduler: str
-    name: str
-    default: bool = False
-    host_mib: Optional[int] = None  # of its smallest host
-    host_cpus: Optional[int] = None  # of its largest
-    longest_s: Optional[int] = None
-
-
-@dataclass(frozen=True)
 class ServerType:
     """Nodes that behave alike: how to recognise them, and their size and price."""
 
@@ -137,13 +103,22 @@ class Site:
     steward: StewardSite = StewardSite()
     retention_s: Optional[int] = None
     submit_workers: Optional[int] = None  # processes of the submit service; None goes by the machine's CPUs
-    known_queues: tuple[KnownQueue, ...] = ()  # not from site.yaml, but from the schedulers
+    clusters: tuple[Cluster, ...] = ()  # not from site.yaml, but from the schedulers
     currency: str = "USD"  # of every price_per_hour
     helpdesk_group: Optional[str] = None  # whose members may read every user's history
 
     def asks_for_ceilings(self, scheduler: str) -> bool:
         """Whether the admin has asked the sidecar to hold every job of this scheduler to its ceiling."""
         return self.node.ceilings and (self.node.ceilings_asked or (scheduler == "slurm" and self.slurm.ceilings_asked))
+
+    def cluster(self, scheduler: str) -> Optional[Cluster]:
+        """Return what this scheduler has said of itself, or None on a machine that does not have it."""
+        return next((each for each in self.clusters if each.scheduler == scheduler), None)
+
+    def known_queues(self, scheduler: str) -> tuple[KnownQueue, ...]:
+        """Return the queues that this scheduler has told of."""
+        cluster = self.cluster(scheduler)
+        return cluster.queues if cluster else ()
 
     def server_type(self, name: str) -> ServerType:
         """The server type of this name, or one with no facts if site.yaml does not list it."""

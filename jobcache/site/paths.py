@@ -127,10 +127,9 @@ class Places:
     def limits_socket(self) -> Path:
         return self.run / "limits.sock"
 
-    @property
-    def slurm_config(self) -> Path:
-        """What Slurm last said of itself to this machine's submit service."""
-        return self.state / "slurm.json"
+    def cluster(self, scheduler: str) -> Path:
+        """Return the file with what a scheduler last said of itself to a service on this machine."""
+        return self.private / f"{scheduler}.json"
 
     @property
     def sidecar_socket(self) -> Path:

@@ -22,7 +22,7 @@ def execute(context: Context, arguments: Namespace) -> int:
         *names.find(policy.rules, site),
         *(miss for example in policy.examples for miss in examples.misses(pipeline, example)),
     ]
-    for remark in check_default_queue(settings, context.places):
+    for remark in check_default_queue(settings):
         views.warn(f"{remark.text}. {remark.remedy}")
     for text in names.unsized_destinations(policy.rules, site):
         views.warn(text)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from esub import scheduler
 from esub.policy import Rule
 from esub.request import Placement
 from esub.routing.fit import host_memories
+from esub.scheduler.cluster_watch import ask_and_apply
 from esub.settings import Settings
 from jobcache.schedulers import traits_of
 from jobcache.site import Site
@@ -22,15 +22,12 @@ def with_queues(settings: Settings) -> Site:
     site = settings.site
     if not (site.default_queue or any(_named(rule, "queue") for rule in settings.policy.rules)):
         return site
-    answers = (each.known_queues(site) or () for each in scheduler.every().values())
-    return replace(site, known_queues=tuple(queue for queues in answers for queue in queues))
+    return ask_and_apply(settings).site
 
 
 def find(rules: Collection[Rule], site: Site) -> Iterator[str]:
     """`site` is from `with_queues`."""
-    queues: dict[str, list[str]] = {}
-    for queue in site.known_queues:
-        queues.setdefault(queue.scheduler, []).append(queue.name)
+    queues = {each.scheduler: list(each.queues_by_name) for each in site.clusters if each.queues}
     asks_for_qos = any(_named(rule, "qos") for rule in rules)
     qos = {name: each.known_qos(site) for name, each in scheduler.every().items()} if asks_for_qos else {}
     for rule in rules:

@@ -10,9 +10,10 @@ import yaml
 
 from esub.lsf.routing.queues import parse_queues
 from esub.policy.loader import POLICY, load_policy
-from esub.slurm.routing.partitions import parse_partitions
 from jobcache.errors import InputError
-from jobcache.site import KnownQueue, Site
+from jobcache.site import Site
+from jobcache.site.bounds import Bound
+from jobcache.site.cluster import Cluster, KnownQueue
 from jobcache.site.loader import SITE, load_site
 from jobcache.site.shapes import document_schema
 from jobfit.lint import dead_rules, loops, names, values
@@ -95,11 +96,7 @@ def test_a_queue_is_missed_only_where_its_scheduler_has_answered():
     policy = rules(
         "match: {queue: [main, 'x*', absent]}, set: {queue: gpo}", "match: {scheduler: lsf, queue: z}, warn: Hi."
     )
-    site = Site(known_queues=parse_partitions("main*|4000|8|infinite\nmain*|2000|16|infinite\ngpu|1|4|1-00:00:00\n"))
-    assert site.known_queues == (
-        KnownQueue("slurm", "main", True, 2000, 16),
-        KnownQueue("slurm", "gpu", False, None, 4, 86400),
-    )
+    site = Site(clusters=(Cluster("slurm", (KnownQueue("main", True), KnownQueue("gpu"))),))
     assert list(names.find(policy.rules, site)) == [
         'rule "r0": queue "gpo" does not exist on Slurm; did you mean "gpu"?'
     ]
@@ -109,7 +106,8 @@ def test_a_queue_is_missed_only_where_its_scheduler_has_answered():
 def test_the_queues_of_lsf():
     shown = "QUEUE: a\n  -- Text.  This is the default queue.\nQUEUE: b\nDEFAULT LIMITS:\n RUNLIMIT\n 5.0 min\n"
     shown += "MAXIMUM LIMITS:\n RUNLIMIT   \n 60.0 min of one\n"
-    assert parse_queues(shown) == (KnownQueue("lsf", "a", True), KnownQueue("lsf", "b", longest_s=3600))
+    longest = Bound("RUNLIMIT of queue b", "walltime_s", most=3600)
+    assert parse_queues(shown) == (KnownQueue("a", True), KnownQueue("b", bounds=(longest,)))
 
 
 def test_a_route_after_sizing_to_a_queue_of_unknown_size_gets_a_remark():

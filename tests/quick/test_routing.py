@@ -5,7 +5,9 @@ import json
 import pytest
 
 from jobcache.learning.r_predict import Estimate, Knowledge
-from jobcache.site import DefaultMemory, KnownQueue, Queue, ServerType, Site, SlurmConfig, SlurmSite
+from jobcache.site import Queue, ServerType, Site, SlurmSite
+from jobcache.site.bounds import HostKind
+from jobcache.site.cluster import Cluster, DefaultMemory, KnownQueue, SlurmConfig
 from jobfit.views import decision_json, decision_text
 from support.deciding import counter_for, decide, knowing
 from support.rig import ROOT, Rig
@@ -62,7 +64,7 @@ def test_unless_needs_all_of_its_keys():
 
 def test_a_job_that_names_no_queue_is_absent_from_it_and_gets_the_rules_of_the_default():
     policy = "rules: [{match: {queue: absent}, warn: none}, {match: {queue: main}, warn: main}]"
-    sites = Site(default_queue="main"), Site(known_queues=(KnownQueue("lsf", "main", default=True),))
+    sites = Site(default_queue="main"), Site(clusters=(Cluster("lsf", (KnownQueue("main", default=True),)),))
     for site in sites:
         assert [text for _, text in outcome("bsub x", policy, site=site).warnings] == ["none", "main"]
     assert [text for _, text in outcome("bsub -q main x", policy, site=sites[0]).warnings] == ["main"]
@@ -227,6 +229,9 @@ CAPPED = SIZED + "  - {name: small, match: {queue: small}, max: {memory: 64GiB, 
 TYPES = (ServerType("fat", ("f*",), ("big",)), ServerType("thin", ("t*",), ("small",), memory_mib=65536))
 
 
+TOLD = (KnownQueue("small", hosts=(HostKind(65536),)), KnownQueue("big"))
+
+
 @pytest.mark.parametrize("form", ["sbatch -p big --mem={} --wrap x", "bsub -q big -M {0} -R rusage[mem=40000] x"])
 @pytest.mark.parametrize(
     ("policy", "site"),
@@ -234,7 +239,7 @@ TYPES = (ServerType("fat", ("f*",), ("big",)), ServerType("thin", ("t*",), ("sma
         (CAPPED, Site()),
         (SIZED, Site(server_types=TYPES)),
         (SIZED, Site(queues=(Queue("small", max_reservation_mib=65536),))),
-        (SIZED, Site(known_queues=tuple(KnownQueue(name, "small", host_mib=65536) for name in ("lsf", "slurm")))),
+        (SIZED, Site(clusters=(Cluster("lsf", TOLD), Cluster("slurm", TOLD)))),
     ],
     ids=["a cap", "a server type", "a range", "the scheduler's word"],
 )

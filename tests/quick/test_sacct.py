@@ -11,7 +11,8 @@ from esub.slurm import accounting
 from esub.slurm.accounting import requests
 from jobcache.errors import InputError
 from jobcache.records import Ending
-from jobcache.site import DefaultMemory, Site, SlurmConfig, SlurmSite
+from jobcache.site import Site, SlurmSite
+from jobcache.site.cluster import DefaultMemory, SlurmConfig
 from jobfit.history.logs import Log
 from support.rig import ROOT
 

@@ -128,9 +128,9 @@ class Slurm:
                 self._daemons[number] = self._daemons.pop()
             wait_for(lambda: self.run("sinfo", "-h", "-p", "main", "-o", "%t").stdout.strip() == "idle", "Slurm")
             self.rig.stop("submit")
-            self.rig.places.slurm_config.unlink()
+            self.rig.places.cluster("slurm").unlink()
             self.rig.start("submit")
-            wait_for(self.rig.places.slurm_config.exists, "jobfit to ask Slurm for its settings")
+            wait_for(self.rig.places.cluster("slurm").exists, "jobfit to ask Slurm for its settings")
             time.sleep(2)
 
         configure(f"{before}ConstrainRAMSpace=yes\nConstrainSwapSpace=yes\nAllowedRAMSpace={allowed_pct}\n")

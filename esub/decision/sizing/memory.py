@@ -115,7 +115,7 @@ def _why_not_below_demand(
         return "the policy does not say `reservation: optimal` for it"
     if actions.memory_limit == MemoryLimit.RESERVATION:
         return "its limit is tied to its reservation"
-    if no_swap := scheduler.get(request.scheduler).memory_limits.why_no_swap(site):
+    if no_swap := scheduler.get(request.scheduler).memory_limits.why_no_swap(site, known.measured):
         return no_swap
     if (
         number(request.resources.hosts) or request.form.least_hosts

@@ -60,7 +60,7 @@ def read_placement(
 
 
 def _default_queues(site: Site) -> str:
-    return " ".join([queue.name for queue in site.known_queues if queue.default and queue.scheduler == LSF.name])
+    return " ".join([queue.name for queue in site.known_queues(LSF.name) if queue.default])
 
 
 def modifications(

@@ -1,0 +1,152 @@
+"""Keeps a rewritten job on the same side of the scheduler's own limits as its request.
+
+A job that breaks a limit as it is asked gets no learned value, so that lowering lets none through. Any other job is
+rewritten only within the limits, and stays too large for every host that its request was too large for.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple, Optional
+
+from esub.decision.job_bounds import JobBounds, least_hosts, parts_of
+from esub.decision.rewrite import Rewrite
+from esub.request import Request
+from jobcache.codec import changed
+from jobcache.resources import UNKNOWN, Amount, Resources, number
+from jobcache.site.bounds import HostKind, Per
+from jobcache.units import ceil_div, format_mib
+
+RULE = "the scheduler's limits"
+_MEMORY_FIELDS = ("reservation_mib", "host_reservation_mib")
+
+
+class _Pieces(NamedTuple):
+    """The equal pieces in which a job is placed on hosts: its share of each host, or else its tasks."""
+
+    number: int
+    most_on_host: int
+    cpus: int
+    mib: Optional[int]
+
+
+class _Floor(NamedTuple):
+    amount: int
+    reason: str
+
+
+def why_not_lowered(request: Request, own: Resources, bounds: JobBounds) -> Optional[str]:
+    """Return why the limits allow no learned value for a job with these amounts, or None if they allow one."""
+    if bounds.unread:
+        return bounds.unread
+    if breach := bounds.breach(request, own):
+        return f"its request breaks a limit: {breach}"
+    pieces = _pieces(request, own)
+    if bounds.hosts and not any(_fits(pieces, host) for host in bounds.hosts):
+        return "it fits none of the hosts on which it may land"
+    return None
+
+
+def keep_within(draft: Rewrite, own: Resources, bounds: JobBounds) -> None:
+    """Move the CPUs and the reservation back towards `own`, the job without learned values, until the limits hold."""
+    request, asked = draft.request, draft.request.resources
+    if draft.now == asked or not (bounds.bounds or bounds.hosts):
+        return
+    _stay_off_small_hosts(draft, own, bounds)
+    breach = bounds.breach(request, draft.now)
+    if breach is None:
+        return
+    for cpus in _towards(draft.now.cpus, asked.cpus, request.form.cpu_step):
+        candidate = _nearest(request, changed(draft.now, cpus=cpus), bounds)
+        if not bounds.breach(request, candidate):
+            _adopt(draft, candidate, breach)
+            return
+    if not bounds.breach(request, own):
+        _adopt(draft, own, breach)
+
+
+def _adopt(draft: Rewrite, amounts: Resources, reason: str) -> None:
+    for field in ("cpus", *_MEMORY_FIELDS):
+        if getattr(amounts, field) != getattr(draft.now, field):
+            draft.set(field, getattr(amounts, field), RULE, reason)
+
+
+def _towards(now: Amount, asked: Amount, step: int) -> Iterator[Amount]:
+    """Yield each number of CPUs from `now` to `asked`."""
+    if not (isinstance(now, int) and isinstance(asked, int)):
+        yield now
+    elif now <= asked:
+        yield from range(now, asked + 1, step)
+    else:
+        yield from range(now, asked - 1, -step)
+
+
+def _nearest(request: Request, amounts: Resources, bounds: JobBounds) -> Resources:
+    """Return the amounts with a changed reservation moved within the bounds, and each total as it would be written."""
+    form, asked = request.form, request.resources
+    if form.limit and isinstance(amounts.limit_mib, int) and form.limit.parts(amounts) != form.limit.parts(asked):
+        amounts = changed(amounts, limit_mib=form.limit.fit(amounts.limit_mib, amounts))
+    total, asked_total = bounds.total_mib(request, amounts), bounds.total_mib(request, asked)
+    if total is None:
+        return amounts
+    wanted, is_raised = total, total > (asked_total or 0)
+    for bound, _ in bounds.bounds if total != asked_total else ():
+        if bound.field != "reservation_mib" or bound.per is Per.MINUTES:
+            continue
+        parts = parts_of(bound, request, amounts)
+        if bound.least:
+            wanted = max(wanted, bound.least * parts)
+        if bound.most and is_raised:
+            wanted = min(wanted, bound.most * parts)
+    if on_each := number(amounts.host_reservation_mib):
+        return changed(amounts, host_reservation_mib=ceil_div(wanted * on_each, total))
+    return changed(amounts, reservation_mib=form.reservation.fit(wanted, amounts, down=wanted < total))
+
+
+def _pieces(request: Request, amounts: Resources) -> _Pieces:
+    form, hosts, cpus = request.form, least_hosts(request, amounts), number(amounts.cpus) or 1
+    if amounts.hosts == 1:
+        return _Pieces(1, 1, cpus, amounts.memory_mib)
+    tasks = cpus // form.cpu_step if request.traits.counts_tasks else form.cpu_step
+    if form.reservation.per != "cpus" or amounts.reservation_mib is UNKNOWN:
+        on_each = number(amounts.host_reservation_mib) or ceil_div(amounts.memory_mib or 0, hosts)
+        return _Pieces(hosts, 1, ceil_div(cpus, max(tasks, hosts)), on_each or None)
+    tasks = max(tasks, hosts)
+    most = form.tasks_per_host or tasks - hosts + 1
+    return _Pieces(tasks, most, ceil_div(cpus, tasks), ceil_div(amounts.memory_mib or 0, tasks) or None)
+
+
+def _fits(pieces: _Pieces, host: HostKind) -> bool:
+    return (pieces.mib or 0) <= (host.memory_mib or pieces.mib or 0) and pieces.cpus <= (host.cpus or pieces.cpus)
+
+
+def _stay_off_small_hosts(draft: Rewrite, own: Resources, bounds: JobBounds) -> None:
+    """Keep the job so large that no host takes more of it than it could hold at its request."""
+    pieces = _pieces(draft.request, own)
+    memory_floors, cpu_floors = [], []
+    for host in bounds.hosts:
+        if floor := _memory_floor(pieces, host):
+            memory_floors.append(floor)
+        elif host.cpus and host.cpus < pieces.cpus and own.hosts == 1:
+            cpu_floors.append(_Floor(host.cpus + 1, f"it must not land on a host of {host.cpus} CPUs"))
+    if cpu_floors and (number(draft.now.cpus) or 0) < max(cpu_floors).amount:
+        draft.set("cpus", max(cpu_floors).amount, RULE, max(cpu_floors).reason)
+    if not memory_floors:
+        return
+    each, reason = max(memory_floors)
+    field = "host_reservation_mib" if number(draft.now.host_reservation_mib) else "reservation_mib"
+    least = min(each if field == "host_reservation_mib" else each * pieces.number, own.memory_mib or 0)
+    if (number(getattr(draft.now, field)) or least) < least:
+        draft.set(field, least, RULE, reason)
+
+
+def _memory_floor(pieces: _Pieces, host: HostKind) -> Optional[_Floor]:
+    """Return the least memory for each piece that keeps one piece too many off the host. None if CPUs do that."""
+    if not (pieces.mib and host.memory_mib):
+        return None
+    by_memory = host.memory_mib // pieces.mib
+    by_cpus = max((host.cpus or 0) // pieces.cpus, 1) if host.cpus else pieces.most_on_host
+    if by_memory >= min(pieces.most_on_host, by_cpus):
+        return None
+    reason = f"a host of {format_mib(host.memory_mib)} could not hold all that it may use"
+    return _Floor(host.memory_mib // (by_memory + 1) + 1, reason)

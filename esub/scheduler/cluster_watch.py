@@ -1,0 +1,94 @@
+"""Keeps the settings current with what the running schedulers say of themselves."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Optional
+
+from esub import scheduler
+from esub.settings import Settings
+from jobcache import codec
+from jobcache.files import write_atomic
+from jobcache.site import Site
+from jobcache.site.bounds import Unread
+from jobcache.site.cluster import Cluster
+from jobcache.site.paths import Places
+
+POLL_S = 15.0
+_RETRY_S = 3.0
+_PAUSE_FACTOR = 20  # a large cluster is asked less often, so that answering takes a twentieth of the time at most
+_NOT_YET = Unread("jobfit has not yet asked the scheduler for its limits", "Wait a few seconds")
+log = logging.getLogger(__name__)
+
+
+def with_clusters(settings: Settings, clusters: Iterable[Cluster]) -> Settings:
+    """Return the settings with these answers in place of any earlier ones; the same object if it has them already."""
+    site, clusters = settings.site, tuple(clusters)
+    if clusters == site.clusters:
+        return settings
+    site = replace(site, clusters=clusters)
+    for cluster in clusters:
+        site = scheduler.get(cluster.scheduler).apply_cluster(site, cluster)
+    return replace(settings, site=site)
+
+
+def ask_clusters(site: Site) -> list[Cluster]:
+    """Ask each scheduler that has its commands on this machine."""
+    return [cluster for each in scheduler.every().values() if (cluster := each.ask_cluster(site))]
+
+
+def ask_and_apply(settings: Settings) -> Settings:
+    """Return the settings with what the schedulers on this machine say now."""
+    return with_clusters(settings, ask_clusters(settings.site))
+
+
+class ClusterWatch:
+    """Holds a service's latest answers, and saves them so that it knows the limits at once after a restart."""
+
+    def __init__(self, places: Places, site: Site) -> None:
+        self._places, self._due = places, -math.inf
+        self._doubted: set[str] = set()
+        here = [name for name, each in scheduler.every().items() if each.is_here(site)]
+        self._clusters = {name: self._saved(name) or Cluster(name, unread=_NOT_YET) for name in here}
+
+    def poll(self, site: Site) -> None:
+        """Ask the schedulers if it is time to. This may block."""
+        started = time.monotonic()
+        if started < self._due:
+            return
+        answers = ask_clusters(site)
+        self._clusters = {answer.scheduler: self._believed(answer) for answer in answers}
+        ended = time.monotonic()
+        pause_s = _RETRY_S if self._doubted else max(POLL_S, _PAUSE_FACTOR * (ended - started))
+        self._due = ended + pause_s
+
+    def apply(self, settings: Settings) -> Settings:
+        """Return the settings with the latest answers; the same object if it has them already."""
+        return with_clusters(settings, self._clusters.values())
+
+    def _believed(self, answer: Cluster) -> Cluster:
+        """Return the answer to go by. A single failure changes nothing, since a busy scheduler can miss a question."""
+        name, before = answer.scheduler, self._clusters.get(answer.scheduler)
+        if answer.unread and before and not before.unread and name not in self._doubted:
+            self._doubted.add(name)
+            return before
+        self._doubted.discard(name)
+        if before and answer.slurm_config is None:
+            answer = replace(answer, slurm_config=before.slurm_config)
+        if answer == before:
+            return before
+        if answer.unread:
+            log.warning("no job is lowered, since %s. %s", answer.unread.reason, answer.unread.remedy)
+        with contextlib.suppress(OSError), self._places.as_account():
+            write_atomic(self._places.cluster(name), codec.dumps(answer).encode(), 0o600)
+        return answer
+
+    def _saved(self, name: str) -> Optional[Cluster]:
+        with contextlib.suppress(OSError, ValueError):
+            return codec.loads(Cluster, self._places.cluster(name).read_bytes())
+        return None

@@ -1,0 +1,57 @@
+"""Gives a job the CPUs that Slurm would add for its memory under MaxMemPerCPU.
+
+Slurm adds them after job_submit (`_valid_pn_min_mem` in job_mgr.c), so a job whose memory is lowered would lose them.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Optional
+
+from esub.slurm.adapter import SlurmJob, modifications, read_job
+from jobcache.resources import Resources, number
+from jobcache.site import Site
+from jobcache.site.bounds import Per
+from jobcache.units import ceil_div, round_up
+
+_KEPT = "Slurm gives it those CPUs for its memory (MaxMemPerCPU)"
+
+
+def with_cpus_for_memory(job: SlurmJob, site: Site, queues: tuple[str, ...]) -> SlurmJob:
+    """Return the job as Slurm would make it in these partitions.
+
+    A job for which that is not certain is returned as it is. It then breaks the limit, and so is not lowered.
+    """
+    most_mib = _most_for_each_cpu(site, queues)
+    adjusted = most_mib and _adjusted(job, most_mib)
+    if not adjusted:
+        return job
+    fields = modifications(job, adjusted)
+    read = read_job({**job.description, **fields}, job.request.work, site)
+    form = replace(read.request.form, fixed=(("cpus", _KEPT), *read.request.form.fixed))
+    request = replace(job.request, resources=read.request.resources, form=form)
+    return replace(read, request=request, anticipated=tuple(fields.items()))
+
+
+def _most_for_each_cpu(site: Site, queues: tuple[str, ...]) -> Optional[int]:
+    """Return MaxMemPerCPU if all the partitions have the same."""
+    cluster = site.cluster("slurm")
+    if cluster is None or not all(name in cluster.queues_by_name for name in queues):
+        return None
+    known = [cluster.queues_by_name[name] for name in queues]
+    limits = {next((bound.most for bound in each.bounds if bound.per is Per.CPU), None) for each in known}
+    return limits.pop() if len(limits) == 1 else None
+
+
+def _adjusted(job: SlurmJob, most_mib: int) -> Optional[Resources]:
+    """Return the job's amounts with the CPUs that Slurm adds, or None if it adds none or their number is open."""
+    asked, form = job.request.resources, job.request.form
+    cpus, hosts, each_mib = number(asked.cpus), number(asked.hosts), job.memory_each_mib
+    if not (cpus and each_mib) or form.why_fixed("cpus"):
+        return None
+    if form.reservation.per == "cpus" and each_mib > most_mib:
+        factor = ceil_div(each_mib, most_mib)
+        return replace(asked, cpus=cpus * factor, reservation_mib=cpus * factor * ceil_div(each_mib, factor))
+    if form.reservation.per == "host" and hosts and ceil_div(each_mib, most_mib) * hosts > cpus:
+        return replace(asked, cpus=round_up(ceil_div(each_mib, most_mib) * hosts, form.cpu_step))
+    return None

@@ -1,0 +1,67 @@
+"""What a running scheduler says of itself, so that site.yaml need not."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Optional
+
+from jobcache.site.accounts import Accounts
+from jobcache.site.bounds import Billing, Bound, HostKind, Unread
+
+
+@dataclass(frozen=True)
+class DefaultMemory:
+    """The MiB that a job which names no memory gets in a partition. With none set, it gets all of its nodes' memory."""
+
+    partition: str
+    per_cpu: Optional[int] = None
+    per_host: Optional[int] = None
+    per_gpu: Optional[int] = None
+
+
+@dataclass(frozen=True)
+class SlurmConfig:
+    """What the running Slurm says of itself. The defaults are those of a stock site with its memory limits on."""
+
+    constrains: bool = True
+    limit_pct: int = 100  # the hard limit of a job's cgroup, as a share of its reservation
+    swap_pct: Optional[int] = 0  # likewise its swap; None for no limit
+    swap_includes_limit: bool = False  # up to 23.02, memory.swap.max is the sum of the two
+    forbids_lowering: Optional[str] = None  # a setting under which a lowered job would not be safe
+    kill_wait_s: Optional[int] = None
+    default_memory: tuple[DefaultMemory, ...] = ()
+    default_partition: Optional[str] = None
+    appends: bool = False  # JobFileAppend
+    nodes_may_constrain: bool = False  # it uses task/cgroup, and a node's cgroup.conf can differ from the controller's
+
+
+@dataclass(frozen=True)
+class KnownQueue:
+    """A queue or partition, or an application profile of LSF, with what it allows a single job."""
+
+    name: str
+    default: bool = False
+    bounds: tuple[Bound, ...] = ()
+    hosts: tuple[HostKind, ...] = ()
+    default_walltime_s: Optional[int] = None
+    qos: Optional[str] = None  # a partition's own
+    billing: Billing = Billing()
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """One scheduler's answers. With `unread` set they are incomplete, and no job there is lowered."""
+
+    scheduler: str
+    queues: tuple[KnownQueue, ...] = ()
+    applications: tuple[KnownQueue, ...] = ()
+    accounts: Optional[Accounts] = None  # None where no QOS or association limit is enforced
+    slurm_config: Optional[SlurmConfig] = None
+    unread: Optional[Unread] = None
+    is_private: bool = False  # the scheduler may hide these facts from ordinary users
+    for_past_jobs: bool = False  # their queues and accounts may be gone, so what is not known sets no bound
+
+    @functools.cached_property
+    def queues_by_name(self) -> dict[str, KnownQueue]:
+        return {queue.name: queue for queue in self.queues}
