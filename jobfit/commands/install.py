@@ -61,7 +61,7 @@ def execute(context: Context, arguments: Namespace) -> int:
 
 
 def _is_foreign(path: Path) -> bool:
-    return path.exists() and hook_templates.MARKER.encode() not in path.read_bytes()[:512]
+    return path.exists() and not hook_templates.is_hook(path)
 
 
 def _closed_to_others(directory: Path) -> Path | None:

@@ -28,8 +28,11 @@ def is_stream(path: Path) -> bool:
     return bool(_DESCRIPTOR.fullmatch(os.path.abspath(path))) or (path.exists() and not path.is_file())
 
 
-def write(path: Path, data: Union[bytes, Iterable[bytes]], mode: Optional[int] = None) -> None:
-    """Write to a file, or for `-` to standard output. `mode` is for a new file; one that is there keeps its own."""
+def write(path: Path, data: Union[bytes, Iterable[bytes]], mode: Optional[int] = 0o600) -> None:
+    """Write to a file, or for `-` to standard output. A file that is there keeps its mode and its owner.
+
+    A new one is private, since most name other users' jobs. With a `mode` of None, the umask decides.
+    """
     pieces = [data] if isinstance(data, bytes) else data
     if is_stdout(path):
         sys.stdout.flush()
@@ -48,7 +51,7 @@ def write_plot(path: Path, figure: Figure, dpi: int = 100) -> None:
     """Write a figure in the format that the file's name ends in."""
     picture = io.BytesIO()
     figure.savefig(picture, format=path.suffix[1:].lower(), dpi=dpi)
-    write(path, picture.getvalue())
+    write(path, picture.getvalue(), mode=None)
 
 
 def _replace(path: Path, pieces: Iterable[bytes], mode: Optional[int]) -> None:

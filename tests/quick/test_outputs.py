@@ -146,3 +146,9 @@ def test_an_output_goes_through_a_link_and_keeps_the_mode_of_its_file(site):
     site("report", "--html", "link")
     assert "<html" in Path("state/page").read_text()
     assert (Path("link").is_symlink(), Path("state/page").stat().st_mode & 0o777) == (True, 0o640)
+
+
+@pytest.mark.parametrize("writer", ["report --csv", "replay --html", "replay --grants", "backup"])
+def test_a_new_file_that_names_other_users_jobs_is_private(site, writer):
+    site(*writer.split(), "new")
+    assert Path("new").stat().st_mode & 0o077 == 0
