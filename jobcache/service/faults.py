@@ -1,7 +1,8 @@
 """Counts the times that jobfit let a job through unchanged or unmeasured.
 
 A hook runs as the user and may have no service to tell, so it appends one byte to `faults/KIND.UID`. The count is
-the file's size: the services never open a user's file.
+the file's size: the services never open a user's file. Such a count is only that user's word, so it is kept under the
+user's name, and only for the kinds that a hook can know of.
 """
 
 from __future__ import annotations
@@ -12,8 +13,10 @@ import itertools
 import logging
 import os
 import re
+import stat
 import threading
 import time
+from typing import Optional
 
 from jobcache.records import Fault
 from jobcache.site.paths import Places
@@ -41,23 +44,46 @@ MEANINGS = {
     "damaged-page": "a page of a user's history was damaged, and was published again",
     "damaged-snapshot": "a part of the snapshot was set aside under damaged/, and all of it published again",
 }
+KINDS_OF_HOOKS = frozenset(
+    {"service-down", "service-busy", "hook-failed", "unmeasured", "not-raised"}
+    | {"broken-policy", "not-understood", "invalid-hint", "costly-script"}  # of an esub that decides alone
+)
+_USER = "uid "  # with a number, it stands in place of the host in what a user's hooks have counted
 _MOST_FILES = 10_000  # in one look, since any user can fill the directory
 _NAME = re.compile(r"([a-z-]{1,40})\.\w{1,20}", re.A)
 log = logging.getLogger(__name__)
 
 
-def dropped_faults(places: Places, *, remove: bool = False) -> collections.Counter[str]:
-    """The counts that this machine's hooks have left, by kind."""
-    counts: collections.Counter[str] = collections.Counter()
+def teller_of(fault: Fault) -> Optional[int]:
+    """Return the uid of the user on whose word a fault was counted, or None if a service saw it."""
+    return int(fault.host.removeprefix(_USER)) if fault.host.startswith(_USER) else None
+
+
+def told_by_hooks(places: Places, *, remove: bool = False) -> list[Fault]:
+    """Return the counts that this machine's hooks have left, by user and kind."""
+    counts: collections.Counter[tuple[int, str]] = collections.Counter()
     with contextlib.suppress(FileNotFoundError, PermissionError), os.scandir(places.faults) as entries:
         for entry in itertools.islice(entries, _MOST_FILES):
-            if match := _NAME.fullmatch(entry.name):
-                with contextlib.suppress(OSError):
-                    status = entry.stat(follow_symlinks=False)
-                    if remove:
-                        os.unlink(entry.path)
-                    if match[1] in MEANINGS:  # and the holes of a sparse file are no faults
-                        counts[match[1]] += min(status.st_size, 512 * status.st_blocks + 4096, 1 << 24)
+            with contextlib.suppress(OSError):
+                status, name = entry.stat(follow_symlinks=False), _NAME.fullmatch(entry.name)
+                if remove:  # all else too, which would stand in the way of other users' counts
+                    (os.rmdir if stat.S_ISDIR(status.st_mode) else os.unlink)(entry.path)
+                if name and name[1] in KINDS_OF_HOOKS and _is_a_count(status):
+                    counts[status.st_uid, name[1]] += status.st_size
+    return [Fault(time.time(), f"{_USER}{uid}", kind, count) for (uid, kind), count in counts.items() if count]
+
+
+def _is_a_count(status: os.stat_result) -> bool:
+    """Return whether a hook can have written the file: byte by byte, so with no holes, and under one name."""
+    most_bytes = min(512 * status.st_blocks + 4096, 1 << 24)
+    return stat.S_ISREG(status.st_mode) and status.st_nlink == 1 and status.st_size <= most_bytes
+
+
+def dropped_faults(places: Places) -> collections.Counter[str]:
+    """Return the counts that this machine's hooks have left, by kind."""
+    counts: collections.Counter[str] = collections.Counter()
+    for fault in told_by_hooks(places):
+        counts[fault.kind] += fault.count
     return counts
 
 
@@ -77,7 +103,9 @@ class FaultCounter:
         """All that have been counted since the last call."""
         with self._lock:
             counts, self._counts = self._counts, collections.Counter()
-        counts += dropped_faults(self._places, remove=True)
-        for kind, count in counts.items():
-            log.warning("fault %s, %d times: %s", kind, count, MEANINGS.get(kind, "unknown"))
-        return [Fault(time.time(), os.uname().nodename, kind, count) for kind, count in counts.items()]
+        faults = [Fault(time.time(), os.uname().nodename, kind, count) for kind, count in counts.items()]
+        faults += told_by_hooks(self._places, remove=True)
+        for fault in faults:
+            meaning = MEANINGS.get(fault.kind, "unknown")
+            log.warning("fault %s, %d times, says %s: %s", fault.kind, fault.count, fault.host, meaning)
+        return faults

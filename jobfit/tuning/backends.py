@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import os
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -124,7 +125,7 @@ class Cluster(Backend):
         end, found = time.monotonic() + _RUN_PATIENCE_S, dict[str, Run]()
         while True:
             for handle in set(handles) - found.keys():
-                stories = stories_of(self.context, handle, views.warn)
+                stories = stories_of(self.context, handle, views.warn, str(os.getuid()))
                 if stories and (run := stories[0].run):
                     found[handle] = run
             if len(found) == len(handles) or time.monotonic() > end:

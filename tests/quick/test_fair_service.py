@@ -230,7 +230,7 @@ def test_a_user_cannot_make_up_faults_by_the_billion(rig):
     (rig.places.faults / "made-up.1").write_text("...")
     with open(rig.places.faults / "hook-failed.1", "wb") as sparse:
         sparse.truncate(1 << 40)
-    assert dropped_faults(rig.places) == {"hook-failed": 4096}
+    assert dropped_faults(rig.places) == {}
 
 
 WORDS = "solve java ./a@.sh bash -Xmx@m --threads @ @ --seed @.@ s@ s@.fq d@/@.bam -o ; \n A=@ $A $@ cd # {@} -m @g"
