@@ -1,12 +1,23 @@
-"""Checks that the sidecar answers, and exits with 1 if it does not."""
+"""Checks the sidecar for the scheduler's health check."""
 
+import os
 import sys
 
 from jobcache.hook_client import ask
 
+DEAD, CUT_OFF = 1, 3
 
-def main(socket: str, deadline: str) -> None:
+
+def main(socket: str, deadline: str, tell: str = "") -> None:
+    """Exit with DEAD if the sidecar does not answer.
+
+    With `tell`, also exit with CUT_OFF if it cannot reach the shared directory. The hooks of earlier releases do not
+    ask for that, since they drain the node on any failure.
+    """
     try:
-        ask(socket, {b"op": b"ping"}, float(deadline))
+        reply = ask(socket, {b"op": b"ping"}, float(deadline))
     except OSError:
-        sys.exit(1)
+        sys.exit(DEAD)
+    if tell and b"trouble" in reply:
+        os.write(2, b"jobfit: the sidecar %b\n" % reply[b"trouble"])
+        sys.exit(CUT_OFF)

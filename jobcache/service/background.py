@@ -4,11 +4,19 @@ from __future__ import annotations
 
 import logging
 import threading
+import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Optional, TypeVar
 
 T = TypeVar("T")
+HUNG_S = 60.0
 log = logging.getLogger(__name__)
+_running: set[PeriodicTask] = set()
+
+
+def troubles() -> list[str]:
+    """Return a sentence for each periodic task of this process that failed the last time, or that hangs."""
+    return sorted(filter(None, [task.trouble for task in _running.copy()]))
 
 
 class PeriodicTask:
@@ -18,8 +26,18 @@ class PeriodicTask:
         self._name, self._function, self._interval_s = name, function, interval_s
         self._due = threading.Event()
         self._last_round = False
+        self._complaint: Optional[str] = None
+        self._began: Optional[float] = None  # the round that is under way
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        _running.add(self)
         self._thread.start()
+
+    @property
+    def trouble(self) -> Optional[str]:
+        began = self._began
+        if began is not None and time.monotonic() - began > HUNG_S:
+            return f"cannot {self._name}: no answer for {time.monotonic() - began:.0f} s"
+        return self._complaint
 
     def hurry(self) -> None:
         """Run it now, without waiting for the interval to end."""
@@ -30,19 +48,21 @@ class PeriodicTask:
         self._last_round = True
         self._due.set()
         self._thread.join(wait_s)
+        _running.discard(self)
 
     def _run(self) -> None:
-        complaint = ""
         while True:
             self._due.clear()
-            last = self._last_round
+            last, self._began = self._last_round, time.monotonic()
             try:
                 self._function()
-                complaint = ""
+                self._complaint = None
             except Exception as error:  # noqa: BLE001 - the service goes on without it
-                if repr(error) != complaint:
-                    log.error("cannot %s: %s", self._name, error)
-                complaint = repr(error)
+                complaint = f"cannot {self._name}: {error}"
+                if complaint != self._complaint:
+                    log.error("%s", complaint)
+                self._complaint = complaint
+            self._began = None
             if last:
                 return
             self._due.wait(self._interval_s)

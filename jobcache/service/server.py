@@ -18,7 +18,7 @@ from typing import Optional
 from filelock import FileLock, Timeout
 
 from jobcache.errors import JobfitError
-from jobcache.service import wire
+from jobcache.service import background, wire
 from jobcache.service.turns import Turns
 
 CLIENT_PATIENCE_S = 10.0
@@ -52,6 +52,12 @@ class Client:
 
 
 Handler = Callable[[Client, wire.Message], Optional[Mapping[str, str]]]
+
+
+def _health() -> wire.Message:
+    """Return the reply to a ping. Only the service knows what it can reach: it has its own account and mounts."""
+    troubles = background.troubles()
+    return {"status": "ok", "trouble": "; ".join(troubles)} if troubles else {"status": "ok"}
 
 
 class Server:
@@ -236,7 +242,7 @@ class Server:
             return
         request = wire.unpack(bytes(body))
         try:
-            answer = {"status": "ok"} if request.get("op") == "ping" else self._handler(client, request)
+            answer = _health() if request.get("op") == "ping" else self._handler(client, request)
         except Exception:  # one bad request must not end the service
             log.exception("failed on a %.20r request of uid %d", request.get("op"), client.uid)
             answer = {"status": "error", "error": "internal error; see the service's log"}
