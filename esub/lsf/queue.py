@@ -7,6 +7,7 @@ import functools
 import os
 import pwd
 import re
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Optional
@@ -16,7 +17,7 @@ from esub.lsf.syntax.parm import HOST_LIMIT, RESET
 from esub.lsf.syntax.resreq import parse_resreq
 from esub.request import Unreadable
 from esub.scheduler.client import call
-from esub.scheduler.queue import TIMEOUT_S, Queue, Queued, Stage
+from esub.scheduler.queue import STAYS, TIMEOUT_S, Placing, Queue, Queued, Stage
 from jobcache.findings import Finding, note
 from jobcache.notation import MemoryBasis
 from jobcache.resources import ABSENT, Resources, number
@@ -35,10 +36,14 @@ _FIELDS = {
 _STAGES = {"PEND": Stage.WAITING, "PSUSP": Stage.WAITING, "EXIT": Stage.REQUEUEABLE}
 _MISCOUNTS = "this LSF miscounts a host's memory after a change to a reservation that has no duration"
 _OPTIONS = {adapter.RES_REQ: "-R", adapter.LIMIT: "-M", adapter.TASKS: "-n"}
+_PLACES = {"queue": "-q", "project": "-P", "app": "-app"}
+_SUBMITTED = re.compile(r"^(\w{3} \w{3} [ \d]\d \d\d:\d\d:\d\d(?: \d{4})?): *(?:\[\d+\] )?Submitted from host", re.M)
+_YEARS_BACK = 12  # within which a date falls on every weekday
 
 
 class LsfQueue(Queue):
     name = "lsf"
+    movable = tuple(_PLACES)
 
     def waiting(self) -> list[Queued]:
         return [job for job in self._list("-u", "all", "-p", fine="No pending job") if job.stage is Stage.WAITING]
@@ -104,7 +109,7 @@ class LsfQueue(Queue):
             return [replace(jobs[0], job_id=jobs[0].array_id)]
         return list(jobs)
 
-    def change(self, job: Queued, share: MemoryBasis, old: Resources, new: Resources) -> None:
+    def change(self, job: Queued, share: MemoryBasis, old: Resources, new: Resources, place: Placing = STAYS) -> None:
         read = self._read(job)
         wanted = read.request.resources
         if new.reservation_mib != old.reservation_mib:
@@ -123,6 +128,9 @@ class LsfQueue(Queue):
             words += [f"{_OPTIONS[name]}n"] if value is RESET else [_OPTIONS[name], str(value)]
         if new.walltime_s != old.walltime_s and (seconds := number(new.walltime_s)):
             words += ["-W", str(ceil_div(seconds, 60))]
+        for key, value in place.items():
+            text = value.replace(",", " ") if key == "queue" else value
+            words += [_PLACES[key], text] if text else [f"{_PLACES[key]}n"]
         if words:
             call(["bmod", *words, job.job_id], timeout_s=TIMEOUT_S)
 
@@ -158,20 +166,21 @@ def _uid(name: str) -> Optional[int]:
 
 
 def parse_entry(text: str) -> Optional[Queued]:
-    """Parse one job of `bjobs -UF`. None if it is not jobfit's, or if its own text imitates one of the fields."""
+    """Parse one job of `bjobs -UF`. None if its own text imitates one of the fields."""
     job_id = re.match(r"Job <([^>]+)>", text)
     found = {name: re.findall(pattern, text, re.M) for name, pattern in _FIELDS.items()}
-    if not (job_id and found["user"] and found["status"] and found["decision"]) or max(map(len, found.values())) > 1:
+    if not (job_id and found["user"] and found["status"]) or max(map(len, found.values())) > 1:
         return None
     uid, (status, queue) = _uid(found["user"][0]), found["status"][0]
     if uid is None:
         return None
     limit, minutes = shown_limit(text, "MEMLIMIT"), shown_limit(text, "RUNLIMIT")
     requirement = "".join(found["requirement"])
+    stamps = [] if found["decision"] else _SUBMITTED.findall(text)
     return Queued(
         job_id=job_id[1],
         uid=uid,
-        decision_id=found["decision"][0],
+        decision_id="".join(found["decision"]),
         stage=_STAGES.get(status, Stage.OTHER),
         queue=queue,
         cpus=(int(found["tasks"][0]) if found["tasks"] else 1) * _cores_per_task(requirement),
@@ -182,6 +191,7 @@ def parse_entry(text: str) -> Optional[Queued]:
         held=status == "PSUSP",
         running=status in ("RUN", "SSUSP", "USUSP"),
         timed=any("duration=" in line for line in re.findall(r"^ Effective: .*", text, re.M)[-1:]),
+        submitted=(parse_moment(stamps[-1]) or 0.0) if stamps else 0.0,
         overwritten=tuple((option, path) for option in ("-o", "-e") for path in found[option]),
     )
 
@@ -193,4 +203,16 @@ def shown_limit(text: str, name: str) -> Optional[tuple[float, str]]:
         if name in names.split() and len(amounts) == len(names.split()):
             amount, unit = amounts[names.split().index(name)]
             return float(amount), unit or "K"
+    return None
+
+
+def parse_moment(stamp: str) -> Optional[float]:
+    """Parse a time that LSF has printed. With no year, it is in the latest in which that date fell on that weekday."""
+    weekday, *words = stamp.split()
+    this_year, tomorrow = time.localtime().tm_year, time.time() + 86400
+    for year in words[3:] or range(this_year + 1, this_year - _YEARS_BACK, -1):
+        with contextlib.suppress(ValueError):
+            parts = time.strptime(f"{' '.join(words[:3])} {year}", "%b %d %H:%M:%S %Y")
+            if time.strftime("%a", parts) == weekday and time.mktime(parts) < tomorrow:
+                return time.mktime(parts)
     return None

@@ -1,4 +1,4 @@
-"""Answers a user's queries of the history: `why`, `report` and `cache`."""
+"""Answers a user's queries of the history: `why`, `report`, `cache` and `off --restore JOBID`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import time
 from dataclasses import replace
 from typing import Optional
 
-from esub.queries import jobs
+from esub.queries import jobs, restores
 from esub.queries.access import Caller, Refused
 from esub.queries.jobs import MAX_STORIES as MAX_STORIES
 from jobcache import codec
@@ -25,7 +25,7 @@ from jobcache.site.paths import Places
 
 WRITING = ("pin", "forget", "tuned")
 _OF_JOBS = ("why", "users", "runs")
-OPERATIONS = (*_OF_JOBS, "list", "show", "durations", *WRITING)
+OPERATIONS = (*_OF_JOBS, "list", "show", "durations", "restorable", "opt-out", *WRITING)
 MAX_LISTED = 10_000  # in one reply; the next goes on `after` its last signature
 MAX_TUNED = 100
 MAX_TIMED = 1000
@@ -41,6 +41,11 @@ def consult(places: Places, caller_uid: int, message: Message, site: Optional[Si
             caller.require_sight_of(uid)
             return _jobs(places, caller, named, message)
         caller.require_control_of(uid)
+        if message["op"] == "restorable":
+            return _ok(_restorable(places, uid, message))
+        if message["op"] == "opt-out":
+            restores.record_opt_out(places, caller, uid, message.get("decision", ""), message.get("record", ""))
+            return _ok()
         if message["op"] == "tuned":
             spool.write_batch(places.outbox, _tunings(uid, message))
             return _ok()
@@ -73,6 +78,13 @@ def _jobs(places: Places, caller: Caller, named: Optional[int], message: Message
     if not is_settled and (caller.is_admin if job == jobs.LAST else caller.sees_all_jobs):
         found = jobs.find(places, snapshot.users(places.snapshot), job, message.get("element"))
     return _ok(found)
+
+
+def _restorable(places: Places, uid: int, message: Message) -> restores.Found:
+    submitted = _number(message, "submitted")
+    if submitted is None:
+        return restores.by_ids(places, uid, [message.get("decision", "")])
+    return restores.by_time(places, uid, submitted, submitted, restores.MAX_IN_REPLY)
 
 
 def _cache(places: Places, mirror: Mirror, uid: int, message: Message) -> Message:

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import abc
 import enum
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Optional
 
 from jobcache.findings import Finding, note, ok
 from jobcache.notation import MemoryBasis
 from jobcache.resources import Resources
+from jobcache.shared_fs.ledger import JOB_ID
 from jobcache.site import Site
 
 TIMEOUT_S = 120.0
+Placing = Mapping[str, str]  # by the keys of a rule's `set`, with "" for the scheduler's default
+STAYS: Placing = MappingProxyType({})
 NO_FOLLOWING = "`follow_running` has no effect here, and the rest of the policy applies"
 
 
@@ -28,11 +31,11 @@ class Stage(enum.Enum):
 
 @dataclass(frozen=True)
 class Queued:
-    """A job or an array element that carries a jobfit decision, as the scheduler lists it."""
+    """A job or an array element that may have a jobfit decision, as the scheduler lists it."""
 
     job_id: str
     uid: int
-    decision_id: str
+    decision_id: str  # "" for an unmarked job, such as one on LSF with a description of its own
     stage: Stage
     queue: str
     cpus: int
@@ -50,6 +53,8 @@ class Queued:
     running: bool = False
     changing: bool = False  # an update to the running job is under way, and may yet fail
     timed: bool = False  # its reservation has a duration, from its own request or from its queue
+    failed: bool = False  # it is over and has ended badly, but could still be requeued without its dependants
+    submitted: float = 0.0  # to the second; known only of an unmarked job
 
     @property
     def array_id(self) -> str:
@@ -64,13 +69,14 @@ class Queue(abc.ABC):
     """
 
     name: str
+    movable: tuple[str, ...] = ()  # the keys of a `Placing` that `change` takes
 
     def __init__(self, site: Site) -> None:
         self._site = site
 
     @abc.abstractmethod
     def waiting(self) -> list[Queued]:
-        """All users' waiting jobs that carry a jobfit decision."""
+        """All users' waiting jobs that carry a jobfit decision, or that are unmarked."""
 
     @abc.abstractmethod
     def look(self, job_id: str) -> list[Queued]:
@@ -82,7 +88,7 @@ class Queue(abc.ABC):
 
     def is_job_id(self, text: str) -> bool:
         """Whether the text names one job or array element, and so is safe to pass to the scheduler's commands."""
-        return bool(re.fullmatch(r"\d{1,12}(_\d{1,12}|\[\d{1,12}\])?", text, re.A))
+        return bool(JOB_ID.fullmatch(text))
 
     def share_of(self, job: Queued, granted: Resources) -> MemoryBasis:
         """How the job's reservation is written, for a decision that did not record it."""
@@ -118,8 +124,8 @@ class Queue(abc.ABC):
         """The fewest targets for `change` that reach all `jobs`, the waiting elements of one job, and no `others`."""
 
     @abc.abstractmethod
-    def change(self, job: Queued, share: MemoryBasis, old: Resources, new: Resources) -> None:
-        """Update the job, setting only the fields that differ between `old` and `new`.
+    def change(self, job: Queued, share: MemoryBasis, old: Resources, new: Resources, place: Placing = STAYS) -> None:
+        """Update the job, setting only the fields that differ between `old` and `new`, and move it to `place`.
 
         Memory that is written for each CPU or task is written anew for new CPUs, so that its total is that of `new`.
         """

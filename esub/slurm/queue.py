@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Optional
 
 from esub.scheduler.client import call
-from esub.scheduler.queue import TIMEOUT_S, Queue, Queued, Stage
+from esub.scheduler.queue import STAYS, TIMEOUT_S, Placing, Queue, Queued, Stage
 from esub.slurm import cluster
 from esub.slurm.authority import Authority, ask_authority
 from jobcache.errors import JobfitError
@@ -30,10 +30,16 @@ _PER_GPU = re.compile(r"((?:gres[:/])?gpu(?::[\w.-]+)?[:=])([1-9]\d*)", re.A)
 _AUTHORITY_S = 60.0
 _ID = re.compile(r"\d+(?:_\d+)?", re.A)
 _SPANS_OF_AN_UPDATE = 500
+_PLACES = {"queue": "Partition", "qos": "QOS", "project": "Account", "constraint": "Features"}
+_STAGES = {
+    **dict.fromkeys(("PENDING", "REQUEUED", "REQUEUE_HOLD", "SPECIAL_EXIT", "RESV_DEL_HOLD"), Stage.WAITING),
+    "COMPLETING": Stage.REQUEUEABLE,
+}
 
 
 class SlurmQueue(Queue):
     name = "slurm"
+    movable = tuple(_PLACES)
     _asked: Optional[tuple[float, Authority]] = None
     _shown: Optional[tuple[float, str]] = None
 
@@ -110,17 +116,26 @@ class SlurmQueue(Queue):
                 joined.append(replace(first, job_id=f"{first.job_id.partition('_')[0]}_[{named}]"))
         return joined
 
-    def change(self, job: Queued, share: MemoryBasis, old: Resources, new: Resources) -> None:
+    def change(self, job: Queued, share: MemoryBasis, old: Resources, new: Resources, place: Placing = STAYS) -> None:
         settings, parts = [], _parts(job, share)
         if new.cpus != old.cpus and (cpus := number(new.cpus)):
             settings, parts = self._cpu_settings(job, cpus), _parts(replace(job, cpus=cpus), share)
         total = number(new.reservation_mib)
         if total and (total != old.reservation_mib or parts != _parts(job, share)):
             settings.append(_memory_setting(job, share, ceil_div(total, parts)))
+        for key, value in place.items():
+            settings.append(f"{_PLACES[key]}={self._default_partition() if key == 'queue' and not value else value}")
         if settings:  # in one update, so that the job cannot start with half of them
             self._update(job, *settings)
         if new.walltime_s != old.walltime_s and (seconds := number(new.walltime_s)):
             self._set_minutes(job, ceil_div(seconds, 60))
+
+    def _default_partition(self) -> str:
+        config = self._site.slurm.config
+        name = (config and config.default_partition) or self._site.default_queue
+        if not name:
+            raise JobfitError("Slurm's default partition is not known; name it as `default_queue` in site.yaml")
+        return name
 
     def _cpu_settings(self, job: Queued, cpus: int) -> list[str]:
         """For a job on one node. Slurm takes the largest of what these imply, so all must change."""
@@ -137,8 +152,12 @@ class SlurmQueue(Queue):
 
     def _update(self, job: Queued, *settings: str) -> None:
         """Change settings, in the owner's name wherever Slurm allows that. See `esub.slurm.authority`."""
+        words = ("update", f"JobId={job.job_id}", *settings)
+        if job.uid == os.geteuid():
+            self._scontrol(*words)
+            return
         self.require_rights()
-        authority, words = self._authority(), ("update", f"JobId={job.job_id}", *settings)
+        authority = self._authority()
         if not authority.can_act_as_owner:
             self._scontrol(*words)
             return
@@ -212,7 +231,7 @@ def parse_line(line: str) -> Optional[Queued]:
         job_id=job_id,
         uid=int(uid),
         decision_id=decision,
-        stage={"PENDING": Stage.WAITING, "COMPLETING": Stage.REQUEUEABLE}.get(state, Stage.OTHER),
+        stage=_STAGES.get(state, Stage.OTHER),
         queue=partition.replace(",", " "),
         cpus=int(cpus),
         memory=per_tres if "gpu" in per_tres else memory,
@@ -222,6 +241,7 @@ def parse_line(line: str) -> Optional[Queued]:
         out_of_memory=reason == "OutOfMemory",
         hosts=int(hosts) if hosts.isdecimal() else None,
         running=state == "RUNNING",
+        failed=state in ("FAILED", "TIMEOUT", "OUT_OF_MEMORY"),
         changing=state == "RESIZING",
         restarted=restarts not in ("", "0"),
         cpus_per_task=int(per_task) or None if per_task.isdecimal() else None,

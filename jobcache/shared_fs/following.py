@@ -201,8 +201,15 @@ def read(places: Places, decision_id: str, job_id: str) -> Optional[Followed]:
 
 
 def read_open(places: Places, prefix: str = "") -> list[Followed]:
-    paths = [path for path in finished_files(places.following / "open") if path.name.startswith(prefix)]
-    return list(filter(None, (_read(Followed, path) for path in paths)))
+    """Return the open records whose keys start with `prefix`, less any that cannot be read."""
+    records = []
+    for path in finished_files(places.following / "open"):
+        try:
+            if path.name.startswith(prefix) and (record := _read(Followed, path)):
+                records.append(record)
+        except OSError as error:
+            log.warning("%s", error)
+    return records
 
 
 def of_jobs(places: Places, decision_id: str, job_ids: Sequence[str]) -> tuple[Followed, ...]:
@@ -215,6 +222,6 @@ def of_jobs(places: Places, decision_id: str, job_ids: Sequence[str]) -> tuple[F
 def expire(places: Places) -> None:
     """Remove what is as old as an expired ledger."""
     for path in (path for name in ("ended", "use", "notices") for path in finished_files(places.following / name)):
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(OSError):
             if path.stat().st_mtime < time.time() - ledger.KEPT_S:
                 path.unlink()

@@ -1,19 +1,25 @@
-"""What the steward did to the jobs of one decision: `steward/DECISION` on the shared filesystem, as JSON.
+"""What was done to the jobs of one decision after their submission: `steward/` on the shared filesystem, as JSON.
 
-It is the steward's memory. From it the sidecar learns a reservation that the tag cannot know, and `why` the reason.
+    DECISION               the steward's Ledger
+    open/DECISION          empty: that ledger has a change that is not finished
+    restored/DECISION/JOB  an OptOut, by `jobfit off --restore`. It has its own file, since no lock is shared
+
+This is the steward's memory. From it the sidecar learns a reservation that the tag cannot know, and `why` the reason.
 """
 
 from __future__ import annotations
 
 import contextlib
 import re
+import shutil
 import time
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Optional
 
 from jobcache import codec
+from jobcache.errors import JobfitError
 from jobcache.files import finished_files, make_directory, write_atomic
 from jobcache.shared_fs.spool import NewerFormat
 from jobcache.site.paths import Places
@@ -22,6 +28,15 @@ from jobcache.units import format_mib, format_seconds
 VERSION = 1
 KEPT_S = 60 * 86400
 RESIZED, REQUEUED, EXTENDED, RESTORED = "resized", "requeued", "extended", "restored"
+RESTORE_REASON = "its own request, by `jobfit off --restore`"
+MAX_OPT_OUTS = 1000  # of one decision
+JOB_ID = re.compile(r"\d{1,12}(_\d{1,12}|\[\d{1,12}\])?", re.A)
+_DECISION_ID = re.compile(r"[0-9a-f]{16}")
+
+
+def is_within(job_id: str, scope: str) -> bool:
+    """Return whether `scope` names this job, or the array that it is an element of."""
+    return scope in (job_id, job_id.partition("_")[0].partition("[")[0])
 
 
 @dataclass(frozen=True)
@@ -38,8 +53,22 @@ class Amendment:
     spared: tuple[str, ...] = ()  # jobs that were waiting, and that it left as they were
     cpus: int = 0  # 0 where they are still the decision's
     cpus_only: bool = False  # it left the reservation alone
+    only: Optional[str] = None  # narrows "all that were waiting" to this array, element or job
+    queue: Optional[str] = None  # to which it was moved back, with "" for the default one
+    awaited: Optional[str] = None  # the job or array that the scheduler is not yet known to have changed
+
+    def reaches(self, job_ids: Collection[str]) -> bool:
+        """Return whether it is a change to the job that goes by these ids."""
+        if self.job_id is not None:
+            return self.job_id in job_ids
+        if self.only and not any(is_within(job_id, self.only) for job_id in job_ids):
+            return False
+        return not any(job_id in self.spared for job_id in job_ids)
 
     def __str__(self) -> str:
+        if self.queue is not None:
+            place = f"queue {self.queue}" if self.queue else "the default queue"
+            return f"it was moved back to {place} ({self.reason})"
         if self.kind == EXTENDED and self.job_id is None:
             return f"its walltime was set back to {format_seconds(self.walltime_s)} ({self.reason})"
         if self.kind == EXTENDED:
@@ -56,6 +85,15 @@ class Amendment:
 
 
 @dataclass(frozen=True)
+class OptOut:
+    """The wish that a job, an array or an element have its own request and keep it, with what was given back."""
+
+    jobfit_ledger: int
+    job_id: str
+    amendments: tuple[Amendment, ...] = ()
+
+
+@dataclass(frozen=True)
 class Ledger:
     """The changes to one decision's jobs, and the values by which jobfit's are told from their owner's."""
 
@@ -66,46 +104,110 @@ class Ledger:
     unreleased: tuple[str, ...] = ()  # jobs that the steward has requeued, and may still hold
     our_cpus: tuple[int, ...] = ()  # as `ours`; empty while they are all the decision's
     foreign_cpus: tuple[int, ...] = ()
+    opt_outs: tuple[OptOut, ...] = ()  # `read` adds these and their amendments, and `write` leaves them out
+
+    @property
+    def open_jobs(self) -> list[str]:
+        """The jobs and arrays with a change of the steward's that is not finished."""
+        awaited = [entry.awaited for entry in self.amendments if entry.awaited and not entry.only]
+        return list(dict.fromkeys([*self.unreleased, *awaited]))
+
+    def opt_out_of(self, job_id: str) -> Optional[OptOut]:
+        """Return the opt-out that covers this job, if there is one."""
+        return next((each for each in self.opt_outs if is_within(job_id, each.job_id)), None)
+
+    def with_opt_out(self, opt_out: OptOut) -> Ledger:
+        """Return the ledger with this opt-out in place of any earlier one for the same job."""
+        others = [each for each in self.opt_outs if each.job_id != opt_out.job_id]
+        amendments = [*(entry for entry in self.amendments if entry.only != opt_out.job_id), *opt_out.amendments]
+        amendments.sort(key=lambda entry: entry.time)
+        return replace(self, amendments=tuple(amendments), opt_outs=(*others, opt_out))
 
     def of_job(self, job_ids: Collection[str], before: float) -> list[Amendment]:
         """The changes to the job with these ids up to that time. One requeued for memory is resized no more."""
         found: list[Amendment] = []
         for amendment in self.amendments:
-            resizes = amendment.job_id is None and not any(earlier.kind == REQUEUED for earlier in found)
-            reached = resizes and not any(job_id in amendment.spared for job_id in job_ids)
-            if amendment.time <= before and (reached or amendment.job_id in job_ids):
+            is_spared = amendment.job_id is None and any(earlier.kind == REQUEUED for earlier in found)
+            if amendment.time <= before and amendment.reaches(job_ids) and not is_spared:
                 found.append(amendment)
         return found
 
 
-def _path(places: Places, decision_id: str) -> Path:
-    if not re.fullmatch(r"[0-9a-f]{16}", decision_id):
+def _checked(decision_id: str) -> str:
+    if not _DECISION_ID.fullmatch(decision_id):
         raise ValueError(f"{decision_id!r} is no decision id")
-    return places.ledgers / decision_id
+    return decision_id
+
+
+def _of_decisions(directory: Path) -> list[Path]:
+    return [path for path in finished_files(directory) if _DECISION_ID.fullmatch(path.name)]
 
 
 def read(places: Places, decision_id: str) -> Optional[Ledger]:
-    """Raises ValueError for a damaged one. This blocks while the shared filesystem hangs."""
-    path = _path(places, decision_id)
+    """Return the decision's ledger with its opt-outs, or None if it has neither. With opt-outs alone, `ours` is empty.
+
+    Raises ValueError for a damaged one. This blocks while the shared filesystem hangs.
+    """
+    path = places.ledgers / _checked(decision_id)
     try:
         ledger = codec.loads(Ledger, path.read_bytes())
     except FileNotFoundError:
-        return None
-    except ValueError as error:
+        ledger = None
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is damaged ({error}), so the steward leaves its jobs as they are") from None
-    if ledger.jobfit_ledger > VERSION:
+    if ledger and ledger.jobfit_ledger > VERSION:
         raise NewerFormat(path, ledger.jobfit_ledger, VERSION)
+    for file in finished_files(places.ledgers / "restored" / decision_id):
+        ledger = (ledger or Ledger(VERSION, ())).with_opt_out(_read_opt_out(file))
     return ledger
 
 
+def _read_opt_out(path: Path) -> OptOut:
+    try:
+        return codec.loads(OptOut, path.read_bytes())
+    except (OSError, ValueError, RecursionError):  # its name alone still says which job has opted out
+        return OptOut(VERSION, path.name)
+
+
 def write(places: Places, decision_id: str, ledger: Ledger) -> None:
-    make_directory(places.ledgers)
-    write_atomic(_path(places, decision_id), codec.dumps(ledger).encode())
+    """Write the steward's part of a ledger. It is marked as open for as long as it has an unfinished change."""
+    path = make_directory(places.ledgers) / _checked(decision_id)
+    own = replace(ledger, amendments=tuple(entry for entry in ledger.amendments if not entry.only), opt_outs=())
+    if own.open_jobs:
+        write_atomic(make_directory(places.ledgers / "open") / decision_id, b"")
+    write_atomic(path, codec.dumps(own).encode())
+    if not own.open_jobs:
+        unmark(places, decision_id)
+
+
+def marked_open(places: Places) -> list[str]:
+    """Return the ids of the decisions whose ledgers may have an unfinished change."""
+    return [path.name for path in _of_decisions(places.ledgers / "open")]
+
+
+def unmark(places: Places, decision_id: str) -> None:
+    """Take a decision off the list that `marked_open` returns."""
+    (places.ledgers / "open" / _checked(decision_id)).unlink(missing_ok=True)
+
+
+def write_opt_out(places: Places, decision_id: str, opt_out: OptOut) -> None:
+    """Write an opt-out in place of any earlier one for the same job."""
+    if not JOB_ID.fullmatch(opt_out.job_id):
+        raise ValueError(f"{opt_out.job_id!r} is no job id")
+    path = make_directory(places.ledgers / "restored" / _checked(decision_id)) / opt_out.job_id
+    is_element = not opt_out.job_id.isdecimal()
+    if not path.exists() and len(finished_files(path.parent)) >= MAX_OPT_OUTS + (not is_element):
+        raise JobfitError(f"{MAX_OPT_OUTS:,} elements of this array have been restored singly; name the whole array")
+    write_atomic(path, codec.dumps(opt_out).encode())
 
 
 def expire(places: Places, in_use: Collection[str]) -> None:
-    """Remove the old ledgers, but for those of the decisions `in_use`."""
-    for path in finished_files(places.ledgers):
-        with contextlib.suppress(FileNotFoundError):
-            if path.name not in in_use and path.stat().st_mtime < time.time() - KEPT_S:
+    """Remove the old ledgers and opt-outs, but for those of the decisions `in_use`."""
+    for path in (*_of_decisions(places.ledgers), *_of_decisions(places.ledgers / "restored")):
+        with contextlib.suppress(OSError):
+            if path.name in in_use or path.stat().st_mtime >= time.time() - KEPT_S:
+                continue
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
                 path.unlink()

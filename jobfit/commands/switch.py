@@ -1,34 +1,50 @@
-"""`jobfit off` and `jobfit on`: switch jobfit for the whole site. `off --restore` also restores waiting jobs."""
+"""`jobfit off` and `jobfit on`: switch jobfit for the whole site. `off --restore` restores waiting jobs."""
 
 from __future__ import annotations
 
 import collections
+import time
 from argparse import Namespace
 from collections.abc import Sequence
 
 from esub import scheduler
 from esub.policy import Policy
+from esub.scheduler import Scheduler
+from esub.scheduler.attempts import State
+from esub.scheduler.queue import Stage
 from esub.settings import VERSION, Settings, load_compiled
 from jobcache.errors import InputError, JobfitError
 from jobcache.resources import JSON_KEYS, WORDS, describe, number
-from jobcache.shared_fs import off_switch
+from jobcache.shared_fs import ledger, off_switch
 from jobfit import views
 from jobfit.context import Context
-from jobfit.steward.restoring import Restoration, Result, restore
+from jobfit.steward.owners import restorer_for
+from jobfit.steward.planners.restoring import Restoration, Result
+from jobfit.steward.restoring import restore
 
 _RESTORED_FIELDS = ("cpus", "reservation_mib", "limit_mib", "walltime_s")
+_FOLLOW_S = 5  # within which the services of other machines follow the switch
+_NO_SCHEDULER = "neither squeue nor bjobs is on PATH; run this where the scheduler's commands work"
 
 
 def execute(context: Context, arguments: Namespace) -> int:
-    if not context.owns_state:
-        raise JobfitError(f"only root and the owner of {context.places.state} can switch jobfit {arguments.command}")
     off, restores = arguments.command == "off", getattr(arguments, "restore", False)
+    if isinstance(restores, str):
+        return _restore_one(context, restores, as_json=arguments.json)
+    if not context.owns_state:
+        hint = "; to restore one job of your own, run: jobfit off --restore JOBID" if restores else ""
+        raise JobfitError(
+            f"only root and the owner of {context.places.state} can switch jobfit {arguments.command}{hint}"
+        )
     context.places.prepare()
+    was_off = off_switch.is_off(context.places)
     off_switch.turn(context.places, off=off)
     if not arguments.json:
-        print(f"jobfit is {arguments.command} here. The services on other machines follow within 5 seconds.")
+        print(f"jobfit is {arguments.command} here. The services on other machines follow within {_FOLLOW_S} seconds.")
     if restores:
-        return _restore(context, as_json=arguments.json)
+        return _restore_all(
+            context, others_follow=not was_off and bool(context.site.directories.shared), as_json=arguments.json
+        )
     if arguments.json:
         views.print_json({"off": off})
     elif off:
@@ -36,26 +52,73 @@ def execute(context: Context, arguments: Namespace) -> int:
     return 0
 
 
-def _restore(context: Context, *, as_json: bool) -> int:
-    settings, errors = _settings(context), []
-    done: list[Restoration] = []
-    queues = [each.queue(settings.site) for each in scheduler.every().values() if each.is_here(settings.site)]
-    if not queues:
-        errors.append("neither squeue nor bjobs is on PATH; run this where the scheduler's commands work")
-    for queue in queues:
-        try:
-            with context.places.as_account():
-                done += restore(settings, context.places, queue)
-        except JobfitError as error:
-            errors.append(str(error))
+def _schedulers(settings: Settings) -> list[Scheduler]:
+    return [each for each in scheduler.every().values() if each.is_here(settings.site)]
+
+
+def _restore_all(context: Context, *, others_follow: bool, as_json: bool) -> int:
+    """Restore every waiting job, and again once the other machines have followed and lower no more of them."""
+    followed_at = time.monotonic() + _FOLLOW_S
+    settings = _settings(context)
+    done, errors = _sweep(context, settings)
+    if others_follow and not errors:
+        time.sleep(max(followed_at - time.monotonic(), 0))
+        later, errors = _sweep(context, settings)
+        restored = [each for each in done if each.result is Result.RESTORED or each.job.stage is not Stage.WAITING]
+        done = list({each.job.job_id: each for each in (*(done if errors else restored), *later)}.values())
     if as_json:
-        lists = {result.value: [_json(each) for each in done if each.result is result] for result in Result}
-        views.print_json({"off": True, **lists, "errors": errors})
+        _print_json(done, errors, off=True)
     elif done or not errors:
-        print(_text(done))
+        print(_text(done) if done else "No waiting job has less than it asked for.")
     for text in errors:
         views.warn(f"jobfit is off, but waiting jobs could not be listed: {text}")
     return int(bool(errors) or any(each.result is Result.FAILED for each in done))
+
+
+def _sweep(context: Context, written: Settings) -> tuple[list[Restoration], list[str]]:
+    done: list[Restoration] = []
+    errors = [] if _schedulers(written) else [_NO_SCHEDULER]
+    for each in _schedulers(written):
+        try:
+            with context.places.as_account():
+                settings = each.with_cluster(written, context.places)
+                done += restore(settings, context.places, each.queue(settings.site))
+        except (JobfitError, OSError) as error:
+            errors.append(str(error))
+    return done, errors
+
+
+def _restore_one(context: Context, job_id: str, *, as_json: bool) -> int:
+    """Restore one waiting job, array or element for good, and leave the switch as it is."""
+    if not ledger.JOB_ID.fullmatch(job_id):
+        raise InputError(f"{job_id[:40]!r} is no job id; give one such as 4711, 4711_3 or '4711[3]'")
+    done = _opt_out(context, job_id)
+    if as_json:
+        _print_json(done, [], off=off_switch.is_off(context.places))
+    else:
+        print(_text(done) if done else f"Job {job_id} has all that it asked for, and keeps it.")
+    return int(any(each.result is not Result.RESTORED for each in done))
+
+
+def _opt_out(context: Context, job_id: str) -> list[Restoration]:
+    written = _settings(context)
+    if not _schedulers(written):
+        raise JobfitError(_NO_SCHEDULER)
+    for each in _schedulers(written):
+        settings = each.with_cluster(written, context.places)
+        queue = each.queue(settings.site)
+        jobs = queue.look(job_id)
+        if waiting := [job for job in jobs if job.stage is Stage.WAITING]:
+            with restorer_for(context, settings, queue, waiting[0]) as restorer:
+                return restorer.opt_out(job_id, waiting)
+        if not jobs and any(attempt.state is State.WAITING for attempt in each.attempts(settings.site, job_id)):
+            return []  # it never went through jobfit
+    raise JobfitError(f"no job {job_id} is waiting, and only a waiting job can be restored; see: jobfit why {job_id}")
+
+
+def _print_json(done: Sequence[Restoration], errors: Sequence[str], *, off: bool) -> None:
+    lists = {result.value: [_json(each) for each in done if each.result is result] for result in Result}
+    views.print_json({"off": off, **lists, "errors": list(errors)})
 
 
 def _settings(context: Context) -> Settings:
@@ -76,7 +139,7 @@ def _changed_fields(each: Restoration) -> list[str]:
 
 
 def _json(each: Restoration) -> views.Json:
-    changes = [
+    changes: list[views.Json] = [
         {
             "field": JSON_KEYS[name],
             "before": number(getattr(each.before, name)),
@@ -85,6 +148,10 @@ def _json(each: Restoration) -> views.Json:
         for name in _changed_fields(each)
     ]
     job = each.job
+    changes += [
+        {"field": key, "before": job.queue if key == "queue" else None, "after": value or None}
+        for key, value in each.place
+    ]
     return {
         "job_id": job.job_id,
         "uid": job.uid,
@@ -101,13 +168,12 @@ def _what_happened(each: Restoration) -> str:
         f"{WORDS[name]} {describe(name, getattr(each.before, name))} -> {describe(name, getattr(each.after, name))}"
         for name in _changed_fields(each)
     ]
+    changes += [f"{key} back to {value or 'the default'}" for key, value in each.place]
     return ", ".join([*changes, *([f"NOT restored: {each.error}"] if each.error else [])])
 
 
 def _text(done: Sequence[Restoration]) -> str:
     """A line for each job, or for the elements of an array that fared alike, and then the totals."""
-    if not done:
-        return "No waiting job has less than it asked for."
     alike = collections.defaultdict(list)
     for each in done:
         alike[each.job.array_id, _what_happened(each)].append(each.job.job_id)

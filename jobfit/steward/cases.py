@@ -1,19 +1,16 @@
-"""Joins queued jobs to their decisions, and decides on them again through the same code."""
+"""A decision that the steward may amend, and how it is decided on again through the same code."""
 
 from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Optional, Union
-
-from cachetools import LRUCache, TTLCache
+from typing import Optional, Union
 
 from esub.decision import decide, recorded
 from esub.decision.inputs import DecisionInputs, History, build_inputs
 from esub.policy import Cpus
-from esub.policy.matching import MergedRules
+from esub.policy.matching import Matcher, MergedRules
 from esub.request import Request
 from esub.scheduler.queue import Queue, Queued
 from esub.signature.identify import Identity
@@ -21,23 +18,13 @@ from jobcache.notation import MemoryBasis
 from jobcache.records import DecisionContext, DecisionRecord, Outcome
 from jobcache.resources import ABSENT, Amount, Resources, number
 from jobcache.schedulers import Traits, traits_of
-from jobcache.shared_fs import following, ledger, snapshot
+from jobcache.shared_fs import ledger
 from jobcache.shared_fs.ledger import Amendment, Ledger
 from jobcache.site import Site
-from jobcache.site.paths import Places
 
 MAX_AMENDMENTS = 1000
 _SAME_NEED = 1.1
 _SHOWN_LIMIT = 0.05  # bjobs rounds it
-
-
-class Step(NamedTuple):
-    """Work on one running job that takes one of the steward's updates."""
-
-    job_id: str
-    urgency: tuple[bool, int]  # raising comes first, and then what frees most
-    take: Callable[[], object]
-    while_off: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,6 +35,7 @@ class Case:
     grounds: DecisionContext
     plan: MergedRules
     site: Site
+    matcher: Matcher  # of the whole policy
     shadowed: bool = False  # the policy no longer enforces the rule that lowered it
 
     @property
@@ -60,6 +48,12 @@ class Case:
     def first_ledger(self) -> Ledger:
         """The ledger of a decision that has not been amended yet."""
         return Ledger(ledger.VERSION, (number(self.record.outcome.granted.reservation_mib) or 0,))
+
+    def ledger_from(self, read: Optional[Ledger]) -> Ledger:
+        """Return the decision's ledger, given what was read of it. That has no values until the steward has written."""
+        if read is None:
+            return self.first_ledger
+        return read if read.ours else replace(read, ours=self.first_ledger.ours)
 
     @functools.cached_property
     def _job(self) -> tuple[Request, Identity]:
@@ -201,15 +195,6 @@ class Case:
         return mib if unchanged and mib in entries.ours and mib not in entries.foreign else None
 
 
-def with_followed(entries: Ledger, job: Queued, places: Places) -> Ledger:
-    """The ledger, for this job alone, with the reservations that the steward gave it while it ran. Never write it."""
-    record = following.read(places, job.decision_id, job.job_id)
-    if record is None or record.left_alone:
-        return entries
-    given = (Amendment(record.started, ledger.RESIZED, mib, "", job.job_id) for mib in record.given_mibs)
-    return replace(entries, ours=(*entries.ours, *record.given_mibs), amendments=(*entries.amendments, *given))
-
-
 def as_history(known: Union[History, DecisionInputs]) -> History:
     """Of a decision's inputs, only the history counts."""
     return known if isinstance(known, History) else History(known.knowledge, lambda: known.imported, known.swap_lack)
@@ -219,28 +204,3 @@ def amended(entries: Ledger, amendment: Amendment) -> Ledger:
     """Add an amendment. Only old resizes are dropped, since each of the others decides what becomes of a job."""
     dropped = set([entry for entry in entries.amendments if entry.kind == ledger.RESIZED][:-MAX_AMENDMENTS])
     return replace(entries, amendments=(*(entry for entry in entries.amendments if entry not in dropped), amendment))
-
-
-class Decisions:
-    """Finds decisions in the snapshot, which has each user's latest 10,000."""
-
-    def __init__(self, places: Places) -> None:
-        self._snapshot = places.snapshot
-        self._found: LRUCache[tuple[int, str], DecisionRecord] = LRUCache(100_000)
-        self._sought: TTLCache[tuple[int, str], bool] = TTLCache(1_000_000, ttl=3600)
-
-    def find(self, uid: int, ids: Collection[str]) -> dict[str, DecisionRecord]:
-        """Those of these decisions that are this user's, by id."""
-        found = {name: self._found[uid, name] for name in ids if (uid, name) in self._found}
-        wanted = set(ids) - found.keys()
-        # One that was not there before can only have come since.
-        most_pages = 5 if all((uid, name) in self._sought for name in wanted) else None
-        for page in snapshot.pages(self._snapshot, uid, "decisions")[:most_pages] if wanted else ():
-            for record in snapshot.decisions_on(page, wanted):
-                found[record.id] = self._found[uid, record.id] = record
-            wanted -= found.keys()
-            if not wanted:
-                break
-        if most_pages is None:
-            self._sought.update({(uid, name): True for name in wanted})
-        return found

@@ -15,7 +15,7 @@ from jobcache.shared_fs import ledger
 from jobcache.shared_fs.ledger import Amendment
 from jobcache.shared_fs.snapshot import JobHistory
 from jobfit.steward.following import telling
-from jobfit.steward.resizing import WORTH_LOWERING, WORTH_RAISING
+from jobfit.steward.planners.resizing import WORTH_LOWERING, WORTH_RAISING
 from jobfit.why.case import Case, Stay
 
 STEWARDS_ACTIONS = (ledger.RESIZED, ledger.REQUEUED, ledger.EXTENDED, ledger.RESTORED)

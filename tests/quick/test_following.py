@@ -102,7 +102,7 @@ class RunningQueue(MadeUpQueue):
         self.looks += 1
         return super().look(job_id)
 
-    def change(self, job, share, old, new):
+    def change(self, job, share, old, new, place=None):
         if self.dies != "before":
             super().change(job, share, old, new)
         if self.dies:

@@ -74,7 +74,8 @@ def stored(record):
 
 
 def steward_case(record, policy):
-    return Case(record, record.grounds, Matcher(policy_of(policy)).enforced_of(record.grounds.rules), Site())
+    matcher = Matcher(policy_of(policy))
+    return Case(record, record.grounds, matcher.enforced_of(record.grounds.rules), Site(), matcher)
 
 
 def replayed(record, runs, policy):

@@ -25,7 +25,8 @@ from jobcache.store import collector
 from jobcache.tag import Controls, OwnMemory, Tag
 from jobfit.hook_emulation import read_submission, submit
 from jobfit.service_client import plain_counter
-from jobfit.steward.restoring import Result, restore
+from jobfit.steward.planners.restoring import Result
+from jobfit.steward.restoring import restore
 from jobfit.steward.service import Steward
 from jobstarter import schedulers
 from jobstarter.job import Job

@@ -34,7 +34,7 @@ class MadeUpQueue(LsfQueue):
     def set(self, job_id, **changes):
         self.jobs[job_id] = replace(self.jobs[job_id], **changes)
 
-    def change(self, job, share, old, new):
+    def change(self, job, share, old, new, place=None):
         if self.refuses:
             raise JobfitError("bmod failed")
         self.changed.append(job.job_id)

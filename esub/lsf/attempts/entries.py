@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import pwd
 import re
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Optional
 
 from esub.lsf import adapter
-from esub.lsf.queue import shown_limit
+from esub.lsf.queue import parse_moment, shown_limit
 from esub.request import Unreadable
 from esub.scheduler.attempts import Attempt, State
 from jobcache.resources import ABSENT, NOTHING_KNOWN, UNKNOWN, Resources
@@ -38,7 +36,6 @@ _CHANGES = {
     adapter.TASKS: (r"New minimal num of (?:processors|tasks) is ?: *(\d+)", "{}"),
 }
 _SIGNALLED = 128
-_YEARS_BACK = 12  # within which a date falls on every weekday
 
 
 @dataclass(frozen=True)
@@ -100,7 +97,7 @@ def _begins_another(attempt: Attempt, event: str) -> bool:
 def _entries(text: str) -> Iterator[_Entry]:
     """One whose own text imitates its owner's name is left out."""
     for part in _START.split(text):
-        events = [(at, event) for stamp, event in _EVENT.findall(part) if (at := _moment(stamp))]
+        events = [(at, event) for stamp, event in _EVENT.findall(part) if (at := parse_moment(stamp))]
         submissions = [index for index, (_, event) in enumerate(events) if event.startswith("Submitted from host")]
         named, uid = re.match(r"Job <([^>]+)>", part), _uid(_only(r", ?User ?<([^>\s]+)>,", part))
         if not (named and submissions) or uid is None:
@@ -176,15 +173,3 @@ def _uid(name: Optional[str]) -> Optional[int]:
         return pwd.getpwnam(name or "").pw_uid
     except KeyError:
         return None
-
-
-def _moment(stamp: str) -> Optional[float]:
-    """LSF seldom prints the year. It is then the latest in which that date has been, and fell on that weekday."""
-    weekday, *words = stamp.split()
-    this_year, tomorrow = time.localtime().tm_year, time.time() + 86400
-    for year in words[3:] or range(this_year + 1, this_year - _YEARS_BACK, -1):
-        with contextlib.suppress(ValueError):
-            parts = time.strptime(f"{' '.join(words[:3])} {year}", "%b %d %H:%M:%S %Y")
-            if time.strftime("%a", parts) == weekday and time.mktime(parts) < tomorrow:
-                return time.mktime(parts)
-    return None

@@ -1,26 +1,28 @@
-"""Turns the sidecars' reports into the steps that the steward is to take for running jobs in this round."""
+"""Turns the sidecars' reports into this round's tasks for running jobs."""
 
 from __future__ import annotations
 
 import collections
 import logging
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple, Optional
 
 from esub.decision.inputs import History
-from esub.scheduler.queue import Queue, Queued
-from jobcache.errors import JobfitError
+from esub.scheduler.queue import Queued
 from jobcache.schedulers import traits_of
 from jobcache.shared_fs import following
 from jobcache.shared_fs.following import Adjustment, Followed, Report, RunningJob
-from jobcache.site.paths import Places
-from jobfit.steward.cases import Case, Step
+from jobfit.steward import observing
+from jobfit.steward.cases import Case
+from jobfit.steward.changes import Closed, JobChange, Task, Urgency
 from jobfit.steward.following.bounds import as_it_started, bounds_of, may_follow
-from jobfit.steward.following.changing import Changer
-from jobfit.steward.following.rule import Bounds, Held, next_reservation
+from jobfit.steward.following.rule import Bounds, Held, Wish, next_reservation
+from jobfit.steward.isolation import isolated
+from jobfit.steward.journal import Journal
+from jobfit.steward.observing import Observer, Seen
+from jobfit.steward.planners import following as planner
 
 _UNDER_WAY, _LAST = (True, 1 << 62), (False, 0)  # the urgency of a change that has begun, and of one that has failed
 log = logging.getLogger(__name__)
@@ -33,69 +35,81 @@ class _Sighting(NamedTuple):
 
 
 class Follower:
-    """Plans the following of one scheduler's running jobs."""
+    """Watches one scheduler's running jobs. It makes a task of whatever needs a call to the scheduler."""
 
-    def __init__(
-        self,
-        places: Places,
-        queue: Queue,
-        cases: Callable[[int, Collection[str]], list[Case]],
-        history_of: Callable[[Case], History],
-    ) -> None:
-        """`cases` finds a user's decisions by id, and `history_of` what is known now of one."""
-        self._places, self._queue, self._cases, self._history_of = places, queue, cases, history_of
-        self._both_ways = traits_of(queue.name).raises_running_jobs
-        self._changer = Changer(places, queue)
+    def __init__(self, observer: Observer, journal: Journal, history_of: Callable[[Case], History]) -> None:
+        """`history_of` finds what is known now of a decision's kind of job."""
+        self._observer, self._journal, self._history_of = observer, journal, history_of
+        self._places, self._queue = observer.places, observer.queue
+        self._both_ways = traits_of(self._queue.name).raises_running_jobs
         self._earlier: dict[tuple[str, float], Optional[Followed]] = {}  # what was on disk at a job's first report
 
-    def plan(self, round_s: float, stopped: Optional[str]) -> list[Step]:
-        """`stopped` is why no job may be lowered now. Those that have been then get their reservation back."""
-        following.set_wanted(self._places, wanted=not stopped)
-        if stopped and not self._changer.open:
+    def tasks(self, round_s: float, stopped: Optional[str]) -> list[Task]:
+        """Return this round's tasks. `stopped` is why no job may be lowered now; those that were are then raised."""
+        with isolated("the sidecars' reports"):
+            following.set_wanted(self._places, wanted=not stopped)
+        if stopped and not self._journal.followed:
             return []
         reports = following.read_reports(self._places)
         fresh = {h: r for h, r in reports.items() if abs(time.time() - r.time) <= 2 * following.patience_s(round_s)}
         seen = {} if stopped else _sightings(fresh)
         self._earlier = {(key, started): found for (key, started), found in self._earlier.items() if key in seen}
-        steps = []
-        for unseen in [record for key, record in self._changer.open.items() if key not in seen]:
-            steps.append(self._parting(unseen, stopped, has_ended=not stopped and unseen.host in fresh))
+        tasks = []
+        for unseen in [record for key, record in self._journal.followed.items() if key not in seen]:
+            with isolated(f"job {unseen.job_id}"):
+                tasks.append(self._parting(unseen, stopped, has_ended=not stopped and unseen.host in fresh))
+        self._journal.catch_up()
         cases, bounds = self._cases_of(seen.values()), dict[tuple[str, str], Bounds]()
         for host, server_type, job in seen.values():
             case = cases.get((job.uid, job.decision_id))
-            try:
+            with isolated(f"job {job.job_id}"):
                 if record := self._record_of(host, job, case):
                     if (job.decision_id, server_type) not in bounds:
                         bounds[job.decision_id, server_type] = self._bounds(record, case, server_type)
-                    steps.append(self._step(record, job, case, bounds[job.decision_id, server_type], round_s))
-            except (JobfitError, ValueError) as error:
-                log.warning("job %s: %s", job.job_id, error)
-        return list(filter(None, steps))
+                    tasks.append(self._task(record, job, case, bounds[job.decision_id, server_type], round_s))
+        return list(filter(None, tasks))
 
-    def plan_requeued(self, job: Queued, mib: Optional[int]) -> Optional[Step]:
-        """For a waiting job that may still have the reservation to which an earlier attempt was lowered."""
-        record = following.read(self._places, job.decision_id, job.job_id)
-        if not record or record.left_alone or record.key in self._changer.open or time.time() < record.retry_at:
-            return None
-        if mib not in record.given_mibs[-2:] or (mib or 0) >= record.first_mib:
-            return None
-        if mib != record.mibs[-1] and not record.sent:
-            return None
-        return Step(job.job_id, (True, record.first_mib - (mib or 0)), partial(self._changer.leave, record, ""))
+    def tasks_for_requeued(self, seen: Seen) -> list[Task]:
+        """Return a task for each waiting job that still has the reservation to which an earlier attempt was lowered."""
+        tasks = []
+        for job in seen.jobs:
+            record = seen.followed.get(job.job_id)
+            if not record or record.left_alone or record.key in self._journal.followed or seen.now < record.retry_at:
+                continue
+            mib = self._queue.reservation_mib(job, seen.case.share) or 0
+            if mib in record.given_mibs[-2:] and mib < record.first_mib and (mib == record.mibs[-1] or record.sent):
+                tasks.append(self._leaving(record, (True, record.first_mib - mib), ""))
+        return tasks
 
-    def _parting(self, record: Followed, stopped: Optional[str], *, has_ended: bool) -> Optional[Step]:
+    def _look(self, record: Followed) -> planner.Running:
+        jobs = observing.look(self._queue, record.job_id, record.uid, record.decision_id)
+        job: Optional[Queued] = next((job for job in jobs if job.job_id == record.job_id), None)
+        return planner.settle(record, job, self._queue, observing.now())
+
+    def _save(self, record: Followed) -> Followed:
+        self._journal.write(record.decision_id, record)
+        return record
+
+    def _leaving(self, record: Followed, urgency: Urgency, reason: str) -> Task:
+        left = record if record.sent else replace(record, pending=None)
+        return Task(record.job_id, urgency, lambda _: [planner.plan_leave(self._look(left), reason, self._queue)], True)
+
+    def _parting(self, record: Followed, stopped: Optional[str], *, has_ended: bool) -> Optional[Task]:
         is_lowered = self._both_ways and record.mibs[-1] < record.first_mib and not record.left_alone
         if not record.sent and (has_ended or not is_lowered):
-            self._changer.close(self._changer.save(replace(record, pending=None)))
+            self._journal.write(record.decision_id, Closed(replace(record, pending=None)))
             return None
-        leave = partial(self._changer.leave, record, stopped or "its sidecar no longer reports")
-        return Step(record.job_id, _UNDER_WAY if time.time() >= record.retry_at else _LAST, leave, while_off=True)
+        urgency = _UNDER_WAY if time.time() >= record.retry_at else _LAST
+        return self._leaving(record, urgency, stopped or "its sidecar no longer reports")
 
     def _cases_of(self, seen: Iterable[_Sighting]) -> dict[tuple[int, str], Case]:
-        wanted = collections.defaultdict(set)
+        wanted, cases = collections.defaultdict(set), {}
         for _, _, job in seen:
             wanted[job.uid].add(job.decision_id)
-        return {(uid, case.record.id): case for uid, ids in wanted.items() for case in self._cases(uid, ids)}
+        for uid, ids in wanted.items():
+            with isolated(f"the decisions of uid {uid}"):
+                cases.update({(uid, case.record.id): case for case in self._observer.cases(uid, ids)})
+        return cases
 
     def _is_followed(self, case: Case) -> bool:
         is_ours = case.grounds.resizable and case.record.scheduler == self._queue.name
@@ -103,25 +117,25 @@ class Follower:
 
     def _record_of(self, host: str, job: RunningJob, case: Optional[Case]) -> Optional[Followed]:
         """The job's record, which is new and unwritten until it has a change. None for a job that is not followed."""
-        record, is_followed = self._changer.open.get(job.key), case and self._is_followed(case)
+        record, is_followed = self._journal.followed.get(job.key), case and self._is_followed(case)
         if record and record.started == job.started:
             return record
         if not (case and is_followed):
             if record:
-                self._changer.close(record)
+                self._journal.write(record.decision_id, Closed(record))
             return None
         if (job.key, job.started) not in self._earlier:
             self._earlier[job.key, job.started] = following.read(self._places, job.decision_id, job.job_id)
         earlier = record or self._earlier[job.key, job.started]
         if earlier and earlier.started == job.started:  # its sidecar was away
             del self._earlier[job.key, job.started]
-            return self._changer.save(earlier)
+            return self._save(earlier)
         own_mib, named = case.own().granted.memory_mib or job.first_mib, (job.job_id, job.uid, job.decision_id)
         new = Followed(following.VERSION, *named, host, job.started, job.first_mib, own_mib, case.share)
         if earlier and (kept := earlier.given_mibs[-1:]) and kept[0] != job.first_mib:
             new = replace(new, pending=Adjustment(job.started, kept[0], "it kept that through a requeue"), sent=True)
         if earlier:
-            self._changer.save(new)
+            self._save(new)
             del self._earlier[job.key, job.started]
         return new
 
@@ -132,29 +146,42 @@ class Follower:
         known, actions = case.inputs(self._history_of(case)), case.plan.actions
         return bounds_of(case.request, actions, case.site, known, case.own(), server_type, both_ways=self._both_ways)
 
-    def _step(
+    def _task(
         self, record: Followed, job: RunningJob, case: Optional[Case], bounds: Bounds, round_s: float
-    ) -> Optional[Step]:
-        changer, now, patience_s = self._changer, time.time(), following.patience_s(round_s)
+    ) -> Optional[Task]:
+        now, patience_s = time.time(), following.patience_s(round_s)
         if record.sent:
-            return Step(job.job_id, _UNDER_WAY, partial(changer.settle, record))
+            return Task(job.job_id, _UNDER_WAY, lambda _: [planner.noting(self._look(record).record)])
         if record.left_alone:
             return None
         since_s = now - record.adjustments[-1].time if record.adjustments else job.use.watched_s
         wish = next_reservation(job.use, Held(record.mibs, since_s), bounds, round_s)
         if record.pending is None:
-            urgency = wish and _urgency(record, wish.mib)
-            return Step(job.job_id, urgency, partial(changer.begin, record, case, wish)) if wish and urgency else None
+            if wish is None or (urgency := _urgency(record, wish.mib)) is None:
+                return None
+            return Task(job.job_id, urgency, lambda _: [self._begin(record, case, wish)])
         if wish is None or wish.mib > record.pending.mib:
-            changer.save(replace(record, pending=None))
+            self._save(replace(record, pending=None))
         elif now > record.pending.time + patience_s:
-            changer.give_up(record)
+            self._save(planner.given_up(record, now))
         elif job.ready_for == record.pending.time:
-            return Step(job.job_id, _UNDER_WAY, partial(changer.finish, record, patience_s))
+            queue = self._queue
+            return Task(
+                job.job_id, _UNDER_WAY, lambda _: [planner.plan_announced(self._look(record), patience_s, queue)]
+            )
         return None
 
+    def _begin(self, record: Followed, case: Optional[Case], wish: Wish) -> JobChange:
+        running = self._look(record)
+        if case and running.job and not running.record.adjustments:
+            seen = self._observer.observe(case, [running.job])
+            if reason := planner.why_left_alone(running.record, seen, self._queue):
+                log.info("job %s is not followed: %s", record.job_id, reason)
+                return planner.noting(replace(running.record, left_alone=reason))
+        return planner.plan_begin(running, wish, self._queue)
 
-def _urgency(record: Followed, mib: int) -> Optional[tuple[bool, int]]:
+
+def _urgency(record: Followed, mib: int) -> Optional[Urgency]:
     """None for a change that has to wait, after one that failed. Giving back what was taken does not."""
     present = record.mibs[-1]
     if time.time() < record.retry_at:

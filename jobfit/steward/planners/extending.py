@@ -1,12 +1,10 @@
-"""Carries out a walltime plan: a job that has used up one attempt is requeued with the next.
+"""Plans the attempts of a walltime plan: a job that has used up one attempt is requeued with the next.
 
 This happens whatever the policy or the off switch now say, since the job's walltime was shortened on that condition.
 """
 
 from __future__ import annotations
 
-import logging
-import time
 from dataclasses import replace
 from typing import Optional
 
@@ -15,33 +13,27 @@ from esub.scheduler.queue import Queue, Queued, Stage
 from jobcache.resources import number
 from jobcache.shared_fs import ledger
 from jobcache.shared_fs.ledger import Amendment, Ledger
-from jobcache.site.paths import Places
-from jobcache.units import format_seconds
-from jobfit.steward import requeueing, resizing
 from jobfit.steward.cases import Case, amended
+from jobfit.steward.changes import JobChange, Update
+from jobfit.steward.observing import Seen
+from jobfit.steward.planners import finishing, resizing
 
-log = logging.getLogger(__name__)
 
-
-def extend(
-    case: Case,
-    job: Queued,
-    queue: Queue,
-    places: Places,
-    *,
-    checkpointed: bool = False,
-    history: Optional[History] = None,
-) -> bool:
-    """Requeue a job with the walltime and the memory of its next attempt, and return whether it was requeued.
+def plan_extension(seen: Seen, queue: Queue, history: Optional[History], *, checkpointed: bool) -> list[JobChange]:
+    """Plan the requeue of one job with the walltime and the memory of its next attempt, if it has one.
 
     `checkpointed` is for a job that has exited by itself in order to be resumed. With no `history`, a job whose
     attempts have their own memory gets its own request.
     """
-    attempts, entries = case.record.outcome.attempts, ledger.read(places, case.record.id) or case.first_ledger
+    case, entries, (job,) = seen.case, seen.entries, seen.jobs
+    attempts = case.record.outcome.attempts
     earlier = [entry for entry in entries.amendments if entry.kind == ledger.EXTENDED and entry.job_id == job.job_id]
-    attempt = earlier[-1].attempt - (job.job_id in entries.unreleased) if earlier else 0
+    lengths = [seconds for seconds, _ in attempts]
+    attempt = earlier[-1].attempt if earlier else 0
+    if not earlier and job.walltime_s in lengths:  # its ledger has been lost, or it was released as it was
+        attempt = lengths.index(job.walltime_s)
     if job.stage is not Stage.REQUEUEABLE or attempt >= len(attempts) - 1:
-        return False
+        return []
     is_as_planned = _has_planned_memory(case, job, queue, entries, attempt)
     if job.walltime_s == attempts[attempt][0]:
         attempt += 1
@@ -49,24 +41,15 @@ def extend(
     elif checkpointed and job.walltime_s:
         attempt, walltime_s, reason = len(attempts), job.walltime_s, "its owner's own, which ends the plan"
     else:
-        return False
-    queue.require_rights()
+        return []
     mib = _next_mib(case, job, queue, attempt, history) if is_as_planned else 0
     if mib:
         entries = replace(entries, ours=(*{*entries.ours, mib},))
     elif earlier and earlier[-1].reservation_mib == queue.reservation_mib(case.as_granted(job, entries), case.share):
         mib = earlier[-1].reservation_mib  # the new entry replaces that one, from which the sidecar knew it
-    entry = Amendment(round(time.time(), 3), ledger.EXTENDED, mib, reason, job.job_id, walltime_s, attempt)
-    kept = tuple(other for other in entries.amendments if other not in earlier)
-    ledger.write(
-        places,
-        case.record.id,
-        replace(entries, amendments=(*kept, entry), unreleased=(*entries.unreleased, job.job_id)),
-    )
-    queue.requeue_held(job)
-    requeueing.release(case, job, queue, places)
-    log.info("job %s: requeued with a walltime of %s (%s)", job.job_id, format_seconds(walltime_s), reason)
-    return True
+    entry = Amendment(seen.now, ledger.EXTENDED, mib, reason, job.job_id, walltime_s, attempt, awaited=job.job_id)
+    intent = replace(amended(entries, entry), unreleased=(*entries.unreleased, job.job_id))
+    return finishing.plan_requeue(seen, intent, queue)
 
 
 def _has_planned_memory(case: Case, job: Queued, queue: Queue, entries: Ledger, attempt: int) -> bool:
@@ -90,20 +73,23 @@ def _next_mib(case: Case, job: Queued, queue: Queue, attempt: int, history: Opti
     return resizing.writable_mib(case, queue, case.as_granted(job), mib)
 
 
-def cover_if_left(case: Case, job: Queued, queue: Queue, places: Places) -> None:
-    """Give the whole job's memory to a waiting job that has left its plan, since its owner has set its walltime."""
-    outcome = case.record.outcome
-    if not outcome.attempt_mib or job.walltime_s in dict(outcome.attempts):
-        return
-    entries = ledger.read(places, case.record.id) or case.first_ledger
-    job = case.as_granted(job, entries)
-    old_mib = queue.reservation_mib(job, case.share) or 0
-    if old_mib not in case.ever_given_mib(entries) or old_mib >= outcome.attempt_mib[-1]:
-        return
-    mib = resizing.writable_mib(case, queue, job, outcome.attempt_mib[-1])
-    entry = Amendment(
-        round(time.time(), 3), ledger.RESIZED, mib, "for the whole job, which has left its plan", job.job_id
-    )
-    ledger.write(places, case.record.id, amended(entries, entry))
-    queue.change(job, case.share, case.resources(job.cpus, old_mib), case.resources(job.cpus, mib))
-    log.info("job %s: reservation set to %d MiB, since it has left its walltime plan", job.job_id, mib)
+def plan_cover(seen: Seen, queue: Queue) -> list[JobChange]:
+    """Plan the whole job's memory for the waiting jobs that have left their plan, since their owner set a walltime."""
+    case, entries, outcome = seen.case, seen.entries, seen.case.record.outcome
+    if not outcome.attempt_mib:
+        return []
+    changes, given = [], case.ever_given_mib(entries)
+    for listed in seen.jobs:
+        is_on_plan = listed.walltime_s in dict(outcome.attempts) or listed.job_id in entries.open_jobs
+        if listed.stage is not Stage.WAITING or is_on_plan or entries.opt_out_of(listed.job_id):
+            continue
+        job = case.as_granted(listed, entries)
+        old_mib = queue.reservation_mib(job, case.share) or 0
+        if old_mib not in given or old_mib >= outcome.attempt_mib[-1]:
+            continue
+        mib = resizing.writable_mib(case, queue, job, outcome.attempt_mib[-1])
+        entry = Amendment(seen.now, ledger.RESIZED, mib, "for the whole job, which has left its plan", job.job_id)
+        intent, entries = amended(entries, replace(entry, awaited=job.job_id)), amended(entries, entry)
+        update = Update(job, case.share, case.resources(job.cpus, old_mib), case.resources(job.cpus, mib))
+        changes.append(JobChange(case.record.id, entries, intent, (update,), str(entry)))
+    return changes

@@ -1,48 +1,43 @@
-"""Gives waiting jobs the reservation and the CPUs that a submission would get now."""
+"""Plans for waiting jobs the reservation and the CPUs that a submission would get now."""
 
 from __future__ import annotations
 
-import logging
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Optional, Union
+from typing import Optional
 
-from esub.decision.inputs import DecisionInputs, History
+from esub.decision.inputs import History
 from esub.scheduler.queue import Queue, Queued, Stage
-from jobcache.errors import JobfitError
 from jobcache.records import Outcome
 from jobcache.resources import number
 from jobcache.shared_fs import ledger
 from jobcache.shared_fs.ledger import Amendment, Ledger
-from jobcache.site.paths import Places
-from jobfit.steward.cases import Case, amended, as_history
+from jobfit.steward.cases import Case, amended
+from jobfit.steward.changes import JobChange, Update, Urgency
+from jobfit.steward.observing import Seen
 
 WORTH_LOWERING, WORTH_RAISING = 0.9, 1.02
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Resize:
     """A new size for the waiting jobs of one decision."""
 
-    case: Case
-    job_id: str  # of the whole array
     mib: int
     reason: str
-    urgency: tuple[bool, int]  # raising comes first, and then what frees most
+    urgency: Urgency
     cpus: Optional[int] = None  # None leaves each job with those that it has
 
 
-def plan_resize(
-    case: Case, known: Union[History, DecisionInputs], queue: Queue, jobs: Sequence[Queued], entries: Ledger
-) -> Optional[Resize]:
-    """Plan a new size for `jobs`, the waiting jobs of one decision. None if no change is worth making."""
-    if not queue.may_resize(jobs[0]) or case.keeps_phases(as_history(known)):
+def wanted_size(seen: Seen, history: History, queue: Queue) -> Optional[Resize]:
+    """Return a new size for the waiting jobs of one decision, or None if no change is worth making."""
+    case, entries, actions = seen.case, seen.entries, seen.case.plan.actions
+    if not (case.grounds.resizable and (actions.learns or actions.sizes_cpus)) or actions.resize_pending is False:
         return None
-    present = [(job, mib) for job in jobs if (mib := case.present_mib(queue, job, entries)) is not None]
+    if not queue.may_resize(seen.jobs[0]) or case.keeps_phases(history):
+        return None
+    present = list(_resizable(seen, queue).items())
     # Going below demand takes controls that only the tag can carry, so the steward goes down to R_predict.
-    history = as_history(known)
     cautious = replace(history, swap_lack=lambda server_type: "the steward does not do that")
     outcome = decided = case.decide(cautious)
     if not present or decided.rejected:
@@ -65,7 +60,7 @@ def plan_resize(
     mib_per_cpu = (case.own().granted.memory_mib or 0) // max(case.own_cpus, 1)
     moved_mib = sum(abs(old - mib) + abs(job.cpus - (cpus or job.cpus)) * mib_per_cpu for job, old in moving)
     reason = _reason(outcome, decided if any(cpus not in (None, job.cpus) for job, _ in moving) else None)
-    return Resize(case, jobs[0].array_id, mib, reason, (raises, moved_mib), cpus)
+    return Resize(mib, reason, (raises, moved_mib), cpus)
 
 
 def _new_cpus(case: Case, decided: Outcome, jobs: Sequence[Queued], entries: Ledger) -> Optional[int]:
@@ -110,49 +105,79 @@ def _reason(for_memory: Outcome, for_cpus: Optional[Outcome]) -> str:
     return "; ".join(dict.fromkeys(reasons))
 
 
-def carry_out(resize: Resize, queue: Queue, places: Places, allowance: int) -> int:
-    """Resize the jobs with at most `allowance` updates, and return how many were tried.
-
-    It asks the scheduler again first, since the list from which the resize was planned may be out of date.
-    """
-    case, decision_id = resize.case, resize.case.record.id
-    entries = ledger.read(places, decision_id) or case.first_ledger
-    jobs = [job for job in queue.look(resize.job_id) if job.decision_id == decision_id]
-    waiting = {job: case.present_mib(queue, job, entries) for job in jobs if job.stage is Stage.WAITING}
-    ours = {job: mib for job, mib in waiting.items() if mib is not None}
+def plan_resize(seen: Seen, resize: Resize, queue: Queue, allowance: int) -> list[JobChange]:
+    """Plan the resize of one job or array, as far as `allowance` updates go."""
+    case, ours = seen.case, _resizable(seen, queue)
     moving = [job for job, mib in ours.items() if _is_worth(mib, resize.mib) or resize.cpus not in (None, job.cpus)]
-    if not moving:
-        return 0
-    before = entries = _claimed(resize, queue, list(waiting), entries)
-    movers, cpus = set(moving), resize.cpus if resize.cpus and entries.our_cpus else 0
-    if not any((entry.reservation_mib, entry.cpus) == (resize.mib, cpus) for entry in entries.amendments[-1:]):
-        spared = tuple(job.job_id for job in waiting if job not in ours)
-        entry = Amendment(round(time.time(), 3), ledger.RESIZED, resize.mib, resize.reason, spared=spared, cpus=cpus)
-        entries = amended(entries, entry)
-    ledger.write(places, decision_id, entries)  # first, so that no crash leaves a value which looks like an owner's
-    updates, done = queue.updates(moving, [job for job in jobs if job not in movers]), 0
-    for job in updates[:allowance]:
-        try:
-            old = case.resources(job.cpus, queue.reservation_mib(job, case.share) or 0)
-            new = case.resources(resize.cpus or job.cpus, resize.mib)
-            queue.change(replace(case.as_granted(job), cpus=job.cpus), case.share, old, new)
-            log.info("job %s: reservation set to %d MiB%s", job.job_id, resize.mib, f", CPUs to {cpus}" if cpus else "")
-            done += 1
-        except JobfitError as error:  # most often, it has started meanwhile
-            log.warning("job %s: %s", job.job_id, error)
-    if done == len(updates):  # from now on, a job with an older value has it from its owner
-        resting = {mib for job, mib in ours.items() if job not in movers}
-        our_cpus = (cpus,) if cpus else entries.our_cpus
-        ledger.write(places, decision_id, replace(entries, ours=(*{resize.mib, *resting},), our_cpus=our_cpus))
-    elif not done:
-        ledger.write(places, decision_id, before)
-    return min(len(updates), allowance)
+    if not moving or any(entry.awaited and entry.kind == ledger.RESIZED for entry in seen.entries.amendments):
+        return []
+    if len(_targets(moving, seen, queue)) > allowance:
+        moving = moving[:allowance]
+    # The intent claims the new values, so that no crash leaves one which looks like an owner's.
+    claimed = _claimed(seen, resize, queue)
+    cpus = resize.cpus if resize.cpus and claimed.our_cpus else 0
+    entries, entry = _with_room_for(claimed, Amendment(seen.now, ledger.RESIZED, resize.mib, resize.reason, cpus=cpus))
+    movers = set(moving)
+    left = {job: _mib(job, case, queue) for job in _waiting(seen) if job not in movers}
+    spared = [job.job_id for job, mib in left.items() if job not in ours or not _is_at(resize, job, mib)]
+    started = set(entry.spared) - {job.job_id for job in _waiting(seen)}  # before an earlier round got to them
+    entry = replace(entry, spared=(*sorted(started), *spared))
+    result = replace(
+        amended(entries, entry),  # from now on, a job with an older value has it from its owner
+        ours=(*{resize.mib, *(mib for mib in left.values() if mib in seen.entries.ours)},),
+        our_cpus=(*{cpus, *(job.cpus for job in left if job.cpus in claimed.our_cpus)},) if cpus else claimed.our_cpus,
+    )
+    calls = tuple(_update(case, job, resize, queue) for job in _targets(moving, seen, queue))
+    intent = amended(entries, replace(entry, awaited=moving[0].array_id))
+    reason = f"reservation set to {resize.mib} MiB{f', CPUs to {cpus}' if cpus else ''}"
+    return [JobChange(case.record.id, result, intent, calls, reason)]
 
 
-def _claimed(resize: Resize, queue: Queue, waiting: Sequence[Queued], entries: Ledger) -> Ledger:
-    """The ledger with the new values as jobfit's, and with any other that a waiting job has as an owner's."""
-    case = resize.case
-    unknown = {queue.reservation_mib(job, case.share) or 0 for job in waiting} - set(entries.ours)
+def _waiting(seen: Seen) -> list[Queued]:
+    return [job for job in seen.jobs if job.stage is Stage.WAITING]
+
+
+def _mib(job: Queued, case: Case, queue: Queue) -> int:
+    return queue.reservation_mib(job, case.share) or 0
+
+
+def _is_at(resize: Resize, job: Queued, mib: int) -> bool:
+    return mib == resize.mib and resize.cpus in (None, job.cpus)
+
+
+def _resizable(seen: Seen, queue: Queue) -> dict[Queued, int]:
+    """Return the waiting jobs that are as jobfit left them and have not opted out, with their reservations."""
+    entries, found = seen.entries, {}
+    for job in _waiting(seen):
+        mib = seen.case.present_mib(queue, job, entries)
+        if mib is not None and not entries.opt_out_of(job.job_id) and job.job_id not in entries.unreleased:
+            found[job] = mib
+    return found
+
+
+def _targets(moving: Sequence[Queued], seen: Seen, queue: Queue) -> list[Queued]:
+    movers = set(moving)
+    return queue.updates(moving, [job for job in seen.jobs if job not in movers])
+
+
+def _update(case: Case, job: Queued, resize: Resize, queue: Queue) -> Update:
+    old, new = case.resources(job.cpus, _mib(job, case, queue)), case.resources(resize.cpus or job.cpus, resize.mib)
+    return Update(replace(case.as_granted(job), cpus=job.cpus), case.share, old, new)
+
+
+def _with_room_for(entries: Ledger, entry: Amendment) -> tuple[Ledger, Amendment]:
+    """Return the ledger and the amendment to add. A resize that takes several rounds keeps its first amendment."""
+    last = next((each for each in reversed(entries.amendments) if not each.only), None)
+    if last and last == replace(entry, time=last.time, reason=last.reason, spared=last.spared):
+        return replace(entries, amendments=tuple(each for each in entries.amendments if each is not last)), last
+    return entries, entry
+
+
+def _claimed(seen: Seen, resize: Resize, queue: Queue) -> Ledger:
+    """Return the ledger with the new values as jobfit's, and with any other that a waiting job has as an owner's."""
+    case, entries = seen.case, seen.entries
+    waiting = [job for job in _waiting(seen) if not entries.opt_out_of(job.job_id)]
+    unknown = {_mib(job, case, queue) for job in waiting} - set(entries.ours)
     entries = replace(entries, ours=(*{*entries.ours, resize.mib},), foreign=(*{*entries.foreign, *unknown},))
     if not resize.cpus or (resize.cpus == case.granted_cpus and not entries.our_cpus):
         return entries

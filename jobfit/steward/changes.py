@@ -1,0 +1,73 @@
+"""The values that pass from the steward's planners to `apply`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Optional, Union
+
+from esub.scheduler.queue import STAYS, Placing, Queued
+from jobcache.notation import MemoryBasis
+from jobcache.resources import Resources
+from jobcache.shared_fs.following import Followed
+from jobcache.shared_fs.ledger import Ledger, OptOut
+
+
+class Requeue(NamedTuple):
+    """The call that puts a job that has ended back in the queue, held."""
+
+    job: Queued
+
+
+class Update(NamedTuple):
+    """The call that gives a job, or several elements of an array, other resources or another place."""
+
+    job: Queued
+    share: MemoryBasis
+    old: Resources
+    new: Resources
+    place: Placing = STAYS
+
+
+class Release(NamedTuple):
+    """The call that lets a requeued job start."""
+
+    job: Queued
+
+
+class Closed(NamedTuple):
+    """The last record of a running job that is followed no more."""
+
+    record: Followed
+
+
+Call = Union[Requeue, Update, Release]
+Record = Union[Ledger, OptOut, Followed, Closed]
+Urgency = tuple[bool, int]  # raising comes first, and then what frees most
+
+
+@dataclass(frozen=True)
+class JobChange:
+    """Some calls to the scheduler, with the record to write before them and the one to write once all have worked.
+
+    One with no calls only corrects the record.
+    """
+
+    decision_id: str
+    result: Record
+    intent: Optional[Record] = None
+    calls: tuple[Call, ...] = ()
+    reason: str = ""  # for the log
+
+
+class Task(NamedTuple):
+    """Work on one job that takes some of the steward's updates.
+
+    The list of all jobs is out of date by the time that its turn comes, so `plan` looks at the job again. It is told
+    how many updates it may make.
+    """
+
+    job_id: str
+    urgency: Urgency
+    plan: Callable[[int], list[JobChange]]
+    while_off: bool = False

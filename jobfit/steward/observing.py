@@ -1,0 +1,100 @@
+"""Reads what the planners need: the jobs as the scheduler shows them, their decisions, and what was done to them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Optional
+
+from esub.policy.matching import Matcher
+from esub.scheduler.queue import Queue, Queued
+from esub.settings import Settings
+from jobcache.records import DecisionContext, DecisionRecord
+from jobcache.shared_fs import following, ledger
+from jobcache.shared_fs.decisions import Decisions
+from jobcache.shared_fs.following import Followed
+from jobcache.shared_fs.ledger import Amendment, Ledger
+from jobcache.site.paths import Places
+from jobfit.steward.cases import Case
+
+
+@dataclass(frozen=True)
+class Seen:
+    """Some jobs of one decision at one moment, with its ledger."""
+
+    case: Case
+    jobs: Sequence[Queued]
+    entries: Ledger
+    now: float
+    followed: Mapping[str, Followed] = field(default_factory=dict)  # by job id, for those changed while they ran
+
+    def entries_of(self, job: Queued) -> Ledger:
+        """Return the ledger with the reservations that the steward gave this job while it ran. Never write it."""
+        record = self.followed.get(job.job_id)
+        if record is None or record.left_alone:
+            return self.entries
+        given = (Amendment(record.started, ledger.RESIZED, mib, "", job.job_id) for mib in record.given_mibs)
+        ours, amendments = (*self.entries.ours, *record.given_mibs), (*self.entries.amendments, *given)
+        return replace(self.entries, ours=ours, amendments=amendments)
+
+
+def now() -> float:
+    """Return the time as records have it."""
+    return round(time.time(), 3)
+
+
+def look(queue: Queue, job_id: str, uid: Optional[int], decision_id: str) -> list[Queued]:
+    """Return one job, or an array's elements, as they are now, if they are this user's and this decision's.
+
+    An unmarked job is taken to be the decision's, since the caller has that from a ledger, a sidecar or a match.
+    """
+    owned = (job for job in queue.look(job_id) if uid in (None, job.uid) and job.decision_id in (decision_id, ""))
+    return [replace(job, decision_id=decision_id) for job in owned]
+
+
+def case_of(record: DecisionRecord, grounds: DecisionContext, settings: Settings, matcher: Matcher) -> Case:
+    """Join a decision to what the policy now says of the rules that it matched."""
+    policy, plan = settings.policy, matcher.enforced_of(grounds.rules)
+    modes = {policy.mode, *(rule.mode for rule in policy.rules if rule.name in grounds.rules)}
+    shadowed = not plan.actions.learns and bool(modes & {"shadow", "off"})
+    return Case(record, grounds, plan, settings.site, matcher, shadowed)
+
+
+class Observer:
+    """Reads the queue and the shared filesystem, and changes neither."""
+
+    def __init__(self, places: Places, queue: Queue, settings: Settings) -> None:
+        self.places, self.queue, self.settings = places, queue, settings
+        self._matcher, self._decisions = Matcher(settings.policy), Decisions(places)
+
+    def use(self, settings: Settings) -> None:
+        """Go by these settings from now on."""
+        if settings.policy is not self.settings.policy:
+            self._matcher = Matcher(settings.policy)
+        self.settings = settings
+
+    def cases(self, uid: int, decision_ids: Collection[str]) -> list[Case]:
+        """Return those of these decisions that are this user's, and that could give a learned value."""
+        records = self._decisions.find(uid, decision_ids).values()
+        return [case_of(record, record.grounds, self.settings, self._matcher) for record in records if record.grounds]
+
+    def has_decision(self, job: Queued) -> bool:
+        """Return whether the collector has published the job's decision."""
+        return bool(self._decisions.find(job.uid, [job.decision_id]))
+
+    def observe(self, case: Case, jobs: Sequence[Queued]) -> Seen:
+        """Read what has been done to these jobs of one decision."""
+        entries, followed = case.ledger_from(ledger.read(self.places, case.record.id)), {}
+        if case.grounds.resizable and self.places.following.exists():
+            # Only a job with a reservation that its decision never had can have been changed while it ran.
+            known = set(entries.ours)
+            for job in jobs:
+                is_strange = self.queue.reservation_mib(job, case.share) not in known
+                if is_strange and (record := following.read(self.places, case.record.id, job.job_id)):
+                    followed[job.job_id] = record
+        return Seen(case, jobs, entries, now(), followed)
+
+    def look(self, case: Case, job_id: str) -> Seen:
+        """Observe one job or array afresh."""
+        return self.observe(case, look(self.queue, job_id, case.record.uid, case.record.id))

@@ -1,0 +1,234 @@
+"""Plans how waiting jobs get their own requests back: for `jobfit off --restore` and for the steward."""
+
+from __future__ import annotations
+
+import collections
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Optional
+
+from esub.routing import facts
+from esub.scheduler.queue import STAYS, Placing, Queue, Queued, Stage
+from jobcache.resources import ABSENT, Amount, Resources, number
+from jobcache.shared_fs import ledger
+from jobcache.shared_fs.ledger import RESTORE_REASON, Amendment, Ledger, OptOut
+from jobfit.steward.cases import Case
+from jobfit.steward.changes import JobChange, Update
+from jobfit.steward.observing import Seen
+from jobfit.steward.planners import finishing
+
+_TIED = (
+    "its owner has changed its memory, which is tied to its CPUs; name it to restore both: jobfit off --restore JOBID"
+)
+
+
+class Result(enum.Enum):
+    """The outcome of restoring one job."""
+
+    RESTORED = "restored"
+    CHANGED_BY_OWNER = "changed_by_owner"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class Restoration:
+    """What became of a job or an array element. One that already has its own request gets none."""
+
+    job: Queued
+    result: Result
+    before: Optional[Resources] = None
+    after: Optional[Resources] = None
+    error: Optional[str] = None
+    place: tuple[tuple[str, str], ...] = ()  # where it goes back to, as a Placing
+
+
+def assess(seen: Seen, queue: Queue, *, everything: bool = False) -> list[Restoration]:
+    """Return what each of the jobs is to get. With `everything`, a value that its owner has lowered goes back too."""
+    own = _own_request(seen.case)
+    place, found = _place_before_sizing(seen.case, own, queue), []
+    for job in seen.jobs:
+        entries = _as_all_ours(seen, job, queue) if everything else seen.entries_of(job)
+        each = _assess(seen.case, own, job, queue, entries, everything=everything)
+        found.append(_with_move(each, job, place, seen, queue))
+    return list(filter(None, found))
+
+
+def plan_restore(seen: Seen, scope: str, planned: Sequence[Restoration], queue: Queue) -> JobChange:
+    """Plan the opt-out of `scope`, the job, array or element that `seen` shows, with the restorations of `assess`."""
+    moving = [each for each in planned if each.result is Result.RESTORED]
+    earlier, amendments = confirmed_opt_out(seen, scope, queue).amendments, _amendments(seen, scope, moving)
+    intent = OptOut(ledger.VERSION, scope, (*earlier, *(replace(entry, awaited=scope) for entry in amendments)))
+    result = OptOut(ledger.VERSION, scope, (*earlier, *amendments))
+    calls = _updates(seen, moving, queue)
+    return JobChange(seen.case.record.id, result, intent if calls else None, calls, f"given {RESTORE_REASON}")
+
+
+def plan_opted_out(seen: Seen, queue: Queue) -> list[JobChange]:
+    """Plan the restore of the waiting jobs that have opted out, and that still have a value of jobfit's."""
+    changes = []
+    for opt_out in seen.entries.opt_outs:
+        covered = replace(seen, jobs=[job for job in seen.jobs if ledger.is_within(job.job_id, opt_out.job_id)])
+        waiting = [job for job in covered.jobs if job.stage is Stage.WAITING]
+        planned = assess(replace(covered, jobs=waiting), queue) if waiting else []
+        if any(each.result is Result.RESTORED for each in planned):
+            changes.append(plan_restore(covered, opt_out.job_id, planned, queue))
+    return changes
+
+
+def confirmed_opt_out(seen: Seen, scope: str, queue: Queue) -> OptOut:
+    """Return the opt-out of `scope` with only those of its amendments that have reached a job."""
+    amendments = [entry for entry in seen.entries.amendments if entry.only == scope]
+    return OptOut(ledger.VERSION, scope, finishing.confirmed(amendments, scope, seen, queue))
+
+
+def holding(case: Case, job: Queued, queue: Queue, entries: Ledger) -> Resources:
+    """Return what the job has now."""
+    shaped = case.as_granted(job, entries)
+    held = case.resources(shaped.cpus, queue.reservation_mib(shaped, case.share) or 0)
+    return replace(held, walltime_s=job.walltime_s or ABSENT)
+
+
+def _own_request(case: Case) -> Resources:
+    """What the user asked for, within the policy's cap, since the scheduler might never run a job above that."""
+    record, cap = case.record, case.plan.actions.max_memory_mib
+    granted, unlearned = record.outcome.granted, case.own().granted
+
+    def own(asked: Amount, otherwise: Amount) -> Amount:
+        if not isinstance(asked, int):
+            return otherwise
+        return min(asked, cap) if isinstance(cap, int) else asked
+
+    reservation = own(record.requested.reservation_mib, unlearned.reservation_mib)
+    if not case.traits.reservation_is_optional and not isinstance(reservation, int):  # an update cannot unset it
+        given = [number(change.after) or 0 for change in record.outcome.changes if change.field == "reservation_mib"]
+        reservation = max(given, default=0) or granted.reservation_mib
+    return replace(
+        granted,
+        cpus=case.own_cpus or granted.cpus,
+        reservation_mib=reservation,
+        limit_mib=own(record.requested.limit_mib, unlearned.limit_mib),
+        walltime_s=record.outcome.attempts[-1][0] if record.outcome.attempts else granted.walltime_s,
+    )
+
+
+def _as_all_ours(seen: Seen, job: Queued, queue: Queue) -> Ledger:
+    """Return a ledger by which the job's present memory and CPUs are jobfit's doing."""
+    mib = queue.reservation_mib(job, seen.case.share) or 0
+    given = Amendment(seen.now, ledger.RESIZED, mib, "", cpus=job.cpus)
+    return Ledger(ledger.VERSION, (mib,), amendments=(*seen.entries.amendments, given), our_cpus=(job.cpus,))
+
+
+def _place_before_sizing(case: Case, own: Resources, queue: Queue) -> Placing:
+    """Return what undoes the moves that the job would not have had at its own request."""
+    record, matcher = case.record, case.matcher
+    if not record.outcome.moves:
+        return STAYS
+    lowered, whole = (
+        matcher.narrow(matcher.start(), facts.of_grant(size, case.request.form))
+        for size in (record.outcome.granted, own)
+    )
+    for_its_size = {
+        rule.name for rule in matcher.rules((lowered.matching & ~whole.matching) | (whole.exempt & ~lowered.exempt))
+    }
+    last_rule = record.outcome.moves[-1].rule
+    if case.grounds.left_types and last_rule not in {rule.name for rule in matcher.rules(matcher.after_sizing)}:
+        for_its_size.add(last_rule)  # it moved once it was sized, by a rule that the policy has lost since
+    moves = [move for move in record.outcome.moves if move.rule in for_its_size and move.field in queue.movable]
+    return {move.field: move.before or "" for move in reversed(moves)}
+
+
+def _with_move(
+    each: Optional[Restoration], job: Queued, place: Placing, seen: Seen, queue: Queue
+) -> Optional[Restoration]:
+    """Add the way back to a job's restoration, unless it has been moved since its submission."""
+    if not place or set(job.queue.split()) - set((seen.case.record.queue or "").split()):
+        return each
+    if each and each.result is Result.RESTORED:
+        return replace(each, place=tuple(place.items()))
+    moved = (entry for entry in seen.entries.amendments if entry.queue is not None and not entry.awaited)
+    if each or "queue" not in place or any(entry.reaches([job.job_id]) for entry in moved):
+        return each
+    held = holding(seen.case, job, queue, seen.entries)  # the steward has raised it, but left it where it was
+    return Restoration(job, Result.RESTORED, held, held, place=tuple(place.items()))
+
+
+def _assess(
+    case: Case, own: Resources, job: Queued, queue: Queue, entries: Ledger, *, everything: bool
+) -> Optional[Restoration]:
+    """What a job is to get. CPUs, memory, limit and walltime each go back unless the owner has set that one."""
+    shaped = case.as_granted(job, entries)
+    mib, own_mib = queue.reservation_mib(shaped, case.share), number(own.reservation_mib) or 0
+    before = after = holding(case, job, queue, entries)
+    # A job that the scheduler has requeued may still have a value that its siblings have since left behind.
+    given = case.as_ever_given(entries) if job.restarted else entries
+    is_our_memory, owners_change = mib in set(given.ours) - set(given.foreign), False
+    if min(case.ever_given_cpus(entries), default=0) < case.own_cpus:  # jobfit has taken some
+        are_ours = job.cpus == case.asked_cpus(job) and job.cpus in case.our_cpus(given)
+        if case.memory_follows_cpus and not (
+            are_ours and is_our_memory and (everything or case.has_granted_limit(shaped))
+        ):
+            if case.asked_cpus(job) != case.own_cpus:  # none of them can change without the others
+                if are_ours and job.cpus < case.own_cpus:
+                    return Restoration(job, Result.FAILED, error=_TIED)
+                return Restoration(job, Result.CHANGED_BY_OWNER)
+            if shaped.cpus != case.own_cpus:
+                return None
+        elif job.cpus < case.own_cpus and are_ours:
+            after = replace(after, cpus=own.cpus, limit_mib=case.limit_at(case.own_cpus))
+        elif job.cpus < case.own_cpus:
+            owners_change = True
+    if mib is None:
+        owners_change |= 0 < case.first_ledger.ours[0] < own_mib
+    elif mib < own_mib or (mib and own.reservation_mib is ABSENT) or (after != before and case.memory_follows_cpus):
+        owners_change |= not is_our_memory
+        if is_our_memory:
+            after = replace(after, reservation_mib=case.share.fit(own_mib, after) if own_mib else ABSENT)
+    limit, own_limit = number(after.limit_mib), number(own.limit_mib)
+    if limit and (own_limit is None or limit < own_limit) and case.has_granted_limit(shaped):
+        after = replace(after, limit_mib=own.limit_mib)
+    if job.walltime_s and case.record.outcome.attempts and job.walltime_s < (number(own.walltime_s) or 0):
+        if everything or job.walltime_s in dict(case.record.outcome.attempts):
+            after = replace(after, walltime_s=own.walltime_s)
+        else:
+            owners_change = True
+    if after != before:
+        return Restoration(job, Result.RESTORED, before, after)
+    return Restoration(job, Result.CHANGED_BY_OWNER) if owners_change else None
+
+
+def _updates(seen: Seen, moving: Sequence[Restoration], queue: Queue) -> tuple[Update, ...]:
+    """Return the calls for these restorations. Elements of an array that get the same change share one."""
+    alike = collections.defaultdict(list)
+    for each in moving:
+        if each.before and each.after:
+            alike[each.before, each.after, each.place].append(each.job)
+    calls = []
+    for (before, after, place), jobs in alike.items():
+        movers = set(jobs)
+        for target in queue.updates(jobs, [job for job in seen.jobs if job not in movers]):
+            shaped = replace(seen.case.as_granted(target), cpus=number(before.cpus) or target.cpus)
+            calls.append(Update(shaped, seen.case.share, before, after, dict(place)))
+    return tuple(calls)
+
+
+def _amendments(seen: Seen, scope: str, moving: Sequence[Restoration]) -> list[Amendment]:
+    """Return the amendments for the queue, for CPUs and memory, and for the walltime, each for its own jobs."""
+    blank = Amendment(seen.now, ledger.RESTORED, 0, RESTORE_REASON, only=scope)
+    reached: dict[Amendment, set[str]] = collections.defaultdict(set)
+    for each in moving:
+        old, new, job_id = each.before, each.after, each.job.job_id
+        if old is None or new is None:
+            continue
+        cpus = (number(new.cpus) or 0) if new.cpus != old.cpus else 0
+        cpus_only = new.reservation_mib == old.reservation_mib
+        mib = number(new.reservation_mib) or 0
+        if (queue := dict(each.place).get("queue")) is not None:
+            reached[replace(blank, reservation_mib=mib, cpus_only=True, queue=queue)].add(job_id)
+        if cpus or not cpus_only:
+            reached[replace(blank, reservation_mib=mib, cpus=cpus, cpus_only=cpus_only)].add(job_id)
+        if new.walltime_s != old.walltime_s:  # which takes it to its last attempt
+            seconds, last = number(new.walltime_s) or 0, len(seen.case.record.outcome.attempts) - 1
+            reached[replace(blank, kind=ledger.EXTENDED, walltime_s=seconds, attempt=last)].add(job_id)
+    waiting = [job.job_id for job in seen.jobs if job.stage is Stage.WAITING]
+    return [replace(entry, spared=tuple(j for j in waiting if j not in ids)) for entry, ids in reached.items()]
