@@ -103,6 +103,14 @@ def build_parser() -> argparse.ArgumentParser:
     add(commands, "restore", "put a backup in the store's place").add_argument("file", type=Path, metavar="FILE")
     _add_rotate_key(add(commands, "rotate-key", "change the key that seals tags, with jobs in the queue"))
     off = add(commands, "off", "let every job through unchanged and unmeasured, cluster-wide, with no restart")
-    off.add_argument("--restore", action="store_true", help="waiting jobs get their own requests back")
+    off.add_argument(
+        "--restore",
+        nargs="?",
+        const=True,
+        default=False,
+        metavar="JOBID",
+        help="waiting jobs get their own requests back. With JOBID only that job does, and jobfit stays on;"
+        " its owner may run this",
+    )
     add(commands, "on", "undo `jobfit off`")
     return parser

@@ -65,7 +65,7 @@ def _with_changes(places: Places, story: JobHistory, element: Optional[str], *, 
     if not (decision and decision.grounds):
         return story
     job_ids = [element] if element else [run.job_id, *run.job_aliases] if run else []
-    with contextlib.suppress(ValueError):  # a damaged ledger
+    with contextlib.suppress(OSError, ValueError):  # a ledger that cannot be read
         if amended and (entries := ledger.read(places, decision.id)):
             amendments = entries.of_job(job_ids, math.inf) if job_ids else entries.amendments
             story = replace(story, amendments=tuple(amendments[-_MAX_AMENDMENTS:]))

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Optional
 
 from esub.scheduler.queue import Queue, Queued, Stage
-from jobcache.resources import ABSENT, number
+from jobcache.resources import ABSENT
 from jobcache.shared_fs import ledger
 from jobcache.shared_fs.ledger import Amendment, Ledger
 from jobcache.units import format_seconds
@@ -133,8 +133,8 @@ def _update(seen: Seen, job: Queued, entry: Amendment, queue: Queue) -> Optional
     if entry.kind == ledger.REQUEUED:
         own = case.own().granted
         new = replace(old, cpus=entry.cpus or old.cpus, reservation_mib=own.reservation_mib, limit_mib=own.limit_mib)
-    elif (number(old.walltime_s) or 0) > entry.walltime_s:  # Slurm's epilog has given it all that it asked for
-        return None
+    elif entry.walltime_s != old.walltime_s == case.record.outcome.attempts[-1][0]:
+        return None  # Slurm's epilog, or a restore, has given it all that it asked for
     else:
         new = replace(old, reservation_mib=entry.reservation_mib or old.reservation_mib, walltime_s=entry.walltime_s)
     return Update(job, case.share, old, new) if new != old else None
