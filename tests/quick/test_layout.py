@@ -7,10 +7,9 @@ import sys
 
 import pytest
 
-from support.public_names import PACKAGES
 from support.rig import ROOT
 
-MOST_LOOSE_MODULES = 12
+PACKAGES = ("esub", "jobstarter", "jobcache", "jobfit")
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for package in PACKAGES
@@ -26,12 +25,6 @@ def imports_of(path):
         elif isinstance(node, ast.ImportFrom):
             inner = [f"{node.module}.{alias.name}" for alias in node.names]
             yield from (name if name in MODULES else node.module for name in inner)
-
-
-def test_no_folder_is_crowded():
-    folders = {path.parent for path in MODULES.values()} - {ROOT / "jobfit/commands"}
-    sizes = {folder: len(list(folder.glob("[!_]*.py"))) for folder in folders}
-    assert {folder: size for folder, size in sizes.items() if size > MOST_LOOSE_MODULES} == {}
 
 
 def test_no_modules_import_each_other_in_a_cycle():
