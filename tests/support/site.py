@@ -116,8 +116,8 @@ def pin(signature, mib):
 def _reconfigure():
     root("systemctl restart slurmctld slurmd node2-slurmd")
     wait_for(lambda: root("sinfo -hp both -o %t || true").strip() == "idle", "Slurm", 200)
-    root("rm -f /var/lib/jobfit/slurm.json; systemctl restart jobfit-submit")
-    wait_for(Path("/var/lib/jobfit/slurm.json").exists, "jobfit to ask Slurm for its settings", 200)
+    root("rm -f /var/lib/jobfit/private/slurm.json; systemctl restart jobfit-submit")
+    wait_for(Path("/var/lib/jobfit/private/slurm.json").exists, "jobfit to ask Slurm for its settings", 200)
     time.sleep(2)
 
 
