@@ -65,7 +65,7 @@ def fault_of(record: Record) -> Optional[str]:
 
 def _check_run(run: Run) -> None:
     usage = run.usage
-    _texts(run.id, run.part, run.job_id, run.server_type, run.decision_id, run.swap_tier, *run.hosts)
+    _texts(run.id, run.part, run.job_id, run.server_type, run.decision_id, run.swap_tier, run.project, *run.hosts)
     _within("time", [run.started, run.ended, run.imported.submitted if run.imported else 0], LATEST_TIME)
     _within("run time", [usage.elapsed_s, usage.frozen_s], LONGEST_S)
     _within("cost of swapping", [run.swap_s_per_mib], LONGEST_S)
@@ -83,7 +83,7 @@ def _check_run(run: Run) -> None:
         _within("checkpoint time", [run.reruns.checkpoint_s, run.reruns.restart_s], LONGEST_S)
     if not is_input_mib(run.input_mib):
         raise OutOfBounds("the size of its input is out of bounds")
-    _check_resources(run.requested, run.granted)
+    _check_resources(run.requested, run.granted, run.untagged)
     _check_cpu_profile(run.cpu_profile)
     _check_relatives(run.relatives)
 

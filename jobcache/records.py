@@ -255,6 +255,8 @@ class Run:
     swap_s_per_mib: Optional[float] = None  # what a MiB to or from swap has cost the jobs of its node
     attempt: Optional[int] = None  # of its walltime plan, from 0
     goes_on: bool = False  # that plan ended it, and has a further attempt
+    project: Optional[str] = None  # as the scheduler told the job, so with the user's default
+    untagged: Optional[Resources] = None  # of a job with no valid tag: what the scheduler gave it on its first host
 
     @property
     def listed_id(self) -> str:

@@ -27,9 +27,11 @@ from jobcache.masking import one_line as one_line
 from jobcache.masking import printable as printable
 from jobcache.records import Change, DecisionRecord, Ending, Outcome, Run, Usage
 from jobcache.resources import ABSENT, JSON_KEYS, NOTHING_KNOWN, WORDS, Missing, Resources, describe, number
+from jobcache.schedulers import LOCAL
 from jobcache.units import format_mib, format_seconds
 
 Json = dict[str, Any]
+_IDLE_BELOW_MIB = 8
 _PLACEMENT = {"queue": "queue", "qos": "QOS", "project": "project", "constraint": "constraint"}
 _DELAYS = {
     "swapin_delay_s": "swap-in",
@@ -187,7 +189,12 @@ def r_opt_mib(estimate: Estimate) -> Optional[int]:
 
 
 def first_r_opt_mib(estimate: Estimate) -> Optional[int]:
-    """What its ordinary runs suggest, at the default slowdown budget."""
+    """Return the R_opt that its ordinary runs suggest, at the default slowdown budget, or None.
+
+    A job that touched next to nothing was only waiting while it was sampled, which says nothing of its work.
+    """
+    if (estimate.hot_mib or 0) < _IDLE_BELOW_MIB:
+        return None
     return below_demand.first_estimate_mib(estimate, below_demand.DEFAULT_BUDGET)
 
 
@@ -285,9 +292,21 @@ def run_text(run: Run, ending: Optional[str] = None) -> str:
         rows.append(("far memory", f"{usage.far_share:.1%} was on other NUMA nodes than its CPUs"))
     parts = [table(rows), ""]
     parts += [f"At {format_seconds(action.at_s)}, {action.kind}: {action.detail}" for action in run.actions]
+    parts += filter(None, [unenforced_limit(run)])
     parts += [f"Incomplete: {reason}" for reason in run.incomplete]
     parts += [f"Unknown: {reason}" for reason in run.unknown]
     return lines([*parts, _lesson(run)])
+
+
+def unenforced_limit(run: Run) -> Optional[str]:
+    """Return a sentence on a memory limit that nothing held the job to, since no scheduler ran it. Otherwise None."""
+    limit_mib = number(run.granted.limit_mib) if run.granted else None
+    if run.scheduler != LOCAL.name or not limit_mib or run.ceiling_mib:
+        return None
+    text = f"Its limit of {format_mib(limit_mib)} was not enforced, since no scheduler ran it"
+    if (run.usage.demand_mib or 0) > limit_mib:
+        return f"{text}. It used {size(run.usage.demand_mib)}, for which a scheduler would have killed it."
+    return f"{text}."
 
 
 def _profile_text(run: Run) -> str:

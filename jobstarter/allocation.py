@@ -42,6 +42,7 @@ class Allocation:
     in_doubt: bool = False  # only the scheduler's controller can say what the job has here
     cpus_told: bool = False  # `cpus` is the scheduler's word, and not only the tag's
     first_mib: Optional[int] = None  # the reservation that it started with, once the steward sets out to change that
+    project: Optional[str] = None
 
     @property
     def listed_id(self) -> str:

@@ -41,13 +41,18 @@ def is_lsb_acct(lines: Lines) -> bool:
     return any(_RECORD.match(line.lstrip()) for _, line in lines.head[:30])
 
 
-def read_lsb_acct(lines: Lines, site: Site) -> Iterator[Entry]:
-    """Yield a job for each JOB_FINISH record, and a `Skipped` for each record that cannot be used."""
+def read_lsb_acct(lines: Lines, site: Site, uid: Optional[int] = None) -> Iterator[Entry]:
+    """Yield a job for each JOB_FINISH record, and a `Skipped` for each record that cannot be used.
+
+    With `uid`, other users' records are skipped unread, which is far quicker.
+    """
     for number, record in _records(lines):
         if not _RECORD.match(record):
             yield Skipped(number, "it is not a record of lsb.acct")
         elif record[:12].upper() != '"JOB_FINISH"':
             yield Skipped(number, "another kind of record", bad=False)
+        elif uid is not None and record.split(None, 5)[4:5] != [str(uid)]:
+            yield Skipped(number, "another user's", bad=False)
         else:
             try:
                 yield _job([quoted.replace('""', '"') or bare for quoted, bare in _FIELD.findall(record)], site, number)

@@ -17,6 +17,7 @@ class Traits:
     submit_side: str  # the module whose SCHEDULER is its `esub.scheduler.Scheduler`
     node_side: str  # the module whose SCHEDULER is its `jobstarter.schedulers.NodeScheduler`
     commands: tuple[str, ...] = ()  # with which users submit to it
+    project_variable: str = ""  # in which it tells a job the account or project that it runs under
 
     has_separate_limit: bool = False  # a job has a memory limit apart from its reservation, as with LSF's -M
     reservation_is_optional: bool = False  # a job may reserve nothing. Otherwise it gets the scheduler's default
@@ -36,6 +37,7 @@ LSF = Traits(
     submit_side="esub.lsf.scheduler",
     node_side="jobstarter.schedulers.lsf",
     commands=("bsub",),
+    project_variable="LSB_PROJECT_NAME",
     has_separate_limit=True,
     reservation_is_optional=True,
     starts_on_every_host=False,
@@ -49,6 +51,7 @@ SLURM = Traits(
     submit_side="esub.slurm.scheduler",
     node_side="jobstarter.schedulers.slurm",
     commands=("sbatch", "srun", "salloc"),
+    project_variable="SLURM_JOB_ACCOUNT",
     tells_reservation=True,
     has_steps=True,
     requeues_by_default=True,

@@ -16,7 +16,7 @@ from cachetools import LRUCache
 
 from jobcache import codec
 from jobcache.files import make_directory
-from jobcache.learning.r_predict import NO_REPORT, Knowledge
+from jobcache.learning.r_predict import GROUPS_UID, NO_REPORT, Knowledge
 from jobcache.records import Fault
 from jobcache.shared_fs import snapshot, spool
 from jobcache.site.paths import Places
@@ -59,6 +59,12 @@ class Mirror:
         with self._discarding_damage():
             row = self._connection().execute(query, (server_type,)).fetchone()
         return (row[0] or None) if row else NO_REPORT
+
+    def users(self) -> list[int]:
+        """Return the uids of the users of whom anything is known."""
+        with self._discarding_damage():
+            rows = self._connection().execute("SELECT DISTINCT uid FROM learned WHERE uid != ?", (GROUPS_UID,))
+            return [uid for (uid,) in rows]
 
     def of_user(self, uid: int, prefix: str = "", limit: int = -1, after: str = "") -> list[Knowledge]:
         """In the order of their signatures, which start with `prefix` and come after `after`."""

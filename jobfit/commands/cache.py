@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import os
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
+from typing import Optional
 
 from esub.queries import MAX_LISTED, MAX_STORIES
+from esub.submitters import submitter_of
 from jobcache import codec
 from jobcache.errors import InputError
 from jobcache.learning.cpus import USUAL_BUDGETS
-from jobcache.learning.r_predict import Estimate, Knowledge
+from jobcache.learning.r_predict import MIN_RUNS, Estimate, Knowledge
+from jobcache.shared_fs.mirror import Mirror
 from jobcache.shared_fs.snapshot import JobHistory
 from jobcache.site import DEFAULT_SERVER_TYPE
 from jobcache.units import format_seconds, parse_mib
@@ -19,12 +24,15 @@ from jobfit.context import Context
 from jobfit.service_client import consult, whose
 
 _HEADERS = (
-    *("signature", "program", "last job", "ended", "asked", "longest", "server type"),
+    *("user", "signature", "program", "last job", "ended", "asked", "longest", "server type"),
     *("runs", "demand", "hot set", "R_predict", "R_opt", "pinned", "note"),
 )
 
 
 def execute(context: Context, arguments: Namespace) -> int:
+    if arguments.action == "list":
+        _list(_listed(context, arguments.user), _fewest_runs(context), arguments.json)
+        return 0
     message = {"op": arguments.action, "signature": getattr(arguments, "signature", ""), **whose(arguments.user)}
     if arguments.action == "pin" and arguments.size != "off":
         try:
@@ -33,13 +41,9 @@ def execute(context: Context, arguments: Namespace) -> int:
             raise InputError(str(error)) from None
     found, *stories = json.loads(consult(context, message, views.warn))
     known = [codec.decode(Knowledge, entry) for entry in found]
-    if arguments.action == "list":
-        while len(found) == MAX_LISTED:
-            (found,) = json.loads(consult(context, {**message, "after": known[-1].signature}, views.warn))
-            known += [codec.decode(Knowledge, entry) for entry in found]
-        _list(known, arguments.json)
-    elif arguments.action == "show":
-        _show(known[0], [codec.decode(JobHistory, story) for story in stories[0]], arguments.json)
+    if arguments.action == "show":
+        shown = [codec.decode(JobHistory, story) for story in stories[0]]
+        _show(known[0], shown, _fewest_runs(context), arguments.json)
     elif arguments.json:
         views.print_json({"signature": known[0].signature, "pinned_mib": int(message.get("mib", 0)) or None})
     else:
@@ -49,7 +53,45 @@ def execute(context: Context, arguments: Namespace) -> int:
     return 0
 
 
-def _rows(knowledge: Knowledge) -> Iterator[tuple[object, ...]]:
+def _listed(context: Context, user: Optional[str]) -> dict[int, list[Knowledge]]:
+    """Return what is learned, by uid: of the named user, or else of all for an admin, or else of the caller."""
+    uid = int(whose(user)["uid"]) if user else os.getuid()
+    known = {uid: _of_user(context, uid)}
+    if user is None and context.owns_state:
+        with context.places.as_account(), contextlib.closing(Mirror(context.places)) as mirror:
+            known = {each: mirror.of_user(each) for each in mirror.users()}
+    return {uid: list(filter(_has_taught, signatures)) for uid, signatures in known.items()}
+
+
+def _of_user(context: Context, uid: int) -> list[Knowledge]:
+    known: list[Knowledge] = []
+    while True:
+        message = {"op": "list", "uid": str(uid), "after": known[-1].signature if known else ""}
+        (found,) = json.loads(consult(context, message, views.warn))
+        known += [codec.decode(Knowledge, entry) for entry in found]
+        if len(found) < MAX_LISTED:
+            return known
+
+
+def _has_taught(knowledge: Knowledge) -> bool:
+    """Return whether a job of this kind could be sized by anything, as one that has only ever failed cannot."""
+    return bool(knowledge.pinned_mib) or any(
+        estimate.demand_mib is not None or estimate.walltime for estimate in knowledge.estimates
+    )
+
+
+def _fewest_runs(context: Context) -> int:
+    """Return the fewest good runs after which some rule of the policy uses a learned value."""
+    try:
+        return min(
+            (rule.actions.min_runs for rule in context.settings.policy.rules if rule.actions.min_runs), default=MIN_RUNS
+        )
+    except InputError as error:
+        views.warn(f"{error}; the notes are for the default policy")
+        return MIN_RUNS
+
+
+def _rows(knowledge: Knowledge, fewest_runs: int = MIN_RUNS) -> Iterator[tuple[object, ...]]:
     pinned = views.size(knowledge.pinned_mib, "-")
     for estimate in knowledge.estimates:
         found = (
@@ -60,7 +102,7 @@ def _rows(knowledge: Knowledge) -> Iterator[tuple[object, ...]]:
         )
         sizes = (views.size(mib, "-") for mib in found)
         marks = (estimate.verdict, "suspended" * estimate.suspended, "imported" * estimate.imported)
-        note = ", ".join(filter(None, [*marks, *_qualifiers(estimate)]))
+        note = ", ".join(filter(None, [*marks, *_qualifiers(estimate, fewest_runs)]))
         kind = knowledge.signature, knowledge.label, *_marks_of_kind(estimate)
         yield *kind, estimate.server_type, estimate.runs, *sizes, pinned, note
     if not knowledge.estimates:
@@ -85,10 +127,10 @@ def _table(rows: Iterable[tuple[object, ...]]) -> str:
     return views.table(cells, headers)
 
 
-def _qualifiers(estimate: Estimate) -> Iterator[str]:
+def _qualifiers(estimate: Estimate, fewest_runs: int) -> Iterator[str]:
     """The CPUs are those at the default budget; `explain` shows what the policy's own makes of them."""
-    if estimate.early_mib:
-        yield f"used only with `min_runs: {estimate.runs}`"
+    if estimate.early_mib and estimate.runs < fewest_runs:
+        yield f"used after {fewest_runs} good runs or with `min_runs: {estimate.runs}`"
     if (first_mib := views.first_r_opt_mib(estimate)) and not estimate.evidence:
         yield f"with {estimate.swap_tier or 'swap'}, R_opt may be near {views.size(first_mib)}"
     if estimate.fit:
@@ -100,25 +142,32 @@ def _qualifiers(estimate: Estimate) -> Iterator[str]:
         yield f"needs {cpus} of {estimate.cpus} CPUs"
 
 
-def _list(known: list[Knowledge], as_json: bool) -> None:
-    known.sort(key=lambda each: (each.label, -max((estimate.latest or 0 for estimate in each.estimates), default=0)))
+def _list(by_uid: dict[int, list[Knowledge]], fewest_runs: int, as_json: bool) -> None:
+    def order(entry: tuple[str, Knowledge]) -> tuple[str, str, int]:
+        user, knowledge = entry
+        return user, knowledge.label, -max((estimate.latest or 0 for estimate in knowledge.estimates), default=0)
+
+    known = sorted(((submitter_of(uid).name, each) for uid in by_uid for each in by_uid[uid]), key=order)
     if as_json:
-        views.print_json({"signatures": [views.knowledge_json(knowledge) for knowledge in known]})
-    else:
-        rows = [row for knowledge in known for row in _rows(knowledge)]
-        print(_table(rows) if rows else "Nothing has been learned yet.")
+        views.print_json({"signatures": [{"user": user, **views.knowledge_json(each)} for user, each in known]})
+        return
+    has_others = any(signatures and uid != os.getuid() for uid, signatures in by_uid.items())
+    rows = [(user if has_others else "", *row) for user, each in known for row in _rows(each, fewest_runs)]
+    print(_table(rows) if rows else "Nothing has been learned yet.")
+    if has_others:
+        print("\nTo show, pin or forget another user's signature, add --user NAME.")
 
 
-def _show(knowledge: Knowledge, stories: list[JobHistory], as_json: bool) -> None:
+def _show(knowledge: Knowledge, stories: list[JobHistory], fewest_runs: int, as_json: bool) -> None:
     runs = [story.run for story in stories if story.run]
     if as_json:
         views.print_json({**views.knowledge_json(knowledge), "runs": [views.run_json(run) for run in runs]})
         return
-    print(_table(_rows(knowledge)))
+    print(_table(("", *row) for row in _rows(knowledge, fewest_runs)))
     for estimate in knowledge.estimates:
-        if estimate.early_mib:
-            print(f"On {estimate.server_type}, unless the policy says `min_runs`: {estimate.withheld}.")
-        elif estimate.withheld:
+        if estimate.early_mib and estimate.runs < fewest_runs:
+            print(f"On {estimate.server_type}: {estimate.runs} of the {fewest_runs} good runs needed.")
+        elif estimate.withheld and not estimate.early_mib:
             print(f"No R_predict on {estimate.server_type}: {estimate.withheld}.")
     rows = [
         (

@@ -19,9 +19,10 @@ from jobcache.store.reader import all_stories
 from jobfit import outputs, period, spreadsheet, views
 from jobfit.context import Context
 from jobfit.history import asking
-from jobfit.history.asking import Cluster
+from jobfit.history.asking import Cluster, Nodes
 from jobfit.history.asking import lsf as asking_lsf
 from jobfit.history.asking import slurm as asking_slurm
+from jobfit.history.asking.own_requests import OwnRequests
 from jobfit.history.logs import Log, timed
 from jobfit.history.repeats import distinct_jobs
 from jobfit.replay import forms, scenarios, stored
@@ -30,6 +31,7 @@ from jobfit.replay.score import DEFAULT_NODE, Node, Score
 from jobfit.replay.showing import doubts, page
 from jobfit.replay.showing.pricing import price_of
 from jobfit.replay.timelines import Timelines
+from jobfit.report.cluster import ClusterFacts
 
 _ASKERS = {"slurm": asking_slurm.ask, "lsf": asking_lsf.ask}
 _LATER_OPTIONS = ("node", "grants", "timelines", "follow", "scheduler", "since", "until", "html", "price")
@@ -43,13 +45,15 @@ def execute(context: Context, arguments: Namespace) -> int:
     chosen = [scenarios.of(each, cluster.site, resize_pending=arguments.resize_pending) for each in contexts]
     further = list(scenarios.further_steps(chosen[0])) if arguments.html else []
     top = arguments.top or (1000 if arguments.json else 10)
+    own = OwnRequests(context, min((log.period[0] for log in cluster.logs), default=-math.inf))
     try:
         timelines = Timelines(arguments.timelines) if arguments.timelines else None
-        every, recorded = _replay(context, arguments, cluster, [*chosen, *further], timelines, top)
+        every, recorded = _replay(context, arguments, cluster, [*chosen, *further], timelines, top, own)
     except sqlite3.OperationalError as error:
         raise JobfitError(f"the jobs cannot be sorted on disk ({error}); set TMPDIR to a directory with room") from None
     results, logs, node = every[: len(chosen)], cluster.logs, cluster.node
     warnings = [*cluster.notes, *doubts.of_results(results, cluster.site, request_given=bool(arguments.request))]
+    warnings += own.warnings()
     for log in logs:
         log.warn()
     if timelines:
@@ -61,7 +65,7 @@ def execute(context: Context, arguments: Namespace) -> int:
     price, policies = price_of(node, cluster.site, arguments.price), [each.policy for each in chosen]
     if arguments.html:
         html = page.as_html(cluster, list(zip([*chosen, *further], every)), price, warnings)
-        outputs.write(arguments.html, html.encode("utf-8", "replace"))
+        outputs.write(arguments.html, html.encode("utf-8", "replace"), 0o600)
     if not arguments.json:
         print(forms.as_text(results, policies, recorded, logs, top, node, timed=bool(timelines), price=price))
         print(views.printable(f"\nThe page is in {arguments.html}\n") if arguments.html else "", end="")
@@ -106,10 +110,14 @@ def _cluster(context: Context, arguments: Namespace) -> Cluster:
         since, until = period.of(arguments)
         since = min(until, time.time()) - asking.DEFAULT_S if since == -math.inf else since
         cluster = _ASKERS[arguments.scheduler](settings.site, max(since, asking.EARLIEST), until)
-        return replace(cluster, node=node, queue_nodes={}) if node else cluster
+        return replace(cluster, node=type(cluster.node)(*node), queue_nodes={}) if node else cluster
     site = scheduler.with_clusters(settings, context.places).site
     logs = [Log(path, site, arguments.dates, arguments.format, period=period.of(arguments)) for path in arguments.files]
-    return Cluster("", site, logs, node or DEFAULT_NODE)
+    if logs or node:
+        return Cluster("", site, logs, node or DEFAULT_NODE)
+    facts = ClusterFacts(site)  # the store's jobs ran on this machine's cluster, as a file's need not have
+    nodes = next(filter(None, map(facts.nodes, scheduler.every())), Nodes(DEFAULT_NODE))
+    return Cluster("", site, logs, nodes.usual, nodes.of_queue, facts.doubts)
 
 
 def _replay(
@@ -119,6 +127,7 @@ def _replay(
     chosen: Sequence[scenarios.Scenario],
     timelines: Optional[Timelines],
     top: int,
+    own: OwnRequests,
 ) -> tuple[list[Result], dict[str, Score]]:
     """The result of each scenario, and for the store the scores of what was in fact decided."""
     replays = [
@@ -136,7 +145,7 @@ def _replay(
     recorded: dict[str, Score] = {}
     with views.progress(0, "job") as (advance, _):
         if arguments.files or arguments.scheduler:
-            _read_logs(cluster.logs, replays, advance, timelines)
+            _read_logs(cluster.logs, replays, advance, timelines, own)
         else:
             recorded = _read_store(context, replays, advance, cluster.node, period.of(arguments))
     with views.progress(sum(log.jobs for log in cluster.logs) * len(replays), "job") as (advance, _):
@@ -149,9 +158,13 @@ def _write_grants(path: Path, grants: Iterator[TimedGrant]) -> None:
 
 
 def _read_logs(
-    logs: Sequence[Log], replays: Sequence[Replay], advance: Callable[[int], object], timelines: Optional[Timelines]
+    logs: Sequence[Log],
+    replays: Sequence[Replay],
+    advance: Callable[[int], object],
+    timelines: Optional[Timelines],
+    own: OwnRequests,
 ) -> None:
-    for job, submitted, started, ended in timed(distinct_jobs(logs)):
+    for job, submitted, started, ended in timed(map(own.restore, distinct_jobs(logs))):
         advance(1)
         if timelines:
             timelines.compare(job)
@@ -175,7 +188,8 @@ def _read_store(
         if story.run and not within[0] <= story.run.ended <= within[1]:
             continue
         stored.score_recorded(story, recorded, node)
-        if past := stored.past_job(story, context.site):
+        if story.run:
+            past = stored.past_job(story, context.site) or stored.untagged_job(story.run, context.site)
             for replay in replays:
                 replay.add(*past, named=True)
     return recorded

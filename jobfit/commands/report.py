@@ -7,9 +7,10 @@ from argparse import Namespace
 from esub.submitters import submitter_of
 from jobfit import outputs, period, views
 from jobfit.context import Context
-from jobfit.replay.score import DEFAULT_NODE, Node
+from jobfit.replay.score import Node
 from jobfit.report import forms
 from jobfit.report.advice import Adviser
+from jobfit.report.cluster import ClusterFacts
 from jobfit.report.figures import Figures, Json
 from jobfit.report.page import as_html
 from jobfit.report.sources import open_source
@@ -36,8 +37,9 @@ def execute(context: Context, arguments: Namespace) -> int:
 
 def _gather(context: Context, arguments: Namespace, since: float, until: float) -> Json:
     source = open_source(context, getattr(arguments, "user", None), since, until, views.warn)
-    node = Node(*getattr(arguments, "node", None) or DEFAULT_NODE)
-    figures, adviser = Figures(context.site, arguments.unit_memory, arguments.top, node), Adviser(context.site)
+    given = getattr(arguments, "node", None)
+    cluster = ClusterFacts(context.site, Node(*given) if given else None, since, source.uid)
+    figures, adviser = Figures(context.site, arguments.unit_memory, arguments.top, cluster), Adviser(context.site)
     with views.progress(0, "job") as (advance, _):
         for story in source.stories:
             figures.add(story)

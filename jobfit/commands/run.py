@@ -51,6 +51,8 @@ def execute(context: Context, arguments: Namespace) -> int:
             print(result.notice or f"jobfit: the request is left as it is: {result.passed}", file=sys.stderr)
         environment.update({tag.VARIABLE: ""} if tag.VARIABLE in environment else {}, **result.environment)
         status, run = _run(context, submission, environment, measured=site is not None)
+        if run and sys.stderr and sys.stderr.isatty() and (unenforced := views.unenforced_limit(run)):
+            views.warn(unenforced)
     if report:
         details = {**views.decision_json(result.decision, result.passed), **views.run_json(run)}
         if not details["rejected"]:

@@ -113,6 +113,7 @@ def _summary(jobset: JobSet, backend: Backend, method: Method, session: Session,
         }
     return {
         "r_opt_mib": state.chosen_mib,
+        "chosen": _name_of_choice(state.chosen_mib or 0, backend, method, session),
         "parallelism": parallelism,
         "total_s": state.spent_s,
         "batches": [
@@ -136,10 +137,18 @@ def _summary(jobset: JobSet, backend: Backend, method: Method, session: Session,
     }
 
 
+def _name_of_choice(chosen_mib: int, backend: Backend, method: Method, session: Session) -> str:
+    """Return what the chosen reservation is. Only one that a search found to beat R_predict is an R_opt."""
+    search = session.search()
+    if method.fixed_mib or search is None or chosen_mib >= backend.ask.memory_mib:
+        return "reservation"
+    return "R_opt" if chosen_mib < search.upper_mib else "R_predict"
+
+
 def _text(summary: Json) -> str:
     failed, saving, size = summary["failed"], summary["saving_per_1000_runs"], views.size(summary["r_opt_mib"])
     lines = [
-        f"R_opt is {size}, or {summary['parallelism']} jobs to a node: {summary['reason']}.",
+        f"The {summary['chosen']} is {size}, or {summary['parallelism']} jobs to a node: {summary['reason']}.",
         f"Demand {views.size(summary['demand_mib'])}, hot set {views.size(summary['hot_mib'])}.",
         f"{summary['jobs'] - len(failed)} of {summary['jobs']} jobs ended well, in {summary['total_s']:.0f} s. "
         f"Their output is in {summary['directory']}.",

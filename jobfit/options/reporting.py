@@ -21,7 +21,7 @@ def add_report(command: argparse.ArgumentParser) -> None:
         "--node",
         type=values.node,
         metavar="CPUS:MEMORY",
-        help="what node-hours are counted in, where site.yaml gives a server type no size (default: 64:256GiB)",
+        help="what node-hours are counted in, where site.yaml gives a server type no size (default: the scheduler's)",
     )
     option(
         "--html",

@@ -25,7 +25,7 @@ from jobfit.replay import following
 from jobfit.replay.admitting import Effects
 from jobfit.replay.deciding import Decider, Row, sample_under
 from jobfit.replay.learning import Learning, Names
-from jobfit.replay.score import DEFAULT_NODE, Holding, Node, Piece, Score, is_in_band
+from jobfit.replay.score import DEFAULT_NODE, GBH, Holding, Node, Piece, Score, is_in_band
 from jobfit.replay.shares import Shares
 from jobfit.replay.timelines import Span, Timelines, cpu_profile_of
 
@@ -82,6 +82,12 @@ class Result:
     shares: Shares = field(default_factory=Shares)
     savers: list[Kind] = field(default_factory=list)  # the signatures that save the most node-hours
     lowered_with_steps: int = 0  # under a scheduler whose limits would forbid that, were they on
+
+    @property
+    def extra_time(self) -> float:
+        """The share by which fewer CPUs lengthen the run time of all jobs, with those that have no score."""
+        extra_hours = self.total.hours - self.total.requested_hours
+        return extra_hours / self.shares.run_hours if self.shares.run_hours else 0.0
 
 
 class Replay:
@@ -211,6 +217,7 @@ class Replay:
         node = self._queue_nodes.get("".join(request.placement.queues[:1]), self._node)
         asked_cpus = number(request.resources.cpus) or 1
         asked, before = Holding(asked_cpus, asked_mib or 0, row.elapsed_s), score.node_hours
+        result.shares.requested_gbh += asked.mib * asked.seconds * GBH
         if row.outcome != GOOD or not asked_mib:
             cause = _LEFT_OUT.get(row.outcome, "did not end well")
             result.left_out[cause] += 1

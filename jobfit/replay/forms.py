@@ -12,7 +12,7 @@ from jobfit.history.logs import Log
 from jobfit.replay import stored
 from jobfit.replay.engine import Result
 from jobfit.replay.score import Node, Score
-from jobfit.replay.shares import largest_first
+from jobfit.replay.shares import Share, largest_first
 from jobfit.replay.showing.pricing import Price
 from jobfit.views import Json
 
@@ -31,7 +31,10 @@ def as_json(result: Result, policy: Path, top: int) -> Json:
         "with_timeline": result.with_timeline,
         "verdicts": dict(result.verdicts),
         "left_out": dict(result.left_out),
+        "all_jobs": result.shares.all.jobs,
         "all_requested_node_hours": round(result.shares.all.requested_node_hours, 6),
+        "all_node_hours": round(result.shares.all.node_hours, 6),
+        "all_extra_time_pct": round(100 * result.extra_time, 4),
         "kept": [
             {"reason": reason, "jobs": share.jobs, "requested_node_hours": round(share.requested_node_hours, 6)}
             for reason, share in largest_first(result.shares.kept)
@@ -52,15 +55,25 @@ def _gbh(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def _node_hours(score: Score) -> str:
-    share = f" ({score.node_hours / score.requested_node_hours:.0%})" if score.requested_node_hours else ""
-    return _gbh(score.node_hours) + share
+def _part(part: float, whole: float) -> str:
+    return _gbh(part) + (f" ({part / whole:.0%})" if whole else "")
 
 
-def _reserved(score: Score) -> str:
-    return _gbh(score.reserved_gbh) + (
-        f" ({score.reserved_gbh / score.requested_gbh:.0%})" if score.requested_gbh else ""
-    )
+def _node_hours(share: Share) -> str:
+    return _part(share.node_hours, share.requested_node_hours)
+
+
+def _reserved_gbh(result: Result) -> float:
+    """Return what all jobs held. Those with no score count as unchanged."""
+    return result.shares.requested_gbh - result.total.requested_gbh + result.total.reserved_gbh
+
+
+def _reserved(result: Result) -> str:
+    return _part(_reserved_gbh(result), result.shares.requested_gbh)
+
+
+def _above(result: Result) -> str:
+    return f"{result.total.above_gbh / _reserved_gbh(result):.2%}" if _reserved_gbh(result) else "-"
 
 
 def _share(count: int, whole: int) -> str:
@@ -78,46 +91,52 @@ def as_text(
     timed: bool,
     price: Optional[Price] = None,
 ) -> str:
-    first, totals = results[0], [result.total for result in results]
-    left_out = first.left_out + sum((log.skipped for log in logs), type(first.left_out)())
-    notes = [f"Left out, {cause}: {count:,}" for cause, count in left_out.most_common()]
+    first = results[0]
+    skipped = sum((log.skipped for log in logs), type(first.left_out)())
+    notes = [f"Counted with no saving, {cause}: {count:,}" for cause, count in first.left_out.most_common()]
+    notes += [f"Left out, {cause}: {count:,}" for cause, count in skipped.most_common()]
     if not first.total.jobs:
         nothing = "\n".join(
             ["No job ended well with both a request and a peak, so there is nothing to replay.", *notes]
         )
         return "\n\n".join([nothing, *_effects(results, policies, top)])
-    names, asked = [policy.stem for policy in policies], first.total
-    figures: dict[str, tuple[str, Callable[[Score], str]]] = {
-        "node-hours": (_gbh(asked.requested_node_hours), _node_hours),
-        **({_worth(price): ("", lambda s: price.of(s.saved_node_hours))} if price else {}),
-        "extra run time": ("", lambda s: f"{s.extra_time:.2%}"),
-        "jobs with fewer CPUs": ("", lambda s: _share(s.fewer_cpus, s.jobs)),
-        "wasted GB-hours": (_gbh(asked.requested_waste_gbh), lambda s: _gbh(s.waste_gbh)),
-        "freed GB-hours": ("", lambda s: _gbh(s.freed_gbh)),
-        "jobs undersized": (_share(asked.requested_undersized, asked.jobs), lambda s: _share(s.undersized, s.jobs)),
-        "  by the policy": ("", lambda s: _share(s.newly_undersized, s.jobs)),
-        "  and so killed": ("", lambda s: _share(s.killed, s.jobs)),
-        "jobs lowered": ("", lambda s: _share(s.lowered, s.jobs)),
-        "jobs raised": ("", lambda s: _share(s.raised, s.jobs)),
-        "jobs rejected": ("", lambda s: _share(s.rejected, s.jobs)),
-        "predictions in the band": ("", lambda s: _share(s.in_band, s.predictions)),
+    names, asked, every = [policy.stem for policy in policies], first.total, first.shares.all
+
+    def jobs(count: int) -> str:
+        return _share(count, every.jobs)
+
+    figures: dict[str, tuple[str, Callable[[Result], str]]] = {
+        "node-hours": (_gbh(every.requested_node_hours), lambda r: _node_hours(r.shares.all)),
+        **({_worth(price): ("", lambda r: price.of(r.shares.all.saved_node_hours))} if price else {}),
+        "extra run time": ("", lambda r: f"{r.extra_time:.2%}"),
+        "jobs with fewer CPUs": ("", lambda r: jobs(r.total.fewer_cpus)),
+        "wasted GB-hours": (_gbh(asked.requested_waste_gbh), lambda r: _gbh(r.total.waste_gbh)),
+        "freed GB-hours": ("", lambda r: _gbh(r.total.freed_gbh)),
+        "jobs undersized": (jobs(asked.requested_undersized), lambda r: jobs(r.total.undersized)),
+        "  by the policy": ("", lambda r: jobs(r.total.newly_undersized)),
+        "  and so killed": ("", lambda r: jobs(r.total.killed)),
+        "jobs lowered": ("", lambda r: jobs(r.total.lowered)),
+        "jobs raised": ("", lambda r: jobs(r.total.raised)),
+        "jobs rejected": ("", lambda r: jobs(r.total.rejected)),
+        "predictions in the band": ("", lambda r: _share(r.total.in_band, r.total.predictions)),
     }
     if timed:
-        figures["reserved GB-hours"] = (_gbh(asked.requested_gbh), _reserved)
-        figures["  use above that"] = ("", lambda s: f"{s.above_gbh / s.reserved_gbh:.2%}" if s.reserved_gbh else "-")
-        figures["jobs changed while running"] = ("", lambda s: _share(s.followed, s.jobs))
-        figures["  changes"] = ("", lambda s: f"{s.changes:,}")
+        figures["reserved GB-hours"] = (_gbh(first.shares.requested_gbh), _reserved)
+        figures["  use above that"] = ("", _above)
+        figures["jobs changed while running"] = ("", lambda r: jobs(r.total.followed))
+        figures["  changes"] = ("", lambda r: f"{r.total.changes:,}")
     signatures = f"{first.signatures:,}" + "".join(f", {n:,} {verdict}" for verdict, n in first.verdicts.items())
     parts = [
         "\n".join(
             [
-                f"{asked.jobs:,} jobs used {_gbh(asked.used_gbh)} GB-hours. Signatures: {signatures}.",
+                f"{views.counted(every.jobs, 'job')} ran, and each share is of them all.",
+                f"{asked.jobs:,} jobs used {_gbh(asked.used_gbh)} GB-hours and ended well. Signatures: {signatures}.",
                 f"A node is {node.cpus} CPUs and {format_mib(node.mib)}.",
                 *notes,
             ]
         ),
         views.table(
-            ([name, cell, *map(show, totals)] for name, (cell, show) in figures.items()), ["", "as asked", *names]
+            ([name, cell, *map(show, results)] for name, (cell, show) in figures.items()), ["", "as asked", *names]
         ),
     ]
     if kept := largest_first(first.shares.kept):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jobcache.units import MIB
 
-_GBH = MIB / 1e9 / 3600  # in a MiB-second
+GBH = MIB / 1e9 / 3600  # in a MiB-second
 
 
 class Holding(NamedTuple):
@@ -61,7 +61,7 @@ def waste_gbh(reservation_mib: float, peak_mib: float, elapsed_s: float) -> floa
     lost_mib = 0.0
     while reservation_mib < peak_mib:
         lost_mib, reservation_mib = lost_mib + reservation_mib, 2 * reservation_mib
-    return (lost_mib + reservation_mib - peak_mib) * elapsed_s * _GBH
+    return (lost_mib + reservation_mib - peak_mib) * elapsed_s * GBH
 
 
 def is_in_band(predict_mib: float, peak_mib: float) -> bool:
@@ -109,10 +109,10 @@ class Score:
 
     def count_held(self, asked: Holding, pieces: Iterable[Piece]) -> None:
         """Count one job's memory over time."""
-        self.requested_gbh += asked.mib * asked.seconds * _GBH
+        self.requested_gbh += asked.mib * asked.seconds * GBH
         for seconds, reserved_mib, used_mib in pieces:
-            self.reserved_gbh += reserved_mib * seconds * _GBH
-            self.above_gbh += max(used_mib - reserved_mib, 0) * seconds * _GBH
+            self.reserved_gbh += reserved_mib * seconds * GBH
+            self.above_gbh += max(used_mib - reserved_mib, 0) * seconds * GBH
 
     def count_following(
         self, node: Node, asked: Holding, granted: Holding, pieces: Sequence[Piece], changes: int
@@ -123,7 +123,7 @@ class Score:
         self.node_hours -= node.hours(granted)
         for seconds, reserved_mib, used_mib in pieces:
             self.node_hours += node.hours(Holding(granted.cpus, max(reserved_mib, min(used_mib, asked.mib)), seconds))
-            self.freed_gbh += (pieces[0].reserved_mib - reserved_mib) * seconds * _GBH
+            self.freed_gbh += (pieces[0].reserved_mib - reserved_mib) * seconds * GBH
 
     @property
     def saved_node_hours(self) -> float:
@@ -137,10 +137,10 @@ class Score:
     def count(self, asked_mib: float, granted_mib: float, peak_mib: float, elapsed_s: float) -> None:
         """Count one job."""
         self.jobs += 1
-        self.used_gbh += peak_mib * elapsed_s * _GBH
+        self.used_gbh += peak_mib * elapsed_s * GBH
         self.requested_waste_gbh += waste_gbh(asked_mib, peak_mib, elapsed_s)
         self.waste_gbh += waste_gbh(granted_mib, peak_mib, elapsed_s)
-        self.freed_gbh += (asked_mib - granted_mib) * elapsed_s * _GBH
+        self.freed_gbh += (asked_mib - granted_mib) * elapsed_s * GBH
         self.lowered += granted_mib < asked_mib
         self.raised += granted_mib > asked_mib
         self.undersized += granted_mib < peak_mib

@@ -36,6 +36,8 @@ class Shares:
     """Of every job that ran. One that is left out of the scores counts as unchanged."""
 
     all: Share = field(default_factory=Share)
+    run_hours: float = 0.0  # as asked
+    requested_gbh: float = 0.0
     lowered: Share = field(default_factory=Share)
     kept: dict[str, Share] = field(default_factory=_shares)  # by the reason
     left_out: dict[str, Share] = field(default_factory=_shares)  # by the cause
@@ -50,6 +52,7 @@ class Shares:
         self._add(self.left_out[cause], row, node_hours, node_hours)
 
     def _add(self, group: Share, row: Row, requested_node_hours: float, node_hours: float) -> None:
+        self.run_hours += row.elapsed_s / 3600
         hour = self.hours[int(row.ended // 3600)]
         for share in (self.all, group, self.projects[row.project], self.users[row.user], hour):
             share.add(requested_node_hours, node_hours)

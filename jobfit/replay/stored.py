@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import replace
 from typing import Optional
 
@@ -14,7 +15,7 @@ from esub.submitters import submitter_of
 from jobcache.learning.cpu_profile import Profile, moved, stretch
 from jobcache.learning.samples import fewer_cpus, is_usable, sample_of
 from jobcache.records import DecisionRecord, Outcome, Run
-from jobcache.resources import Resources, number
+from jobcache.resources import ABSENT, Resources, number
 from jobcache.shared_fs.snapshot import JobHistory
 from jobcache.site import Site
 from jobfit.replay import following
@@ -31,6 +32,20 @@ def _name_of(uid: int) -> str:
 
 def user_of(run: Run) -> str:
     return (run.imported and run.imported.user) or _name_of(run.uid)
+
+
+def held_without_tag(run: Run) -> Resources:
+    """Return what a job with no valid tag kept from others. Where the scheduler did not say, its use stands in."""
+    each, hosts = run.untagged or Resources(), run.expected_hosts
+    mib = (number(each.reservation_mib) or 0) * hosts or math.ceil(run.usage.demand_mib or 0)
+    return Resources((number(each.cpus) or 1) * hosts, mib or ABSENT, hosts=hosts)
+
+
+def untagged_job(run: Run, site: Site) -> tuple[PastJob, tuple[float, float, float]]:
+    """Return a run with no valid tag as a job that no policy can size, so that it still counts among all jobs."""
+    request, identity = recorded.restore(_stand_in(run, held_without_tag(run)), site)
+    times, elapsed_s = (run.started, run.started, run.ended), run.usage.elapsed_s or 0
+    return PastJob(run.job_id, user_of(run), request, identity, run.ending, None, elapsed_s, *times), times
 
 
 def past_job(story: JobHistory, site: Optional[Site] = None) -> Optional[tuple[PastJob, tuple[float, float, float]]]:

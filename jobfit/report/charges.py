@@ -10,9 +10,10 @@ from typing import NamedTuple, Optional
 from jobcache.learning.cpu_profile import stretch
 from jobcache.learning.r_opt import stall_s
 from jobcache.records import DecisionRecord, Ending, Run
-from jobcache.resources import UNKNOWN, UNLIMITED, Resources, number
+from jobcache.resources import ABSENT, UNKNOWN, UNLIMITED, Amount, Resources, number
 from jobcache.shared_fs import ledger
 from jobfit.replay.score import Holding, Node
+from jobfit.replay.stored import held_without_tag
 
 # Demand leaves out the kernel's own pages for the job, so one that is killed at its request reads a little less.
 _AT_ITS_REQUEST = 0.9
@@ -120,13 +121,16 @@ class Charge:
         return replace(self, cpus=cpus, spells=(Spell(mib, kept_mib, hours),))
 
 
-def charge_of(run: Run, decision: Optional[DecisionRecord], node: Node) -> Optional[Charge]:
-    """None for a run of whose request nothing is known."""
-    asked = run.requested or (decision and decision.requested)
-    granted = run.granted or (decision and decision.outcome.granted)
-    if not (asked and granted):
-        return None
+def charge_of(run: Run, decision: Optional[DecisionRecord], node: Node, last_mib: Amount = UNKNOWN) -> Charge:
+    """Return what a run took. `last_mib` is its reservation in the scheduler's accounting, where that is known."""
+    asked = run.requested or (decision and decision.requested) or held_without_tag(run)
+    granted = run.granted or (decision and decision.outcome.granted) or asked
     by_owner = decision is not None and _was_changed_by_owner(run, decision)
+    if last_mib is ABSENT:  # the job then had its queue's default, or none, just as its request had or would have
+        last_mib = asked.reservation_mib
+    if _differs_from_accounting(run, granted, last_mib):
+        by_owner, granted = True, replace(granted, reservation_mib=last_mib)
+        run = replace(run, reservations=())
     if by_owner:
         asked = replace(asked, reservation_mib=granted.reservation_mib)
     asked_mib = _total_mib(asked, run)
@@ -145,6 +149,12 @@ def charge_of(run: Run, decision: Optional[DecisionRecord], node: Node) -> Optio
 
 def _total_mib(resources: Resources, run: Run) -> int:
     return (resources.memory_mib or 0) * (run.expected_hosts if resources.reservation_mib is UNKNOWN else 1)
+
+
+def _differs_from_accounting(run: Run, granted: Resources, last_mib: Amount) -> bool:
+    """Return whether the scheduler ended up with another reservation than the last that jobfit gave the job."""
+    ours = run.reservations[-1][1] if run.reservations else granted.reservation_mib
+    return isinstance(ours, int) and last_mib is not UNKNOWN and last_mib != ours
 
 
 def _was_changed_by_owner(run: Run, decision: DecisionRecord) -> bool:

@@ -13,13 +13,14 @@ from typing import Any, Optional
 from jobcache.learning.r_opt import stall_s
 from jobcache.learning.r_predict import is_usable
 from jobcache.records import DecisionRecord, Fault, Run, Source
+from jobcache.resources import UNKNOWN
 from jobcache.shared_fs.snapshot import JobHistory
 from jobcache.site import Site
-from jobfit.replay.score import DEFAULT_NODE, Node
 from jobfit.replay.stored import CONTROL, ENFORCED, group_of, user_of
-from jobfit.report.charges import Charge, Spell, charge_of
+from jobfit.report.charges import Charge, charge_of
+from jobfit.report.cluster import ClusterFacts
 from jobfit.report.harm import harm_of
-from jobfit.report.reasons import UNSEEN, Reason, why_not_lowered
+from jobfit.report.reasons import Reason, why_not_lowered
 
 Json = dict[str, Any]
 _MAX_KINDS = 100_000
@@ -120,6 +121,10 @@ class Account:
     gib_hours: float = 0.0
     unit_hours: float = 0.0
     asked_unit_hours: float = 0.0
+    asked_cpu_hours: float = 0.0
+    asked_gib_hours: float = 0.0
+    node_hours: float = 0.0
+    asked_node_hours: float = 0.0
 
 
 @dataclass
@@ -136,6 +141,8 @@ def _row(charge: Charge, decision: Optional[DecisionRecord]) -> Json:
         "job_id": run.listed_id,
         "user": user_of(run),
         "label": decision.label if decision else "",
+        "asked_cpus": charge.asked_cpus,
+        "granted_cpus": charge.cpus,
         "asked_mib": charge.asked_mib or None,
         "granted_mib": charge.spells[-1].reserved_mib or None,
         "demand_mib": run.usage.demand_mib,
@@ -151,9 +158,8 @@ def _highest_first(heap: list[tuple[float, int, Json]]) -> list[Json]:
 class Figures:
     """Give it each run with `add`. Its memory grows only with the runs that were harmed."""
 
-    def __init__(self, site: Site, unit_mib: int, top: int, node: Node = DEFAULT_NODE) -> None:
-        """`node` stands for the server types to which site.yaml gives no size."""
-        self._site, self._unit_mib, self._top, self._node = site, unit_mib, top, node
+    def __init__(self, site: Site, unit_mib: int, top: int, cluster: Optional[ClusterFacts] = None) -> None:
+        self._site, self._unit_mib, self._top, self._cluster = site, unit_mib, top, cluster or ClusterFacts(site)
         self.counts: collections.Counter[str] = collections.Counter()
         self.total = Memory()
         self.hours: dict[int, Memory] = collections.defaultdict(Memory)
@@ -181,22 +187,23 @@ class Figures:
         self.counts["followed"] += bool(run.reservations)
         self.counts["frozen"] += run.usage.frozen_s > 0
         self.counts.update({action.kind for action in run.actions} & {"resized", "requeued"})
-        kind = self._site.server_type(run.server_type)
-        node = Node(kind.slots or self._node.cpus, kind.memory_mib or self._node.mib)
-        known = charge_of(run, decision, node)
-        charge = known or Charge(run, node, 1, 0, 1, (Spell(0, 0, (run.ended - run.started) / 3600),))
+        accounted, (node, is_assumed) = self._cluster.accounted(run), self._cluster.node_of(run, decision)
+        charge = charge_of(run, decision, node, accounted.reservation_mib if accounted else UNKNOWN)
+        self.counts["on_default_node"] += is_assumed
         self._add_delay(run)
-        self._add_account(charge, decision)
+        projects = (record.project for record in (accounted, run, decision) if record and record.project)
+        self._add_account(charge, next(projects, ""))
         self._add_harm(charge, decision)
-        if known:
-            self.counts["on_default_node"] += not (kind.slots and kind.memory_mib)
-            self._add_node_hours(story, charge, kind.price_per_hour if kind.memory_mib else None)
-        else:
-            self.not_lowered[UNSEEN].jobs += 1
-        if charge.asked_mib and run.usage.demand_mib is not None:
+        self._add_node_hours(story, charge, self._price_of(run, is_assumed=is_assumed))
+        if charge.asked_mib and run.usage.demand_mib is not None and (run.requested or decision):
             self._add_memory(charge, decision)
         else:
             self.counts["without_request_or_demand"] += 1
+
+    def _price_of(self, run: Run, *, is_assumed: bool) -> Optional[float]:
+        """Return the price of an hour of the run's node. A price says nothing of a node whose memory is a guess."""
+        kind = self._site.server_type(run.server_type)
+        return kind.price_per_hour if kind.memory_mib or not is_assumed else None
 
     def _add_delay(self, run: Run) -> None:
         delay, stalled_s = self.delays[run.server_type], stall_s(run)
@@ -207,17 +214,21 @@ class Figures:
             delay.elapsed_s += run.usage.elapsed_s or 0
             delay.stalled_s += stalled_s
 
-    def _add_account(self, charge: Charge, decision: Optional[DecisionRecord]) -> None:
+    def _add_account(self, charge: Charge, project: str) -> None:
         def units(cpus: int, mib: int) -> int:
             return max(cpus, math.ceil(mib / self._unit_mib))
 
-        account = self.accounts[user_of(charge.run), (decision and decision.project) or ""]
+        account = self.accounts[user_of(charge.run), project]
         account.jobs += 1
         account.wall_hours += charge.hours
         account.cpu_hours += charge.cpus * charge.hours
         account.gib_hours += charge.reserved_gibh
         account.unit_hours += sum(units(charge.cpus, spell.reserved_mib) * spell.hours for spell in charge.spells)
         account.asked_unit_hours += units(charge.asked_cpus, charge.asked_mib) * charge.hours
+        account.asked_cpu_hours += charge.asked_cpus * charge.hours
+        account.asked_gib_hours += charge.asked_mib / 1024 * charge.hours
+        account.node_hours += charge.node_hours
+        account.asked_node_hours += charge.asked_node_hours
 
     def _add_harm(self, charge: Charge, decision: Optional[DecisionRecord]) -> None:
         if harm := harm_of(charge):
@@ -317,6 +328,7 @@ class Figures:
         by_kind: collections.Counter[str] = collections.Counter()
         for fault in faults:
             by_kind[fault.kind] += fault.count
+        node = self._cluster.usual_node
         return {
             "first": self.first if self.counts["jobs"] else None,
             "last": self.last if self.counts["jobs"] else None,
@@ -324,7 +336,8 @@ class Figures:
             "node_hours": self.node_hours,
             "saved_node_hours": self.asked_node_hours - self.node_hours,
             "shadow_node_hours": self.shadow_node_hours,
-            "node": {"cpus": self._node.cpus, "memory_mib": self._node.mib},
+            "node": {"cpus": node.cpus, "memory_mib": node.mib},
+            "warnings": self._cluster.doubts,
             **{name: self.counts[name] for name in _COUNTS},
             "harmed": len(self._harmed),
             "not_lowered": [

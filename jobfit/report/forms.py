@@ -26,7 +26,10 @@ _ALSO = {
     "undersized_if_enforced": "undersized if shadow mode were enforced",
     "requeued": "requeued",
 }
-_ACCOUNT = ("user", "project", "jobs", "wall_hours", "cpu_hours", "gib_hours", "unit_hours", "asked_unit_hours")
+_ACCOUNT = (
+    *("user", "project", "jobs", "wall_hours", "cpu_hours", "gib_hours", "unit_hours", "asked_unit_hours"),
+    *("asked_cpu_hours", "asked_gib_hours", "node_hours", "asked_node_hours"),
+)
 _LABELLED_USERS = 100
 
 
@@ -96,10 +99,12 @@ def caveats(report: Json) -> Iterator[str]:
     if unsized:
         which = "A node" if unsized == report["jobs"] else f"For {views.counted(unsized, 'job')}, a node"
         yield f"{which} is taken to have {node['cpus']} CPUs and {views.size(node['memory_mib'])}; see --node."
+    yield from report["warnings"]
     if report["saved_gibh"] > 0 >= report["saved_node_hours"] and not report["harmed"]:
         yield "The memory that was saved frees no node, since these jobs take a larger share of its CPUs."
     if report["saved_money"] is None and not report.get("user"):
-        yield "For money, give the server types `price_per_hour`, `memory` and `slots` in site.yaml."
+        sizes = ", `memory` and `slots`" if unsized else ""
+        yield f"For money, give the server types `price_per_hour`{sizes} in site.yaml."
     elif report["saved_money"] is not None and report["unpriced"]:
         yield f"The money leaves out {views.counted(report['unpriced'], 'job')} on server types with no price."
     if names := report.get("cut_short"):
@@ -122,12 +127,18 @@ def _lowering(report: Json) -> str:
     return f"{text}\n{views.table(rows, ('jobs', 'share', 'node-hours', 'not lowered, since'))}" if rows else text
 
 
+def cpus_cell(row: Json) -> str:
+    """Return the CPUs that a job had, with those that it asked for if they differ."""
+    asked, granted = row["asked_cpus"], row["granted_cpus"]
+    return str(granted) if granted == asked else f"{granted} of {asked}"
+
+
 def _harm(report: Json) -> Iterator[str]:
     def cells(row: Json) -> list[str]:
         sizes = (views.size(row[key], "-") for key in ("asked_mib", "granted_mib", "demand_mib"))
-        return [row["job_id"], row["user"], row["label"], views.when(row["ended"]), *sizes]
+        return [row["job_id"], row["user"], row["label"], views.when(row["ended"]), cpus_cell(row), *sizes]
 
-    headers = ("job", "user", "program", "ended", "asked", "granted", "demand")
+    headers = ("job", "user", "program", "ended", "CPUs", "asked", "granted", "demand")
     if rows := [[*cells(row), row["what"]] for row in report["harmed_jobs"]]:
         yield f"Harmed: {views.counted(len(rows), 'job')}.\n{views.table(rows, (*headers, 'what happened'))}"
     else:
@@ -153,14 +164,20 @@ def _wasters(report: Json) -> str:
     return f"Who asks for most that they do not use, in GiB-hours:\n{table}" if rows else ""
 
 
+def advice_cells(row: Json) -> tuple[str, str, str]:
+    """Return what a kind of job asked for, what it needed and what to ask for, all for one node if its option is."""
+    hosts = row["hosts"]
+    each = f" on each of {hosts} nodes" if hosts > 1 else ""
+    asked = f"{views.size(row['asked_mib'] / hosts)}{each}" if row["asked_mib"] else "-"
+    demand = views.size(row["demand_mib"] / hosts) + (" on the busiest" if hosts > 1 else "")
+    options = row["options"] or "the same"
+    if row["demand_is_lower_bound"]:
+        return asked, f"over {demand}", f"unknown, since it was killed for memory; try {options}"
+    return asked, demand, options
+
+
 def _advice(report: Json) -> str:
-    rows = [
-        (
-            *(row["label"], row["last_job"], f"{row['jobs']:,}"),
-            *(views.size(row["asked_mib"], "-"), views.size(row["demand_mib"]), row["options"] or "the same"),
-        )
-        for row in report["advice"]
-    ]
+    rows = [(row["label"], row["last_job"], f"{row['jobs']:,}", *advice_cells(row)) for row in report["advice"]]
     table = views.table(rows, ("program", "last job", "jobs", "asked", "largest demand", "next time"))
     return f"The request to use next time, for work of the same size:\n{table}" if rows else ""
 

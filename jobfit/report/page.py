@@ -23,7 +23,9 @@ def as_html(report: Json) -> str:
         lstrip_blocks=True,
     )
     environment.filters.update(amount=forms.amount, percent=forms.percent, size=views.size, when=views.when)
-    environment.filters.update(share=forms.share, counted=views.counted)
+    environment.filters.update(
+        share=forms.share, counted=views.counted, cpus=forms.cpus_cell, advice=forms.advice_cells
+    )
     environment.filters.update(money=lambda value: money(value, report["currency"]))
     return environment.get_template("report.html.j2").render(
         report={"user": None, **report},

@@ -17,6 +17,7 @@ from esub.scheduler.attempts import JOB_ID, Attempt, array_id
 from esub.submitters import submitter_of
 from jobcache.errors import JobfitError
 from jobcache.records import Run
+from jobcache.schedulers import LOCAL
 from jobcache.shared_fs.snapshot import JobHistory
 from jobfit.context import Context
 from jobfit.service_client import Warn, stories_of, whose
@@ -26,6 +27,10 @@ from jobfit.why.case import Case, Stay, stays_of
 _DECISION_ID = re.compile(r"[0-9a-f]{16}")
 _ON_ITS_WAY_S, _ASK_AGAIN_S = 15.0, 0.5  # a record passes the outbox, the spool and the collector
 _CLOCKS_DIFFER_S = 300
+_FORGOTTEN = (
+    "The scheduler no longer knows this job. These are jobfit's own records, which show a cancel as a signal,"
+    " and may lack a change by its owner."
+)
 
 
 class Finder:
@@ -47,6 +52,8 @@ class Finder:
                 " A run shows soon after it ends, and only to its owner and the helpdesk"
             )
         latest, *others = stays_of(told, [story.run for story in stories if story.run]) or [Stay()]
+        if latest.run and not told and latest.run.scheduler != LOCAL.name and self._schedulers:
+            self._notes.append(_FORGOTTEN)
         story = self._story_of(latest, stories)
         records = telling.records_of(story, self._context.site) if story.followed else []
         return Case(story.decision, latest, others, story.amendments, records, self._notes)

@@ -125,7 +125,9 @@ def _outcome_text(stay: Stay) -> str:
 def _request_text(case: Case, holding: Holding) -> str:
     told, held = case.latest.told, holding.outcome.granted
     if case.decision:
-        return views.decision_text(case.decision, holding.outcome)
+        run = case.latest.run
+        outcome = replace(holding.outcome, ceiling_mib=None) if run and views.unenforced_limit(run) else holding.outcome
+        return views.decision_text(case.decision, outcome)
     text = "No decision is recorded for it."
     if told and told.decision_id:
         text = f"Its decision, {told.decision_id}, has not reached this machine, or is no longer kept."

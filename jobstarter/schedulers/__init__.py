@@ -24,6 +24,8 @@ from jobstarter.allocation import is_ceiling_asked as is_ceiling_asked
 from jobstarter.job import Job
 from jobstarter.schedulers.limits import JobLimits, LimitKeeper
 
+_MAX_PROJECT = 256  # characters
+
 
 class NodeScheduler(abc.ABC):
     """All that the sidecar has to know of one scheduler, apart from its `jobcache.schedulers.Traits`."""
@@ -100,4 +102,6 @@ def issue(
             kill_wait_s=tag.controls.kill_wait_s,
         )
     in_its_job = integer(environment, get(scheduler).job_id_variable)
-    return get(scheduler if in_its_job else LOCAL.name).allocate(allocation, pid, environment, site)
+    name = scheduler if in_its_job else LOCAL.name
+    project = environment.get(traits_of(name).project_variable, "")[:_MAX_PROJECT]
+    return get(name).allocate(replace(allocation, project=project or None), pid, environment, site)

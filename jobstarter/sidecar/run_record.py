@@ -72,6 +72,8 @@ def to_run(job: Job, site: Site, limitation: Optional[str], ended: Optional[floa
         reservations=job.reservations,
         attempt=attempt,
         goes_on=bool(tag and attempt is not None and attempt + 1 < len(tag.attempts) and ending is Ending.WALLTIME),
+        project=ticket.project,
+        untagged=None if tag else Resources(ticket.cpus, ticket.reservation_mib or UNKNOWN),
     )
 
 

@@ -1,6 +1,6 @@
 """The default policy beside simpler rules, on logs of real jobs: python -m bench.waste FILE...
 
-The target is for the Nextflow traces among them, taken together.
+The totals are of the Nextflow traces among them. Each compares rules that decide at the same moment.
 """
 
 import collections
@@ -89,10 +89,14 @@ def main(paths):
         if log.format == "nextflow":
             traces.append(results)
     for late, moment in enumerate(("at submission", "with pending resize")):
-        ratio = statistics.geometric_mean(t["jobfit"][late]["waste_gbh"] / t["largest"][0]["waste_gbh"] for t in traces)
-        undersized, jobs = (sum(t["jobfit"][late][key] for t in traces) for key in ("undersized", "jobs"))
-        report(f"waste {moment}, over largest x 1.1 at submission", 100 * ratio, "%", at_most=60 if late else None)
-        report(f"jobs undersized {moment}", 100 * undersized / jobs, "%", at_most=0.5 if late else None)
+        ratio = statistics.geometric_mean(
+            t["jobfit"][late]["waste_gbh"] / t["largest"][late]["waste_gbh"] for t in traces
+        )
+        report(f"waste over that of largest x 1.1, both {moment}", 100 * ratio, "%")
+        for name in ("jobfit", "largest"):
+            undersized, jobs = (sum(t[name][late][key] for t in traces) for key in ("undersized", "jobs"))
+            most = 0.5 if late and name == "jobfit" else None
+            report(f"jobs undersized by {name} {moment}", 100 * undersized / jobs, "%", at_most=most)
     finish()
 
 

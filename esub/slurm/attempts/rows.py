@@ -31,6 +31,7 @@ _STATES = {
     **{word: State[word] for word in ("COMPLETED", "FAILED", "CANCELLED", "OUT_OF_MEMORY", "REQUEUED")},
 }
 _SIGNALLED = 128
+_NO_TIME_LIMIT = ("UNLIMITED", "365-00:00:00")  # backfill writes a year into a job that has none
 
 
 def queued(site: Site, *options: str) -> list[Attempt]:
@@ -121,7 +122,7 @@ def _held(tres: str, limit: str) -> Resources:
     return Resources(
         cpus=count("cpu"),
         reservation_mib=round(float(memory[1]) * unit_bytes(memory[2] or "M") / MIB) if memory else UNKNOWN,
-        walltime_s=UNLIMITED if limit == "UNLIMITED" else UNKNOWN if seconds is None else round(seconds),
+        walltime_s=UNLIMITED if limit in _NO_TIME_LIMIT else UNKNOWN if seconds is None else round(seconds),
         hosts=count("node"),
         limit_mib=ABSENT,
         gpus=count("gres/gpu"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Optional
 
 from jobcache.site import Site
 from jobfit.history.logs import Log
@@ -24,6 +25,25 @@ class Cluster:
     node: Node  # of the kind that has most of the CPUs
     queue_nodes: Mapping[str, Node] = field(default_factory=dict)  # likewise in each queue
     notes: Sequence[str] = ()  # what its settings mean for the figures
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """A scheduler's nodes. Each is of the class that says how its scheduler shares it out."""
+
+    usual: Node  # of the kind that has most of the CPUs
+    of_queue: Mapping[str, Node] = field(default_factory=dict)  # likewise in each queue
+    sizes: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # the CPUs and MiB of each, by its short name
+
+    def of(self, host: str, queue: Optional[str]) -> Node:
+        """Return the node of this name, or the queue's usual one if the scheduler lists none of that name."""
+        usual = self.of_queue.get(queue or "", self.usual)
+        return type(usual)(*self.sizes.get(short_name(host), usual))
+
+
+def short_name(host: str) -> str:
+    """Return a host's name without its domain, which the scheduler and the host may not both give."""
+    return host.partition(".")[0]
 
 
 def main_kind(nodes: Iterable[tuple[int, int]]) -> tuple[int, int]:

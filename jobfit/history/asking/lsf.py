@@ -5,15 +5,20 @@ from __future__ import annotations
 import os
 import re
 import shutil
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Optional
 
 from esub.lsf import configuration
+from esub.lsf.accounting import read_lsb_acct
+from esub.scheduler.accounting import PastJob
 from jobcache.errors import JobfitError
 from jobcache.findings import output_of
 from jobcache.site import Site
+from jobcache.tables.lines import open_lines
 from jobfit import node_lists
-from jobfit.history.asking import Cluster, main_kind
+from jobfit.history.asking import Cluster, Nodes, main_kind, short_name
 from jobfit.history.logs import Log
 from jobfit.history.plausibility import PAGE_CACHE
 from jobfit.replay.score import Node
@@ -23,29 +28,59 @@ _ELSEWHERE = "run this on the management host as LSF's administrator, or give a 
 
 def ask(site: Site, since: float, until: float) -> Cluster:
     """Raises JobfitError, with the remedy."""
-    path = configuration.conf_path()
-    if not (shutil.which("lshosts") and path.is_file()):
-        raise JobfitError(f"LSF's commands or {path} are missing. {configuration.NO_PROFILE}")
-    conf, parameters = configuration.read_settings(path)
-    site = replace(site, lsf=configuration.as_configured(site.lsf, conf, parameters, configuration.is_ibm()))
-    named = re.search(r"cluster name is (\S+)", output_of("lsid") or "")
-    name, hosts = named[1] if named else "", output_of(*node_lists.LSHOSTS.split())
-    if not hosts:
-        raise JobfitError("lshosts does not answer; try again once it works here")
-    sizes = [(node.cpus, round(node.memory_mib)) for node in node_lists.nodes_in(hosts, node_lists.LSHOSTS).nodes]
-    files = _accounting_files(Path(conf.get("LSB_SHAREDIR", path.parent)), name, since)
+    site, conf = _configured(site)
+    name, nodes = _cluster_name(), ask_nodes(site)
     counts_cache = configuration.is_enabled(conf, "LSB_CGROUP_MEM_INCLUDE_CACHE")
     return Cluster(
         name=name,
         site=site,
-        logs=[Log(file, site, format="lsb.acct", period=(since, until)) for file in files],
-        node=Node(*main_kind(sizes)),
+        logs=[
+            Log(file, site, format="lsb.acct", period=(since, until)) for file in _accounting_files(conf, name, since)
+        ],
+        node=nodes.usual,
         notes=[f"LSF has LSB_CGROUP_MEM_INCLUDE_CACHE=Y: {PAGE_CACHE}"] * counts_cache,
     )
 
 
-def _accounting_files(shared: Path, cluster: str, since: float) -> list[Path]:
+def ask_nodes(site: Site) -> Nodes:
+    """Ask lshosts for the sizes of the hosts. Raises JobfitError, with the remedy."""
+    hosts = output_of(*node_lists.LSHOSTS.split())
+    if not hosts:
+        raise JobfitError("lshosts does not answer; try again once it works here")
+    listed = node_lists.nodes_in(hosts, node_lists.LSHOSTS).nodes
+    sizes = {node.name: (node.cpus, round(node.memory_mib)) for node in listed}
+    return Nodes(Node(*main_kind(sizes.values())), sizes={short_name(name): size for name, size in sizes.items()})
+
+
+def accounted_jobs(site: Site, since: float, uid: Optional[int]) -> Iterator[PastJob]:
+    """Yield the jobs of one user, or of all, from those of LSF's logs that reach into the period.
+
+    Raises JobfitError, with the remedy.
+    """
+    site, conf = _configured(site)
+    for file in _accounting_files(conf, _cluster_name(), since):
+        with open_lines(file) as lines:
+            yield from (entry for entry in read_lsb_acct(lines, site, uid) if isinstance(entry, PastJob))
+
+
+def _configured(site: Site) -> tuple[Site, Mapping[str, str]]:
+    """Return the site with LSF's own settings in it, and the contents of lsf.conf."""
+    path = configuration.conf_path()
+    if not (shutil.which("lshosts") and path.is_file()):
+        raise JobfitError(f"LSF's commands or {path} are missing. {configuration.NO_PROFILE}")
+    conf, parameters = configuration.read_settings(path)
+    lsf = configuration.as_configured(site.lsf, conf, parameters, configuration.is_ibm())
+    return replace(site, lsf=lsf), {"LSB_SHAREDIR": str(path.parent), **conf}
+
+
+def _cluster_name() -> str:
+    named = re.search(r"cluster name is (\S+)", output_of("lsid") or "")
+    return named[1] if named else ""
+
+
+def _accounting_files(conf: Mapping[str, str], cluster: str, since: float) -> list[Path]:
     """lsb.acct and its archives, as far as they were written to in the period."""
+    shared = Path(conf["LSB_SHAREDIR"])
     # Volclava has no directory for the cluster.
     directory = shared / "logdir" if os.path.isdir(shared / "logdir") else shared / cluster / "logdir"
     names = os.listdir(directory) if os.access(directory, os.R_OK) else []

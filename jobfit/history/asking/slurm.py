@@ -20,7 +20,7 @@ from jobcache.errors import JobfitError
 from jobcache.schedulers import slurm_commands
 from jobcache.site import Site
 from jobcache.tables.lines import Lines
-from jobfit.history.asking import Cluster, main_kind
+from jobfit.history.asking import Cluster, Nodes, main_kind, short_name
 from jobfit.history.logs import Log
 from jobfit.history.plausibility import PAGE_CACHE
 from jobfit.replay.score import CpuOnlyNode, Node, UnsharedNode
@@ -32,31 +32,35 @@ _SLICE_S = 86400  # sacct holds a whole answer in memory, and slurmdbd refuses a
 
 def ask(site: Site, since: float, until: float) -> Cluster:
     """Raises JobfitError, with the remedy."""
-    shown, partitions = (
-        _output(site, "scontrol", "show", "config"),
-        _output(site, "scontrol", "-ao", "show", "partitions"),
-    )
+    shown, partitions = _configuration(site)
     settings = parse_settings(shown)
     if "slurmdbd" not in settings.get("AccountingStorageType", ""):
         raise JobfitError("this Slurm keeps no accounting (AccountingStorageType); run jobfit in shadow mode instead")
     if settings.get("JobAcctGatherType", "").rpartition("/")[2] in ("", "none"):
         raise JobfitError("this Slurm measures no job's memory (JobAcctGatherType); run jobfit in shadow mode instead")
     site = replace(site, slurm=replace(site.slurm, config=parse_config(shown, partitions)))
-    nodes = _nodes(site)
-    everywhere = {name: size for sizes in nodes.values() for name, size in sizes.items()}
-    rows = (dict(word.partition("=")[::2] for word in line.split()) for line in partitions.splitlines())
-    kinds = {row.get("PartitionName"): _kind_of_node(settings, row) for row in rows}
+    nodes = _nodes(site, settings, partitions)
     known = _output(site, "sacct", "--helpformat").split()
-    log = _Accounting(Path("sacct"), site, format="sacct", nodes=set(everywhere.values()), period=(since, until))
+    log = _Accounting(Path("sacct"), site, format="sacct", nodes=set(nodes.sizes.values()), period=(since, until))
     log.fields = ",".join(name for name in _FIELDS if name in known)
     return Cluster(
         name=settings.get("ClusterName", ""),
         site=site,
         logs=[log],
-        node=_kind_of_node(settings, {})(*main_kind(everywhere.values())),
-        queue_nodes={queue: kinds.get(queue, Node)(*main_kind(sizes.values())) for queue, sizes in nodes.items()},
+        node=nodes.usual,
+        queue_nodes=nodes.of_queue,
         notes=list(_notes(settings, site)),
     )
+
+
+def ask_nodes(site: Site) -> Nodes:
+    """Ask Slurm for the sizes of its nodes, and how it shares them out. Raises JobfitError, with the remedy."""
+    shown, partitions = _configuration(site)
+    return _nodes(site, parse_settings(shown), partitions)
+
+
+def _configuration(site: Site) -> tuple[str, str]:
+    return _output(site, "scontrol", "show", "config"), _output(site, "scontrol", "-ao", "show", "partitions")
 
 
 def _command(site: Site, program: str, *arguments: str) -> list[str]:
@@ -89,7 +93,19 @@ def _output(site: Site, program: str, *arguments: str) -> str:
     return done.stdout.decode(errors="replace")
 
 
-def _nodes(site: Site) -> dict[str, dict[str, tuple[int, int]]]:
+def _nodes(site: Site, settings: Mapping[str, str], partitions: str) -> Nodes:
+    by_queue = _sizes(site)
+    everywhere = {name: size for sizes in by_queue.values() for name, size in sizes.items()}
+    rows = (dict(word.partition("=")[::2] for word in line.split()) for line in partitions.splitlines())
+    kinds = {row.get("PartitionName"): _kind_of_node(settings, row) for row in rows}
+    return Nodes(
+        usual=_kind_of_node(settings, {})(*main_kind(everywhere.values())),
+        of_queue={queue: kinds.get(queue, Node)(*main_kind(sizes.values())) for queue, sizes in by_queue.items()},
+        sizes={short_name(name): size for name, size in everywhere.items()},
+    )
+
+
+def _sizes(site: Site) -> dict[str, dict[str, tuple[int, int]]]:
     """The CPUs and MiB of each node, by partition."""
     nodes = collections.defaultdict[str, dict[str, tuple[int, int]]](dict)
     for line in _output(site, "sinfo", "--all", "--Node", "--noheader", "--format=%R %N %c %m").splitlines():

@@ -1,12 +1,15 @@
 """A real Snakemake workflow through its Slurm executor, by the rollout page: a pilot, then ten times the input."""
 
+import json
 import re
 import shutil
 import time
 from pathlib import Path
 
+import pytest
+
 from support import site
-from support.rig import ROOT
+from support.rig import ROOT, wait_for
 
 POLICY = Path("/etc/jobfit/policy.yaml")
 SNAKEMAKE = "/opt/snakemake/bin/snakemake --executor slurm --jobs 6 --forceall --seconds-between-status-checks 5"
@@ -38,6 +41,7 @@ def test_a_pilot_and_then_ten_times_the_input(figure):
 
     shutil.copy(ROOT / "policies/observe.yaml", POLICY)  # as the RPM leaves it
     time.sleep(3)
+    since = time.time()
     _, pilot = run(where, 1)
     assert [(state, reserved) for state, _, reserved in pilot] == [("COMPLETED", asked) for _, asked, _ in pilot]
 
@@ -51,3 +55,28 @@ def test_a_pilot_and_then_ten_times_the_input(figure):
     assert results == expected
     assert [state for state, _, _ in jobs] == ["COMPLETED"] * JOBS
     assert reserved < asked / 2
+    report_agrees_with_sacct(since, figure)
+
+
+def report_agrees_with_sacct(since, figure):
+    """Of the pilot and the enforced run. Slurm counts whole seconds, and from before a job's first command."""
+    start = time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(since))
+    listed = site.root(f"sacct -anPX --noconvert -S {start} -o Start,ElapsedRaw,AllocTRES,Account").splitlines()
+    rows = [row for row in (line.split("|") for line in listed) if row[0] >= start]
+    cpus, mib = map(int, site.root("sinfo -hn node1 -p main -o '%c %m'").split())
+    held = [dict(part.split("=") for part in tres.split(",")) for _, _, tres, _ in rows]
+    shares = [max(int(each["cpu"]) / cpus, int(each["mem"].rstrip("M")) / mib) for each in held]
+    accounted = sum(share * int(row[1]) for share, row in zip(shares, rows)) / 3600
+
+    def whole_report():
+        report = json.loads(site.root(f"jobfit report --json --since {start}"))
+        return report["jobs"] >= len(rows) and report
+
+    report = wait_for(whole_report, "every run to be collected", 200)
+    figure(f"report has {report['node_hours']:.5f} node-hours, and sacct {accounted:.5f}")
+    assert (report["jobs"], len(rows)) == (2 * JOBS, 2 * JOBS)
+    assert (report["node"], report["on_default_node"]) == ({"cpus": cpus, "memory_mib": mib}, 0)
+    assert report["node_hours"] == pytest.approx(accounted, abs=0.1 * accounted + sum(shares) / 3600)
+    assert {account["project"] for account in report["accounts"]} == {row[3] for row in rows}
+    advice = json.loads(site.root(f"jobfit report --json --since {start} --user alice"))["advice"]
+    assert [row["options"].partition("=")[0] for row in advice] == ["mem_mb"] * 3
