@@ -22,11 +22,11 @@ from jobfit.history import asking
 from jobfit.history.asking import Cluster, Nodes
 from jobfit.history.asking import lsf as asking_lsf
 from jobfit.history.asking import slurm as asking_slurm
-from jobfit.history.asking.own_requests import OwnRequests
 from jobfit.history.logs import Log, timed
 from jobfit.history.repeats import distinct_jobs
 from jobfit.replay import forms, scenarios, stored
 from jobfit.replay.engine import Replay, Result, TimedGrant
+from jobfit.replay.own_requests import OwnRequests
 from jobfit.replay.score import DEFAULT_NODE, Node, Score
 from jobfit.replay.showing import doubts, page
 from jobfit.replay.showing.pricing import price_of

@@ -41,6 +41,7 @@ def test_every_job_runs_once_and_a_failed_one_is_reported(rig, workload):
     assert 20 < result["r_opt_mib"] < 60
     assert (result["parallelism"], [batch["parallelism"] for batch in result["batches"]]) == (3, [1])
     assert "no job may go below its demand" in result["reason"]
+    assert result["chosen"] == "R_predict"
     assert rig.json("explain", "--json", "--", "sbatch", "--mem=200", "--wrap", lines[0])["changes"]
 
     again = rig.jobfit(*TUNE)
