@@ -17,7 +17,7 @@ WINDOW = 20  # the runs that show how the job behaves now
 class Sample(NamedTuple):
     """What the predictor needs of a run. The store keeps it as a JSON array, so fields are only ever added."""
 
-    outcome: int  # GOOD, KILLED for memory, FAILED, or VOID for one that ended well and was not seen whole
+    outcome: int  # GOOD, KILLED for memory, FAILED, or VOID for one whose use or ending was not seen whole
     demand_mib: float
     started: float
     ended: float
@@ -42,8 +42,11 @@ class Sample(NamedTuple):
 
 
 def is_usable(run: Run) -> bool:
-    """Whether the run shows all that the job needed. Without privilege, the exit status may be unknown."""
-    return run.ending in (Ending.COMPLETED, Ending.UNKNOWN) and not run.incomplete and run.usage.demand_mib is not None
+    """Return whether the run shows all that the job needed: it is known to have completed, and was measured whole.
+
+    The steps of a job whose own command went unseen tell neither.
+    """
+    return run.ending is Ending.COMPLETED and run.leads and not run.incomplete and run.usage.demand_mib is not None
 
 
 def saw_less(run: Run) -> bool:
@@ -80,7 +83,7 @@ def need_mib(run: Run) -> float:
 def outcome_of(ending: Ending, *, whole: bool) -> int:
     """Classify a run as GOOD, KILLED, FAILED or VOID. `whole` says that all of it was measured."""
     if ending in (Ending.COMPLETED, Ending.UNKNOWN):
-        return GOOD if whole else VOID
+        return GOOD if whole and ending is Ending.COMPLETED else VOID
     return KILLED if ending.for_memory else FAILED
 
 

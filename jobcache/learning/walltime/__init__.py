@@ -40,13 +40,13 @@ class WalltimePlan:
 
 
 def durations(runs: Iterable[Run]) -> list[Duration]:
-    """Each job's duration, in the order in which the jobs ended. Jobs that failed are left out."""
+    """Each job's duration, in the order in which the jobs ended. Those that may have failed are left out."""
     return list(filter(None, map(_of_job, pieces.by_job(runs))))
 
 
 def _of_job(attempts: Sequence[Run]) -> Optional[Duration]:
     last = attempts[-1]
-    if last.ending not in (Ending.COMPLETED, Ending.UNKNOWN, Ending.WALLTIME) or not last.usage.elapsed_s:
+    if last.ending not in (Ending.COMPLETED, Ending.WALLTIME) or not last.usage.elapsed_s:
         return None
     seconds = pieces.work_s(pieces.pieces_of(attempts))
     return Duration(seconds, last.ending is Ending.WALLTIME, pieces.timeline_of(attempts))
