@@ -8,9 +8,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from esub.slurm import cluster
-from esub.slurm.memory_limits import ADVISED_PCT, ROOM_FOR_STEPS_PCT, allowance_pct
+from esub.slurm.memory_limits import ADVISED_PCT, allowance_pct
 from jobcache.findings import Finding, note, ok, problem
 from jobcache.schedulers import slurm_commands
+from jobcache.schedulers.slurm_allowance import ROOM_FOR_STEPS_PCT
 from jobcache.service import wire
 from jobcache.site import Site, SlurmConfig
 from jobcache.site.paths import Places
@@ -73,7 +74,7 @@ def _limits(site: Site, config: SlurmConfig) -> Iterator[Finding]:
         yield note(
             f"with AllowedRAMSpace={config.limit_pct}, jobs that start steps (srun, mpirun, Snakemake) keep "
             f"{'their request' if config.limit_pct <= allowance_pct(site, config) else 'most of their request'}",
-            f"Once the policy is enforced, set AllowedRAMSpace={ADVISED_PCT} in cgroup.conf{keep}, and run: "
+            f"Once every node runs the sidecar, set AllowedRAMSpace={ADVISED_PCT} in cgroup.conf{keep}, and run: "
             "scontrol reconfigure. The sidecar still holds each job to what it asked for",
         )
     else:
@@ -100,18 +101,21 @@ def _hooks(settings: Mapping[str, str]) -> Iterator[Finding]:
             f"Run: jobfit install slurm {directory}",
         )
     for hook in ("TaskProlog", "TaskEpilog"):
-        if not _calls_jobfit(settings.get(hook, "")):
+        if not _calls_jobfit(settings.get(hook, ""), directory=directory):
             yield problem(f"{hook} does not call jobfit", f"Point {hook} at jobfit's script, or call that from yours")
-    if not _calls_jobfit(settings.get("EpilogSlurmctld", "")):
+    if not _calls_jobfit(settings.get("EpilogSlurmctld", ""), directory=directory):
         yield note(
             "EpilogSlurmctld does not call jobfit, so no job is requeued", "It must, before any `walltime: planned`"
         )
 
 
-def _calls_jobfit(paths: str, name: bytes = b"jobfit") -> bool:
-    """Whether any of these files, one on each line and each perhaps a pattern, names jobfit outside a comment."""
+def _calls_jobfit(paths: str, name: bytes = b"jobfit", *, directory: Path = Path()) -> bool:
+    """Return whether any of these files, one on each line and each perhaps a pattern, names jobfit outside a comment.
+
+    A file that is named without a path, so that a configless Slurm ships it, lies in `directory`, beside slurm.conf.
+    """
     for pattern in paths.splitlines():
-        for path in Path(pattern).parent.glob(Path(pattern).name or "?"):
+        for path in (directory / Path(pattern).parent).glob(Path(pattern).name or "?"):
             with contextlib.suppress(OSError):
                 lines = map(bytes.strip, path.read_bytes().splitlines())
                 if any(name in line and not line.startswith((b"#", b"--")) for line in lines):

@@ -8,19 +8,18 @@ from typing import Optional
 from esub.scheduler.memory_limits import Allowance, Floor, MemoryLimits
 from jobcache.learning.r_predict import Estimate, Knowledge
 from jobcache.records import SchedulerLimits
+from jobcache.schedulers.slurm_allowance import allowed_pct
 from jobcache.site import Site
 from jobcache.site.cluster import SlurmConfig
 from jobcache.tag import Keeping
 from jobcache.units import ceil_div
 
-ROOM_FOR_STEPS_PCT = 500  # an AllowedRAMSpace of this or more is room for jobfit, and no allowance for users
 ADVISED_PCT = 1000
 
 
 def allowance_pct(site: Site, config: SlurmConfig) -> int:
     """The share of its request that a job may use where Slurm holds limits."""
-    by_default = 100 if config.limit_pct >= ROOM_FOR_STEPS_PCT else config.limit_pct
-    return min(site.slurm.allowance_pct or by_default, config.limit_pct)
+    return allowed_pct(site, config.limit_pct)
 
 
 def _constraints(site: Site, knowledge: Optional[Knowledge]) -> Optional[SlurmConfig]:

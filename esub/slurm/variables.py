@@ -12,7 +12,7 @@ from jobcache.units import ceil_div
 
 RESIZED = "JOBFIT_RESIZED"  # MEMORY_ASKED:MEMORY_GRANTED:CPUS_PER_TASK, the last 0 unless the job has fewer
 ASKED = "JOBFIT_ASKED"  # its memory, for a job that the steward may resize while it waits
-CPUS = "JOBFIT_CPUS"  # ASKED:GRANTED for each task, for a job whose CPUs may be changed while it waits
+CPUS = "JOBFIT_CPUS"  # ASKED:GRANTED for each task, for a job whose CPUs were cut, or may be while it waits
 MEMORY_IS = "JOBFIT_MEMORY_IS"  # NODE, CPU or GPU: which SLURM_MEM_PER_ is the job's own, and not inherited
 RESTORE = "JOBFIT_RESTORE"  # where Slurm holds limits: `now` if it is lowered, `maybe` if the steward may lower it
 APPENDS = "JOBFIT_APPENDS"  # how many output files its first run has to empty, since jobfit has them appended
@@ -42,13 +42,15 @@ def job_variables(
     if filtered and (fewer_cpus or granted < asked):
         wanted[RESIZED] = f"{asked}:{min(granted, asked)}:{changes['cpus_per_task'] if fewer_cpus else 0}"
     if filtered and resizable:
-        wanted.update({ASKED: str(asked), MEMORY_IS: _SUFFIXES[form.reservation.per]})
+        wanted[ASKED] = str(asked)
+    if filtered and asked and (resizable or fewer_cpus):
+        wanted[MEMORY_IS] = _SUFFIXES[form.reservation.per]
     if limited and (granted < asked or resizable):
         wanted[RESTORE] = "now" if granted < asked else "maybe"
     variables = {name: value for name, value in wanted.items() if value or inherited.get(name)}
-    if resizable and asked_cpus > form.cpu_step:
+    if (resizable or fewer_cpus) and asked_cpus > form.cpu_step:
         variables[CPUS] = f"{asked_cpus // form.cpu_step}:{cpus // form.cpu_step}"
-    elif inherited.get(ASKED):  # which comes with it
+    elif inherited.get(ASKED) or inherited.get(RESIZED):  # one of which comes with it
         variables[CPUS] = ""
     # From 23.11 to 24.11.0 sbatch itself sets this one, and srun fails if it differs from SLURM_CPUS_PER_TASK.
     if "cpus_per_task" in changes and inherited.get(_TRES_PER_TASK):

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from esub.settings import Settings
 from esub.slurm.cluster import NO_TASK_PROLOG
-from esub.slurm.memory_limits import ADVISED_PCT, ROOM_FOR_STEPS_PCT
+from esub.slurm.memory_limits import ADVISED_PCT
+from jobcache.schedulers.slurm_allowance import ROOM_FOR_STEPS_PCT
 from jobcache.site import Site
 from jobcache.site.cluster import SlurmConfig
 from jobfit.context import SHIPPED, Context

@@ -136,7 +136,8 @@ def output_of(job, work, text):
 
 # srun warns of a -c above the job's before cli_filter can cut it.
 STEP = "srun printenv SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK; srun -c 2 nproc 2>/dev/null"
-PER_CPU = f"nproc; echo $SLURM_MEM_PER_CPU; {OWN_LIMIT}; workload hold 350 100 && srun echo step"
+IN_STEP = "srun sh -c 'workload hold 350 100 && echo $SLURM_MEM_PER_CPU'"
+PER_CPU = f"nproc; echo $SLURM_MEM_PER_CPU; {OWN_LIMIT}; workload hold 350 100 && {IN_STEP}"
 
 
 def test_the_steward_lowers_the_waiting_elements_and_an_unforeseen_srun_starts(scouted):
@@ -152,7 +153,7 @@ def test_the_steward_lowers_the_waiting_elements_and_an_unforeseen_srun_starts(s
 
 def test_memory_for_each_cpu_keeps_its_ceiling_on_fewer_cpus(scouted):
     jobs, work = scouted
-    assert output_of(jobs["lowered"], work, PER_CPU) == ["1", "600", str(600 << 20), "step"]
+    assert output_of(jobs["lowered"], work, PER_CPU) == ["1", "300", str(600 << 20), "300"]
 
 
 def test_off_with_restore_gives_the_cpus_back(scouted):
@@ -163,4 +164,4 @@ def test_off_with_restore_gives_the_cpus_back(scouted):
         site.root("jobfit on")
     assert re.search(rf"^{jobs['restored']} +CPUs 1 -> 2, reservation \d+ MiB -> 600 MiB", said, re.M), said
     assert output_of(f"{jobs['array']}_3", work, STEP) == ["2", "cpu=2", "2"]
-    assert output_of(jobs["restored"], work, PER_CPU) == ["2", "300", str(600 << 20), "step"]
+    assert output_of(jobs["restored"], work, PER_CPU) == ["2", "300", str(600 << 20), "300"]

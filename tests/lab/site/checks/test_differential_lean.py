@@ -9,13 +9,9 @@ from lab.site.differential import compare, run_all, run_without_jobfit, with_roo
 from support import site
 from support.kinds import ALWAYS, KINDS, NEVER
 
-# Memory for each CPU is shown anew for fewer CPUs, so it is the total that must be the same.
-TOTALS = "echo $SLURM_MEM_PER_NODE/$((SLURM_MEM_PER_CPU * SLURM_CPUS_ON_NODE))/$SLURM_MEM_PER_GPU"
-
 
 def on_two_cpus(kind):
-    script = kind.script.replace("env | grep ^SLURM_MEM", TOTALS) if kind.lowered == ALWAYS else kind.script
-    return replace(kind, script=script, slurm=kind.slurm if re.search("-[cnN] 2", kind.slurm) else f"{kind.slurm} -c 2")
+    return replace(kind, slurm=kind.slurm if re.search("-[cnN] 2", kind.slurm) else f"{kind.slurm} -c 2")
 
 
 WIDE = list(map(on_two_cpus, KINDS))
