@@ -43,6 +43,8 @@ class Allocation:
     cpus_told: bool = False  # `cpus` is the scheduler's word, and not only the tag's
     first_mib: Optional[int] = None  # the reservation that it started with, once the steward sets out to change that
     project: Optional[str] = None
+    restarts: int = 0  # how often Slurm has started the job before
+    has_gpus: bool = False
 
     @property
     def listed_id(self) -> str:

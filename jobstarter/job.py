@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Optional
 
@@ -12,6 +11,7 @@ from jobcache.records import Action, Ending, SchedulerLimits
 from jobcache.units import MIB
 from jobstarter.allocation import Allocation
 from jobstarter.cgroups import Cgroup
+from jobstarter.cgroups.limit_files import LimitState
 from jobstarter.job_output import ErrorOutput
 from jobstarter.kernel import procfs
 from jobstarter.measure import hotset
@@ -62,7 +62,7 @@ class Job:
     signals_sent: int = 0  # to end it
     next_signal: float = 0.0
     scheduler_limits: SchedulerLimits = SchedulerLimits.NONE
-    restore_limits: Optional[Callable[[], None]] = None  # the scheduler's, after a resident cap or a change
+    limits: Optional[LimitState] = None  # None while it has no cgroup
     error_output: Optional[ErrorOutput] = None
     stuck_since: Optional[tuple[float, int]] = None  # over its resident cap: the time, and the bytes then in swap
     cpu_profile: CpuProfile = field(default_factory=CpuProfile)

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 
 from jobcache.hook_client import Fields, ask
 
+_PASSED_ON = ("PATH", "LD_LIBRARY_PATH", "LSF_ENVDIR", "SLURM_CONF")  # so that it can ask the scheduler
+
 
 def launch_and_ask(command: Sequence[str], socket: str, request: Fields, deadline_s: float) -> Fields:
     """Start a sidecar with `command`, send it the request once it listens, and return its reply.
@@ -20,7 +22,7 @@ def launch_and_ask(command: Sequence[str], socket: str, request: Fields, deadlin
     end = time.monotonic() + deadline_s
     quiet = subprocess.DEVNULL
     # In a session of its own: LSF keeps a job running while any process of its group lives.
-    environment = {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH") if os.environ.get(name)}
+    environment = {name: os.environ[name] for name in _PASSED_ON if os.environ.get(name)}
     subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet, cwd="/", env=environment, start_new_session=True)
     while True:
         try:

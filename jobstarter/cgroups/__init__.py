@@ -115,6 +115,11 @@ class Cgroup(abc.ABC):
         self.name = self._paths[self.memory_hierarchy]
         self._memory = self._directory(self.memory_hierarchy)
 
+    @property
+    def memory_directory(self) -> Path:
+        """The directory that holds the job's memory limits."""
+        return self._memory
+
     def _schedulers(self, hierarchy: str) -> Optional[str]:
         path = scheduler_part(self._home.get(hierarchy, ""))
         with contextlib.suppress(OSError):  # a user can give such a name to a cgroup that is delegated to them
@@ -240,20 +245,12 @@ class Cgroup(abc.ABC):
         return self.hit_own_limit()
 
     @abc.abstractmethod
-    def set_backstop(self, limit: int) -> None:
-        """Lower the hard memory limit to `limit`, for growth that sampling would see too late. Never raise it."""
-
-    @abc.abstractmethod
-    def set_resident_cap(self, cap: Optional[int]) -> None:
-        """Push the job's memory above `cap` to swap. None lifts the cap."""
-
-    @abc.abstractmethod
     def waits_at_resident_cap(self) -> bool:
         """Whether the kernel is holding the job back because it could not get it under its cap."""
 
     @abc.abstractmethod
-    def why_no_resident_cap(self, cap: int, lockable: float) -> Optional[str]:
-        """Why a cap could not work on a job whose processes may lock so many bytes."""
+    def why_no_resident_cap(self, cap: int, lockable: float, *, has_gpus: bool) -> Optional[str]:
+        """Say why a cap could not work on a job whose processes may lock so many bytes, or return None if it can."""
 
     @abc.abstractmethod
     def protect(self, reservation: int) -> None:

@@ -87,27 +87,15 @@ class CgroupV1(Cgroup):
     def hit_outermost_limit(self) -> bool:
         return _reached_limit(self._memory)
 
-    def set_backstop(self, limit: int) -> None:
-        for name in ("memory.limit_in_bytes", "memory.memsw.limit_in_bytes"):  # in this order, or the kernel refuses
-            if (self._memory / name).exists() and limit < (read_number(self._memory / name) or limit + 1):
-                procfs.write(self._memory / name, limit)
-
-    def set_resident_cap(self, cap: Optional[int]) -> None:
-        """Use the plain limit, which pushes pages to swap.
-
-        Where that fails, the job waits for the sidecar and is not killed.
-        """
-        both = read_number(self._memory / "memory.memsw.limit_in_bytes")
-        procfs.write(self._memory / "memory.limit_in_bytes", min(filter(None, (cap, both)), default=-1))
-        procfs.write(self._memory / "memory.oom_control", int(cap is not None))
-
     def waits_at_resident_cap(self) -> bool:
         return bool(procfs.numbers(procfs.read(self._memory / "memory.oom_control")).get("under_oom"))
 
-    def why_no_resident_cap(self, cap: int, lockable: float) -> Optional[str]:
+    def why_no_resident_cap(self, cap: int, lockable: float, *, has_gpus: bool) -> Optional[str]:
         if read_number(self._memory / "memory.swappiness") == 0:
             return "its cgroup's swappiness is 0"
-        # Locking does not wait at the limit as a page fault does. It fails.
+        # Locking or pinning memory does not wait at the limit as a page fault does. It fails.
+        if has_gpus:
+            return "it has GPUs, whose driver would get errors under a cap on cgroup v1"
         return (
             "it may lock memory (ulimit -l), which would fail under a cap on cgroup v1" if lockable > cap / 2 else None
         )

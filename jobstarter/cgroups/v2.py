@@ -88,23 +88,11 @@ class CgroupV2(Cgroup):
         }
         return {name: int(match[1]) / 1e6 for name, match in totals.items() if match}
 
-    def set_backstop(self, limit: int) -> None:
-        """Limit memory and swap separately.
-
-        Since v2 cannot limit their sum, this only bounds what sampling may miss.
-        """
-        for name, present in zip(("memory.max", "memory.swap.max"), self._limits(self._memory)):
-            if (present is None or limit < present) and (self._memory / name).exists():
-                procfs.write(self._memory / name, limit)
-
-    def set_resident_cap(self, cap: Optional[int]) -> None:
-        procfs.write(self._memory / "memory.high", cap or "max")
-
     def waits_at_resident_cap(self) -> bool:
         cap = read_number(self._memory / "memory.high")
         return cap is not None and (read_number(self._memory / "memory.current") or 0) > cap + _OVER_CAP
 
-    def why_no_resident_cap(self, cap: int, lockable: float) -> Optional[str]:
+    def why_no_resident_cap(self, cap: int, lockable: float, *, has_gpus: bool) -> Optional[str]:
         if procfs.read("/proc/sys/vm/swappiness").strip() == b"0":
             return "vm.swappiness is 0"
         return "its cgroup may not swap" if read_number(self._memory / "memory.swap.max") == 0 else None

@@ -10,11 +10,12 @@ from typing import Optional
 from jobcache.schedulers import LOCAL
 from jobcache.site import Site
 from jobcache.tag import IoLimit
-from jobcache.units import MIB
 from jobstarter import cgroups
 from jobstarter.cgroups import UNIFIED, Cgroup, Placing
+from jobstarter.cgroups.limit_files import LimitFiles, LimitState
 from jobstarter.cgroups.v1 import CgroupV1
 from jobstarter.cgroups.v2 import CgroupV2
+from jobstarter.control import memory_limits
 from jobstarter.job import Job
 
 DEFAULT_PARENT = "/jobfit"
@@ -31,6 +32,11 @@ def open_cgroup(placing: Placing) -> Optional[Cgroup]:
     if "memory" in points:
         return CgroupV1({name: point for name, point in points.items() if name in CgroupV1.hierarchies}, placing)
     return CgroupV2({UNIFIED: points[UNIFIED]}, placing) if UNIFIED in points else None
+
+
+def limit_files(cgroup: Cgroup) -> LimitFiles:
+    """Return the files that hold the memory limits of the job's cgroup."""
+    return LimitFiles(cgroup.memory_directory, cgroup.memory_hierarchy == UNIFIED)
 
 
 def attach(job: Job, pid: int, parent: str) -> None:
@@ -52,6 +58,7 @@ def attach(job: Job, pid: int, parent: str) -> None:
             cgroup.remove()
         raise
     job.cgroup = cgroup
+    job.limits = job.limits or LimitState.of(limit_files(cgroup))
     if job.bound and os.sched_getaffinity(pid) != affinity:  # a move resets it before Linux 6.2
         with contextlib.suppress(OSError):
             os.sched_setaffinity(pid, affinity)
@@ -74,8 +81,7 @@ def apply_limits(job: Job) -> None:
             return False
         return True
 
-    if cgroup:
-        apply_backstop(job)
+    apply_backstop(job)
     io, count = controls.io or IoLimit(), controls.processes or 0
     if controls.io and attempt("its I/O limit", lambda cgroup: cgroup.limit_io(io)):
         job.note("io-limit", ", ".join(f"{name} {value}" for name, value in vars(io).items() if value))
@@ -84,9 +90,9 @@ def apply_limits(job: Job) -> None:
 
 
 def apply_backstop(job: Job) -> None:
-    """Set a hard limit a little above the ceiling, since a cgroup also counts page tables and dirty page cache."""
+    """Put the backstop of the job's ceiling in force, if it has one. A refusal is noted on the run."""
     if job.cgroup and job.ticket.ceiling_mib:
         try:
-            job.cgroup.set_backstop(round(job.ticket.ceiling_mib * 1.05 + 16) * MIB)
+            memory_limits.apply(job)
         except OSError as error:
             job.note("not-applied", f"the backstop of its ceiling could not be set: {error.strerror}")

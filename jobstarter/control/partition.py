@@ -13,7 +13,7 @@ from jobcache.site import Site
 from jobcache.units import MIB
 from jobstarter import cgroups
 from jobstarter.cgroups import Cgroup, Placing
-from jobstarter.control import attach
+from jobstarter.control import attach, memory_limits
 from jobstarter.kernel import procfs, swap
 
 _FOLLOW_S = 0.5
@@ -53,11 +53,14 @@ def less_zram(cgroup: Cgroup, limit: int) -> Iterator[None]:
         yield
         return
     stopped, before = threading.Event(), swap.zram_bytes()[1]
+    files = attach.limit_files(cgroup)
+    uncapped = files.read()
 
     def follow() -> None:
         while not stopped.wait(_FOLLOW_S):
+            cap = max(limit - max(swap.zram_bytes()[1] - before, 0), round(_LEAST_LEFT * limit))
             with contextlib.suppress(OSError):
-                cgroup.set_resident_cap(max(limit - max(swap.zram_bytes()[1] - before, 0), round(_LEAST_LEFT * limit)))
+                files.write(memory_limits.with_resident_cap(uncapped, cap, unified=files.unified))
 
     thread = threading.Thread(target=follow, daemon=True)
     thread.start()
@@ -67,4 +70,4 @@ def less_zram(cgroup: Cgroup, limit: int) -> Iterator[None]:
         stopped.set()
         thread.join()
         with contextlib.suppress(OSError):
-            cgroup.set_resident_cap(None)
+            files.write(uncapped)

@@ -11,6 +11,7 @@ from typing import Optional
 from jobcache.records import POOL_TOO_LARGE, NodeState
 from jobcache.site import Site
 from jobcache.units import MIB, format_mib
+from jobstarter.control import memory_limits
 from jobstarter.job import Job
 from jobstarter.kernel import procfs, swap
 from jobstarter.measure.tracking import Tracker
@@ -116,9 +117,11 @@ def _count_pool(job: Job) -> bool:
         return True
     if pool > _MOST_POOL * cap or cap - pool < job.earlier_hot < cap:
         return False
-    with contextlib.suppress(OSError):  # v1 refuses a limit that it cannot reach at once
-        job.cgroup.set_resident_cap(cap - pool)
-        job.pool_allowance = pool
+    before, job.pool_allowance = job.pool_allowance, pool
+    try:
+        memory_limits.apply(job)
+    except OSError:  # v1 refuses a limit that it cannot reach at once
+        job.pool_allowance = before
     return True
 
 
@@ -155,20 +158,24 @@ def _hold(job: Job, mib: int, text: str) -> None:
             raise OSError("the job has no cgroup")
         if not swap_has_room():
             raise OSError("this node has no swap to spare")
-        if reason := job.cgroup.why_no_resident_cap(mib * MIB, max(map(procfs.lockable, job.tally.roots), default=0)):
+        lockable = max(map(procfs.lockable, job.tally.roots), default=0)
+        if reason := job.cgroup.why_no_resident_cap(mib * MIB, lockable, has_gpus=job.ticket.has_gpus):
             raise OSError(reason)
-        job.cgroup.set_resident_cap(mib * MIB)
+        job.capped, job.cap_mib = True, mib
+        memory_limits.apply(job)
     except OSError as error:
+        job.capped, job.cap_mib = False, None
         job.note("not-applied", f"its resident cap could not be set: {error.strerror or error}")
     else:
-        job.capped, job.cap_mib = True, mib
         _limit_pool(job, mib)
         job.note("resident-cap", text.format(format_mib(mib)))
 
 
 def _lift(job: Job, reason: str) -> None:
-    if job.cgroup:
-        with contextlib.suppress(OSError):
-            job.cgroup.set_resident_cap(None)
-            job.capped = False
-            job.note("cap-lifted", f"its resident cap was lifted, since {reason}")
+    job.capped = False
+    try:
+        memory_limits.apply(job)
+    except OSError:
+        job.capped = True  # so that the next review tries again
+    else:
+        job.note("cap-lifted", f"its resident cap was lifted, since {reason}")

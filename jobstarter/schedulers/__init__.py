@@ -12,7 +12,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Optional
 
-from jobcache.resources import number
+from jobcache.records import Ending
+from jobcache.resources import ABSENT, number
 from jobcache.schedulers import LOCAL, REGISTRY, traits_of
 from jobcache.service.background import BackgroundCalls
 from jobcache.service.server import Server
@@ -41,6 +42,10 @@ class NodeScheduler(abc.ABC):
     def confirm(self, allocation: Allocation, site: Site) -> Allocation:
         """Ask the scheduler's controller about an allocation that is `in_doubt`. It may block."""
         return allocation
+
+    def ask_ending(self, allocation: Allocation, site: Site) -> Optional[Ending]:
+        """Ask the scheduler how the job ended. None if it has yet to hear of the end. It may block."""
+        return Ending.UNKNOWN
 
     def limit_keeper(self, site: Site, server: Server, *, lasting: bool) -> LimitKeeper:
         """The keeper of this scheduler's memory limits. `lasting` is for a sidecar that stays with its jobs."""
@@ -84,13 +89,21 @@ def get(name: str) -> NodeScheduler:
     return scheduler
 
 
+def _has_gpus(tag: Optional[Tag], environment: Mapping[str, str]) -> bool:
+    """Return whether the job asked for GPUs, or its scheduler has given it some, as by a queue's default."""
+    if tag and tag.granted.gpus not in (ABSENT, 0):
+        return True
+    devices = (environment.get(name, "") for name in ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"))
+    return bool(integer(environment, "SLURM_GPUS_ON_NODE")) or any(d not in ("", "-1", "NoDevFiles") for d in devices)
+
+
 def issue(
     scheduler: str, uid: int, pid: int, environment: Mapping[str, str], tag: Optional[Tag], site: Site
 ) -> Allocation:
     """The allocation of a process that registers. `scheduler` is a name, or the id that `jobfit run` gave the job."""
     part = os.urandom(6).hex()
     job_id = scheduler if re.fullmatch(r"local-\d{1,12}", scheduler, re.A) else f"pid-{pid}"
-    allocation = Allocation(part, part, uid, LOCAL.name, job_id, time.time())
+    allocation = Allocation(part, part, uid, LOCAL.name, job_id, time.time(), has_gpus=_has_gpus(tag, environment))
     if tag:
         allocation = replace(
             allocation,

@@ -9,8 +9,7 @@ from typing import Optional
 
 from jobcache.records import SchedulerLimits
 from jobstarter.allocation import Allocation
-
-ResidentCap = Callable[[], Optional[int]]  # in bytes
+from jobstarter.job import Job
 
 
 @dataclass(frozen=True)
@@ -35,18 +34,14 @@ class JobLimits(abc.ABC):
         """Whether these are the limits of this job. False if the process has named another job than its own."""
 
     @abc.abstractmethod
-    def keep(
-        self,
-        allocation: Allocation,
-        environment: Optional[Mapping[str, str]],
-        done: Callable[[Kept], None],
-        resident_cap: Optional[ResidentCap] = None,
-    ) -> None:
-        """Set the job's limits and, given a task's `environment`, its step's. `done` may be called much later."""
+    def attach(self, job: Job) -> None:
+        """Make these the limits of a registered job, so that its resident cap outlasts the scheduler's rewrites."""
 
     @abc.abstractmethod
-    def restore(self) -> None:
-        """Put back the limits that a resident cap, or a change to the reservation, has taken the place of."""
+    def keep(
+        self, allocation: Allocation, environment: Optional[Mapping[str, str]], done: Callable[[Kept], None]
+    ) -> None:
+        """Set the job's limits and, given a task's `environment`, its step's. `done` may be called much later."""
 
 
 class LimitKeeper:

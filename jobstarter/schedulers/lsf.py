@@ -6,10 +6,12 @@ import contextlib
 import re
 import resource
 import signal
+import subprocess
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Optional
 
+from jobcache.records import Ending
 from jobcache.schedulers import LSF
 from jobcache.service.background import BackgroundCalls
 from jobcache.site import Site
@@ -19,6 +21,9 @@ from jobstarter.allocation import Allocation, integer, without_unasked_ceiling
 from jobstarter.job import Job
 from jobstarter.kernel import procfs
 from jobstarter.schedulers import NodeScheduler
+
+_ENDINGS = {"DONE": Ending.COMPLETED, "EXIT": Ending.FAILED, "RUN": None}
+_PATIENCE_S = 20
 
 
 class Lsf(NodeScheduler):
@@ -57,6 +62,15 @@ class Lsf(NodeScheduler):
             ceiling_mib=ceiling,
         )
         return without_unasked_ceiling(allocation, site)
+
+    def ask_ending(self, allocation: Allocation, site: Site) -> Optional[Ending]:
+        try:
+            command = ["bjobs", "-w", allocation.job_id]
+            listed = subprocess.run(command, capture_output=True, timeout=_PATIENCE_S, check=True).stdout
+        except (OSError, subprocess.SubprocessError):
+            return Ending.UNKNOWN
+        state = re.search(r"^\d+ +\S+ +(\w+) ", listed.decode(errors="replace"), re.M)  # JOBID, USER and STAT
+        return _ENDINGS.get(state[1] if state else "", Ending.UNKNOWN)
 
     def send_ending_signal(self, job: Job, number: signal.Signals, site: Site, background: BackgroundCalls) -> bool:
         shell = _job_file_shell(job) if job.signals_sent <= len(self.ending_signals) else None

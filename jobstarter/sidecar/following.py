@@ -21,6 +21,7 @@ from jobcache.site.paths import Places
 from jobcache.tag import Keeping
 from jobcache.units import MIB, ceil_div
 from jobstarter import schedulers
+from jobstarter.control import memory_limits
 from jobstarter.control.guard import protected_mib
 from jobstarter.job import Job
 from jobstarter.sidecar.step_shares import StepShares
@@ -49,7 +50,9 @@ def can_be_followed(job: Job) -> bool:
     if controls.resident_cap_mib or controls.trial_cap_mib or controls.gives_way:
         return False
     has_room = controls.own_memory is not None and controls.own_memory.keeping is Keeping.EXACT
-    return job.restore_limits is None or (job.scheduler_limits is SchedulerLimits.CHANGEABLE and has_room)
+    if job.limits and job.limits.has_steps:
+        return job.scheduler_limits is SchedulerLimits.CHANGEABLE and has_room
+    return True
 
 
 class Following:
@@ -82,8 +85,7 @@ class Following:
 
     def _hold(self, job: Job) -> None:
         """Undo the scheduler's rewrite of the job's limits, and let the guard count as much of a rise as fits."""
-        if job.restore_limits:
-            job.restore_limits()
+        memory_limits.undo_resize(job)
         mib = job.reservations[-1][1] if job.reservations else job.ticket.first_mib or 0
         if (mib := protected_mib(job, mib, self._watcher.jobs.values())) != job.ticket.reservation_mib:
             job.ticket, job.unsaved = replace(job.ticket, reservation_mib=mib or None), True

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import logging
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Optional
 
 from jobcache import codec
 from jobcache.files import finished_files, make_directory, write_atomic
 from jobcache.records import Action, Ending, SchedulerLimits
+from jobcache.tag import OwnMemory
 from jobstarter.allocation import Allocation
-from jobstarter.cgroups import Placing
-from jobstarter.control.attach import open_cgroup
+from jobstarter.cgroups import Cgroup, Placing
+from jobstarter.cgroups.limit_files import Limits, LimitState
+from jobstarter.control.attach import limit_files, open_cgroup
 from jobstarter.job import Job
 from jobstarter.measure import hotset
 from jobstarter.measure.counters import Counters
@@ -23,6 +25,15 @@ from jobstarter.measure.locality import Locality
 from jobstarter.measure.timeline import Timeline
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _SavedLimits:
+    found: Limits
+    written: Limits
+    has_steps: bool = False
+    own: Optional[OwnMemory] = None
+    own_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -52,6 +63,7 @@ class _Entry:
     reservations: tuple[tuple[float, int], ...] = ()
     far_share: Optional[float] = None
     most_resident: int = 0
+    limits: Optional[_SavedLimits] = None
 
 
 class Journal:
@@ -88,6 +100,7 @@ class Journal:
             reservations=job.reservations,
             far_share=job.locality.far_share,
             most_resident=job.locality.most_resident,
+            limits=_saved_limits(job.limits) if job.limits else None,
         )
         job.unsaved = False
         try:
@@ -112,14 +125,32 @@ class Journal:
         return jobs
 
 
+def _saved_limits(state: LimitState) -> _SavedLimits:
+    return _SavedLimits(state.found, state.written, state.has_steps, state.own, state.own_bytes)
+
+
+def _limit_state(entry: _Entry, cgroup: Cgroup) -> LimitState:
+    files = limit_files(cgroup)
+    if saved := entry.limits:
+        return LimitState(files, saved.found, saved.written, saved.has_steps, saved.own, saved.own_bytes)
+    state = LimitState.of(files)
+    if entry.capped:  # by a release that did not save the limit which the cap replaced
+        total = state.found.total
+        uncapped_v1 = Limits(total, state.found.soft, None if total is None else 0)
+        state.found = replace(state.found, soft=None) if files.unified else uncapped_v1
+    return state
+
+
 def _job(entry: _Entry) -> Job:
+    cgroup = open_cgroup(entry.placing) if entry.placing else None
     return Job(
         ticket=entry.ticket,
         tally=Counters(set(), dict(entry.roots), dict(entry.statuses), dict(entry.totals), entry.tasks),
         meter=Meter(entry.peak),
         timeline=Timeline(entry.timeline),
         hot=hotset.Schedule(entry.hot),
-        cgroup=open_cgroup(entry.placing) if entry.placing else None,
+        cgroup=cgroup,
+        limits=_limit_state(entry, cgroup) if cgroup else None,
         began=time.monotonic() - (time.time() - entry.ticket.started),
         group=entry.group,
         bound=entry.bound,

@@ -58,7 +58,7 @@ class Registrar:
     def start(self, client: Client, pid: int, scheduler: str, environment: Message) -> Optional[Message]:
         """The reply to a starter, or None if it comes later.
 
-        A lowered job has its limits raised even while jobfit is off, and when it asks a second time.
+        A job has its limits set to its request even while jobfit is off, and when it asks a second time.
         """
         opened = self.tags.open(environment, client.uid)
         fresh = schedulers.issue(scheduler, client.uid, pid, environment, opened, self._site)
@@ -76,30 +76,33 @@ class Registrar:
             job = self._register(client, pid, fresh, limits)
         if limits:
             done = partial(self._limits_set, client, job)
-            limits.keep(job.ticket if job else fresh, environment, done, job.resident_cap if job else None)
+            limits.keep(job.ticket if job else fresh, environment, done)
             return None
         return {"status": "ok"} if job or owner or off else {"status": "error", "error": "too many jobs"}
 
     def recover(self) -> None:
         """Carry on with the jobs in the journal, and report those that have ended meanwhile."""
-        watcher = self._watcher
         for job, last_seen in self._journal.load():
-            roots = job.live_roots()
-            family = {pid for root in roots for pid in (root, *descendants(root))}
-            if job.cgroup:
-                family |= job.cgroup.processes() if job.cgroup.holds_only_the_job() else set()
-                thaw_all(job.cgroup.freezers(family))
-            for pid in family:
-                watcher.tracker.add(job.tally, pid, None)
-            watcher.jobs[job.ticket.part] = job
-            if job.is_over():
-                watcher.finish(job, last_seen)
-                continue
-            for pid in roots:
-                watcher.watch_root(job, pid)
-            if roots:
-                self._take_up(job, roots[0])
-            watcher.put_under_guard(job)
+            self._watcher.jobs[job.ticket.part] = job
+            with self._watcher.isolating(job):
+                self._recover(job, last_seen)
+
+    def _recover(self, job: Job, last_seen: float) -> None:
+        watcher, roots = self._watcher, job.live_roots()
+        family = {pid for root in roots for pid in (root, *descendants(root))}
+        if job.cgroup:
+            family |= job.cgroup.processes() if job.cgroup.holds_only_the_job() else set()
+            thaw_all(job.cgroup.freezers(family))
+        for pid in family:
+            watcher.tracker.add(job.tally, pid, None)
+        if job.is_over():
+            watcher.finish(job, last_seen)
+            return
+        for pid in roots:
+            watcher.watch_root(job, pid)
+        if roots:
+            self._take_up(job, roots[0])
+        watcher.put_under_guard(job)
 
     def _register(self, client: Client, pid: int, fresh: Allocation, limits: Optional[JobLimits]) -> Optional[Job]:
         status, watcher = procfs.stat(pid), self._watcher
@@ -111,7 +114,8 @@ class Registrar:
             bound = os.sched_getaffinity(pid) < cpusets.online_cpus() & os.sched_getaffinity(1)
             fresh = replace(fresh, ceiling_mib=None) if limits else fresh
             job = Job(fresh, group=status.group, bound=bound, delays_on=procfs.delay_accounting_is_on())
-            job.restore_limits = limits.restore if limits else None
+            if limits:
+                limits.attach(job)
             job.error_output = ErrorOutput(pid) if fresh.enforced else None
             watcher.jobs[fresh.part] = job
         else:
@@ -149,8 +153,8 @@ class Registrar:
         """Find again what the journal cannot hold."""
         job.error_output = ErrorOutput(root) if job.ticket.enforced else None
         if limits := self.keepers.find(job.ticket.scheduler, root):
-            job.restore_limits = limits.restore
-            limits.keep(job.ticket, None, partial(self._limits_set, None, job), job.resident_cap)
+            limits.attach(job)
+            limits.keep(job.ticket, None, partial(self._limits_set, None, job))
 
     def _limits_set(self, client: Optional[Client], job: Optional[Job], kept: Kept) -> None:
         if job:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Optional
 
-from jobcache.records import NodeState, Record, Run
+from jobcache.records import Fault, NodeState, Record, Run
 from jobcache.service.background import PeriodicTask
 from jobcache.service.faults import FaultCounter
 from jobcache.shared_fs import off_switch, site_key, spool
@@ -32,6 +32,7 @@ class Reporter:
         self.faults = FaultCounter(places)
         self._places, self._own_outbox, self._journal = places, outbox, journal
         self._unwritten: list[tuple[Job, Run]] = []
+        self._unwritten_faults: list[Fault] = []
         self._leftover: list[Job] = []  # whose cgroups could not be removed yet
         self._reported: Optional[NodeState] = None
         self._shipper: Optional[PeriodicTask] = None
@@ -75,7 +76,8 @@ class Reporter:
 
     def _write_runs(self) -> None:
         """A job's journal entry goes only after its run is on disk. Written twice, a run still counts once."""
-        records: list[Record] = [*(run for _, run in self._unwritten), *self.faults.take()]
+        self._unwritten_faults = self._unwritten_faults or list(self.faults.take())
+        records: list[Record] = [*(run for _, run in self._unwritten), *self._unwritten_faults]
         if not records:
             return
         try:
@@ -84,8 +86,8 @@ class Reporter:
             outbox = self._own_outbox or self._places.outbox
             log.error("cannot write to %s: %s; %d runs wait in memory", outbox, error, len(self._unwritten))
             return
-        self._leftover += [job for job, _ in self._unwritten if not self._clean_up(job)]
-        self._unwritten.clear()
+        written, self._unwritten, self._unwritten_faults = self._unwritten, [], []
+        self._leftover += [job for job, _ in written if not self._clean_up(job)]
 
     def _write(self, records: list[Record]) -> None:
         with contextlib.nullcontext() if self._own_outbox else self._places.as_account():
@@ -96,7 +98,11 @@ class Reporter:
             self._shipper.hurry()
 
     def _clean_up(self, job: Job) -> bool:
-        if job.cgroup and not job.cgroup.remove():
+        try:
+            if job.cgroup and not job.cgroup.remove():
+                return False
+            self._journal.remove(job)
+        except OSError as error:
+            log.error("cannot clean up after job %s: %s", job.ticket.job_id, error)
             return False
-        self._journal.remove(job)
         return True

@@ -25,9 +25,10 @@ from jobstarter.control.guard import Guard
 from jobstarter.control.hotset_sampler import HotSampler
 from jobstarter.control.pager import Pager
 from jobstarter.job import Job
-from jobstarter.kernel import swap
+from jobstarter.kernel import exit_status, swap
 from jobstarter.measure.swapping import SwapCost
 from jobstarter.measure.tracking import open_tracker
+from jobstarter.sidecar.inquiries import Inquiries
 from jobstarter.sidecar.reporter import Reporter
 from jobstarter.sidecar.run_record import to_run
 
@@ -50,6 +51,7 @@ class Watcher:
         self._site, self._server, self._reporter, self._finished = site, server, reporter, finished
         self._background = BackgroundCalls(server.call_soon)
         self._hot = HotSampler(self._background)
+        self._inquiries = Inquiries(site, self._background)
         self._pager = Pager(server)
         self._swap_cost = SwapCost(site.server_type(site.server_type_of(os.uname().nodename)).swap_iops)
         self._pidfds: dict[int, int] = {}
@@ -119,59 +121,88 @@ class Watcher:
     def measure_anew(self, job: Job) -> None:
         """Sample the job even if its figures seem unchanged. Its next regular look is not put off."""
         due = job.next_sample
-        with self._isolating(job):
+        with self.isolating(job):
             self.sample(job, thorough=True)
             job.next_sample = min(due, job.next_sample)
 
     def look_at(self, job: Job) -> None:
-        """Sample the job, and then finish it or review its controls."""
-        with self._isolating(job):
+        """Sample the job, and then finish it or review its controls. One that cannot be sampled still finishes."""
+        with self.isolating(job):
             self.sample(job)
             if time.monotonic() >= job.cpu_profile.next_reading:
                 job.sample_cpus(self.tracker)
+        with self.isolating(job):
             running = any(pid in self._pidfds for pid in job.tally.roots)
             if not running and job.is_over():
                 self.finish(job)
                 return
+            resident_cap.review(job, self.tracker, tight=self.guard.tight)
             self._hot.advance(job)
             checkpoint.review(job)
-            capped = job.capped
-            resident_cap.review(job, self.tracker, tight=self.guard.tight)
-            if capped and not job.capped and job.restore_limits:
-                job.restore_limits()
             self._pager.advance(job, self.guard.spare)
 
     def finish(self, job: Job, ended: Optional[float] = None) -> None:
-        """Report a job that is over. `ended` is for one that ended while no sidecar ran."""
-        with self._isolating(job):
-            self.jobs.pop(job.ticket.part, None)
-            self.tracker.update()
-            self._measure(job, thorough=True)
-            job.sample_cpus(self.tracker)
-            if job.killed_for is Ending.CEILING:
-                signals.send(job, signal.SIGKILL)  # to its daemons
-            if job.error_output:
-                job.error_output.close()
-            self.guard.dismiss(job)
-            self.tracker.finish(job.tally)
+        """Report a job that is over. `ended` is for one that ended while no sidecar ran.
+
+        A fault in one stage marks the run as incomplete, and skips none of the other stages.
+        """
+        if self.jobs.pop(job.ticket.part, None) is None:
+            return
+        for stage in (self._measure_last, self._end_daemons, self.guard.dismiss, self._let_go, self._free_cpus):
+            with self.isolating(job):
+                stage(job)
+        run = None
+        with self.isolating(job):
             run, tier = to_run(job, self._site, self.tracker.limitation, ended), swap.tier()
             self._swap_cost.add(run, tier)
             run = replace(run, swap_tier=tier, swap_s_per_mib=self._swap_cost.s_per_mib(tier))
-            self._reporter.add_run(job, run)
-            if job.cpus:
-                self.cpusets.share_out(self.jobs.values(), self.jobs.values())
-            for pid in job.tally.roots:
-                self.unwatch_root(pid)
-            self._finished(job, run)
+        with self.isolating(job):
+            run = run or to_run(Job(job.ticket, gaps=job.gaps), self._site, self.tracker.limitation, ended)
+            self._inquiries.settle(job.ticket, run, partial(self._report, job))
 
     def close(self) -> None:
         """Let go of every job, thawed."""
         for job in self.jobs.values():
-            self.guard.dismiss(job, "the sidecar stopped")
+            with self.isolating(job):
+                self.guard.dismiss(job, "the sidecar stopped")
+        self._inquiries.give_up()
         for pid in list(self._pidfds):
             self.unwatch_root(pid)
         self._pager.close()
         self.tracker.close()
+
+    def _measure_last(self, job: Job) -> None:
+        self.tracker.update()
+        self._measure(job, thorough=True)
+        job.sample_cpus(self.tracker)
+
+    def _end_daemons(self, job: Job) -> None:
+        if job.killed_for is Ending.CEILING:
+            signals.send(job, signal.SIGKILL)
+
+    def _let_go(self, job: Job) -> None:
+        for pid in job.tally.roots:
+            self._read_status(job, pid)
+            self.unwatch_root(pid)
+        if job.error_output:
+            job.error_output.close()
+        self.tracker.finish(job.tally)
+
+    def _free_cpus(self, job: Job) -> None:
+        if job.cpus:
+            self.cpusets.share_out(self.jobs.values(), self.jobs.values())
+
+    def _report(self, job: Job, run: Run) -> None:
+        for tell in (self._reporter.add_run, self._finished):
+            with self.isolating(job):
+                tell(job, run)
+
+    def _read_status(self, job: Job, pid: int) -> None:
+        """Note how a registered process ended, for a sidecar that gets no exit records."""
+        if pid in self._pidfds and pid not in job.tally.statuses:
+            status = exit_status.read(pid, job.tally.roots[pid], self._pidfds[pid])
+            if status is not None:
+                job.tally.statuses[pid] = status
 
     def _measure(self, job: Job, *, thorough: bool) -> None:
         if job.sample(thorough=thorough, tight=self.guard.urgent):
@@ -179,8 +210,8 @@ class Watcher:
         ceiling.check(job)
 
     @contextlib.contextmanager
-    def _isolating(self, job: Job) -> Iterator[None]:
-        """A fault in the watching of one job must not end the watching of the others."""
+    def isolating(self, job: Job) -> Iterator[None]:
+        """Log and count a fault in the work on one job, so that the work on the others goes on."""
         try:
             yield
         except Exception:
@@ -195,10 +226,12 @@ class Watcher:
         self._next_drain = time.monotonic() + DRAIN_S
 
     def _root_ended(self, job: Job, pid: int) -> None:
+        with self.isolating(job):
+            self._read_status(job, pid)
+            self.tracker.read_ended(job.tally)
+            self.tracker.update()
+            job.sample_cpus(self.tracker)  # /proc shows it only until its parent has waited for it
         self.unwatch_root(pid)
-        self.tracker.read_ended(job.tally)
-        self.tracker.update()
-        job.sample_cpus(self.tracker)  # /proc shows it only until its parent has waited for it
         if job.ticket.job_id.startswith("local-"):  # `jobfit run` is about to say what only a parent can know
             job.next_sample = time.monotonic() + 1.0
         else:

@@ -21,7 +21,7 @@ from jobcache.units import MIB
 from jobfit.report.figures import Figures
 from jobfit.steward.following.rule import MOST_CHANGES, Bounds, Held, next_reservation
 from jobfit.steward.restoring import restore
-from jobstarter.schedulers.slurm.cgroup import Limits
+from jobstarter.cgroups.limit_files import Limits
 from jobstarter.schedulers.slurm.own_limits import limits_of_running_step
 from support.deciding import made_up_run
 from support.stewarding import Cluster, MadeUpQueue

@@ -9,9 +9,10 @@ from jobcache.site import NodeSite, Site
 from jobcache.tag import Controls, Keeping, OwnMemory, Tag
 from jobcache.units import MIB
 from jobstarter import schedulers
+from jobstarter.cgroups.limit_files import Limits
+from jobstarter.control.memory_limits import limits_for
 from jobstarter.schedulers.slurm import allocation, controller
-from jobstarter.schedulers.slurm.cgroup import Limits
-from jobstarter.schedulers.slurm.own_limits import limits_for, step_size
+from jobstarter.schedulers.slurm.own_limits import step_size
 
 ASKING = Site(node=NodeSite(ceilings_asked=True))
 DECISION = "ab" * 8
@@ -38,7 +39,7 @@ def issued(tag, site=ASKING, **variables):
 
 def test_a_job_takes_its_memory_from_the_variable_in_which_it_asked_and_not_from_an_inherited_one():
     variables = {"SLURM_MEM_PER_NODE": "64", "SLURM_MEM_PER_CPU": "25", "SLURM_CPUS_ON_NODE": "4"}
-    got = issued(tag_of(OwnMemory(1000, "cpus"), "cpus"), **variables)
+    got = issued(tag_of(OwnMemory(1000, "cpus"), "cpus", granted=Resources(4, 100)), **variables)
     assert (got.reservation_mib, got.own_mib, got.ceiling_mib, got.in_doubt) == (100, 4000, 4000, False)
 
 
@@ -109,3 +110,56 @@ def test_the_limits_are_those_that_slurm_would_have_set_for_the_request(own, fou
 def test_a_step_may_use_what_it_asked_for_and_no_more_than_its_job(variables, mib):
     job = issued(tag_of(OwnMemory(4000)), SLURM_MEM_PER_NODE="100")
     assert step_size(job, {"SLURM_STEP_ID": "0", **variables}, 30 * MIB) == mib * MIB
+
+
+def per_cpu_tag(own_each_mib, cpus, each_mib, **more):
+    granted = Resources(cpus, cpus * each_mib)
+    return tag_of(OwnMemory(own_each_mib, "cpus"), "cpus", granted=granted, **more)
+
+
+@pytest.mark.parametrize(
+    ("granted", "given", "own_mib"),
+    [
+        ((1, 16384), (4, 4096), 16384),  # MaxMemPerCPU=4G
+        ((2, 16384), (8, 4096), 32768),
+        ((1, 6001), (2, 3001), 16384),  # lowered, and still above it
+        ((1, 2048), (1, 2048), 16384),
+        ((1, 2048), (2, 2048), 32768),  # a whole core, for which Slurm would have given twice the memory too
+        ((4, 16384), (4, 4096), 65536),  # lowered while it waited
+    ],
+)
+def test_the_cpus_that_max_mem_per_cpu_adds_bring_no_memory(granted, given, own_mib):
+    job = issued(per_cpu_tag(16384, *granted), SLURM_CPUS_ON_NODE=str(given[0]), SLURM_MEM_PER_CPU=str(given[1]))
+    assert job.own_mib == own_mib
+
+
+@pytest.mark.parametrize("each_mib", [100, 8192])
+@pytest.mark.parametrize(("step_each_mib", "mib"), [(2048, 8192), (1024, 4096)])
+def test_a_step_has_its_memory_for_each_cpu_that_it_would_have_had(each_mib, step_each_mib, mib):
+    job = issued(per_cpu_tag(8192, 1, each_mib, own_cpus=4), SLURM_CPUS_ON_NODE="1", SLURM_MEM_PER_CPU=str(each_mib))
+    step = {"SLURM_STEP_ID": "0", "SLURM_CPUS_ON_NODE": "1", "JOBFIT_STEP": f"{step_each_mib}:50:mem-per-cpu"}
+    assert step_size(job, step, 50 * MIB) == mib * MIB
+
+
+ELEMENT = {"SLURM_ARRAY_JOB_ID": "5", "SLURM_ARRAY_TASK_ID": "2", "SLURM_MEM_PER_NODE": "100"}
+
+
+def test_an_element_that_job_submit_marked_needs_no_question():
+    job = issued(tag_of(), JOBFIT_ARRAY="1", **ELEMENT)
+    assert (job.listed_id, job.element, job.in_doubt) == ("5_2", 2, False)
+
+
+@pytest.mark.parametrize("enforced", [True, False])
+@pytest.mark.parametrize(
+    ("shown", "listed_id"),
+    [
+        (SHOWN.format(name="x"), "7"),
+        (SHOWN.format(name="x ArrayJobId=5 ArrayTaskId=2 y"), "7"),
+        (SHOWN.format(name="x").replace("JobName", "ArrayJobId=5 ArrayTaskId=2 JobName"), "5_2"),
+    ],
+)
+def test_a_job_is_not_taken_for_the_element_that_submitted_it(shown, listed_id, enforced):
+    job = issued(tag_of(enforced=enforced), **ELEMENT)
+    assert (job.listed_id, job.aliases, job.element, job.in_doubt) == ("7", (), None, True)
+    job = allocation.with_slurm_job(job, controller.parse(LISTED, shown, "7", 1000, "node2"), Site())
+    assert job.listed_id == listed_id

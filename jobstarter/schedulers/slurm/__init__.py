@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Optional
 
+from jobcache.records import Ending
 from jobcache.schedulers import slurm_commands
 from jobcache.service.background import BackgroundCalls
 from jobcache.service.server import Server
@@ -17,7 +18,7 @@ from jobstarter.job import Job
 from jobstarter.kernel import procfs
 from jobstarter.schedulers import NodeScheduler
 from jobstarter.schedulers.limits import LimitKeeper
-from jobstarter.schedulers.slurm import steps
+from jobstarter.schedulers.slurm import controller, steps
 from jobstarter.schedulers.slurm.allocation import ask_slurm, from_variables
 from jobstarter.schedulers.slurm.raise_limits import Keeper
 
@@ -31,6 +32,9 @@ class Slurm(NodeScheduler):
 
     def confirm(self, allocation: Allocation, site: Site) -> Allocation:
         return ask_slurm(allocation, site)
+
+    def ask_ending(self, allocation: Allocation, site: Site) -> Optional[Ending]:
+        return controller.ask_ending(site, allocation.job_id, allocation.uid, allocation.restarts)
 
     def limit_keeper(self, site: Site, server: Server, *, lasting: bool) -> LimitKeeper:
         return Keeper(site, server, lasting=lasting)

@@ -11,6 +11,7 @@ from jobcache.resources import number
 from jobcache.schedulers import SLURM
 from jobcache.site import Site
 from jobcache.tag import Keeping, OwnMemory, Tag
+from jobcache.units import ceil_div
 from jobstarter import cgroups
 from jobstarter.allocation import Allocation, integer, is_ceiling_asked
 from jobstarter.schedulers.slurm import controller
@@ -25,7 +26,6 @@ def is_step(environment: Mapping[str, str]) -> bool:
 def from_variables(ticket: Allocation, pid: int, environment: Mapping[str, str], site: Site) -> Allocation:
     """Complete the allocation from a task's variables. Where they cannot be trusted, the result is `in_doubt`."""
     job, attempt = environment["SLURM_JOB_ID"], integer(environment, "SLURM_RESTART_COUNT") or 0
-    array, element = integer(environment, "SLURM_ARRAY_JOB_ID"), integer(environment, "SLURM_ARRAY_TASK_ID")
     steps = {step for _, path in cgroups.membership(pid) for step in re.findall(r"/step_([^/]+)", path)}
     leads, tag = "batch" in steps if steps else not is_step(environment), ticket.tag
     ticket = replace(
@@ -33,9 +33,8 @@ def from_variables(ticket: Allocation, pid: int, environment: Mapping[str, str],
         id=f"slurm.{ticket.uid}.{job}.{attempt}.{ticket.decision_id or ''}",
         scheduler=SLURM.name,
         job_id=job,
-        aliases=(f"{array}_{element}", str(array)) if array and element is not None else (),
-        element=element,
         restarted=attempt > 0,
+        restarts=attempt,
         hosts=integer(environment, "SLURM_JOB_NUM_NODES") or 1,
         leads=leads,
         steps=not leads,
@@ -44,6 +43,13 @@ def from_variables(ticket: Allocation, pid: int, environment: Mapping[str, str],
         node=environment.get("SLURMD_NODENAME", ""),
         own_memory=_own_memory(tag) if tag and tag.enforced else None,
     )
+    array, index = integer(environment, "SLURM_ARRAY_JOB_ID"), integer(environment, "SLURM_ARRAY_TASK_ID")
+    if array and index is not None:
+        # Slurm never clears these two, so a job that an element submits inherits them. job_submit.lua marks an array.
+        if str(array) == job or (leads and environment.get("JOBFIT_ARRAY")):
+            ticket = _as_element(ticket, (array, index))
+        else:
+            ticket = replace(ticket, in_doubt=True)
     # A step's variables show the step's memory. A job inherits those of one that submits it, and Slurm replaces only
     # the one in which the job itself has asked, so the tag has to say which that is.
     per = tag.memory_per if tag and leads else None
@@ -53,9 +59,14 @@ def from_variables(ticket: Allocation, pid: int, environment: Mapping[str, str],
     doubtful = replace(
         ticket,
         reservation_mib=ticket.reservation_mib if leads and ticket.hosts == 1 else None,
-        in_doubt=ticket.enforced,
+        in_doubt=ticket.in_doubt or ticket.enforced,
     )
     return with_slurm_memory(doubtful, None, site, integer(environment, "SLURM_GPUS_ON_NODE"))
+
+
+def _as_element(ticket: Allocation, element: tuple[int, int]) -> Allocation:
+    array, index = element
+    return replace(ticket, aliases=(f"{array}_{index}", str(array)), element=index)
 
 
 def _own_memory(tag: Tag) -> Optional[OwnMemory]:
@@ -76,7 +87,7 @@ def with_slurm_memory(ticket: Allocation, mib: Optional[int], site: Site, gpus: 
     """
     own, controls = ticket.own_memory, ticket.controls
     parts = {"cpus": ticket.cpus, "gpus": gpus or 1}.get(own.per, 1) if own else 0
-    own_mib = max(_own_each_mib(ticket, own) * parts, mib or 0) or None if own else None
+    own_mib = max(_own_each_mib(ticket, own, mib) * parts, mib or 0) or None if own else None
     asked = (own and own.keeping is Keeping.WATCH) or is_ceiling_asked(ticket, site)
     ceiling = own_mib
     if controls.ceiling_mib and not controls.ceiling_is_limit and not controls.own_memory:
@@ -87,13 +98,33 @@ def with_slurm_memory(ticket: Allocation, mib: Optional[int], site: Site, gpus: 
     )
 
 
-def _own_each_mib(ticket: Allocation, own: OwnMemory) -> int:
-    """Memory for each CPU is recorded for those that the decision granted. The job may have its own back since."""
+def _own_each_mib(ticket: Allocation, own: OwnMemory, mib: Optional[int]) -> int:
+    """Return the job's own memory for each of the hosts, GPUs or CPUs that it has. `mib` is Slurm's figure here.
+
+    Memory for each CPU is recorded for the CPUs that the decision granted. The job may have more by now: its own
+    back, or those that Slurm adds under MaxMemPerCPU. Neither adds to its memory.
+    """
     tag = ticket.tag
-    granted, own_cpus = (number(tag.granted.cpus), tag.own_cpus) if tag else (None, None)
-    if own.per == "cpus" and granted and own_cpus and granted < own_cpus <= ticket.cpus:
-        return own.each_mib * granted // own_cpus
-    return own.each_mib
+    granted = number(tag.granted.cpus) if tag else None
+    if own.per != "cpus" or not (tag and granted):
+        return own.each_mib
+    cpus = granted * _added_cpus_factor(ticket, ceil_div(tag.granted.memory_mib or 0, granted), granted, mib)
+    if tag.own_cpus and tag.own_cpus <= ticket.cpus:
+        cpus = max(cpus, tag.own_cpus)
+    return ceil_div(own.each_mib * granted, cpus)
+
+
+def _added_cpus_factor(ticket: Allocation, granted_each_mib: int, granted_cpus: int, mib: Optional[int]) -> int:
+    """Return the whole number by which MaxMemPerCPU has multiplied the CPUs and divided the memory for each, or 1.
+
+    A job that has more CPUs for another reason, such as whole cores, has the same memory for each, and so gets 1.
+    """
+    each_mib = (mib or 0) // ticket.cpus
+    if not 0 < each_mib < granted_each_mib:
+        return 1
+    factor = ceil_div(granted_each_mib, each_mib)
+    is_split = ceil_div(granted_each_mib, factor) == each_mib and ticket.cpus * ticket.hosts >= granted_cpus * factor
+    return factor if is_split else 1
 
 
 def with_slurm_job(ticket: Allocation, job: SlurmJob, site: Site) -> Allocation:
@@ -101,6 +132,8 @@ def with_slurm_job(ticket: Allocation, job: SlurmJob, site: Site) -> Allocation:
     tag = ticket.tag if job.decision_id in (None, ticket.decision_id) else None
     decision_id = job.decision_id or (tag.decision_id if tag else None)
     own = job.own_memory or (ticket.own_memory if tag and (job.decision_id or ticket.leads) else None)
+    if tag and not tag.enforced:
+        own = None
     parts = round(job.reservation_mib / job.each_mib) if job.reservation_mib and job.each_mib else None
     ticket = replace(
         ticket,
@@ -112,6 +145,8 @@ def with_slurm_job(ticket: Allocation, job: SlurmJob, site: Site) -> Allocation:
         cpus=parts if parts and own and own.per == "cpus" else ticket.cpus,
         in_doubt=False,
     )
+    if job.element:
+        ticket = _as_element(ticket, job.element)
     return with_slurm_memory(ticket, job.reservation_mib, site, parts)
 
 

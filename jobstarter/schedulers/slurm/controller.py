@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Optional
 
+from jobcache.records import Ending
 from jobcache.schedulers import slurm_admin_comment, slurm_commands
 from jobcache.site import Site
 from jobcache.site.hostlist import expand_hosts
@@ -13,6 +14,14 @@ from jobcache.tag import OwnMemory
 
 _DETAILS = re.compile(r"\n +Socks/Node=(.*?)\n +MinCPUsNode=\d+ MinMemory(\w+)=(\d+)", re.S)
 _SHARE = re.compile(r"^ +Nodes=(\S+) CPU_IDs=\S+ Mem=(\d+)", re.M)
+_ELEMENT = re.compile(r"JobId=\d+ ArrayJobId=(\d+) ArrayTaskId=(\d+) ")
+_ENDINGS = {
+    "COMPLETED": Ending.COMPLETED,
+    "FAILED": Ending.FAILED,
+    "CANCELLED": Ending.SIGNALLED,
+    "TIMEOUT": Ending.WALLTIME,
+    "OUT_OF_MEMORY": Ending.SCHEDULER_LIMIT,
+}
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,7 @@ class SlurmJob:
     own_memory: Optional[OwnMemory] = None
     reservation_mib: Optional[int] = None  # on this node; None for a whole node's memory
     each_mib: Optional[int] = None  # the present figure for each CPU, GPU or node
+    element: Optional[tuple[int, int]] = None  # its array's id and its index in that
 
 
 def ask(site: Site, job_id: str, uid: int, node: str) -> Optional[SlurmJob]:
@@ -31,6 +41,24 @@ def ask(site: Site, job_id: str, uid: int, node: str) -> Optional[SlurmJob]:
     listed = slurm_commands.query(site, "squeue", "--noheader", "--all", "--noconvert", layout, f"--jobs={job_id}")
     shown = None if listed is None else slurm_commands.query(site, "scontrol", "--details", "show", "job", job_id)
     return None if listed is None or shown is None else parse(listed, shown, job_id, uid, node)
+
+
+def ask_allowed_ram_pct(site: Site) -> Optional[int]:
+    """Ask slurmctld for AllowedRAMSpace. None if it does not answer."""
+    shown = slurm_commands.query(site, "scontrol", "show", "config")
+    found = re.search(r"^AllowedRAMSpace\s*=\s*(\d{1,9})", shown or "", re.M)
+    return int(found[1]) if found else None
+
+
+def ask_ending(site: Site, job_id: str, uid: int, restarts: int) -> Optional[Ending]:
+    """Ask slurmctld how this run of the job ended. None if it has yet to hear of the end."""
+    layout = "--Format=JobID:|,UserID:|,RestartCnt:|,State:"
+    listed = slurm_commands.query(site, "squeue", "--noheader", "--all", "--states=all", layout, f"--jobs={job_id}")
+    for line in (listed or "").splitlines():
+        job, _, state = line.strip().rpartition("|")
+        if job == f"{job_id}|{uid}|{restarts}":
+            return None if state in ("RUNNING", "COMPLETING") else _ENDINGS.get(state, Ending.UNKNOWN)
+    return Ending.UNKNOWN
 
 
 def parse(listed: str, shown: str, job_id: str, uid: int, node: str) -> SlurmJob:
@@ -43,22 +71,23 @@ def parse(listed: str, shown: str, job_id: str, uid: int, node: str) -> SlurmJob
     if row is None:
         return SlurmJob()
     each = re.search(r"gpu\S*?[:=](\d+)(?:,|$)", row[3]) or re.match(r"(\d+)", row[2])
+    # The id of an array's last element shows all its elements, so the job's own record is picked. A second match can
+    # only have been forged by a name or a comment.
+    records = [record for record in re.split(r"\n\n(?=JobId=)", shown) if record.startswith(f"JobId={job_id} ")]
+    record = records[0] if len(records) == 1 else ""
+    element = _ELEMENT.match(record)
     return SlurmJob(
         decision_id=slurm_admin_comment.decision_id(row[4].strip()),
         own_memory=slurm_admin_comment.own_memory(row[4].strip()),
-        reservation_mib=_share_mib(shown, job_id, node) if each and int(each[1]) else None,
+        reservation_mib=_share_mib(record, node) if each and int(each[1]) else None,
         each_mib=int(each[1]) if each else None,
+        element=(int(element[1]), int(element[2])) if element else None,
     )
 
 
-def _share_mib(shown: str, job_id: str, node: str) -> Optional[int]:
-    """The job's memory on this node, from `scontrol --details show job`.
-
-    The id of an array's last element shows all its elements, so the job's own record is picked. A second match can only
-    have been forged by a name or a comment, and gives None.
-    """
-    records = [record for record in re.split(r"\n\n(?=JobId=)", shown) if record.startswith(f"JobId={job_id} ")]
-    details = _DETAILS.findall(records[0]) if len(records) == 1 and records[0].count("Socks/Node=") == 1 else []
+def _share_mib(record: str, node: str) -> Optional[int]:
+    """Return the job's memory on this node, from its record. None if a name or a comment imitates the details."""
+    details = _DETAILS.findall(record) if record.count("Socks/Node=") == 1 else []
     shares = _SHARE.findall(details[0][0]) if details else []
     here = [mib for nodes, mib in shares if _lists(nodes, node)]
     return max(map(int, here or [mib for _, mib in shares]), default=0) or None

@@ -4,39 +4,44 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
+import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Optional
 
 from jobcache.records import SchedulerLimits
 from jobcache.service.background import BackgroundCalls
 from jobcache.service.server import Server
 from jobcache.site import Site
+from jobcache.tag import OwnMemory
 from jobcache.units import MIB
 from jobstarter.allocation import Allocation
+from jobstarter.cgroups.limit_files import LimitFiles, Limits, LimitState
+from jobstarter.control import memory_limits
+from jobstarter.control.memory_limits import limits_for
+from jobstarter.job import Job
 from jobstarter.kernel.inotify import Inotify
-from jobstarter.schedulers.limits import JobLimits, Kept, LimitKeeper, ResidentCap
-from jobstarter.schedulers.slurm import controller
+from jobstarter.schedulers.limits import JobLimits, Kept, LimitKeeper
+from jobstarter.schedulers.slurm import controller, own_limits
 from jobstarter.schedulers.slurm.allocation import with_slurm_job
-from jobstarter.schedulers.slurm.cgroup import Limits, SlurmCgroup
+from jobstarter.schedulers.slurm.cgroup import SlurmCgroup
 from jobstarter.schedulers.slurm.controller import SlurmJob
-from jobstarter.schedulers.slurm.own_limits import limits_for, limits_of_running_step, step_size
 
 _STEPS_BETWEEN_SWEEPS = 64
+_SETTING_LIFE_S = 15.0
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class _Held:
     cgroup: SlurmCgroup
-    found: Limits  # before any change of ours
-    wanted: Optional[Limits] = None
-    resident_cap: Optional[ResidentCap] = None
+    job: Job  # the registered one, or else a stand-in that only has limits
+    limits: LimitState
+    limit_pct: int = 100  # AllowedRAMSpace, as far as it is known
     answer: Optional[SlurmJob] = None
     watch: Optional[int] = None
-    steps: dict[Path, Limits] = field(default_factory=dict)  # as wanted, by directory
 
 
 class Keeper(LimitKeeper):
@@ -47,6 +52,7 @@ class Keeper(LimitKeeper):
         self._site, self._background = site, BackgroundCalls(server.call_soon)
         self._held: dict[int, _Held] = {}
         self._asking: dict[int, list[Callable[[], None]]] = {}
+        self._setting_pct, self._setting_expires = 100, -math.inf  # AllowedRAMSpace, by slurmctld
         self._inotify: Optional[Inotify] = None
         with contextlib.suppress(OSError):
             self._inotify = Inotify() if lasting else None
@@ -61,34 +67,47 @@ class Keeper(LimitKeeper):
         if self._inotify:
             self._inotify.close()
 
+    def attach(self, cgroup: SlurmCgroup, job: Job) -> _Held:
+        """Make `job` the one whose wanted limits go into this cgroup. What is known of those limits carries over."""
+        held = self._held.get(cgroup.identity)
+        if held is None:
+            held = self._held[cgroup.identity] = _Held(cgroup, job, job.limits or LimitState.of(cgroup.files))
+        held.job, job.limits, held.limits.has_steps = job, held.limits, True
+        return held
+
     def keep(
         self,
         cgroup: SlurmCgroup,
         allocation: Allocation,
         environment: Optional[Mapping[str, str]],
         done: Callable[[Kept], None],
-        resident_cap: Optional[ResidentCap] = None,
     ) -> None:
         """Set the job's limits and, given a task's `environment`, its step's. It may have to wait for slurmctld."""
-        held = self._held.setdefault(cgroup.identity, _Held(cgroup, cgroup.read(cgroup.job)))
-        held.resident_cap = resident_cap or held.resident_cap
+        held = self._held.get(cgroup.identity) or self.attach(cgroup, Job(allocation))
+        held.limit_pct = max(held.limit_pct, *map(own_limits.shown_limit_pct, (held.limits.found, cgroup.step.read())))
+        asks_job = allocation.in_doubt and not held.answer
+        needs_setting = own_limits.may_hide_room(self._site, held.limit_pct) and not allocation.own_memory
+        asks_setting = needs_setting and time.monotonic() > self._setting_expires
+
+        def ask() -> tuple[Optional[SlurmJob], Optional[int]]:
+            job = controller.ask(self._site, allocation.job_id, allocation.uid, allocation.node) if asks_job else None
+            return job, controller.ask_allowed_ram_pct(self._site) if asks_setting else None
 
         def finish() -> None:
-            known = (
-                with_slurm_job(allocation, held.answer, self._site)
-                if held.answer and allocation.in_doubt
-                else allocation
-            )
+            known = allocation
+            if held.answer and allocation.in_doubt:
+                known = with_slurm_job(allocation, held.answer, self._site)
+            if needs_setting:
+                held.limit_pct = max(held.limit_pct, self._setting_pct)
             done(self._set(held, cgroup, known, environment))
 
-        if not allocation.in_doubt or held.answer:
+        if not (asks_job or asks_setting):
             finish()
         elif cgroup.identity in self._asking:  # the tasks of a step come all at once
             self._asking[cgroup.identity].append(finish)
         else:
             self._asking[cgroup.identity] = [finish]
-            question = partial(controller.ask, self._site, allocation.job_id, allocation.uid, allocation.node)
-            self._background.run(question, partial(self._answered, held))
+            self._background.run(ask, partial(self._answered, held))
 
     def undo_rewrites(self) -> None:
         """Write again the limits that Slurm has overwritten.
@@ -99,16 +118,7 @@ class Keeper(LimitKeeper):
         for held in self._held.values():
             if held.watch in written:
                 with contextlib.suppress(OSError):
-                    self._write_job(held)
-
-    def restore(self, resident_cap_lifted: SlurmCgroup) -> None:
-        """Put back the limits that a resident cap, or a change to the job's reservation, has taken the place of."""
-        if held := self._held.get(resident_cap_lifted.identity):
-            with contextlib.suppress(OSError):
-                self._write_job(held)
-            for directory, limits in held.steps.items():
-                with contextlib.suppress(OSError):  # the step has ended
-                    held.cgroup.write(directory, limits)
+                    memory_limits.apply(held.job)
 
     def forget_ended(self) -> None:
         for identity, held in list(self._held.items()):
@@ -117,37 +127,29 @@ class Keeper(LimitKeeper):
                 if self._inotify and held.watch is not None:
                     self._inotify.unwatch(held.watch)
 
-    def _answered(self, held: _Held, answer: Optional[SlurmJob]) -> None:
-        held.answer = answer
+    def _answered(self, held: _Held, answers: tuple[Optional[SlurmJob], Optional[int]]) -> None:
+        job, setting_pct = answers
+        held.answer = job or held.answer
+        if setting_pct:
+            self._setting_pct, self._setting_expires = setting_pct, time.monotonic() + _SETTING_LIFE_S
         for finish in self._asking.pop(held.cgroup.identity):
-            finish()
+            try:
+                finish()
+            except Exception:  # the other tasks still need their limits
+                log.exception("fault while setting the limits of job %s", held.job.ticket.job_id)
 
     def _set(
         self, held: _Held, cgroup: SlurmCgroup, allocation: Allocation, environment: Optional[Mapping[str, str]]
     ) -> Kept:
         allocation = replace(allocation, ceiling_mib=None)  # the killing is left to Slurm's limits
-        own = allocation.own_memory
-        if not (own and allocation.own_mib):
+        state = held.limits
+        self._note_request(held, allocation)
+        if state.own is None:
             limits = SchedulerLimits.CHANGEABLE if cgroup.is_writable() else SchedulerLimits.FIXED
             return Kept(allocation, limits, certain=not allocation.in_doubt)
-        if cgroup.unified:
-            own = replace(own, swap_pct=own.swap_pct + own.v2_swap_pct)
-        held.wanted = limits_for(allocation.own_mib * MIB, own, held.found)
         try:
-            self._write_job(held)
-            if environment is not None:
-                found = cgroup.read(cgroup.step)
-                self._write_step(
-                    held, cgroup.step, limits_for(step_size(allocation, environment, found.soft), own, found)
-                )
-            else:  # a sidecar before this one knew them
-                for directory in cgroup.step_directories():
-                    held.steps[directory] = limits_of_running_step(
-                        allocation.own_mib * MIB, own, cgroup.read(directory)
-                    )
-            # What pam_slurm_adopt brings into the job passes no TaskProlog.
-            if (found := cgroup.read(extern := cgroup.step_directory("step_extern"))).hard:
-                self._write_step(held, extern, limits_for(allocation.own_mib * MIB, own, found))
+            memory_limits.apply(held.job)
+            _set_steps(state, state.own, cgroup, allocation, environment)
         except OSError as error:
             log.error("job %s: cannot set its limits in %s: %s", allocation.job_id, cgroup.job, error)
             return Kept(
@@ -158,19 +160,51 @@ class Keeper(LimitKeeper):
                 held.watch = self._inotify.watch(cgroup.job / "memory.high")
         return Kept(allocation, SchedulerLimits.CHANGEABLE, certain=True)
 
-    def _write_step(self, held: _Held, directory: Path, limits: Limits) -> None:
-        held.cgroup.write(directory, limits)
-        if directory not in held.steps and len(held.steps) % _STEPS_BETWEEN_SWEEPS == 0:
-            held.steps = {other: wanted for other, wanted in held.steps.items() if other.exists()}
-        held.steps[directory] = limits
+    def _note_request(self, held: _Held, allocation: Allocation) -> None:
+        """Record the memory that the job may use, from which its wanted limits follow."""
+        state, own = held.limits, allocation.own_memory
+        if own and allocation.own_mib:
+            if held.cgroup.unified:
+                own = replace(own, swap_pct=own.swap_pct + own.v2_swap_pct)
+            state.own, state.own_bytes = own, allocation.own_mib * MIB
+        elif state.own is None:
+            if allocation.in_doubt and allocation.enforced:  # it may have been lowered
+                return
+            state.own_bytes = max(state.found.soft or 0, (allocation.reservation_mib or 0) * MIB)
+        if state.own_bytes:
+            state.own = own_limits.without_room(state.own, self._site, held.limit_pct)
 
-    def _write_job(self, held: _Held) -> None:
-        wanted, found = held.wanted or held.found, held.found
-        if not held.cgroup.unified and wanted.hard and wanted.swap is not None:
-            # At each step Slurm writes its own limit first. v1 refuses that, and fails the step, if it is above the
-            # limit on memory and swap together. So that one never falls, and the steps' own limits do the killing.
-            wanted = replace(wanted, swap=max(wanted.swap, (found.hard or 0) + (found.swap or 0) - wanted.hard))
-        held.cgroup.write(held.cgroup.job, wanted, held.resident_cap() if held.resident_cap else None)
+
+def _set_steps(
+    state: LimitState,
+    own: OwnMemory,
+    cgroup: SlurmCgroup,
+    allocation: Allocation,
+    environment: Optional[Mapping[str, str]],
+) -> None:
+    """Set the limits of the step whose task has this `environment`. With none, note those of the running steps."""
+    if environment is None:  # a sidecar before this one knew them
+        for files in cgroup.all_steps():
+            state.steps[files] = own_limits.limits_of_running_step(state.own_bytes, own, files.read())
+    else:
+        found = cgroup.step.read()
+        if allocation.own_mib:
+            size = own_limits.step_size(allocation, environment, found.soft)
+        elif own.each_mib:  # an earlier step told the job's request, and this one cannot tell its own
+            size = state.own_bytes
+        else:
+            size = found.soft or state.own_bytes
+        _write_step(state, cgroup.step, limits_for(size, own, found))
+    extern = cgroup.step_files("step_extern")  # what pam_slurm_adopt brings into the job passes no TaskProlog
+    if (found := extern.read()).hard:
+        _write_step(state, extern, limits_for(state.own_bytes, own, found))
+
+
+def _write_step(state: LimitState, files: LimitFiles, limits: Limits) -> None:
+    files.write(limits)
+    if files not in state.steps and len(state.steps) % _STEPS_BETWEEN_SWEEPS == 0:
+        state.steps = {other: wanted for other, wanted in state.steps.items() if other.directory.exists()}
+    state.steps[files] = limits
 
 
 @dataclass(frozen=True)
@@ -181,14 +215,10 @@ class _JobLimits(JobLimits):
     def is_of_job(self, job_id: str) -> bool:
         return self.cgroup.is_of_job(job_id)
 
-    def keep(
-        self,
-        allocation: Allocation,
-        environment: Optional[Mapping[str, str]],
-        done: Callable[[Kept], None],
-        resident_cap: Optional[ResidentCap] = None,
-    ) -> None:
-        self.keeper.keep(self.cgroup, allocation, environment, done, resident_cap)
+    def attach(self, job: Job) -> None:
+        self.keeper.attach(self.cgroup, job)
 
-    def restore(self) -> None:
-        self.keeper.restore(self.cgroup)
+    def keep(
+        self, allocation: Allocation, environment: Optional[Mapping[str, str]], done: Callable[[Kept], None]
+    ) -> None:
+        self.keeper.keep(self.cgroup, allocation, environment, done)

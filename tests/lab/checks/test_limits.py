@@ -78,6 +78,30 @@ def test_a_resident_cap_is_lifted_when_swapping_is_turned_off_under_it(rig, node
     assert "could not be moved" in actions(run, "cap-lifted")[0]
 
 
+def test_a_lifted_cap_gives_the_job_lsfs_limit_back(rig, node, workload):
+    lsf = CGROUPS / "lsf" / "job.7"
+    lsf.mkdir(parents=True, exist_ok=True)
+    if V2:
+        for directory in (CGROUPS, lsf.parent):
+            (directory / "cgroup.subtree_control").write_text("+memory")
+    limit = lsf / ("memory.max" if V2 else "memory.limit_in_bytes")
+    limit.write_text(str(200 << 20))
+    script = f"echo started; read go; {workload} hold 64 200; cat {limit}"
+    options = {"stdin": subprocess.PIPE, "preexec_fn": lambda: (lsf / "cgroup.procs").write_text("0")}
+    job = rig.launch("-q", "capped", *rusage(16), script, **options)
+    job.stdout.readline()
+    (lsf / ("memory.swap.max" if V2 else "memory.swappiness")).write_text("0")
+    job.stdin.write("\n")
+    run = rig.finish(job)
+    assert (len(actions(run, "cap-lifted")), job.output.split()[-1]) == (1, str(200 << 20))
+
+
+def test_a_gpu_job_is_capped_only_on_cgroup_v2(rig, node, workload):
+    submitted = rig.bsub("-q", "capped", *rusage(16), workload, "hold", 24, 200)
+    run = rig.finish(rig.dispatch(submitted, {"CUDA_VISIBLE_DEVICES": "0"}))
+    assert (run.ending, run.resident_cap_mib) == (Ending.COMPLETED, 16 if V2 else None)
+
+
 def test_no_resident_cap_is_set_where_the_kernel_will_not_swap(rig, node, workload):
     swappiness = Path("/proc/sys/vm/swappiness") if V2 else node.directory / "memory.swappiness"
     swappiness.write_text("0")

@@ -1,0 +1,94 @@
+"""Works out the memory limits that a job should have, and puts them in force."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import replace
+from typing import Optional
+
+from jobcache.tag import Keeping, OwnMemory
+from jobcache.units import MIB
+from jobstarter.cgroups.limit_files import Limits
+from jobstarter.job import Job
+
+# A cgroup also counts page tables and dirty page cache, so the backstop lies a little above the ceiling.
+_BACKSTOP_FACTOR, _BACKSTOP_MARGIN_MIB = 1.05, 16
+
+
+def wanted_limits(job: Job) -> Limits:
+    """Return the limits that the job should have now.
+
+    They start as the scheduler's, are set to the job's request where the scheduler took them from its reservation, and
+    are then narrowed by the backstop of its ceiling and by its resident cap.
+    """
+    state = job.limits
+    if state is None:
+        return Limits()
+    limits, unified = state.found, state.files.unified
+    if state.own:
+        limits = limits_for(state.own_bytes, state.own, state.found)
+        if not unified and limits.hard and limits.swap is not None:
+            # At each step Slurm writes its own limit first. v1 refuses that, and fails the step, if it is above the
+            # limit on memory and swap together. So that one never falls, and the steps' own limits do the killing.
+            limits = replace(limits, swap=max(limits.swap, (state.found.total or 0) - limits.hard))
+    if job.ticket.ceiling_mib and not state.has_steps:
+        backstop = round(job.ticket.ceiling_mib * _BACKSTOP_FACTOR + _BACKSTOP_MARGIN_MIB) * MIB
+        limits = _with_backstop(limits, backstop, unified=unified)
+    if cap := job.resident_cap():
+        limits = with_resident_cap(limits, cap, unified=unified)
+    return limits
+
+
+def limits_for(size: int, own: OwnMemory, found: Limits) -> Limits:
+    """Return the limits for `size` bytes of memory, where Slurm has set `found`. Only EXACT lowers the hard limit."""
+    size = max(size, found.soft or 0)  # MinRAMSpace, or a request that its owner has raised
+    hard = size * own.limit_pct // 100
+    if own.keeping is not Keeping.EXACT:
+        hard = max(hard, found.hard or 0)
+    swap = None if found.swap is None else max(size * own.swap_pct // 100, found.swap)
+    return Limits(hard, found.soft and min(size, hard), swap, found.waits)
+
+
+def _with_backstop(limits: Limits, backstop: int, *, unified: bool) -> Limits:
+    hard = _at_most(limits.hard, backstop)
+    if unified:  # v2 cannot limit the sum of memory and swap, so this only bounds what sampling may miss
+        return replace(limits, hard=hard, swap=_at_most(limits.swap, backstop))
+    return replace(limits, hard=hard, swap=_at_most(limits.total, backstop) - hard)
+
+
+def with_resident_cap(limits: Limits, cap: int, *, unified: bool) -> Limits:
+    """Return the limits under which memory above `cap` goes to swap, and kills nothing."""
+    if unified:
+        return replace(limits, soft=_at_most(limits.soft, cap))
+    if limits.hard is not None and limits.hard <= cap:
+        return limits
+    # v1 has only the hard limit to push pages to swap with. Where that fails, the job waits for the sidecar.
+    return replace(limits, hard=cap, swap=None if limits.total is None else limits.total - cap, waits=True)
+
+
+def _at_most(limit: Optional[int], most: int) -> int:
+    return most if limit is None else min(limit, most)
+
+
+def apply(job: Job) -> None:
+    """Write the job's wanted limits to its cgroup. Call it whenever one of their inputs changes. Raises OSError."""
+    state = job.limits
+    if state is None:
+        raise OSError("the job has no cgroup")
+    before = state.found, state.written
+    state.notice_changes()
+    try:
+        state.files.write(wanted_limits(job))
+    finally:
+        state.written = state.files.read()
+        job.unsaved |= (state.found, state.written) != before
+
+
+def undo_resize(job: Job) -> None:
+    """Put back the limits of a job and of its steps, which Slurm rewrites when it changes the job's reservation."""
+    if job.limits and job.limits.has_steps:
+        with contextlib.suppress(OSError):  # the job has ended
+            apply(job)
+        for files, limits in job.limits.steps.items():
+            with contextlib.suppress(OSError):  # the step has ended
+                files.write(limits)
