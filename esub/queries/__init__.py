@@ -24,7 +24,7 @@ from jobcache.site import Site
 from jobcache.site.paths import Places
 
 WRITING = ("pin", "forget", "tuned")
-_OF_JOBS = ("why", "users", "runs")
+_OF_JOBS = ("why", "claimants", "users", "runs")
 OPERATIONS = (*_OF_JOBS, "list", "show", "durations", "restorable", "opt-out", *WRITING)
 MAX_LISTED = 10_000  # in one reply; the next goes on `after` its last signature
 MAX_TUNED = 100
@@ -68,6 +68,8 @@ def _jobs(places: Places, caller: Caller, named: Optional[int], message: Message
     uid, job = caller.uid if named is None else named, message.get("job", "")
     if message["op"] == "runs":
         return _ok(*jobs.page_of_runs(places, uid, _number(message, "before")))
+    if message["op"] == "claimants":
+        return _ok(jobs.claimants(places, job) if caller.sees_all_jobs else [])
     if message["op"] == "users":  # whom a report covers, with the faults if that is everybody
         if named is None and caller.sees_all_jobs:
             return _ok(True, snapshot.users(places.snapshot), snapshot.read_faults(places.snapshot))

@@ -29,6 +29,15 @@ def find(places: Places, uids: Iterable[int], job: str, element: Optional[str]) 
     return tuple(_with_changes(places, story, element, amended=not at) for at, story in enumerate(latest))
 
 
+def claimants(places: Places, job: str) -> list[int]:
+    """Return the users who have a run with this job id, the latest first.
+
+    A job tells its own id to the sidecar, and ids come round again, so only the scheduler knows whose one is.
+    """
+    found = {uid: stories for uid in snapshot.users(places.snapshot) if (stories := _of_user(places, uid, job, None))}
+    return sorted(found, key=lambda uid: _time(found[uid]), reverse=True)
+
+
 def _time(stories: Sequence[JobHistory]) -> float:
     return stories[0].run.ended if stories[0].run else 0.0
 

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Optional, TypeVar
 
 from jobcache import codec
-from jobcache.files import finished_files, make_directory, write_atomic
+from jobcache.files import finished_files, make_directory, read_replaceable, write_atomic
 from jobcache.learning.phases import Use
 from jobcache.notation import MemoryBasis
 from jobcache.shared_fs import ledger
@@ -130,7 +130,7 @@ class _Notice:
 def _read(kind: type[T], path: Path) -> Optional[T]:
     """None for a file that is missing, damaged, or of a later jobfit. It costs only the following of its jobs."""
     try:
-        found = codec.loads(kind, path.read_bytes())
+        found = codec.loads(kind, read_replaceable(path))
     except FileNotFoundError:
         return None
     except (ValueError, RecursionError) as error:

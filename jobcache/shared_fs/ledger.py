@@ -20,7 +20,7 @@ from typing import Optional
 
 from jobcache import codec
 from jobcache.errors import JobfitError
-from jobcache.files import finished_files, make_directory, write_atomic
+from jobcache.files import finished_files, make_directory, read_replaceable, write_atomic
 from jobcache.shared_fs.spool import NewerFormat
 from jobcache.site.paths import Places
 from jobcache.units import format_mib, format_seconds
@@ -150,7 +150,7 @@ def read(places: Places, decision_id: str) -> Optional[Ledger]:
     """
     path = places.ledgers / _checked(decision_id)
     try:
-        ledger = codec.loads(Ledger, path.read_bytes())
+        ledger = codec.loads(Ledger, read_replaceable(path))
     except FileNotFoundError:
         ledger = None
     except (ValueError, RecursionError) as error:
@@ -164,7 +164,7 @@ def read(places: Places, decision_id: str) -> Optional[Ledger]:
 
 def _read_opt_out(path: Path) -> OptOut:
     try:
-        return codec.loads(OptOut, path.read_bytes())
+        return codec.loads(OptOut, read_replaceable(path))
     except (OSError, ValueError, RecursionError):  # its name alone still says which job has opted out
         return OptOut(VERSION, path.name)
 

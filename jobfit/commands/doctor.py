@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import socket
 import sys
 import tempfile
@@ -12,9 +13,11 @@ from pathlib import Path
 
 from esub import scheduler
 from esub.checkup import check_default_queue, check_limits
+from esub.submitters import submitter_of
 from jobcache.errors import InputError, JobfitError
 from jobcache.files import finished_files
 from jobcache.findings import Finding, note, ok, problem
+from jobcache.records import Fault
 from jobcache.service import faults, wire
 from jobcache.shared_fs import off_switch, snapshot
 from jobcache.shared_fs.key_checkup import check_keys
@@ -27,6 +30,7 @@ from jobfit.steward.following.checkup import check_following
 from jobstarter.checkup import check_node
 
 _BACKLOG = 1000
+_NAMED_USERS = 5
 _TEST_MIB = 64
 _ANSWER_S = 15.0  # systemd may have to start it first
 
@@ -80,11 +84,13 @@ def _self_check(context: Context) -> Finding:
 
 def _service(name: str, path: Path, where: str) -> Finding:
     try:
-        wire.call(path, {"op": "ping"}, _ANSWER_S)
+        reply = wire.call(path, {"op": "ping"}, _ANSWER_S)
     except socket.timeout:
         return problem(f"the {name} service at {path} is hung", f"Read its log, and restart jobfit-{name}")
     except OSError:
         return note(f"no {name} service answers at {path}", f"{where}, run: jobfit serve {name}")
+    if "trouble" in reply:
+        return problem(f"the {name} service {reply['trouble']}", f"Mend that, and restart jobfit-{name} if it lasts")
     return ok(f"the {name} service answers")
 
 
@@ -123,10 +129,22 @@ def _installation(context: Context) -> Iterator[Finding]:
             yield problem(f"other users can enter {places.shared}", f"Run: chmod 700 {places.shared}")
         if (waiting := len(finished_files(places.spool))) > _BACKLOG:
             yield problem(f"{waiting} batches wait in {places.spool}", "On one machine, run: jobfit serve collector")
-        counts = faults.dropped_faults(places)
-        for fault in snapshot.read_faults(places.snapshot):
-            counts[fault.kind] += fault.count
-            if fault.kind == "clock-ahead" and time.time() - fault.time < 86400:
-                yield problem(f"the clock of {fault.host} is ahead of the collector's", "Have both follow NTP")
-    for kind, count in sorted(counts.items()):
-        yield note(f"fault {kind}, {count} times so far: {faults.MEANINGS.get(kind, 'unknown')}")
+        counted = [*faults.told_by_hooks(places), *snapshot.read_faults(places.snapshot)]
+    for fault in counted:
+        if fault.kind == "clock-ahead" and time.time() - fault.time < 86400:
+            yield problem(f"the clock of {fault.host} is ahead of the collector's", "Have both follow NTP")
+    for kind in sorted({fault.kind for fault in counted}):
+        yield _fault(kind, [fault for fault in counted if fault.kind == kind])
+
+
+def _fault(kind: str, counted: list[Fault]) -> Finding:
+    """Tell how often a kind of fault has happened, and who says so where that is a user's hook."""
+    text = f"fault {kind}, {sum(fault.count for fault in counted)} times so far: {faults.MEANINGS.get(kind, 'unknown')}"
+    told: collections.Counter[int] = collections.Counter()
+    for fault in counted:
+        if (uid := faults.teller_of(fault)) is not None:
+            told[uid] += fault.count
+    if not told:
+        return note(text)
+    users = ", ".join(f"{submitter_of(uid).name} ({count})" for uid, count in told.most_common(_NAMED_USERS))
+    return note(f"{text}; on the word of {users}{' and others' if len(told) > _NAMED_USERS else ''}")

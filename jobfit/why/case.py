@@ -68,6 +68,12 @@ class Case:
     followed: Sequence[Followed] = ()
     notes: Sequence[str] = ()
 
+    @property
+    def uid(self) -> Optional[int]:
+        """Whose job it is."""
+        witness = self.latest.told or self.latest.run or self.decision
+        return witness.uid if witness else None
+
 
 def stays_of(told: Sequence[Attempt], runs: Sequence[Run]) -> list[Stay]:
     """Pair each attempt with its run. The latest comes first: one that runs, or else waits, or else ended last."""
