@@ -16,7 +16,7 @@ import re
 import stat
 import threading
 import time
-from typing import Optional
+from collections.abc import Callable, Iterable, Mapping
 
 from jobcache.records import Fault
 from jobcache.site.paths import Places
@@ -49,14 +49,29 @@ KINDS_OF_HOOKS = frozenset(
     | {"broken-policy", "not-understood", "invalid-hint", "costly-script"}  # of an esub that decides alone
 )
 _USER = "uid "  # with a number, it stands in place of the host in what a user's hooks have counted
+_NAMED_USERS = 5
 _MOST_FILES = 10_000  # in one look, since any user can fill the directory
 _NAME = re.compile(r"([a-z-]{1,40})\.\w{1,20}", re.A)
 log = logging.getLogger(__name__)
 
 
-def teller_of(fault: Fault) -> Optional[int]:
-    """Return the uid of the user on whose word a fault was counted, or None if a service saw it."""
-    return int(fault.host.removeprefix(_USER)) if fault.host.startswith(_USER) else None
+def by_teller(faults: Iterable[Fault], name_of: Callable[[int], str]) -> dict[str, dict[str, int]]:
+    """Return for each kind how much of its count rests on each user's word, the most first."""
+    told: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    for fault in faults:
+        if fault.host.startswith(_USER):
+            told[fault.kind][name_of(int(fault.host.removeprefix(_USER)))] += fault.count
+    return {kind: dict(counts.most_common()) for kind, counts in told.items()}
+
+
+def describe(kind: str, tellers: Mapping[str, Mapping[str, int]]) -> str:
+    """Say what a kind of fault means, and on whose word it was counted. `tellers` is what `by_teller` returns."""
+    meaning = MEANINGS.get(kind, "unknown")
+    users = [f"{name} ({count})" for name, count in tellers.get(kind, {}).items()]
+    if not users:
+        return meaning
+    more = " and others" if len(users) > _NAMED_USERS else ""
+    return f"{meaning}; on the word of {', '.join(users[:_NAMED_USERS])}{more}"
 
 
 def told_by_hooks(places: Places, *, remove: bool = False) -> list[Fault]:

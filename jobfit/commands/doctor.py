@@ -17,7 +17,6 @@ from esub.submitters import submitter_of
 from jobcache.errors import InputError, JobfitError
 from jobcache.files import finished_files
 from jobcache.findings import Finding, note, ok, problem
-from jobcache.records import Fault
 from jobcache.service import faults, wire
 from jobcache.shared_fs import off_switch, snapshot
 from jobcache.shared_fs.key_checkup import check_keys
@@ -30,7 +29,6 @@ from jobfit.steward.following.checkup import check_following
 from jobstarter.checkup import check_node
 
 _BACKLOG = 1000
-_NAMED_USERS = 5
 _TEST_MIB = 64
 _ANSWER_S = 15.0  # systemd may have to start it first
 
@@ -130,21 +128,11 @@ def _installation(context: Context) -> Iterator[Finding]:
         if (waiting := len(finished_files(places.spool))) > _BACKLOG:
             yield problem(f"{waiting} batches wait in {places.spool}", "On one machine, run: jobfit serve collector")
         counted = [*faults.told_by_hooks(places), *snapshot.read_faults(places.snapshot)]
+    counts: collections.Counter[str] = collections.Counter()
     for fault in counted:
+        counts[fault.kind] += fault.count
         if fault.kind == "clock-ahead" and time.time() - fault.time < 86400:
             yield problem(f"the clock of {fault.host} is ahead of the collector's", "Have both follow NTP")
-    for kind in sorted({fault.kind for fault in counted}):
-        yield _fault(kind, [fault for fault in counted if fault.kind == kind])
-
-
-def _fault(kind: str, counted: list[Fault]) -> Finding:
-    """Tell how often a kind of fault has happened, and who says so where that is a user's hook."""
-    text = f"fault {kind}, {sum(fault.count for fault in counted)} times so far: {faults.MEANINGS.get(kind, 'unknown')}"
-    told: collections.Counter[int] = collections.Counter()
-    for fault in counted:
-        if (uid := faults.teller_of(fault)) is not None:
-            told[uid] += fault.count
-    if not told:
-        return note(text)
-    users = ", ".join(f"{submitter_of(uid).name} ({count})" for uid, count in told.most_common(_NAMED_USERS))
-    return note(f"{text}; on the word of {users}{' and others' if len(told) > _NAMED_USERS else ''}")
+    tellers = faults.by_teller(counted, lambda uid: submitter_of(uid).name)
+    for kind, count in sorted(counts.items()):
+        yield note(f"fault {kind}, {count} times so far: {faults.describe(kind, tellers)}")

@@ -57,7 +57,7 @@ def execute(context: Context, arguments: Namespace) -> int:
         details = {**views.decision_json(result.decision, result.passed), **views.run_json(run)}
         if not details["rejected"]:
             details["usage"] = {**details["usage"], "exit_code": status}
-        outputs.write(report, f"{json.dumps(details, indent=2)}\n".encode())
+        outputs.write(report, f"{json.dumps(details, indent=2)}\n".encode(), mode=None)
     return status
 
 

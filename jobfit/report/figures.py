@@ -6,7 +6,7 @@ import collections
 import heapq
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, Optional
 
@@ -14,6 +14,7 @@ from jobcache.learning.r_opt import stall_s
 from jobcache.learning.r_predict import is_usable
 from jobcache.records import DecisionRecord, Fault, Run, Source
 from jobcache.resources import UNKNOWN
+from jobcache.service.faults import by_teller
 from jobcache.shared_fs.snapshot import JobHistory
 from jobcache.site import Site
 from jobfit.replay.stored import CONTROL, ENFORCED, group_of, user_of
@@ -324,7 +325,7 @@ class Figures:
                 vars(point)[name] += value
         return [{"when": when, **memory.to_json()} for when, memory in points.items()]
 
-    def to_json(self, faults: Iterable[Fault]) -> Json:
+    def to_json(self, faults: Collection[Fault]) -> Json:
         by_kind: collections.Counter[str] = collections.Counter()
         for fault in faults:
             by_kind[fault.kind] += fault.count
@@ -369,6 +370,7 @@ class Figures:
             "outgrown_jobs": _highest_first(self._outgrown),
             "undersized_jobs": _highest_first(self._undersized),
             "faults": dict(by_kind.most_common()),
+            "faults_by_user": by_teller(faults, lambda uid: submitter_of(uid).name),
             "unit_mib": self._unit_mib,
             "accounts": [
                 {"user": user, "project": project, **vars(a)} for (user, project), a in sorted(self.accounts.items())

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Optional
 
-from jobcache.service.faults import MEANINGS
+from jobcache.service.faults import MEANINGS, describe
 from jobfit import spreadsheet, views
 from jobfit.report.figures import Json
 from jobfit.report.money import money
@@ -52,7 +52,7 @@ def share(part: float, whole: float) -> str:
 
 def as_text(report: Json) -> str:
     faults = [
-        f"Fault {kind}, {count} times so far: {MEANINGS.get(kind, 'unknown')}"
+        f"Fault {kind}, {count} times so far: {describe(kind, report['faults_by_user'])}"
         for kind, count in report["faults"].items()
     ]
     if not report["jobs"]:

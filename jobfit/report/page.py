@@ -6,7 +6,7 @@ import os
 
 import jinja2
 
-from jobcache.service.faults import MEANINGS
+from jobcache.service.faults import describe
 from jobfit import __version__, views
 from jobfit.context import SHIPPED
 from jobfit.report import forms
@@ -31,7 +31,7 @@ def as_html(report: Json) -> str:
         report={"user": None, **report},
         caveats=list(forms.caveats(report)),
         amounts=forms.AMOUNTS,
-        meanings=MEANINGS,
+        describe_fault=describe,
         version=__version__,
         host=os.uname().nodename,
     )

@@ -8,7 +8,7 @@ from typing import NamedTuple, Optional
 
 from jobcache import bounds, codec
 from jobcache.records import Fault
-from jobcache.service.faults import dropped_faults
+from jobcache.service.faults import told_by_hooks
 from jobcache.shared_fs import snapshot
 from jobcache.shared_fs.snapshot import JobHistory
 from jobcache.store import collector
@@ -53,8 +53,7 @@ def _from_store(context: Context, uid: Optional[int], since: float, until: float
     places = context.places
     stories = (story for story in all_stories(places, since, until) if story.run and uid in (None, story.run.uid))
     with places.as_account():
-        unsent = [Fault(0, "", kind, count) for kind, count in dropped_faults(places).items()]
-        faults = [*snapshot.read_faults(places.snapshot), *unsent]
+        faults = [*snapshot.read_faults(places.snapshot), *told_by_hooks(places)]
     return Source(stories, uid, faults if uid is None else [], [])
 
 

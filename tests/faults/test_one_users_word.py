@@ -32,7 +32,8 @@ def test_what_a_users_hooks_count_is_shown_under_that_users_name(tmp_path):
         tell(rig, "service-down.other", 61002, 3)
         (rig.places.faults / "junk").mkdir()
         line = "on the word of 61001 (900), 61002 (3)"
-        assert line in rig.jobfit("doctor").stdout
+        for command in (["doctor"], ["report"], ["report", "--html", "-"]):
+            assert line in rig.jobfit(*command).stdout
         rig.start("submit", "collector")
         wait_for(lambda: not any(rig.places.faults.iterdir()) and line in rig.jobfit("doctor").stdout)
 
