@@ -74,6 +74,10 @@ class Queue(abc.ABC):
     def __init__(self, site: Site) -> None:
         self._site = site
 
+    def use_site(self, site: Site) -> None:
+        """Go by this site from now on, since what the scheduler says of itself can change."""
+        self._site = site
+
     @abc.abstractmethod
     def waiting(self) -> list[Queued]:
         """All users' waiting jobs that carry a jobfit decision, or that are unmarked."""

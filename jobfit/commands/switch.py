@@ -11,6 +11,7 @@ from esub import scheduler
 from esub.policy import Policy
 from esub.scheduler import Scheduler
 from esub.scheduler.attempts import State
+from esub.scheduler.cluster_watch import ask_and_apply
 from esub.scheduler.queue import Stage
 from esub.settings import VERSION, Settings, load_compiled
 from jobcache.errors import InputError, JobfitError
@@ -59,7 +60,7 @@ def _schedulers(settings: Settings) -> list[Scheduler]:
 def _restore_all(context: Context, *, others_follow: bool, as_json: bool) -> int:
     """Restore every waiting job, and again once the other machines have followed and lower no more of them."""
     followed_at = time.monotonic() + _FOLLOW_S
-    settings = _settings(context)
+    settings = ask_and_apply(_settings(context))
     done, errors = _sweep(context, settings)
     if others_follow and not errors:
         time.sleep(max(followed_at - time.monotonic(), 0))
@@ -75,13 +76,12 @@ def _restore_all(context: Context, *, others_follow: bool, as_json: bool) -> int
     return int(bool(errors) or any(each.result is Result.FAILED for each in done))
 
 
-def _sweep(context: Context, written: Settings) -> tuple[list[Restoration], list[str]]:
+def _sweep(context: Context, settings: Settings) -> tuple[list[Restoration], list[str]]:
     done: list[Restoration] = []
-    errors = [] if _schedulers(written) else [_NO_SCHEDULER]
-    for each in _schedulers(written):
+    errors = [] if _schedulers(settings) else [_NO_SCHEDULER]
+    for each in _schedulers(settings):
         try:
             with context.places.as_account():
-                settings = each.with_cluster(written, context.places)
                 done += restore(settings, context.places, each.queue(settings.site))
         except (JobfitError, OSError) as error:
             errors.append(str(error))
@@ -101,11 +101,10 @@ def _restore_one(context: Context, job_id: str, *, as_json: bool) -> int:
 
 
 def _opt_out(context: Context, job_id: str) -> list[Restoration]:
-    written = _settings(context)
-    if not _schedulers(written):
+    settings = ask_and_apply(_settings(context))
+    if not _schedulers(settings):
         raise JobfitError(_NO_SCHEDULER)
-    for each in _schedulers(written):
-        settings = each.with_cluster(written, context.places)
+    for each in _schedulers(settings):
         queue = each.queue(settings.site)
         jobs = queue.look(job_id)
         if waiting := [job for job in jobs if job.stage is Stage.WAITING]:

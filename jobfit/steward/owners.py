@@ -6,10 +6,12 @@ import contextlib
 import json
 import os
 from collections.abc import Collection, Iterator
+from typing import Optional
 
+from esub.policy import Policy
 from esub.queries.restores import Found
-from esub.scheduler.queue import Queue, Queued
-from esub.settings import Settings
+from esub.scheduler.queue import Queue, Queued, Stage
+from esub.settings import VERSION, Settings
 from esub.submitters import submitter_of
 from jobcache import codec
 from jobcache.errors import JobfitError
@@ -40,6 +42,16 @@ class ServedRecords:
 
     def _find(self, message: Message) -> Found:
         return codec.decode(Found, json.loads(consult(self._context, {"op": "restorable", **message}, views.warn))[0])
+
+
+def decision_of_unmarked(context: Context, queue: Queue, job_id: str) -> Optional[str]:
+    """Return the id of the decision on a waiting job that names none, if the caller may see it and it can be found."""
+    with contextlib.suppress(JobfitError, OSError):
+        if waiting := [job for job in queue.look(job_id) if job.stage is Stage.WAITING]:
+            with restorer_for(context, Settings(VERSION, context.site, Policy()), queue, waiting[0]) as restorer:
+                seen = restorer.identify(waiting)
+                return seen.case.record.id if seen else None
+    return None
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from cachetools import TTLCache
 from esub import scheduler
 from esub.decision import recorded
 from esub.decision.inputs import History
+from esub.scheduler.cluster_watch import ClusterWatch
 from esub.scheduler.queue import Queue, Queued
 from esub.settings import Settings, Sources
 from esub.submitters import submitter_of
@@ -48,7 +49,8 @@ class Steward:
         self._sources, self._places, self._queue = sources, places, queue
         self._written = settings  # as in the files, without what the scheduler says of itself
         self._stamps, self._scheduler = settings.stamps, scheduler.get(queue.name)
-        self._mirror, self._observer = Mirror(places), Observer(places, queue, settings)
+        self._clusters, self._mirror = ClusterWatch(places, settings.site), Mirror(places)
+        self._observer = Observer(places, queue, self._clusters.apply(settings))
         self._keeper = Keeper(self._observer)
         self._endings = Endings(self._keeper)
         self._follower = Follower(self._observer, self._keeper.journal, self._history_of)
@@ -92,7 +94,7 @@ class Steward:
             tasks += self._follower.tasks(interval_s, stopped or self._why_not_following())
         with isolated("waiting jobs"):
             waiting = self._queue.waiting()
-            tasks += self._waiting_tasks(waiting, may_resize=not stopped)
+            tasks += self._waiting_tasks(waiting, may_resize=not stopped and self._knows_limits())
             with isolated("old records"):
                 self._expire(waiting)
         self._do(tasks)
@@ -104,7 +106,9 @@ class Steward:
                 self._written = self._sources.load()
             except InputError as error:
                 log.error("%s; keeping policy %s", error, self._written.policy.version)
-        self._observer.use(self._scheduler.with_cluster(self._written, self._places))
+        self._clusters.poll(self._observer.settings.site)
+        self._observer.use(self._clusters.apply(self._written))
+        self._queue.use_site(self._observer.settings.site)
 
     def _why_nothing_is_lowered(self) -> Optional[str]:
         """Refresh what is learned, and return None if jobs may be sized by it."""
@@ -115,6 +119,11 @@ class Steward:
             self._mirror.refresh()
             return None
         return "the steward cannot size jobs now"
+
+    def _knows_limits(self) -> bool:
+        """Return whether the scheduler has told its limits. Until it has, every job would be sized at its request."""
+        cluster = self._observer.settings.site.cluster(self._queue.name)
+        return not (cluster and cluster.unread)
 
     def _why_not_following(self) -> Optional[str]:
         if not is_asked_for(self._observer.settings):

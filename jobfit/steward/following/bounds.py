@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Optional
 
 from esub import scheduler
+from esub.decision import job_bounds, within_bounds
 from esub.decision.inputs import DecisionInputs
 from esub.decision.sizing.memory import input_growth, r_predict_for, why_not_sized
 from esub.decision.stand_ins import Basis
@@ -17,6 +18,7 @@ from jobcache.learning.r_predict import MIN_RUNS, Estimate
 from jobcache.records import Outcome, Source
 from jobcache.resources import number
 from jobcache.site import Site
+from jobcache.site.bounds import Per
 from jobfit.steward.following.rule import Bounds
 
 
@@ -48,9 +50,11 @@ def bounds_of(
 ) -> Bounds:
     """`own` is the decision on the job with nothing learned."""
     own_mib, estimate = own.granted.memory_mib or 0, known.knowledge.on(server_type) if known.knowledge else None
-    if reason := known.barrier(request, actions) or _why_kept(known, estimate, own_mib):
+    site_limits = job_bounds.bounds_of(request, site)
+    barrier = known.barrier(request, actions) or within_bounds.why_not_lowered(request, own.granted, site_limits)
+    if reason := barrier or _why_kept(known, estimate, own_mib):
         return as_it_started(own_mib, reason, both_ways=both_ways)
-    least_mib = max(_policy_floor(request, actions, site, own), known.floor_mib or 0)
+    least_mib = max(_policy_floor(actions, own), _scheduler_floor(request, own, site_limits), known.floor_mib or 0)
     # A scheduler that holds limits writes them anew at a change, as it does for a step, and kills what lies above.
     limits = scheduler.get(request.scheduler).memory_limits
     if floor := limits.floor(site, known.knowledge, {server_type: estimate}, own_mib, starts_steps=True):
@@ -80,8 +84,14 @@ def _why_kept(known: DecisionInputs, estimate: Optional[Estimate], own_mib: int)
     return None
 
 
-def _policy_floor(request: Request, actions: Actions, site: Site, own: Outcome) -> int:
-    floors = [queue.min_reservation_mib or 0 for queue in site.queues if queue.name in request.placement.queues]
+def _scheduler_floor(request: Request, own: Outcome, limits: job_bounds.JobBounds) -> int:
+    """Return the least reservation that the job's queue, QOS and association take."""
+    minima = (bound for bound, _ in limits.bounds if bound.field == "reservation_mib" and bound.per is not Per.MINUTES)
+    return max(((bound.least or 0) * job_bounds.parts_of(bound, request, own.granted) for bound in minima), default=0)
+
+
+def _policy_floor(actions: Actions, own: Outcome) -> int:
+    floors = []
     if isinstance(actions.never_below, float):
         floors.append(math.ceil(actions.never_below * (own.granted.memory_mib or 0)))
     elif isinstance(actions.never_below, int):
