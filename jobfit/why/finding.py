@@ -13,7 +13,7 @@ from esub import scheduler
 from esub.queries.access import Refused
 from esub.queries.jobs import LAST
 from esub.scheduler import Scheduler
-from esub.scheduler.attempts import JOB_ID, Attempt, array_id
+from esub.scheduler.attempts import JOB_ID, Attempt, State, array_id
 from esub.submitters import submitter_of
 from jobcache.errors import JobfitError
 from jobcache.records import Run
@@ -22,6 +22,7 @@ from jobcache.shared_fs.snapshot import JobHistory
 from jobfit.context import Context
 from jobfit.service_client import Warn, stories_of, whose
 from jobfit.steward.following import telling
+from jobfit.steward.owners import decision_of_unmarked
 from jobfit.why.case import Case, Stay, stays_of
 
 _DECISION_ID = re.compile(r"[0-9a-f]{16}")
@@ -117,6 +118,9 @@ class Finder:
         own = next((story for story in stories if story.run is run), JobHistory(run))
         decision_id = (told and told.decision_id) or (run and run.decision_id)
         decision_id = decision_id or next((story.decision.id for story in stories if story.decision), None)
+        if told and told.state is State.WAITING and not decision_id:
+            queue = scheduler.get(told.scheduler).queue(self._context.site)
+            decision_id = decision_of_unmarked(self._context, queue, told.job_id)
         witness = told or run
         if not (witness and decision_id) or (own.decision and own is stories[0]):
             return own
