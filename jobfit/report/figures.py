@@ -10,6 +10,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, Optional
 
+from esub.submitters import submitter_of
 from jobcache.learning.r_opt import stall_s
 from jobcache.learning.r_predict import is_usable
 from jobcache.records import DecisionRecord, Fault, Run, Source
