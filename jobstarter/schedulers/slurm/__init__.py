@@ -46,7 +46,8 @@ class Slurm(NodeScheduler):
         if job.signals_sent > 1 or not any(procfs.catches(pid, number) for pid in job.live_roots()):
             return super().send_ending_signal(job, number, site, background)
         # A trap can end with status 0. Slurm sends the same signals, and does not count the job as completed.
-        cancel = partial(slurm_commands.query, site, "scancel", job.ticket.job_id)
+        # The job's id may be only its own word, and root can cancel anybody's job.
+        cancel = partial(slurm_commands.query, site, "scancel", f"--user={job.ticket.uid}", job.ticket.job_id)
         background.run(cancel, partial(_send_unless_cancelled, job, number))
         return True
 
