@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import logging
+import re
 import unicodedata
 from collections.abc import Iterable
 from typing import Any, TextIO
 
 _UNDECODED = range(0xDC80, 0xDD00)  # where Python keeps the bytes that are not UTF-8
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class Block(str):
@@ -25,6 +27,11 @@ def _shown(character: str) -> str:
     if character == "\n" or unicodedata.category(character) == "Zs":
         return " "
     return f"\\x{ord(character) & 0xFF:02x}" if ord(character) in _UNDECODED else "?"
+
+
+def encodable(text: str) -> str:
+    """Return the text with each byte that was not UTF-8 written like \\xf6, so that any file or database takes it."""
+    return text if text.isascii() else _SURROGATE.sub(lambda found: _shown(found[0]), text)
 
 
 def lines(parts: Iterable[str], separator: str = "\n") -> Block:

@@ -13,13 +13,14 @@ from pathlib import Path
 from typing import NamedTuple, Optional
 
 from jobcache.errors import InputError
+from jobcache.site.hostlist import MAX_NODES as MAX_NODES
 from jobcache.site.hostlist import expand_hosts
 from jobcache.tables.lines import Line, Lines
 from jobcache.tables.values import CellFormat
 from jobfit import views
 
 SINFO, LSHOSTS = 'sinfo -N -o "%N|%c|%m|%G"', "lshosts -w"
-MAX_NODES = 100_000
+_MOST_MENTIONS = 20 * MAX_NODES  # sinfo lists a node once for each of its partitions
 _MOST_CPUS, _MOST_MIB, _LEAST_MIB_PER_CPU = 10**6, 10**10, 32
 _TITLE_LINES = 30
 _SETTING = re.compile(r'\s*"?(nodename|clustername|slurmctldhost|controlmachine)\s*=', re.I)
@@ -110,7 +111,9 @@ def _node(name: str, cpus: int, memory_mib: float, gpus: int = 0) -> Node:
     return Node(name, cpus, memory_mib, gpus)
 
 
-def _check_room(nodes: int) -> None:
+def _check_room(nodes: int, mentions: int = 0) -> None:
+    if mentions > _MOST_MENTIONS:
+        raise ValueError(f"it names nodes over {_MOST_MENTIONS:,} times, so choose a part of the cluster")
     if nodes > MAX_NODES:
         raise ValueError(f"that makes over {MAX_NODES:,} nodes, so choose a part of the cluster")
 
@@ -147,6 +150,7 @@ def _records(lines: Lines) -> Iterator[Line]:
 
 def _from_settings(lines: Lines) -> NodeList:
     nodes, defaults, warnings = dict[str, Node](), dict[str, str](), []
+    mentions = 0
     for number, text in _records(lines):
         stated = {key.lower(): value.strip('"') for key, value in reversed(_PAIR.findall(text))}
         if "procs" in stated:
@@ -159,8 +163,10 @@ def _from_settings(lines: Lines) -> NodeList:
         elif not settings.get("state", "").upper().startswith("FUTURE"):
             with _reading(lines, number, SINFO):
                 node = _configured(settings)
-                nodes.update({name: node._replace(name=name) for name in expand_hosts(node.name)})
-                _check_room(len(nodes))
+                names = expand_hosts(node.name)
+                nodes.update({name: node._replace(name=name) for name in names})
+                mentions += len(names)
+                _check_room(len(nodes), mentions)
     return NodeList(list(nodes.values()), warnings)
 
 
@@ -267,6 +273,7 @@ def _from_sinfo(table: _Table) -> NodeList:
     if lacking := [what for what, there in needed.items() if not there]:
         raise _refusal(f"{table.lines.path}:{table.number}", f"it lacks the nodes' {' and '.join(lacking)}", SINFO)
     nodes, unequal, partitions, cut = dict[str, Node](), set[str](), set[str](), set[str]()
+    mentions = 0
     for number, line in table:
         with _reading(table.lines, number, SINFO):
             cells = table.cells(line)
@@ -283,7 +290,8 @@ def _from_sinfo(table: _Table) -> NodeList:
                     (unequal.add if is_least else unequal.discard)(name)
             cut.update(names if table.may_be_cut("memory", cells["memory"]) else ())
             partitions.add(cells.get("partition", ""))
-            _check_room(len(nodes))
+            mentions += len(names)
+            _check_room(len(nodes), mentions)
     doubts = {
         f"a + marks unequal nodes, so the smallest size stands for {views.counted(len(unequal), 'node')}": unequal,
         f"sinfo may have cut digits off the memory of {views.counted(len(cut), 'node')}, as it does from 1 TB on": cut,

@@ -14,6 +14,7 @@ from esub.lsf.syntax.parm import COMMAND
 from esub.request import Request, Unreadable
 from esub.scheduler.accounting import (
     NEVER_RAN,
+    SEVERAL_HOSTS,
     UNFINISHED,
     Entry,
     PastJob,
@@ -33,8 +34,8 @@ from jobcache.tables.unquoted import Cell
 from jobcache.tables.values import CellFormat
 
 COMMAND_LINE = (
-    'bjobs -d -u all -o "jobid user stat queue job_name submit_time start_time finish_time run_time slots max_mem '
-    "memlimit cpu_used effective_resreq exit_reason sub_cwd command delimiter='|'\""
+    'bjobs -d -u all -o "jobid user stat queue job_name submit_time start_time finish_time run_time slots nexec_host '
+    "max_mem memlimit cpu_used effective_resreq exit_reason sub_cwd command delimiter='|'\""
 )
 NAMES = {
     **{"job": "jobid", "index": "jobindex", "user": "user", "status": "stat", "queue": "queue", "name": "jobname"},
@@ -42,7 +43,7 @@ NAMES = {
     **{"submit": "submittime", "start": "starttime", "end": "finishtime", "elapsed": "runtime", "cpu_time": "cpuused"},
     **{"cpus": "slots nallocslot nreqslot minreqproc", "hosts": "nexechost", "interactive": "interactive"},
     **{"peak": "maxmem", "limit": "memlimit", "memory": "mem", "requirement": "effectiveresreq combinedresreq resreq"},
-    "exclusive": "exclusive",
+    **{"exclusive": "exclusive", "host_list": "exechost"},
 }
 _FREE = frozenset(
     "command cmd jobname effectiveresreq combinedresreq resreq exitreason subcwd execcwd jobdescription".split()
@@ -115,8 +116,15 @@ def _job(row: Row, table: Table, site: Site, line: int) -> Entry:
         *(row.text("job").removesuffix(index) + index, row.text("user"), request, identity, ending),
         *(checked_mib(row.measure("peak", notation.mib, site.lsf.unit.lower())), *times),
         name="" if request.work.text else name,
+        doubt=SEVERAL_HOSTS if max(_hosts(row, notation), request.form.least_hosts) > 1 else None,
         cpu_profile=steady_profile(row.measure("cpu_time", notation.seconds, "s"), times[0]),
     )
+
+
+def _hosts(row: Row, notation: CellFormat) -> int:
+    """Return how many hosts the job ran on, or 1 if no column says. exec_host is written like 4*node1:4*node2."""
+    named = {host.rpartition("*")[2] for host in row.text("host_list").split(":")}
+    return row.read("hosts", notation.count) or len(named)
 
 
 def _request(row: Row, notation: CellFormat, site: Site) -> Request:
@@ -128,7 +136,7 @@ def _request(row: Row, notation: CellFormat, site: Site) -> Request:
         return math.ceil(size) if size else None
 
     requirement, slots = text("requirement"), row.read("cpus", notation.count) or 1
-    if "span[" not in requirement and (row.read("hosts", notation.count) or 1) == 1:
+    if "span[" not in requirement and _hosts(row, notation) == 1:
         requirement += " span[hosts=1]"
     parm = {
         **{adapter.RES_REQ: requirement, adapter.TASKS: str(slots), COMMAND: text("line")},
@@ -138,9 +146,11 @@ def _request(row: Row, notation: CellFormat, site: Site) -> Request:
     request = adapter.read_job(
         {key: value for key, value in parm.items() if value}, site, text("directory"), {}
     ).request
-    amounts = {"limit_mib": mib("limit")}
+    hosts = max(_hosts(row, notation), request.form.least_hosts)
+    # bjobs shows the limit as it was typed.
+    amounts = {"limit_mib": (mib("limit") or 0) * {"task": slots, "host": hosts}.get(site.lsf.limit_per, 1)}
     # LSF's own MEM is the use, in Mbytes or the like. A size that is written otherwise is somebody's request.
     if not (request.resources.memory_mib or text("memory").lower().endswith("bytes")):
-        amounts["reservation_mib"] = mib("memory")
+        amounts["reservation_mib"] = mib("memory") or 0
     resources = codec.changed(request.resources, **{field: size for field, size in amounts.items() if size})
     return codec.changed(request, resources=resources, work=codec.changed(request.work, text=text("line") or None))

@@ -20,6 +20,7 @@ from jobcache.tables.values import is_missing
 
 T = TypeVar("T")
 UNFINISHED, NEVER_RAN = "not finished", "never started"
+SEVERAL_HOSTS = "ran on several hosts, and the log does not say what each of them held"
 _LARGEST_MIB, _LONGEST_S, _CLOCK_CHANGE_S = 1 << 30, 1 << 32, 3600
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.I)  # a workflow's run gives it to all its jobs
 # The names that portals and pilots give their jobs. The hooks would find the server or the worker in the script.

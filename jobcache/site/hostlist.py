@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 import re
 
-MAX_HOSTS = 20_000
+MAX_HOSTS = 20_000  # in one list
+MAX_NODES = 100_000  # in all the lists of a file
+_LONGEST_NAME = 255
 _PART = re.compile(r"(?:\[[^\]]*\]?|[^,\s\[])+")
 
 
@@ -15,9 +17,16 @@ def expand_hosts(text: str) -> list[str]:
     Raises ValueError for a malformed range or more than MAX_HOSTS names.
     """
     parts = _PART.findall(text)
-    if sum(map(_most_names, parts)) > MAX_HOSTS:  # NodeSet would fill the memory first
+    if any("[" in part and len(re.sub(r"\[[^\]]*\]?", "0", part)) > _LONGEST_NAME for part in parts):
+        raise ValueError(f"a host's name may have {_LONGEST_NAME} characters; separate the names with commas")
+    if most_hosts(text) > MAX_HOSTS:  # NodeSet would fill the memory first
         raise ValueError(f"at most {MAX_HOSTS} hosts can be listed; use a pattern such as node*")
     return [host for part in parts for host in (_expand(part) if "[" in part else [part])]
+
+
+def most_hosts(text: str) -> int:
+    """Count the names in a host list without expanding it. One that is listed twice counts twice."""
+    return sum(map(_most_names, _PART.findall(text)))
 
 
 def _most_names(part: str) -> int:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Optional
 
 from jobcache import units
 from jobcache.errors import InputError
 from jobcache.site import Directories, LsfSite, NodeSite, Queue, ServerType, Site, SlurmSite, StewardSite, strict_yaml
-from jobcache.site.hostlist import expand_hosts
+from jobcache.site.hostlist import MAX_HOSTS, MAX_NODES, expand_hosts, most_hosts
 from jobcache.site.shapes import (
     BOOLEAN,
     COUNT,
@@ -38,7 +39,21 @@ _GROUP = r"[^\x00-\x1f:,]{1,256}"
 
 def load_site(path: Optional[Path]) -> Site:
     """Read and check site.yaml, or return the defaults if there is no path. Raises InputError."""
-    return Site() if path is None else SITE.read(strict_yaml.load(path))
+    if path is None:
+        return Site()
+    root = strict_yaml.load(path)
+    _check_hosts(root)
+    return SITE.read(root)
+
+
+def _check_hosts(root: Node) -> None:
+    """Refuse too many hosts before any range is expanded."""
+    count = 0
+    for kind in root.entries().get("server_types", replace(root, value=None)).entries().values():
+        if listed := kind.entries().get("hosts"):
+            count += sum(min(most_hosts(text), MAX_HOSTS) for text in listed.texts())  # a longer one is refused later
+            if count > MAX_NODES:
+                raise listed.error(f"at most {MAX_NODES:,} hosts can be listed in all; use a pattern such as node*")
 
 
 def _workers(node: Node) -> int:

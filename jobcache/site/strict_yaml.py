@@ -26,6 +26,7 @@ MAX_VALUES = 200_000
 
 T = TypeVar("T")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_TYPOGRAPHIC = re.compile(r"[\u00a0\u200b\u2018\u201c\u201d]|(?<!\w)\u2019|\u2019(?!\w)")  # but no apostrophe in a word
 _OTHER_WORDS = {  # the schedulers' words for jobfit's
     **{"partition": "queue", "account": "project", "nodes": "hosts", "time": "walltime", "mem": "memory"},
     **{"gres": "gpus", "features": "constraint", "cwd": "workdir", "nodelist": "host_list", "cores": "cpus"},
@@ -205,7 +206,7 @@ def _read(path: Path) -> str:
         raise InputError(f"{path}:{line}: this is not UTF-8; save the file as UTF-8") from None
     # Text pasted from a web page or a word processor brings these, and they would end up inside names.
     for number, content in enumerate(text.splitlines(), 1):
-        if stray := re.search(r"[\u00a0\u200b\u2018\u2019\u201c\u201d]", content.partition("#")[0]):
+        if stray := _TYPOGRAPHIC.search(content.partition("#")[0]):
             raise InputError(
                 f"{path}:{number}: U+{ord(stray[0]):04X} is a typographic quote or space; type a plain one"
             )

@@ -1,34 +1,15 @@
-"""JSON as the tools of a cluster write it, and its records as the rows of a table."""
+"""Records, such as those of JSON, as the rows of a table."""
 
 from __future__ import annotations
 
-import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Union
 
-from jobcache.errors import InputError
-from jobcache.tables.lines import Lines
-from jobcache.tables.table import Header, Names, Table, columns_of
+from jobcache.tables.table import Header, Names, Table, cleaned, columns_of
 from jobcache.tables.values import CellFormat
 
-MAX_JSON = 256 << 20  # it is read whole, and then takes several times as much memory
-
-
-def read_json(lines: Lines, remedy: str) -> list[Any]:
-    """The documents in the file: one, or several in a row. `remedy` is for a file that is too large or damaged."""
-    pieces, size = [], 0
-    for _, piece in lines:
-        pieces.append(piece.strip() if len(piece) < 4096 else piece)  # a long line comes in pieces
-        if (size := size + len(pieces[-1])) > MAX_JSON:
-            raise InputError(f"{lines.path}: JSON is read up to {MAX_JSON >> 20} MiB; {remedy}")
-    text, decoder, documents, at = "".join(pieces).strip(), json.JSONDecoder(), [], 0
-    try:
-        while at < len(text):
-            document, at = decoder.raw_decode(text, at)
-            documents.append(document)
-    except (ValueError, RecursionError):
-        raise InputError(f"{lines.path}: its json is damaged or cut short; {remedy}") from None
-    return documents
+_HALF_A_CHARACTER = re.compile(r"[\ud800-\udc7f\udd00-\udfff]")  # JSON can spell these, and no encoding can
 
 
 class RecordTable(Table):
@@ -45,4 +26,8 @@ class RecordTable(Table):
 
 
 def _text(value: object) -> str:
-    return "" if value is None else str(value).strip()
+    if value is None:
+        return ""
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:  # a data frame saves the id 7 as 7.0
+        return str(int(value))
+    return cleaned(_HALF_A_CHARACTER.sub("?", str(value)))

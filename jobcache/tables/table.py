@@ -51,12 +51,21 @@ class Header:
     spans: Spans = ()  # of columns of a fixed width, which a row of dashes shows
 
     def split(self, line: str) -> list[str]:
-        return [line[start:end] for start, end in self.spans] if self.spans else _split(line, self.separator)
+        return _cut(line, self.spans) if self.spans else _split(line, self.separator)
 
     @property
     def unused(self) -> list[str]:
         used = {column.position for column in self.columns.values()}
         return [title.strip()[:40] for at, title in enumerate(self.titles) if title.strip() and at not in used]
+
+
+def _cut(line: str, spans: Spans) -> list[str]:
+    """Cut a line into cells of fixed widths. A scheduler pads them by bytes, and other programs by characters."""
+    if not line.isascii():
+        data = line.encode(errors="surrogateescape")
+        if not any(data[start - 1 : start].strip() for start, _ in spans[1:]):
+            return [data[start:end].decode(errors="surrogateescape") for start, end in spans]
+    return [line[start:end] for start, end in spans]
 
 
 def _split(line: str, separator: str) -> list[str]:
@@ -72,6 +81,11 @@ def _split(line: str, separator: str) -> list[str]:
         return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
     except csv.Error:
         return [line]
+
+
+def cleaned(cell: str) -> str:
+    """Return a cell without the spaces around it, and with plain ones for the no-break spaces that pasting brings."""
+    return cell.replace("\u00a0", " ").strip()
 
 
 def columns_of(titles: Sequence[str], names: Names) -> dict[str, Column]:
@@ -164,7 +178,7 @@ class Table:
             if len(cells) < least or "".join(cells[width:]).strip():
                 yield number, f"{len(cells)} cells, where the header has {width}"
             else:
-                yield number, {key: cells[at].strip() for key, at in places}
+                yield number, {key: cleaned(cells[at]) for key, at in places}
 
     def _rows(self) -> Iterator[Line]:
         """A quoted cell may go on for a few lines. A quote that never closes spoils only its own row."""

@@ -2,49 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import itertools
+import json
+import tempfile
+from collections.abc import Iterator
+from typing import IO, Any, Union
 
 from esub.lsf import bjobs
 from esub.slurm.accounting import columns, from_json
 from jobcache.errors import InputError
-from jobcache.tables.lines import Lines
-from jobcache.tables.records import RecordTable, read_json
-from jobcache.tables.table import Names
+from jobcache.tables.json_records import MAX_KEYS, JsonRecords
+from jobcache.tables.lines import HEAD, Lines
+from jobcache.tables.records import RecordTable
+from jobcache.tables.table import Names, columns_of
 from jobfit.history import plain, snakemake
 
 
 def table_of(lines: Lines) -> tuple[str, RecordTable]:
-    """The format's name, and the table. Raises InputError."""
-    documents = read_json(lines, f"for Slurm, run: {columns.COMMAND}")
-    first = documents[0] if isinstance(documents[0], dict) else {}
-    if isinstance(first.get("jobs"), list) and "meta" in first:
-        jobs = _listed(documents, "jobs")
-        if jobs and isinstance(jobs[0], dict) and "job_state" in jobs[0]:
-            raise InputError(f"{lines.path}: this is the json of squeue, which has no peaks; run: {columns.COMMAND}")
-        return "sacct", RecordTable(from_json.TITLES, columns.NAMES, from_json.rows_of(jobs))
-    if isinstance(first.get("RECORDS"), list):
-        return "bjobs", _flat(_listed(documents, "RECORDS"), bjobs.NAMES)
-    if first.keys() >= {"s", "max_rss"}:
-        return "snakemake", _flat(documents, snakemake.NAMES)
-    if isinstance(first.get("jobs"), list):
-        return _bare(_listed(documents, "jobs"))
-    return _bare([each for document in documents for each in (document if isinstance(document, list) else [document])])
-
-
-def _bare(records: Sequence[Any]) -> tuple[str, RecordTable]:
-    """For a bare list of jobs: sacct's, as from `jq .jobs`, or the rows of a plain table."""
-    if records and isinstance(records[0], dict) and "steps" in records[0]:
+    """Return the format's name, and the table. Raises InputError."""
+    source = JsonRecords(lines, ("jobs", "RECORDS"), f"for Slurm, run: {columns.COMMAND}")
+    rest = iter(source)
+    head = list(itertools.islice(rest, 1))
+    first, records = head[0] if head and isinstance(head[0], dict) else {}, itertools.chain(head, rest)
+    if source.key == "jobs" and "job_state" in first:
+        raise InputError(f"{lines.path}: this is the json of squeue, which has no peaks; run: {columns.COMMAND}")
+    if "steps" in first or isinstance(first.get("state"), dict) or (source.key == "jobs" and "meta" in source.beside):
         return "sacct", RecordTable(from_json.TITLES, columns.NAMES, from_json.rows_of(records))
-    return "csv", _flat(records, plain.NAMES)
+    if source.key == "RECORDS":
+        return "bjobs", _flat(lines, records, bjobs.NAMES)
+    if first.keys() >= {"s", "max_rss"}:
+        return "snakemake", _flat(lines, records, snakemake.NAMES)
+    return "csv", _flat(lines, records, plain.NAMES)
 
 
-def _listed(documents: Sequence[Any], key: str) -> list[Any]:
-    lists = (document.get(key) for document in documents if isinstance(document, dict))
-    return [record for each in lists if isinstance(each, list) for record in each]
+def _flat(lines: Lines, records: Iterator[Any], names: Names) -> RecordTable:
+    """Return the records as a table. Any of them may bring a new column, so they wait in a file until all are read."""
+    titles: dict[str, None] = {}
+    kept = tempfile.TemporaryFile("w+")  # noqa: SIM115 - `_rows` closes it
+    for count, record in enumerate(records, 1):
+        titles.update(dict.fromkeys(record) if isinstance(record, dict) else {})
+        if len(titles) > MAX_KEYS:
+            raise InputError(f"{lines.path}: its json has over {MAX_KEYS:,} different keys; give a list of jobs")
+        print(json.dumps(record), file=kept)
+        if count == HEAD and not columns_of(list(titles), names):
+            break
+    return RecordTable(list(titles), names, _rows(kept))
 
 
-def _flat(records: Sequence[Any], names: Names) -> RecordTable:
-    titles = dict.fromkeys(title for record in records if isinstance(record, dict) for title in record)
-    rows = ((at, each if isinstance(each, dict) else "it is not a job") for at, each in enumerate(records, 1))
-    return RecordTable(list(titles), names, rows)
+def _rows(kept: IO[str]) -> Iterator[tuple[int, Union[dict[str, Any], str]]]:
+    with kept:
+        kept.seek(0)
+        for number, record in enumerate(map(json.loads, kept), 1):
+            yield number, record if isinstance(record, dict) else "it is not a job"

@@ -15,7 +15,9 @@ from esub.lsf.accounting import is_lsb_acct, read_lsb_acct
 from esub.scheduler.accounting import Entry, PastJob, Skipped
 from esub.slurm import accounting as sacct
 from esub.slurm.accounting import columns as sacct_columns
+from jobcache import codec
 from jobcache.errors import InputError
+from jobcache.masking import encodable
 from jobcache.site import Site
 from jobcache.tables.lines import Lines, open_lines
 from jobcache.tables.table import Table, find_header
@@ -26,6 +28,7 @@ from jobfit.history.plausibility import Plausibility
 MAX_LISTED, MAX_SHOWN = 1000, 20
 OUTSIDE = "ended outside the period"
 _HOPELESS = 1000  # bad rows before the first good one
+MAX_BAD = 100_000  # rows, beyond one for each good one
 _TABLES = {
     "sacct": sacct.NAMES,
     "bjobs": bjobs.NAMES,
@@ -71,7 +74,7 @@ class Log:
                 self._plausibility.add(entry)
                 for remark in entry.remarks:
                     self.remarks[remark] += 1
-                yield entry
+                yield _with_encodable_names(entry)
             elif not entry.bad:
                 self.skipped[entry.cause] += 1
             else:
@@ -79,6 +82,11 @@ class Log:
                 self.bad_rows += [entry] if self.bad <= MAX_LISTED else []
                 if self.bad >= _HOPELESS and not (self.jobs or self.skipped[OUTSIDE]) and self.format != "sacct":
                     break
+                if self.bad > MAX_BAD + self.jobs + sum(self.skipped.values()):
+                    first = self.bad_rows[0]
+                    raise InputError(
+                        f"{self.path}:{first.line}: {first.cause}. Over {MAX_BAD:,} rows are bad; mend those"
+                    )
         if self.bad and not (self.jobs or self.skipped[OUTSIDE] or self.delimiter):
             first = self.bad_rows[0]
             raise InputError(f"{self.path}:{first.line}: {first.cause}. No job in the file could be read")
@@ -151,6 +159,21 @@ class Log:
             "skipped": dict(self.skipped),
             "warnings": self.warnings(),
         }
+
+
+def _with_encodable_names(job: PastJob) -> PastJob:
+    """Return the job with names that can be stored. Its signature has been made from their own bytes by now."""
+    project, label = job.request.project or "", job.identity.label
+    if f"{job.job_id}{job.log_id}{job.user}{job.name}{project}{label}".isascii():
+        return job
+    return job._replace(
+        job_id=encodable(job.job_id),
+        log_id=encodable(job.log_id),
+        user=encodable(job.user),
+        name=encodable(job.name),
+        request=codec.changed(job.request, project=encodable(project) or None),
+        identity=codec.changed(job.identity, label=encodable(label)),
+    )
 
 
 def is_within(job: PastJob, period: tuple[float, float]) -> bool:

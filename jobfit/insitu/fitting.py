@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Optional
 
 import numpy as np
+from numpy.typing import NDArray
 
 from jobcache.units import ceil_div
 from jobfit.insitu.halves import halves
-from jobfit.insitu.model import TRANSIT_MIB, Nodes, Spec, memory_mib, split_of
+from jobfit.insitu.model import TRANSIT_MIB, Floats, Nodes, Spec, memory_mib, split_of
 
 
 @dataclass(frozen=True)
@@ -25,10 +27,14 @@ class Fitting:
     """For the simulation and the analyses of one spec, on any nodes."""
 
     def __init__(self, spec: Spec) -> None:
-        self._spec, self._halves = spec, halves(spec)
-        self._sums = [np.unique(half.loads[TRANSIT_MIB], return_index=True) for half in self._halves]
+        self._spec, self.halves = spec, halves(spec)
         self._analyses_mib = memory_mib(spec.analyses)
         self._total_mib = spec.simulation.memory_mib + self._analyses_mib
+
+    @functools.cached_property
+    def _sums(self) -> list[tuple[Floats, NDArray[np.intp]]]:
+        """For each half, the sizes that it can move, in order, and a choice for each."""
+        return [np.unique(half.loads[TRANSIT_MIB], return_index=True) for half in self.halves]
 
     def on(self, nodes: Nodes) -> Optional[frozenset[int]]:
         """Analyses that fit in transit on the fewest nodes, while the rest fit in situ. None if there are none."""
@@ -76,5 +82,5 @@ class Fitting:
         partners = np.minimum(np.searchsorted(second_mib, at_least_mib - first_mib), len(second_mib) - 1)
         sums_mib = first_mib + second_mib[partners]
         at = int(np.where(sums_mib >= at_least_mib, sums_mib, np.inf).argmin())
-        first, second = self._halves
+        first, second = self.halves
         return int(sums_mib[at]), first.moved(int(first_choices[at])) | second.moved(int(second_choices[partners[at]]))

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jobfit.insitu.fitting import Fitting
-from jobfit.insitu.halves import Half, halves
+from jobfit.insitu.halves import Half
 from jobfit.insitu.model import Floats, Nodes, Spec, Split, periods_s, split_of
 
 Ints = NDArray[np.int64]
@@ -45,14 +45,20 @@ class _Tree:
     def __init__(self, half: Half, weights: Floats) -> None:
         self.half, self.depth = half, len(half.numbers)
         self.choices = np.arange(1 << self.depth)
-        self.least: list[Floats] = []  # for each level, the least loads in each box
-        for level in range(self.depth + 1):
+        self._least: list[Floats] = []  # for each level but the last, which would double the memory
+        for level in range(self.depth):
             boxes = self.choices.reshape(1 << level, -1)
             loads = half.loads.take(boxes, 1)
-            self.least.append(loads.min(axis=2))
-            widest = ((loads.max(axis=2) - self.least[-1]) * weights[:, None]).argmax(axis=0)
+            self._least.append(loads.min(axis=2))
+            widest = ((loads.max(axis=2) - self._least[-1]) * weights[:, None]).argmax(axis=0)
             order = loads[widest, np.arange(len(boxes))].argpartition(boxes.shape[1] // 2, axis=1)
             self.choices = np.take_along_axis(boxes, order, axis=1).ravel()
+
+    def least(self, level: int, boxes: Ints) -> Floats:
+        """Return the least loads in each of these boxes."""
+        if level == self.depth:
+            return self.half.loads.take(self.choices[boxes], 1)
+        return self._least[level].take(boxes, 1)
 
     def samples(self, level: int, boxes: Ints) -> Ints:
         """A choice from each of these boxes."""
@@ -74,7 +80,7 @@ class _Search:
             levels[side] += 1
             pairs = pairs.repeat(2, axis=1)
             pairs[side] = 2 * pairs[side] + np.arange(pairs.shape[1]) % 2
-            first, second = (tree.least[level].take(boxes, 1) for tree, level, boxes in zip(trees, levels, pairs))
+            first, second = (tree.least(level, boxes) for tree, level, boxes in zip(trees, levels, pairs))
             bounds_s = periods_s(self._spec, first + second)
             tried = pairs[:, _lowest(bounds_s, _TRIED)]
             self._try(trees, [tree.samples(level, boxes) for tree, level, boxes in zip(trees, levels, tried)])
@@ -98,7 +104,8 @@ class _Search:
 
 def solve(spec: Spec, widths: Sequence[int] = WIDTHS) -> Optional[Solution]:
     """None if no split fits. Of equal splits it takes one in which no analysis is in transit for nothing."""
-    moved = Fitting(spec).on(spec.nodes)
+    fitting = Fitting(spec)
+    moved = fitting.on(spec.nodes)
     start = None if moved is None else split_of(spec, moved)
     if moved is None or start is None:
         return None
@@ -106,7 +113,7 @@ def solve(spec: Spec, widths: Sequence[int] = WIDTHS) -> Optional[Solution]:
 
     @functools.cache
     def trees(memory_weight: float) -> list[_Tree]:
-        return [_Tree(half, _weights(spec.nodes, memory_weight * search.period_s)) for half in halves(spec)]
+        return [_Tree(half, _weights(spec.nodes, memory_weight * search.period_s)) for half in fitting.halves]
 
     for width, memory_weight in itertools.product(widths, _MEMORY_WEIGHTS):
         bound_s = max(bound_s, search.descend(trees(memory_weight), width))

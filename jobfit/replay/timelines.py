@@ -13,6 +13,7 @@ from esub.scheduler.accounting import PastJob, Skipped
 from jobcache.bounds import LONGEST_S, MOST_COUNT, MOST_MIB
 from jobcache.errors import InputError
 from jobcache.learning.cpu_profile import Profile
+from jobcache.masking import encodable
 from jobcache.tables.lines import open_lines
 from jobcache.tables.table import Table, find_header
 from jobcache.tables.values import is_missing
@@ -111,7 +112,8 @@ class Timelines:
 
 def _plain_id(text: str) -> str:
     """A spreadsheet or a data frame may have saved a whole number as 7.0."""
-    return whole[1] if (whole := re.fullmatch(r"(\d+)[.,]0+", text)) else text
+    whole = re.fullmatch(r"(\d+)[.,]0+", text)
+    return whole[1] if whole else encodable(text)
 
 
 def _sample(table: Table, cells: Union[dict[str, str], str]) -> tuple[str, float, float, Optional[float]]:

@@ -35,6 +35,7 @@ from jobcache.tables.table import Table
 SHORTEST_S = 30  # Slurm's usual time between samples
 NO_STEPS = "no row of a step, and so no peak; run sacct without -X (--allocations), and keep its order"
 NO_TASKS = "a step that may have had several tasks counts as one, so the peak may be far too low; add NTasks"
+UNCOUNTED = "the log does not say how many tasks its steps had"
 NO_STATE = "taken as completed, since the column State is missing"
 CUT_NAME = "a name that is cut short, so that different jobs may count as one kind; run sacct with -P"
 SIZED = "went through jobfit, so what counts as the request may be lowered already; see `jobfit report`"
@@ -68,14 +69,16 @@ class _OpenJob:
         job, found = self.job, self.steps
         if not found:
             return job if job.peak_mib else job._replace(remarks=(*job.remarks, NO_STEPS))
-        peak_mib = steps.joint_peak_mib(found, job.elapsed_s, job.request.resources.memory_mib)
+        peak_mib = steps.job_peak_mib(found, job.elapsed_s, job.request)
         has_script = any(step.name == steps.BATCH for step in found) or self.row.text("line").startswith("sbatch")
+        may_be_larger = any(step.may_be_larger for step in found)
         return job._replace(
+            doubt=job.doubt or (UNCOUNTED if may_be_larger else None),
             request=job.request if has_script else codec.changed(job.request, interactive=True),
             peak_mib=max(peak_mib or 0, job.peak_mib or 0) or None,
             ending=Ending.SCHEDULER_LIMIT if self.killed else job.ending,
             steps=any(step.is_launched for step in found),
-            remarks=(*job.remarks, *[NO_TASKS] * any(step.may_be_larger for step in found)),
+            remarks=(*job.remarks, *[NO_TASKS] * may_be_larger),
         )
 
 
@@ -102,7 +105,7 @@ def read_sacct(table: Table, cluster: Cluster = Cluster()) -> Iterator[Entry]:  
             elif job_id not in jobs:
                 raise ValueError(f"the step's job {job_id[:40]} has no row before it; do not sort or filter the output")
             elif job := jobs[job_id]:
-                job.steps.append(steps.read_step(step, row, table.notation))
+                job.steps.append(steps.read_step(step, row, table.notation, job.job.request))
                 job.killed |= _ENDINGS.get(_state(row)) is Ending.SCHEDULER_LIMIT
         except ValueError as error:
             is_cut = table.header.spans and any(text.endswith("+") for text in cells.values())
@@ -170,7 +173,15 @@ def _job(job_id: str, row: Row, table: Table, line: int, cluster: Cluster) -> En
         SIZED: "jobfit=" in row.text("admin_comment"),
     }
     return PastJob(
-        *(job_id, row.text("user"), request, identity, _ENDINGS[state], steps.peak_mib(row, notation), *times),
+        *(
+            job_id,
+            row.text("user"),
+            request,
+            identity,
+            _ENDINGS[state],
+            steps.own_peak_mib(row, notation, request),
+            *times,
+        ),
         uid=row.read("uid", notation.count),
         name="" if request.work.text or identity.in_workflow else request.work.name,
         doubt="too short for Slurm's sampling" if times[0] < SHORTEST_S else None,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Optional, Union
 
 TITLES = tuple(
@@ -13,7 +13,7 @@ TITLES = tuple(
 Cells = dict[str, Any]
 
 
-def rows_of(jobs: Sequence[Any]) -> Iterator[tuple[int, Union[Cells, str]]]:
+def rows_of(jobs: Iterable[Any]) -> Iterator[tuple[int, Union[Cells, str]]]:
     """Each row with the number of its job in the list, or what is wrong with that job."""
     for number, job in enumerate(jobs, 1):
         try:
@@ -88,5 +88,6 @@ def _step_row(job_id: str, step: Any) -> Cells:
         **{"State": _state(step.get("state")), "ElapsedRaw": _at(step, "time.elapsed")},
         **{"Start": _at(step, "time.start") or None, "End": _at(step, "time.end") or None},
         **{"NNodes": _at(step, "nodes.count"), "NTasks": _at(step, "tasks.count")},
+        "AllocTRES": _tres(_at(step, "tres.allocated"), "M"),
         **{"MaxRSS": _memory(_at(step, "tres.requested.max")), "TRESUsageInTot": total and f"mem={total}"},
     }

@@ -73,7 +73,7 @@ def read_request(row: Row, notation: CellFormat, cluster: Cluster) -> Request:
     asked, held = (dict(_TRES.findall(row.text(key))) for key in ("tres", "allocated"))
     asked_cpus = row.read("asked_cpus", notation.count) or notation.count(asked.get("cpu", "0"))
     cpus = row.read("cpus", notation.count) or notation.count(held.get("cpu", "0")) or asked_cpus or 1
-    hosts = row.read("hosts", _nodes) or _nodes(held.get("node") or asked.get("node", "1")) or 1
+    hosts = row.read("hosts", read_nodes) or read_nodes(held.get("node") or asked.get("node", "1")) or 1
 
     def total_mib(text: str) -> float:
         """The job's total. Before Slurm 21.08, a trailing n or c marks an amount for each node or CPU."""
@@ -114,8 +114,8 @@ def read_request(row: Row, notation: CellFormat, cluster: Cluster) -> Request:
     )
 
 
-def _nodes(text: str) -> int:
-    """sacct writes 2,048 nodes as 2K."""
+def read_nodes(text: str) -> int:
+    """Read a number of nodes. sacct writes 2,048 as 2K."""
     return round(CellFormat().amount(text[:-1]) * 1024) if text[-1:] == "K" else CellFormat().count(text)
 
 
