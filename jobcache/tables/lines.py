@@ -19,7 +19,7 @@ from jobcache.errors import InputError
 MAX_BYTES = 32 << 30  # unpacked
 MAX_LINE = 1 << 20
 MAX_BLANK_LINES = 1_000_000  # beyond one for each line of text
-MAX_PACKING, ANY_PACKING_BYTES = 200, 16 << 20  # how many times smaller gzip may have made it, unless it is so small
+MAX_PACKING, ANY_PACKING_BYTES = 200, 4 << 20  # how many times smaller gzip may have made it, unless it is so small
 HEAD, HEAD_SIZE = 500, 4 << 20  # the lines that tell the format
 _OTHER_FILES = {
     b"PK\x03\x04": "a spreadsheet or zip file; save it as CSV",

@@ -116,12 +116,12 @@ def test_steps_with_no_times_are_added_where_they_must_have_overlapped(read, min
         ("TRESUsageInTot", "cpu=01:00:00,mem=12G,vmem=99G", 1, 12288),
         ("TRESUsageInTot", f"vmem=1,mem={12 << 30}", 1, 12288),
         ("AveRSS", "768M", 1, 12288),
-        ("TRESUsageInTot", "mem=12G", 2, 16384),
+        ("TRESUsageInTot", "mem=12G", 2, 2 * (8192 + 7 * 4096 / 15)),  # the largest shares its node with seven more
     ],
 )
 def test_a_total_takes_the_place_of_the_largest_task_times_all(read, title, cell, hosts, peak_mib):
     text = f"{COLUMNS}|NNodes|{title}\n{row('1')}|{hosts}|\n{row('1.0', peak='8G', tasks=16)}|{hosts}|{cell}\n"
-    assert read(text)["1"].peak_mib == peak_mib
+    assert read(text)["1"].peak_mib == pytest.approx(peak_mib)
 
 
 FREE = ["a|b", "|", "a\nb", "a|\n|b\n\n12|c", 'say "x', '"a', "COMPLETED|x", "a,b;c"]

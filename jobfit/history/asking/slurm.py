@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import IO
 
 from esub.scheduler.accounting import PastJob
 from esub.slurm import accounting as sacct
@@ -156,7 +157,24 @@ class _Accounting(Log):
         for start in range(first, last + 1, _SLICE_S):
             yield from self._between(start, min(start + _SLICE_S - 1, last))
 
-    def _between(self, start: int, end: int) -> Iterator[PastJob]:
+    def _between(self, start: int, end: int, *, is_answering: bool = False) -> Iterator[PastJob]:
+        """Yield the jobs of a slice, in halves if slurmdbd refuses it as too long or its answer as too large."""
+        with tempfile.TemporaryFile() as answer:
+            done = self._sacct(start, end, answer)
+            if not done.returncode:
+                if b"error:" in done.stderr and not self.notes:
+                    self.notes.append(f"jobs may be missing, since it said: {_last_line(done.stderr)}")
+                answer.seek(0)
+                yield from self.read(Lines(self.path, io.TextIOWrapper(answer, "utf-8", "surrogateescape")))
+                return
+            # If it does not answer for one second either, no halving will help.
+            if end - start < 2 or (not is_answering and self._sacct(start, start + 1, answer).returncode):
+                raise _failure("sacct", done.stderr)
+        middle = (start + end) // 2
+        yield from self._between(start, middle, is_answering=True)
+        yield from self._between(middle + 1, end, is_answering=True)
+
+    def _sacct(self, start: int, end: int, answer: IO[bytes]) -> subprocess.CompletedProcess[bytes]:
         # In UTC, so that no change of the clocks makes a slice's ends ambiguous.
         bounds = [time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(moment)) for moment in (start, end)]
         command = _command(
@@ -164,12 +182,5 @@ class _Accounting(Log):
             *("sacct", "--allusers", "--duplicates", "--parsable2", "--noconvert", f"--delimiter={self.delimiter}"),
             *(f"--state={_ENDED}", f"--starttime={bounds[0]}", f"--endtime={bounds[1]}", f"--format={self.fields}"),
         )
-        with tempfile.TemporaryFile() as answer:
-            environment = {**_environment(), "TZ": "UTC"}
-            done = subprocess.run(command, stdout=answer, stderr=subprocess.PIPE, env=environment, check=False)
-            if done.returncode:
-                raise _failure("sacct", done.stderr)
-            if b"error:" in done.stderr and not self.notes:
-                self.notes.append(f"jobs may be missing, since it said: {_last_line(done.stderr)}")
-            answer.seek(0)
-            yield from self.read(Lines(self.path, io.TextIOWrapper(answer, "utf-8", "replace")))
+        environment = {**_environment(), "TZ": "UTC"}
+        return subprocess.run(command, stdout=answer, stderr=subprocess.PIPE, env=environment, check=False)
