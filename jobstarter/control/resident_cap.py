@@ -95,6 +95,9 @@ def review(job: Job, tracker: Tracker, *, tight: bool) -> None:
     if not job.capped:
         if tight and controls.gives_way and not job.cap_tried and job.excess > 0 and job.ticket.reservation_mib:
             _hold(job, job.ticket.reservation_mib, "held to its reservation of {}, since the node is nearly full")
+    elif not (controls.resident_cap_mib or controls.trial_cap_mib or controls.gives_way):
+        job.cap_mib = None
+        _lift(job, "it has been given its own request back")
     elif not swap_has_room():  # the cap would stall the job for good on v2, and kill it on v1
         job.cap_mib = None
         _lift(job, "swap is nearly full")

@@ -12,7 +12,7 @@ from jobcache.resources import number
 from jobcache.schedulers import LOCAL
 from jobcache.service.background import BackgroundCalls
 from jobcache.shared_fs import ledger
-from jobcache.shared_fs.ledger import Amendment
+from jobcache.shared_fs.ledger import Amendment, Ledger
 from jobcache.site.paths import Places
 from jobstarter.allocation import Allocation
 from jobstarter.job import Job
@@ -31,24 +31,40 @@ class Amendments:
         if not (ticket.tag and ticket.tag.amendable) or ticket.traits is LOCAL or self._waiting >= _MAX_WAITING:
             return
 
-        def apply(found: Optional[list[Amendment]]) -> None:
+        def apply(entries: Optional[Ledger]) -> None:
             self._waiting -= 1
-            if (
-                found is not None
-                and (amended := _with_attempt(job, _with_reservation(job, found), found)) != job.ticket
-            ):
+            if entries and (amended := as_amended(job, entries)) != job.ticket:
                 amend(job, amended)
 
         self._waiting += 1
         self._background.run(lambda: self._read(ticket), apply)
 
-    def _read(self, ticket: Allocation) -> Optional[list[Amendment]]:
+    def _read(self, ticket: Allocation) -> Optional[Ledger]:
         try:
             with self._places.as_account():
-                entries = ledger.read(self._places, ticket.decision_id or "")
+                return ledger.read(self._places, ticket.decision_id or "") or Ledger(ledger.VERSION, ())
         except (OSError, ValueError, JobfitError):
             return None
-        return entries.of_job((ticket.job_id, *ticket.aliases), ticket.started) if entries else []
+
+
+def as_amended(job: Job, entries: Ledger) -> Allocation:
+    """Return the job's allocation with the changes that its decision's ledger has for it."""
+    job_ids = (job.ticket.job_id, *job.ticket.aliases)
+    found = entries.of_job(job_ids, job.ticket.started)
+    ticket = _with_attempt(job, _with_reservation(job, found), found)
+    if any(map(entries.opt_out_of, job_ids)) or any(entry.kind == ledger.REQUEUED for entry in found):
+        return _without_learned_caps(ticket)
+    return ticket
+
+
+def _without_learned_caps(ticket: Allocation) -> Allocation:
+    """Return the allocation of a job that has its own request back, and so is no longer held to a learned value."""
+    if ticket.tag is None:
+        return ticket
+    controls = replace(ticket.tag.controls, trial_cap_mib=None, gives_way=False, below_demand=False)
+    if controls.resident_cap_mib == ticket.tag.granted.reservation_mib != ticket.tag.requested.reservation_mib:
+        controls = replace(controls, resident_cap_mib=None)
+    return replace(ticket, tag=replace(ticket.tag, controls=controls))
 
 
 def _with_reservation(job: Job, found: list[Amendment]) -> Allocation:

@@ -17,16 +17,22 @@ from esub.scheduler.queue import Queued, Stage
 from esub.settings import save_compiled
 from jobcache import codec
 from jobcache.errors import InputError, JobfitError
+from jobcache.resources import Resources
 from jobcache.shared_fs import decisions, ledger, off_switch, spool
 from jobcache.shared_fs.ledger import Amendment, OptOut
 from jobcache.shared_fs.mirror import Mirror
 from jobcache.store import collector
+from jobcache.tag import Controls, Tag
 from jobfit import service_client
 from jobfit.commands import switch
 from jobfit.context import Context
 from jobfit.hook_emulation import read_submission, submit
 from jobfit.steward import restoring
 from jobfit.steward.service import Steward
+from jobstarter.allocation import Allocation
+from jobstarter.control import resident_cap
+from jobstarter.job import Job
+from jobstarter.sidecar.steward_changes import as_amended
 from support.deciding import ALICE, KEY
 from support.stewarding import LEARNING, Cluster
 
@@ -260,3 +266,27 @@ def test_a_job_that_another_machine_lowers_before_it_has_followed_the_switch_is_
     monkeypatch.setattr(switch.time, "sleep", lambda _: farm.bsub())
     farm.bsub()
     assert (farm.restore(), farm.whole(), len(farm.told["restored"])) == (0, ["1", "2"], 2)
+
+
+@pytest.mark.parametrize(
+    ("controls", "cap_mib"),
+    [
+        (Controls(resident_cap_mib=80), None),
+        (Controls(trial_cap_mib=60), None),
+        (Controls(gives_way=True, below_demand=True), None),
+        (Controls(resident_cap_mib=2000), 2000),
+    ],
+)
+def test_on_its_node_a_restored_job_is_under_no_cap_but_the_policys(controls, cap_mib, monkeypatch):
+    tag = Tag("a" * 16, 0, "ab", Resources(1, 4000), Resources(1, 80), controls, amendable=True)
+    job = Job(Allocation("id", "part", 0, "lsf", "7", time.time(), tag=tag))
+    untouched = ledger.Ledger(ledger.VERSION, ())
+    assert as_amended(job, untouched).controls == controls
+    job.ticket = as_amended(job, untouched.with_opt_out(OptOut(ledger.VERSION, "7")))
+    assert job.ticket.controls == Controls(resident_cap_mib=cap_mib)
+    job.capped, job.cap_mib = True, cap_mib or 80
+    monkeypatch.setattr(resident_cap, "swap_has_room", lambda: True)
+    written = []
+    monkeypatch.setattr(resident_cap.memory_limits, "apply", lambda job: written.append(job.resident_cap()))
+    resident_cap.review(job, None, tight=False)
+    assert (job.capped, written) == ((True, []) if cap_mib else (False, [None]))
