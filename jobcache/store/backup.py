@@ -26,8 +26,10 @@ def back_up(places: Places, target: Path, retention_s: Optional[float] = None) -
 
     The copy takes the target's place only once it is known to be whole, and to have all that an earlier backup has.
     """
-    key = site_key.shared_key(places)
+    with contextlib.suppress(OSError):  # this machine's copies of the keys cannot be brought up to date on a full disk
+        site_key.shared_key(places)
     with places.as_account():
+        key = (places.shared / "key").read_bytes()
         ring = key_rotation.known_ring(places) or Ring.of(key)
     real = Path(os.path.realpath(target))
     temporary = real.with_name(f".{real.name}.{os.urandom(4).hex()}")
