@@ -44,6 +44,9 @@ def check_limits(site: Site) -> Iterator[Finding]:
             yield problem(f"no job is lowered, since {cluster.unread.reason}", cluster.unread.remedy)
             continue
         yield ok(f"{title} tells its limits on a job, in {len(cluster.queues)} queues")
+        for queue in (*cluster.queues, *cluster.applications):
+            if queue.unread:
+                yield problem(f"no job is lowered in {queue.name}, since {queue.unread.reason}", queue.unread.remedy)
         if cluster.accounts:
             yield from _check_accounts(cluster.accounts)
 

@@ -102,6 +102,7 @@ class DecisionContext:
     earlier: Optional[str] = None  # the signature that release ab691ba gave it, where that is another
     in_workflow: bool = False
     left_types: tuple[str, ...] = ()  # the server types of the queue that it left once it was sized
+    application: Optional[str] = None  # its profile on LSF
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ directories:
 
 retention: 400d
 
-# lsf: {unit: MB, reserve_per: job, limit_per: job}
 # slurm: {user: slurm, directory: /opt/slurm/bin}
 
 # server_types:

@@ -19,7 +19,7 @@ from esub.decision.sizing.cpus import size_cpus
 from esub.decision.sizing.memory import HELD_BACK, Recommendation, learned_value
 from esub.decision.sizing.stages import Phase, for_phase, stages_for
 from esub.decision.sizing.walltime import Attempts, plan_walltime
-from esub.decision.within_bounds import keep_within, why_not_lowered
+from esub.decision.within_bounds import keep_limit_within, keep_within, why_not_lowered
 from esub.policy import MemoryLimit, Multiple, Reservation, ResidentCap, Walltime
 from esub.policy.matching import MergedRules
 from esub.request import Request
@@ -79,13 +79,15 @@ def _decide(
     if obstacle := why_not_lowered(request, own, bounds):
         known = replace(known, out_of_bounds=obstacle, reruns=None, no_reruns=obstacle)
     learned = _reservation(draft, plan, site, known, phase)
-    size_cpus(draft, plan, site, known)
+    size_cpus(draft, plan, site, known, bounds.default_walltime_s)
     _lift(draft, plan)
     memory_for_cpus(draft, plan, stated_mib)
     raise_to_minima(draft, plan)
+    _reserve_stripped_limit(draft, plan)
     if plan.actions.allows_cpus(number(draft.now.cpus)):  # if not, the policy's `max` is to refuse or clamp it
         keep_within(draft, own, bounds)
     _limit(draft, plan, learned)
+    keep_limit_within(draft, bounds)
     if rejected := apply_caps(draft, plan) or check_minima(draft, plan):
         notes = tuple(dict.fromkeys(draft.notes))
         outcome = Outcome(request.resources, notes=notes, rejected=rejected, rejected_by=draft.rejected_by)
@@ -222,15 +224,20 @@ def _raised_mib(draft: Rewrite, plan: MergedRules, site: Site, learned: Recommen
     return (mib, learned.needed_mib) if draft.request.form.reservation.fit(mib, draft.now, down=True) > stated else None
 
 
+def _reserve_stripped_limit(draft: Rewrite, plan: MergedRules) -> None:
+    actions, limit = plan.actions, number(draft.now.limit_mib)
+    is_stripped = actions.memory_limit == MemoryLimit.STRIP and draft.request.traits.has_separate_limit
+    if is_stripped and limit and draft.now.reservation_mib is ABSENT and actions.reservation != Reservation.STRIP:
+        rule = plan.source["memory_limit"].name
+        draft.set("reservation_mib", limit, rule, "the stripped limit was the job's only statement of need")
+
+
 def _limit(draft: Rewrite, plan: MergedRules, learned: Optional[Recommendation]) -> None:
     wish = plan.actions.memory_limit
     if plan.actions.keeps_limit or not draft.request.traits.has_separate_limit:
         return
     rule = plan.source["memory_limit"].name
     if wish == MemoryLimit.STRIP:
-        limit = number(draft.now.limit_mib)
-        if limit and draft.now.reservation_mib is ABSENT and plan.actions.reservation != Reservation.STRIP:
-            draft.set("reservation_mib", limit, rule, "the stripped limit was the job's only statement of need")
         draft.set("limit_mib", ABSENT, rule, "stripped by policy")
     elif limit := tied_limit(draft, plan, learned.predict_mib if learned else None):
         draft.set("limit_mib", limit, rule, "set by policy" if isinstance(wish, int) else "tied to the reservation")

@@ -32,6 +32,13 @@ class JobBounds:
     bounds: tuple[QueueBound, ...] = ()
     hosts: tuple[HostKind, ...] = ()
     unread: Optional[str] = None  # why they are not all known
+    selects_hosts: bool = False  # as in Cluster
+    queues: tuple[KnownQueue, ...] = ()  # with its application profile
+
+    @property
+    def default_walltime_s(self) -> Optional[int]:
+        """Return the shortest walltime that any of its queues gives a job that names none."""
+        return min(filter(None, (queue.default_walltime_s for queue in self.queues)), default=None)
 
     def breach(self, request: Request, amounts: Resources) -> Optional[str]:
         """Return the first limit that the job would break with these amounts, as a sentence, or None."""
@@ -48,7 +55,9 @@ class JobBounds:
             return None
         what = f"{WORDS.get(bound.field, bound.field)}{_PER_WORDS.get(bound.per, '')}"
         field = "" if bound.per is Per.MINUTES else bound.field
-        if bound.most is not None and amount > bound.most:
+        # Within the margin, the scheduler has the last word on a number that is left as it was typed.
+        is_as_typed = bound.margin and amount == self._measure(bound, queue, request, request.resources)
+        if bound.most is not None and amount > bound.most + (bound.margin if is_as_typed else 0):
             return f"{bound.name} allows at most {describe(field, bound.most)} as its {what}"
         if bound.least is not None and amount < bound.least:
             return f"{bound.name} takes at least {describe(field, bound.least)} as its {what}"
@@ -138,11 +147,17 @@ def bounds_of(request: Request, site: Site) -> JobBounds:
     if cluster.unread and not cluster.for_past_jobs:
         return JobBounds(stated, unread=cluster.unread.reason)
     try:
-        queues = _named(request.placement.queues, "queue", cluster.queues_by_name, cluster)
-        told = tuple(_told_bounds(request, queues, cluster))
+        queues = _named_queues(request.placement.queues, cluster)
+        profiles = _profiles(request, cluster)
+        told = tuple(_told_bounds(request, queues, profiles, cluster))
     except NotKnown as error:
         return JobBounds(stated, unread=str(error))
-    return JobBounds(stated + told, _possible_hosts(request, queues))
+    return JobBounds(
+        stated + told,
+        _possible_hosts(request, queues),
+        selects_hosts=cluster.selects_hosts,
+        queues=(*queues, *profiles),
+    )
 
 
 def _stated_ranges(request: Request, site: Site) -> Iterator[QueueBound]:
@@ -152,21 +167,35 @@ def _stated_ranges(request: Request, site: Site) -> Iterator[QueueBound]:
             yield QueueBound(Bound(f"the range of {queue.name}", "reservation_mib", least=least, most=most))
 
 
-def _named(names: Iterable[str], kind: str, known: dict[str, KnownQueue], cluster: Cluster) -> list[KnownQueue]:
-    """Return the queues or applications of these names. Raises NotKnown if one is missing."""
+def _named_queues(names: Iterable[str], cluster: Cluster) -> list[KnownQueue]:
+    """Return the queues of these names. Raises NotKnown if one is missing."""
+    known = cluster.queues_by_name
     missing = [name for name in names if name not in known]
     if missing and not cluster.for_past_jobs:
-        raise NotKnown(f"jobfit has not read the limits of {kind} {missing[0]}")
+        raise NotKnown(f"jobfit has not read the limits of queue {missing[0]}")
     return [known[name] for name in names if name in known]
 
 
-def _told_bounds(request: Request, queues: list[KnownQueue], cluster: Cluster) -> Iterator[QueueBound]:
+def _profiles(request: Request, cluster: Cluster) -> list[KnownQueue]:
+    """Return the job's application profile, if it has one. Raises NotKnown if that is missing."""
+    name = dict(request.placement.options).get("app")
+    profile = cluster.application(name)
+    if name and not profile and not cluster.for_past_jobs:
+        raise NotKnown(f"jobfit has not read the limits of application {name}")
+    return [profile] if profile else []
+
+
+def _told_bounds(
+    request: Request, queues: list[KnownQueue], profiles: list[KnownQueue], cluster: Cluster
+) -> Iterator[QueueBound]:
     if not queues and not cluster.for_past_jobs:
         raise NotKnown("jobfit does not know in which queue it lands")
-    applications = [name for key, name in request.placement.options if key == "app"]
-    profiles = _named(applications, "application", {each.name: each for each in cluster.applications}, cluster)
     for queue in (*queues, *profiles):
+        if queue.unread:
+            raise NotKnown(queue.unread.reason)
         yield from (QueueBound(bound, queue) for bound in queue.bounds)
+    if request.user:
+        yield from map(QueueBound, cluster.bounds_of_user(request.user))
     if cluster.accounts is None:
         return
     for queue in queues:

@@ -51,6 +51,7 @@ def context_of(request: Request, matched: MatchResult, inputs: DecisionInputs, *
         earlier=inputs.earlier.signature if inputs.earlier else None,
         in_workflow=inputs.in_workflow,
         left_types=inputs.left_types,
+        application=dict(request.placement.options).get("app"),
     )
 
 
@@ -94,6 +95,7 @@ def restore(record: DecisionRecord, site: Site, context: Optional[DecisionContex
             context.features,
             qos=record.qos,
             constraint=record.constraint,
+            options=(("app", context.application),) if context.application else (),
         ),
         project=record.project,
         interactive=record.interactive,

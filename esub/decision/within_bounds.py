@@ -13,11 +13,13 @@ from esub.decision.job_bounds import JobBounds, least_hosts, parts_of
 from esub.decision.rewrite import Rewrite
 from esub.request import Request
 from jobcache.codec import changed
-from jobcache.resources import UNKNOWN, Amount, Resources, number
+from jobcache.resources import ABSENT, UNKNOWN, Amount, Resources, number
 from jobcache.site.bounds import HostKind, Per
 from jobcache.units import ceil_div, format_mib
 
 RULE = "the scheduler's limits"
+_FREE_SHARE = 0.8  # of its memory, which an empty host can be relied on to have free
+_MOST_MARGIN = 2  # of a learned reservation over the memory of a host that has run the job
 _MEMORY_FIELDS = ("reservation_mib", "host_reservation_mib")
 
 
@@ -53,6 +55,7 @@ def keep_within(draft: Rewrite, own: Resources, bounds: JobBounds) -> None:
     if draft.now == asked or not (bounds.bounds or bounds.hosts):
         return
     _stay_off_small_hosts(draft, own, bounds)
+    _stay_placeable(draft, own, bounds)
     breach = bounds.breach(request, draft.now)
     if breach is None:
         return
@@ -63,6 +66,36 @@ def keep_within(draft: Rewrite, own: Resources, bounds: JobBounds) -> None:
             return
     if not bounds.breach(request, own):
         _adopt(draft, own, breach)
+
+
+def keep_limit_within(draft: Rewrite, bounds: JobBounds) -> None:
+    """Keep a limit that the policy has set under the queue's maximum, and a stripped one from becoming a lower one."""
+    asked, basis = draft.request.resources.limit_mib, draft.request.form.limit
+    if basis is None or draft.now.limit_mib == asked:
+        return
+    parts = basis.parts(draft.now) or 1
+    maxima = [
+        (bound.most * parts, bound.name) for bound, _ in bounds.bounds if bound.field == "limit_mib" and bound.most
+    ]
+    limit = number(draft.now.limit_mib)
+    if limit and maxima and limit > min(maxima)[0]:
+        draft.set("limit_mib", min(maxima)[0], RULE, f"{min(maxima)[1]} allows no more", down=True)
+    defaults = [queue.default_limit_mib * parts for queue in bounds.queues if queue.default_limit_mib]
+    if draft.now.limit_mib is ABSENT and isinstance(asked, int) and defaults and min(defaults) < asked:
+        draft.set("limit_mib", asked, RULE, "with none it would get its queue's default, which is lower")
+
+
+def _stay_placeable(draft: Rewrite, own: Resources, bounds: JobBounds) -> None:
+    """Keep a learned reservation, for a job that had none, so small that the host on which it ran can still take it."""
+    sizes = sorted(host.memory_mib for host in bounds.hosts if host.memory_mib)
+    mib = number(draft.now.reservation_mib)
+    is_learned = any(change.field == "reservation_mib" and change.source for change in draft.changes)
+    if not (own.reservation_mib is ABSENT and is_learned and mib and sizes):
+        return
+    size = next((size for size in sizes if size * _MOST_MARGIN >= mib), sizes[-1])
+    if mib > size * _FREE_SHARE:
+        reason = f"it names no reservation, and a host of {format_mib(size)} never has more to give"
+        draft.set("reservation_mib", int(size * _FREE_SHARE), RULE, reason, down=True)
 
 
 def _adopt(draft: Rewrite, amounts: Resources, reason: str) -> None:
@@ -123,9 +156,13 @@ def _fits(pieces: _Pieces, host: HostKind) -> bool:
 def _stay_off_small_hosts(draft: Rewrite, own: Resources, bounds: JobBounds) -> None:
     """Keep the job so large that no host takes more of it than it could hold at its request."""
     pieces = _pieces(draft.request, own)
+    # A job that reserves nothing can land on any host as it is. One that selects its hosts needs no floor, unless
+    # several of its pieces can share a host.
+    is_selective = bounds.selects_hosts and pieces.most_on_host == 1
+    needs_floor = own.reservation_mib is not ABSENT and not is_selective
     memory_floors, cpu_floors = [], []
     for host in bounds.hosts:
-        if floor := _memory_floor(pieces, host):
+        if needs_floor and (floor := _memory_floor(pieces, host)):
             memory_floors.append(floor)
         elif host.cpus and host.cpus < pieces.cpus and own.hosts == 1:
             cpu_floors.append(_Floor(host.cpus + 1, f"it must not land on a host of {host.cpus} CPUs"))

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Optional
 
 from esub.lsf import adapter
+from esub.lsf.configuration import for_logs
 from esub.lsf.syntax.parm import COMMAND
 from esub.request import Unreadable
 from esub.scheduler.accounting import (
@@ -46,6 +47,7 @@ def read_lsb_acct(lines: Lines, site: Site, uid: Optional[int] = None) -> Iterat
 
     With `uid`, other users' records are skipped unread, which is far quicker.
     """
+    site = for_logs(site)
     for number, record in _records(lines):
         if not _RECORD.match(record):
             yield Skipped(number, "it is not a record of lsb.acct")

@@ -14,6 +14,7 @@ from esub.lsf.chain import with_neighbours
 from esub.lsf.routing import gpus as gpu_syntax
 from esub.lsf.routing.placement import read_placement
 from esub.lsf.syntax import resreq as grammar
+from esub.lsf.syntax.amounts import bare_unit_mib
 from esub.lsf.syntax.parm import COMMAND, GPU, HOST_LIMIT, RESET, TASK_COUNTS, Bare, Value
 from esub.lsf.syntax.parm import LIMIT as LIMIT
 from esub.lsf.syntax.parm import RES_REQ as RES_REQ
@@ -47,6 +48,7 @@ class LsfJob:
     resreq: grammar.ResReq
     limit_each_mib: Optional[Fraction]
     unit: str
+    implied: tuple[str, ...] = ()  # the names in `parm` whose values have a queue's or a profile's defaults in them
 
 
 def is_submission(parm: Mapping[str, str]) -> bool:
@@ -86,14 +88,29 @@ def read_job(parm: Mapping[str, str], site: Site, cwd: str, environment: Mapping
     return LsfJob(request, parm, resreq, limit_each, site.lsf.unit)
 
 
+def with_implied(job: LsfJob, implied: Mapping[str, str], site: Site) -> LsfJob:
+    """Return the job with the amounts that these parameters give it, although its user has not typed them."""
+    parm, typed = {**job.parm, **implied}, job.request
+    resreq, _, resources, form, _, _ = _read_amounts(tuple(map(parm.get, _AMOUNTS)), site.lsf)
+    form = replace(form, cpus_stated=typed.form.cpus_stated, fixed=tuple(dict.fromkeys(typed.form.fixed + form.fixed)))
+    names_no_memory = typed.resources.reservation_mib is ABSENT and typed.resources.limit_mib is ABSENT
+    request = replace(
+        typed,
+        resources=resources,
+        form=form,
+        default_memory=names_no_memory and resources.reservation_mib is not ABSENT,
+        if_shared=typed.if_shared and (resources, form),
+    )
+    return replace(job, request=request, parm=parm, resreq=resreq, implied=tuple(implied))
+
+
 @functools.lru_cache(maxsize=_MAX_CACHED)
 def _read_amounts(
     values: tuple[Optional[str], ...], lsf: LsfSite
 ) -> tuple[grammar.ResReq, Optional[Fraction], Resources, Notation, tuple[str, ...], frozenset[str]]:
     """Cached, since the jobs of a sweep differ only in other things."""
     parm = {name: value for name, value in zip(_AMOUNTS, values) if value is not None}
-    # Where the unit is KB, that is LSF's unset default, under which rusage is still in MB.
-    resreq = grammar.parse_resreq(parm.get(RES_REQ, ""), max(unit_bytes(lsf.unit[0]) // MIB, 1))
+    resreq = grammar.parse_resreq(parm.get(RES_REQ, ""), bare_unit_mib(lsf.unit))
     least = _count(parm, TASKS) or _count(parm, _IBM_TASKS[0])
     most = _count(parm, MAX_TASKS) or _count(parm, _IBM_TASKS[1]) or least or 1
     tasks: Amount = most if (least or 1) == most and "{" not in resreq.text else UNKNOWN

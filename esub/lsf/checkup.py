@@ -1,4 +1,4 @@
-"""Checks site.yaml against the LSF cluster on this machine, if there is one."""
+"""Checks how jobfit is set up in the LSF cluster on this machine, if there is one."""
 
 from __future__ import annotations
 
@@ -6,11 +6,17 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 from esub.lsf import configuration
+from esub.lsf.cluster import RUN_INSTALL
+from esub.lsf.cluster.listings import entries
+from esub.scheduler.cluster_watch import saved_cluster
 from jobcache.findings import Finding, note, ok, output_of, problem
-from jobcache.site import Site
+from jobcache.schedulers import LSF
+from jobcache.service import wire
+from jobcache.site import LsfSite, Site
+from jobcache.site.cluster import LsfConfig
+from jobcache.site.paths import Places
 
 _UNTRIED_ON_IBM = (
     "memory_limit: strip removes -M (bjobs -l shows no MEMLIMIT)",
@@ -22,24 +28,27 @@ _UNTRIED_ON_IBM = (
     "bsub prints no warning about LSB_SUB_JOB_DESCRIPTION (else set lsf.job_description: false)",
     "-gpu and -app reach the esub (`jobfit why` shows the GPUs), and `set` can write them",
     "a bmod above the policy's limits is refused",
+    "`jobfit explain` keeps a job within MEMLIMIT, TASKLIMIT, JOB_SIZE_LIST and RESRSV_LIMIT",
 )
 
 
-def check_lsf(site: Site) -> Iterator[Finding]:
+def check_lsf(site: Site, places: Places) -> Iterator[Finding]:
     """Check this machine's LSF cluster. Yields nothing if `bsub` is not on PATH."""
     if not shutil.which("bsub"):
         return
-    path = configuration.conf_path()
-    if not path.is_file():
-        yield problem(f"{path} is missing", configuration.NO_PROFILE)
+    try:
+        conf, config = configuration.read_conf(), configuration.read_config()
+    except OSError as error:
+        yield problem(f"LSF's settings cannot be read: {error}", configuration.NO_PROFILE)
         return
-    (conf, parameters), ibm = configuration.read_settings(path), configuration.is_ibm()
-    yield from compare_lsf(site, conf, parameters, output_of("bqueues", "-l") or "", ibm)
-    yield from check_applications(output_of("bapp", "-l") or "" if shutil.which("bapp") else "")
-    esub = Path(conf.get("LSF_SERVERDIR") or os.environ.get("LSF_SERVERDIR", ""), "esub.jobfit")
+    yield from check_section(site, config)
+    yield from check_hooks(conf, output_of("bqueues", "-l") or "")
+    yield from check_applications(output_of("bapp", "-l") or "")
+    yield from _check_service(places)
+    esub = configuration.server_directory(conf) / "esub.jobfit"
     if not os.access(esub, os.X_OK):
         yield problem(f"{esub} is missing", f"Run: jobfit install lsf {esub.parent}")
-    if ibm:
+    if config.ibm:
         for behaviour in _UNTRIED_ON_IBM:
             yield note(f"not yet tried on IBM LSF: {behaviour}", "Check it with a held job in a test queue")
 
@@ -49,7 +58,7 @@ def check_applications(profiles: str) -> Iterator[Finding]:
 
     `profiles` is the output of `bapp -l`.
     """
-    for name, text in re.findall(r"^APPLICATION NAME: (\S+)(.*?)(?=^APPLICATION NAME: |\Z)", profiles, re.M | re.S):
+    for name, text in entries(profiles, "APPLICATION NAME"):
         if re.search(r"^JOB_STARTER:(?!.*jobstarter)", text, re.M):
             yield note(
                 f"application profile {name} has a JOB_STARTER of its own, so its jobs are not measured",
@@ -57,19 +66,30 @@ def check_applications(profiles: str) -> Iterator[Finding]:
             )
 
 
-def compare_lsf(
-    site: Site, conf: Mapping[str, str], parameters: Mapping[str, str], queues: str, ibm: bool
-) -> Iterator[Finding]:
-    """Compare site.yaml with lsf.conf (`conf`), lsb.params (`parameters`) and the output of `bqueues -l`."""
-    configured = configuration.as_configured(site.lsf, conf, parameters, ibm)
+def _check_service(places: Places) -> Iterator[Finding]:
+    """Check that this machine's submit service can read LSF, since it has neither the admin's PATH nor their rights."""
+    if not (os.access(places.state, os.W_OK) and wire.answers(places.submit_socket)):
+        return
+    told = saved_cluster(places, LSF.name)
+    if told is None:
+        yield problem("the submit service has not found LSF, and so lowers no job", RUN_INSTALL)
+    elif told.unread:
+        yield problem(f"the submit service lowers no job, since {told.unread.reason}", told.unread.remedy)
+
+
+def check_section(site: Site, config: LsfConfig) -> Iterator[Finding]:
+    """Say how LSF reads a request, and note where site.yaml states something else."""
+    configured = configuration.with_config(site, config).lsf
     for key in ("unit", "reserve_per", "limit_per"):
-        said, truth = getattr(site.lsf, key), getattr(configured, key)
-        stated, shown = f"lsf.{key} is {said}", "job or host" if (key, truth) == ("reserve_per", "job") else truth
-        yield (
-            ok(stated)
-            if said == truth
-            else problem(f"{stated}, but LSF has {shown}", f"Set it to {shown} in site.yaml")
-        )
+        stated, truth = getattr(site.lsf, key), getattr(configured, key)
+        if stated in (truth, getattr(LsfSite(), key)):
+            yield ok(f"lsf.{key} is {truth}")
+        else:
+            yield note(f"site.yaml has lsf.{key}: {stated}, but LSF has {truth}, which counts", "Remove that key")
+
+
+def check_hooks(conf: Mapping[str, str], queues: str) -> Iterator[Finding]:
+    """Check that lsf.conf (`conf`) and each queue in the output of `bqueues -l` call jobfit."""
     if "jobfit" not in conf.get("LSB_ESUB_METHOD", "").split():
         yield problem("the esub is not mandatory", "Add jobfit to LSB_ESUB_METHOD in lsf.conf")
     elif later := conf["LSB_ESUB_METHOD"].partition("jobfit")[2].split():
@@ -81,10 +101,6 @@ def compare_lsf(
         yield problem("the esub cannot see commands, so nothing is learned", "Add LSB_SUB_COMMANDNAME=Y to lsf.conf")
     if conf.get("LSB_PACK_MESUB", "").upper().startswith("N"):
         yield note("job packs bypass the esub", "Remove LSB_PACK_MESUB=N from lsf.conf")
-    ranged = {queue.name for queue in site.queues}
-    for name, text in re.findall(r"^QUEUE: (\S+)(.*?)(?=^QUEUE: |\Z)", queues, re.M | re.S):
+    for name, text in entries(queues, "QUEUE"):
         if not re.search(r"JOB_STARTER:.*jobstarter", text):
             yield note(f"queue {name} has no jobfit starter, so its jobs are not measured", "Add its JOB_STARTER line")
-        if name not in ranged and re.search(r"RESRSV_LIMIT:.*mem|RES_REQ:.*rusage\[[^\]]*mem", text):
-            remedy = f"State the range under queues.{name} in site.yaml"
-            yield problem(f"queue {name} bounds reservations, and would refuse one outside them", remedy)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 REJECTED = 97
 _TERMINAL = 3  # the launcher keeps the user's stderr here, and discards whatever else Python prints
-OWN_VARIABLES = ("LSB_DEFAULTQUEUE", "LSB_DEFAULTPROJECT")
+OWN_VARIABLES = ("LSB_DEFAULTQUEUE", "LSB_DEFAULTPROJECT", "LSF_ENVDIR")
 _MAX_PARM_BYTES = 768 << 10
 _SERVICE_SHARE = 0.35  # of the deadline, for a sign of life from the service; the rest is for deciding alone
 _PATIENCE_S = 60.0  # with a service that makes progress. LSF itself sets an esub no limit

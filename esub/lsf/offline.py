@@ -8,6 +8,7 @@ from pathlib import Path
 
 from esub.dispatch import answer
 from esub.pipeline import Pipeline
+from esub.scheduler.cluster_watch import with_clusters
 from esub.settings import Settings, Sources, load_compiled
 from esub.submitters import submitter_of
 from jobcache.errors import InputError
@@ -37,7 +38,7 @@ def _settings(faults: str, compiled: Path, sources: Sources) -> Settings:
         return sources.load()
     if last_good.stamps != stamps and sum(size for _, _, size in stamps) <= MAX_FRESH_BYTES:
         try:
-            return sources.load()
+            return with_clusters(sources.load(), last_good.site.clusters)
         except InputError:
             count_fault(faults, "broken-policy")
     return last_good

@@ -13,8 +13,9 @@ from dataclasses import replace
 from typing import Optional
 
 from esub.lsf import adapter
+from esub.lsf.configuration import is_ibm
 from esub.lsf.syntax.parm import HOST_LIMIT, RESET
-from esub.lsf.syntax.resreq import parse_resreq
+from esub.lsf.syntax.resreq import parse_resreq, with_default_memory
 from esub.request import Unreadable
 from esub.scheduler.client import call
 from esub.scheduler.queue import STAYS, TIMEOUT_S, Placing, Queue, Queued, Stage
@@ -34,6 +35,7 @@ _FIELDS = {
     "-e": r", Error File ?\(overwrite\) <(.*?)>(?=, [A-Z\d]|;\s*$)",
 }
 _STAGES = {"PEND": Stage.WAITING, "PSUSP": Stage.WAITING, "EXIT": Stage.REQUEUEABLE}
+_ANY_UNIT_MIB = 1024  # a bare number is written back in the unit in which it was read, with its decimals
 _MISCOUNTS = "this LSF miscounts a host's memory after a change to a reservation that has no duration"
 _OPTIONS = {adapter.RES_REQ: "-R", adapter.LIMIT: "-M", adapter.TASKS: "-n"}
 _PLACES = {"queue": "-q", "project": "-P", "app": "-app"}
@@ -76,7 +78,7 @@ class LsfQueue(Queue):
 
     @functools.cached_property
     def _is_ibms(self) -> bool:
-        return "IBM" in call(["lsid"], timeout_s=TIMEOUT_S).partition("\n")[0]
+        return is_ibm(call(["lsid"], timeout_s=TIMEOUT_S))
 
     def following_obstacle(self) -> Optional[Finding]:
         return None
@@ -175,7 +177,7 @@ def parse_entry(text: str) -> Optional[Queued]:
     if uid is None:
         return None
     limit, minutes = shown_limit(text, "MEMLIMIT"), shown_limit(text, "RUNLIMIT")
-    requirement = "".join(found["requirement"])
+    requirement = _with_default_memory("".join(found["requirement"]), text)
     stamps = [] if found["decision"] else _SUBMITTED.findall(text)
     return Queued(
         job_id=job_id[1],
@@ -194,6 +196,18 @@ def parse_entry(text: str) -> Optional[Queued]:
         submitted=(parse_moment(stamps[-1]) or 0.0) if stamps else 0.0,
         overwritten=tuple((option, path) for option in ("-o", "-e") for path in found[option]),
     )
+
+
+def _with_default_memory(requirement: str, entry: str) -> str:
+    """Return a job's requirement, with the reservation of its queue or profile if it has none of its own."""
+    combined = re.findall(r"^ Combined: (.*)", entry, re.M)
+    if len(combined) != 1 or "mem=" not in combined[0]:
+        return requirement
+    with contextlib.suppress(Unreadable):
+        own, default = parse_resreq(requirement, _ANY_UNIT_MIB), parse_resreq(combined[0], _ANY_UNIT_MIB).memory
+        if default and default.mib and not (own.memory or own.no_total or own.why_fixed):
+            return with_default_memory(own, default)
+    return requirement
 
 
 def shown_limit(text: str, name: str) -> Optional[tuple[float, str]]:

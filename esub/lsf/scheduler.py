@@ -7,17 +7,22 @@ import re
 import shlex
 import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Optional
 
-from esub.lsf import adapter
+from esub.lsf import adapter, configuration, defaults
 from esub.lsf.hook import OWN_VARIABLES
 from esub.lsf.routing import placement
+from esub.lsf.small_hosts import least_host_mib
 from esub.lsf.syntax.env_list import with_variables
-from esub.lsf.syntax.parm import COMMAND, RES_REQ, RESET, format_parm, parse_parm
+from esub.lsf.syntax.parm import COMMAND, RES_REQ, RESET, Value, format_parm, parse_parm
+from esub.lsf.syntax.resreq import with_least_host
 from esub.request import Submitter
 from esub.scheduler import Scheduler
-from esub.scheduler.hook_call import HookCall, HookReply, Submission, read_file
+from esub.scheduler.hook_call import HookCall, HookReply, Processed, Submission, read_file
+from esub.signature.identify import Identity
 from jobcache import tag
 from jobcache.findings import Finding
 from jobcache.notation import MemoryBasis, Notation
@@ -53,12 +58,10 @@ class Lsf(Scheduler):
         if not parm or not adapter.is_submission(parm):
             return HookReply({})
         job = adapter.read_job(parm, site, message.get("cwd", ""), prefixed(message, "env."))
-        processed = call.process(job.request, call.identify(job.request.work))
-        changes = adapter.modifications(job, processed.outcome.granted)
-        if processed.placed and processed.outcome.moves:
-            requirement = str(changes.get(RES_REQ, job.resreq.text)) if changes.get(RES_REQ) is not RESET else ""
-            moves, ibm = processed.outcome.moves, site.lsf.ibm
-            changes.update(placement.modifications(job.request, processed.placed, moves, requirement, ibm=ibm))
+        identity = call.identify(job.request.work)
+        job = _as_lsf_will_make_it(job, call, identity)
+        processed = call.process(job.request, identity)
+        changes = _changes(job, processed, call, identity)
         if processed.environment.get(tag.VARIABLE) and site.lsf.job_description and adapter.DESCRIPTION not in job.parm:
             changes[adapter.DESCRIPTION] = COMMENT + processed.record.id
         if (listed := job.parm.get(adapter.ENV_VARS)) and (
@@ -77,7 +80,7 @@ class Lsf(Scheduler):
         message = {"op": LSF.name, "terminal": "1", "cwd": os.getcwd()}
         if os.path.basename(words[0]) not in LSF.commands:
             return Submission(({**message, "parm": format_parm({COMMAND: shlex.join(words)})},), tuple(words))
-        bsub = read_bsub(words[1:], read_stdin, read_file, site.lsf.parses_scripts)
+        bsub = read_bsub(words[1:], read_stdin, read_file, configuration.as_configured(site).lsf.parses_scripts)
         return Submission(
             messages=() if bsub.unreadable else ({**message, "parm": format_parm(bsub.parm)},),
             argv=bsub.argv,
@@ -94,9 +97,12 @@ class Lsf(Scheduler):
         return MemoryBasis("cpus" if site.lsf.limit_per == "task" else site.lsf.limit_per)
 
     def ask_cluster(self, site: Site) -> Optional[Cluster]:
-        from esub.lsf.routing.queues import ask_cluster
+        from esub.lsf.cluster import ask_cluster
 
         return ask_cluster()
+
+    def apply_cluster(self, site: Site, cluster: Cluster) -> Site:
+        return configuration.with_config(site, cluster.lsf_config) if cluster.lsf_config else site
 
     def is_here(self, site: Site) -> bool:
         return bool(shutil.which("bjobs"))
@@ -104,42 +110,40 @@ class Lsf(Scheduler):
     def queue(self, site: Site) -> Queue:
         from esub.lsf.queue import LsfQueue
 
-        return LsfQueue(site)
+        return LsfQueue(configuration.as_configured(site))
 
     def client(self, site: Site, options: Sequence[str] = ()) -> Client:
         from esub.lsf.client import LsfClient
 
-        return LsfClient(site, options)
+        return LsfClient(configuration.as_configured(site), options)
 
     def attempts(self, site: Site, job_id: str) -> list[Attempt]:
         from esub.lsf import attempts
 
-        return attempts.ask(site, job_id)
+        return attempts.ask(configuration.as_configured(site), job_id)
 
     def recent_jobs(self, site: Site, user: Submitter) -> list[Attempt]:
         from esub.lsf import attempts
 
-        return attempts.listed(site, "-u", user.name, fine="job found")
+        return attempts.listed(configuration.as_configured(site), "-u", user.name, fine="job found")
 
     def is_administrator(self, site: Site, user: Submitter) -> bool:
-        from esub.lsf.configuration import administrators
-
-        return not administrators().isdisjoint([user.name, *user.groups])
+        return not configuration.administrators().isdisjoint([user.name, *user.groups])
 
     def spell_request(self, site: Site, asked: Resources, wanted: Resources, form: Notation) -> list[str]:
         from esub.lsf.client import spell_request
 
-        return spell_request(site, asked, wanted, form)
+        return spell_request(configuration.as_configured(site), asked, wanted, form)
 
     def ask_for_nodes(self, groups: Sequence[NodeGroup], site: Site) -> WholeNodes:
         from esub.lsf.syntax import whole_nodes
 
-        return whole_nodes.request(groups, site.lsf)
+        return whole_nodes.request(groups, configuration.as_configured(site).lsf)
 
     def checkup(self, site: Site, places: Places) -> Iterable[Finding]:
         from esub.lsf.checkup import check_lsf
 
-        return check_lsf(site)
+        return check_lsf(site, places)
 
     def unit_settings(self) -> str:
         from esub.lsf.units import drop_in
@@ -155,6 +159,37 @@ class Lsf(Scheduler):
             "Add to each queue in lsb.queues, and run `badmin reconfig`:",
             f"    JOB_STARTER = {shlex.quote(str(directory / 'jobstarter'))} --attach $$; %USRCMD",
         ]
+
+
+def _as_lsf_will_make_it(job: adapter.LsfJob, call: HookCall, identity: Identity) -> adapter.LsfJob:
+    """Return the job with its queue's defaults, or with the reason why those and its limits are not known."""
+    site, request = call.settings.site, job.request
+    cluster = site.cluster(LSF.name)
+    if cluster is None and "env.LSF_ENVDIR" in call.message:
+        reason = request.keeps_request or "jobfit finds no LSF command, and so cannot read LSF's limits"
+        return replace(job, request=replace(request, keeps_request=reason))
+    if cluster is None or not cluster.gives_defaults:
+        return job
+    place = call.place(request, identity).placement
+    return defaults.with_defaults(job, place, call.actions_for(request, identity), site, cluster)
+
+
+def _changes(job: adapter.LsfJob, processed: Processed, call: HookCall, identity: Identity) -> dict[str, Value]:
+    """Return what the modify file is to say of the job's amounts and its place."""
+    site, moves = call.settings.site, processed.outcome.moves
+    changes = adapter.modifications(job, processed.outcome.granted)
+    if processed.placed is None:
+        return changes
+    requirement = "" if changes.get(RES_REQ) is RESET else str(changes.get(RES_REQ, job.resreq.text))
+    cluster, actions = site.cluster(LSF.name), partial(call.actions_for, job.request, identity)
+    if cluster and not cluster.unread and (mib := least_host_mib(job.request, processed.record, cluster, actions)):
+        requirement = changes[RES_REQ] = with_least_host(requirement, mib, job.resreq.unit_mib).replace('"', "'")
+    if moves:
+        # In its new queue the job keeps the defaults by which it was sized.
+        implied = {name: job.parm[name] if name == RES_REQ else int(job.parm[name]) for name in job.implied}
+        moved = placement.modifications(job.request, processed.placed, moves, requirement, ibm=site.lsf.ibm)
+        return {**implied, **changes, **moved}
+    return changes
 
 
 def _answer_bmod(call: HookCall, parm: Mapping[str, str]) -> HookReply:

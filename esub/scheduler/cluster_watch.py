@@ -47,6 +47,13 @@ def ask_and_apply(settings: Settings) -> Settings:
     return with_clusters(settings, ask_clusters(settings.site))
 
 
+def saved_cluster(places: Places, name: str) -> Optional[Cluster]:
+    """Return the answer that a service on this machine last got from the scheduler, or None if it cannot be read."""
+    with contextlib.suppress(OSError, ValueError):
+        return codec.loads(Cluster, places.cluster(name).read_bytes())
+    return None
+
+
 class ClusterWatch:
     """Holds a service's latest answers, and saves them so that it knows the limits at once after a restart."""
 
@@ -54,7 +61,7 @@ class ClusterWatch:
         self._places, self._due = places, -math.inf
         self._doubted: set[str] = set()
         here = [name for name, each in scheduler.every().items() if each.is_here(site)]
-        self._clusters = {name: self._saved(name) or Cluster(name, unread=_NOT_YET) for name in here}
+        self._clusters = {name: saved_cluster(places, name) or Cluster(name, unread=_NOT_YET) for name in here}
 
     def poll(self, site: Site) -> None:
         """Ask the schedulers if it is time to. This may block."""
@@ -87,8 +94,3 @@ class ClusterWatch:
         with contextlib.suppress(OSError), self._places.as_account():
             write_atomic(self._places.cluster(name), codec.dumps(answer).encode(), 0o600)
         return answer
-
-    def _saved(self, name: str) -> Optional[Cluster]:
-        with contextlib.suppress(OSError, ValueError):
-            return codec.loads(Cluster, self._places.cluster(name).read_bytes())
-        return None

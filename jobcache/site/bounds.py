@@ -42,6 +42,7 @@ class Bound:
     least: Optional[int] = None
     most: Optional[int] = None
     sizes: tuple[int, ...] = ()  # the only values that it allows, as in LSF's JOB_SIZE_LIST
+    margin: int = 0  # by which the true maximum may be above `most`, where the scheduler prints it rounded
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ from typing import Optional
 from jobcache.site.accounts import Accounts
 from jobcache.site.bounds import Billing, Bound, HostKind, Unread
 
+ANY_USER = ""
+
 
 @dataclass(frozen=True)
 class DefaultMemory:
@@ -37,6 +39,18 @@ class SlurmConfig:
 
 
 @dataclass(frozen=True)
+class LsfConfig:
+    """What the running LSF says of how it reads a request."""
+
+    unit: str = "MB"
+    reserves_per_task: bool = False
+    limits_per_task: bool = False
+    parses_scripts: bool = False
+    ibm: bool = True
+    interactive_queues: tuple[str, ...] = ()  # where an interactive job that names no queue lands
+
+
+@dataclass(frozen=True)
 class KnownQueue:
     """A queue or partition, or an application profile of LSF, with what it allows a single job."""
 
@@ -47,6 +61,18 @@ class KnownQueue:
     default_walltime_s: Optional[int] = None
     qos: Optional[str] = None  # a partition's own
     billing: Billing = Billing()
+    requirement: str = ""  # LSF's RES_REQ, which is merged into each job's
+    default_tasks: Optional[int] = None
+    default_limit_mib: Optional[int] = None  # as a job would write it
+    unread: Optional[Unread] = None  # no job in it is lowered then
+
+
+@dataclass(frozen=True)
+class UserBounds:
+    """The limits on any job of one user, or with ANY_USER of each user who is not listed."""
+
+    user: str
+    bounds: tuple[Bound, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -58,6 +84,9 @@ class Cluster:
     applications: tuple[KnownQueue, ...] = ()
     accounts: Optional[Accounts] = None  # None where no QOS or association limit is enforced
     slurm_config: Optional[SlurmConfig] = None
+    lsf_config: Optional[LsfConfig] = None
+    users: tuple[UserBounds, ...] = ()
+    selects_hosts: bool = False  # the hook keeps a lowered job off small hosts, so its reservation need not
     unread: Optional[Unread] = None
     is_private: bool = False  # the scheduler may hide these facts from ordinary users
     for_past_jobs: bool = False  # their queues and accounts may be gone, so what is not known sets no bound
@@ -65,3 +94,25 @@ class Cluster:
     @functools.cached_property
     def queues_by_name(self) -> dict[str, KnownQueue]:
         return {queue.name: queue for queue in self.queues}
+
+    @functools.cached_property
+    def _bounds_by_user(self) -> dict[str, tuple[Bound, ...]]:
+        return {each.user: each.bounds for each in self.users}
+
+    @functools.cached_property
+    def smallest_host_mib(self) -> int:
+        """Return the memory of the smallest host in any queue, or 0 if that of some host is not known."""
+        return min((host.memory_mib or 0 for queue in self.queues for host in queue.hosts), default=0)
+
+    @functools.cached_property
+    def gives_defaults(self) -> bool:
+        """Return whether any queue or profile adds tasks or a resource requirement to a job."""
+        return any(each.requirement or each.default_tasks for each in (*self.queues, *self.applications))
+
+    def application(self, name: Optional[str]) -> Optional[KnownQueue]:
+        """Return the profile of this name, or with no name the default one. None if there is none."""
+        return next((each for each in self.applications if (each.name == name if name else each.default)), None)
+
+    def bounds_of_user(self, user: str) -> tuple[Bound, ...]:
+        """Return the limits that hold for this user's jobs in every queue."""
+        return self._bounds_by_user.get(user, self._bounds_by_user.get(ANY_USER, ()))

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from esub.lsf.checkup import compare_lsf
+from esub.lsf.checkup import check_hooks
 from esub.slurm.checkup import compare_slurm
 from jobcache.site import Site
 from support.rig import ROOT, Rig, wait_for
@@ -156,9 +156,7 @@ def test_doctor_finds_where_site_yaml_and_the_scheduler_disagree():
     def problems(findings):
         return " ".join(finding.remedy for finding in findings if finding.level == "problem")
 
-    queues = "QUEUE: lim\nRES_REQ:  rusage[mem=100]\nQUEUE: normal\nJOB_STARTER: /x/jobstarter --attach $$; %USRCMD\n"
-    lsf = problems(compare_lsf(Site(), {}, {"RESOURCE_RESERVE_PER_SLOT": "y"}, queues, ibm=True))
-    assert all(text in lsf for text in ("Set it to KB", "Set it to task", "LSB_SUB_COMMANDNAME=Y", "queues.lim"))
+    assert "LSB_SUB_COMMANDNAME=Y" in problems(check_hooks({}, ""))
     slurm = problems(compare_slurm(Site(), "SlurmUser  = root(0)\nConstrainRAMSpace  = yes\nVSizeFactor  = 0 percent"))
     assert all(text in slurm for text in ("Set it to root", "JobSubmitPlugins=lua", "TaskProlog"))
 

@@ -8,11 +8,9 @@ import jsonschema
 import pytest
 import yaml
 
-from esub.lsf.routing.queues import parse_queues
 from esub.policy.loader import POLICY, load_policy
 from jobcache.errors import InputError
 from jobcache.site import Site
-from jobcache.site.bounds import Bound
 from jobcache.site.cluster import Cluster, KnownQueue
 from jobcache.site.loader import SITE, load_site
 from jobcache.site.shapes import document_schema
@@ -101,13 +99,6 @@ def test_a_queue_is_missed_only_where_its_scheduler_has_answered():
         'rule "r0": queue "gpo" does not exist on Slurm; did you mean "gpu"?'
     ]
     assert list(names.find(policy.rules, Site())) == []
-
-
-def test_the_queues_of_lsf():
-    shown = "QUEUE: a\n  -- Text.  This is the default queue.\nQUEUE: b\nDEFAULT LIMITS:\n RUNLIMIT\n 5.0 min\n"
-    shown += "MAXIMUM LIMITS:\n RUNLIMIT   \n 60.0 min of one\n"
-    longest = Bound("RUNLIMIT of queue b", "walltime_s", most=3600)
-    assert parse_queues(shown) == (KnownQueue("a", True), KnownQueue("b", bounds=(longest,)))
 
 
 def test_a_route_after_sizing_to_a_queue_of_unknown_size_gets_a_remark():

@@ -22,6 +22,7 @@ class Lsf:
         for program in Path(servers).iterdir():  # the cluster's own directory is left as it is
             if not program.name.startswith("esub"):
                 (rig.hooks / program.name).symlink_to(program)
+        wait_for(rig.places.cluster("lsf").exists, "the submit service to read LSF's limits", PATIENCE_S)
         self.submitted = []
         self.environment = {
             **os.environ,

@@ -15,7 +15,7 @@ from esub.policy import Actions
 from esub.policy.matching import MergedRules
 from jobcache.learning.r_predict import MIN_RUNS
 from jobcache.records import Source
-from jobcache.resources import number
+from jobcache.resources import ABSENT, number
 from jobcache.site import Site
 from jobcache.units import round_up
 
@@ -28,8 +28,8 @@ class _Advice(NamedTuple):
     reason: str  # the evidence, or why there is no number
 
 
-def size_cpus(draft: Rewrite, plan: MergedRules, site: Site, known: DecisionInputs) -> None:
-    """Lower the job's CPUs, or note why not."""
+def size_cpus(draft: Rewrite, plan: MergedRules, site: Site, known: DecisionInputs, default_s: Optional[int]) -> None:
+    """Lower the job's CPUs, or note why not. `default_s` is the walltime that it gets if it names none."""
     asked, step = number(draft.now.cpus), draft.request.form.cpu_step
     if not plan.actions.sizes_cpus or (asked or 0) <= 1:
         return
@@ -39,7 +39,9 @@ def size_cpus(draft: Rewrite, plan: MergedRules, site: Site, known: DecisionInpu
     if refusal := _why_kept(draft, plan.actions, known):
         draft.notes.append(f"its CPUs are kept: {refusal}")
         return
-    each = [_advise(draft, plan.actions, known, name) for name in possible_server_types(site, draft.request.placement)]
+    walltime_s = default_s if draft.now.walltime_s is ABSENT else number(draft.now.walltime_s)
+    types = possible_server_types(site, draft.request.placement)
+    each = [_advise(draft, plan.actions, known, name, walltime_s) for name in types]
     cpus, reason = max(each, key=lambda advice: advice.cpus or float("inf"))
     if cpus is None:
         draft.notes.append(f"its CPUs are kept: {reason}")
@@ -71,7 +73,9 @@ def _why_kept(draft: Rewrite, actions: Actions, known: DecisionInputs) -> Option
     return None
 
 
-def _advise(draft: Rewrite, actions: Actions, known: DecisionInputs, server_type: str) -> _Advice:
+def _advise(
+    draft: Rewrite, actions: Actions, known: DecisionInputs, server_type: str, walltime_s: Optional[int]
+) -> _Advice:
     chosen = known.choose(server_type)
     if (refusal := why_not_sized(draft.request, known, server_type, chosen)) or chosen is None:
         return _Advice(None, refusal or "")
@@ -84,20 +88,19 @@ def _advise(draft: Rewrite, actions: Actions, known: DecisionInputs, server_type
     budget = below_demand.DEFAULT_BUDGET if actions.slowdown_budget is None else actions.slowdown_budget
     if need.starved > _STARVED * budget:
         return _Advice(None, f"a run with fewer took {need.starved:.0%} longer, so it has its own until one ends well")
-    allowed = _allowed(draft, known, chosen, budget)
+    allowed = _allowed(walltime_s, known, chosen, budget)
     if allowed < 0:
         return _Advice(None, "its walltime is under twice the time that it may need")
-    cpus, walltime_s = need.fewest(allowed, _ALL_TOLD * budget), number(draft.now.walltime_s)
+    cpus = need.fewest(allowed, _ALL_TOLD * budget)
     if chosen.basis in MARGINS and walltime_s:  # it must fit even if, unlike those jobs, it uses all that it asks for
         cpus = max(cpus, math.ceil((number(draft.now.cpus) or 1) * _longest_s(known, chosen) / walltime_s))
     runs = whose_runs(need.runs, Basis.OWN if chosen.basis is Basis.VARIANT else chosen.basis)
     return _Advice(cpus, f"by the CPU profile of {runs}, {cpus} would add at most {need.extra(cpus):.1%} to its time")
 
 
-def _allowed(draft: Rewrite, known: DecisionInputs, chosen: Chosen, budget: float) -> float:
+def _allowed(walltime_s: Optional[int], known: DecisionInputs, chosen: Chosen, budget: float) -> float:
     """The share by which it may be slowed: half the budget on weak grounds, and no more than its walltime can spare."""
-    walltime_s = number(draft.now.walltime_s)
-    if chosen.basis in MARGINS or walltime_s is None:  # the queue's own walltime is not known
+    if chosen.basis in MARGINS or walltime_s is None:
         budget /= 2
     return budget if walltime_s is None else min(budget, walltime_s / _longest_s(known, chosen) - 1)
 

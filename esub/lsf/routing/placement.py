@@ -37,7 +37,7 @@ def read_placement(
     parm: Mapping[str, str], resreq: grammar.ResReq, site: Site, environment: Mapping[str, str], later: Collection[str]
 ) -> Placement:
     """`later` are the parameters that an esub after jobfit's sets."""
-    queues = parm.get(QUEUE) or environment.get("LSB_DEFAULTQUEUE") or site.default_queue or _default_queues(site)
+    queues = parm.get(QUEUE) or environment.get("LSB_DEFAULTQUEUE") or _default_queues(parm, site)
     hosts = distinct_names(parm["LSB_SUB_HOSTS"].split()) if "LSB_SUB_HOSTS" in parm else ()
     named_hosts = tuple([re.sub(r"[+!].*", "", host) for host in hosts]) if len(hosts) < MAX_NAMES else ()
     options = [(key, parm[name][:1024]) for key, name in _OPTIONS.items() if parm.get(name)]
@@ -59,8 +59,13 @@ def read_placement(
     )
 
 
-def _default_queues(site: Site) -> str:
-    return " ".join([queue.name for queue in site.known_queues(LSF.name) if queue.default])
+def _default_queues(parm: Mapping[str, str], site: Site) -> str:
+    """Return the queues in which a job that names none may land: by LSF's word, or else by that of site.yaml."""
+    cluster = site.cluster(LSF.name)
+    names = [queue.name for queue in cluster.queues if queue.default] if cluster else []
+    if cluster and cluster.lsf_config and parm.get("LSB_SUB_INTERACTIVE") == "Y":
+        names = list(cluster.lsf_config.interactive_queues) or names
+    return " ".join(names) or site.default_queue or ""
 
 
 def modifications(

@@ -8,9 +8,14 @@ from jobcache.site import LsfSite
 from jobcache.units import MIB, unit_bytes
 
 
+def bare_unit_mib(unit: str) -> int:
+    """Return the MiB of a bare number in a requirement. Under KB, LSF's unset default, those are still in MB."""
+    return max(unit_bytes(unit[0]) // MIB, 1)
+
+
 def bare_amount(mib: float, lsf: LsfSite) -> str:
-    """Rounded up. Where the unit is KB, that is LSF's unset default, under which rusage is still in MB."""
-    units = mib / max(unit_bytes(lsf.unit[0]) // MIB, 1)
+    """Return the size in the site's unit, rounded up."""
+    units = mib / bare_unit_mib(lsf.unit)
     return f"{math.ceil(units * 1024) / 1024:.10f}".rstrip("0").rstrip(".")
 
 

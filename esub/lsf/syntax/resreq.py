@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ _SIZE = r"(\d{1,15}\.?\d{0,15}|\.\d{1,15})(?:([KMGTPEZ])B?)?"
 _MEM_NAME = re.compile(r"(?<![\w.])mem\s*(?:=|$|[:,|])")
 _MEM = re.compile(rf"(?<![\w.])mem\s*=\s*(?P<size>{_SIZE})(?:/(?P<per>task|job|host))?(?=\s*(?:$|[:,|]))")
 _THRESHOLD = re.compile(rf"(?<![\w.])mem\s*>=?\s*(?P<size>{_SIZE})(?=\s*(?:$|[&|)]))")
+_HOST_SIZE = re.compile(rf"maxmem\s*>=?\s*(?P<size>{_SIZE})")
 _TIMING = re.compile(r"\b(?:duration|decay)\s*=")
 _NOT_LICENCES = re.compile(
     r"mem|swp|swap|tmp|scratch\w*|duration|decay|threshold|n?gpu\w*|g(?:model|mem|tile|link|vendor)|nvlink|mig"
@@ -179,8 +181,17 @@ def _why_fixed(text: str, usages: list[str], memory: Optional[Memory]) -> Option
 
 def with_memory(resreq: ResReq, mib: int, mirrors: dict[Fraction, int]) -> str:
     """Reserve `mib`. A `select[mem>N]` whose N is a key of `mirrors` follows, or the job would still wait for N."""
-    text = _edit_thresholds(resreq, mirrors)
     size = _format(mib, resreq.unit_mib, bool(resreq.memory and resreq.memory.suffixed))
+    return _with_size(resreq, _edit_thresholds(resreq, mirrors), size)
+
+
+def with_default_memory(resreq: ResReq, default: Memory) -> str:
+    """Return the text of a requirement that reserves no memory, with the reservation of a queue or profile in it."""
+    size = _format(math.ceil(default.mib), resreq.unit_mib, default.suffixed)
+    return _with_size(resreq, resreq.text, f"{size}/{default.per}" if default.per else size)
+
+
+def _with_size(resreq: ResReq, text: str, size: str) -> str:
     sections = [section for section in _SECTION.finditer(text) if section[1] == "rusage"]
     if not sections:
         return f"{text} rusage[mem={size}]".lstrip()
@@ -228,6 +239,15 @@ def with_selection(text: str, feature: str) -> str:
     own = text[start:end].strip()
     start = text.index(own, start)
     return f"{text[:start]}{' && '.join(_outer_terms(own))} && {feature}{text[start + len(own) :]}"
+
+
+def with_least_host(text: str, mib: int, unit_mib: int) -> str:
+    """Return the text with a select that keeps the job off every host of less memory, unless it has one."""
+    terms = [term for start, end in _selections(text) for term in _outer_terms(text[start:end])]
+    sizes = [found["size"] for term in terms if (found := _HOST_SIZE.fullmatch(term))]
+    if any(_size_mib(size, unit_mib) >= mib for size in sizes):
+        return text
+    return with_selection(text, f"maxmem>={_format(mib, unit_mib, suffixed=False)}")
 
 
 def with_usage(text: str, name: str, count: int) -> str:

@@ -12,6 +12,7 @@ from typing import Optional
 
 from esub.lsf import configuration
 from esub.lsf.accounting import read_lsb_acct
+from esub.lsf.cluster import ask_cluster
 from esub.scheduler.accounting import PastJob
 from jobcache.errors import JobfitError
 from jobcache.findings import output_of
@@ -30,6 +31,8 @@ def ask(site: Site, since: float, until: float) -> Cluster:
     """Raises JobfitError, with the remedy."""
     site, conf = _configured(site)
     name, nodes = _cluster_name(), ask_nodes(site)
+    if limits := ask_cluster():
+        site = replace(site, clusters=(limits,))
     counts_cache = configuration.is_enabled(conf, "LSB_CGROUP_MEM_INCLUDE_CACHE")
     return Cluster(
         name=name,
@@ -68,9 +71,11 @@ def _configured(site: Site) -> tuple[Site, Mapping[str, str]]:
     path = configuration.conf_path()
     if not (shutil.which("lshosts") and path.is_file()):
         raise JobfitError(f"LSF's commands or {path} are missing. {configuration.NO_PROFILE}")
-    conf, parameters = configuration.read_settings(path)
-    lsf = configuration.as_configured(site.lsf, conf, parameters, configuration.is_ibm())
-    return replace(site, lsf=lsf), {"LSB_SHAREDIR": str(path.parent), **conf}
+    try:
+        conf, config = configuration.read_conf(), configuration.read_config()
+    except OSError as error:
+        raise JobfitError(f"LSF's settings cannot be read: {error}; {_ELSEWHERE}") from None
+    return configuration.with_config(site, config), {"LSB_SHAREDIR": str(path.parent), **conf}
 
 
 def _cluster_name() -> str:

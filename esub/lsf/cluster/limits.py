@@ -1,0 +1,141 @@
+"""Reads the limits and defaults of queues and application profiles, from `bqueues -l` and `bapp -l`."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Optional
+
+from esub.lsf.cluster.hosts import Hosts
+from esub.lsf.cluster.listings import NUMBER, entries, field, parse_size
+from esub.lsf.syntax.resreq import parse_resreq
+from esub.request import Unreadable
+from jobcache.site.bounds import Bound, Per, Unread
+from jobcache.site.cluster import KnownQueue
+
+_LIMIT_ROWS = re.compile(r"^ *([A-Z_]*LIMIT\w*(?: +[A-Z_]*LIMIT\w*)*) *\n(.*)", re.M)
+_TASK_LIMITS = ("TASKLIMIT", "PROCLIMIT")  # the second is its name before LSF 9.1.3, and on Volclava
+_WANTED_LIMITS = frozenset({"MEMLIMIT", "RUNLIMIT", *_TASK_LIMITS})
+_LIMIT_VALUE = rf"({NUMBER}(?: ?(?:min|[KMGTPEZ]B?\b))?) ?!?(?: of \S+)?"
+_TASK_VALUES = r"(\d{1,9}(?: +\d{1,9}){0,2})"
+_SLOT_LIMITS = {"MAX": "QJOB_LIMIT", "JL/U": "UJOB_LIMIT"}
+_DEFAULT = re.compile(r"This is (the|one of the) default queue")
+_KIB = 1 / 1024
+
+
+def parse_queues(shown: str, unit_mib: int, hosts: Hosts) -> tuple[KnownQueue, ...]:
+    """Parse `bqueues -l`. `unit_mib` is the size of a bare number in a resource requirement."""
+    queues = []
+    for name, text in entries(shown, "QUEUE"):
+        queue, slots = _parse_entry("queue", name, text, unit_mib), _slot_limits(text)
+        of_slots = [
+            Bound(f"{setting} of queue {name}", "cpus", Per.WRITTEN, most=int(slots[column]))
+            for column, setting in _SLOT_LIMITS.items()
+            if column in slots
+        ]
+        kinds = hosts.kinds(field(text, "HOSTS").split(), slots.get("JL/H"), slots.get("JL/P"))
+        is_default = bool(_DEFAULT.search(text))
+        queues.append(replace(queue, default=is_default, bounds=(*queue.bounds, *of_slots), hosts=kinds))
+    return tuple(queues)
+
+
+def parse_applications(shown: str, unit_mib: int, default: Optional[str]) -> tuple[KnownQueue, ...]:
+    """Parse `bapp -l`. `default` is the profile of a job that names none."""
+    return tuple(
+        replace(_parse_entry("application", name, text, unit_mib), default=name == default)
+        for name, text in entries(shown, "APPLICATION NAME")
+    )
+
+
+def _parse_entry(kind: str, name: str, text: str, unit_mib: int) -> KnownQueue:
+    """Return what a queue or a profile allows and gives. One that cannot be understood comes back as unread."""
+    title = f"{kind} {name}"
+    text = re.split(r"^(?:PARAMETERS/)?STATISTICS", text, maxsplit=1, flags=re.M)[-1]  # past its free description
+    try:
+        before, _, after = text.rpartition("MAXIMUM LIMITS:")
+        defaults, maxima = _limits(before), _limits(after)
+        task_bounds, default_tasks = _tasks(title, maxima, field(text, "JOB_SIZE_LIST"))
+        of_memory, requirement = _reservations(title, text, unit_mib, is_queue=kind == "queue")
+        default_limit = defaults.get("MEMLIMIT")
+        return KnownQueue(
+            name=name,
+            bounds=(*task_bounds, *of_memory, *_maxima(title, maxima)),
+            default_walltime_s=_seconds(defaults.get("RUNLIMIT") or maxima.get("RUNLIMIT")),
+            requirement=requirement,
+            default_tasks=default_tasks,
+            default_limit_mib=math.ceil(parse_size(default_limit, _KIB).mib) if default_limit else None,
+        )
+    except (ValueError, Unreadable) as error:
+        reason = f"jobfit cannot read the limits of {title}: {error}"
+        return KnownQueue(name, unread=Unread(reason, "Report this to jobfit's maintainers, with LSF's own listing"))
+
+
+def _limits(text: str) -> dict[str, str]:
+    """Return the limits that stand as a line of names over a line of values. Raises ValueError."""
+    limits: dict[str, str] = {}
+    for line, values in _LIMIT_ROWS.findall(text):
+        names = line.split()
+        if _WANTED_LIMITS.isdisjoint(names):
+            continue
+        # A value can have several words, and the columns do not always line up.
+        pattern = " +".join(_TASK_VALUES if name in _TASK_LIMITS else _LIMIT_VALUE for name in names)
+        found = re.fullmatch(pattern, values.strip())
+        if found is None:
+            raise ValueError(f'{" ".join(names)} is "{" ".join(values.split())}"')
+        limits.update(zip(names, found.groups()))
+    return limits
+
+
+def _maxima(title: str, maxima: Mapping[str, str]) -> Iterator[Bound]:
+    if "MEMLIMIT" in maxima:
+        size = parse_size(maxima["MEMLIMIT"], _KIB)
+        yield Bound(f"MEMLIMIT of {title}", "limit_mib", Per.WRITTEN, most=int(size.mib), margin=int(size.margin_mib))
+    if "RUNLIMIT" in maxima:
+        yield Bound(f"RUNLIMIT of {title}", "walltime_s", most=_seconds(maxima["RUNLIMIT"]))
+
+
+def _tasks(title: str, maxima: Mapping[str, str], size_list: str) -> tuple[list[Bound], Optional[int]]:
+    """Return the bounds on a job's tasks, and the number that it gets if it names none. Raises ValueError."""
+    bounds, default = [], None
+    for setting in _TASK_LIMITS:
+        if setting in maxima:
+            # They are "[minimum [default]] maximum", and with no default the minimum serves as one.
+            *lower, most = map(int, maxima[setting].split())
+            least, default = (lower[0], lower[-1]) if lower else (None, None)
+            bounds.append(Bound(f"{setting} of {title}", "cpus", Per.WRITTEN, least=least, most=most))
+    if not re.fullmatch(r"[\d ]*", size_list, re.A):
+        raise ValueError(f'JOB_SIZE_LIST is "{size_list}"')
+    if sizes := tuple(map(int, size_list.split())):
+        bounds.append(Bound(f"JOB_SIZE_LIST of {title}", "cpus", Per.WRITTEN, sizes=sizes))
+        default = sizes[0]
+    return bounds, default
+
+
+def _reservations(title: str, text: str, unit_mib: int, *, is_queue: bool) -> tuple[list[Bound], str]:
+    """Return the bounds on a job's rusage[mem], and the RES_REQ that is in force. Raises ValueError or Unreadable."""
+    requirement = field(text, "RES_REQ").strip('"')
+    resreq = parse_resreq(requirement, unit_mib)
+    if resreq.no_total and re.search(r"\bmem *=", requirement):
+        raise ValueError(f"its RES_REQ has no single amount of memory ({resreq.no_total})")
+    if ranged := re.search(r"\bmem *=([^\]]*)", field(text, "RESRSV_LIMIT")):
+        *lower, most = (parse_size(size.strip(), unit_mib).mib for size in ranged[1].split(","))
+        least = lower[0] if lower else 0
+        bound = Bound(f"RESRSV_LIMIT of {title}", "reservation_mib", Per.WRITTEN, math.ceil(least) or None, int(most))
+        is_ignored = resreq.memory and not least <= resreq.memory.mib <= most
+        return [bound], "" if is_ignored else requirement
+    if resreq.memory and is_queue:  # a profile's is only a default
+        return [Bound(f"RES_REQ of {title}", "reservation_mib", Per.WRITTEN, most=int(resreq.memory.mib))], requirement
+    return [], requirement
+
+
+def _slot_limits(text: str) -> dict[str, float]:
+    """Return the numbers in a queue's row of statistics, by their columns' names."""
+    found = re.search(r"^ *(PRIO .*)\n(.*)", text, re.M)
+    cells = zip(found[1].split(), found[2].split()) if found else ()
+    return {name: float(cell) for name, cell in cells if re.fullmatch(NUMBER, cell)}
+
+
+def _seconds(minutes: Optional[str]) -> Optional[int]:
+    return round(float(minutes.removesuffix("min")) * 60) if minutes else None
