@@ -14,12 +14,13 @@ from jobcache.records import Ending, Usage
 from jobcache.resources import UNLIMITED, Resources
 from jobcache.shared_fs import spool
 from jobcache.site import Site
+from jobcache.site.cluster import Cluster, KnownQueue
 from jobcache.site.paths import Places
 from jobstarter import schedulers
 from support.deciding import decide, knowing, made_up_run
 
 START, GIB = int(time.time()) - 5 * 86400, 1024
-ME = os.getuid()
+ME, NO_SITE = os.getuid(), Site()
 TITLES = "JobID|User|JobName|State|Submit|Start|End|NCPUS|NTasks|ReqMem|MaxRSS"
 
 
@@ -59,9 +60,20 @@ def slurm(commands):
     return install
 
 
-def ran(number, line, demand_mib=100, ending=Ending.COMPLETED, *, learned_mib=None, stdin="", usage=None, **more):
+def ran(
+    number,
+    line,
+    demand_mib=100,
+    ending=Ending.COMPLETED,
+    *,
+    learned_mib=None,
+    stdin="",
+    usage=None,
+    site=NO_SITE,
+    **more,
+):
     """An hour's run of a job as the real decision leaves it, with that decision."""
-    decision = decide(line, knowledge=learned_mib and knowing(learned_mib), stdin=stdin).decision
+    decision = decide(line, site=site, knowledge=learned_mib and knowing(learned_mib), stdin=stdin).decision
     record, at = replace(decision, id=str(number), uid=more.get("uid", ME)), START + 7200 * number
     fields = {
         **{"requested": record.requested, "granted": record.outcome.granted, "decision_id": record.id},
@@ -158,6 +170,14 @@ def test_an_owners_bmod_is_neither_saving_nor_loss(jobfit, store, commands, monk
     assert (report["saved_node_hours"], report["node_hours"], report["warnings"]) == (0.75, 1.75, [])
     assert [(row["reason"], row["jobs"]) for row in report["not_lowered"]] == [("changed_by_owner", 2)]
     assert [account["project"] for account in report["accounts"]] == ["default"]
+
+
+def test_a_queues_default_memory_is_the_request_of_a_job_that_names_none(jobfit, store):
+    site = Site(clusters=(Cluster("lsf", (KnownQueue("q", requirement="rusage[mem=2000]"),)),))
+    store(ran(1, "bsub -q q ./a", 300, learned_mib=200, site=site))
+    report = jobfit.json("report")
+    assert (report["lowered"], report["not_lowered"]) == (1, [])
+    assert [(row["asked_mib"], row["granted_mib"]) for row in report["undersized_jobs"]] == [(2000, 200)]
 
 
 def test_the_csv_has_the_account_that_the_scheduler_chose_and_what_was_asked(jobfit, store):
