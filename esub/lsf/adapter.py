@@ -180,7 +180,8 @@ def _share(per: str, resreq: grammar.ResReq, step_mib: int) -> MemoryBasis:
 def _reservation_share(resreq: grammar.ResReq, lsf: LsfSite) -> MemoryBasis:
     memory = resreq.memory
     step = 1 if memory and memory.suffixed else max(resreq.unit_mib // _FRACTIONS_OF_UNIT, 1)
-    return _share((memory and memory.per) or lsf.reserve_per, resreq, step)
+    usual = "host" if resreq.tile and lsf.reserves_on_each_host else lsf.reserve_per
+    return _share((memory and memory.per) or usual, resreq, step)
 
 
 def _limit_share(parm: Mapping[str, str], resreq: grammar.ResReq, lsf: LsfSite) -> MemoryBasis:

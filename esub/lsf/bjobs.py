@@ -10,6 +10,7 @@ from datetime import datetime
 from typing import Optional
 
 from esub.lsf import adapter
+from esub.lsf.configuration import for_logs
 from esub.lsf.syntax.parm import COMMAND
 from esub.request import Request, Unreadable
 from esub.scheduler.accounting import (
@@ -75,6 +76,7 @@ def cells_of(header: Header) -> list[Cell]:
 
 def read_bjobs(table: Table, site: Site) -> Iterator[Entry]:
     """Yield each finished job, and a `Skipped` for every other row."""
+    site = for_logs(site)
     for line, cells in table:
         try:
             yield Skipped(line, cells) if isinstance(cells, str) else _job(Row(cells, table.columns), table, site, line)

@@ -104,3 +104,8 @@ def check_hooks(conf: Mapping[str, str], queues: str) -> Iterator[Finding]:
     for name, text in entries(queues, "QUEUE"):
         if not re.search(r"JOB_STARTER:.*jobstarter", text):
             yield note(f"queue {name} has no jobfit starter, so its jobs are not measured", "Add its JOB_STARTER line")
+        elif not re.search(r"JOB_STARTER:.*jobstarter.* --attach", text):
+            yield problem(
+                f"queue {name} measures only the first command of a compound one, so its jobs can get too little",
+                "End its JOB_STARTER line in: jobstarter --attach $$; %USRCMD",
+            )

@@ -55,7 +55,8 @@ def spell_request(site: Site, asked: Resources, wanted: Resources, form: Notatio
         words += ["-n", str(ceil_div(cpus, form.cpu_step))]
     if mib:
         each, per = form.reservation.each(mib, wanted), form.reservation.per.replace("cpus", "task")
-        scope = "" if per == site.lsf.reserve_per else f"/{per}"
+        is_usual = per == site.lsf.reserve_per or (per == "host" and site.lsf.reserves_on_each_host)
+        scope = "" if is_usual else f"/{per}"
         words += ["-R", f'"rusage[mem={bare_amount(each, site.lsf)}{scope}]"']
     if mib and form.limit and (limit := number(asked.limit_mib)):
         grows = limit < mib or (form.limit.per == "cpus" and wanted.cpus != asked.cpus)

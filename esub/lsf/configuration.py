@@ -114,6 +114,7 @@ def with_config(site: Site, config: LsfConfig) -> Site:
         limit_per=basis(site.lsf.limit_per, config.limits_per_task),
         parses_scripts=config.parses_scripts,
         ibm=config.ibm,
+        reserves_on_each_host=not config.reserves_per_task,
     )
     return replace(site, lsf=section)
 

@@ -22,6 +22,7 @@ class LsfSite:
     parses_scripts: Optional[bool] = None  # LSB_BSUB_PARSE_SCRIPT; None where the site does not say
     job_description: bool = True
     ibm: bool = True  # Volclava has another name for -Ep
+    reserves_on_each_host: bool = False  # not from site.yaml: the running LSF does, where a `span` tells how many
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Optional
 
 from esub import scheduler
+from esub.scheduler.cluster_watch import ask_and_apply
 from jobcache.errors import InputError, JobfitError
 from jobcache.store.reader import all_stories
 from jobfit import outputs, period, spreadsheet, views
@@ -111,7 +112,8 @@ def _cluster(context: Context, arguments: Namespace) -> Cluster:
         since = min(until, time.time()) - asking.DEFAULT_S if since == -math.inf else since
         cluster = _ASKERS[arguments.scheduler](settings.site, max(since, asking.EARLIEST), until)
         return replace(cluster, node=type(cluster.node)(*node), queue_nodes={}) if node else cluster
-    site = scheduler.with_clusters(settings, context.places).site
+    # A file may be another cluster's, so its reader chooses between site.yaml's unit and that of the LSF here.
+    site = replace(ask_and_apply(settings).site, lsf=settings.site.lsf)
     logs = [Log(path, site, arguments.dates, arguments.format, period=period.of(arguments)) for path in arguments.files]
     if logs or node:
         return Cluster("", site, logs, node or DEFAULT_NODE)

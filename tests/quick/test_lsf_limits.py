@@ -8,7 +8,7 @@ from esub.checkup import check_limits
 from esub.decision import recorded
 from esub.decision.job_bounds import bounds_of
 from esub.lsf import configuration
-from esub.lsf.checkup import check_section
+from esub.lsf.checkup import check_hooks, check_section
 from esub.lsf.queue import parse_entry
 from esub.request import Submitter
 from esub.scheduler.cluster_watch import ask_and_apply
@@ -218,6 +218,17 @@ def test_lsfs_unit_and_bases_take_the_place_of_those_in_site_yaml(lsf):
     assert requirement == "select[maxmem>=100] span[hosts=1] rusage[mem=0.5]"
     notes = [each.text for each in check_section(Site(lsf=LsfSite("TB")), LsfConfig("GB", True)) if each.level != "ok"]
     assert notes == ["site.yaml has lsf.unit: TB, but LSF has GB, which counts"]
+
+
+def test_a_job_on_several_hosts_reserves_its_amount_on_each(lsf):
+    asked = decide("bsub -n 8 -R 'span[ptile=2] rusage[mem=1000]' solve", site=lsf()).decision.requested
+    assert (asked.hosts, asked.reservation_mib) == (4, 4000)
+
+
+def test_doctor_refuses_a_starter_line_that_measures_only_a_first_command():
+    conf = {"LSB_ESUB_METHOD": "jobfit", "LSB_SUB_COMMANDNAME": "Y"}
+    queues = queue("JOB_STARTER:  /x/jobstarter --attach $$; %USRCMD") + queue("JOB_STARTER:  /x/jobstarter", "old")
+    assert [(each.level, each.text[:18]) for each in check_hooks(conf, queues)] == [("problem", "queue old measures")]
 
 
 @pytest.mark.parametrize("where", ["conf/one/configdir", "live/lsbatch/one/configdir"])
