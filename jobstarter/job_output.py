@@ -8,6 +8,7 @@ import subprocess
 import threading
 from typing import Any, Optional
 
+from jobcache.masking import one_line
 from jobstarter.kernel import procfs
 
 OPT_OUT = "To keep a job's own request, put `#JOBFIT opt-out` in its script or set JOBFIT_OPT_OUT=1."
@@ -54,7 +55,7 @@ class ErrorOutput:
                 cwd="/",
                 **self._owner,
             )
-            writer.communicate(f"jobfit: {text}\n".encode(), _PATIENCE_S)
+            writer.communicate(f"jobfit: {one_line(text)}\n".encode(), _PATIENCE_S)
 
     def close(self) -> None:
         with self._lock:

@@ -58,9 +58,9 @@ def as_text(report: Json) -> str:
     if not report["jobs"]:
         whose = f" of {report['user']}" if report.get("user") else ""
         hint = " For imported jobs, run `jobfit replay`." if report["imported"] else ""
-        return views.printable("\n".join([f"No measured job{whose} ended in that period.{hint}", *faults]))
+        return views.lines([f"No measured job{whose} ended in that period.{hint}", *faults])
     details = [_advice(report)] if report.get("user") else [_server_types(report), _wasters(report)]
-    parts = ["\n".join(_summary(report)), _lowering(report), *_harm(report), *details, "\n".join(faults)]
+    parts = [views.lines(_summary(report)), _lowering(report), *_harm(report), *details, views.lines(faults)]
     return views.printable("\n\n".join(filter(None, parts)))
 
 

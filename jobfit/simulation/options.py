@@ -75,4 +75,4 @@ def prepare(
 def basis_lines(trace: Trace) -> list[str]:
     """The lines that tell the user what was measured and what was assumed."""
     notes = (("Measured", trace.measured), ("Assumed", trace.assumed))
-    return [views.printable(f"{kind}: {note}.") for kind, each in notes for note in each]
+    return [f"{kind}: {note}." for kind, each in notes for note in each]
