@@ -15,6 +15,7 @@ from esub.lsf.syntax.parm import COMMAND
 from esub.request import Unreadable
 from esub.scheduler.accounting import (
     NEVER_RAN,
+    SEVERAL_HOSTS,
     Entry,
     PastJob,
     Skipped,
@@ -25,7 +26,7 @@ from esub.scheduler.accounting import (
 )
 from jobcache.records import Ending
 from jobcache.site import Site
-from jobcache.tables.lines import Lines
+from jobcache.tables.lines import MAX_LINE, Lines
 
 _FIELD = re.compile(r'"([^"]*(?:""[^"]*)*)"|(\S+)')
 _SHOWN = frozenset({"memory", "constraint", "licences", "exclusive", "qos"})
@@ -35,6 +36,7 @@ _EXCLUSIVE, _INTERACTIVE, _VOLCLAVA_POST_EXEC = 0x40, 0x4000000, 0x40000000
 _DONE = 0x40
 _REASONS = {"5": Ending.WALLTIME, "16": Ending.SCHEDULER_LIMIT}  # TERM_RUNLIMIT, TERM_MEMLIMIT
 _LINES_OF_A_RECORD = 200
+_CUT_SHORT = "the record is cut short"
 
 
 def is_lsb_acct(lines: Lines) -> bool:
@@ -49,7 +51,9 @@ def read_lsb_acct(lines: Lines, site: Site, uid: Optional[int] = None) -> Iterat
     """
     site = for_logs(site)
     for number, record in _records(lines):
-        if not _RECORD.match(record):
+        if record.count('"') % 2 and record.startswith('"JOB_'):
+            yield Skipped(number, _CUT_SHORT)
+        elif not _RECORD.match(record):
             yield Skipped(number, "it is not a record of lsb.acct")
         elif record[:12].upper() != '"JOB_FINISH"':
             yield Skipped(number, "another kind of record", bad=False)
@@ -59,27 +63,40 @@ def read_lsb_acct(lines: Lines, site: Site, uid: Optional[int] = None) -> Iterat
             try:
                 yield _job([quoted.replace('""', '"') or bare for quoted, bare in _FIELD.findall(record)], site, number)
             except IndexError:
-                yield Skipped(number, "the record is cut short")
+                yield Skipped(number, _CUT_SHORT)
             except (ValueError, Unreadable) as error:
                 yield Skipped(number, str(error))
 
 
 def _records(lines: Lines) -> Iterator[tuple[int, str]]:
     """Yield each record with its first line's number. A record spans lines where its command holds line breaks."""
-    first, parts, quotes = 0, list[str](), 0
+    first, parts, quotes, size = 0, list[str](), 0, 0
     for number, line in lines:
-        if parts and (not quotes % 2 or _RECORD.match(line) or len(parts) > _LINES_OF_A_RECORD):
+        if parts and (not quotes % 2 or _RECORD.match(line) or len(parts) > _LINES_OF_A_RECORD or size > MAX_LINE):
             yield first, "\n".join(parts).strip()
-            parts, quotes = [], 0
+            parts, quotes, size = [], 0, 0
         first, quotes = first if parts else number, quotes + line.count('"')
         parts.append(line)
+        size += len(line)
     yield first, "\n".join(parts).strip()
 
 
+def _number(fields: list[str], at: int, pattern: str) -> str:
+    """Return a field that must be a number. Raises IndexError if the record ends before it, or within it."""
+    if re.fullmatch(pattern, fields[at], re.A):
+        return fields[at]
+    if at == len(fields) - 1:
+        raise IndexError(at)
+    raise ValueError(f'field {at + 1} is "{fields[at][:40]}", where a number belongs')
+
+
 def _integer(fields: list[str], at: int) -> int:
-    if not re.fullmatch(r"-?\d{1,18}", fields[at], re.A):
-        raise ValueError(f'field {at + 1} is "{fields[at][:40]}", where a number belongs')
-    return int(fields[at])
+    return int(_number(fields, at, r"-?\d{1,18}"))
+
+
+def _seconds(fields: list[str], at: int) -> float:
+    """Return a CPU time. LSF writes -1 where it has none."""
+    return max(float(_number(fields, at, r"-?\d{1,18}(?:\.\d*)?(?:[eE][-+]?\d\d?)?")), 0)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -98,21 +115,23 @@ def _effective(tail: list[str]) -> Optional[str]:
 def _job(fields: list[str], site: Site, line: int) -> Entry:
     ibm = "." in fields[1]
     ended, job, uid, options, slots, submitted, started = (_integer(fields, at) for at in (2, 3, 4, 5, 6, 7, 10))
-    user, queue, requirement = fields[11:14]
+    user, queue, requirement = (fields[at] for at in (11, 12, 13))
     at = 17 + (not ibm and bool(options & _VOLCLAVA_POST_EXEC))
     cwd, at = fields[at], at + 5
     at += 1 + max(_integer(fields, at), 0)  # past the hosts that it asked for
     hosts = fields[at + 1 : at + 1 + max(_integer(fields, at), 0)]
     at += 1 + len(hosts)
     status, name, command = _integer(fields, at), fields[at + 2], fields[at + 3]
-    cpu_s = max(float(fields[at + 4]), 0) + max(float(fields[at + 5]), 0)
+    cpu_s = _seconds(fields, at + 4) + _seconds(fields, at + 5)
     largest_process_kib, at = _integer(fields, at + 6), at + 23  # its rusage has 19 numbers
     project, wait_status, at = fields[at + 1], _integer(fields, at + 2), at + 5 + ibm
     index, peak_kib = _integer(fields, at), _integer(fields, at + 1)
+    _integer(fields, at + 2)  # a record that ends with its peak may have lost digits of it
     if started <= 0:
         return Skipped(line, NEVER_RAN, bad=False)
     requirement = _effective(fields[at + 2 :]) or requirement if ibm else requirement
-    if len({host.rpartition("*")[2] for host in hosts}) == 1 and slots > 1 and "span[" not in requirement:
+    host_count = len({host.rpartition("*")[2] for host in hosts})
+    if host_count == 1 and slots > 1 and "span[" not in requirement:
         requirement += " span[hosts=1]" * ("rusage" in requirement and site.lsf.reserve_per == "host")
     parm = {
         **{adapter.RES_REQ: requirement, adapter.TASKS: str(max(slots, 1)), COMMAND: command},
@@ -131,6 +150,7 @@ def _job(fields: list[str], site: Site, line: int) -> Entry:
     times = timing(submitted, started, ended, None)
     return PastJob(
         *(f"{job}[{index}]" if index > 0 else str(job), user, request, identity, ending, peak_mib, *times, uid),
+        doubt=SEVERAL_HOSTS if host_count > 1 else None,
         cpu_profile=steady_profile(cpu_s, times[0]),
         shows=_SHOWN if ibm else _SHOWN | {"gpus"},  # IBM's -gpu is not in the requirement
     )
