@@ -220,6 +220,8 @@ class Replay:
         result.shares.requested_gbh += asked.mib * asked.seconds * GBH
         if row.outcome != GOOD or not asked_mib:
             cause = _LEFT_OUT.get(row.outcome, "did not end well")
+            if row.outcome == VOID and row.peak_mib:
+                cause = "have no known ending"
             result.left_out[cause] += 1
             result.shares.leave_out(row, cause, node.hours(asked))
             learning.expect(row.names, sample)

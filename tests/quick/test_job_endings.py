@@ -1,5 +1,6 @@
 """How a run's ending becomes known without the kernel's exit records, and that no fault loses the run."""
 
+import json
 import os
 import queue
 import subprocess
@@ -33,6 +34,12 @@ def test_a_run_whose_ending_is_unknown_is_not_a_good_one():
 def test_steps_that_completed_do_not_make_a_good_run_of_a_job_whose_script_went_unseen():
     run = made_up_run(100, 0)
     assert [samples.is_usable(replace(run, leads=leads)) for leads in (True, False)] == [True, False]
+
+
+def test_replay_says_that_a_job_with_no_status_has_no_known_ending(jobfit):
+    rows = (f"{job} {job}00 0 60 1 50 4096 1 600 8192 {status} 3 1 7 1 1 -1 -1\n" for job, status in ((1, 1), (2, -1)))
+    printed = jobfit("replay", "--json", jobfit.file("log.swf", "".join(rows))).out
+    assert json.loads(printed)["left_out"] == {"have no known ending": 1}
 
 
 @pytest.fixture
