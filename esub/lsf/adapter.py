@@ -79,7 +79,7 @@ def read_job(parm: Mapping[str, str], site: Site, cwd: str, environment: Mapping
         interactive=parm.get("LSB_SUB_INTERACTIVE") == "Y",
         holds_licence=resreq.holds_licence,
         not_understood=resreq.no_total,
-        keeps_request="it asks for whole hosts" if parm.get("LSB_SUB_EXCLUSIVE") == "Y" else None,
+        keeps_request=_why_it_keeps_its_request(parm),
         rerunnable=parm.get("LSB_SUB_RERUNNABLE") == "Y" or None,
         gpu_types=gpu_types,
         layout=layout | {"host_list"} if "LSB_SUB_HOSTS" in parm else layout,
@@ -144,6 +144,14 @@ def _read_amounts(
     )
     layout = {"tasks": least is not None, "hosts": resreq.one_host or resreq.tile or resreq.other_span}
     return resreq, limit_each, resources, form, gpus.types if gpus else (), frozenset(filter(layout.get, layout))
+
+
+def _why_it_keeps_its_request(parm: Mapping[str, str]) -> Optional[str]:
+    if parm.get("LSB_SUB_EXCLUSIVE") == "Y":
+        return "it asks for whole hosts"
+    if parm.get("LSB_SUB_LOGIN_SHELL"):
+        return "under -L it starts without its tag, so its node would not know what it asked for"
+    return None
 
 
 def _gpu_option(parm: Mapping[str, str]) -> Optional[str]:

@@ -65,6 +65,12 @@ def test_a_job_under_env_none_is_given_its_tag():
     assert ENV_VARS not in decide("bsub -M 4000 -env all,A=b solve").edits
 
 
+def test_a_job_under_a_login_shell_keeps_its_request_since_no_tag_can_reach_it():
+    lines = [f"bsub -R rusage[mem=4000] {option} solve" for option in ("", "-L /bin/sh")]
+    outcomes = [decide(line, knowledge=knowing(300)).decision.outcome for line in lines]
+    assert [outcome.granted.reservation_mib for outcome in outcomes] == [300, 4000]
+
+
 @pytest.mark.parametrize(
     ("listed", "changed"),
     [

@@ -31,6 +31,7 @@ _STRINGS = {
     "q": "LSB_SUB_QUEUE",
     "J": "LSB_SUB_JOB_NAME",
     "P": "LSB_SUB_PROJECT_NAME",
+    "L": "LSB_SUB_LOGIN_SHELL",
     "m": "LSB_SUB_HOSTS",
     "a": "LSB_SUB_ADDITIONAL",
     "Jd": "LSB_SUB_JOB_DESCRIPTION",
