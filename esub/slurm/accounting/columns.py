@@ -8,8 +8,8 @@ from jobcache.tables.table import SPACES, Header
 from jobcache.tables.unquoted import Cell
 
 FORMAT = (
-    "JobID,User,Account,Partition,JobName,WorkDir,State,Submit,Start,End,Elapsed,NCPUS,ReqCPUS,NNodes,NTasks,ReqMem"
-    ",MaxRSS,AveRSS,TotalCPU,ReqTRES,AllocTRES,QOS,Timelimit,Comment,SubmitLine"
+    "JobID,User,Account,Partition,JobName,WorkDir,State,Submit,Start,End,Elapsed,AdminComment,NCPUS,ReqCPUS,NNodes"
+    ",NTasks,ReqMem,MaxRSS,AveRSS,TotalCPU,ReqTRES,AllocTRES,QOS,Timelimit,Comment,SubmitLine"
 )
 COMMAND = f"sacct -a -P -o {FORMAT}"
 NAMES = {

@@ -26,7 +26,7 @@ from jobfit.history.logs import Log
 from jobfit.history.plausibility import PAGE_CACHE
 from jobfit.replay.score import CpuOnlyNode, Node, UnsharedNode
 
-_FIELDS = (*sacct.FORMAT.split(","), "TRESUsageInTot", "Constraints", "WCKey", "AdminComment", "Exclusive")
+_FIELDS = (*sacct.FORMAT.split(","), "TRESUsageInTot", "Constraints", "WCKey", "Exclusive")
 _ENDED = "BF,CA,CD,DL,F,NF,OOM,PR,RQ,TO"
 _SLICE_S = 86400  # sacct holds a whole answer in memory, and slurmdbd refuses a large one
 
