@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from esub.policy import Rule
-from esub.scheduler.cluster_watch import ask_clusters
+from esub.scheduler.cluster_watch import ask_clusters, saved_cluster
 from esub.settings import Settings
 from jobcache.findings import Finding, note, ok, problem
 from jobcache.schedulers import traits_of
+from jobcache.service import wire
 from jobcache.site import Site
 from jobcache.site.accounts import Accounts
+from jobcache.site.paths import Places
 
 _NAMED_RULES = 5
 
@@ -36,9 +38,13 @@ def check_default_queue(settings: Settings) -> Iterator[Finding]:
     )
 
 
-def check_limits(site: Site) -> Iterator[Finding]:
+def check_limits(site: Site, places: Places) -> Iterator[Finding]:
     """Report whether each scheduler on this machine tells jobfit its limits, without which no job is lowered."""
-    for cluster in ask_clusters(site):
+    is_served = wire.answers(places.submit_socket)
+    for asked in ask_clusters(site):
+        cluster = asked
+        if is_served and not asked.unread:  # the service's account may be told less than the caller is
+            cluster = saved_cluster(places, asked.scheduler) or asked
         title = traits_of(cluster.scheduler).title
         if cluster.unread:
             yield problem(f"no job is lowered, since {cluster.unread.reason}", cluster.unread.remedy)

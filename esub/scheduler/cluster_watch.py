@@ -20,6 +20,7 @@ from jobcache.site.cluster import Cluster
 from jobcache.site.paths import Places
 
 POLL_S = 15.0
+_IDLE_POLL_S = 600.0  # on a machine whose answers serve only `explain`, of which there may be thousands
 _RETRY_S = 3.0
 _PAUSE_FACTOR = 20  # a large cluster is asked less often, so that answering takes a twentieth of the time at most
 _NOT_YET = Unread("jobfit has not yet asked the scheduler for its limits", "Wait a few seconds")
@@ -48,18 +49,20 @@ def ask_and_apply(settings: Settings) -> Settings:
 
 
 def saved_cluster(places: Places, name: str) -> Optional[Cluster]:
-    """Return the answer that a service on this machine last got from the scheduler, or None if it cannot be read."""
+    """Return what the scheduler last told this machine's submit service, or None if the caller cannot read that."""
     with contextlib.suppress(OSError, ValueError):
         return codec.loads(Cluster, places.cluster(name).read_bytes())
     return None
 
 
 class ClusterWatch:
-    """Holds a service's latest answers, and saves them so that it knows the limits at once after a restart."""
+    """Holds a service's latest answers. It starts from those that the submit service has saved."""
 
     def __init__(self, places: Places, site: Site) -> None:
         self._places, self._due = places, -math.inf
         self._doubted: set[str] = set()
+        self._saved: dict[str, Cluster] = {}
+        self._stamps: dict[str, int] = {}
         here = [name for name, each in scheduler.every().items() if each.is_here(site)]
         self._clusters = {name: saved_cluster(places, name) or Cluster(name, unread=_NOT_YET) for name in here}
 
@@ -71,8 +74,27 @@ class ClusterWatch:
         answers = ask_clusters(site)
         self._clusters = {answer.scheduler: self._believed(answer) for answer in answers}
         ended = time.monotonic()
-        pause_s = _RETRY_S if self._doubted else max(POLL_S, _PAUSE_FACTOR * (ended - started))
-        self._due = ended + pause_s
+        if self._doubted:
+            self._due = ended + _RETRY_S
+        elif answers and not any(answer.sizes_jobs_here for answer in answers):
+            self._due = ended + _IDLE_POLL_S
+        else:
+            self._due = ended + max(POLL_S, _PAUSE_FACTOR * (ended - started))
+
+    def save(self) -> None:
+        """Write the answers that have changed, for the service's other workers, its next start and `doctor`."""
+        for name, cluster in self._clusters.items():
+            if self._saved.get(name) is not cluster:
+                write_atomic(self._places.cluster(name), codec.dumps(cluster).encode(), 0o600)
+                self._saved[name] = cluster
+
+    def follow(self) -> None:
+        """Take the answers that another process has saved, in place of asking."""
+        for name in self._clusters:
+            with contextlib.suppress(OSError):
+                stamp = self._places.cluster(name).stat().st_mtime_ns
+                if stamp != self._stamps.get(name) and (saved := saved_cluster(self._places, name)):
+                    self._clusters[name], self._stamps[name] = saved, stamp
 
     def apply(self, settings: Settings) -> Settings:
         """Return the settings with the latest answers; the same object if it has them already."""
@@ -91,6 +113,4 @@ class ClusterWatch:
             return before
         if answer.unread:
             log.warning("no job is lowered, since %s. %s", answer.unread.reason, answer.unread.remedy)
-        with contextlib.suppress(OSError), self._places.as_account():
-            write_atomic(self._places.cluster(name), codec.dumps(answer).encode(), 0o600)
         return answer

@@ -76,7 +76,11 @@ class CurrentPipeline:
         return Pipeline(self._clusters.apply(settings), self._key, self._lookup, self._swap_lack, self._tag_keys)
 
     def _poll_clusters(self) -> None:
-        self._clusters.poll(self.pipeline.site)
+        if self._leads:
+            self._clusters.poll(self.pipeline.site)
+            self._clusters.save()
+        else:
+            self._clusters.follow()
 
     def _reload(self) -> None:
         stamps, pipeline = self._sources.stamps(), self.pipeline

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Optional
@@ -118,7 +119,8 @@ def ask_cluster(site: Site) -> Optional[Cluster]:
         return replace(cluster, unread=Unread("slurmctld does not answer", "Run: scontrol ping"))
     settings = parse_settings(shown)
     partitions = slurm_commands.query(site, "scontrol", "--all", "--oneliner", "show", "partitions")
-    cluster = replace(cluster, slurm_config=parse_config(shown, partitions or ""))
+    config = parse_config(shown, partitions or "")
+    cluster = replace(cluster, slurm_config=config, sizes_jobs_here=_is_controller(settings))
     if not partitions:
         return replace(cluster, unread=_hidden("partitions", settings, "scontrol show partitions"))
     nodes = slurm_commands.query(site, "scontrol", "--all", "--oneliner", "show", "nodes")
@@ -128,6 +130,12 @@ def ask_cluster(site: Site) -> Optional[Cluster]:
     if "slurmdbd" not in settings.get("AccountingStorageType", ""):
         return cluster
     return _with_accounting(cluster, site, settings)
+
+
+def _is_controller(settings: Mapping[str, str]) -> bool:
+    """Return whether this machine is one of the SlurmctldHosts, or may be."""
+    names = {re.split(r"[.(]", host)[0] for host in settings.get("SlurmctldHost", "").split()}
+    return not names or not names.isdisjoint({"localhost", socket.gethostname().partition(".")[0]})
 
 
 def _with_accounting(cluster: Cluster, site: Site, settings: Mapping[str, str]) -> Cluster:

@@ -89,6 +89,7 @@ class Cluster:
     selects_hosts: bool = False  # the hook keeps a lowered job off small hosts, so its reservation need not
     unread: Optional[Unread] = None
     is_private: bool = False  # the scheduler may hide these facts from ordinary users
+    sizes_jobs_here: bool = True  # Slurm sizes them only on its controllers
     for_past_jobs: bool = False  # their queues and accounts may be gone, so what is not known sets no bound
 
     @functools.cached_property

@@ -98,7 +98,7 @@ def _installation(context: Context) -> Iterator[Finding]:
         policy = context.settings.policy
         yield ok(f"policy {policy.version} is in {policy.mode} mode")
         yield from check_default_queue(context.settings)
-        yield from check_limits(context.settings.site)
+        yield from check_limits(context.settings.site, places)
         yield from check_following(context.settings)
     except InputError as error:
         yield problem(str(error), "Mend it, and run: jobfit check")
