@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 
+from esub import scheduler
 from esub.policy import Rule
 from esub.scheduler.cluster_watch import ask_clusters, saved_cluster
 from esub.settings import Settings
@@ -38,13 +40,9 @@ def check_default_queue(settings: Settings) -> Iterator[Finding]:
     )
 
 
-def check_limits(site: Site, places: Places) -> Iterator[Finding]:
+def check_limits(site: Site) -> Iterator[Finding]:
     """Report whether each scheduler on this machine tells jobfit its limits, without which no job is lowered."""
-    is_served = wire.answers(places.submit_socket)
-    for asked in ask_clusters(site):
-        cluster = asked
-        if is_served and not asked.unread:  # the service's account may be told less than the caller is
-            cluster = saved_cluster(places, asked.scheduler) or asked
+    for cluster in ask_clusters(site):
         title = traits_of(cluster.scheduler).title
         if cluster.unread:
             yield problem(f"no job is lowered, since {cluster.unread.reason}", cluster.unread.remedy)
@@ -55,6 +53,19 @@ def check_limits(site: Site, places: Places) -> Iterator[Finding]:
                 yield problem(f"no job is lowered in {queue.name}, since {queue.unread.reason}", queue.unread.remedy)
         if cluster.accounts:
             yield from _check_accounts(cluster.accounts)
+
+
+def check_service_limits(site: Site, places: Places) -> Iterator[Finding]:
+    """Check that this machine's submit service is told the limits too. It has neither the admin's PATH nor rights."""
+    if not (os.access(places.state, os.W_OK) and wire.answers(places.submit_socket)):
+        return
+    for name in [name for name, each in scheduler.every().items() if each.is_here(site)]:
+        told = saved_cluster(places, name)
+        if told is None:
+            text = f"the submit service has not found {traits_of(name).title}, and so lowers no job"
+            yield problem(text, f"Run `jobfit install {name}` again where its commands work, and restart the services")
+        elif told.unread:
+            yield problem(f"the submit service lowers no job, since {told.unread.reason}", told.unread.remedy)
 
 
 def _check_accounts(accounts: Accounts) -> Iterator[Finding]:

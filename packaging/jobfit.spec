@@ -156,7 +156,7 @@ fi
 
 %files common
 %license LICENSE
-%doc README.md docs
+%doc README.md CHANGELOG.md docs
 /usr/bin/jobfit
 %{home}
 %exclude %{home}/jobstarter/health.py

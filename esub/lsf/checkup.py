@@ -8,15 +8,10 @@ import shutil
 from collections.abc import Iterator, Mapping
 
 from esub.lsf import configuration
-from esub.lsf.cluster import RUN_INSTALL
 from esub.lsf.cluster.listings import entries
-from esub.scheduler.cluster_watch import saved_cluster
 from jobcache.findings import Finding, note, ok, output_of, problem
-from jobcache.schedulers import LSF
-from jobcache.service import wire
 from jobcache.site import LsfSite, Site
 from jobcache.site.cluster import LsfConfig
-from jobcache.site.paths import Places
 
 _UNTRIED_ON_IBM = (
     "memory_limit: strip removes -M (bjobs -l shows no MEMLIMIT)",
@@ -32,7 +27,7 @@ _UNTRIED_ON_IBM = (
 )
 
 
-def check_lsf(site: Site, places: Places) -> Iterator[Finding]:
+def check_lsf(site: Site) -> Iterator[Finding]:
     """Check this machine's LSF cluster. Yields nothing if `bsub` is not on PATH."""
     if not shutil.which("bsub"):
         return
@@ -44,7 +39,6 @@ def check_lsf(site: Site, places: Places) -> Iterator[Finding]:
     yield from check_section(site, config)
     yield from check_hooks(conf, output_of("bqueues", "-l") or "")
     yield from check_applications(output_of("bapp", "-l") or "")
-    yield from _check_service(places)
     esub = configuration.server_directory(conf) / "esub.jobfit"
     if not os.access(esub, os.X_OK):
         yield problem(f"{esub} is missing", f"Run: jobfit install lsf {esub.parent}")
@@ -64,17 +58,6 @@ def check_applications(profiles: str) -> Iterator[Finding]:
                 f"application profile {name} has a JOB_STARTER of its own, so its jobs are not measured",
                 "Put jobfit's `jobstarter --attach $$;` before it in lsb.applications",
             )
-
-
-def _check_service(places: Places) -> Iterator[Finding]:
-    """Check that this machine's submit service can read LSF, since it has neither the admin's PATH nor their rights."""
-    if not (os.access(places.state, os.W_OK) and wire.answers(places.submit_socket)):
-        return
-    told = saved_cluster(places, LSF.name)
-    if told is None:
-        yield problem("the submit service has not found LSF, and so lowers no job", RUN_INSTALL)
-    elif told.unread:
-        yield problem(f"the submit service lowers no job, since {told.unread.reason}", told.unread.remedy)
 
 
 def check_section(site: Site, config: LsfConfig) -> Iterator[Finding]:

@@ -143,7 +143,7 @@ class Lsf(Scheduler):
     def checkup(self, site: Site, places: Places) -> Iterable[Finding]:
         from esub.lsf.checkup import check_lsf
 
-        return check_lsf(site, places)
+        return check_lsf(site)
 
     def unit_settings(self) -> str:
         from esub.lsf.units import drop_in

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Optional
 from esub.request import Submitter
 from esub.scheduler.hook_call import HookCall, HookReply, Submission
 from esub.scheduler.memory_limits import MemoryLimits
-from esub.settings import Settings
 from jobcache import schedulers
 from jobcache.findings import Finding
 from jobcache.notation import MemoryBasis, Notation
@@ -70,10 +69,6 @@ class Scheduler(abc.ABC):
     def apply_cluster(self, site: Site, cluster: Cluster) -> Site:
         """Return the site with the scheduler's own settings, from an answer of `ask_cluster`."""
         return site
-
-    def with_cluster(self, settings: Settings, places: Places) -> Settings:
-        """Return the settings with what the schedulers on this machine say now."""
-        return with_clusters(settings, places)
 
     def known_qos(self, site: Site) -> Optional[tuple[str, ...]]:
         """Ask the scheduler for the names of its QOSs. None where it has none, or does not answer."""
@@ -144,13 +139,6 @@ def of_operation(operation: str) -> Optional[Scheduler]:
     """The scheduler whose hooks send this `op`, if any does."""
     name = operation.partition("-")[0]
     return get(name) if name in schedulers.REGISTRY and operation in get(name).operations else None
-
-
-def with_clusters(settings: Settings, places: Places) -> Settings:
-    """Return the settings with what the schedulers on this machine say now."""
-    from esub.scheduler.cluster_watch import ask_and_apply
-
-    return ask_and_apply(settings)
 
 
 @functools.cache

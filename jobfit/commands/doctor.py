@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from esub import scheduler
-from esub.checkup import check_default_queue, check_limits
+from esub.checkup import check_default_queue, check_limits, check_service_limits
 from esub.submitters import submitter_of
 from jobcache.errors import InputError, JobfitError
 from jobcache.files import finished_files
@@ -98,7 +98,8 @@ def _installation(context: Context) -> Iterator[Finding]:
         policy = context.settings.policy
         yield ok(f"policy {policy.version} is in {policy.mode} mode")
         yield from check_default_queue(context.settings)
-        yield from check_limits(context.settings.site, places)
+        yield from check_limits(context.settings.site)
+        yield from check_service_limits(context.settings.site, places)
         yield from check_following(context.settings)
     except InputError as error:
         yield problem(str(error), "Mend it, and run: jobfit check")

@@ -157,4 +157,4 @@ def test_a_request_that_an_earlier_policy_rewrote_keeps_its_tag_if_no_rule_objec
     tag = counter_for("default", knowledge=knowing(500))(message)["env.JOBFIT_TAG"]
     later = counter_for("rules: [{reservation: predicted, warn: Mind.}]", knowledge=knowing(100))
     reply = later({**message, "job.min_mem_per_node": "500", "env.JOBFIT_TAG": tag})
-    assert (reply["status"], reply.keys() & {"set.min_mem_per_node", "env.JOBFIT_TAG"}) == ("ok", set())
+    assert (reply["status"], reply["env.JOBFIT_TAG"], "set.min_mem_per_node" in reply) == ("ok", tag, False)

@@ -237,7 +237,7 @@ def test_where_the_limits_cannot_be_read_nothing_is_lowered_and_doctor_says_why(
     slurm.configure(**settings)
     slurm.answer(**answers)
     assert sized("-c 2 --mem 8192", slurm.told()) == (2, 8192)
-    (finding,) = check_limits(slurm.site, places_in(slurm.directory))
+    (finding,) = check_limits(slurm.site)
     assert (finding.level, reason in finding.text, bool(finding.remedy)) == ("problem", True, True)
 
 
@@ -251,7 +251,7 @@ def test_a_slurm_that_enforces_no_limits_has_its_jobs_lowered(slurm, settings):
 
 
 def test_doctor_says_which_limits_count_the_lowered_request(slurm):
-    texts = [finding.text for finding in check_limits(slurm.site, places_in(slurm.directory))]
+    texts = [finding.text for finding in check_limits(slurm.site)]
     assert texts[1:] == [
         "no job is lowered under a QOS whose limits are relative: share",
         "GrpTRES, MaxTRESPerUser count what a job is granted, so more lowered jobs run at once under them",

@@ -137,4 +137,4 @@ def test_nothing_is_lowered_while_slurm_hides_its_limits_and_doctor_says_why(scr
             site.root(f"scancel {job}")
     finally:
         site.root("sacctmgr -i modify user jobfit set AdminLevel=Administrator")
-    assert "no job is lowered, since PrivateData=partitions hides" in said
+    assert "the submit service lowers no job, since PrivateData=partitions hides" in said
