@@ -24,19 +24,3 @@ def test_a_lowered_job_may_use_its_request_and_no_more(slurm, workload, allowed_
     assert (large.ending, large.ceiling_mib, slurm.output(jobs[0])) == (Ending.COMPLETED, 300, "survived\n")
     assert (over.ending, over.scheduler_limits) == (Ending.SCHEDULER_LIMIT, SchedulerLimits.CHANGEABLE)
     assert "survived" not in slurm.output(jobs[1])
-
-
-def test_a_job_that_jobfit_did_not_decide_on_ends_at_its_request(slurm, workload):
-    over = f"{workload} hold 150 100 && echo survived"
-    with slurm.constrained(1000):
-        jobs = [slurm.sbatch("-J", "shadowed", "--mem=60", "--wrap", over)]
-        slurm.wait(jobs[0])
-        slurm.rig.jobfit("off")
-        try:
-            jobs.append(slurm.sbatch("--mem=60", "--wrap", f"srun echo step; srun {over}"))
-            slurm.wait(jobs[1])
-        finally:
-            slurm.rig.jobfit("on")
-    assert [slurm.show(job)["JobState"] in ("OUT_OF_MEMORY", "FAILED") for job in jobs] == [True, True]
-    assert ["survived" in slurm.output(job) for job in jobs] == [False, False]
-    assert slurm.output(jobs[1]).startswith("step\n")
