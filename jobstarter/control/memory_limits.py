@@ -45,7 +45,11 @@ def limits_for(size: int, own: OwnMemory, found: Limits) -> Limits:
     hard = size * own.limit_pct // 100
     if own.keeping is not Keeping.EXACT:
         hard = max(hard, found.hard or 0)
-    swap = None if found.swap is None else max(size * own.swap_pct // 100, found.swap)
+    swap = found.swap
+    if swap and found.hard and hard < found.hard <= swap:
+        swap -= found.hard - hard  # on cgroup v2, Slurm up to 23.02 adds its hard limit, room and all, to that on swap
+    if swap is not None:
+        swap = max(swap, size * own.swap_pct // 100)
     return Limits(hard, found.soft and min(size, hard), swap, found.waits)
 
 

@@ -180,6 +180,10 @@ def test_an_undecided_job_keeps_the_users_allowance(start_step, hard, setting, a
     assert start_step((hard, 100, 0), site=site, setting=setting) == (in_mib(wanted, 100, 0),) * 2
 
 
+def test_the_room_is_also_taken_out_of_the_swap_limit_to_which_an_old_slurm_adds_it(start_step):
+    assert start_step((1000, 100, 1050)) == (in_mib(100, 100, 150),) * 2
+
+
 def test_a_job_that_may_have_been_lowered_is_not_cut_to_its_reservation(start_step):
     assert start_step((1000, 100, 0), answer=None)[1].hard == 1000 * MIB
     lowered = controller.SlurmJob("ab" * 8, OwnMemory(600, keeping=Keeping.EXACT), 100, 100)
