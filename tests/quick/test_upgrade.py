@@ -1,6 +1,6 @@
-"""What release ab691ba left on a machine works under this code: its hooks, its state, a backup and a queued job's tag.
+"""What each release left on a machine works under this code: its hooks, its state, a backup and a queued job's tag.
 
-The sample is of three jobs of root's that ran `sleep` on 4000 MiB, and a fourth that still waits on a learned value.
+Each sample is of three jobs of root's that ran `sleep` on 4000 MiB, and a fourth that still waits on a learned value.
 """
 
 import json
@@ -19,10 +19,11 @@ from jobcache.shared_fs import site_key, spool
 from jobcache.shared_fs.mirror import Mirror
 from jobcache.store import backup, collector, reader
 from jobcache.tag import Tag
+from jobstarter.sidecar.journal import Journal
 from support.deciding import made_up_run
 from support.rig import ROOT, Rig, wait_for
 
-SAMPLE = ROOT / "tests/samples/ab691ba"
+RELEASES = ("ab691ba", "3b821ff")
 JOB = ("-R", "rusage[mem=4000]", "sleep", "0.2")
 
 
@@ -33,19 +34,24 @@ def placed(text, rig):
     return text
 
 
+@pytest.fixture(params=RELEASES)
+def sample(request):
+    return ROOT / "tests/samples" / request.param
+
+
 @pytest.fixture
-def old_hooks(tmp_path_factory):
+def old_hooks(tmp_path_factory, sample):
     with Rig(tmp_path_factory.mktemp("old")) as rig:
         rig.install()  # for the directories, which the earlier install made as well
-        for hook in (SAMPLE / "hooks").iterdir():
+        for hook in (sample / "hooks").iterdir():
             (rig.hooks / hook.name).write_text(placed(hook.read_text(), rig))
             (rig.hooks / hook.name).chmod(0o755)
         yield rig
 
 
 @pytest.fixture
-def old_state(rig):
-    shutil.copytree(SAMPLE / "state", rig.places.state)
+def old_state(rig, sample):
+    shutil.copytree(sample / "state", rig.places.state)
     for path in (rig.places.shared / "collector", rig.places.private / "shared-at"):
         path.write_text(placed(path.read_text(), rig).replace("node1", os.uname().nodename))
     rig.places.prepare()
@@ -89,24 +95,33 @@ def test_its_state_opens_whole(old_state):
     Mirror(old_state).refresh()
     ((knowledge,),) = json.loads(queries.consult(old_state, 0, {"op": "list"})["result"])
     assert (knowledge["label"], knowledge["estimates"][0]["runs"]) == ("sleep", 3)
-    assert [story.decision.requested.memory_mib for story in reader.all_stories(old_state)] == [4000] * 3
+    decisions = [story.decision for story in reader.all_stories(old_state)]
+    assert [(each.requested.memory_mib, each.grounds.rules) for each in decisions] == [
+        (4000, ("learned-reservation",))
+    ] * 3
 
 
-def test_the_tag_of_its_queued_job_opens_with_its_own_request(old_state):
+def test_the_tag_of_its_queued_job_opens_with_its_own_request(old_state, sample):
     site_key.shared_key(old_state)
-    tag = Tag.open_with_any((SAMPLE / "tag").read_text().strip(), site_key.tag_keys(old_state), 0)
+    tag = Tag.open_with_any((sample / "tag").read_text().strip(), site_key.tag_keys(old_state), 0)
     assert tag.granted.memory_mib < tag.requested.memory_mib == 4000
 
 
-def test_the_source_of_its_learned_value_is_known_without_reading_the_reason(old_state):
-    decision_id = Tag.open((SAMPLE / "tag").read_text().strip(), site_key.shared_key(old_state), 0).decision_id
+def test_the_source_of_its_learned_value_is_known_without_reading_the_reason(old_state, sample):
+    decision_id = Tag.open((sample / "tag").read_text().strip(), site_key.shared_key(old_state), 0).decision_id
     spool.write_batch(old_state.spool, [made_up_run(1, 1, uid=0, decision_id=decision_id)])
     collector.collect(old_state)
     changes = [change for story in reader.all_stories(old_state) for change in story.decision.outcome.changes]
     assert [change.source for change in changes] == [Source.PREDICTED]
 
 
-def test_its_backup_is_restored(rig):
+def test_its_backup_is_restored(rig, sample):
     rig.places.prepare()
-    assert backup.restore(rig.places, SAMPLE / "backup") == (3, None)
+    assert backup.restore(rig.places, sample / "backup") == (3, None)
     assert len(list(reader.all_stories(rig.places))) == 3
+
+
+def test_a_sidecar_takes_up_the_running_job_in_the_journal_of_3b821ff(tmp_path):
+    shutil.copy(ROOT / "tests/samples/3b821ff/journal", tmp_path / "job")
+    ((job, _),) = Journal(tmp_path).load()
+    assert (job.ticket.job_id, job.ticket.tag.requested.memory_mib, job.ticket.reservation_mib) == ("103", 4000, 17)
