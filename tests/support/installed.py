@@ -2,6 +2,7 @@
 
 import configparser
 import os
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -11,16 +12,28 @@ from jobcache.site.paths import Places
 from support.rig import ROOT, Rig, wait_for
 
 ETC, UNITS, RPMS = Path("/etc/jobfit"), Path("/usr/lib/systemd/system"), ROOT / "build/rpms"
+LAST_RELEASE = "3b821ff"
 # Debian has these under dpkg, where rpm cannot see them.
 SYSTEM = "/bin/sh systemd python3-pyyaml python3-psutil python3-cachetools python3-filelock python3-jinja2"
 SYSTEM += " python3-tabulate python3-tqdm python3-dateutil python3-clustershell"
 
 
+def build_rpms(directory, revision, release="1"):
+    """Builds the RPMs of a commit, or with None of the working tree."""
+    shutil.rmtree(directory, ignore_errors=True)
+    with tempfile.TemporaryDirectory() as exported:
+        if revision:
+            archive = subprocess.check_output(["git", "archive", revision], cwd=ROOT)
+            subprocess.run(["tar", "--extract"], input=archive, cwd=exported, check=True)
+        builder = Path(exported if revision else ROOT, "packaging/build-rpms")
+        environment = {**os.environ, "RELEASE": release}
+        subprocess.run([builder, directory], env=environment, check=True, stdout=subprocess.DEVNULL)
+
+
 def build():
-    """Two releases, and a package that stands for the rest of the system."""
-    for release in ("1", "2"):
-        command = [ROOT / "packaging/build-rpms", RPMS / release]
-        subprocess.run(command, env={**os.environ, "RELEASE": release}, check=True, stdout=subprocess.DEVNULL)
+    """The last release as number 1, the working tree as 2, and a package that stands for the rest of the system."""
+    for release, revision in (("1", LAST_RELEASE), ("2", None)):
+        build_rpms(RPMS / release, revision, release)
     with tempfile.TemporaryDirectory() as top:
         head = "Name: system\nVersion: 1\nRelease: 1\nSummary: system\nLicense: none\nBuildArch: noarch"
         Path(top, "spec").write_text(f"{head}\nProvides: python3 = 3.11 {SYSTEM}\n%description\nsystem\n%files\n")

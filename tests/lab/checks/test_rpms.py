@@ -1,4 +1,4 @@
-"""From `rpm -i` to `rpm -e`, with a two-node Slurm in between that uses the installed files alone."""
+"""From `rpm -i` of the last release, through an upgrade, to `rpm -e`. A two-node Slurm uses the installed files."""
 
 import json
 import os
@@ -65,10 +65,16 @@ def test_install_learn_upgrade_and_remove(tmp_path, workload, figure):
         )
         assert (len(own["signatures"][0]["estimates"]), others["signatures"]) == (2, [])
 
+        queued = slurm.sbatch("--hold", "-w", "node1", script)
         rpm("-U", *(RPMS / "2").iterdir())
-        slurm.rig.stop("submit")
-        slurm.rig.start("submit")
-        assert ((ETC / "policy.yaml").read_text(), granted()) == (POLICY, [small, large])
+        for service in ("collector", "sidecar", "submit"):
+            slurm.rig.stop(service)
+            slurm.rig.start(service)
+        wait_for(lambda: granted() == [small, large], "the same values through the old hooks")
+        assert (ETC / "policy.yaml").read_text() == POLICY
+        slurm.run("scontrol", "release", queued)
+        run = slurm.finish(queued)
+        assert (run.usage.exit_code, run.requested.memory_mib, run.granted.memory_mib) == (0, 1000, small)
         assert rpm("-qa", "jobfit-*", "--qf", "%{RELEASE}") == "22222"
 
         assert "Traceback" not in "".join(map(slurm.rig.log, slurm.rig.services))

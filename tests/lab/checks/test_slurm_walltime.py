@@ -9,7 +9,6 @@ from support.lab import actions
 from support.rig import wait_for
 
 HOME = Path("/run/home/alice")
-pytestmark = pytest.mark.long
 COUNTER = """#SBATCH -J planned -t 30 --mem=100
 #JOBFIT rerun checkpoint=1s,restart=1s
 read goal <goal
@@ -47,6 +46,7 @@ def test_a_checkpointing_job_outlives_its_first_request_and_its_dependant_runs(s
     assert "stopped at its walltime" in slurm.rig.jobfit("why", job, user="alice").stdout
 
 
+@pytest.mark.long
 def test_with_no_steward_a_job_that_times_out_gets_its_own_request(slurm, script):
     (HOME / "goal").write_text("1000\n")
     job = slurm.sbatch("--hold", script)

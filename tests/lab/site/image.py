@@ -1,12 +1,12 @@
 """The site guest's disk: Debian, the site's settings, and jobfit from RPMs of the working tree."""
 
-import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
 from lab.site import tree
 from support import workload
+from support.installed import build_rpms
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[2]
@@ -54,17 +54,6 @@ def _snakemake(system):
     if not venv.exists():
         _build(_VENV, [], TREE=system, VENV=venv, REQUIREMENTS=SNAKEMAKE)
     return venv
-
-
-def build_rpms(directory, revision):
-    """Of a commit, or with None of the working tree."""
-    shutil.rmtree(directory, ignore_errors=True)
-    with tempfile.TemporaryDirectory() as exported:
-        if revision:
-            archive = subprocess.check_output(["git", "archive", revision], cwd=ROOT)
-            subprocess.run(["tar", "--extract"], input=archive, cwd=exported, check=True)
-        builder = Path(exported if revision else ROOT, "packaging/build-rpms")
-        subprocess.run([builder, directory], check=True, stdout=subprocess.DEVNULL)
 
 
 def make(directory, suite, snakemake, revision):

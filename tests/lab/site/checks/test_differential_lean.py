@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from lab.site.differential import compare, run_all, run_without_jobfit, with_room
+from lab.site.differential import compare, compare_why, run_all, run_without_jobfit, with_room
 from support import site
 from support.kinds import ALWAYS, KINDS, NEVER
 
@@ -51,3 +51,9 @@ def test_on_stock_slurm(kind, without, stock):
 def test_with_the_room_for_steps_that_doctor_advises(kind, without, roomy):
     compare(kind, without[kind.name], roomy[kind.name], kind.lowered != NEVER)
     compare_cpus(kind, without[kind.name], roomy[kind.name])
+
+
+def test_why_agrees_with_sacct_on_every_job(without, stock, roomy):
+    compare_why(without, by_jobfit=False)
+    compare_why(stock)
+    compare_why(roomy)
