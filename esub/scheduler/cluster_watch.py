@@ -74,10 +74,10 @@ class ClusterWatch:
         answers = ask_clusters(site)
         self._clusters = {answer.scheduler: self._believed(answer) for answer in answers}
         ended = time.monotonic()
-        if self._doubted:
-            self._due = ended + _RETRY_S
-        elif answers and not any(answer.sizes_jobs_here for answer in answers):
+        if answers and not any(answer.sizes_jobs_here for answer in answers):
             self._due = ended + _IDLE_POLL_S
+        elif self._doubted or not all(answer.queues for answer in answers):
+            self._due = ended + _RETRY_S
         else:
             self._due = ended + max(POLL_S, _PAUSE_FACTOR * (ended - started))
 
