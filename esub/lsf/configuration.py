@@ -121,7 +121,8 @@ def with_config(site: Site, config: LsfConfig) -> Site:
 
 def read_config() -> LsfConfig:
     """Return how the LSF on this machine reads a request, by its files where it does not answer. Raises OSError."""
-    conf, ibm = read_conf(), is_ibm(output_of("lsid") or "")
+    conf, lsid = read_conf(), output_of("lsid")
+    ibm = is_ibm(lsid) if lsid else bool(shutil.which("bapp"))  # which only IBM's has
     return config_of(conf, ask_parameters(ibm=ibm) or _read_parameters(conf), ibm=ibm)
 
 

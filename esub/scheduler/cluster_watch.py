@@ -109,6 +109,8 @@ class ClusterWatch:
         self._doubted.discard(name)
         if before and answer.slurm_config is None:
             answer = replace(answer, slurm_config=before.slurm_config)
+        if before and answer.lsf_config is None:
+            answer = replace(answer, lsf_config=before.lsf_config)
         if answer == before:
             return before
         if answer.unread:

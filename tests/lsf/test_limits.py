@@ -35,7 +35,7 @@ CASES = {
     f"-q 'jobfit_reserves jobfit_memlimit' {ONE_HOST}": RUNS,
     f"-n 8 {ONE_HOST}": RUNS,
     f"-n 5000 {ONE_HOST}": WAITS,
-    "-R rusage[mem=100000000]": WAITS,
+    "-R rusage[mem=2000000]": WAITS,
 }
 
 

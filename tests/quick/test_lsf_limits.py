@@ -11,14 +11,16 @@ from esub.lsf import configuration
 from esub.lsf.checkup import check_hooks, check_section
 from esub.lsf.queue import parse_entry
 from esub.request import Submitter
-from esub.scheduler.cluster_watch import ask_and_apply
+from esub.scheduler.cluster_watch import ClusterWatch, ask_and_apply
 from esub.settings import VERSION, Settings
 from jobcache.learning.cpus import CpuNeed
 from jobcache.site import LsfSite, Site
 from jobcache.site.cluster import LsfConfig
+from jobcache.site.paths import Places
 from support import lsf_listings
 from support.deciding import decide, knowing, policy_of
 from support.lsf_listings import IBM, hosts, profile, queue
+from support.rig import ROOT
 
 SERIAL = knowing(1000, elapsed_s=100, cpu_need=CpuNeed(5, (0.0,) * 8))
 LEAN = "rules: [{name: lean, reservation: predicted, cpus: predicted}]"
@@ -51,6 +53,18 @@ def reserving(tasks, mib, limit=None):
 
 
 UNCHANGED = reserving(None, None)
+
+
+def test_the_queues_that_volclava_prints_are_read(lsf):
+    cluster = lsf((ROOT / "tests/cases/lsf-captures/bqueues-l.txt").read_text()).cluster("lsf")
+    many = cluster.queues_by_name["many"]
+    assert {bound.name.split()[0]: (bound.least, bound.most) for bound in many.bounds} == {
+        **{"PROCLIMIT": (2, 6), "RES_REQ": (None, 300), "MEMLIMIT": (None, 16000), "RUNLIMIT": (None, 3600)},
+        **{"QJOB_LIMIT": (None, 6), "UJOB_LIMIT": (None, 5)},
+    }
+    assert (many.default_tasks, many.default_walltime_s, many.default_limit_mib) == (4, 600, 1)
+    assert [each.name for each in cluster.queues if each.default] == ["normal"]
+    assert [each.unread for each in (cluster, *cluster.queues) if each.unread] == []
 
 
 @pytest.mark.parametrize(
@@ -259,3 +273,22 @@ def test_doctor_names_a_queue_whose_limits_cannot_be_read(lsf):
 def test_a_service_that_finds_no_lsf_lowers_no_job_from_a_real_bsub():
     assert written(Site(), EIGHT, environment={"LSF_ENVDIR": "/opt/lsf/conf"}) == UNCHANGED
     assert written(Site(), EIGHT) == reserving(1, 1000)
+
+
+def test_a_service_keeps_lsfs_unit_while_lsf_is_down(lsf, tmp_path):
+    places = Places.of(Site(), tmp_path / "state")
+    places.prepare()
+    lsf(conf="LSF_UNIT_FOR_LIMITS=GB\n")
+    watch = ClusterWatch(places, Site())
+    watch.poll(Site())
+    lsf(answers={"lsid": ""})
+    for _ in range(2):
+        watch._due = 0
+        watch.poll(Site())
+    site = watch.apply(Settings(VERSION, Site(), policy_of("default"))).site
+    assert (site.lsf.unit, bool(site.cluster("lsf").unread)) == ("GB", True)
+
+
+def test_in_shadow_mode_a_job_gets_neither_a_select_nor_its_queues_defaults_written(lsf):
+    site = lsf(queue(" TASKLIMIT\n 2 8\nRES_REQ:  rusage[mem=100000]"), MIXED)
+    assert written(site, "", f"mode: shadow\n{LEAN}") == UNCHANGED
