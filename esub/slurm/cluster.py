@@ -77,7 +77,7 @@ def following_obstacle(site: Site, shown: str) -> Optional[Finding]:
     if config.constrains and config.limit_pct <= allowance_pct(site, config):
         return note(
             f"{cannot}: with AllowedRAMSpace={config.limit_pct}, a change would cut a job's limit before any hook runs",
-            f"Once the policy is enforced, set AllowedRAMSpace={ADVISED_PCT} in cgroup.conf",
+            f"Once every node runs the sidecar, set AllowedRAMSpace={ADVISED_PCT} in cgroup.conf",
         )
     return None
 
