@@ -5,16 +5,16 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
-from esub import scheduler
-from esub.policy import Rule
+from esub.policy.model import Rule
+from esub.scheduler import registry
 from esub.scheduler.cluster_watch import ask_clusters, saved_cluster
 from esub.settings import Settings
-from jobcache.findings import Finding, note, ok, problem
-from jobcache.schedulers import traits_of
-from jobcache.service import wire
-from jobcache.site import Site
-from jobcache.site.accounts import Accounts
-from jobcache.site.paths import Places
+from jobcore.findings import Finding, note, ok, problem
+from jobcore.schedulers.traits import traits_of
+from jobcore.service import wire
+from jobcore.site.accounts import Accounts
+from jobcore.site.model import Site
+from jobcore.site.paths import Places
 
 _NAMED_RULES = 5
 
@@ -59,7 +59,7 @@ def check_service_limits(site: Site, places: Places) -> Iterator[Finding]:
     """Check that this machine's submit service is told the limits too. It has neither the admin's PATH nor rights."""
     if not (os.access(places.state, os.W_OK) and wire.answers(places.submit_socket)):
         return
-    for name in [name for name, each in scheduler.every().items() if each.is_here(site)]:
+    for name in [name for name, each in registry.every().items() if each.is_here(site)]:
         told = saved_cluster(places, name)
         if told is None:
             text = f"the submit service has not found {traits_of(name).title}, and so lowers no job"

@@ -8,18 +8,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Optional
 
-from esub import scheduler
 from esub.pipeline import Pipeline
 from esub.request import Submitter, Unreadable, Work
 from esub.routing.updates import judge
+from esub.scheduler import registry
 from esub.scheduler.hook_call import HookCall, HookReply, Processed, Verdict
 from esub.signature.effort import Effort
 from esub.signature.identify import Identity
 from esub.signature.recent import RecentIdentities
-from jobcache.codec import changed
-from jobcache.masking import lines, printable
-from jobcache.service.wire import Message
-from jobcache.units import MIB
+from jobcore.codec import changed
+from jobcore.masking import lines, printable
+from jobcore.service.wire import Message
+from jobcore.units import MIB
 
 _BYTES = re.compile(r"\d{1,16}", re.A)
 
@@ -43,7 +43,7 @@ class _NeedSizes(Exception):
 
 def answer(desk: Pipeline, submitter: Submitter, message: Message, effort: Optional[Effort] = None) -> Answer:
     """`effort` bounds the reading of its script. Raises KeyError for an `op` that no scheduler's hook sends."""
-    asker = scheduler.of_operation(message["op"])
+    asker = registry.of_operation(message["op"])
     if asker is None:
         raise KeyError(message["op"])
     call = HookCall(

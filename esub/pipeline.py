@@ -16,26 +16,26 @@ from esub.decision.inputs import DecisionInputs, History, build_inputs
 from esub.decision.recorded import Lookup as Lookup
 from esub.decision.server_types import possible_server_types
 from esub.decision.stand_ins import Basis
-from esub.policy import Walltime
 from esub.policy.matching import MatchResult, MergedRules
+from esub.policy.model import Walltime
 from esub.relatives import relatives_of, scope_of
 from esub.request import Request, Submitter
-from esub.routing import Route, Router
 from esub.routing.facts import given
 from esub.routing.moves import describe_move
+from esub.routing.placing import rule_on
 from esub.routing.repeats import admission_digest, is_admitted, is_repeat
-from esub.routing.ruling import rule_on
+from esub.routing.router import Route, Router
 from esub.scheduler.hook_call import Processed
 from esub.settings import Settings
 from esub.signature import imported
 from esub.signature.identify import Identity, digest
 from esub.signature.recent import RecentIdentities
-from jobcache import codec
-from jobcache import tag as tags
 from jobcache.learning.r_predict import Knowledge
-from jobcache.records import DecisionRecord, Outcome, Relatives
-from jobcache.resources import WORDS, describe
-from jobcache.tag import Controls, Tag
+from jobcore import codec
+from jobcore import tag as tags
+from jobcore.records import DecisionRecord, Outcome, Relatives
+from jobcore.resources import WORDS, describe
+from jobcore.tag import Controls, Tag
 
 OWN_NAME = "JOBFIT_SIGNATURE"
 HOT_RUNS_WANTED = 5

@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 from typing import Optional
 
-from esub.policy import Sharing
+from esub.policy.model import Sharing
 from esub.signature import imported
 from esub.signature.identify import Identity, digest
-from jobcache.records import Relatives
+from jobcore.records import Relatives
 
 _VARIANT_CHARS = 8  # it has to differ only within one signature
 

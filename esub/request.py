@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Optional
 
-from jobcache.notation import MemoryBasis, Notation
-from jobcache.resources import Resources
-from jobcache.schedulers import Traits, traits_of
+from jobcore.notation import MemoryBasis, Notation
+from jobcore.resources import Resources
+from jobcore.schedulers.traits import Traits, traits_of
 
 MAX_NAME, MAX_NAMES = 256, 256
 # The scheduler's options that jobfit only matches and sets, by their names in the policy.

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Optional
 
-from esub.policy import Policy, policy_files
-from jobcache import codec
-from jobcache.files import write_atomic
-from jobcache.site import Site
+from esub.policy.model import Policy, policy_files
+from jobcore import codec
+from jobcore.files import write_atomic
+from jobcore.site.model import Site
 
 VERSION = 1
 Stamp = tuple[str, int, int]  # path, time of last change, size
@@ -47,7 +47,7 @@ class Sources:
         """Read and check both. Raises InputError."""
         # Imported here because the esub's own decision must not pay for PyYAML while the compiled copy is fresh.
         from esub.policy.loader import load_policy
-        from jobcache.site.loader import load_site
+        from jobcore.site.loader import load_site
 
         stamps = self.stamps()
         return Settings(VERSION, load_site(self.site), load_policy(self.policy), stamps)

@@ -1,1 +1,1 @@
-"""What the submit side and the run side share: units, settings, runs, the store and what is learned."""
+"""The history of jobs, and what is learned from it."""

@@ -10,10 +10,10 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn, Optional
 
-from jobcache.errors import JobfitError
-from jobcache.masking import LogFormatter, MaskedOutput, one_line
+from jobcore.errors import JobfitError
+from jobcore.masking import LogFormatter, MaskedOutput, one_line
 from jobfit.context import Context
-from jobfit.outputs.checking import check_outputs
+from jobfit.output.checking import check_outputs
 from jobfit.parser import build_parser as build_parser
 
 _MODULES = {"on": "switch", "off": "switch", "import": "import_", "restore": "backup", "rotate-key": "rotate_key"}

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Optional
 
 from esub.settings import Settings, Sources
-from jobcache.errors import JobfitError
 from jobcache.shared_fs import spool
-from jobcache.site import Site
-from jobcache.site.loader import load_site
-from jobcache.site.paths import Places
 from jobcache.store import collector
+from jobcore.errors import JobfitError
+from jobcore.site.loader import load_site
+from jobcore.site.model import Site
+from jobcore.site.paths import Places
 
 ETC = Path("/etc/jobfit")
 _PACKAGE = Path(__file__).parent

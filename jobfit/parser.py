@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from jobcache.schedulers import REGISTRY
+from jobcore.schedulers.traits import REGISTRY
 from jobfit import __version__
 from jobfit.options import history, insitu, planning, reporting, tuning, values
 

@@ -7,9 +7,9 @@ import time
 from argparse import Namespace
 from typing import Optional
 
-from jobcache import units
-from jobcache.errors import InputError
-from jobcache.tables.values import CellFormat
+from jobcore import units
+from jobcore.errors import InputError
+from jobfit.logs.tables.values import CellFormat
 
 
 def of(arguments: Namespace) -> tuple[float, float]:

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Optional
 
-from jobcache.resources import number
-from jobcache.schedulers import Traits, traits_of
-from jobcache.site import Site
-from jobcache.tag import Controls, OwnMemory, Tag
+from jobcore.resources import number
+from jobcore.schedulers.traits import Traits, traits_of
+from jobcore.site.model import Site
+from jobcore.tag import Controls, OwnMemory, Tag
 
 
 @dataclass(frozen=True)

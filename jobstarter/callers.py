@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 from typing import Optional
 
-from jobcache import tag
-from jobcache.service.server import Client
-from jobcache.service.wire import Message
 from jobcache.shared_fs import site_key
-from jobcache.site.paths import Places
-from jobcache.tag import Tag
+from jobcore import tag
+from jobcore.service.server import Client
+from jobcore.service.wire import Message
+from jobcore.site.paths import Places
+from jobcore.tag import Tag
 from jobstarter.kernel import procfs
 
 REFUSAL = {"status": "error", "error": "a process may register only itself, its child or its ancestor"}

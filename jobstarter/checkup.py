@@ -6,11 +6,11 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from jobcache.findings import Finding, note, ok, problem
-from jobcache.records import DISK, ZRAM
-from jobcache.site import DEFAULT_SERVER_TYPE, Site
-from jobcache.units import MIB, format_mib
-from jobstarter import cgroups
+from jobcore.findings import Finding, note, ok, problem
+from jobcore.records import DISK, ZRAM
+from jobcore.site.model import DEFAULT_SERVER_TYPE, Site
+from jobcore.units import MIB, format_mib
+from jobstarter.cgroups import interface
 from jobstarter.control import cpusets
 from jobstarter.kernel import procfs, swap
 from jobstarter.measure.tracking import open_tracker
@@ -55,8 +55,8 @@ def _swap() -> Iterator[Finding]:
 
 
 def _cgroups(site: Site, has_swap: bool) -> Iterator[Finding]:
-    points = cgroups.mounts()
-    unified = points.get(cgroups.UNIFIED)
+    points = interface.mounts()
+    unified = points.get(interface.UNIFIED)
     if site.node.cgroup == "off":
         yield note("node.cgroup is off: demand comes from /proc, and there is no guard, backstop or limit")
     elif "memory" in points:

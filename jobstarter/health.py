@@ -3,7 +3,7 @@
 import os
 import sys
 
-from jobcache.hook_client import ask
+from jobcore.hook_client import ask
 
 DEAD, CUT_OFF = 1, 3
 

@@ -7,10 +7,10 @@ import time
 from dataclasses import dataclass, field
 from typing import Optional
 
-from jobcache.records import Action, Ending, SchedulerLimits
-from jobcache.units import MIB
+from jobcore.records import Action, Ending, SchedulerLimits
+from jobcore.units import MIB
 from jobstarter.allocation import Allocation
-from jobstarter.cgroups import Cgroup
+from jobstarter.cgroups.interface import Cgroup
 from jobstarter.cgroups.limit_files import LimitState
 from jobstarter.job_output import ErrorOutput
 from jobstarter.kernel import procfs

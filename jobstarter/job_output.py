@@ -8,7 +8,7 @@ import subprocess
 import threading
 from typing import Any, Optional
 
-from jobcache.masking import one_line
+from jobcore.masking import one_line
 from jobstarter.kernel import procfs
 
 OPT_OUT = "To keep a job's own request, put `#JOBFIT opt-out` in its script or set JOBFIT_OPT_OUT=1."

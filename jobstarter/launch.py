@@ -7,7 +7,7 @@ import subprocess
 import time
 from collections.abc import Sequence
 
-from jobcache.hook_client import Fields, ask
+from jobcore.hook_client import Fields, ask
 
 _PASSED_ON = ("PATH", "LD_LIBRARY_PATH", "LSF_ENVDIR", "SLURM_CONF")  # so that it can ask the scheduler
 

@@ -6,11 +6,12 @@ import math
 import time
 from typing import Optional
 
-from jobcache.service.server import Client, Server
-from jobcache.service.wire import Message, prefixed
-from jobcache.site import Site
-from jobcache.site.paths import Places
-from jobstarter import callers, schedulers
+from jobcore.service.server import Client, Server
+from jobcore.service.wire import Message, prefixed
+from jobcore.site.model import Site
+from jobcore.site.paths import Places
+from jobstarter import callers
+from jobstarter.schedulers import interface
 
 _POLL_S = 5.0
 
@@ -21,7 +22,7 @@ class LimitsService:
     def __init__(self, site: Site, places: Places) -> None:
         self._site, self._tags = site, callers.TagOpener(places)
         self._server = Server(places.limits_socket, self._handle)
-        self._keepers = schedulers.LimitKeepers(site, self._server, lasting=False)
+        self._keepers = interface.LimitKeepers(site, self._server, lasting=False)
         self._last_busy, self._stopping = time.monotonic(), False
 
     def stop(self) -> None:
@@ -43,7 +44,7 @@ class LimitsService:
         if message.get("op") != "start" or not callers.may_register(client, pid):
             return callers.REFUSAL
         name = message.get("as", "")
-        issued = schedulers.issue(
+        issued = interface.issue(
             name, client.uid, pid, environment, self._tags.open(environment, client.uid), self._site
         )
         limits = self._keepers.find(issued.scheduler, pid)

@@ -7,7 +7,7 @@ keeps its signal dispositions, limits and pid, and nothing that goes wrong here 
 import _signal  # type: ignore[import-not-found]
 import posix
 
-from jobcache.hook_client import Fields, ask, count_fault
+from jobcore.hook_client import Fields, ask, count_fault
 
 _FORWARDED = (
     b"JOBFIT_TAG LSB_JOBID LSB_JOBINDEX LSB_MCPU_HOSTS LS_JOBPID SLURM_JOB_ID SLURM_RESTART_COUNT SLURM_STEP_ID "

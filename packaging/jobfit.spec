@@ -95,7 +95,7 @@ last two need XGBoost and Numba from pip. No login or worker node needs it.
 %install
 put() { install -D -p -m "$1" "$2" "%{buildroot}$3"; }
 mkdir -p %{buildroot}%{home}/jobfit/_shipped/etc %{buildroot}/etc/jobfit/conf.d
-cp -r esub jobstarter jobcache jobfit %{buildroot}%{home}
+cp -r esub jobstarter jobcache jobcore jobfit %{buildroot}%{home}
 cp -r policies %{buildroot}%{home}/jobfit/_shipped
 cp -r etc/hooks etc/report %{buildroot}%{home}/jobfit/_shipped/etc
 %if 0%{?jobfit_el8}
@@ -150,7 +150,7 @@ if [ "$1" = 0 ]; then find %{home} -depth -path '*/__pycache__*' -delete || :; f
 %preun plan
 if [ "$1" = 0 ]; then
     for part in walltime simulation procurement insitu; do
-        find %{home}/jobfit/$part -depth -path '*/__pycache__*' -delete || :
+        find %{home}/jobfit/plan/$part -depth -path '*/__pycache__*' -delete || :
     done
 fi
 
@@ -161,11 +161,11 @@ fi
 %{home}
 %exclude %{home}/jobstarter/health.py
 %exclude %{home}/jobfit/commands/replay.py
-%exclude %{home}/jobfit/replay/engine.py
-%exclude %{home}/jobfit/walltime
-%exclude %{home}/jobfit/simulation
-%exclude %{home}/jobfit/procurement
-%exclude %{home}/jobfit/insitu
+%exclude %{home}/jobfit/plan/replay/engine.py
+%exclude %{home}/jobfit/plan/walltime
+%exclude %{home}/jobfit/plan/simulation
+%exclude %{home}/jobfit/plan/procurement
+%exclude %{home}/jobfit/plan/insitu
 %dir /etc/jobfit
 %dir /etc/jobfit/conf.d
 %config(noreplace) /etc/jobfit/site.yaml
@@ -194,9 +194,9 @@ fi
 %{units}/jobfit-collector.service
 
 %files plan
-%{home}/jobfit/walltime
-%{home}/jobfit/simulation
-%{home}/jobfit/procurement
-%{home}/jobfit/insitu
+%{home}/jobfit/plan/walltime
+%{home}/jobfit/plan/simulation
+%{home}/jobfit/plan/procurement
+%{home}/jobfit/plan/insitu
 %{home}/jobfit/commands/replay.py
-%{home}/jobfit/replay/engine.py
+%{home}/jobfit/plan/replay/engine.py

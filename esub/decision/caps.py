@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import NamedTuple, Optional
 
 from esub.decision.rewrite import Rewrite
-from esub.policy import Rule
 from esub.policy.matching import MergedRules
-from jobcache.notation import Notation
-from jobcache.resources import ABSENT, UNKNOWN, UNLIMITED, WORDS, Amount, Resources, describe, number
+from esub.policy.model import Rule
+from jobcore.notation import Notation
+from jobcore.resources import ABSENT, UNKNOWN, UNLIMITED, WORDS, Amount, Resources, describe, number
 
 _CAPS = (
     ("hosts", "max_hosts"),

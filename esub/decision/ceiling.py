@@ -6,17 +6,17 @@ import math
 from dataclasses import dataclass, replace
 from typing import Optional
 
-from esub import scheduler
 from esub.decision.inputs import DecisionInputs
 from esub.decision.rewrite import Rewrite
 from esub.decision.server_types import possible_server_types
-from esub.policy import Actions, MemoryLimit, Multiple
 from esub.policy.matching import MergedRules
+from esub.policy.model import Actions, MemoryLimit, Multiple
 from esub.request import Request
+from esub.scheduler import registry
 from esub.scheduler.memory_limits import Floor
-from jobcache.resources import UNKNOWN, UNLIMITED, number
-from jobcache.site import Site
-from jobcache.tag import Keeping, OwnMemory
+from jobcore.resources import UNKNOWN, UNLIMITED, number
+from jobcore.site.model import Site
+from jobcore.tag import Keeping, OwnMemory
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def lowest_safe(request: Request, actions: Actions, site: Site, known: DecisionI
     if actions.memory_limit == MemoryLimit.RESERVATION:
         return None
     estimates = {name: known.measured_on(name) for name in possible_server_types(site, request.placement)}
-    limits = scheduler.get(request.scheduler).memory_limits
+    limits = registry.get(request.scheduler).memory_limits
     return limits.floor(site, known.measured, estimates, own_mib, starts_steps=known.starts_steps)
 
 
@@ -65,7 +65,7 @@ def ceiling_of(
     if draft.now.reservation_mib is UNLIMITED:
         return Ceiling(mib if asked else None, False, asked)
     follows = actions.keeps_limit or actions.memory_limit == MemoryLimit.RESERVATION
-    if allowed := scheduler.get(draft.request.scheduler).memory_limits.allowance(site, known.measured):
+    if allowed := registry.get(draft.request.scheduler).memory_limits.allowance(site, known.measured):
         # The scheduler's limits can be raised, but a job always has one, and it is never below the reservation.
         mib = max(mib or stated_mib or 0, draft.now.memory_mib or 0) or None
         own = _own_memory(draft, mib, allowed.keeping, allowed.limit_pct, allowed.swap_pct)

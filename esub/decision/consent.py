@@ -6,10 +6,10 @@ import math
 import signal
 from typing import Optional
 
-from esub.policy import Actions
+from esub.policy.model import Actions
 from esub.request import Request
-from jobcache.records import Reruns
-from jobcache.units import parse_seconds
+from jobcore.records import Reruns
+from jobcore.units import parse_seconds
 
 VARIABLE = "JOBFIT_RERUN"
 NO = ("0", "no", "false")

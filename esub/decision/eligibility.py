@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Optional
 
-from esub.policy import Actions
+from esub.policy.model import Actions
 from esub.request import Request
-from jobcache.resources import UNKNOWN, UNLIMITED, describe, number
+from jobcore.resources import UNKNOWN, UNLIMITED, describe, number
 
 OPTED_OUT = "the job opted out"
 

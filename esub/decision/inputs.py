@@ -9,11 +9,11 @@ from typing import Optional
 from esub.decision import consent, eligibility, probe, stand_ins
 from esub.decision.probe import Probe
 from esub.decision.stand_ins import Basis, Chosen
-from esub.policy import Actions, Sharing, Walltime
+from esub.policy.model import Actions, Sharing, Walltime
 from esub.request import Request
 from esub.signature.identify import OPEN_ENDED, Identity
 from jobcache.learning.r_predict import MIN_RUNS, NO_REPORT, Estimate, Knowledge
-from jobcache.records import Reruns
+from jobcore.records import Reruns
 
 OPT_OUT = "JOBFIT_OPT_OUT"
 

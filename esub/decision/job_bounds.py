@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import NamedTuple, Optional
 
 from esub.request import Request
-from jobcache.resources import UNLIMITED, WORDS, Resources, describe, number
-from jobcache.site import Site
-from jobcache.site.accounts import Accounts, NotKnown
-from jobcache.site.bounds import BILLING, Bound, HostKind, Per
-from jobcache.site.cluster import Cluster, KnownQueue
-from jobcache.units import ceil_div, round_up
+from jobcore.resources import UNLIMITED, WORDS, Resources, describe, number
+from jobcore.site.accounts import Accounts, NotKnown
+from jobcore.site.bounds import BILLING, Bound, HostKind, Per
+from jobcore.site.cluster import Cluster, KnownQueue
+from jobcore.site.model import Site
+from jobcore.units import ceil_div, round_up
 
 _NO_QUEUE = KnownQueue("")
 _PER_WORDS = {Per.HOST: " on each host", Per.CPU: " for each CPU", Per.MINUTES: " times minutes"}

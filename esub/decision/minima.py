@@ -9,8 +9,8 @@ from typing import Optional
 from esub.decision.caps import Breach, at_stake, reject
 from esub.decision.rewrite import Rewrite
 from esub.policy.matching import MergedRules
-from jobcache.notation import Notation
-from jobcache.resources import ABSENT, Resources, describe, number
+from jobcore.notation import Notation
+from jobcore.resources import ABSENT, Resources, describe, number
 
 _MINIMA = (
     ("hosts", "min_hosts"),

@@ -6,10 +6,10 @@ from typing import Optional
 
 from esub.decision.caps import at_stake
 from esub.decision.rewrite import Rewrite
-from esub.policy import Reservation
 from esub.policy.matching import MergedRules
-from jobcache.resources import ABSENT, UNKNOWN, UNLIMITED, number
-from jobcache.units import ceil_div, format_mib, round_up
+from esub.policy.model import Reservation
+from jobcore.resources import ABSENT, UNKNOWN, UNLIMITED, number
+from jobcore.units import ceil_div, format_mib, round_up
 
 
 def cpus_for_gpus(draft: Rewrite, plan: MergedRules) -> None:

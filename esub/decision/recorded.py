@@ -6,19 +6,19 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Optional
 
-from esub import scheduler
 from esub.decision import consent
 from esub.decision.inputs import DecisionInputs, History
 from esub.decision.stand_ins import Basis
 from esub.policy.matching import MatchResult
 from esub.request import Placement, Request
+from esub.scheduler import registry
 from esub.signature.identify import Identity
 from esub.submitters import name_of
 from jobcache.learning.r_predict import GROUPS_UID, Knowledge
-from jobcache.notation import MemoryBasis, Notation
-from jobcache.records import DecisionContext, DecisionRecord, Outcome, Relatives
-from jobcache.resources import UNKNOWN
-from jobcache.site import Site
+from jobcore.notation import MemoryBasis, Notation
+from jobcore.records import DecisionContext, DecisionRecord, Outcome, Relatives
+from jobcore.resources import UNKNOWN
+from jobcore.site.model import Site
 
 Lookup = Callable[[int, str], Optional[Knowledge]]  # by uid and signature
 _MAX_NAMES = 64  # of hosts, and of features
@@ -83,7 +83,7 @@ def restore(record: DecisionRecord, site: Site, context: Optional[DecisionContex
     """The job as its decision saw it, but for its name and command, which are never stored."""
     context = context or record.grounds or DecisionContext(())
     notation = record.notation or Notation(
-        MemoryBasis(context.per, context.count, context.step_mib), scheduler.get(record.scheduler).limit_basis(site)
+        MemoryBasis(context.per, context.count, context.step_mib), registry.get(record.scheduler).limit_basis(site)
     )
     request = Request(
         record.scheduler,

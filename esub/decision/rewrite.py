@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Optional
 
 from esub.request import Request
-from jobcache.notation import MemoryBasis
-from jobcache.records import Change, Source
-from jobcache.resources import WORDS, Amount, Resources, number, times
-from jobcache.units import round_up
+from jobcore.notation import MemoryBasis
+from jobcore.records import Change, Source
+from jobcore.resources import WORDS, Amount, Resources, number, times
+from jobcore.units import round_up
 
 _MEMORY = ("reservation_mib", "limit_mib")
 

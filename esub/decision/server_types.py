@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from esub.request import Placement
-from jobcache.site import DEFAULT_SERVER_TYPE, Site
+from jobcore.site.model import DEFAULT_SERVER_TYPE, Site
 
 
 def possible_server_types(site: Site, placement: Placement) -> tuple[str, ...]:

@@ -12,10 +12,10 @@ from typing import NamedTuple, Optional
 from esub.decision.job_bounds import JobBounds, least_hosts, parts_of
 from esub.decision.rewrite import Rewrite
 from esub.request import Request
-from jobcache.codec import changed
-from jobcache.resources import ABSENT, UNKNOWN, Amount, Resources, number
-from jobcache.site.bounds import HostKind, Per
-from jobcache.units import ceil_div, format_mib
+from jobcore.codec import changed
+from jobcore.resources import ABSENT, UNKNOWN, Amount, Resources, number
+from jobcore.site.bounds import HostKind, Per
+from jobcore.units import ceil_div, format_mib
 
 RULE = "the scheduler's limits"
 _FREE_SHARE = 0.8  # of its memory, which an empty host can be relied on to have free

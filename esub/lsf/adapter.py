@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Optional
 
+from esub.lsf import gpus as gpu_syntax
 from esub.lsf.chain import with_neighbours
-from esub.lsf.routing import gpus as gpu_syntax
-from esub.lsf.routing.placement import read_placement
+from esub.lsf.placement import read_placement
 from esub.lsf.syntax import resreq as grammar
 from esub.lsf.syntax.amounts import bare_unit_mib
 from esub.lsf.syntax.parm import COMMAND, GPU, HOST_LIMIT, RESET, TASK_COUNTS, Bare, Value
@@ -21,11 +21,11 @@ from esub.lsf.syntax.parm import RES_REQ as RES_REQ
 from esub.lsf.syntax.parm import WALLTIME as WALLTIME
 from esub.lsf.syntax.script import with_line_breaks
 from esub.request import Request, Unreadable, Work
-from esub.signature.reading.variables import EXPORTS, with_listed_wishes
-from jobcache.notation import MemoryBasis, Notation
-from jobcache.resources import ABSENT, UNKNOWN, UNLIMITED, Amount, Resources, number, times
-from jobcache.site import LsfSite, Site
-from jobcache.units import MIB, ceil_div, unit_bytes
+from esub.signature.variables import EXPORTS, with_listed_wishes
+from jobcore.notation import MemoryBasis, Notation
+from jobcore.resources import ABSENT, UNKNOWN, UNLIMITED, Amount, Resources, number, times
+from jobcore.site.model import LsfSite, Site
+from jobcore.units import MIB, ceil_div, unit_bytes
 
 TASKS, MAX_TASKS = TASK_COUNTS[:2]
 ENV_VARS = "LSF_SUB4_SUB_ENV_VARS"  # -env

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping
 
 from esub.lsf import configuration
 from esub.lsf.cluster.listings import entries
-from jobcache.findings import Finding, note, ok, output_of, problem
-from jobcache.site import LsfSite, Site
-from jobcache.site.cluster import LsfConfig
+from jobcore.findings import Finding, note, ok, output_of, problem
+from jobcore.site.cluster import LsfConfig
+from jobcore.site.model import LsfSite, Site
 
 _UNTRIED_ON_IBM = (
     "memory_limit: strip removes -M (bjobs -l shows no MEMLIMIT)",

@@ -8,11 +8,11 @@ from typing import Optional
 
 from esub.lsf.syntax.amounts import bare_amount, reserved_amount
 from esub.scheduler.client import Client, Host, call
-from jobcache.errors import InputError, JobfitError
-from jobcache.notation import Notation
-from jobcache.resources import ABSENT, Resources, number
-from jobcache.site import Site
-from jobcache.units import MIB, ceil_div, parse_mib, unit_bytes
+from jobcore.errors import InputError, JobfitError
+from jobcore.notation import Notation
+from jobcore.resources import ABSENT, Resources, number
+from jobcore.site.model import Site
+from jobcore.units import MIB, ceil_div, parse_mib, unit_bytes
 
 
 class LsfClient(Client):

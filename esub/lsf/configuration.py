@@ -12,10 +12,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Optional
 
-from jobcache.findings import output_of
-from jobcache.schedulers import LSF
-from jobcache.site import LsfSite, Site
-from jobcache.site.cluster import LsfConfig
+from jobcore.findings import output_of
+from jobcore.schedulers.traits import LSF
+from jobcore.site.cluster import LsfConfig
+from jobcore.site.model import LsfSite, Site
 
 NO_PROFILE = "Source the cluster's profile, which sets LSF_ENVDIR"
 _DEEPEST_INCLUDE = 8

@@ -8,11 +8,11 @@ from typing import Optional
 
 from esub.lsf import adapter
 from esub.lsf.syntax import resreq as grammar
-from esub.policy import Actions, Reservation
+from esub.policy.model import Actions, Reservation
 from esub.request import Placement
-from jobcache.resources import number
-from jobcache.site import Site
-from jobcache.site.cluster import Cluster, KnownQueue
+from jobcore.resources import number
+from jobcore.site.cluster import Cluster, KnownQueue
+from jobcore.site.model import Site
 
 _NO_PROFILE = KnownQueue("")
 

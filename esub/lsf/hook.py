@@ -6,7 +6,7 @@
 import _signal  # type: ignore[import-not-found]
 import posix
 
-from jobcache.hook_client import VARIABLES, Busy, Fields, ask, converse, count_fault, crowding, guess_needs, read_script
+from jobcore.hook_client import VARIABLES, Busy, Fields, ask, converse, count_fault, crowding, guess_needs, read_script
 
 TYPE_CHECKING = False  # importing it from typing would double the start-up time
 if TYPE_CHECKING:
@@ -108,7 +108,7 @@ def _converse(request: Fields, service: "Callable[[Fields], Fields]", deadline_s
     reply = converse(request, service)
     if reply.get(b"show"):  # for a bmod. bjobs has a time limit of its own
         _set_alarm(deadline_s + _BJOBS_S)
-        from esub.lsf.routing.bjobs import show
+        from esub.lsf.job_lookup import show
 
         request[b"job"] = show(reply[b"show"], posix.environ, _BJOBS_S)
         _set_alarm(deadline_s)

@@ -7,7 +7,7 @@ way to know what one writes that runs after jobfit's, or on Volclava before it, 
 import _signal  # type: ignore[import-not-found]
 import posix
 
-from jobcache.hook_client import Fields, read_script
+from jobcore.hook_client import Fields, read_script
 
 REHEARSAL = b"JOBFIT_REHEARSAL"  # tells an esub that LSF will not see this run of it
 BEFORE, AFTER, UNSEEN = b"JOBFIT_ESUBS_BEFORE", b"JOBFIT_ESUBS_AFTER", b"JOBFIT_ESUB_UNSEEN"

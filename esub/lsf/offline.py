@@ -11,9 +11,9 @@ from esub.pipeline import Pipeline
 from esub.scheduler.cluster_watch import with_clusters
 from esub.settings import Settings, Sources, load_compiled
 from esub.submitters import submitter_of
-from jobcache.errors import InputError
-from jobcache.hook_client import Fields, count_fault
-from jobcache.service import wire
+from jobcore.errors import InputError
+from jobcore.hook_client import Fields, count_fault
+from jobcore.service import wire
 
 MAX_FRESH_BYTES = 32 << 10  # more YAML than this would not be read within the deadline
 

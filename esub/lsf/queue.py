@@ -19,10 +19,10 @@ from esub.lsf.syntax.resreq import parse_resreq, with_default_memory
 from esub.request import Unreadable
 from esub.scheduler.client import call
 from esub.scheduler.queue import STAYS, TIMEOUT_S, Placing, Queue, Queued, Stage
-from jobcache.findings import Finding, note
-from jobcache.notation import MemoryBasis
-from jobcache.resources import ABSENT, Resources, number
-from jobcache.units import MIB, ceil_div, unit_bytes
+from jobcore.findings import Finding, note
+from jobcore.notation import MemoryBasis
+from jobcore.resources import ABSENT, Resources, number
+from jobcore.units import MIB, ceil_div, unit_bytes
 
 _START = re.compile(r"^(?=Job <\d+(?:\[\d+\])?>,)", re.M)
 _FIELDS = {

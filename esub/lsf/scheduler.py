@@ -12,26 +12,25 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Optional
 
-from esub.lsf import adapter, configuration, defaults
+from esub.lsf import adapter, configuration, defaults, placement
 from esub.lsf.hook import OWN_VARIABLES
-from esub.lsf.routing import placement
 from esub.lsf.small_hosts import least_host_mib
 from esub.lsf.syntax.env_list import with_variables
 from esub.lsf.syntax.parm import COMMAND, RES_REQ, RESET, Value, format_parm, parse_parm
 from esub.lsf.syntax.resreq import with_least_host
 from esub.request import Submitter
-from esub.scheduler import Scheduler
 from esub.scheduler.hook_call import HookCall, HookReply, Processed, Submission, read_file
+from esub.scheduler.registry import Scheduler
 from esub.signature.identify import Identity
-from jobcache import tag
-from jobcache.findings import Finding
-from jobcache.notation import MemoryBasis, Notation
-from jobcache.resources import Resources
-from jobcache.schedulers import LSF
-from jobcache.service.wire import Message, prefixed
-from jobcache.site import Site
-from jobcache.site.cluster import Cluster
-from jobcache.site.paths import Places
+from jobcore import tag
+from jobcore.findings import Finding
+from jobcore.notation import MemoryBasis, Notation
+from jobcore.resources import Resources
+from jobcore.schedulers.traits import LSF
+from jobcore.service.wire import Message, prefixed
+from jobcore.site.cluster import Cluster
+from jobcore.site.model import Site
+from jobcore.site.paths import Places
 
 if TYPE_CHECKING:
     from esub.scheduler.attempts import Attempt
@@ -97,7 +96,7 @@ class Lsf(Scheduler):
         return MemoryBasis("cpus" if site.lsf.limit_per == "task" else site.lsf.limit_per)
 
     def ask_cluster(self, site: Site) -> Optional[Cluster]:
-        from esub.lsf.cluster import ask_cluster
+        from esub.lsf.cluster.asking import ask_cluster
 
         return ask_cluster()
 
@@ -194,7 +193,7 @@ def _changes(job: adapter.LsfJob, processed: Processed, call: HookCall, identity
 
 def _answer_bmod(call: HookCall, parm: Mapping[str, str]) -> HookReply:
     """The esub is first asked to look the job up. LSF lets only its admins change another user's job."""
-    from esub.lsf.routing import updates
+    from esub.lsf import updates
 
     shown, job = call.message.get("job"), parm.get(COMMAND, "")
     if shown is None and "shows_jobs" in call.message and re.fullmatch(r"[1-9]\d*(\[[\d,:-]+\])?", job, re.A):

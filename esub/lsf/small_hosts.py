@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Optional
 
-from esub.policy import Actions
+from esub.policy.model import Actions
 from esub.request import Request
-from jobcache.records import DecisionRecord
-from jobcache.resources import number
-from jobcache.site.cluster import Cluster
+from jobcore.records import DecisionRecord
+from jobcore.resources import number
+from jobcore.site.cluster import Cluster
 
 
 def least_host_mib(

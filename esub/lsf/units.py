@@ -8,7 +8,7 @@ import stat
 from pathlib import Path
 
 from esub.lsf import configuration
-from jobcache.errors import JobfitError
+from jobcore.errors import JobfitError
 
 _VARIABLES = ("LSF_ENVDIR", "LSF_BINDIR", "LSF_SERVERDIR", "LSF_LIBDIR", "EGO_CONFDIR")
 _SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Optional, Union
 
-from esub.policy import Match, Range
+from esub.policy.model import Match, Range
 
 GRANTED = "granted."  # before a key under `granted`
 # What a job has for one key: texts, of which one has to fit, or an amount. None among the texts says that the job does

@@ -7,16 +7,16 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from esub.policy import Actions, Policy, Rule, policy_files
-from esub.policy.keys.actions import ACTIONS, ENVIRONMENT
-from esub.policy.keys.admission import ADMISSION, REFUSED
-from esub.policy.keys.conditions import MATCH
-from esub.policy.keys.examples import EXAMPLE
-from jobcache import codec
-from jobcache.errors import InputError
-from jobcache.site import strict_yaml
-from jobcache.site.shapes import BOOLEAN, TEXT, Key, Shape, choice, list_of, mapping, then
-from jobcache.site.strict_yaml import Node
+from esub.policy.action_keys import ACTIONS, ENVIRONMENT
+from esub.policy.admission_keys import ADMISSION, REFUSED
+from esub.policy.condition_keys import MATCH
+from esub.policy.example_keys import EXAMPLE
+from esub.policy.model import Actions, Policy, Rule, policy_files
+from jobcore import codec
+from jobcore.errors import InputError
+from jobcore.site import strict_yaml
+from jobcore.site.shapes import BOOLEAN, TEXT, Key, Shape, choice, list_of, mapping, then
+from jobcore.site.strict_yaml import Node
 
 MAX_FILES = 100
 MAX_RULES = 10_000

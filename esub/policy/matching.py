@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Optional
 
-from esub.policy import MATCH_FIELDS, Actions, Off, Policy, Rule
 from esub.policy.index import MAX_REMEMBERED, Facts, Index
+from esub.policy.model import MATCH_FIELDS, Actions, Off, Policy, Rule
 
 SETS = "set"  # among a job's unseen keys, where nothing can be set
 

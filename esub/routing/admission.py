@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from esub import scheduler
 from esub.policy.matching import MergedRules
 from esub.request import Request
 from esub.routing.facts import given
+from esub.scheduler import registry
 
 
 class Refusal(NamedTuple):
@@ -20,7 +20,7 @@ class Refusal(NamedTuple):
 
 def refusals(request: Request, rules: MergedRules) -> Iterator[Refusal]:
     """In the order of the rules. A job is not asked for what its scheduler has no option for."""
-    spellings = scheduler.get(request.scheduler).spellings
+    spellings = registry.get(request.scheduler).spellings
     for rule in rules.admitting:
         if rule.reject:
             yield Refusal(rule.name, f'{rule.reject} (rule "{rule.name}")')

@@ -7,14 +7,14 @@ import math
 import re
 from typing import Optional
 
-from esub import scheduler
 from esub.decision.caps import at_stake
-from esub.policy import RANGE_KEYS
 from esub.policy.index import GRANTED, Fact, Facts
+from esub.policy.model import RANGE_KEYS
 from esub.request import OPTIONS, Request, Submitter
+from esub.scheduler import registry
 from esub.signature.identify import Identity
-from jobcache.notation import Notation
-from jobcache.resources import ABSENT, UNLIMITED, Amount, Resources, number
+from jobcore.notation import Notation
+from jobcore.resources import ABSENT, UNLIMITED, Amount, Resources, number
 
 _TRUTH = {False: ("false",), True: ("true",)}
 _ABSENT = (None,)
@@ -71,7 +71,7 @@ def of_grant(granted: Resources, form: Notation) -> Facts:
 
 
 def given(request: Request) -> list[str]:
-    """Those of `esub.policy.GIVEN_KEYS` that the request gives."""
+    """Those of `esub.policy.model.GIVEN_KEYS` that the request gives."""
     place, amounts = (
         request.placement,
         _of_amounts(request.resources, request.form, request.layout, request.default_memory),
@@ -127,7 +127,7 @@ def _totals(resources: Resources, form: Notation) -> dict[str, Optional[float]]:
 
 def _name(text: Optional[str], request: Request) -> Fact:
     """With the same in lower case, where the scheduler takes the two for one."""
-    if text and not text.islower() and scheduler.get(request.scheduler).folds_case:
+    if text and not text.islower() and registry.get(request.scheduler).folds_case:
         return text, text.lower()
     return (text or None,)
 

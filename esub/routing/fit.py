@@ -11,11 +11,11 @@ from esub.decision.job_bounds import bounds_of
 from esub.decision.server_types import possible_server_types
 from esub.decision.within_bounds import why_not_lowered
 from esub.request import Placement, Request
-from esub.routing import Route
-from jobcache.records import Outcome
-from jobcache.resources import UNKNOWN, UNLIMITED, WORDS, describe, number
-from jobcache.site import Site
-from jobcache.units import ceil_div, format_mib
+from esub.routing.router import Route
+from jobcore.records import Outcome
+from jobcore.resources import UNKNOWN, UNLIMITED, WORDS, describe, number
+from jobcore.site.model import Site
+from jobcore.units import ceil_div, format_mib
 
 
 def misfit(own: Outcome, request: Request, there: Route, site: Site) -> Optional[str]:

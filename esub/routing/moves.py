@@ -7,11 +7,11 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Optional
 
-from esub import scheduler
-from esub.policy import Rule
+from esub.policy.model import Rule
 from esub.request import Request, has_open_alternatives, required_features
-from jobcache.codec import changed
-from jobcache.records import Move
+from esub.scheduler import registry
+from jobcore.codec import changed
+from jobcore.records import Move
 
 _ADDED = ("constraint", "licences")  # each rule adds its own; of any other key, the last rule's wins
 _NOT_RECORDED = ("pre_exec", "post_exec")  # a user's own command
@@ -61,7 +61,7 @@ def text_of(request: Request, key: str) -> Optional[str]:
 
 
 def _obstacle(request: Request, key: str) -> Optional[str]:
-    if key not in scheduler.get(request.scheduler).settable:
+    if key not in registry.get(request.scheduler).settable:
         return f"jobfit cannot set that on {request.traits.title}"
     return dict(request.placement.fixed).get(key)
 

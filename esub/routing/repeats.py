@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Optional
 
-from esub.policy import PLACE_KEYS, Policy
+from esub.policy.model import PLACE_KEYS, Policy
 from esub.request import Request
 from esub.routing.moves import text_of
 from esub.signature.identify import digest
-from jobcache.records import Outcome
-from jobcache.resources import UNKNOWN
-from jobcache.tag import Tag
+from jobcore.records import Outcome
+from jobcore.resources import UNKNOWN
+from jobcore.tag import Tag
 
 _COMPARED = ("cpus", "reservation_mib", "limit_mib", "walltime_s", "memory_mib", "hosts", "gpus")
 _KEYS = tuple(key for key in PLACE_KEYS if key != "admin_comment")  # jobfit adds to that

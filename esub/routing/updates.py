@@ -8,13 +8,14 @@ from typing import Optional
 
 from esub.decision.caps import Breach, above_caps
 from esub.decision.minima import below_minima
-from esub.policy import Rule
+from esub.policy.model import Rule
 from esub.request import Submitter
-from esub.routing import Route, Router, admission
+from esub.routing import admission
 from esub.routing.facts import given
 from esub.routing.moves import apply_sets, text_of
+from esub.routing.router import Route, Router
 from esub.scheduler.hook_call import Update, Verdict
-from jobcache.resources import UNLIMITED, Amount, number
+from jobcore.resources import UNLIMITED, Amount, number
 
 _AMOUNTS = frozenset({"cpus", "memory", "walltime"})
 

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from typing import Optional
 
-from jobcache.resources import Resources
+from jobcore.resources import Resources
 
 TIMEOUT_S = 20.0
 JOB_ID = re.compile(r"[1-9]\d{0,11}(_\d{1,12}|\[\d{1,12}\])?", re.A)

@@ -8,8 +8,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Optional
 
-from jobcache.errors import JobfitError
-from jobcache.site import Site
+from jobcore.errors import JobfitError
+from jobcore.site.model import Site
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,14 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Optional
 
-from esub import scheduler
+from esub.scheduler import registry
 from esub.settings import Settings
-from jobcache import codec
-from jobcache.files import write_atomic
-from jobcache.site import Site
-from jobcache.site.bounds import Unread
-from jobcache.site.cluster import Cluster
-from jobcache.site.paths import Places
+from jobcore import codec
+from jobcore.files import write_atomic
+from jobcore.site.bounds import Unread
+from jobcore.site.cluster import Cluster
+from jobcore.site.model import Site
+from jobcore.site.paths import Places
 
 POLL_S = 15.0
 _IDLE_POLL_S = 600.0  # on a machine whose answers serve only `explain`, of which there may be thousands
@@ -34,13 +34,13 @@ def with_clusters(settings: Settings, clusters: Iterable[Cluster]) -> Settings:
         return settings
     site = replace(site, clusters=clusters)
     for cluster in clusters:
-        site = scheduler.get(cluster.scheduler).apply_cluster(site, cluster)
+        site = registry.get(cluster.scheduler).apply_cluster(site, cluster)
     return replace(settings, site=site)
 
 
 def ask_clusters(site: Site) -> list[Cluster]:
     """Ask each scheduler that has its commands on this machine."""
-    return [cluster for each in scheduler.every().values() if (cluster := each.ask_cluster(site))]
+    return [cluster for each in registry.every().values() if (cluster := each.ask_cluster(site))]
 
 
 def ask_and_apply(settings: Settings) -> Settings:
@@ -63,7 +63,7 @@ class ClusterWatch:
         self._doubted: set[str] = set()
         self._saved: dict[str, Cluster] = {}
         self._stamps: dict[str, int] = {}
-        here = [name for name, each in scheduler.every().items() if each.is_here(site)]
+        here = [name for name, each in registry.every().items() if each.is_here(site)]
         self._clusters = {name: saved_cluster(places, name) or Cluster(name, unread=_NOT_YET) for name in here}
 
     def poll(self, site: Site) -> None:

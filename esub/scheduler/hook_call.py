@@ -7,15 +7,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import BinaryIO, Optional
 
-from esub.policy import Actions
+from esub.policy.model import Actions
 from esub.request import Request, Work
 from esub.settings import Settings
 from esub.signature.identify import Identity
-from jobcache.errors import InputError
-from jobcache.hook_client import read_script
-from jobcache.records import DecisionRecord, Outcome
-from jobcache.service.wire import Message
-from jobcache.tag import Controls
+from jobcore.errors import InputError
+from jobcore.hook_client import read_script
+from jobcore.records import DecisionRecord, Outcome
+from jobcore.service.wire import Message
+from jobcore.tag import Controls
 
 MAX_SCRIPT = 4 << 20  # Slurm's default max_script_size
 
@@ -77,7 +77,7 @@ class HookReply:
     request: Optional[Request] = None  # this and the next are None for a message that is no submission
     processed: Optional[Processed] = None
     terminal: bool = False  # the user is there to see a notice
-    fault: Optional[str] = None  # to be counted; see `jobcache.service.faults`
+    fault: Optional[str] = None  # to be counted; see `jobcore.service.faults`
     verdict: Verdict = Verdict()  # for an update
 
 

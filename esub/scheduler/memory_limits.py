@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Optional
 
 from jobcache.learning.r_predict import Estimate, Knowledge
-from jobcache.site import Site
-from jobcache.tag import Keeping
+from jobcore.site.model import Site
+from jobcore.tag import Keeping
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Optional
 
-from jobcache.findings import Finding, note, ok
-from jobcache.notation import MemoryBasis
-from jobcache.resources import Resources
 from jobcache.shared_fs.ledger import JOB_ID
-from jobcache.site import Site
+from jobcore.findings import Finding, note, ok
+from jobcore.notation import MemoryBasis
+from jobcore.resources import Resources
+from jobcore.site.model import Site
 
 TIMEOUT_S = 120.0
 Placing = Mapping[str, str]  # by the keys of a rule's `set`, with "" for the scheduler's default

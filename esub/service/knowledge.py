@@ -11,14 +11,14 @@ from typing import Optional
 from esub.pipeline import Pipeline
 from esub.scheduler.cluster_watch import ClusterWatch
 from esub.settings import Settings, Sources, Stamp, save_compiled
-from jobcache.errors import InputError
-from jobcache.files import write_atomic
 from jobcache.learning.r_predict import NO_REPORT, Knowledge
-from jobcache.service.background import PeriodicTask
-from jobcache.service.faults import FaultCounter
 from jobcache.shared_fs import off_switch, site_key
 from jobcache.shared_fs.mirror import Mirror
-from jobcache.site.paths import Places
+from jobcore.errors import InputError
+from jobcore.files import write_atomic
+from jobcore.service.background import PeriodicTask
+from jobcore.service.faults import FaultCounter
+from jobcore.site.paths import Places
 
 MAX_REMEMBERED = 20_000
 log = logging.getLogger(__name__)

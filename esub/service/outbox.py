@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import collections
 
-from jobcache.records import DecisionRecord
-from jobcache.service.faults import FaultCounter
 from jobcache.shared_fs import spool
-from jobcache.site.paths import Places
+from jobcore.records import DecisionRecord
+from jobcore.service.faults import FaultCounter
+from jobcore.site.paths import Places
 
 MAX_UNWRITTEN = 20_000  # decisions held while the local disk refuses them
 

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Optional
 
 from esub.settings import Sources, load_compiled
-from jobcache.errors import InputError
-from jobcache.masking import start_log
-from jobcache.service.background import PeriodicTask
-from jobcache.service.server import Server
-from jobcache.site.paths import Places
+from jobcore.errors import InputError
+from jobcore.masking import start_log
+from jobcore.service.background import PeriodicTask
+from jobcore.service.server import Server
+from jobcore.site.paths import Places
 
 CPUS_A_WORKER, MOST_BY_DEFAULT = 8, 4
 log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ class Workers:
 
 def main(listener: str, site: str, policy: str, state: str, shared: str, run: str) -> None:
     """A worker. It ends with the first process, which holds the other end of its standard input."""
-    from esub.service import SubmitService
+    from esub.service.submit_service import SubmitService
 
     start_log("submit")
     sources = Sources(Path(site) if site else None, Path(policy))

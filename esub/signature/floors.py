@@ -6,7 +6,7 @@ import functools
 import re
 from typing import Optional
 
-from jobcache.units import MIB, ceil_div, parse_mib
+from jobcore.units import MIB, ceil_div, parse_mib
 
 _JVM_OVERHEAD = 1.1
 _JVM_BASE_MIB = 128

@@ -8,19 +8,18 @@ from dataclasses import dataclass
 from typing import Optional
 
 from esub.request import Work
-from esub.signature import arguments, families
+from esub.signature import arguments, families, labels
 from esub.signature.digests import digest as digest
 from esub.signature.digests import portable_digest
 from esub.signature.effort import Effort, TooCostly
-from esub.signature.reading import labels
-from esub.signature.reading.findings import Findings, Stream
-from esub.signature.reading.walk import HEAP_VARIABLES as HEAP_VARIABLES
-from esub.signature.reading.walk import MAX_FILES as MAX_FILES
-from esub.signature.reading.walk import MAX_PARSED_CHARS as MAX_PARSED_CHARS
-from esub.signature.reading.walk import PILOT, SHELL, Walk, clear_caches
-from esub.signature.reading.walk import ReadFile as ReadFile
+from esub.signature.findings import Findings, Stream
 from esub.signature.staging import MAX_INPUTS as MAX_INPUTS
-from jobcache import codec
+from esub.signature.walk import HEAP_VARIABLES as HEAP_VARIABLES
+from esub.signature.walk import MAX_FILES as MAX_FILES
+from esub.signature.walk import MAX_PARSED_CHARS as MAX_PARSED_CHARS
+from esub.signature.walk import PILOT, SHELL, Walk, clear_caches
+from esub.signature.walk import ReadFile as ReadFile
+from jobcore import codec
 
 _MAX_MATCHED = 32
 _REMEMBERED_WORDS = 1000

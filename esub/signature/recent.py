@@ -25,8 +25,8 @@ from esub.signature.identify import (
     identify_with_data,
     variant_of,
 )
-from esub.signature.reading.variables import EXPORTS
-from jobcache import codec
+from esub.signature.variables import EXPORTS
+from jobcore import codec
 
 _MOST = 256
 _READ_VARIABLES = frozenset({*HEAP_VARIABLES, EXPORTS})

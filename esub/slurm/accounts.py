@@ -6,9 +6,9 @@ import functools
 import re
 from collections.abc import Iterator, Mapping
 
-from jobcache.site.accounts import Accounts, Association, Limit, Qos
-from jobcache.site.bounds import BILLING, Bound, Per
-from jobcache.units import MIB, clock_seconds, unit_bytes
+from jobcore.site.accounts import Accounts, Association, Limit, Qos
+from jobcore.site.bounds import BILLING, Bound, Per
+from jobcore.units import MIB, clock_seconds, unit_bytes
 
 # A limit on a user, an account or a group is also one on each job: a job above it can never start.
 _SHARED_SETTINGS = {

@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from typing import Optional
 
 from esub.request import Request, Unreadable, Work
-from esub.slurm.routing import gpus as gres
-from esub.slurm.routing.placement import read_placement
-from jobcache.notation import MemoryBasis, Notation
-from jobcache.resources import ABSENT, UNKNOWN, UNLIMITED, Amount, Resources, number, times
-from jobcache.site import Site
-from jobcache.units import ceil_div
+from esub.slurm import gpus as gres
+from esub.slurm.placement import read_placement
+from jobcore.notation import MemoryBasis, Notation
+from jobcore.resources import ABSENT, UNKNOWN, UNLIMITED, Amount, Resources, number, times
+from jobcore.site.model import Site
+from jobcore.units import ceil_div
 
 INFINITE = 0xFFFFFFFF
 _NO_VALUE = (0xFFFE, 0xFFFFFFFE)

@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from jobcache.errors import JobfitError
+from jobcore.errors import JobfitError
 
 
 @dataclass(frozen=True)

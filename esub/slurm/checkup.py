@@ -9,12 +9,12 @@ from pathlib import Path
 
 from esub.slurm import cluster
 from esub.slurm.memory_limits import ADVISED_PCT, allowance_pct
-from jobcache.findings import Finding, note, ok, problem
-from jobcache.schedulers import slurm_commands
-from jobcache.schedulers.slurm_allowance import ROOM_FOR_STEPS_PCT
-from jobcache.service import wire
-from jobcache.site import Site, SlurmConfig
-from jobcache.site.paths import Places
+from jobcore.findings import Finding, note, ok, problem
+from jobcore.schedulers import slurm_commands
+from jobcore.schedulers.slurm_allowance import ROOM_FOR_STEPS_PCT
+from jobcore.service import wire
+from jobcore.site.model import Site, SlurmConfig
+from jobcore.site.paths import Places
 
 
 def check_slurm(site: Site) -> Iterator[Finding]:

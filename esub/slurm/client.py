@@ -8,7 +8,7 @@ from typing import Optional
 
 from esub.scheduler.client import Client, Host, call
 from esub.slurm.syntax.command_line import read_command_line
-from jobcache.errors import InputError
+from jobcore.errors import InputError
 
 
 class SlurmClient(Client):

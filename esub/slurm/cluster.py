@@ -13,11 +13,12 @@ from esub.scheduler.queue import NO_FOLLOWING
 from esub.slurm import accounts
 from esub.slurm.memory_limits import ADVISED_PCT, allowance_pct
 from esub.slurm.partitions import parse_partitions, parse_rows
-from jobcache.findings import Finding, note
-from jobcache.schedulers import SLURM, slurm_commands
-from jobcache.site import Site
-from jobcache.site.bounds import Unread
-from jobcache.site.cluster import Cluster, DefaultMemory, SlurmConfig
+from jobcore.findings import Finding, note
+from jobcore.schedulers import slurm_commands
+from jobcore.schedulers.traits import SLURM
+from jobcore.site.bounds import Unread
+from jobcore.site.cluster import Cluster, DefaultMemory, SlurmConfig
+from jobcore.site.model import Site
 
 _FEDERATED = Unread(
     "this cluster is in a federation, whose other clusters may have no sidecar to keep a job's limit",

@@ -2,7 +2,7 @@
 
 import sys
 
-from jobcache.hook_client import ask
+from jobcore.hook_client import ask
 
 
 def main(socket: str, deadline: str, job_id: str, why: str = "failed") -> None:

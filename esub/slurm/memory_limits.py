@@ -7,12 +7,12 @@ from typing import Optional
 
 from esub.scheduler.memory_limits import Allowance, Floor, MemoryLimits
 from jobcache.learning.r_predict import Estimate, Knowledge
-from jobcache.records import SchedulerLimits
-from jobcache.schedulers.slurm_allowance import allowed_pct
-from jobcache.site import Site
-from jobcache.site.cluster import SlurmConfig
-from jobcache.tag import Keeping
-from jobcache.units import ceil_div
+from jobcore.records import SchedulerLimits
+from jobcore.schedulers.slurm_allowance import allowed_pct
+from jobcore.site.cluster import SlurmConfig
+from jobcore.site.model import Site
+from jobcore.tag import Keeping
+from jobcore.units import ceil_div
 
 ADVISED_PCT = 1000
 

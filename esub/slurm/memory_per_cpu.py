@@ -9,10 +9,10 @@ from dataclasses import replace
 from typing import Optional
 
 from esub.slurm.adapter import SlurmJob, modifications, read_job
-from jobcache.resources import Resources, number
-from jobcache.site import Site
-from jobcache.site.bounds import Per
-from jobcache.units import ceil_div, round_up
+from jobcore.resources import Resources, number
+from jobcore.site.bounds import Per
+from jobcore.site.model import Site
+from jobcore.units import ceil_div, round_up
 
 _KEPT = "Slurm gives it those CPUs for its memory (MaxMemPerCPU)"
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Optional
 
-from jobcache.site.bounds import Billing, Bound, HostKind, Per
-from jobcache.site.cluster import KnownQueue
-from jobcache.units import MIB, clock_seconds, unit_bytes
+from jobcore.site.bounds import Billing, Bound, HostKind, Per
+from jobcore.site.cluster import KnownQueue
+from jobcore.units import MIB, clock_seconds, unit_bytes
 
 Row = Mapping[str, str]
 _WEIGHT = re.compile(r"([^=,]+)=(\d+\.?\d*|\.\d+)([KMGTP]?)", re.I)

@@ -10,22 +10,22 @@ from dataclasses import replace
 from typing import Optional
 
 from esub.decision import consent
-from esub.policy import Actions
+from esub.policy.model import Actions
 from esub.request import Request, Work
 from esub.scheduler.hook_call import FROM_CONTROLLER, HookCall, HookReply, Processed
 from esub.signature.identify import Identity, digest
-from esub.signature.reading.variables import EXPORTS, with_listed_wishes
-from esub.slurm import adapter
+from esub.signature.variables import EXPORTS, with_listed_wishes
+from esub.slurm import adapter, gpus, placement
 from esub.slurm.memory_per_cpu import with_cpus_for_memory
-from esub.slurm.routing import gpus, placement
-from esub.slurm.routing.updates import read_update
 from esub.slurm.syntax.command_line import wrapped
+from esub.slurm.updates import read_update
 from esub.slurm.variables import APPENDS, job_variables
-from jobcache import bounds, codec, tag
-from jobcache.resources import ABSENT, number
-from jobcache.schedulers import SLURM, slurm_admin_comment
-from jobcache.service.wire import Message, prefixed
-from jobcache.site import Site
+from jobcore import bounds, codec, tag
+from jobcore.resources import ABSENT, number
+from jobcore.schedulers import slurm_admin_comment
+from jobcore.schedulers.traits import SLURM
+from jobcore.service.wire import Message, prefixed
+from jobcore.site.model import Site
 
 HINT = "JOBFIT_HINT"
 SETS_TEXT = "sets_text"  # in the message of a job_submit.lua that can write a partition and the like

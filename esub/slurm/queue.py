@@ -14,12 +14,12 @@ from esub.scheduler.client import call
 from esub.scheduler.queue import STAYS, TIMEOUT_S, Placing, Queue, Queued, Stage
 from esub.slurm import cluster
 from esub.slurm.authority import Authority, ask_authority
-from jobcache.errors import JobfitError
-from jobcache.findings import Finding
-from jobcache.notation import MemoryBasis
-from jobcache.resources import Resources, number
-from jobcache.schedulers import slurm_admin_comment, slurm_commands
-from jobcache.units import ceil_div, clock_seconds
+from jobcore.errors import JobfitError
+from jobcore.findings import Finding
+from jobcore.notation import MemoryBasis
+from jobcore.resources import Resources, number
+from jobcore.schedulers import slurm_admin_comment, slurm_commands
+from jobcore.units import ceil_div, clock_seconds
 
 # No field holds a user's text, so no user can forge another's line. Fields joined by "+" share a cell.
 _CELLS = (

@@ -9,31 +9,30 @@ from pathlib import Path
 from typing import Optional
 
 from esub.request import Submitter
-from esub.scheduler import Scheduler
 from esub.scheduler.attempts import Attempt
 from esub.scheduler.client import Client
 from esub.scheduler.hook_call import HookCall, HookReply, Submission, read_whole_script
 from esub.scheduler.queue import Queue
+from esub.scheduler.registry import Scheduler
 from esub.scheduler.whole_nodes import NodeGroup, WholeNodes
-from esub.signature.reading.variables import EXPORTS
-from esub.slurm import attempts, checkup, cluster, protocol
-from esub.slurm.attempts import rows
+from esub.signature.variables import EXPORTS
+from esub.slurm import attempt_rows, attempts, checkup, cluster, placement, protocol
 from esub.slurm.authority import ask_authority
 from esub.slurm.client import SlurmClient
 from esub.slurm.memory_limits import SlurmMemoryLimits
 from esub.slurm.queue import SlurmQueue
-from esub.slurm.routing import placement
 from esub.slurm.syntax import whole_nodes
 from esub.slurm.syntax.command_line import read_command_line
-from jobcache.errors import InputError
-from jobcache.findings import Finding
-from jobcache.notation import Notation
-from jobcache.resources import Resources, number
-from jobcache.schedulers import SLURM, slurm_commands
-from jobcache.site import Site
-from jobcache.site.cluster import Cluster
-from jobcache.site.paths import Places
-from jobcache.units import ceil_div
+from jobcore.errors import InputError
+from jobcore.findings import Finding
+from jobcore.notation import Notation
+from jobcore.resources import Resources, number
+from jobcore.schedulers import slurm_commands
+from jobcore.schedulers.traits import SLURM
+from jobcore.site.cluster import Cluster
+from jobcore.site.model import Site
+from jobcore.site.paths import Places
+from jobcore.units import ceil_div
 
 # For each hook that a site may have already: jobfit's part of it, and each function with the call that ends it.
 _CALLS = {
@@ -112,7 +111,7 @@ class Slurm(Scheduler):
         return attempts.ask(site, job_id)
 
     def recent_jobs(self, site: Site, user: Submitter) -> list[Attempt]:
-        return rows.queued(site, f"--user={user.uid}")
+        return attempt_rows.queued(site, f"--user={user.uid}")
 
     def is_administrator(self, site: Site, user: Submitter) -> bool:
         authority = ask_authority(user.uid, lambda *words: slurm_commands.query(site, "scontrol", *words) or "")

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 
 from esub.scheduler.hook_call import Processed
 from esub.slurm.adapter import SlurmJob
-from jobcache.resources import number
-from jobcache.units import ceil_div
+from jobcore.resources import number
+from jobcore.units import ceil_div
 
 RESIZED = "JOBFIT_RESIZED"  # MEMORY_ASKED:MEMORY_GRANTED:CPUS_PER_TASK, the last 0 unless the job has fewer
 ASKED = "JOBFIT_ASKED"  # its memory, for a job that the steward may resize while it waits

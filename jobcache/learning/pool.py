@@ -10,7 +10,7 @@ from jobcache.learning import r_predict
 from jobcache.learning.cpus import USUAL_BUDGETS
 from jobcache.learning.r_predict import Estimate
 from jobcache.learning.samples import GOOD, Sample
-from jobcache.records import SchedulerLimits
+from jobcore.records import SchedulerLimits
 
 MOST_USERS = 10  # those who ran it last; each counts with the latest WINDOW runs
 _OUTLIER, _FEWEST_TO_JUDGE = 2.0, 3

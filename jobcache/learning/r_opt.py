@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Optional
 
-from jobcache.records import POOL_TOO_LARGE, Ending, Run, Tuned
-from jobcache.resources import number
+from jobcore.records import POOL_TOO_LARGE, Ending, Run, Tuned
+from jobcore.resources import number
 
 WINDOW = 24  # of the runs that `is_evidence` picks
 GRUDGE_S = 7 * 86400  # harm, and a trial that went badly, count for this long

@@ -28,8 +28,8 @@ from jobcache.learning.samples import sample_of as sample_of
 from jobcache.learning.samples import saw_less as saw_less
 from jobcache.learning.samples import was_given_less as was_given_less
 from jobcache.learning.variants import Variant, variants_of
-from jobcache.learning.walltime import WalltimePlan
-from jobcache.records import Run, SchedulerLimits
+from jobcache.learning.walltime.planning import WalltimePlan
+from jobcore.records import Run, SchedulerLimits
 
 MIN_RUNS = 3
 HISTORY = 100  # the runs whose peaks count, since a rare peak shows only in many runs

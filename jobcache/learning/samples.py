@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple, Optional
 
 from jobcache.learning import cpu_profile, phases
-from jobcache.records import Ending, Run, SchedulerLimits
-from jobcache.resources import number
-from jobcache.schedulers import traits_of
+from jobcore.records import Ending, Run, SchedulerLimits
+from jobcore.resources import number
+from jobcore.schedulers.traits import traits_of
 
 GOOD, KILLED, FAILED, VOID = range(4)
 WINDOW = 20  # the runs that show how the job behaves now

@@ -9,10 +9,10 @@ from collections.abc import Collection, Iterator
 
 from cachetools import LRUCache, TTLCache
 
-from jobcache.files import finished_files
-from jobcache.records import DecisionRecord
 from jobcache.shared_fs import snapshot, spool
-from jobcache.site.paths import Places
+from jobcore.files import finished_files
+from jobcore.records import DecisionRecord
+from jobcore.site.paths import Places
 
 _RECENT_PAGES = 5
 log = logging.getLogger(__name__)

@@ -20,12 +20,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Optional, TypeVar
 
-from jobcache import codec
-from jobcache.files import finished_files, make_directory, read_replaceable, write_atomic
 from jobcache.learning.phases import Use
-from jobcache.notation import MemoryBasis
 from jobcache.shared_fs import ledger
-from jobcache.site.paths import Places
+from jobcore import codec
+from jobcore.files import finished_files, make_directory, read_replaceable, write_atomic
+from jobcore.notation import MemoryBasis
+from jobcore.site.paths import Places
 
 T = TypeVar("T")
 VERSION = 1

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from jobcache.findings import Finding, note, ok, problem
 from jobcache.shared_fs import key_rotation, mount_check, site_key
 from jobcache.shared_fs.keyring import KEY_BYTES, Ring, fingerprint
-from jobcache.site.paths import Places
+from jobcore.findings import Finding, note, ok, problem
+from jobcore.site.paths import Places
 
 _NAMED_HOSTS = 10
 

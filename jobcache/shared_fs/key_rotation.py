@@ -10,12 +10,12 @@ from typing import Optional
 
 from filelock import FileLock, Timeout
 
-from jobcache import codec
-from jobcache.errors import JobfitError
-from jobcache.files import finished_files, make_directory, write_atomic
 from jobcache.shared_fs import site_key
 from jobcache.shared_fs.keyring import KEY_BYTES, Ring, fingerprint
-from jobcache.site.paths import Places
+from jobcore import codec
+from jobcore.errors import JobfitError
+from jobcore.files import finished_files, make_directory, write_atomic
+from jobcore.site.paths import Places
 
 _WAIT_S = 10.0
 

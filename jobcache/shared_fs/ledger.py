@@ -18,12 +18,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Optional
 
-from jobcache import codec
-from jobcache.errors import JobfitError
-from jobcache.files import finished_files, make_directory, read_replaceable, write_atomic
 from jobcache.shared_fs.spool import NewerFormat
-from jobcache.site.paths import Places
-from jobcache.units import format_mib, format_seconds
+from jobcore import codec
+from jobcore.errors import JobfitError
+from jobcore.files import finished_files, make_directory, read_replaceable, write_atomic
+from jobcore.site.paths import Places
+from jobcore.units import format_mib, format_seconds
 
 VERSION = 1
 KEPT_S = 60 * 86400

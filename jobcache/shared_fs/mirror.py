@@ -14,12 +14,12 @@ from typing import Optional
 
 from cachetools import LRUCache
 
-from jobcache import codec
-from jobcache.files import make_directory
 from jobcache.learning.r_predict import GROUPS_UID, NO_REPORT, Knowledge
-from jobcache.records import Fault
 from jobcache.shared_fs import snapshot, spool
-from jobcache.site.paths import Places
+from jobcore import codec
+from jobcore.files import make_directory
+from jobcore.records import Fault
+from jobcore.site.paths import Places
 
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS learned (uid INTEGER, signature TEXT, body TEXT, PRIMARY KEY (uid, signature)) WITHOUT ROWID;

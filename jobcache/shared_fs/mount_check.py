@@ -10,9 +10,9 @@ import os
 from pathlib import Path
 from typing import Optional
 
-from jobcache.errors import JobfitError
-from jobcache.files import make_directory, write_atomic
-from jobcache.site.paths import Places
+from jobcore.errors import JobfitError
+from jobcore.files import make_directory, write_atomic
+from jobcore.site.paths import Places
 
 FSTAB, MOUNTS = Path("/etc/fstab"), Path("/proc/self/mounts")
 _NETWORK_TYPES = ("nfs", "cifs", "smb", "afs", "lustre", "gpfs", "beegfs", "ceph", "gluster", "panfs", "weka", "sshfs")

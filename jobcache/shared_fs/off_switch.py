@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 
-from jobcache.files import make_directory, write_atomic
 from jobcache.shared_fs import mount_check
-from jobcache.site.paths import Places
+from jobcore.files import make_directory, write_atomic
+from jobcore.site.paths import Places
 
 
 def is_off(places: Places) -> bool:

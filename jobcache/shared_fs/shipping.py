@@ -16,9 +16,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Optional
 
-from jobcache.files import finished_files, make_directory, write_atomic
 from jobcache.shared_fs import mount_check
-from jobcache.site.paths import Places
+from jobcore.files import finished_files, make_directory, write_atomic
+from jobcore.site.paths import Places
 
 KEPT_S = 86400
 _LOOK_S = 60  # between looks at the spool, with nothing to ship

@@ -12,13 +12,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Optional
 
-from jobcache import codec
-from jobcache.errors import JobfitError
-from jobcache.files import make_directory, write_atomic
 from jobcache.shared_fs import mount_check
 from jobcache.shared_fs.keyring import KEEP_S, OldKey, Ring, fingerprint
 from jobcache.shared_fs.keyring import KEY_BYTES as KEY_BYTES
-from jobcache.site.paths import Places
+from jobcore import codec
+from jobcore.errors import JobfitError
+from jobcore.files import make_directory, write_atomic
+from jobcore.site.paths import Places
 
 RING = "tag-keys"  # its file's name, in the shared and in the private directory
 HOLDERS = "key-holders"  # in the shared directory: a file for each machine, naming the keys that it has

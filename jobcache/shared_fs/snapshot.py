@@ -24,12 +24,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Optional, TypeVar
 
-from jobcache import codec
-from jobcache.files import finished_files, make_directory, read_replaceable
-from jobcache.records import DecisionRecord, Fault, KilledRun, Run
 from jobcache.shared_fs.following import Followed
 from jobcache.shared_fs.ledger import Amendment
 from jobcache.shared_fs.spool import NewerFormat
+from jobcore import codec
+from jobcore.files import finished_files, make_directory, read_replaceable
+from jobcore.records import DecisionRecord, Fault, KilledRun, Run
 
 T = TypeVar("T")
 VERSION = 1

@@ -13,11 +13,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Union
 
-from jobcache import bounds, codec
-from jobcache.errors import JobfitError
-from jobcache.files import make_directory, write_atomic
-from jobcache.records import DecisionRecord, Fault, Forget, NodeState, Pin, Record, Run, Tuned
 from jobcache.shared_fs.shipping import ship as ship
+from jobcore import bounds, codec
+from jobcore.errors import JobfitError
+from jobcore.files import make_directory, write_atomic
+from jobcore.records import DecisionRecord, Fault, Forget, NodeState, Pin, Record, Run, Tuned
 
 VERSION = 1
 _KINDS: dict[str, Any] = {

@@ -12,13 +12,13 @@ import time
 from pathlib import Path
 from typing import Optional
 
-from jobcache import codec
-from jobcache.errors import InputError, JobfitError
-from jobcache.files import make_directory, write_atomic
 from jobcache.shared_fs import key_rotation, mount_check, site_key
 from jobcache.shared_fs.keyring import KEY_BYTES, Ring, fingerprint
-from jobcache.site.paths import Places
 from jobcache.store import collector, schema
+from jobcore import codec
+from jobcore.errors import InputError, JobfitError
+from jobcore.files import make_directory, write_atomic
+from jobcore.site.paths import Places
 
 
 def back_up(places: Places, target: Path, retention_s: Optional[float] = None) -> int:

@@ -6,12 +6,12 @@ import contextlib
 import sqlite3
 from collections.abc import Iterator
 
-from jobcache.errors import JobfitError
-from jobcache.files import finished_files
-from jobcache.findings import Finding, note, ok, problem
 from jobcache.shared_fs import ledger, mount_check, snapshot
-from jobcache.site.paths import Places
 from jobcache.store import collector, opening
+from jobcore.errors import JobfitError
+from jobcore.files import finished_files
+from jobcore.findings import Finding, note, ok, problem
+from jobcore.site.paths import Places
 
 _READ_WHOLE_BYTES = 256 << 20  # of a larger store, only the header and the schema are read
 _LATEST_LEDGERS = 2000

@@ -16,14 +16,15 @@ from typing import Optional
 
 from filelock import FileLock, Timeout
 
-from jobcache.errors import JobfitError
-from jobcache.files import finished_files, make_directory, write_atomic
-from jobcache.records import Run
 from jobcache.shared_fs import key_rotation, mount_check, site_key
-from jobcache.site.paths import Places
-from jobcache.store import Store, opening, publish, rebuild
-from jobcache.store.intake.batches import Intake
-from jobcache.store.intake.measured import Memory
+from jobcache.store import opening, publish, rebuild
+from jobcache.store.batches import Intake
+from jobcache.store.database import Store
+from jobcache.store.measured import Memory
+from jobcore.errors import JobfitError
+from jobcore.files import finished_files, make_directory, write_atomic
+from jobcore.records import Run
+from jobcore.site.paths import Places
 
 INTERVAL_S = 2.0
 RECORDS_OF_A_USER = 5000  # in one round; the rest wait in the backlog

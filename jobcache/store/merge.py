@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import fields, replace
 from typing import Any, Optional
 
-from jobcache import codec
-from jobcache.records import Ending, Run, SchedulerLimits, Usage
-from jobcache.schedulers import traits_of
+from jobcore import codec
+from jobcore.records import Ending, Run, SchedulerLimits, Usage
+from jobcore.schedulers.traits import traits_of
 
 _ENDINGS = list(Ending)
 _MOST_CPU_LEVELS = 40

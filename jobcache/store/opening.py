@@ -5,8 +5,8 @@ from __future__ import annotations
 import sqlite3
 from pathlib import Path
 
-from jobcache.errors import JobfitError
 from jobcache.store import schema
+from jobcore.errors import JobfitError
 
 # Python gives SQLite's error codes only from 3.11 on. These texts are fixed in SQLite, one for each code.
 _BUSY = ("is locked", "locking protocol")

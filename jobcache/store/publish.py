@@ -13,9 +13,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Optional
 
-from jobcache import codec
-from jobcache.files import finished_files, make_directory, write_atomic
-from jobcache.records import Fault
 from jobcache.shared_fs import snapshot
 from jobcache.shared_fs.snapshot import (
     KEPT_PAGES,
@@ -27,7 +24,10 @@ from jobcache.shared_fs.snapshot import (
     read_manifest,
     take_repairs,
 )
-from jobcache.store import Store
+from jobcache.store.database import Store
+from jobcore import codec
+from jobcore.files import finished_files, make_directory, write_atomic
+from jobcore.records import Fault
 
 _MIN_COMPACTION_BYTES = 1 << 20
 log = logging.getLogger(__name__)

@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Optional
 
-from jobcache import bounds, codec
 from jobcache.learning.r_predict import Knowledge
-from jobcache.records import DecisionRecord, Run, Source
 from jobcache.shared_fs.snapshot import JobHistory
-from jobcache.site.paths import Places
 from jobcache.store import collector, opening
+from jobcore import bounds, codec
+from jobcore.records import DecisionRecord, Run, Source
+from jobcore.site.paths import Places
 
 _OPENINGS = {
     Source.PREDICTED: "R_predict",

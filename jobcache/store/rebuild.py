@@ -9,13 +9,13 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from jobcache import bounds, codec
-from jobcache.files import make_directory
 from jobcache.learning.r_predict import Knowledge
-from jobcache.records import Fault, Pin, Record
 from jobcache.shared_fs import snapshot
-from jobcache.site.paths import Places
-from jobcache.store import Store
+from jobcache.store.database import Store
+from jobcore import bounds, codec
+from jobcore.files import make_directory
+from jobcore.records import Fault, Pin, Record
+from jobcore.site.paths import Places
 
 log = logging.getLogger(__name__)
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from argparse import Namespace
 
-from jobcache.errors import InputError, JobfitError
 from jobcache.store import backup
-from jobfit import outputs, views
+from jobcore.errors import InputError, JobfitError
 from jobfit.context import Context
+from jobfit.output import files, views
 
 
 def execute(context: Context, arguments: Namespace) -> int:
@@ -20,7 +20,7 @@ def execute(context: Context, arguments: Namespace) -> int:
         context.collect()
         text = f"Restored {runs} runs." + (f" The store that was here is now {aside}." if aside else "")
     else:
-        if outputs.is_stdout(arguments.file) or outputs.is_stream(arguments.file):
+        if files.is_stdout(arguments.file) or files.is_stream(arguments.file):
             raise InputError(f"{arguments.file}: a backup is a database, and needs a plain file; name one")
         context.catch_up()
         runs = backup.back_up(context.places, arguments.file, context.site.retention_s)

@@ -9,19 +9,19 @@ from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from typing import Optional
 
-from esub.queries import MAX_LISTED, MAX_STORIES
+from esub.service.queries import MAX_LISTED, MAX_STORIES
 from esub.submitters import submitter_of
-from jobcache import codec
-from jobcache.errors import InputError
 from jobcache.learning.cpus import USUAL_BUDGETS
 from jobcache.learning.r_predict import MIN_RUNS, Estimate, Knowledge
 from jobcache.shared_fs.mirror import Mirror
 from jobcache.shared_fs.snapshot import JobHistory
-from jobcache.site import DEFAULT_SERVER_TYPE
-from jobcache.units import format_seconds, parse_mib
-from jobfit import views
+from jobcore import codec
+from jobcore.errors import InputError
+from jobcore.site.model import DEFAULT_SERVER_TYPE
+from jobcore.units import format_seconds, parse_mib
+from jobfit.client.service_client import consult, whose
 from jobfit.context import Context
-from jobfit.service_client import consult, whose
+from jobfit.output import views
 
 _HEADERS = (
     *("user", "signature", "program", "last job", "ended", "asked", "longest", "server type"),

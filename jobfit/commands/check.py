@@ -6,9 +6,9 @@ from argparse import Namespace
 
 from esub.checkup import check_default_queue
 from esub.pipeline import Pipeline
-from jobfit import views
+from jobfit.admin.lint import dead_rules, examples, loops, names, values
 from jobfit.context import Context
-from jobfit.lint import dead_rules, examples, loops, names, values
+from jobfit.output import views
 
 
 def execute(context: Context, arguments: Namespace) -> int:

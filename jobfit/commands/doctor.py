@@ -11,20 +11,21 @@ from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
-from esub import scheduler
 from esub.checkup import check_default_queue, check_limits, check_service_limits
+from esub.scheduler import registry
 from esub.submitters import submitter_of
-from jobcache.errors import InputError, JobfitError
-from jobcache.files import finished_files
-from jobcache.findings import Finding, note, ok, problem
-from jobcache.service import faults, wire
 from jobcache.shared_fs import off_switch, snapshot
 from jobcache.shared_fs.key_checkup import check_keys
-from jobcache.site import Site
-from jobcache.site.paths import Places
 from jobcache.store.checkup import check_ledgers, check_store
-from jobfit import local_run, views
+from jobcore.errors import InputError, JobfitError
+from jobcore.files import finished_files
+from jobcore.findings import Finding, note, ok, problem
+from jobcore.service import faults, wire
+from jobcore.site.model import Site
+from jobcore.site.paths import Places
 from jobfit.context import Context
+from jobfit.local import runner
+from jobfit.output import views
 from jobfit.steward.following.checkup import check_following
 from jobstarter.checkup import check_node
 
@@ -36,7 +37,7 @@ _ANSWER_S = 15.0  # systemd may have to start it first
 def execute(context: Context, arguments: Namespace) -> int:
     site = context.site
     findings = [*_installation(context), *check_node(site), _self_check(context)]
-    for each in scheduler.every().values():
+    for each in registry.every().values():
         findings += each.checkup(site, context.places)
     findings += _ceilings(site)
     if arguments.json:
@@ -51,7 +52,7 @@ def execute(context: Context, arguments: Namespace) -> int:
 
 
 def _ceilings(site: Site) -> Iterator[Finding]:
-    if any(map(site.asks_for_ceilings, scheduler.every())):
+    if any(map(site.asks_for_ceilings, registry.every())):
         key = "node.ceilings: true" if site.node.ceilings_asked else "slurm.constrain_ram: false"
         yield note(
             f"site.yaml says `{key}`, so outside shadow mode the sidecar ends a job that passes its ceiling",
@@ -69,8 +70,8 @@ def _self_check(context: Context) -> Finding:
             scratch = Context(context.sources.site, context.sources.policy, Path(state))
             scratch.places = Places(Path(state), Path(state, "shared"), Path(state, "run"))
             scratch.places.prepare()
-            with local_run.own_sidecar(scratch, None) as path:
-                run = local_run.run_job(scratch, job, local_run.original_environment(), path)[1]
+            with runner.own_sidecar(scratch, None) as path:
+                run = runner.run_job(scratch, job, runner.original_environment(), path)[1]
     except (OSError, JobfitError) as error:
         return problem(f"a test job could not be run: {error}", "Check that the temporary directory can be written")
     demand_mib = run.usage.demand_mib if run else None

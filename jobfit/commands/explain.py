@@ -8,13 +8,13 @@ from argparse import Namespace
 
 from esub.request import Unreadable
 from esub.scheduler.hook_call import read_whole_script
-from esub.signature.reading import directives
-from jobcache.errors import InputError
-from jobcache.schedulers import submit_commands
-from jobfit import views
+from esub.signature import directives
+from jobcore.errors import InputError
+from jobcore.schedulers.traits import submit_commands
+from jobfit.client.hook_emulation import Result, read_submission, submit
+from jobfit.client.service_client import decision_counter
 from jobfit.context import Context
-from jobfit.hook_emulation import Result, read_submission, submit
-from jobfit.service_client import decision_counter
+from jobfit.output import views
 
 
 def read_stdin() -> str:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 from argparse import Namespace
 
-from jobcache.errors import JobfitError
 from jobcache.shared_fs import site_key
-from jobfit import views
+from jobcore.errors import JobfitError
+from jobfit.client.service_client import whose
 from jobfit.context import Context
-from jobfit.history.importing import Imported, import_log
-from jobfit.history.logs import Log
-from jobfit.service_client import whose
+from jobfit.logs.importing import Imported, import_log
+from jobfit.logs.log import Log
+from jobfit.output import views
 
 
 def execute(context: Context, arguments: Namespace) -> int:

@@ -8,24 +8,24 @@ import shlex
 from argparse import Namespace
 from typing import NoReturn, Optional
 
-from esub import scheduler
+from esub.scheduler import registry
 from esub.scheduler.whole_nodes import SCRIPT, WholeNodes
-from jobcache import codec
-from jobcache.errors import JobfitError
-from jobcache.schedulers import REGISTRY
 from jobcache.shared_fs.snapshot import JobHistory
-from jobfit import views
+from jobcore import codec
+from jobcore.errors import JobfitError
+from jobcore.schedulers.traits import REGISTRY
+from jobfit.client.service_client import consult, whose
 from jobfit.context import Context
-from jobfit.insitu import text
-from jobfit.insitu.fitting import Fitting
-from jobfit.insitu.measured import Measured, measure
-from jobfit.insitu.model import Spec, Split, split_of
-from jobfit.insitu.node_groups import node_groups
-from jobfit.insitu.plotting import plot
-from jobfit.insitu.search import Solution, solve
-from jobfit.insitu.spec import read_spec
-from jobfit.service_client import consult, whose
-from jobfit.views import Json
+from jobfit.output import views
+from jobfit.output.views import Json
+from jobfit.plan.insitu import text
+from jobfit.plan.insitu.fitting import Fitting
+from jobfit.plan.insitu.measured import Measured, measure
+from jobfit.plan.insitu.model import Spec, Split, split_of
+from jobfit.plan.insitu.node_groups import node_groups
+from jobfit.plan.insitu.plotting import plot
+from jobfit.plan.insitu.search import Solution, solve
+from jobfit.plan.insitu.spec import read_spec
 
 
 def execute(context: Context, arguments: Namespace) -> int:
@@ -36,7 +36,7 @@ def execute(context: Context, arguments: Namespace) -> int:
     if solution is None:
         _refuse(spec, arguments.json)
     groups = node_groups(spec, solution.split)
-    offers = {name: scheduler.get(name).ask_for_nodes(groups, context.site) for name in REGISTRY}
+    offers = {name: registry.get(name).ask_for_nodes(groups, context.site) for name in REGISTRY}
     requests = {name: request for name, request in offers.items() if request and arguments.on in (None, name)}
     baselines = {"All in situ": split_of(spec, ()), "All in transit": split_of(spec, range(len(spec.analyses)))}
     if arguments.plot:

@@ -10,20 +10,21 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from esub import scheduler
+from esub.scheduler import registry
 from esub.settings import save_compiled
-from jobcache.errors import JobfitError
-from jobcache.files import make_directory, write_atomic
 from jobcache.shared_fs import site_key
-from jobfit import hook_templates, views
+from jobcore.errors import JobfitError
+from jobcore.files import make_directory, write_atomic
+from jobfit.admin import hook_templates
 from jobfit.context import ETC, Context
+from jobfit.output import views
 
 UNITS, TMPFILES = Path("/etc/systemd/system"), Path("/usr/lib/tmpfiles.d/jobfit.conf")
 
 
 def execute(context: Context, arguments: Namespace) -> int:
     directory, places, settings = Path(os.path.abspath(arguments.directory)), context.places, context.settings
-    chosen = scheduler.get(arguments.scheduler)
+    chosen = registry.get(arguments.scheduler)
     chosen.check_install(places)
     names = chosen.hook_files
     foreign = [name for name in names if _is_foreign(directory / name)]
@@ -36,7 +37,7 @@ def execute(context: Context, arguments: Namespace) -> int:
     with places.as_account():
         save_compiled(places.compiled, settings)
     # A user cannot write byte code beside the packages, and would compile them anew for every job.
-    for package in ("jobcache", "esub", "jobstarter"):
+    for package in ("jobcore", "jobcache", "esub", "jobstarter"):
         compileall.compile_dir(Path(hook_templates.import_path()[0], package), quiet=2)
     written = [make_directory(directory, 0o755) / name for name in names if name not in foreign]
     for path in written:
@@ -72,7 +73,7 @@ def _is_packaged(context: Context) -> bool:
     return context.sources.site == ETC / "site.yaml" and TMPFILES.exists()
 
 
-def _write_drop_ins(chosen: scheduler.Scheduler, name: str) -> list[Path]:
+def _write_drop_ins(chosen: registry.Scheduler, name: str) -> list[Path]:
     """Let the packaged services run the scheduler's commands, and return the files that were written for that."""
     try:
         settings = chosen.unit_settings()

@@ -11,20 +11,20 @@ from typing import Optional
 
 import numpy as np
 
-from jobcache.errors import InputError
-from jobcache.tables.values import CellFormat
-from jobcache.units import format_seconds
-from jobfit import outputs, spreadsheet, views
+from jobcore.errors import InputError
+from jobcore.units import format_seconds
 from jobfit.context import Context
-from jobfit.procurement import ranking
-from jobfit.procurement.packages import GPU_NODES, Constraint, Packages, list_packages, totals
-from jobfit.procurement.plotting import plot
-from jobfit.procurement.trials import Trials
-from jobfit.report.money import money
-from jobfit.simulation import figures, options, sheets
-from jobfit.simulation.engine import Ints
-from jobfit.simulation.model import Server, Simulator
-from jobfit.views import Json
+from jobfit.logs.tables.values import CellFormat
+from jobfit.output import files, spreadsheet, views
+from jobfit.output.money import money
+from jobfit.output.views import Json
+from jobfit.plan.procurement import ranking
+from jobfit.plan.procurement.packages import GPU_NODES, Constraint, Packages, list_packages, totals
+from jobfit.plan.procurement.plotting import plot
+from jobfit.plan.procurement.trials import Trials
+from jobfit.plan.simulation import figures, options, sheets
+from jobfit.plan.simulation.engine import Ints
+from jobfit.plan.simulation.model import Server, Simulator
 
 _MAX_TOP, _SHOWN, _LARGEST_BUDGET = 1000, 10, 1e15
 
@@ -48,10 +48,7 @@ def execute(context: Context, arguments: Namespace) -> int:
     trials = Trials(Simulator(trace, servers, arguments.scheduler, sizings), packages, arguments.unplaceable_wait)
     if trials.unplaceable.min() == len(trace):
         raise InputError("no job fits any server that this budget buys; check the units of memory in both files")
-    from jobfit.procurement import (
-        search,  # XGBoost is slow to import
-        surrogate,  # XGBoost is slow to import
-    )
+    from jobfit.plan.procurement import search, surrogate
 
     simulations = min(arguments.simulations or search.usual_simulations(len(packages)), len(packages))
     if simulations < min(search.FEWEST, len(packages)):
@@ -91,7 +88,7 @@ def execute(context: Context, arguments: Namespace) -> int:
         plot(trials, order, leaders, arguments.plot)
     if arguments.json:
         views.print_json(result)
-    elif not outputs.is_stdout(arguments.csv):
+    elif not files.is_stdout(arguments.csv):
         print(views.lines([*_lines(result, arguments.top or _SHOWN), "", *options.basis_lines(trace)]))
     if result["tied"] > 1:
         views.warn(

@@ -13,17 +13,17 @@ from pathlib import Path
 from typing import Optional
 
 from esub.decision.probe import Probe
-from jobcache.errors import InputError, JobfitError
 from jobcache.learning.r_predict import is_usable
-from jobcache.records import Run
-from jobfit import views
+from jobcore.errors import InputError, JobfitError
+from jobcore.records import Run
 from jobfit.context import Context
-from jobfit.tuning.backends import Backend
-from jobfit.tuning.dispatch import Dispatcher
-from jobfit.tuning.jobset import Job, JobSet
-from jobfit.tuning.opening import open_backend
-from jobfit.tuning.profiling import DELAYS, Mean, Point, Profile, plot, read_saved, summarise
-from jobfit.tuning.session import why_not_below_demand
+from jobfit.local.tuning.backends import Backend
+from jobfit.local.tuning.dispatch import Dispatcher
+from jobfit.local.tuning.jobset import Job, JobSet
+from jobfit.local.tuning.opening import open_backend
+from jobfit.local.tuning.profiling import DELAYS, Mean, Point, Profile, plot, read_saved, summarise
+from jobfit.local.tuning.session import why_not_below_demand
+from jobfit.output import views
 
 _SHARES = (1.1, 0.9, 0.75, 0.6, 0.45, 0.3)  # of the demand
 _MAX_RUNS = 10_000

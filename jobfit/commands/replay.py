@@ -13,25 +13,25 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Optional
 
-from esub import scheduler
+from esub.scheduler import registry
 from esub.scheduler.cluster_watch import ask_and_apply
-from jobcache.errors import InputError, JobfitError
 from jobcache.store.reader import all_stories
-from jobfit import outputs, period, spreadsheet, views
+from jobcore.errors import InputError, JobfitError
+from jobfit import period
 from jobfit.context import Context
-from jobfit.history import asking
-from jobfit.history.asking import Cluster, Nodes
-from jobfit.history.asking import lsf as asking_lsf
-from jobfit.history.asking import slurm as asking_slurm
-from jobfit.history.logs import Log, timed
-from jobfit.history.repeats import distinct_jobs
-from jobfit.replay import forms, scenarios, stored
-from jobfit.replay.engine import Replay, Result, TimedGrant
-from jobfit.replay.own_requests import OwnRequests
-from jobfit.replay.score import DEFAULT_NODE, Node, Score
-from jobfit.replay.showing import doubts, page
-from jobfit.replay.showing.pricing import price_of
-from jobfit.replay.timelines import Timelines
+from jobfit.logs.asking import cluster as asking
+from jobfit.logs.asking import lsf as asking_lsf
+from jobfit.logs.asking import slurm as asking_slurm
+from jobfit.logs.asking.cluster import Cluster, Nodes
+from jobfit.logs.log import Log, timed
+from jobfit.logs.repeats import distinct_jobs
+from jobfit.output import files, spreadsheet, views
+from jobfit.plan.replay import doubts, forms, page, scenarios, stored
+from jobfit.plan.replay.engine import Replay, Result, TimedGrant
+from jobfit.plan.replay.own_requests import OwnRequests
+from jobfit.plan.replay.pricing import price_of
+from jobfit.plan.replay.score import DEFAULT_NODE, Node, Score
+from jobfit.plan.replay.timelines import Timelines
 from jobfit.report.cluster import ClusterFacts
 
 _ASKERS = {"slurm": asking_slurm.ask, "lsf": asking_lsf.ask}
@@ -66,7 +66,7 @@ def execute(context: Context, arguments: Namespace) -> int:
     price, policies = price_of(node, cluster.site, arguments.price), [each.policy for each in chosen]
     if arguments.html:
         html = page.as_html(cluster, list(zip([*chosen, *further], every)), price, warnings)
-        outputs.write(arguments.html, html.encode("utf-8", "replace"), 0o600)
+        files.write(arguments.html, html.encode("utf-8", "replace"), 0o600)
     if not arguments.json:
         print(forms.as_text(results, policies, recorded, logs, top, node, timed=bool(timelines), price=price))
         print(views.printable(f"\nThe page is in {arguments.html}\n") if arguments.html else "", end="")
@@ -100,7 +100,7 @@ def _check(arguments: Namespace) -> None:
     if samples and str(samples) == "-" and samples in arguments.files:
         raise InputError("standard input can be the log or the timelines, but not both; give one of them as a file")
     for option, path in (("--grants", arguments.grants), ("--html", arguments.html)):
-        if outputs.is_stdout(path):
+        if files.is_stdout(path):
             raise InputError(f"standard output is for the figures; give {option} a file")
 
 
@@ -118,7 +118,7 @@ def _cluster(context: Context, arguments: Namespace) -> Cluster:
     if logs or node:
         return Cluster("", site, logs, node or DEFAULT_NODE)
     facts = ClusterFacts(site)  # the store's jobs ran on this machine's cluster, as a file's need not have
-    nodes = next(filter(None, map(facts.nodes, scheduler.every())), Nodes(DEFAULT_NODE))
+    nodes = next(filter(None, map(facts.nodes, registry.every())), Nodes(DEFAULT_NODE))
     return Cluster("", site, logs, nodes.usual, nodes.of_queue, facts.doubts)
 
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from argparse import Namespace
 
 from esub.submitters import submitter_of
-from jobfit import outputs, period, views
+from jobfit import period
 from jobfit.context import Context
-from jobfit.replay.score import Node
+from jobfit.output import files, views
+from jobfit.plan.replay.score import Node
 from jobfit.report import forms
 from jobfit.report.advice import Adviser
 from jobfit.report.cluster import ClusterFacts
@@ -27,10 +28,10 @@ def execute(context: Context, arguments: Namespace) -> int:
     report = _gather(context, arguments, since, until)
     for path, form, mode in wanted:
         if path:
-            outputs.write(path, form(report).encode("utf-8", "replace"), mode)
+            files.write(path, form(report).encode("utf-8", "replace"), mode)
     if arguments.json:
         views.print_json(report)
-    elif not any(outputs.is_stdout(path) for path, _, _ in wanted):
+    elif not any(files.is_stdout(path) for path, _, _ in wanted):
         print(forms.as_text(report))
     return 0
 

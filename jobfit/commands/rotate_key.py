@@ -5,12 +5,12 @@ from __future__ import annotations
 import time
 from argparse import Namespace
 
-from jobcache.errors import JobfitError
 from jobcache.shared_fs import key_rotation, site_key
 from jobcache.shared_fs.keyring import KEEP_S, Ring, fingerprint
 from jobcache.store import collector
-from jobfit import views
+from jobcore.errors import JobfitError
 from jobfit.context import Context
+from jobfit.output import views
 
 _POLL_S = 0.25
 

@@ -14,22 +14,23 @@ from typing import Optional
 
 from esub.request import Unreadable
 from esub.settings import Settings, load_compiled, save_compiled
-from jobcache import tag
-from jobcache.errors import InputError, JobfitError
-from jobcache.records import Run
-from jobcache.site import Site
-from jobfit import local_run, outputs, views
+from jobcore import tag
+from jobcore.errors import InputError, JobfitError
+from jobcore.records import Run
+from jobcore.site.model import Site
+from jobfit.client.hook_emulation import Result, Submission, read_submission, submit
+from jobfit.client.service_client import decision_counter
 from jobfit.commands.explain import read_stdin
 from jobfit.context import Context
-from jobfit.hook_emulation import Result, Submission, read_submission, submit
-from jobfit.service_client import decision_counter
+from jobfit.local import runner
+from jobfit.output import files, views
 
 
 def execute(context: Context, arguments: Namespace) -> int:
     if not arguments.words:
         raise InputError("run takes a command, such as: jobfit run -- bsub -M 4000 ./solve")
     report = arguments.report and Path(os.path.abspath(arguments.report))
-    environment = local_run.original_environment()
+    environment = runner.original_environment()
     try:
         site: Optional[Site] = context.site
     except InputError as error:
@@ -57,7 +58,7 @@ def execute(context: Context, arguments: Namespace) -> int:
         details = {**views.decision_json(result.decision, result.passed), **views.run_json(run)}
         if not details["rejected"]:
             details["usage"] = {**details["usage"], "exit_code": status}
-        outputs.write(report, f"{json.dumps(details, indent=2)}\n".encode(), mode=None)
+        files.write(report, f"{json.dumps(details, indent=2)}\n".encode(), mode=None)
     return status
 
 
@@ -98,13 +99,13 @@ def _run(
         socket = None
         if measured:
             try:
-                socket = stack.enter_context(local_run.sidecar_socket(context))
+                socket = stack.enter_context(runner.sidecar_socket(context))
             except (OSError, JobfitError) as error:
                 views.warn(f"{error}; the job runs unmeasured")
         argv = stack.enter_context(_command(submission, context.places.private if socket else None))
         if submission.directory:
             os.chdir(submission.directory)
-        status, run = local_run.run_job(context, argv, environment, socket)
+        status, run = runner.run_job(context, argv, environment, socket)
     if run and context.owns_state:
         with contextlib.suppress(OSError, JobfitError):  # the run waits in the spool, and the next command says why
             context.collect()

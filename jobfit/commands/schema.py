@@ -5,10 +5,10 @@ from __future__ import annotations
 from argparse import Namespace
 
 from esub.policy.loader import POLICY
-from jobcache.site.loader import SITE
-from jobcache.site.shapes import document_schema
-from jobfit import views
+from jobcore.site.loader import SITE
+from jobcore.site.shapes import document_schema
 from jobfit.context import Context
+from jobfit.output import views
 
 
 def execute(context: Context, arguments: Namespace) -> int:

@@ -13,10 +13,10 @@ from collections.abc import Callable
 from typing import Optional
 
 from esub.settings import Settings, load_compiled
-from jobcache.errors import InputError, JobfitError
-from jobcache.masking import start_log
 from jobcache.shared_fs import site_key
 from jobcache.store import collector
+from jobcore.errors import InputError, JobfitError
+from jobcore.masking import start_log
 from jobfit.context import Context
 
 _KEY_PATIENCE_S = 3.0
@@ -60,7 +60,7 @@ def _settings(context: Context) -> Settings:
 
 
 def _submit(context: Context) -> None:
-    from esub.service import SubmitService
+    from esub.service.submit_service import SubmitService
 
     service = SubmitService(context.sources, _settings(context), context.places)
     _on_termination(service.stop)
@@ -68,16 +68,16 @@ def _submit(context: Context) -> None:
 
 
 def _steward(context: Context, named: Optional[str]) -> None:
-    from esub import scheduler
+    from esub.scheduler import registry
     from jobfit.steward.service import Steward
 
     settings = _settings(context)
-    found = [name for name, each in scheduler.every().items() if each.is_here(settings.site) and named in (None, name)]
+    found = [name for name, each in registry.every().items() if each.is_here(settings.site) and named in (None, name)]
     if len(found) > 1:
         raise InputError(f"the commands of several schedulers are on PATH; add --on {' or --on '.join(found)}")
     if not found:
         raise JobfitError("the steward needs the scheduler's commands; put squeue or bjobs on its PATH")
-    steward = Steward(context.sources, settings, context.places, scheduler.get(found[0]).queue(settings.site))
+    steward = Steward(context.sources, settings, context.places, registry.get(found[0]).queue(settings.site))
     _on_termination(steward.stop)
     steward.serve()
 
@@ -105,7 +105,7 @@ def _fetch_key(context: Context) -> None:
 def _sidecar(context: Context, idle_exit_s: float) -> None:
     from jobstarter.control import attach
     from jobstarter.kernel import procfs
-    from jobstarter.sidecar import Sidecar
+    from jobstarter.sidecar.service import Sidecar
 
     site, places = context.site, context.places
     with contextlib.suppress(OSError):  # it is what brings a full node back to order

@@ -7,17 +7,17 @@ from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Optional
 
-from jobcache.errors import InputError
-from jobcache.records import Reruns
-from jobcache.units import format_seconds
-from jobfit import outputs, spreadsheet, views
+from jobcore.errors import InputError
+from jobcore.records import Reruns
+from jobcore.units import format_seconds
 from jobfit.context import Context
-from jobfit.report.money import money
-from jobfit.simulation import figures, options, sheets, under_plans, under_policy
-from jobfit.simulation.model import Schedule, Server, Simulator
-from jobfit.simulation.plotting import plot
-from jobfit.simulation.whatif import SCENARIOS
-from jobfit.views import Json
+from jobfit.output import files, spreadsheet, views
+from jobfit.output.money import money
+from jobfit.output.views import Json
+from jobfit.plan.simulation import figures, options, sheets, under_plans, under_policy
+from jobfit.plan.simulation.model import Schedule, Server, Simulator
+from jobfit.plan.simulation.plotting import plot
+from jobfit.plan.simulation.whatif import SCENARIOS
 
 _LISTED, _SHOWN = 1000, 5
 _EARLIEST_DATE = 10**8  # a smaller time counts from the start of some log
@@ -68,7 +68,7 @@ def execute(context: Context, arguments: Namespace) -> int:
                 **{"measured": trace.measured, "assumed": trace.assumed, **more},
             }
         )
-    elif not outputs.is_stdout(arguments.csv):
+    elif not files.is_stdout(arguments.csv):
         misfits = _misfits(summaries[shown])
         print(views.lines([f"{title}.", "", _table(summaries), "", *misfits, *options.basis_lines(trace)]))
     return 0

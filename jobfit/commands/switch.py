@@ -7,18 +7,18 @@ import time
 from argparse import Namespace
 from collections.abc import Sequence
 
-from esub import scheduler
-from esub.policy import Policy
-from esub.scheduler import Scheduler
+from esub.policy.model import Policy
+from esub.scheduler import registry
 from esub.scheduler.attempts import State
 from esub.scheduler.cluster_watch import ask_and_apply
 from esub.scheduler.queue import Stage
+from esub.scheduler.registry import Scheduler
 from esub.settings import VERSION, Settings, load_compiled
-from jobcache.errors import InputError, JobfitError
-from jobcache.resources import JSON_KEYS, WORDS, describe, number
 from jobcache.shared_fs import ledger, off_switch
-from jobfit import views
+from jobcore.errors import InputError, JobfitError
+from jobcore.resources import JSON_KEYS, WORDS, describe, number
 from jobfit.context import Context
+from jobfit.output import views
 from jobfit.steward.owners import restorer_for
 from jobfit.steward.planners.restoring import Restoration, Result
 from jobfit.steward.restoring import restore
@@ -54,7 +54,7 @@ def execute(context: Context, arguments: Namespace) -> int:
 
 
 def _schedulers(settings: Settings) -> list[Scheduler]:
-    return [each for each in scheduler.every().values() if each.is_here(settings.site)]
+    return [each for each in registry.every().values() if each.is_here(settings.site)]
 
 
 def _restore_all(context: Context, *, others_follow: bool, as_json: bool) -> int:

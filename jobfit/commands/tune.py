@@ -13,15 +13,15 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from jobcache.errors import InputError, JobfitError
-from jobfit import views
+from jobcore.errors import InputError, JobfitError
 from jobfit.context import Context
-from jobfit.tuning.backends import Backend
-from jobfit.tuning.dispatch import Dispatcher
-from jobfit.tuning.jobset import LOST, JobSet, read_jobs
-from jobfit.tuning.opening import open_backend
-from jobfit.tuning.session import Method, Session
-from jobfit.views import Json
+from jobfit.local.tuning.backends import Backend
+from jobfit.local.tuning.dispatch import Dispatcher
+from jobfit.local.tuning.jobset import LOST, JobSet, read_jobs
+from jobfit.local.tuning.opening import open_backend
+from jobfit.local.tuning.session import Method, Session
+from jobfit.output import views
+from jobfit.output.views import Json
 
 _MAX_FAILURES_SHOWN = 20
 

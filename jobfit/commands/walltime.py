@@ -9,21 +9,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Optional
 
-from jobcache import codec
-from jobcache.errors import InputError, JobfitError
-from jobcache.learning import memory_time, sequences
-from jobcache.learning.memory_time import Envelope, Timeline
-from jobcache.learning.sequences import Costs, Discrete, Law, Step
-from jobcache.learning.walltime import Duration
-from jobcache.units import format_mib, format_seconds
-from jobfit import views
+from jobcache.learning.walltime import memory_time, sequences
+from jobcache.learning.walltime.memory_time import Envelope, Timeline
+from jobcache.learning.walltime.planning import Duration
+from jobcache.learning.walltime.sequences import Costs, Discrete, Law, Step
+from jobcore import codec
+from jobcore.errors import InputError, JobfitError
+from jobcore.units import format_mib, format_seconds
+from jobfit.client.service_client import consult, whose
 from jobfit.context import Context
-from jobfit.service_client import consult, whose
-from jobfit.views import Json
-from jobfit.walltime import samples
-from jobfit.walltime.footprint import Footprint
-from jobfit.walltime.plotting import RARE, plot
-from jobfit.walltime.strategies import STRATEGIES, Problem
+from jobfit.output import views
+from jobfit.output.views import Json
+from jobfit.plan.walltime import samples
+from jobfit.plan.walltime.footprint import Footprint
+from jobfit.plan.walltime.plotting import RARE, plot
+from jobfit.plan.walltime.strategies import STRATEGIES, Problem
 
 _ROWS = 30
 _LONGER, _FAR_LONGER = 1.05, 10
@@ -102,7 +102,7 @@ def _law(arguments: Namespace, runs: list[Duration]) -> Law:
             end = format_seconds(seen.high_s)
             views.warn(f"the longest run timed out, so runs are taken to end by {end}; set that with --max")
         return seen
-    from jobfit.walltime import distributions  # SciPy is slow to import
+    from jobfit.plan.walltime import distributions  # SciPy is slow to import
 
     if arguments.distribution and arguments.fit:
         raise InputError("--fit is for past runs; give --samples or --signature instead of --distribution")

@@ -10,9 +10,9 @@ from typing import Optional
 
 from esub.scheduler.attempts import JOB_ID
 from esub.submitters import submitter_of
-from jobfit import views
+from jobfit.client.service_client import consult
 from jobfit.context import Context
-from jobfit.service_client import consult
+from jobfit.output import views
 from jobfit.why import forms
 from jobfit.why.case import Case
 from jobfit.why.finding import Finder

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from jobcache.schedulers import REGISTRY
+from jobcore.schedulers.traits import REGISTRY
 from jobfit.options import values
 
 

@@ -6,12 +6,12 @@ import argparse
 import re
 from pathlib import PosixPath
 
-from jobcache.tables.values import CellFormat
-from jobcache.units import parse_mib
+from jobcore.units import parse_mib
+from jobfit.logs.tables.values import CellFormat
 
 
 class OutputPath(PosixPath):
-    """A file that the command writes. `jobfit.outputs.checking` sees to it that nothing is lost by that."""
+    """A file that the command writes. `jobfit.output.checking` sees to it that nothing is lost by that."""
 
 
 def size(text: str) -> int:

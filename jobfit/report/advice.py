@@ -6,17 +6,17 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any, Optional
 
-from esub import scheduler
 from esub.decision.eligibility import OPTED_OUT
+from esub.scheduler import registry
 from jobcache.learning import r_predict
 from jobcache.learning.cpus import USUAL_BUDGETS
 from jobcache.learning.r_predict import Estimate
 from jobcache.learning.samples import GOOD, KILLED, Sample, sample_of
-from jobcache.notation import Notation
-from jobcache.records import DecisionRecord, Ending, Run
-from jobcache.resources import Amount, Resources, number
-from jobcache.site import Site
-from jobcache.units import round_up
+from jobcore.notation import Notation
+from jobcore.records import DecisionRecord, Ending, Run
+from jobcore.resources import Amount, Resources, number
+from jobcore.site.model import Site
+from jobcore.units import round_up
 from jobfit.report import engines
 
 # A request is also a ceiling, so it gets more room than a learned reservation, which a job may pass.
@@ -90,7 +90,7 @@ class Adviser:
         if engine := engines.engine_of(decision):
             options = engines.spell(engine, decision, wanted)
         else:
-            options = " ".join(scheduler.get(decision.scheduler).spell_request(self._site, asked, wanted, form))
+            options = " ".join(registry.get(decision.scheduler).spell_request(self._site, asked, wanted, form))
         return {
             "signature": decision.signature,
             "label": decision.label,

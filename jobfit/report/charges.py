@@ -9,11 +9,11 @@ from typing import NamedTuple, Optional
 
 from jobcache.learning.cpu_profile import stretch
 from jobcache.learning.r_opt import stall_s
-from jobcache.records import DecisionRecord, Ending, Run
-from jobcache.resources import ABSENT, UNKNOWN, UNLIMITED, Amount, Resources, number
 from jobcache.shared_fs import ledger
-from jobfit.replay.score import Holding, Node
-from jobfit.replay.stored import held_without_tag
+from jobcore.records import DecisionRecord, Ending, Run
+from jobcore.resources import ABSENT, UNKNOWN, UNLIMITED, Amount, Resources, number
+from jobfit.plan.replay.score import Holding, Node
+from jobfit.plan.replay.stored import held_without_tag
 
 # Demand leaves out the kernel's own pages for the job, so one that is killed at its request reads a little less.
 _AT_ITS_REQUEST = 0.9

@@ -7,15 +7,16 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple, Optional
 
-from esub import scheduler
-from esub.scheduler.accounting import PastJob
-from jobcache.errors import JobfitError
-from jobcache.records import DecisionRecord, Run
-from jobcache.resources import Amount
-from jobcache.schedulers import LSF, SLURM
-from jobcache.site import Site
-from jobfit.history.asking import Nodes, lsf, slurm
-from jobfit.replay.score import DEFAULT_NODE, Node
+from esub.scheduler import registry
+from jobcore.errors import JobfitError
+from jobcore.records import DecisionRecord, Run
+from jobcore.resources import Amount
+from jobcore.schedulers.traits import LSF, SLURM
+from jobcore.site.model import Site
+from jobfit.logs.asking import lsf, slurm
+from jobfit.logs.asking.cluster import Nodes
+from jobfit.logs.past_job import PastJob
+from jobfit.plan.replay.score import DEFAULT_NODE, Node
 
 _ASK_NODES = {SLURM.name: slurm.ask_nodes, LSF.name: lsf.ask_nodes}
 _CLOCKS_DIFFER_S = 300
@@ -50,7 +51,7 @@ class ClusterFacts:
         """Return the nodes of the scheduler of this name, or None if it cannot be asked here."""
         if name not in self._nodes:
             self._nodes[name] = None
-            if name in _ASK_NODES and scheduler.get(name).is_here(self._site):
+            if name in _ASK_NODES and registry.get(name).is_here(self._site):
                 try:
                     self._nodes[name] = _ASK_NODES[name](self._site)
                 except JobfitError as error:
@@ -83,7 +84,7 @@ class ClusterFacts:
 
     def _lsf_jobs(self) -> Iterator[PastJob]:
         try:
-            if scheduler.get(LSF.name).is_here(self._site):
+            if registry.get(LSF.name).is_here(self._site):
                 yield from lsf.accounted_jobs(self._site, self._since, self._uid)
         except (JobfitError, OSError):
             self.doubts.append(

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple, Optional
 
-from jobcache.notation import Notation
-from jobcache.records import DecisionRecord
-from jobcache.resources import Resources, number
-from jobcache.schedulers import SLURM
-from jobcache.units import ceil_div
+from jobcore.notation import Notation
+from jobcore.records import DecisionRecord
+from jobcore.resources import Resources, number
+from jobcore.schedulers.traits import SLURM
+from jobcore.units import ceil_div
 
 
 class _Terms(NamedTuple):

@@ -13,12 +13,12 @@ from typing import Any, Optional
 from esub.submitters import submitter_of
 from jobcache.learning.r_opt import stall_s
 from jobcache.learning.r_predict import is_usable
-from jobcache.records import DecisionRecord, Fault, Run, Source
-from jobcache.resources import UNKNOWN
-from jobcache.service.faults import by_teller
 from jobcache.shared_fs.snapshot import JobHistory
-from jobcache.site import Site
-from jobfit.replay.stored import CONTROL, ENFORCED, group_of, user_of
+from jobcore.records import DecisionRecord, Fault, Run, Source
+from jobcore.resources import UNKNOWN
+from jobcore.service.faults import by_teller
+from jobcore.site.model import Site
+from jobfit.plan.replay.stored import CONTROL, ENFORCED, group_of, user_of
 from jobfit.report.charges import Charge, charge_of
 from jobfit.report.cluster import ClusterFacts
 from jobfit.report.harm import harm_of

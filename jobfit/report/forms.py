@@ -9,10 +9,10 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Optional
 
-from jobcache.service.faults import MEANINGS, describe
-from jobfit import spreadsheet, views
+from jobcore.service.faults import MEANINGS, describe
+from jobfit.output import spreadsheet, views
+from jobfit.output.money import money
 from jobfit.report.figures import Json
-from jobfit.report.money import money
 
 AMOUNTS = {"asked_gibh": "asked", "granted_gibh": "granted", "demand_gibh": "demand", "hot_gibh": "hot set"}
 EVENTS = (

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import NamedTuple, Optional
 
 from jobcache.learning.r_opt import stall_s
-from jobcache.records import Ending
-from jobcache.units import format_seconds
+from jobcore.records import Ending
+from jobcore.units import format_seconds
 from jobfit.report.charges import Charge
 
 _NOTICED_SHARE, _NOTICED_S = 0.1, 1.0

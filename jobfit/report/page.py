@@ -6,12 +6,13 @@ import os
 
 import jinja2
 
-from jobcache.service.faults import describe
-from jobfit import __version__, views
+from jobcore.service.faults import describe
+from jobfit import __version__
 from jobfit.context import SHIPPED
+from jobfit.output import views
+from jobfit.output.money import money
 from jobfit.report import forms
 from jobfit.report.figures import Json
-from jobfit.report.money import money
 
 
 def as_html(report: Json) -> str:

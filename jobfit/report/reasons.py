@@ -6,8 +6,8 @@ import re
 from typing import NamedTuple, Optional
 
 from esub.decision.eligibility import OPTED_OUT
-from jobcache.records import DecisionRecord
 from jobcache.shared_fs import ledger
+from jobcore.records import DecisionRecord
 from jobfit.report.charges import Charge
 
 

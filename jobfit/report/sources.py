@@ -6,15 +6,15 @@ import json
 from collections.abc import Iterator
 from typing import NamedTuple, Optional
 
-from jobcache import bounds, codec
-from jobcache.records import Fault
-from jobcache.service.faults import told_by_hooks
 from jobcache.shared_fs import snapshot
 from jobcache.shared_fs.snapshot import JobHistory
 from jobcache.store import collector
 from jobcache.store.reader import all_stories
+from jobcore import bounds, codec
+from jobcore.records import Fault
+from jobcore.service.faults import told_by_hooks
+from jobfit.client.service_client import Warn, consult, whose
 from jobfit.context import Context
-from jobfit.service_client import Warn, consult, whose
 
 _CLOCKS_DIFFER_S = 600
 

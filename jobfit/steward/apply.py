@@ -11,7 +11,7 @@ import os
 from collections.abc import Callable
 
 from esub.scheduler.queue import Queue
-from jobcache.errors import JobfitError
+from jobcore.errors import JobfitError
 from jobfit.steward.changes import Call, JobChange, Record, Release, Requeue
 
 Write = Callable[[str, Record], None]  # takes the id of the decision

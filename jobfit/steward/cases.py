@@ -7,20 +7,21 @@ import time
 from dataclasses import dataclass, replace
 from typing import Optional, Union
 
-from esub.decision import decide, recorded
+from esub.decision import recorded
+from esub.decision.decide import decide
 from esub.decision.inputs import DecisionInputs, History, build_inputs
-from esub.policy import Cpus
 from esub.policy.matching import Matcher, MergedRules
+from esub.policy.model import Cpus
 from esub.request import Request
 from esub.scheduler.queue import Queue, Queued
 from esub.signature.identify import Identity
-from jobcache.notation import MemoryBasis
-from jobcache.records import DecisionContext, DecisionRecord, Outcome
-from jobcache.resources import ABSENT, Amount, Resources, number
-from jobcache.schedulers import Traits, traits_of
 from jobcache.shared_fs import ledger
 from jobcache.shared_fs.ledger import Amendment, Ledger
-from jobcache.site import Site
+from jobcore.notation import MemoryBasis
+from jobcore.records import DecisionContext, DecisionRecord, Outcome
+from jobcore.resources import ABSENT, Amount, Resources, number
+from jobcore.schedulers.traits import Traits, traits_of
+from jobcore.site.model import Site
 
 MAX_AMENDMENTS = 1000
 _SAME_NEED = 1.1

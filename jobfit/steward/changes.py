@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import NamedTuple, Optional, Union
 
 from esub.scheduler.queue import STAYS, Placing, Queued
-from jobcache.notation import MemoryBasis
-from jobcache.resources import Resources
 from jobcache.shared_fs.following import Followed
 from jobcache.shared_fs.ledger import Ledger, OptOut
+from jobcore.notation import MemoryBasis
+from jobcore.resources import Resources
 
 
 class Requeue(NamedTuple):

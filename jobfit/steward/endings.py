@@ -13,10 +13,10 @@ from cachetools import TTLCache
 from esub.decision import recorded
 from esub.decision.inputs import History
 from esub.scheduler.queue import Queued
-from jobcache.errors import JobfitError
-from jobcache.records import Ending, KilledRun, Run
 from jobcache.shared_fs import off_switch, snapshot
 from jobcache.shared_fs.mirror import Mirror
+from jobcore.errors import JobfitError
+from jobcore.records import Ending, KilledRun, Run
 from jobfit.steward.cases import Case
 from jobfit.steward.isolation import isolated
 from jobfit.steward.keeper import Keeper

@@ -6,7 +6,7 @@ import contextlib
 import logging
 from collections.abc import Iterator
 
-from jobcache.errors import JobfitError
+from jobcore.errors import JobfitError
 
 log = logging.getLogger(__name__)
 

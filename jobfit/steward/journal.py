@@ -10,7 +10,7 @@ from cachetools import TTLCache
 from jobcache.shared_fs import following, ledger
 from jobcache.shared_fs.following import Followed
 from jobcache.shared_fs.ledger import Ledger, OptOut
-from jobcache.site.paths import Places
+from jobcore.site.paths import Places
 from jobfit.steward.changes import Record
 
 _CLOSED_NOTICE_S = 600.0

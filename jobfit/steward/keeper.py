@@ -5,9 +5,9 @@ from __future__ import annotations
 import threading
 from collections.abc import Sequence
 
-from jobcache.errors import JobfitError
 from jobcache.shared_fs import ledger
 from jobcache.shared_fs.ledger import Ledger
+from jobcore.errors import JobfitError
 from jobfit.steward import observing
 from jobfit.steward.apply import apply
 from jobfit.steward.changes import JobChange

@@ -10,12 +10,12 @@ from typing import Optional
 from esub.policy.matching import Matcher
 from esub.scheduler.queue import Queue, Queued
 from esub.settings import Settings
-from jobcache.records import DecisionContext, DecisionRecord
 from jobcache.shared_fs import following, ledger
 from jobcache.shared_fs.decisions import Decisions
 from jobcache.shared_fs.following import Followed
 from jobcache.shared_fs.ledger import Amendment, Ledger
-from jobcache.site.paths import Places
+from jobcore.records import DecisionContext, DecisionRecord
+from jobcore.site.paths import Places
 from jobfit.steward.cases import Case
 
 

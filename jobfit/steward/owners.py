@@ -8,17 +8,17 @@ import os
 from collections.abc import Collection, Iterator
 from typing import Optional
 
-from esub.policy import Policy
-from esub.queries.restores import Found
+from esub.policy.model import Policy
 from esub.scheduler.queue import Queue, Queued, Stage
+from esub.service.restores import Found
 from esub.settings import VERSION, Settings
 from esub.submitters import submitter_of
-from jobcache import codec
-from jobcache.errors import JobfitError
-from jobcache.service.wire import Message
-from jobfit import views
+from jobcore import codec
+from jobcore.errors import JobfitError
+from jobcore.service.wire import Message
+from jobfit.client.service_client import consult
 from jobfit.context import Context
-from jobfit.service_client import consult
+from jobfit.output import views
 from jobfit.steward.changes import Record
 from jobfit.steward.restoring import OwnRecords, Restorer
 

@@ -9,14 +9,14 @@ from dataclasses import replace
 from typing import Optional, Protocol
 
 from esub.policy.matching import Matcher
-from esub.queries import restores
-from esub.queries.restores import Decided, Found
 from esub.scheduler.queue import Queue, Queued, Stage
+from esub.service import restores
+from esub.service.restores import Decided, Found
 from esub.settings import Settings
-from jobcache.errors import JobfitError
-from jobcache.records import DecisionContext
 from jobcache.shared_fs.ledger import OptOut
-from jobcache.site.paths import Places
+from jobcore.errors import JobfitError
+from jobcore.records import DecisionContext
+from jobcore.site.paths import Places
 from jobfit.steward import observing, unmarked
 from jobfit.steward.apply import apply
 from jobfit.steward.changes import JobChange, Record

@@ -11,21 +11,21 @@ from typing import Optional
 
 from cachetools import TTLCache
 
-from esub import scheduler
 from esub.decision import recorded
 from esub.decision.inputs import History
+from esub.scheduler import registry
 from esub.scheduler.cluster_watch import ClusterWatch
 from esub.scheduler.queue import Queue, Queued
 from esub.settings import Settings, Sources
 from esub.submitters import submitter_of
-from jobcache.errors import InputError
-from jobcache.schedulers import traits_of
-from jobcache.service.background import BackgroundCalls, PeriodicTask
-from jobcache.service.server import Client, Server
-from jobcache.service.wire import Message
 from jobcache.shared_fs import following, ledger, off_switch
 from jobcache.shared_fs.mirror import Mirror
-from jobcache.site.paths import Places
+from jobcore.errors import InputError
+from jobcore.schedulers.traits import traits_of
+from jobcore.service.background import BackgroundCalls, PeriodicTask
+from jobcore.service.server import Client, Server
+from jobcore.service.wire import Message
+from jobcore.site.paths import Places
 from jobfit.steward.cases import Case
 from jobfit.steward.changes import JobChange, Task
 from jobfit.steward.endings import Endings
@@ -48,7 +48,7 @@ class Steward:
     def __init__(self, sources: Sources, settings: Settings, places: Places, queue: Queue) -> None:
         self._sources, self._places, self._queue = sources, places, queue
         self._written = settings  # as in the files, without what the scheduler says of itself
-        self._stamps, self._scheduler = settings.stamps, scheduler.get(queue.name)
+        self._stamps, self._scheduler = settings.stamps, registry.get(queue.name)
         self._clusters, self._mirror = ClusterWatch(places, settings.site), Mirror(places)
         self._observer = Observer(places, queue, self._clusters.apply(settings))
         self._keeper = Keeper(self._observer)

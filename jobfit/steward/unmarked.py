@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from esub.scheduler.attempts import array_id
 from esub.scheduler.queue import Queue, Queued
-from jobcache.resources import number
+from jobcore.resources import number
 from jobfit.steward.observing import Seen
 
 _BEFORE_S, _AFTER_S = 2.0, 1.0  # the hook decides just before the submission, whose time is cut to the second

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Optional
 
 from esub.scheduler.attempts import Attempt, State
-from jobcache.records import DecisionRecord, Ending, Run
 from jobcache.shared_fs.following import Followed
 from jobcache.shared_fs.ledger import Amendment
+from jobcore.records import DecisionRecord, Ending, Run
 
 CANCELLED = "cancelled"
 _CLOCKS_DIFFER_S = 2

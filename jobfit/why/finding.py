@@ -9,18 +9,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Optional
 
-from esub import scheduler
-from esub.queries.access import Refused
-from esub.queries.jobs import LAST
-from esub.scheduler import Scheduler
+from esub.scheduler import registry
 from esub.scheduler.attempts import JOB_ID, Attempt, State, array_id
+from esub.scheduler.registry import Scheduler
+from esub.service.access import Refused
+from esub.service.job_search import LAST
 from esub.submitters import submitter_of
-from jobcache.errors import JobfitError
-from jobcache.records import Run
-from jobcache.schedulers import LOCAL
 from jobcache.shared_fs.snapshot import JobHistory
+from jobcore.errors import JobfitError
+from jobcore.records import Run
+from jobcore.schedulers.traits import LOCAL
+from jobfit.client.service_client import Warn, stories_of, whose
 from jobfit.context import Context
-from jobfit.service_client import Warn, stories_of, whose
 from jobfit.steward.following import telling
 from jobfit.steward.owners import decision_of_unmarked
 from jobfit.why.case import Case, Stay, stays_of
@@ -40,7 +40,7 @@ class Finder:
     def __init__(self, context: Context, user: Optional[str], warn: Warn) -> None:
         self._context, self._user, self._warn = context, user, warn
         self._named_uid = int(whose(user)["uid"]) if user else None
-        self._schedulers = [each for each in scheduler.every().values() if each.is_here(context.site)]
+        self._schedulers = [each for each in registry.every().values() if each.is_here(context.site)]
         self._notes: list[str] = []
 
     def find(self, job: str) -> Case:
@@ -119,7 +119,7 @@ class Finder:
         decision_id = (told and told.decision_id) or (run and run.decision_id)
         decision_id = decision_id or next((story.decision.id for story in stories if story.decision), None)
         if told and told.state is State.WAITING and not decision_id:
-            queue = scheduler.get(told.scheduler).queue(self._context.site)
+            queue = registry.get(told.scheduler).queue(self._context.site)
             decision_id = decision_of_unmarked(self._context, queue, told.job_id)
         witness = told or run
         if not (witness and decision_id) or (own.decision and own is stories[0]):

@@ -7,13 +7,13 @@ from dataclasses import replace
 from typing import Optional
 
 from esub.scheduler.attempts import State
-from jobcache.records import Ending, Source
-from jobcache.resources import JSON_KEYS, WORDS, Resources, describe, number
-from jobcache.schedulers import traits_of
-from jobcache.units import format_mib
-from jobfit import views
+from jobcore.records import Ending, Source
+from jobcore.resources import JSON_KEYS, WORDS, Resources, describe, number
+from jobcore.schedulers.traits import traits_of
+from jobcore.units import format_mib
+from jobfit.output import views
+from jobfit.output.views import Json
 from jobfit.steward.following import telling
-from jobfit.views import Json
 from jobfit.why.case import CANCELLED, Case, Stay
 from jobfit.why.holding import STEWARDS_ACTIONS, Holding, held_by, holding_of
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Any, Optional
 
 from esub.decision.recorded import placement_of
-from jobcache.records import Move, Outcome, Run
-from jobcache.resources import ABSENT, NOTHING_KNOWN, UNKNOWN, UNLIMITED, Amount, Resources, number
-from jobcache.schedulers import traits_of
 from jobcache.shared_fs import ledger
 from jobcache.shared_fs.ledger import Amendment
 from jobcache.shared_fs.snapshot import JobHistory
+from jobcore.records import Move, Outcome, Run
+from jobcore.resources import ABSENT, NOTHING_KNOWN, UNKNOWN, UNLIMITED, Amount, Resources, number
+from jobcore.schedulers.traits import traits_of
 from jobfit.steward.following import telling
 from jobfit.steward.planners.resizing import WORTH_LOWERING, WORTH_RAISING
 from jobfit.why.case import Case, Stay

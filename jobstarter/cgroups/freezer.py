@@ -8,7 +8,7 @@ import signal
 import subprocess
 from pathlib import Path
 
-from jobstarter.cgroups import Freezer
+from jobstarter.cgroups.interface import Freezer
 from jobstarter.kernel import procfs
 
 # Waits for the pipe from the sidecar to close, which only the sidecar's death does.

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Optional
 
-from jobcache.tag import OwnMemory
-from jobstarter.cgroups import read_number
+from jobcore.tag import OwnMemory
+from jobstarter.cgroups.interface import read_number
 from jobstarter.kernel import procfs
 
 _SWAP_FILES = ("memory.swap.max", "memory.memsw.limit_in_bytes")

@@ -6,8 +6,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Optional
 
-from jobcache.tag import IoLimit
-from jobstarter.cgroups import Cgroup, Memory, disks, read_number, subtree, write_to_any
+from jobcore.tag import IoLimit
+from jobstarter.cgroups.interface import Cgroup, Memory, disks, read_number, subtree, write_to_any
 from jobstarter.kernel import numa, procfs
 
 _THROTTLES = ("read_bps", "write_bps", "read_iops", "write_iops")

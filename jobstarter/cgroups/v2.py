@@ -8,8 +8,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Optional
 
-from jobcache.tag import IoLimit
-from jobstarter.cgroups import UNIFIED, Cgroup, Memory, disks, read_number, write_to_any
+from jobcore.tag import IoLimit
+from jobstarter.cgroups.interface import UNIFIED, Cgroup, Memory, disks, read_number, write_to_any
 from jobstarter.kernel import numa, procfs
 
 _OVER_CAP = 1 << 20

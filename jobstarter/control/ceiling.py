@@ -5,12 +5,12 @@ from __future__ import annotations
 import signal
 import time
 
-from jobcache.records import Ending
-from jobcache.service.background import BackgroundCalls
-from jobcache.site import Site
-from jobcache.units import MIB, format_mib
-from jobstarter import schedulers
+from jobcore.records import Ending
+from jobcore.service.background import BackgroundCalls
+from jobcore.site.model import Site
+from jobcore.units import MIB, format_mib
 from jobstarter.job import WATCHFUL_INTERVAL_S, Job
+from jobstarter.schedulers import interface
 
 
 def check(job: Job) -> None:
@@ -36,7 +36,7 @@ def advance(job: Job, site: Site, background: BackgroundCalls) -> None:
     job.next_sample = min(job.next_sample, now + WATCHFUL_INTERVAL_S)
     if now < job.next_signal:
         return
-    scheduler = schedulers.get(job.ticket.scheduler)
+    scheduler = interface.get(job.ticket.scheduler)
     number = scheduler.ending_signals[min(job.signals_sent, len(scheduler.ending_signals) - 1)]
     job.signals_sent += 1
     # Otherwise SIGKILL goes again at each sample, for what has forked meanwhile.

@@ -6,8 +6,8 @@ import contextlib
 import os
 import signal
 
-from jobcache.learning.walltime import START_S
-from jobcache.records import CHECKPOINT
+from jobcache.learning.walltime.planning import START_S
+from jobcore.records import CHECKPOINT
 from jobstarter.job import Job
 from jobstarter.kernel import procfs
 

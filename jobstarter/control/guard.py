@@ -10,10 +10,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Optional
 
-from jobcache.resources import number
-from jobcache.units import MIB, format_mib, format_seconds
-from jobstarter.cgroups import MemoryPool
+from jobcore.resources import number
+from jobcore.units import MIB, format_mib, format_seconds
 from jobstarter.cgroups.freezer import Freeze
+from jobstarter.cgroups.interface import MemoryPool
 from jobstarter.control import resident_cap
 from jobstarter.control.oom_priority import protect, rank_for_oom
 from jobstarter.control.thrashing import Episode

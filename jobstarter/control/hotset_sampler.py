@@ -8,7 +8,7 @@ import weakref
 from dataclasses import dataclass
 from functools import partial
 
-from jobcache.service.background import BackgroundCalls
+from jobcore.service.background import BackgroundCalls
 from jobstarter.job import Job
 from jobstarter.measure import hotset
 

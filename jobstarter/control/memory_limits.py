@@ -6,8 +6,8 @@ import contextlib
 from dataclasses import replace
 from typing import Optional
 
-from jobcache.tag import Keeping, OwnMemory
-from jobcache.units import MIB
+from jobcore.tag import Keeping, OwnMemory
+from jobcore.units import MIB
 from jobstarter.cgroups.limit_files import Limits
 from jobstarter.job import Job
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from jobcache.records import Ending, SchedulerLimits
-from jobcache.units import MIB, format_mib
+from jobcore.records import Ending, SchedulerLimits
+from jobcore.units import MIB, format_mib
 from jobstarter.control import ceiling
 from jobstarter.job import Job
 from jobstarter.job_output import OPT_OUT

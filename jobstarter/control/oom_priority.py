@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 
-from jobcache.units import MIB
-from jobstarter.cgroups import MemoryPool
+from jobcore.units import MIB
+from jobstarter.cgroups.interface import MemoryPool
 from jobstarter.job import Job
 from jobstarter.kernel import procfs
 

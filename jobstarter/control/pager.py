@@ -7,8 +7,8 @@ import os
 import subprocess
 from typing import Optional
 
-from jobcache.service.server import Server
-from jobcache.units import MIB
+from jobcore.service.server import Server
+from jobcore.units import MIB
 from jobstarter.job import Job
 from jobstarter.kernel import procfs
 

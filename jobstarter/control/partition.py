@@ -8,11 +8,11 @@ import threading
 from collections.abc import Iterator
 from typing import Optional
 
-from jobcache.records import ZRAM
-from jobcache.site import Site
-from jobcache.units import MIB
-from jobstarter import cgroups
-from jobstarter.cgroups import Cgroup, Placing
+from jobcore.records import ZRAM
+from jobcore.site.model import Site
+from jobcore.units import MIB
+from jobstarter.cgroups import interface
+from jobstarter.cgroups.interface import Cgroup, Placing
 from jobstarter.control import attach, memory_limits
 from jobstarter.kernel import procfs, swap
 
@@ -27,7 +27,7 @@ def partition(site: Site, memory_mib: Optional[int]) -> Iterator[Optional[str]]:
     Yields None where none can be made, or where there is no swap and so none would help.
     """
     parent = attach.parent_cgroup(site)
-    inside_job = any(cgroups.scheduler_part(path) for _, path in cgroups.membership(os.getpid()))
+    inside_job = any(interface.scheduler_part(path) for _, path in interface.membership(os.getpid()))
     usable = parent and not inside_job and procfs.meminfo()["SwapTotal"]
     cgroup = attach.open_cgroup(Placing((), f"{parent}/set-{os.getpid()}")) if usable else None
     try:

@@ -8,9 +8,9 @@ import time
 from collections.abc import Collection
 from typing import Optional
 
-from jobcache.records import POOL_TOO_LARGE, NodeState
-from jobcache.site import Site
-from jobcache.units import MIB, format_mib
+from jobcore.records import POOL_TOO_LARGE, NodeState
+from jobcore.site.model import Site
+from jobcore.units import MIB, format_mib
 from jobstarter.control import memory_limits
 from jobstarter.job import Job
 from jobstarter.kernel import procfs, swap

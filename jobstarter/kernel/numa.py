@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from jobcache.units import parse_cpu_list
+from jobcore.units import parse_cpu_list
 from jobstarter.kernel import procfs
 
 _SYSTEM = Path("/sys/devices/system")

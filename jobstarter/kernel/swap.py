@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Optional
 
-from jobcache.records import DISK, ZRAM, ZSWAP
+from jobcore.records import DISK, ZRAM, ZSWAP
 from jobstarter.kernel import procfs
 
 ZSWAP_SWITCH = "/sys/module/zswap/parameters/enabled"

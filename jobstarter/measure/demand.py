@@ -11,8 +11,8 @@ import time
 from collections.abc import Sequence
 from typing import Optional
 
-from jobcache.units import KIB, MIB
-from jobstarter.cgroups import Cgroup, Memory
+from jobcore.units import KIB, MIB
+from jobstarter.cgroups.interface import Cgroup, Memory
 from jobstarter.kernel import procfs
 from jobstarter.kernel.procfs import ProcessMemory
 from jobstarter.measure.counters import Counters

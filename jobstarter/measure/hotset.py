@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Optional
 
-from jobcache.units import KIB, MIB
+from jobcore.units import KIB, MIB
 from jobstarter.kernel import procfs
 
 MAX_WINDOWS = 10

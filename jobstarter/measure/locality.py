@@ -10,7 +10,7 @@ import time
 from collections.abc import Collection
 from typing import Optional
 
-from jobstarter.cgroups import Cgroup
+from jobstarter.cgroups.interface import Cgroup
 from jobstarter.kernel import numa
 
 _NEAR_PEAK = 0.99

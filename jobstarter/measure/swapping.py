@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Optional
 
 from jobcache.learning.r_opt import MIB_PER_OPERATION, stall_s
-from jobcache.records import DISK, ZSWAP, Run
-from jobcache.units import MIB
+from jobcore.records import DISK, ZSWAP, Run
+from jobcore.units import MIB
 from jobstarter.kernel import swap
 
 _RUNS = 9

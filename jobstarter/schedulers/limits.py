@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Optional
 
-from jobcache.records import SchedulerLimits
+from jobcore.records import SchedulerLimits
 from jobstarter.allocation import Allocation
 from jobstarter.job import Job
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from jobcache.site import Site
+from jobcore.site.model import Site
 from jobstarter.allocation import Allocation, without_unasked_ceiling
-from jobstarter.schedulers import NodeScheduler
+from jobstarter.schedulers.interface import NodeScheduler
 
 
 class Local(NodeScheduler):

@@ -11,16 +11,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Optional
 
-from jobcache.records import Ending
-from jobcache.schedulers import LSF
-from jobcache.service.background import BackgroundCalls
-from jobcache.site import Site
-from jobcache.units import MIB, ceil_div
+from jobcore.records import Ending
+from jobcore.schedulers.traits import LSF
+from jobcore.service.background import BackgroundCalls
+from jobcore.site.model import Site
+from jobcore.units import MIB, ceil_div
 from jobstarter import signals
 from jobstarter.allocation import Allocation, integer, without_unasked_ceiling
 from jobstarter.job import Job
 from jobstarter.kernel import procfs
-from jobstarter.schedulers import NodeScheduler
+from jobstarter.schedulers.interface import NodeScheduler
 
 _ENDINGS = {"DONE": Ending.COMPLETED, "EXIT": Ending.FAILED, "RUN": None}
 _PATIENCE_S = 20

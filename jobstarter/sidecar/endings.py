@@ -6,13 +6,13 @@ from typing import Optional
 
 from cachetools import TTLCache
 
-from jobcache import codec
-from jobcache.records import Run
-from jobcache.schedulers import REGISTRY
-from jobcache.service.server import Client, Server
-from jobcache.service.wire import Message
-from jobstarter import schedulers
+from jobcore import codec
+from jobcore.records import Run
+from jobcore.schedulers.traits import REGISTRY
+from jobcore.service.server import Client, Server
+from jobcore.service.wire import Message
 from jobstarter.job import Job
+from jobstarter.schedulers import interface
 from jobstarter.sidecar.watcher import Watcher
 
 _OK = {"status": "ok"}
@@ -29,7 +29,7 @@ class Endings:
     def answer(self, watcher: Watcher, client: Client, pid: int, message: Message) -> Optional[Message]:
         """The reply, or None if it has to wait for the run."""
         if (name := message.get("as", "")) in REGISTRY:  # the scheduler's cgroup still exists, for a last sample
-            job_id = message.get(f"env.{schedulers.get(name).job_id_variable}", "")
+            job_id = message.get(f"env.{interface.get(name).job_id_variable}", "")
             if job := watcher.find(client.uid, name, job_id):
                 watcher.sample(job, thorough=True)
             return _OK

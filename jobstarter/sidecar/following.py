@@ -12,18 +12,18 @@ from functools import partial
 from typing import Optional
 
 from jobcache.learning.phases import use_of
-from jobcache.records import SchedulerLimits
-from jobcache.service.background import BackgroundCalls
 from jobcache.shared_fs import following
 from jobcache.shared_fs.following import Followed, Report, RunningJob
-from jobcache.site import Site
-from jobcache.site.paths import Places
-from jobcache.tag import Keeping
-from jobcache.units import MIB, ceil_div
-from jobstarter import schedulers
+from jobcore.records import SchedulerLimits
+from jobcore.service.background import BackgroundCalls
+from jobcore.site.model import Site
+from jobcore.site.paths import Places
+from jobcore.tag import Keeping
+from jobcore.units import MIB, ceil_div
 from jobstarter.control import memory_limits
 from jobstarter.control.guard import protected_mib
 from jobstarter.job import Job
+from jobstarter.schedulers import interface
 from jobstarter.sidecar.step_shares import StepShares
 from jobstarter.sidecar.watcher import Watcher
 
@@ -157,7 +157,7 @@ class Following:
             if record.sent or watch.ready:
                 return
             self._watcher.tracker.update()
-            if not schedulers.get(job.ticket.scheduler).is_starting_step(job.tally.processes):
+            if not interface.get(job.ticket.scheduler).is_starting_step(job.tally.processes):
                 watch.ready, self._next = True, 0.0
                 return
         watch.ready = False

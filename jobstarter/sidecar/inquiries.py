@@ -7,12 +7,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from jobcache.records import Ending, Run
-from jobcache.schedulers import LOCAL
-from jobcache.service.background import BackgroundCalls
-from jobcache.site import Site
-from jobstarter import schedulers
+from jobcore.records import Ending, Run
+from jobcore.schedulers.traits import LOCAL
+from jobcore.service.background import BackgroundCalls
+from jobcore.site.model import Site
 from jobstarter.allocation import Allocation
+from jobstarter.schedulers import interface
 
 _PAUSES_S = (0.5, 1, 2, 4, 8, 16, 32)  # the scheduler hears of the end only after its own clean-up
 _MOST_OPEN = 256
@@ -40,7 +40,7 @@ class Inquiries:
             self._answered(part, Ending.UNKNOWN)
 
     def _ask(self, allocation: Allocation) -> Ending:
-        scheduler = schedulers.get(allocation.scheduler)
+        scheduler = interface.get(allocation.scheduler)
         ending = scheduler.ask_ending(allocation, self._site)
         for pause_s in _PAUSES_S:
             if ending is None:

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Optional
 
-from jobcache import codec
-from jobcache.files import finished_files, make_directory, write_atomic
-from jobcache.records import Action, Ending, SchedulerLimits
-from jobcache.tag import OwnMemory
+from jobcore import codec
+from jobcore.files import finished_files, make_directory, write_atomic
+from jobcore.records import Action, Ending, SchedulerLimits
+from jobcore.tag import OwnMemory
 from jobstarter.allocation import Allocation
-from jobstarter.cgroups import Cgroup, Placing
+from jobstarter.cgroups.interface import Cgroup, Placing
 from jobstarter.cgroups.limit_files import Limits, LimitState
 from jobstarter.control.attach import limit_files, open_cgroup
 from jobstarter.job import Job

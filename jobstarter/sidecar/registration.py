@@ -8,15 +8,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Optional
 
-from jobcache import tag
-from jobcache.service.background import BackgroundCalls
-from jobcache.service.faults import FaultCounter
-from jobcache.service.server import Client, Server
-from jobcache.service.wire import Message
 from jobcache.shared_fs import off_switch
-from jobcache.site import Site
-from jobcache.site.paths import Places
-from jobstarter import schedulers
+from jobcore import tag
+from jobcore.service.background import BackgroundCalls
+from jobcore.service.faults import FaultCounter
+from jobcore.service.server import Client, Server
+from jobcore.service.wire import Message
+from jobcore.site.model import Site
+from jobcore.site.paths import Places
 from jobstarter.allocation import Allocation
 from jobstarter.callers import TagOpener
 from jobstarter.cgroups.freezer import thaw_all
@@ -25,6 +24,7 @@ from jobstarter.job import Job
 from jobstarter.job_output import ErrorOutput
 from jobstarter.kernel import procfs
 from jobstarter.measure.tracking import descendants
+from jobstarter.schedulers import interface
 from jobstarter.schedulers.limits import JobLimits, Kept
 from jobstarter.sidecar.journal import Journal
 from jobstarter.sidecar.steward_changes import Amendments
@@ -49,7 +49,7 @@ class Registrar:
         lasting: bool,
     ) -> None:
         self.tags = TagOpener(places)
-        self.keepers = schedulers.LimitKeepers(site, server, lasting=lasting)
+        self.keepers = interface.LimitKeepers(site, server, lasting=lasting)
         self._site, self._places, self._server, self._cgroup_parent = site, places, server, cgroup_parent
         self._watcher, self._journal, self._faults = watcher, journal, faults
         self._background = BackgroundCalls(server.call_soon)
@@ -61,7 +61,7 @@ class Registrar:
         A job has its limits set to its request even while jobfit is off, and when it asks a second time.
         """
         opened = self.tags.open(environment, client.uid)
-        fresh = schedulers.issue(scheduler, client.uid, pid, environment, opened, self._site)
+        fresh = interface.issue(scheduler, client.uid, pid, environment, opened, self._site)
         limits = self.keepers.find(fresh.scheduler, pid)
         if limits and not limits.is_of_job(fresh.job_id):
             return {"status": "error", "error": "the process is of another job"}
@@ -128,7 +128,7 @@ class Registrar:
             job.sample_cpus(watcher.tracker)
             self._apply_controls(job)
             if fresh.in_doubt and not limits:
-                confirm = partial(schedulers.get(fresh.scheduler).confirm, fresh, self._site)
+                confirm = partial(interface.get(fresh.scheduler).confirm, fresh, self._site)
                 self._background.run(confirm, partial(self._confirmed, job))
             elif fresh.leads and not fresh.in_doubt:
                 self._amendments.fetch(job, self._amend)

@@ -12,11 +12,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Optional
 
-from jobcache.records import Fault, NodeState, Record, Run
-from jobcache.service.background import PeriodicTask
-from jobcache.service.faults import FaultCounter
 from jobcache.shared_fs import off_switch, site_key, spool
-from jobcache.site.paths import Places
+from jobcore.records import Fault, NodeState, Record, Run
+from jobcore.service.background import PeriodicTask
+from jobcore.service.faults import FaultCounter
+from jobcore.site.paths import Places
 from jobstarter.job import Job
 from jobstarter.sidecar.journal import Journal
 

@@ -7,12 +7,12 @@ import time
 from dataclasses import replace
 from typing import Optional
 
-from jobcache.records import CHECKPOINT, CHECKPOINTED, Ending, Relatives, Run, SchedulerLimits, Usage
-from jobcache.resources import ABSENT, UNKNOWN, Resources, number
-from jobcache.schedulers import LOCAL
-from jobcache.site import Site
-from jobcache.tag import Tag
-from jobcache.units import MIB
+from jobcore.records import CHECKPOINT, CHECKPOINTED, Ending, Relatives, Run, SchedulerLimits, Usage
+from jobcore.resources import ABSENT, UNKNOWN, Resources, number
+from jobcore.schedulers.traits import LOCAL
+from jobcore.site.model import Site
+from jobcore.tag import Tag
+from jobcore.units import MIB
 from jobstarter.allocation import Allocation
 from jobstarter.job import Job
 from jobstarter.kernel import procfs

@@ -9,8 +9,8 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable
 
-from jobcache.files import finished_files, make_directory, write_atomic
-from jobcache.site.paths import Places
+from jobcore.files import finished_files, make_directory, write_atomic
+from jobcore.site.paths import Places
 from jobstarter.job import Job
 
 

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Optional
 
-from jobcache.errors import JobfitError
-from jobcache.records import RESUMED
-from jobcache.resources import number
-from jobcache.schedulers import LOCAL
-from jobcache.service.background import BackgroundCalls
 from jobcache.shared_fs import ledger
 from jobcache.shared_fs.ledger import Amendment, Ledger
-from jobcache.site.paths import Places
+from jobcore.errors import JobfitError
+from jobcore.records import RESUMED
+from jobcore.resources import number
+from jobcore.schedulers.traits import LOCAL
+from jobcore.service.background import BackgroundCalls
+from jobcore.site.paths import Places
 from jobstarter.allocation import Allocation
 from jobstarter.job import Job
 

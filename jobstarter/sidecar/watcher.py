@@ -13,11 +13,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Optional
 
-from jobcache.records import Ending, Run
-from jobcache.service.background import BackgroundCalls
-from jobcache.service.server import Server
-from jobcache.service.turns import Turns
-from jobcache.site import Site
+from jobcore.records import Ending, Run
+from jobcore.service.background import BackgroundCalls
+from jobcore.service.server import Server
+from jobcore.service.turns import Turns
+from jobcore.site.model import Site
 from jobstarter import signals
 from jobstarter.control import ceiling, checkpoint, oom_kills, resident_cap
 from jobstarter.control.cpusets import CpuSets

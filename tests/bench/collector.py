@@ -16,12 +16,13 @@ from dataclasses import replace
 from functools import partial
 
 from bench.measuring import finish, peak_mib, report
-from jobcache import codec
-from jobcache.files import make_directory
 from jobcache.learning import r_predict
-from jobcache.records import Usage
 from jobcache.shared_fs import site_key, spool
-from jobcache.store import Store, collector
+from jobcache.store import collector
+from jobcache.store.database import Store
+from jobcore import codec
+from jobcore.files import make_directory
+from jobcore.records import Usage
 from support.deciding import made_up_run
 from support.rig import Rig
 

@@ -10,7 +10,7 @@ from datetime import datetime
 from pathlib import Path
 
 from bench.measuring import finish, report
-from esub.slurm.accounting import FORMAT
+from jobfit.logs.formats.sacct import FORMAT
 
 JOBS_OF_A_KIND, BURST = 100, 10
 PEAKS = ("MaxRSS", "AveRSS")

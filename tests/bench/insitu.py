@@ -7,7 +7,7 @@ import sys
 import time
 
 from bench.measuring import finish, report
-from jobfit.insitu.search import solve
+from jobfit.plan.insitu.search import solve
 from support.insitu import KINDS, made_up_spec
 
 SEEDS, NODES = 10, 1000

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from jobfit.cli import build_parser, dispatch
 from jobfit.context import Context
-from jobfit.tuning.dispatch import Dispatcher
-from jobfit.tuning.jobset import Job, JobSet
-from jobfit.tuning.opening import open_backend
+from jobfit.local.tuning.dispatch import Dispatcher
+from jobfit.local.tuning.jobset import Job, JobSet
+from jobfit.local.tuning.opening import open_backend
 from lab.guest import boot, prepare
 from support import workload
 from support.rig import ROOT, Rig

@@ -13,9 +13,9 @@ import tempfile
 from pathlib import Path
 
 from bench.measuring import finish, report
-from jobcache.site import Site
+from jobcore.site.model import Site
 from jobfit.cli import dispatch
-from jobfit.history.logs import Log
+from jobfit.logs.log import Log
 
 # With 4 GiB for each CPU, and with 1 GiB, where memory runs out first. Each is scaled up to a trace's largest job.
 NODES = {"4 GiB": (64, 256), "1 GiB": (128, 128)}

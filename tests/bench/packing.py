@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from bench.measuring import mean_and_error, report, tune
-from jobcache.units import MIB
-from jobstarter.cgroups import Placing
+from jobcore.units import MIB
+from jobstarter.cgroups.interface import Placing
 from jobstarter.control.attach import open_cgroup
 from jobstarter.control.partition import less_zram
 

@@ -15,13 +15,13 @@ import numpy as np
 
 from bench.measuring import finish, report
 from bench.simulator import BUSY_WEEK, first
-from jobcache.site import Site
-from jobfit.procurement import ranking, search, surrogate
-from jobfit.procurement.packages import Constraint, list_packages
-from jobfit.procurement.trials import Trials
-from jobfit.simulation.model import Simulator
-from jobfit.simulation.sheets import read_quotes
-from jobfit.simulation.traces import read_trace
+from jobcore.site.model import Site
+from jobfit.plan.procurement import ranking, search, surrogate
+from jobfit.plan.procurement.packages import Constraint, list_packages
+from jobfit.plan.procurement.trials import Trials
+from jobfit.plan.simulation.model import Simulator
+from jobfit.plan.simulation.sheets import read_quotes
+from jobfit.plan.simulation.traces import read_trace
 
 JOBS, TOP, BUDGET, SEEDS = 16_000, 50, 250_000, (1, 2, 3, 4, 5)
 

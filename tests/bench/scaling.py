@@ -18,9 +18,9 @@ from pathlib import Path
 from bench.collector import TEMPLATE, Writers
 from bench.measuring import finish, report
 from jobcache.shared_fs import spool
-from jobcache.site import Site
-from jobcache.site.paths import Places
 from jobcache.store import collector
+from jobcore.site.model import Site
+from jobcore.site.paths import Places
 from jobfit.cli import dispatch
 from support.rig import Rig
 

@@ -11,8 +11,8 @@ import statistics
 
 from bench.measuring import finish, in_guest, mean_and_error, report, tell, tuning_set
 from esub.decision.probe import Probe
-from jobfit.tuning.cost import measure
-from jobfit.tuning.session import Method, Session
+from jobfit.local.tuning.cost import measure
+from jobfit.local.tuning.session import Method, Session
 from lab.guest import Machine
 from support import workload as workload_source
 from support.tiers import swap_on

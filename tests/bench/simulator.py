@@ -17,11 +17,11 @@ import time
 from pathlib import Path
 
 from bench.measuring import finish, report
-from jobcache.site import Site
-from jobfit.simulation import figures
-from jobfit.simulation.model import Simulator
-from jobfit.simulation.sheets import read_nodes
-from jobfit.simulation.traces import read_trace
+from jobcore.site.model import Site
+from jobfit.plan.simulation import figures
+from jobfit.plan.simulation.model import Simulator
+from jobfit.plan.simulation.sheets import read_nodes
+from jobfit.plan.simulation.traces import read_trace
 
 BUSY_WEEK = "beocat_week_high.csv.gz"
 

@@ -14,12 +14,12 @@ from pathlib import Path
 
 from bench.measuring import BARE_PYTHON, cpu_seconds, finish, peak_mib, report, seconds_of, side_by_side
 from esub.lsf.syntax.parm import format_parm
-from jobcache import codec
-from jobcache.files import make_directory
 from jobcache.learning.r_predict import Estimate, Knowledge
-from jobcache.records import DecisionRecord
-from jobcache.service import wire
 from jobcache.store import publish
+from jobcore import codec
+from jobcore.files import make_directory
+from jobcore.records import DecisionRecord
+from jobcore.service import wire
 from support import sabotage
 from support.rig import Rig, wait_for
 

@@ -22,8 +22,8 @@ from pathlib import Path
 
 from bench.measuring import cpu_seconds, finish, report
 from bench.submit import policy
-from jobcache.service import wire
 from jobcache.shared_fs import spool
+from jobcore.service import wire
 from support import sabotage
 from support.deciding import made_up_run
 from support.rig import ROOT, Rig, wait_for

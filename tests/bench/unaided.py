@@ -14,8 +14,8 @@ from pathlib import Path
 from bench import programs
 from bench.measuring import finish, in_guest, report, tell, tuning_set
 from bench.packing import IOPS, REPEATS, SLOTS, Packing, report_spread, savings
-from jobcache.units import MIB
-from jobfit.tuning.session import Method, Session
+from jobcore.units import MIB
+from jobfit.local.tuning.session import Method, Session
 from lab.guest import Machine
 
 JOBS = 100  # in the set that is searched, of which only the search is run

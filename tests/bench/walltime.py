@@ -14,10 +14,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bench.measuring import finish, report
-from jobcache.learning.sequences import NEVER, WHERE_IT_PAYS, Costs, Discrete, Step, cheapest, expected_cost, from_runs
-from jobfit.walltime import distributions
-from jobfit.walltime.samples import read_samples
-from jobfit.walltime.strategies import STRATEGIES, Problem, periodic_steps
+from jobcache.learning.walltime.sequences import (
+    NEVER,
+    WHERE_IT_PAYS,
+    Costs,
+    Discrete,
+    Step,
+    cheapest,
+    expected_cost,
+    from_runs,
+)
+from jobfit.plan.walltime import distributions
+from jobfit.plan.walltime.samples import read_samples
+from jobfit.plan.walltime.strategies import STRATEGIES, Problem, periodic_steps
 
 H = 3600
 LAWS = {"Gamma": "gamma:shape=2,scale=0.5h,high=8.2h", "Lognormal": "lognormal:high=10h"}

@@ -14,12 +14,12 @@ import sys
 from pathlib import Path
 
 from bench.measuring import finish, report
-from jobcache.records import Ending
-from jobcache.site import Site
+from jobcore.records import Ending
+from jobcore.site.model import Site
 from jobfit.cli import dispatch
-from jobfit.history.logs import Log
-from jobfit.replay.engine import ASSUMED_MIB
-from jobfit.replay.score import Score
+from jobfit.logs.log import Log
+from jobfit.plan.replay.engine import ASSUMED_MIB
+from jobfit.plan.replay.score import Score
 
 COLD = 5  # runs, before which a rule leaves the request alone
 

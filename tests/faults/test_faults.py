@@ -12,10 +12,10 @@ import time
 
 import pytest
 
-from jobcache.errors import JobfitError
-from jobcache.files import finished_files
 from jobcache.shared_fs import snapshot, spool
 from jobcache.store.reader import all_stories
+from jobcore.errors import JobfitError
+from jobcore.files import finished_files
 from support.deciding import made_up_run
 from support.rig import wait_for
 

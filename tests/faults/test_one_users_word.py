@@ -5,8 +5,8 @@ import os
 import subprocess
 from dataclasses import replace
 
-from jobcache.service import wire
 from jobcache.shared_fs import spool
+from jobcore.service import wire
 from support.deciding import made_up_run
 from support.rig import Rig, wait_for
 

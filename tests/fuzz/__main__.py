@@ -9,7 +9,7 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["esub", "jobcache", "jobfit"]):
+with atheris.instrument_imports(include=["esub", "jobcache", "jobcore", "jobfit"]):
     from fuzz.targets import FINDS, SEEDS, TARGETS
 
 

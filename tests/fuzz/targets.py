@@ -12,22 +12,22 @@ from pathlib import Path
 from esub.dispatch import answer
 from esub.pipeline import Pipeline
 from esub.request import Unreadable
-from esub.scheduler import of_operation
+from esub.scheduler.registry import of_operation
 from esub.settings import VERSION, Settings
 from esub.signature.identify import digest
-from jobcache import codec
-from jobcache.errors import InputError
-from jobcache.records import Action, Fault, NodeState, Origin, Pin, Reruns, Tuned, Usage
-from jobcache.service import wire
 from jobcache.shared_fs import spool
 from jobcache.shared_fs.snapshot import JobHistory
-from jobcache.site import ServerType, Site
 from jobcache.store import intake, learner, schema
-from jobcache.tag import Tag, seal_json
-from jobfit.history.logs import Log
-from jobfit.hook_emulation import read_submission, submit
+from jobcore import codec
+from jobcore.errors import InputError
+from jobcore.records import Action, Fault, NodeState, Origin, Pin, Reruns, Tuned, Usage
+from jobcore.service import wire
+from jobcore.site.model import ServerType, Site
+from jobcore.tag import Tag, seal_json
+from jobfit.client.hook_emulation import read_submission, submit
+from jobfit.client.service_client import plain_counter
+from jobfit.logs.log import Log
 from jobfit.report.figures import Figures
-from jobfit.service_client import plain_counter
 from support import costly
 from support.deciding import ALICE, KEY, decide, knowing, made_up_run, policy_of
 from support.rig import ROOT

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from jobcache.records import Ending
+from jobcore.records import Ending
 from support.deciding import decide
 from support.lab import is_close, rusage
 from support.rig import ROOT, wait_for

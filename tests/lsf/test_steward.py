@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from jobcache.records import Ending
+from jobcore.records import Ending
 from support.lab import actions
 from support.rig import wait_for
 

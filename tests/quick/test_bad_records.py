@@ -11,22 +11,23 @@ from dataclasses import replace
 
 import pytest
 
-from esub import queries
 from esub.dispatch import answer
 from esub.pipeline import Pipeline
+from esub.service import queries
 from esub.settings import VERSION, Settings
 from esub.signature.identify import digest
-from jobcache.files import finished_files
 from jobcache.learning import r_predict
-from jobcache.records import Ending, Fault, NodeState, Origin, Pin, Tuned, Usage
-from jobcache.resources import Resources
 from jobcache.shared_fs import snapshot, spool
 from jobcache.shared_fs.mirror import Mirror
-from jobcache.site import Site
-from jobcache.site.paths import Places
-from jobcache.store import Store, collector, reader
+from jobcache.store import collector, reader
 from jobcache.store.checkup import check_ledgers, check_store
+from jobcache.store.database import Store
 from jobcache.store.merge import merge_parts
+from jobcore.files import finished_files
+from jobcore.records import Ending, Fault, NodeState, Origin, Pin, Tuned, Usage
+from jobcore.resources import Resources
+from jobcore.site.model import Site
+from jobcore.site.paths import Places
 from support import costly
 from support.deciding import ALICE, KEY, made_up_run, policy_of
 
@@ -136,7 +137,7 @@ def test_a_fast_clock_hides_no_other_nodes_kills(places):
 
 
 def test_one_users_kills_crowd_out_nobody_elses(places, monkeypatch):
-    monkeypatch.setattr("jobcache.store.MAX_CASUALTIES", 3)
+    monkeypatch.setattr("jobcache.store.database.MAX_CASUALTIES", 3)
     send(places, killed(2, time.time() - 9, "a"), *(killed(1, time.time(), "a") for _ in range(5)))
     assert [each.uid for each in snapshot.read_casualties(places.snapshot)] == [1, 1, 1, 2]
     assert faults(places) == {"kill-unheard": 2}

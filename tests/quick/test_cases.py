@@ -11,9 +11,9 @@ from esub.lsf import adapter
 from esub.lsf.syntax.parm import COMMAND, parse_parm
 from esub.lsf.syntax.resreq import parse_resreq, with_memory
 from esub.request import Unreadable
-from jobcache.resources import ABSENT, UNKNOWN, UNLIMITED, Resources
-from jobcache.site import LsfSite, Site
-from jobfit.hook_emulation import Result
+from jobcore.resources import ABSENT, UNKNOWN, UNLIMITED, Resources
+from jobcore.site.model import LsfSite, Site
+from jobfit.client.hook_emulation import Result
 from support.deciding import counter_for, decide, knowing
 from support.rig import ROOT
 

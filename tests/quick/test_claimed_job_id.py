@@ -3,12 +3,12 @@
 import signal
 from types import SimpleNamespace
 
-from jobcache.schedulers import slurm_commands
-from jobcache.site import Site
+from jobcore.schedulers import slurm_commands
+from jobcore.site.model import Site
 from jobstarter.allocation import Allocation
 from jobstarter.job import Job
 from jobstarter.kernel import procfs
-from jobstarter.schedulers.slurm import SCHEDULER
+from jobstarter.schedulers.slurm.scheduler import SCHEDULER
 
 
 def test_the_sidecar_cancels_only_a_job_of_the_user_who_named_it(monkeypatch):

@@ -10,7 +10,7 @@ import pytest
 
 from esub.lsf.checkup import check_hooks
 from esub.slurm.checkup import compare_slurm
-from jobcache.site import Site
+from jobcore.site.model import Site
 from support.rig import ROOT, Rig, wait_for
 
 ASKING = ("bsub", "-M", "4000", "-R", "rusage[mem=4000]")

@@ -6,9 +6,9 @@ import pytest
 
 from esub.policy.loader import load_policy
 from esub.settings import Sources, load_compiled, save_compiled
-from jobcache.errors import InputError
-from jobcache.site import Site
-from jobcache.site.loader import load_site
+from jobcore.errors import InputError
+from jobcore.site.loader import load_site
+from jobcore.site.model import Site
 from support.rig import ROOT
 
 

@@ -4,10 +4,10 @@ import pytest
 
 from esub.request import Submitter
 from jobcache.learning.r_predict import Estimate, Knowledge
-from jobcache.resources import ABSENT, Resources
-from jobcache.schedulers import REGISTRY
-from jobcache.site import Queue, ServerType, Site
-from jobcache.tag import Tag
+from jobcore.resources import ABSENT, Resources
+from jobcore.schedulers.traits import REGISTRY
+from jobcore.site.model import Queue, ServerType, Site
+from jobcore.tag import Tag
 from support.deciding import ALICE, KEY, decide, knowing
 from support.toy import TOY
 

@@ -15,9 +15,9 @@ from dataclasses import replace
 
 import pytest
 
-from jobcache import bounds
-from jobcache.records import DecisionContext, Relatives
 from jobcache.store.merge import merge_parts
+from jobcore import bounds
+from jobcore.records import DecisionContext, Relatives
 from jobstarter.allocation import Allocation
 from jobstarter.job import Job
 from jobstarter.kernel import procfs

@@ -10,9 +10,9 @@ import sys
 
 import pytest
 
-from jobcache.service import wire
-from jobcache.service.faults import dropped_faults
 from jobcache.shared_fs import spool
+from jobcore.service import wire
+from jobcore.service.faults import dropped_faults
 from support import sabotage
 from support.deciding import made_up_run
 from support.rig import ABORT, ROOT, Rig, wait_for

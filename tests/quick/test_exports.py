@@ -10,7 +10,7 @@ from esub.lsf.adapter import ENV_VARS
 from esub.lsf.syntax.env_list import with_variables
 from esub.pipeline import Pipeline
 from esub.settings import VERSION, Settings
-from jobcache.site import Site
+from jobcore.site.model import Site
 from support.deciding import ALICE, KEY, decide, knowing, policy_of
 
 

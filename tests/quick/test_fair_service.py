@@ -21,14 +21,14 @@ from esub.settings import VERSION, Settings
 from esub.signature.effort import MAX_WORDS, Effort, TooCostly
 from esub.signature.identify import COSTLY, identify
 from esub.signature.recent import RecentIdentities
-from jobcache import hook_client
 from jobcache.learning.margin import Fit
-from jobcache.service import wire
-from jobcache.service.faults import dropped_faults
-from jobcache.service.server import MAX_CLIENTS_PER_USER, Server
-from jobcache.service.turns import Turns
-from jobcache.site import Site
-from jobcache.tag import Tag
+from jobcore import hook_client
+from jobcore.service import wire
+from jobcore.service.faults import dropped_faults
+from jobcore.service.server import MAX_CLIENTS_PER_USER, Server
+from jobcore.service.turns import Turns
+from jobcore.site.model import Site
+from jobcore.tag import Tag
 from support import costly
 from support.deciding import ALICE, KEY, decide, knowing, policy_of
 from support.rig import ABORT, Rig, wait_for

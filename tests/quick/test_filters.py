@@ -5,8 +5,8 @@ import pytest
 from esub.pipeline import Pipeline
 from esub.policy.loader import load_policy
 from esub.settings import VERSION, Settings
-from jobcache.site import Site
-from jobfit.lint import dead_rules, examples, loops, values
+from jobcore.site.model import Site
+from jobfit.admin.lint import dead_rules, examples, loops, values
 from support.deciding import decide, knowing
 from support.rig import ROOT
 from support.updates import scontrol_update

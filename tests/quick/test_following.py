@@ -11,13 +11,13 @@ from esub.slurm import cluster as slurm_cluster
 from esub.slurm.queue import parse_line
 from jobcache.learning.phases import Decline, Use, after_peak_mib, decline_of, has_levelled_off, use_of
 from jobcache.learning.samples import was_given_less
-from jobcache.records import Ending
 from jobcache.shared_fs import following, off_switch
 from jobcache.shared_fs.following import Report, RunningJob
 from jobcache.shared_fs.snapshot import JobHistory
-from jobcache.site import Site
-from jobcache.tag import Keeping, OwnMemory
-from jobcache.units import MIB
+from jobcore.records import Ending
+from jobcore.site.model import Site
+from jobcore.tag import Keeping, OwnMemory
+from jobcore.units import MIB
 from jobfit.report.figures import Figures
 from jobfit.steward.following.rule import MOST_CHANGES, Bounds, Held, next_reservation
 from jobfit.steward.restoring import restore

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from jobcache.site import Site
+from jobcore.site.model import Site
 from jobfit.cli import dispatch
-from jobfit.history.logs import Log
+from jobfit.logs.log import Log
 
 
 def sacct(whose):

@@ -2,9 +2,9 @@
 
 import pytest
 
-from jobcache.resources import ABSENT, UNKNOWN
-from jobcache.site import LsfSite, Site
-from jobfit.views import decision_json
+from jobcore.resources import ABSENT, UNKNOWN
+from jobcore.site.model import LsfSite, Site
+from jobfit.output.views import decision_json
 from support.deciding import counter_for, decide, knowing
 
 CLAMP = "rules: [{max: {gpus: 4}, over_max: clamp, ratio: {cpus_per_gpu: 2}}]"

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from jobcache.resources import Resources
-from jobcache.tag import Tag
-from jobcache.units import MIB
+from jobcore.resources import Resources
+from jobcore.tag import Tag
+from jobcore.units import MIB
 from jobstarter.allocation import Allocation
-from jobstarter.cgroups import MemoryPool
+from jobstarter.cgroups.interface import MemoryPool
 from jobstarter.control import guard, thrashing
 from jobstarter.control.oom_priority import oom_adjustment
 from jobstarter.job import Job

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from jobcache.service import background, wire
+from jobcore.service import background, wire
 from support.rig import Rig, wait_for
 
 SINFO = '#!/bin/sh\ncat "$(dirname "$0")/reason"\n'

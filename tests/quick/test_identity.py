@@ -15,10 +15,10 @@ from esub.request import Work
 from esub.settings import VERSION, Settings
 from esub.signature import imported
 from esub.signature.identify import digest, identify
-from esub.signature.reading.variables import EXPORTS
 from esub.signature.recent import RecentIdentities
-from jobcache.site import Site
-from jobfit.hook_emulation import read_submission, submit
+from esub.signature.variables import EXPORTS
+from jobcore.site.model import Site
+from jobfit.client.hook_emulation import read_submission, submit
 from support import costly
 from support.deciding import ALICE, KEY, counter_for, policy_of
 from support.rig import ROOT, Rig

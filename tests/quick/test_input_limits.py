@@ -8,12 +8,13 @@ import tracemalloc
 
 import pytest
 
-from jobcache.errors import InputError
-from jobcache.site import Site, strict_yaml
-from jobcache.site.loader import load_site
-from jobcache.tables import json_records, lines
-from jobfit import cli, node_lists
-from jobfit.history import logs
+from jobcore.errors import InputError
+from jobcore.site import strict_yaml
+from jobcore.site.loader import load_site
+from jobcore.site.model import Site
+from jobfit import cli
+from jobfit.logs import log, node_lists
+from jobfit.logs.tables import json_records, lines
 
 CSV = b"name,peak_mib,elapsed_s\n"
 JOB = {"name": "fit", "peak_mib": 123456, "elapsed_s": 60}
@@ -23,7 +24,7 @@ JOB = {"name": "fit", "peak_mib": 123456, "elapsed_s": 60}
 def read(tmp_path):
     def jobs(data):
         (tmp_path / "log").write_bytes(data if isinstance(data, bytes) else data.encode())
-        return list(logs.Log(tmp_path / "log", Site()))
+        return list(log.Log(tmp_path / "log", Site()))
 
     return jobs
 
@@ -32,7 +33,7 @@ def test_a_file_past_the_size_limit_is_refused_unread(tmp_path):
     with open(tmp_path / "log", "wb") as file:
         file.truncate(lines.MAX_BYTES + 1)
     with pytest.raises(InputError, match="over 32 GiB; split it"):
-        list(logs.Log(tmp_path / "log", Site()))
+        list(log.Log(tmp_path / "log", Site()))
 
 
 def test_the_size_limit_is_of_what_a_file_unpacks_to(read, monkeypatch):
@@ -54,7 +55,7 @@ def test_blank_lines_do_not_go_on_for_ever(read, monkeypatch):
 
 
 def test_bad_rows_do_not_go_on_for_ever_after_a_good_one(read, monkeypatch):
-    monkeypatch.setattr(logs, "MAX_BAD", 10)
+    monkeypatch.setattr(log, "MAX_BAD", 10)
     with pytest.raises(InputError, match=r"log:3: .* rows are bad"):
         read(CSV + b"fit,1,1\n" + b"fit,x,1\n" * 100)
 

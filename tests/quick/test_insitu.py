@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import pytest
 
-from jobcache.records import Ending
 from jobcache.shared_fs import spool
-from jobcache.site import Site
-from jobcache.site.paths import Places
-from jobfit.insitu import search
-from jobfit.insitu.fitting import Fitting
-from jobfit.insitu.model import Nodes, Spec, Task
+from jobcore.records import Ending
+from jobcore.site.model import Site
+from jobcore.site.paths import Places
+from jobfit.plan.insitu import search
+from jobfit.plan.insitu.fitting import Fitting
+from jobfit.plan.insitu.model import Nodes, Spec, Task
 from support import insitu
 from support.deciding import made_up_run
 from support.rig import ROOT

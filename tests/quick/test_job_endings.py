@@ -9,12 +9,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from jobcache.learning import samples, walltime
-from jobcache.records import Ending
-from jobcache.service.background import BackgroundCalls
-from jobcache.service.server import Server
-from jobcache.site import Site
-from jobcache.site.paths import Places
+from jobcache.learning import samples
+from jobcache.learning.walltime import planning
+from jobcore.records import Ending
+from jobcore.service.background import BackgroundCalls
+from jobcore.service.server import Server
+from jobcore.site.model import Site
+from jobcore.site.paths import Places
 from jobstarter.allocation import Allocation
 from jobstarter.job import Job
 from jobstarter.kernel import exit_status, procfs
@@ -28,7 +29,7 @@ from support.deciding import made_up_run
 def test_a_run_whose_ending_is_unknown_is_not_a_good_one():
     run = made_up_run(100, 0, Ending.UNKNOWN)
     assert (samples.is_usable(run), samples.sample_of(run).outcome) == (False, samples.VOID)
-    assert (samples.outcome_of(Ending.UNKNOWN, whole=True), walltime.durations([run])) == (samples.VOID, [])
+    assert (samples.outcome_of(Ending.UNKNOWN, whole=True), planning.durations([run])) == (samples.VOID, [])
 
 
 def test_steps_that_completed_do_not_make_a_good_run_of_a_job_whose_script_went_unseen():

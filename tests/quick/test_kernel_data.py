@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jobcache.resources import Resources
-from jobcache.tag import Tag
-from jobstarter import cgroups
+from jobcore.resources import Resources
+from jobcore.tag import Tag
 from jobstarter.allocation import Allocation
+from jobstarter.cgroups import interface
 from jobstarter.control.cpusets import best_fit
 from jobstarter.control.guard import may_freeze, spare_s
 from jobstarter.control.oom_priority import oom_adjustment
@@ -123,15 +123,15 @@ def test_every_exit_goes_to_its_job_however_pids_are_reused_and_events_are_batch
     ],
 )
 def test_the_schedulers_cgroup_is_found_in_the_path(path, job):
-    assert cgroups.scheduler_part(path) == job
+    assert interface.scheduler_part(path) == job
 
 
 def test_mounts_of_both_versions():
-    points = cgroups.mounts(
+    points = interface.mounts(
         "30 24 0:26 / /sys/fs/cgroup/unified rw shared:5 - cgroup2 cgroup2 rw\n"
         "35 24 0:31 / /sys/fs/cgroup/cpu,cpuacct rw - cgroup cgroup rw,cpu,cpuacct\n"
     )
-    assert (points[cgroups.UNIFIED].name, points["cpuacct"].name, "memory" in points) == (
+    assert (points[interface.UNIFIED].name, points["cpuacct"].name, "memory" in points) == (
         "unified",
         "cpu,cpuacct",
         False,
@@ -176,7 +176,7 @@ def test_the_hot_set_leaves_out_files_and_counts_shared_pages_once():
 
 
 def test_the_oom_score_puts_the_job_furthest_over_its_reservation_first():
-    node = cgroups.MemoryPool("", limit=2000, swap=0, available=0)
+    node = interface.MemoryPool("", limit=2000, swap=0, available=0)
 
     def score(largest, elsewhere, reservation):
         return largest + oom_adjustment(reservation, elsewhere, node) * 2

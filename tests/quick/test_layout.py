@@ -9,7 +9,7 @@ import pytest
 
 from support.rig import ROOT
 
-PACKAGES = ("esub", "jobstarter", "jobcache", "jobfit")
+PACKAGES = ("esub", "jobstarter", "jobcache", "jobcore", "jobfit")
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for package in PACKAGES
@@ -49,4 +49,4 @@ def test_a_hook_loads_only_its_client_and_built_in_modules(hook, packages):
     code = f"import sys; sys.path += [{str(ROOT)!r}]; before = set(sys.modules)\n"
     code += f"import {hook}; print(*set(sys.modules) - before)"
     loaded = set(subprocess.check_output([sys.executable, "-I", "-S", "-c", code], text=True).split())
-    assert loaded - {"_socket", *sys.builtin_module_names} == {hook, *packages, "jobcache", "jobcache.hook_client"}
+    assert loaded - {"_socket", *sys.builtin_module_names} == {hook, *packages, "jobcore", "jobcore.hook_client"}

@@ -13,17 +13,17 @@ from esub.pipeline import Pipeline
 from esub.request import Submitter, Work
 from esub.settings import VERSION, Settings
 from esub.signature import imported
-from jobcache.errors import InputError
 from jobcache.learning import cpu_profile
-from jobcache.records import Ending, Forget, Usage
 from jobcache.shared_fs import spool
 from jobcache.shared_fs.mirror import Mirror
-from jobcache.site import LsfSite, Site, SlurmConfig, SlurmSite
-from jobcache.site.paths import Places
 from jobcache.store import collector
-from jobcache.tag import Tag
-from jobfit.hook_emulation import read_submission, submit
-from jobfit.service_client import plain_counter
+from jobcore.errors import InputError
+from jobcore.records import Ending, Forget, Usage
+from jobcore.site.model import LsfSite, Site, SlurmConfig, SlurmSite
+from jobcore.site.paths import Places
+from jobcore.tag import Tag
+from jobfit.client.hook_emulation import read_submission, submit
+from jobfit.client.service_client import plain_counter
 from support.deciding import ALICE, KEY, made_up_run, policy_of
 
 BOB, CAROL, MALLORY = (Submitter(uid, f"user{uid}") for uid in (1001, 1002, 1003))

@@ -7,17 +7,17 @@ from dataclasses import replace
 
 import pytest
 
-from jobcache.errors import JobfitError
 from jobcache.learning.r_predict import WINDOW, estimate
-from jobcache.records import Ending, Forget, Pin, Usage
-from jobcache.resources import Resources
 from jobcache.shared_fs import snapshot, spool
 from jobcache.shared_fs.mirror import Mirror
-from jobcache.site import Site
-from jobcache.site.paths import Places
 from jobcache.store import collector
 from jobcache.store.merge import merge_parts
-from jobcache.tag import Tag
+from jobcore.errors import JobfitError
+from jobcore.records import Ending, Forget, Pin, Usage
+from jobcore.resources import Resources
+from jobcore.site.model import Site
+from jobcore.site.paths import Places
+from jobcore.tag import Tag
 from support.deciding import KEY, made_up_run
 
 SIGNATURE = "ab" * 8

@@ -9,12 +9,12 @@ import pytest
 import yaml
 
 from esub.policy.loader import POLICY, load_policy
-from jobcache.errors import InputError
-from jobcache.site import Site
-from jobcache.site.cluster import Cluster, KnownQueue
-from jobcache.site.loader import SITE, load_site
-from jobcache.site.shapes import document_schema
-from jobfit.lint import dead_rules, loops, names, values
+from jobcore.errors import InputError
+from jobcore.site.cluster import Cluster, KnownQueue
+from jobcore.site.loader import SITE, load_site
+from jobcore.site.model import Site
+from jobcore.site.shapes import document_schema
+from jobfit.admin.lint import dead_rules, loops, names, values
 from support.deciding import policy_of
 from support.rig import ROOT
 

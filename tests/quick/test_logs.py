@@ -9,11 +9,11 @@ from datetime import datetime
 
 import pytest
 
-from jobcache.errors import InputError
-from jobcache.records import Ending
-from jobcache.site import Site
-from jobcache.tables.values import CellFormat
-from jobfit.history.logs import Log
+from jobcore.errors import InputError
+from jobcore.records import Ending
+from jobcore.site.model import Site
+from jobfit.logs.log import Log
+from jobfit.logs.tables.values import CellFormat
 from support.rig import ROOT
 
 CSV = """job,user,name,submit,start,end,status,request_mib,peak_mib

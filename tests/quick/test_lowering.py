@@ -8,10 +8,10 @@ import pytest
 from esub.slurm.checkup import compare_slurm
 from esub.slurm.cluster import parse_config
 from jobcache.learning import r_predict
-from jobcache.records import Ending, SchedulerLimits, Usage
-from jobcache.schedulers import slurm_admin_comment
-from jobcache.site import ServerType, Site, SlurmSite
-from jobcache.tag import Keeping, OwnMemory, Tag
+from jobcore.records import Ending, SchedulerLimits, Usage
+from jobcore.schedulers import slurm_admin_comment
+from jobcore.site.model import ServerType, Site, SlurmSite
+from jobcore.tag import Keeping, OwnMemory, Tag
 from support.deciding import KEY, counter_for, decide, knowing, made_up_run
 
 STOCK = {

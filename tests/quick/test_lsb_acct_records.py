@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from esub.lsf.accounting import read_lsb_acct
-from esub.scheduler.accounting import Skipped
-from jobcache.site import Site
-from jobcache.tables.lines import Lines
+from jobcore.site.model import Site
+from jobfit.logs.formats.lsb_acct import read_lsb_acct
+from jobfit.logs.past_job import Skipped
+from jobfit.logs.tables.lines import Lines
 
 
 def record(hosts='1 "n1"'):

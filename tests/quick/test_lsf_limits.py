@@ -14,9 +14,9 @@ from esub.request import Submitter
 from esub.scheduler.cluster_watch import ClusterWatch, ask_and_apply
 from esub.settings import VERSION, Settings
 from jobcache.learning.cpus import CpuNeed
-from jobcache.site import LsfSite, Site
-from jobcache.site.cluster import LsfConfig
-from jobcache.site.paths import Places
+from jobcore.site.cluster import LsfConfig
+from jobcore.site.model import LsfSite, Site
+from jobcore.site.paths import Places
 from support import lsf_listings
 from support.deciding import decide, knowing, policy_of
 from support.lsf_listings import IBM, hosts, profile, queue

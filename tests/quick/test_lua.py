@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from jobcache.service.faults import dropped_faults
+from jobcore.service.faults import dropped_faults
 from support import sabotage
 from support.rig import Rig
 

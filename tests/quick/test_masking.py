@@ -6,9 +6,10 @@ import sys
 
 import pytest
 
-from jobcache import masking
-from jobcache.errors import InputError
-from jobfit import cli, views
+from jobcore import masking
+from jobcore.errors import InputError
+from jobfit import cli
+from jobfit.output import views
 
 HOSTILE = "a\nb\rc\x1b[2Jd\x9be\u202ef\u2066g\u200bh\u2028i\x85j\tk\U000e0041l"
 SHOWN = "a b?c?[2Jd?e?f?g?h?i?j?k?l"

@@ -6,11 +6,20 @@ import statistics
 
 import pytest
 
-from jobcache.learning import memory_time
-from jobcache.learning.memory_time import Envelope
-from jobcache.learning.sequences import ALWAYS, NEVER, WHERE_IT_PAYS, Costs, Discrete, Step, cheapest, expected_cost
-from jobfit.walltime.samples import read_timelines
-from jobfit.walltime.strategies import STRATEGIES
+from jobcache.learning.walltime import memory_time
+from jobcache.learning.walltime.memory_time import Envelope
+from jobcache.learning.walltime.sequences import (
+    ALWAYS,
+    NEVER,
+    WHERE_IT_PAYS,
+    Costs,
+    Discrete,
+    Step,
+    cheapest,
+    expected_cost,
+)
+from jobfit.plan.walltime.samples import read_timelines
+from jobfit.plan.walltime.strategies import STRATEGIES
 
 PHASES = "0,4000\n1500,48000\n4500,10000\n8000,10000\n"
 RUNS = "7000\n" * 9 + "8000\n"

@@ -7,10 +7,10 @@ import time
 
 import pytest
 
-from jobcache.resources import Resources
 from jobcache.shared_fs import spool
-from jobcache.site import Site
-from jobcache.site.paths import Places
+from jobcore.resources import Resources
+from jobcore.site.model import Site
+from jobcore.site.paths import Places
 from support.deciding import made_up_run
 
 START = 1_700_000_000

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from jobcache.errors import InputError
-from jobfit.node_lists import LSHOSTS, SINFO, Node, nodes_in
+from jobcore.errors import InputError
+from jobfit.logs.node_lists import LSHOSTS, SINFO, Node, nodes_in
 from support.rig import ROOT
 
 PRINTED = dict(re.findall(r"(?ms)^\$ (.*?)\n(.*?)(?=^\$ |\Z)", (ROOT / "tests/cases/node-lists.txt").read_text()))
@@ -101,7 +101,7 @@ def test_a_list_that_cannot_be_used_names_its_cause(text, cause):
 
 
 def test_simulate_takes_a_list_and_the_sites_prices_for_its_names(jobfit, monkeypatch):
-    monkeypatch.setattr("jobfit.simulation.engine.compiled", lambda loop: loop)  # compiling takes half a minute
+    monkeypatch.setattr("jobfit.plan.simulation.engine.compiled", lambda loop: loop)  # compiling takes half a minute
     site = jobfit.file("site.yaml", "server_types: {all: {hosts: ['*'], price_per_hour: 2}}")
     jobs = jobfit.file("jobs.csv", "submit,elapsed_s,cpus,mem_gb,gpus\n0,3600,1,1,3\n0,3600,48,1500,0\n")
     nodes = jobfit.file("nodes", PRINTED["scontrol show node"])

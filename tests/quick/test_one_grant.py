@@ -8,15 +8,15 @@ from hypothesis import strategies as st
 from esub.decision.inputs import DecisionInputs
 from esub.policy.matching import Matcher
 from esub.settings import VERSION, Settings
-from jobcache import codec
 from jobcache.learning import r_predict
 from jobcache.learning.r_predict import Knowledge
-from jobcache.records import DecisionRecord
-from jobcache.resources import number
 from jobcache.shared_fs.snapshot import JobHistory
-from jobcache.site import Site
-from jobfit.replay.engine import Replay
-from jobfit.replay.stored import past_job
+from jobcore import codec
+from jobcore.records import DecisionRecord
+from jobcore.resources import number
+from jobcore.site.model import Site
+from jobfit.plan.replay.engine import Replay
+from jobfit.plan.replay.stored import past_job
 from jobfit.steward.cases import Case
 from support.deciding import decide, knowing, made_up_run, policy_of
 

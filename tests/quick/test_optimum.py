@@ -9,17 +9,17 @@ import pytest
 from esub.pipeline import Pipeline
 from esub.settings import VERSION, Settings
 from jobcache.learning.r_opt import slowdown
-from jobcache.records import POOL_TOO_LARGE, Action, Ending, Forget, NodeState, Tuned, Usage
 from jobcache.shared_fs import spool
 from jobcache.shared_fs.mirror import Mirror
-from jobcache.site import Site, SlurmSite
-from jobcache.site.paths import Places
 from jobcache.store import collector
-from jobcache.tag import Tag
-from jobfit import views
+from jobcore.records import POOL_TOO_LARGE, Action, Ending, Forget, NodeState, Tuned, Usage
+from jobcore.site.model import Site, SlurmSite
+from jobcore.site.paths import Places
+from jobcore.tag import Tag
+from jobfit.client.hook_emulation import read_submission, submit
+from jobfit.client.service_client import plain_counter
 from jobfit.commands import cache
-from jobfit.hook_emulation import read_submission, submit
-from jobfit.service_client import plain_counter
+from jobfit.output import views
 from support.curves import CURVES, GIB
 from support.deciding import ALICE, KEY, made_up_run, policy_of
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from jobcache.records import Ending
+from jobcore.records import Ending
 from support.rig import Rig
 
 HOLD = f"{sys.executable} -c 'import time; b = bytes([1]) * (80 << 20); time.sleep(1)' 2>/dev/null"

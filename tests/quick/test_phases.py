@@ -9,19 +9,20 @@ import pytest
 
 from esub.pipeline import Pipeline
 from esub.scheduler.queue import Queued, Stage
-from jobcache.learning import r_predict, walltime
+from jobcache.learning import r_predict
 from jobcache.learning.r_predict import Knowledge
-from jobcache.learning.walltime import START_S, pieces
-from jobcache.records import CHECKPOINT, RESUMED, Action, Ending, Reruns, Usage
-from jobcache.resources import Resources
+from jobcache.learning.walltime import pieces, planning
+from jobcache.learning.walltime.planning import START_S
 from jobcache.shared_fs import ledger, off_switch, spool
 from jobcache.shared_fs.mirror import Mirror
-from jobcache.site import Site, SlurmSite
 from jobcache.store import collector
+from jobcore.records import CHECKPOINT, RESUMED, Action, Ending, Reruns, Usage
+from jobcore.resources import Resources
+from jobcore.site.model import Site, SlurmSite
+from jobfit.admin.hook_templates import render
+from jobfit.client.hook_emulation import read_submission, submit
+from jobfit.client.service_client import plain_counter
 from jobfit.context import Context
-from jobfit.hook_emulation import read_submission, submit
-from jobfit.hook_templates import render
-from jobfit.service_client import plain_counter
 from jobfit.steward.restoring import restore
 from support.deciding import ALICE, KEY, decide, made_up_run
 from support.rig import ROOT
@@ -42,7 +43,7 @@ def ran(seconds=9000, timeline=PHASES, ago=100, **more):
 
 def decided(line=BSUB, policy=POLICY, runs=None, **more):
     runs = runs or [ran() for _ in range(30)]
-    estimate = replace(r_predict.estimate("default", runs), walltime=walltime.plan(runs))
+    estimate = replace(r_predict.estimate("default", runs), walltime=planning.plan(runs))
     return decide(line, policy, knowledge=Knowledge("any", estimates=(estimate,)), environment=CONSENT, **more)
 
 
@@ -133,7 +134,7 @@ def test_the_attempts_of_a_plan_count_as_one_good_run_only_when_all_were_seen():
     assert whole.timeline == ((0, 400), (2800, 400), (3000, 3000), (6000, 800), (6400, 800))
     assert pieces.joined(attempts[:2]) == []
     for seen in (attempts[1:], attempts[::2], attempts[2:]):
-        assert (list(map(r_predict.is_usable, pieces.joined(seen))), walltime.durations(seen)[0].timeline) == (
+        assert (list(map(r_predict.is_usable, pieces.joined(seen))), planning.durations(seen)[0].timeline) == (
             [False],
             (),
         )

@@ -7,9 +7,9 @@ from dataclasses import replace
 import pytest
 
 from jobcache.learning.r_predict import ANY_SERVER_TYPE, HIGH_RISK, HIGH_WASTE, WINDOW, Knowledge, estimate
-from jobcache.records import Ending
-from jobcache.site import Queue, ServerType, Site
-from jobfit.hook_emulation import read_submission, submit
+from jobcore.records import Ending
+from jobcore.site.model import Queue, ServerType, Site
+from jobfit.client.hook_emulation import read_submission, submit
 from support.deciding import counter_for, decide, made_up_run
 
 DAY = 86400

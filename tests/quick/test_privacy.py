@@ -9,9 +9,9 @@ import pytest
 from esub.request import Work
 from esub.signature.identify import identify
 from jobcache.shared_fs import spool
-from jobcache.site import Site
-from jobcache.site.paths import Places
 from jobcache.store import collector
+from jobcore.site.model import Site
+from jobcore.site.paths import Places
 from support.deciding import decide
 
 SECRET = "hunter"

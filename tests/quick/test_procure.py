@@ -5,10 +5,10 @@ import random
 import numpy as np
 import pytest
 
-from jobfit.procurement import surrogate
-from jobfit.procurement.packages import Constraint, list_packages
-from jobfit.procurement.trials import Trials
-from jobfit.simulation.model import Server
+from jobfit.plan.procurement import surrogate
+from jobfit.plan.procurement.packages import Constraint, list_packages
+from jobfit.plan.procurement.trials import Trials
+from jobfit.plan.simulation.model import Server
 from support.clusters import GB, JOBS_HEADER, Job, as_csv, plain_schedule, random_jobs
 from support.commands import Commands
 

@@ -10,11 +10,11 @@ from esub.lsf.syntax.parm import format_parm, parse_parm
 from esub.request import Work
 from esub.signature.identify import identify
 from esub.slurm import adapter as slurm
-from jobcache import codec
-from jobcache.records import DecisionRecord
-from jobcache.resources import number
-from jobcache.service.wire import prefixed
-from jobcache.site import LsfSite, Site
+from jobcore import codec
+from jobcore.records import DecisionRecord
+from jobcore.resources import number
+from jobcore.service.wire import prefixed
+from jobcore.site.model import LsfSite, Site
 from support.deciding import counter_for, knowing
 
 sizes = st.sampled_from([1, 7, 100, 1000, 1024, 4097, 65536])

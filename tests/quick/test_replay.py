@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import pytest
 
-from jobcache.records import DecisionRecord, Ending, Outcome
-from jobcache.resources import Resources
 from jobcache.shared_fs import spool
-from jobcache.site import Site
-from jobcache.site.paths import Places
-from jobfit.replay.score import is_in_band, waste_gbh
+from jobcore.records import DecisionRecord, Ending, Outcome
+from jobcore.resources import Resources
+from jobcore.site.model import Site
+from jobcore.site.paths import Places
+from jobfit.plan.replay.score import is_in_band, waste_gbh
 from support.deciding import made_up_run
 
 GB, NOW = 1e9 / 2**20, int(time.time()) - 86400

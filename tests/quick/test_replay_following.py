@@ -6,8 +6,8 @@ import random
 
 import pytest
 
-from jobcache.errors import InputError
-from jobfit.replay.timelines import Span, Timelines
+from jobcore.errors import InputError
+from jobfit.plan.replay.timelines import Span, Timelines
 
 HEADER = "job,t_s,mem_mib,cpus_used\n"
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from esub.settings import VERSION, Settings
 from jobcache.shared_fs.snapshot import JobHistory
-from jobcache.site import Site
-from jobfit.replay import stored
-from jobfit.replay.engine import Replay
+from jobcore.site.model import Site
+from jobfit.plan.replay import stored
+from jobfit.plan.replay.engine import Replay
 from support.deciding import decide, made_up_run, policy_of
 
 POLICY = """

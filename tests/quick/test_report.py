@@ -8,15 +8,15 @@ from html.parser import HTMLParser
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from esub import queries
+from esub.service import queries
 from jobcache.learning.r_predict import Knowledge, estimate
-from jobcache.records import Action, DecisionContext, DecisionRecord, Ending, Fault, Outcome, Usage
-from jobcache.resources import Resources
 from jobcache.shared_fs import spool
-from jobcache.site import Site, SlurmConfig, SlurmSite
-from jobcache.site.paths import Places
+from jobcore.records import Action, DecisionContext, DecisionRecord, Ending, Fault, Outcome, Usage
+from jobcore.resources import Resources
+from jobcore.site.model import Site, SlurmConfig, SlurmSite
+from jobcore.site.paths import Places
 from jobfit.context import Context
-from jobfit.report.money import money
+from jobfit.output.money import money
 from support.deciding import decide, knowing, made_up_run
 
 START, GIB = 1_700_000_000, 1024
@@ -292,10 +292,10 @@ def test_a_user_and_the_helpdesk_get_the_stores_figures_from_the_submit_service(
     own = jobfit.json("report", "--user", "4242", "--since", "2023-11-20")
     places, site = Places.of(Site(), jobfit.directory / "state"), jobfit.directory / "site.yaml"
     monkeypatch.setattr(Context, "owns_state", False)
-    monkeypatch.setattr("jobfit.service_client._call", lambda _, message: queries.consult(places, 4242, message))
+    monkeypatch.setattr("jobfit.client.service_client._call", lambda _, message: queries.consult(places, 4242, message))
     assert (own["user"], own["jobs"] // 10, jobfit.json("report", "--since", "2023-11-20")) == ("4242", 11, own)
     assert "shown only to root" in jobfit("report", "--user", "1000", status=1).err
-    monkeypatch.setattr("esub.queries.access.Caller.sees_all_jobs", True)
+    monkeypatch.setattr("esub.service.access.Caller.sees_all_jobs", True)
     assert jobfit.json("report", "--site", site) == whole
     monkeypatch.setattr("jobcache.shared_fs.snapshot.KEPT_PAGES", 1)
     (places.snapshot / "users/4242/runs-000000000").unlink()

@@ -9,24 +9,24 @@ from pathlib import Path
 
 import pytest
 
-from esub import queries
 from esub.lsf import queue as lsf_queue
 from esub.lsf.scheduler import Lsf
 from esub.pipeline import Pipeline
 from esub.scheduler.queue import Queued, Stage
+from esub.service import queries
 from esub.settings import save_compiled
-from jobcache import codec
-from jobcache.errors import InputError, JobfitError
-from jobcache.resources import Resources
 from jobcache.shared_fs import decisions, ledger, off_switch, spool
 from jobcache.shared_fs.ledger import Amendment, OptOut
 from jobcache.shared_fs.mirror import Mirror
 from jobcache.store import collector
-from jobcache.tag import Controls, Tag
-from jobfit import service_client
+from jobcore import codec
+from jobcore.errors import InputError, JobfitError
+from jobcore.resources import Resources
+from jobcore.tag import Controls, Tag
+from jobfit.client import service_client
+from jobfit.client.hook_emulation import read_submission, submit
 from jobfit.commands import switch
 from jobfit.context import Context
-from jobfit.hook_emulation import read_submission, submit
 from jobfit.steward import restoring
 from jobfit.steward.service import Steward
 from jobstarter.allocation import Allocation

@@ -2,8 +2,8 @@
 
 import pytest
 
-from jobcache.resources import ABSENT
-from jobcache.site import LsfSite, Site, SlurmSite
+from jobcore.resources import ABSENT
+from jobcore.site.model import LsfSite, Site, SlurmSite
 from support.deciding import counter_for, decide, knowing
 
 R, M, N = "LSB_SUB_RES_REQ", "LSB_SUB_RLIMIT_RSS", "LSB_SUB_NUM_PROCESSORS"

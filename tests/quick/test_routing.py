@@ -5,10 +5,10 @@ import json
 import pytest
 
 from jobcache.learning.r_predict import Estimate, Knowledge
-from jobcache.site import Queue, ServerType, Site, SlurmSite
-from jobcache.site.bounds import HostKind
-from jobcache.site.cluster import Cluster, DefaultMemory, KnownQueue, SlurmConfig
-from jobfit.views import decision_json, decision_text
+from jobcore.site.bounds import HostKind
+from jobcore.site.cluster import Cluster, DefaultMemory, KnownQueue, SlurmConfig
+from jobcore.site.model import Queue, ServerType, Site, SlurmSite
+from jobfit.output.views import decision_json, decision_text
 from support.deciding import counter_for, decide, knowing
 from support.rig import ROOT, Rig
 

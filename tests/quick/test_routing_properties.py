@@ -10,10 +10,10 @@ from esub.lsf.syntax.parm import format_parm, parse_parm
 from esub.request import Work
 from esub.routing.moves import text_of
 from esub.slurm import adapter as slurm
-from jobcache import codec
-from jobcache.records import DecisionRecord
-from jobcache.service.wire import prefixed
-from jobcache.site import Site
+from jobcore import codec
+from jobcore.records import DecisionRecord
+from jobcore.service.wire import prefixed
+from jobcore.site.model import Site
 from support.deciding import counter_for, knowing
 
 MATCHES = [

@@ -4,8 +4,8 @@ import tracemalloc
 
 import pytest
 
-from esub.policy import Match
 from esub.policy.index import MAX_REMEMBERED, Index
+from esub.policy.model import Match
 
 
 def index_of_names():

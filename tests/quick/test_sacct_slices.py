@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from jobcache.errors import JobfitError
-from jobcache.site import Site, SlurmSite
-from jobfit.history.asking.slurm import _Accounting
+from jobcore.errors import JobfitError
+from jobcore.site.model import Site, SlurmSite
+from jobfit.logs.asking.slurm import _Accounting
 
 START, DAY_S = 1_740_787_200, 86400
 ENDS = [START + offset for offset in (0, 21599, 21600, 43199, 43200, DAY_S - 1)]

@@ -8,9 +8,9 @@ import pytest
 
 from jobcache.shared_fs import ledger, snapshot
 from jobcache.shared_fs.mirror import Mirror
-from jobcache.site import Site
-from jobcache.site.paths import Places
 from jobcache.store import collector
+from jobcore.site.model import Site
+from jobcore.site.paths import Places
 from support.rig import ROOT
 
 

@@ -13,9 +13,9 @@ from esub.settings import VERSION, Settings, load_compiled, save_compiled
 from esub.slurm import accounts
 from jobcache.learning.cpus import CpuNeed
 from jobcache.learning.r_predict import Estimate, Knowledge
-from jobcache.records import SchedulerLimits
-from jobcache.site import Site
-from jobcache.site.paths import Places
+from jobcore.records import SchedulerLimits
+from jobcore.site.model import Site
+from jobcore.site.paths import Places
 from support.deciding import decide, knowing, policy_of
 
 CONFIG = {

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from jobcache.learning.sequences import (
+from jobcache.learning.walltime.sequences import (
     ALWAYS,
     NEVER,
     WHERE_IT_PAYS,
@@ -17,8 +17,8 @@ from jobcache.learning.sequences import (
     from_runs,
     requests_s,
 )
-from jobfit.walltime import distributions
-from jobfit.walltime.strategies import STRATEGIES, Problem, periodic_steps
+from jobfit.plan.walltime import distributions
+from jobfit.plan.walltime.strategies import STRATEGIES, Problem, periodic_steps
 
 EXAMPLE = Discrete.of([(20, 0.66), (40, 0.26), (80, 0.08)])
 

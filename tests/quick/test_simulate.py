@@ -6,10 +6,10 @@ from dataclasses import asdict
 
 import pytest
 
-from jobcache.site import Site
-from jobcache.site.paths import Places
-from jobfit.simulation import engine
-from jobfit.tuning.profiling import Mean, Point, Profile
+from jobcore.site.model import Site
+from jobcore.site.paths import Places
+from jobfit.local.tuning.profiling import Mean, Point, Profile
+from jobfit.plan.simulation import engine
 from support.clusters import GB, JOBS_HEADER, NODES_HEADER, Job, as_csv, plain_schedule, random_jobs, random_nodes
 from support.commands import Commands
 from support.rig import ROOT

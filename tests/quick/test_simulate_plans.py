@@ -6,10 +6,10 @@ import random
 import numpy as np
 import pytest
 
-from jobcache.records import Reruns
-from jobfit.simulation import engine
-from jobfit.simulation.model import Server, Simulator, Trace
-from jobfit.simulation.under_plans import Attempt, played_out
+from jobcore.records import Reruns
+from jobfit.plan.simulation import engine
+from jobfit.plan.simulation.model import Server, Simulator, Trace
+from jobfit.plan.simulation.under_plans import Attempt, played_out
 from support.clusters import plain_schedule, random_jobs, random_nodes
 from support.commands import Commands
 

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from esub.slurm.checkup import compare_slurm
-from jobcache.site import Site
+from jobcore.site.model import Site
 from support.rig import Rig
 
 CUT = {"JOBFIT_CPUS": "4:1", "JOBFIT_MEMORY_IS": "CPU", "SLURM_CPUS_PER_TASK": "1", "SLURM_JOB_ID": "7"}

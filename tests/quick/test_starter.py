@@ -14,9 +14,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from jobcache.service import wire
-from jobcache.service.faults import dropped_faults
-from jobcache.units import KIB
+from jobcore.service import wire
+from jobcore.service.faults import dropped_faults
+from jobcore.units import KIB
 from jobstarter.measure.tracking import open_tracker
 from support import sabotage
 from support.rig import ROOT, Rig, wait_for

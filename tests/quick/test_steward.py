@@ -7,10 +7,10 @@ import pytest
 from esub.lsf.queue import parse_entry
 from esub.scheduler.queue import Stage
 from esub.slurm.queue import SlurmQueue, parse_line
-from jobcache.notation import MemoryBasis
-from jobcache.records import Ending
 from jobcache.shared_fs import ledger, off_switch
 from jobcache.store import collector
+from jobcore.notation import MemoryBasis
+from jobcore.records import Ending
 from jobfit.steward.service import Steward
 from support.stewarding import LEARNING, Cluster
 

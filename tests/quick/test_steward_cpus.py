@@ -15,21 +15,21 @@ from esub.scheduler.queue import Queued, Stage
 from esub.settings import Sources
 from esub.slurm.authority import Authority
 from esub.slurm.queue import SlurmQueue, parse_line
-from jobcache.records import Ending, Usage
-from jobcache.resources import Resources
 from jobcache.shared_fs import ledger, spool
 from jobcache.shared_fs.mirror import Mirror
-from jobcache.site import Site, SlurmSite
-from jobcache.site.paths import Places
 from jobcache.store import collector
-from jobcache.tag import Controls, OwnMemory, Tag
-from jobfit.hook_emulation import read_submission, submit
-from jobfit.service_client import plain_counter
+from jobcore.records import Ending, Usage
+from jobcore.resources import Resources
+from jobcore.site.model import Site, SlurmSite
+from jobcore.site.paths import Places
+from jobcore.tag import Controls, OwnMemory, Tag
+from jobfit.client.hook_emulation import read_submission, submit
+from jobfit.client.service_client import plain_counter
 from jobfit.steward.planners.restoring import Result
 from jobfit.steward.restoring import restore
 from jobfit.steward.service import Steward
-from jobstarter import schedulers
 from jobstarter.job import Job
+from jobstarter.schedulers import interface
 from jobstarter.sidecar.run_record import to_run
 from support.deciding import ALICE, KEY, made_up_run
 
@@ -272,7 +272,7 @@ def test_the_queues_show_cpus_as_the_decision_counts_them():
 def started(scheduler, granted, environment, **more):
     tag = Tag("a" * 16, 0, "ab", Resources(4, 4000), granted, amendable=True, own_cpus=4, **more)
     site = Site(slurm=SlurmSite(constrain_ram=True))
-    allocation = schedulers.issue(scheduler, 0, os.getpid(), environment, tag, site)
+    allocation = interface.issue(scheduler, 0, os.getpid(), environment, tag, site)
     return allocation, to_run(Job(allocation), site, None)
 
 

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import pytest
 
-from jobcache.errors import JobfitError
 from jobcache.shared_fs import mount_check, snapshot, spool
-from jobcache.site import Site
-from jobcache.site.paths import Places
 from jobcache.store import checkup, collector, opening
+from jobcore.errors import JobfitError
+from jobcore.site.model import Site
+from jobcore.site.paths import Places
 from support.deciding import made_up_run
 
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from jobcache.records import Ending
-from jobfit.tuning.cost import Node, measure
-from jobfit.tuning.session import STRATEGIES
-from jobfit.tuning.strategies import Search
+from jobcore.records import Ending
+from jobfit.local.tuning.cost import Node, measure
+from jobfit.local.tuning.session import STRATEGIES
+from jobfit.local.tuning.strategies import Search
 from support.curves import CURVES, GIB
 
 SEEDS = range(10)

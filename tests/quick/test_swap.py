@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from jobcache.records import Usage
-from jobcache.tag import Controls, Tag
-from jobcache.units import MIB
+from jobcore.records import Usage
+from jobcore.tag import Controls, Tag
+from jobcore.units import MIB
 from jobstarter import checkup
 from jobstarter.allocation import Allocation
 from jobstarter.control import pager

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from jobcache.service import wire
+from jobcore.service import wire
 from support.rig import ROOT, Rig, wait_for
 
 WITH_TOY = f"""

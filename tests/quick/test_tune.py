@@ -9,8 +9,8 @@ from dataclasses import asdict
 
 import pytest
 
-from jobfit.tuning.jobset import Job, JobSet
-from jobfit.tuning.profiling import summarise
+from jobfit.local.tuning.jobset import Job, JobSet
+from jobfit.local.tuning.profiling import summarise
 from support.curves import CURVES, GIB
 from support.deciding import decide
 from support.rig import wait_for

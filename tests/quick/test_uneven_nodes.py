@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from jobcache.site import LsfSite, Site
+from jobcore.site.model import LsfSite, Site
 from jobfit.cli import dispatch
-from jobfit.history.logs import Log
+from jobfit.logs.log import Log
 
 GIB = 1024
 HEADER = "JobID|User|JobName|State|Start|End|Elapsed|NCPUS|NNodes|NTasks|ReqMem|MaxRSS|AveRSS\n"

@@ -7,9 +7,9 @@ from dataclasses import replace
 import pytest
 
 from esub.scheduler.queue import Stage
-from jobcache.errors import JobfitError
-from jobcache.records import Ending
 from jobcache.shared_fs import ledger, off_switch, snapshot
+from jobcore.errors import JobfitError
+from jobcore.records import Ending
 from jobfit.steward import observing
 from jobfit.steward.restoring import restore
 from support.stewarding import Cluster

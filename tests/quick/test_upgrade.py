@@ -12,13 +12,13 @@ import sysconfig
 
 import pytest
 
-from esub import queries
-from jobcache.records import Source
-from jobcache.service.faults import dropped_faults
+from esub.service import queries
 from jobcache.shared_fs import site_key, spool
 from jobcache.shared_fs.mirror import Mirror
 from jobcache.store import backup, collector, reader
-from jobcache.tag import Tag
+from jobcore.records import Source
+from jobcore.service.faults import dropped_faults
+from jobcore.tag import Tag
 from jobstarter.sidecar.journal import Journal
 from support.deciding import made_up_run
 from support.rig import ROOT, Rig, wait_for

@@ -9,14 +9,15 @@ from dataclasses import replace
 
 import pytest
 
-from jobcache.files import finished_files
-from jobcache.records import DecisionRecord, Fault, Outcome, Pin
-from jobcache.resources import Resources
 from jobcache.shared_fs import mount_check, site_key, snapshot, spool
 from jobcache.shared_fs.mirror import Mirror
-from jobcache.site import Site
-from jobcache.site.paths import Places
-from jobcache.store import Store, collector, publish
+from jobcache.store import collector, publish
+from jobcache.store.database import Store
+from jobcore.files import finished_files
+from jobcore.records import DecisionRecord, Fault, Outcome, Pin
+from jobcore.resources import Resources
+from jobcore.site.model import Site
+from jobcore.site.paths import Places
 from support.deciding import made_up_run
 
 SIGNATURE, OTHER = "ab" * 8, "cd" * 8

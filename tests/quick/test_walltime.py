@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import pytest
 
-from jobcache.learning import walltime
 from jobcache.learning.r_predict import Estimate, Knowledge
-from jobcache.records import Action, Ending, Reruns, Usage
-from jobcache.resources import Resources
+from jobcache.learning.walltime import planning
 from jobcache.shared_fs import spool
-from jobcache.site import Site
-from jobcache.site.paths import Places
-from jobfit.walltime.strategies import STRATEGIES
+from jobcore.records import Action, Ending, Reruns, Usage
+from jobcore.resources import Resources
+from jobcore.site.model import Site
+from jobcore.site.paths import Places
+from jobfit.plan.walltime.strategies import STRATEGIES
 from support.deciding import decide, made_up_run
 
 EXAMPLE = "20\n" * 33 + "40\n" * 13 + "80\n" * 4
@@ -128,15 +128,15 @@ def test_a_signatures_history_is_read_with_its_timelines(jobfit):
 def test_the_attempts_of_a_job_add_up_to_one_run():
     job = {"reruns": CHECKPOINTS, "decision_id": "d", "job_id": "7"}
     first = timed(660, 1, ending=Ending.WALLTIME, actions=(Action(600, "checkpoint", ""),), **job)
-    assert walltime.durations([first]) == [walltime.Duration(660, True)]
-    assert walltime.durations([timed(260, 2, **job), first, timed(5, 3, ending=Ending.FAILED)]) == [
-        walltime.Duration(800)
+    assert planning.durations([first]) == [planning.Duration(660, True)]
+    assert planning.durations([timed(260, 2, **job), first, timed(5, 3, ending=Ending.FAILED)]) == [
+        planning.Duration(800)
     ]
 
 
 def planned(line, reruns=Reruns(), policy=PLANNING, jobs=30, **more):  # noqa: B008
     runs = [timed(600 if at % 10 else 7000, at, reruns) for at in range(jobs)]
-    knowledge = Knowledge("any", estimates=(Estimate("default", jobs, walltime=walltime.plan(runs)),))
+    knowledge = Knowledge("any", estimates=(Estimate("default", jobs, walltime=planning.plan(runs)),))
     return decide(line, policy, knowledge=knowledge, **more)
 
 

@@ -10,16 +10,15 @@ from dataclasses import replace
 
 import pytest
 
-from esub import queries
-from esub.lsf.attempts.entries import parse_bjobs
-from esub.queries import access
+from esub.lsf.job_entries import parse_bjobs
 from esub.request import Submitter
-from jobcache.records import DecisionContext, DecisionRecord, Ending, Outcome, Usage
-from jobcache.resources import Resources
+from esub.service import access, queries
 from jobcache.shared_fs import ledger, spool
 from jobcache.shared_fs.ledger import Amendment, Ledger
-from jobcache.site import Site
-from jobcache.site.paths import Places
+from jobcore.records import DecisionContext, DecisionRecord, Ending, Outcome, Usage
+from jobcore.resources import Resources
+from jobcore.site.model import Site
+from jobcore.site.paths import Places
 from support.deciding import made_up_run
 from support.rig import ROOT
 from support.telling import attempts
@@ -55,7 +54,7 @@ class Cluster:
 @pytest.fixture
 def cluster(jobfit, monkeypatch):
     monkeypatch.setenv("PATH", str(jobfit.directory))
-    monkeypatch.setattr("jobcache.schedulers.slurm_commands.USUAL_DIRECTORIES", "/nowhere")
+    monkeypatch.setattr("jobcore.schedulers.slurm_commands.USUAL_DIRECTORIES", "/nowhere")
     return Cluster(jobfit)
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from jobcache.records import Usage
+from jobcore.records import Usage
 from support.deciding import made_up_run
 
 GIB = 1024

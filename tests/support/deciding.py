@@ -11,11 +11,11 @@ from esub.policy.loader import load_policy
 from esub.request import Submitter
 from esub.settings import VERSION, Settings
 from jobcache.learning.r_predict import Estimate, Knowledge
-from jobcache.records import Ending, Run, Usage
-from jobcache.resources import Resources
-from jobcache.site import Site
-from jobfit.hook_emulation import read_submission, submit
-from jobfit.service_client import plain_counter
+from jobcore.records import Ending, Run, Usage
+from jobcore.resources import Resources
+from jobcore.site.model import Site
+from jobfit.client.hook_emulation import read_submission, submit
+from jobfit.client.service_client import plain_counter
 from support.rig import ROOT
 
 KEY = bytes(range(32))

@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 
-from jobcache.service import wire
+from jobcore.service import wire
 from support import costly
 from support.rig import ROOT
 

@@ -7,8 +7,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from jobcache.site.loader import load_site
-from jobcache.site.paths import Places
+from jobcore.site.loader import load_site
+from jobcore.site.paths import Places
 from support.rig import ROOT, Rig, wait_for
 
 ETC, UNITS, RPMS = Path("/etc/jobfit"), Path("/usr/lib/systemd/system"), ROOT / "build/rpms"

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from jobcache.units import MIB
+from jobcore.units import MIB
 
 V2 = Path("/sys/fs/cgroup/cgroup.controllers").exists()
 CGROUPS = Path("/sys/fs/cgroup" if V2 else "/sys/fs/cgroup/memory")

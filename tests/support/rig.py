@@ -16,11 +16,11 @@ import yaml
 
 from esub.lsf.syntax.bsub import read_bsub
 from esub.lsf.syntax.parm import format_parm, parse_parm
-from jobcache import codec
-from jobcache.service import wire
 from jobcache.shared_fs.snapshot import JobHistory
-from jobcache.site.loader import load_site
-from jobcache.site.paths import Places
+from jobcore import codec
+from jobcore.service import wire
+from jobcore.site.loader import load_site
+from jobcore.site.paths import Places
 
 ROOT = Path(__file__).resolve().parents[2]
 IN_GUEST = "jobfit_lab=" in Path("/proc/cmdline").read_text()

@@ -7,7 +7,7 @@ import os
 import socket
 import threading
 
-from jobcache.service import wire
+from jobcore.service import wire
 
 GARBAGE = [None, b"", b"\xff" * 50, b"00000005abcde", b"00009999status\0ok", wire.pack({"status": "need", "path": "/"})]
 

@@ -9,9 +9,9 @@ import subprocess
 import time
 from pathlib import Path
 
-from jobcache import codec
-from jobcache.service import wire
 from jobcache.shared_fs.snapshot import JobHistory
+from jobcore import codec
+from jobcore.service import wire
 from support.rig import ROOT, wait_for
 
 ETC, HOME = Path("/etc/slurm"), Path("/home/alice")

@@ -7,13 +7,13 @@ from esub.lsf.queue import LsfQueue
 from esub.pipeline import Pipeline
 from esub.scheduler.queue import Queued, Stage
 from esub.settings import Sources
-from jobcache.errors import JobfitError
 from jobcache.shared_fs import spool
 from jobcache.shared_fs.mirror import Mirror
-from jobcache.site.paths import Places
 from jobcache.store import collector
-from jobfit.hook_emulation import read_submission, submit
-from jobfit.service_client import plain_counter
+from jobcore.errors import JobfitError
+from jobcore.site.paths import Places
+from jobfit.client.hook_emulation import read_submission, submit
+from jobfit.client.service_client import plain_counter
 from jobfit.steward.service import Steward
 from support.deciding import ALICE, KEY, made_up_run
 

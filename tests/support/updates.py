@@ -1,7 +1,7 @@
 """The messages that the hooks send for `scontrol update` and bmod."""
 
 from esub.lsf.syntax.parm import format_parm
-from jobcache.site import Site
+from jobcore.site.model import Site
 from support.deciding import counter_for
 
 BJOBS = """

@@ -8,7 +8,7 @@ from typing import Optional
 
 from jobcache.learning.r_opt import Evidence, Trial
 from jobcache.learning.r_predict import Estimate
-from jobcache.units import format_mib
+from jobcore.units import format_mib
 
 DEFAULT_BUDGET = 0.1
 DEFAULT_TRIAL_SHARE = 0.2

@@ -11,13 +11,13 @@ from esub.decision.server_types import possible_server_types
 from esub.decision.sizing import below_demand
 from esub.decision.sizing.memory import HELD_BACK, PROBED, input_growth, whose_runs, why_not_sized
 from esub.decision.stand_ins import MARGINS, Basis, Chosen
-from esub.policy import Actions
 from esub.policy.matching import MergedRules
+from esub.policy.model import Actions
 from jobcache.learning.r_predict import MIN_RUNS
-from jobcache.records import Source
-from jobcache.resources import ABSENT, number
-from jobcache.site import Site
-from jobcache.units import round_up
+from jobcore.records import Source
+from jobcore.resources import ABSENT, number
+from jobcore.site.model import Site
+from jobcore.units import round_up
 
 _STARVED, _ALL_TOLD = 2, 0.2  # times the budget, which is for any one run
 _WALLTIME_MARGIN = 2  # over its longest run

@@ -6,20 +6,20 @@ import math
 from dataclasses import dataclass, replace
 from typing import Optional
 
-from esub import scheduler
 from esub.decision.inputs import DecisionInputs
 from esub.decision.probe import SLOWDOWN_LIMIT
 from esub.decision.server_types import possible_server_types
 from esub.decision.sizing import below_demand
 from esub.decision.stand_ins import Basis, Chosen
-from esub.policy import Actions, MemoryLimit, Reservation
+from esub.policy.model import Actions, MemoryLimit, Reservation
 from esub.request import Request
+from esub.scheduler import registry
 from jobcache.learning import margin
 from jobcache.learning.r_predict import MIN_RUNS, Estimate
-from jobcache.records import Source
-from jobcache.resources import UNKNOWN, number
-from jobcache.site import DEFAULT_SERVER_TYPE, Site
-from jobcache.units import format_mib
+from jobcore.records import Source
+from jobcore.resources import UNKNOWN, number
+from jobcore.site.model import DEFAULT_SERVER_TYPE, Site
+from jobcore.units import format_mib
 
 PROBED = "asked for by `jobfit tune` or `jobfit profile`"
 NOT_BELOW = "not below its demand, since "
@@ -115,7 +115,7 @@ def _why_not_below_demand(
         return "the policy does not say `reservation: optimal` for it"
     if actions.memory_limit == MemoryLimit.RESERVATION:
         return "its limit is tied to its reservation"
-    if no_swap := scheduler.get(request.scheduler).memory_limits.why_no_swap(site, known.measured):
+    if no_swap := registry.get(request.scheduler).memory_limits.why_no_swap(site, known.measured):
         return no_swap
     if (
         number(request.resources.hosts) or request.form.least_hosts

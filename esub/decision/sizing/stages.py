@@ -10,12 +10,12 @@ from esub.decision.inputs import DecisionInputs
 from esub.decision.server_types import possible_server_types
 from esub.decision.sizing.memory import Recommendation
 from esub.decision.sizing.walltime import Attempts
-from esub.policy import Actions, MemoryLimit
+from esub.policy.model import Actions, MemoryLimit
 from esub.request import Request
 from jobcache.learning.walltime.stages import Stage
-from jobcache.records import Outcome, Source
-from jobcache.resources import number
-from jobcache.site import Site
+from jobcore.records import Outcome, Source
+from jobcore.resources import number
+from jobcore.site.model import Site
 
 
 class Phase(NamedTuple):

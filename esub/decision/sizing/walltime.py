@@ -5,10 +5,10 @@ from __future__ import annotations
 from esub.decision.inputs import DecisionInputs
 from esub.decision.rewrite import Rewrite
 from esub.decision.server_types import possible_server_types
-from jobcache.learning.walltime import MIN_JOBS
-from jobcache.resources import number
-from jobcache.site import Site
-from jobcache.units import format_seconds, round_up
+from jobcache.learning.walltime.planning import MIN_JOBS
+from jobcore.resources import number
+from jobcore.site.model import Site
+from jobcore.units import format_seconds, round_up
 
 Attempts = tuple[tuple[int, bool], ...]
 

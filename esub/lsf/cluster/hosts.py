@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Optional
 
 from esub.lsf.cluster.listings import EVERYTHING, parse_groups, parse_size, rows
-from jobcache.site.bounds import HostKind
+from jobcore.site.bounds import HostKind
 
 _EVERY_HOST = (EVERYTHING, "others")
 

@@ -12,8 +12,8 @@ from esub.lsf.cluster.hosts import Hosts
 from esub.lsf.cluster.listings import NUMBER, entries, field, parse_size
 from esub.lsf.syntax.resreq import parse_resreq
 from esub.request import Unreadable
-from jobcache.site.bounds import Bound, Per, Unread
-from jobcache.site.cluster import KnownQueue
+from jobcore.site.bounds import Bound, Per, Unread
+from jobcore.site.cluster import KnownQueue
 
 _LIMIT_ROWS = re.compile(r"^ *([A-Z_]*LIMIT\w*(?: +[A-Z_]*LIMIT\w*)*) *\n(.*)", re.M)
 _TASK_LIMITS = ("TASKLIMIT", "PROCLIMIT")  # the second is its name before LSF 9.1.3, and on Volclava

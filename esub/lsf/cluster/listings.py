@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from jobcache.units import MIB, unit_bytes
+from jobcore.units import MIB, unit_bytes
 
 NUMBER = r"\d{1,15}(?:\.\d{1,9})?"
 EVERYTHING = "all"

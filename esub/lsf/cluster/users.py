@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from esub.lsf.cluster.listings import EVERYTHING, parse_groups, rows
-from jobcache.site.bounds import Bound, Per
-from jobcache.site.cluster import ANY_USER, UserBounds
+from jobcore.site.bounds import Bound, Per
+from jobcore.site.cluster import ANY_USER, UserBounds
 
 
 def parse_users(busers: str, bugroup: str) -> tuple[UserBounds, ...]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from jobcache.site import LsfSite
-from jobcache.units import MIB, unit_bytes
+from jobcore.site.model import LsfSite
+from jobcore.units import MIB, unit_bytes
 
 
 def bare_unit_mib(unit: str) -> int:

@@ -12,7 +12,7 @@ from fractions import Fraction
 from typing import Optional
 
 from esub.request import Unreadable
-from jobcache.units import MIB, unit_bytes
+from jobcore.units import MIB, unit_bytes
 
 MAX_LENGTH = 8192
 _SECTION = re.compile(r"""\b([a-z]+)\s*\[((?:[^\]\['"]|'[^']*'|"[^"]*")*)\]""")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from esub.signature.reading.shell import first_line_bound
+from esub.signature.shell import first_line_bound
 
 _MAX_SEARCHED = 16_384
 

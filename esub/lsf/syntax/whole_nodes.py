@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from esub.lsf.syntax.amounts import bare_amount, reserved_amount
 from esub.scheduler.whole_nodes import SCRIPT, NodeGroup, WholeNodes
-from jobcache.site import LsfSite
+from jobcore.site.model import LsfSite
 
 
 def request(groups: Sequence[NodeGroup], lsf: LsfSite) -> WholeNodes:

@@ -12,7 +12,7 @@ from esub.request import Unreadable
 from esub.slurm.adapter import INFINITE
 from esub.slurm.syntax.header import sbatch_components, translated_options
 from esub.slurm.syntax.options import Options, read_options
-from jobcache.units import MIB, ceil_div, unit_bytes
+from jobcore.units import MIB, ceil_div, unit_bytes
 
 _MEMORY_KINDS = ("mem", "mem-per-cpu", "mem-per-gpu")
 _PREFIXES = {"sbatch": "SBATCH_", "salloc": "SALLOC_", "srun": "SLURM_"}

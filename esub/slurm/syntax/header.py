@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from esub.request import Unreadable
 from esub.scheduler.directives import directive_words
 from esub.slurm.syntax.options import Options, read_options
-from jobcache.units import MIB, ceil_div, unit_bytes
+from jobcore.units import MIB, ceil_div, unit_bytes
 
 _BSUB = {"J": "job-name", "q": "partition", "W": "time", "m": "nodelist"}
 _PBS = {"N": "job-name", "q": "partition", "A": "account"}

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Optional
 
-from jobcache.records import CHECKPOINT, RESUMED, Run
+from jobcore.records import CHECKPOINT, RESUMED, Run
 
 
 class Piece(NamedTuple):

@@ -6,9 +6,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from jobcache.learning import margin, memory_time
-from jobcache.learning.memory_time import Envelope, Timeline
-from jobcache.learning.sequences import Costs, Discrete, Step
+from jobcache.learning import margin
+from jobcache.learning.walltime import memory_time
+from jobcache.learning.walltime.memory_time import Envelope, Timeline
+from jobcache.learning.walltime.sequences import Costs, Discrete, Step
 
 _MOMENTS = 100
 _NOTABLE = 1.1  # a change of memory, or a saving, by less than this factor is not worth an attempt

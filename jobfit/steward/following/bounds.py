@@ -6,19 +6,19 @@ import math
 from dataclasses import replace
 from typing import Optional
 
-from esub import scheduler
 from esub.decision import job_bounds, within_bounds
 from esub.decision.inputs import DecisionInputs
 from esub.decision.sizing.memory import input_growth, r_predict_for, why_not_sized
 from esub.decision.stand_ins import Basis
-from esub.policy import Actions
+from esub.policy.model import Actions
 from esub.request import Request
+from esub.scheduler import registry
 from jobcache.learning import margin
 from jobcache.learning.r_predict import MIN_RUNS, Estimate
-from jobcache.records import Outcome, Source
-from jobcache.resources import number
-from jobcache.site import Site
-from jobcache.site.bounds import Per
+from jobcore.records import Outcome, Source
+from jobcore.resources import number
+from jobcore.site.bounds import Per
+from jobcore.site.model import Site
 from jobfit.steward.following.rule import Bounds
 
 
@@ -56,7 +56,7 @@ def bounds_of(
         return as_it_started(own_mib, reason, both_ways=both_ways)
     least_mib = max(_policy_floor(actions, own), _scheduler_floor(request, own, site_limits), known.floor_mib or 0)
     # A scheduler that holds limits writes them anew at a change, as it does for a step, and kills what lies above.
-    limits = scheduler.get(request.scheduler).memory_limits
+    limits = registry.get(request.scheduler).memory_limits
     if floor := limits.floor(site, known.knowledge, {server_type: estimate}, own_mib, starts_steps=True):
         least_mib = max(least_mib, floor.mib)
     if both_ways:

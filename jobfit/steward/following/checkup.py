@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from esub import scheduler
+from esub.scheduler import registry
 from esub.settings import Settings
-from jobcache.errors import JobfitError
-from jobcache.findings import Finding, note
+from jobcore.errors import JobfitError
+from jobcore.findings import Finding, note
 
 
 def is_asked_for(settings: Settings) -> bool:
@@ -20,7 +20,7 @@ def check_following(settings: Settings) -> Iterator[Finding]:
     """Whether each scheduler on this machine can change a running job, for a policy that wants that."""
     if not any(rule.actions.follow_running for rule in settings.policy.rules):
         return
-    for each in scheduler.every().values():
+    for each in registry.every().values():
         if each.is_here(settings.site):
             try:
                 yield from each.queue(settings.site).check_following()

@@ -11,9 +11,9 @@ from typing import NamedTuple, Optional
 
 from esub.decision.inputs import History
 from esub.scheduler.queue import Queued
-from jobcache.schedulers import traits_of
 from jobcache.shared_fs import following
 from jobcache.shared_fs.following import Adjustment, Followed, Report, RunningJob
+from jobcore.schedulers.traits import traits_of
 from jobfit.steward import observing
 from jobfit.steward.cases import Case
 from jobfit.steward.changes import Closed, JobChange, Task, Urgency

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Optional
 
 from jobcache.learning.phases import WINDOW_ROUNDS, Decline, Use
-from jobcache.units import format_mib, format_seconds
+from jobcore.units import format_mib, format_seconds
 
 MARGIN, HEADROOM_MIB = 1.25, 128
 NEAR = 0.9

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 from typing import Any, Optional
 
-from esub import scheduler
-from jobcache.errors import JobfitError
+from esub.scheduler import registry
 from jobcache.shared_fs.following import Adjustment, Followed
 from jobcache.shared_fs.snapshot import JobHistory
-from jobcache.site import Site
-from jobcache.units import format_mib
-from jobfit import views
+from jobcore.errors import JobfitError
+from jobcore.site.model import Site
+from jobcore.units import format_mib
+from jobfit.output import views
 
 _SAME_START_S = 0.01
 
@@ -29,7 +29,7 @@ def records_of(story: JobHistory, site: Site) -> list[Followed]:
 
 def _checked(record: Followed, name: str, site: Site) -> Followed:
     with contextlib.suppress(JobfitError):
-        queue = scheduler.get(name).queue(site)
+        queue = registry.get(name).queue(site)
         for job in queue.look(record.job_id):
             if (job.job_id, job.decision_id) == (record.job_id, record.decision_id) and not job.changing:
                 mib = queue.reservation_mib(job, record.share)

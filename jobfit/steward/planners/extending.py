@@ -10,9 +10,9 @@ from typing import Optional
 
 from esub.decision.inputs import History
 from esub.scheduler.queue import Queue, Queued, Stage
-from jobcache.resources import number
 from jobcache.shared_fs import ledger
 from jobcache.shared_fs.ledger import Amendment, Ledger
+from jobcore.resources import number
 from jobfit.steward.cases import Case, amended
 from jobfit.steward.changes import JobChange, Update
 from jobfit.steward.observing import Seen

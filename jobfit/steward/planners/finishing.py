@@ -11,10 +11,10 @@ from dataclasses import replace
 from typing import Optional
 
 from esub.scheduler.queue import Queue, Queued, Stage
-from jobcache.resources import ABSENT
 from jobcache.shared_fs import ledger
 from jobcache.shared_fs.ledger import Amendment, Ledger
-from jobcache.units import format_seconds
+from jobcore.resources import ABSENT
+from jobcore.units import format_seconds
 from jobfit.steward.changes import Call, JobChange, Release, Requeue, Update
 from jobfit.steward.observing import Seen
 

@@ -11,10 +11,10 @@ from dataclasses import replace
 from typing import NamedTuple, Optional
 
 from esub.scheduler.queue import Queue, Queued, Stage
-from jobcache.resources import Resources
-from jobcache.schedulers import traits_of
 from jobcache.shared_fs import ledger
 from jobcache.shared_fs.following import Adjustment, Followed
+from jobcore.resources import Resources
+from jobcore.schedulers.traits import traits_of
 from jobfit.steward.changes import Closed, JobChange, Update
 from jobfit.steward.following.rule import Wish
 from jobfit.steward.observing import Seen

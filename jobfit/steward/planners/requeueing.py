@@ -6,12 +6,12 @@ import math
 from dataclasses import replace
 from typing import Optional
 
-from esub.policy import MemoryLimit
+from esub.policy.model import MemoryLimit
 from esub.scheduler.queue import Queue, Queued, Stage
-from jobcache.records import Ending, Outcome, Run
-from jobcache.resources import number
 from jobcache.shared_fs import ledger
 from jobcache.shared_fs.ledger import Amendment
+from jobcore.records import Ending, Outcome, Run
+from jobcore.resources import number
 from jobfit.steward.cases import Case, amended
 from jobfit.steward.changes import JobChange
 from jobfit.steward.observing import Seen

@@ -8,10 +8,10 @@ from typing import Optional
 
 from esub.decision.inputs import History
 from esub.scheduler.queue import Queue, Queued, Stage
-from jobcache.records import Outcome
-from jobcache.resources import number
 from jobcache.shared_fs import ledger
 from jobcache.shared_fs.ledger import Amendment, Ledger
+from jobcore.records import Outcome
+from jobcore.resources import number
 from jobfit.steward.cases import Case, amended
 from jobfit.steward.changes import JobChange, Update, Urgency
 from jobfit.steward.observing import Seen

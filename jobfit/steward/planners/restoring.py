@@ -10,9 +10,9 @@ from typing import Optional
 
 from esub.routing import facts
 from esub.scheduler.queue import STAYS, Placing, Queue, Queued, Stage
-from jobcache.resources import ABSENT, Amount, Resources, number
 from jobcache.shared_fs import ledger
 from jobcache.shared_fs.ledger import RESTORE_REASON, Amendment, Ledger, OptOut
+from jobcore.resources import ABSENT, Amount, Resources, number
 from jobfit.steward.cases import Case
 from jobfit.steward.changes import JobChange, Update
 from jobfit.steward.observing import Seen

@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Optional
 
-from jobcache.resources import number
-from jobcache.schedulers import SLURM
-from jobcache.site import Site
-from jobcache.tag import Keeping, OwnMemory, Tag
-from jobcache.units import ceil_div
-from jobstarter import cgroups
+from jobcore.resources import number
+from jobcore.schedulers.traits import SLURM
+from jobcore.site.model import Site
+from jobcore.tag import Keeping, OwnMemory, Tag
+from jobcore.units import ceil_div
 from jobstarter.allocation import Allocation, integer, is_ceiling_asked
+from jobstarter.cgroups import interface
 from jobstarter.schedulers.slurm import controller
 from jobstarter.schedulers.slurm.controller import SlurmJob
 
@@ -26,7 +26,7 @@ def is_step(environment: Mapping[str, str]) -> bool:
 def from_variables(ticket: Allocation, pid: int, environment: Mapping[str, str], site: Site) -> Allocation:
     """Complete the allocation from a task's variables. Where they cannot be trusted, the result is `in_doubt`."""
     job, attempt = environment["SLURM_JOB_ID"], integer(environment, "SLURM_RESTART_COUNT") or 0
-    steps = {step for _, path in cgroups.membership(pid) for step in re.findall(r"/step_([^/]+)", path)}
+    steps = {step for _, path in interface.membership(pid) for step in re.findall(r"/step_([^/]+)", path)}
     leads, tag = "batch" in steps if steps else not is_step(environment), ticket.tag
     ticket = replace(
         ticket,

@@ -6,11 +6,11 @@ import re
 from dataclasses import dataclass
 from typing import Optional
 
-from jobcache.records import Ending
-from jobcache.schedulers import slurm_admin_comment, slurm_commands
-from jobcache.site import Site
-from jobcache.site.hostlist import expand_hosts
-from jobcache.tag import OwnMemory
+from jobcore.records import Ending
+from jobcore.schedulers import slurm_admin_comment, slurm_commands
+from jobcore.site.hostlist import expand_hosts
+from jobcore.site.model import Site
+from jobcore.tag import OwnMemory
 
 _DETAILS = re.compile(r"\n +Socks/Node=(.*?)\n +MinCPUsNode=\d+ MinMemory(\w+)=(\d+)", re.S)
 _SHARE = re.compile(r"^ +Nodes=(\S+) CPU_IDs=\S+ Mem=(\d+)", re.M)

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Optional
 
-from jobcache.resources import number
-from jobcache.schedulers.slurm_allowance import ROOM_FOR_STEPS_PCT, allowed_pct
-from jobcache.site import Site
-from jobcache.tag import Keeping, OwnMemory
-from jobcache.units import MIB
+from jobcore.resources import number
+from jobcore.schedulers.slurm_allowance import ROOM_FOR_STEPS_PCT, allowed_pct
+from jobcore.site.model import Site
+from jobcore.tag import Keeping, OwnMemory
+from jobcore.units import MIB
 from jobstarter.allocation import Allocation, integer
 from jobstarter.cgroups.limit_files import Limits
 from jobstarter.control.memory_limits import limits_for

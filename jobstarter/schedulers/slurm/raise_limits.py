@@ -11,12 +11,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Optional
 
-from jobcache.records import SchedulerLimits
-from jobcache.service.background import BackgroundCalls
-from jobcache.service.server import Server
-from jobcache.site import Site
-from jobcache.tag import OwnMemory
-from jobcache.units import MIB
+from jobcore.records import SchedulerLimits
+from jobcore.service.background import BackgroundCalls
+from jobcore.service.server import Server
+from jobcore.site.model import Site
+from jobcore.tag import OwnMemory
+from jobcore.units import MIB
 from jobstarter.allocation import Allocation
 from jobstarter.cgroups.limit_files import LimitFiles, Limits, LimitState
 from jobstarter.control import memory_limits

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
-from jobstarter import cgroups
+from jobstarter.cgroups import interface
 from jobstarter.kernel import procfs
 
 
@@ -15,5 +15,5 @@ def is_starting_step(processes: Collection[int]) -> bool:
     clients = [status for status in map(procfs.stat, sruns) if status and status.parent not in sruns]
     if not clients:
         return False
-    paths = (path for pid in processes for _, path in cgroups.membership(pid))
+    paths = (path for pid in processes for _, path in interface.membership(pid))
     return len(clients) > len({step for path in paths for step in re.findall(r"/step_(\d+)", path)})

@@ -3,7 +3,7 @@
 import subprocess
 from pathlib import Path
 
-from jobcache.units import KIB, MIB
+from jobcore.units import KIB, MIB
 from support.lab import V2
 
 

@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from jobcache.files import finished_files
-from jobcache.records import Ending
+from jobcore.files import finished_files
+from jobcore.records import Ending
 from support.lab import CGROUPS
 from support.rig import wait_for
 

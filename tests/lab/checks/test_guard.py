@@ -6,9 +6,9 @@ import time
 
 import pytest
 
-from jobcache.notation import MemoryBasis
-from jobcache.records import Ending
 from jobcache.shared_fs import following
+from jobcore.notation import MemoryBasis
+from jobcore.records import Ending
 from support.lab import actions, is_frozen, rusage
 from support.rig import wait_for
 

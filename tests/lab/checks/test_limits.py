@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from jobcache.records import Ending
+from jobcore.records import Ending
 from support.lab import CGROUPS, V2, actions, cgroup_of, rusage
 from support.rig import wait_for
 

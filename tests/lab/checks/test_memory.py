@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from jobcache.units import MIB
+from jobcore.units import MIB
 from support.lab import is_close, rusage
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from jobcache.records import Ending, SchedulerLimits
+from jobcore.records import Ending, SchedulerLimits
 
 
 @pytest.mark.parametrize("allowed_pct", [100, 1000])

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from jobcache.records import Ending
 from jobcache.shared_fs import spool
+from jobcore.records import Ending
 from support.rig import wait_for
 
 HOME = Path("/run/home/alice")

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from jobcache.records import Ending
-from jobcache.site import Site
+from jobcore.records import Ending
+from jobcore.site.model import Site
 from jobstarter.schedulers.slurm import controller
 
 

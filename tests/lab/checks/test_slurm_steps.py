@@ -2,8 +2,8 @@
 
 import pytest
 
-from jobcache.records import Ending
-from jobcache.units import KIB, MIB
+from jobcore.records import Ending
+from jobcore.units import KIB, MIB
 from support.lab import actions, is_close, is_frozen, slurm_node
 from support.rig import wait_for
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from jobcache.records import Ending
+from jobcore.records import Ending
 from support.lab import actions
 from support.rig import wait_for
 

@@ -1,7 +1,7 @@
 """Compressed swap, and paging ahead of need, on a real kernel."""
 
-from jobcache.records import POOL_TOO_LARGE
-from jobcache.units import MIB
+from jobcore.records import POOL_TOO_LARGE
+from jobcore.units import MIB
 from support.lab import CGROUPS, actions, cgroup_of, rusage
 from support.rig import Rig, wait_for
 from support.tiers import swap_on, zram_pool_mib

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from jobcache.units import MIB
+from jobcore.units import MIB
 from support.lab import is_close
 from support.rig import Rig, as_user
 

@@ -5,7 +5,7 @@
 Its jobs find their id in TOY_JOB_ID.
 """
 
-from jobcache.schedulers import Traits
+from jobcore.schedulers.traits import Traits
 
 TOY = Traits(
     name="toy",

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from jobstarter.allocation import without_unasked_ceiling
-from jobstarter.schedulers import NodeScheduler
+from jobstarter.schedulers.interface import NodeScheduler
 from support.toy import TOY
 
 

@@ -3,12 +3,12 @@
 import os
 
 from esub.request import Placement, Request, Work
-from esub.scheduler import Scheduler
 from esub.scheduler.hook_call import HookReply, Submission
-from jobcache.errors import JobfitError
-from jobcache.notation import Notation
-from jobcache.resources import ABSENT, UNLIMITED, Resources
-from jobcache.service.wire import prefixed
+from esub.scheduler.registry import Scheduler
+from jobcore.errors import JobfitError
+from jobcore.notation import Notation
+from jobcore.resources import ABSENT, UNLIMITED, Resources
+from jobcore.service.wire import prefixed
 from support.toy import TOY
 
 

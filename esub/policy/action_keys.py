@@ -1,0 +1,186 @@
+"""The keys of a rule that size a job, bound it, or tell the sidecar what to do."""
+
+from __future__ import annotations
+
+import re
+from typing import Optional, TypeVar, Union
+
+from esub.policy.model import Cpus, MemoryLimit, Multiple, Off, Reservation, ResidentCap, Sharing, Walltime, Word
+from jobcache.learning.samples import WINDOW
+from jobcore import units
+from jobcore.site import strict_yaml
+from jobcore.site.shapes import (
+    BOOLEAN,
+    COUNT,
+    DURATION,
+    SHARE,
+    SIZE,
+    TEXT,
+    Key,
+    Shape,
+    choice,
+    either,
+    mapping,
+    named,
+    record,
+    text_like,
+    then,
+    word_or,
+    words,
+)
+from jobcore.site.strict_yaml import Node
+from jobcore.tag import IoLimit
+
+T = TypeVar("T")
+W = TypeVar("W", bound=Word)
+OFF_WORDS = ("off", "no", "false", "none", "unlimited")
+_MULTIPLE = text_like("^[0-9.]+ ?[xX]$", "2x")
+
+
+def _or_off(shape: Shape[T]) -> Shape[Union[T, Off]]:
+    return word_or(shape, OFF_WORDS, Off.OFF)
+
+
+def _word(kind: type[W]) -> Shape[W]:
+    return then(choice(*(word.value for word in kind)), lambda word, node: kind(word))
+
+
+def _word_or_size(kind: type[W]) -> Shape[Union[W, int]]:
+    allowed = [word.value for word in kind]
+
+    def read(node: Node) -> Union[W, int]:
+        value = node.word_or_mib(*allowed)
+        return value if isinstance(value, int) else kind(value)
+
+    return Shape(read, either(words(*allowed), SIZE.schema))
+
+
+def _min_runs(runs: int, node: Node) -> int:
+    if runs > WINDOW:
+        raise node.error(f"only the latest {WINDOW} runs are sure to count, so write {WINDOW} or less")
+    return runs
+
+
+def _never_below(node: Node) -> Union[int, float]:
+    if re.fullmatch(r"[\d.]+", node.text()):
+        raise node.error("write a share of the request, such as 2%, or a size with its unit, such as 100MiB")
+    return node.share() if node.text().endswith("%") else node.mib()
+
+
+def _multiple(node: Node) -> Optional[Multiple]:
+    match = re.fullmatch(r"(\d{1,3}(?:\.\d+)?) ?x", node.text(), re.I | re.A)
+    return Multiple(match[1]) if match else None
+
+
+def _raise(node: Node) -> Multiple:
+    if (multiple := _multiple(node)) is None or multiple <= 1:
+        raise node.error("give the most that a request may grow, such as 2x, or off")
+    return multiple
+
+
+def _ratio(fields: dict[str, object], node: Node) -> dict[str, object]:
+    if not fields:
+        raise node.error("write it like {memory_per_cpu: 1GiB} or {cpus_per_gpu: 8}")
+    return fields
+
+
+def _ceiling(node: Node) -> Union[int, Multiple]:
+    if (multiple := _multiple(node)) is not None:
+        if multiple < 1:
+            raise node.error("a ceiling below the request would kill jobs that keep to it; use 1x or more")
+        return multiple
+    if not node.text()[:1].isdigit():
+        raise node.error(f'"{node.text()}" is not a ceiling; write a size, a multiple such as 1.5x, or off')
+    return node.mib()
+
+
+def template(node: Node, *names: str) -> str:
+    """Text that may hold these placeholders."""
+    for name in re.findall(r"\{(\w*)\}", node.text()):
+        if name not in names:
+            raise node.error(f'unknown placeholder "{{{name}}}"; {strict_yaml.suggest(name, names)}')
+    return node.text()
+
+
+def refuse_what_lsf_cuts(node: Node) -> None:
+    if re.search(r'["\n\r\0]', node.text()):
+        raise node.error("LSF cuts a value at a double quote or a line break; remove it")
+
+
+def _variable(name: str, text: str, node: Node) -> tuple[str, str]:
+    if not re.fullmatch(r"[A-Za-z_]\w*", name, re.A) or name.startswith("JOBFIT_"):
+        raise node.error("a variable's name takes letters, digits and _, and must not start with JOBFIT_")
+    refuse_what_lsf_cuts(node)
+    return name, template(node, "decision", "user")
+
+
+def _bounds(side: str) -> dict[str, Key]:
+    return {
+        "cpus": Key(f"{side}_cpus", _or_off(COUNT), "Of the whole job"),
+        "memory": Key(f"{side}_memory_mib", _or_off(SIZE), "Of the whole job"),
+        "hosts": Key(f"{side}_hosts", _or_off(COUNT), "Nodes"),
+        "walltime": Key(f"{side}_walltime_s", _or_off(DURATION), "The time limit"),
+        "gpus": Key(f"{side}_gpus", _or_off(COUNT), "Of the whole job"),
+    }
+
+
+_DEFAULTS = {
+    "cpus": Key("default_cpus", COUNT, "Of the whole job"),
+    "memory": Key("default_memory_mib", SIZE, "Of the whole job"),
+    "walltime": Key("default_walltime_s", DURATION, "The time limit"),
+}
+_RATIO = {
+    "memory_per_cpu": Key("memory_per_cpu_mib", SIZE, "Raises CPUs or memory, whichever is short"),
+    "cpus_per_gpu": Key("cpus_per_gpu", _or_off(COUNT), "Raises the CPUs of a job that has GPUs"),
+}
+_MAX = {**_bounds("max"), "processes": Key("max_processes", _or_off(COUNT), "Held by the job's cgroup")}
+_RATE = Shape(lambda node: node.parse(lambda text: units.parse_bytes(text.removesuffix("/s"))), {"type": "string"})
+_IO = {
+    "read": Key("read_bps", _RATE, "Such as 50MiB/s"),
+    "write": Key("write_bps", _RATE, "Such as 50MiB/s"),
+    "read_iops": Key("read_iops", COUNT, "Operations a second"),
+    "write_iops": Key("write_iops", COUNT, "Operations a second"),
+}
+_SHARE_OR_NONE = word_or(SHARE, OFF_WORDS, 0.0)
+_SIGNATURE = Shape(lambda node: template(node, "name", "program", "project", "queue"), TEXT.schema)
+
+ENVIRONMENT = named(TEXT, _variable)
+ACTIONS = {  # the fields are those of Actions
+    "defaults": Key(None, mapping(_DEFAULTS), "For a job that gives none"),
+    "reservation": Key("reservation", _word_or_size(Reservation), "The memory that the scheduler sets aside"),
+    "ratio": Key(
+        None, word_or(then(mapping(_RATIO), _ratio), OFF_WORDS, {"memory_per_cpu_mib": Off.OFF}), "The site's ratios"
+    ),
+    "memory_limit": Key("memory_limit", _word_or_size(MemoryLimit), "LSF's -M"),
+    "ceiling": Key(
+        "ceiling",
+        _or_off(Shape(_ceiling, either(SIZE.schema, _MULTIPLE))),
+        "The demand above which a job with no limit is killed",
+    ),
+    "resident_cap": Key(
+        "resident_cap", word_or(_word_or_size(ResidentCap), OFF_WORDS, ResidentCap.OFF), "Pushes the rest to swap"
+    ),
+    "max": Key(None, mapping(_MAX), "Rejects a job that asks for more"),
+    "min": Key(None, mapping(_bounds("min")), "Rejects a job that asks for less"),
+    "io": Key("io", word_or(record(IoLimit, _IO), OFF_WORDS, IoLimit()), "For each local disk"),
+    "exclusive_cpus": Key("exclusive_cpus", BOOLEAN, "CPUs to itself, where the scheduler does not bind"),
+    "allow_opt_out": Key("allow_opt_out", BOOLEAN, "Whether a job may refuse learned values"),
+    "signature": Key("signature", _SIGNATURE, "Names the kind of job"),
+    "slowdown_budget": Key("slowdown_budget", SHARE, "How much less memory or fewer CPUs may slow a job"),
+    "trials": Key("trial_share", _SHARE_OR_NONE, "The share of runs that try a lower value"),
+    "raise_risky": Key("raise_risky", _or_off(Shape(_raise, _MULTIPLE)), "How far a high-risk job may be raised"),
+    "control": Key("control_share", _SHARE_OR_NONE, "The share of jobs held back from learned values"),
+    "resize_pending": Key("resize_pending", BOOLEAN, "Whether the steward resizes waiting jobs"),
+    "follow_running": Key("follow_running", BOOLEAN, "Whether a running job's reservation follows its use"),
+    "requeue": Key("requeue", BOOLEAN, "Consents to a requeue for every job, or forbids it"),
+    "walltime": Key("walltime", _word(Walltime), "Whether a job gets a sequence of shorter requests"),
+    "cpus": Key("cpus", _word(Cpus), "Whether a job gets a learned number of CPUs"),
+    "min_runs": Key("min_runs", then(COUNT, _min_runs), "The good runs that a learned value needs"),
+    "never_below": Key(
+        "never_below",
+        _or_off(Shape(_never_below, either(SHARE.schema, SIZE.schema))),
+        "The least learned reservation",
+    ),
+    "from_family": Key("from_family", BOOLEAN, "Whether a new signature starts from its family"),
+    "share": Key("share", _word(Sharing), "Whose runs count"),
+}

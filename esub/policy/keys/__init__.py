@@ -1,1 +1,0 @@
-"""The keys of the policy file. Each has a shape, which both reads it and gives its JSON Schema."""

@@ -1,0 +1,97 @@
+"""Decides on a routed job: admits it, sizes it, and sends it on where a rule matches on what it is granted."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Optional
+
+from esub.decision.decide import Decision, decide
+from esub.decision.inputs import DecisionInputs
+from esub.decision.job_bounds import bounds_of
+from esub.decision.minima import without_minima
+from esub.decision.server_types import possible_server_types
+from esub.routing import admission
+from esub.routing.fit import misfit
+from esub.routing.router import Route
+from jobcore.codec import changed
+from jobcore.records import Outcome
+from jobcore.site.model import Site
+from jobcore.tag import Controls
+
+
+class Ruled(NamedTuple):
+    """A decision, with the route and the inputs of the place in which the job ends up."""
+
+    decision: Decision
+    route: Route
+    inputs: DecisionInputs
+
+
+def rule_on(route: Route, site: Site, inputs: DecisionInputs) -> Ruled:
+    """As `decide`, with all that the policy says of where a job goes."""
+    ruled = _decide_there(route, site, inputs)
+    if route.undecided and not next(admission.refusals(route.request, route.rules), None):
+        ruled = _after_sizing(ruled, site)
+    decision, route, inputs = ruled
+    if not (route.moves or route.notes or route.rules.admitting):
+        return ruled
+    outcome = decision.outcome
+    warnings = () if outcome.rejected else admission.warnings(route.rules)
+    outcome = changed(outcome, moves=route.moves, notes=route.notes + outcome.notes, warnings=warnings)
+    return Ruled(changed(decision, outcome=outcome), route, inputs)
+
+
+def _decide_there(route: Route, site: Site, inputs: DecisionInputs, known: Optional[Decision] = None) -> Ruled:
+    request, rules = route.request, route.rules
+    if rules.admitting and (refusal := next(admission.refusals(request, rules), None)):
+        outcome = Outcome(request.resources, rejected=refusal.text, rejected_by=refusal.rule)
+        return Ruled(Decision(outcome, Controls()), route, inputs)
+    return Ruled(known or decide(request, rules, site, inputs), route, inputs)
+
+
+def _after_sizing(staying: Ruled, site: Site) -> Ruled:
+    """The minima of its queue do not count towards what a job needs, or it could never leave. All its phases do."""
+    decision, route, inputs = staying
+    unbound = without_minima(route.rules)
+    is_whole = unbound is route.rules and not decision.outcome.attempt_mib
+    sized = decision if is_whole else decide(route.request, unbound, site, changed(inputs, by_phase=False))
+    by_grant = route.by_grant(sized.outcome.granted)
+    if not by_grant and sized is decision:
+        return staying
+    setting = by_grant & route.matcher.setting
+    onward = route.after(setting) if setting else route
+    ruled = staying._replace(route=route._replace(notes=onward.notes))
+    if onward.moves != route.moves:
+        left_types = possible_server_types(site, route.request.placement)
+        same = decision if _sizes_alike(route, onward, site) else None
+        moved = _decide_there(onward, site, changed(inputs, left_types=left_types), same)
+        if obstacle := _obstacle(route, setting, moved, site, inputs):
+            note = f'not moved by rule "{onward.moves[-1].rule}": {obstacle}'
+            ruled = staying._replace(route=route._replace(notes=(*route.notes, note)))
+        else:
+            ruled = moved
+    final = ruled.route
+    warning = final.by_grant(ruled.decision.outcome.granted) & ~final.matcher.setting
+    return ruled._replace(route=final._replace(chosen=final.chosen | warning))
+
+
+def _sizes_alike(here: Route, there: Route, site: Site) -> bool:
+    """Whether the job need not be sized again, since only its place differs and that has no bearing."""
+    places = (here.request.placement, there.request.placement)
+    if places[0].exclusive != places[1].exclusive or here.rules.source != there.rules.source:
+        return False
+    if bounds_of(here.request, site) != bounds_of(there.request, site):
+        return False
+    return possible_server_types(site, places[0]) == possible_server_types(site, places[1])
+
+
+def _obstacle(route: Route, setting: int, moved: Ruled, site: Site, inputs: DecisionInputs) -> Optional[str]:
+    outcome = moved.decision.outcome
+    if outcome.rejected:
+        return f"there, {outcome.rejected}"
+    no_history = DecisionInputs(starts_steps=inputs.starts_steps)
+    own = decide(route.request, without_minima(route.rules), site, no_history).outcome
+    if too_large := misfit(own, route.request, moved.route, site):
+        return too_large
+    if route.by_grant(outcome.granted) & setting != setting:
+        return "the rules there would not grant it the same"
+    return None

@@ -1,0 +1,203 @@
+"""The submit service. Its loop only computes; whatever can block runs in a background thread."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import gc
+import logging
+import pwd
+import sqlite3
+import sys
+import time
+from typing import Optional
+
+from cachetools import TTLCache
+
+from esub.dispatch import answer
+from esub.request import Submitter
+from esub.scheduler import registry
+from esub.scheduler.hook_call import FROM_CONTROLLER
+from esub.service import queries
+from esub.service.budget import ReadingBudget
+from esub.service.knowledge import MAX_REMEMBERED as MAX_REMEMBERED
+from esub.service.knowledge import CurrentPipeline
+from esub.service.outbox import MAX_UNWRITTEN as MAX_UNWRITTEN
+from esub.service.outbox import Outbox
+from esub.service.progress import WhileComputing
+from esub.service.workers import Workers
+from esub.settings import Settings, Sources
+from esub.signature.identify import COSTLY
+from esub.submitters import submitter_of
+from jobcache.shared_fs import off_switch, spool
+from jobcore import codec
+from jobcore.service.background import BackgroundCalls, PeriodicTask
+from jobcore.service.server import Client, Server
+from jobcore.service.wire import Message
+from jobcore.site.paths import Places
+
+POLL_S = 1.0
+MAX_QUERIES_PER_USER = 4
+_ACCOUNT_S = 600.0  # for which a user's groups are believed
+_NAME_SERVICE_S = 2.0  # for which waiting for it counts as progress
+log = logging.getLogger(__name__)
+
+
+class SubmitService:
+    """Answers the hooks, and users' queries of their history."""
+
+    def __init__(self, sources: Sources, settings: Settings, places: Places, listener: Optional[int] = None) -> None:
+        """With the first process's `listener` it is a further worker, and leaves the shared filesystem to that."""
+        self._places, self._leads = places, listener is None
+        places.prepare()
+        self._outbox = Outbox(places)
+        self._faults = self._outbox.faults
+        self._current = CurrentPipeline(sources, settings, places, self._faults, leads=self._leads)
+        self._budget = ReadingBudget()
+        self._submitters: dict[int, tuple[Submitter, float]] = {}
+        self._awaiting_account: dict[int, list[tuple[Client, Message]]] = {}
+        self._controller_uids: TTLCache[str, Optional[int]] = TTLCache(8, ttl=60)
+        self._queries: collections.Counter[int] = collections.Counter()
+        self._server = Server(places.submit_socket, self._handle, listener)
+        self._computing = WhileComputing(self._server.show_progress)
+        self._background = BackgroundCalls(self._server.call_soon)
+        self._workers = Workers(sources, places, self._server, settings.site.submit_workers if self._leads else 1)
+        if not self._leads:
+            self._server.share_listener()
+        self._stopping = False
+
+    def stop(self) -> None:
+        """Make `serve` return. Any thread or signal handler may call it."""
+        self._stopping = True
+        self._server.call_soon(lambda: None)
+
+    def serve(self) -> None:
+        with self._places.as_account():  # threads inherit it
+            self._serve()
+
+    def _serve(self) -> None:
+        # Background work then holds up a submission for a millisecond at a time, not five.
+        sys.setswitchinterval(0.001)
+        self._computing.enable()
+        self._current.start(POLL_S)
+        writer = PeriodicTask("write decisions to the outbox", self._outbox.write, POLL_S)
+        shipper = PeriodicTask("ship to the spool", self._ship, POLL_S) if self._leads else None
+        self._workers.start(POLL_S)
+        gc.freeze()
+        gc.set_threshold(50_000)  # a decision leaves no cycles, so collecting often is wasted
+        try:
+            while not self._stopping:
+                self._server.poll(0.03 if self._awaiting_account else POLL_S)
+        finally:
+            self._workers.stop()
+            self._server.close()
+            writer.finish(5)
+            if shipper:
+                shipper.finish(2)
+
+    def _ship(self) -> None:
+        spool.ship(self._places.outbox, self._places)
+
+    def _handle(self, client: Client, message: Message) -> Optional[Message]:
+        operation = message.get("op", "")
+        if operation in queries.OPERATIONS:
+            return self._consult(client, message)
+        if registry.of_operation(operation) is None:
+            return {"status": "error", "error": "unknown request"}
+        if off_switch.is_off(self._places):
+            return {"status": "pass", "reason": "jobfit is switched off"}
+        uid = self._uid(client, message)
+        if uid is None:
+            self._faults.count("not-slurm-user")
+            return {"status": "error", "error": "only SlurmUser may speak for a user; check slurm.user in site.yaml"}
+        if uid != client.uid:
+            message = {**message, FROM_CONTROLLER: "1"}
+        submitter, expiry = self._submitters.get(uid) or (None, 0.0)
+        if time.monotonic() > expiry:
+            self._look_up_account(uid)
+        if submitter is None:
+            self._awaiting_account[uid].append((client, message))
+            return None
+        return self._decide(submitter, message)
+
+    def _decide(self, submitter: Submitter, message: Message) -> Message:
+        effort = self._budget.effort_for(submitter.uid)
+        try:
+            with self._computing:
+                result = answer(self._current.pipeline, submitter, message, effort)
+        except Exception:  # a fault of ours must not cost the submission
+            log.exception("let a submission of uid %d through unchanged", submitter.uid)
+            self._faults.count("internal-error")
+            return {"status": "pass", "reason": "internal error"}
+        finally:
+            self._budget.charge(submitter.uid, effort)
+        processed, dry = result.ruling, "dry" in message
+        if result.fault and not dry:
+            self._faults.count(result.fault)
+        if processed and not dry and not processed.repeat and processed.record.mode != "off":
+            self._outbox.add(processed.record)
+            if processed.record.barrier == COSTLY:
+                self._faults.count("costly-script")
+        if processed and "wants_record" in message:
+            result.reply["record"] = codec.dumps(processed.record)
+        return result.reply
+
+    def _look_up_account(self, uid: int) -> None:
+        """In the background, since the name service may be slow for one user. What is known serves meanwhile."""
+        if uid in self._awaiting_account:
+            return
+        waiting = self._awaiting_account[uid] = []
+        self._background.run(lambda: submitter_of(uid), self._account_found)
+
+        def give_up() -> None:
+            for client, _ in waiting:
+                client.hears_progress = False
+
+        self._background.run(lambda: time.sleep(_NAME_SERVICE_S), lambda _: give_up())
+
+    def _account_found(self, submitter: Submitter) -> None:
+        self._submitters[submitter.uid] = submitter, time.monotonic() + _ACCOUNT_S
+        for client, message in self._awaiting_account.pop(submitter.uid):
+            self._server.reply(client, self._decide(submitter, message))
+            self._server.show_progress()
+
+    def _uid(self, client: Client, message: Message) -> Optional[int]:
+        """Whose submission it is. None if the client names another user and is no scheduler's controller."""
+        stated = message.get("uid", "")
+        if not (stated.isascii() and stated.isdigit()) or int(stated[:12]) == client.uid:
+            return client.uid
+        site = self._current.pipeline.site
+        for account in filter(None, [each.controller_account(site) for each in registry.every().values()]):
+            if account not in self._controller_uids:
+                self._controller_uids[account] = _uid_of(account)
+            if client.uid == self._controller_uids.get(account):
+                return int(stated[:12])
+        return None
+
+    def _consult(self, client: Client, message: Message) -> Optional[Message]:
+        if self._queries[client.uid] >= MAX_QUERIES_PER_USER:
+            return {"status": "error", "error": "your earlier queries still wait for the shared filesystem; try later"}
+        self._queries[client.uid] += 1
+
+        def finish(reply: Message) -> None:
+            self._queries[client.uid] -= 1
+            with contextlib.suppress(sqlite3.Error, OSError):  # so that a job gets what its user was just shown
+                self._current.follow_mirror()
+            self._server.reply(client, reply)
+
+        def work() -> Message:
+            try:
+                return queries.consult(self._places, client.uid, message, self._current.pipeline.site)
+            except Exception as error:  # the client must get some reply
+                log.exception("failed on a query of uid %d", client.uid)
+                return {"status": "error", "error": f"the history cannot be read: {error}"}
+
+        self._background.run(work, finish)
+        return None
+
+
+def _uid_of(account: str) -> Optional[int]:
+    try:
+        return pwd.getpwnam(account).pw_uid
+    except KeyError:
+        return None

@@ -1,1 +1,0 @@
-"""Reads a job's shell text, through its wrappers, launchers and scripts."""

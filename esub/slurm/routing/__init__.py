@@ -1,1 +1,0 @@
-"""Slurm's side of the rules that place and admit a job: its GPUs, its placement, its partitions and updates."""

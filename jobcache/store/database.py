@@ -1,0 +1,198 @@
+"""The collector's SQLite database, on its own disk: every run and decision, and what is learned from them."""
+
+from __future__ import annotations
+
+import collections
+import logging
+import os
+import sqlite3
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Optional
+
+from jobcache.learning import r_opt as r_opt
+from jobcache.learning import r_predict as r_predict
+from jobcache.learning.r_predict import Knowledge as Knowledge
+from jobcache.learning.r_predict import Sample as Sample
+from jobcache.shared_fs.spool import Encoded as Encoded
+from jobcache.shared_fs.spool import Entry
+from jobcache.store import changes, intake, learner, retention, schema
+from jobcache.store.measured import Memory
+from jobcache.store.merge import merge_parts as merge_parts
+from jobcore import codec
+from jobcore.records import DecisionRecord as DecisionRecord
+from jobcore.records import Ending as Ending
+from jobcore.records import Fault, KilledRun, Run
+from jobcore.records import Forget as Forget
+from jobcore.records import NodeState as NodeState
+from jobcore.records import Pin as Pin
+from jobcore.records import Tuned as Tuned
+
+VERSION = schema.VERSION
+PAGE = changes.PAGE
+NODE_SILENCE_S = 3 * 86400  # after which a host no longer counts towards its server type
+MAX_CASUALTIES = 1000  # of each user
+_CACHE_KIB = 170_000  # the indexes of a million runs
+log = logging.getLogger(__name__)
+
+
+class Store:
+    """One connection to it. Each method is a transaction, and the modules beside this one do the work."""
+
+    def __init__(self, path: Path) -> None:
+        os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
+        self._db = sqlite3.connect(path)
+        schema.upgrade(self._db, path)
+        self._db.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
+
+    def close(self) -> None:
+        self._db.close()
+
+    def add(self, batches: Iterable[tuple[str, Iterable[Entry]]]) -> None:
+        """Take in named batches, all or none. A batch that was taken in before is skipped."""
+        with self._db:
+            writer = intake.Writer(self._db)
+            for name, records in batches:
+                if self._db.execute("INSERT OR IGNORE INTO batches VALUES (?)", (name,)).rowcount:
+                    for record in records:
+                        writer.add(record)
+            writer.finish()
+
+    def has_batch(self, name: str) -> bool:
+        return bool(self._db.execute("SELECT 1 FROM batches WHERE name = ?", (name,)).fetchone())
+
+    def is_new(self) -> bool:
+        """Whether it has just been made, and `mark_used` has not been called since."""
+        return bool(self._db.execute("SELECT 1 FROM unused").fetchone())
+
+    def mark_used(self) -> None:
+        with self._db:
+            self._db.execute("DELETE FROM unused")
+
+    def add_imported(self, runs: Iterable[Run], memory: Optional[Memory] = None) -> int:
+        """Returns how many were new."""
+        with self._db:
+            return sum(map(intake.Writer(self._db, memory).add_imported, runs))
+
+    def learn(self) -> list[tuple[int, str, Optional[str]]]:
+        """Bring the changed signatures up to date, and return each with its Knowledge as JSON, or None."""
+        self.relearn()
+        return list(self.newly_learned())
+
+    def relearn(self) -> int:
+        """Bring the changed signatures up to date. Returns how many there are."""
+        count = 0
+        with self._db:
+            for uid, signature in self._db.execute("SELECT uid, signature FROM stale_signatures"):
+                body = self._learned(uid, signature)
+                self._db.execute(
+                    "UPDATE signatures SET knowledge = ? WHERE uid = ? AND signature = ?", (body, uid, signature)
+                )
+                count += 1
+        return count
+
+    def _learned(self, uid: int, signature: str) -> Optional[str]:
+        try:
+            knowledge = learner.knowledge_of(self._db, uid, signature)
+        except (ArithmeticError, ValueError, TypeError, LookupError):  # its jobs then keep their requests
+            log.exception("cannot learn from the runs of signature %s of uid %d", signature, uid)
+            intake.Writer(self._db).add(Fault(time.time(), os.uname().nodename, "not-learned"))
+            return None
+        return codec.dumps(knowledge) if knowledge.estimates or knowledge.pinned_mib else None
+
+    def newly_learned(self) -> Iterator[tuple[int, str, Optional[str]]]:
+        """Uid, signature and Knowledge as JSON, of each signature that has changed since the last snapshot."""
+        yield from self._db.execute(
+            "SELECT uid, signature, knowledge FROM stale_signatures CROSS JOIN signatures USING (uid, signature)"
+        )
+
+    def everything_learned(self) -> Iterator[tuple[int, str, Optional[str]]]:
+        """As `newly_learned`, for every signature."""
+        yield from self._db.execute("SELECT uid, signature, knowledge FROM signatures WHERE knowledge IS NOT NULL")
+
+    def stale_pages(self) -> list[tuple[str, int, int]]:
+        """The kind, uid and number of each page that has changed since it was published."""
+        return self._db.execute("SELECT kind, uid, page FROM stale_pages ORDER BY kind, uid, page").fetchall()
+
+    def touch_all_pages(self, latest: int) -> None:
+        """Mark each user's latest pages as unpublished, for a snapshot that starts from nothing."""
+        with self._db:
+            for kind in ("runs", "decisions"):
+                for uid, last in self._db.execute(f"SELECT uid, max(serial) FROM {kind} GROUP BY uid").fetchall():
+                    for page in range(max(0, last // PAGE - latest + 1), last // PAGE + 1):
+                        changes.touch_page(self._db, kind, uid, page * PAGE)
+
+    def touch_page(self, kind: str, uid: int, page: int) -> None:
+        """Have it published again."""
+        with self._db:
+            changes.touch_page(self._db, kind, uid, page * PAGE)
+
+    def page(self, kind: str, uid: int, page: int) -> list[str]:
+        """A user's runs, each as JSON `[run, decision]`, or decisions as `[null, decision]`."""
+        query = {
+            "runs": "SELECT t.body, d.body FROM runs t LEFT JOIN decisions d ON d.id = t.decision AND d.uid = t.uid",
+            "decisions": "SELECT NULL, t.body FROM decisions t",
+        }[kind]
+        rows = self._db.execute(
+            f"{query} WHERE t.uid = ? AND t.serial BETWEEN ? AND ? ORDER BY t.serial",
+            (uid, page * PAGE, page * PAGE + PAGE - 1),
+        )
+        return [f"[{run or 'null'},{decision or 'null'}]" for run, decision in rows]
+
+    def is_full(self, kind: str, uid: int, page: int) -> bool:
+        """Whether the user's later records go on later pages."""
+        return changes.next_serial(self._db, kind, uid) >= (page + 1) * PAGE
+
+    def mark_published(self, but: Iterable[tuple[str, int, int]] = ()) -> None:
+        """Forget what has changed, except for the pages in `but`, which are still to be written."""
+        with self._db:
+            self._db.execute(
+                "DELETE FROM signatures WHERE (uid, signature) IN (SELECT uid, signature FROM stale_signatures)"
+                " AND knowledge IS NULL AND label = '' AND pinned_at = 0 AND forgotten_at = 0"
+            )
+            self._db.execute("DELETE FROM stale_signatures")
+            self._db.execute("DELETE FROM stale_pages")
+            self._db.executemany("INSERT INTO stale_pages VALUES (?, ?, ?)", but)
+
+    def expire(self, before: float) -> bool:
+        """Drops some of the runs and decisions from before that time. Returns whether there may be more."""
+        return retention.expire(self._db, before)
+
+    def forget_batches(self, before: str) -> None:
+        """Drop the names that sort before this one. Such a batch would then be taken in again."""
+        with self._db:
+            self._db.execute("DELETE FROM batches WHERE name < ?", (before,))
+
+    def casualties(self) -> list[KilledRun]:
+        """The runs that were killed within an hour of the latest, newest first."""
+        kept: list[KilledRun] = []
+        counts: collections.Counter[int] = collections.Counter()
+        with self._db:
+            query = "DELETE FROM casualties WHERE ended < (SELECT min(max(ended), ?) FROM casualties) - 3600"
+            self._db.execute(query, (time.time(),))
+            for run, body in self._db.execute("SELECT run, body FROM casualties ORDER BY ended DESC").fetchall():
+                killed = codec.loads(KilledRun, body)
+                counts[killed.uid] += 1
+                if counts[killed.uid] <= MAX_CASUALTIES:
+                    kept.append(killed)
+                else:
+                    self._db.execute("DELETE FROM casualties WHERE run = ?", (run,))
+                    intake.Writer(self._db).add(Fault(time.time(), os.uname().nodename, "kill-unheard"))
+        return kept
+
+    def faults(self) -> list[Fault]:
+        rows = self._db.execute("SELECT last, host, kind, count FROM faults ORDER BY host, kind")
+        return [Fault(*row) for row in rows]
+
+    def swapping(self) -> tuple[tuple[str, str], ...]:
+        """Each server type, with what one of its hosts lacks for jobs to go below their demand, or else nothing."""
+        return tuple(
+            self._db.execute(
+                "SELECT server_type, coalesce(min(lack || ' on ' || host), CASE WHEN min(swap_tier) < max(swap_tier)"
+                " THEN 'its nodes swap in different ways, such as ' || min(swap_tier || ' on ' || host) || ' and '"
+                " || max(swap_tier || ' on ' || host) END, '') FROM nodes"
+                " WHERE heard > (SELECT max(heard) FROM nodes) - ? GROUP BY server_type ORDER BY server_type",
+                (NODE_SILENCE_S,),
+            )
+        )

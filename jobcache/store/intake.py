@@ -1,0 +1,145 @@
+"""Writes each kind of record into the store's tables."""
+
+from __future__ import annotations
+
+import sqlite3
+import time
+from typing import Optional, Union
+
+from jobcache.learning import r_opt, r_predict
+from jobcache.shared_fs.spool import Encoded, Entry
+from jobcache.store import changes, merge
+from jobcache.store.measured import MeasuredJobs, Memory
+from jobcore import codec
+from jobcore.records import DecisionRecord, Ending, Fault, Forget, KilledRun, NodeState, Pin, Run, Tuned
+
+_CLOCK_SET_BACK_S = 2 * 86400  # a report that seems so much older than the last is no late copy, which is a day old
+
+
+class Writer:
+    """For one transaction. A run's further parts are only gathered, and added up by `finish`."""
+
+    def __init__(self, db: sqlite3.Connection, memory: Optional[Memory] = None) -> None:
+        self._db, self._measured = db, MeasuredJobs(db, memory)
+        self._further_parts: dict[str, list[Run]] = {}
+
+    def add(self, record: Entry) -> None:
+        """Put one record of any kind in its table."""
+        if isinstance(record, Encoded):
+            self._add_part(*record)
+        elif isinstance(record, Run):
+            (self.add_imported if record.imported else self._add_part)(record)
+        else:
+            _add_other(self._db, record)
+
+    def add_imported(self, run: Run) -> bool:
+        """Returns False, and adds nothing, for a job that is here already from an import or from the sidecar."""
+        db = self._db
+        if db.execute("SELECT 1 FROM runs WHERE id = ?", (run.id,)).fetchone() or self._measured.has(run):
+            return False
+        lowest = db.execute("SELECT min(serial) FROM runs WHERE uid = ?", (run.uid,)).fetchone()[0]
+        if run.signature and run.imported:
+            query = "INSERT OR IGNORE INTO signatures (uid, signature, label) VALUES (?, ?, ?)"
+            db.execute(query, (run.uid, run.signature, run.imported.label))
+        _write_run(db, run, min(lowest or 0, 0) - 1)
+        return True
+
+    def finish(self) -> None:
+        """Add the gathered parts to their runs."""
+        for run_id, parts in self._further_parts.items():
+            serial, body = self._db.execute("SELECT serial, body FROM runs WHERE id = ?", (run_id,)).fetchone()
+            if run := merge.add_up(self._db, codec.loads(Run, body), parts):
+                _write_measured(self._db, run, serial)
+
+    def _add_part(self, part: Run, text: Optional[str] = None) -> None:
+        self._measured.add(part)
+        known = self._db.execute("SELECT uid FROM runs WHERE id = ?", (part.id,)).fetchone()
+        if known is None:
+            _write_measured(self._db, part, changes.next_serial(self._db, "runs", part.uid), text)
+        elif known[0] == part.uid:
+            self._further_parts.setdefault(part.id, []).append(part)
+        else:
+            raise ValueError(f"run {part.id} is another user's")
+
+
+def _add_other(db: sqlite3.Connection, record: Union[DecisionRecord, Fault, NodeState, Tuned, Pin, Forget]) -> None:
+    if isinstance(record, DecisionRecord):
+        _add_decision(db, record)
+    elif isinstance(record, Fault):
+        db.execute(
+            "INSERT INTO faults VALUES (?, ?, ?, ?) ON CONFLICT (host, kind)"
+            " DO UPDATE SET count = count + excluded.count, last = max(last, excluded.last)",
+            (record.host, record.kind, record.count, record.time),
+        )
+    elif isinstance(record, NodeState):
+        db.execute(
+            "INSERT INTO nodes VALUES (?, ?, ?, ?, 0, ?) ON CONFLICT (host) DO UPDATE SET"
+            " server_type = excluded.server_type, time = excluded.time, lack = excluded.lack,"
+            " swap_tier = excluded.swap_tier"
+            " WHERE excluded.time >= time OR excluded.time < time - ?",
+            (record.host, record.server_type, record.time, record.lack, record.swap_tier, _CLOCK_SET_BACK_S),
+        )
+        db.execute("UPDATE nodes SET heard = ? WHERE host = ?", (time.time(), record.host))
+    elif isinstance(record, Tuned):
+        changes.touch_signature(db, record.uid, record.signature)
+        db.execute(
+            "INSERT INTO tunings VALUES (?, ?, ?, ?, ?) ON CONFLICT (uid, signature, server_type)"
+            " DO UPDATE SET time = excluded.time, body = excluded.body WHERE excluded.time >= time",
+            (record.uid, record.signature, record.server_type, record.time, codec.dumps(record)),
+        )
+    else:
+        _add_wish(db, record)
+
+
+def _write_measured(db: sqlite3.Connection, run: Run, serial: int, text: Optional[str] = None) -> None:
+    _write_run(db, run, serial, text)
+    changes.touch_page(db, "runs", run.uid, serial)
+    if run.decision_id and (run.ending.for_memory or (run.reruns and run.ending is Ending.WALLTIME)):
+        casualty = codec.dumps(KilledRun(run.ended, run.uid, run.job_id, run.decision_id, run.ending, run.job_aliases))
+        db.execute("INSERT OR REPLACE INTO casualties VALUES (?, ?, ?)", (run.id, run.ended, casualty))
+
+
+def _write_run(db: sqlite3.Connection, run: Run, serial: int, text: Optional[str] = None) -> None:
+    sample = r_predict.sample_of(run)
+    anchors = sample.outcome == r_predict.GOOD and not sample.saw_less
+    key = (run.id, run.uid, serial, run.signature, run.server_type, run.decision_id, run.ended, anchors)
+    values = (*key, r_opt.is_evidence(run), text or codec.dumps(run), codec.dumps(sample))
+    groups = (run.relatives.family, run.relatives.pool)
+    db.execute("INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", (*values, *groups))
+    if run.signature:
+        changes.touch_signature(db, run.uid, run.signature)
+    changes.touch_groups(db, groups)
+
+
+def _add_decision(db: sqlite3.Connection, decision: DecisionRecord) -> None:
+    serial = changes.next_serial(db, "decisions", decision.uid)
+    row = (decision.id, decision.uid, serial, codec.dumps(decision))
+    if not db.execute("INSERT OR IGNORE INTO decisions VALUES (?, ?, ?, ?)", row).rowcount:
+        return
+    changes.touch_page(db, "decisions", decision.uid, serial)
+    db.execute(
+        "INSERT INTO signatures (uid, signature, label) VALUES (?, ?, ?)"
+        " ON CONFLICT (uid, signature) DO UPDATE SET label = excluded.label",
+        (decision.uid, decision.signature, decision.label),
+    )
+    # Batches come from different machines, so a run can arrive before its decision.
+    for (earlier,) in db.execute("SELECT serial FROM runs WHERE decision = ?", (decision.id,)).fetchall():
+        changes.touch_page(db, "runs", decision.uid, earlier)
+        changes.touch_signature(db, decision.uid, decision.signature)
+
+
+def _add_wish(db: sqlite3.Connection, wish: Pin | Forget) -> None:
+    changes.touch_signature(db, wish.uid, wish.signature)
+    key = (wish.uid, wish.signature)
+    db.execute(
+        "UPDATE signatures SET pinned_mib = ?, pinned_at = ? WHERE uid = ? AND signature = ? AND pinned_at <= ?",
+        (wish.reservation_mib if isinstance(wish, Pin) else None, wish.time, *key, wish.time),
+    )
+    if isinstance(wish, Forget):
+        db.execute(
+            "UPDATE signatures SET forgotten_at = max(forgotten_at, ?) WHERE uid = ? AND signature = ?",
+            (wish.time, *key),
+        )
+        query = "SELECT DISTINCT family, pool FROM runs WHERE uid = ? AND signature = ?"
+        for groups in db.execute(query, key).fetchall():
+            changes.touch_groups(db, groups)

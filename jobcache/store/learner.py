@@ -1,0 +1,85 @@
+"""Picks a signature's runs from the store, and has `jobcache.learning` turn them into estimates."""
+
+from __future__ import annotations
+
+import json
+import re
+import sqlite3
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Optional
+
+from jobcache.learning import r_opt, r_predict
+from jobcache.learning.r_predict import Knowledge, Sample
+from jobcache.learning.walltime import pieces, planning
+from jobcache.store import groups
+from jobcore import codec
+from jobcore.records import Run, Tuned
+
+_GOES_ON = """instr(body, '"goes_on":true')"""
+_JOB_ID = re.compile(r'"job_id":("[^"]*")')
+_MOST_STOPS = 5000  # the latest attempts that a walltime plan ended, among which a job's earlier ones are sought
+
+
+def knowledge_of(db: sqlite3.Connection, uid: int, signature: str) -> Knowledge:
+    """From the signature's runs since it was last forgotten, for each server type."""
+    if uid == r_predict.GROUPS_UID:
+        return groups.knowledge_of(db, signature)
+    label, pinned, since = db.execute(
+        "SELECT label, pinned_mib, forgotten_at FROM signatures WHERE uid = ? AND signature = ?", (uid, signature)
+    ).fetchone()
+    estimates = (_estimate(db, uid, signature, name, since) for name in _server_types(db, uid, signature))
+    return Knowledge(signature, label, tuple(filter(None, estimates)), pinned)
+
+
+def _estimate(
+    db: sqlite3.Connection, uid: int, signature: str, server_type: str, since: float
+) -> Optional[r_predict.Estimate]:
+    key, where = (uid, signature, server_type, since), "WHERE uid = ? AND signature = ? AND server_type = ?"
+
+    def latest(count: int, which: str = "1", column: str = "body") -> list[str]:
+        query = f"SELECT {column} FROM runs {where} AND ended > ? AND {which} ORDER BY ended DESC LIMIT {count}"
+        return [text for (text,) in db.execute(query, key)][::-1]
+
+    def runs(count: int, which: str = "1") -> list[Run]:
+        return [codec.loads(Run, body) for body in latest(count, which)]
+
+    def samples(count: int, which: str = "1") -> list[Sample]:
+        rows = json.loads(f"[{','.join(latest(count, which, 'coalesce(sample, body)'))}]")
+        return [Sample(*r) if isinstance(r, list) else r_predict.sample_of(codec.decode(Run, r)) for r in rows]
+
+    history = samples(r_predict.HISTORY)
+    if not history:
+        return None
+    attempts = runs(r_predict.HISTORY) if any(sample.reruns for sample in history) else []
+    if any(run.attempt or run.goes_on for run in attempts):
+        # Many jobs that are still under way must not crowd out those that have ended.
+        ends = runs(r_predict.HISTORY, f"NOT {_GOES_ON}")
+        earlier = _earlier_attempts(ends, latest(_MOST_STOPS, _GOES_ON))
+        attempts = sorted({run.id: run for run in (*attempts, *ends, *earlier)}.values(), key=lambda run: run.ended)
+        history = list(map(r_predict.sample_of, pieces.joined(attempts)))
+    anchors = samples(1, "anchors") if any(sample.saw_less for sample in history) else []
+    estimate = r_predict.estimate_from(server_type, history, *(anchor.demand_mib for anchor in anchors))
+    estimate = codec.changed(estimate, latest_job=json.loads(latest(1)[0])["job_id"])
+    if attempts:
+        estimate = replace(estimate, walltime=planning.plan(attempts))
+    tuned = db.execute(f"SELECT body FROM tunings {where} AND time > ?", key).fetchone()
+    special = runs(r_opt.WINDOW, "evidence")
+    if not (tuned or special):  # then no run has been let below its demand on purpose
+        return estimate
+    recent = list(filter(r_predict.is_usable, runs(r_predict.WINDOW)))
+    return replace(estimate, evidence=r_opt.gather(recent, special, tuned and codec.loads(Tuned, tuned[0])))
+
+
+def _earlier_attempts(ends: Sequence[Run], bodies: Sequence[str]) -> Iterator[Run]:
+    """Those of `bodies` that belong to the same jobs. Decoding them all would take too long."""
+    jobs = {json.dumps(run.job_id) for run in ends if run.attempt}
+    return (codec.loads(Run, body) for body in bodies if (job := _JOB_ID.search(body)) and job[1] in jobs)
+
+
+def _server_types(db: sqlite3.Connection, uid: int, signature: str) -> Iterator[str]:
+    # One index seek for each type, where DISTINCT would walk every run of the signature.
+    following = "SELECT min(server_type) FROM runs WHERE uid = ? AND signature = ? AND server_type > ?"
+    name = ""
+    while (name := db.execute(following, (uid, signature, name)).fetchone()[0]) is not None:
+        yield name

@@ -1,0 +1,68 @@
+"""jobfit's entries in a Slurm job's AdminComment, which no user can write and every node can ask for.
+
+They are words, `name=value`, after whatever else is there. In a comment that is a JSON object they are members.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, Optional
+
+from jobcore.tag import Keeping, OwnMemory
+
+DECISION, OWN_MINUTES, OWN_MEMORY = "jobfit", "jobfit-minutes", "jobfit-memory"
+WHOLE_MIB = {"host": "jobfit-mib-Node", "cpus": "jobfit-mib-CPU"}  # of a job whose attempts have their own memory
+_NAMES = (DECISION, OWN_MINUTES, OWN_MEMORY, *WHOLE_MIB.values())
+_OWN_MEMORY = re.compile(r"(\d{1,12}):(host|cpus|gpus):(\d{1,9}):(\d{1,9}):(raise|exact|watch)(?::(\d{1,9}))?", re.A)
+
+
+def _as_object(comment: str) -> Optional[dict[str, Any]]:
+    try:
+        members: Optional[dict[str, Any]] = json.loads(comment) if comment.lstrip().startswith("{") else None
+    except (ValueError, RecursionError):
+        return None
+    return members
+
+
+def with_entries(comment: str, entries: Mapping[str, str]) -> str:
+    """The comment with these entries in place of jobfit's earlier ones."""
+    members = _as_object(comment)
+    if members is not None:
+        return json.dumps({**{name: value for name, value in members.items() if name not in _NAMES}, **entries})
+    others = [word for word in comment.split() if "=" not in word or word.partition("=")[0] not in _NAMES]
+    return " ".join([*others, *(f"{name}={value}" for name, value in entries.items())])
+
+
+def _entry(comment: str, name: str) -> str:
+    members = _as_object(comment)
+    if members is None:
+        members = dict(word.partition("=")[::2] for word in comment.split())
+    return str(members.get(name, ""))
+
+
+def decision_id(comment: str) -> Optional[str]:
+    """The decision id in the comment, or None if it has no valid one."""
+    found = _entry(comment, DECISION)
+    return found if re.fullmatch(r"[0-9a-f]{16}", found) else None
+
+
+def own_memory(comment: str) -> Optional[OwnMemory]:
+    """The memory that the user asked for, as the comment records it, or None if it has no valid entry."""
+    found = _OWN_MEMORY.fullmatch(_entry(comment, OWN_MEMORY))
+    if found is None:
+        return None
+    return OwnMemory(int(found[1]), found[2], int(found[3]), int(found[4]), Keeping(found[5]), int(found[6] or 0))
+
+
+def own_minutes(comment: str) -> Optional[int]:
+    """The time limit that the user asked for, of a job that has a walltime plan."""
+    found = _entry(comment, OWN_MINUTES)
+    return int(found) if re.fullmatch(r"\d{1,10}", found, re.A) else None
+
+
+def format_own_memory(own: OwnMemory) -> str:
+    """The value of the OWN_MEMORY entry, which `own_memory` reads back."""
+    more = f":{own.v2_swap_pct}" if own.v2_swap_pct else ""
+    return f"{own.each_mib}:{own.per}:{own.limit_pct}:{own.swap_pct}:{own.keeping.value}{more}"

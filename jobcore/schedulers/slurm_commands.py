@@ -1,0 +1,38 @@
+"""Runs Slurm's queries from a service, which does not have the admin's PATH."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+from typing import Optional
+
+from jobcore.site.model import Site
+
+USUAL_DIRECTORIES = "/usr/bin:/usr/local/bin:/opt/slurm/bin:/usr/local/slurm/bin:/cm/shared/apps/slurm/current/bin"
+_PATIENCE_S = 20
+
+
+def find(site: Site, program: str) -> Optional[str]:
+    """The path of a Slurm program: in `slurm.directory` if that is set, or else on PATH or in the usual places."""
+    return shutil.which(program, path=site.slurm.directory or f"{os.environ.get('PATH', '/bin')}:{USUAL_DIRECTORIES}")
+
+
+def query(site: Site, program: str, *arguments: str) -> Optional[str]:
+    """Run a Slurm program and return its output, or None if it is missing, fails or does not answer in time."""
+    path = find(site, program)
+    if path is None:
+        return None
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCONTROL_"))}
+    try:
+        done = subprocess.run(
+            [path, *arguments],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_PATIENCE_S,
+            check=True,
+        )
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return done.stdout.decode(errors="replace")

@@ -1,0 +1,1 @@
+"""Checks an admin's files, and writes the hooks."""

@@ -1,0 +1,153 @@
+"""Where a command takes its requests: to the submit service, or to the same code in this process."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import pwd
+import sqlite3
+from collections.abc import Callable, Iterator
+from typing import Optional
+
+from esub.dispatch import answer
+from esub.pipeline import Pipeline
+from esub.request import Submitter
+from esub.scheduler.cluster_watch import ask_and_apply
+from esub.service import queries
+from esub.service.access import Refused
+from esub.settings import Settings
+from esub.submitters import submitter_of
+from jobcache.learning.r_predict import NO_REPORT, Knowledge
+from jobcache.shared_fs import off_switch, site_key, spool
+from jobcache.shared_fs.mirror import Mirror
+from jobcache.shared_fs.snapshot import JobHistory
+from jobcore import codec
+from jobcore.errors import InputError, JobfitError
+from jobcore.records import DecisionRecord
+from jobcore.service import wire
+from jobcore.service.wire import Message
+from jobfit.context import Context
+
+Transport = Callable[[Message], Message]
+Warn = Callable[[str], None]
+_TIMEOUT_S = 30.0
+
+
+@contextlib.contextmanager
+def _warning(warn: Warn, consequence: str) -> Iterator[None]:
+    try:
+        yield
+    except (JobfitError, OSError, sqlite3.Error, ValueError) as error:
+        warn(f"{error}; {consequence}")
+
+
+def plain_counter(
+    desk: Pipeline, submitter: Submitter, record: Optional[Callable[[DecisionRecord], None]] = None
+) -> Transport:
+    """Decides in this process. `record` is given each decision that is to be kept."""
+
+    def serve(message: Message) -> Message:
+        result = answer(desk, submitter, message)
+        if result.ruling:
+            result.reply["record"] = codec.dumps(result.ruling.record)
+            if record and not result.ruling.repeat and "dry" not in message:
+                record(result.ruling.record)
+        return result.reply
+
+    return serve
+
+
+def service_counter(context: Context) -> Transport:
+    """Has this machine's submit service decide."""
+    return lambda message: _call(context, {**message, "wants_record": "1"})
+
+
+def decision_counter(context: Context, settings: Settings, warn: Warn) -> Transport:
+    """A broken store is reported and does not stop the decision, which then has no learned values."""
+    places, submitter = context.places, submitter_of(os.getuid())
+    if off_switch.is_off(places):
+        return lambda message: {"status": "pass", "reason": "jobfit is switched off"}
+    if not context.owns_state:
+        if not context.names_own_settings and wire.answers(places.submit_socket):
+            return service_counter(context)
+        warn(f"{places.state} is another user's, so there are no learned values")
+        return plain_counter(Pipeline(settings), submitter)
+    key, mirror = None, Mirror(places)
+    with _warning(warn, "nothing is learned until that is mended"):
+        places.prepare()
+        key = site_key.shared_key(places)
+        context.collect()
+    with _warning(warn, "learned values may be out of date"), places.as_account():
+        if key:
+            mirror.refresh()
+
+    def lookup(uid: int, signature: str) -> Optional[Knowledge]:
+        with _warning(warn, "there are no learned values"), places.as_account():
+            return mirror.lookup(uid, signature)
+        return None
+
+    def swap_lack(server_type: str) -> Optional[str]:
+        with _warning(warn, "no job goes below its demand"), places.as_account():
+            return mirror.swap_lack(server_type)
+        return NO_REPORT
+
+    def record(decision: DecisionRecord) -> None:
+        with _warning(warn, "the decision is not recorded"), places.as_account():
+            spool.write_batch(places.outbox, [decision])
+
+    pipeline = Pipeline(ask_and_apply(settings), key, lookup if key else None, swap_lack, site_key.tag_keys(places))
+    return plain_counter(pipeline, submitter, record)
+
+
+def whose(user: Optional[str]) -> Message:
+    """The field of a query that names another user, if one is given."""
+    if user is None:
+        return {}
+    try:
+        return {"uid": user if user.isdecimal() else str(pwd.getpwnam(user).pw_uid)}
+    except KeyError:
+        raise InputError(f"there is no user {user}; give a login name or a uid") from None
+
+
+def consult(context: Context, message: Message, warn: Warn) -> str:
+    """Returns the JSON of a query's result."""
+    if context.owns_state:
+        places = context.places
+        with _warning(warn, "the latest runs may be missing"):
+            context.collect()
+        with places.as_account(), contextlib.closing(Mirror(places)) as mirror:
+            with _warning(warn, "learned values may be out of date"):
+                mirror.refresh()
+            reply = queries.consult(places, os.getuid(), message, context.site)
+        if message["op"] in queries.WRITING:
+            context.collect()
+    else:
+        reply = _call(context, message)
+    if "refused" in reply:
+        raise Refused(reply["error"])
+    if reply.get("status") != "ok":
+        raise (InputError if reply.get("exit") == "2" else JobfitError)(reply.get("error", "no proper reply"))
+    return reply["result"]
+
+
+def stories_of(
+    context: Context, job: str, warn: Warn, user: Optional[str] = None, element: str = ""
+) -> list[JobHistory]:
+    """Newest first. `element` is the scheduler's id of the job that is meant, where `job` names its decision."""
+    result = consult(context, {"op": "why", "job": job, "element": element, **whose(user)}, warn)
+    return [codec.decode(JobHistory, story) for story in json.loads(result)[0]]
+
+
+def _call(context: Context, message: Message) -> Message:
+    try:
+        return wire.call(context.places.submit_socket, message, _TIMEOUT_S)
+    except OSError as error:
+        raise JobfitError(
+            f"the submit service does not answer at {context.places.submit_socket} ({error.strerror or error}); "
+            "ask an admin to start `jobfit serve submit` on this machine"
+        ) from None
+
+
+# Released names.
+Counter = Transport

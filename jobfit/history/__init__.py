@@ -1,1 +1,0 @@
-"""Past jobs from files: their formats, and their way into the store."""

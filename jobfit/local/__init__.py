@@ -1,0 +1,1 @@
+"""Runs jobs under a sidecar for `run`, `tune` and `profile`."""

@@ -1,0 +1,124 @@
+"""The searches of Lin's thesis. Each is a pure function of the batches so far, so a search resumes anywhere."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Optional
+
+from jobfit.local.tuning.cost import Batch, Node
+
+_GOLDEN = (1 + math.sqrt(5)) / 2
+
+
+@dataclass(frozen=True)
+class Search:
+    """All that a strategy knows: the node, the jobs' memory, and the batches so far."""
+
+    node: Node
+    upper_mib: int  # R_predict, or the user's own request where that is less
+    demand_mib: float
+    hot_mib: Optional[float]
+    remaining: int  # jobs that have not been started
+    batches: Sequence[Batch] = ()
+    repeats: int = 1  # this and the next are the sweep's
+    lowest_mib: Optional[int] = None
+    swap_s_per_mib: Optional[float] = None  # as measured on this server type
+
+    @property
+    def least(self) -> int:
+        """The parallelism at `upper_mib`, where a search starts."""
+        return self.node.parallelism(self.upper_mib)
+
+    @property
+    def fitting(self) -> int:
+        """The most jobs whose whole demand fits."""
+        return max(self.node.parallelism(math.ceil(self.demand_mib)), self.least)
+
+    def at(self, parallelism: int) -> list[Batch]:
+        """The batches that ran at this parallelism."""
+        return [batch for batch in self.batches if batch.parallelism == parallelism]
+
+    def cost_s(self, parallelism: int) -> float:
+        """The mean node-seconds for a job at this parallelism, or infinity if a batch was spoilt."""
+        return statistics.fmean(math.inf if batch.spoilt else batch.cost_s for batch in self.at(parallelism))
+
+    def unslowed_s(self) -> float:
+        """A job's time with all the memory that it needs."""
+        fit = [batch for batch in self.batches if batch.parallelism <= self.fitting and not batch.spoilt]
+        batches = _calmest(fit or self.batches[:1])
+        return max(statistics.fmean(batch.job_s - batch.foreign_s - batch.stall_s for batch in batches), 1e-3)
+
+    def job_s(self, parallelism: int) -> float:
+        """A job's mean time at this parallelism.
+
+        The batch's time is not used, since its slowest job is mostly noise.
+        """
+        if parallelism <= self.fitting or not self.at(parallelism):
+            return self.unslowed_s()
+        return statistics.fmean(batch.job_s for batch in _calmest(self.at(parallelism)))
+
+    def cheapest(self) -> int:
+        """The parallelism with the lowest cost so far, or `least` if no batch went well."""
+        tried = {batch.parallelism for batch in self.batches if batch.parallelism >= self.least}
+        best = min(sorted(tried), key=self.cost_s, default=self.least)
+        return best if best in tried and self.cost_s(best) < math.inf else self.least
+
+
+def _calmest(batches: Sequence[Batch]) -> Sequence[Batch]:
+    return [batch for batch in batches if not batch.disturbed] or batches
+
+
+@dataclass(frozen=True)
+class Step:
+    """A strategy's answer: the parallelism to try next or, if `final`, the one that it chooses and why."""
+
+    parallelism: int
+    final: bool = False
+    reason: str = ""
+
+
+def _try(search: Search, parallelism: int) -> Step:
+    if parallelism > search.remaining:
+        return Step(search.cheapest(), True, "too few jobs were left for another batch")
+    return Step(parallelism)
+
+
+def one_way(search: Search) -> Step:
+    """One more job at a time, until the cost rises or the slots run out."""
+    for parallelism in range(search.least, search.node.slots + 1):
+        if not search.at(parallelism):
+            return _try(search, parallelism)
+        if parallelism > search.least and search.cost_s(parallelism) > search.cost_s(parallelism - 1):
+            return Step(parallelism - 1, True, f"the cost rose at {parallelism} jobs")
+    return Step(search.node.slots, True, "every slot is in use")
+
+
+def golden(search: Search) -> Step:
+    """Golden-section search from 0 to R_predict. Reservations with the same parallelism share one batch."""
+    low, high, parallelism = 0.0, float(search.upper_mib), search.node.parallelism
+    while parallelism(low) - parallelism(high) > 1 and high - low > 1:
+        left, right = high - (high - low) / _GOLDEN, low + (high - low) / _GOLDEN
+        for reservation in (right, left):
+            if not search.at(parallelism(reservation)):
+                return _try(search, parallelism(reservation))
+        if search.cost_s(parallelism(left)) < search.cost_s(parallelism(right)):
+            high = right
+        else:
+            low = left
+    for end in (high, low):
+        if not search.at(parallelism(end)):
+            return _try(search, parallelism(end))
+    return Step(search.cheapest(), True, "the interval holds no other parallelism")
+
+
+def sweep(search: Search) -> Step:
+    """Every parallelism, each as often as asked, taking turns."""
+    most = search.node.parallelism(search.lowest_mib or 1)
+    for repeat in range(search.repeats):
+        for parallelism in range(search.least, most + 1):
+            if len(search.at(parallelism)) <= repeat:
+                return _try(search, parallelism)
+    return Step(search.cheapest(), True, "it was the cheapest of all")

@@ -1,0 +1,98 @@
+"""Finds lsb.acct from LSF's own configuration, and asks lshosts."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Optional
+
+from esub.lsf import configuration
+from esub.lsf.cluster.asking import ask_cluster
+from jobcore.errors import JobfitError
+from jobcore.findings import output_of
+from jobcore.site.model import Site
+from jobfit.logs import node_lists
+from jobfit.logs.asking.cluster import Cluster, Nodes, main_kind, short_name
+from jobfit.logs.formats.lsb_acct import read_lsb_acct
+from jobfit.logs.log import Log
+from jobfit.logs.past_job import PastJob
+from jobfit.logs.plausibility import PAGE_CACHE
+from jobfit.logs.tables.lines import open_lines
+from jobfit.plan.replay.score import Node
+
+_ELSEWHERE = "run this on the management host as LSF's administrator, or give a copy of lsb.acct as a FILE"
+
+
+def ask(site: Site, since: float, until: float) -> Cluster:
+    """Raises JobfitError, with the remedy."""
+    site, conf = _configured(site)
+    name, nodes = _cluster_name(), ask_nodes(site)
+    if limits := ask_cluster():
+        site = replace(site, clusters=(limits,))
+    counts_cache = configuration.is_enabled(conf, "LSB_CGROUP_MEM_INCLUDE_CACHE")
+    return Cluster(
+        name=name,
+        site=site,
+        logs=[
+            Log(file, site, format="lsb.acct", period=(since, until)) for file in _accounting_files(conf, name, since)
+        ],
+        node=nodes.usual,
+        notes=[f"LSF has LSB_CGROUP_MEM_INCLUDE_CACHE=Y: {PAGE_CACHE}"] * counts_cache,
+    )
+
+
+def ask_nodes(site: Site) -> Nodes:
+    """Ask lshosts for the sizes of the hosts. Raises JobfitError, with the remedy."""
+    hosts = output_of(*node_lists.LSHOSTS.split())
+    if not hosts:
+        raise JobfitError("lshosts does not answer; try again once it works here")
+    listed = node_lists.nodes_in(hosts, node_lists.LSHOSTS).nodes
+    sizes = {node.name: (node.cpus, round(node.memory_mib)) for node in listed}
+    return Nodes(Node(*main_kind(sizes.values())), sizes={short_name(name): size for name, size in sizes.items()})
+
+
+def accounted_jobs(site: Site, since: float, uid: Optional[int]) -> Iterator[PastJob]:
+    """Yield the jobs of one user, or of all, from those of LSF's logs that reach into the period.
+
+    Raises JobfitError, with the remedy.
+    """
+    site, conf = _configured(site)
+    for file in _accounting_files(conf, _cluster_name(), since):
+        with open_lines(file) as lines:
+            yield from (entry for entry in read_lsb_acct(lines, site, uid) if isinstance(entry, PastJob))
+
+
+def _configured(site: Site) -> tuple[Site, Mapping[str, str]]:
+    """Return the site with LSF's own settings in it, and the contents of lsf.conf."""
+    path = configuration.conf_path()
+    if not (shutil.which("lshosts") and path.is_file()):
+        raise JobfitError(f"LSF's commands or {path} are missing. {configuration.NO_PROFILE}")
+    try:
+        conf, config = configuration.read_conf(), configuration.read_config()
+    except OSError as error:
+        raise JobfitError(f"LSF's settings cannot be read: {error}; {_ELSEWHERE}") from None
+    return configuration.with_config(site, config), {"LSB_SHAREDIR": str(path.parent), **conf}
+
+
+def _cluster_name() -> str:
+    named = re.search(r"cluster name is (\S+)", output_of("lsid") or "")
+    return named[1] if named else ""
+
+
+def _accounting_files(conf: Mapping[str, str], cluster: str, since: float) -> list[Path]:
+    """lsb.acct and its archives, as far as they were written to in the period."""
+    shared = Path(conf["LSB_SHAREDIR"])
+    # Volclava has no directory for the cluster.
+    directory = shared / "logdir" if os.path.isdir(shared / "logdir") else shared / cluster / "logdir"
+    names = os.listdir(directory) if os.access(directory, os.R_OK) else []
+    found = [directory / name for name in sorted(names) if re.fullmatch(r"lsb\.acct(\.\d+)?(\.gz)?", name)]
+    if not found:
+        raise JobfitError(f"{directory} shows no lsb.acct; {_ELSEWHERE}")
+    recent = [file for file in found if file.stat().st_size and file.stat().st_mtime >= since]
+    if closed := next((file for file in recent if not os.access(file, os.R_OK)), None):
+        raise JobfitError(f"{closed} cannot be read; {_ELSEWHERE}")
+    return recent

@@ -1,0 +1,158 @@
+"""Reads the finished jobs in the output of `bjobs -o`."""
+
+from __future__ import annotations
+
+import math
+import re
+import time
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Optional
+
+from esub.lsf import adapter
+from esub.lsf.configuration import for_logs
+from esub.lsf.syntax.parm import COMMAND
+from esub.request import Request, Unreadable
+from jobcore import codec
+from jobcore.records import Ending
+from jobcore.site.model import Site
+from jobfit.logs.past_job import (
+    NEVER_RAN,
+    SEVERAL_HOSTS,
+    UNFINISHED,
+    Entry,
+    PastJob,
+    Row,
+    Skipped,
+    by_command,
+    by_name,
+    checked_mib,
+    steady_profile,
+    timing,
+)
+from jobfit.logs.tables.table import Header, Table
+from jobfit.logs.tables.unquoted import Cell
+from jobfit.logs.tables.values import CellFormat
+
+COMMAND_LINE = (
+    'bjobs -d -u all -o "jobid user stat queue job_name submit_time start_time finish_time run_time slots nexec_host '
+    "max_mem memlimit cpu_used effective_resreq exit_reason sub_cwd command delimiter='|'\""
+)
+NAMES = {
+    **{"job": "jobid", "index": "jobindex", "user": "user", "status": "stat", "queue": "queue", "name": "jobname"},
+    **{"project": "projname project", "line": "command cmd", "directory": "subcwd execcwd", "reason": "exitreason"},
+    **{"submit": "submittime", "start": "starttime", "end": "finishtime", "elapsed": "runtime", "cpu_time": "cpuused"},
+    **{"cpus": "slots nallocslot nreqslot minreqproc", "hosts": "nexechost", "interactive": "interactive"},
+    **{"peak": "maxmem", "limit": "memlimit", "memory": "mem", "requirement": "effectiveresreq combinedresreq resreq"},
+    **{"exclusive": "exclusive", "host_list": "exechost"},
+}
+_FREE = frozenset(
+    "command cmd jobname effectiveresreq combinedresreq resreq exitreason subcwd execcwd jobdescription".split()
+)
+_STARTS = {
+    title: re.compile(pattern, re.I)
+    for titles, pattern in (
+        ("jobid", r"\s*\d+(?:\[\d+\])?\s*$"),
+        ("stat", r"\s*[A-Z]{3,5}\s*$"),
+        ("runtime cpuused slots maxmem memlimit mem", r"\s*(?:\d|-?\s*$)"),
+        ("submittime starttime finishtime", r"\s*(?:[A-Z]{3} +\d|\d{2}|-?\s*$)"),
+        ("effectiveresreq combinedresreq resreq", r"\s*(?:\w+\[|\d+\*|\{|-?\s*$)"),
+        ("subcwd execcwd", r"\s*(?:[/$]|-?\s*$)"),
+    )
+    for title in titles.split()
+}
+_UNFINISHED = frozenset("PEND RUN PROV PSUSP USUSP SSUSP WAIT UNKWN ZOMBI".split())
+_REASONS = {"memlimit": Ending.SCHEDULER_LIMIT, "memory": Ending.SCHEDULER_LIMIT, "run": Ending.WALLTIME}
+_NO_YEAR = re.compile(r"[A-Za-z]{3} +\d\d? \d\d?:\d\d(?::\d\d)?")
+_ESTIMATE = re.compile(r" [ELX]$")  # the letter after a finish time
+_DAY_S = 86400
+
+
+def cells_of(header: Header) -> list[Cell]:
+    """What each column may hold, by which a row is divided when users' text has the delimiter in it."""
+    titles = [re.sub(r"[\W_]", "", title.lower()) for title in header.titles]
+    return [Cell(title in _FREE, _STARTS.get(title), "[]" * title.endswith("resreq")) for title in titles]
+
+
+def read_bjobs(table: Table, site: Site) -> Iterator[Entry]:
+    """Yield each finished job, and a `Skipped` for every other row."""
+    site = for_logs(site)
+    for line, cells in table:
+        try:
+            yield Skipped(line, cells) if isinstance(cells, str) else _job(Row(cells, table.columns), table, site, line)
+        except (ValueError, Unreadable) as error:
+            yield Skipped(line, str(error))
+
+
+def _time(notation: CellFormat, text: str) -> float:
+    """LSF leaves out the year, so such a date is the latest that is not yet to come."""
+    text = _ESTIMATE.sub("", text)
+    if not _NO_YEAR.fullmatch(text):
+        return notation.time(text)
+    year = datetime.now().year
+    while text.lower().split()[:2] == ["feb", "29"] and year % 4:
+        year -= 1
+    moment = notation.time(f"{text} {year}")
+    return moment if moment < time.time() + _DAY_S else notation.time(f"{text} {year - 1}")
+
+
+def _job(row: Row, table: Table, site: Site, line: int) -> Entry:
+    status, notation = row.text("status").upper(), table.notation
+    if status in _UNFINISHED:
+        return Skipped(line, UNFINISHED, bad=False)
+    if status not in ("DONE", "EXIT"):
+        raise ValueError(f'"{status[:40]}" is not a status of an LSF job')
+    submitted, started, ended = (
+        row.read(key, lambda text: _time(notation, text)) for key in ("submit", "start", "end")
+    )
+    if started is None and row.text("start") and status == "EXIT":
+        return Skipped(line, NEVER_RAN, bad=False)
+    times = timing(submitted, started, ended, row.measure("elapsed", notation.seconds, "s"))
+    reason = re.search(r"memlimit|memory|run(?= ?(?:time )?limit)", row.text("reason").lower())
+    ending = Ending.COMPLETED if status == "DONE" else _REASONS[reason[0]] if reason else Ending.FAILED
+    request, element = _request(row, notation, site), re.search(r"\[\d+\]$", row.text("name"))
+    index = element[0] if element else f"[{row.text('index')}]" if row.read("index", notation.count) else ""
+    name = row.text("name").removesuffix(index)
+    identity = by_command(request) if request.work.text else by_name(name, request.work.cwd)
+    return PastJob(
+        *(row.text("job").removesuffix(index) + index, row.text("user"), request, identity, ending),
+        *(checked_mib(row.measure("peak", notation.mib, site.lsf.unit.lower())), *times),
+        name="" if request.work.text else name,
+        doubt=SEVERAL_HOSTS if max(_hosts(row, notation), request.form.least_hosts) > 1 else None,
+        cpu_profile=steady_profile(row.measure("cpu_time", notation.seconds, "s"), times[0]),
+    )
+
+
+def _hosts(row: Row, notation: CellFormat) -> int:
+    """Return how many hosts the job ran on, or 1 if no column says. exec_host is written like 4*node1:4*node2."""
+    named = {host.rpartition("*")[2] for host in row.text("host_list").split(":")}
+    return row.read("hosts", notation.count) or len(named)
+
+
+def _request(row: Row, notation: CellFormat, site: Site) -> Request:
+    def text(key: str) -> str:
+        return row.read(key, str) or ""
+
+    def mib(key: str) -> Optional[int]:
+        size = checked_mib(row.measure(key, notation.mib, site.lsf.unit.lower()))
+        return math.ceil(size) if size else None
+
+    requirement, slots = text("requirement"), row.read("cpus", notation.count) or 1
+    if "span[" not in requirement and _hosts(row, notation) == 1:
+        requirement += " span[hosts=1]"
+    parm = {
+        **{adapter.RES_REQ: requirement, adapter.TASKS: str(slots), COMMAND: text("line")},
+        **{"LSB_SUB_QUEUE": text("queue"), "LSB_SUB_JOB_NAME": text("name"), "LSB_SUB_PROJECT_NAME": text("project")},
+        **{"LSB_SUB_INTERACTIVE": text("interactive")[:1], "LSB_SUB_EXCLUSIVE": text("exclusive")[:1]},
+    }
+    request = adapter.read_job(
+        {key: value for key, value in parm.items() if value}, site, text("directory"), {}
+    ).request
+    hosts = max(_hosts(row, notation), request.form.least_hosts)
+    # bjobs shows the limit as it was typed.
+    amounts = {"limit_mib": (mib("limit") or 0) * {"task": slots, "host": hosts}.get(site.lsf.limit_per, 1)}
+    # LSF's own MEM is the use, in Mbytes or the like. A size that is written otherwise is somebody's request.
+    if not (request.resources.memory_mib or text("memory").lower().endswith("bytes")):
+        amounts["reservation_mib"] = mib("memory") or 0
+    resources = codec.changed(request.resources, **{field: size for field, size in amounts.items() if size})
+    return codec.changed(request, resources=resources, work=codec.changed(request.work, text=text("line") or None))

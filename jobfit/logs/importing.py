@@ -1,0 +1,108 @@
+"""Turns past jobs into runs, under the rough signatures of `esub.signature.imported`."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import hashlib
+import itertools
+import pwd
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Optional
+
+from esub.signature import imported
+from jobcache.learning.r_predict import ANY_SERVER_TYPE
+from jobcache.shared_fs import spool
+from jobcache.store import collector
+from jobcache.store.measured import new_memory
+from jobcore import bounds
+from jobcore.records import Origin, Run, Usage
+from jobcore.site.paths import Places
+from jobfit.logs.log import Log, timed
+from jobfit.logs.past_job import PastJob
+
+NO_ACCOUNT = 1 << 32  # and above: users who have none here, and whose runs therefore size nobody's jobs
+_CHUNK = 10_000
+
+
+@dataclass
+class Imported:
+    """What came of one log."""
+
+    runs: int = 0
+    new: Optional[int] = None  # known only where the store is
+    weak: collections.Counter[str] = field(default_factory=collections.Counter)  # kept, but not learned from
+    strangers: set[str] = field(default_factory=set)
+
+
+@functools.lru_cache(maxsize=100_000)
+def uid_of(name: str) -> int:
+    """A name with no account here gets a uid of its own, above all real ones."""
+    try:
+        return pwd.getpwnam(name).pw_uid
+    except (KeyError, ValueError):
+        return NO_ACCOUNT + int.from_bytes(hashlib.blake2b(name.encode(), digest_size=5).digest(), "big")
+
+
+def import_log(log: Log, places: Places, key: bytes, default_uid: int, advance: Callable[[int], object]) -> Imported:
+    """What has been taken in stays if a later part fails, and doing it again adds only the rest."""
+    with places.as_account():
+        here = collector.collects_here(places)
+    result = Imported(new=0 if here else None)
+    runs, measured = _runs(log, key, default_uid, result), new_memory()
+    while chunk := list(itertools.islice(runs, _CHUNK)):
+        if result.new is not None:
+            result.new += collector.add_imported(places, chunk, measured)
+        else:
+            with places.as_account():
+                spool.write_batch(places.spool, chunk)
+        result.runs += len(chunk)
+        advance(len(chunk))
+    return result
+
+
+def _runs(log: Log, key: bytes, default_uid: int, result: Imported) -> Iterator[Run]:
+    sign = functools.lru_cache(maxsize=100_000)(lambda digest: imported.sign(digest, key))
+    for job, submitted, started, ended in timed(iter(log)):
+        uid = uid_of(job.user) if job.user else default_uid if job.uid is None else job.uid
+        if uid >= NO_ACCOUNT:
+            result.strangers.add(job.user)
+        request, peak_mib = job.request, _peak_mib(job)
+        gap = None if job.ending.for_memory else "no peak was logged" if peak_mib is None else job.doubt
+        if weak := gap or job.identity.unlearnable:
+            result.weak[weak] += 1
+        # A job with no id of its own is known by its figures, so that it may move within the file.
+        which = job.job_id if job.ended is None or not job.job_id.startswith("line-") else f"{peak_mib}"
+        name = imported.sign(f"{uid} {which} {job.identity.digest} {round(job.ended or 0)} {round(job.elapsed_s)}", key)
+        queue, stranger = " ".join(request.placement.queues)[:200], job.user[:200] if uid >= NO_ACCOUNT else None
+        origin = Origin(log.format or "", job.identity.label, submitted, queue or None, request.project, stranger)
+        run = Run(
+            id=f"import.{round(job.ended or 0):011d}.{name}",
+            part="",
+            uid=uid,
+            scheduler=request.scheduler,
+            job_id=job.job_id[:200],
+            hosts=(),
+            server_type=ANY_SERVER_TYPE,
+            started=started,
+            ended=ended,
+            usage=Usage(elapsed_s=job.elapsed_s, demand_mib=peak_mib),
+            ending=job.ending,
+            expected_hosts=0,
+            signature=None if job.identity.unlearnable else sign(job.identity.digest),
+            requested=request.resources,
+            gaps=(gap,) if gap else (),
+            input_mib=job.identity.input_mib,
+            imported=origin,
+        )
+        if fault := bounds.fault_of(run):
+            log.skipped[fault.partition(":")[0]] += 1
+        else:
+            yield run
+
+
+def _peak_mib(job: PastJob) -> Optional[float]:
+    """A job that was killed for memory needed at least what it had asked for."""
+    bound = job.request.resources.memory_mib if job.ending.for_memory else None
+    return round(max(job.peak_mib or 0, bound or 0), 3) or None

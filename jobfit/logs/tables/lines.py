@@ -1,0 +1,137 @@
+"""A text file as numbered lines, read once and in little memory, whether or not it is compressed."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import gzip
+import io
+import itertools
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from jobcore.errors import InputError
+
+MAX_BYTES = 32 << 30  # unpacked
+MAX_LINE = 1 << 20
+MAX_BLANK_LINES = 1_000_000  # beyond one for each line of text
+MAX_PACKING, ANY_PACKING_BYTES = 200, 4 << 20  # how many times smaller gzip may have made it, unless it is so small
+HEAD, HEAD_SIZE = 500, 4 << 20  # the lines that tell the format
+_OTHER_FILES = {
+    b"PK\x03\x04": "a spreadsheet or zip file; save it as CSV",
+    b"\xd0\xcf\x11\xe0": "a spreadsheet; save it as CSV",
+    b"\xfd7zX": "packed with xz; unpack it, or pipe it from xzcat and give - as the file",
+    b"\x28\xb5\x2f\xfd": "packed with zstd; unpack it, or pipe it from zstdcat and give - as the file",
+    b"BZh": "packed with bzip2; unpack it, or pipe it from bzcat and give - as the file",
+}
+_JSON = re.compile(r'\s*(?:\[\s*)?\{\s*(?:"|\}|$)|\s*\[\s*\]?\s*$')
+_COMPLAINT = re.compile(r"[\w./-]+: (?:warning|error|info|debug\d?|verbose): ", re.I)  # as saved with 2>&1
+Line = tuple[int, str]
+
+
+class Lines:
+    """`head` holds the first lines, to tell the format by. Blank ones are left out.
+
+    Of JSON it holds only the first, and `pieces` has the whole text.
+    """
+
+    def __init__(self, path: Path, text: TextIO) -> None:
+        self.path, self._text, self.is_json = path, text, False
+        self._rest = self._read()
+        self.head: list[Line] = []
+        size = 0
+        for entry in self._rest:
+            self.head.append(entry)
+            size += len(entry[1])
+            if len(self.head) == HEAD or size >= HEAD_SIZE:
+                break
+        if not self.head:
+            raise InputError(f"{path}: the file is empty; check the command that wrote it")
+        if any("\0" in line for _, line in self.head[:3]):
+            raise InputError(f"{path}: not a text file; give plain text, or that packed with gzip")
+        self.head = self.head[-1:] if self.is_json else self.head
+
+    def __iter__(self) -> Iterator[Line]:
+        return itertools.chain(self.head, self._rest)
+
+    def pieces(self) -> Iterator[str]:
+        """Yield the text of a file of JSON, whose lines may have any length."""
+        yield self.head[0][1]
+        yield from iter(lambda: self._text.read(MAX_LINE), "")
+
+    def _read(self) -> Iterator[Line]:
+        """Yield the lines of text, or those up to the first of JSON."""
+        blank, may_be_json = 0, True
+        for number, line in enumerate(iter(lambda: self._text.readline(MAX_LINE), ""), 1):
+            if may_be_json and _JSON.match(line[:4096]):
+                self.is_json = True
+                yield number, line
+                return
+            if len(line) == MAX_LINE and not line.endswith("\n"):
+                raise InputError(f"{self.path}:{number}: the line is over 1 MiB long; is this the right file?")
+            if line.isspace():
+                blank += 1
+                if blank - (number - blank) > MAX_BLANK_LINES:
+                    raise InputError(f"{self.path}:{number}: over {MAX_BLANK_LINES:,} blank lines; take them out")
+            else:
+                may_be_json = may_be_json and bool(_COMPLAINT.match(line))
+                yield number, line.rstrip("\n\x1a")
+
+
+class _Counted(io.RawIOBase):
+    """The bytes of a file or a pipe, up to MAX_BYTES."""
+
+    def __init__(self, path: Path, source: Any) -> None:
+        self._path, self._source, self.size = path, source, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count: int = self._source.readinto(buffer)
+        self.size += count
+        _check_size(self._path, self.size)
+        return count
+
+
+class _Unpacked(_Counted):
+    """The bytes that a gzip file holds, as long as they are in proportion to it."""
+
+    def __init__(self, path: Path, source: Any) -> None:
+        self._packed = _Counted(path, source)
+        super().__init__(path, gzip.GzipFile(fileobj=self._packed))
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            count = super().readinto(buffer)
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise InputError(f"{self._path}: the gzip data is damaged ({error}); copy it again") from None
+        if self.size > max(ANY_PACKING_BYTES, MAX_PACKING * self._packed.size):
+            raise InputError(
+                f"{self._path}: it unpacks to over {MAX_PACKING} times its size; check it, and unpack it first"
+            )
+        return count
+
+
+def _check_size(path: Path, size: int) -> None:
+    if size > MAX_BYTES:
+        raise InputError(f"{path}: it holds over {MAX_BYTES >> 30} GiB; split it, or give a shorter period")
+
+
+@contextlib.contextmanager
+def open_lines(path: Path) -> Iterator[Lines]:
+    """Open a file, plain or gzip, or standard input for `-`. A byte that is not UTF-8 is kept, as in a file's name."""
+    with open("/dev/stdin" if str(path) == "-" else path, "rb") as file:
+        _check_size(path, os.fstat(file.fileno()).st_size)
+        data = io.BufferedReader((_Unpacked if file.peek(2)[:2] == b"\x1f\x8b" else _Counted)(path, file))
+        start = data.peek(4)[:4]
+        for magic, what in _OTHER_FILES.items():
+            if start.startswith(magic):
+                raise InputError(f"{path}: this is {what}")
+        is_utf16 = start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        encoding, errors = ("utf-16", "replace") if is_utf16 else ("utf-8-sig", "surrogateescape")
+        yield Lines(path, io.TextIOWrapper(data, encoding, errors))

@@ -1,0 +1,216 @@
+"""Tables as schedulers print them and as spreadsheets save them: any separator, and a header that may come late."""
+
+from __future__ import annotations
+
+import collections
+import csv
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Optional, Union
+
+from jobcore.errors import InputError
+from jobfit.logs.tables.lines import Line, Lines
+from jobfit.logs.tables.unquoted import Cell, Layout
+from jobfit.logs.tables.values import UNITS, CellFormat
+
+_SEPARATORS = ("|", "\t", ";", ",")
+SPACES = " "
+_OWN_SEPARATOR = re.compile(r"[A-Za-z_]+([^\w \"(\[%]{1,8})[A-Za-z%]")
+_RULER = re.compile(r" *-{2,}(?: +-{2,})+ *")
+_QUOTED = re.compile(r'"(?:[^"]|"")*"')
+_QUOTED_FIRST = re.compile(rf"{_QUOTED.pattern}\|")
+# Between spaces, a date or an amount with its unit is still one cell, as in `Mar  3 08:00 L` and `2 Gbytes`.
+_WORD = re.compile(
+    r"[A-Z][a-z]{2} +\d\d? \d\d:\d\d(?::\d\d)?(?: 20\d\d)?(?: [ELX])?(?!\S)|\d{4}-\d\d-\d\d \d\d:[\d:.]+(?!\S)"
+    r"|[\d.]+ (?:[KMGT](?:bytes|i?B)?|second\(s\))(?!\S)|\S+"
+)
+_TITLE_LINES = 30
+_LINES_OF_A_ROW = 20
+Spans = tuple[tuple[int, Optional[int]], ...]
+Names = Mapping[str, str]  # for each column, the names that it goes by: the best first, with spaces between
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column's title, its position, and the unit that the title names."""
+
+    title: str
+    position: int
+    unit: Optional[str] = None  # from its title, as in `peak (MiB)`
+
+
+@dataclass(frozen=True)
+class Header:
+    """A table's header row, with the columns that were recognised in it."""
+
+    line: int
+    separator: str
+    titles: tuple[str, ...]
+    columns: Mapping[str, Column]
+    spans: Spans = ()  # of columns of a fixed width, which a row of dashes shows
+
+    def split(self, line: str) -> list[str]:
+        return _cut(line, self.spans) if self.spans else _split(line, self.separator)
+
+    @property
+    def unused(self) -> list[str]:
+        used = {column.position for column in self.columns.values()}
+        return [title.strip()[:40] for at, title in enumerate(self.titles) if title.strip() and at not in used]
+
+
+def _cut(line: str, spans: Spans) -> list[str]:
+    """Cut a line into cells of fixed widths. A scheduler pads them by bytes, and other programs by characters."""
+    if not line.isascii():
+        data = line.encode(errors="surrogateescape")
+        if not any(data[start - 1 : start].strip() for start, _ in spans[1:]):
+            return [data[start:end].decode(errors="surrogateescape") for start, end in spans]
+    return [line[start:end] for start, end in spans]
+
+
+def _split(line: str, separator: str) -> list[str]:
+    if separator == SPACES:
+        return _WORD.findall(line)
+    if '"' not in line or separator not in _SEPARATORS:
+        return line.split(separator)
+    if separator == "|" and not _QUOTED_FIRST.match(
+        line
+    ):  # sacct quotes nothing, and a program that saves it again little
+        return [cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) else cell for cell in line.split(separator)]
+    try:
+        return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    except csv.Error:
+        return [line]
+
+
+def cleaned(cell: str) -> str:
+    """Return a cell without the spaces around it, and with plain ones for the no-break spaces that pasting brings."""
+    return cell.replace("\u00a0", " ").strip()
+
+
+def columns_of(titles: Sequence[str], names: Names) -> dict[str, Column]:
+    """The columns that these titles name."""
+    spelt: dict[str, Column] = {}
+    for position, title in enumerate(titles):
+        words = re.findall(r"[a-z0-9%]+", title.lower())
+        unit = words[-1] if len(words) > 1 and words[-1] in UNITS else None
+        spelt.setdefault("".join(words), Column(title.strip(), position))
+        if unit:
+            spelt.setdefault("".join(words[:-1]), Column(title.strip(), position, unit))
+    found = {key: next((spelt[name] for name in text.split() if name in spelt), None) for key, text in names.items()}
+    return {key: column for key, column in found.items() if column}
+
+
+def _readings(line: str, below: str, *, printed: bool) -> Iterator[tuple[str, Spans]]:
+    """The ways in which a header may be divided, the likeliest first."""
+    if printed and _RULER.fullmatch(below):
+        starts = [dashes.start() for dashes in re.finditer("-+", below)]
+        yield SPACES, tuple(zip(starts, [*starts[1:], None]))
+    if printed and (own := _OWN_SEPARATOR.match(line)):
+        yield own[1], ()
+    usual = [each for each in _SEPARATORS if each in line]
+    yield from ((each, ()) for each in usual or [_SEPARATORS[0], *SPACES * printed])
+
+
+def _names_most(named: int, columns: int) -> bool:
+    """Whether a line names enough of a header's columns to be a header too."""
+    return named > max(2, columns / 2)
+
+
+def find_header(lines: Lines, names: Names, *, printed: bool = False, separator: str = "") -> Optional[Header]:
+    """The first of the lines that name the most columns.
+
+    `printed` also allows for what a scheduler prints: columns set apart by spaces, or by any delimiter.
+    `separator` is for one that is known.
+    """
+    head = [(number, line[:20_000]) for number, line in lines.head[: _TITLE_LINES + 1]]
+    candidates = [
+        Header(number, each, titles, columns_of(titles, names), spans)
+        for (number, line), (_, below) in zip(head[:_TITLE_LINES], [*head[1:], (0, "")])
+        for each, spans in ([(separator, ())] if separator else _readings(line, below, printed=printed))
+        for titles in [tuple(Header(number, each, (), {}, spans).split(line))]
+    ]
+    best = max(candidates, key=lambda header: len(header.columns))
+    # Where files were joined, a short first one must not pass for the title of the next.
+    for earlier in (each for each in candidates if each.line < best.line and each.separator == best.separator):
+        rows = (line for number, line in head if earlier.line < number < best.line)
+        is_header = _names_most(len(earlier.columns), len(best.columns))
+        if is_header and any(len(earlier.split(row)) == len(earlier.titles) for row in rows):
+            return earlier
+    return best if best.columns else None
+
+
+class Table:
+    """Yields each row's line number with its cells by column, or with what is wrong with it."""
+
+    def __init__(
+        self,
+        lines: Lines,
+        header: Header,
+        *,
+        dates: Optional[str] = None,
+        free: Sequence[str] = (),
+        cells: Optional[Sequence[Cell]] = None,
+    ) -> None:
+        """`free` are columns that may hold a `|` unquoted. The first that the table has takes any surplus.
+
+        `cells` says more, of every column, for a table in which several may hold any separator or a line break.
+        """
+        self._lines, self.header, self.columns = lines, header, header.columns
+        first = next((self.columns[key].position for key in free if key in self.columns), None)
+        plain = [Cell(free=at == first and header.separator in ("|", SPACES)) for at in range(len(header.titles))]
+        self._layout, self._joins = Layout(cells or plain, header.separator), bool(cells and not header.spans)
+        rows = (header.split(line) for number, line in lines.head if number > header.line)
+        positions = [column.position for column in self.columns.values()]
+        sample = [row[at].strip() for row in rows for at in positions if at < len(row)]
+        self.notation = CellFormat.of(sample, header.separator, dates)
+
+    def __iter__(self) -> Iterator[tuple[int, Union[dict[str, str], str]]]:
+        header = self.header
+        places = [(key, column.position) for key, column in self.columns.items()]
+        width, least = len(header.titles), max(at + 1 for at, title in enumerate(header.titles) if title.strip())
+        for number, line in self._layout.rows(self._rows()) if self._joins else self._rows():
+            cells = header.split(line)
+            if not "".join(cells).strip(" \t-=+"):
+                continue
+            if len(cells) > width:
+                cells = self._layout.fit(cells) or cells
+            if len(cells) < least or "".join(cells[width:]).strip():
+                yield number, f"{len(cells)} cells, where the header has {width}"
+            else:
+                yield number, {key: cleaned(cells[at]) for key, at in places}
+
+    def _rows(self) -> Iterator[Line]:
+        """A quoted cell may go on for a few lines. A quote that never closes spoils only its own row."""
+        source, ahead = iter(self._lines), collections.deque[Line]()
+        opens = re.compile(rf'(?:^|{re.escape(self.header.separator)})"(?:[^"]|"")*$')
+        titles = {title.strip().lower() for title in self.header.titles} - {""}
+        starts_with_title = re.compile(rf'[ "\ufeff]*(?:{"|".join(map(re.escape, titles))})(?!\w)', re.I).match
+        while entry := (ahead.popleft() if ahead else next(source, None)):
+            number, line = entry
+            if number <= self.header.line:
+                continue
+            if starts_with_title(line) and self._is_header_again(number, line, titles):
+                continue
+            if line.count('"') % 2 and opens.search(line[-4096:]):
+                while len(ahead) < _LINES_OF_A_ROW and (more := next(source, None)):
+                    ahead.append(more)
+                closing = next((at for at, (_, text) in enumerate(ahead, 1) if text.count('"') % 2), 0)
+                joined = "\n".join([line, *(text for _, text in list(ahead)[:closing])])
+                if len(self.header.split(joined)) == len(self.header.titles):
+                    line = joined
+                    for _ in range(closing):
+                        ahead.popleft()
+            yield number, line
+
+    def _is_header_again(self, number: int, line: str, titles: set[str]) -> bool:
+        """As where files were joined. Raises InputError if the rows below it have other columns."""
+        here, first = (
+            [title.strip(' "\ufeff').lower() for title in row] for row in (self.header.split(line), self.header.titles)
+        )
+        if here != first and _names_most(len(titles.intersection(here)), len(titles)):
+            raise InputError(
+                f"{self._lines.path}:{number}: a second header, with other columns than that of line "
+                f"{self.header.line}; give each part as a file of its own"
+            )
+        return here == first

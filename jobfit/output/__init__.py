@@ -1,0 +1,1 @@
+"""Writes what commands print and save."""

@@ -1,0 +1,68 @@
+"""Writes the files that a command's options name, so that a write that fails leaves the earlier file whole."""
+
+from __future__ import annotations
+
+import io
+import os
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Optional, Union
+
+from jobcore.errors import JobfitError
+from jobcore.files import write_atomic
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_DESCRIPTOR = re.compile(r"/dev/std(out|err)|/(dev|proc/[^/]+)/fd/\d+")
+
+
+def is_stdout(path: Optional[Path]) -> bool:
+    return str(path) == "-"
+
+
+def is_stream(path: Path) -> bool:
+    """Return whether the path is a device, a pipe or an open descriptor, which is written to and never replaced."""
+    return bool(_DESCRIPTOR.fullmatch(os.path.abspath(path))) or (path.exists() and not path.is_file())
+
+
+def write(path: Path, data: Union[bytes, Iterable[bytes]], mode: Optional[int] = 0o600) -> None:
+    """Write to a file, or for `-` to standard output. A file that is there keeps its mode and its owner.
+
+    A new one is private, since most name other users' jobs. With a `mode` of None, the umask decides.
+    """
+    pieces = [data] if isinstance(data, bytes) else data
+    if is_stdout(path):
+        sys.stdout.flush()
+        sys.stdout.buffer.writelines(pieces)
+    elif is_stream(path):
+        with open(path, "ab") as stream:
+            stream.writelines(pieces)
+    else:
+        try:
+            _replace(Path(os.path.realpath(path)), pieces, mode)
+        except OSError as error:
+            raise JobfitError(f"{path}: {error.strerror}, so it is left as it was; choose another place") from None
+
+
+def write_plot(path: Path, figure: Figure, dpi: int = 100) -> None:
+    """Write a figure in the format that the file's name ends in."""
+    picture = io.BytesIO()
+    figure.savefig(picture, format=path.suffix[1:].lower(), dpi=dpi)
+    write(path, picture.getvalue(), mode=None)
+
+
+def _replace(path: Path, pieces: Iterable[bytes], mode: Optional[int]) -> None:
+    if path.exists():
+        earlier = path.stat()
+        write_atomic(path, pieces, earlier.st_mode & 0o777, owner=(earlier.st_uid, earlier.st_gid))
+    else:
+        write_atomic(path, pieces, 0o666 & ~_umask() if mode is None else mode)
+
+
+def _umask() -> int:
+    mask = os.umask(0o077)
+    os.umask(mask)
+    return mask

@@ -1,0 +1,328 @@
+"""Decisions, runs and what is learned, as JSON and as text for people."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import importlib.util
+import itertools
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Optional
+
+from esub.decision.recorded import placement_of
+from esub.decision.sizing import below_demand
+from esub.routing.moves import describe_move
+from jobcache.learning.r_opt import slowdown
+from jobcache.learning.r_predict import Estimate, Knowledge, is_usable
+from jobcore.errors import InputError
+from jobcore.masking import Block
+from jobcore.masking import lines as lines
+from jobcore.masking import one_line as one_line
+from jobcore.masking import printable as printable
+from jobcore.records import Change, DecisionRecord, Ending, Outcome, Run, Usage
+from jobcore.resources import ABSENT, JSON_KEYS, NOTHING_KNOWN, WORDS, Missing, Resources, describe, number
+from jobcore.schedulers.traits import LOCAL
+from jobcore.units import format_mib, format_seconds
+
+Json = dict[str, Any]
+_IDLE_BELOW_MIB = 8
+_PLACEMENT = {"queue": "queue", "qos": "QOS", "project": "project", "constraint": "constraint"}
+_DELAYS = {
+    "swapin_delay_s": "swap-in",
+    "blkio_delay_s": "block I/O",
+    "freepages_delay_s": "reclaim",
+    "thrashing_delay_s": "thrashing",
+    "compact_delay_s": "compaction",
+    "cpu_delay_s": "CPU",
+}
+_ENDINGS = {
+    Ending.UNKNOWN: "its exit status is unknown",
+    Ending.COMPLETED: "completed",
+    Ending.FAILED: "failed",
+    Ending.SIGNALLED: "ended by a signal",
+    Ending.WALLTIME: "stopped at its walltime",
+    Ending.SCHEDULER_LIMIT: "killed at the scheduler's memory limit",
+    Ending.NODE_FULL: "killed because the node ran out of memory",
+    Ending.CEILING: "killed for passing its ceiling",
+}
+
+
+def warn(text: str) -> None:
+    print(f"jobfit: {one_line(text)}", file=sys.stderr)
+
+
+def print_json(value: Json) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def table(rows: Iterable[Sequence[object]], headers: Sequence[str] = ()) -> Block:
+    from tabulate import tabulate  # slow to import, and `run` prints no table
+
+    cells = [[one_line(str(cell)) for cell in row] for row in rows]
+    return Block(tabulate(cells, headers=list(map(one_line, headers)), tablefmt="plain", disable_numparse=True))
+
+
+@contextlib.contextmanager
+def progress(total: int, unit: str) -> Iterator[tuple[Callable[[int], object], Callable[[str], None]]]:
+    """On stderr: a function that advances the bar, which shows only at a terminal, and one that writes a line."""
+    from tqdm import tqdm
+
+    with tqdm(total=total or None, unit=unit, disable=None, leave=False) as bar:
+        yield bar.update, lambda text: bar.write(one_line(f"jobfit: {text}"), file=sys.stderr)
+
+
+def check_plot(path: Path) -> None:
+    """Before the work, which may take hours."""
+    if importlib.util.find_spec("matplotlib") is None:
+        raise InputError("--plot needs Matplotlib; install jobfit with its [plan] extra")
+    if path.suffix.lower() not in (".png", ".svg", ".pdf") or not os.access(path.parent, os.W_OK):
+        raise InputError(f"{path}: give a .png, .svg or .pdf file in a directory that you can write to")
+
+
+def size(mib: Optional[float], absent: str = "unknown") -> str:
+    return absent if mib is None else format_mib(mib)
+
+
+def counted(count: int, noun: str) -> str:
+    """The number with its noun, in the plural where it needs one."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def when(seconds: float) -> str:
+    """A time as local date and clock."""
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
+
+
+def _change_json(change: Change) -> Json:
+    return {
+        "field": JSON_KEYS.get(change.field, change.field),
+        "before": number(change.before),
+        "after": number(change.after),
+        "rule": change.rule,
+        "reason": change.reason,
+    }
+
+
+def resources_json(name: str, resources: Resources) -> Json:
+    gpus = resources.gpus
+    return {
+        name: {**resources.to_json(), "gpus": number(gpus)},
+        f"{name}_missing": {**resources.missing(), **({"gpus": gpus.value} if isinstance(gpus, Missing) else {})},
+    }
+
+
+def _outcome_json(outcome: Outcome, decision: Optional[DecisionRecord]) -> Json:
+    placement = placement_of(decision, outcome) if decision else {}
+    return {
+        "placement": {key: placement.get(key) for key in _PLACEMENT},
+        "moves": [vars(move) for move in outcome.moves],
+        "warnings": [text for _, text in outcome.warnings],
+        **resources_json("granted", outcome.granted),
+        "changes": [_change_json(change) for change in outcome.changes],
+        "rejected": outcome.rejected,
+        "ceiling_mib": outcome.ceiling_mib,
+        "notes": list(outcome.notes),
+        "attempts": [
+            {"request_s": seconds, "checkpoint": checkpoint, "memory_mib": mib or outcome.granted.memory_mib}
+            for (seconds, checkpoint), mib in itertools.zip_longest(outcome.attempts, outcome.attempt_mib)
+        ],
+    }
+
+
+def decision_json(decision: Optional[DecisionRecord], passed: Optional[str] = None) -> Json:
+    requested = decision.requested if decision else NOTHING_KNOWN
+    return {
+        **resources_json("requested", requested),
+        "gpu_types": list(decision.gpu_types) if decision else [],
+        **_outcome_json(decision.outcome if decision else Outcome(requested), decision),
+        "signature": decision and decision.signature,
+        "family": decision and decision.family,
+        "label": decision and decision.label,
+        "mode": decision and decision.mode,
+        "policy": decision and decision.policy,
+        "decision_id": decision and decision.id,
+        "shadow": _outcome_json(decision.shadow, decision) if decision and decision.shadow else None,
+        "control": bool(decision and decision.control),
+        "passed": passed,
+    }
+
+
+def run_json(run: Optional[Run]) -> Json:
+    if run is None:
+        return {"job_id": None, "usage": vars(Usage()), "ending": None}
+    return {
+        "job_id": run.job_id,
+        "usage": vars(run.usage),
+        "ending": run.ending.value,
+        "hosts": list(run.hosts),
+        "server_type": run.server_type,
+        "started": run.started,
+        "ended": run.ended,
+        "cgroup": run.cgroup,
+        "ceiling_mib": run.ceiling_mib,
+        "resident_cap_mib": run.resident_cap_mib,
+        "reservation_mib": number(run.granted.reservation_mib) if run.granted else None,
+        "reservations": [list(change) for change in run.reservations],
+        "walltime_s": number(run.granted.walltime_s) if run.granted else None,
+        "input_mib": run.input_mib,
+        "swap_tier": run.swap_tier,
+        "slowdown": slowdown(run),
+        "incomplete": list(run.incomplete),
+        "unknown": list(run.unknown),
+        "actions": [vars(action) for action in run.actions],
+        "timeline": [list(step) for step in run.timeline],
+        "cpus": number(run.granted.cpus) if run.granted else None,
+        "cpu_profile": [list(level) for level in run.cpu_profile],
+    }
+
+
+def r_opt_mib(estimate: Estimate) -> Optional[int]:
+    """At the default slowdown budget; `explain` shows what the policy's own makes of it."""
+    found = below_demand.optimum(estimate, below_demand.DEFAULT_BUDGET)
+    return found.mib if found else None
+
+
+def first_r_opt_mib(estimate: Estimate) -> Optional[int]:
+    """Return the R_opt that its ordinary runs suggest, at the default slowdown budget, or None.
+
+    A job that touched next to nothing was only waiting while it was sampled, which says nothing of its work.
+    """
+    if (estimate.hot_mib or 0) < _IDLE_BELOW_MIB:
+        return None
+    return below_demand.first_estimate_mib(estimate, below_demand.DEFAULT_BUDGET)
+
+
+def knowledge_json(knowledge: Knowledge) -> Json:
+    return {
+        **vars(knowledge),
+        "estimates": [
+            {
+                **asdict(estimate),
+                "scheduler_limits": estimate.scheduler_limits.value,
+                "r_opt_mib": r_opt_mib(estimate),
+                "first_r_opt_mib": first_r_opt_mib(estimate),
+            }
+            for estimate in knowledge.estimates
+        ],
+    }
+
+
+def _outcome_lines(outcome: Outcome) -> list[str]:
+    said = [f"Rejected: {outcome.rejected}"] if outcome.rejected else []
+    said += [f'{move.field} {describe_move(move)}, by rule "{move.rule}"' for move in outcome.moves]
+    for change in outcome.changes:
+        before, after = describe(change.field, change.before), describe(change.field, change.after)
+        said.append(f'{WORDS[change.field]} {before} -> {after}, by rule "{change.rule}": {change.reason}')
+    said += [f'Warning, by rule "{rule}": {text}' for rule, text in outcome.warnings]
+    return [*said, *outcome.notes]
+
+
+def decision_text(decision: DecisionRecord, held: Optional[Outcome] = None) -> str:
+    """`held` is what the scheduler has made of the job since, with the ceiling that goes with that."""
+    held = held or decision.outcome
+    has_changed = (held.granted, held.moves) != (decision.outcome.granted, decision.outcome.moves)
+    outcomes: dict[str, Optional[Outcome]] = {"granted": decision.outcome, "if enforced": decision.shadow}
+    if has_changed:
+        outcomes = {"at submission": decision.outcome, "held": held, "if enforced": decision.shadow}
+    shown = {title: outcome for title, outcome in outcomes.items() if outcome and not outcome.rejected}
+    columns = {"asked": decision.requested, **{title: outcome.granted for title, outcome in shown.items()}}
+    fields = [name for name in WORDS if name != "gpus" or decision.requested.gpus is not ABSENT]
+    rows = [[WORDS[name], *(describe(name, getattr(c, name)) for c in columns.values())] for name in fields]
+    if decision.gpu_types:
+        rows.append(["GPU type", *[", ".join(decision.gpu_types)] * len(columns)])
+    placements = [placement_of(decision, outcome) for outcome in (None, *shown.values())]
+    for key, word in _PLACEMENT.items():
+        if any(placement[key] for placement in placements):
+            rows.append([word, *(placement[key] or "absent" for placement in placements)])
+    parts = [
+        f"Signature {decision.signature} ({decision.label}), policy {decision.policy} ({decision.mode})",
+        "",
+        table(rows, ["", *columns]),
+        "",
+    ]
+    said = _outcome_lines(decision.outcome)
+    parts += [f"At submission: {line}" for line in said] if has_changed else said or ["No rule changes it."]
+    if decision.shadow:
+        parts += [f"If enforced: {line}" for line in _outcome_lines(decision.shadow)]
+    if held.ceiling_mib:
+        parts.append(f"Ceiling: {format_mib(held.ceiling_mib)} of demand")
+    return lines(parts)
+
+
+def ending_text(run: Run) -> str:
+    return ending_words(run.ending, run.usage.exit_code)
+
+
+def ending_words(ending: Ending, exit_code: Optional[int] = None) -> str:
+    return _ENDINGS[ending] + (f" (exit status {exit_code})" if exit_code else "")
+
+
+def run_text(run: Run, ending: Optional[str] = None) -> str:
+    """`ending` takes the place of the sidecar's word on that."""
+    usage = run.usage
+
+    def seconds(value: Optional[float]) -> str:
+        return "unknown" if value is None else format_seconds(value)
+
+    def mib(count: Optional[int]) -> str:
+        return size(None if count is None else count / (1 << 20))
+
+    delays = [f"{name} {seconds(value)}" for key, name in _DELAYS.items() if (value := vars(usage)[key]) is not None]
+    frozen = f", and {seconds(usage.frozen_s)} frozen" if usage.frozen_s else ""
+    rows = [
+        ("ran", f"from {when(run.started)} on {', '.join(run.hosts)} (server type {run.server_type})"),
+        ("ended", ending or ending_text(run)),
+        ("elapsed", f"{seconds(usage.elapsed_s)}{frozen}"),
+        ("CPU time", seconds(usage.cpu_s)),
+        ("CPU profile", _profile_text(run)),
+        ("demand", size(usage.demand_mib)),
+        ("hot set", size(usage.hot_mib, "not sampled")),
+        ("tasks", "unknown" if usage.tasks is None else usage.tasks),
+        ("read", mib(usage.read_chars)),
+        ("written", mib(usage.write_chars)),
+        ("delays", ", ".join(delays) or "unknown"),
+    ]
+    if usage.far_share is not None:
+        rows.append(("far memory", f"{usage.far_share:.1%} was on other NUMA nodes than its CPUs"))
+    parts = [table(rows), ""]
+    parts += [f"At {format_seconds(action.at_s)}, {action.kind}: {action.detail}" for action in run.actions]
+    parts += filter(None, [unenforced_limit(run)])
+    parts += [f"Incomplete: {reason}" for reason in run.incomplete]
+    parts += [f"Unknown: {reason}" for reason in run.unknown]
+    return lines([*parts, _lesson(run)])
+
+
+def unenforced_limit(run: Run) -> Optional[str]:
+    """Return a sentence on a memory limit that nothing held the job to, since no scheduler ran it. Otherwise None."""
+    limit_mib = number(run.granted.limit_mib) if run.granted else None
+    if run.scheduler != LOCAL.name or not limit_mib or run.ceiling_mib:
+        return None
+    text = f"Its limit of {format_mib(limit_mib)} was not enforced, since no scheduler ran it"
+    if (run.usage.demand_mib or 0) > limit_mib:
+        return f"{text}. It used {size(run.usage.demand_mib)}, for which a scheduler would have killed it."
+    return f"{text}."
+
+
+def _profile_text(run: Run) -> str:
+    """The share of its time at each whole number of busy or waiting CPUs."""
+    whole_s, at = sum(seconds for _, seconds in run.cpu_profile), collections.defaultdict[int, float](float)
+    for level, seconds in run.cpu_profile:
+        at[round(level)] += seconds
+    shares = [f"{seconds / whole_s:.0%} at {cpus}" for cpus, seconds in at.items() if seconds > whole_s / 200]
+    return ", ".join(shares) + " CPUs busy or waiting" if shares else "unknown"
+
+
+def _lesson(run: Run) -> str:
+    if run.signature is None:
+        return "It had no valid tag, so it was not used for learning."
+    if run.ending.for_memory:
+        return (
+            "Its demand counts as a lower bound, and its signature gets no learned value until it has run well again."
+        )
+    return "It counts towards its signature." if is_usable(run) else "It does not count towards its signature."

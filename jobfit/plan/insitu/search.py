@@ -1,0 +1,144 @@
+"""Finds the split with the shortest period, by branch and bound over both halves of the analyses at once.
+
+The choices of each half go into a k-d tree by their loads. A box of one tree with a box of the other stands for many
+splits, and their least loads bound the period of all of them. The search goes down both trees, and drops each pair of
+boxes that cannot beat the best split so far. If more pairs remain than it has room for, it follows those with the
+lowest bounds, and the lowest bound of the rest is how much better a split could be.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Optional
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jobfit.plan.insitu.fitting import Fitting
+from jobfit.plan.insitu.halves import Half
+from jobfit.plan.insitu.model import Floats, Nodes, Spec, Split, periods_s, split_of
+
+Ints = NDArray[np.int64]
+
+WIDTHS = (1 << 8, 1 << 13, 1 << 18)  # the pairs kept at each level. A narrow pass finds a split to prune the next with
+_TRIED = 1 << 12  # of those, how many have a split of theirs tried
+_MEMORY_WEIGHTS = (0.0, 1.0)  # some specs are decided by time and some by memory, so there are trees for each
+_BETTER = 1 - 1e-9  # periods closer than this count as equal
+
+
+@dataclass(frozen=True)
+class Solution:
+    split: Split
+    bound_s: float  # no split has a shorter period
+
+    @property
+    def is_exact(self) -> bool:
+        return self.bound_s == self.split.period_s
+
+
+class _Tree:
+    """Box k of a level holds boxes 2k and 2k + 1 of the next. The boxes of the last level are single choices."""
+
+    def __init__(self, half: Half, weights: Floats) -> None:
+        self.half, self.depth = half, len(half.numbers)
+        self.choices = np.arange(1 << self.depth)
+        self._least: list[Floats] = []  # for each level but the last, which would double the memory
+        for level in range(self.depth):
+            boxes = self.choices.reshape(1 << level, -1)
+            loads = half.loads.take(boxes, 1)
+            self._least.append(loads.min(axis=2))
+            widest = ((loads.max(axis=2) - self._least[-1]) * weights[:, None]).argmax(axis=0)
+            order = loads[widest, np.arange(len(boxes))].argpartition(boxes.shape[1] // 2, axis=1)
+            self.choices = np.take_along_axis(boxes, order, axis=1).ravel()
+
+    def least(self, level: int, boxes: Ints) -> Floats:
+        """Return the least loads in each of these boxes."""
+        if level == self.depth:
+            return self.half.loads.take(self.choices[boxes], 1)
+        return self._least[level].take(boxes, 1)
+
+    def samples(self, level: int, boxes: Ints) -> Ints:
+        """A choice from each of these boxes."""
+        size = 1 << self.depth - level
+        return self.choices[boxes * size + size // 2]
+
+
+class _Search:
+    """Keeps the best split so far, from one that fits."""
+
+    def __init__(self, spec: Spec, moved: frozenset[int], period_s: float) -> None:
+        self._spec, self.moved, self.period_s = spec, moved, period_s
+
+    def descend(self, trees: Sequence[_Tree], width: int) -> float:
+        """One pass. Returns the lowest bound of the pairs for which it had no room."""
+        pairs, levels, dropped_s = np.zeros((2, 1), np.int64), [0, 0], np.inf
+        for step in range(len(self._spec.analyses)):
+            side = step % 2
+            levels[side] += 1
+            pairs = pairs.repeat(2, axis=1)
+            pairs[side] = 2 * pairs[side] + np.arange(pairs.shape[1]) % 2
+            first, second = (tree.least(level, boxes) for tree, level, boxes in zip(trees, levels, pairs))
+            bounds_s = periods_s(self._spec, first + second)
+            tried = pairs[:, _lowest(bounds_s, _TRIED)]
+            self._try(trees, [tree.samples(level, boxes) for tree, level, boxes in zip(trees, levels, tried)])
+            hopeful = np.flatnonzero(bounds_s < self.period_s * _BETTER)
+            if len(hopeful) > width:
+                hopeful = hopeful[_lowest(bounds_s[hopeful], width)]
+                dropped_s = min(dropped_s, float(bounds_s[hopeful].max()))
+            if not len(hopeful):
+                break
+            pairs = pairs[:, hopeful]
+        return dropped_s
+
+    def _try(self, trees: Sequence[_Tree], choices: Sequence[Ints]) -> None:
+        first, second = (tree.half for tree in trees)
+        found_s = periods_s(self._spec, first.loads[:, choices[0]] + second.loads[:, choices[1]])
+        at = int(found_s.argmin())
+        if found_s[at] < self.period_s * _BETTER:
+            self.period_s = float(found_s[at])
+            self.moved = first.moved(int(choices[0][at])) | second.moved(int(choices[1][at]))
+
+
+def solve(spec: Spec, widths: Sequence[int] = WIDTHS) -> Optional[Solution]:
+    """None if no split fits. Of equal splits it takes one in which no analysis is in transit for nothing."""
+    fitting = Fitting(spec)
+    moved = fitting.on(spec.nodes)
+    start = None if moved is None else split_of(spec, moved)
+    if moved is None or start is None:
+        return None
+    search, bound_s = _Search(spec, moved, start.period_s), 0.0
+
+    @functools.cache
+    def trees(memory_weight: float) -> list[_Tree]:
+        return [_Tree(half, _weights(spec.nodes, memory_weight * search.period_s)) for half in fitting.halves]
+
+    for width, memory_weight in itertools.product(widths, _MEMORY_WEIGHTS):
+        bound_s = max(bound_s, search.descend(trees(memory_weight), width))
+        if bound_s >= search.period_s * _BETTER:
+            break
+    split = _brought_back(spec, search.moved)
+    return Solution(split, split.period_s if bound_s >= split.period_s * _BETTER else bound_s)
+
+
+def _weights(nodes: Nodes, held_s: float) -> Floats:
+    """The node-seconds that a unit of each load stands for, so that a box is cut where it matters most."""
+    return np.array([1 / nodes.cores, held_s / nodes.memory_mib, 1, held_s / nodes.transit_mib])
+
+
+def _lowest(values: Floats, count: int) -> Ints:
+    """Where the `count` lowest are, in no order."""
+    return np.argpartition(values, count)[:count] if len(values) > count else np.arange(len(values))
+
+
+def _brought_back(spec: Spec, moved: frozenset[int]) -> Split:
+    """The split, with each analysis back in situ that costs no time there."""
+    split = split_of(spec, moved)
+    assert split is not None
+    for number in sorted(moved):
+        other = split_of(spec, moved - {number})
+        if other and other.period_s <= split.period_s:
+            return _brought_back(spec, moved - {number})
+    return split

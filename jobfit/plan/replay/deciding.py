@@ -1,0 +1,282 @@
+"""Takes a past job through the real decision, and works out how it would then have run."""
+
+from __future__ import annotations
+
+import functools
+import json
+import operator
+import shlex
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any, NamedTuple, Optional, Union
+
+from esub.decision.decide import Decision, decide
+from esub.decision.inputs import DecisionInputs, History, build_inputs
+from esub.decision.server_types import possible_server_types
+from esub.decision.stand_ins import Basis
+from esub.pipeline import policy_name
+from esub.policy.matching import MergedRules
+from esub.relatives import scope_of
+from esub.request import Request, Submitter, Work
+from esub.routing.facts import given
+from esub.routing.placing import rule_on
+from esub.routing.router import Route
+from esub.settings import Settings
+from esub.signature import imported
+from esub.signature.identify import Identity, digest
+from esub.submitters import submitter_of
+from jobcache.learning import cpu_profile, margin
+from jobcache.learning.r_predict import MIN_RUNS, Knowledge
+from jobcache.learning.samples import KILLED, Sample, outcome_of
+from jobcore.codec import changed
+from jobcore.resources import ABSENT, Missing, Resources, number
+from jobcore.site.model import DEFAULT_SERVER_TYPE
+from jobfit.logs.importing import NO_ACCOUNT, uid_of
+from jobfit.logs.past_job import PastJob
+from jobfit.plan.replay import keeping
+from jobfit.plan.replay.admitting import PastRouter
+from jobfit.plan.replay.learning import Learning, Names, Runs
+from jobfit.steward.following.bounds import bounds_of, may_follow
+from jobfit.steward.following.rule import Bounds
+
+
+class Row(NamedTuple):
+    """A past job in plain values, so that a million can be sorted on disk."""
+
+    user: str
+    signature: str
+    family: Optional[str]
+    pool: Optional[str]
+    variant: Optional[str]
+    job_id: str
+    submitted: float
+    decided: float
+    started: float
+    ended: float
+    elapsed_s: float
+    outcome: int
+    peak_mib: float
+    cpu_profile: Optional[str]  # as JSON
+    input_mib: Optional[float]
+    floor_mib: Optional[int]
+    name: str
+    project: str
+    steps: Optional[bool]
+    setting: int
+    cpus: Union[int, str]  # this and the rest are its Resources
+    reservation_mib: Union[int, str]
+    limit_mib: Union[int, str]
+    walltime_s: Union[int, str]
+    hosts: Union[int, str]
+    host_reservation_mib: Union[int, str]
+
+    @property
+    def names(self) -> Names:
+        return Names._make(self[:4])
+
+    @property
+    def case(self) -> tuple[Hashable, ...]:
+        """Equal for the jobs that get the same answer from the same history."""
+        return (*self[:5], self.input_mib, self.floor_mib, *self[-7:])
+
+
+class _Setting(NamedTuple):
+    """What many jobs have in common."""
+
+    request: Request  # where `set` has put it
+    plan: MergedRules
+    route: Route
+    identity: Identity
+    named: bool
+    server_types: tuple[str, ...]
+
+
+_amounts = operator.attrgetter(*Row._fields[-6:])  # a job's GPUs are part of its setting
+
+
+@functools.lru_cache(maxsize=100_000)
+def _submitter(user: str) -> Submitter:
+    uid = uid_of(user)
+    return Submitter(uid, user) if uid >= NO_ACCOUNT else submitter_of(uid)
+
+
+@functools.lru_cache(maxsize=4096)
+def _with_arguments(script: Identity, arguments: str) -> Identity:
+    """The hooks give a script a signature for each way in which it is called, and all of those one family."""
+    called = imported.without_files(Work(shlex.join(["./script", *arguments.split()])))
+    return changed(script, digest=digest(script.digest, called.digest), family=script.digest, variant=called.variant)
+
+
+class Decider:
+    """Decides on past jobs under one policy. Rules in shadow mode count as enforced."""
+
+    def __init__(self, settings: Settings, *, resize_pending: bool) -> None:
+        self.assumed_mib: Optional[int] = None  # for the jobs that made no request; set it before deciding
+        self.router = PastRouter(settings.policy)
+        self._site, self._resize_pending = settings.site, resize_pending
+        self._settings: list[_Setting] = []
+        self._numbers: dict[tuple[Any, ...], int] = {}
+        self._request = functools.lru_cache(maxsize=4096)(self._make_request)
+        self._last: Optional[tuple[Hashable, Decision]] = None
+        self._last_kept: Optional[tuple[Decision, str]] = None
+
+    def row(self, job: PastJob, times: tuple[float, float, float], *, named: bool = False) -> Row:
+        """`named` is for a job whose signature is settled, whatever the policy would call it."""
+        route, asked = self.router.route(job, _submitter(job.user)), job.request.resources
+        identity = _with_arguments(job.identity, job.arguments) if job.arguments else job.identity
+        request, plan = route.request, route.rules
+        signature = None if named else policy_name(plan, request, identity)
+        scope, portable = scope_of(plan.actions.share, request.project), signature or identity.portable
+        submitted, started, ended = times
+        outcome = outcome_of(job.ending, whole=job.peak_mib is not None)
+        setting = self._setting_of(route, identity, named=bool(signature))
+        return Row(
+            job.user,
+            signature or identity.digest,
+            identity.family if plan.actions.starts_from_family or scope else None,
+            f"{scope} {portable}" if scope and portable else None,
+            identity.variant,
+            job.log_id or job.job_id,
+            *(submitted, max(submitted, started) if self._is_resized(route) else submitted, started, ended),
+            job.elapsed_s,
+            outcome,
+            max(job.peak_mib or 0, (asked.memory_mib or 0) if outcome == KILLED and not named else 0),
+            json.dumps(job.cpu_profile) if job.cpu_profile else None,
+            identity.input_mib,
+            identity.floor_mib,
+            (job.name or identity.label)[:200],
+            (job.request.project or "")[:200],
+            job.steps,
+            setting,
+            *[amount if isinstance(amount, int) else amount.value for amount in _amounts(asked)],
+        )
+
+    def is_resized(self, row: Row) -> bool:
+        """Whether the job is decided on again while it waits."""
+        return self._is_resized(self._settings[row.setting].route)
+
+    def _is_resized(self, route: Route) -> bool:
+        """A job that may be moved once it is sized is decided on when it is submitted, since the steward moves none."""
+        may_move = route.undecided & route.matcher.setting
+        return self._resize_pending and route.rules.actions.resize_pending is not False and not may_move
+
+    def _setting_of(self, route: Route, identity: Identity, *, named: bool) -> int:
+        request, plan = route.request, route.rules
+        of_route = (route.chosen, route.moves, route.notes, tuple(given(request)) if plan.admitting else ())
+        onward = route.undecided and (route.job, route.user, request.project, request.layout, request.default_memory)
+        of_request = (request.interactive, request.keeps_request, request.not_understood, request.form)
+        of_command = (identity.unlearnable, identity.opted_out, identity.starts_steps, identity.in_workflow, named)
+        key = (of_route, onward, request.scheduler, request.placement, request.resources.gpus, of_request, of_command)
+        if (setting := self._numbers.setdefault(key, len(self._settings))) == len(self._settings):
+            types = possible_server_types(self._site, request.placement)
+            bare = replace(request, work=Work())
+            self._settings.append(
+                _Setting(bare, plan, route._replace(asked=bare, request=bare), identity, named, types)
+            )
+        return setting
+
+    def request(self, row: Row) -> Request:
+        return self._request(row.setting, row[-6:])[0]
+
+    def is_assumed(self, row: Row) -> bool:
+        """Whether the job made no request for memory, and is given `assumed_mib`."""
+        return self._request(row.setting, row[-6:])[1]
+
+    def _make_request(self, setting: int, amounts: tuple[Any, ...]) -> tuple[Request, bool]:
+        asked = Resources(*(amount if isinstance(amount, int) else Missing(amount) for amount in amounts))
+        asked = replace(asked, gpus=self._settings[setting].request.resources.gpus)
+        assumes = bool(self.assumed_mib) and asked.reservation_mib is ABSENT and not asked.memory_mib
+        asked = replace(asked, reservation_mib=self.assumed_mib or ABSENT) if assumes else asked
+        return replace(self._settings[setting].request, resources=asked), assumes
+
+    def state(self, row: Row, learning: Learning, now: float) -> Hashable:
+        """All of history and of the clock that bears on the job. While it stays, so does the decision."""
+        names, actions = row.names, self._settings[row.setting].plan.actions
+        own = learning.own(names)
+        estimate = own.estimate
+        age = margin.staleness(estimate.latest if estimate else None, now)
+        if estimate and estimate.runs >= max(actions.min_runs or 0, MIN_RUNS):
+            return own.count, age
+        return own.count, age, learning.family(names).count, learning.pool(names).count
+
+    def decide(self, row: Row, learning: Learning, now: float) -> Decision:
+        """The jobs of a burst share one."""
+        key = (row.case, self.state(row, learning, now))
+        if self._last is None or self._last[0] != key:
+            self._last = key, self._decide(row, learning, now)
+        return self._last[1]
+
+    def why_kept(self, row: Row, decision: Decision, learning: Learning) -> Optional[str]:
+        """Why the job that was just decided on gets no less than it asked for. None if it does get less."""
+        request, setting = self.request(row), self._settings[row.setting]
+        if keeping.is_lowered(request.resources, decision.outcome.granted):
+            return None
+        if self._last_kept is None or self._last_kept[0] is not decision:
+            known = self._inputs(row, learning, row.decided)
+            self._last_kept = decision, keeping.why_kept(request, setting.plan.actions, self._site, known, decision)
+        return self._last_kept[1]
+
+    def follows(self, row: Row, decision: Decision, *, both_ways: bool) -> bool:
+        """Whether the steward would follow the job while it runs."""
+        actions = self._settings[row.setting].plan.actions
+        return may_follow(self.request(row), actions, decision.outcome, both_ways=both_ways)
+
+    def bounds(self, row: Row, learning: Learning, now: float, *, both_ways: bool) -> Bounds:
+        """Between which the steward would keep the running job at this time."""
+        setting, request = self._settings[row.setting], self.request(row)
+        own = decide(request, setting.plan, self._site, DecisionInputs()).outcome
+        known, server_type = self._inputs(row, learning, now), setting.server_types[0]
+        return bounds_of(request, setting.plan.actions, self._site, known, own, server_type, both_ways=both_ways)
+
+    def _decide(self, row: Row, learning: Learning, now: float) -> Decision:
+        route = self._settings[row.setting].route._replace(request=self.request(row))
+        return rule_on(route, self._site, self._inputs(row, learning, now)).decision
+
+    def _inputs(self, row: Row, learning: Learning, now: float) -> DecisionInputs:
+        setting, request, names = self._settings[row.setting], self.request(row), row.names
+
+        def knowledge_of(runs: Runs) -> Optional[Knowledge]:
+            if (estimate := runs.estimate) is None:
+                return None
+            types = setting.server_types
+            each = [estimate if name == DEFAULT_SERVER_TYPE else replace(estimate, server_type=name) for name in types]
+            return Knowledge(row.signature, estimates=tuple(each))
+
+        def find_relatives(basis: Basis) -> Optional[Knowledge]:
+            if basis is Basis.EARLIER:
+                return None
+            return knowledge_of(learning.pool(names) if basis is Basis.POOL else learning.family(names))
+
+        identity = setting.identity
+        if (row.floor_mib, row.input_mib) != (identity.floor_mib, identity.input_mib):
+            identity = replace(identity, floor_mib=row.floor_mib, input_mib=row.input_mib)
+        history = History(knowledge_of(learning.own(names)), find_relatives=find_relatives, variant=row.variant)
+        return build_inputs(request, identity, setting.plan.actions, history, now=now, named=setting.named)
+
+
+def sample_under(row: Row, request: Request, decision: Optional[Decision]) -> Sample:
+    """The run that the job would have been under this decision, or with none as it asked."""
+    asked = request.resources
+    granted = decision.outcome.granted if decision else asked
+    asked_cpus, profile = number(asked.cpus) or 1, json.loads(row.cpu_profile) if row.cpu_profile else ()
+    cpus, own_cpus = number(granted.cpus) or asked_cpus, decision.own_cpus if decision else None
+    longer_s = row.elapsed_s * (cpu_profile.stretch(profile, asked_cpus, cpus) - 1) if cpus < asked_cpus else 0
+    fewer_cpus = cpus if cpus < (own_cpus or 0) else None
+    less_memory = 0 < (granted.memory_mib or 0) < (asked.memory_mib or 0)
+    return Sample(
+        outcome=row.outcome,
+        demand_mib=row.peak_mib,
+        started=row.started,
+        ended=row.ended + longer_s,
+        elapsed_s=row.elapsed_s + longer_s,
+        asked_mib=asked.memory_mib,
+        cpus=asked_cpus,
+        saw_less=less_memory and request.traits.tells_reservation,
+        input_mib=row.input_mib,
+        given_less=less_memory or fewer_cpus is not None,
+        steps=None if row.steps is None else bool(row.steps),
+        variant=row.variant,
+        cpu_use=cpu_profile.mean_use(profile),
+        cpu_extras=cpu_profile.extra_times(profile, asked_cpus, own_cpus or asked_cpus),
+        fewer_cpus=fewer_cpus,
+    )

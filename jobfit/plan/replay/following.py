@@ -1,0 +1,110 @@
+"""Takes past jobs through the steward's rounds while they run, with only what had been measured by each round."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
+
+from jobcache.learning.phases import after_peak_mib, use_of
+from jobcache.learning.samples import Sample
+from jobcore.units import ceil_div
+from jobfit.plan.replay.deciding import Decider, Row
+from jobfit.plan.replay.learning import Learning
+from jobfit.plan.replay.score import Piece
+from jobfit.plan.replay.timelines import Span
+from jobfit.steward.following.rule import Bounds, Held, next_reservation
+from jobstarter.measure.timeline import Timeline
+
+Reservations = list[tuple[float, int]]  # (seconds into the run, MiB), from 0 on
+BoundsAt = Callable[[float], Bounds]  # by the clock of the log
+_ROOM = 10  # a reservation that cannot rise is taken to be under limits, with the advised AllowedRAMSpace=1000
+_REPORT_AGE = 0.5  # in rounds: the most that a sidecar's report has aged when the steward reads it
+
+
+def with_timeline(sample: Sample, spans: Sequence[Span], held: Reservations) -> Sample:
+    """The sample with what a sidecar would have recorded of the run's course."""
+    timeline = Timeline()
+    for span in spans:
+        timeline.add(span.start_s, math.ceil(span.mib))
+    lowered = any(mib < (sample.asked_mib or 0) for _, mib in held[1:])
+    after_mib = after_peak_mib(timeline.steps, spans[-1].end_s)
+    return sample._replace(after_peak_mib=after_mib, given_less=sample.given_less or lowered)
+
+
+def rounds(
+    spans: Sequence[Span], started: float, held: Reservations, bounds_at: BoundsAt, round_s: float
+) -> Iterator[float]:
+    """Follow one job, and add each change to `held`. It yields the time of each round before it acts on it.
+
+    A sample is the most of its span, so it is known only once that is over.
+    """
+    timeline, unseen, announced = Timeline(), list(reversed(spans)), None
+    for age_s in (number * round_s for number in range(1, math.ceil(spans[-1].end_s / round_s))):
+        while unseen[-1].end_s <= age_s - _REPORT_AGE * round_s:
+            span = unseen.pop()
+            timeline.add(span.start_s, math.ceil(span.mib))
+        if not timeline.steps:
+            continue
+        yield started + age_s
+        bounds, seen_s = bounds_at(started + age_s), unseen[-1].start_s
+        use = use_of(timeline.steps, seen_s, seen_s - spans[0].start_s, round_s)
+        wish = next_reservation(use, Held([mib for _, mib in held], age_s - held[-1][0]), bounds, round_s)
+        if wish and not bounds.both_ways:  # the sidecar has to hear of it a round ahead
+            wish, announced = (announced, None) if announced and wish.mib <= announced.mib else (None, wish)
+        else:
+            announced = None
+        if wish:
+            held.append((age_s, wish.mib))
+    yield started + spans[-1].end_s
+
+
+def bounds_over_time(decider: Decider, row: Row, learning: Learning, *, both_ways: bool) -> BoundsAt:
+    """They are worked out again only when a run has ended that bears on them."""
+    known: dict[Hashable, Bounds] = {}
+
+    def bounds_at(now: float) -> Bounds:
+        if (state := decider.state(row, learning, now)) not in known:
+            bounds = decider.bounds(row, learning, now, both_ways=both_ways)
+            least_mib = bounds.least_mib if both_ways else max(bounds.least_mib, ceil_div(bounds.most_mib, _ROOM))
+            known.clear()
+            known[state] = replace(bounds, least_mib=least_mib)
+        return known[state]
+
+    return bounds_at
+
+
+class RunningJobs:
+    """Plays the rounds of many jobs in the order of the clock, since each learns from those that end meanwhile."""
+
+    def __init__(self, advance: Callable[[float], None]) -> None:
+        """`advance` takes in the runs that have ended by a time."""
+        self._advance, self._order = advance, itertools.count()
+        self._next: list[tuple[float, int, Iterator[float], Callable[[], None]]] = []
+
+    def add(self, job: Iterator[float], ended: Callable[[], None]) -> None:
+        """`job` is from `rounds`."""
+        if (time := next(job, None)) is None:
+            ended()
+        else:
+            heapq.heappush(self._next, (time, next(self._order), job, ended))
+
+    def play_until(self, time: float) -> None:
+        while self._next and self._next[0][0] <= time:
+            now, _, job, ended = heapq.heappop(self._next)
+            self._advance(now)
+            self.add(job, ended)
+
+
+def pieces(spans: Sequence[Span], held: Reservations, stretch: float) -> Iterator[Piece]:
+    """The run, cut wherever its use or its reservation changes. Fewer CPUs `stretch` all its parts alike."""
+    position, at_s = 0, 0.0
+    for span in spans:
+        while at_s < span.end_s:
+            while position + 1 < len(held) and held[position + 1][0] <= at_s:
+                position += 1
+            end_s = min(span.end_s, held[position + 1][0]) if position + 1 < len(held) else span.end_s
+            yield Piece(stretch * (end_s - at_s), held[position][1], span.mib)
+            at_s = end_s

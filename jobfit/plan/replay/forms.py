@@ -1,0 +1,179 @@
+"""The results of a replay, as JSON and as text."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Optional
+
+from jobcore.units import format_mib
+from jobfit.logs.log import Log
+from jobfit.output import views
+from jobfit.output.views import Json
+from jobfit.plan.replay import stored
+from jobfit.plan.replay.engine import Result
+from jobfit.plan.replay.pricing import Price
+from jobfit.plan.replay.score import Node, Score
+from jobfit.plan.replay.shares import Share, largest_first
+
+_NAMED_USERS = 5
+
+
+def _leading_users(result: Result, top: int) -> list[str]:
+    return sorted(result.users, key=lambda user: -result.users[user].requested_waste_gbh)[:top]
+
+
+def as_json(result: Result, policy: Path, top: int) -> Json:
+    return {
+        **result.total.to_json(),
+        "policy": str(policy),
+        "signatures": result.signatures,
+        "with_timeline": result.with_timeline,
+        "verdicts": dict(result.verdicts),
+        "left_out": dict(result.left_out),
+        "all_jobs": result.shares.all.jobs,
+        "all_requested_node_hours": round(result.shares.all.requested_node_hours, 6),
+        "all_node_hours": round(result.shares.all.node_hours, 6),
+        "all_extra_time_pct": round(100 * result.extra_time, 4),
+        "kept": [
+            {"reason": reason, "jobs": share.jobs, "requested_node_hours": round(share.requested_node_hours, 6)}
+            for reason, share in largest_first(result.shares.kept)
+        ],
+        "effects": result.effects.to_json(top),
+        "unjudged": [{"rule": rule, "key": key, "jobs": jobs} for (rule, key), jobs in result.effects.unjudged.items()],
+        "assumed_requests": result.assumed,
+        "assumed_request_mib": result.assumed_mib if result.assumed else None,
+        "by_user": [{"user": user or None, **result.users[user].to_json()} for user in _leading_users(result, top)],
+        "by_signature": [
+            {"user": user or None, "signature": signature, "name": name, "verdict": verdict, **score.to_json()}
+            for user, signature, name, verdict, score in result.kinds
+        ],
+    }
+
+
+def _gbh(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def _part(part: float, whole: float) -> str:
+    return _gbh(part) + (f" ({part / whole:.0%})" if whole else "")
+
+
+def _node_hours(share: Share) -> str:
+    return _part(share.node_hours, share.requested_node_hours)
+
+
+def _reserved_gbh(result: Result) -> float:
+    """Return what all jobs held. Those with no score count as unchanged."""
+    return result.shares.requested_gbh - result.total.requested_gbh + result.total.reserved_gbh
+
+
+def _reserved(result: Result) -> str:
+    return _part(_reserved_gbh(result), result.shares.requested_gbh)
+
+
+def _above(result: Result) -> str:
+    return f"{result.total.above_gbh / _reserved_gbh(result):.2%}" if _reserved_gbh(result) else "-"
+
+
+def _share(count: int, whole: int) -> str:
+    return f"{count:,} ({count / whole:.2%})" if whole else "-"
+
+
+def as_text(
+    results: Sequence[Result],
+    policies: Sequence[Path],
+    recorded: dict[str, Score],
+    logs: Sequence[Log],
+    top: int,
+    node: Node,
+    *,
+    timed: bool,
+    price: Optional[Price] = None,
+) -> str:
+    first = results[0]
+    skipped = sum((log.skipped for log in logs), type(first.left_out)())
+    notes = [f"Counted with no saving, {cause}: {count:,}" for cause, count in first.left_out.most_common()]
+    notes += [f"Left out, {cause}: {count:,}" for cause, count in skipped.most_common()]
+    if not first.total.jobs:
+        nothing = "\n".join(
+            ["No job ended well with both a request and a peak, so there is nothing to replay.", *notes]
+        )
+        return "\n\n".join([nothing, *_effects(results, policies, top)])
+    names, asked, every = [policy.stem for policy in policies], first.total, first.shares.all
+
+    def jobs(count: int) -> str:
+        return _share(count, every.jobs)
+
+    figures: dict[str, tuple[str, Callable[[Result], str]]] = {
+        "node-hours": (_gbh(every.requested_node_hours), lambda r: _node_hours(r.shares.all)),
+        **({_worth(price): ("", lambda r: price.of(r.shares.all.saved_node_hours))} if price else {}),
+        "extra run time": ("", lambda r: f"{r.extra_time:.2%}"),
+        "jobs with fewer CPUs": ("", lambda r: jobs(r.total.fewer_cpus)),
+        "wasted GB-hours": (_gbh(asked.requested_waste_gbh), lambda r: _gbh(r.total.waste_gbh)),
+        "freed GB-hours": ("", lambda r: _gbh(r.total.freed_gbh)),
+        "jobs undersized": (jobs(asked.requested_undersized), lambda r: jobs(r.total.undersized)),
+        "  by the policy": ("", lambda r: jobs(r.total.newly_undersized)),
+        "  and so killed": ("", lambda r: jobs(r.total.killed)),
+        "jobs lowered": ("", lambda r: jobs(r.total.lowered)),
+        "jobs raised": ("", lambda r: jobs(r.total.raised)),
+        "jobs rejected": ("", lambda r: jobs(r.total.rejected)),
+        "predictions in the band": ("", lambda r: _share(r.total.in_band, r.total.predictions)),
+    }
+    if timed:
+        figures["reserved GB-hours"] = (_gbh(first.shares.requested_gbh), _reserved)
+        figures["  use above that"] = ("", _above)
+        figures["jobs changed while running"] = ("", lambda r: jobs(r.total.followed))
+        figures["  changes"] = ("", lambda r: f"{r.total.changes:,}")
+    signatures = f"{first.signatures:,}" + "".join(f", {n:,} {verdict}" for verdict, n in first.verdicts.items())
+    parts = [
+        "\n".join(
+            [
+                f"{views.counted(every.jobs, 'job')} ran, and each share is of them all.",
+                f"{asked.jobs:,} jobs used {_gbh(asked.used_gbh)} GB-hours and ended well. Signatures: {signatures}.",
+                f"A node is {node.cpus} CPUs and {format_mib(node.mib)}.",
+                *notes,
+            ]
+        ),
+        views.table(
+            ([name, cell, *map(show, results)] for name, (cell, show) in figures.items()), ["", "as asked", *names]
+        ),
+    ]
+    if kept := largest_first(first.shares.kept):
+        reasons = ([reason, f"{share.jobs:,}", _gbh(share.requested_node_hours)] for reason, share in kept)
+        parts.append(views.table(reasons, [f"kept as asked by {names[0]}", "jobs", "node-hours"]))
+    parts += _effects(results, policies, top)
+    if list(first.users) != [""]:
+        rows = ([user, *_cells([result.users[user] for result in results])] for user in _leading_users(first, top))
+        parts.append(views.table(rows, ["user", *_headers(names)]))
+    kinds = ([kind.name[-60:], kind.user or "-", *_cells([kind.score]), kind.verdict or ""] for kind in first.kinds)
+    parts.append(views.table(kinds, ["signature", "user", *_headers(names[:1]), ""]))
+    if recorded:
+        groups = ([group, *_cells([recorded[group]])] for group in stored.GROUPS if group in recorded)
+        parts.append(views.table(groups, ["as recorded", *_headers(["as decided"])]))
+    return "\n\n".join(parts)
+
+
+def _worth(price: Price) -> str:
+    return f"  saved, at {'an assumed ' * (price.source == 'assumed')}{price.of(1)} each"
+
+
+def _headers(names: Sequence[str]) -> list[str]:
+    return ["jobs", "waste as asked", *(title for name in names for title in (f"waste, {name}", "undersized"))]
+
+
+def _cells(scores: Sequence[Score]) -> list[str]:
+    each = (cell for score in scores for cell in (_gbh(score.waste_gbh), f"{score.undersized:,}"))
+    return [f"{scores[0].jobs:,}", _gbh(scores[0].requested_waste_gbh), *each]
+
+
+def _effects(results: Sequence[Result], policies: Sequence[Path], top: int) -> Iterator[str]:
+    """For each policy that refuses, moves or warns, a table of whom."""
+    for result, policy in zip(results, policies):
+        rows = []
+        for each in result.effects.to_json(min(top, _NAMED_USERS)):
+            named = [f"{user['user']} ({user['jobs']:,})" for user in each["by_user"] if user["user"]]
+            more = [f"{each['users'] - len(named):,} more"] if named and each["users"] > len(named) else []
+            rows.append([each["rule"], each["effect"], f"{each['jobs']:,}", ", ".join(named + more) or "-"])
+        if rows:
+            yield views.table(rows, [f"rule of {policy.stem}", "would have", "jobs", "users"])

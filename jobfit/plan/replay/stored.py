@@ -1,0 +1,141 @@
+"""The store's runs as past jobs, and what was in fact decided for them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import replace
+from typing import Optional
+
+from esub.decision import recorded
+from esub.policy.model import GIVEN_KEYS
+from esub.request import OPTIONS
+from esub.submitters import submitter_of
+from jobcache.learning.cpu_profile import Profile, moved, stretch
+from jobcache.learning.samples import fewer_cpus, is_usable, sample_of
+from jobcache.shared_fs.snapshot import JobHistory
+from jobcore.records import DecisionRecord, Outcome, Run
+from jobcore.resources import ABSENT, Resources, number
+from jobcore.site.model import Site
+from jobfit.logs.past_job import PastJob
+from jobfit.plan.replay import following
+from jobfit.plan.replay.score import DEFAULT_NODE, Holding, Node, Piece, Score
+from jobfit.plan.replay.timelines import spans_of
+
+GROUPS = ENFORCED, SHADOW, CONTROL = "enforced", "shadow", "control"
+
+
+@functools.lru_cache(maxsize=100_000)
+def _name_of(uid: int) -> str:
+    return submitter_of(uid).name
+
+
+def user_of(run: Run) -> str:
+    return (run.imported and run.imported.user) or _name_of(run.uid)
+
+
+def held_without_tag(run: Run) -> Resources:
+    """Return what a job with no valid tag kept from others. Where the scheduler did not say, its use stands in."""
+    each, hosts = run.untagged or Resources(), run.expected_hosts
+    mib = (number(each.reservation_mib) or 0) * hosts or math.ceil(run.usage.demand_mib or 0)
+    return Resources((number(each.cpus) or 1) * hosts, mib or ABSENT, hosts=hosts)
+
+
+def untagged_job(run: Run, site: Site) -> tuple[PastJob, tuple[float, float, float]]:
+    """Return a run with no valid tag as a job that no policy can size, so that it still counts among all jobs."""
+    request, identity = recorded.restore(_stand_in(run, held_without_tag(run)), site)
+    times, elapsed_s = (run.started, run.started, run.ended), run.usage.elapsed_s or 0
+    return PastJob(run.job_id, user_of(run), request, identity, run.ending, None, elapsed_s, *times), times
+
+
+def past_job(story: JobHistory, site: Optional[Site] = None) -> Optional[tuple[PastJob, tuple[float, float, float]]]:
+    """None for a run with no valid tag. The store has no job names or arguments, so no rule can match on those."""
+    run, decision = story.run, story.decision
+    if run is None or run.requested is None or not (run.signature or run.imported):
+        return None
+    request, identity = recorded.restore(decision or _stand_in(run, run.requested), site or Site())
+    identity = replace(identity, input_mib=run.input_mib)
+    submitted = decision.time if decision else run.imported.submitted if run.imported else run.started
+    peak_mib = run.usage.demand_mib if run.imported or run.ending.for_memory or not run.incomplete else None
+    times = (submitted, run.started, run.ended)
+    profile: Profile = run.cpu_profile
+    elapsed_s = run.usage.elapsed_s or 0
+    if (had := fewer_cpus(run)) and run.own_cpus:  # as it would have run with its own
+        profile, elapsed_s = moved(profile, had, run.own_cpus), elapsed_s * stretch(profile, had, run.own_cpus)
+    job = PastJob(run.job_id, user_of(run), request, identity, run.ending, peak_mib, elapsed_s, *times)
+    job = job._replace(steps=sample_of(run).steps if not run.imported else False, cpu_profile=profile)
+    return (_as_typed(job, decision) if decision else job), times
+
+
+def _as_typed(job: PastJob, record: DecisionRecord) -> PastJob:
+    """The job before any rule moved it, with what its record shows of it."""
+    if record.given is None:
+        return job
+    asked, typed, request = recorded.placement_of(record), frozenset(record.given), job.request
+    placement = replace(
+        request.placement,
+        queues=tuple(filter(None, (asked["queue"] or "").split(","))),
+        by_default="queue" not in typed,
+        qos=asked["qos"],
+        constraint=asked["constraint"],
+        exclusive="exclusive" in typed,
+    )
+    request = replace(
+        request,
+        placement=placement,
+        project=asked["project"],
+        layout=typed & {"hosts", "tasks", "host_list"},
+        default_memory="memory" not in typed,
+    )
+    without_values = typed & {"licences", *OPTIONS}
+    return job._replace(request=request, shows=frozenset({"given", *GIVEN_KEYS}) - without_values)
+
+
+def _stand_in(run: Run, requested: Resources) -> DecisionRecord:
+    """What a decision would have recorded, for an imported run or one whose own has not arrived."""
+    origin = run.imported
+    return DecisionRecord(
+        id="",
+        time=run.started,
+        uid=run.uid,
+        scheduler=run.scheduler,
+        signature=run.signature or "",
+        label=origin.label if origin else "",
+        mode="off",
+        policy="",
+        requested=requested,
+        outcome=Outcome(requested),
+        queue=origin.queue if origin else None,
+        project=origin.project if origin else None,
+        barrier=None if run.signature else "what it ran is unknown",
+    )
+
+
+def group_of(story: JobHistory) -> Optional[str]:
+    """Enforced, shadow or control. None for a run with no decision."""
+    decision = story.decision
+    if decision is None:
+        return None
+    return CONTROL if decision.control else ENFORCED if decision.mode == "enforce" else SHADOW
+
+
+def score_recorded(story: JobHistory, scores: dict[str, Score], node: Node = DEFAULT_NODE) -> None:
+    """A job in shadow mode counts with what it would have got. One in the control group counts as it ran."""
+    run, decision, group = story.run, story.decision, group_of(story)
+    if not (run and decision and group and is_usable(run)) or not (asked_mib := decision.requested.memory_mib):
+        return
+    granted = decision.shadow.granted if group == SHADOW and decision.shadow else run.granted
+    granted_mib = (granted and granted.memory_mib) or asked_mib
+    score, peak_mib, elapsed_s = scores.setdefault(group, Score()), run.usage.demand_mib or 0, run.usage.elapsed_s or 0
+    score.count(asked_mib, granted_mib, peak_mib, elapsed_s)
+    asked_cpus = number(decision.requested.cpus) or 1
+    had, cpus = ((number(side.cpus) if side else None) or asked_cpus for side in (run.granted, granted))
+    asked_s, granted_s = (elapsed_s * stretch(run.cpu_profile, had, count) for count in (asked_cpus, cpus))
+    held_mib = max(granted_mib, min(peak_mib, asked_mib))
+    asked, held = Holding(asked_cpus, asked_mib, asked_s), Holding(cpus, held_mib, granted_s)
+    score.count_nodes(node, asked, held)
+    pieces = [Piece(granted_s, granted_mib, peak_mib)]
+    if run.reservations and elapsed_s and (spans := spans_of([(*step, None) for step in run.timeline], elapsed_s)):
+        pieces = list(following.pieces(spans, [(0, granted_mib), *run.reservations], granted_s / elapsed_s))
+        score.count_following(node, asked, held, pieces, len(run.reservations))
+    score.count_held(asked, pieces)

@@ -1,0 +1,145 @@
+"""The simulation's traces, servers and schedules, and the simulator that schedules a trace on servers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Optional
+
+import numpy as np
+
+from jobfit.plan.simulation import engine
+from jobfit.plan.simulation.engine import Floats, Ints
+
+# Memory is counted in a unit that makes whole numbers of both a MiB and Hutchison's millionth of a gigabyte.
+PER_MIB, PER_KB = 15625, 16
+PER_GIB = 1024 * PER_MIB
+MEMORY, CPUS, GPUS = range(3)
+NO_SIGNATURE = 0  # the kind of every job in a table that does not tell them apart
+SCHEDULERS = ("best-fit", "fcfs", "sjf", "easy")
+
+
+@dataclass(frozen=True)
+class Server:
+    """A node, or a quote for one."""
+
+    name: str
+    memory: float
+    cpus: int
+    gpus: int = 0
+    speed: float = 1.0  # over that of the machines on which the trace ran
+    swap_iops: Optional[int] = None  # 0 for no swap, and None where nobody said
+    price: Optional[float] = None
+    price_per_hour: Optional[float] = None
+    category: str = ""
+    currency: str = ""  # of its prices, where that is known
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Columns with a value for each job, in the order of submission and then of the file. NaN is unknown."""
+
+    names: Sequence[str]
+    submit_s: Floats
+    run_s: Floats
+    estimate_s: Floats  # never less than run_s
+    memory: Floats
+    cpus: Floats
+    gpus: Floats
+    demand: Floats
+    hot: Floats
+    r_predict: Floats
+    r_opt: Floats
+    slowdown: Floats  # at R_opt
+    swap_iops: Floats  # of the device on which that was measured
+    measured: Sequence[str] = field(default_factory=tuple)
+    assumed: Sequence[str] = field(default_factory=tuple)
+    kinds: Optional[Ints] = None  # equal for jobs that learn a walltime plan from each other; -1 for one that gets none
+    lost_s: Optional[Floats] = None  # under plans, where a row is an attempt: the part of run_s that is not kept
+
+    def __len__(self) -> int:
+        return len(self.submit_s)
+
+    @property
+    def firsts(self) -> Ints:
+        """The row of each job's first attempt. Its others follow, with no `submit_s`, each queued as the last ends."""
+        return np.flatnonzero(~np.isnan(self.submit_s))
+
+
+class Sizing(NamedTuple):
+    """What each job reserves on one build of server, and by what factor that lengthens it."""
+
+    memory: Floats
+    factor: Floats
+
+
+class Schedule(NamedTuple):
+    """When and on which node each job of a trace ran."""
+
+    start_s: Floats
+    end_s: Floats
+    host: Ints  # -1 for a job that fits nowhere
+
+
+def ranks(keys: Floats) -> Ints:
+    """The position that each key would have after a stable sort."""
+    rank = np.empty(len(keys), np.int64)
+    rank[np.argsort(keys, kind="stable")] = np.arange(len(keys))
+    return rank
+
+
+class Simulator:
+    """Schedules a trace.
+
+    It is prepared once for some kinds of server, and runs on any number of each. Threads may share it.
+    """
+
+    def __init__(
+        self, trace: Trace, servers: Sequence[Server], scheduler: str, sizings: Optional[Sequence[Sizing]] = None
+    ) -> None:
+        """`sizings` has an entry for each server, and those that are the same object are one build."""
+        self.trace, self.servers, self.scheduler = trace, servers, scheduler
+        sizings = sizings or [Sizing(trace.memory, np.ones(len(trace)))] * len(servers)
+        builds: Mapping[int, Sizing] = {id(sizing): sizing for sizing in sizings}
+        self.build = np.array([list(builds).index(id(sizing)) for sizing in sizings], np.int64)
+        self.factor = np.column_stack([sizing.factor for sizing in builds.values()])
+        shapes, self.shape = _distinct([trace.cpus, trace.gpus, *(sizing.memory for sizing in builds.values())])
+        self.need = np.empty((len(shapes), len(builds), 3))
+        self.need[..., MEMORY], self.need[..., CPUS], self.need[..., GPUS] = (
+            shapes[:, 2:],
+            shapes[:, :1],
+            shapes[:, 1:2],
+        )
+        self.capacity = np.array([(server.memory, server.cpus, server.gpus) for server in servers], float)
+        self._speed = np.array([server.speed for server in servers], float)
+        kinds, self._kind = _distinct([*self.capacity.T, self.build.astype(float)])
+        self._fits = np.array([(self.need[:, int(kind[3])] <= kind[:3]).all(axis=1) for kind in kinds])
+        self._rank = ranks(trace.estimate_s) if scheduler == "sjf" else np.arange(len(trace), dtype=np.int64)
+
+    def placeable(self, nodes: Ints) -> np.ndarray[tuple[int], np.dtype[np.bool_]]:
+        """Whether each job fits at least one of `nodes`, which are positions in `servers`."""
+        return np.asarray(self._fits[np.unique(self._kind[nodes])].any(axis=0))[self.shape]
+
+    def run(self, nodes: Optional[Ints] = None) -> Schedule:
+        """Schedule the trace on `nodes`: positions in `servers`, which may repeat. The default is one of each."""
+        trace, nodes = self.trace, np.arange(len(self.servers)) if nodes is None else nodes
+        schedule = Schedule(np.full(len(trace), np.nan), np.full(len(trace), np.nan), np.full(len(trace), -1, np.int64))
+        shape = np.where(self.placeable(nodes), self.shape, -1)
+        cluster = (shape, self.need, self.factor, self.capacity[nodes], self.build[nodes], self._speed[nodes])
+        if self.scheduler in ("best-fit", "sjf"):
+            loop = engine.compiled(engine.by_score)
+            loop(trace.submit_s, trace.run_s, self._rank, *cluster, self.scheduler == "best-fit", *schedule)
+        else:
+            loop = engine.compiled(engine.in_order)
+            loop(trace.submit_s, trace.run_s, trace.estimate_s, *cluster, self.scheduler == "easy", *schedule)
+        return schedule
+
+
+def _distinct(columns: Sequence[Floats]) -> tuple[Floats, Ints]:
+    """The distinct rows, and which of them each row is. NumPy's own is several times slower on rows."""
+    order = np.lexsort(columns)
+    rows = np.column_stack(columns)[order]
+    is_new = np.concatenate([[True], (rows[1:] != rows[:-1]).any(axis=1)])
+    which = np.empty(len(order), np.int64)
+    which[order] = np.cumsum(is_new) - 1
+    return rows[is_new], which

@@ -1,0 +1,149 @@
+"""What each job reserves as asked, at R_predict and at R_opt, and which of that is measured and which assumed."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Optional
+
+import numpy as np
+
+from esub.decision.sizing.below_demand import DEFAULT_BUDGET
+from jobcache.learning import margin, r_predict
+from jobfit.local.tuning.guided import DEFAULT_SWAP_IOPS, MIB_PER_OPERATION, SLACK
+from jobfit.local.tuning.profiling import Profile
+from jobfit.plan.simulation.engine import Floats
+from jobfit.plan.simulation.model import PER_GIB, PER_MIB, Server, Sizing, Trace
+
+SCENARIOS = ASKED, PREDICTED, OPTIMAL = "asked", "predicted", "optimal"
+_SINGULAR = {"have": "has", "their": "its", **{verb: f"{verb}s" for verb in "use get keep stay follow name".split()}}
+
+
+@dataclass(frozen=True)
+class Assumptions:
+    """What to assume of jobs whose demand, hot set or slowdown is not in the trace."""
+
+    demand_share: Optional[float] = None  # of the request
+    hot_share: Optional[float] = None  # of the demand
+    profile: Optional[Profile] = None
+    profile_iops: Optional[int] = None
+    budget: float = DEFAULT_BUDGET
+
+
+class WhatIf:
+    """Sizes a trace's jobs under each scenario, from what the trace holds and otherwise from the assumptions."""
+
+    def __init__(self, trace: Trace, assumptions: Assumptions) -> None:
+        self._given, self._assumptions = trace, assumptions
+        demand = _filled(trace.demand, trace.memory * (assumptions.demand_share or np.nan))
+        covering = demand * margin.factor(1, r_predict.HISTORY, 0) + margin.HEADROOM_MIB * PER_MIB
+        self._demand, self._hot = demand, _filled(trace.hot, demand * (assumptions.hot_share or np.nan))
+        # A job that the store or a log gives no R_predict has none. In a bare table nothing tells the kinds apart.
+        guessed = np.isnan(trace.demand) | np.isnan(trace.r_predict).all()
+        predicted = _filled(trace.r_predict, np.where(guessed, np.ceil(covering / PER_MIB) * PER_MIB, np.nan))
+        self._r_predict, self._learnable = np.fmin(predicted, trace.memory), ~np.isnan(predicted)
+        self._measured = trace.r_opt < self._r_predict
+
+    def sizings(self, scenario: str, servers: Sequence[Server]) -> list[Sizing]:
+        """For each server, what the jobs reserve there in this scenario, and how much that slows them."""
+        unslowed = Sizing(self._given.memory if scenario == ASKED else self._r_predict, np.ones(len(self._given)))
+        if scenario != OPTIMAL:
+            return [unslowed] * len(servers)
+        # Nodes of one model report slightly different memory, and are not worth telling apart.
+        builds = [
+            Server("", float(f"{s.memory / PER_GIB:.2g}") * PER_GIB, s.cpus, swap_iops=s.swap_iops) for s in servers
+        ]
+        sized = {build: unslowed if build.swap_iops == 0 else self._optimal(build) for build in set(builds)}
+        return [sized[build] for build in builds]
+
+    def _optimal(self, server: Server) -> Sizing:
+        trace, profile = self._given, self._assumptions.profile
+        memory, slowdown = self._by_curve(server, profile) if profile else self._by_model(server)
+        memory = np.ceil(memory / PER_MIB) * PER_MIB
+        gains = (slowdown <= self._assumptions.budget) & (memory * (1 + slowdown) < self._demand) & self._learnable
+        memory, slowdown = np.where(gains, memory, np.inf), np.where(gains, slowdown, 0)
+        seen = np.nan_to_num(trace.slowdown) * np.nan_to_num(trace.swap_iops / (server.swap_iops or np.nan), nan=1)
+        holds = self._measured & (trace.r_opt * (1 + seen) < self._r_predict)
+        memory, slowdown = np.where(holds, trace.r_opt, memory), np.where(holds, seen, slowdown)
+        lower = memory < self._r_predict
+        return Sizing(np.where(lower, memory, self._r_predict), np.where(lower, 1 + slowdown, 1))
+
+    def _by_model(self, server: Server) -> tuple[Floats, Floats]:
+        """Each job's reservation and slowdown by the guided search's model.
+
+        What does not fit is written to swap once, on a device that a node full of such jobs shares.
+        """
+        trace = self._given
+        memory = np.maximum(self._hot + SLACK * (self._demand - self._hot), PER_MIB)
+        together = np.maximum(np.floor(np.minimum(server.cpus / np.maximum(trace.cpus, 1), server.memory / memory)), 1)
+        mib_per_s = (server.swap_iops or DEFAULT_SWAP_IOPS) * MIB_PER_OPERATION
+        stall_s = together * np.maximum(self._demand - memory, 0) / PER_MIB / mib_per_s
+        return memory, stall_s / np.maximum(trace.run_s, 1e-3)
+
+    def _by_curve(self, server: Server, profile: Profile) -> tuple[Floats, Floats]:
+        iops = self._assumptions.profile_iops
+        slower = iops / server.swap_iops if iops and server.swap_iops else 1
+        curve = [
+            (p.limit_mib / profile.demand_mib, max(p.slowdown.mean, 0) * slower) for p in profile.points if p.limit_mib
+        ]
+        within = [point for point in curve if point[1] <= self._assumptions.budget]
+        share, slowdown = min(within, key=lambda point: point[0] * (1 + point[1]), default=(1.0, 0.0))
+        return np.fmax(share * self._demand, self._hot), np.full(len(self._given), slowdown)
+
+    def explained(self, scenarios: Sequence[str], servers: Sequence[Server]) -> Trace:
+        """The trace, with notes added on what these scenarios take from measurements and what they assume."""
+        trace, given = self._given, self._assumptions
+        if list(scenarios) == [ASKED]:
+            return trace
+        swapless = sum(server.swap_iops == 0 for server in servers) * (OPTIMAL in scenarios)
+        no_demand, swaps = np.isnan(trace.demand), OPTIMAL in scenarios and swapless < len(servers)
+        rest = self._learnable & ~self._measured
+        unsure = sum(server.swap_iops is None for server in servers)
+        measured = [(swaps * self._measured.sum(), "jobs have an R_opt, and a slowdown at it, from real runs")]
+        assumed = [
+            (no_demand.sum() * bool(given.demand_share), f"jobs use {given.demand_share or 0:.0%} of their request"),
+            (
+                (self._learnable & np.isnan(trace.r_predict)).sum(),
+                "jobs get an R_predict just above their own demand, or keep a lower request",
+            ),
+            ((~self._learnable).sum(), "jobs have no R_predict, and stay as asked"),
+            (swapless, "servers have no swap, so R_predict holds there"),
+        ]
+        if swaps and given.profile:
+            assumed.append((rest.sum(), "jobs follow the measured delay curve of --profile"))
+        elif swaps:
+            guessed = np.isnan(trace.hot) & ~np.isnan(self._hot)
+            modelled = f"jobs may go near their hot set, slowed by at most {given.budget:.0%} as the swap model has it"
+            assumed += [
+                ((rest & guessed).sum(), f"jobs keep {given.hot_share or 0:.0%} of their demand hot"),
+                ((rest & ~np.isnan(self._hot)).sum(), modelled),
+                ((rest & np.isnan(self._hot)).sum(), "jobs have no hot set, and stay at R_predict"),
+            ]
+        assumed.append(
+            (swaps * unsure, f"servers name no swap_iops, so the rate is as measured, or else {DEFAULT_SWAP_IOPS}")
+        )
+        measured_now, assumed_now = (
+            [_note(count, text) for count, text in each if count] for each in (measured, assumed)
+        )
+        return replace(trace, measured=[*trace.measured, *measured_now], assumed=[*trace.assumed, *assumed_now])
+
+    @property
+    def changes_nothing(self) -> bool:
+        """Whether no job has an R_predict or an R_opt, so that all scenarios are the same."""
+        return not (self._learnable.any() or self._measured.any())
+
+
+def _note(count: int, plural: str) -> str:
+    """The count before a text that is written for many."""
+    if count == 1:
+        plural = re.sub(rf"^(job|server)s|\b({'|'.join(_SINGULAR)})\b", _singular, plural)
+    return f"{count:,} {plural}"
+
+
+def _singular(word: re.Match[str]) -> str:
+    return word[1] or _SINGULAR[word[2]]
+
+
+def _filled(values: Floats, others: Floats) -> Floats:
+    return np.where(np.isnan(values), others, values)

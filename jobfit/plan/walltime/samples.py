@@ -1,0 +1,100 @@
+"""Reads run times and memory timelines from files."""
+
+from __future__ import annotations
+
+import collections
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Optional
+
+from jobcache.learning.walltime.memory_time import Timeline
+from jobcache.learning.walltime.planning import Duration
+from jobcore.errors import InputError
+from jobfit.logs.tables.lines import Lines, open_lines
+from jobfit.logs.tables.table import Names, Table, find_header
+from jobfit.logs.tables.values import CellFormat
+
+MAX_ROWS = 1_000_000
+_LONGEST_S = 1e12
+_TIMES = {"seconds": "seconds runtime makespan elapsed walltime duration time s"}
+_MEMORY = {"seconds": "t time seconds elapsed", "mib": "used memory mem demand rss", "run": "run job"}
+Rows = Iterator[tuple[int, dict[str, str]]]
+
+
+def _rows(lines: Lines, names: Names, plain: Sequence[str]) -> tuple[Rows, CellFormat, dict[str, Optional[str]]]:
+    """A table with a header, or bare lines of the `plain` columns. Also gives the units that the header names."""
+    header = find_header(lines, names)
+    if header and header.columns.keys() >= set(plain) and (len(header.titles) > 1 or len(plain) > 1):
+        table = Table(lines, header)
+        return (
+            _checked(lines, iter(table)),
+            table.notation,
+            {key: column.unit for key, column in header.columns.items()},
+        )
+    if header and "run" in header.columns:
+        raise InputError(f"{lines.path}:{header.line}: the header needs run, t_s and used_mib")
+    first = header.line if header else 0
+    texts = ((number, line.replace('"', "").strip().rstrip(",;\t")) for number, line in lines if number > first)
+    cells = (
+        (number, _cells(text, len(plain))) for number, text in texts if text and not text.startswith(("#", "sep="))
+    )
+    wrong = f"it needs {len(plain)} cells, or a header above it that names the columns"
+    rows = ((number, dict(zip(plain, row)) if len(row) == len(plain) else wrong) for number, row in cells)
+    units = {key: column.unit for key, column in header.columns.items()} if header else {}
+    sample = [cell for _, line in lines.head for cell in _cells(line.replace('"', "").strip(), len(plain))]
+    separator = ";" if len(plain) > 1 and ";" in lines.head[-1][1] else ","
+    return _checked(lines, rows), CellFormat.of(sample, separator), units
+
+
+def _cells(text: str, count: int) -> list[str]:
+    """Beside a semicolon or a tab, a comma is part of a number."""
+    if count == 1:
+        return [text]
+    return re.split(r"\s*[;\t]\s*" if ";" in text or "\t" in text else r"\s*,\s*|\s+", text)
+
+
+def _checked(lines: Lines, rows: Iterator[tuple[int, object]]) -> Rows:
+    for count, (number, row) in enumerate(rows):
+        if count >= MAX_ROWS:
+            raise InputError(f"{lines.path}: more than {MAX_ROWS:,} rows; give the latest ones")
+        if not isinstance(row, dict):
+            raise InputError(f"{lines.path}:{number}: {row}")
+        yield number, row
+
+
+def read_samples(path: Path) -> list[Duration]:
+    """Read a run time from each line. One with + after it is that of a run which was stopped then."""
+    with open_lines(path) as lines:
+        (rows, notation, units), runs = _rows(lines, _TIMES, ["seconds"]), []
+        for number, row in rows:
+            try:
+                seconds = notation.seconds(row["seconds"].removesuffix("+"), units.get("seconds"))
+                if seconds > _LONGEST_S:
+                    raise ValueError(f'"{row["seconds"]}" is too long')
+            except ValueError as error:
+                raise InputError(f"{path}:{number}: {error}; give one run time in seconds on each line") from None
+            runs.append(Duration(seconds, row["seconds"].endswith("+")))
+    if not any(run.seconds for run in runs):
+        raise InputError(f"{path}: no run time above 0; give one in seconds on each line")
+    return runs
+
+
+def read_timelines(path: Path) -> list[tuple[float, Timeline]]:
+    """Read rows of seconds and MiB, and return each run's length and timeline."""
+    runs: dict[str, list[tuple[float, float]]] = collections.defaultdict(list)
+    with open_lines(path) as lines:
+        rows, notation, units = _rows(lines, _MEMORY, ["seconds", "mib"])
+        for number, row in rows:
+            try:
+                point = (
+                    notation.seconds(row["seconds"], units.get("seconds")),
+                    notation.mib(row["mib"], units.get("mib") or "mib"),
+                )
+            except ValueError as error:
+                raise InputError(f"{path}:{number}: {error}; give seconds and MiB on each line") from None
+            runs[row.get("run", "")].append(point)
+    timelines = [(max(points)[0], sorted(points)) for points in runs.values() if max(points)[0] > 0]
+    if not timelines:
+        raise InputError(f"{path}: no memory after time 0; give seconds and MiB on each line")
+    return list(timelines)

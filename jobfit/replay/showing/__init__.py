@@ -1,1 +1,0 @@
-"""What a replay tells people beyond its scores: money, doubts, and the page for a manager."""

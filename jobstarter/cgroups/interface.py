@@ -1,0 +1,303 @@
+"""A job's cgroup, whichever version the node runs. Paths come from /proc and are never built from a job id."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Optional
+
+from jobcore.tag import IoLimit
+from jobstarter.kernel import procfs
+
+UNIFIED = ""  # the name of the v2 hierarchy in /proc/PID/cgroup
+NO_LIMIT = 1 << 60  # v1 shows "no limit" as a number near 2**63
+_SCHEDULERS = re.compile(
+    r"(/.+?)/step_[^/]+(?:/.*)?|(/slurm.*/job_\d+)|(/(?:.*/)?lsf[^/]*/(?:.*/)?job\.\d[^/]*)(?:/.*)?"
+)
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A cgroup's memory, in bytes."""
+
+    resident: int  # anonymous and shared
+    swapped: int  # and not also resident
+    other: int  # page cache and the kernel's own
+    peak: Optional[int]  # of resident and other together
+    pool: Optional[int] = None  # of `other`, its compressed pages in zswap; None where the kernel does not charge them
+
+
+@dataclass(frozen=True)
+class MemoryPool:
+    """The memory that a job shares with its neighbours: the machine's, or that of a limited cgroup above it."""
+
+    name: str
+    limit: int
+    swap: int
+    available: int
+
+
+@dataclass(frozen=True)
+class Freezer:
+    """A cgroup's freezer file, and the words to write there to freeze and to thaw."""
+
+    file: Path
+    freeze: str
+    thaw: str
+
+
+@dataclass(frozen=True)
+class Placing:
+    """Enough to find the job's cgroup again after a restart."""
+
+    home: tuple[tuple[str, str], ...]  # where the job was when it registered, in each hierarchy
+    own: str  # where it goes in those hierarchies in which its scheduler has no cgroup for it
+
+
+def mounts(mountinfo: Optional[str] = None) -> dict[str, Path]:
+    """The mount point of each v1 controller, and of v2 as UNIFIED."""
+    found: dict[str, Path] = {}
+    for line in (mountinfo or os.fsdecode(procfs.read("/proc/self/mountinfo"))).splitlines():
+        head, _, tail = line.partition(" - ")
+        kind, options, (root, point) = tail.split()[0], tail.split()[-1], head.split()[3:5]
+        if kind in ("cgroup", "cgroup2") and root == "/":
+            for name in options.split(",") if kind == "cgroup" else [UNIFIED]:
+                found.setdefault(name, Path(point))
+    return found
+
+
+def membership(pid: int) -> tuple[tuple[str, str], ...]:
+    """The process's cgroup in each hierarchy, as (controller, path) pairs."""
+    lines = (line.split(":", 2) for line in os.fsdecode(procfs.read(f"/proc/{pid}/cgroup")).splitlines())
+    return tuple((name, path) for _, names, path in lines for name in names.split(","))
+
+
+def scheduler_part(path: str) -> Optional[str]:
+    """The job's level of a cgroup path, if Slurm or LSF made it."""
+    match = _SCHEDULERS.fullmatch(path)
+    return match[match.lastindex or 0] if match else None
+
+
+def subtree(directory: Path) -> Iterator[Path]:
+    """The directory and all directories below it."""
+    return (Path(path) for path, _, _ in os.walk(directory))
+
+
+def read_number(path: Path) -> Optional[int]:
+    """The number in a cgroup file, or None if the file is missing or says that there is no limit."""
+    text = procfs.read(path).strip()
+    return int(text) if text.isdigit() and int(text) < NO_LIMIT else None
+
+
+def disks() -> list[str]:
+    """Device numbers of the whole disks. Network filesystems are beyond the I/O controller."""
+    names = [name for name in os.listdir("/sys/block") if not name.startswith(("ram", "zram", "sr", "fd"))]
+    return [procfs.read(f"/sys/block/{name}/dev").decode().strip() for name in names]
+
+
+class Cgroup(abc.ABC):
+    """A job's cgroup: its scheduler's where there is one, and otherwise jobfit's own. Sizes are in bytes.
+
+    A setter raises OSError where the kernel refuses. A reader gives an empty result for a cgroup that is gone.
+    """
+
+    memory_hierarchy: str
+
+    def __init__(self, points: dict[str, Path], placing: Placing) -> None:
+        self.placing = placing
+        self._points, self._home = points, dict(placing.home)
+        self._paths = {name: self._schedulers(name) or placing.own for name in points}
+        self.name = self._paths[self.memory_hierarchy]
+        self._memory = self._directory(self.memory_hierarchy)
+
+    @property
+    def memory_directory(self) -> Path:
+        """The directory that holds the job's memory limits."""
+        return self._memory
+
+    def _schedulers(self, hierarchy: str) -> Optional[str]:
+        path = scheduler_part(self._home.get(hierarchy, ""))
+        with contextlib.suppress(OSError):  # a user can give such a name to a cgroup that is delegated to them
+            if path and (self._points[hierarchy] / path[1:]).stat().st_uid != 0:
+                return None
+        return path
+
+    def _directory(self, hierarchy: str) -> Path:
+        if hierarchy not in self._points:
+            raise FileNotFoundError(f"the {hierarchy} controller is not mounted")
+        return self._points[hierarchy] / self._paths[hierarchy][1:]
+
+    def _is_own(self, hierarchy: str) -> bool:
+        return self._paths.get(hierarchy) == self.placing.own
+
+    def _ancestors(self) -> list[Path]:
+        """The directories of the memory cgroup's ancestors, nearest first, without the root."""
+        return list(self._memory.parents)[: self.name.count("/") - 1]
+
+    def processes(self) -> set[int]:
+        return {int(pid) for path in subtree(self._memory) for pid in procfs.read(path / "cgroup.procs").split()}
+
+    def holds_only_the_job(self) -> bool:
+        """Whether jobfit made the cgroup. A scheduler's may also hold the scheduler's own processes."""
+        return self._is_own(self.memory_hierarchy)
+
+    def remove(self) -> bool:
+        """Remove the cgroups that jobfit made. Returns False if that must be tried again.
+
+        Processes that the job left running are moved back to where it came from.
+        """
+        removed = True
+        for hierarchy, point in self._points.items():
+            directory = self._directory(hierarchy)
+            if self._is_own(hierarchy) and directory.is_dir():
+                for path in reversed(list(subtree(directory))):
+                    for pid in procfs.read(path / "cgroup.procs").split():
+                        _move_to_first(int(pid), [point / self._home.get(hierarchy, "/")[1:], point])
+                    with contextlib.suppress(OSError):
+                        path.rmdir()
+                removed &= not directory.exists()
+        return removed
+
+    def freezers(self, roots: Iterable[int]) -> list[Freezer]:
+        """The freezers of the cgroups in this job that hold the processes `roots`.
+
+        Under Slurm these are the tasks' own cgroups, since slurmstepd must keep running to pass signals on.
+        """
+        hierarchy, file, freeze, thaw = self._freezer()
+        if hierarchy not in self._points:
+            return []
+        job = self._paths[hierarchy]
+        paths = {dict(membership(pid)).get(hierarchy, "") for pid in roots}
+        inside = sorted(path for path in paths if f"{path}/".startswith(f"{job}/"))
+        return [Freezer(self._points[hierarchy] / path[1:] / file, freeze, thaw) for path in inside]
+
+    def enclosure(self) -> MemoryPool:
+        """The memory that the job shares with others: the machine's, or that of the tightest ancestor."""
+        machine = procfs.meminfo()
+        tightest = MemoryPool("", machine["MemTotal"], machine["SwapTotal"], machine["MemAvailable"])
+        for directory in self._ancestors():
+            limit, swap = self._limits(directory)
+            if limit is not None and limit < tightest.limit and (memory := self._read_memory(directory)):
+                limit = min(limit, self._resident_cap(directory) or limit)
+                swap = tightest.swap if swap is None else min(swap, tightest.swap)
+                tightest = MemoryPool(directory.name, limit, swap, min(limit - memory.resident, tightest.available))
+        return tightest
+
+    def memory(self) -> Optional[Memory]:
+        return self._read_memory(self._memory)
+
+    def memory_limit(self) -> Optional[int]:
+        return self._limits(self._memory)[0]
+
+    def pass_protection_down(self) -> None:  # noqa: B027
+        """Set the ancestors' memory protection to cover their jobs', on a cgroup version that needs it."""
+
+    def partial_evictor(self) -> Optional[Path]:
+        """As `evictor`, but None where the kernel can only push out all of the job's memory."""
+        return None
+
+    def limit_pool(self, limit: int) -> None:  # noqa: B027
+        """Let zswap keep at most so much of the job in memory, where the kernel can. The rest goes to the disk."""
+
+    def _resident_cap(self, directory: Path) -> Optional[int]:
+        """Where that is not the cgroup's limit itself."""
+        return None
+
+    def pressure_s(self) -> dict[str, float]:
+        """Seconds in which some task waited for cpu, memory or io, where the kernel has PSI."""
+        return {}
+
+    @abc.abstractmethod
+    def add(self, pid: int) -> None:
+        """Move the process in, unless its scheduler has already put it in a cgroup of the job's."""
+
+    @abc.abstractmethod
+    def enclose(self, limit: Optional[int]) -> None:
+        """Make it a parent for jobs, with this much memory for them all and the rest in swap."""
+
+    @abc.abstractmethod
+    def evictor(self) -> Path:
+        """The file to which writing a number of bytes pushes that many out of memory. The write waits for that."""
+
+    @abc.abstractmethod
+    def fingerprint(self) -> bytes:
+        """A value that is cheap to read, and changes whenever the job's memory does."""
+
+    def resident_by_node(self) -> dict[int, int]:
+        """Its anonymous and shared memory on each NUMA node. Empty where the kernel does not say."""
+        return {}
+
+    @abc.abstractmethod
+    def oom_kills(self) -> int:
+        """How many of the job's processes the OOM killer has killed."""
+
+    @abc.abstractmethod
+    def hit_own_limit(self) -> bool:
+        """Whether the job has reached its cgroup's limit, as opposed to the node running out of memory."""
+
+    def hit_outermost_limit(self) -> bool:
+        """As `hit_own_limit`, but the limits of the cgroups inside it, such as Slurm's steps, do not count."""
+        return self.hit_own_limit()
+
+    @abc.abstractmethod
+    def waits_at_resident_cap(self) -> bool:
+        """Whether the kernel is holding the job back because it could not get it under its cap."""
+
+    @abc.abstractmethod
+    def why_no_resident_cap(self, cap: int, lockable: float, *, has_gpus: bool) -> Optional[str]:
+        """Say why a cap could not work on a job whose processes may lock so many bytes, or return None if it can."""
+
+    @abc.abstractmethod
+    def protect(self, reservation: int) -> None:
+        """Have the kernel reclaim from other jobs first while this one is within `reservation`."""
+
+    @abc.abstractmethod
+    def limit_io(self, limit: IoLimit) -> None:
+        """Throttle the job's reads and writes on each local disk."""
+
+    @abc.abstractmethod
+    def limit_processes(self, count: int) -> None: ...
+
+    @abc.abstractmethod
+    def confine(self, cpus: Collection[int]) -> None:
+        """Let the job run only on these CPUs."""
+
+    @abc.abstractmethod
+    def _freezer(self) -> tuple[str, str, str, str]:
+        """Hierarchy, file, and the words that freeze and thaw."""
+
+    @abc.abstractmethod
+    def _read_memory(self, directory: Path) -> Optional[Memory]: ...
+
+    @abc.abstractmethod
+    def _limits(self, directory: Path) -> tuple[Optional[int], Optional[int]]:
+        """A cgroup's limits on memory and on swap, with None for no limit."""
+
+
+def _move_to_first(pid: int, directories: list[Path]) -> None:
+    for directory in directories:
+        with contextlib.suppress(OSError):
+            procfs.write(directory / "cgroup.procs", pid)
+            return
+
+
+def write_to_any(file: Path, lines: Iterable[str]) -> None:
+    """Write each line separately, and raise only if the kernel refuses all. It refuses limits on some devices."""
+    errors, written = [], False
+    for line in lines:
+        try:
+            procfs.write(file, line)
+            written = True
+        except OSError as error:
+            errors.append(error)
+    if not written:
+        raise errors[0] if errors else FileNotFoundError("this machine has no disk")
+
+
+# Released names.
+Enclosure = MemoryPool

@@ -1,0 +1,141 @@
+"""The sidecar, one for each node: its socket and its loop. The modules beside this one do the work."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import os
+import time
+from pathlib import Path
+from typing import Optional
+
+from jobcore.errors import JobfitError
+from jobcore.files import make_directory
+from jobcore.service.background import BackgroundCalls
+from jobcore.service.server import Client, Server
+from jobcore.service.wire import Message, prefixed
+from jobcore.site.model import Site
+from jobcore.site.paths import Places
+from jobstarter import callers
+from jobstarter.control import resident_cap
+from jobstarter.sidecar.endings import Endings
+from jobstarter.sidecar.following import Following
+from jobstarter.sidecar.journal import Journal
+from jobstarter.sidecar.registration import MAX_JOBS as MAX_JOBS
+from jobstarter.sidecar.registration import Registrar
+from jobstarter.sidecar.reporter import REPORT_S as REPORT_S
+from jobstarter.sidecar.reporter import Reporter
+from jobstarter.sidecar.watcher import DRAIN_S as DRAIN_S
+from jobstarter.sidecar.watcher import Watcher
+
+HOUSEKEEPING_S = 5.0
+CHECKPOINT_S = 60.0  # between writes of every job to the journal
+log = logging.getLogger(__name__)
+
+
+class Sidecar:
+    """Registers jobs, watches them until they end, and reports their runs."""
+
+    def __init__(
+        self, site: Site, places: Places, socket: Path, home: Path, cgroup_parent: Optional[str], *, shared: bool = True
+    ) -> None:
+        """`home` holds the journal and the outbox. With no `cgroup_parent`, no cgroup is made or changed.
+
+        One that is not `shared` serves a single command, which ships its runs from this machine's common outbox.
+        """
+        self._site, self._has_cgroups, self._shared = site, bool(cgroup_parent), shared
+        self._server = Server(socket, self._handle)
+        if make_directory(home).stat().st_uid != os.geteuid():
+            self._server.close()
+            raise JobfitError(f"{home} belongs to another user; run the sidecar as that user, or remove the directory")
+        self._journal = Journal(home / "jobs")
+        self._reporter = Reporter(places, home / "outbox" if shared else None, self._journal)
+        self._endings = Endings(self._server)
+        self._watcher = Watcher(site, self._server, self._reporter, self._endings.finished)
+        self._registrar = Registrar(
+            site,
+            places,
+            self._server,
+            self._watcher,
+            self._journal,
+            self._reporter.faults,
+            cgroup_parent,
+            lasting=shared,
+        )
+        self._following = Following(site, places, self._watcher, BackgroundCalls(self._server.call_soon))
+        self._next_housekeeping = self._next_checkpoint = 0.0
+        self._last_busy, self._stopping = time.monotonic(), False
+
+    def stop(self) -> None:
+        """Make `serve` return. Any thread or signal handler may call it."""
+        self._stopping = True
+        self._server.call_soon(lambda: None)
+
+    def serve(self, idle_exit_s: float = math.inf) -> None:
+        """Run until stopped, or until there has been no job for `idle_exit_s`."""
+        if self._shared:
+            self._reporter.start_shipping(HOUSEKEEPING_S, self._registrar.tags.reload)
+            if limitation := self._watcher.tracker.limitation:
+                log.warning("%s", limitation)
+        try:
+            self._registrar.recover()
+            while not self._stopping and time.monotonic() - self._last_busy < idle_exit_s:
+                self._server.poll(min(self._work(), idle_exit_s))
+            self._work()
+        finally:
+            self._shut_down()
+
+    def report_state(self) -> None:
+        """Tell the collector whether jobs can swap here, if that is news."""
+        state = resident_cap.node_state(self._site, self._watcher.tracker, has_cgroups=self._has_cgroups)
+        self._reporter.report_state(state)
+
+    def _handle(self, client: Client, message: Message) -> Optional[Message]:
+        pid = callers.named_pid(client, message)
+        self._last_busy = time.monotonic()
+        self._watcher.tracker.update()
+        if message.get("op") == "start":
+            if not callers.may_register(client, pid):
+                return callers.REFUSAL
+            return self._registrar.start(client, pid, message.get("as", ""), prefixed(message, "env."))
+        if message.get("op") in ("exited", "end"):
+            return self._endings.answer(self._watcher, client, pid, message)
+        return {"status": "error", "error": "unknown request"}
+
+    def _work(self) -> float:
+        """Do what is due, and say how long there is until the next thing."""
+        due = self._watcher.work()
+        for job in self._watcher.jobs.values():
+            if job.unsaved:
+                self._journal.save(job)
+        if self._shared:  # after the journal, so that a job that is reported as ready stays so through a restart
+            due = min(due, self._following.work())
+        if (now := time.monotonic()) >= self._next_housekeeping:
+            self._keep_house(now)
+        return min(due, self._next_housekeeping) - time.monotonic()
+
+    def _keep_house(self, now: float) -> None:
+        self._next_housekeeping = now + HOUSEKEEPING_S
+        self._reporter.retry()
+        if self._shared:
+            with contextlib.suppress(OSError):
+                self.report_state()
+        self._registrar.keepers.forget_ended()
+        self._watcher.guard.renew_protection()
+        if self._watcher.jobs or self._reporter.has_unwritten:
+            self._last_busy = now
+        if now >= self._next_checkpoint:
+            self._next_checkpoint = now + CHECKPOINT_S
+            self._save_all()
+
+    def _save_all(self) -> None:
+        for job in self._watcher.jobs.values():
+            self._journal.save(job)
+
+    def _shut_down(self) -> None:
+        self._watcher.close()
+        self._save_all()
+        self._server.close()
+        self._registrar.keepers.close()
+        self._reporter.close()
