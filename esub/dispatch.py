@@ -12,7 +12,7 @@ from esub.pipeline import Pipeline
 from esub.request import Submitter, Unreadable, Work
 from esub.routing.updates import judge
 from esub.scheduler import registry
-from esub.scheduler.hook_call import HookCall, HookReply, Processed, Verdict
+from esub.scheduler.hook_call import HookCall, HookReply, SubmitResult, Verdict
 from esub.signature.effort import Effort
 from esub.signature.identify import Identity
 from esub.signature.recent import RecentIdentities
@@ -29,7 +29,7 @@ class Answer:
     """The reply to a hook, with what the service is to record: the decision, and the kind of any fault."""
 
     reply: Message
-    ruling: Optional[Processed] = None
+    result: Optional[SubmitResult] = None
     fault: Optional[str] = None
 
 
@@ -41,23 +41,23 @@ class _NeedSizes(Exception):
     """Likewise for the total size of some files."""
 
 
-def answer(desk: Pipeline, submitter: Submitter, message: Message, effort: Optional[Effort] = None) -> Answer:
+def answer(pipeline: Pipeline, submitter: Submitter, message: Message, effort: Optional[Effort] = None) -> Answer:
     """`effort` bounds the reading of its script. Raises KeyError for an `op` that no scheduler's hook sends."""
     asker = registry.of_operation(message["op"])
     if asker is None:
         raise KeyError(message["op"])
     call = HookCall(
         message,
-        desk.settings,
-        identify=partial(_identify, desk.identities, submitter.uid, message, effort),
-        actions_for=lambda request, identity: desk.match(request, submitter, identity).active.actions,
-        process=lambda request, identity: desk.process(request, submitter, identity, dry="dry" in message),
-        judge=lambda update: judge(desk.router, submitter, update),
-        place=lambda request, identity: desk.router.route(request, submitter, identity).request,
+        pipeline.settings,
+        identify=partial(_identify, pipeline.identities, submitter.uid, message, effort),
+        actions_for=lambda request, identity: pipeline.match(request, submitter, identity).active.actions,
+        process=lambda request, identity: pipeline.process(request, submitter, identity, dry="dry" in message),
+        judge=lambda update: judge(pipeline.router, submitter, update),
+        place=lambda request, identity: pipeline.router.route(request, submitter, identity).request,
         user=submitter.name,
     )
     try:
-        return _with_status(desk, asker.answer(call))
+        return _with_status(pipeline, asker.answer(call))
     except _NeedFile as need:
         return Answer({"status": "need", "path": need.args[0]})
     except _NeedSizes as need:
@@ -83,18 +83,16 @@ def _identify(recent: RecentIdentities, uid: int, message: Message, effort: Opti
 
 
 def _with_status(pipeline: Pipeline, reply: HookReply) -> Answer:
-    processed, verdict = reply.processed, reply.verdict
-    if processed is None:
+    result, verdict = reply.result, reply.verdict
+    if result is None:
         told = _told(verdict.rejected, verdict.warnings) if verdict != Verdict() else {"status": "ok"}
         return Answer({**told, **reply.fields})
-    outcome = processed.outcome
-    notice = pipeline.notice(processed) if reply.terminal else ""
+    outcome = result.outcome
+    notice = pipeline.notice(result) if reply.terminal else ""
     fields = _told(outcome.rejected, [text for _, text in outcome.warnings], notice)
     if not outcome.rejected:
         fields = {**reply.fields, **fields}
-    return Answer(
-        fields, processed, "not-understood" if reply.request and reply.request.not_understood else reply.fault
-    )
+    return Answer(fields, result, "not-understood" if reply.request and reply.request.not_understood else reply.fault)
 
 
 def _told(rejected: Optional[str], warnings: Sequence[str], notice: str = "") -> Message:

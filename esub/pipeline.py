@@ -22,10 +22,10 @@ from esub.relatives import relatives_of, scope_of
 from esub.request import Request, Submitter
 from esub.routing.facts import given
 from esub.routing.moves import describe_move
-from esub.routing.placing import rule_on
+from esub.routing.placing import admit_and_size
 from esub.routing.repeats import admission_digest, is_admitted, is_repeat
 from esub.routing.router import Route, Router
-from esub.scheduler.hook_call import Processed
+from esub.scheduler.hook_call import SubmitResult
 from esub.settings import Settings
 from esub.signature import imported
 from esub.signature.identify import Identity, digest
@@ -52,7 +52,7 @@ class _Sweep:
     controls: Controls
     own_cpus: Optional[int]
     tag_json: dict[bool, str]  # less what is a job's own, by whether it is drawn to have its hot set sampled
-    grounds: tuple[MatchResult, DecisionInputs]  # see `sweeps.likeness`
+    context: tuple[MatchResult, DecisionInputs]  # see `sweeps.likeness`
     placed: Request  # where the rules have put it
     environment: Mapping[str, str]  # of the rules there
 
@@ -78,7 +78,7 @@ class Pipeline:
         enforced = (rule for rule in settings.policy.rules if (rule.mode or settings.policy.mode) != "off")
         self.plans_walltimes = any(rule.actions.walltime == Walltime.PLANNED for rule in enforced)
 
-    def process(self, request: Request, submitter: Submitter, identity: Identity, *, dry: bool = False) -> Processed:
+    def process(self, request: Request, submitter: Submitter, identity: Identity, *, dry: bool = False) -> SubmitResult:
         """Decide on a request. A `dry` one is never held back for the control group."""
         environment = dict(request.work.environment)
         request = codec.changed(request, user=submitter.name)
@@ -108,14 +108,14 @@ class Pipeline:
         if inherited and self._is_done(inherited, record, request):
             return _repeat(record, request, inherited)
         if record.outcome.rejected:
-            return Processed(record, {})
+            return SubmitResult(record, {})
         values = {"decision": record.id, "user": submitter.name}
         added = {name: _fill(template, values) for name, template in sweep.environment.items()}
         if self.key and record.mode != "off":
             added[tags.VARIABLE] = tags.seal_json(self._own_tag(sweep, record, inputs), keys[0])
         elif sealed:
             added[tags.VARIABLE] = ""  # or the job would run under its parent's
-        return Processed(record, added, controls=controls, placed=sweep.placed)
+        return SubmitResult(record, added, controls=controls, placed=sweep.placed)
 
     def _is_done(self, tag: Tag, record: DecisionRecord, request: Request) -> bool:
         """Whether this is the job that the tag was made for, as it was rewritten."""
@@ -183,10 +183,12 @@ class Pipeline:
         actions = first.rules.actions
         control = drawn and actions.amends and not known.barrier(first.request, actions) and not known.probe
         enforced = known.under(actions) if first.matched.shadow else known
-        decision, route, inputs = rule_on(first, self.site, replace(enforced, held_back=True) if control else enforced)
+        decision, route, inputs = admit_and_size(
+            first, self.site, replace(enforced, held_back=True) if control else enforced
+        )
         shadow = None
         if control or first.has_shadow:
-            shadow = rule_on(first.as_if_enforced(), self.site, known).decision.outcome
+            shadow = admit_and_size(first.as_if_enforced(), self.site, known).decision.outcome
         request, matched = route.request, route.matched
         barrier = inputs.barrier(request, route.rules.actions)
         learns = route.rules.actions.amends and not barrier and not inputs.probe
@@ -207,7 +209,7 @@ class Pipeline:
             shadow=shadow if shadow and shadow != decision.outcome else None,
             control=control,
             barrier=barrier,
-            grounds=None
+            context=None
             if barrier
             else recorded.context_of(request, matched, inputs, resizable=learns and not control),
             notation=recorded.notation_of(request),
@@ -218,17 +220,17 @@ class Pipeline:
         )
         return _Sweep(record, controls, decision.own_cpus, {}, (first.matched, known), request, route.rules.environment)
 
-    def notice(self, ruling: Processed) -> str:
+    def notice(self, result: SubmitResult) -> str:
         """One line for a user at a terminal."""
-        asked, granted = ruling.record.requested, ruling.outcome.granted
-        if not self.settings.policy.notices or not (ruling.outcome.changes or ruling.outcome.moves):
+        asked, granted = result.record.requested, result.outcome.granted
+        if not self.settings.policy.notices or not (result.outcome.changes or result.outcome.moves):
             return ""
-        changes = [f"{move.field} {describe_move(move)}" for move in ruling.outcome.moves]
+        changes = [f"{move.field} {describe_move(move)}" for move in result.outcome.moves]
         changes += (
             f"{WORDS[field]} {describe(field, getattr(asked, field))} -> {describe(field, getattr(granted, field))}"
-            for field in dict.fromkeys(change.field for change in ruling.outcome.changes)
+            for field in dict.fromkeys(change.field for change in result.outcome.changes)
         )
-        return f"jobfit: {', '.join(changes)}" + (f" (jobfit why {ruling.record.id})" if self.key else "")
+        return f"jobfit: {', '.join(changes)}" + (f" (jobfit why {result.record.id})" if self.key else "")
 
     def match(self, request: Request, submitter: Submitter, identity: Identity) -> MatchResult:
         """The policy's rules that apply to this job, where it goes before it is sized."""
@@ -266,15 +268,15 @@ class Pipeline:
             tag = codec.changed(tag, own_cpus=sweep.own_cpus, admitted=admitted)
             sweep.tag_json[refresh] = codec.dumps_without(tag, "decision_id", "input_mib")
         # A job that can get no learned value has no bearing on its relatives.
-        relatives = record.grounds.relatives if record.grounds else None
+        relatives = record.context.relatives if record.context else None
         return codec.with_fields(
             sweep.tag_json[refresh], decision_id=record.id, input_mib=inputs.input_mib, relatives=relatives
         )
 
     def _tag(
-        self, record: DecisionRecord, request: Request, controls: Controls, known: DecisionInputs, refresh: bool
+        self, record: DecisionRecord, request: Request, controls: Controls, inputs: DecisionInputs, refresh: bool
     ) -> Tag:
-        knowledge = known.knowledge or known.earlier
+        knowledge = inputs.knowledge or inputs.earlier
         estimates = [knowledge and knowledge.on(name) for name in possible_server_types(self.site, request.placement)]
         hot_wanted = any(not estimate or estimate.hot_runs < HOT_RUNS_WANTED for estimate in estimates)
         hot_wanted |= refresh
@@ -289,14 +291,14 @@ class Pipeline:
             enforced=record.mode == "enforce",
             freezable=not (request.interactive or request.holds_licence or request.keeps_request),
             # A probe below its demand would give no true reading, and a window makes the kernel evict hot pages too.
-            sample_hot=not record.barrier and (known.probe.kind == "fits" if known.probe else hot_wanted),
+            sample_hot=not record.barrier and (inputs.probe.kind == "fits" if inputs.probe else hot_wanted),
             expected_s=max((estimate.elapsed_s or 0 for estimate in estimates if estimate), default=0) or None,
             hot_mib=max((estimate.hot_mib or 0 for estimate in estimates if estimate), default=0) or None,
-            input_mib=known.input_mib,
-            amendable=bool(record.outcome.attempts or (record.grounds and record.grounds.resizable)),
-            reruns=known.reruns,
+            input_mib=inputs.input_mib,
+            amendable=bool(record.outcome.attempts or (record.context and record.context.resizable)),
+            reruns=inputs.reruns,
             attempts=record.outcome.attempts,
-            memory_per=request.form.reservation.per if tells_memory else None,
+            memory_per=request.notation.reservation.per if tells_memory else None,
         )
 
     rule, plans = process, match  # released names
@@ -304,15 +306,15 @@ class Pipeline:
 
 def _own_record(record: DecisionRecord, inputs: DecisionInputs, relatives: Relatives) -> DecisionRecord:
     """The sweep's record, with what is this job's own."""
-    grounds = record.grounds and codec.changed(record.grounds, input_mib=inputs.input_mib, relatives=relatives)
+    context = record.context and codec.changed(record.context, input_mib=inputs.input_mib, relatives=relatives)
     return codec.changed(
-        record, id=os.urandom(8).hex(), time=round(time.time(), 3), grounds=grounds, family=relatives.family
+        record, id=os.urandom(8).hex(), time=round(time.time(), 3), context=context, family=relatives.family
     )
 
 
-def policy_name(plan: MergedRules, request: Request, identity: Identity) -> Optional[str]:
+def policy_name(rules: MergedRules, request: Request, identity: Identity) -> Optional[str]:
     """The digest of the name that the policy gives this kind of job, if it gives one."""
-    if not plan.actions.signature:
+    if not rules.actions.signature:
         return None
     values = {
         "name": request.work.name,
@@ -320,14 +322,14 @@ def policy_name(plan: MergedRules, request: Request, identity: Identity) -> Opti
         "project": request.project or "",
         "queue": " ".join(request.placement.queues),
     }
-    return digest("policy", _fill(plan.actions.signature, values))
+    return digest("policy", _fill(rules.actions.signature, values))
 
 
-def _repeat(record: DecisionRecord, request: Request, tag: Tag) -> Processed:
+def _repeat(record: DecisionRecord, request: Request, tag: Tag) -> SubmitResult:
     """A job that was already rewritten stays where it is, and keeps its tag."""
     unchanged = Outcome(request.resources, notes=("already rewritten by jobfit",), ceiling_mib=tag.controls.ceiling_mib)
     record = replace(record, id=tag.decision_id, requested=request.resources, outcome=unchanged, **_placed(request))
-    return Processed(record, {}, True, tag.controls)
+    return SubmitResult(record, {}, True, tag.controls)
 
 
 def _placed(request: Request) -> dict[str, Any]:
@@ -343,4 +345,4 @@ def _fill(template: str, values: Mapping[str, str]) -> str:
 
 # Released names.
 Desk = Pipeline
-Ruling = Processed
+Ruling = SubmitResult

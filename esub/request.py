@@ -91,7 +91,7 @@ class Request:
     scheduler: str
     resources: Resources
     work: Work = Work()
-    form: Notation = Notation()
+    notation: Notation = Notation()
     placement: Placement = Placement()
     project: Optional[str] = None
     interactive: bool = False

@@ -105,11 +105,11 @@ def _check_decision(record: DecisionRecord) -> None:
     _texts(record.id, record.label, record.queue, record.project, record.qos, record.constraint, *record.gpu_types)
     outcomes: list[Outcome] = [record.outcome, *filter(None, [record.shadow])]
     _check_resources(record.requested, *[outcome.granted for outcome in outcomes])
-    if record.grounds:
-        if not is_input_mib(record.grounds.input_mib):
+    if record.context:
+        if not is_input_mib(record.context.input_mib):
             raise OutOfBounds("the size of its input is out of bounds")
-        _signatures("earlier signature", record.grounds.earlier)
-        _check_relatives(record.grounds.relatives)
+        _signatures("earlier signature", record.context.earlier)
+        _check_relatives(record.context.relatives)
 
 
 def _check_resources(*requests: Optional[Resources]) -> None:

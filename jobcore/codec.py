@@ -1,5 +1,6 @@
 """Frozen dataclasses to JSON values and back.
 
+A field's key is its name, unless its class lists another in `STORED_AS`.
 A field at its default is left out, and an unknown key is ignored, so a field with a default can be added
 without a new format version. A released default must therefore never change.
 """
@@ -26,7 +27,7 @@ def _fields(value: Any) -> Any:
     fields = value.__dict__
     # `is` comes first, since comparing two dataclasses is slow.
     return {
-        name: item for name, default in _defaults(kind) if (item := fields[name]) is not default and item != default
+        key: item for name, key, default in _keys(kind) if (item := fields[name]) is not default and item != default
     }
 
 
@@ -69,8 +70,10 @@ def loads(kind: type[T], text: Union[str, bytes]) -> T:
 
 
 @functools.cache
-def _defaults(kind: Any) -> tuple[tuple[str, Any], ...]:
-    return tuple((field.name, field.default) for field in dataclasses.fields(kind))
+def _keys(kind: Any) -> tuple[tuple[str, str, Any], ...]:
+    """Return the name, the key and the default of each field."""
+    stored_as = getattr(kind, "STORED_AS", {})
+    return tuple((each.name, stored_as.get(each.name, each.name), each.default) for each in dataclasses.fields(kind))
 
 
 @functools.cache
@@ -87,8 +90,10 @@ def _decoder(kind: Any) -> Callable[[Any], Any]:
         return _union_decoder((kind,))
     if issubclass(kind, enum.Enum):
         return typing.cast(Callable[[Any], Any], kind)
-    fields = {name: _decoder(hint) for name, hint in typing.get_type_hints(kind).items()}
-    return lambda data: kind(**{name: fields[name](item) for name, item in data.items() if name in fields})
+    hints = typing.get_type_hints(kind)
+    names = {key: name for name, key, _ in _keys(kind)}
+    decoders = {key: _decoder(hints[name]) for key, name in names.items()}
+    return lambda data: kind(**{names[key]: decoders[key](item) for key, item in data.items() if key in names})
 
 
 def _of_length(data: Any, least: int) -> Any:

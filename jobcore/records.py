@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
-from typing import Optional, Union
+from typing import ClassVar, Optional, Union
 
 from jobcore.notation import Notation
 from jobcore.resources import Amount, Resources
@@ -86,6 +86,8 @@ class Relatives:
 class DecisionContext:
     """What the steward and `replay` need, beside the request, to decide on a job again."""
 
+    STORED_AS: ClassVar[dict[str, str]] = {"imported_signature": "kin"}
+
     rules: tuple[str, ...]
     per: str = "job"  # this and the next two are the MemoryBasis of its reservation
     count: int = 1
@@ -94,7 +96,7 @@ class DecisionContext:
     features: tuple[str, ...] = ()
     floor_mib: Optional[int] = None
     input_mib: Optional[float] = None
-    kin: Optional[str] = None  # the signature of the imported runs that stand in for its own
+    imported_signature: Optional[str] = None  # the signature of the imported runs that stand in for its own
     resizable: bool = False  # a learned value was enforced for it, or would have been had there been one
     may_requeue: Optional[bool] = None  # by its user's or the admin's word, with its output kept; None if unrecorded
     starts_steps: bool = False  # its script or its engine shows that it does
@@ -108,6 +110,8 @@ class DecisionContext:
 @dataclass(frozen=True)
 class DecisionRecord:
     """What was asked and granted at one submission."""
+
+    STORED_AS: ClassVar[dict[str, str]] = {"context": "grounds"}
 
     id: str
     time: float
@@ -124,7 +128,7 @@ class DecisionRecord:
     project: Optional[str] = None
     control: bool = False  # held back from learned values; `shadow` has what it would have got
     barrier: Optional[str] = None  # why no policy could give it a learned value
-    grounds: Optional[DecisionContext] = None  # where there is no barrier
+    context: Optional[DecisionContext] = None  # where there is no barrier
     notation: Optional[Notation] = None  # None in a record of release ab691ba
     interactive: bool = False
     family: Optional[str] = None

@@ -83,17 +83,17 @@ def integer(environment: Mapping[str, str], name: str) -> Optional[int]:
     return int(text) if re.fullmatch(r"\d{1,12}", text, re.A) else None
 
 
-def is_ceiling_asked(ticket: Allocation, site: Site) -> bool:
+def is_ceiling_asked(allocation: Allocation, site: Site) -> bool:
     """Whether the admin wants the sidecar to end this job at its ceiling.
 
     That needs a valid tag, since nothing else shows that the job is not in shadow mode.
     """
-    if ticket.tag is None or not ticket.tag.enforced or not site.node.ceilings:
+    if allocation.tag is None or not allocation.tag.enforced or not site.node.ceilings:
         return False
-    controls = ticket.controls
+    controls = allocation.controls
     # A tag from before `ceiling_asked` shows the policy's `ceiling` as one that is not the job's limit.
     by_policy = controls.ceiling_asked or bool(controls.ceiling_mib and not controls.ceiling_is_limit)
-    return by_policy or site.asks_for_ceilings(ticket.scheduler)
+    return by_policy or site.asks_for_ceilings(allocation.scheduler)
 
 
 def without_unasked_ceiling(allocation: Allocation, site: Site) -> Allocation:

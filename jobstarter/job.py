@@ -33,8 +33,8 @@ _PACKED_SAMPLING_SHARE = 0.003  # for a job below its demand: that is known, and
 class Job:
     """The state of a running job. The modules of `control` act on it, and `sidecar` decides when."""
 
-    ticket: Allocation
-    tally: Counters = field(default_factory=Counters)
+    allocation: Allocation
+    counters: Counters = field(default_factory=Counters)
     meter: Meter = field(default_factory=Meter)
     timeline: Timeline = field(default_factory=Timeline)
     hot: hotset.Schedule = field(default_factory=hotset.Schedule)
@@ -84,12 +84,12 @@ class Job:
     @property
     def excess(self) -> int:
         """Bytes over its reservation. A job with no known reservation is never over it."""
-        return self.meter.current - self.ticket.reservation_mib * MIB if self.ticket.reservation_mib else 0
+        return self.meter.current - self.allocation.reservation_mib * MIB if self.allocation.reservation_mib else 0
 
     @property
     def earlier_hot(self) -> float:
         """The hot set of its earlier runs in bytes, or 0 if its tag has none."""
-        return ((self.ticket.tag and self.ticket.tag.hot_mib) or 0) * MIB
+        return ((self.allocation.tag and self.allocation.tag.hot_mib) or 0) * MIB
 
     def resident_cap(self) -> Optional[int]:
         """What its resident cap leaves to its cgroup, in bytes, or None if it is not under one."""
@@ -108,7 +108,7 @@ class Job:
 
     def live_roots(self) -> list[int]:
         """The registered processes that are still running."""
-        return [pid for pid, start in self.tally.roots.items() if procfs.is_alive(pid, start)]
+        return [pid for pid, start in self.counters.roots.items() if procfs.is_alive(pid, start)]
 
     def is_over(self) -> bool:
         """Whether its registered processes have ended, and on some schedulers their group too.
@@ -117,7 +117,7 @@ class Job:
         """
         if self.live_roots():
             return False
-        others = map(procfs.stat, self.tally.processes) if self.ticket.traits.waits_for_process_group else ()
+        others = map(procfs.stat, self.counters.processes) if self.allocation.traits.waits_for_process_group else ()
         return not any(status and status.group == self.group and not status.ended for status in others)
 
     def sample(self, *, thorough: bool = False, tight: bool = False) -> bool:
@@ -126,16 +126,16 @@ class Job:
         Returns whether the kernel has killed one of its processes since the last sample.
         """
         now, cpu, before, kills = time.monotonic(), time.thread_time(), self.meter.current, self.oom_kills
-        highest = self.meter.sample(self.tally, self.cgroup, thorough=thorough)
+        highest = self.meter.sample(self.counters, self.cgroup, thorough=thorough)
         interval_s = min(max((now - self.began) / 20, _SHORTEST_INTERVAL_S), _LONGEST_INTERVAL_S)
-        ceiling = (self.ticket.ceiling_mib or 0) * MIB
+        ceiling = (self.allocation.ceiling_mib or 0) * MIB
         self.swapping.growth_per_s = (self.meter.current - before) / max(now - self.sampled, _SHORTEST_INTERVAL_S)
         self.sampled = now
         if self.cpus and self.cgroup:
             self.locality.sample(self.cgroup, self.cpus, self.meter.resident)
         if highest is not None:
             self.swapping.add(self.meter.swapped, self.meter.charged_pool)
-            if self.ticket.controls.below_demand:
+            if self.allocation.controls.below_demand:
                 sparing_s = (time.thread_time() - cpu) / _PACKED_SAMPLING_SHARE
                 interval_s = min(max(interval_s, sparing_s), _LONGEST_INTERVAL_S)
             self.timeline.add(now - self.began - self.frozen_s, math.ceil(highest / MIB))
@@ -151,6 +151,6 @@ class Job:
     def sample_cpus(self, tracker: Tracker) -> None:
         """Add a reading to its CPU profile. The more that costs, as with many threads, the later the next is due."""
         now, cpu = time.monotonic(), time.thread_time()
-        if (runnable_s := tracker.runnable_s(self.tally)) is not None:
+        if (runnable_s := tracker.runnable_s(self.counters)) is not None:
             self.cpu_profile.add(now - self.began - self.frozen_s, runnable_s)
         self.cpu_profile.next_reading = now + max(SHORTEST_INTERVAL_S, (time.thread_time() - cpu) / _CPU_SAMPLING_SHARE)

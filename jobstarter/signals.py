@@ -18,8 +18,8 @@ def send(job: Job, number: signal.Signals, *, first: Sequence[int] = (), spared:
     """
     whole = job.cgroup.processes() if job.cgroup and job.cgroup.holds_only_the_job() else set()
     # Roots before the rest, so that a script cannot go on to its next command and end well.
-    for pid in dict.fromkeys((*first, *job.live_roots(), *(whole | job.tally.processes))):
-        if pid not in spared and (pid in whole or procfs.real_uid(pid) == job.ticket.uid):
+    for pid in dict.fromkeys((*first, *job.live_roots(), *(whole | job.counters.processes))):
+        if pid not in spared and (pid in whole or procfs.real_uid(pid) == job.allocation.uid):
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGCONT)
                 os.kill(pid, number)

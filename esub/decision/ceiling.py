@@ -29,73 +29,75 @@ class Ceiling:
     own_memory: Optional[OwnMemory] = None
 
 
-def lowest_safe(request: Request, actions: Actions, site: Site, known: DecisionInputs, own_mib: int) -> Optional[Floor]:
+def lowest_safe(
+    request: Request, actions: Actions, site: Site, inputs: DecisionInputs, own_mib: int
+) -> Optional[Floor]:
     """None if any reservation will do. `own_mib` is what the job asks for."""
     if actions.memory_limit == MemoryLimit.RESERVATION:
         return None
-    estimates = {name: known.measured_on(name) for name in possible_server_types(site, request.placement)}
+    estimates = {name: inputs.measured_on(name) for name in possible_server_types(site, request.placement)}
     limits = registry.get(request.scheduler).memory_limits
-    return limits.floor(site, known.measured, estimates, own_mib, starts_steps=known.starts_steps)
+    return limits.floor(site, inputs.measured, estimates, own_mib, starts_steps=inputs.starts_steps)
 
 
-def tied_limit(draft: Rewrite, plan: MergedRules, predict_mib: Optional[int]) -> Optional[int]:
+def tied_limit(rewrite: Rewrite, rules: MergedRules, predict_mib: Optional[int]) -> Optional[int]:
     """The limit under `memory_limit:` with a size or `reservation`: never below what the job is expected to use."""
-    if isinstance(plan.actions.memory_limit, int):
-        return plan.actions.memory_limit
-    reservation = number(draft.now.reservation_mib)
-    lowered = reservation != draft.request.resources.reservation_mib
+    if isinstance(rules.actions.memory_limit, int):
+        return rules.actions.memory_limit
+    reservation = number(rewrite.now.reservation_mib)
+    lowered = reservation != rewrite.request.resources.reservation_mib
     return reservation and max(reservation, (predict_mib or 0) if lowered else 0)
 
 
 def ceiling_of(
-    draft: Rewrite,
-    plan: MergedRules,
+    rewrite: Rewrite,
+    rules: MergedRules,
     site: Site,
-    known: DecisionInputs,
+    inputs: DecisionInputs,
     stated_mib: Optional[int],
     predict_mib: Optional[int],
 ) -> Ceiling:
     """`stated_mib` is the job's request before any learned value."""
-    actions, mib = plan.actions, _ceiling_mib(draft, plan, stated_mib, predict_mib)
+    actions, mib = rules.actions, _ceiling_mib(rewrite, rules, stated_mib, predict_mib)
     tied = actions.memory_limit not in (None, MemoryLimit.KEEP, MemoryLimit.STRIP)
     by_policy = tied or actions.ceiling is not None
-    asked = site.asks_for_ceilings(draft.request.scheduler) or (by_policy and site.node.ceilings)
-    if draft.request.traits.has_separate_limit:
-        return Ceiling(mib, isinstance(draft.now.limit_mib, int), asked)
-    if draft.now.reservation_mib is UNLIMITED:
+    asked = site.asks_for_ceilings(rewrite.request.scheduler) or (by_policy and site.node.ceilings)
+    if rewrite.request.traits.has_separate_limit:
+        return Ceiling(mib, isinstance(rewrite.now.limit_mib, int), asked)
+    if rewrite.now.reservation_mib is UNLIMITED:
         return Ceiling(mib if asked else None, False, asked)
     follows = actions.keeps_limit or actions.memory_limit == MemoryLimit.RESERVATION
-    if allowed := registry.get(draft.request.scheduler).memory_limits.allowance(site, known.measured):
+    if allowed := registry.get(rewrite.request.scheduler).memory_limits.allowance(site, inputs.measured):
         # The scheduler's limits can be raised, but a job always has one, and it is never below the reservation.
-        mib = max(mib or stated_mib or 0, draft.now.memory_mib or 0) or None
-        own = _own_memory(draft, mib, allowed.keeping, allowed.limit_pct, allowed.swap_pct)
+        mib = max(mib or stated_mib or 0, rewrite.now.memory_mib or 0) or None
+        own = _own_memory(rewrite, mib, allowed.keeping, allowed.limit_pct, allowed.swap_pct)
         return Ceiling(mib, True, False, replace(own, v2_swap_pct=allowed.v2_swap_pct))
     if asked and (mib or follows):
-        return Ceiling(mib, follows, True, _own_memory(draft, mib, Keeping.WATCH, 100, 100))
+        return Ceiling(mib, follows, True, _own_memory(rewrite, mib, Keeping.WATCH, 100, 100))
     # The scheduler is not known to limit memory. Should the sidecar find limits all the same, it raises them.
-    return Ceiling(own_memory=_own_memory(draft, stated_mib, Keeping.RAISE, 100, 100) if stated_mib else None)
+    return Ceiling(own_memory=_own_memory(rewrite, stated_mib, Keeping.RAISE, 100, 100) if stated_mib else None)
 
 
-def _own_memory(draft: Rewrite, mib: Optional[int], keeping: Keeping, limit_pct: int, swap_pct: int) -> OwnMemory:
-    share = draft.request.form.reservation
-    each = mib if not mib or draft.now.reservation_mib is UNKNOWN else share.each(mib, draft.now)
+def _own_memory(rewrite: Rewrite, mib: Optional[int], keeping: Keeping, limit_pct: int, swap_pct: int) -> OwnMemory:
+    share = rewrite.request.notation.reservation
+    each = mib if not mib or rewrite.now.reservation_mib is UNKNOWN else share.each(mib, rewrite.now)
     return OwnMemory(each or 0, share.per, limit_pct, swap_pct, keeping)
 
 
 def _ceiling_mib(
-    draft: Rewrite, plan: MergedRules, stated_mib: Optional[int], predict_mib: Optional[int]
+    rewrite: Rewrite, rules: MergedRules, stated_mib: Optional[int], predict_mib: Optional[int]
 ) -> Optional[int]:
-    wish, reservation = plan.actions.memory_limit, number(draft.now.reservation_mib)
-    if draft.request.traits.has_separate_limit:
-        ceiling = number(draft.now.limit_mib)
-    elif plan.actions.keeps_limit:
+    wish, reservation = rules.actions.memory_limit, number(rewrite.now.reservation_mib)
+    if rewrite.request.traits.has_separate_limit:
+        ceiling = number(rewrite.now.limit_mib)
+    elif rules.actions.keeps_limit:
         ceiling = max(stated_mib, reservation or 0) if stated_mib else reservation
     else:
-        ceiling = None if wish == MemoryLimit.STRIP else tied_limit(draft, plan, predict_mib)
-    extra = plan.actions.ceiling
+        ceiling = None if wish == MemoryLimit.STRIP else tied_limit(rewrite, rules, predict_mib)
+    extra = rules.actions.ceiling
     if ceiling is None and isinstance(extra, Multiple):
         ceiling = math.ceil(extra * max(stated_mib or 0, reservation or 0)) or None
     elif ceiling is None and isinstance(extra, int):
         ceiling = max(extra, reservation or 0)
-    cap = plan.actions.max_memory_mib
-    return min(ceiling, cap) if ceiling and isinstance(cap, int) and plan.source["max_memory_mib"].clamp else ceiling
+    cap = rules.actions.max_memory_mib
+    return min(ceiling, cap) if ceiling and isinstance(cap, int) and rules.source["max_memory_mib"].clamp else ceiling

@@ -15,7 +15,7 @@ def barrier(request: Request, actions: Actions, *, opted_out: bool, unlearnable:
     """Why no history could size this job, or None if one may. `unlearnable` is what its command shows."""
     if opted_out and actions.allow_opt_out is not False:
         return OPTED_OUT
-    fixed = request.keeps_request or request.not_understood or request.form.why_fixed("reservation_mib")
+    fixed = request.keeps_request or request.not_understood or request.notation.why_fixed("reservation_mib")
     return fixed or unfit_shape(request) or unlearnable
 
 
@@ -24,7 +24,7 @@ def unfit_shape(request: Request) -> Optional[str]:
     asked, traits = request.resources, request.traits
     if request.interactive:
         return "an interactive job can do anything"
-    if (number(asked.hosts) or request.form.least_hosts) > 1 and not traits.starts_on_every_host:
+    if (number(asked.hosts) or request.notation.least_hosts) > 1 and not traits.starts_on_every_host:
         return f"it runs on several hosts, and {traits.title} lets the sidecar measure only the first"
     if asked.reservation_mib in (UNKNOWN, UNLIMITED) and asked.memory_mib is None:
         return f"its reservation is {describe('reservation_mib', asked.reservation_mib)}"

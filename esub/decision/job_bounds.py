@@ -87,13 +87,13 @@ class JobBounds:
         if on_each := number(amounts.host_reservation_mib):
             largest = max((host.cpus or 0 for host in self.hosts), default=0)
             needed = ceil_div(number(amounts.cpus) or 1, largest) if largest else 1
-            return on_each * max(request.form.least_hosts, needed)
+            return on_each * max(request.notation.least_hosts, needed)
         return number(amounts.reservation_mib)
 
     def _in_whole_cores(self, total: int, field: str, request: Request, amounts: Resources) -> int:
         """Return the total once the job's CPUs are rounded up to whole cores, which a maximum is checked against."""
         cpus = number(amounts.cpus)
-        follows_cpus = field == "cpus" or (field == "reservation_mib" and request.form.reservation.per == "cpus")
+        follows_cpus = field == "cpus" or (field == "reservation_mib" and request.notation.reservation.per == "cpus")
         if not (cpus and follows_cpus):
             return total
         threads = max((host.threads_per_core for host in self.hosts), default=1)
@@ -119,7 +119,7 @@ NO_BOUNDS = JobBounds()
 
 def least_hosts(request: Request, amounts: Resources) -> int:
     """Return the job's number of hosts, or the fewest that it allows where that is open."""
-    return number(amounts.hosts) or request.form.least_hosts
+    return number(amounts.hosts) or request.notation.least_hosts
 
 
 def parts_of(bound: Bound, request: Request, amounts: Resources) -> int:
@@ -129,9 +129,9 @@ def parts_of(bound: Bound, request: Request, amounts: Resources) -> int:
     if bound.per is Per.CPU:
         return number(amounts.cpus) or 1
     if bound.per is Per.WRITTEN and bound.field == "cpus":
-        return request.form.cpu_step
+        return request.notation.cpu_step
     if bound.per is Per.WRITTEN:
-        basis = request.form.reservation if bound.field == "reservation_mib" else request.form.limit
+        basis = request.notation.reservation if bound.field == "reservation_mib" else request.notation.limit
         return (basis and basis.parts(amounts)) or 1
     return 1
 

@@ -22,41 +22,41 @@ _MINIMA = (
 _ACTIONS = frozenset(action for _, action in _MINIMA)
 
 
-def below_minima(resources: Resources, form: Notation, plan: MergedRules) -> Iterator[Breach]:
+def below_minima(resources: Resources, notation: Notation, rules: MergedRules) -> Iterator[Breach]:
     """A job that leaves its memory or time to the scheduler is below none. One with no GPUs is."""
     for field, action in _MINIMA:
-        if (least := getattr(plan.actions, action)) is None:
+        if (least := getattr(rules.actions, action)) is None:
             continue
-        amount = (field == "reservation_mib" and resources.memory_mib) or at_stake(resources, form, field)
+        amount = (field == "reservation_mib" and resources.memory_mib) or at_stake(resources, notation, field)
         if (isinstance(amount, int) and amount < least) or (field == "gpus" and amount is ABSENT):
-            yield Breach(field, amount, least, plan.source[action], above=False)
+            yield Breach(field, amount, least, rules.source[action], above=False)
 
 
-def raise_to_minima(draft: Rewrite, plan: MergedRules) -> None:
+def raise_to_minima(rewrite: Rewrite, rules: MergedRules) -> None:
     """Raise what a clamping rule finds too low, and what is so only through jobfit."""
-    form = draft.request.form
-    if plan.source.keys().isdisjoint(_ACTIONS):
+    notation = rewrite.request.notation
+    if rules.source.keys().isdisjoint(_ACTIONS):
         return
-    for field, _, least, rule, _ in below_minima(draft.now, form, plan):
-        own_fault = any(each.field == field for each in below_minima(draft.request.resources, form, plan))
+    for field, _, least, rule, _ in below_minima(rewrite.now, notation, rules):
+        own_fault = any(each.field == field for each in below_minima(rewrite.request.resources, notation, rules))
         if field == "hosts" or (own_fault and not rule.clamp):  # more hosts would need more tasks
             continue
         reason = f"raised to the minimum of {describe(field, least)}"
-        on_each_host = field == "reservation_mib" and number(draft.now.host_reservation_mib)
-        draft.set("host_reservation_mib" if on_each_host else field, least, rule.name, reason)
-        if field == "reservation_mib" and own_fault and (number(draft.now.limit_mib) or least) < least:
-            draft.set("limit_mib", least, rule.name, reason)
+        on_each_host = field == "reservation_mib" and number(rewrite.now.host_reservation_mib)
+        rewrite.set("host_reservation_mib" if on_each_host else field, least, rule.name, reason)
+        if field == "reservation_mib" and own_fault and (number(rewrite.now.limit_mib) or least) < least:
+            rewrite.set("limit_mib", least, rule.name, reason)
 
 
-def check_minima(draft: Rewrite, plan: MergedRules) -> Optional[str]:
+def check_minima(rewrite: Rewrite, rules: MergedRules) -> Optional[str]:
     """Returns the rejection, if there is one."""
-    breach = next(below_minima(draft.now, draft.request.form, plan), None)
-    return reject(draft, breach) if breach else None
+    breach = next(below_minima(rewrite.now, rewrite.request.notation, rules), None)
+    return reject(rewrite, breach) if breach else None
 
 
-def without_minima(plan: MergedRules) -> MergedRules:
+def without_minima(rules: MergedRules) -> MergedRules:
     """The same rules with no `min`; the same object if they have none."""
-    if plan.source.keys().isdisjoint(_ACTIONS):
-        return plan
-    unset = {action: None for action in _ACTIONS if getattr(plan.actions, action)}
-    return replace(plan, actions=replace(plan.actions, **unset)) if unset else plan
+    if rules.source.keys().isdisjoint(_ACTIONS):
+        return rules
+    unset = {action: None for action in _ACTIONS if getattr(rules.actions, action)}
+    return replace(rules, actions=replace(rules.actions, **unset)) if unset else rules

@@ -27,14 +27,14 @@ _MAX_NAMES = 64  # of hosts, and of features
 def notation_of(request: Request) -> Notation:
     """The request's notation, which also fixes whatever of it was not understood."""
     if not request.not_understood:
-        return request.form
+        return request.notation
     fixed = [(field, request.not_understood) for field in ("cpus", "hosts", "reservation_mib", "limit_mib")]
-    return replace(request.form, fixed=(*fixed, *request.form.fixed))
+    return replace(request.notation, fixed=(*fixed, *request.notation.fixed))
 
 
 def context_of(request: Request, matched: MatchResult, inputs: DecisionInputs, *, resizable: bool) -> DecisionContext:
     """`resizable` is for a job that got a learned value, or would have had there been one."""
-    basis = request.form.reservation
+    basis = request.notation.reservation
     return DecisionContext(
         rules=matched.matched,
         per=basis.per,
@@ -44,7 +44,7 @@ def context_of(request: Request, matched: MatchResult, inputs: DecisionInputs, *
         features=request.placement.features[:_MAX_NAMES],
         floor_mib=inputs.floor_mib,
         input_mib=inputs.input_mib,
-        kin=inputs.imported.signature if inputs.imported else None,
+        imported_signature=inputs.imported.signature if inputs.imported else None,
         resizable=resizable and request.resources.reservation_mib is not UNKNOWN,
         may_requeue=consent.may_requeue(request, matched.enforced.actions, inputs.rerun_text),
         starts_steps=inputs.starts_steps,
@@ -66,29 +66,29 @@ def find_relatives(
 
 
 def history_of(
-    record: DecisionRecord, grounds: DecisionContext, lookup: Lookup, swap_lack: Callable[[str], Optional[str]]
+    record: DecisionRecord, context: DecisionContext, lookup: Lookup, swap_lack: Callable[[str], Optional[str]]
 ) -> History:
     """What is known now of a job that was decided on before."""
     return History(
         knowledge=lookup(record.uid, record.signature),
-        find_imported=lambda: lookup(record.uid, grounds.kin) if grounds.kin else None,
+        find_imported=lambda: lookup(record.uid, context.imported_signature) if context.imported_signature else None,
         swap_lack=swap_lack,
-        find_relatives=lambda basis: find_relatives(lookup, record.uid, grounds.relatives, grounds.earlier, basis),
-        variant=grounds.relatives.variant,
-        left_types=grounds.left_types,
+        find_relatives=lambda basis: find_relatives(lookup, record.uid, context.relatives, context.earlier, basis),
+        variant=context.relatives.variant,
+        left_types=context.left_types,
     )
 
 
 def restore(record: DecisionRecord, site: Site, context: Optional[DecisionContext] = None) -> tuple[Request, Identity]:
     """The job as its decision saw it, but for its name and command, which are never stored."""
-    context = context or record.grounds or DecisionContext(())
+    context = context or record.context or DecisionContext(())
     notation = record.notation or Notation(
         MemoryBasis(context.per, context.count, context.step_mib), registry.get(record.scheduler).limit_basis(site)
     )
     request = Request(
         record.scheduler,
         record.requested,
-        form=notation,
+        notation=notation,
         placement=Placement(
             tuple((record.queue or "").split()),
             context.hosts,

@@ -25,19 +25,19 @@ class Rewrite:
 
     def share(self, field: str) -> Optional[MemoryBasis]:
         """What a memory field is written for."""
-        return self.request.form.reservation if field == "reservation_mib" else self.request.form.limit
+        return self.request.notation.reservation if field == "reservation_mib" else self.request.notation.limit
 
     def why_fixed(self, field: str) -> Optional[str]:
         """Why this field cannot be changed, or None if it can."""
         if field != "walltime_s" and self.request.not_understood:
             return self.request.not_understood
-        if field == "gpus" and not (number(self.now.gpus) and self.request.form.gpus_each):
+        if field == "gpus" and not (number(self.now.gpus) and self.request.notation.gpus_each):
             return "it has no single number of GPUs"
         if field in _MEMORY:
             share = self.share(field)
             if share is None or share.parts(self.now) is None:
                 return "the number of hosts or tasks that it is divided over is unknown"
-        return self.request.form.why_fixed(field)
+        return self.request.notation.why_fixed(field)
 
     def set(
         self, field: str, value: Amount, rule: str, reason: str, *, down: bool = False, source: Optional[Source] = None
@@ -67,16 +67,16 @@ class Rewrite:
     def _writable(self, field: str, value: int, down: bool) -> int:
         if field in _MEMORY and (share := self.share(field)):
             return share.fit(value, self.now, down=down)
-        form = self.request.form
-        step = {"cpus": form.cpu_step, "walltime_s": 60}.get(field, 1)
+        notation = self.request.notation
+        step = {"cpus": notation.cpu_step, "walltime_s": 60}.get(field, 1)
         if field == "gpus":
-            step = form.gpu_parts(self.request.resources, self.now)
+            step = notation.gpu_parts(self.request.resources, self.now)
         return max(value // step * step, step) if down else round_up(value, step)
 
     def _count_gpus(self, rule: str) -> None:
-        form = self.request.form
-        if form.gpus_per_host and form.gpus_each:
-            self.record("gpus", times(form.gpus_each, self.now.hosts), rule, "its GPUs are given for each host")
+        notation = self.request.notation
+        if notation.gpus_per_host and notation.gpus_each:
+            self.record("gpus", times(notation.gpus_each, self.now.hosts), rule, "its GPUs are given for each host")
 
     def refit_memory(self, rule: str) -> None:
         """A total that is written per task or host stays the same, as nearly as the new count divides it."""

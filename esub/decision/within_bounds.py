@@ -49,59 +49,59 @@ def why_not_lowered(request: Request, own: Resources, bounds: JobBounds) -> Opti
     return None
 
 
-def keep_within(draft: Rewrite, own: Resources, bounds: JobBounds) -> None:
+def keep_within(rewrite: Rewrite, own: Resources, bounds: JobBounds) -> None:
     """Move the CPUs and the reservation back towards `own`, the job without learned values, until the limits hold."""
-    request, asked = draft.request, draft.request.resources
-    if draft.now == asked or not (bounds.bounds or bounds.hosts):
+    request, asked = rewrite.request, rewrite.request.resources
+    if rewrite.now == asked or not (bounds.bounds or bounds.hosts):
         return
-    _stay_off_small_hosts(draft, own, bounds)
-    _stay_placeable(draft, own, bounds)
-    breach = bounds.breach(request, draft.now)
+    _stay_off_small_hosts(rewrite, own, bounds)
+    _stay_placeable(rewrite, own, bounds)
+    breach = bounds.breach(request, rewrite.now)
     if breach is None:
         return
-    for cpus in _towards(draft.now.cpus, asked.cpus, request.form.cpu_step):
-        candidate = _nearest(request, changed(draft.now, cpus=cpus), bounds)
+    for cpus in _towards(rewrite.now.cpus, asked.cpus, request.notation.cpu_step):
+        candidate = _nearest(request, changed(rewrite.now, cpus=cpus), bounds)
         if not bounds.breach(request, candidate):
-            _adopt(draft, candidate, breach)
+            _adopt(rewrite, candidate, breach)
             return
     if not bounds.breach(request, own):
-        _adopt(draft, own, breach)
+        _adopt(rewrite, own, breach)
 
 
-def keep_limit_within(draft: Rewrite, bounds: JobBounds) -> None:
+def keep_limit_within(rewrite: Rewrite, bounds: JobBounds) -> None:
     """Keep a limit that the policy has set under the queue's maximum, and a stripped one from becoming a lower one."""
-    asked, basis = draft.request.resources.limit_mib, draft.request.form.limit
-    if basis is None or draft.now.limit_mib == asked:
+    asked, basis = rewrite.request.resources.limit_mib, rewrite.request.notation.limit
+    if basis is None or rewrite.now.limit_mib == asked:
         return
-    parts = basis.parts(draft.now) or 1
+    parts = basis.parts(rewrite.now) or 1
     maxima = [
         (bound.most * parts, bound.name) for bound, _ in bounds.bounds if bound.field == "limit_mib" and bound.most
     ]
-    limit = number(draft.now.limit_mib)
+    limit = number(rewrite.now.limit_mib)
     if limit and maxima and limit > min(maxima)[0]:
-        draft.set("limit_mib", min(maxima)[0], RULE, f"{min(maxima)[1]} allows no more", down=True)
+        rewrite.set("limit_mib", min(maxima)[0], RULE, f"{min(maxima)[1]} allows no more", down=True)
     defaults = [queue.default_limit_mib * parts for queue in bounds.queues if queue.default_limit_mib]
-    if draft.now.limit_mib is ABSENT and isinstance(asked, int) and defaults and min(defaults) < asked:
-        draft.set("limit_mib", asked, RULE, "with none it would get its queue's default, which is lower")
+    if rewrite.now.limit_mib is ABSENT and isinstance(asked, int) and defaults and min(defaults) < asked:
+        rewrite.set("limit_mib", asked, RULE, "with none it would get its queue's default, which is lower")
 
 
-def _stay_placeable(draft: Rewrite, own: Resources, bounds: JobBounds) -> None:
+def _stay_placeable(rewrite: Rewrite, own: Resources, bounds: JobBounds) -> None:
     """Keep a learned reservation, for a job that had none, so small that the host on which it ran can still take it."""
     sizes = sorted(host.memory_mib for host in bounds.hosts if host.memory_mib)
-    mib = number(draft.now.reservation_mib)
-    is_learned = any(change.field == "reservation_mib" and change.source for change in draft.changes)
+    mib = number(rewrite.now.reservation_mib)
+    is_learned = any(change.field == "reservation_mib" and change.source for change in rewrite.changes)
     if not (own.reservation_mib is ABSENT and is_learned and mib and sizes):
         return
     size = next((size for size in sizes if size * _MOST_MARGIN >= mib), sizes[-1])
     if mib > size * _FREE_SHARE:
         reason = f"it names no reservation, and a host of {format_mib(size)} never has more to give"
-        draft.set("reservation_mib", int(size * _FREE_SHARE), RULE, reason, down=True)
+        rewrite.set("reservation_mib", int(size * _FREE_SHARE), RULE, reason, down=True)
 
 
-def _adopt(draft: Rewrite, amounts: Resources, reason: str) -> None:
+def _adopt(rewrite: Rewrite, amounts: Resources, reason: str) -> None:
     for field in ("cpus", *_MEMORY_FIELDS):
-        if getattr(amounts, field) != getattr(draft.now, field):
-            draft.set(field, getattr(amounts, field), RULE, reason)
+        if getattr(amounts, field) != getattr(rewrite.now, field):
+            rewrite.set(field, getattr(amounts, field), RULE, reason)
 
 
 def _towards(now: Amount, asked: Amount, step: int) -> Iterator[Amount]:
@@ -116,9 +116,13 @@ def _towards(now: Amount, asked: Amount, step: int) -> Iterator[Amount]:
 
 def _nearest(request: Request, amounts: Resources, bounds: JobBounds) -> Resources:
     """Return the amounts with a changed reservation moved within the bounds, and each total as it would be written."""
-    form, asked = request.form, request.resources
-    if form.limit and isinstance(amounts.limit_mib, int) and form.limit.parts(amounts) != form.limit.parts(asked):
-        amounts = changed(amounts, limit_mib=form.limit.fit(amounts.limit_mib, amounts))
+    notation, asked = request.notation, request.resources
+    if (
+        notation.limit
+        and isinstance(amounts.limit_mib, int)
+        and notation.limit.parts(amounts) != notation.limit.parts(asked)
+    ):
+        amounts = changed(amounts, limit_mib=notation.limit.fit(amounts.limit_mib, amounts))
     total, asked_total = bounds.total_mib(request, amounts), bounds.total_mib(request, asked)
     if total is None:
         return amounts
@@ -133,19 +137,19 @@ def _nearest(request: Request, amounts: Resources, bounds: JobBounds) -> Resourc
             wanted = min(wanted, bound.most * parts)
     if on_each := number(amounts.host_reservation_mib):
         return changed(amounts, host_reservation_mib=ceil_div(wanted * on_each, total))
-    return changed(amounts, reservation_mib=form.reservation.fit(wanted, amounts, down=wanted < total))
+    return changed(amounts, reservation_mib=notation.reservation.fit(wanted, amounts, down=wanted < total))
 
 
 def _pieces(request: Request, amounts: Resources) -> _Pieces:
-    form, hosts, cpus = request.form, least_hosts(request, amounts), number(amounts.cpus) or 1
+    notation, hosts, cpus = request.notation, least_hosts(request, amounts), number(amounts.cpus) or 1
     if amounts.hosts == 1:
         return _Pieces(1, 1, cpus, amounts.memory_mib)
-    tasks = cpus // form.cpu_step if request.traits.counts_tasks else form.cpu_step
-    if form.reservation.per != "cpus" or amounts.reservation_mib is UNKNOWN:
+    tasks = cpus // notation.cpu_step if request.traits.counts_tasks else notation.cpu_step
+    if notation.reservation.per != "cpus" or amounts.reservation_mib is UNKNOWN:
         on_each = number(amounts.host_reservation_mib) or ceil_div(amounts.memory_mib or 0, hosts)
         return _Pieces(hosts, 1, ceil_div(cpus, max(tasks, hosts)), on_each or None)
     tasks = max(tasks, hosts)
-    most = form.tasks_per_host or tasks - hosts + 1
+    most = notation.tasks_per_host or tasks - hosts + 1
     return _Pieces(tasks, most, ceil_div(cpus, tasks), ceil_div(amounts.memory_mib or 0, tasks) or None)
 
 
@@ -153,9 +157,9 @@ def _fits(pieces: _Pieces, host: HostKind) -> bool:
     return (pieces.mib or 0) <= (host.memory_mib or pieces.mib or 0) and pieces.cpus <= (host.cpus or pieces.cpus)
 
 
-def _stay_off_small_hosts(draft: Rewrite, own: Resources, bounds: JobBounds) -> None:
+def _stay_off_small_hosts(rewrite: Rewrite, own: Resources, bounds: JobBounds) -> None:
     """Keep the job so large that no host takes more of it than it could hold at its request."""
-    pieces = _pieces(draft.request, own)
+    pieces = _pieces(rewrite.request, own)
     # A job that reserves nothing can land on any host as it is. One that selects its hosts needs no floor, unless
     # several of its pieces can share a host.
     is_selective = bounds.selects_hosts and pieces.most_on_host == 1
@@ -166,15 +170,15 @@ def _stay_off_small_hosts(draft: Rewrite, own: Resources, bounds: JobBounds) -> 
             memory_floors.append(floor)
         elif host.cpus and host.cpus < pieces.cpus and own.hosts == 1:
             cpu_floors.append(_Floor(host.cpus + 1, f"it must not land on a host of {host.cpus} CPUs"))
-    if cpu_floors and (number(draft.now.cpus) or 0) < max(cpu_floors).amount:
-        draft.set("cpus", max(cpu_floors).amount, RULE, max(cpu_floors).reason)
+    if cpu_floors and (number(rewrite.now.cpus) or 0) < max(cpu_floors).amount:
+        rewrite.set("cpus", max(cpu_floors).amount, RULE, max(cpu_floors).reason)
     if not memory_floors:
         return
     each, reason = max(memory_floors)
-    field = "host_reservation_mib" if number(draft.now.host_reservation_mib) else "reservation_mib"
+    field = "host_reservation_mib" if number(rewrite.now.host_reservation_mib) else "reservation_mib"
     least = min(each if field == "host_reservation_mib" else each * pieces.number, own.memory_mib or 0)
-    if (number(getattr(draft.now, field)) or least) < least:
-        draft.set(field, least, RULE, reason)
+    if (number(getattr(rewrite.now, field)) or least) < least:
+        rewrite.set(field, least, RULE, reason)
 
 
 def _memory_floor(pieces: _Pieces, host: HostKind) -> Optional[_Floor]:

@@ -73,7 +73,7 @@ def read_job(parm: Mapping[str, str], site: Site, cwd: str, environment: Mapping
         scheduler="lsf",
         resources=resources,
         work=_work(parm, cwd, environment),
-        form=form,
+        notation=form,
         placement=read_placement(parm, resreq, site, environment, chained.later),
         project=project and project[:4096],
         interactive=parm.get("LSB_SUB_INTERACTIVE") == "Y",
@@ -91,15 +91,19 @@ def read_job(parm: Mapping[str, str], site: Site, cwd: str, environment: Mapping
 def with_implied(job: LsfJob, implied: Mapping[str, str], site: Site) -> LsfJob:
     """Return the job with the amounts that these parameters give it, although its user has not typed them."""
     parm, typed = {**job.parm, **implied}, job.request
-    resreq, _, resources, form, _, _ = _read_amounts(tuple(map(parm.get, _AMOUNTS)), site.lsf)
-    form = replace(form, cpus_stated=typed.form.cpus_stated, fixed=tuple(dict.fromkeys(typed.form.fixed + form.fixed)))
+    resreq, _, resources, notation, _, _ = _read_amounts(tuple(map(parm.get, _AMOUNTS)), site.lsf)
+    notation = replace(
+        notation,
+        cpus_stated=typed.notation.cpus_stated,
+        fixed=tuple(dict.fromkeys(typed.notation.fixed + notation.fixed)),
+    )
     names_no_memory = typed.resources.reservation_mib is ABSENT and typed.resources.limit_mib is ABSENT
     request = replace(
         typed,
         resources=resources,
-        form=form,
+        notation=notation,
         default_memory=names_no_memory and resources.reservation_mib is not ABSENT,
-        if_shared=typed.if_shared and (resources, form),
+        if_shared=typed.if_shared and (resources, notation),
     )
     return replace(job, request=request, parm=parm, resreq=resreq, implied=tuple(implied))
 
@@ -130,7 +134,7 @@ def _read_amounts(
     all_gpus = times(gpus.each, {"job": 1, "host": hosts, "task": tasks}[gpus.per]) if gpus else ABSENT
     seconds = UNLIMITED if walltime == 0 else walltime or ABSENT
     resources = Resources(cpus, *totals(hosts), seconds, hosts, gpus=all_gpus)
-    form = Notation(
+    notation = Notation(
         reservation=shares[0],
         limit=shares[1],
         cpu_step=resreq.cores_per_task,
@@ -143,7 +147,7 @@ def _read_amounts(
         gpus_per_host=bool(gpus and gpus.per == "host"),
     )
     layout = {"tasks": least is not None, "hosts": resreq.one_host or resreq.tile or resreq.other_span}
-    return resreq, limit_each, resources, form, gpus.types if gpus else (), frozenset(filter(layout.get, layout))
+    return resreq, limit_each, resources, notation, gpus.types if gpus else (), frozenset(filter(layout.get, layout))
 
 
 def _why_it_keeps_its_request(parm: Mapping[str, str]) -> Optional[str]:
@@ -242,7 +246,7 @@ def modifications(job: LsfJob, granted: Resources) -> dict[str, Value]:
     """What to write to the modify file: only what changes."""
     if granted is job.request.resources:
         return {}
-    key = (*map(job.parm.get, _AMOUNTS), job.unit, job.request.resources, job.request.form, granted)
+    key = (*map(job.parm.get, _AMOUNTS), job.unit, job.request.resources, job.request.notation, granted)
     if (changes := _WRITTEN.get(key)) is None:  # the jobs of a sweep differ only in other things
         if len(_WRITTEN) >= _MAX_CACHED:
             _WRITTEN.clear()
@@ -251,11 +255,11 @@ def modifications(job: LsfJob, granted: Resources) -> dict[str, Value]:
 
 
 def _modifications(job: LsfJob, granted: Resources) -> dict[str, Value]:
-    asked, form = job.request.resources, job.request.form
+    asked, notation = job.request.resources, job.request.notation
     changes: dict[str, Value] = {}
     if granted == asked:
         return changes
-    tasks = (number(granted.cpus) or 1) // form.cpu_step
+    tasks = (number(granted.cpus) or 1) // notation.cpu_step
     if granted.cpus != asked.cpus:
         # In this order: the other way round, LSF makes a range of the old and the new number.
         changes.update(dict.fromkeys((TASKS, MAX_TASKS, *(n for n in _IBM_TASKS if n in job.parm)), tasks))
@@ -263,7 +267,7 @@ def _modifications(job: LsfJob, granted: Resources) -> dict[str, Value]:
     if granted.hosts != asked.hosts or (granted.hosts == 1 and granted.cpus != asked.cpus and tasks > 1):
         hosts = number(granted.hosts) or 1
         text = grammar.with_span(text, "hosts=1" if hosts == 1 else f"ptile={math.ceil(tasks / hosts)}")
-    if (gpus_each := form.written_gpus(asked, granted)) != form.gpus_each:
+    if (gpus_each := notation.written_gpus(asked, granted)) != notation.gpus_each:
         if gpu_syntax.in_rusage(_gpu_option(job.parm), text):
             text = gpu_syntax.requirement_with(text, gpus_each)
         else:
@@ -274,15 +278,15 @@ def _modifications(job: LsfJob, granted: Resources) -> dict[str, Value]:
     limit = granted.limit_mib
     if limit is ABSENT and asked.limit_mib is not ABSENT:
         changes[LIMIT] = RESET
-    elif form.limit and isinstance(limit, int) and limit != _total(job.limit_each_mib, form.limit, granted):
-        changes[LIMIT] = _limit_text(job, form.limit.each(limit, granted))
+    elif notation.limit and isinstance(limit, int) and limit != _total(job.limit_each_mib, notation.limit, granted):
+        changes[LIMIT] = _limit_text(job, notation.limit.each(limit, granted))
     if granted.walltime_s != asked.walltime_s and isinstance(granted.walltime_s, int):
         changes[WALLTIME] = granted.walltime_s
     return changes
 
 
 def _requirement(job: LsfJob, granted: Resources) -> str:
-    resreq, share, total = job.resreq, job.request.form.reservation, granted.reservation_mib
+    resreq, share, total = job.resreq, job.request.notation.reservation, granted.reservation_mib
     old_each = resreq.memory.mib if resreq.memory else None
     if resreq.no_total or total == _total(old_each, share, granted):
         return resreq.text

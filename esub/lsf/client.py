@@ -48,20 +48,20 @@ class LsfClient(Client):
             raise InputError(f"LSF does not know the size of {host}; name another with --node") from None
 
 
-def spell_request(site: Site, asked: Resources, wanted: Resources, form: Notation) -> list[str]:
+def spell_request(site: Site, asked: Resources, wanted: Resources, notation: Notation) -> list[str]:
     """As `Scheduler.spell_request`. A limit that is higher than it need be takes nothing from others, and stays."""
     words, unit, mib = [], site.lsf.unit, wanted.memory_mib
     if wanted.cpus != asked.cpus and (cpus := number(wanted.cpus)):
-        words += ["-n", str(ceil_div(cpus, form.cpu_step))]
+        words += ["-n", str(ceil_div(cpus, notation.cpu_step))]
     if mib:
-        each, per = form.reservation.each(mib, wanted), form.reservation.per.replace("cpus", "task")
+        each, per = notation.reservation.each(mib, wanted), notation.reservation.per.replace("cpus", "task")
         is_usual = per == site.lsf.reserve_per or (per == "host" and site.lsf.reserves_on_each_host)
         scope = "" if is_usual else f"/{per}"
         words += ["-R", f'"rusage[mem={bare_amount(each, site.lsf)}{scope}]"']
-    if mib and form.limit and (limit := number(asked.limit_mib)):
-        grows = limit < mib or (form.limit.per == "cpus" and wanted.cpus != asked.cpus)
+    if mib and notation.limit and (limit := number(asked.limit_mib)):
+        grows = limit < mib or (notation.limit.per == "cpus" and wanted.cpus != asked.cpus)
         if grows or asked.reservation_mib is ABSENT:
-            words += ["-M", str(ceil_div(form.limit.each(mib, wanted) * MIB, unit_bytes(unit[0])))]
+            words += ["-M", str(ceil_div(notation.limit.each(mib, wanted) * MIB, unit_bytes(unit[0])))]
     if wanted.walltime_s != asked.walltime_s and (seconds := number(wanted.walltime_s)):
         words += ["-W", "{}:{:02d}".format(*divmod(ceil_div(seconds, 60), 60))]
     return words

@@ -44,7 +44,7 @@ def with_defaults(
 def _tasks(job: adapter.LsfJob, profile: KnownQueue, queue: KnownQueue) -> Optional[int]:
     """Return the tasks that the job gets by default, or None if it names its own or gets one."""
     default = profile.default_tasks or queue.default_tasks or 1
-    return None if job.request.form.cpus_stated or default == 1 else default
+    return None if job.request.notation.cpus_stated or default == 1 else default
 
 
 def _requirement(job: adapter.LsfJob, source: KnownQueue) -> grammar.ResReq:

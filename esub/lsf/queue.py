@@ -118,7 +118,7 @@ class LsfQueue(Queue):
             wanted = replace(wanted, reservation_mib=new.reservation_mib)
         if new.cpus != old.cpus:
             wanted = replace(wanted, cpus=new.cpus, hosts=new.hosts)
-        basis = read.request.form.limit
+        basis = read.request.notation.limit
         if new.limit_mib != old.limit_mib or (new.cpus != old.cpus and basis and basis.per == "cpus"):
             wanted = replace(wanted, limit_mib=new.limit_mib)
         changes = adapter.modifications(read, wanted)

@@ -19,7 +19,7 @@ from esub.lsf.syntax.env_list import with_variables
 from esub.lsf.syntax.parm import COMMAND, RES_REQ, RESET, Value, format_parm, parse_parm
 from esub.lsf.syntax.resreq import with_least_host
 from esub.request import Submitter
-from esub.scheduler.hook_call import HookCall, HookReply, Processed, Submission, read_file
+from esub.scheduler.hook_call import HookCall, HookReply, Submission, SubmitResult, read_file
 from esub.scheduler.registry import Scheduler
 from esub.signature.identify import Identity
 from jobcore import tag
@@ -59,16 +59,16 @@ class Lsf(Scheduler):
         job = adapter.read_job(parm, site, message.get("cwd", ""), prefixed(message, "env."))
         identity = call.identify(job.request.work)
         job = _as_lsf_will_make_it(job, call, identity)
-        processed = call.process(job.request, identity)
-        changes = _changes(job, processed, call, identity)
-        if processed.environment.get(tag.VARIABLE) and site.lsf.job_description and adapter.DESCRIPTION not in job.parm:
-            changes[adapter.DESCRIPTION] = COMMENT + processed.record.id
+        result = call.process(job.request, identity)
+        changes = _changes(job, result, call, identity)
+        if result.environment.get(tag.VARIABLE) and site.lsf.job_description and adapter.DESCRIPTION not in job.parm:
+            changes[adapter.DESCRIPTION] = COMMENT + result.record.id
         if (listed := job.parm.get(adapter.ENV_VARS)) and (
-            full := with_variables(listed, processed.environment)
+            full := with_variables(listed, result.environment)
         ) != listed:
             changes[adapter.ENV_VARS] = full
-        fields = {"modify": format_parm(changes), "environment": format_parm(processed.environment)}
-        return HookReply(fields, job.request, processed, terminal="terminal" in message)
+        fields = {"modify": format_parm(changes), "environment": format_parm(result.environment)}
+        return HookReply(fields, job.request, result, terminal="terminal" in message)
 
     def read_command_line(
         self, words: Sequence[str], site: Site, environment: Mapping[str, str], read_stdin: Callable[[], str]
@@ -129,10 +129,10 @@ class Lsf(Scheduler):
     def is_administrator(self, site: Site, user: Submitter) -> bool:
         return not configuration.administrators().isdisjoint([user.name, *user.groups])
 
-    def spell_request(self, site: Site, asked: Resources, wanted: Resources, form: Notation) -> list[str]:
+    def spell_request(self, site: Site, asked: Resources, wanted: Resources, notation: Notation) -> list[str]:
         from esub.lsf.client import spell_request
 
-        return spell_request(configuration.as_configured(site), asked, wanted, form)
+        return spell_request(configuration.as_configured(site), asked, wanted, notation)
 
     def ask_for_nodes(self, groups: Sequence[NodeGroup], site: Site) -> WholeNodes:
         from esub.lsf.syntax import whole_nodes
@@ -173,20 +173,20 @@ def _as_lsf_will_make_it(job: adapter.LsfJob, call: HookCall, identity: Identity
     return defaults.with_defaults(job, place, call.actions_for(request, identity), site, cluster)
 
 
-def _changes(job: adapter.LsfJob, processed: Processed, call: HookCall, identity: Identity) -> dict[str, Value]:
+def _changes(job: adapter.LsfJob, result: SubmitResult, call: HookCall, identity: Identity) -> dict[str, Value]:
     """Return what the modify file is to say of the job's amounts and its place."""
-    site, moves = call.settings.site, processed.outcome.moves
-    changes = adapter.modifications(job, processed.outcome.granted)
-    if processed.placed is None:
+    site, moves = call.settings.site, result.outcome.moves
+    changes = adapter.modifications(job, result.outcome.granted)
+    if result.placed is None:
         return changes
     requirement = "" if changes.get(RES_REQ) is RESET else str(changes.get(RES_REQ, job.resreq.text))
     cluster, actions = site.cluster(LSF.name), partial(call.actions_for, job.request, identity)
-    if cluster and not cluster.unread and (mib := least_host_mib(job.request, processed.record, cluster, actions)):
+    if cluster and not cluster.unread and (mib := least_host_mib(job.request, result.record, cluster, actions)):
         requirement = changes[RES_REQ] = with_least_host(requirement, mib, job.resreq.unit_mib).replace('"', "'")
     if moves:
         # In its new queue the job keeps the defaults by which it was sized.
         implied = {name: job.parm[name] if name == RES_REQ else int(job.parm[name]) for name in job.implied}
-        moved = placement.modifications(job.request, processed.placed, moves, requirement, ibm=site.lsf.ibm)
+        moved = placement.modifications(job.request, result.placed, moves, requirement, ibm=site.lsf.ibm)
         return {**implied, **changes, **moved}
     return changes
 

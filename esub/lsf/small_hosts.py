@@ -21,7 +21,7 @@ def least_host_mib(
     """
     outcome = record.outcome
     learned = [change for change in outcome.changes if change.field == "reservation_mib" and change.source]
-    if not (learned or (record.grounds and record.grounds.resizable)):
+    if not (learned or (record.context and record.context.resizable)):
         return None
     own_mib = number(learned[0].before if learned else outcome.granted.reservation_mib)
     if own_mib is None or own_mib <= cluster.smallest_host_mib:
@@ -29,5 +29,5 @@ def least_host_mib(
     cap = actions().max_memory_mib
     if isinstance(cap, int):
         own_mib = min(own_mib, cap)
-    on_each = own_mib if outcome.granted.hosts == 1 else request.form.reservation.each(own_mib, outcome.granted)
+    on_each = own_mib if outcome.granted.hosts == 1 else request.notation.reservation.each(own_mib, outcome.granted)
     return on_each if on_each > cluster.smallest_host_mib else None

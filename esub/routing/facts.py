@@ -41,7 +41,7 @@ def of_job(request: Request, submitter: Submitter, identity: Identity, keys: fro
     if "given" in keys:
         found["given"] = tuple(given(request))
     if not keys.isdisjoint(RANGE_KEYS):
-        found.update(_of_amounts(request.resources, request.form, request.layout, request.default_memory))
+        found.update(_of_amounts(request.resources, request.notation, request.layout, request.default_memory))
     return found
 
 
@@ -65,16 +65,16 @@ def of_place(request: Request, keys: frozenset[str]) -> Facts:
 
 
 @functools.lru_cache(maxsize=64)
-def of_grant(granted: Resources, form: Notation) -> Facts:
+def of_grant(granted: Resources, notation: Notation) -> Facts:
     """Of the keys under `granted`."""
-    return {GRANTED + key: _present(amount) for key, amount in _totals(granted, form).items()}
+    return {GRANTED + key: _present(amount) for key, amount in _totals(granted, notation).items()}
 
 
 def given(request: Request) -> list[str]:
     """Those of `esub.policy.model.GIVEN_KEYS` that the request gives."""
     place, amounts = (
         request.placement,
-        _of_amounts(request.resources, request.form, request.layout, request.default_memory),
+        _of_amounts(request.resources, request.notation, request.layout, request.default_memory),
     )
     has = {
         "queue": place.queues and not place.by_default,
@@ -92,10 +92,10 @@ def given(request: Request) -> list[str]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _of_amounts(asked: Resources, form: Notation, layout: frozenset[str], default_memory: bool) -> Facts:
-    totals = _totals(asked, form)
+def _of_amounts(asked: Resources, notation: Notation, layout: frozenset[str], default_memory: bool) -> Facts:
+    totals = _totals(asked, notation)
     cpus, hosts, gpus = totals["cpus"], totals["hosts"], totals["gpus"]
-    gives_cpus = form.cpus_stated or form.cpus_per_gpu or "tasks" in layout
+    gives_cpus = notation.cpus_stated or notation.cpus_per_gpu or "tasks" in layout
     no_memory = default_memory or (asked.reservation_mib is ABSENT and asked.limit_mib is ABSENT)
     return {
         "cpus": (cpus,) if gives_cpus else (cpus, None),
@@ -109,15 +109,15 @@ def _of_amounts(asked: Resources, form: Notation, layout: frozenset[str], defaul
     }
 
 
-def _totals(resources: Resources, form: Notation) -> dict[str, Optional[float]]:
+def _totals(resources: Resources, notation: Notation) -> dict[str, Optional[float]]:
     """A total that is left open counts as what the job is sure to take."""
 
     def value(field: str) -> Optional[float]:
-        amount: Amount = at_stake(resources, form, field)
+        amount: Amount = at_stake(resources, notation, field)
         return math.inf if amount is UNLIMITED else number(amount)
 
     return {
-        "cpus": value("cpus") or form.cpu_step,
+        "cpus": value("cpus") or notation.cpu_step,
         "memory": value("limit_mib" if resources.reservation_mib is ABSENT else "reservation_mib"),
         "hosts": value("hosts"),
         "walltime": value("walltime_s"),

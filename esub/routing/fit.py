@@ -23,7 +23,7 @@ def misfit(own: Outcome, request: Request, there: Route, site: Site) -> Optional
     resources, place = own.granted, there.request.placement
     ceiling_mib = max(own.ceiling_mib or 0, resources.memory_mib or 0, number(resources.limit_mib) or 0)
     whole = replace(resources, reservation_mib=ceiling_mib) if ceiling_mib else resources
-    if breach := next(above_caps(whole, request.form, there.rules), None):
+    if breach := next(above_caps(whole, request.notation, there.rules), None):
         what = "ceiling" if breach.field == "reservation_mib" else WORDS[breach.field]
         bound = f'the maximum of {describe(breach.field, breach.bound)} (rule "{breach.rule.name}")'
         return f"its {what} of {describe(breach.field, breach.amount)} would be above {bound}"
@@ -31,7 +31,7 @@ def misfit(own: Outcome, request: Request, there: Route, site: Site) -> Optional
         return None
     if UNLIMITED in (resources.reservation_mib, resources.limit_mib):
         return "it may use all of a node's memory"
-    hosts = number(resources.hosts) or request.form.least_hosts
+    hosts = number(resources.hosts) or request.notation.least_hosts
     host_mib = ceiling_mib if resources.reservation_mib is UNKNOWN else ceil_div(ceiling_mib, hosts)
     for holder, mib in host_memories(site, request.scheduler, place):
         if host_mib > mib:

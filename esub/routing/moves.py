@@ -123,4 +123,4 @@ def _with_exclusive(request: Request, exclusive: bool) -> Request:
     if request.if_shared is None:
         return changed(request, placement=place)
     resources, form = request.if_shared
-    return changed(request, placement=place, resources=resources, form=form, keeps_request=None, if_shared=None)
+    return changed(request, placement=place, resources=resources, notation=form, keeps_request=None, if_shared=None)

@@ -18,7 +18,7 @@ from jobcore.site.model import Site
 from jobcore.tag import Controls
 
 
-class Ruled(NamedTuple):
+class Placed(NamedTuple):
     """A decision, with the route and the inputs of the place in which the job ends up."""
 
     decision: Decision
@@ -26,7 +26,7 @@ class Ruled(NamedTuple):
     inputs: DecisionInputs
 
 
-def rule_on(route: Route, site: Site, inputs: DecisionInputs) -> Ruled:
+def admit_and_size(route: Route, site: Site, inputs: DecisionInputs) -> Placed:
     """As `decide`, with all that the policy says of where a job goes."""
     ruled = _decide_there(route, site, inputs)
     if route.undecided and not next(admission.refusals(route.request, route.rules), None):
@@ -37,18 +37,18 @@ def rule_on(route: Route, site: Site, inputs: DecisionInputs) -> Ruled:
     outcome = decision.outcome
     warnings = () if outcome.rejected else admission.warnings(route.rules)
     outcome = changed(outcome, moves=route.moves, notes=route.notes + outcome.notes, warnings=warnings)
-    return Ruled(changed(decision, outcome=outcome), route, inputs)
+    return Placed(changed(decision, outcome=outcome), route, inputs)
 
 
-def _decide_there(route: Route, site: Site, inputs: DecisionInputs, known: Optional[Decision] = None) -> Ruled:
+def _decide_there(route: Route, site: Site, inputs: DecisionInputs, known: Optional[Decision] = None) -> Placed:
     request, rules = route.request, route.rules
     if rules.admitting and (refusal := next(admission.refusals(request, rules), None)):
         outcome = Outcome(request.resources, rejected=refusal.text, rejected_by=refusal.rule)
-        return Ruled(Decision(outcome, Controls()), route, inputs)
-    return Ruled(known or decide(request, rules, site, inputs), route, inputs)
+        return Placed(Decision(outcome, Controls()), route, inputs)
+    return Placed(known or decide(request, rules, site, inputs), route, inputs)
 
 
-def _after_sizing(staying: Ruled, site: Site) -> Ruled:
+def _after_sizing(staying: Placed, site: Site) -> Placed:
     """The minima of its queue do not count towards what a job needs, or it could never leave. All its phases do."""
     decision, route, inputs = staying
     unbound = without_minima(route.rules)
@@ -84,7 +84,7 @@ def _sizes_alike(here: Route, there: Route, site: Site) -> bool:
     return possible_server_types(site, places[0]) == possible_server_types(site, places[1])
 
 
-def _obstacle(route: Route, setting: int, moved: Ruled, site: Site, inputs: DecisionInputs) -> Optional[str]:
+def _obstacle(route: Route, setting: int, moved: Placed, site: Site, inputs: DecisionInputs) -> Optional[str]:
     outcome = moved.decision.outcome
     if outcome.rejected:
         return f"there, {outcome.rejected}"

@@ -53,7 +53,7 @@ class Route(NamedTuple):
 
     def by_grant(self, granted: Resources) -> int:
         """Which of the undecided rules match the job with this grant."""
-        sized = self.matcher.narrow(self.here, facts.of_grant(granted, self.request.form))
+        sized = self.matcher.narrow(self.here, facts.of_grant(granted, self.request.notation))
         return sized.rules & self.undecided
 
     def after(self, setting: int) -> Route:

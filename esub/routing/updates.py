@@ -57,8 +57,8 @@ def _new_breaches(before: Optional[Route], after: Route, *, running: bool) -> It
     """A running job that gives something up is below no minimum."""
 
     def breaches(route: Route) -> Iterator[Breach]:
-        yield from above_caps(route.request.resources, route.request.form, route.rules)
-        yield from () if running else below_minima(route.request.resources, route.request.form, route.rules)
+        yield from above_caps(route.request.resources, route.request.notation, route.rules)
+        yield from () if running else below_minima(route.request.resources, route.request.notation, route.rules)
 
     had = {
         (each.field, each.above, each.rule.name): _size(each.amount) for each in (breaches(before) if before else ())

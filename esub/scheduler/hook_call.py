@@ -23,7 +23,7 @@ FROM_CONTROLLER = "from_controller"  # the service adds it to a message in which
 
 
 @dataclass(frozen=True)
-class Processed:
+class SubmitResult:
     """A request that has been decided on."""
 
     record: DecisionRecord
@@ -63,7 +63,7 @@ class HookCall:
     settings: Settings
     identify: Callable[[Work], Identity]  # may have the hook read a file and call again
     actions_for: Callable[[Request, Identity], Actions]  # of the rules that match, in shadow mode too
-    process: Callable[[Request, Identity], Processed]
+    process: Callable[[Request, Identity], SubmitResult]
     judge: Callable[[Update], Verdict] = lambda update: Verdict()
     place: Callable[[Request, Identity], Request] = lambda request, identity: request  # before it is sized
     user: str = ""  # the caller's name
@@ -75,7 +75,7 @@ class HookReply:
 
     fields: Message
     request: Optional[Request] = None  # this and the next are None for a message that is no submission
-    processed: Optional[Processed] = None
+    result: Optional[SubmitResult] = None
     terminal: bool = False  # the user is there to see a notice
     fault: Optional[str] = None  # to be counted; see `jobcore.service.faults`
     verdict: Verdict = Verdict()  # for an update

@@ -98,7 +98,7 @@ class Scheduler(abc.ABC):
         """Whether the scheduler on this machine counts this user among its administrators."""
         return False
 
-    def spell_request(self, site: Site, asked: Resources, wanted: Resources, form: Notation) -> list[str]:
+    def spell_request(self, site: Site, asked: Resources, wanted: Resources, notation: Notation) -> list[str]:
         """The options with which a user who has `asked` in this form asks for `wanted` in its place."""
         return []
 

@@ -24,9 +24,9 @@ def find(places: Places, uids: Iterable[int], job: str, element: Optional[str]) 
 
     With an `element`, which is a job id, `job` names its decision, and other jobs' runs are of no interest.
     """
-    found = (stories for uid in uids if (stories := _of_user(places, uid, job, element)))
+    found = (job_histories for uid in uids if (job_histories := _of_user(places, uid, job, element)))
     latest = max(itertools.islice(found, 1 if job == LAST else None), key=_time, default=[])
-    return tuple(_with_changes(places, story, element, amended=not at) for at, story in enumerate(latest))
+    return tuple(_with_changes(places, job_history, element, amended=not at) for at, job_history in enumerate(latest))
 
 
 def claimants(places: Places, job: str) -> list[int]:
@@ -34,53 +34,57 @@ def claimants(places: Places, job: str) -> list[int]:
 
     A job tells its own id to the sidecar, and ids come round again, so only the scheduler knows whose one is.
     """
-    found = {uid: stories for uid in snapshot.users(places.snapshot) if (stories := _of_user(places, uid, job, None))}
+    found = {
+        uid: job_histories
+        for uid in snapshot.users(places.snapshot)
+        if (job_histories := _of_user(places, uid, job, None))
+    }
     return sorted(found, key=lambda uid: _time(found[uid]), reverse=True)
 
 
-def _time(stories: Sequence[JobHistory]) -> float:
-    return stories[0].run.ended if stories[0].run else 0.0
+def _time(job_histories: Sequence[JobHistory]) -> float:
+    return job_histories[0].run.ended if job_histories[0].run else 0.0
 
 
 def _of_user(places: Places, uid: int, job: str, element: Optional[str]) -> list[JobHistory]:
     for kind in ("decisions", "runs") if element else ("runs", "decisions"):
-        stories = snapshot.stories(places.snapshot, uid, kind, "" if job == LAST else job)
-        about = (story for story in stories if job == LAST or _is_about(story, job))
+        job_histories = snapshot.job_histories(places.snapshot, uid, kind, "" if job == LAST else job)
+        about = (job_history for job_history in job_histories if job == LAST or _is_about(job_history, job))
         if found := list(itertools.islice(_of_one_job(about), 1 if element or job == LAST else MAX_STORIES)):
             return [replace(found[0], run=None)] if element else found
     return []
 
 
-def _is_about(story: JobHistory, job: str) -> bool:
-    run = story.run
+def _is_about(job_history: JobHistory, job: str) -> bool:
+    run = job_history.run
     if run and job in (run.job_id, run.decision_id, *run.job_aliases):
         return True
-    return bool(story.decision and story.decision.id == job)
+    return bool(job_history.decision and job_history.decision.id == job)
 
 
-def _of_one_job(stories: Iterator[JobHistory]) -> Iterator[JobHistory]:
+def _of_one_job(job_histories: Iterator[JobHistory]) -> Iterator[JobHistory]:
     """Job ids come round again. The attempts and elements of one job share their decision."""
     first = None
-    for story in stories:
-        job = story.run and (story.run.scheduler, story.run.decision_id)
+    for job_history in job_histories:
+        job = job_history.run and (job_history.run.scheduler, job_history.run.decision_id)
         first = first or job
         if job == first:
-            yield story
+            yield job_history
 
 
-def _with_changes(places: Places, story: JobHistory, element: Optional[str], *, amended: bool) -> JobHistory:
+def _with_changes(places: Places, job_history: JobHistory, element: Optional[str], *, amended: bool) -> JobHistory:
     """With what the steward did to it. The amendments are those of all its attempts, so one story has them."""
-    run, decision = story.run, story.decision
-    if not (decision and decision.grounds):
-        return story
+    run, decision = job_history.run, job_history.decision
+    if not (decision and decision.context):
+        return job_history
     job_ids = [element] if element else [run.job_id, *run.job_aliases] if run else []
     with contextlib.suppress(OSError, ValueError):  # a ledger that cannot be read
         if amended and (entries := ledger.read(places, decision.id)):
             amendments = entries.of_job(job_ids, math.inf) if job_ids else entries.amendments
-            story = replace(story, amendments=tuple(amendments[-_MAX_AMENDMENTS:]))
-    if not decision.grounds.resizable:
-        return story
-    return replace(story, followed=following.of_jobs(places, decision.id, job_ids))
+            job_history = replace(job_history, amendments=tuple(amendments[-_MAX_AMENDMENTS:]))
+    if not decision.context.resizable:
+        return job_history
+    return replace(job_history, followed=following.of_jobs(places, decision.id, job_ids))
 
 
 def page_of_runs(places: Places, uid: int, before: Optional[int]) -> tuple[int, float, str]:

@@ -94,11 +94,15 @@ def _cache(places: Places, mirror: Mirror, uid: int, message: Message) -> Messag
         return _ok(tuple(mirror.of_user(uid, limit=MAX_LISTED, after=message.get("after", "")[:64])))
     knowledge = _find(mirror, uid, message.get("signature", ""))
     if message["op"] == "show":
-        stories = snapshot.stories(places.snapshot, uid, "runs", knowledge.signature)
-        return _ok((knowledge,), tuple(story for story, _ in zip(stories, range(MAX_STORIES))))
+        job_histories = snapshot.job_histories(places.snapshot, uid, "runs", knowledge.signature)
+        return _ok((knowledge,), tuple(job_history for job_history, _ in zip(job_histories, range(MAX_STORIES))))
     if message["op"] == "durations":
-        stories = snapshot.stories(places.snapshot, uid, "runs", knowledge.signature)
-        runs = (story.run for story in stories if story.run and story.run.signature == knowledge.signature)
+        job_histories = snapshot.job_histories(places.snapshot, uid, "runs", knowledge.signature)
+        runs = (
+            job_history.run
+            for job_history in job_histories
+            if job_history.run and job_history.run.signature == knowledge.signature
+        )
         return _ok(tuple(durations(itertools.islice(runs, MAX_TIMED))))
     now = time.time()
     wish = Forget(now, uid, knowledge.signature) if message["op"] == "forget" else None

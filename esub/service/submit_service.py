@@ -131,7 +131,7 @@ class SubmitService:
             return {"status": "pass", "reason": "internal error"}
         finally:
             self._budget.charge(submitter.uid, effort)
-        processed, dry = result.ruling, "dry" in message
+        processed, dry = result.result, "dry" in message
         if result.fault and not dry:
             self._faults.count(result.fault)
         if processed and not dry and not processed.repeat and processed.record.mode != "off":

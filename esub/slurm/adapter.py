@@ -161,7 +161,7 @@ def _read_amounts(
         fixed.append(("reservation_mib", "its number of GPUs is open"))
     if reason := _why_gpus_are_fixed(description, heterogeneous):
         fixed.append(("gpus", reason))
-    form = Notation(
+    notation = Notation(
         reservation=share,
         cpu_step=number(shape.tasks) or 1,
         cpus_stated=bool(_given(description) & {"cpus_per_task", "ntasks_per_node"}) or shape.tasks != 1,
@@ -175,7 +175,13 @@ def _read_amounts(
         tasks_per_host=_number(description, "ntasks_per_node"),
     )
     on_each = each if each and share.per == "host" and shape.hosts is UNKNOWN else ABSENT
-    return shape, Resources(cpus, reservation, ABSENT, walltime, shape.hosts, on_each, shape.gpus), form, field, each
+    return (
+        shape,
+        Resources(cpus, reservation, ABSENT, walltime, shape.hosts, on_each, shape.gpus),
+        notation,
+        field,
+        each,
+    )
 
 
 def _why_gpus_are_fixed(description: Description, heterogeneous: bool) -> Optional[str]:
@@ -203,7 +209,7 @@ def read_job(description: Description, work: Work, site: Site) -> SlurmJob:
         scheduler="slurm",
         resources=resources,
         work=work,
-        form=form,
+        notation=form,
         placement=read_placement(description, number(shape.hosts), site),
         project=description["account"][:4096] if "account" in description else None,
         interactive=not batch and not heterogeneous,
@@ -236,7 +242,9 @@ def with_default_memory(job: SlurmJob, site: Site, queues: Optional[tuple[str, .
     else:
         return None
     read = read_job({**description, **stated}, job.request.work, site)
-    request = replace(job.request, resources=read.request.resources, form=read.request.form, default_memory=True)
+    request = replace(
+        job.request, resources=read.request.resources, notation=read.request.notation, default_memory=True
+    )
     return replace(read, request=request)
 
 
@@ -246,26 +254,26 @@ def _given(description: Description) -> set[str]:
 
 def modifications(job: SlurmJob, granted: Resources) -> dict[str, str]:
     """The fields of the job description that change."""
-    asked, form, description = job.request.resources, job.request.form, job.description
+    asked, notation, description = job.request.resources, job.request.notation, job.description
     changes: dict[str, str] = {}
-    if granted.cpus != asked.cpus and isinstance(granted.cpus, int) and form.cpus_per_gpu:
+    if granted.cpus != asked.cpus and isinstance(granted.cpus, int) and notation.cpus_per_gpu:
         per_gpu = granted.cpus // (number(granted.gpus) or 1)
         changes["cpus_per_tres"] = gres.with_count(description["cpus_per_tres"], per_gpu)
     elif granted.cpus != asked.cpus and isinstance(granted.cpus, int):
         # Slurm takes the largest of what these three imply, so all must change.
-        per_task = granted.cpus // form.cpu_step
+        per_task = granted.cpus // notation.cpu_step
         per_host = per_task * (_number(description, "ntasks_per_node") or 1)
         changes.update(cpus_per_task=str(per_task), min_cpus=str(granted.cpus), pn_min_cpus=str(per_host))
         if _TASK_CPUS.search(description.get("tres_per_task", "")):  # since 23.11
             changes["tres_per_task"] = _TASK_CPUS.sub(rf"\g<1>{per_task}", description["tres_per_task"])
     if granted.hosts != asked.hosts:
         changes.update(min_nodes=str(granted.hosts), max_nodes=str(granted.hosts))
-    if (gpus_each := form.written_gpus(asked, granted)) != form.gpus_each:
+    if (gpus_each := notation.written_gpus(asked, granted)) != notation.gpus_each:
         field = next(f"tres_per_{scope}" for scope in gres.SCOPES if _gpus(description, f"tres_per_{scope}"))
         changes[field] = gres.with_count(changes.get(field, description[field]), gpus_each)
     total = granted.reservation_mib
-    if isinstance(total, int) and total != _total(job.memory_each_mib, form.reservation, granted):
-        each = str(form.reservation.each(total, granted))
+    if isinstance(total, int) and total != _total(job.memory_each_mib, notation.reservation, granted):
+        each = str(notation.reservation.each(total, granted))
         gpu_form = re.sub(r"\d+$", each, description.get("mem_per_tres", ""))
         changes[job.memory_field] = gpu_form if job.memory_field == "mem_per_tres" else each
     if granted.reservation_mib is UNKNOWN and granted.host_reservation_mib != asked.host_reservation_mib:

@@ -28,8 +28,8 @@ def with_cpus_for_memory(job: SlurmJob, site: Site, queues: tuple[str, ...]) -> 
         return job
     fields = modifications(job, adjusted)
     read = read_job({**job.description, **fields}, job.request.work, site)
-    form = replace(read.request.form, fixed=(("cpus", _KEPT), *read.request.form.fixed))
-    request = replace(job.request, resources=read.request.resources, form=form)
+    notation = replace(read.request.notation, fixed=(("cpus", _KEPT), *read.request.notation.fixed))
+    request = replace(job.request, resources=read.request.resources, notation=notation)
     return replace(read, request=request, anticipated=tuple(fields.items()))
 
 
@@ -45,13 +45,13 @@ def _most_for_each_cpu(site: Site, queues: tuple[str, ...]) -> Optional[int]:
 
 def _adjusted(job: SlurmJob, most_mib: int) -> Optional[Resources]:
     """Return the job's amounts with the CPUs that Slurm adds, or None if it adds none or their number is open."""
-    asked, form = job.request.resources, job.request.form
+    asked, notation = job.request.resources, job.request.notation
     cpus, hosts, each_mib = number(asked.cpus), number(asked.hosts), job.memory_each_mib
-    if not (cpus and each_mib) or form.why_fixed("cpus"):
+    if not (cpus and each_mib) or notation.why_fixed("cpus"):
         return None
-    if form.reservation.per == "cpus" and each_mib > most_mib:
+    if notation.reservation.per == "cpus" and each_mib > most_mib:
         factor = ceil_div(each_mib, most_mib)
         return replace(asked, cpus=cpus * factor, reservation_mib=cpus * factor * ceil_div(each_mib, factor))
-    if form.reservation.per == "host" and hosts and ceil_div(each_mib, most_mib) * hosts > cpus:
-        return replace(asked, cpus=round_up(ceil_div(each_mib, most_mib) * hosts, form.cpu_step))
+    if notation.reservation.per == "host" and hosts and ceil_div(each_mib, most_mib) * hosts > cpus:
+        return replace(asked, cpus=round_up(ceil_div(each_mib, most_mib) * hosts, notation.cpu_step))
     return None

@@ -12,7 +12,7 @@ from typing import Optional
 from esub.decision import consent
 from esub.policy.model import Actions
 from esub.request import Request, Work
-from esub.scheduler.hook_call import FROM_CONTROLLER, HookCall, HookReply, Processed
+from esub.scheduler.hook_call import FROM_CONTROLLER, HookCall, HookReply, SubmitResult
 from esub.signature.identify import Identity, digest
 from esub.signature.variables import EXPORTS, with_listed_wishes
 from esub.slurm import adapter, gpus, placement
@@ -138,29 +138,29 @@ def answer_job_submit(call: HookCall) -> HookReply:
         request = replace(request, keeps_request=reason)
     if FROM_CONTROLLER in message and site.cluster(SLURM.name) is None:
         request = replace(request, keeps_request="jobfit finds no scontrol, and so cannot read Slurm's limits")
-    processed = call.process(request, identity)
-    moved = placement.modifications(processed.placed, processed.outcome.moves) if processed.placed else {}
+    result = call.process(request, identity)
+    moved = placement.modifications(result.placed, result.outcome.moves) if result.placed else {}
     if moved.keys() & {"admin_comment", "shared"}:
-        job = _as_moved(job, processed.placed or request, moved)
-    changes = adapter.modifications(job, processed.outcome.granted)
-    if changes or (processed.record.grounds and processed.record.grounds.resizable):
+        job = _as_moved(job, result.placed or request, moved)
+    changes = adapter.modifications(job, result.outcome.granted)
+    if changes or (result.record.context and result.record.context.resizable):
         changes = {**dict(job.anticipated), **changes}
-    environment = {**processed.environment, **gpus.variables(changes, prefixed(message, "env."))}
+    environment = {**result.environment, **gpus.variables(changes, prefixed(message, "env."))}
     if empties := re.search(r",empties([12])", flags):  # for a job that does not export cli_filter's own
         environment[APPENDS] = empties[1]
-    if processed.repeat:  # it keeps its tag, which sbatch may not have exported
+    if result.repeat:  # it keeps its tag, which sbatch may not have exported
         environment[tag.VARIABLE] = dict(work.environment)[tag.VARIABLE]
     else:
-        variables = job_variables(job, processed, changes, prefixed(message, "env."), filtered=bool(filtered))
+        variables = job_variables(job, result, changes, prefixed(message, "env."), filtered=bool(filtered))
         environment.update(variables)
-    if processed.record.mode != "off":
-        changes["admin_comment"] = _admin_comment(job, processed)
-        if processed.outcome.attempts or (processed.record.grounds and processed.record.grounds.may_requeue):
+    if result.record.mode != "off":
+        changes["admin_comment"] = _admin_comment(job, result)
+        if result.outcome.attempts or (result.record.context and result.record.context.may_requeue):
             changes["requeue"] = "1"
     reply = {f"set.{field}": value for field, value in {**moved, **changes}.items()}
     reply.update({f"env.{name}": value for name, value in environment.items()})
     return HookReply(
-        reply, request, processed, terminal="terminal" in flags.split(","), fault=None if hinted else "invalid-hint"
+        reply, request, result, terminal="terminal" in flags.split(","), fault=None if hinted else "invalid-hint"
     )
 
 
@@ -190,7 +190,7 @@ def _with_default_memory(
 ) -> adapter.SlurmJob:
     """A job that names no memory counts as asking for Slurm's default, if only a learned value would change that."""
     request = job.request
-    sets_cpus = actions.memory_per_cpu_mib or (actions.default_cpus and not request.form.cpus_stated)
+    sets_cpus = actions.memory_per_cpu_mib or (actions.default_cpus and not request.notation.cpus_stated)
     sets_cpus = sets_cpus or actions.min_cpus or (actions.cpus_per_gpu and request.resources.gpus is not ABSENT)
     if not actions.learns or actions.default_memory_mib or sets_cpus or request.keeps_request:
         return job
@@ -202,15 +202,15 @@ def _with_default_memory(
     return job if any(isinstance(cap, int) and (amount or 0) > cap for amount, cap in caps) else stated
 
 
-def _admin_comment(job: adapter.SlurmJob, processed: Processed) -> str:
+def _admin_comment(job: adapter.SlurmJob, result: SubmitResult) -> str:
     entries = {}
-    if attempts := processed.outcome.attempts:  # for the epilog, should the steward be down
+    if attempts := result.outcome.attempts:  # for the epilog, should the steward be down
         entries[slurm_admin_comment.OWN_MINUTES] = str(attempts[-1][0] // 60)
-    if sizes := processed.outcome.attempt_mib:  # likewise, and odd unless it is the user's own, as the steward's are
-        basis, asked = job.request.form.reservation, job.request.resources
-        each = basis.each(sizes[-1], processed.outcome.granted) | (sizes[-1] < (asked.memory_mib or 0))
+    if sizes := result.outcome.attempt_mib:  # likewise, and odd unless it is the user's own, as the steward's are
+        basis, asked = job.request.notation.reservation, job.request.resources
+        each = basis.each(sizes[-1], result.outcome.granted) | (sizes[-1] < (asked.memory_mib or 0))
         entries[slurm_admin_comment.WHOLE_MIB[basis.per]] = str(each)
-    if own := processed.controls.own_memory:  # for a node that has no tag, or cannot verify it
+    if own := result.controls.own_memory:  # for a node that has no tag, or cannot verify it
         entries[slurm_admin_comment.OWN_MEMORY] = slurm_admin_comment.format_own_memory(own)
-    entries[slurm_admin_comment.DECISION] = processed.record.id
+    entries[slurm_admin_comment.DECISION] = result.record.id
     return slurm_admin_comment.with_entries(job.description.get("admin_comment", ""), entries)

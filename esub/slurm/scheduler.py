@@ -117,10 +117,10 @@ class Slurm(Scheduler):
         authority = ask_authority(user.uid, lambda *words: slurm_commands.query(site, "scontrol", *words) or "")
         return user.uid in authority.administrators
 
-    def spell_request(self, site: Site, asked: Resources, wanted: Resources, form: Notation) -> list[str]:
-        words, basis = [], form.reservation
+    def spell_request(self, site: Site, asked: Resources, wanted: Resources, notation: Notation) -> list[str]:
+        words, basis = [], notation.reservation
         if wanted.cpus != asked.cpus and (cpus := number(wanted.cpus)):
-            words.append(f"--cpus-per-task={ceil_div(cpus, form.cpu_step)}")
+            words.append(f"--cpus-per-task={ceil_div(cpus, notation.cpu_step)}")
         if mib := wanted.memory_mib:
             words.append(f"{_MEMORY_OPTIONS.get(basis.per, '--mem')}={basis.each(mib, wanted)}M")
         if wanted.walltime_s != asked.walltime_s and (seconds := number(wanted.walltime_s)):

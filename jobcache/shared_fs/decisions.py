@@ -62,7 +62,11 @@ def uncollected(places: Places) -> Iterator[DecisionRecord]:
 
 def published(places: Places, uid: int) -> Iterator[DecisionRecord]:
     """Yield a user's decisions in the snapshot, newest first."""
-    return (story.decision for story in snapshot.stories(places.snapshot, uid, "decisions") if story.decision)
+    return (
+        job_history.decision
+        for job_history in snapshot.job_histories(places.snapshot, uid, "decisions")
+        if job_history.decision
+    )
 
 
 def has_dropped_some(places: Places, uid: int) -> bool:

@@ -102,7 +102,7 @@ def read_faults(snapshot: Path) -> list[Fault]:
     return _read_list(snapshot / "faults.json", Fault)
 
 
-def read_casualties(snapshot: Path) -> list[KilledRun]:
+def read_killed_runs(snapshot: Path) -> list[KilledRun]:
     """The latest killed runs, for the steward."""
     return _read_list(snapshot / "casualties.json", KilledRun)
 
@@ -124,7 +124,7 @@ def pages(snapshot: Path, uid: int, kind: str) -> list[Path]:
     return [path for path in reversed(finished_files(snapshot / "users" / str(uid))) if path.name.startswith(kind)]
 
 
-def parse_story(line: bytes) -> JobHistory:
+def parse_job_history(line: bytes) -> JobHistory:
     """An empty one for a damaged line. The store has the job still."""
     try:
         run, decision = json.loads(line)
@@ -144,7 +144,7 @@ def decisions_on(page: Path, ids: Collection[str]) -> list[DecisionRecord]:
     return found
 
 
-def stories(
+def job_histories(
     snapshot: Path, uid: int, kind: str, mentioning: str = "", most_pages: Optional[int] = None
 ) -> Iterator[JobHistory]:
     """A user's recent runs or decisions, newest first. Lines that lack `mentioning` are not even parsed."""
@@ -154,12 +154,12 @@ def stories(
             lines = read_replaceable(path).splitlines()
         except FileNotFoundError:  # it has just expired
             continue
-        if not lines or parse_story(lines[-1]) == JobHistory():
+        if not lines or parse_job_history(lines[-1]) == JobHistory():
             _ask_for_repair(path)
         for line in reversed(lines):
             if needle in line:
-                if (story := parse_story(line)).run or story.decision:
-                    yield story
+                if (job_history := parse_job_history(line)).run or job_history.decision:
+                    yield job_history
                 else:
                     _ask_for_repair(path)
 

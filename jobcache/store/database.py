@@ -164,7 +164,7 @@ class Store:
         with self._db:
             self._db.execute("DELETE FROM batches WHERE name < ?", (before,))
 
-    def casualties(self) -> list[KilledRun]:
+    def killed_runs(self) -> list[KilledRun]:
         """The runs that were killed within an hour of the latest, newest first."""
         kept: list[KilledRun] = []
         counts: collections.Counter[int] = collections.Counter()

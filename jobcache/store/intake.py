@@ -95,8 +95,10 @@ def _write_measured(db: sqlite3.Connection, run: Run, serial: int, text: Optiona
     _write_run(db, run, serial, text)
     changes.touch_page(db, "runs", run.uid, serial)
     if run.decision_id and (run.ending.for_memory or (run.reruns and run.ending is Ending.WALLTIME)):
-        casualty = codec.dumps(KilledRun(run.ended, run.uid, run.job_id, run.decision_id, run.ending, run.job_aliases))
-        db.execute("INSERT OR REPLACE INTO casualties VALUES (?, ?, ?)", (run.id, run.ended, casualty))
+        killed_run = codec.dumps(
+            KilledRun(run.ended, run.uid, run.job_id, run.decision_id, run.ending, run.job_aliases)
+        )
+        db.execute("INSERT OR REPLACE INTO casualties VALUES (?, ?, ?)", (run.id, run.ended, killed_run))
 
 
 def _write_run(db: sqlite3.Connection, run: Run, serial: int, text: Optional[str] = None) -> None:

@@ -19,8 +19,8 @@ from jobcache.shared_fs.snapshot import (
     TRAIL,
     VERSION,
     Manifest,
-    read_casualties,
     read_faults,
+    read_killed_runs,
     read_manifest,
     take_repairs,
 )
@@ -60,8 +60,8 @@ def publish(store: Store, snapshot: Path, page_bytes: float = math.inf) -> int:
             left.append((kind, uid, page))
         else:
             spent += _write_page(store, snapshot, kind, uid, page) * (not full)
-    if (casualties := store.casualties()) != read_casualties(snapshot):
-        write_atomic(snapshot / "casualties.json", codec.dumps(tuple(casualties)).encode())
+    if (killed_runs := store.killed_runs()) != read_killed_runs(snapshot):
+        write_atomic(snapshot / "casualties.json", codec.dumps(tuple(killed_runs)).encode())
     if (faults := store.faults()) != read_faults(snapshot):
         write_atomic(snapshot / "faults.json", codec.dumps(tuple(faults)).encode())
     store.mark_published(left)

@@ -27,7 +27,7 @@ _OPENINGS = {
 log = logging.getLogger(__name__)
 
 
-def all_stories(places: Places, since: float = -math.inf, until: float = math.inf) -> Iterator[JobHistory]:
+def all_job_histories(places: Places, since: float = -math.inf, until: float = math.inf) -> Iterator[JobHistory]:
     """Of the runs that ended between the two times, in no order. Any that is out of bounds is left out, and logged."""
     query = (
         "SELECT r.body, d.body FROM runs r NOT INDEXED LEFT JOIN decisions d ON d.id = r.decision AND d.uid = r.uid"
@@ -38,11 +38,11 @@ def all_stories(places: Places, since: float = -math.inf, until: float = math.in
         with contextlib.closing(collector.open_beside(places)) as db:
             for run, decision in db.execute(query, (since, until)):
                 try:
-                    story = _checked(run, decision)
+                    job_history = _checked(run, decision)
                 except ValueError:
                     left_out += 1
                 else:
-                    yield story
+                    yield job_history
         if left_out:
             log.warning("%s: %d stored runs are unreadable or out of bounds, and are left out", places.store, left_out)
     except sqlite3.Error as error:

@@ -45,8 +45,8 @@ def _records(published: Path, lost: Fault) -> Iterator[Record]:
     yield lost  # and no earlier fault, since those of the last day are sent again
     for uid in snapshot.users(published):
         for kind in ("decisions", "runs"):
-            for story in reversed(list(snapshot.stories(published, uid, kind))):
-                yield from filter(None, (story.decision, story.run))
+            for job_history in reversed(list(snapshot.job_histories(published, uid, kind))):
+                yield from filter(None, (job_history.decision, job_history.run))
     manifest, pins = snapshot.read_manifest(published), {}
     for name, _ in manifest.segments if manifest else ():
         with contextlib.suppress(OSError, ValueError):

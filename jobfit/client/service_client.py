@@ -43,16 +43,16 @@ def _warning(warn: Warn, consequence: str) -> Iterator[None]:
 
 
 def plain_counter(
-    desk: Pipeline, submitter: Submitter, record: Optional[Callable[[DecisionRecord], None]] = None
+    pipeline: Pipeline, submitter: Submitter, record: Optional[Callable[[DecisionRecord], None]] = None
 ) -> Transport:
     """Decides in this process. `record` is given each decision that is to be kept."""
 
     def serve(message: Message) -> Message:
-        result = answer(desk, submitter, message)
-        if result.ruling:
-            result.reply["record"] = codec.dumps(result.ruling.record)
-            if record and not result.ruling.repeat and "dry" not in message:
-                record(result.ruling.record)
+        result = answer(pipeline, submitter, message)
+        if result.result:
+            result.reply["record"] = codec.dumps(result.result.record)
+            if record and not result.result.repeat and "dry" not in message:
+                record(result.result.record)
         return result.reply
 
     return serve
@@ -131,12 +131,12 @@ def consult(context: Context, message: Message, warn: Warn) -> str:
     return reply["result"]
 
 
-def stories_of(
+def job_histories_of(
     context: Context, job: str, warn: Warn, user: Optional[str] = None, element: str = ""
 ) -> list[JobHistory]:
     """Newest first. `element` is the scheduler's id of the job that is meant, where `job` names its decision."""
     result = consult(context, {"op": "why", "job": job, "element": element, **whose(user)}, warn)
-    return [codec.decode(JobHistory, story) for story in json.loads(result)[0]]
+    return [codec.decode(JobHistory, job_history) for job_history in json.loads(result)[0]]
 
 
 def _call(context: Context, message: Message) -> Message:

@@ -39,10 +39,10 @@ def execute(context: Context, arguments: Namespace) -> int:
             message["mib"] = str(parse_mib(arguments.size))
         except ValueError as error:
             raise InputError(str(error)) from None
-    found, *stories = json.loads(consult(context, message, views.warn))
+    found, *job_histories = json.loads(consult(context, message, views.warn))
     known = [codec.decode(Knowledge, entry) for entry in found]
     if arguments.action == "show":
-        shown = [codec.decode(JobHistory, story) for story in stories[0]]
+        shown = [codec.decode(JobHistory, job_history) for job_history in job_histories[0]]
         _show(known[0], shown, _fewest_runs(context), arguments.json)
     elif arguments.json:
         views.print_json({"signature": known[0].signature, "pinned_mib": int(message.get("mib", 0)) or None})
@@ -158,8 +158,8 @@ def _list(by_uid: dict[int, list[Knowledge]], fewest_runs: int, as_json: bool) -
         print("\nTo show, pin or forget another user's signature, add --user NAME.")
 
 
-def _show(knowledge: Knowledge, stories: list[JobHistory], fewest_runs: int, as_json: bool) -> None:
-    runs = [story.run for story in stories if story.run]
+def _show(knowledge: Knowledge, job_histories: list[JobHistory], fewest_runs: int, as_json: bool) -> None:
+    runs = [job_history.run for job_history in job_histories if job_history.run]
     if as_json:
         views.print_json({**views.knowledge_json(knowledge), "runs": [views.run_json(run) for run in runs]})
         return

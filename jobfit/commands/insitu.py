@@ -57,8 +57,8 @@ def _measure(context: Context, owner: dict[str, str], prefix: str, iterations: i
         result = consult(context, {"op": "show", "signature": prefix.lower(), **owner}, views.warn)
     except JobfitError as error:
         raise ValueError(str(error)) from None  # so that it gets the line of the spec
-    (known,), stories = json.loads(result)
-    runs = (codec.decode(JobHistory, story).run for story in stories)
+    (known,), job_histories = json.loads(result)
+    runs = (codec.decode(JobHistory, job_history).run for job_history in job_histories)
     signature = known["signature"]
     return measure(signature, [run for run in runs if run and run.signature == signature], iterations)
 

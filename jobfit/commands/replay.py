@@ -15,7 +15,7 @@ from typing import Optional
 
 from esub.scheduler import registry
 from esub.scheduler.cluster_watch import ask_and_apply
-from jobcache.store.reader import all_stories
+from jobcache.store.reader import all_job_histories
 from jobcore.errors import InputError, JobfitError
 from jobfit import period
 from jobfit.context import Context
@@ -185,13 +185,13 @@ def _read_store(
         raise JobfitError("the store holds every user's jobs; replay it as root or the jobfit account, or name a FILE")
     context.catch_up()
     recorded: dict[str, Score] = {}
-    for story in all_stories(context.places):
+    for job_history in all_job_histories(context.places):
         advance(1)
-        if story.run and not within[0] <= story.run.ended <= within[1]:
+        if job_history.run and not within[0] <= job_history.run.ended <= within[1]:
             continue
-        stored.score_recorded(story, recorded, node)
-        if story.run:
-            past = stored.past_job(story, context.site) or stored.untagged_job(story.run, context.site)
+        stored.score_recorded(job_history, recorded, node)
+        if job_history.run:
+            past = stored.past_job(job_history, context.site) or stored.untagged_job(job_history.run, context.site)
             for replay in replays:
                 replay.add(*past, named=True)
     return recorded

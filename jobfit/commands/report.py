@@ -42,10 +42,10 @@ def _gather(context: Context, arguments: Namespace, since: float, until: float) 
     cluster = ClusterFacts(context.site, Node(*given) if given else None, since, source.uid)
     figures, adviser = Figures(context.site, arguments.unit_memory, arguments.top, cluster), Adviser(context.site)
     with views.progress(0, "job") as (advance, _):
-        for story in source.stories:
-            figures.add(story)
-            if story.run and source.uid is not None:
-                adviser.add(story.run, story.decision)
+        for job_history in source.job_histories:
+            figures.add(job_history)
+            if job_history.run and source.uid is not None:
+                adviser.add(job_history.run, job_history.decision)
             advance(1)
     return {
         **figures.to_json(source.faults),

@@ -131,11 +131,14 @@ def _memory_mib(kind: _Kind, estimate: Estimate) -> int:
     return round_up(mib, 10 ** max(len(str(mib)) - 2, 1))
 
 
-def _cpus(asked: Resources, form: Notation, estimate: Estimate) -> Amount:
+def _cpus(asked: Resources, notation: Notation, estimate: Estimate) -> Amount:
     """Fewer only for one task on one host, whose number the user chose, as under `cpus: predicted`."""
     cpus, need = number(asked.cpus), estimate.cpu_need
     is_free = (
-        form.cpu_step == 1 and form.cpus_stated and not form.why_fixed("cpus") and number(asked.hosts) in (1, None)
+        notation.cpu_step == 1
+        and notation.cpus_stated
+        and not notation.why_fixed("cpus")
+        and number(asked.hosts) in (1, None)
     )
     if not (cpus and need and is_free) or estimate.runs < r_predict.MIN_RUNS:
         return asked.cpus

@@ -20,7 +20,7 @@ _AT_ITS_REQUEST = 0.9
 _MOST_THREADS = 8  # of a core. Slurm rounds a job up to whole cores, and its memory for each CPU with it
 
 
-class Spell(NamedTuple):
+class ReservationPeriod(NamedTuple):
     """A part of a run with one reservation."""
 
     reserved_mib: int
@@ -37,7 +37,7 @@ class Charge:
     asked_cpus: int
     asked_mib: int
     cpus: int
-    spells: tuple[Spell, ...]
+    spells: tuple[ReservationPeriod, ...]
     own_ceiling_mib: int = 0
     whole_nodes: bool = False
     changed_by_owner: bool = False  # then what it held counts as what it asked for
@@ -118,7 +118,7 @@ class Charge:
         cpus, mib = number(granted.cpus) or self.cpus, _total_mib(granted, self.run) or self.most_mib
         hours = self.hours * stretch(self.run.cpu_profile, self.cpus, cpus)
         kept_mib = max(mib, min(self.run.usage.demand_mib or math.inf, self.most_mib))
-        return replace(self, cpus=cpus, spells=(Spell(mib, kept_mib, hours),))
+        return replace(self, cpus=cpus, spells=(ReservationPeriod(mib, kept_mib, hours),))
 
 
 def charge_of(run: Run, decision: Optional[DecisionRecord], node: Node, last_mib: Amount = UNKNOWN) -> Charge:
@@ -170,14 +170,14 @@ def _was_changed_by_owner(run: Run, decision: DecisionRecord) -> bool:
     return True
 
 
-def _spells(run: Run, first_mib: int, asked_mib: int) -> Iterator[Spell]:
+def _spells(run: Run, first_mib: int, asked_mib: int) -> Iterator[ReservationPeriod]:
     """The steward may have changed its reservation while it ran. A run with one counts as always at its peak."""
     whole_s = run.ended - run.started
     times = sorted([0, *(min(at_s, whole_s) for at_s, _ in run.reservations)])
     mibs = [first_mib, *(mib for _, mib in run.reservations)]
     for mib, start_s, end_s in zip(mibs, times, [*times[1:], whole_s]):
         used_mib = min(_resident_mib(run), _peak_mib(run, start_s, end_s) if run.reservations else math.inf)
-        yield Spell(mib, max(mib, min(used_mib, asked_mib)), (end_s - start_s) / 3600)
+        yield ReservationPeriod(mib, max(mib, min(used_mib, asked_mib)), (end_s - start_s) / 3600)
 
 
 def _resident_mib(run: Run) -> float:

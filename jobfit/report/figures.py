@@ -178,8 +178,8 @@ class Figures:
         self._outgrown: list[tuple[float, int, Json]] = []
         self.first, self.last = math.inf, -math.inf
 
-    def add(self, story: JobHistory) -> None:
-        run, decision = story.run, story.decision
+    def add(self, job_history: JobHistory) -> None:
+        run, decision = job_history.run, job_history.decision
         if run is None or run.imported:
             self.counts["imported"] += 1
             return
@@ -196,7 +196,7 @@ class Figures:
         projects = (record.project for record in (accounted, run, decision) if record and record.project)
         self._add_account(charge, next(projects, ""))
         self._add_harm(charge, decision)
-        self._add_node_hours(story, charge, self._price_of(run, is_assumed=is_assumed))
+        self._add_node_hours(job_history, charge, self._price_of(run, is_assumed=is_assumed))
         if charge.asked_mib and run.usage.demand_mib is not None and (run.requested or decision):
             self._add_memory(charge, decision)
         else:
@@ -244,8 +244,8 @@ class Figures:
         if len(heap) > self._top:
             heapq.heappop(heap)
 
-    def _add_node_hours(self, story: JobHistory, charge: Charge, price: Optional[float]) -> None:
-        decision, group = story.decision, group_of(story)
+    def _add_node_hours(self, job_history: JobHistory, charge: Charge, price: Optional[float]) -> None:
+        decision, group = job_history.decision, group_of(job_history)
         node_hours, asked_node_hours = charge.node_hours, charge.asked_node_hours
         self.node_hours += node_hours
         self.asked_node_hours += asked_node_hours
@@ -261,7 +261,7 @@ class Figures:
             self.money = (self.money or 0) + (asked_node_hours - node_hours) * price
         if decision and decision.shadow and group != CONTROL:
             self._add_shadow(charge, charge.under(decision.shadow.granted))
-        if decision and group in self.arms and (decision.control or (decision.grounds and decision.grounds.resizable)):
+        if decision and group in self.arms and (decision.control or (decision.context and decision.context.resizable)):
             arm = self.arms[group or ""]
             arm.node_hours.add(node_hours)
             arm.reserved_gibh.add(charge.kept_gibh)

@@ -9,7 +9,7 @@ from typing import NamedTuple, Optional
 from jobcache.shared_fs import snapshot
 from jobcache.shared_fs.snapshot import JobHistory
 from jobcache.store import collector
-from jobcache.store.reader import all_stories
+from jobcache.store.reader import all_job_histories
 from jobcore import bounds, codec
 from jobcore.records import Fault
 from jobcore.service.faults import told_by_hooks
@@ -22,7 +22,7 @@ _CLOCKS_DIFFER_S = 600
 class Source(NamedTuple):
     """The runs that ended in a period."""
 
-    stories: Iterator[JobHistory]
+    job_histories: Iterator[JobHistory]
     uid: Optional[int]  # None for every user's
     faults: list[Fault]
     cut_short: list[int]  # the users who have older runs than it reaches; filled as `stories` is read
@@ -40,21 +40,27 @@ def open_source(context: Context, user: Optional[str], since: float, until: floa
     everybody, uids, faults = json.loads(consult(context, {"op": "users", **named}, warn))
     cut_short: list[int] = []
 
-    def stories() -> Iterator[JobHistory]:
+    def job_histories() -> Iterator[JobHistory]:
         for uid in uids:
-            for story in _published(context, uid, since, cut_short, warn):
-                if story.run and since <= story.run.ended < until and not bounds.fault_of(story.run):
-                    yield story
+            for job_history in _published(context, uid, since, cut_short, warn):
+                if job_history.run and since <= job_history.run.ended < until and not bounds.fault_of(job_history.run):
+                    yield job_history
 
-    return Source(stories(), None if everybody else uids[0], [codec.decode(Fault, each) for each in faults], cut_short)
+    return Source(
+        job_histories(), None if everybody else uids[0], [codec.decode(Fault, each) for each in faults], cut_short
+    )
 
 
 def _from_store(context: Context, uid: Optional[int], since: float, until: float) -> Source:
     places = context.places
-    stories = (story for story in all_stories(places, since, until) if story.run and uid in (None, story.run.uid))
+    job_histories = (
+        job_history
+        for job_history in all_job_histories(places, since, until)
+        if job_history.run and uid in (None, job_history.run.uid)
+    )
     with places.as_account():
         faults = [*snapshot.read_faults(places.snapshot), *told_by_hooks(places)]
-    return Source(stories, uid, faults if uid is None else [], [])
+    return Source(job_histories, uid, faults if uid is None else [], [])
 
 
 def _published(context: Context, uid: int, since: float, cut_short: list[int], warn: Warn) -> Iterator[JobHistory]:
@@ -66,5 +72,5 @@ def _published(context: Context, uid: int, since: float, cut_short: list[int], w
             cut_short.append(uid)
         if number < 0 or written < since - _CLOCKS_DIFFER_S:
             return
-        yield from (snapshot.parse_story(line) for line in lines.encode().splitlines())
+        yield from (snapshot.parse_job_history(line) for line in lines.encode().splitlines())
         message, pages = {**message, "before": str(number)}, pages + 1

@@ -33,7 +33,7 @@ class Case:
     """A decision that the steward may amend."""
 
     record: DecisionRecord
-    grounds: DecisionContext
+    context: DecisionContext
     plan: MergedRules
     site: Site
     matcher: Matcher  # of the whole policy
@@ -42,8 +42,8 @@ class Case:
     @property
     def share(self) -> MemoryBasis:
         """How its reservation is written, in the form that `Queue` takes."""
-        per, hosts = self.grounds.per, number(self.record.outcome.granted.hosts)
-        return MemoryBasis(per, hosts if per == "host" and hosts else self.grounds.count, self.grounds.step_mib)
+        per, hosts = self.context.per, number(self.record.outcome.granted.hosts)
+        return MemoryBasis(per, hosts if per == "host" and hosts else self.context.count, self.context.step_mib)
 
     @property
     def first_ledger(self) -> Ledger:
@@ -58,7 +58,7 @@ class Case:
 
     @functools.cached_property
     def _job(self) -> tuple[Request, Identity]:
-        return recorded.restore(self.record, self.site, self.grounds)
+        return recorded.restore(self.record, self.site, self.context)
 
     @property
     def request(self) -> Request:
@@ -75,8 +75,8 @@ class Case:
         """
         (request, identity), plan = self._job, self.plan
         if cpus is not None:
-            asked, stated = replace(request.resources, cpus=cpus), replace(request.form, cpus_stated=True)
-            request = replace(request, resources=asked, form=stated)
+            asked, stated = replace(request.resources, cpus=cpus), replace(request.notation, cpus_stated=True)
+            request = replace(request, resources=asked, notation=stated)
             plan = replace(plan, actions=replace(plan.actions, cpus=Cpus.KEEP))
         inputs = build_inputs(request, identity, plan.actions, as_history(known), now=time.time())
         return decide(request, plan, self.site, replace(inputs, by_phase=False)).outcome
@@ -119,16 +119,16 @@ class Case:
     @property
     def memory_follows_cpus(self) -> bool:
         """Whether its reservation or its limit is written for each CPU or task."""
-        return self.grounds.per == "cpus" or self._has_limit_per_cpu
+        return self.context.per == "cpus" or self._has_limit_per_cpu
 
     @property
     def _has_limit_per_cpu(self) -> bool:
-        basis = self._job[0].form.limit
+        basis = self._job[0].notation.limit
         return basis is not None and basis.per == "cpus"
 
     def limit_at(self, cpus: int) -> Amount:
         """The limit that jobfit gives the job with these CPUs. One for each task is rounded up to divide evenly."""
-        granted, basis = self.record.outcome.granted, self._job[0].form.limit
+        granted, basis = self.record.outcome.granted, self._job[0].notation.limit
         if not (basis and self._has_limit_per_cpu) or self.granted_cpus in (0, cpus):
             return granted.limit_mib
         limit = self.own().granted.limit_mib if self.plan.actions.keeps_limit else granted.limit_mib
@@ -146,11 +146,11 @@ class Case:
 
     def asked_cpus(self, job: Queued) -> int:
         """The CPUs that the job asks for now. Slurm rounds a started job's total up to whole cores."""
-        return job.cpus_per_task * self._job[0].form.cpu_step if job.cpus_per_task else job.cpus
+        return job.cpus_per_task * self._job[0].notation.cpu_step if job.cpus_per_task else job.cpus
 
     def as_granted(self, job: Queued, entries: Optional[Ledger] = None) -> Queued:
         """The job with the CPUs that its totals were worked out for: the decision's, or those of an amendment."""
-        cpus, basis = self.asked_cpus(job), self._job[0].form.limit
+        cpus, basis = self.asked_cpus(job), self._job[0].notation.limit
         if not (entries and cpus in self.ever_given_cpus(entries)):
             cpus = self.granted_cpus or job.cpus
         return replace(job, cpus=cpus, limit_per_host=basis is not None and basis.per == "host")
@@ -176,7 +176,7 @@ class Case:
 
     def has_granted_limit(self, job: Queued) -> bool:
         """Whether the job's memory limit is still what jobfit made it. True where it made it no number."""
-        basis = self._job[0].form.limit
+        basis = self._job[0].notation.limit
         parts = (basis and basis.parts(replace(self.record.outcome.granted, cpus=job.cpus))) or 1
         limit = number(self.limit_at(job.cpus))
         return limit is None or abs((job.limit_mib or 0) * parts - limit) <= _SHOWN_LIMIT * limit
@@ -188,7 +188,7 @@ class Case:
         unchanged = (
             job.uid == self.record.uid
             and (not self.granted_cpus or job.cpus in self.our_cpus(entries))
-            and (self.grounds.per != "host" or job.hosts in (None, granted.hosts))
+            and (self.context.per != "host" or job.hosts in (None, granted.hosts))
             and (not queues or set(job.queue.split()) <= set(queues))
             and job.walltime_s in (number(granted.walltime_s) or job.walltime_s, *dict(self.record.outcome.attempts))
             and self.has_granted_limit(job)

@@ -42,7 +42,7 @@ class Endings:
 
         On LSF a dependant keeps waiting for a job that has failed, so once a round is soon enough.
         """
-        for killed in snapshot.read_casualties(self._places.snapshot):
+        for killed in snapshot.read_killed_runs(self._places.snapshot):
             age_s = time.time() - killed.ended
             if killed not in self._heard and age_s < KILLED_RUN_S and self._queue.is_job_id(killed.job_id):
                 with isolated(f"job {killed.job_id}"), self._keeper.lock:
@@ -123,14 +123,14 @@ class Endings:
         except (OSError, ValueError, JobfitError, sqlite3.Error) as error:  # the job must be requeued all the same
             log.warning("%s", error)
             return None
-        return recorded.history_of(case.record, case.grounds, mirror.lookup, mirror.swap_lack)
+        return recorded.history_of(case.record, case.context, mirror.lookup, mirror.swap_lack)
 
     def _ending(self, job: Queued) -> tuple[Ending, Optional[float]]:
         """How a Slurm job ended, and its demand. Only the sidecar's run has both, so this waits a while for it."""
         start, ending, demand_mib = time.time(), Ending.UNKNOWN, None
         since = start - 4 * RUN_PATIENCE_S
         while True:
-            for killed in snapshot.read_casualties(self._places.snapshot):  # a busy collector is late with runs
+            for killed in snapshot.read_killed_runs(self._places.snapshot):  # a busy collector is late with runs
                 if killed.decision_id == job.decision_id and job.job_id in (killed.job_id, *killed.job_aliases):
                     ending = killed.ending if killed.ended >= since else ending
             if run := self._run_since(job, since):
@@ -141,6 +141,6 @@ class Endings:
 
     def _run_since(self, job: Queued, since: float) -> Optional[Run]:
         """The job's latest run, if that ended no earlier than `since`."""
-        stories = snapshot.stories(self._places.snapshot, job.uid, "runs", job.decision_id, most_pages=3)
-        runs = (story.run for story in stories if story.run and story.run.ended >= since)
+        job_histories = snapshot.job_histories(self._places.snapshot, job.uid, "runs", job.decision_id, most_pages=3)
+        runs = (job_history.run for job_history in job_histories if job_history.run and job_history.run.ended >= since)
         return next((run for run in runs if job.job_id in (run.job_id, *run.job_aliases)), None)

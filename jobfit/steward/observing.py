@@ -53,12 +53,12 @@ def look(queue: Queue, job_id: str, uid: Optional[int], decision_id: str) -> lis
     return [replace(job, decision_id=decision_id) for job in owned]
 
 
-def case_of(record: DecisionRecord, grounds: DecisionContext, settings: Settings, matcher: Matcher) -> Case:
+def case_of(record: DecisionRecord, context: DecisionContext, settings: Settings, matcher: Matcher) -> Case:
     """Join a decision to what the policy now says of the rules that it matched."""
-    policy, plan = settings.policy, matcher.enforced_of(grounds.rules)
-    modes = {policy.mode, *(rule.mode for rule in policy.rules if rule.name in grounds.rules)}
+    policy, plan = settings.policy, matcher.enforced_of(context.rules)
+    modes = {policy.mode, *(rule.mode for rule in policy.rules if rule.name in context.rules)}
     shadowed = not plan.actions.learns and bool(modes & {"shadow", "off"})
-    return Case(record, grounds, plan, settings.site, matcher, shadowed)
+    return Case(record, context, plan, settings.site, matcher, shadowed)
 
 
 class Observer:
@@ -77,7 +77,7 @@ class Observer:
     def cases(self, uid: int, decision_ids: Collection[str]) -> list[Case]:
         """Return those of these decisions that are this user's, and that could give a learned value."""
         records = self._decisions.find(uid, decision_ids).values()
-        return [case_of(record, record.grounds, self.settings, self._matcher) for record in records if record.grounds]
+        return [case_of(record, record.context, self.settings, self._matcher) for record in records if record.context]
 
     def has_decision(self, job: Queued) -> bool:
         """Return whether the collector has published the job's decision."""
@@ -86,7 +86,7 @@ class Observer:
     def observe(self, case: Case, jobs: Sequence[Queued]) -> Seen:
         """Read what has been done to these jobs of one decision."""
         entries, followed = case.ledger_from(ledger.read(self.places, case.record.id)), {}
-        if case.grounds.resizable and self.places.following.exists():
+        if case.context.resizable and self.places.following.exists():
             # Only a job with a reservation that its decision never had can have been changed while it ran.
             known = set(entries.ours)
             for job in jobs:

@@ -160,14 +160,14 @@ class Restorer:
 
     def _seen(self, decided: Sequence[Decided], job: Queued) -> Iterator[Seen]:
         for each in decided:
-            record, grounds = each.record, each.record.grounds
-            if grounds is None:  # it could get no learned value, but a rule may have changed it
+            record, context = each.record, each.record.context
+            if context is None:  # it could get no learned value, but a rule may have changed it
                 notation = record.notation
                 share = notation.reservation if notation else self._queue.share_of(job, record.outcome.granted)
-                grounds = DecisionContext(
+                context = DecisionContext(
                     tuple(change.rule for change in record.outcome.changes), share.per, share.count
                 )
-            case = observing.case_of(record, grounds, self._settings, self._matcher)
+            case = observing.case_of(record, context, self._settings, self._matcher)
             yield Seen(case, (), case.ledger_from(each.entries), observing.now())
 
     def _look(self, seen: Seen, scope: str) -> Seen:

@@ -25,7 +25,7 @@ _ENDINGS = {
 
 
 @dataclass(frozen=True)
-class Stay:
+class JobAttempt:
     """One attempt of a job or array element. Either of its two witnesses may have nothing to say."""
 
     told: Optional[Attempt] = None
@@ -62,8 +62,8 @@ class Case:
     """All that is known of one job. The amendments and the followed changes are those of its `latest` stay."""
 
     decision: Optional[DecisionRecord]
-    latest: Stay
-    others: Sequence[Stay] = ()  # its earlier attempts, and other elements of its array
+    latest: JobAttempt
+    others: Sequence[JobAttempt] = ()  # its earlier attempts, and other elements of its array
     amendments: Sequence[Amendment] = ()
     followed: Sequence[Followed] = ()
     notes: Sequence[str] = ()
@@ -75,7 +75,7 @@ class Case:
         return witness.uid if witness else None
 
 
-def stays_of(told: Sequence[Attempt], runs: Sequence[Run]) -> list[Stay]:
+def stays_of(told: Sequence[Attempt], runs: Sequence[Run]) -> list[JobAttempt]:
     """Pair each attempt with its run. The latest comes first: one that runs, or else waits, or else ended last."""
     attempts: dict[str, list[Attempt]] = collections.defaultdict(list)
     for attempt in told:
@@ -87,27 +87,27 @@ def stays_of(told: Sequence[Attempt], runs: Sequence[Run]) -> list[Stay]:
     return sorted(stays, key=_recency, reverse=True)
 
 
-def _recency(stay: Stay) -> tuple[bool, float]:
+def _recency(stay: JobAttempt) -> tuple[bool, float]:
     if stay.told and not stay.told.state.is_over:
         return True, stay.started or 0.0
     return False, stay.ended or 0.0
 
 
-def _paired(attempts: Sequence[Attempt], runs: Sequence[Run]) -> list[Stay]:
+def _paired(attempts: Sequence[Attempt], runs: Sequence[Run]) -> list[JobAttempt]:
     """In order where there is a run for each attempt that is over, since a node's clock may be wrong."""
     over = [attempt for attempt in attempts if attempt.started and attempt.state.is_over]
-    rest = [Stay(attempt) for attempt in attempts if attempt not in over]
+    rest = [JobAttempt(attempt) for attempt in attempts if attempt not in over]
     if len(over) == len(runs):
-        return [*map(Stay, over, runs), *rest]
+        return [*map(JobAttempt, over, runs), *rest]
     found: dict[Attempt, Run] = {}
     for run in runs:
         middle = (run.started + run.ended) / 2
         nearest = min(attempts, key=lambda attempt: _distance_s(attempt, middle), default=None)
         if nearest is None or nearest in found or _distance_s(nearest, middle) > _CLOCKS_DIFFER_S:
-            rest.append(Stay(run=run))
+            rest.append(JobAttempt(run=run))
         else:
             found[nearest] = run  # of one that goes on, this is only a part, such as a step on another node
-    return [*(Stay(attempt, found.get(attempt)) for attempt in over), *rest]
+    return [*(JobAttempt(attempt, found.get(attempt)) for attempt in over), *rest]
 
 
 def _distance_s(attempt: Attempt, at: float) -> float:

@@ -19,11 +19,11 @@ from jobcache.shared_fs.snapshot import JobHistory
 from jobcore.errors import JobfitError
 from jobcore.records import Run
 from jobcore.schedulers.traits import LOCAL
-from jobfit.client.service_client import Warn, stories_of, whose
+from jobfit.client.service_client import Warn, job_histories_of, whose
 from jobfit.context import Context
 from jobfit.steward.following import telling
 from jobfit.steward.owners import decision_of_unmarked
-from jobfit.why.case import Case, Stay, stays_of
+from jobfit.why.case import Case, JobAttempt, stays_of
 
 _DECISION_ID = re.compile(r"[0-9a-f]{16}")
 _ON_ITS_WAY_S, _ASK_AGAIN_S = 15.0, 0.5  # a record passes the outbox, the spool and the collector
@@ -45,36 +45,38 @@ class Finder:
 
     def find(self, job: str) -> Case:
         """`job` is a job id, a decision id or "last"."""
-        told, stories = self._by_job_id(job) if JOB_ID.fullmatch(job) else self._by_record(job)
-        if not (told or stories):
+        told, job_histories = self._by_job_id(job) if JOB_ID.fullmatch(job) else self._by_record(job)
+        if not (told or job_histories):
             which = "any job" if job == "last" else f"job {job}"
             raise JobfitError(
                 f"nothing is recorded of {which}{', and the scheduler does not know it' * bool(self._schedulers)}."
                 " A run shows soon after it ends, and only to its owner and the helpdesk"
             )
-        latest, *others = stays_of(told, [story.run for story in stories if story.run]) or [Stay()]
+        latest, *others = stays_of(told, [job_history.run for job_history in job_histories if job_history.run]) or [
+            JobAttempt()
+        ]
         if latest.run and not told and latest.run.scheduler != LOCAL.name and self._schedulers:
             self._notes.append(_FORGOTTEN)
-        story = self._story_of(latest, stories)
-        records = telling.records_of(story, self._context.site) if story.followed else []
-        return Case(story.decision, latest, others, story.amendments, records, self._notes)
+        job_history = self._job_history_of(latest, job_histories)
+        records = telling.records_of(job_history, self._context.site) if job_history.followed else []
+        return Case(job_history.decision, latest, others, job_history.amendments, records, self._notes)
 
     def _by_job_id(self, job: str) -> tuple[list[Attempt], list[JobHistory]]:
         told = self._attempts(job)
         if not told:
-            return [], self._stories(job)
+            return [], self._job_histories(job)
         owner = told[0].uid
         try:
             if self._named_uid in (None, owner):
                 return self._joined(job, told)
         except Refused as refusal:
-            if self._user or not self._stories(job):
+            if self._user or not self._job_histories(job):
                 raise Refused(f"job {job} is {submitter_of(owner).name}'s, and {refusal}") from None
-        stories = self._stories(job)
-        if not stories:
+        job_histories = self._job_histories(job)
+        if not job_histories:
             raise JobfitError(f"job {job} is {submitter_of(owner).name}'s; leave out --user")
         self._notes.append(f"This is an earlier job. Its id has since gone to a job of {submitter_of(owner).name}.")
-        return [], stories
+        return [], job_histories
 
     def _joined(self, job: str, told: list[Attempt]) -> tuple[list[Attempt], list[JobHistory]]:
         """With the runs of the job that the scheduler knows, and not those of an earlier one with its id."""
@@ -82,50 +84,54 @@ class Finder:
         expected = sum(bool(attempt.started and attempt.ended) for attempt in told) if told[-1].decision_id else 0
         patience = _Patience(last_end)
         while True:
-            stories = self._stories(job, told[0].uid)
-            own = [story for story in stories if story.run and _is_of(story.run, told)]
+            job_histories = self._job_histories(job, told[0].uid)
+            own = [job_history for job_history in job_histories if job_history.run and _is_of(job_history.run, told)]
             if _has_enough(own, expected, last_end) or not patience.wait():
                 break
-        newest = stories[0].run if stories and not own else None
+        newest = job_histories[0].run if job_histories and not own else None
         if newest and all(attempt.ended and attempt.ended < newest.started for attempt in told):
-            return [], stories  # it is the scheduler's job that is the earlier one
+            return [], job_histories  # it is the scheduler's job that is the earlier one
         return told, own
 
     def _by_record(self, job: str) -> tuple[list[Attempt], list[JobHistory]]:
         """No hook knows the job id, so until the job has run, only the scheduler links that to the decision."""
-        stories = self._stories(job)
-        story = stories[0] if stories else JobHistory()
+        job_histories = self._job_histories(job)
+        job_history = job_histories[0] if job_histories else JobHistory()
         if job == LAST or _DECISION_ID.fullmatch(job):
-            owner = story.decision.uid if story.decision else self._named_uid
+            owner = job_history.decision.uid if job_history.decision else self._named_uid
             user = submitter_of(os.getuid() if owner is None else owner)
             recent = self._ask(lambda each: each.recent_jobs(self._context.site, user))
-            wanted = [each for each in recent if each.decision_id == job or (job == LAST and _is_later(each, story))]
+            wanted = [
+                each for each in recent if each.decision_id == job or (job == LAST and _is_later(each, job_history))
+            ]
             if wanted:
                 told, runs = self._by_job_id(max(wanted, key=lambda attempt: attempt.submitted).array_id)
                 if told:
                     return told, runs
-        run = story.run
+        run = job_history.run
         if run and JOB_ID.fullmatch(run.job_id):
             job_id = run.listed_id if job == LAST else array_id(run.listed_id)
             told = self._attempts(job_id)
             if told and _is_of(run, told):
                 return self._joined(job_id, told)
-        return [], stories
+        return [], job_histories
 
-    def _story_of(self, stay: Stay, stories: Sequence[JobHistory]) -> JobHistory:
+    def _job_history_of(self, stay: JobAttempt, job_histories: Sequence[JobHistory]) -> JobHistory:
         """Its decision, and what the steward did to this element."""
         run, told = stay.run, stay.told
-        own = next((story for story in stories if story.run is run), JobHistory(run))
+        own = next((job_history for job_history in job_histories if job_history.run is run), JobHistory(run))
         decision_id = (told and told.decision_id) or (run and run.decision_id)
-        decision_id = decision_id or next((story.decision.id for story in stories if story.decision), None)
+        decision_id = decision_id or next(
+            (job_history.decision.id for job_history in job_histories if job_history.decision), None
+        )
         if told and told.state is State.WAITING and not decision_id:
             queue = registry.get(told.scheduler).queue(self._context.site)
             decision_id = decision_of_unmarked(self._context, queue, told.job_id)
         witness = told or run
-        if not (witness and decision_id) or (own.decision and own is stories[0]):
+        if not (witness and decision_id) or (own.decision and own is job_histories[0]):
             return own
         patience = _Patience(told.submitted if told else 0)
-        while not (found := self._stories(decision_id, witness.uid, stay.job_id or "")) and patience.wait():
+        while not (found := self._job_histories(decision_id, witness.uid, stay.job_id or "")) and patience.wait():
             pass
         return replace(found[0], run=run) if found else own
 
@@ -143,8 +149,8 @@ class Finder:
                 self._warn(f"{error}; what follows is not checked against the scheduler")
         return []
 
-    def _stories(self, job: str, uid: Optional[int] = None, element: str = "") -> list[JobHistory]:
-        return stories_of(self._context, job, self._warn, self._user if uid is None else str(uid), element)
+    def _job_histories(self, job: str, uid: Optional[int] = None, element: str = "") -> list[JobHistory]:
+        return job_histories_of(self._context, job, self._warn, self._user if uid is None else str(uid), element)
 
 
 class _Patience:
@@ -161,9 +167,11 @@ class _Patience:
         return True
 
 
-def _has_enough(stories: Sequence[JobHistory], expected: int, last_end: float) -> bool:
+def _has_enough(job_histories: Sequence[JobHistory], expected: int, last_end: float) -> bool:
     """Of a large array only the latest runs are sent, and an earlier attempt may not have been measured."""
-    return len(stories) >= expected or any(story.run and story.run.ended >= last_end for story in stories)
+    return len(job_histories) >= expected or any(
+        job_history.run and job_history.run.ended >= last_end for job_history in job_histories
+    )
 
 
 def _is_of(run: Run, told: Sequence[Attempt]) -> bool:

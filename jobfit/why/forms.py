@@ -14,7 +14,7 @@ from jobcore.units import format_mib
 from jobfit.output import views
 from jobfit.output.views import Json
 from jobfit.steward.following import telling
-from jobfit.why.case import CANCELLED, Case, Stay
+from jobfit.why.case import CANCELLED, Case, JobAttempt
 from jobfit.why.holding import STEWARDS_ACTIONS, Holding, held_by, holding_of
 
 _FAR_OVER, _LEAST_EXCESS_MIB = 1.5, 16
@@ -60,7 +60,7 @@ def as_json(case: Case) -> Json:
     }
 
 
-def _stay_json(stay: Stay, held: Resources) -> Json:
+def _stay_json(stay: JobAttempt, held: Resources) -> Json:
     """The reservation of a run that was followed is the one that it started with."""
     told, of_run = stay.told, views.run_json(stay.run)
     return {
@@ -80,7 +80,7 @@ def _stay_json(stay: Stay, held: Resources) -> Json:
     }
 
 
-def _attempt_json(stay: Stay) -> Json:
+def _attempt_json(stay: JobAttempt) -> Json:
     whole = _stay_json(stay, held_by(stay))
     kept = ("state", "scheduler_state", "started", "ended", "ending", "exit_code", "cancelled_by")
     return {
@@ -91,19 +91,19 @@ def _attempt_json(stay: Stay) -> Json:
     }
 
 
-def _exit_code(stay: Stay) -> Optional[int]:
+def _exit_code(stay: JobAttempt) -> Optional[int]:
     if stay.told and stay.told.exit_code is not None:
         return stay.told.exit_code
     return stay.run.usage.exit_code if stay.run else None
 
 
-def _heading(stay: Stay) -> str:
+def _heading(stay: JobAttempt) -> str:
     if stay.told:
         return f"Job {stay.job_id}: {_outcome_text(stay)}; {traits_of(stay.told.scheduler).title} says {stay.told.word}"
     return f"Job {stay.job_id}" if stay.run else "The job has not finished, or was not measured."
 
 
-def _outcome_text(stay: Stay) -> str:
+def _outcome_text(stay: JobAttempt) -> str:
     """How the attempt stands, or how it ended."""
     told, run, ending = stay.told, stay.run, stay.ending
     if told and told.state is State.WAITING:

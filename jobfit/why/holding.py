@@ -16,7 +16,7 @@ from jobcore.resources import ABSENT, NOTHING_KNOWN, UNKNOWN, UNLIMITED, Amount,
 from jobcore.schedulers.traits import traits_of
 from jobfit.steward.following import telling
 from jobfit.steward.planners.resizing import WORTH_LOWERING, WORTH_RAISING
-from jobfit.why.case import Case, Stay
+from jobfit.why.case import Case, JobAttempt
 
 STEWARDS_ACTIONS = (ledger.RESIZED, ledger.REQUEUED, ledger.EXTENDED, ledger.RESTORED)
 _FIELDS = ("cpus", "reservation_mib", "limit_mib", "walltime_s", "hosts", "gpus")
@@ -59,7 +59,7 @@ def holding_of(case: Case) -> Holding:
     return Holding(outcome, amendments, followed, outside)
 
 
-def held_by(stay: Stay, ours: Resources = NOTHING_KNOWN) -> Resources:
+def held_by(stay: JobAttempt, ours: Resources = NOTHING_KNOWN) -> Resources:
     """The scheduler's word where it has one, or else the sidecar's, or else what jobfit set."""
     run, told = stay.run, stay.told
     held = ours

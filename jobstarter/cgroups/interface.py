@@ -176,7 +176,7 @@ class Cgroup(abc.ABC):
         inside = sorted(path for path in paths if f"{path}/".startswith(f"{job}/"))
         return [Freezer(self._points[hierarchy] / path[1:] / file, freeze, thaw) for path in inside]
 
-    def enclosure(self) -> MemoryPool:
+    def memory_pool(self) -> MemoryPool:
         """The memory that the job shares with others: the machine's, or that of the tightest ancestor."""
         machine = procfs.meminfo()
         tightest = MemoryPool("", machine["MemTotal"], machine["SwapTotal"], machine["MemAvailable"])

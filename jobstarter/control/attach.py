@@ -45,9 +45,9 @@ def attach(job: Job, pid: int, parent: str) -> None:
     Raises OSError if the job has to do without a cgroup.
     """
     home = interface.membership(pid)
-    if job.ticket.traits is LOCAL and any(interface.scheduler_part(path) for _, path in home):
+    if job.allocation.traits is LOCAL and any(interface.scheduler_part(path) for _, path in home):
         raise OSError("it runs inside a scheduler's job, whose cgroup it must not leave")
-    cgroup = job.cgroup or open_cgroup(Placing(home, f"{parent}/job-{job.ticket.part}"))
+    cgroup = job.cgroup or open_cgroup(Placing(home, f"{parent}/job-{job.allocation.part}"))
     if cgroup is None:
         raise OSError("no cgroup filesystem is mounted")
     affinity = os.sched_getaffinity(pid)
@@ -69,7 +69,7 @@ def apply_limits(job: Job) -> None:
 
     A limit that the kernel refuses is noted on the run, and the job goes on without it.
     """
-    cgroup, controls = job.cgroup, job.ticket.controls
+    cgroup, controls = job.cgroup, job.allocation.controls
 
     def attempt(what: str, write: Callable[[Cgroup], None]) -> bool:
         try:
@@ -91,7 +91,7 @@ def apply_limits(job: Job) -> None:
 
 def apply_backstop(job: Job) -> None:
     """Put the backstop of the job's ceiling in force, if it has one. A refusal is noted on the run."""
-    if job.cgroup and job.ticket.ceiling_mib:
+    if job.cgroup and job.allocation.ceiling_mib:
         try:
             memory_limits.apply(job)
         except OSError as error:

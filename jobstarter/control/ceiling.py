@@ -15,7 +15,7 @@ from jobstarter.schedulers import interface
 
 def check(job: Job) -> None:
     """Mark the job for ending if its latest sample is above its ceiling."""
-    ceiling_mib = job.ticket.ceiling_mib
+    ceiling_mib = job.allocation.ceiling_mib
     if ceiling_mib and job.meter.current > ceiling_mib * MIB and job.killed_for is not Ending.CEILING:
         demand = format_mib(job.meter.current / MIB)
         mark(job, f"its demand of {demand} passed its ceiling of {format_mib(ceiling_mib)}")
@@ -36,10 +36,10 @@ def advance(job: Job, site: Site, background: BackgroundCalls) -> None:
     job.next_sample = min(job.next_sample, now + WATCHFUL_INTERVAL_S)
     if now < job.next_signal:
         return
-    scheduler = interface.get(job.ticket.scheduler)
+    scheduler = interface.get(job.allocation.scheduler)
     number = scheduler.ending_signals[min(job.signals_sent, len(scheduler.ending_signals) - 1)]
     job.signals_sent += 1
     # Otherwise SIGKILL goes again at each sample, for what has forked meanwhile.
     if scheduler.send_ending_signal(job, number, site, background):
-        wait_s = job.ticket.kill_wait_s or scheduler.signal_wait_s
+        wait_s = job.allocation.kill_wait_s or scheduler.signal_wait_s
         job.next_signal = now + wait_s * (2 if number is signal.SIGKILL else 1)

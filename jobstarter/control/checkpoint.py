@@ -14,15 +14,21 @@ from jobstarter.kernel import procfs
 
 def review(job: Job) -> None:
     """Send the checkpoint signal if it is due. Only processes that handle it get it, since it would kill the others."""
-    ticket, tag = job.ticket, job.ticket.tag
-    if not (tag and tag.reruns and ticket.leads) or ticket.attempt is None or ticket.attempt >= len(tag.attempts):
+    allocation, tag = job.allocation, job.allocation.tag
+    if (
+        not (tag and tag.reruns and allocation.leads)
+        or allocation.attempt is None
+        or allocation.attempt >= len(tag.attempts)
+    ):
         return
-    request_s, wanted = tag.attempts[ticket.attempt]
+    request_s, wanted = tag.attempts[allocation.attempt]
     due_s = max(request_s - (tag.reruns.checkpoint_s or 0) - START_S, 0)
     if not wanted or job.age_s < due_s or any(action.kind == CHECKPOINT for action in job.actions):
         return
     number = tag.reruns.signal
-    willing = [pid for pid in job.tally.processes if procfs.real_uid(pid) == ticket.uid and procfs.catches(pid, number)]
+    willing = [
+        pid for pid in job.counters.processes if procfs.real_uid(pid) == allocation.uid and procfs.catches(pid, number)
+    ]
     for pid in willing:
         with contextlib.suppress(OSError):
             os.kill(pid, number)

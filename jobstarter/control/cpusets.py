@@ -22,7 +22,7 @@ def topology() -> list[list[int]]:
 
 
 def _reservation(job: Job) -> int:
-    return (job.ticket.reservation_mib or 0) * MIB
+    return (job.allocation.reservation_mib or 0) * MIB
 
 
 def _claim(job: Job) -> Claim:
@@ -40,7 +40,7 @@ class CpuSets:
 
     def place(self, job: Job, jobs: Collection[Job]) -> None:
         """Give a new job its own CPUs if its tag asks for that, and otherwise the shared ones. `jobs` are all here."""
-        if job.ticket.controls.exclusive_cpus:
+        if job.allocation.controls.exclusive_cpus:
             self._give(job, jobs)
         self.share_out(jobs if job.cpus else [job], jobs)
 
@@ -52,9 +52,9 @@ class CpuSets:
             refuse("its scheduler binds it" if job.bound else "the job has no cgroup")
             return
         nodes, claims = numa.nodes(), [_claim(other) for other in jobs if other.cpus]
-        placement = choose(nodes, claims, self._system, job.ticket.cpus, _reservation(job))
+        placement = choose(nodes, claims, self._system, job.allocation.cpus, _reservation(job))
         if placement is None:
-            refuse(f"fewer than {job.ticket.cpus} CPUs are free")
+            refuse(f"fewer than {job.allocation.cpus} CPUs are free")
             return
         try:
             job.cgroup.confine(placement.cpus)
@@ -75,6 +75,6 @@ class CpuSets:
         online = online_cpus()
         rest = online.difference(self._system, *(job.cpus for job in jobs)) or self._system or online
         for job in affected:
-            if job.cgroup and not job.cpus and not job.bound and job.ticket.enforced:
+            if job.cgroup and not job.cpus and not job.bound and job.allocation.enforced:
                 with contextlib.suppress(OSError):
                     job.cgroup.confine(rest)

@@ -45,7 +45,7 @@ class _Watch:
 
 def spare_s(job: Job) -> float:
     """How much longer the job may stay frozen. The scheduler's clock does not stop for it."""
-    walltime_s, tag = job.ticket.walltime_s, job.ticket.tag
+    walltime_s, tag = job.allocation.walltime_s, job.allocation.tag
     if walltime_s is None or tag is None:
         return math.inf
     if tag.expected_s is None:
@@ -56,10 +56,10 @@ def spare_s(job: Job) -> float:
 
 def may_freeze(job: Job) -> bool:
     """Whether the job may be frozen: its tag allows it, and it has one host, an excess and walltime to spare."""
-    tag = job.ticket.tag
+    tag = job.allocation.tag
     if tag is None or not (tag.enforced and tag.freezable) or job.killed_for:
         return False
-    one_host = max(job.ticket.hosts, number(tag.granted.hosts) or 1) == 1
+    one_host = max(job.allocation.hosts, number(tag.granted.hosts) or 1) == 1
     return one_host and job.excess > 0 and spare_s(job) > SHORTEST_FREEZE_S
 
 
@@ -83,15 +83,17 @@ def protected_mib(job: Job, held_mib: int, jobs: Collection[Job]) -> int:
     LSF grants a rise whether or not the host has room. What does not fit beside the reservations of `jobs` stays an
     excess, so that the job gives way to neighbours that are within theirs.
     """
-    counted_mib = job.ticket.reservation_mib or 0
+    counted_mib = job.allocation.reservation_mib or 0
     if held_mib <= counted_mib or job.cgroup is None:
         return held_mib
-    others = sum((other.ticket.reservation_mib or 0) * MIB or other.meter.current for other in jobs if other is not job)
-    return max(counted_mib, min(held_mib, (_room(job.cgroup.enclosure(), jobs) - others) // MIB))
+    others = sum(
+        (other.allocation.reservation_mib or 0) * MIB or other.meter.current for other in jobs if other is not job
+    )
+    return max(counted_mib, min(held_mib, (_room(job.cgroup.memory_pool(), jobs) - others) // MIB))
 
 
-def _room(enclosure: MemoryPool, jobs: Collection[Job]) -> int:
-    return enclosure.available + sum(job.meter.resident for job in jobs) - round(SPARE * enclosure.limit)
+def _room(memory_pool: MemoryPool, jobs: Collection[Job]) -> int:
+    return memory_pool.available + sum(job.meter.resident for job in jobs) - round(SPARE * memory_pool.limit)
 
 
 class Guard:
@@ -113,7 +115,7 @@ class Guard:
             self._watches.setdefault(job, _Watch())
             job.oom_adjustment = None
             protect(job)
-            rank_for_oom(job, job.cgroup.enclosure())
+            rank_for_oom(job, job.cgroup.memory_pool())
             self.next_tick = 0.0
 
     def dismiss(self, job: Job, reason: str = "it ended") -> None:
@@ -125,7 +127,7 @@ class Guard:
 
     def renew_protection(self) -> None:
         """Set the ancestors' protection again, since jobs come and go and `systemctl daemon-reload` resets it."""
-        protected = (job.cgroup for job in self._watches if job.cgroup and job.ticket.enforced)
+        protected = (job.cgroup for job in self._watches if job.cgroup and job.allocation.enforced)
         for cgroup in {cgroup.name.rpartition("/")[0]: cgroup for cgroup in protected}.values():
             with contextlib.suppress(OSError):
                 cgroup.pass_protection_down()
@@ -139,36 +141,36 @@ class Guard:
         nodes: dict[str, tuple[MemoryPool, list[Job]]] = {}
         for jobs in by_parent.values():
             if cgroup := jobs[0].cgroup:
-                enclosure = cgroup.enclosure()
-                nodes.setdefault(enclosure.name, (enclosure, []))[1].extend(jobs)
+                memory_pool = cgroup.memory_pool()
+                nodes.setdefault(memory_pool.name, (memory_pool, []))[1].extend(jobs)
         self.tight = False
         self.spare = min((pool.available - SPARE * pool.limit for pool, _ in nodes.values()), default=math.inf)
-        for enclosure, jobs in nodes.values():
-            self._guard(enclosure, sorted(jobs, key=lambda job: job.began))
+        for memory_pool, jobs in nodes.values():
+            self._guard(memory_pool, sorted(jobs, key=lambda job: job.began))
         now = time.monotonic()
         if not (self.tight or any(job.frozen_since or job.excess > 0 for job in self._watches)):
             self.urgent, self.next_tick = False, now + (CALM_TICK_S if self._watches else math.inf)
             return
         safe = now - self._last_trouble > CALM_TICK_S and not any(job.frozen_since for job in self._watches)
-        safe = safe and all(enclosure.swap for enclosure, _ in nodes.values()) and resident_cap.swap_has_room()
+        safe = safe and all(memory_pool.swap for memory_pool, _ in nodes.values()) and resident_cap.swap_has_room()
         self.urgent = self.tight and not safe
         self.next_tick = now + min(max((time.thread_time() - cpu_s) / TICK_SHARE * safe, TICK_S), SLOWEST_TICK_S)
 
-    def _guard(self, enclosure: MemoryPool, jobs: list[Job]) -> None:
+    def _guard(self, memory_pool: MemoryPool, jobs: list[Job]) -> None:
         """Freeze and thaw the jobs of one memory pool. `jobs` are oldest first."""
-        tight = enclosure.available < TIGHT * enclosure.limit
+        tight = memory_pool.available < TIGHT * memory_pool.limit
         self.tight |= tight
         for job in jobs:
             if tight or job.excess > 0:
-                rank_for_oom(job, enclosure)
+                rank_for_oom(job, memory_pool)
             if job.frozen_since:
                 self._thaw_if_it_must_run(job)
-        room = _room(enclosure, jobs)
+        room = _room(memory_pool, jobs)
         running = [job for job in jobs if not job.frozen_since]
         if not tight or _need(running) <= room:
-            self._episodes.pop(enclosure.name, None)
+            self._episodes.pop(memory_pool.name, None)
         else:
-            episode = self._episodes.setdefault(enclosure.name, Episode(self._tracker))
+            episode = self._episodes.setdefault(memory_pool.name, Episode(self._tracker))
             if episode.thrashes(running, _need(running), room):
                 self._freeze_until_there_is_room(running, room)
             self._last_trouble = max(self._last_trouble, episode.last_stall)
@@ -181,7 +183,7 @@ class Guard:
                 return
             if job.cgroup and may_freeze(job) and time.monotonic() >= watch.exempt_until:
                 try:
-                    freezers = job.cgroup.freezers(job.live_roots() or job.tally.processes)
+                    freezers = job.cgroup.freezers(job.live_roots() or job.counters.processes)
                     watch.freeze = Freeze(freezers, job.cgroup.evictor(), job.meter.current)
                 except OSError as error:
                     watch.exempt_until = math.inf
@@ -202,7 +204,7 @@ class Guard:
                     )
 
     def _thaw_if_it_must_run(self, job: Job) -> None:
-        pids = [*job.tally.roots, *job.tally.processes][:256]
+        pids = [*job.counters.roots, *job.counters.processes][:256]
         if job.killed_for or any(procfs.pending_signals(pid) & _URGENT for pid in pids):
             self._watches[job].exempt_until = time.monotonic() + SIGNAL_GRACE_S
             self._thaw(job, "a signal was waiting for it")

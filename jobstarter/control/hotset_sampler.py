@@ -27,24 +27,26 @@ class _Window:
 class HotSampler:
     """Measures the hot sets of the jobs whose tags ask for it."""
 
-    def __init__(self, errands: BackgroundCalls) -> None:
-        self._errands = errands
+    def __init__(self, background: BackgroundCalls) -> None:
+        self._background = background
         self._windows: weakref.WeakKeyDictionary[Job, _Window] = weakref.WeakKeyDictionary()
 
     def advance(self, job: Job) -> None:
         """Open or close the job's window if that is due. Call it after each sample of the job's memory."""
-        if not (job.ticket.tag and job.ticket.tag.sample_hot) or job.capped:
+        if not (job.allocation.tag and job.allocation.tag.sample_hot) or job.capped:
             return
         window = self._windows.get(job)
         if window is None:
             if not job.frozen_since and job.hot.is_due(job.age_s, job.meter.resident):
                 window = self._windows[job] = _Window(job.meter.current, job.meter.swapped, job.frozen_s)
-                self._errands.run(partial(hotset.clear, list(job.tally.processes)), partial(self._opened, job, window))
+                self._background.run(
+                    partial(hotset.clear, list(job.counters.processes)), partial(self._opened, job, window)
+                )
         elif time.monotonic() >= window.closes:
             window.closes = math.inf
             # A process that is new since the window opened has had all its pages touched within it.
-            reading = partial(hotset.read_referenced, list(job.tally.processes))
-            self._errands.run(reading, partial(self._closed, job, window))
+            reading = partial(hotset.read_referenced, list(job.counters.processes))
+            self._background.run(reading, partial(self._closed, job, window))
         else:
             job.next_sample = min(job.next_sample, window.closes)
 

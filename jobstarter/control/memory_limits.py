@@ -31,8 +31,8 @@ def wanted_limits(job: Job) -> Limits:
             # At each step Slurm writes its own limit first. v1 refuses that, and fails the step, if it is above the
             # limit on memory and swap together. So that one never falls, and the steps' own limits do the killing.
             limits = replace(limits, swap=max(limits.swap, (state.found.total or 0) - limits.hard))
-    if job.ticket.ceiling_mib and not state.has_steps:
-        backstop = round(job.ticket.ceiling_mib * _BACKSTOP_FACTOR + _BACKSTOP_MARGIN_MIB) * MIB
+    if job.allocation.ceiling_mib and not state.has_steps:
+        backstop = round(job.allocation.ceiling_mib * _BACKSTOP_FACTOR + _BACKSTOP_MARGIN_MIB) * MIB
         limits = _with_backstop(limits, backstop, unified=unified)
     if cap := job.resident_cap():
         limits = with_resident_cap(limits, cap, unified=unified)

@@ -18,22 +18,22 @@ def explain(job: Job) -> None:
     """
     if job.killed_for is not None or job.cgroup is None:
         return
-    demand, reservation = format_mib((job.meter.peak or 0) / MIB), job.ticket.reservation_mib
+    demand, reservation = format_mib((job.meter.peak or 0) / MIB), job.allocation.reservation_mib
     if not job.cgroup.hit_own_limit():
         job.killed_for = Ending.NODE_FULL
         held = f"{demand} on a reservation of {format_mib(reservation)}" if reservation else demand
         job.note("killed", f"the node ran out of memory while the job held {held}, and the kernel killed in it")
         job.tell(f"the node ran out of memory while this job held {held}, and the kernel killed in it. {OPT_OUT}")
-    elif job.ticket.ceiling_mib:
-        ceiling.mark(job, f"the kernel stopped it just past its ceiling of {format_mib(job.ticket.ceiling_mib)}")
+    elif job.allocation.ceiling_mib:
+        ceiling.mark(job, f"the kernel stopped it just past its ceiling of {format_mib(job.allocation.ceiling_mib)}")
     else:
         job.killed_for = Ending.SCHEDULER_LIMIT
         job.note("killed", f"it reached the scheduler's own memory limit with a demand of {demand}")
-        below_its_request = (job.meter.peak or 0) < _AT_ITS_OWN * (job.ticket.own_mib or 0) * MIB
+        below_its_request = (job.meter.peak or 0) < _AT_ITS_OWN * (job.allocation.own_mib or 0) * MIB
         # Where the limits were raised, a step that is killed at its own limit has overrun what its user gave it.
         raised = job.scheduler_limits is SchedulerLimits.CHANGEABLE
-        if job.ticket.is_lowered and below_its_request and (not raised or job.cgroup.hit_outermost_limit()):
+        if job.allocation.is_lowered and below_its_request and (not raised or job.cgroup.hit_outermost_limit()):
             job.tell(
                 f"this job may have been killed because it had been given {format_mib(reservation or 0)} of the "
-                f"{format_mib(job.ticket.own_mib or 0)} that it asked for. Its next run gets all of it. {OPT_OUT}"
+                f"{format_mib(job.allocation.own_mib or 0)} that it asked for. Its next run gets all of it. {OPT_OUT}"
             )

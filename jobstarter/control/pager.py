@@ -26,13 +26,13 @@ def batch(job: Job, spare: float) -> int:
 
     Only a job that is capped, or was put below its demand on purpose, is paged. It keeps its hot set.
     """
-    ticket, meter, ahead = job.ticket, job.meter, AHEAD_S * job.swapping.growth_per_s
-    if ahead <= 0 or job.frozen_since or not ticket.enforced:
+    allocation, meter, ahead = job.allocation, job.meter, AHEAD_S * job.swapping.growth_per_s
+    if ahead <= 0 or job.frozen_since or not allocation.enforced:
         return 0
     if cap := job.resident_cap():
         keep, spare = cap, 0
-    elif ticket.controls.below_demand and ticket.reservation_mib:
-        keep, spare = ticket.reservation_mib * MIB - job.swapping.uncharged, max(spare, 0)
+    elif allocation.controls.below_demand and allocation.reservation_mib:
+        keep, spare = allocation.reservation_mib * MIB - job.swapping.uncharged, max(spare, 0)
     else:
         return 0
     ahead = min(ahead, MOST_BATCH * keep)  # a burst may well end before it has used up the room

@@ -47,7 +47,7 @@ def swap_has_room() -> bool:
 
 def start(job: Job, jobs: Collection[Job]) -> None:
     """Put a new job under the resident cap or the trial cap that its tag names. `jobs` are all on this node."""
-    controls, element = job.ticket.controls, job.ticket.element
+    controls, element = job.allocation.controls, job.allocation.element
     if controls.resident_cap_mib:
         _hold(job, controls.resident_cap_mib, "held to {} in memory, and the rest in swap")
     elif controls.trial_cap_mib and (element is None or element % _TRIAL_ELEMENTS == 1):
@@ -55,8 +55,8 @@ def start(job: Job, jobs: Collection[Job]) -> None:
             job.note("not-applied", "its trial was left out, since another job on the node is under a resident cap")
         else:
             _hold(job, controls.trial_cap_mib, "held to {} in memory, as a trial of a lower reservation")
-    if controls.below_demand and job.ticket.enforced and job.ticket.reservation_mib and not job.capped:
-        _limit_pool(job, job.ticket.reservation_mib)
+    if controls.below_demand and job.allocation.enforced and job.allocation.reservation_mib and not job.capped:
+        _limit_pool(job, job.allocation.reservation_mib)
     _give_way_in_time(job, jobs)
     if sum(other.capped for other in jobs) > 1:
         for other in jobs:
@@ -68,20 +68,22 @@ def _give_way_in_time(new: Job, jobs: Collection[Job]) -> None:
 
     A job can fill it between two samples, and by then it has pushed out its neighbours' pages.
     """
-    yielding = [job for job in jobs if job.ticket.controls.gives_way and not job.cap_tried]
+    yielding = [job for job in jobs if job.allocation.controls.gives_way and not job.cap_tried]
     if not (yielding and new.cgroup):
         return
-    enclosure = new.cgroup.enclosure()
-    if enclosure.available - sum(map(_still_to_come, jobs)) < TIGHT * enclosure.limit:
+    memory_pool = new.cgroup.memory_pool()
+    if memory_pool.available - sum(map(_still_to_come, jobs)) < TIGHT * memory_pool.limit:
         for job in yielding:
-            if job.ticket.reservation_mib:
+            if job.allocation.reservation_mib:
                 job.crowded = True
-                _hold(job, job.ticket.reservation_mib, "held to its reservation of {}, since the node is filling up")
+                _hold(
+                    job, job.allocation.reservation_mib, "held to its reservation of {}, since the node is filling up"
+                )
 
 
 def _still_to_come(job: Job) -> int:
     """The memory that the job is expected to take beyond what it has now."""
-    expected_mib = job.cap_mib if job.capped else job.ticket.controls.demand_mib or job.ticket.reservation_mib
+    expected_mib = job.cap_mib if job.capped else job.allocation.controls.demand_mib or job.allocation.reservation_mib
     return max((expected_mib or 0) * MIB - job.meter.resident, 0)
 
 
@@ -90,11 +92,11 @@ def review(job: Job, tracker: Tracker, *, tight: bool) -> None:
 
     Call it after each sample of the job's memory.
     """
-    controls = job.ticket.controls
+    controls = job.allocation.controls
     job.crowded |= tight
     if not job.capped:
-        if tight and controls.gives_way and not job.cap_tried and job.excess > 0 and job.ticket.reservation_mib:
-            _hold(job, job.ticket.reservation_mib, "held to its reservation of {}, since the node is nearly full")
+        if tight and controls.gives_way and not job.cap_tried and job.excess > 0 and job.allocation.reservation_mib:
+            _hold(job, job.allocation.reservation_mib, "held to its reservation of {}, since the node is nearly full")
     elif not (controls.resident_cap_mib or controls.trial_cap_mib or controls.gives_way):
         job.cap_mib = None
         _lift(job, "it has been given its own request back")
@@ -108,7 +110,7 @@ def review(job: Job, tracker: Tracker, *, tight: bool) -> None:
         job.note(POOL_TOO_LARGE, f"its compressed pages took {format_mib(job.swapping.uncharged / MIB)}")
         _lift(job, "its memory does not compress enough")
     elif controls.slowdown_limit and (stalled_s := _stalled_s(job, tracker)):
-        expected_s = (job.ticket.tag and job.ticket.tag.expected_s) or 0
+        expected_s = (job.allocation.tag and job.allocation.tag.expected_s) or 0
         if stalled_s > controls.slowdown_limit * max(expected_s, job.age_s - stalled_s) + _GRACE_S:
             _lift(job, f"it had slowed the job by more than {controls.slowdown_limit:.0%}")
 
@@ -148,10 +150,10 @@ def _is_stuck(job: Job) -> bool:
 
 
 def _stalled_s(job: Job, tracker: Tracker) -> Optional[float]:
-    activity = tracker.activity(job.tally)
+    activity = tracker.activity(job.counters)
     if activity is None:
         return None
-    return activity.stalled_s / max(min((activity.stalled_s + activity.cpu_s) / job.age_s, job.ticket.cpus), 1)
+    return activity.stalled_s / max(min((activity.stalled_s + activity.cpu_s) / job.age_s, job.allocation.cpus), 1)
 
 
 def _hold(job: Job, mib: int, text: str) -> None:
@@ -161,8 +163,8 @@ def _hold(job: Job, mib: int, text: str) -> None:
             raise OSError("the job has no cgroup")
         if not swap_has_room():
             raise OSError("this node has no swap to spare")
-        lockable = max(map(procfs.lockable, job.tally.roots), default=0)
-        if reason := job.cgroup.why_no_resident_cap(mib * MIB, lockable, has_gpus=job.ticket.has_gpus):
+        lockable = max(map(procfs.lockable, job.counters.roots), default=0)
+        if reason := job.cgroup.why_no_resident_cap(mib * MIB, lockable, has_gpus=job.allocation.has_gpus):
             raise OSError(reason)
         job.capped, job.cap_mib = True, mib
         memory_limits.apply(job)

@@ -43,7 +43,7 @@ class Episode:
             stalled, working = (new.stalled_s - old.stalled_s) / span_s, (new.cpu_s - old.cpu_s) / span_s
             read_back += new.swapin_bytes - old.swapin_bytes
             if stalled + working > _IDLE:
-                shares.append(min(stalled / job.ticket.cpus, 1.0))
+                shares.append(min(stalled / job.allocation.cpus, 1.0))
         self._seen, self._seen_at = seen, now
         if not shares or statistics.fmean(shares) < STALLED:
             return False
@@ -55,9 +55,9 @@ class Episode:
         return stalled_s >= LONGEST_S or (stalled_s >= SHORTEST_S and self._read_back >= _enough(running, need, room))
 
     def _activity(self, job: Job) -> Optional[Activity]:
-        activity = self._tracker.activity(job.tally)
+        activity = self._tracker.activity(job.counters)
         if activity is None and job.cgroup and "memory" in (pressure := job.cgroup.pressure_s()):
-            return Activity(pressure["memory"] * job.ticket.cpus, pressure["cpu"], 0)
+            return Activity(pressure["memory"] * job.allocation.cpus, pressure["cpu"], 0)
         return activity
 
 

@@ -51,24 +51,24 @@ class Meter:
         """What its pages took in zswap at the latest sample, where its cgroup counts that."""
         return self._last.pool if self._last else None
 
-    def sample(self, tally: Counters, cgroup: Optional[Cgroup], *, thorough: bool = False) -> Optional[int]:
+    def sample(self, counters: Counters, cgroup: Optional[Cgroup], *, thorough: bool = False) -> Optional[int]:
         """Take a sample, and return the highest demand since the last one, or None if nothing has changed.
 
         `thorough` reads the figures even if they seem unchanged.
         """
         if cgroup:
             fingerprint = cgroup.fingerprint()
-        elif self._has_run(tally) or not self._fingerprint:
-            fingerprint = b"".join([procfs.read(f"/proc/{pid}/statm") for pid in tally.processes])
+        elif self._has_run(counters) or not self._fingerprint:
+            fingerprint = b"".join([procfs.read(f"/proc/{pid}/statm") for pid in counters.processes])
         else:
             fingerprint = self._fingerprint
-        if fingerprint == self._fingerprint and not (thorough or tally.largest_exit_kib):
+        if fingerprint == self._fingerprint and not (thorough or counters.largest_exit_kib):
             return None
         self._fingerprint = fingerprint
         memory = cgroup.memory() if cgroup else None
-        spike = self._from_cgroup(memory, tally) if memory else self._from_processes(tally)
-        self._largest_exit = max(self._largest_exit, tally.largest_exit_kib * KIB)
-        tally.largest_exit_kib = tally.all_exits_kib = 0
+        spike = self._from_cgroup(memory, counters) if memory else self._from_processes(counters)
+        self._largest_exit = max(self._largest_exit, counters.largest_exit_kib * KIB)
+        counters.largest_exit_kib = counters.all_exits_kib = 0
         highest = max(self.current, spike if spike > (self.peak or 0) + _NOISE else 0)
         if highest:
             self.peak = max(self.peak or 0, highest)
@@ -79,57 +79,57 @@ class Meter:
         if self._last is None:
             self.peak = max(self.peak or 0, resident - self._mapped_files)
 
-    def _has_run(self, tally: Counters) -> bool:
+    def _has_run(self, counters: Counters) -> bool:
         """Processes that have not run since the last sample have the same demand, and this is cheaper to find out."""
-        before, self._cpu_clocks_ns = self._cpu_clocks_ns, list(map(procfs.cpu_clock_ns, tally.processes))
+        before, self._cpu_clocks_ns = self._cpu_clocks_ns, list(map(procfs.cpu_clock_ns, counters.processes))
         return before != self._cpu_clocks_ns
 
-    def _processes(self, tally: Counters) -> list[ProcessMemory]:
-        processes = [procfs.memory(pid) for pid in tally.processes]
+    def _processes(self, counters: Counters) -> list[ProcessMemory]:
+        processes = [procfs.memory(pid) for pid in counters.processes]
         self._mapped_files = max([self._mapped_files, *(process.file for process in processes)])
         return processes
 
-    def _largest_process(self, tally: Counters, processes: Sequence[ProcessMemory]) -> int:
-        marks = [tally.largest_exit_kib * KIB, *(process.high_water for process in processes)]
+    def _largest_process(self, counters: Counters, processes: Sequence[ProcessMemory]) -> int:
+        marks = [counters.largest_exit_kib * KIB, *(process.high_water for process in processes)]
         return max(marks) - self._mapped_files
 
-    def _from_cgroup(self, memory: Memory, tally: Counters) -> int:
+    def _from_cgroup(self, memory: Memory, counters: Counters) -> int:
         last, self._last = self._last, memory
         before = self.current
         self.resident, self.swapped = memory.resident, memory.swapped
         if memory.peak is None:
-            return self._largest_process(tally, self._processes(tally))
+            return self._largest_process(counters, self._processes(counters))
         swapped = min(memory.swapped, last.swapped) if last else 0
         if memory.peak - memory.other + swapped <= max(self.peak or 0, self.current) + _NOISE:
             return 0
-        processes = self._processes(tally)
-        spike = min(memory.peak - memory.other, self._largest_process(tally, processes))
+        processes = self._processes(counters)
+        spike = min(memory.peak - memory.other, self._largest_process(counters, processes))
         if last and memory.peak > (last.peak or 0):  # it happened just now, perhaps in several processes at once
             shed = sum(process.high_water - process.resident - process.file for process in processes)
-            by_processes = max(before, self.current) + shed + tally.all_exits_kib * KIB
+            by_processes = max(before, self.current) + shed + counters.all_exits_kib * KIB
             spike = max(spike, min(memory.peak - max(memory.other, last.other) + swapped, by_processes))
         return spike
 
-    def _from_processes(self, tally: Counters) -> int:
-        processes = self._processes(tally)
+    def _from_processes(self, counters: Counters) -> int:
+        processes = self._processes(counters)
         resident, swapped = sum(p.resident for p in processes), sum(p.swapped for p in processes)
         largest = max((process.resident + process.swapped for process in processes), default=0)
         if resident + swapped - largest <= _NOISE + largest // 50:  # too little beside the largest to be worth a walk
             self.resident, self.swapped = resident, swapped
         elif time.monotonic() >= self._next_walk:
-            self._walk(tally)
+            self._walk(counters)
         else:
             self._fingerprint = b""  # so that the next sample looks again
             self.resident = max(min(self.resident, resident), largest - self.swapped)
-        return self._largest_process(tally, processes)
+        return self._largest_process(counters, processes)
 
-    def _walk(self, tally: Counters) -> None:
+    def _walk(self, counters: Counters) -> None:
         """Sum each process's share of its pages, since a plain sum would count a shared page once for each process."""
         start, cpu = time.monotonic(), time.thread_time()
-        shares = [procfs.proportional(pid) for pid in tally.processes]
+        shares = [procfs.proportional(pid) for pid in counters.processes]
         self._next_walk = start + (time.thread_time() - cpu) / _WALK_SHARE
         # Shares read one after another add up only if no process came to, or left, a shared page meanwhile.
-        again = [procfs.proportional(pid) for pid in tally.processes] if self._is_new_peak(shares) else shares
+        again = [procfs.proportional(pid) for pid in counters.processes] if self._is_new_peak(shares) else shares
         steady = min(shares, again, key=lambda reading: sum(map(sum, filter(None, reading))))
         self.resident, self.swapped = (sum(share[part] for share in steady if share) for part in (0, 1))
 

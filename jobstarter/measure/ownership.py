@@ -40,28 +40,28 @@ class Ownership:
         """Whether it is a thread of a process whose main thread has exited, as after an exec by another thread."""
         return tid in self._process_of and self._process_of[tid] not in self._tasks
 
-    def adopt(self, tally: Counters, pid: int, tids: Iterable[int]) -> None:
+    def adopt(self, counters: Counters, pid: int, tids: Iterable[int]) -> None:
         """Assign a process and its threads to a job."""
-        self._tasks[pid] = self._processes[pid] = tally
-        tally.processes.add(pid)
+        self._tasks[pid] = self._processes[pid] = counters
+        counters.processes.add(pid)
         for tid in tids:
             if tid != pid and tid not in self._process_of:
-                self._tasks[tid], self._process_of[tid] = tally, pid
+                self._tasks[tid], self._process_of[tid] = counters, pid
                 self._threads[pid] += 1
 
-    def disown(self, tally: Counters) -> None:
+    def disown(self, counters: Counters) -> None:
         """Assign what a finished job leaves running to no job."""
-        if tally.processes:
-            for tid in [tid for tid, owner in self._tasks.items() if owner is tally]:
+        if counters.processes:
+            for tid in [tid for tid, owner in self._tasks.items() if owner is counters]:
                 self.forget(tid)
                 self._tasks[tid] = None
 
     def forget(self, tid: int) -> Optional[Counters]:
         """Drop a task, and return the counters of the job that it belonged to."""
-        tally = self._tasks.pop(tid, None)
-        if tally is not None:
-            self._release(tid, tally)
-        return tally
+        counters = self._tasks.pop(tid, None)
+        if counters is not None:
+            self._release(tid, counters)
+        return counters
 
     def apply(self, forks: Sequence[Fork], exits: Sequence[Record]) -> None:
         """Assign new tasks to their jobs, and add the exit records to those jobs' counters.
@@ -76,13 +76,13 @@ class Ownership:
                 for thread in [thread for thread, process in self._process_of.items() if process == tid]:
                     self._replace(thread)
             # A thread's event names the parent of its process, not its creator.
-            tally = tasks[tid] = processes.get(parent if tid == pid else pid)
-            if tally is None:
+            counters = tasks[tid] = processes.get(parent if tid == pid else pid)
+            if counters is None:
                 if tid == pid:
                     processes.pop(pid, None)
             elif tid == pid:
-                processes[pid] = tally
-                tally.processes.add(pid)
+                processes[pid] = counters
+                counters.processes.add(pid)
             else:
                 self._process_of[tid] = pid
                 self._threads[pid] += 1
@@ -90,17 +90,17 @@ class Ownership:
         for record in exits:
             tid = record[PID]
             if self._former.get(tid):
-                tally = self._former[tid].pop(0)[1]
+                counters = self._former[tid].pop(0)[1]
             elif tid in tasks:
-                tally = self.forget(tid)
+                counters = self.forget(tid)
             else:  # a thread that calls exec takes over the id of its process, which so exits twice
-                tally = self._end_process(tid)
-            if tally is not None:
-                finished.setdefault(tally, []).append(record)
-                if tid in tally.roots:
-                    tally.statuses[tid] = record[EXIT_STATUS]
-        for tally, records in finished.items():
-            tally.add_exits(records)
+                counters = self._end_process(tid)
+            if counters is not None:
+                finished.setdefault(counters, []).append(record)
+                if tid in counters.roots:
+                    counters.statuses[tid] = record[EXIT_STATUS]
+        for counters, records in finished.items():
+            counters.add_exits(records)
         # An earlier holder exited before the fork that replaced it, so its record comes by the next batch or never.
         fresh = ((tid, [held for held in holders if held[0] == self._batch]) for tid, holders in self._former.items())
         self._former = {tid: holders for tid, holders in fresh if holders}
@@ -109,7 +109,7 @@ class Ownership:
     def _replace(self, tid: int) -> None:
         self._former.setdefault(tid, []).append((self._batch, self.forget(tid)))
 
-    def _release(self, tid: int, tally: Counters) -> None:
+    def _release(self, tid: int, counters: Counters) -> None:
         pid = self._process_of.pop(tid, tid)
         if pid != tid:
             self._threads[pid] -= 1
@@ -117,11 +117,11 @@ class Ownership:
                 del self._threads[pid]
         if pid not in self._threads and pid not in self._tasks:
             self._processes.pop(pid, None)
-            tally.processes.discard(pid)
+            counters.processes.discard(pid)
 
     def _end_process(self, pid: int) -> Optional[Counters]:
-        tally = self._processes.get(pid)
-        if tally is not None:
+        counters = self._processes.get(pid)
+        if counters is not None:
             for tid in [tid for tid, process in self._process_of.items() if process == pid]:
                 self.forget(tid)
-        return tally
+        return counters

@@ -11,20 +11,20 @@ from jobstarter.measure.ownership import Ownership
 from jobstarter.measure.waits import Waits
 
 
-def with_exit_records(tally: Counters, ownership: Ownership) -> float:
+def with_exit_records(counters: Counters, ownership: Ownership) -> float:
     """The job's runnable seconds so far. A thread counts with its latest reading until its exit record is in."""
-    clocks = {pid: procfs.cpu_clock_ns(pid) for pid in tally.processes}
-    if clocks != tally.cpu_clocks_ns:
+    clocks = {pid: procfs.cpu_clock_ns(pid) for pid in counters.processes}
+    if clocks != counters.cpu_clocks_ns:
         for pid, clock in clocks.items():
-            for tid in procfs.threads(pid) if clock != tally.cpu_clocks_ns.get(pid) else ():
+            for tid in procfs.threads(pid) if clock != counters.cpu_clocks_ns.get(pid) else ():
                 unreported = ownership.has_task(tid) or (tid == pid and _was_replaced_by_exec(pid))
                 if unreported and (times := procfs.schedstat(pid, tid)):
-                    tally.runnable_ns[tid] = sum(times)
-                    tally.waits.note(tid, times[1])
-        tally.cpu_clocks_ns = clocks
-    tally.waits.end_reading()
-    ended_ns = tally.totals.get("virtual", 0) + tally.totals.get("cpu_delay", 0)
-    return (ended_ns + sum(tally.runnable_ns.values()) - tally.waits.slept_ns) / 1e9
+                    counters.runnable_ns[tid] = sum(times)
+                    counters.waits.note(tid, times[1])
+        counters.cpu_clocks_ns = clocks
+    counters.waits.end_reading()
+    ended_ns = counters.totals.get("virtual", 0) + counters.totals.get("cpu_delay", 0)
+    return (ended_ns + sum(counters.runnable_ns.values()) - counters.waits.slept_ns) / 1e9
 
 
 def _was_replaced_by_exec(pid: int) -> bool:

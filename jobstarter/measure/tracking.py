@@ -42,7 +42,7 @@ class Tracker(Protocol):
     def descriptors(self) -> list[int]:
         """The descriptors that become readable when `update` has work. With none, call it before each sample."""
 
-    def add(self, tally: Counters, pid: int, starter: Optional[int]) -> None:
+    def add(self, counters: Counters, pid: int, starter: Optional[int]) -> None:
         """Follow a process and all that it starts. Given its starter, count only what it uses from now on."""
 
     def owner(self, pid: int) -> Optional[Counters]:
@@ -51,16 +51,16 @@ class Tracker(Protocol):
     def update(self) -> None:
         """Take in the processes that have started or ended since the last call."""
 
-    def activity(self, tally: Counters) -> Optional[Activity]:
+    def activity(self, counters: Counters) -> Optional[Activity]:
         """The job's stalls and CPU time so far, or None where delays cannot be measured."""
 
-    def runnable_s(self, tally: Counters) -> Optional[float]:
+    def runnable_s(self, counters: Counters) -> Optional[float]:
         """A total that grows by the time which the job's threads spend on a CPU or waiting for one. None if unknown."""
 
-    def read_ended(self, tally: Counters) -> None:
+    def read_ended(self, counters: Counters) -> None:
         """Read the counters of registered processes that have ended, before their parents wait for them."""
 
-    def finish(self, tally: Counters) -> None:
+    def finish(self, counters: Counters) -> None:
         """Complete the totals of a job that has ended, and stop following it."""
 
     def close(self) -> None: ...
@@ -105,12 +105,12 @@ class EventTracker:
     def descriptors(self) -> list[int]:
         return [self._taskstats.exits.fileno(), self._connector.events.fileno()]
 
-    def add(self, tally: Counters, pid: int, starter: Optional[int]) -> None:
-        self._tallies.add(tally)
-        self._ownership.adopt(tally, pid, procfs.threads(pid))
-        tally.tasks = tally.tasks or 0
+    def add(self, counters: Counters, pid: int, starter: Optional[int]) -> None:
+        self._tallies.add(counters)
+        self._ownership.adopt(counters, pid, procfs.threads(pid))
+        counters.tasks = counters.tasks or 0
         if starter is not None:  # counters survive exec, so they hold the launcher's reads
-            tally.add(self._live([pid]), -1)
+            counters.add(self._live([pid]), -1)
 
     def owner(self, pid: int) -> Optional[Counters]:
         return self._ownership.owner(pid)
@@ -132,19 +132,19 @@ class EventTracker:
 
     def _start_over(self) -> None:
         self._ownership = Ownership(tid for pid in procfs.all_pids() for tid in procfs.threads(pid))
-        for tally in self._tallies:
-            tally.lost_events = True
-            alive = [pid for pid in tally.processes if (status := procfs.stat(pid)) and not status.ended]
-            roots = [pid for pid in alive if pid in tally.roots]
-            tally.processes.clear()
+        for counters in self._tallies:
+            counters.lost_events = True
+            alive = [pid for pid in counters.processes if (status := procfs.stat(pid)) and not status.ended]
+            roots = [pid for pid in alive if pid in counters.roots]
+            counters.processes.clear()
             for pid in {*alive, *(child for root in roots for child in descendants(root))}:
-                self._ownership.adopt(tally, pid, procfs.threads(pid))
+                self._ownership.adopt(counters, pid, procfs.threads(pid))
 
-    def activity(self, tally: Counters) -> Optional[Activity]:
+    def activity(self, counters: Counters) -> Optional[Activity]:
         if not procfs.delay_accounting_is_on():
             return None
-        so_far = Counters(totals=dict(tally.totals))
-        so_far.add(self._live(tally.processes))
+        so_far = Counters(totals=dict(counters.totals))
+        so_far.add(self._live(counters.processes))
 
         def total(*names: str) -> int:
             return sum(so_far.totals.get(name, 0) for name in names)
@@ -154,19 +154,19 @@ class EventTracker:
         stalled = waited + total("swapin_delay", "thrashing_delay", "freepages_delay")
         return Activity(stalled / 1e9, total("user_us", "system_us") / 1e6, swapped_in)
 
-    def runnable_s(self, tally: Counters) -> Optional[float]:
-        return runnable.with_exit_records(tally, self._ownership) if self._sees_waits else None
+    def runnable_s(self, counters: Counters) -> Optional[float]:
+        return runnable.with_exit_records(counters, self._ownership) if self._sees_waits else None
 
-    def read_ended(self, tally: Counters) -> None:
+    def read_ended(self, counters: Counters) -> None:
         """Do nothing, since their exit records hold all the counters."""
 
-    def finish(self, tally: Counters) -> None:
+    def finish(self, counters: Counters) -> None:
         """Complete the totals. A daemon that outlives its job counts with what it has used so far."""
-        live = self._live(tally.processes)
-        tally.add(live)
-        tally.tasks = (tally.tasks or 0) + len(live)
-        self._ownership.disown(tally)
-        self._tallies.discard(tally)
+        live = self._live(counters.processes)
+        counters.add(live)
+        counters.tasks = (counters.tasks or 0) + len(live)
+        self._ownership.disown(counters)
+        self._tallies.discard(counters)
 
     def close(self) -> None:
         self._taskstats.close()
@@ -195,29 +195,29 @@ class ProcTracker:
     def descriptors(self) -> list[int]:
         return []
 
-    def add(self, tally: Counters, pid: int, starter: Optional[int]) -> None:
-        self._owners[pid] = tally
-        tally.processes.add(pid)
+    def add(self, counters: Counters, pid: int, starter: Optional[int]) -> None:
+        self._owners[pid] = counters
+        counters.processes.add(pid)
         if starter is None:
             return
-        self._marks.setdefault(tally, _marks(pid))
+        self._marks.setdefault(counters, _marks(pid))
         # A parent inherits the counters of each child that it waits for, the starter among them. The file is
         # opened now because it belongs to root once the process has ended.
         with contextlib.suppress(OSError):
-            self._io.setdefault(tally, {})[pid] = os.open(f"/proc/{pid}/io", os.O_RDONLY)
+            self._io.setdefault(counters, {})[pid] = os.open(f"/proc/{pid}/io", os.O_RDONLY)
             for process in {pid, starter}:
-                _add_counters(tally, process, procfs.read(f"/proc/{process}/io"), -1)
+                _add_counters(counters, process, procfs.read(f"/proc/{process}/io"), -1)
 
     def owner(self, pid: int) -> Optional[Counters]:
         return self._owners.get(pid)
 
     def update(self) -> None:
         present = set(procfs.all_pids())
-        for pid, tally in list(self._owners.items()):
+        for pid, counters in list(self._owners.items()):
             if pid not in present:
                 del self._owners[pid]
-                if tally:
-                    tally.processes.discard(pid)
+                if counters:
+                    counters.processes.discard(pid)
         for pid in present - self._owners.keys():
             self._resolve(pid)
 
@@ -225,37 +225,37 @@ class ProcTracker:
         if pid not in self._owners:
             self._owners[pid] = None
             if status := procfs.stat(pid):
-                tally = self._resolve(status.parent)
-                if tally is None and self._marks:
+                counters = self._resolve(status.parent)
+                if counters is None and self._marks:
                     marks = _marks(pid)  # an orphan, whose parent left between two looks, still has the job's tag
-                    tally = next((tally for tally, own in self._marks.items() if own and own == marks), None)
-                if tally is not None:
-                    self._owners[pid] = tally
-                    tally.processes.add(pid)
+                    counters = next((counters for counters, own in self._marks.items() if own and own == marks), None)
+                if counters is not None:
+                    self._owners[pid] = counters
+                    counters.processes.add(pid)
         return self._owners[pid]
 
-    def activity(self, tally: Counters) -> Optional[Activity]:
+    def activity(self, counters: Counters) -> Optional[Activity]:
         return None
 
-    def runnable_s(self, tally: Counters) -> Optional[float]:
-        return self._runnable[tally].read(tally.processes) if self._sees_waits else None
+    def runnable_s(self, counters: Counters) -> Optional[float]:
+        return self._runnable[counters].read(counters.processes) if self._sees_waits else None
 
-    def read_ended(self, tally: Counters) -> None:
-        descriptors = self._io.get(tally, {})
-        for pid in [pid for pid in descriptors if not procfs.is_alive(pid, tally.roots[pid])]:
+    def read_ended(self, counters: Counters) -> None:
+        descriptors = self._io.get(counters, {})
+        for pid in [pid for pid in descriptors if not procfs.is_alive(pid, counters.roots[pid])]:
             with contextlib.suppress(OSError):
-                _add_counters(tally, pid, os.pread(descriptors[pid], 4096, 0), 1)
+                _add_counters(counters, pid, os.pread(descriptors[pid], 4096, 0), 1)
                 os.close(descriptors.pop(pid))
 
-    def finish(self, tally: Counters) -> None:
-        unread = self._io.pop(tally, None)
+    def finish(self, counters: Counters) -> None:
+        unread = self._io.pop(counters, None)
         if unread is None or unread:
-            tally.totals.clear()
+            counters.totals.clear()
         for descriptor in (unread or {}).values():
             os.close(descriptor)
-        self._marks.pop(tally, None)
-        self._runnable.pop(tally, None)
-        self._owners.update(dict.fromkeys(tally.processes))
+        self._marks.pop(counters, None)
+        self._runnable.pop(counters, None)
+        self._owners.update(dict.fromkeys(counters.processes))
 
     def close(self) -> None:
         self._owners.clear()

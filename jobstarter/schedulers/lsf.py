@@ -75,7 +75,7 @@ class Lsf(NodeScheduler):
     def send_ending_signal(self, job: Job, number: signal.Signals, site: Site, background: BackgroundCalls) -> bool:
         shell = _job_file_shell(job) if job.signals_sent <= len(self.ending_signals) else None
         if shell:
-            _forbid_commands(shell, job.ticket.uid)
+            _forbid_commands(shell, job.allocation.uid)
             signals.send(job, number, spared=(job.group, shell) if number is signal.SIGKILL else (job.group,))
             return True
         # Volclava reports a job as done if its shell dies of a signal that the `res` which leads its group misses.

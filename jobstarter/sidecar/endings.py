@@ -33,16 +33,18 @@ class Endings:
             if job := watcher.find(client.uid, name, job_id):
                 watcher.sample(job, thorough=True)
             return _OK
-        job = next((j for j in watcher.jobs.values() if pid in j.tally.roots and j.ticket.uid == client.uid), None)
+        job = next(
+            (j for j in watcher.jobs.values() if pid in j.counters.roots and j.allocation.uid == client.uid), None
+        )
         if message["op"] == "exited":
             if job:
-                watcher.tracker.read_ended(job.tally)
+                watcher.tracker.read_ended(job.counters)
                 job.sample_cpus(watcher.tracker)
             return _OK
         if job is None:
             run = self._results.get((client.uid, pid))
             return {"status": "ok", "run": codec.dumps(run)} if run else {"status": "error", "error": "no such job"}
-        job.tally.statuses.setdefault(pid, int(message["status"]))
+        job.counters.statuses.setdefault(pid, int(message["status"]))
         if watcher.tracker.limitation:
             job.meter.note_high_water(int(message["high_water"]))
         self._waiting.setdefault(job, []).append(client)
@@ -52,7 +54,7 @@ class Endings:
 
     def finished(self, job: Job, run: Run) -> None:
         """Give the run to those who wait for it, and keep it a while for one who asks late."""
-        for pid in job.tally.roots:
-            self._results[job.ticket.uid, pid] = run
+        for pid in job.counters.roots:
+            self._results[job.allocation.uid, pid] = run
         for client in self._waiting.pop(job, []):
             self._server.reply(client, {"status": "ok", "run": codec.dumps(run)})

@@ -40,12 +40,15 @@ class _Watch:
 
 def can_be_followed(job: Job) -> bool:
     """Whether all of the job is measured here, and would keep its ceiling through a change."""
-    ticket, controls = job.ticket, job.ticket.controls
+    allocation, controls = job.allocation, job.allocation.controls
     if not (
-        ticket.tag and ticket.tag.enforced and ticket.tag.amendable and (ticket.first_mib or ticket.reservation_mib)
+        allocation.tag
+        and allocation.tag.enforced
+        and allocation.tag.amendable
+        and (allocation.first_mib or allocation.reservation_mib)
     ):
         return False
-    if not ticket.leads or ticket.hosts > 1 or ticket.in_doubt:
+    if not allocation.leads or allocation.hosts > 1 or allocation.in_doubt:
         return False
     if controls.resident_cap_mib or controls.trial_cap_mib or controls.gives_way:
         return False
@@ -74,7 +77,7 @@ class Following:
         jobs = list(filter(can_be_followed, self._watcher.jobs.values()))
         self._watches = {job: self._watches.get(job) or _Watch(job.age_s - job.frozen_s) for job in jobs}
         for job in jobs:
-            if job.ticket.first_mib:
+            if job.allocation.first_mib:
                 self._hold(job)
         self._shares.keep_only(self._watcher.jobs.values())
         if (jobs or self._has_reported) and not self._is_busy:
@@ -86,9 +89,9 @@ class Following:
     def _hold(self, job: Job) -> None:
         """Undo the scheduler's rewrite of the job's limits, and let the guard count as much of a rise as fits."""
         memory_limits.undo_resize(job)
-        mib = job.reservations[-1][1] if job.reservations else job.ticket.first_mib or 0
-        if (mib := protected_mib(job, mib, self._watcher.jobs.values())) != job.ticket.reservation_mib:
-            job.ticket, job.unsaved = replace(job.ticket, reservation_mib=mib or None), True
+        mib = job.reservations[-1][1] if job.reservations else job.allocation.first_mib or 0
+        if (mib := protected_mib(job, mib, self._watcher.jobs.values())) != job.allocation.reservation_mib:
+            job.allocation, job.unsaved = replace(job.allocation, reservation_mib=mib or None), True
             self._watcher.put_under_guard(job)
 
     def _report(self, jobs: Collection[Job]) -> Report:
@@ -99,14 +102,14 @@ class Following:
         return Report(following.VERSION, round(time.time(), 3), server_type, running)
 
     def _running(self, job: Job, watch: _Watch) -> RunningJob:
-        ticket, age_s = job.ticket, job.age_s - job.frozen_s
+        allocation, age_s = job.allocation, job.age_s - job.frozen_s
         mapped_mib = ceil_div(job.meter.mapped or 0, MIB)
         return RunningJob(
-            job_id=ticket.listed_id,
-            uid=ticket.uid,
-            decision_id=ticket.decision_id or "",
-            started=round(ticket.started, 3),
-            first_mib=ticket.first_mib or ticket.reservation_mib or 0,
+            job_id=allocation.listed_id,
+            uid=allocation.uid,
+            decision_id=allocation.decision_id or "",
+            started=round(allocation.started, 3),
+            first_mib=allocation.first_mib or allocation.reservation_mib or 0,
             use=use_of(job.timeline.steps, age_s, age_s - watch.since_s, self._round_s, mapped_mib),
             ready_for=watch.announced if watch.ready else 0.0,
         )
@@ -130,19 +133,21 @@ class Following:
         self._is_wanted, self._complaint = news[0], ""
         records = {(r.uid, r.decision_id, r.job_id, r.started): r for r in news[1]}
         for job, watch in self._watches.items():
-            ticket = job.ticket
-            record = records.get((ticket.uid, ticket.decision_id or "", ticket.listed_id, round(ticket.started, 3)))
-            if record and ticket.part in self._watcher.jobs:
+            allocation = job.allocation
+            record = records.get(
+                (allocation.uid, allocation.decision_id or "", allocation.listed_id, round(allocation.started, 3))
+            )
+            if record and allocation.part in self._watcher.jobs:
                 self._take_in(job, watch, record)
 
     def _take_in(self, job: Job, watch: _Watch, record: Followed) -> None:
         changes = tuple((round(max(each.time - record.started, 0), 1), each.mib) for each in record.adjustments)
         first_mib = record.first_mib if changes or record.pending else None
-        if (changes, first_mib) != (job.reservations, job.ticket.first_mib):
-            job.reservations, job.ticket, job.unsaved = changes, replace(job.ticket, first_mib=first_mib), True
+        if (changes, first_mib) != (job.reservations, job.allocation.first_mib):
+            job.reservations, job.allocation, job.unsaved = changes, replace(job.allocation, first_mib=first_mib), True
             if first_mib:
                 self._hold(job)
-        if job.ticket.traits.has_steps:
+        if job.allocation.traits.has_steps:
             with contextlib.suppress(OSError):  # then it is not ready, and no change is made
                 self._prepare_steps(job, watch, record)
 
@@ -157,7 +162,7 @@ class Following:
             if record.sent or watch.ready:
                 return
             self._watcher.tracker.update()
-            if not interface.get(job.ticket.scheduler).is_starting_step(job.tally.processes):
+            if not interface.get(job.allocation.scheduler).is_starting_step(job.counters.processes):
                 watch.ready, self._next = True, 0.0
                 return
         watch.ready = False

@@ -6,7 +6,7 @@ import logging
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Optional
+from typing import ClassVar, Optional
 
 from jobcore import codec
 from jobcore.files import finished_files, make_directory, write_atomic
@@ -38,7 +38,9 @@ class _SavedLimits:
 
 @dataclass(frozen=True)
 class _Entry:
-    ticket: Allocation
+    STORED_AS: ClassVar[dict[str, str]] = {"allocation": "ticket"}
+
+    allocation: Allocation
     saved: float
     placing: Optional[Placing] = None
     roots: tuple[tuple[int, int], ...] = ()
@@ -75,13 +77,13 @@ class Journal:
     def save(self, job: Job) -> None:
         """Not synced to disk: it has to outlast the sidecar, and no job outlasts the machine."""
         entry = _Entry(
-            ticket=job.ticket,
+            allocation=job.allocation,
             saved=time.time(),
             placing=job.cgroup.placing if job.cgroup else None,
-            roots=tuple(job.tally.roots.items()),
-            statuses=tuple(job.tally.statuses.items()),
-            totals=tuple(job.tally.totals.items()),
-            tasks=job.tally.tasks,
+            roots=tuple(job.counters.roots.items()),
+            statuses=tuple(job.counters.statuses.items()),
+            totals=tuple(job.counters.totals.items()),
+            tasks=job.counters.tasks,
             peak=job.meter.peak,
             timeline=tuple(job.timeline.steps),
             hot=tuple(job.hot.readings),
@@ -104,12 +106,12 @@ class Journal:
         )
         job.unsaved = False
         try:
-            write_atomic(self._directory / job.ticket.part, codec.dumps(entry).encode(), sync=False)
+            write_atomic(self._directory / job.allocation.part, codec.dumps(entry).encode(), sync=False)
         except OSError as error:
-            log.error("cannot journal job %s: %s", job.ticket.job_id, error)
+            log.error("cannot journal job %s: %s", job.allocation.job_id, error)
 
     def remove(self, job: Job) -> None:
-        (self._directory / job.ticket.part).unlink(missing_ok=True)
+        (self._directory / job.allocation.part).unlink(missing_ok=True)
 
     def load(self) -> list[tuple[Job, float]]:
         """Each job, with the time at which it was last known to run."""
@@ -144,14 +146,14 @@ def _limit_state(entry: _Entry, cgroup: Cgroup) -> LimitState:
 def _job(entry: _Entry) -> Job:
     cgroup = open_cgroup(entry.placing) if entry.placing else None
     return Job(
-        ticket=entry.ticket,
-        tally=Counters(set(), dict(entry.roots), dict(entry.statuses), dict(entry.totals), entry.tasks),
+        allocation=entry.allocation,
+        counters=Counters(set(), dict(entry.roots), dict(entry.statuses), dict(entry.totals), entry.tasks),
         meter=Meter(entry.peak),
         timeline=Timeline(entry.timeline),
         hot=hotset.Schedule(entry.hot),
         cgroup=cgroup,
         limits=_limit_state(entry, cgroup) if cgroup else None,
-        began=time.monotonic() - (time.time() - entry.ticket.started),
+        began=time.monotonic() - (time.time() - entry.allocation.started),
         group=entry.group,
         bound=entry.bound,
         capped=entry.capped,

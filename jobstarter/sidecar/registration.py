@@ -67,23 +67,23 @@ class Registrar:
             return {"status": "error", "error": "the process is of another job"}
         jobs, off = self._watcher.jobs, off_switch.is_off(self._places)
         owner = self._watcher.tracker.owner(pid)  # a starter inside a job starts no new one
-        job = next((job for job in jobs.values() if job.tally is owner), None) if owner else None
+        job = next((job for job in jobs.values() if job.counters is owner), None) if owner else None
         # A user may take only as many places as are still free, so that none can take the last from the others.
-        has_room = sum(other.ticket.uid == client.uid for other in jobs.values()) < MAX_JOBS - len(jobs)
+        has_room = sum(other.allocation.uid == client.uid for other in jobs.values()) < MAX_JOBS - len(jobs)
         if not owner and not off and has_room:
             if environment.get(tag.VARIABLE) and opened is None:
                 self._faults.count("invalid-tag")
             job = self._register(client, pid, fresh, limits)
         if limits:
             done = partial(self._limits_set, client, job)
-            limits.keep(job.ticket if job else fresh, environment, done)
+            limits.keep(job.allocation if job else fresh, environment, done)
             return None
         return {"status": "ok"} if job or owner or off else {"status": "error", "error": "too many jobs"}
 
     def recover(self) -> None:
         """Carry on with the jobs in the journal, and report those that have ended meanwhile."""
         for job, last_seen in self._journal.load():
-            self._watcher.jobs[job.ticket.part] = job
+            self._watcher.jobs[job.allocation.part] = job
             with self._watcher.isolating(job):
                 self._recover(job, last_seen)
 
@@ -94,7 +94,7 @@ class Registrar:
             family |= job.cgroup.processes() if job.cgroup.holds_only_the_job() else set()
             thaw_all(job.cgroup.freezers(family))
         for pid in family:
-            watcher.tracker.add(job.tally, pid, None)
+            watcher.tracker.add(job.counters, pid, None)
         if job.is_over():
             watcher.finish(job, last_seen)
             return
@@ -119,9 +119,9 @@ class Registrar:
             job.error_output = ErrorOutput(pid) if fresh.enforced else None
             watcher.jobs[fresh.part] = job
         else:
-            job.ticket = replace(job.ticket, steps=True)
-        job.tally.roots[pid] = status.start
-        watcher.tracker.add(job.tally, pid, pid if status.parent == client.pid else client.pid)
+            job.allocation = replace(job.allocation, steps=True)
+        job.counters.roots[pid] = status.start
+        watcher.tracker.add(job.counters, pid, pid if status.parent == client.pid else client.pid)
         watcher.watch_root(job, pid)
         self._give_cgroup(job, pid)
         if first:
@@ -151,27 +151,27 @@ class Registrar:
 
     def _take_up(self, job: Job, root: int) -> None:
         """Find again what the journal cannot hold."""
-        job.error_output = ErrorOutput(root) if job.ticket.enforced else None
-        if limits := self.keepers.find(job.ticket.scheduler, root):
+        job.error_output = ErrorOutput(root) if job.allocation.enforced else None
+        if limits := self.keepers.find(job.allocation.scheduler, root):
             limits.attach(job)
-            limits.keep(job.ticket, None, partial(self._limits_set, None, job))
+            limits.keep(job.allocation, None, partial(self._limits_set, None, job))
 
     def _limits_set(self, client: Optional[Client], job: Optional[Job], kept: Kept) -> None:
         if job:
             job.scheduler_limits, job.unsaved = kept.limits, True
-            if job.ticket.in_doubt:
+            if job.allocation.in_doubt:
                 self._confirmed(job, kept.allocation)
         if client:
             self._server.reply(client, kept.reply)
 
     def _confirmed(self, job: Job, confirmed: Allocation) -> None:
         """The scheduler's controller has answered, or has failed to."""
-        self._amend(job, replace(confirmed, steps=job.ticket.steps))
+        self._amend(job, replace(confirmed, steps=job.allocation.steps))
         if confirmed.leads:
             self._amendments.fetch(job, self._amend)
 
     def _amend(self, job: Job, amended: Allocation) -> None:
-        if job.ticket.part in self._watcher.jobs:
-            job.ticket, job.unsaved = amended, True
+        if job.allocation.part in self._watcher.jobs:
+            job.allocation, job.unsaved = amended, True
             attach.apply_backstop(job)
             self._watcher.put_under_guard(job)

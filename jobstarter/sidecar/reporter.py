@@ -103,6 +103,6 @@ class Reporter:
                 return False
             self._journal.remove(job)
         except OSError as error:
-            log.error("cannot clean up after job %s: %s", job.ticket.job_id, error)
+            log.error("cannot clean up after job %s: %s", job.allocation.job_id, error)
             return False
         return True

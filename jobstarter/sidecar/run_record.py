@@ -24,37 +24,37 @@ _SIGNALLED = 128
 
 def to_run(job: Job, site: Site, limitation: Optional[str], ended: Optional[float] = None) -> Run:
     """The record of a job that is over. `limitation` is why this machine cannot measure everything."""
-    ticket, tag, host = job.ticket, job.ticket.tag, os.uname().nodename
+    allocation, tag, host = job.allocation, job.allocation.tag, os.uname().nodename
     ended = ended or time.time()
     delays = job.delays_on and procfs.delay_accounting_is_on()
-    usage = _usage(job, ended - ticket.started, delays)
+    usage = _usage(job, ended - allocation.started, delays)
     unknown = [*job.unknown, *filter(None, [limitation or (None if delays else DELAYS_OFF)])]
     if usage.demand_mib is None:
         unknown.append("it ended before its memory could be read")
     elif job.cpus and usage.far_share is None:
         unknown.append("its cgroup did not show on which NUMA nodes its memory lay, so the far share is unknown")
-    lost = ["the kernel dropped process events"] if job.tally.lost_events else []
-    ending, attempt = _ending(job, usage), ticket.attempt if tag and tag.attempts else None
+    lost = ["the kernel dropped process events"] if job.counters.lost_events else []
+    ending, attempt = _ending(job, usage), allocation.attempt if tag and tag.attempts else None
     return Run(
-        id=ticket.id,
-        part=ticket.part,
-        uid=ticket.uid,
-        scheduler=ticket.scheduler,
-        job_id=ticket.job_id,
+        id=allocation.id,
+        part=allocation.part,
+        uid=allocation.uid,
+        scheduler=allocation.scheduler,
+        job_id=allocation.job_id,
         hosts=(host,),
         server_type=site.server_type_of(host),
-        started=round(ticket.started, 3),
+        started=round(allocation.started, 3),
         ended=round(ended, 3),
         usage=usage,
         ending=ending,
-        job_aliases=ticket.aliases,
-        expected_hosts=ticket.hosts,
-        leads=ticket.leads,
-        decision_id=ticket.decision_id,
+        job_aliases=allocation.aliases,
+        expected_hosts=allocation.hosts,
+        leads=allocation.leads,
+        decision_id=allocation.decision_id,
         signature=tag.signature if tag else None,
         requested=tag.requested if tag else None,
-        granted=_granted(job.ticket),
-        ceiling_mib=ticket.ceiling_mib or _kept_ceiling_mib(job),
+        granted=_granted(job.allocation),
+        ceiling_mib=allocation.ceiling_mib or _kept_ceiling_mib(job),
         cgroup=job.cgroup.name if job.cgroup else None,
         gaps=(*job.gaps, *lost),
         unknown=tuple(unknown),
@@ -64,7 +64,7 @@ def to_run(job: Job, site: Site, limitation: Optional[str], ended: Optional[floa
         crowded=job.crowded,
         input_mib=tag.input_mib if tag else None,
         reruns=tag.reruns if tag else None,
-        steps=ticket.steps,
+        steps=allocation.steps,
         scheduler_limits=job.scheduler_limits,
         own_cpus=tag.own_cpus if tag else None,
         cpu_profile=job.cpu_profile.entries(),
@@ -72,8 +72,8 @@ def to_run(job: Job, site: Site, limitation: Optional[str], ended: Optional[floa
         reservations=job.reservations,
         attempt=attempt,
         goes_on=bool(tag and attempt is not None and attempt + 1 < len(tag.attempts) and ending is Ending.WALLTIME),
-        project=ticket.project,
-        untagged=None if tag else Resources(ticket.cpus, ticket.reservation_mib or UNKNOWN),
+        project=allocation.project,
+        untagged=None if tag else Resources(allocation.cpus, allocation.reservation_mib or UNKNOWN),
     )
 
 
@@ -81,36 +81,36 @@ def _kept_ceiling_mib(job: Job) -> Optional[int]:
     """What Slurm's own limits stood for."""
     if job.scheduler_limits is SchedulerLimits.NONE:
         return None
-    own_mib = job.ticket.own_mib if job.scheduler_limits is SchedulerLimits.CHANGEABLE else None
-    return own_mib or job.ticket.reservation_mib
+    own_mib = job.allocation.own_mib if job.scheduler_limits is SchedulerLimits.CHANGEABLE else None
+    return own_mib or job.allocation.reservation_mib
 
 
-def _granted(ticket: Allocation) -> Optional[Resources]:
+def _granted(allocation: Allocation) -> Optional[Resources]:
     """As it started, where the steward may have changed that."""
-    tag = ticket.tag
+    tag = allocation.tag
     if tag and tag.attempts:
-        tag = replace(tag, granted=replace(tag.granted, walltime_s=ticket.walltime_s or ABSENT))
-    if tag and _has_other_cpus(ticket, tag):
-        tag = replace(tag, granted=replace(tag.granted, cpus=ticket.cpus))
+        tag = replace(tag, granted=replace(tag.granted, walltime_s=allocation.walltime_s or ABSENT))
+    if tag and _has_other_cpus(allocation, tag):
+        tag = replace(tag, granted=replace(tag.granted, cpus=allocation.cpus))
     on_one_host = (
-        ticket.hosts == 1 and tag and tag.granted.reservation_mib is not UNKNOWN
+        allocation.hosts == 1 and tag and tag.granted.reservation_mib is not UNKNOWN
     )  # so the ticket has the total
-    amendable = tag and tag.amendable and (tag.granted.memory_mib or ticket.traits.reservation_is_optional)
-    if tag and amendable and on_one_host and (mib := ticket.first_mib or ticket.reservation_mib):
+    amendable = tag and tag.amendable and (tag.granted.memory_mib or allocation.traits.reservation_is_optional)
+    if tag and amendable and on_one_host and (mib := allocation.first_mib or allocation.reservation_mib):
         return replace(tag.granted, reservation_mib=mib)
     return tag.granted if tag else None
 
 
-def _has_other_cpus(ticket: Allocation, tag: Tag) -> bool:
+def _has_other_cpus(allocation: Allocation, tag: Tag) -> bool:
     """Whether a job under `cpus: predicted` ran with others than its decision granted. A step shows only its own."""
-    known = ticket.cpus_told or not ticket.traits.has_steps
-    return bool(tag.own_cpus) and known and ticket.hosts == 1 and ticket.cpus != tag.granted.cpus
+    known = allocation.cpus_told or not allocation.traits.has_steps
+    return bool(tag.own_cpus) and known and allocation.hosts == 1 and allocation.cpus != tag.granted.cpus
 
 
 def _usage(job: Job, wall_s: float, delays: bool) -> Usage:
-    totals = {name: max(value, 0) for name, value in job.tally.totals.items()}
+    totals = {name: max(value, 0) for name, value in job.counters.totals.items()}
     if "cpu_delay" in totals:
-        totals["cpu_delay"] = max(totals["cpu_delay"] - job.tally.waits.slept_ns, 0)
+        totals["cpu_delay"] = max(totals["cpu_delay"] - job.counters.waits.slept_ns, 0)
 
     def delay_s(name: str) -> Optional[float]:
         return round(totals[name] / 1e9, 6) if delays and name in totals else None
@@ -123,7 +123,7 @@ def _usage(job: Job, wall_s: float, delays: bool) -> Usage:
         exit_code=_exit_code(job),
         elapsed_s=round(wall_s - job.frozen_s, 3),
         frozen_s=round(job.frozen_s, 3),
-        tasks=job.tally.tasks,
+        tasks=job.counters.tasks,
         cpu_s=round((totals["user_us"] + totals["system_us"]) / 1e6, 3) if "user_us" in totals else None,
         read_chars=totals.get("read_chars"),
         write_chars=totals.get("write_chars"),
@@ -151,9 +151,9 @@ def _usage(job: Job, wall_s: float, delays: bool) -> Usage:
 
 def _exit_code(job: Job) -> Optional[int]:
     """As a shell gives it: that of the job's own command, or the worst of its steps' where it has none here."""
-    roots = list(job.tally.roots)[: 1 if job.ticket.leads else None]
+    roots = list(job.counters.roots)[: 1 if job.allocation.leads else None]
     codes = []
-    for status in map(job.tally.statuses.get, roots):
+    for status in map(job.counters.statuses.get, roots):
         if status is None:
             return None
         codes.append(_SIGNALLED + (status & 0x7F) if status & 0x7F else status >> 8)
@@ -163,7 +163,7 @@ def _exit_code(job: Job) -> Optional[int]:
 def _ending(job: Job, usage: Usage) -> Ending:
     if job.killed_for:
         return job.killed_for
-    tag, walltime_s = job.ticket.tag, job.ticket.walltime_s
+    tag, walltime_s = job.allocation.tag, job.allocation.walltime_s
     late = walltime_s and (usage.elapsed_s or 0) + usage.frozen_s >= walltime_s - _WALLTIME_SLACK_S
     signalled = any(action.kind == CHECKPOINT for action in job.actions)
     if (
@@ -180,5 +180,5 @@ def _ending(job: Job, usage: Usage) -> Ending:
     if usage.exit_code <= _SIGNALLED:
         return Ending.FAILED
     # A scheduler that polls a separate limit, as LSF does, shows its kill only as a signal.
-    limit = number(tag.granted.limit_mib) if tag and job.ticket.traits is not LOCAL else None
+    limit = number(tag.granted.limit_mib) if tag and job.allocation.traits is not LOCAL else None
     return Ending.SCHEDULER_LIMIT if limit and (usage.demand_mib or 0) >= 0.95 * limit else Ending.SIGNALLED

@@ -24,7 +24,7 @@ class StepShares:
     def set(self, job: Job, first_mib: int, present_mib: int, wait_until: float) -> None:
         """Raises OSError."""
         name, text = _name(job), f"{first_mib} {present_mib} {round(wait_until)}\n"
-        if not job.ticket.job_id.isdecimal():
+        if not job.allocation.job_id.isdecimal():
             raise OSError("the job's id is not a number")
         if self._written.get(name) != text:
             with self._places.as_account():
@@ -34,7 +34,7 @@ class StepShares:
     def keep_only(self, jobs: Iterable[Job]) -> None:
         """Remove the files of the jobs that have ended."""
         for name in (
-            self._written.keys() - {_name(job) for job in jobs if job.ticket.first_mib} if self._written else ()
+            self._written.keys() - {_name(job) for job in jobs if job.allocation.first_mib} if self._written else ()
         ):
             with contextlib.suppress(OSError), self._places.as_account():
                 (self._directory / name).unlink(missing_ok=True)
@@ -42,4 +42,4 @@ class StepShares:
 
 
 def _name(job: Job) -> str:
-    return f"{job.ticket.uid}.{job.ticket.job_id}"
+    return f"{job.allocation.uid}.{job.allocation.job_id}"

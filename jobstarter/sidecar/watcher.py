@@ -79,22 +79,27 @@ class Watcher:
         """Users take turns, and the round ends early for a starter or the guard. What is left stays due."""
         for job in self.jobs.values():
             early_s = min(_BATCH_S * (now - job.began), 0.5) * (not self.guard.urgent)
-            if job.next_sample <= now + early_s and job.ticket.part not in self._lined_up:
-                self._lined_up.add(job.ticket.part)
-                self._turns.add(job.ticket.uid, job)
+            if job.next_sample <= now + early_s and job.allocation.part not in self._lined_up:
+                self._lined_up.add(job.allocation.part)
+                self._turns.add(job.allocation.uid, job)
         end = time.monotonic() + _ROUND_S
         while self._turns and (began := time.monotonic()) < end:
             job = self._turns.take()
-            self._lined_up.discard(job.ticket.part)
-            if job.ticket.part in self.jobs:
+            self._lined_up.discard(job.allocation.part)
+            if job.allocation.part in self.jobs:
                 self.look_at(job)
-                self._turns.charge(job.ticket.uid, time.monotonic() - began)
+                self._turns.charge(job.allocation.uid, time.monotonic() - began)
 
     def find(self, uid: int, scheduler: str, job_id: str) -> Optional[Job]:
         """The user's job of this id, if it runs here."""
         wanted = (uid, scheduler, job_id)
         return next(
-            (j for j in self.jobs.values() if (j.ticket.uid, j.ticket.scheduler, j.ticket.job_id) == wanted), None
+            (
+                j
+                for j in self.jobs.values()
+                if (j.allocation.uid, j.allocation.scheduler, j.allocation.job_id) == wanted
+            ),
+            None,
         )
 
     def put_under_guard(self, job: Job) -> None:
@@ -132,7 +137,7 @@ class Watcher:
             if time.monotonic() >= job.cpu_profile.next_reading:
                 job.sample_cpus(self.tracker)
         with self.isolating(job):
-            running = any(pid in self._pidfds for pid in job.tally.roots)
+            running = any(pid in self._pidfds for pid in job.counters.roots)
             if not running and job.is_over():
                 self.finish(job)
                 return
@@ -146,7 +151,7 @@ class Watcher:
 
         A fault in one stage marks the run as incomplete, and skips none of the other stages.
         """
-        if self.jobs.pop(job.ticket.part, None) is None:
+        if self.jobs.pop(job.allocation.part, None) is None:
             return
         for stage in (self._measure_last, self._end_daemons, self.guard.dismiss, self._let_go, self._free_cpus):
             with self.isolating(job):
@@ -157,8 +162,8 @@ class Watcher:
             self._swap_cost.add(run, tier)
             run = replace(run, swap_tier=tier, swap_s_per_mib=self._swap_cost.s_per_mib(tier))
         with self.isolating(job):
-            run = run or to_run(Job(job.ticket, gaps=job.gaps), self._site, self.tracker.limitation, ended)
-            self._inquiries.settle(job.ticket, run, partial(self._report, job))
+            run = run or to_run(Job(job.allocation, gaps=job.gaps), self._site, self.tracker.limitation, ended)
+            self._inquiries.settle(job.allocation, run, partial(self._report, job))
 
     def close(self) -> None:
         """Let go of every job, thawed."""
@@ -181,12 +186,12 @@ class Watcher:
             signals.send(job, signal.SIGKILL)
 
     def _let_go(self, job: Job) -> None:
-        for pid in job.tally.roots:
+        for pid in job.counters.roots:
             self._read_status(job, pid)
             self.unwatch_root(pid)
         if job.error_output:
             job.error_output.close()
-        self.tracker.finish(job.tally)
+        self.tracker.finish(job.counters)
 
     def _free_cpus(self, job: Job) -> None:
         if job.cpus:
@@ -199,10 +204,10 @@ class Watcher:
 
     def _read_status(self, job: Job, pid: int) -> None:
         """Note how a registered process ended, for a sidecar that gets no exit records."""
-        if pid in self._pidfds and pid not in job.tally.statuses:
-            status = exit_status.read(pid, job.tally.roots[pid], self._pidfds[pid])
+        if pid in self._pidfds and pid not in job.counters.statuses:
+            status = exit_status.read(pid, job.counters.roots[pid], self._pidfds[pid])
             if status is not None:
-                job.tally.statuses[pid] = status
+                job.counters.statuses[pid] = status
 
     def _measure(self, job: Job, *, thorough: bool) -> None:
         if job.sample(thorough=thorough, tight=self.guard.urgent):
@@ -215,7 +220,7 @@ class Watcher:
         try:
             yield
         except Exception:
-            log.exception("fault while watching job %s", job.ticket.job_id)
+            log.exception("fault while watching job %s", job.allocation.job_id)
             self._reporter.faults.count("internal-error")
             job.gaps[:] = {*job.gaps, "the sidecar met a fault"}
             job.next_sample = time.monotonic() + _AFTER_FAULT_S
@@ -228,11 +233,11 @@ class Watcher:
     def _root_ended(self, job: Job, pid: int) -> None:
         with self.isolating(job):
             self._read_status(job, pid)
-            self.tracker.read_ended(job.tally)
+            self.tracker.read_ended(job.counters)
             self.tracker.update()
             job.sample_cpus(self.tracker)  # /proc shows it only until its parent has waited for it
         self.unwatch_root(pid)
-        if job.ticket.job_id.startswith("local-"):  # `jobfit run` is about to say what only a parent can know
+        if job.allocation.job_id.startswith("local-"):  # `jobfit run` is about to say what only a parent can know
             job.next_sample = time.monotonic() + 1.0
         else:
             self.look_at(job)

@@ -13,7 +13,7 @@ import time
 import pytest
 
 from jobcache.shared_fs import snapshot, spool
-from jobcache.store.reader import all_stories
+from jobcache.store.reader import all_job_histories
 from jobcore.errors import JobfitError
 from jobcore.files import finished_files
 from support.deciding import made_up_run
@@ -35,17 +35,24 @@ def finish(jobs):
 
 def stored(head):
     with contextlib.suppress(JobfitError, sqlite3.Error):
-        return sorted(story.run.job_id for story in all_stories(head.places))
+        return sorted(job_history.run.job_id for job_history in all_job_histories(head.places))
     return []
 
 
 def assert_counted_once(head, job_ids):
     def published():
-        return sorted(story.run.job_id for story in snapshot.stories(head.places.snapshot, os.getuid(), "runs"))
+        return sorted(
+            job_history.run.job_id for job_history in snapshot.job_histories(head.places.snapshot, os.getuid(), "runs")
+        )
 
     wait_for(lambda: len(stored(head)) >= len(job_ids) <= len(published()), "every run", 90)
     assert stored(head) == published() == sorted(job_ids)
-    assert {story.run.usage.tasks or 0 for story in all_stories(head.places)} <= {0, 1, 2, 3}  # no parts added up
+    assert {job_history.run.usage.tasks or 0 for job_history in all_job_histories(head.places)} <= {
+        0,
+        1,
+        2,
+        3,
+    }  # no parts added up
 
 
 @contextlib.contextmanager
@@ -102,7 +109,7 @@ def test_the_shared_filesystem_goes_away_and_comes_back(cluster, mount):
     node, head = cluster
     before = finish(start(node, 0.1))
     assert_counted_once(head, before)
-    signature = node.story(before[0]).run.signature
+    signature = node.job_history(before[0]).run.signature
     cover = mount(node.places.shared)  # as an unmounted one does, it shows an empty directory
     during = finish(start(node, 0.1, 0.1))
     wait_for(
@@ -111,7 +118,7 @@ def test_the_shared_filesystem_goes_away_and_comes_back(cluster, mount):
     assert (list(cover.iterdir()), "is not mounted" in node.jobfit("doctor").stdout) == ([], True)
     subprocess.run(["umount", "--lazy", cover], check=True)
     assert_counted_once(head, [*before, *during])
-    assert node.story(during[0]).run.signature == signature
+    assert node.job_history(during[0]).run.signature == signature
 
 
 def test_a_spool_that_is_deleted_is_filled_again(cluster):

@@ -50,7 +50,7 @@ def test_a_sites_own_esub_keeps_its_say_and_why_tells_what_lsf_holds(lsf, order)
         esub.unlink()
     shown = lsf.show(job)
     held_mib = int(re.search(r"select\[ncpus>0\] rusage\[mem=(\d+)\]", shown)[1])
-    decision = lsf.rig.story(re.search(r"jobfit=(\w+)", shown)[1]).decision
+    decision = lsf.rig.job_history(re.search(r"jobfit=(\w+)", shown)[1]).decision
     assert ("Project <from-site>" in shown, decision.outcome.granted.reservation_mib) == (True, held_mib)
     assert held_mib < 100 if order == "site jobfit" else held_mib == 4000
 

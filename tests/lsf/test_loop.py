@@ -61,7 +61,7 @@ def test_every_shape_of_job_is_covered_whole(lsf, workload, shape):
 def test_array_elements_are_runs_of_one_signature(lsf, workload):
     job = lsf.bsub("-J", "sweep[1-3]", workload, "hold", "2$LSB_JOBINDEX", 400)
     lsf.wait(job)
-    runs = [lsf.rig.story(f"{job}[{index}]").run for index in (1, 2, 3)]
+    runs = [lsf.rig.job_history(f"{job}[{index}]").run for index in (1, 2, 3)]
     assert len({run.signature for run in runs}) == 1
     assert [round(run.usage.demand_mib) for run in runs] == pytest.approx([21, 22, 23], abs=1)
 
@@ -93,7 +93,7 @@ def test_a_pack_is_rewritten_line_by_line(lsf):
 )
 def test_explain_agrees_with_what_bsub_hands_the_esub(lsf, words):
     decision_id = re.search(r"jobfit=(\w+)", lsf.show(lsf.bsub("-H", *words)))[1]
-    seen = lsf.rig.story(decision_id).decision
+    seen = lsf.rig.job_history(decision_id).decision
     explained = lsf.rig.json("explain", "--json", "--", "bsub", *words)
     assert (seen.requested, seen.signature) == (decide(["bsub", *words]).decision.requested, explained["signature"])
 

@@ -14,4 +14,4 @@ import pytest
 def test_a_piped_script_is_read_past_a_comment_or_a_document(lsf, script, label):
     job = lsf.bsub(input=script)
     lsf.finish(job)
-    assert lsf.rig.story(job).decision.label == label
+    assert lsf.rig.job_history(job).decision.label == label

@@ -52,12 +52,14 @@ def test_a_rerunnable_job_that_a_tied_limit_killed_runs_again(lsf, workload):
     lsf.run("bresume", rerunnable, plain)
     wait_for(lambda: "Status <DONE>" in lsf.show(rerunnable), "the second attempt", 60)
     assert "Status <EXIT>" in lsf.show(plain)
-    stories = wait_for(lambda: lsf.rig.stories(rerunnable)[1:] and lsf.rig.stories(rerunnable))
-    assert [(story.run.ending.for_memory, story.run.ceiling_mib > 200) for story in stories] == [
+    job_histories = wait_for(lambda: lsf.rig.job_histories(rerunnable)[1:] and lsf.rig.job_histories(rerunnable))
+    assert [
+        (job_history.run.ending.for_memory, job_history.run.ceiling_mib > 200) for job_history in job_histories
+    ] == [
         (False, True),
         (True, False),
     ]
-    assert [story.run.ending for story in lsf.rig.stories(plain)] == [Ending.CEILING]
+    assert [job_history.run.ending for job_history in lsf.rig.job_histories(plain)] == [Ending.CEILING]
 
 
 def test_a_job_that_outlives_its_planned_walltime_runs_again_with_the_next(lsf):
@@ -68,6 +70,8 @@ def test_a_job_that_outlives_its_planned_walltime_runs_again_with_the_next(lsf):
     (lsf.rig.directory / "seconds").write_text("900\n")
     long = lsf.bsub(*job)
     assert re.search(r"RUNLIMIT\s+1\.0 min", lsf.show(long))
-    stories = wait_for(lambda: lsf.rig.stories(long)[1:] and lsf.rig.stories(long), "the second attempt", 200)
-    assert (stories[1].run.ending, stories[0].run.granted.walltime_s) == (Ending.WALLTIME, 1800)
+    job_histories = wait_for(
+        lambda: lsf.rig.job_histories(long)[1:] and lsf.rig.job_histories(long), "the second attempt", 200
+    )
+    assert (job_histories[1].run.ending, job_histories[0].run.granted.walltime_s) == (Ending.WALLTIME, 1800)
     assert re.search(r"RUNLIMIT\s+30\.0 min", lsf.show(long))

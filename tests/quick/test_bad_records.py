@@ -89,7 +89,7 @@ def test_a_hint_out_of_bounds_is_ignored_and_counted(lie):
     payload = base64.b64encode(json.dumps({"digest": "d", "label": "lie", **lie}).encode()).decode()
     message = costly.slurm(**{"env.JOBFIT_HINT": f":{digest('solve')}.{payload}"})
     result = answer(Pipeline(Settings(VERSION, Site(), policy_of("default")), KEY), ALICE, message)
-    assert (result.ruling.record.label, result.fault) == ("solve", "invalid-hint")
+    assert (result.result.record.label, result.fault) == ("solve", "invalid-hint")
 
 
 def test_a_signature_that_cannot_be_learned_stops_no_other(places, monkeypatch):
@@ -122,7 +122,7 @@ def test_one_users_flood_waits_in_the_backlog_while_the_others_are_learned(place
         collector.run_round(places, store, pace)
     assert (known(places, 7).estimates[0].runs, known(places).estimates[0].runs, pace.behind) == (10, 3, True)
     collector.collect(places)
-    assert len(list(reader.all_stories(places))) == 53
+    assert len(list(reader.all_job_histories(places))) == 53
 
 
 def killed(uid, at, host):
@@ -132,14 +132,14 @@ def killed(uid, at, host):
 def test_a_fast_clock_hides_no_other_nodes_kills(places):
     send(places, killed(1, time.time() + 7200, "fast"))
     send(places, killed(2, time.time(), "good"))
-    assert {each.uid for each in snapshot.read_casualties(places.snapshot)} == {1, 2}
+    assert {each.uid for each in snapshot.read_killed_runs(places.snapshot)} == {1, 2}
     assert [(fault.host, fault.kind) for fault in snapshot.read_faults(places.snapshot)] == [("fast", "clock-ahead")]
 
 
 def test_one_users_kills_crowd_out_nobody_elses(places, monkeypatch):
     monkeypatch.setattr("jobcache.store.database.MAX_CASUALTIES", 3)
     send(places, killed(2, time.time() - 9, "a"), *(killed(1, time.time(), "a") for _ in range(5)))
-    assert [each.uid for each in snapshot.read_casualties(places.snapshot)] == [1, 1, 1, 2]
+    assert [each.uid for each in snapshot.read_killed_runs(places.snapshot)] == [1, 1, 1, 2]
     assert faults(places) == {"kill-unheard": 2}
 
 
@@ -163,8 +163,8 @@ def test_a_lost_store_is_named_and_rebuilt_from_the_snapshot_which_is_kept(place
     assert [finding.level for finding in check_store(places)] == ["problem"]
     send(places, *good_runs(1))
     assert (known(places).estimates[0].runs, known(places).pinned_mib, faults(places)) == (4, 512, {"lost-store": 1})
-    assert len(list(snapshot.stories(places.snapshot, 1000, "runs"))) == 4
-    assert len(list(snapshot.stories(next(places.damaged.iterdir()), 1000, "runs"))) == 3
+    assert len(list(snapshot.job_histories(places.snapshot, 1000, "runs"))) == 4
+    assert len(list(snapshot.job_histories(next(places.damaged.iterdir()), 1000, "runs"))) == 3
     assert f"{places.store} was empty or gone" in caplog.text
 
 
@@ -192,9 +192,12 @@ def test_a_mirror_that_is_cut_short_under_its_reader_heals(places, size):
 def test_a_page_that_is_cut_short_is_noticed_by_its_reader_and_published_again(places, size):
     send(places, *good_runs())
     os.truncate(*snapshot.pages(places.snapshot, 1000, "runs"), size)
-    assert list(snapshot.stories(places.snapshot, 1000, "runs", "no such job")) == []
+    assert list(snapshot.job_histories(places.snapshot, 1000, "runs", "no such job")) == []
     collector.collect(places)
-    assert (len(list(snapshot.stories(places.snapshot, 1000, "runs"))), faults(places)) == (3, {"damaged-page": 1})
+    assert (len(list(snapshot.job_histories(places.snapshot, 1000, "runs"))), faults(places)) == (
+        3,
+        {"damaged-page": 1},
+    )
 
 
 def test_a_damaged_manifest_is_counted_and_published_again(places):
@@ -218,8 +221,8 @@ def test_parts_that_come_one_by_one_and_twice_add_up_as_they_would_together(plac
     parts = list(map(part, range(12)))
     for each in (*parts, *parts):
         send(places, each)
-    (story,) = reader.all_stories(places)
-    assert story.run == merge_parts(parts)
+    (job_history,) = reader.all_job_histories(places)
+    assert job_history.run == merge_parts(parts)
     with contextlib.closing(sqlite3.connect(places.store)) as db:
         assert db.execute("SELECT count(*) FROM parts").fetchone() == (4,)  # three hosts, and the job's own command
 

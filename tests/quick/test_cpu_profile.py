@@ -67,7 +67,7 @@ def profile_of(request, needs):
         with subprocess.Popen(words, stdin=subprocess.PIPE) as process:
             job = Job(Allocation("id", "part", os.getuid(), "local", "1", time.time()))
             tracker.update()
-            tracker.add(job.tally, process.pid, None)
+            tracker.add(job.counters, process.pid, None)
             job.sample_cpus(tracker)
             process.stdin.close()
             while not procfs.stat(process.pid).ended:
@@ -105,7 +105,7 @@ def test_jobfit_run_records_a_profile(rig):
     done = rig.jobfit("run", "--", *ON_ONE_CPU, sys.executable, "-c", THREADS)
     assert done.returncode == 0, done.stderr
     rig.start("submit", "collector")
-    run = rig.story("last").run
+    run = rig.job_history("last").run
     assert share_at(run.cpu_profile, 3.3, 4.7) > 0.6
     assert seconds_at(run.cpu_profile, 0) == pytest.approx(run.usage.elapsed_s, abs=0.5)
 
@@ -124,7 +124,7 @@ def test_a_restart_keeps_the_profile_so_far_and_marks_the_gap(rig):
 
 def test_frozen_time_is_left_out():
     class Busy:
-        def runnable_s(self, tally):
+        def runnable_s(self, counters):
             return job.age_s - job.frozen_s
 
     job = Job(Allocation("id", "part", 0, "local", "1", time.time()))
@@ -137,7 +137,7 @@ def test_frozen_time_is_left_out():
 def test_a_kernel_that_does_not_count_waiting_gives_no_profile(monkeypatch):
     monkeypatch.setattr(procfs, "has_schedstat", lambda: False)
     job, tracker = Job(Allocation("id", "part", 0, "local", "1", time.time())), ProcTracker()
-    tracker.add(job.tally, os.getpid(), None)
+    tracker.add(job.counters, os.getpid(), None)
     for _ in range(2):
         job.sample_cpus(tracker)
         job.began -= 1
@@ -183,14 +183,14 @@ def test_a_run_with_an_impossible_profile_or_relative_is_out_of_bounds(fields):
 def test_a_decision_with_an_impossible_relative_is_out_of_bounds(fields):
     sound = decide("bsub ./a").decision
     assert bounds.fault_of(sound) is None
-    assert "none of jobfit's" in bounds.fault_of(replace(sound, grounds=DecisionContext((), **fields)))
+    assert "none of jobfit's" in bounds.fault_of(replace(sound, context=DecisionContext((), **fields)))
 
 
 class Sleeper:
     """A shell, and the threads beside it, whose run-queue delays the test sets."""
 
     def __init__(self, monkeypatch, others):
-        self.tally, self.waited_ns, self.clock = Counters({1}), 0, itertools.count()
+        self.counters, self.waited_ns, self.clock = Counters({1}), 0, itertools.count()
         monkeypatch.setattr(procfs, "cpu_clock_ns", lambda pid: next(self.clock))
         monkeypatch.setattr(procfs, "threads", lambda pid: range(1, 2 + others))
         monkeypatch.setattr(procfs, "schedstat", lambda pid, tid: (0, self.waited_ns if tid == 1 else 0))
@@ -201,7 +201,7 @@ class Sleeper:
         return True
 
     def read(self):
-        return runnable.with_exit_records(self.tally, self), self.polled.read([1])
+        return runnable.with_exit_records(self.counters, self), self.polled.read([1])
 
 
 @pytest.mark.parametrize(("booked_s", "others", "counted_s"), [(3, 0, 0), (3600, 500, 0), (0.8, 0, 0.8), (3, 500, 3)])
@@ -215,6 +215,6 @@ def test_a_sleep_that_is_booked_as_a_wait_does_not_count(monkeypatch, booked_s, 
 def test_a_sleep_that_is_booked_as_a_wait_in_an_exit_record_does_not_count(monkeypatch):
     shell = Sleeper(monkeypatch, 0)
     shell.read()
-    shell.tally.add_exits([tuple({"pid": 1, "cpu_delay": 60 * 10**9}.get(name, 0) for name in NAMES)])
-    shell.tally.processes.clear()
-    assert runnable.with_exit_records(shell.tally, shell) == 0
+    shell.counters.add_exits([tuple({"pid": 1, "cpu_delay": 60 * 10**9}.get(name, 0) for name in NAMES)])
+    shell.counters.processes.clear()
+    assert runnable.with_exit_records(shell.counters, shell) == 0

@@ -24,26 +24,26 @@ def slurmctld(mib=4000, **carried):
 
 def test_a_carried_opt_out_keeps_the_request_and_the_job_is_tagged():
     plain, spared = slurmctld(), slurmctld(OPT_OUT="1")
-    assert (plain.reply["set.min_mem_per_node"], spared.ruling.record.barrier) == ("300", OPTED_OUT)
+    assert (plain.reply["set.min_mem_per_node"], spared.result.record.barrier) == ("300", OPTED_OUT)
     assert ("set.min_mem_per_node" in spared.reply, "env.JOBFIT_TAG" in spared.reply) == (False, True)
 
 
 def test_a_carried_signature_is_that_of_an_exported_one():
     name = "caf\udce9: a,b"
     exported = decide("sbatch --wrap other", environment={"JOBFIT_SIGNATURE": name}).decision
-    assert slurmctld(SIGNATURE=name).ruling.record.signature == exported.signature
+    assert slurmctld(SIGNATURE=name).result.record.signature == exported.signature
 
 
 def test_a_job_does_not_hand_its_name_on_to_one_that_it_submits_with_nothing_exported():
     parent = slurmctld(SIGNATURE="flow")
     child = slurmctld(2000, SIGNATURE="flow", TAG=parent.reply["env.JOBFIT_TAG"])
-    assert child.ruling.record.signature == slurmctld().ruling.record.signature != parent.ruling.record.signature
+    assert child.result.record.signature == slurmctld().result.record.signature != parent.result.record.signature
 
 
 def test_a_rewritten_request_that_comes_again_keeps_its_tag():
     tag = slurmctld().reply["env.JOBFIT_TAG"]
     again = slurmctld(300, TAG=tag)
-    assert (again.ruling.repeat, again.reply["env.JOBFIT_TAG"]) == (True, tag)
+    assert (again.result.repeat, again.reply["env.JOBFIT_TAG"]) == (True, tag)
 
 
 @pytest.mark.parametrize(

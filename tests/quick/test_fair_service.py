@@ -167,12 +167,12 @@ def test_a_job_of_a_sweep_gets_what_it_would_get_alone(jobs, fit):
 
     def outcome(decider, command, requirement, queue, input_mib):
         message = costly.lsf(command, RES_REQ=requirement, QUEUE=queue)
-        processed = answer(decider, ALICE, {**message, "sizes_files": "1", "input_bytes": str(input_mib << 20)})
-        record, tag = processed.ruling.record, Tag.open(processed.ruling.environment["JOBFIT_TAG"], KEY, ALICE.uid)
+        result = answer(decider, ALICE, {**message, "sizes_files": "1", "input_bytes": str(input_mib << 20)})
+        record, tag = result.result.record, Tag.open(result.result.environment["JOBFIT_TAG"], KEY, ALICE.uid)
         assert (tag.decision_id, tag.input_mib) == (record.id, input_mib if input_mib and command != "bash" else None)
-        return {**vars(record), **vars(tag), "id": 0, "decision_id": 0, "time": 0}, processed.reply["modify"].split(
-            "\n"
-        )[:-2]
+        return {**vars(record), **vars(tag), "id": 0, "decision_id": 0, "time": 0}, result.reply["modify"].split("\n")[
+            :-2
+        ]
 
     shared = pipeline(policy, knowledge)
     assert [outcome(shared, *job) for job in jobs] == [outcome(pipeline(policy, knowledge), *job) for job in jobs]
@@ -194,7 +194,7 @@ def test_the_esubs_guess_makes_one_round_trip_and_changes_nothing(tmp_path, comm
             return wire.to_fields(answers[-1].reply)
 
         hook_client.converse(fields, service)
-        return len(answers), answers[-1].ruling.record.signature, answers[-1].ruling.record.grounds.input_mib
+        return len(answers), answers[-1].result.record.signature, answers[-1].result.record.context.input_mib
 
     trips, signature, _ = converse(dict(request))
     guessed = hook_client.guess_needs(command.encode(), bytes(tmp_path))

@@ -25,10 +25,10 @@ class Node:
         monkeypatch.setattr(guard, "Freeze", lambda *_: SimpleNamespace(thaw=lambda: None))
         self.guard = guard.Guard(self)
 
-    def activity(self, tally):
+    def activity(self, counters):
         return Activity(self.now * self.stalled, self.now * (1 - self.stalled), self.now * self.read_back_mib * MIB)
 
-    def enclosure(self):
+    def memory_pool(self):
         held = sum(job.meter.resident for job in self.jobs)
         return MemoryPool("", 1000 * MIB, 1000 * MIB, 1000 * MIB - held)
 
@@ -40,7 +40,7 @@ class Node:
         job.began, job.meter.resident = self.now, mib * MIB
         job.error_output = SimpleNamespace(tell=self.told.append)
         job.cgroup = SimpleNamespace(
-            name="/jobs/one", enclosure=self.enclosure, evictor=str, freezers=list, protect=int
+            name="/jobs/one", memory_pool=self.memory_pool, evictor=str, freezers=list, protect=int
         )
         self.jobs.append(job)
         self.guard.admit(job)

@@ -178,7 +178,7 @@ def test_exports_reach_slurmctld_through_the_hint():
     def signature(size):
         message = costly.slurm("solve -n $N")
         hint = answer({**message, "op": "slurm-hint", f"env.{EXPORTS}": f"ALL,N={size}"}).reply["hint"]
-        return answer({**message, "env.JOBFIT_HINT": f":{hint}"}).ruling.record.signature
+        return answer({**message, "env.JOBFIT_HINT": f":{hint}"}).result.record.signature
 
     assert signature(10) != signature(90)
 

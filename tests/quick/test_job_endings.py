@@ -56,7 +56,7 @@ def unprivileged(tmp_path, monkeypatch, needs):
         child = subprocess.Popen(["sh", "-c", script])
         children.append(child)
         job = watching.jobs["a"] = Job(Allocation("a", "a", os.getuid(), "local", "pid-1", 0))
-        job.tally.roots[child.pid] = procfs.stat(child.pid).start
+        job.counters.roots[child.pid] = procfs.stat(child.pid).start
         watching.watch_root(job, child.pid)
         os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
         return job

@@ -79,21 +79,21 @@ def exit_of(pid, read_chars=1):
 def test_every_exit_goes_to_its_job_however_pids_are_reused_and_events_are_batched(random):
     tallies, ownership = [Counters(), Counters()], Ownership([3])
     alive = {1: (1, tallies[0]), 2: (2, tallies[1]), 3: (3, None)}  # task: its process and job
-    for pid, tally in enumerate(tallies, 1):
-        ownership.adopt(tally, pid, [pid])
+    for pid, counters in enumerate(tallies, 1):
+        ownership.adopt(counters, pid, [pid])
     expected, forks, exits, read_exits = dict.fromkeys([*tallies, None], 0), [], [], None
     for step in range(300):
         task, action = random.choice(sorted(alive)), random.random()
-        process, tally = alive[task]
+        process, counters = alive[task]
         free = sorted(set(range(4, 12)) - set(alive) - {process for process, _ in alive.values()})
         if action < 0.4 and free:
             child, is_thread = random.choice(free), random.random() < 0.4
-            alive[child] = (process if is_thread else child, tally)
+            alive[child] = (process if is_thread else child, counters)
             forks.append((99 if is_thread else process, child, alive[child][0]))
         elif action < 0.8 and task > 3:
             del alive[task]
             exits.append(exit_of(task, step))
-            expected[tally] += step
+            expected[counters] += step
         elif action > 0.9 and read_exits is None:  # the exits are read first, and the forks a moment later
             read_exits, exits = exits, []
         elif action > 0.9:
@@ -103,9 +103,9 @@ def test_every_exit_goes_to_its_job_however_pids_are_reused_and_events_are_batch
         read_exits, exits = exits, []
     ownership.apply(forks, read_exits)
     ownership.apply([], exits)
-    for tally in tallies:
-        assert tally.totals.get("read_chars", 0) == expected[tally]
-        assert tally.processes == {process for process, owner in alive.values() if owner is tally}
+    for counters in tallies:
+        assert counters.totals.get("read_chars", 0) == expected[counters]
+        assert counters.processes == {process for process, owner in alive.values() if owner is counters}
 
 
 @pytest.mark.parametrize(

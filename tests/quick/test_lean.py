@@ -47,12 +47,12 @@ class Cluster:
 
     def submit(self, line, user=ALICE):
         pipeline = Pipeline(Settings(VERSION, self.site, policy_of(self.policy)), KEY, self.mirror.lookup)
-        self.processed = None
+        self.result = None
         process = pipeline.process
 
         def noting(*arguments, **options):
-            self.processed = process(*arguments, **options)
-            return self.processed
+            self.result = process(*arguments, **options)
+            return self.result
 
         pipeline.process = noting
         words = [word.replace("_", " ") for word in line.split()]
@@ -66,7 +66,7 @@ class Cluster:
         """`profile` is a function of the CPUs that the job got, or what it would show with all that it asks for."""
         for _ in range(times):
             record = self.submit(line, user)
-            tag, cpus = Tag.open(self.processed.environment["JOBFIT_TAG"], KEY, user.uid), record.outcome.granted.cpus
+            tag, cpus = Tag.open(self.result.environment["JOBFIT_TAG"], KEY, user.uid), record.outcome.granted.cpus
             shown = profile(cpus) if callable(profile) else cpu_profile.moved(profile, record.requested.cpus, cpus)
             usage = Usage(elapsed_s=sum(seconds for _, seconds in shown) or 100, demand_mib=demand_mib)
             of_tag = {
@@ -157,7 +157,7 @@ def test_memory_for_each_cpu_keeps_its_ceiling(cluster):
     cluster.run(line)
     outcome = cluster.submit(line).outcome
     assert (outcome.granted.cpus, outcome.ceiling_mib) == (1, 8000)
-    assert cluster.processed.controls.own_memory.each_mib == 8000
+    assert cluster.result.controls.own_memory.each_mib == 8000
 
 
 def test_a_limit_for_each_task_keeps_its_total(cluster):

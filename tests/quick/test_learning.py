@@ -129,7 +129,7 @@ def test_a_lost_snapshot_or_mirror_is_made_again(places):
     known = learn(places, *good_runs(100, 100, 100))
     shutil.rmtree(places.snapshot)
     assert learn(places) == known
-    assert len(list(snapshot.stories(places.snapshot, 1000, "runs"))) == 3
+    assert len(list(snapshot.job_histories(places.snapshot, 1000, "runs"))) == 3
     for path in places.private.glob("mirror.db*"):
         path.write_bytes(b"garbage" * 1000)
     assert learn(places) == known

@@ -46,9 +46,9 @@ def set_by_scheduler(files, limits):
     return files
 
 
-def job_in(directory, limits, *, unified, **ticket):
+def job_in(directory, limits, *, unified, **allocation):
     files = set_by_scheduler(LimitFiles(directory, unified), limits)
-    return Job(Allocation("a", "a", 1000, "lsf", "7", 0, **ticket), limits=LimitState.of(files))
+    return Job(Allocation("a", "a", 1000, "lsf", "7", 0, **allocation), limits=LimitState.of(files))
 
 
 def cap(job, mib):
@@ -114,7 +114,7 @@ def test_a_gpu_job_gets_no_cap_on_cgroup_v1(tmp_path, monkeypatch, controls, uni
     sizes = Resources(reservation_mib=100, **gpus)
     job = job_in(tmp_path / "job", Limits(), unified=unified)
     tag = Tag("ab" * 8, 1000, "cd" * 8, sizes, sizes, controls)
-    job.ticket = interface.issue("lsf", 1000, 1, {"LSB_JOBID": "7", **variables}, tag, Site())
+    job.allocation = interface.issue("lsf", 1000, 1, {"LSB_JOBID": "7", **variables}, tag, Site())
     job.cgroup = (CgroupV2 if unified else CgroupV1)({"" if unified else "memory": tmp_path}, Placing((), "/job"))
     resident_cap.start(job, [job])
     assert (job.capped, job.limits.files.read() != Limits()) == (capped, capped)

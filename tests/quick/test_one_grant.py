@@ -75,7 +75,7 @@ def stored(record):
 
 def steward_case(record, policy):
     matcher = Matcher(policy_of(policy))
-    return Case(record, record.grounds, matcher.enforced_of(record.grounds.rules), Site(), matcher)
+    return Case(record, record.context, matcher.enforced_of(record.context.rules), Site(), matcher)
 
 
 def replayed(record, runs, policy):
@@ -104,7 +104,7 @@ def test_submission_steward_and_replay_agree(words, policy, demands, cpus_used):
     estimate = r_predict.estimate_from("default", list(map(r_predict.sample_of, runs)), demands[-1])
     knowledge = Knowledge(first.signature, estimates=(estimate,))
     submitted = decide(words, policy, knowledge=knowledge).decision.outcome
-    if first.grounds:  # the steward leaves the others alone
+    if first.context:  # the steward leaves the others alone
         case = steward_case(first, policy)
         assert case.own().granted == first.outcome.granted
         assert case.decide(DecisionInputs(knowledge)).granted == submitted.granted

@@ -44,8 +44,8 @@ class Cluster:
         self.mirror.refresh()
 
     def submit(self, words=BSUB, policy=POLICY, site=Site(), environment=None):  # noqa: B008
-        desk = Pipeline(Settings(VERSION, site, policy_of(policy)), KEY, self.mirror.lookup, self.mirror.swap_lack)
-        result = submit(read_submission(words, site, environment or {}, str), plain_counter(desk, ALICE), dry=True)
+        pipeline = Pipeline(Settings(VERSION, site, policy_of(policy)), KEY, self.mirror.lookup, self.mirror.swap_lack)
+        result = submit(read_submission(words, site, environment or {}, str), plain_counter(pipeline, ALICE), dry=True)
         self.outcome, self.sealed = result.decision.outcome, result.environment["JOBFIT_TAG"]
         return Tag.open(self.sealed, KEY, ALICE.uid)
 

@@ -88,4 +88,4 @@ def test_a_limit_that_bmod_raised_or_removed_is_followed(asking):
         job_file = f"{ulimit}; export LS_JOBPID=$$; {asking.hooks}/jobstarter --attach $$; {HOLD}"
         jobs[job_id] = subprocess.run(["sh", "-c", job_file], env=environment, start_new_session=True).returncode
     assert jobs == {"8": 0, "9": 0}
-    assert [asking.story(job_id).run.ceiling_mib for job_id in jobs] == [196, None]
+    assert [asking.job_history(job_id).run.ceiling_mib for job_id in jobs] == [196, None]

@@ -116,7 +116,7 @@ def test_a_share_of_jobs_is_held_back_with_what_it_would_have_got():
     held = [decision for decision in decisions if decision.control]
     assert 30 < len(held) < 70
     assert {(d.outcome.granted.reservation_mib, d.shadow.granted.reservation_mib < 200) for d in held} == {(4000, True)}
-    assert [decision.grounds.resizable for decision in decisions] == [not decision.control for decision in decisions]
+    assert [decision.context.resizable for decision in decisions] == [not decision.control for decision in decisions]
     assert not any(submit(submission, counter, dry=True).decision.control for _ in range(30))
 
 

@@ -48,7 +48,7 @@ def job(
         "server_type": server_type,
     }
     run = made_up_run(0, at, ending, decision_id=str(day), **fields)
-    more = {"mode": "enforce", "grounds": DecisionContext((), resizable=True), "project": text, **more}
+    more = {"mode": "enforce", "context": DecisionContext((), resizable=True), "project": text, **more}
     return run, DecisionRecord(
         str(day), at - 60, 1000, "lsf", "ab" * 8, text, policy="", requested=sizes[0], outcome=Outcome(sizes[1]), **more
     )

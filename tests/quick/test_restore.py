@@ -282,8 +282,8 @@ def test_on_its_node_a_restored_job_is_under_no_cap_but_the_policys(controls, ca
     job = Job(Allocation("id", "part", 0, "lsf", "7", time.time(), tag=tag))
     untouched = ledger.Ledger(ledger.VERSION, ())
     assert as_amended(job, untouched).controls == controls
-    job.ticket = as_amended(job, untouched.with_opt_out(OptOut(ledger.VERSION, "7")))
-    assert job.ticket.controls == Controls(resident_cap_mib=cap_mib)
+    job.allocation = as_amended(job, untouched.with_opt_out(OptOut(ledger.VERSION, "7")))
+    assert job.allocation.controls == Controls(resident_cap_mib=cap_mib)
     job.capped, job.cap_mib = True, cap_mib or 80
     monkeypatch.setattr(resident_cap, "swap_has_room", lambda: True)
     written = []

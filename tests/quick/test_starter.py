@@ -105,10 +105,10 @@ def test_the_job_starter_line_covers_a_compound_command_whole(node):
     job_file = f"{node.hooks}/jobstarter --attach $$; cd /tmp && A=1 true | cat; {HOLD}; exit 3"
     environment = {**node.bsub("compound").environment, "LSB_JOBID": "7", "LSB_JOBINDEX": "2"}
     assert subprocess.run(["sh", "-c", job_file], env=environment, start_new_session=True).returncode == 3
-    run = node.story("7[2]").run
+    run = node.job_history("7[2]").run
     assert 80 < run.usage.demand_mib < 100
     assert run.signature
-    assert node.story("7").run == run
+    assert node.job_history("7").run == run
 
 
 def test_the_thesis_check(node, workload, needs):

@@ -330,7 +330,7 @@ def test_task_prolog_tells_srun_and_the_job_of_cpus_that_changed_while_it_waited
 def test_a_job_from_before_the_policy_sized_cpus_counts_as_given_less_once_the_steward_took_some(rig):
     rig.install().start("submit", "sidecar", "collector")
     submitted = rig.bsub("-n", 4, "-R", "span[hosts=1] rusage[mem=900]", "sleep", 1)
-    decision = rig.story("last").decision
+    decision = rig.job_history("last").decision
     amendment = ledger.Amendment(time.time(), ledger.RESIZED, 100, "learned", cpus=1)
     ledger.write(rig.places, decision.id, ledger.Ledger(ledger.VERSION, (100,), amendments=(amendment,)))
     run = rig.finish(rig.dispatch(submitted, {"LSB_MCPU_HOSTS": "a 1 "}))

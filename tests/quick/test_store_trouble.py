@@ -119,4 +119,4 @@ def test_a_page_that_is_replaced_is_read_again_and_then_skipped(places, monkeypa
         return read(path)
 
     monkeypatch.setattr(Path, "read_bytes", failing)
-    assert len(list(snapshot.stories(places.snapshot, 1000, "runs"))) == found
+    assert len(list(snapshot.job_histories(places.snapshot, 1000, "runs"))) == found

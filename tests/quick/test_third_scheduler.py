@@ -10,7 +10,7 @@ from support.rig import ROOT, Rig, wait_for
 WITH_TOY = f"""
 import sys
 sys.path.append({str(ROOT / "tests")!r})
-from jobcache.schedulers import REGISTRY
+from jobcore.schedulers.traits import REGISTRY
 from support.toy import TOY
 REGISTRY[TOY.name] = TOY
 from jobfit.cli import main
@@ -31,7 +31,7 @@ class ToyRig(Rig):
         starter = [sys.executable, "-c", REGISTER, self.socket("sidecar"), "60", self.places.faults, "start", "toy"]
         environment = {"PATH": os.defpath, "TOY_JOB_ID": str(job_id), **wire.prefixed(self.tsub(), "env.")}
         subprocess.run(["sh", "-c", '"$@" $$; sleep 0.2', "sh", *starter], env=environment, cwd=ROOT, check=True)
-        return self.story(job_id).run
+        return self.job_history(job_id).run
 
 
 def test_its_jobs_are_measured_learned_from_and_lowered(tmp_path):

@@ -87,7 +87,7 @@ def test_its_task_prolog_registers_a_job(old_hooks):
     rig = old_hooks.start("submit", "sidecar", "collector")
     script = f"SLURM_TASK_PID=$$ {rig.hooks}/jobfit-task-prolog; sleep 0.2"
     subprocess.run(["sh", "-c", script], env={"PATH": os.defpath, "SLURM_JOB_ID": "77"}, check=True)
-    assert rig.story(77).run.scheduler == "slurm"
+    assert rig.job_history(77).run.scheduler == "slurm"
 
 
 def test_its_state_opens_whole(old_state):
@@ -95,8 +95,8 @@ def test_its_state_opens_whole(old_state):
     Mirror(old_state).refresh()
     ((knowledge,),) = json.loads(queries.consult(old_state, 0, {"op": "list"})["result"])
     assert (knowledge["label"], knowledge["estimates"][0]["runs"]) == ("sleep", 3)
-    decisions = [story.decision for story in reader.all_stories(old_state)]
-    assert [(each.requested.memory_mib, each.grounds.rules) for each in decisions] == [
+    decisions = [job_history.decision for job_history in reader.all_job_histories(old_state)]
+    assert [(each.requested.memory_mib, each.context.rules) for each in decisions] == [
         (4000, ("learned-reservation",))
     ] * 3
 
@@ -111,17 +111,23 @@ def test_the_source_of_its_learned_value_is_known_without_reading_the_reason(old
     decision_id = Tag.open((sample / "tag").read_text().strip(), site_key.shared_key(old_state), 0).decision_id
     spool.write_batch(old_state.spool, [made_up_run(1, 1, uid=0, decision_id=decision_id)])
     collector.collect(old_state)
-    changes = [change for story in reader.all_stories(old_state) for change in story.decision.outcome.changes]
+    changes = [
+        change for job_history in reader.all_job_histories(old_state) for change in job_history.decision.outcome.changes
+    ]
     assert [change.source for change in changes] == [Source.PREDICTED]
 
 
 def test_its_backup_is_restored(rig, sample):
     rig.places.prepare()
     assert backup.restore(rig.places, sample / "backup") == (3, None)
-    assert len(list(reader.all_stories(rig.places))) == 3
+    assert len(list(reader.all_job_histories(rig.places))) == 3
 
 
 def test_a_sidecar_takes_up_the_running_job_in_the_journal_of_3b821ff(tmp_path):
     shutil.copy(ROOT / "tests/samples/3b821ff/journal", tmp_path / "job")
     ((job, _),) = Journal(tmp_path).load()
-    assert (job.ticket.job_id, job.ticket.tag.requested.memory_mib, job.ticket.reservation_mib) == ("103", 4000, 17)
+    assert (job.allocation.job_id, job.allocation.tag.requested.memory_mib, job.allocation.reservation_mib) == (
+        "103",
+        4000,
+        17,
+    )

@@ -139,7 +139,7 @@ def test_retention_drops_old_runs_with_all_that_they_taught_and_keeps_pins(place
         assert [store.expire(100), store.expire(100)] == [True, False]
     send(places)
     assert (runs_known(places), runs_known(places, OTHER), runs_known(places, "ef" * 8)) == (1, None, 0)
-    assert [len(list(snapshot.stories(places.snapshot, 1000, kind))) for kind in ("runs", "decisions")] == [1, 1]
+    assert [len(list(snapshot.job_histories(places.snapshot, 1000, kind))) for kind in ("runs", "decisions")] == [1, 1]
     with contextlib.closing(sqlite3.connect(places.store)) as db:
         assert "secret" not in "".join(db.iterdump())
 

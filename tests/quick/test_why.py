@@ -60,8 +60,8 @@ def cluster(jobfit, monkeypatch):
 
 def decision(mib=84, name=NEW, uid=ME, scheduler="slurm", ceiling_mib=4000, at=T, **granted):
     outcome = Outcome(Resources(reservation_mib=mib, **granted), ceiling_mib=ceiling_mib)
-    asked, grounds = Resources(reservation_mib=4000, **granted), DecisionContext((), resizable=True)
-    return DecisionRecord(name, at, uid, scheduler, "ab" * 8, "vvp", "enforce", "", asked, outcome, grounds=grounds)
+    asked, context = Resources(reservation_mib=4000, **granted), DecisionContext((), resizable=True)
+    return DecisionRecord(name, at, uid, scheduler, "ab" * 8, "vvp", "enforce", "", asked, outcome, context=context)
 
 
 def run(demand_mib, at, mib=84, ending=Ending.COMPLETED, **more):

@@ -36,8 +36,8 @@ def knowing(predict_mib, server_type="default", **more):
 
 
 def counter_for(policy, site=Site(), knowledge=None, submitter=ALICE):  # noqa: B008
-    desk = Pipeline(Settings(VERSION, site, policy_of(policy)), KEY, lambda uid, signature: knowledge)
-    return plain_counter(desk, submitter)
+    pipeline = Pipeline(Settings(VERSION, site, policy_of(policy)), KEY, lambda uid, signature: knowledge)
+    return plain_counter(pipeline, submitter)
 
 
 def decide(line, policy="default", site=Site(), knowledge=None, environment=None, stdin="", submitter=ALICE):  # noqa: B008

@@ -49,7 +49,7 @@ class Lsf:
 
     def finish(self, job):
         self.wait(job)
-        return self.rig.story(job).run
+        return self.rig.job_history(job).run
 
     def agreed(self, job):
         """What `why` says, which must be what bjobs does of each element's present attempt."""

@@ -184,14 +184,14 @@ class Rig:
     def finish(self, process):
         """Wait for a job, and return its run. The process gains `output`."""
         process.output = process.communicate(timeout=3 * PATIENCE_S)[0]
-        return self.story(process.job_id).run
+        return self.job_history(process.job_id).run
 
-    def stories(self, job_id):
+    def job_histories(self, job_id):
         reply = wire.call(self.socket("submit"), {"op": "why", "job": str(job_id)}, PATIENCE_S)
-        return [codec.decode(JobHistory, story) for story in json.loads(reply["result"])[0]]
+        return [codec.decode(JobHistory, job_history) for job_history in json.loads(reply["result"])[0]]
 
-    def story(self, job_id):
-        return wait_for(lambda: self.stories(job_id), f"the run of job {job_id}")[0]
+    def job_history(self, job_id):
+        return wait_for(lambda: self.job_histories(job_id), f"the run of job {job_id}")[0]
 
     def wait_until_learned(self, signature, runs, uid=None):
         def estimates():

@@ -82,12 +82,12 @@ def ask(**message):
     return json.loads(reply["result"])[0] if "result" in reply else []
 
 
-def stories(job):
-    return [codec.decode(JobHistory, story) for story in ask(op="why", job=job)]
+def job_histories(job):
+    return [codec.decode(JobHistory, job_history) for job_history in ask(op="why", job=job)]
 
 
 def run_of(job):
-    return wait_for(lambda: next((s.run for s in stories(job) if s.run), None), f"the run of job {job}", 200)
+    return wait_for(lambda: next((s.run for s in job_histories(job) if s.run), None), f"the run of job {job}", 200)
 
 
 def wait_until_learned(signature, runs):

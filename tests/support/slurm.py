@@ -189,7 +189,7 @@ class Slurm:
 
     def finish(self, job_id):
         """Wait for a job, and return its run."""
-        return self.rig.story(job_id).run if self.wait(job_id) else None
+        return self.rig.job_history(job_id).run if self.wait(job_id) else None
 
     def wait(self, job_id):
         return wait_for(lambda: not self.run("squeue", "-h", "-j", job_id).stdout, f"job {job_id}", 300)

@@ -28,59 +28,61 @@ class _Advice(NamedTuple):
     reason: str  # the evidence, or why there is no number
 
 
-def size_cpus(draft: Rewrite, plan: MergedRules, site: Site, known: DecisionInputs, default_s: Optional[int]) -> None:
+def size_cpus(
+    rewrite: Rewrite, rules: MergedRules, site: Site, inputs: DecisionInputs, default_s: Optional[int]
+) -> None:
     """Lower the job's CPUs, or note why not. `default_s` is the walltime that it gets if it names none."""
-    asked, step = number(draft.now.cpus), draft.request.form.cpu_step
-    if not plan.actions.sizes_cpus or (asked or 0) <= 1:
+    asked, step = number(rewrite.now.cpus), rewrite.request.notation.cpu_step
+    if not rules.actions.sizes_cpus or (asked or 0) <= 1:
         return
     if (asked or 0) <= step:
-        draft.notes.append("its CPUs are kept: it has one for each task, and tasks are never changed")
+        rewrite.notes.append("its CPUs are kept: it has one for each task, and tasks are never changed")
         return
-    if refusal := _why_kept(draft, plan.actions, known):
-        draft.notes.append(f"its CPUs are kept: {refusal}")
+    if refusal := _why_kept(rewrite, rules.actions, inputs):
+        rewrite.notes.append(f"its CPUs are kept: {refusal}")
         return
-    walltime_s = default_s if draft.now.walltime_s is ABSENT else number(draft.now.walltime_s)
-    types = possible_server_types(site, draft.request.placement)
-    each = [_advise(draft, plan.actions, known, name, walltime_s) for name in types]
+    walltime_s = default_s if rewrite.now.walltime_s is ABSENT else number(rewrite.now.walltime_s)
+    types = possible_server_types(site, rewrite.request.placement)
+    each = [_advise(rewrite, rules.actions, inputs, name, walltime_s) for name in types]
     cpus, reason = max(each, key=lambda advice: advice.cpus or float("inf"))
     if cpus is None:
-        draft.notes.append(f"its CPUs are kept: {reason}")
+        rewrite.notes.append(f"its CPUs are kept: {reason}")
     elif round_up(cpus, step) >= (asked or 0):
-        draft.notes.append("its CPUs are kept: fewer would slow it by more than the budget")
+        rewrite.notes.append("its CPUs are kept: fewer would slow it by more than the budget")
     else:
-        draft.set("cpus", cpus, plan.source["cpus"].name, reason, source=Source.PREDICTED)
+        rewrite.set("cpus", cpus, rules.source["cpus"].name, reason, source=Source.PREDICTED)
 
 
-def _why_kept(draft: Rewrite, actions: Actions, known: DecisionInputs) -> Optional[str]:
+def _why_kept(rewrite: Rewrite, actions: Actions, inputs: DecisionInputs) -> Optional[str]:
     """What rules out fewer CPUs whatever its runs show."""
-    request, now = draft.request, draft.now
-    if barrier := known.barrier(request, actions) or draft.why_fixed("cpus"):
+    request, now = rewrite.request, rewrite.now
+    if barrier := inputs.barrier(request, actions) or rewrite.why_fixed("cpus"):
         return barrier
-    if known.held_back or known.probe:
-        return HELD_BACK if known.held_back else f"its size is {PROBED}"
+    if inputs.held_back or inputs.probe:
+        return HELD_BACK if inputs.held_back else f"its size is {PROBED}"
     if now.hosts != 1:
         return "it may run on several hosts"
-    if request.traits.counts_tasks and request.form.cpu_step > 1:
+    if request.traits.counts_tasks and request.notation.cpu_step > 1:
         return "it lays out its tasks on cores"
-    if known.starts_steps or not request.form.cpus_may_shrink:
+    if inputs.starts_steps or not request.notation.cpus_may_shrink:
         return "it starts steps or tasks, which may ask for all of them"
     if now.memory_mib is None and not request.traits.reservation_is_optional:
         return "it names no memory, and its default may follow its CPUs"
-    if (limit := request.form.limit) and limit.per == "cpus":
+    if (limit := request.notation.limit) and limit.per == "cpus":
         if number(now.limit_mib) is None:
             return "it names no memory limit, and its queue's would follow its CPUs"
-        return draft.why_fixed("limit_mib")
+        return rewrite.why_fixed("limit_mib")
     return None
 
 
 def _advise(
-    draft: Rewrite, actions: Actions, known: DecisionInputs, server_type: str, walltime_s: Optional[int]
+    rewrite: Rewrite, actions: Actions, inputs: DecisionInputs, server_type: str, walltime_s: Optional[int]
 ) -> _Advice:
-    chosen = known.choose(server_type)
-    if (refusal := why_not_sized(draft.request, known, server_type, chosen)) or chosen is None:
+    chosen = inputs.choose(server_type)
+    if (refusal := why_not_sized(rewrite.request, inputs, server_type, chosen)) or chosen is None:
         return _Advice(None, refusal or "")
     estimate, need = chosen.estimate, chosen.estimate.cpu_need
-    runs_needed = max(known.min_runs, MIN_RUNS) if chosen.basis is Basis.FAMILY else known.min_runs
+    runs_needed = max(inputs.min_runs, MIN_RUNS) if chosen.basis is Basis.FAMILY else inputs.min_runs
     if need is None or need.runs < runs_needed:
         return _Advice(None, f"{need.runs if need else 0} of the {runs_needed} runs with a CPU profile needed")
     if estimate.steps is not False:
@@ -88,23 +90,23 @@ def _advise(
     budget = below_demand.DEFAULT_BUDGET if actions.slowdown_budget is None else actions.slowdown_budget
     if need.starved > _STARVED * budget:
         return _Advice(None, f"a run with fewer took {need.starved:.0%} longer, so it has its own until one ends well")
-    allowed = _allowed(walltime_s, known, chosen, budget)
+    allowed = _allowed(walltime_s, inputs, chosen, budget)
     if allowed < 0:
         return _Advice(None, "its walltime is under twice the time that it may need")
     cpus = need.fewest(allowed, _ALL_TOLD * budget)
     if chosen.basis in MARGINS and walltime_s:  # it must fit even if, unlike those jobs, it uses all that it asks for
-        cpus = max(cpus, math.ceil((number(draft.now.cpus) or 1) * _longest_s(known, chosen) / walltime_s))
+        cpus = max(cpus, math.ceil((number(rewrite.now.cpus) or 1) * _longest_s(inputs, chosen) / walltime_s))
     runs = whose_runs(need.runs, Basis.OWN if chosen.basis is Basis.VARIANT else chosen.basis)
     return _Advice(cpus, f"by the CPU profile of {runs}, {cpus} would add at most {need.extra(cpus):.1%} to its time")
 
 
-def _allowed(walltime_s: Optional[int], known: DecisionInputs, chosen: Chosen, budget: float) -> float:
+def _allowed(walltime_s: Optional[int], inputs: DecisionInputs, chosen: Chosen, budget: float) -> float:
     """The share by which it may be slowed: half the budget on weak grounds, and no more than its walltime can spare."""
     if chosen.basis in MARGINS or walltime_s is None:
         budget /= 2
-    return budget if walltime_s is None else min(budget, walltime_s / _longest_s(known, chosen) - 1)
+    return budget if walltime_s is None else min(budget, walltime_s / _longest_s(inputs, chosen) - 1)
 
 
-def _longest_s(known: DecisionInputs, chosen: Chosen) -> float:
+def _longest_s(inputs: DecisionInputs, chosen: Chosen) -> float:
     """What the job's walltime has to leave room for, before any slowdown."""
-    return _WALLTIME_MARGIN * max(chosen.estimate.elapsed_s or 0, 1) * max(input_growth(chosen.estimate, known), 1)
+    return _WALLTIME_MARGIN * max(chosen.estimate.elapsed_s or 0, 1) * max(input_growth(chosen.estimate, inputs), 1)

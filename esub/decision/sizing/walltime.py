@@ -25,25 +25,27 @@ def in_minutes(planned: Attempts, own_s: int) -> Attempts:
     return tuple(attempts)
 
 
-def plan_walltime(draft: Rewrite, rule: str, site: Site, known: DecisionInputs, by_memory: Attempts = ()) -> Attempts:
+def plan_walltime(
+    rewrite: Rewrite, rule: str, site: Site, inputs: DecisionInputs, by_memory: Attempts = ()
+) -> Attempts:
     """Asks for the first length of the collector's plan. Returns every attempt, the last at the walltime as it was.
 
     `by_memory` takes the place of the plan's own attempts.
     """
-    own_s = number(draft.now.walltime_s)
-    knowledge = known.knowledge or known.earlier
-    estimates = [knowledge and knowledge.on(name) for name in possible_server_types(site, draft.request.placement)]
-    plans = [e.walltime for e in estimates if e and e.walltime and e.walltime.reruns == known.reruns]
+    own_s = number(rewrite.now.walltime_s)
+    knowledge = inputs.knowledge or inputs.earlier
+    estimates = [knowledge and knowledge.on(name) for name in possible_server_types(site, rewrite.request.placement)]
+    plans = [e.walltime for e in estimates if e and e.walltime and e.walltime.reruns == inputs.reruns]
     if own_s is None or len(plans) < len(estimates):
         lack = "it asks for no walltime to end at" if own_s is None else f"it takes {MIN_JOBS} jobs like it to make one"
-        draft.notes.append(f"no walltime plan: {lack}")
+        rewrite.notes.append(f"no walltime plan: {lack}")
         return ()
     slowest = max(plans, key=lambda plan: plan.attempts[:1] or ((own_s, False),))
     attempts = list(in_minutes(by_memory or slowest.attempts, own_s))
     if not attempts:
-        draft.notes.append("no walltime plan: its own request is cheapest")
+        rewrite.notes.append("no walltime plan: its own request is cheapest")
         return ()
     attempts.append((own_s, False))
     listed = ", ".join(format_seconds(seconds) + " with a checkpoint" * checkpoint for seconds, checkpoint in attempts)
     reason = f"the first of a sequence planned from {slowest.jobs} jobs: {listed}"
-    return tuple(attempts) if draft.set("walltime_s", attempts[0][0], rule, reason) else ()
+    return tuple(attempts) if rewrite.set("walltime_s", attempts[0][0], rule, reason) else ()

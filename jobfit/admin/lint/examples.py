@@ -11,7 +11,7 @@ from esub.pipeline import Pipeline
 from esub.policy.model import PLACE_KEYS, Example
 from esub.request import Submitter, Unreadable
 from esub.routing.moves import text_of
-from esub.scheduler.hook_call import Processed
+from esub.scheduler.hook_call import SubmitResult
 from jobcore import codec
 from jobcore.records import Outcome
 from jobcore.resources import WORDS, describe
@@ -21,12 +21,12 @@ from jobfit.client.hook_emulation import Result, read_submission, submit
 
 def misses(pipeline: Pipeline, example: Example) -> Iterator[str]:
     """Each expectation that the example misses, with the rules in shadow mode enforced."""
-    rulings: list[Optional[Processed]] = []
+    rulings: list[Optional[SubmitResult]] = []
 
     def counter(message: Message) -> Message:
         result = answer(pipeline, Submitter(0, example.user, example.groups), message)
-        rulings.append(result.ruling)
-        return {**result.reply, **({"record": codec.dumps(result.ruling.record)} if result.ruling else {})}
+        rulings.append(result.result)
+        return {**result.reply, **({"record": codec.dumps(result.result.record)} if result.result else {})}
 
     try:
         result = submit(read_submission(example.argv, pipeline.site, {}, str), counter, dry=True)

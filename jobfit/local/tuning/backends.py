@@ -16,7 +16,7 @@ from jobcore import tag
 from jobcore.errors import JobfitError
 from jobcore.records import DecisionRecord, Run
 from jobfit.client.hook_emulation import Result, read_submission, submit
-from jobfit.client.service_client import Transport, stories_of
+from jobfit.client.service_client import Transport, job_histories_of
 from jobfit.context import Context
 from jobfit.local import runner
 from jobfit.local.tuning.cost import Node
@@ -126,8 +126,8 @@ class Cluster(Backend):
         end, found = time.monotonic() + _RUN_PATIENCE_S, dict[str, Run]()
         while True:
             for handle in set(handles) - found.keys():
-                stories = stories_of(self.context, handle, views.warn, str(os.getuid()))
-                if stories and (run := stories[0].run):
+                job_histories = job_histories_of(self.context, handle, views.warn, str(os.getuid()))
+                if job_histories and (run := job_histories[0].run):
                     found[handle] = run
             if len(found) == len(handles) or time.monotonic() > end:
                 return list(found.values())

@@ -118,7 +118,7 @@ def _job(row: Row, table: Table, site: Site, line: int) -> Entry:
         *(row.text("job").removesuffix(index) + index, row.text("user"), request, identity, ending),
         *(checked_mib(row.measure("peak", notation.mib, site.lsf.unit.lower())), *times),
         name="" if request.work.text else name,
-        doubt=SEVERAL_HOSTS if max(_hosts(row, notation), request.form.least_hosts) > 1 else None,
+        doubt=SEVERAL_HOSTS if max(_hosts(row, notation), request.notation.least_hosts) > 1 else None,
         cpu_profile=steady_profile(row.measure("cpu_time", notation.seconds, "s"), times[0]),
     )
 
@@ -148,7 +148,7 @@ def _request(row: Row, notation: CellFormat, site: Site) -> Request:
     request = adapter.read_job(
         {key: value for key, value in parm.items() if value}, site, text("directory"), {}
     ).request
-    hosts = max(_hosts(row, notation), request.form.least_hosts)
+    hosts = max(_hosts(row, notation), request.notation.least_hosts)
     # bjobs shows the limit as it was typed.
     amounts = {"limit_mib": (mib("limit") or 0) * {"task": slots, "host": hosts}.get(site.lsf.limit_per, 1)}
     # LSF's own MEM is the use, in Mbytes or the like. A size that is written otherwise is somebody's request.

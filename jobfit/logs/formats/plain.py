@@ -89,7 +89,7 @@ def neutral_request(
     return Request(
         traits.name,
         Resources(cpus, math.ceil(mib) if mib else ABSENT, ABSENT, math.ceil(walltime_s) if walltime_s else ABSENT),
-        form=Notation(limit=MemoryBasis() if traits.has_separate_limit else None),
+        notation=Notation(limit=MemoryBasis() if traits.has_separate_limit else None),
         placement=Placement((queue,) if queue else ()),
         project=project or None,
     )

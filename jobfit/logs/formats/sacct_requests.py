@@ -97,7 +97,7 @@ def read_request(row: Row, notation: CellFormat, cluster: Cluster) -> Request:
         scheduler="slurm",
         resources=Resources(cpus, memory, ABSENT, _walltime(row, notation), hosts, gpus=gpus or ABSENT),
         work=Work(typed.wrapped, cwd=row.text("directory"), name=row.text("name")),
-        form=Notation(
+        notation=Notation(
             MemoryBasis("cpus" if per_cpu else "host"), cpu_step=min(max(typed.tasks, threads), cpus), gpus_each=gpus
         ),
         placement=Placement(

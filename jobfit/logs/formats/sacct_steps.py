@@ -105,7 +105,7 @@ def job_peak_mib(steps: Sequence[Step], job_s: float, request: Request) -> Optio
     if hosts > 1:
         fullest = sum(step.host_mib for step in throughout) + _on_one_host(launched, job_s, request)
         needed = max(needed, hosts * fullest)
-        if request.form.reservation.per == "host":  # by the CPU, a host with more of them has more memory
+        if request.notation.reservation.per == "host":  # by the CPU, a host with more of them has more memory
             known = max(known, hosts * max(step.task_mib for step in steps))
     return checked_mib(max(min(needed, request.resources.memory_mib or needed), known))
 

@@ -19,7 +19,7 @@ from esub.policy.matching import MergedRules
 from esub.relatives import scope_of
 from esub.request import Request, Submitter, Work
 from esub.routing.facts import given
-from esub.routing.placing import rule_on
+from esub.routing.placing import admit_and_size
 from esub.routing.router import Route
 from esub.settings import Settings
 from esub.signature import imported
@@ -164,7 +164,7 @@ class Decider:
         request, plan = route.request, route.rules
         of_route = (route.chosen, route.moves, route.notes, tuple(given(request)) if plan.admitting else ())
         onward = route.undecided and (route.job, route.user, request.project, request.layout, request.default_memory)
-        of_request = (request.interactive, request.keeps_request, request.not_understood, request.form)
+        of_request = (request.interactive, request.keeps_request, request.not_understood, request.notation)
         of_command = (identity.unlearnable, identity.opted_out, identity.starts_steps, identity.in_workflow, named)
         key = (of_route, onward, request.scheduler, request.placement, request.resources.gpus, of_request, of_command)
         if (setting := self._numbers.setdefault(key, len(self._settings))) == len(self._settings):
@@ -230,7 +230,7 @@ class Decider:
 
     def _decide(self, row: Row, learning: Learning, now: float) -> Decision:
         route = self._settings[row.setting].route._replace(request=self.request(row))
-        return rule_on(route, self._site, self._inputs(row, learning, now)).decision
+        return admit_and_size(route, self._site, self._inputs(row, learning, now)).decision
 
     def _inputs(self, row: Row, learning: Learning, now: float) -> DecisionInputs:
         setting, request, names = self._settings[row.setting], self.request(row), row.names

@@ -69,7 +69,7 @@ class OwnRequests:
             return lowered
         try:
             source = open_source(self._context, None, self._since, math.inf, views.warn)
-            for run in (story.run for story in source.stories):
+            for run in (job_history.run for job_history in source.job_histories):
                 if run and run.requested and not run.imported and was_given_less(run):
                     lowered[user_of(run), run.listed_id].append(_Lowered(run.started, run.requested))
             self._may_lack_some = source.uid is not None or bool(source.cut_short)

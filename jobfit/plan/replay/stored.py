@@ -48,9 +48,11 @@ def untagged_job(run: Run, site: Site) -> tuple[PastJob, tuple[float, float, flo
     return PastJob(run.job_id, user_of(run), request, identity, run.ending, None, elapsed_s, *times), times
 
 
-def past_job(story: JobHistory, site: Optional[Site] = None) -> Optional[tuple[PastJob, tuple[float, float, float]]]:
+def past_job(
+    job_history: JobHistory, site: Optional[Site] = None
+) -> Optional[tuple[PastJob, tuple[float, float, float]]]:
     """None for a run with no valid tag. The store has no job names or arguments, so no rule can match on those."""
-    run, decision = story.run, story.decision
+    run, decision = job_history.run, job_history.decision
     if run is None or run.requested is None or not (run.signature or run.imported):
         return None
     request, identity = recorded.restore(decision or _stand_in(run, run.requested), site or Site())
@@ -111,17 +113,17 @@ def _stand_in(run: Run, requested: Resources) -> DecisionRecord:
     )
 
 
-def group_of(story: JobHistory) -> Optional[str]:
+def group_of(job_history: JobHistory) -> Optional[str]:
     """Enforced, shadow or control. None for a run with no decision."""
-    decision = story.decision
+    decision = job_history.decision
     if decision is None:
         return None
     return CONTROL if decision.control else ENFORCED if decision.mode == "enforce" else SHADOW
 
 
-def score_recorded(story: JobHistory, scores: dict[str, Score], node: Node = DEFAULT_NODE) -> None:
+def score_recorded(job_history: JobHistory, scores: dict[str, Score], node: Node = DEFAULT_NODE) -> None:
     """A job in shadow mode counts with what it would have got. One in the control group counts as it ran."""
-    run, decision, group = story.run, story.decision, group_of(story)
+    run, decision, group = job_history.run, job_history.decision, group_of(job_history)
     if not (run and decision and group and is_usable(run)) or not (asked_mib := decision.requested.memory_mib):
         return
     granted = decision.shadow.granted if group == SHADOW and decision.shadow else run.granted

@@ -36,8 +36,8 @@ def _trace(context: Context, arguments: Namespace) -> Trace:
     else:
         context.catch_up()
         with reader.knowledge_lookup(context.places) as lookup:
-            stories = reader.all_stories(context.places, since)
-            trace = traces.from_store(stories, lookup, context.site, arguments.slowdown)
+            job_histories = reader.all_job_histories(context.places, since)
+            trace = traces.from_store(job_histories, lookup, context.site, arguments.slowdown)
     chosen = np.flatnonzero((trace.submit_s >= since) & (trace.submit_s < until))
     if not len(chosen):
         raise InputError("no job was submitted in that time; widen --since and --until")

@@ -265,17 +265,17 @@ def _reader(table: Table, key: str) -> Callable[[str], float]:
 
 
 def from_store(
-    stories: Iterable[JobHistory], lookup: Callable[[int, str], Optional[Knowledge]], site: Site, budget: float
+    job_histories: Iterable[JobHistory], lookup: Callable[[int, str], Optional[Knowledge]], site: Site, budget: float
 ) -> Trace:
     """A trace of the stored runs, each at its user's own request and with what its signature has learned by today.
 
     `budget` is the slowdown that R_opt may cost.
     """
     columns, slowed = _Columns("the store", "widen --since, import a log, or give --jobs FILE"), 0
-    for story in stories:
-        if story.run is None or (past := past_job(story, site)) is None:
+    for job_history in job_histories:
+        if job_history.run is None or (past := past_job(job_history, site)) is None:
             continue
-        run, (job, (submitted, _, _)) = story.run, past
+        run, (job, (submitted, _, _)) = job_history.run, past
         knowledge = lookup(run.uid, run.signature) if run.signature else None
         inputs = build_inputs(job.request, job.identity, _LEARNING, History(knowledge), now=None)
         if inputs.barrier(job.request, _LEARNING):

@@ -67,8 +67,8 @@ def _read(context: Context, arguments: Namespace, decider: Decider) -> Iterator[
             "the store holds every user's jobs; run this as root or the jobfit account, or add --jobs FILE"
         )
     context.catch_up()
-    for story in reader.all_stories(context.places):
-        if past := stored.past_job(story, context.site):
+    for job_history in reader.all_job_histories(context.places):
+        if past := stored.past_job(job_history, context.site):
             yield decider.row(*past, named=True)
 
 

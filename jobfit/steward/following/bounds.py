@@ -32,42 +32,42 @@ def may_follow(request: Request, actions: Actions, outcome: Outcome, *, both_way
     chosen = (change.source for change in outcome.changes if change.field == "reservation_mib")
     if any(source in (Source.OPTIMAL, Source.PINNED, Source.PROBED) for source in chosen):
         return False
-    if (number(granted.hosts) or request.form.least_hosts) > 1:
+    if (number(granted.hosts) or request.notation.least_hosts) > 1:
         return False
     # An update turns Slurm's memory for each CPU or GPU into one for the node, and a requeue would keep it so.
-    return both_ways or (actions.keeps_limit and request.form.reservation.per not in ("cpus", "gpus"))
+    return both_ways or (actions.keeps_limit and request.notation.reservation.per not in ("cpus", "gpus"))
 
 
 def bounds_of(
     request: Request,
     actions: Actions,
     site: Site,
-    known: DecisionInputs,
+    inputs: DecisionInputs,
     own: Outcome,
     server_type: str,
     *,
     both_ways: bool,
 ) -> Bounds:
     """`own` is the decision on the job with nothing learned."""
-    own_mib, estimate = own.granted.memory_mib or 0, known.knowledge.on(server_type) if known.knowledge else None
+    own_mib, estimate = own.granted.memory_mib or 0, inputs.knowledge.on(server_type) if inputs.knowledge else None
     site_limits = job_bounds.bounds_of(request, site)
-    barrier = known.barrier(request, actions) or within_bounds.why_not_lowered(request, own.granted, site_limits)
-    if reason := barrier or _why_kept(known, estimate, own_mib):
+    barrier = inputs.barrier(request, actions) or within_bounds.why_not_lowered(request, own.granted, site_limits)
+    if reason := barrier or _why_kept(inputs, estimate, own_mib):
         return as_it_started(own_mib, reason, both_ways=both_ways)
-    least_mib = max(_policy_floor(actions, own), _scheduler_floor(request, own, site_limits), known.floor_mib or 0)
+    least_mib = max(_policy_floor(actions, own), _scheduler_floor(request, own, site_limits), inputs.floor_mib or 0)
     # A scheduler that holds limits writes them anew at a change, as it does for a step, and kills what lies above.
     limits = registry.get(request.scheduler).memory_limits
-    if floor := limits.floor(site, known.knowledge, {server_type: estimate}, own_mib, starts_steps=True):
+    if floor := limits.floor(site, inputs.knowledge, {server_type: estimate}, own_mib, starts_steps=True):
         least_mib = max(least_mib, floor.mib)
     if both_ways:
         return Bounds(least_mib, own_mib, both_ways=True)
-    chosen = known.choose(server_type)
+    chosen = inputs.choose(server_type)
     is_own = chosen and chosen.basis in (Basis.OWN, Basis.VARIANT) and estimate and estimate.runs >= MIN_RUNS
-    if not (is_own and chosen and estimate) or why_not_sized(request, known, server_type, chosen):
+    if not (is_own and chosen and estimate) or why_not_sized(request, inputs, server_type, chosen):
         return Bounds(least_mib, own_mib, both_ways=False)
-    if estimate.levelled_off and 1 < input_growth(chosen.estimate, known) <= margin.REACH:
-        known = replace(known, input_mib=chosen.estimate.input_mib)
-    predict_mib, reason = r_predict_for(chosen.estimate, known, basis=chosen.basis)
+    if estimate.levelled_off and 1 < input_growth(chosen.estimate, inputs) <= margin.REACH:
+        inputs = replace(inputs, input_mib=chosen.estimate.input_mib)
+    predict_mib, reason = r_predict_for(chosen.estimate, inputs, basis=chosen.basis)
     return Bounds(least_mib, own_mib, False, predict_mib, reason, estimate.decline)
 
 
@@ -76,8 +76,8 @@ def as_it_started(own_mib: int, reason: str, *, both_ways: bool) -> Bounds:
     return Bounds(own_mib, own_mib, both_ways, least_reason=f"what it started with, since {reason}")
 
 
-def _why_kept(known: DecisionInputs, estimate: Optional[Estimate], own_mib: int) -> Optional[str]:
-    if known.pinned_mib:
+def _why_kept(inputs: DecisionInputs, estimate: Optional[Estimate], own_mib: int) -> Optional[str]:
+    if inputs.pinned_mib:
         return "its signature is pinned"
     if estimate and (estimate.suspended or own_mib > (estimate.failed_mib or math.inf)):
         return "a run of its kind has failed"

@@ -112,7 +112,7 @@ class Follower:
         return cases
 
     def _is_followed(self, case: Case) -> bool:
-        is_ours = case.grounds.resizable and case.record.scheduler == self._queue.name
+        is_ours = case.context.resizable and case.record.scheduler == self._queue.name
         return is_ours and may_follow(case.request, case.plan.actions, case.record.outcome, both_ways=self._both_ways)
 
     def _record_of(self, host: str, job: RunningJob, case: Optional[Case]) -> Optional[Followed]:

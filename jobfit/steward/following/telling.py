@@ -16,13 +16,13 @@ from jobfit.output import views
 _SAME_START_S = 0.01
 
 
-def records_of(story: JobHistory, site: Site) -> list[Followed]:
+def records_of(job_history: JobHistory, site: Site) -> list[Followed]:
     """The steward's records, checked against the scheduler wherever they could be behind it."""
-    run, records = story.run, []
-    for record in story.followed:
+    run, records = job_history.run, []
+    for record in job_history.followed:
         has_ended = run is not None and record.started <= run.started + _SAME_START_S
-        if story.decision and (record.sent or not has_ended):
-            record = _checked(record, story.decision.scheduler, site)
+        if job_history.decision and (record.sent or not has_ended):
+            record = _checked(record, job_history.decision.scheduler, site)
         records.append(record)
     return records
 
@@ -37,9 +37,9 @@ def _checked(record: Followed, name: str, site: Site) -> Followed:
     return record
 
 
-def changes_of(story: JobHistory, records: list[Followed]) -> list[dict[str, Any]]:
+def changes_of(job_history: JobHistory, records: list[Followed]) -> list[dict[str, Any]]:
     """Each change, oldest first. A run has its own list, with no reasons, for when the steward's record is gone."""
-    run, changes = story.run, []
+    run, changes = job_history.run, []
     if run and not any(abs(record.started - run.started) <= _SAME_START_S for record in records):
         changes += [_change(run.job_id, Adjustment(run.started + at_s, mib, "")) for at_s, mib in run.reservations]
     for record in records:

@@ -26,8 +26,8 @@ def has_consent(case: Case, job: Queued) -> bool:
     if case.record.mode != "enforce" or case.shadowed or case.plan.actions.requeue is False:
         return False
     if not case.traits.requeues_by_default:  # so its being rerunnable is consent, which older decisions do not record
-        return case.grounds.may_requeue or job.rerunnable
-    return bool(case.grounds.may_requeue) and job.rerunnable  # its owner may have set Requeue=0 since
+        return case.context.may_requeue or job.rerunnable
+    return bool(case.context.may_requeue) and job.rerunnable  # its owner may have set Requeue=0 since
 
 
 def lowered_mib(seen: Seen, queue: Queue) -> Optional[int]:
@@ -35,7 +35,7 @@ def lowered_mib(seen: Seen, queue: Queue) -> Optional[int]:
     case, entries, (job,) = seen.case, seen.entries, seen.jobs
     if job.stage is not Stage.REQUEUEABLE or not has_consent(case, job):
         return None
-    if not case.grounds.resizable or any(
+    if not case.context.resizable or any(
         (entry.kind, entry.job_id) == (ledger.REQUEUED, job.job_id) for entry in entries.amendments
     ):
         return None

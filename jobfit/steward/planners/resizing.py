@@ -32,7 +32,7 @@ class Resize:
 def wanted_size(seen: Seen, history: History, queue: Queue) -> Optional[Resize]:
     """Return a new size for the waiting jobs of one decision, or None if no change is worth making."""
     case, entries, actions = seen.case, seen.entries, seen.case.plan.actions
-    if not (case.grounds.resizable and (actions.learns or actions.sizes_cpus)) or actions.resize_pending is False:
+    if not (case.context.resizable and (actions.learns or actions.sizes_cpus)) or actions.resize_pending is False:
         return None
     if not queue.may_resize(seen.jobs[0]) or case.keeps_phases(history):
         return None
@@ -79,9 +79,9 @@ def _new_cpus(case: Case, decided: Outcome, jobs: Sequence[Queued], entries: Led
 def writable_mib(case: Case, queue: Queue, job: Queued, mib: int) -> int:
     """The reservation to set for `mib`, on a job with the CPUs that it is to have."""
     own, first = number(case.own().granted.reservation_mib) or 0, case.first_ledger.ours[0]
-    if case.grounds.per == "gpus":  # SLURM_MEM_PER_GPU does not follow an update, so a step would ask for too much
+    if case.context.per == "gpus":  # SLURM_MEM_PER_GPU does not follow an update, so a step would ask for too much
         mib = max(mib, first)
-    if case.grounds.per == "cpus" and case.granted_cpus:
+    if case.context.per == "cpus" and case.granted_cpus:
         own = own and case.share.fit(own, case.resources(job.cpus, own))
         mib = mib and case.share.fit(mib, case.resources(job.cpus, mib))
         first = first if job.cpus == case.granted_cpus else own

@@ -125,14 +125,14 @@ def _place_before_sizing(case: Case, own: Resources, queue: Queue) -> Placing:
     if not record.outcome.moves:
         return STAYS
     lowered, whole = (
-        matcher.narrow(matcher.start(), facts.of_grant(size, case.request.form))
+        matcher.narrow(matcher.start(), facts.of_grant(size, case.request.notation))
         for size in (record.outcome.granted, own)
     )
     for_its_size = {
         rule.name for rule in matcher.rules((lowered.matching & ~whole.matching) | (whole.exempt & ~lowered.exempt))
     }
     last_rule = record.outcome.moves[-1].rule
-    if case.grounds.left_types and last_rule not in {rule.name for rule in matcher.rules(matcher.after_sizing)}:
+    if case.context.left_types and last_rule not in {rule.name for rule in matcher.rules(matcher.after_sizing)}:
         for_its_size.add(last_rule)  # it moved once it was sized, by a rule that the policy has lost since
     moves = [move for move in record.outcome.moves if move.rule in for_its_size and move.field in queue.movable]
     return {move.field: move.before or "" for move in reversed(moves)}

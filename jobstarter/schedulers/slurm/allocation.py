@@ -23,14 +23,14 @@ def is_step(environment: Mapping[str, str]) -> bool:
     return environment.get("SLURM_STEP_ID", "").isdigit()
 
 
-def from_variables(ticket: Allocation, pid: int, environment: Mapping[str, str], site: Site) -> Allocation:
+def from_variables(allocation: Allocation, pid: int, environment: Mapping[str, str], site: Site) -> Allocation:
     """Complete the allocation from a task's variables. Where they cannot be trusted, the result is `in_doubt`."""
     job, attempt = environment["SLURM_JOB_ID"], integer(environment, "SLURM_RESTART_COUNT") or 0
     steps = {step for _, path in interface.membership(pid) for step in re.findall(r"/step_([^/]+)", path)}
-    leads, tag = "batch" in steps if steps else not is_step(environment), ticket.tag
-    ticket = replace(
-        ticket,
-        id=f"slurm.{ticket.uid}.{job}.{attempt}.{ticket.decision_id or ''}",
+    leads, tag = "batch" in steps if steps else not is_step(environment), allocation.tag
+    allocation = replace(
+        allocation,
+        id=f"slurm.{allocation.uid}.{job}.{attempt}.{allocation.decision_id or ''}",
         scheduler=SLURM.name,
         job_id=job,
         restarted=attempt > 0,
@@ -47,26 +47,26 @@ def from_variables(ticket: Allocation, pid: int, environment: Mapping[str, str],
     if array and index is not None:
         # Slurm never clears these two, so a job that an element submits inherits them. job_submit.lua marks an array.
         if str(array) == job or (leads and environment.get("JOBFIT_ARRAY")):
-            ticket = _as_element(ticket, (array, index))
+            allocation = _as_element(allocation, (array, index))
         else:
-            ticket = replace(ticket, in_doubt=True)
+            allocation = replace(allocation, in_doubt=True)
     # A step's variables show the step's memory. A job inherits those of one that submits it, and Slurm replaces only
     # the one in which the job itself has asked, so the tag has to say which that is.
     per = tag.memory_per if tag and leads else None
     each = integer(environment, {"host": "SLURM_MEM_PER_NODE", "cpus": "SLURM_MEM_PER_CPU"}.get(per or "", ""))
     if each:
-        return with_slurm_memory(ticket, each * (ticket.cpus if per == "cpus" else 1), site)
+        return with_slurm_memory(allocation, each * (allocation.cpus if per == "cpus" else 1), site)
     doubtful = replace(
-        ticket,
-        reservation_mib=ticket.reservation_mib if leads and ticket.hosts == 1 else None,
-        in_doubt=ticket.in_doubt or ticket.enforced,
+        allocation,
+        reservation_mib=allocation.reservation_mib if leads and allocation.hosts == 1 else None,
+        in_doubt=allocation.in_doubt or allocation.enforced,
     )
     return with_slurm_memory(doubtful, None, site, integer(environment, "SLURM_GPUS_ON_NODE"))
 
 
-def _as_element(ticket: Allocation, element: tuple[int, int]) -> Allocation:
+def _as_element(allocation: Allocation, element: tuple[int, int]) -> Allocation:
     array, index = element
-    return replace(ticket, aliases=(f"{array}_{index}", str(array)), element=index)
+    return replace(allocation, aliases=(f"{array}_{index}", str(array)), element=index)
 
 
 def _own_memory(tag: Tag) -> Optional[OwnMemory]:
@@ -79,78 +79,83 @@ def _own_memory(tag: Tag) -> Optional[OwnMemory]:
     return OwnMemory(max(tag.requested.memory_mib or 0, tag.controls.ceiling_mib or 0))
 
 
-def with_slurm_memory(ticket: Allocation, mib: Optional[int], site: Site, gpus: Optional[int] = None) -> Allocation:
+def with_slurm_memory(allocation: Allocation, mib: Optional[int], site: Site, gpus: Optional[int] = None) -> Allocation:
     """The allocation with its reservation, own request and ceiling on this node.
 
     `mib` is Slurm's figure for this node. It takes the place of the tag's reservation, which the owner may have
     changed.
     """
-    own, controls = ticket.own_memory, ticket.controls
-    parts = {"cpus": ticket.cpus, "gpus": gpus or 1}.get(own.per, 1) if own else 0
-    own_mib = max(_own_each_mib(ticket, own, mib) * parts, mib or 0) or None if own else None
-    asked = (own and own.keeping is Keeping.WATCH) or is_ceiling_asked(ticket, site)
+    own, controls = allocation.own_memory, allocation.controls
+    parts = {"cpus": allocation.cpus, "gpus": gpus or 1}.get(own.per, 1) if own else 0
+    own_mib = max(_own_each_mib(allocation, own, mib) * parts, mib or 0) or None if own else None
+    asked = (own and own.keeping is Keeping.WATCH) or is_ceiling_asked(allocation, site)
     ceiling = own_mib
     if controls.ceiling_mib and not controls.ceiling_is_limit and not controls.own_memory:
         ceiling = controls.ceiling_mib
     held = asked and site.node.ceilings and not site.slurm.constrain_ram
     return replace(
-        ticket, reservation_mib=mib or ticket.reservation_mib, own_mib=own_mib, ceiling_mib=ceiling if held else None
+        allocation,
+        reservation_mib=mib or allocation.reservation_mib,
+        own_mib=own_mib,
+        ceiling_mib=ceiling if held else None,
     )
 
 
-def _own_each_mib(ticket: Allocation, own: OwnMemory, mib: Optional[int]) -> int:
+def _own_each_mib(allocation: Allocation, own: OwnMemory, mib: Optional[int]) -> int:
     """Return the job's own memory for each of the hosts, GPUs or CPUs that it has. `mib` is Slurm's figure here.
 
     Memory for each CPU is recorded for the CPUs that the decision granted. The job may have more by now: its own
     back, or those that Slurm adds under MaxMemPerCPU. Neither adds to its memory.
     """
-    tag = ticket.tag
+    tag = allocation.tag
     granted = number(tag.granted.cpus) if tag else None
     if own.per != "cpus" or not (tag and granted):
         return own.each_mib
-    cpus = granted * _added_cpus_factor(ticket, ceil_div(tag.granted.memory_mib or 0, granted), granted, mib)
-    if tag.own_cpus and tag.own_cpus <= ticket.cpus:
+    cpus = granted * _added_cpus_factor(allocation, ceil_div(tag.granted.memory_mib or 0, granted), granted, mib)
+    if tag.own_cpus and tag.own_cpus <= allocation.cpus:
         cpus = max(cpus, tag.own_cpus)
     return ceil_div(own.each_mib * granted, cpus)
 
 
-def _added_cpus_factor(ticket: Allocation, granted_each_mib: int, granted_cpus: int, mib: Optional[int]) -> int:
+def _added_cpus_factor(allocation: Allocation, granted_each_mib: int, granted_cpus: int, mib: Optional[int]) -> int:
     """Return the whole number by which MaxMemPerCPU has multiplied the CPUs and divided the memory for each, or 1.
 
     A job that has more CPUs for another reason, such as whole cores, has the same memory for each, and so gets 1.
     """
-    each_mib = (mib or 0) // ticket.cpus
+    each_mib = (mib or 0) // allocation.cpus
     if not 0 < each_mib < granted_each_mib:
         return 1
     factor = ceil_div(granted_each_mib, each_mib)
-    is_split = ceil_div(granted_each_mib, factor) == each_mib and ticket.cpus * ticket.hosts >= granted_cpus * factor
+    is_split = (
+        ceil_div(granted_each_mib, factor) == each_mib and allocation.cpus * allocation.hosts >= granted_cpus * factor
+    )
     return factor if is_split else 1
 
 
-def with_slurm_job(ticket: Allocation, job: SlurmJob, site: Site) -> Allocation:
+def with_slurm_job(allocation: Allocation, job: SlurmJob, site: Site) -> Allocation:
     """The allocation as slurmctld corrects it. A step's environment is its user's, and may hold another job's tag."""
-    tag = ticket.tag if job.decision_id in (None, ticket.decision_id) else None
+    tag = allocation.tag if job.decision_id in (None, allocation.decision_id) else None
     decision_id = job.decision_id or (tag.decision_id if tag else None)
-    own = job.own_memory or (ticket.own_memory if tag and (job.decision_id or ticket.leads) else None)
+    own = job.own_memory or (allocation.own_memory if tag and (job.decision_id or allocation.leads) else None)
     if tag and not tag.enforced:
         own = None
     parts = round(job.reservation_mib / job.each_mib) if job.reservation_mib and job.each_mib else None
-    ticket = replace(
-        ticket,
-        id=f"{ticket.id.rpartition('.')[0]}.{decision_id or ''}",
+    allocation = replace(
+        allocation,
+        id=f"{allocation.id.rpartition('.')[0]}.{decision_id or ''}",
         tag=tag,
         decision_id=decision_id,
         own_memory=own,
         reservation_mib=job.reservation_mib,
-        cpus=parts if parts and own and own.per == "cpus" else ticket.cpus,
+        cpus=parts if parts and own and own.per == "cpus" else allocation.cpus,
         in_doubt=False,
     )
     if job.element:
-        ticket = _as_element(ticket, job.element)
-    return with_slurm_memory(ticket, job.reservation_mib, site, parts)
+        allocation = _as_element(allocation, job.element)
+    return with_slurm_memory(allocation, job.reservation_mib, site, parts)
 
 
-def ask_slurm(ticket: Allocation, site: Site) -> Allocation:
+def ask_slurm(allocation: Allocation, site: Site) -> Allocation:
     """Complete an allocation that is in doubt. This waits for slurmctld."""
-    job = controller.ask(site, ticket.job_id, ticket.uid, ticket.node)
-    return with_slurm_job(ticket, job, site) if job else ticket
+    job = controller.ask(site, allocation.job_id, allocation.uid, allocation.node)
+    return with_slurm_job(allocation, job, site) if job else allocation

@@ -136,7 +136,7 @@ class Keeper(LimitKeeper):
             try:
                 finish()
             except Exception:  # the other tasks still need their limits
-                log.exception("fault while setting the limits of job %s", held.job.ticket.job_id)
+                log.exception("fault while setting the limits of job %s", held.job.allocation.job_id)
 
     def _set(
         self, held: _Held, cgroup: SlurmCgroup, allocation: Allocation, environment: Optional[Mapping[str, str]]

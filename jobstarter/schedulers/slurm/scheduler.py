@@ -47,7 +47,7 @@ class Slurm(NodeScheduler):
             return super().send_ending_signal(job, number, site, background)
         # A trap can end with status 0. Slurm sends the same signals, and does not count the job as completed.
         # The job's id may be only its own word, and root can cancel anybody's job.
-        cancel = partial(slurm_commands.query, site, "scancel", f"--user={job.ticket.uid}", job.ticket.job_id)
+        cancel = partial(slurm_commands.query, site, "scancel", f"--user={job.allocation.uid}", job.allocation.job_id)
         background.run(cancel, partial(_send_unless_cancelled, job, number))
         return True
 

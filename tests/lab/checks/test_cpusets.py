@@ -38,7 +38,7 @@ def start(rig, *options, **how):
 
 def end(rig, job):
     job.communicate("\n")
-    return rig.story(job.job_id).run
+    return rig.job_history(job.job_id).run
 
 
 def cpus(job):

@@ -38,8 +38,8 @@ def test_a_killed_sidecar_harms_no_job_and_loses_no_run(rig, workload):
         job.communicate("\n")
 
     jobs = (ended_before, ends_meanwhile, outlasts, oversteps)
-    before, meanwhile, lasted, stepped = (rig.story(job.job_id).run for job in jobs)
-    assert [len(rig.stories(job.job_id)) for job in jobs] == [1, 1, 1, 1]
+    before, meanwhile, lasted, stepped = (rig.job_history(job.job_id).run for job in jobs)
+    assert [len(rig.job_histories(job.job_id)) for job in jobs] == [1, 1, 1, 1]
     assert (before.ending, before.incomplete) == (Ending.COMPLETED, ())
     assert meanwhile.incomplete == ("the sidecar was down for part of the run",)
     assert (outlasts.returncode, lasted.usage.exit_code) == (7, 7)

@@ -41,7 +41,7 @@ def test_a_spike_between_two_samples_is_caught(rig, workload):
         job.communicate("\n")
     finally:
         subprocess.run(["kill", "-CONT", str(sidecar)], check=True)
-    assert is_close(rig.story(job.job_id).run.usage.demand_mib, 120)
+    assert is_close(rig.job_history(job.job_id).run.usage.demand_mib, 120)
 
 
 @pytest.mark.long

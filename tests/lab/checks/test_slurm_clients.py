@@ -29,7 +29,7 @@ def test_submitit_finishes_a_workflow_whose_last_job_is_resized(slurm):
         cwd="/run/home/alice",
         **as_user("alice"),
     )
-    first = slurm.rig.story(client.stdout.readline().strip()).run
+    first = slurm.rig.job_history(client.stdout.readline().strip()).run
     slurm.rig.wait_until_learned(first.signature, 3, first.uid)
     job, result = client.communicate("\n", timeout=300)[0].split()
     assert (client.returncode, int(result)) == (0, 120 + 720 + 5040)

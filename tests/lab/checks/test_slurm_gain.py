@@ -39,7 +39,7 @@ def test_an_array_gets_the_r_opt_that_tune_found_and_gains_what_was_simulated(sl
     def array(*options):
         job = slurm.sbatch(f"--array=1-{JOBS}", "--mem=30", *options, "--wrap", command)
         slurm.wait(job)
-        runs = [rig.story(f"{job}_{index}").run for index in range(1, JOBS + 1)]
+        runs = [rig.job_history(f"{job}_{index}").run for index in range(1, JOBS + 1)]
         at_once = max(sum(other.started <= run.started < other.ended for other in runs) for run in runs)
         return runs[0].granted.reservation_mib, at_once, max(r.ended for r in runs) - min(r.started for r in runs)
 

@@ -87,7 +87,7 @@ def test_explain_agrees_with_what_slurmctld_hands_the_hook(slurm):
         "--ntasks-per-node=4 --mem=100",
     ):
         job = slurm.sbatch("--hold", *options.split(), script)
-        seen = slurm.rig.story(slurm.decision_id(job)).decision.requested
+        seen = slurm.rig.job_history(slurm.decision_id(job)).decision.requested
         assert decide(["sbatch", *options.split(), script]).decision.requested == seen, options
 
 

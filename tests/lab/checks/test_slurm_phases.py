@@ -53,11 +53,11 @@ def test_the_attempt_after_the_peak_reserves_less_and_may_still_use_all(slurm, w
         assert first[0] == "00:01:00", slurm.rig.jobfit("why", job, user="alice").stdout
         slurm.wait(job)
         second, state = held(slurm, job), slurm.show(job)["JobState"]
-        wait_for(lambda: slurm.rig.stories(job)[0].run.ending is Ending.COMPLETED)
+        wait_for(lambda: slurm.rig.job_histories(job)[0].run.ending is Ending.COMPLETED)
     figure(f"attempts of {first} and {second}")
     assert (state, slurm.output(job)) == ("COMPLETED", "has 1000\n" * 2)
     assert (303 < first[1] < 500, second[1] < 100, "00:20:00" < second[0] < "00:30:00") == (True, True, True)
-    resumed, stopped = (story.run for story in slurm.rig.stories(job))
+    resumed, stopped = (job_history.run for job_history in slurm.rig.job_histories(job))
     assert [(run.granted.reservation_mib, run.attempt, run.goes_on) for run in (stopped, resumed)] == [
         (first[1], 0, True),
         (second[1], 1, False),

@@ -25,7 +25,7 @@ def test_a_script_that_only_cli_filter_can_read_tells_jobs_apart(slurm):
         with open("/run/home/alice/inner.sh", "w") as file:
             file.write(f"#!/bin/sh\n{text}\n")
         job = slurm.sbatch("--hold", "--wrap", "sh inner.sh")
-        return slurm.rig.story(slurm.decision_id(job)).decision
+        return slurm.rig.job_history(slurm.decision_id(job)).decision
 
     first, again, other = signature("aligner a.fq"), signature("aligner b.fq"), signature("sorter a.fq")
     assert first.signature == again.signature != other.signature
@@ -46,10 +46,12 @@ def test_hosts_add_up(slurm, workload):
     script = f"srun {workload} hold 100 2000; srun {workload} hold 50 500; srun {workload} readers 4 1"
     job = slurm.sbatch("-p", "both", "-N", 2, "--mem=300", "--wrap", script)
     slurm.wait(job)
-    run = wait_for(lambda: (r := slurm.rig.story(job).run).usage.read_chars >= 16 * MIB - 8 * KIB and r, "all parts")
+    run = wait_for(
+        lambda: (r := slurm.rig.job_history(job).run).usage.read_chars >= 16 * MIB - 8 * KIB and r, "all parts"
+    )
     assert (sorted(run.hosts), run.incomplete) == (["node1", "node2"], ())
     assert 200 <= run.usage.demand_mib <= 225
-    assert len(slurm.rig.stories(job)) == 1
+    assert len(slurm.rig.job_histories(job)) == 1
 
 
 @pytest.mark.parametrize("trap", ["", "trap 'echo tidied; exit 0' TERM; "], ids=["plain", "with a trap that ends well"])
@@ -97,7 +99,7 @@ def test_a_step_of_an_allocation_is_held_to_the_allocations_memory(slurm, worklo
     run = slurm.finish(done.stdout.strip())
     assert (done.returncode, run.ceiling_mib, run.signature) == (0, 200, None)
     assert is_close(run.usage.demand_mib, 80)
-    assert slurm.rig.story(run.job_id).decision.requested.reservation_mib == 200
+    assert slurm.rig.job_history(run.job_id).decision.requested.reservation_mib == 200
 
 
 @pytest.mark.long

@@ -15,7 +15,7 @@ HOME = Path("/run/home/alice")
 
 def elements(slurm, job, count):
     slurm.wait(job)
-    return [slurm.rig.story(f"{job}_{index}").run for index in range(1, count + 1)]
+    return [slurm.rig.job_history(f"{job}_{index}").run for index in range(1, count + 1)]
 
 
 def test_the_waiting_tail_of_an_array_is_resized(slurm, workload):
@@ -47,7 +47,7 @@ def test_an_over_asking_array_finishes_sooner(slurm, workload, figure):
 
     alone = array(15000)
     with slurm.steward():
-        slurm.rig.jobfit("cache", "forget", slurm.rig.story("last").run.signature, "--user", "alice")
+        slurm.rig.jobfit("cache", "forget", slurm.rig.job_history("last").run.signature, "--user", "alice")
         helped = array(15000)
     figure(f"seconds and jobs at once: {helped} with the steward, and {alone} without")
     assert (alone[1], helped[1] > 3, helped[0] < alone[0]) == (3, True, True)
@@ -86,7 +86,10 @@ def test_a_job_killed_by_its_lowered_reservation_runs_again_as_asked(slurm, work
         slurm.wait(dependant)
     assert (slurm.output(dependant), slurm.show(fixed)["Restarts"]) == ("after\n", "0")
     assert [slurm.show(job)[field] for field in ("JobState", "MinMemoryNode", "Restarts")] == ["COMPLETED", "400M", "1"]
-    second, first = (story.run for story in wait_for(lambda: slurm.rig.stories(job)[1:] and slurm.rig.stories(job)))
+    second, first = (
+        job_history.run
+        for job_history in wait_for(lambda: slurm.rig.job_histories(job)[1:] and slurm.rig.job_histories(job))
+    )
     assert (first.ending, second.ending) == (Ending.NODE_FULL if node else Ending.CEILING, Ending.COMPLETED)
     said = "the node ran out of memory" if node else "this job is being ended"
     assert (slurm.output(job).count("started\n"), f"jobfit: {said}" in slurm.output(job)) == (2, True)
@@ -98,4 +101,4 @@ def test_a_job_killed_by_its_lowered_reservation_runs_again_as_asked(slurm, work
 def test_cli_filter_tells_the_size_of_the_input(slurm, workload):
     (HOME / "it's.dat").write_bytes(bytes(3 << 20))
     job = slurm.sbatch("--hold", "--mem=100", "--wrap", f'{workload} stream 1 "it\'s.dat"')
-    assert slurm.rig.story(slurm.decision_id(job)).decision.grounds.input_mib == 3
+    assert slurm.rig.job_history(slurm.decision_id(job)).decision.context.input_mib == 3

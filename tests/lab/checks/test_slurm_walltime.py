@@ -39,8 +39,8 @@ def test_a_checkpointing_job_outlives_its_first_request_and_its_dependant_runs(s
     first, second, *_, last = slurm.output(job).splitlines()
     assert (first, 10 < int(second.removeprefix("from ")) < 60, last) == ("from 0", True, "done 62")
     assert (slurm.output(dependant), slurm.show(job)["JobState"]) == ("after\n", "COMPLETED")
-    wait_for(lambda: slurm.rig.stories(job)[0].run.ending is Ending.COMPLETED)
-    *_, resumed, stopped = (story.run for story in slurm.rig.stories(job))
+    wait_for(lambda: slurm.rig.job_histories(job)[0].run.ending is Ending.COMPLETED)
+    *_, resumed, stopped = (job_history.run for job_history in slurm.rig.job_histories(job))
     assert (stopped.ending, len(actions(stopped, "checkpoint"))) == (Ending.WALLTIME, 1)
     assert "attempt 2" in actions(resumed, "extended")[0]
     assert "stopped at its walltime" in slurm.rig.jobfit("why", job, user="alice").stdout

@@ -24,7 +24,7 @@ def test_plain_jobs_get_below_their_demand_and_an_array_ends_sooner(slurm, workl
     def array(*options):
         job, pools = slurm.sbatch(f"--array=1-{JOBS}", "--mem=30", *options, "--wrap", command), [0]
         wait_for(lambda: pools.append(zram_pool_mib()) or not slurm.run("squeue", "-hj", job).stdout, "the array", 300)
-        runs = [rig.story(f"{job}_{index}").run for index in range(1, JOBS + 1)]
+        runs = [rig.job_history(f"{job}_{index}").run for index in range(1, JOBS + 1)]
         assert {run.usage.exit_code for run in runs} == {0}
         elapsed_s = max(run.ended for run in runs) - min(run.started for run in runs)
         return runs[0].granted.reservation_mib, round(elapsed_s, 1), round(max(pools), 1)
@@ -33,7 +33,7 @@ def test_plain_jobs_get_below_their_demand_and_an_array_ends_sooner(slurm, workl
         with swap_on("zram"):
             for count in range(1, MOST_RUNS + 1):
                 slurm.wait(job := slurm.sbatch("--mem=30", "--wrap", command))
-                run = rig.story(job).run
+                run = rig.job_history(job).run
                 figure(f"run {count}: {run.granted.reservation_mib} MiB, {actions(run, 'resident-cap')}")
                 rig.wait_until_learned(run.signature, count, run.uid)
                 if run.granted.reservation_mib <= LEFT_MIB // 3:

@@ -38,11 +38,11 @@ class Toy(Scheduler):
 
     def answer(self, call):
         request = read_request(call.message)
-        processed = call.process(request, call.identify(request.work))
-        asked, granted = vars(request.resources), vars(processed.outcome.granted)
+        result = call.process(request, call.identify(request.work))
+        asked, granted = vars(request.resources), vars(result.outcome.granted)
         fields = {f"set.{name}": str(value) for name, value in granted.items() if value != asked[name]}
-        fields.update({f"env.{name}": value for name, value in processed.environment.items()})
-        return HookReply(fields, request, processed, terminal=True)
+        fields.update({f"env.{name}": value for name, value in result.environment.items()})
+        return HookReply(fields, request, result, terminal=True)
 
     def read_command_line(self, words, site, environment, read_stdin):
         end = words.index("--")

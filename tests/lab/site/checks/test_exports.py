@@ -55,4 +55,4 @@ def test_the_users_variables_count_and_the_job_gets_only_what_was_exported(signa
     lowered = site.run_of(waiting["file"])
     assert (lowered.granted.reservation_mib, lowered.ceiling_mib) == (100, 600)
     decisions = [re.search(r"jobfit=(\w+)", text)[1] for text in shown.values()]
-    assert all(site.stories(decision)[0].decision.grounds.may_requeue for decision in decisions)
+    assert all(site.job_histories(decision)[0].decision.context.may_requeue for decision in decisions)

@@ -93,7 +93,9 @@ def test_no_job_is_lost_with_the_nfs_server_stopped_and_the_sidecar_killed(lower
         site.root("systemctl start nfs-server")
     assert all(site.run_of(job).ceiling_mib == 600 for job in jobs)
     time.sleep(10)
-    assert [len([story for story in site.stories(job) if story.run]) for job in jobs] == [1] * len(jobs)
+    assert [len([job_history for job_history in site.job_histories(job) if job_history.run]) for job in jobs] == [
+        1
+    ] * len(jobs)
 
 
 def test_off_with_restore_gives_a_waiting_job_its_request_back(lowered):

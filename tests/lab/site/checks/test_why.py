@@ -121,7 +121,7 @@ def test_requeued_after_a_kill_shows_each_attempt_apart(lowered, steward):
     with site.policy("rules: [{reservation: optimal, memory_limit: reservation}]"):
         site.pin(*site.teach(("tied", ASKED, "sleep 1")), 57)
         job = site.sbatch(f"{ASKED} --requeue", site.script(site.HOME / "tied", "workload hold 300 2000", "tied"))
-        wait_for(lambda: len(site.stories(job)) == 2, "the second attempt", 400)
+        wait_for(lambda: len(site.job_histories(job)) == 2, "the second attempt", 400)
         site.wait(job)
     told = agreed(job)
     (first,) = told["other_attempts"]
