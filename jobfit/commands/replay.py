@@ -19,6 +19,7 @@ from jobcache.store.reader import all_job_histories
 from jobcore.errors import InputError, JobfitError
 from jobfit import period
 from jobfit.context import Context
+from jobfit.logs import stored
 from jobfit.logs.asking import cluster as asking
 from jobfit.logs.asking import lsf as asking_lsf
 from jobfit.logs.asking import slurm as asking_slurm
@@ -26,11 +27,12 @@ from jobfit.logs.asking.cluster import Cluster, Nodes
 from jobfit.logs.log import Log, timed
 from jobfit.logs.repeats import distinct_jobs
 from jobfit.output import files, spreadsheet, views
-from jobfit.plan.replay import doubts, forms, page, scenarios, stored
+from jobfit.plan.replay import doubts, forms, page, scenarios
 from jobfit.plan.replay.engine import Replay, Result, TimedGrant
 from jobfit.plan.replay.own_requests import OwnRequests
 from jobfit.plan.replay.pricing import price_of
 from jobfit.plan.replay.score import DEFAULT_NODE, Node, Score
+from jobfit.plan.replay.stored import score_recorded
 from jobfit.plan.replay.timelines import Timelines
 from jobfit.report.cluster import ClusterFacts
 
@@ -189,7 +191,7 @@ def _read_store(
         advance(1)
         if job_history.run and not within[0] <= job_history.run.ended <= within[1]:
             continue
-        stored.score_recorded(job_history, recorded, node)
+        score_recorded(job_history, recorded, node)
         if job_history.run:
             past = stored.past_job(job_history, context.site) or stored.untagged_job(job_history.run, context.site)
             for replay in replays:

@@ -18,7 +18,7 @@ from jobcore.records import DecisionRecord, Fault, Run, Source
 from jobcore.resources import UNKNOWN
 from jobcore.service.faults import by_teller
 from jobcore.site.model import Site
-from jobfit.plan.replay.stored import CONTROL, ENFORCED, group_of, user_of
+from jobfit.logs.stored import CONTROL, ENFORCED, group_of, user_of
 from jobfit.report.charges import Charge, charge_of
 from jobfit.report.cluster import ClusterFacts
 from jobfit.report.harm import harm_of

@@ -15,8 +15,8 @@ from jobcore import codec
 from jobcore.records import DecisionRecord
 from jobcore.resources import number
 from jobcore.site.model import Site
+from jobfit.logs.stored import past_job
 from jobfit.plan.replay.engine import Replay
-from jobfit.plan.replay.stored import past_job
 from jobfit.steward.cases import Case
 from support.deciding import decide, knowing, made_up_run, policy_of
 

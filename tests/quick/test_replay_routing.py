@@ -6,7 +6,7 @@ from dataclasses import replace
 from esub.settings import VERSION, Settings
 from jobcache.shared_fs.snapshot import JobHistory
 from jobcore.site.model import Site
-from jobfit.plan.replay import stored
+from jobfit.logs import stored
 from jobfit.plan.replay.engine import Replay
 from support.deciding import decide, made_up_run, policy_of
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Optional
 
 from jobcore.units import format_mib
+from jobfit.logs import stored
 from jobfit.logs.log import Log
 from jobfit.output import views
 from jobfit.output.views import Json
-from jobfit.plan.replay import stored
 from jobfit.plan.replay.engine import Result
 from jobfit.plan.replay.pricing import Price
 from jobfit.plan.replay.score import Node, Score

@@ -14,8 +14,8 @@ from jobcore.errors import JobfitError
 from jobcore.resources import UNKNOWN, Resources, number
 from jobfit.context import Context
 from jobfit.logs.past_job import PastJob
+from jobfit.logs.stored import user_of
 from jobfit.output import views
-from jobfit.plan.replay.stored import user_of
 from jobfit.report.sources import open_source
 
 _CLOCKS_DIFFER_S = 300

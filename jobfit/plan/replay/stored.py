@@ -1,124 +1,15 @@
-"""The store's runs as past jobs, and what was in fact decided for them."""
+"""Scores the decisions that were in fact made for the store's runs."""
 
 from __future__ import annotations
 
-import functools
-import math
-from dataclasses import replace
-from typing import Optional
-
-from esub.decision import recorded
-from esub.policy.model import GIVEN_KEYS
-from esub.request import OPTIONS
-from esub.submitters import submitter_of
-from jobcache.learning.cpu_profile import Profile, moved, stretch
-from jobcache.learning.samples import fewer_cpus, is_usable, sample_of
+from jobcache.learning.cpu_profile import stretch
+from jobcache.learning.samples import is_usable
 from jobcache.shared_fs.snapshot import JobHistory
-from jobcore.records import DecisionRecord, Outcome, Run
-from jobcore.resources import ABSENT, Resources, number
-from jobcore.site.model import Site
-from jobfit.logs.past_job import PastJob
+from jobcore.resources import number
+from jobfit.logs.stored import SHADOW, group_of
 from jobfit.plan.replay import following
 from jobfit.plan.replay.score import DEFAULT_NODE, Holding, Node, Piece, Score
 from jobfit.plan.replay.timelines import spans_of
-
-GROUPS = ENFORCED, SHADOW, CONTROL = "enforced", "shadow", "control"
-
-
-@functools.lru_cache(maxsize=100_000)
-def _name_of(uid: int) -> str:
-    return submitter_of(uid).name
-
-
-def user_of(run: Run) -> str:
-    return (run.imported and run.imported.user) or _name_of(run.uid)
-
-
-def held_without_tag(run: Run) -> Resources:
-    """Return what a job with no valid tag kept from others. Where the scheduler did not say, its use stands in."""
-    each, hosts = run.untagged or Resources(), run.expected_hosts
-    mib = (number(each.reservation_mib) or 0) * hosts or math.ceil(run.usage.demand_mib or 0)
-    return Resources((number(each.cpus) or 1) * hosts, mib or ABSENT, hosts=hosts)
-
-
-def untagged_job(run: Run, site: Site) -> tuple[PastJob, tuple[float, float, float]]:
-    """Return a run with no valid tag as a job that no policy can size, so that it still counts among all jobs."""
-    request, identity = recorded.restore(_stand_in(run, held_without_tag(run)), site)
-    times, elapsed_s = (run.started, run.started, run.ended), run.usage.elapsed_s or 0
-    return PastJob(run.job_id, user_of(run), request, identity, run.ending, None, elapsed_s, *times), times
-
-
-def past_job(
-    job_history: JobHistory, site: Optional[Site] = None
-) -> Optional[tuple[PastJob, tuple[float, float, float]]]:
-    """None for a run with no valid tag. The store has no job names or arguments, so no rule can match on those."""
-    run, decision = job_history.run, job_history.decision
-    if run is None or run.requested is None or not (run.signature or run.imported):
-        return None
-    request, identity = recorded.restore(decision or _stand_in(run, run.requested), site or Site())
-    identity = replace(identity, input_mib=run.input_mib)
-    submitted = decision.time if decision else run.imported.submitted if run.imported else run.started
-    peak_mib = run.usage.demand_mib if run.imported or run.ending.for_memory or not run.incomplete else None
-    times = (submitted, run.started, run.ended)
-    profile: Profile = run.cpu_profile
-    elapsed_s = run.usage.elapsed_s or 0
-    if (had := fewer_cpus(run)) and run.own_cpus:  # as it would have run with its own
-        profile, elapsed_s = moved(profile, had, run.own_cpus), elapsed_s * stretch(profile, had, run.own_cpus)
-    job = PastJob(run.job_id, user_of(run), request, identity, run.ending, peak_mib, elapsed_s, *times)
-    job = job._replace(steps=sample_of(run).steps if not run.imported else False, cpu_profile=profile)
-    return (_as_typed(job, decision) if decision else job), times
-
-
-def _as_typed(job: PastJob, record: DecisionRecord) -> PastJob:
-    """The job before any rule moved it, with what its record shows of it."""
-    if record.given is None:
-        return job
-    asked, typed, request = recorded.placement_of(record), frozenset(record.given), job.request
-    placement = replace(
-        request.placement,
-        queues=tuple(filter(None, (asked["queue"] or "").split(","))),
-        by_default="queue" not in typed,
-        qos=asked["qos"],
-        constraint=asked["constraint"],
-        exclusive="exclusive" in typed,
-    )
-    request = replace(
-        request,
-        placement=placement,
-        project=asked["project"],
-        layout=typed & {"hosts", "tasks", "host_list"},
-        default_memory="memory" not in typed,
-    )
-    without_values = typed & {"licences", *OPTIONS}
-    return job._replace(request=request, shows=frozenset({"given", *GIVEN_KEYS}) - without_values)
-
-
-def _stand_in(run: Run, requested: Resources) -> DecisionRecord:
-    """What a decision would have recorded, for an imported run or one whose own has not arrived."""
-    origin = run.imported
-    return DecisionRecord(
-        id="",
-        time=run.started,
-        uid=run.uid,
-        scheduler=run.scheduler,
-        signature=run.signature or "",
-        label=origin.label if origin else "",
-        mode="off",
-        policy="",
-        requested=requested,
-        outcome=Outcome(requested),
-        queue=origin.queue if origin else None,
-        project=origin.project if origin else None,
-        barrier=None if run.signature else "what it ran is unknown",
-    )
-
-
-def group_of(job_history: JobHistory) -> Optional[str]:
-    """Enforced, shadow or control. None for a run with no decision."""
-    decision = job_history.decision
-    if decision is None:
-        return None
-    return CONTROL if decision.control else ENFORCED if decision.mode == "enforce" else SHADOW
 
 
 def score_recorded(job_history: JobHistory, scores: dict[str, Score], node: Node = DEFAULT_NODE) -> None:

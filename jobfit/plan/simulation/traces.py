@@ -27,11 +27,11 @@ from jobcore.site.model import Site
 from jobfit.logs import log as logs
 from jobfit.logs.node_lists import is_total
 from jobfit.logs.past_job import PastJob, Row
+from jobfit.logs.stored import past_job
 from jobfit.logs.tables.lines import open_lines
 from jobfit.logs.tables.table import Table, find_header
 from jobfit.logs.tables.values import SECONDS_OF, is_missing
 from jobfit.output import views
-from jobfit.plan.replay.stored import past_job
 from jobfit.plan.simulation import sheets
 from jobfit.plan.simulation.engine import Floats, Ints
 from jobfit.plan.simulation.model import NO_SIGNATURE, PER_MIB, Trace

@@ -12,9 +12,9 @@ from jobcache.store import reader
 from jobcore.errors import InputError, JobfitError
 from jobfit import period
 from jobfit.context import Context
+from jobfit.logs import stored
 from jobfit.logs.log import Log, timed
 from jobfit.output import views
-from jobfit.plan.replay import stored
 from jobfit.plan.replay.deciding import Decider, Row
 from jobfit.plan.simulation import traces
 from jobfit.plan.simulation.learning_cluster import SCHEDULERS, LearningCluster
