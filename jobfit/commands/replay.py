@@ -16,6 +16,7 @@ from typing import Optional
 from esub.scheduler import registry
 from esub.scheduler.cluster_watch import ask_and_apply
 from jobcache.store.reader import all_job_histories
+from jobcore.cost import DEFAULT_NODE, Node
 from jobcore.errors import InputError, JobfitError
 from jobfit import period
 from jobfit.context import Context
@@ -31,7 +32,7 @@ from jobfit.plan.replay import doubts, forms, page, scenarios
 from jobfit.plan.replay.engine import Replay, Result, TimedGrant
 from jobfit.plan.replay.own_requests import OwnRequests
 from jobfit.plan.replay.pricing import price_of
-from jobfit.plan.replay.score import DEFAULT_NODE, Node, Score
+from jobfit.plan.replay.score import Score
 from jobfit.plan.replay.stored import score_recorded
 from jobfit.plan.replay.timelines import Timelines
 from jobfit.report.cluster import ClusterFacts

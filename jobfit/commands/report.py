@@ -5,10 +5,10 @@ from __future__ import annotations
 from argparse import Namespace
 
 from esub.submitters import submitter_of
+from jobcore.cost import Node
 from jobfit import period
 from jobfit.context import Context
 from jobfit.output import files, views
-from jobfit.plan.replay.score import Node
 from jobfit.report import forms
 from jobfit.report.advice import Adviser
 from jobfit.report.cluster import ClusterFacts

@@ -10,10 +10,10 @@ from typing import NamedTuple, Optional
 from jobcache.learning.cpu_profile import stretch
 from jobcache.learning.r_opt import stall_s
 from jobcache.shared_fs import ledger
+from jobcore.cost import Holding, Node
 from jobcore.records import DecisionRecord, Ending, Run
 from jobcore.resources import ABSENT, UNKNOWN, UNLIMITED, Amount, Resources, number
 from jobfit.logs.stored import held_without_tag
-from jobfit.plan.replay.score import Holding, Node
 
 # Demand leaves out the kernel's own pages for the job, so one that is killed at its request reads a little less.
 _AT_ITS_REQUEST = 0.9

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, Optional
 
 from esub.scheduler import registry
+from jobcore.cost import DEFAULT_NODE, Node
 from jobcore.errors import JobfitError
 from jobcore.records import DecisionRecord, Run
 from jobcore.resources import Amount
@@ -16,7 +17,6 @@ from jobcore.site.model import Site
 from jobfit.logs.asking import lsf, slurm
 from jobfit.logs.asking.cluster import Nodes
 from jobfit.logs.past_job import PastJob
-from jobfit.plan.replay.score import DEFAULT_NODE, Node
 
 _ASK_NODES = {SLURM.name: slurm.ask_nodes, LSF.name: lsf.ask_nodes}
 _CLOCKS_DIFFER_S = 300

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Optional
 
+from jobcore.cost import Node
 from jobcore.site.model import Site
 from jobfit.logs.log import Log
-from jobfit.plan.replay.score import Node
 
 DEFAULT_S = 30 * 86400
 EARLIEST = 1_000_000_000  # in 2001, before either scheduler's present logs

@@ -12,6 +12,7 @@ from typing import Optional
 
 from esub.lsf import configuration
 from esub.lsf.cluster.asking import ask_cluster
+from jobcore.cost import Node
 from jobcore.errors import JobfitError
 from jobcore.findings import output_of
 from jobcore.site.model import Site
@@ -22,7 +23,6 @@ from jobfit.logs.log import Log
 from jobfit.logs.past_job import PastJob
 from jobfit.logs.plausibility import PAGE_CACHE
 from jobfit.logs.tables.lines import open_lines
-from jobfit.plan.replay.score import Node
 
 _ELSEWHERE = "run this on the management host as LSF's administrator, or give a copy of lsb.acct as a FILE"
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO
 
 from esub.slurm.cluster import parse_config, parse_settings
+from jobcore.cost import CpuOnlyNode, Node, UnsharedNode
 from jobcore.errors import JobfitError
 from jobcore.schedulers import slurm_commands
 from jobcore.site.model import Site
@@ -24,7 +25,6 @@ from jobfit.logs.log import Log
 from jobfit.logs.past_job import PastJob
 from jobfit.logs.plausibility import PAGE_CACHE
 from jobfit.logs.tables.lines import Lines
-from jobfit.plan.replay.score import CpuOnlyNode, Node, UnsharedNode
 
 _FIELDS = (*sacct.FORMAT.split(","), "TRESUsageInTot", "Constraints", "WCKey", "Exclusive")
 _ENDED = "BF,CA,CD,DL,F,NF,OOM,PR,RQ,TO"

@@ -18,6 +18,7 @@ from typing import NamedTuple, Optional
 from esub.decision.decide import Decision
 from esub.settings import Settings
 from jobcache.learning.samples import GOOD, KILLED, VOID
+from jobcore.cost import DEFAULT_NODE, Holding, Node
 from jobcore.records import Outcome, Source
 from jobcore.resources import number
 from jobfit.logs.past_job import PastJob
@@ -25,7 +26,7 @@ from jobfit.plan.replay import following
 from jobfit.plan.replay.admitting import Effects
 from jobfit.plan.replay.deciding import Decider, Row, sample_under
 from jobfit.plan.replay.learning import Learning, Names
-from jobfit.plan.replay.score import DEFAULT_NODE, GBH, Holding, Node, Piece, Score, is_in_band
+from jobfit.plan.replay.score import GBH, Piece, Score, is_in_band
 from jobfit.plan.replay.shares import Shares
 from jobfit.plan.replay.timelines import Span, Timelines, cpu_profile_of
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Optional
 
+from jobcore.cost import Node
 from jobcore.units import format_mib
 from jobfit.logs import stored
 from jobfit.logs.log import Log
@@ -13,7 +14,7 @@ from jobfit.output import views
 from jobfit.output.views import Json
 from jobfit.plan.replay.engine import Result
 from jobfit.plan.replay.pricing import Price
-from jobfit.plan.replay.score import Node, Score
+from jobfit.plan.replay.score import Score
 from jobfit.plan.replay.shares import Share, largest_first
 
 _NAMED_USERS = 5

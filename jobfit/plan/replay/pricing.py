@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple, Optional
 
+from jobcore.cost import Node
 from jobcore.site.model import Site
 from jobfit.output.money import money
-from jobfit.plan.replay.score import Node
 
 ASSUMED_USD_PER_CPU_HOUR = 0.02
 

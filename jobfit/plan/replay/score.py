@@ -7,17 +7,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from jobcore.cost import Holding, Node
 from jobcore.units import MIB
 
 GBH = MIB / 1e9 / 3600  # in a MiB-second
-
-
-class Holding(NamedTuple):
-    """What a job keeps from others, and for how long."""
-
-    cpus: int
-    mib: float
-    seconds: float
 
 
 class Piece(NamedTuple):
@@ -26,34 +19,6 @@ class Piece(NamedTuple):
     seconds: float
     reserved_mib: float
     used_mib: float
-
-
-class Node(NamedTuple):
-    """The node that node-hours are counted in."""
-
-    cpus: int
-    mib: int
-
-    def hours(self, held: Holding) -> float:
-        """The time, by the job's larger share of the node's CPUs or memory."""
-        return held.seconds / 3600 * max(held.cpus / self.cpus, held.mib / self.mib)
-
-
-class CpuOnlyNode(Node):
-    """One whose scheduler sets no memory aside."""
-
-    def hours(self, held: Holding) -> float:
-        return held.seconds / 3600 * held.cpus / self.cpus
-
-
-class UnsharedNode(Node):
-    """One that a job always has to itself."""
-
-    def hours(self, held: Holding) -> float:
-        return held.seconds / 3600 * math.ceil(held.cpus / self.cpus)
-
-
-DEFAULT_NODE = Node(64, 256 * 1024)
 
 
 def waste_gbh(reservation_mib: float, peak_mib: float, elapsed_s: float) -> float:

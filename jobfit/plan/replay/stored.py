@@ -5,10 +5,11 @@ from __future__ import annotations
 from jobcache.learning.cpu_profile import stretch
 from jobcache.learning.samples import is_usable
 from jobcache.shared_fs.snapshot import JobHistory
+from jobcore.cost import DEFAULT_NODE, Holding, Node
 from jobcore.resources import number
 from jobfit.logs.stored import SHADOW, group_of
 from jobfit.plan.replay import following
-from jobfit.plan.replay.score import DEFAULT_NODE, Holding, Node, Piece, Score
+from jobfit.plan.replay.score import Piece, Score
 from jobfit.plan.replay.timelines import spans_of
 
 

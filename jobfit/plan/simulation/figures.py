@@ -6,6 +6,7 @@ from typing import Optional
 
 import numpy as np
 
+from jobcore.cost import Node
 from jobfit.output.views import Json
 from jobfit.plan.simulation.engine import Floats, Ints
 from jobfit.plan.simulation.model import CPUS, GPUS, MEMORY, PER_GIB, Schedule, Simulator
@@ -66,7 +67,8 @@ def summarise(simulator: Simulator, schedule: Schedule, nodes: Optional[Ints] = 
     span_s, amounts = float(schedule.end_s[ran].max() - first_s) if some else 0.0, held(simulator, schedule, nodes)
     used = np.clip(drain_s - schedule.start_s[ran], 0, lengths_s) @ amounts
     offered = simulator.capacity[nodes].sum(axis=0) * (drain_s - first_s)
-    shares = (amounts[:, :GPUS] / simulator.capacity[nodes[schedule.host[ran]], :GPUS]).max(axis=1)
+    hosts = simulator.capacity[nodes[schedule.host[ran]]].T
+    shares = Node(hosts[CPUS], hosts[MEMORY]).share(amounts[:, CPUS], amounts[:, MEMORY], np.maximum)
     prices = [simulator.servers[node].price_per_hour for node in nodes.tolist()]
     in_system_s = waits + _by_job(simulator, schedule, schedule.end_s - schedule.start_s)
     stretch = np.maximum(in_system_s / np.maximum(_work_s(simulator, schedule), _SHORT_S), 1)
