@@ -13,8 +13,8 @@ from typing import NoReturn, Optional
 from jobcore.errors import JobfitError
 from jobcore.masking import LogFormatter, MaskedOutput, one_line
 from jobfit.context import Context
-from jobfit.output.checking import check_outputs
-from jobfit.parser import build_parser as build_parser
+from jobfit.overwrites import check_outputs
+from jobfit.parser import build_parser
 
 _MODULES = {"on": "switch", "off": "switch", "import": "import_", "restore": "backup", "rotate-key": "rotate_key"}
 
@@ -50,7 +50,10 @@ def dispatch(argv: Optional[Sequence[str]] = None) -> int:
 
 
 def _fill_closed_streams() -> None:
-    """Or the next file to be opened would take such a stream's place. A job of `run` still finds it closed."""
+    """Open /dev/null for each closed standard stream, so that no other file takes its descriptor.
+
+    A job of `run` still finds the stream closed.
+    """
     for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
         if getattr(sys, name) is None:
             setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), "w" if descriptor else "r"))

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 
 def _policy_path(given: Optional[Path]) -> Path:
+    """Return the file that --policy names, as a path or as the name of a shipped policy, or else the default."""
     if given is None:
         return ETC / "policy.yaml" if (ETC / "policy.yaml").exists() else SHIPPED / "policies/default.yaml"
     shipped = SHIPPED / "policies" / f"{given}.yaml"
@@ -52,7 +53,7 @@ class Context:
 
     @property
     def owns_state(self) -> bool:
-        """Whether this user may open jobfit's files. Everybody else asks the submit service."""
+        """Whether this user may open jobfit's files. Other users have to ask the submit service."""
         state = self.places.state
         return os.geteuid() == 0 or not state.exists() or state.stat().st_uid == os.geteuid()
 
@@ -65,7 +66,7 @@ class Context:
                 collector.collect(self.places)
 
     def catch_up(self) -> None:
-        """Collect for a command that only reads, and so must work on a disk that is full or read-only too."""
+        """Collect the latest runs, but only warn of a failure, so that reading works on a full or read-only disk."""
         try:
             self.collect()
         except (JobfitError, OSError) as error:

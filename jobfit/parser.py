@@ -1,4 +1,4 @@
-"""The commands and their options. The man page and the completion are made from this, with no library installed."""
+"""Defines the commands and their options. It needs no library, since the RPM build makes the man page from it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 from jobcore.schedulers.traits import REGISTRY
 from jobfit import __version__
-from jobfit.options import history, insitu, planning, reporting, tuning, values
+from jobfit.options import history, planning, tuning, values
 
 
 def _add_locations(parser: argparse.ArgumentParser, default: Any) -> None:
@@ -58,7 +58,7 @@ def build_parser() -> argparse.ArgumentParser:
     add(commands, "check", "lint the policy and the site, and run the policy's examples")
     schema = add(commands, "schema", "print the JSON Schema of the policy or the site file, for an editor", json=False)
     schema.add_argument("file", choices=("policy", "site"), metavar="policy|site", help="which of the two")
-    reporting.add_why(add(commands, "why", "show a job's request, decision, evidence and usage, and why it ended"))
+    history.add_why(add(commands, "why", "show a job's request, decision, evidence and usage, and why it ended"))
     cache = add(commands, "cache", "show or change what has been learned").add_subparsers(dest="action", required=True)
     for name, text in (
         ("list", "list the signatures"),
@@ -94,8 +94,8 @@ def build_parser() -> argparse.ArgumentParser:
         add(commands, "simulate", "replay a trace on a cluster, and show waits, utilisation and cost")
     )
     planning.add_procure(add(commands, "procure", "rank the packages of servers that a budget can buy"))
-    insitu.add_insitu(add(commands, "insitu", "split nodes and cores between a simulation and its analyses"))
-    reporting.add_report(
+    planning.add_insitu(add(commands, "insitu", "split nodes and cores between a simulation and its analyses"))
+    history.add_report(
         add(commands, "report", "sum up savings, harm and accounting, or your own jobs and what to ask for")
     )
     backup = add(commands, "backup", "copy the store and the keys to a file")

@@ -13,7 +13,7 @@ from jobfit.logs.tables.values import CellFormat
 
 
 def of(arguments: Namespace) -> tuple[float, float]:
-    """The period's start and end as Unix times. An end that is not given is infinite."""
+    """Return the period's start and end as Unix times. A start or end that is not given is infinite."""
     since, until = _moment("--since", arguments.since, -math.inf), _moment("--until", arguments.until, math.inf)
     if since >= until:
         raise InputError("--since is not before --until; swap them")

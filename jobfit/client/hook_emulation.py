@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Optional
 
 from esub.scheduler import registry
-from esub.scheduler.hook_call import Submission as Submission
-from esub.scheduler.hook_call import read_file as read_file
+from esub.scheduler.hook_call import Submission, read_whole_script
 from jobcore import codec, hook_client
+from jobcore.errors import InputError
 from jobcore.records import DecisionRecord
 from jobcore.resources import ABSENT, UNKNOWN, Amount, Resources
 from jobcore.schedulers import traits as schedulers
@@ -18,8 +19,6 @@ from jobcore.service import wire
 from jobcore.service.wire import Message
 from jobcore.site.model import Site
 from jobfit.client.service_client import Transport
-
-SUBMITTERS = tuple(schedulers.submit_commands())
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,10 @@ class Result:
 def read_submission(
     words: Sequence[str], site: Site, environment: Mapping[str, str], read_stdin: Callable[[], str]
 ) -> Submission:
-    """Words that start with no scheduler's command are a job that asks for nothing. Raises Unreadable."""
+    """Parse a command line into the messages that a hook would send, or raise Unreadable.
+
+    A command line that starts with no scheduler's command is a job that asks for nothing.
+    """
     traits = schedulers.submit_commands().get(os.path.basename(words[0]), schedulers.LOCAL)
     chosen = registry.get(traits.name)
     submission = chosen.read_command_line(words, site, environment, read_stdin)
@@ -45,11 +47,12 @@ def read_submission(
     return replace(submission, messages=tuple({**common, **message} for message in submission.messages))
 
 
-def submit(submission: Submission, counter: Transport, *, dry: bool) -> Result:
-    """Have the submission decided. A `dry` one is not recorded."""
+def submit(submission: Submission, transport: Transport, *, dry: bool) -> Result:
+    """Have a submission decided, and return what the hook would do. A `dry` decision is not recorded."""
     if not submission.messages:
         return Result(passed=submission.unreadable)
-    replies = [_converse(counter, {**message, **({"dry": "1"} if dry else {})}) for message in submission.messages]
+    flags = {"dry": "1"} if dry else {}
+    replies = [_converse(transport, {**message, **flags}) for message in submission.messages]
     if undecided := next((reply for reply in replies if "record" not in reply), None):
         return Result(passed=undecided.get("reason") or undecided.get("error") or "it is no submission")
     decisions, first = [codec.loads(DecisionRecord, reply["record"]) for reply in replies], replies[0]
@@ -70,9 +73,13 @@ def _converse(transport: Transport, message: Message) -> Message:
 
 
 def _sum_components(decisions: Sequence[DecisionRecord]) -> DecisionRecord:
+    """Return one decision with the totals of a heterogeneous job's components."""
+
     def total(amounts: Sequence[Amount]) -> Amount:
         numbers = [amount for amount in amounts if isinstance(amount, int)]
-        return sum(numbers) if len(numbers) == len(amounts) else amounts[0] if len(set(amounts)) == 1 else UNKNOWN
+        if len(numbers) == len(amounts):
+            return sum(numbers)
+        return amounts[0] if len(set(amounts)) == 1 else UNKNOWN
 
     def add(parts: Sequence[Resources]) -> Resources:
         totals = {name: total([getattr(part, name) for part in parts]) for name in vars(parts[0])}
@@ -86,3 +93,13 @@ def _sum_components(decisions: Sequence[DecisionRecord]) -> DecisionRecord:
         warnings=tuple(dict.fromkeys(warning for decision in decisions for warning in decision.outcome.warnings)),
     )
     return replace(decisions[0], requested=add([decision.requested for decision in decisions]), outcome=outcome)
+
+
+def read_stdin() -> str:
+    """Return the job script on stdin. Raises InputError if stdin is a terminal or is empty."""
+    if sys.stdin is None or sys.stdin.isatty():
+        raise InputError("no command was given; add one, or pass a job script on stdin")
+    script = read_whole_script(sys.stdin.buffer, "stdin")
+    if not script.strip():
+        raise InputError("no command was given, and stdin holds no job script")
+    return script

@@ -1,4 +1,4 @@
-"""Where a command takes its requests: to the submit service, or to the same code in this process."""
+"""Sends a command's requests to the submit service, or runs the service's code in this process."""
 
 from __future__ import annotations
 
@@ -36,16 +36,17 @@ _TIMEOUT_S = 30.0
 
 @contextlib.contextmanager
 def _warning(warn: Warn, consequence: str) -> Iterator[None]:
+    """Turn a failure of the state's files into a warning that names its `consequence`."""
     try:
         yield
     except (JobfitError, OSError, sqlite3.Error, ValueError) as error:
         warn(f"{error}; {consequence}")
 
 
-def plain_counter(
+def plain_transport(
     pipeline: Pipeline, submitter: Submitter, record: Optional[Callable[[DecisionRecord], None]] = None
 ) -> Transport:
-    """Decides in this process. `record` is given each decision that is to be kept."""
+    """Return a transport that decides in this process, and calls `record` with each decision to keep."""
 
     def serve(message: Message) -> Message:
         result = answer(pipeline, submitter, message)
@@ -58,21 +59,24 @@ def plain_counter(
     return serve
 
 
-def service_counter(context: Context) -> Transport:
-    """Has this machine's submit service decide."""
+def service_transport(context: Context) -> Transport:
+    """Return a transport that has this machine's submit service decide."""
     return lambda message: _call(context, {**message, "wants_record": "1"})
 
 
-def decision_counter(context: Context, settings: Settings, warn: Warn) -> Transport:
-    """A broken store is reported and does not stop the decision, which then has no learned values."""
+def decision_transport(context: Context, settings: Settings, warn: Warn) -> Transport:
+    """Return the transport that this caller should use: the service, or this process with the history.
+
+    A broken store causes a warning, and the decision is then made with no learned values.
+    """
     places, submitter = context.places, submitter_of(os.getuid())
     if off_switch.is_off(places):
         return lambda message: {"status": "pass", "reason": "jobfit is switched off"}
     if not context.owns_state:
         if not context.names_own_settings and wire.answers(places.submit_socket):
-            return service_counter(context)
+            return service_transport(context)
         warn(f"{places.state} is another user's, so there are no learned values")
-        return plain_counter(Pipeline(settings), submitter)
+        return plain_transport(Pipeline(settings), submitter)
     key, mirror = None, Mirror(places)
     with _warning(warn, "nothing is learned until that is mended"):
         places.prepare()
@@ -97,11 +101,11 @@ def decision_counter(context: Context, settings: Settings, warn: Warn) -> Transp
             spool.write_batch(places.outbox, [decision])
 
     pipeline = Pipeline(ask_and_apply(settings), key, lookup if key else None, swap_lack, site_key.tag_keys(places))
-    return plain_counter(pipeline, submitter, record)
+    return plain_transport(pipeline, submitter, record)
 
 
 def whose(user: Optional[str]) -> Message:
-    """The field of a query that names another user, if one is given."""
+    """Return the field that makes a query about `user`, or no field if `user` is None."""
     if user is None:
         return {}
     try:
@@ -111,7 +115,7 @@ def whose(user: Optional[str]) -> Message:
 
 
 def consult(context: Context, message: Message, warn: Warn) -> str:
-    """Returns the JSON of a query's result."""
+    """Run a query on the history, and return its result as JSON text."""
     if context.owns_state:
         places = context.places
         with _warning(warn, "the latest runs may be missing"):
@@ -134,7 +138,10 @@ def consult(context: Context, message: Message, warn: Warn) -> str:
 def job_histories_of(
     context: Context, job: str, warn: Warn, user: Optional[str] = None, element: str = ""
 ) -> list[JobHistory]:
-    """Newest first. `element` is the scheduler's id of the job that is meant, where `job` names its decision."""
+    """Return the records of a job, newest first.
+
+    If `job` is a decision id, `element` may give the scheduler's id of one of that decision's jobs.
+    """
     result = consult(context, {"op": "why", "job": job, "element": element, **whose(user)}, warn)
     return [codec.decode(JobHistory, job_history) for job_history in json.loads(result)[0]]
 
@@ -147,7 +154,3 @@ def _call(context: Context, message: Message) -> Message:
             f"the submit service does not answer at {context.places.submit_socket} ({error.strerror or error}); "
             "ask an admin to start `jobfit serve submit` on this machine"
         ) from None
-
-
-# Released names.
-Counter = Transport

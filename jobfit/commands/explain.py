@@ -3,39 +3,27 @@
 from __future__ import annotations
 
 import os
-import sys
 from argparse import Namespace
 
 from esub.request import Unreadable
-from esub.scheduler.hook_call import read_whole_script
 from esub.signature import directives
 from jobcore.errors import InputError
 from jobcore.schedulers.traits import submit_commands
-from jobfit.client.hook_emulation import Result, read_submission, submit
-from jobfit.client.service_client import decision_counter
+from jobfit.client.hook_emulation import Result, read_stdin, read_submission, submit
+from jobfit.client.service_client import decision_transport
 from jobfit.context import Context
 from jobfit.output import views
-
-
-def read_stdin() -> str:
-    """The job script on stdin. Raises InputError if stdin is a terminal or is empty."""
-    if sys.stdin is None or sys.stdin.isatty():
-        raise InputError("no command was given; add one, or pass a job script on stdin")
-    script = read_whole_script(sys.stdin.buffer, "stdin")
-    if not script.strip():
-        raise InputError("no command was given, and stdin holds no job script")
-    return script
 
 
 def execute(context: Context, arguments: Namespace) -> int:
     if not arguments.words or os.path.basename(arguments.words[0]) not in submit_commands():
         raise InputError("explain takes a submission, such as: jobfit explain -- bsub -n 4 ./solve")
-    counter = decision_counter(context, context.settings, views.warn)
+    transport = decision_transport(context, context.settings, views.warn)
     try:
         submission = read_submission(arguments.words, context.site, os.environ, read_stdin)
         for word in sorted(directives.read_directives(submission.script or "").keys() - directives.WORDS):
             views.warn(f"`#JOBFIT {word}` does nothing; the words are {', '.join(directives.WORDS)}")
-        result = submit(submission, counter, dry=True)
+        result = submit(submission, transport, dry=True)
     except Unreadable as error:
         result = Result(passed=str(error))
     edits = {name: value for name, value in result.edits.items() if not value.startswith("jobfit=")}

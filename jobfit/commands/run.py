@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import Optional
 
 from esub.request import Unreadable
+from esub.scheduler.hook_call import Submission
 from esub.settings import Settings, load_compiled, save_compiled
 from jobcore import tag
 from jobcore.errors import InputError, JobfitError
 from jobcore.records import Run
 from jobcore.site.model import Site
-from jobfit.client.hook_emulation import Result, Submission, read_submission, submit
-from jobfit.client.service_client import decision_counter
-from jobfit.commands.explain import read_stdin
+from jobfit.client.hook_emulation import Result, read_stdin, read_submission, submit
+from jobfit.client.service_client import decision_transport
 from jobfit.context import Context
 from jobfit.local import runner
 from jobfit.output import files, views
@@ -64,7 +64,7 @@ def execute(context: Context, arguments: Namespace) -> int:
 
 def _decide(context: Context, submission: Submission) -> Result:
     try:
-        return submit(submission, decision_counter(context, _settings(context), views.warn), dry=False)
+        return submit(submission, decision_transport(context, _settings(context), views.warn), dry=False)
     except Exception as error:  # noqa: BLE001 - a fault of ours must not cost the job
         views.warn(f"{error}; the job runs unchanged")
         return Result(passed=str(error))

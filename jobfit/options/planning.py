@@ -1,10 +1,11 @@
-"""The options of walltime, simulate and procure."""
+"""The options of walltime, simulate, procure and insitu."""
 
 from __future__ import annotations
 
 import argparse
 from pathlib import Path
 
+from jobcore.schedulers.traits import REGISTRY
 from jobfit.options import values
 
 
@@ -102,3 +103,13 @@ def add_procure(command: argparse.ArgumentParser) -> None:
     option("--csv", type=values.OutputPath, metavar="FILE", help="write every package that was simulated, best first")
     option("--workdir", type=Path, metavar="DIR", help="for progress (default: ~/.cache/jobfit/procure, or in --state)")
     option("--restart", action="store_true", help="simulate anew, and do not carry on an earlier run")
+
+
+def add_insitu(command: argparse.ArgumentParser) -> None:
+    option = command.add_argument
+    option(
+        "--spec", type=Path, required=True, metavar="FILE", help="the nodes, the simulation and its analyses, in YAML"
+    )
+    option("--on", type=str.lower, choices=tuple(REGISTRY), help="print only this scheduler's request")
+    option("--user", help="whose signatures (for root and the jobfit account)")
+    option("--plot", type=values.OutputPath, metavar="FILE", help="draw the split there (.png, .svg or .pdf)")

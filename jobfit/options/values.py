@@ -1,4 +1,4 @@
-"""The kinds of value that options take."""
+"""Parses the values of options. Each function is a `type` for argparse."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ from jobfit.logs.tables.values import CellFormat
 
 
 class OutputPath(PosixPath):
-    """A file that the command writes. `jobfit.output.checking` sees to it that nothing is lost by that."""
+    """The path of a file that the command writes. `jobfit.overwrites` checks that writing it destroys nothing."""
 
 
 def size(text: str) -> int:
+    """Parse a size such as 2GiB into MiB."""
     try:
         return parse_mib(text)
     except ValueError as error:
@@ -22,6 +23,7 @@ def size(text: str) -> int:
 
 
 def amount(text: str) -> float:
+    """Parse a plain number, or a time such as 10m into seconds."""
     try:
         return CellFormat().seconds(text)
     except ValueError as error:
@@ -35,6 +37,7 @@ def count(text: str) -> int:
 
 
 def node(text: str) -> tuple[int, int]:
+    """Parse CPUS:MEMORY into CPUs and MiB."""
     cpus, colon, memory = text.partition(":")
     if not colon:
         raise argparse.ArgumentTypeError(f'"{text}" is not a node; write its CPUs and memory, as in 64:256GiB')
@@ -42,7 +45,7 @@ def node(text: str) -> tuple[int, int]:
 
 
 def price(text: str) -> tuple[float, str]:
-    """The amount, and its currency if it names one."""
+    """Parse a price into its amount and its currency, which may be empty."""
     parts = re.fullmatch(r"([^\s\d.,-]{0,12}) ?(\d{1,9}(?:\.\d{1,9}|,\d\d?)?|\.\d{1,9}) ?([^\s\d.,-]{0,12})", text)
     if not (parts and text.isprintable()) or (parts[1] and parts[3]):
         raise argparse.ArgumentTypeError(f'"{text}" is not a price; write it like 1.50, 1.50EUR or £1.50')
@@ -50,6 +53,7 @@ def price(text: str) -> tuple[float, str]:
 
 
 def share(text: str) -> float:
+    """Parse 40% or 0.4 into a fraction."""
     if not re.fullmatch(r"\d{1,3}(\.\d+)?%|0?\.\d+|1", text, re.A) or not 0 < float(text.rstrip("%")) <= 100:
         raise argparse.ArgumentTypeError(f'"{text}" is not a share above 0 and up to 100%, such as 40%')
     return float(text[:-1]) / 100 if text.endswith("%") else float(text)

@@ -10,11 +10,12 @@ import sys
 import time
 from pathlib import Path
 
-from jobfit.cli import build_parser, dispatch
+from jobfit.cli import dispatch
 from jobfit.context import Context
 from jobfit.local.tuning.dispatch import Dispatcher
 from jobfit.local.tuning.jobset import Job, JobSet
 from jobfit.local.tuning.opening import open_backend
+from jobfit.parser import build_parser
 from lab.guest import boot, prepare
 from support import workload
 from support.rig import ROOT, Rig

@@ -25,7 +25,7 @@ from jobcore.service import wire
 from jobcore.site.model import ServerType, Site
 from jobcore.tag import Tag, seal_json
 from jobfit.client.hook_emulation import read_submission, submit
-from jobfit.client.service_client import plain_counter
+from jobfit.client.service_client import plain_transport
 from jobfit.logs.log import Log
 from jobfit.report.figures import Figures
 from support import costly
@@ -73,7 +73,7 @@ def options(data):
             # No word names a file that exists, so that the target reads none.
             words = line.replace("/", "|").replace("..", ".").split(" ")
             submission = read_submission([command, *words], SITE, {}, lambda: script)
-            submit(submission, plain_counter(PIPELINE, ALICE), dry=True)
+            submit(submission, plain_transport(PIPELINE, ALICE), dry=True)
 
 
 def shell(data):

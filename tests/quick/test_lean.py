@@ -23,7 +23,7 @@ from jobcore.site.model import LsfSite, Site, SlurmConfig, SlurmSite
 from jobcore.site.paths import Places
 from jobcore.tag import Tag
 from jobfit.client.hook_emulation import read_submission, submit
-from jobfit.client.service_client import plain_counter
+from jobfit.client.service_client import plain_transport
 from support.deciding import ALICE, KEY, made_up_run, policy_of
 
 BOB, CAROL, MALLORY = (Submitter(uid, f"user{uid}") for uid in (1001, 1002, 1003))
@@ -56,7 +56,7 @@ class Cluster:
 
         pipeline.process = noting
         words = [word.replace("_", " ") for word in line.split()]
-        return submit(read_submission(words, self.site, {}, str), plain_counter(pipeline, user), dry=True).decision
+        return submit(read_submission(words, self.site, {}, str), plain_transport(pipeline, user), dry=True).decision
 
     def granted(self, line, user=ALICE):
         granted = self.submit(line, user).outcome.granted

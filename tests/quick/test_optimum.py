@@ -17,7 +17,7 @@ from jobcore.site.model import Site, SlurmSite
 from jobcore.site.paths import Places
 from jobcore.tag import Tag
 from jobfit.client.hook_emulation import read_submission, submit
-from jobfit.client.service_client import plain_counter
+from jobfit.client.service_client import plain_transport
 from jobfit.commands import cache
 from jobfit.output import views
 from support.curves import CURVES, GIB
@@ -45,7 +45,9 @@ class Cluster:
 
     def submit(self, words=BSUB, policy=POLICY, site=Site(), environment=None):  # noqa: B008
         pipeline = Pipeline(Settings(VERSION, site, policy_of(policy)), KEY, self.mirror.lookup, self.mirror.swap_lack)
-        result = submit(read_submission(words, site, environment or {}, str), plain_counter(pipeline, ALICE), dry=True)
+        result = submit(
+            read_submission(words, site, environment or {}, str), plain_transport(pipeline, ALICE), dry=True
+        )
         self.outcome, self.sealed = result.decision.outcome, result.environment["JOBFIT_TAG"]
         return Tag.open(self.sealed, KEY, ALICE.uid)
 

@@ -21,7 +21,7 @@ from jobcore.resources import Resources
 from jobcore.site.model import Site, SlurmSite
 from jobfit.admin.hook_templates import render
 from jobfit.client.hook_emulation import read_submission, submit
-from jobfit.client.service_client import plain_counter
+from jobfit.client.service_client import plain_transport
 from jobfit.context import Context
 from jobfit.steward.restoring import restore
 from support.deciding import ALICE, KEY, decide, made_up_run
@@ -163,7 +163,9 @@ class Planned(Cluster):
         mirror.refresh()
         line = BSUB.replace("-M 4000", "").split()
         submission = read_submission(line, self.settings.site, CONSENT, str)
-        return submit(submission, plain_counter(Pipeline(self.settings, KEY, mirror.lookup), ALICE), dry=False).decision
+        return submit(
+            submission, plain_transport(Pipeline(self.settings, KEY, mirror.lookup), ALICE), dry=False
+        ).decision
 
     def next_attempt(self):
         self.queue.set("0", stage=Stage.REQUEUEABLE)

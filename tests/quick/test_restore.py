@@ -92,8 +92,8 @@ class Farm(Cluster):
         mirror = Mirror(self.places)
         mirror.refresh()
         line = shlex.split(f"bsub -q big -R '{ASKED.format(mib)}' ./a")
-        counter = service_client.plain_counter(Pipeline(self.settings, KEY, mirror.lookup), ALICE)
-        self.decision = submit(read_submission(line, self.settings.site, {}, str), counter, dry=False).decision
+        transport = service_client.plain_transport(Pipeline(self.settings, KEY, mirror.lookup), ALICE)
+        self.decision = submit(read_submission(line, self.settings.site, {}, str), transport, dry=False).decision
         spool.write_batch(self.places.spool, [self.decision])
         name, memory = str(len(self.queue.jobs) + 1), ASKED.format(self.decision.outcome.granted.reservation_mib)
         job = Queued(name, ALICE.uid, self.decision.id, Stage.WAITING, self.decision.queue, 1, memory)

@@ -24,7 +24,7 @@ from jobcore.site.model import Site, SlurmSite
 from jobcore.site.paths import Places
 from jobcore.tag import Controls, OwnMemory, Tag
 from jobfit.client.hook_emulation import read_submission, submit
-from jobfit.client.service_client import plain_counter
+from jobfit.client.service_client import plain_transport
 from jobfit.steward.planners.restoring import Result
 from jobfit.steward.restoring import restore
 from jobfit.steward.service import Steward
@@ -110,8 +110,8 @@ class Cluster:
         mirror = Mirror(self.places)
         mirror.refresh()
         submission = read_submission(shlex.split(self.line), self.settings.site, {}, str)
-        counter = plain_counter(Pipeline(self.settings, KEY, mirror.lookup), ALICE)
-        self.decision = submit(submission, counter, dry=False).decision
+        transport = plain_transport(Pipeline(self.settings, KEY, mirror.lookup), ALICE)
+        self.decision = submit(submission, transport, dry=False).decision
         mirror.close()
         spool.write_batch(self.places.spool, [self.decision])
         self.queue.accept(self.decision)

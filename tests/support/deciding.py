@@ -15,7 +15,7 @@ from jobcore.records import Ending, Run, Usage
 from jobcore.resources import Resources
 from jobcore.site.model import Site
 from jobfit.client.hook_emulation import read_submission, submit
-from jobfit.client.service_client import plain_counter
+from jobfit.client.service_client import plain_transport
 from support.rig import ROOT
 
 KEY = bytes(range(32))
@@ -37,7 +37,7 @@ def knowing(predict_mib, server_type="default", **more):
 
 def counter_for(policy, site=Site(), knowledge=None, submitter=ALICE):  # noqa: B008
     pipeline = Pipeline(Settings(VERSION, site, policy_of(policy)), KEY, lambda uid, signature: knowledge)
-    return plain_counter(pipeline, submitter)
+    return plain_transport(pipeline, submitter)
 
 
 def decide(line, policy="default", site=Site(), knowledge=None, environment=None, stdin="", submitter=ALICE):  # noqa: B008

@@ -13,7 +13,7 @@ from jobcache.store import collector
 from jobcore.errors import JobfitError
 from jobcore.site.paths import Places
 from jobfit.client.hook_emulation import read_submission, submit
-from jobfit.client.service_client import plain_counter
+from jobfit.client.service_client import plain_transport
 from jobfit.steward.service import Steward
 from support.deciding import ALICE, KEY, made_up_run
 
@@ -67,7 +67,7 @@ class Cluster:
         if mirror:
             mirror.refresh()
         pipeline = Pipeline(self.settings, KEY, mirror and mirror.lookup)
-        self.decision = submit(submission, plain_counter(pipeline, ALICE), dry=False).decision
+        self.decision = submit(submission, plain_transport(pipeline, ALICE), dry=False).decision
         mib = self.decision.outcome.granted.reservation_mib if learned else mib
         spool.write_batch(self.places.spool, [self.decision])
         job_id = str(len(self.queue.jobs))

@@ -20,23 +20,23 @@ from jobfit.client.hook_emulation import Result, read_submission, submit
 
 
 def misses(pipeline: Pipeline, example: Example) -> Iterator[str]:
-    """Each expectation that the example misses, with the rules in shadow mode enforced."""
-    rulings: list[Optional[SubmitResult]] = []
+    """Yield each expectation that an example misses. Rules in shadow mode count as enforced."""
+    results: list[Optional[SubmitResult]] = []
 
-    def counter(message: Message) -> Message:
+    def transport(message: Message) -> Message:
         result = answer(pipeline, Submitter(0, example.user, example.groups), message)
-        rulings.append(result.result)
+        results.append(result.result)
         return {**result.reply, **({"record": codec.dumps(result.result.record)} if result.result else {})}
 
     try:
-        result = submit(read_submission(example.argv, pipeline.site, {}, str), counter, dry=True)
+        result = submit(read_submission(example.argv, pipeline.site, {}, str), transport, dry=True)
     except Unreadable as error:
         result = Result(passed=str(error))
     if result.decision is None:
         yield f"{example.where}: the example cannot be read: {result.passed}"
         return
     outcome = result.decision.shadow or result.decision.outcome
-    placed = next((each.placed for each in rulings if each and each.placed), None)
+    placed = next((each.placed for each in results if each and each.placed), None)
     placement = {
         **{key: text_of(placed, key) if placed else None for key in PLACE_KEYS},
         **placement_of(result.decision, outcome),

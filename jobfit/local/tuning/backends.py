@@ -39,9 +39,9 @@ class Ask:
 class Backend(abc.ABC):
     """Starts the jobs of a set and follows them. Each is known by a handle, such as its job id."""
 
-    def __init__(self, context: Context, client: Client, node: Node, ask: Ask, counter: Transport) -> None:
+    def __init__(self, context: Context, client: Client, node: Node, ask: Ask, transport: Transport) -> None:
         self.context, self.node, self.ask, self._client = context, node, ask, client
-        self._counter = counter
+        self._transport = transport
 
     def foresee(self, script: str, probe: Optional[Probe]) -> DecisionRecord:
         """The decision that this script would get, with nothing submitted. Raises if there is none, or it rejects."""
@@ -55,7 +55,7 @@ class Backend(abc.ABC):
     def _decide(self, script: str, probe: Optional[Probe], *, dry: bool) -> Result:
         words = self._client.request(self.ask.cpus, self.ask.memory_mib, self.node.host)
         submission = read_submission(words, self.context.site, self._environment(probe), lambda: script)
-        return submit(submission, self._counter, dry=dry)
+        return submit(submission, self._transport, dry=dry)
 
     @staticmethod
     def _environment(probe: Optional[Probe]) -> dict[str, str]:

@@ -18,7 +18,7 @@ from jobcore import tag
 from jobcore.records import Run
 from jobcore.schedulers.traits import LOCAL
 from jobcore.service import wire
-from jobfit.client.service_client import decision_counter
+from jobfit.client.service_client import decision_transport
 from jobfit.context import Context
 from jobfit.local import runner
 from jobfit.local.tuning.backends import Ask, Backend
@@ -40,7 +40,7 @@ class Local(Backend):
             registry.get(LOCAL.name).client(context.site),
             node,
             ask,
-            decision_counter(context, context.settings, views.warn),
+            decision_transport(context, context.settings, views.warn),
         )
         self._socket, self._stale = socket, False
         self._own: set[str] = set()
@@ -50,7 +50,7 @@ class Local(Backend):
     def start(self, jobset: JobSet, jobs: Sequence[Job], probe: Optional[Probe], *, together: bool) -> dict[str, Job]:
         started, gates = {}, []
         if self._stale:  # the guard is to know the hot set that the last batch showed
-            self._counter = decision_counter(self.context, self.context.settings, views.warn)
+            self._transport = decision_transport(self.context, self.context.settings, views.warn)
         self._stale = together
         environments = [self._decide(jobset.script(job), probe, dry=False).environment for job in jobs]
         for job, added in zip(jobs, environments):

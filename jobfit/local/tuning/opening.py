@@ -15,7 +15,7 @@ from jobcache.shared_fs import site_key
 from jobcore.errors import InputError, JobfitError
 from jobcore.site.model import Site
 from jobcore.units import MIB, format_mib
-from jobfit.client.service_client import service_counter
+from jobfit.client.service_client import service_transport
 from jobfit.context import Context
 from jobfit.local import runner
 from jobfit.local.tuning.backends import Ask, Backend, Cluster
@@ -35,7 +35,7 @@ def open_backend(context: Context, arguments: Namespace, host_name: Optional[str
             raise InputError(f"--submit-options: {error}; mend its quotes") from None
         client = registry.get(arguments.on).client(context.site, options)
         yield Cluster(
-            context, client, *_size(context.site, arguments, client.host(host_name)), service_counter(context)
+            context, client, *_size(context.site, arguments, client.host(host_name)), service_transport(context)
         )
         return
     if host_name or arguments.submit_options:

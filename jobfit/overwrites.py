@@ -58,7 +58,7 @@ def _is_writable(path: Path) -> bool:
 
 
 def _loss(path: Path, context: Context, arguments: Namespace) -> Optional[str]:
-    """Say what writing to the path would destroy, if anything."""
+    """Return a phrase for what writing to the path would destroy, or None."""
     if _identity(path) in map(_identity, _inputs(arguments)):
         return "an input"
     if _is_among(path, list(_own_paths(context, arguments))):
@@ -102,7 +102,7 @@ def _own_paths(context: Context, arguments: Namespace) -> Iterator[Path]:
 
 
 def _is_among(path: Path, own: Iterable[Path]) -> bool:
-    """Return whether the path is one of these or lies below one, under whatever name."""
+    """Return whether the path is in `own` or lies below a path in `own`, even through a link."""
     real = Path(os.path.realpath(path))
     if {*map(_identity, (real, *real.parents))} & {*map(_identity, own)}:
         return True
