@@ -12,12 +12,11 @@ from typing import Any, Optional
 
 from esub import sweeps
 from esub.decision import recorded
-from esub.decision.inputs import DecisionInputs, History, build_inputs
+from esub.decision.inputs import DecisionInputs, History, build_inputs, needs_stand_ins
 from esub.decision.recorded import Lookup as Lookup
 from esub.decision.server_types import possible_server_types
-from esub.decision.stand_ins import Basis
 from esub.policy.matching import MatchResult, MergedRules
-from esub.policy.model import Walltime
+from esub.policy.model import Actions, Walltime
 from esub.relatives import relatives_of, scope_of
 from esub.request import Request, Submitter
 from esub.routing.facts import given
@@ -30,7 +29,7 @@ from esub.settings import Settings
 from esub.signature import imported
 from esub.signature.identify import Identity, digest
 from esub.signature.recent import RecentIdentities
-from jobcache.learning.r_predict import Knowledge
+from jobcache.learning.r_predict import SwapLacks
 from jobcore import codec
 from jobcore import tag as tags
 from jobcore.records import DecisionRecord, Outcome, Relatives
@@ -65,13 +64,13 @@ class Pipeline:
         settings: Settings,
         key: Optional[bytes] = None,
         lookup: Optional[Lookup] = None,
-        swap_lack: Callable[[str], Optional[str]] = DecisionInputs.swap_lack,
+        swap_lacks: Callable[[], SwapLacks] = tuple,
         tag_keys: Sequence[bytes] = (),
     ) -> None:
         """The first of `tag_keys` seals tags, and any of them opens one. With none, `key` does both."""
         self.tag_keys = tag_keys
         self.settings, self.site = settings, settings.site
-        self.key, self._lookup, self._swap_lack = key, lookup, swap_lack
+        self.key, self._lookup, self._swap_lacks = key, lookup, swap_lacks
         self.identities = RecentIdentities()
         self.router = Router(settings.policy)
         self._sweeps: dict[Hashable, _Sweep] = {}
@@ -92,7 +91,9 @@ class Pipeline:
         if matched.mode == "off":
             history = History()
         else:
-            history = self._history(request, submitter, identity, signature, relatives, named=named)
+            history = self._history(
+                request, submitter, identity, signature, relatives, matched.active.actions, named=named
+            )
         inputs = build_inputs(
             placed,
             identity,
@@ -130,24 +131,21 @@ class Pipeline:
         identity: Identity,
         signature: str,
         relatives: Relatives,
+        actions: Actions,
         *,
         named: bool,
     ) -> History:
-        lookup = self._lookup
-        if lookup is None:
-            return History(swap_lack=self._swap_lack)
-
-        def find_imported() -> Optional[Knowledge]:
-            own_name = identity.own_name or dict(request.work.environment).get(OWN_NAME)
-            kinds = imported.of_submission(request.work, identity, own_name)
-            return next(filter(None, (lookup(submitter.uid, self._sign(kind)) for kind in kinds)), None)
-
-        def find_relatives(basis: Basis) -> Optional[Knowledge]:
-            earlier = self._sign(identity.earlier) if identity.earlier and not named else None
-            return recorded.find_relatives(lookup, submitter.uid, relatives, earlier, basis)
-
-        own = lookup(submitter.uid, signature)
-        return History(own, find_imported, self._swap_lack, find_relatives, relatives.variant)
+        if self._lookup is None:
+            return History(swap_lacks=self._swap_lacks())
+        history = History(self._lookup(submitter.uid, signature), self._swap_lacks(), relatives.variant)
+        if not needs_stand_ins(history.knowledge, identity, actions, named=named):
+            return history
+        own_name = identity.own_name or dict(request.work.environment).get(OWN_NAME)
+        kinds = map(self._sign, imported.of_submission(request.work, identity, own_name))
+        earlier = self._sign(identity.earlier) if identity.earlier and not named else None
+        return recorded.with_stand_ins(
+            history, self._lookup, submitter.uid, actions, relatives, earlier=earlier, imported=kinds
+        )
 
     def _sweep(
         self,

@@ -28,7 +28,6 @@ def likeness(request: Request, matched: MatchResult, inputs: DecisionInputs) -> 
         "pool": id(inputs.pool),
         "family": id(inputs.family),
         "variant": _telling_variant(inputs),
-        "swap_lack": _swap_lacks(inputs),
         "now": inputs.now and inputs.now // _REUSED_S,
         "input_mib": _telling_input_mib(inputs),
         "draw": (
@@ -37,14 +36,6 @@ def likeness(request: Request, matched: MatchResult, inputs: DecisionInputs) -> 
         ),
     }
     return (id(matched), *of_request.values(), *of_inputs.values())
-
-
-def _swap_lacks(inputs: DecisionInputs) -> Hashable:
-    """What each server type lacks on which the job could go below its demand. A probe is like no other job."""
-    if inputs.probe:
-        return object()
-    estimates = [each for knowledge in (inputs.knowledge, inputs.earlier) if knowledge for each in knowledge.estimates]
-    return tuple([inputs.swap_lack(each.server_type) for each in estimates if each.evidence or each.hot_mib])
 
 
 def _telling_variant(inputs: DecisionInputs) -> Optional[str]:

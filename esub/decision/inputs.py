@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Optional
 
@@ -12,7 +11,7 @@ from esub.decision.stand_ins import Basis, Chosen
 from esub.policy.model import Actions, Sharing, Walltime
 from esub.request import Request
 from esub.signature.identify import OPEN_ENDED, Identity
-from jobcache.learning.r_predict import MIN_RUNS, NO_REPORT, Estimate, Knowledge
+from jobcache.learning.r_predict import MIN_RUNS, NO_REPORT, Estimate, Knowledge, SwapLacks
 from jobcore.records import Reruns
 
 OPT_OUT = "JOBFIT_OPT_OUT"
@@ -27,7 +26,7 @@ class DecisionInputs:
     unlearnable: Optional[str] = None  # why its command says too little about what it needs
     opted_out: bool = False
     probe: Optional[Probe] = None
-    swap_lack: Callable[[str], Optional[str]] = lambda server_type: NO_REPORT
+    swap_lacks: SwapLacks = ()
     draw: float = 1.0  # a random number below 1, which picks the runs for trials
     imported: Optional[Knowledge] = None  # of jobs like it, from the scheduler's accounting
     input_mib: Optional[float] = None
@@ -51,6 +50,10 @@ class DecisionInputs:
         """Why the job may get no learned value, or None if it may."""
         own = eligibility.barrier(request, actions, opted_out=self.opted_out, unlearnable=self.unlearnable)
         return own or self.out_of_bounds
+
+    def swap_lack(self, server_type: str) -> Optional[str]:
+        """Return why jobs may not go below their demand on this server type, or None if they may."""
+        return dict(self.swap_lacks).get(server_type, NO_REPORT)
 
     def under(self, actions: Actions) -> DecisionInputs:
         """Without what only other rules, such as those in shadow mode, would have let it use."""
@@ -115,14 +118,33 @@ def _speaks_for_itself(estimate: Estimate) -> bool:
 
 @dataclass(frozen=True)
 class History:
-    """What has been learned of one kind of job, from wherever the caller keeps it."""
+    """What has been learned about one kind of job. Fill in the stand-ins only if `needs_stand_ins` says so."""
 
-    knowledge: Optional[Knowledge] = None
-    find_imported: Callable[[], Optional[Knowledge]] = lambda: None  # called only if its own runs are too few
-    swap_lack: Callable[[str], Optional[str]] = DecisionInputs.swap_lack  # why a server type cannot swap
-    find_relatives: Callable[[Basis], Optional[Knowledge]] = lambda basis: None  # for EARLIER, POOL or FAMILY
+    knowledge: Optional[Knowledge] = None  # from its own runs
+    swap_lacks: SwapLacks = ()
     variant: Optional[str] = None
     left_types: tuple[str, ...] = ()
+    # The stand-ins for its own runs:
+    earlier: Optional[Knowledge] = None
+    imported: Optional[Knowledge] = None
+    pool: Optional[Knowledge] = None
+    family: Optional[Knowledge] = None
+
+
+def needs_stand_ins(own: Optional[Knowledge], identity: Identity, actions: Actions, *, named: bool = False) -> bool:
+    """Return whether the job's own runs are so few that the runs of similar jobs are worth looking up."""
+    if _why_unlearnable(identity, named=named):
+        return False
+    if own is None or not own.estimates:
+        return True
+    needed = max(actions.min_runs or 0, MIN_RUNS)
+    return any(estimate.runs < needed for estimate in own.estimates)
+
+
+def _why_unlearnable(identity: Identity, *, named: bool) -> Optional[str]:
+    if named and identity.unlearnable not in OPEN_ENDED:
+        return None
+    return identity.unlearnable
 
 
 def build_inputs(
@@ -139,7 +161,7 @@ def build_inputs(
     """`named` is for a job whose user or policy has named its signature, and `nested` for one that a job submits."""
     environment = dict(request.work.environment)
     own_variables = {} if nested else environment  # a job passes its variables on, but does not speak for others
-    unlearnable = identity.unlearnable if not named or identity.unlearnable in OPEN_ENDED else None
+    unlearnable = _why_unlearnable(identity, named=named)
     opted_out = identity.opted_out or environment.get(OPT_OUT, "").lower() not in ("", *consent.NO)
     asked_probe = Probe.parse(own_variables[probe.VARIABLE]) if probe.VARIABLE in own_variables else None
     rerun_text = identity.rerun or own_variables.get(consent.VARIABLE)
@@ -147,8 +169,7 @@ def build_inputs(
     if actions.walltime == Walltime.PLANNED:
         barrier = eligibility.barrier(request, actions, opted_out=opted_out, unlearnable=unlearnable)
         reruns, no_reruns = _reruns(request, rerun_text, barrier, probed=bool(asked_probe))
-    min_runs = actions.min_runs or MIN_RUNS
-    borrows = not unlearnable and not _has_enough(history.knowledge, max(min_runs, MIN_RUNS))
+    borrows = needs_stand_ins(history.knowledge, identity, actions, named=named)
     shares = actions.share in (Sharing.PROJECT, Sharing.SITE)
     return DecisionInputs(
         knowledge=history.knowledge,
@@ -156,27 +177,23 @@ def build_inputs(
         unlearnable=unlearnable,
         opted_out=opted_out,
         probe=asked_probe,
-        swap_lack=history.swap_lack,
+        swap_lacks=history.swap_lacks,
         draw=draw,
-        imported=history.find_imported() if borrows else None,
+        imported=history.imported if borrows else None,
         input_mib=identity.input_mib,
         now=now,
         reruns=reruns,
         no_reruns=no_reruns,
         starts_steps=identity.starts_steps,
         rerun_text=rerun_text,
-        min_runs=min_runs,
+        min_runs=actions.min_runs or MIN_RUNS,
         variant=history.variant,
         in_workflow=identity.in_workflow,
-        earlier=history.find_relatives(Basis.EARLIER) if borrows else None,
-        pool=history.find_relatives(Basis.POOL) if borrows and shares else None,
-        family=history.find_relatives(Basis.FAMILY) if borrows and actions.starts_from_family else None,
+        earlier=history.earlier if borrows else None,
+        pool=history.pool if borrows and shares else None,
+        family=history.family if borrows and actions.starts_from_family else None,
         left_types=history.left_types,
     )
-
-
-def _has_enough(knowledge: Optional[Knowledge], runs: int) -> bool:
-    return bool(knowledge and knowledge.estimates and all(each.runs >= runs for each in knowledge.estimates))
 
 
 def _reruns(

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Optional
 
 from esub.decision import consent
-from esub.decision.inputs import DecisionInputs, History
-from esub.decision.stand_ins import Basis
+from esub.decision.inputs import DecisionInputs, History, needs_stand_ins
 from esub.policy.matching import MatchResult
+from esub.policy.model import Actions, Sharing
 from esub.request import Placement, Request
 from esub.scheduler import registry
 from esub.signature.identify import Identity
 from esub.submitters import name_of
-from jobcache.learning.r_predict import GROUPS_UID, Knowledge
+from jobcache.learning.r_predict import GROUPS_UID, Knowledge, SwapLacks
+from jobcore.codec import changed
 from jobcore.notation import MemoryBasis, Notation
 from jobcore.records import DecisionContext, DecisionRecord, Outcome, Relatives
 from jobcore.resources import UNKNOWN
@@ -55,27 +56,38 @@ def context_of(request: Request, matched: MatchResult, inputs: DecisionInputs, *
     )
 
 
-def find_relatives(
-    lookup: Lookup, uid: int, relatives: Relatives, earlier: Optional[str], basis: Basis
-) -> Optional[Knowledge]:
-    """What is known of a job's pool, its family, or its earlier signature."""
-    if basis is Basis.EARLIER:
-        return lookup(uid, earlier) if earlier else None
-    name = relatives.pool if basis is Basis.POOL else relatives.family
-    return lookup(GROUPS_UID, name) if name else None
+def with_stand_ins(
+    history: History,
+    lookup: Lookup,
+    uid: int,
+    actions: Actions,
+    relatives: Relatives,
+    *,
+    earlier: Optional[str],
+    imported: Iterable[str],
+) -> History:
+    """Add the stand-ins that the policy allows. Of the `imported` signatures, the first that has runs is used."""
+    shares = actions.share in (Sharing.PROJECT, Sharing.SITE)
+    return changed(
+        history,
+        earlier=lookup(uid, earlier) if earlier else None,
+        imported=next(filter(None, (lookup(uid, signature) for signature in imported)), None),
+        pool=lookup(GROUPS_UID, relatives.pool) if relatives.pool and shares else None,
+        family=lookup(GROUPS_UID, relatives.family) if relatives.family and actions.starts_from_family else None,
+    )
 
 
 def history_of(
-    record: DecisionRecord, context: DecisionContext, lookup: Lookup, swap_lack: Callable[[str], Optional[str]]
+    record: DecisionRecord, context: DecisionContext, actions: Actions, lookup: Lookup, swap_lacks: SwapLacks
 ) -> History:
-    """What is known now of a job that was decided on before."""
-    return History(
-        knowledge=lookup(record.uid, record.signature),
-        find_imported=lambda: lookup(record.uid, context.imported_signature) if context.imported_signature else None,
-        swap_lack=swap_lack,
-        find_relatives=lambda basis: find_relatives(lookup, record.uid, context.relatives, context.earlier, basis),
-        variant=context.relatives.variant,
-        left_types=context.left_types,
+    """Look up what is known now about a job that was decided on earlier."""
+    history = History(lookup(record.uid, record.signature), swap_lacks, context.relatives.variant, context.left_types)
+    identity = Identity(record.signature, record.label, unlearnable=record.barrier)
+    if not needs_stand_ins(history.knowledge, identity, actions):
+        return history
+    imported = [context.imported_signature] if context.imported_signature else []
+    return with_stand_ins(
+        history, lookup, record.uid, actions, context.relatives, earlier=context.earlier, imported=imported
     )
 
 

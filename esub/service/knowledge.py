@@ -11,7 +11,7 @@ from typing import Optional
 from esub.pipeline import Pipeline
 from esub.scheduler.cluster_watch import ClusterWatch
 from esub.settings import Settings, Sources, Stamp, save_compiled
-from jobcache.learning.r_predict import NO_REPORT, Knowledge
+from jobcache.learning.r_predict import Knowledge, SwapLacks
 from jobcache.shared_fs import off_switch, site_key
 from jobcache.shared_fs.mirror import Mirror
 from jobcore.errors import InputError
@@ -57,7 +57,7 @@ class CurrentPipeline:
 
     def _forget_lookups(self) -> None:
         self._knowledge = functools.lru_cache(MAX_REMEMBERED)(self._mirror.lookup)
-        self._lacks = functools.lru_cache(MAX_REMEMBERED)(self._mirror.swap_lack)
+        self._lacks = functools.cache(self._mirror.swap_lacks)
 
     def _lookup(self, uid: int, signature: str) -> Optional[Knowledge]:
         try:
@@ -66,14 +66,14 @@ class CurrentPipeline:
             self._faults.count("broken-snapshot")
             return None
 
-    def _swap_lack(self, server_type: str) -> Optional[str]:
+    def _swap_lacks(self) -> SwapLacks:
         try:
-            return self._lacks(server_type)
+            return self._lacks()
         except (sqlite3.Error, OSError):
-            return NO_REPORT
+            return ()
 
     def _make_pipeline(self, settings: Settings) -> Pipeline:
-        return Pipeline(self._clusters.apply(settings), self._key, self._lookup, self._swap_lack, self._tag_keys)
+        return Pipeline(self._clusters.apply(settings), self._key, self._lookup, self._swap_lacks, self._tag_keys)
 
     def _poll_clusters(self) -> None:
         if self._leads:

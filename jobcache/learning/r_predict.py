@@ -38,6 +38,7 @@ ANY_SERVER_TYPE = "any"  # that of imported runs
 NO_REPORT = "no sidecar has reported swap"
 HIGH_WASTE, HIGH_RISK = "high-waste", "high-risk"
 GROUPS_UID = (1 << 32) - 1  # families and pools are kept under this, which no user can have
+SwapLacks = tuple[tuple[str, Optional[str]], ...]  # each server type, with why it cannot swap or None if it can
 _ALWAYS_KEPT = 5
 _SHIFT = 1.5
 _WASTEFUL, _RISKY, _AFTER_KILL = 2.0, 0.9, 1.5

@@ -14,7 +14,7 @@ from typing import Optional
 
 from cachetools import LRUCache
 
-from jobcache.learning.r_predict import GROUPS_UID, NO_REPORT, Knowledge
+from jobcache.learning.r_predict import GROUPS_UID, Knowledge, SwapLacks
 from jobcache.shared_fs import snapshot, spool
 from jobcore import codec
 from jobcore.files import make_directory
@@ -53,12 +53,11 @@ class Mirror:
                 knowledge = self._parsed[row[0]] = codec.loads(Knowledge, row[0])
             return knowledge
 
-    def swap_lack(self, server_type: str) -> Optional[str]:
-        """Why jobs may not go below their demand on this server type, or None if they may."""
-        query = "SELECT lack FROM swapping WHERE server_type = ?"
+    def swap_lacks(self) -> SwapLacks:
+        """Return each server type that a sidecar has reported on, with why it cannot swap or None if it can."""
         with self._discarding_damage():
-            row = self._connection().execute(query, (server_type,)).fetchone()
-        return (row[0] or None) if row else NO_REPORT
+            rows = self._connection().execute("SELECT server_type, lack FROM swapping")
+            return tuple((server_type, lack or None) for server_type, lack in rows)
 
     def users(self) -> list[int]:
         """Return the uids of the users of whom anything is known."""

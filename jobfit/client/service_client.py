@@ -18,7 +18,7 @@ from esub.service import queries
 from esub.service.access import Refused
 from esub.settings import Settings
 from esub.submitters import submitter_of
-from jobcache.learning.r_predict import NO_REPORT, Knowledge
+from jobcache.learning.r_predict import Knowledge, SwapLacks
 from jobcache.shared_fs import off_switch, site_key, spool
 from jobcache.shared_fs.mirror import Mirror
 from jobcache.shared_fs.snapshot import JobHistory
@@ -91,16 +91,16 @@ def decision_transport(context: Context, settings: Settings, warn: Warn) -> Tran
             return mirror.lookup(uid, signature)
         return None
 
-    def swap_lack(server_type: str) -> Optional[str]:
+    def swap_lacks() -> SwapLacks:
         with _warning(warn, "no job goes below its demand"), places.as_account():
-            return mirror.swap_lack(server_type)
-        return NO_REPORT
+            return mirror.swap_lacks()
+        return ()
 
     def record(decision: DecisionRecord) -> None:
         with _warning(warn, "the decision is not recorded"), places.as_account():
             spool.write_batch(places.outbox, [decision])
 
-    pipeline = Pipeline(ask_and_apply(settings), key, lookup if key else None, swap_lack, site_key.tag_keys(places))
+    pipeline = Pipeline(ask_and_apply(settings), key, lookup if key else None, swap_lacks, site_key.tag_keys(places))
     return plain_transport(pipeline, submitter, record)
 
 

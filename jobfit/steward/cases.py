@@ -198,7 +198,9 @@ class Case:
 
 def as_history(known: Union[History, DecisionInputs]) -> History:
     """Of a decision's inputs, only the history counts."""
-    return known if isinstance(known, History) else History(known.knowledge, lambda: known.imported, known.swap_lack)
+    if isinstance(known, History):
+        return known
+    return History(known.knowledge, known.swap_lacks, imported=known.imported)
 
 
 def amended(entries: Ledger, amendment: Amendment) -> Ledger:

@@ -123,7 +123,7 @@ class Endings:
         except (OSError, ValueError, JobfitError, sqlite3.Error) as error:  # the job must be requeued all the same
             log.warning("%s", error)
             return None
-        return recorded.history_of(case.record, case.context, mirror.lookup, mirror.swap_lack)
+        return recorded.history_of(case.record, case.context, case.plan.actions, mirror.lookup, mirror.swap_lacks())
 
     def _ending(self, job: Queued) -> tuple[Ending, Optional[float]]:
         """How a Slurm job ended, and its demand. Only the sidecar's run has both, so this waits a while for it."""

@@ -131,7 +131,8 @@ class Steward:
         return "the scheduler no longer allows that" if self._queue.following_obstacle() else None
 
     def _history_of(self, case: Case) -> History:
-        return recorded.history_of(case.record, case.context, self._mirror.lookup, self._mirror.swap_lack)
+        mirror = self._mirror
+        return recorded.history_of(case.record, case.context, case.plan.actions, mirror.lookup, mirror.swap_lacks())
 
     def _waiting_tasks(self, waiting: Sequence[Queued], *, may_resize: bool) -> list[Task]:
         by_user: dict[int, dict[str, list[Queued]]] = collections.defaultdict(lambda: collections.defaultdict(list))

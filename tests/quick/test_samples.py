@@ -37,7 +37,7 @@ def test_a_sample_opens_whole(tmp_path, sample):
     mirror.refresh()
     (estimate,) = mirror.lookup(1000, "ab" * 8).estimates
     assert (estimate.runs, estimate.demand_mib, estimate.evidence.tuned.reservation_mib) == (3, 100, 60)
-    assert (mirror.lookup(1000, "cd" * 8).pinned_mib, mirror.swap_lack("default")) == (512, None)
+    assert (mirror.lookup(1000, "cd" * 8).pinned_mib, dict(mirror.swap_lacks())["default"]) == (512, None)
     job_histories = list(snapshot.job_histories(places.snapshot, 1000, "runs"))
     assert [(job_history.run.timeline, job_history.decision.label) for job_history in job_histories] == [
         (((0.0, 100),), "solve")

@@ -11,9 +11,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple, Optional, Union
 
 from esub.decision.decide import Decision, decide
-from esub.decision.inputs import DecisionInputs, History, build_inputs
+from esub.decision.inputs import DecisionInputs, History, build_inputs, needs_stand_ins
 from esub.decision.server_types import possible_server_types
-from esub.decision.stand_ins import Basis
 from esub.pipeline import policy_name
 from esub.policy.matching import MergedRules
 from esub.relatives import scope_of
@@ -242,15 +241,13 @@ class Decider:
             each = [estimate if name == DEFAULT_SERVER_TYPE else replace(estimate, server_type=name) for name in types]
             return Knowledge(row.signature, estimates=tuple(each))
 
-        def find_relatives(basis: Basis) -> Optional[Knowledge]:
-            if basis is Basis.EARLIER:
-                return None
-            return knowledge_of(learning.pool(names) if basis is Basis.POOL else learning.family(names))
-
         identity = setting.identity
         if (row.floor_mib, row.input_mib) != (identity.floor_mib, identity.input_mib):
             identity = replace(identity, floor_mib=row.floor_mib, input_mib=row.input_mib)
-        history = History(knowledge_of(learning.own(names)), find_relatives=find_relatives, variant=row.variant)
+        history = History(knowledge_of(learning.own(names)), variant=row.variant)
+        if needs_stand_ins(history.knowledge, identity, setting.plan.actions, named=setting.named):
+            pool, family = knowledge_of(learning.pool(names)), knowledge_of(learning.family(names))
+            history = changed(history, pool=pool, family=family)
         return build_inputs(request, identity, setting.plan.actions, history, now=now, named=setting.named)
 
 

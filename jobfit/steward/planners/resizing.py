@@ -38,7 +38,7 @@ def wanted_size(seen: Seen, history: History, queue: Queue) -> Optional[Resize]:
         return None
     present = list(_resizable(seen, queue).items())
     # Going below demand takes controls that only the tag can carry, so the steward goes down to R_predict.
-    cautious = replace(history, swap_lack=lambda server_type: "the steward does not do that")
+    cautious = replace(history, swap_lacks=())
     outcome = decided = case.decide(cautious)
     if not present or decided.rejected:
         return None
