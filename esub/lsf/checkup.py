@@ -9,7 +9,8 @@ from collections.abc import Iterator, Mapping
 
 from esub.lsf import configuration
 from esub.lsf.cluster.listings import entries
-from jobcore.findings import Finding, note, ok, output_of, problem
+from jobcore.commands import output_of
+from jobcore.findings import Finding, note, ok, problem
 from jobcore.site.cluster import LsfConfig
 from jobcore.site.model import LsfSite, Site
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Optional
 
-from jobcore.findings import output_of
+from jobcore.commands import output_of
 from jobcore.schedulers.traits import LSF
 from jobcore.site.cluster import LsfConfig
 from jobcore.site.model import LsfSite, Site

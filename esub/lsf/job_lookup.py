@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-import subprocess
 from collections.abc import Mapping
+
+from jobcore import commands
 
 _MAX_BYTES = 128 << 10
 
@@ -14,13 +15,7 @@ def show(job: bytes, environment: Mapping[bytes, bytes], patience_s: float) -> b
     own = {name: environment.get(b"JOBFIT_" + name, b"") for name in (b"LD_LIBRARY_PATH", b"LD_PRELOAD")}
     path = os.pathsep.encode().join(filter(None, [environment.get(b"LSF_BINDIR"), environment.get(b"PATH")]))
     try:
-        done = subprocess.run(
-            [b"bjobs", b"-UF", job],
-            env={**environment, **own, b"PATH": path},
-            capture_output=True,
-            timeout=patience_s,
-            check=False,
-        )
-    except (OSError, subprocess.TimeoutExpired):
+        done = commands.run([b"bjobs", b"-UF", job], patience_s, env={**environment, **own, b"PATH": path})
+    except OSError:
         return b""
-    return done.stdout[:_MAX_BYTES].replace(b"\0", b"")
+    return bytes(done.stdout[:_MAX_BYTES]).replace(b"\0", b"")

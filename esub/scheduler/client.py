@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import abc
-import subprocess
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Optional
 
+from jobcore import commands
 from jobcore.errors import JobfitError
 from jobcore.site.model import Site
 
@@ -59,27 +59,18 @@ def call(
     script: str = "",
     environment: Optional[Mapping[str, str]] = None,
     fine: str = "\0",
-    timeout_s: Optional[float] = None,
+    timeout_s: float = 600,
 ) -> str:
     """Run the command with `script` on stdin, and return its output.
 
     Raises JobfitError if it fails, unless its output or error contains `fine`.
     """
     try:
-        done = subprocess.run(
-            command,
-            input=script,
-            env=environment,
-            capture_output=True,
-            text=True,
-            errors="surrogateescape",
-            check=False,
-            timeout=timeout_s,
-        )
-    except subprocess.TimeoutExpired:
-        raise JobfitError(f"{command[0]} gave no answer in {timeout_s:g} s; check the scheduler") from None
+        done = commands.run(command, timeout_s, input=script, env=environment, text=True, errors="surrogateescape")
+    except TimeoutError as error:
+        raise JobfitError(str(error)) from None
     except FileNotFoundError:
         raise JobfitError(f"{command[0]} is not on PATH; run this on a login node, or use --on local") from None
     if done.returncode and fine not in done.stderr + done.stdout:
         raise JobfitError(f"{command[0]} failed: {(done.stderr or done.stdout).strip()[-500:]}")
-    return done.stdout
+    return str(done.stdout)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import shutil
-import subprocess
 from typing import Optional
 
+from jobcore.commands import output_of
 from jobcore.site.model import Site
 
 USUAL_DIRECTORIES = "/usr/bin:/usr/local/bin:/opt/slurm/bin:/usr/local/slurm/bin:/cm/shared/apps/slurm/current/bin"
@@ -24,15 +24,4 @@ def query(site: Site, program: str, *arguments: str) -> Optional[str]:
     if path is None:
         return None
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCONTROL_"))}
-    try:
-        done = subprocess.run(
-            [path, *arguments],
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=_PATIENCE_S,
-            check=True,
-        )
-    except (OSError, subprocess.SubprocessError):
-        return None
-    return done.stdout.decode(errors="replace")
+    return output_of(path, *arguments, timeout_s=_PATIENCE_S, environment=environment, with_stderr=False)

@@ -6,11 +6,11 @@ import contextlib
 import re
 import resource
 import signal
-import subprocess
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Optional
 
+from jobcore.commands import output_of
 from jobcore.records import Ending
 from jobcore.schedulers.traits import LSF
 from jobcore.service.background import BackgroundCalls
@@ -64,12 +64,8 @@ class Lsf(NodeScheduler):
         return without_unasked_ceiling(allocation, site)
 
     def ask_ending(self, allocation: Allocation, site: Site) -> Optional[Ending]:
-        try:
-            command = ["bjobs", "-w", allocation.job_id]
-            listed = subprocess.run(command, capture_output=True, timeout=_PATIENCE_S, check=True).stdout
-        except (OSError, subprocess.SubprocessError):
-            return Ending.UNKNOWN
-        state = re.search(r"^\d+ +\S+ +(\w+) ", listed.decode(errors="replace"), re.M)  # JOBID, USER and STAT
+        listed = output_of("bjobs", "-w", allocation.job_id, timeout_s=_PATIENCE_S, with_stderr=False)
+        state = re.search(r"^\d+ +\S+ +(\w+) ", listed or "", re.M)  # JOBID, USER and STAT
         return _ENDINGS.get(state[1] if state else "", Ending.UNKNOWN)
 
     def send_ending_signal(self, job: Job, number: signal.Signals, site: Site, background: BackgroundCalls) -> bool:

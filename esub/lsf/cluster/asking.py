@@ -12,8 +12,8 @@ from esub.lsf.cluster.limits import parse_applications, parse_queues
 from esub.lsf.cluster.users import parse_users
 from esub.lsf.syntax.amounts import bare_unit_mib
 from esub.scheduler.client import call
+from jobcore.commands import output_of
 from jobcore.errors import JobfitError
-from jobcore.findings import output_of
 from jobcore.schedulers.traits import LSF
 from jobcore.site.bounds import Unread
 from jobcore.site.cluster import Cluster, LsfConfig

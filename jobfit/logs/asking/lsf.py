@@ -12,9 +12,9 @@ from typing import Optional
 
 from esub.lsf import configuration
 from esub.lsf.cluster.asking import ask_cluster
+from jobcore.commands import output_of
 from jobcore.cost import Node
 from jobcore.errors import JobfitError
-from jobcore.findings import output_of
 from jobcore.site.model import Site
 from jobfit.logs import node_lists
 from jobfit.logs.asking.cluster import Cluster, Nodes, main_kind, short_name

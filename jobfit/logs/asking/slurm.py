@@ -12,9 +12,10 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from esub.slurm.cluster import parse_config, parse_settings
+from jobcore import commands
 from jobcore.cost import CpuOnlyNode, Node, UnsharedNode
 from jobcore.errors import JobfitError
 from jobcore.schedulers import slurm_commands
@@ -28,6 +29,7 @@ from jobfit.logs.tables.lines import Lines
 
 _FIELDS = (*sacct.FORMAT.split(","), "TRESUsageInTot", "Constraints", "WCKey", "Exclusive")
 _ENDED = "BF,CA,CD,DL,F,NF,OOM,PR,RQ,TO"
+_TIMEOUT_S = 3600
 _SLICE_S = 86400  # sacct holds a whole answer in memory, and slurmdbd refuses a large one
 
 
@@ -87,8 +89,15 @@ def _failure(program: str, said: bytes) -> JobfitError:
     return JobfitError(f"{program} failed ({_last_line(said)}); try again once `{program}` works here")
 
 
+def _run(command: list[str], **options: Any) -> subprocess.CompletedProcess[bytes]:
+    try:
+        return commands.run(command, _TIMEOUT_S, **options)
+    except TimeoutError as error:
+        raise JobfitError(str(error)) from None
+
+
 def _output(site: Site, program: str, *arguments: str) -> str:
-    done = subprocess.run(_command(site, program, *arguments), capture_output=True, env=_environment(), check=False)
+    done = _run(_command(site, program, *arguments), env=_environment())
     if done.returncode:
         raise _failure(program, done.stderr)
     return done.stdout.decode(errors="replace")
@@ -183,4 +192,4 @@ class _Accounting(Log):
             *(f"--state={_ENDED}", f"--starttime={bounds[0]}", f"--endtime={bounds[1]}", f"--format={self.fields}"),
         )
         environment = {**_environment(), "TZ": "UTC"}
-        return subprocess.run(command, stdout=answer, stderr=subprocess.PIPE, env=environment, check=False)
+        return _run(command, stdout=answer, env=environment)
