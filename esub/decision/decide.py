@@ -16,8 +16,7 @@ from esub.decision.rewrite import Rewrite
 from esub.decision.server_types import possible_server_types
 from esub.decision.sizing.cpus import size_cpus
 from esub.decision.sizing.memory import HELD_BACK, Recommendation, learned_value
-from esub.decision.sizing.stages import Phase, for_phase, stages_for
-from esub.decision.sizing.walltime import Attempts, plan_walltime
+from esub.decision.sizing.walltime import Attempts, Phase, for_phase, plan_walltime, stages_for
 from esub.decision.within_bounds import keep_limit_within, keep_within, why_not_lowered
 from esub.policy.matching import MergedRules
 from esub.policy.model import MemoryLimit, Multiple, Reservation, ResidentCap, Walltime

@@ -84,7 +84,3 @@ class Rewrite:
             total, share = getattr(self.now, field), self.share(field)
             if share and isinstance(total, int) and share.parts(self.now) != share.parts(self.request.resources):
                 self.record(field, share.fit(total, self.now), rule, "rounded up to divide evenly")
-
-
-# Released names.
-Draft = Rewrite

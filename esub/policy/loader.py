@@ -3,19 +3,34 @@
 from __future__ import annotations
 
 import hashlib
+import shlex
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from esub.policy.action_keys import ACTIONS, ENVIRONMENT
-from esub.policy.admission_keys import ADMISSION, REFUSED
+from esub.policy.action_keys import ACTIONS, ADMISSION, ENVIRONMENT, REFUSED
 from esub.policy.condition_keys import MATCH
-from esub.policy.example_keys import EXAMPLE
-from esub.policy.model import Actions, Policy, Rule, policy_files
+from esub.policy.model import ABSENT_WORD, PLACE_KEYS, Actions, Example, Policy, Rule, policy_files
 from jobcore import codec
 from jobcore.errors import InputError
+from jobcore.resources import ABSENT
+from jobcore.schedulers import traits
 from jobcore.site import strict_yaml
-from jobcore.site.shapes import BOOLEAN, TEXT, Key, Shape, choice, list_of, mapping, then
+from jobcore.site.shapes import (
+    BOOLEAN,
+    COUNT,
+    DURATION,
+    SIZE,
+    TEXT,
+    TEXTS,
+    Key,
+    Shape,
+    choice,
+    list_of,
+    mapping,
+    then,
+    word_or,
+)
 from jobcore.site.strict_yaml import Node
 
 MAX_FILES = 100
@@ -77,6 +92,48 @@ def _rule(name: str, node: Node) -> Rule:
     if rule.after_sizing and (others or not rule.admits):
         raise node.error("`granted` is known only once a job is sized, so this rule can only `set` or `warn`; split it")
     return rule
+
+
+def _example(fields: dict[str, Any], node: Node) -> Example:
+    *commands, last = traits.submit_commands()
+    if not fields.get("argv") or fields["argv"][0] not in (*commands, last):
+        raise node.error(f'an example needs "submit", with a {", ".join(commands)} or {last} command line')
+    return Example(where=f"{node.file}:{node.line}", **fields)
+
+
+def _pairs(keys: dict[str, Key]) -> Shape[tuple[tuple[str, Any], ...]]:
+    return then(mapping(keys), lambda fields, node: tuple(fields.items()))
+
+
+_GRANTED = {
+    key: Key(field, word_or(shape, (ABSENT_WORD,), ABSENT), "A value, or absent")
+    for key, field, shape in (
+        ("cpus", "cpus", COUNT),
+        ("hosts", "hosts", COUNT),
+        ("reservation", "reservation_mib", SIZE),
+        ("limit", "limit_mib", SIZE),
+        ("walltime", "walltime_s", DURATION),
+        ("gpus", "gpus", COUNT),
+    )
+}
+_PLACE = word_or(then(TEXTS, lambda texts, node: ",".join(texts)), (ABSENT_WORD,), None)
+EXAMPLE = then(
+    mapping(
+        {
+            "submit": Key("argv", Shape(lambda node: tuple(node.parse(shlex.split)), TEXT.schema), "A command line"),
+            "user": Key("user", TEXT, "Who submits it"),
+            "groups": Key("groups", TEXTS, "That user's groups"),
+            "granted": Key("granted", _pairs(_GRANTED), "What it is to get"),
+            "placement": Key(
+                "placement", _pairs({key: Key(key, _PLACE, "A value, or absent") for key in PLACE_KEYS}), "Where to"
+            ),
+            "rejected": Key("rejected", BOOLEAN, "Whether it is to be rejected"),
+            "warned": Key("warned", BOOLEAN, "Whether it is to get a warning"),
+            "says": Key("says", TEXT, "A part of the rejection, or of a warning"),
+        }
+    ),
+    _example,
+)
 
 
 _MODE = choice("off", "shadow", "enforce")

@@ -107,8 +107,6 @@ class Matcher:
         names = tuple(rule.name for rule in rules)
         return MatchResult("enforce" if enforced else default, _merge(enforced), shadow, names)
 
-    plans, plan_of = match, enforced_of  # released names
-
 
 def needs(rule: Rule) -> set[str]:
     """The keys without which a rule could do the wrong thing. A name that is not seen merely matches no pattern."""
@@ -131,8 +129,3 @@ def _merge(rules: list[Rule]) -> MergedRules:
     environment = {name: value for rule in rules for name, value in rule.environment}
     admitting = tuple(rule for rule in rules if rule.admits)
     return MergedRules(Actions(**values), source, environment, tuple(rule.name for rule in rules), admitting)
-
-
-# Released names.
-Plan = MergedRules
-Plans = MatchResult

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from esub.decision.running import MOST_CHANGES, Bounds, Held, next_reservation
 from esub.lsf.queue import parse_entry
 from esub.scheduler.queue import Stage
 from esub.slurm import cluster as slurm_cluster
@@ -19,7 +20,6 @@ from jobcore.site.model import Site
 from jobcore.tag import Keeping, OwnMemory
 from jobcore.units import MIB
 from jobfit.report.figures import Figures
-from jobfit.steward.following.rule import MOST_CHANGES, Bounds, Held, next_reservation
 from jobfit.steward.restoring import restore
 from jobstarter.cgroups.limit_files import Limits
 from jobstarter.schedulers.slurm.own_limits import limits_of_running_step

@@ -250,8 +250,3 @@ def r_predict_for(
     if (stale := margin.staleness(estimate.latest, inputs.now)) > 1:
         mib, reason = mib * stale, f"{reason}; times {stale:.2f} since the latest is over a month old"
     return math.ceil(mib), reason
-
-
-# Released names.
-Known = DecisionInputs
-Learned = Recommendation

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Optional, Union
 
 from esub.decision.decide import Decision, decide
 from esub.decision.inputs import DecisionInputs, History, build_inputs, needs_stand_ins
+from esub.decision.running import Bounds, bounds_of, may_follow
 from esub.decision.server_types import possible_server_types
 from esub.pipeline import policy_name
 from esub.policy.matching import MergedRules
@@ -35,8 +36,6 @@ from jobfit.logs.past_job import PastJob
 from jobfit.plan.replay import keeping
 from jobfit.plan.replay.admitting import PastRouter
 from jobfit.plan.replay.learning import Learning, Names, Runs
-from jobfit.steward.following.bounds import bounds_of, may_follow
-from jobfit.steward.following.rule import Bounds
 
 
 class Row(NamedTuple):

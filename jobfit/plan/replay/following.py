@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 
+from esub.decision.running import Bounds, Held, next_reservation
 from jobcache.learning.phases import after_peak_mib, use_of
 from jobcache.learning.samples import Sample
 from jobcore.units import ceil_div
@@ -15,7 +16,6 @@ from jobfit.plan.replay.deciding import Decider, Row
 from jobfit.plan.replay.learning import Learning
 from jobfit.plan.replay.score import Piece
 from jobfit.plan.replay.timelines import Span
-from jobfit.steward.following.rule import Bounds, Held, next_reservation
 from jobstarter.measure.timeline import Timeline
 
 Reservations = list[tuple[float, int]]  # (seconds into the run, MiB), from 0 on

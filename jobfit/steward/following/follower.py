@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple, Optional
 
 from esub.decision.inputs import History
+from esub.decision.running import Bounds, Held, Wish, as_it_started, bounds_of, may_follow, next_reservation
 from esub.scheduler.queue import Queued
 from jobcache.shared_fs import following
 from jobcache.shared_fs.following import Adjustment, Followed, Report, RunningJob
@@ -17,8 +18,6 @@ from jobcore.schedulers.traits import traits_of
 from jobfit.steward import observing
 from jobfit.steward.cases import Case
 from jobfit.steward.changes import Closed, JobChange, Task, Urgency
-from jobfit.steward.following.bounds import as_it_started, bounds_of, may_follow
-from jobfit.steward.following.rule import Bounds, Held, Wish, next_reservation
 from jobfit.steward.isolation import isolated
 from jobfit.steward.journal import Journal
 from jobfit.steward.observing import Observer, Seen

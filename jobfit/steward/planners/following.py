@@ -10,13 +10,13 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple, Optional
 
+from esub.decision.running import Wish
 from esub.scheduler.queue import Queue, Queued, Stage
 from jobcache.shared_fs import ledger
 from jobcache.shared_fs.following import Adjustment, Followed
 from jobcore.resources import Resources
 from jobcore.schedulers.traits import traits_of
 from jobfit.steward.changes import Closed, JobChange, Update
-from jobfit.steward.following.rule import Wish
 from jobfit.steward.observing import Seen
 
 _FIRST_RETRY_S, _LAST_RETRY_S = 30.0, 3600.0
