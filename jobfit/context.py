@@ -57,6 +57,11 @@ class Context:
         state = self.places.state
         return os.geteuid() == 0 or not state.exists() or state.stat().st_uid == os.geteuid()
 
+    def require_state(self) -> None:
+        """Raise JobfitError unless this user may open jobfit's files."""
+        if not self.owns_state:
+            raise JobfitError(f"{self.places.state} is another user's; do this as root or the jobfit account")
+
     def collect(self) -> None:
         """Move this machine's latest runs to the spool, and into the store if that is on this machine."""
         self.places.prepare()

@@ -1,4 +1,4 @@
-"""The command line's own parser, walked, so that the man page and the completion cannot drift from it."""
+"""Walks the command line's own parser, so that the man page and the completion cannot drift from it."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ def arguments(parser: argparse.ArgumentParser) -> list[argparse.Action]:
 def walk(
     parser: argparse.ArgumentParser | None = None, words: str = "jobfit"
 ) -> Iterator[tuple[str, argparse.ArgumentParser]]:
+    """Yield each command and subcommand with its parser, starting with jobfit itself."""
     parser = parser or build_parser()
     yield words, parser
     for name, child in subcommands(parser).items():

@@ -17,6 +17,7 @@ _EVERYWHERE = {"help", "site", "policy", "state"}
 
 
 def plain(text: str) -> str:
+    """Escape text for roff."""
     return "\\&" + text.replace("\\", "\\e").replace("-", "\\-").replace("'", "\\(aq")
 
 
@@ -26,7 +27,7 @@ def inline(markdown: str) -> str:
 
 
 def from_markdown(text: str) -> Iterator[str]:
-    """Of the little that the docs use. A table's row becomes a paragraph under its first cell."""
+    """Convert the subset of Markdown that the docs use to roff. A table's row becomes a tagged paragraph."""
     yield ".SH DESCRIPTION"
     for number, chunk in enumerate(re.split(r"^```.*\n", text.partition("\n")[2], flags=re.M)):
         if number % 2:

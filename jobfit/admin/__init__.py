@@ -1,1 +1,1 @@
-"""Checks an admin's files, and writes the hooks."""
+"""Checks an admin's policy and site file, and installs the hooks."""

@@ -27,7 +27,7 @@ def is_hook(path: Path) -> bool:
 
 
 def import_path() -> list[str]:
-    """Hooks start without `site`, so they are told where the packages are."""
+    """Return the directories that hold jobfit and its libraries. Hooks start without `site`, so they need these."""
     specs = (importlib.util.find_spec(name) for name in _PACKAGES)
     return list(dict.fromkeys(str(Path(spec.origin).parents[1]) for spec in specs if spec and spec.origin))
 
@@ -37,12 +37,13 @@ def _bootstrap(module: str, call: str = "main(*sys.argv[1:])") -> str:
 
 
 def _lua(value: object) -> str:
+    """Quote a value as a Lua string."""
     safe = frozenset(range(32, 127)) - set(b'"\\')
     return '"' + "".join(chr(byte) if byte in safe else f"\\{byte:03d}" for byte in os.fsencode(str(value))) + '"'
 
 
 def render(template: str, context: Context, **overrides: Any) -> str:
-    """The text of one file of etc/hooks. `overrides` replace the template's usual values."""
+    """Return the text of one template in etc/hooks. `overrides` replace the usual values of its variables."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(str(SHIPPED / "etc/hooks")),
         undefined=jinja2.StrictUndefined,

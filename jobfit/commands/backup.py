@@ -5,14 +5,13 @@ from __future__ import annotations
 from argparse import Namespace
 
 from jobcache.store import backup
-from jobcore.errors import InputError, JobfitError
+from jobcore.errors import InputError
 from jobfit.context import Context
 from jobfit.output import files, views
 
 
 def execute(context: Context, arguments: Namespace) -> int:
-    if not context.owns_state:
-        raise JobfitError(f"{context.places.state} is another user's; do this as root or the jobfit account")
+    context.require_state()
     aside = None
     if arguments.command == "restore":
         context.places.prepare()

@@ -6,7 +6,7 @@ from argparse import Namespace
 
 from esub.checkup import check_default_queue
 from esub.pipeline import Pipeline
-from jobfit.admin.lint import dead_rules, examples, loops, names, values
+from jobfit.admin.lint import contradictions, examples, loops, names
 from jobfit.context import Context
 from jobfit.output import views
 
@@ -15,9 +15,9 @@ def execute(context: Context, arguments: Namespace) -> int:
     settings = context.settings
     policy, pipeline, site = settings.policy, Pipeline(settings), names.with_queues(settings)
     findings = [
-        *(finding for rule in policy.rules for finding in values.of_rule(rule)),
-        *values.of_site(site),
-        *dead_rules.find(policy),
+        *(finding for rule in policy.rules for finding in contradictions.of_rule(rule)),
+        *contradictions.of_site(site),
+        *contradictions.dead_rules(policy),
         *loops.find(policy),
         *names.find(policy.rules, site),
         *(miss for example in policy.examples for miss in examples.misses(pipeline, example)),

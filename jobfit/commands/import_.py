@@ -1,4 +1,4 @@
-"""jobfit import: learns from the logs of a scheduler or a workflow engine."""
+"""`jobfit import`: learns from the logs of a scheduler or a workflow engine."""
 
 from __future__ import annotations
 

@@ -17,8 +17,7 @@ _POLL_S = 0.25
 
 def execute(context: Context, arguments: Namespace) -> int:
     places = context.places
-    if not context.owns_state:
-        raise JobfitError(f"{places.state} is another user's; do this as root or the jobfit account")
+    context.require_state()
     places.prepare()
     site_key.shared_key(places, create=False)
     with places.as_account():
@@ -28,7 +27,9 @@ def execute(context: Context, arguments: Namespace) -> int:
     waiting = earlier if earlier and earlier.waiting else None
     if arguments.forget_absent and not waiting:
         raise JobfitError("no new key waits for any machine; run this first without --forget-absent")
-    keep_s = arguments.keep if arguments.keep is not None else waiting.keep_s if waiting else KEEP_S
+    keep_s = arguments.keep
+    if keep_s is None:
+        keep_s = waiting.keep_s if waiting else KEEP_S
     ring = key_rotation.rotate(places, keep_s, forget_absent=arguments.forget_absent)
     end = time.monotonic() + arguments.wait
     while ring.waiting and time.monotonic() < end:

@@ -1,4 +1,4 @@
-"""jobfit serve: runs one of the services in the foreground."""
+"""`jobfit serve`: runs one of the services in the foreground."""
 
 from __future__ import annotations
 
@@ -91,7 +91,10 @@ def _limits(context: Context, idle_exit_s: float) -> None:
 
 
 def _fetch_key(context: Context) -> None:
-    """A node's first start. With no key it still serves, since slurmctld can tell it what a job may use."""
+    """Try for a few seconds to fetch the site's key, at a node's first start.
+
+    The sidecar serves without the key too, since slurmctld can tell it what a job may use.
+    """
 
     def fetch() -> None:
         with contextlib.suppress(JobfitError, OSError):  # the sidecar goes on trying, and logs why it fails
@@ -108,7 +111,7 @@ def _sidecar(context: Context, idle_exit_s: float) -> None:
     from jobstarter.sidecar.service import Sidecar
 
     site, places = context.site, context.places
-    with contextlib.suppress(OSError):  # it is what brings a full node back to order
+    with contextlib.suppress(OSError):  # the sidecar has to outlive a full node, to bring it back to order
         procfs.write("/proc/self/oom_score_adj", -900)
     if site_key.local_key(places) is None:
         _fetch_key(context)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from jobcore.masking import one_line
@@ -22,12 +22,14 @@ def cell(value: object) -> object:
     return f"{value:.6f}" if isinstance(value, float) else value
 
 
+def encode(rows: Iterable[Sequence[object]]) -> Iterator[bytes]:
+    """Yield each row as a line of CSV."""
+    for row in rows:
+        text = io.StringIO()
+        csv.writer(text).writerow(map(cell, row))
+        yield text.getvalue().encode("utf-8", "replace")
+
+
 def write(path: Path, rows: Iterable[Sequence[object]]) -> None:
     """Write the rows to `path`, or to standard output if that is `-`."""
-    files.write(path, map(_line, rows))
-
-
-def _line(row: Sequence[object]) -> bytes:
-    text = io.StringIO()
-    csv.writer(text).writerow(map(cell, row))
-    return text.getvalue().encode("utf-8", "replace")
+    files.write(path, encode(rows))

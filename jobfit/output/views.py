@@ -1,4 +1,4 @@
-"""Decisions, runs and what is learned, as JSON and as text for people."""
+"""Formats decisions and runs as JSON and as text, and has the helpers with which every command prints."""
 
 from __future__ import annotations
 
@@ -11,15 +11,13 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Optional
 
 from esub.decision.recorded import placement_of
-from esub.decision.sizing import below_demand
 from esub.routing.moves import describe_move
 from jobcache.learning.r_opt import slowdown
-from jobcache.learning.r_predict import Estimate, Knowledge, is_usable
+from jobcache.learning.r_predict import is_usable
 from jobcore.errors import InputError
 from jobcore.masking import Block
 from jobcore.masking import lines as lines
@@ -31,7 +29,7 @@ from jobcore.schedulers.traits import LOCAL
 from jobcore.units import format_mib, format_seconds
 
 Json = dict[str, Any]
-_IDLE_BELOW_MIB = 8
+
 _PLACEMENT = {"queue": "queue", "qos": "QOS", "project": "project", "constraint": "constraint"}
 _DELAYS = {
     "swapin_delay_s": "swap-in",
@@ -70,7 +68,7 @@ def table(rows: Iterable[Sequence[object]], headers: Sequence[str] = ()) -> Bloc
 
 @contextlib.contextmanager
 def progress(total: int, unit: str) -> Iterator[tuple[Callable[[int], object], Callable[[str], None]]]:
-    """On stderr: a function that advances the bar, which shows only at a terminal, and one that writes a line."""
+    """Show a progress bar if stderr is a terminal. Yields a function to advance it, and one to print a line."""
     from tqdm import tqdm
 
     with tqdm(total=total or None, unit=unit, disable=None, leave=False) as bar:
@@ -78,7 +76,7 @@ def progress(total: int, unit: str) -> Iterator[tuple[Callable[[int], object], C
 
 
 def check_plot(path: Path) -> None:
-    """Before the work, which may take hours."""
+    """Raise InputError if a plot cannot be written to `path`. Call this before work that may take hours."""
     if importlib.util.find_spec("matplotlib") is None:
         raise InputError("--plot needs Matplotlib; install jobfit with its [plan] extra")
     if path.suffix.lower() not in (".png", ".svg", ".pdf") or not os.access(path.parent, os.W_OK):
@@ -90,12 +88,12 @@ def size(mib: Optional[float], absent: str = "unknown") -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    """The number with its noun, in the plural where it needs one."""
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    """Return a number with its noun, as in "1 job" or "2 jobs"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def when(seconds: float) -> str:
-    """A time as local date and clock."""
+    """Format a Unix time as the local date and time."""
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
 
 
@@ -110,6 +108,7 @@ def _change_json(change: Change) -> Json:
 
 
 def resources_json(name: str, resources: Resources) -> Json:
+    """Return the keys `name`, with the amounts, and `name`_missing, with why an amount is not a number."""
     gpus = resources.gpus
     return {
         name: {**resources.to_json(), "gpus": number(gpus)},
@@ -182,37 +181,6 @@ def run_json(run: Optional[Run]) -> Json:
     }
 
 
-def r_opt_mib(estimate: Estimate) -> Optional[int]:
-    """At the default slowdown budget; `explain` shows what the policy's own makes of it."""
-    found = below_demand.optimum(estimate, below_demand.DEFAULT_BUDGET)
-    return found.mib if found else None
-
-
-def first_r_opt_mib(estimate: Estimate) -> Optional[int]:
-    """Return the R_opt that its ordinary runs suggest, at the default slowdown budget, or None.
-
-    A job that touched next to nothing was only waiting while it was sampled, which says nothing of its work.
-    """
-    if (estimate.hot_mib or 0) < _IDLE_BELOW_MIB:
-        return None
-    return below_demand.first_estimate_mib(estimate, below_demand.DEFAULT_BUDGET)
-
-
-def knowledge_json(knowledge: Knowledge) -> Json:
-    return {
-        **vars(knowledge),
-        "estimates": [
-            {
-                **asdict(estimate),
-                "scheduler_limits": estimate.scheduler_limits.value,
-                "r_opt_mib": r_opt_mib(estimate),
-                "first_r_opt_mib": first_r_opt_mib(estimate),
-            }
-            for estimate in knowledge.estimates
-        ],
-    }
-
-
 def _outcome_lines(outcome: Outcome) -> list[str]:
     said = [f"Rejected: {outcome.rejected}"] if outcome.rejected else []
     said += [f'{move.field} {describe_move(move)}, by rule "{move.rule}"' for move in outcome.moves]
@@ -223,13 +191,8 @@ def _outcome_lines(outcome: Outcome) -> list[str]:
     return [*said, *outcome.notes]
 
 
-def decision_text(decision: DecisionRecord, held: Optional[Outcome] = None) -> str:
-    """`held` is what the scheduler has made of the job since, with the ceiling that goes with that."""
-    held = held or decision.outcome
-    has_changed = (held.granted, held.moves) != (decision.outcome.granted, decision.outcome.moves)
-    outcomes: dict[str, Optional[Outcome]] = {"granted": decision.outcome, "if enforced": decision.shadow}
-    if has_changed:
-        outcomes = {"at submission": decision.outcome, "held": held, "if enforced": decision.shadow}
+def _resources_table(decision: DecisionRecord, outcomes: dict[str, Optional[Outcome]]) -> Block:
+    """Return a table with a column for the request, and one for each outcome under its title."""
     shown = {title: outcome for title, outcome in outcomes.items() if outcome and not outcome.rejected}
     columns = {"asked": decision.requested, **{title: outcome.granted for title, outcome in shown.items()}}
     fields = [name for name in WORDS if name != "gpus" or decision.requested.gpus is not ABSENT]
@@ -240,14 +203,18 @@ def decision_text(decision: DecisionRecord, held: Optional[Outcome] = None) -> s
     for key, word in _PLACEMENT.items():
         if any(placement[key] for placement in placements):
             rows.append([word, *(placement[key] or "absent" for placement in placements)])
-    parts = [
-        f"Signature {decision.signature} ({decision.label}), policy {decision.policy} ({decision.mode})",
-        "",
-        table(rows, ["", *columns]),
-        "",
-    ]
-    said = _outcome_lines(decision.outcome)
-    parts += [f"At submission: {line}" for line in said] if has_changed else said or ["No rule changes it."]
+    return table(rows, ["", *columns])
+
+
+def decision_text(decision: DecisionRecord, held: Optional[Outcome] = None) -> str:
+    """Describe a decision. `held` is what the job has had since, if that is known, with its ceiling."""
+    held, said = held or decision.outcome, _outcome_lines(decision.outcome)
+    if (held.granted, held.moves) == (decision.outcome.granted, decision.outcome.moves):
+        outcomes, said = {"granted": decision.outcome}, said or ["No rule changes it."]
+    else:
+        outcomes, said = {"at submission": decision.outcome, "held": held}, [f"At submission: {line}" for line in said]
+    heading = f"Signature {decision.signature} ({decision.label}), policy {decision.policy} ({decision.mode})"
+    parts = [heading, "", _resources_table(decision, {**outcomes, "if enforced": decision.shadow}), "", *said]
     if decision.shadow:
         parts += [f"If enforced: {line}" for line in _outcome_lines(decision.shadow)]
     if held.ceiling_mib:
@@ -264,7 +231,7 @@ def ending_words(ending: Ending, exit_code: Optional[int] = None) -> str:
 
 
 def run_text(run: Run, ending: Optional[str] = None) -> str:
-    """`ending` takes the place of the sidecar's word on that."""
+    """Describe a run and its usage. `ending`, if given, is shown in place of the ending that the sidecar saw."""
     usage = run.usage
 
     def seconds(value: Optional[float]) -> str:
@@ -299,7 +266,7 @@ def run_text(run: Run, ending: Optional[str] = None) -> str:
 
 
 def unenforced_limit(run: Run) -> Optional[str]:
-    """Return a sentence on a memory limit that nothing held the job to, since no scheduler ran it. Otherwise None."""
+    """Return a sentence to say that a local run's memory limit was not enforced, or None if that is not so."""
     limit_mib = number(run.granted.limit_mib) if run.granted else None
     if run.scheduler != LOCAL.name or not limit_mib or run.ceiling_mib:
         return None
@@ -310,7 +277,7 @@ def unenforced_limit(run: Run) -> Optional[str]:
 
 
 def _profile_text(run: Run) -> str:
-    """The share of its time at each whole number of busy or waiting CPUs."""
+    """Describe the share of a run's time at each whole number of busy or waiting CPUs."""
     whole_s, at = sum(seconds for _, seconds in run.cpu_profile), collections.defaultdict[int, float](float)
     for level, seconds in run.cpu_profile:
         at[round(level)] += seconds
@@ -319,6 +286,7 @@ def _profile_text(run: Run) -> str:
 
 
 def _lesson(run: Run) -> str:
+    """Return a sentence on whether jobfit learns from the run."""
     if run.signature is None:
         return "It had no valid tag, so it was not used for learning."
     if run.ending.for_memory:

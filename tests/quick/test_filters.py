@@ -6,7 +6,7 @@ from esub.pipeline import Pipeline
 from esub.policy.loader import load_policy
 from esub.settings import VERSION, Settings
 from jobcore.site.model import Site
-from jobfit.admin.lint import dead_rules, examples, loops, values
+from jobfit.admin.lint import contradictions, examples, loops
 from support.deciding import decide, knowing
 from support.rig import ROOT
 from support.updates import scontrol_update
@@ -27,7 +27,11 @@ def test_a_policy_is_clean_and_its_examples_hold(path, monkeypatch):
     pipeline = Pipeline(Settings(VERSION, Site(), policy))
     assert policy.examples
     assert [miss for example in policy.examples for miss in examples.misses(pipeline, example)] == []
-    assert [*dead_rules.find(policy), *loops.find(policy), *(v for r in policy.rules for v in values.of_rule(r))] == []
+    assert [
+        *contradictions.dead_rules(policy),
+        *loops.find(policy),
+        *(v for r in policy.rules for v in contradictions.of_rule(r)),
+    ] == []
 
 
 @pytest.mark.parametrize(

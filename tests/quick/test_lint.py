@@ -14,7 +14,7 @@ from jobcore.site.cluster import Cluster, KnownQueue
 from jobcore.site.loader import SITE, load_site
 from jobcore.site.model import Site
 from jobcore.site.shapes import document_schema
-from jobfit.admin.lint import dead_rules, loops, names, values
+from jobfit.admin.lint import contradictions, loops, names
 from support.deciding import policy_of
 from support.rig import ROOT
 
@@ -46,7 +46,7 @@ def rules(*texts):
     ],
 )
 def test_a_rule_that_can_never_match(rule, cause):
-    found = list(dead_rules.find(rules(f"{rule}, warn: Hello.", "match: {queue: old}, set: {queue: new}")))
+    found = list(contradictions.dead_rules(rules(f"{rule}, warn: Hello.", "match: {queue: old}, set: {queue: new}")))
     assert [text.startswith('rule "r0" can never match') and cause in text for text in found] == [True] * bool(cause)
 
 
@@ -84,7 +84,7 @@ def test_a_loop_is_found_among_many_routes():
 
 def test_a_minimum_above_its_maximum():
     (rule,) = rules("min: {cpus: 8, memory: 2GiB}, max: {cpus: 4}, defaults: {memory: 1GiB}").rules
-    assert [re.search("own minimum|above its maximum", text)[0] for text in values.of_rule(rule)] == [
+    assert [re.search("own minimum|above its maximum", text)[0] for text in contradictions.of_rule(rule)] == [
         "own minimum",
         "above its maximum",
     ]

@@ -18,8 +18,7 @@ from jobcore.site.paths import Places
 from jobcore.tag import Tag
 from jobfit.client.hook_emulation import read_submission, submit
 from jobfit.client.service_client import plain_transport
-from jobfit.commands import cache
-from jobfit.output import views
+from jobfit.output import learned, views
 from support.curves import CURVES, GIB
 from support.deciding import ALICE, KEY, made_up_run, policy_of
 
@@ -245,5 +244,5 @@ def test_the_pager_s_cpu_time_counts_in_the_slowdown():
 
 def test_the_first_estimate_is_shown_before_there_is_any_swap(cluster):
     (tag,) = cluster.run(ROOMY, 1)
-    (row,) = cache._rows(cluster.mirror.lookup(ALICE.uid, tag.signature))
+    (row,) = learned.rows_of(cluster.mirror.lookup(ALICE.uid, tag.signature))
     assert "with swap, R_opt may be near 589 MiB" in row[-1]

@@ -1,4 +1,4 @@
-"""Compares conditions without a job. Each answer errs towards finding nothing wrong."""
+"""Compares the conditions of rules without a job. Where it is unsure, it finds nothing wrong."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Choices(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def choices_of(match: Match) -> dict[str, Choices]:
-    """By key; those under `granted` have that before their names."""
+    """Return the ways to meet each key of a condition. A key under `granted` has the prefix GRANTED."""
     patterns, ranges = match.patterns(), {**dict(match.ranges), **{GRANTED + key: each for key, each in match.granted}}
     return {
         key: Choices(
@@ -46,7 +46,7 @@ def is_exact(pattern: str) -> bool:
 
 
 def covers(outer: Match, inner: Match) -> bool:
-    """Whether every job that meets `inner` meets `outer`."""
+    """Return whether every job that meets `inner` also meets `outer`."""
     narrow = choices_of(inner)
     return all(
         (key in _ALWAYS and "*" in wide.patterns) or (key in narrow and _includes(wide, narrow[key]))
@@ -62,13 +62,16 @@ def _includes(wide: Choices, narrow: Choices) -> bool:
     def has_range(each: Range) -> bool:
         return any(_low(other) <= _low(each) and _high(each) <= _high(other) for other in wide.ranges)
 
-    return (
-        wide.absent >= narrow.absent and all(map(has_pattern, narrow.patterns)) and all(map(has_range, narrow.ranges))
-    )
+    if narrow.absent and not wide.absent:
+        return False
+    return all(map(has_pattern, narrow.patterns)) and all(map(has_range, narrow.ranges))
 
 
 def exclude_each_other(first: Match, second: Match, ignoring: str) -> bool:
-    """Whether no job meets both, apart from one key. What a job is granted counts as what it would next ask for."""
+    """Return whether no job can meet both conditions, leaving aside the key `ignoring`.
+
+    A condition on what a job is granted counts as one on what it asks for.
+    """
     ours, theirs = ({key.removeprefix(GRANTED): each for key, each in choices_of(m).items()} for m in (first, second))
     shared = ours.keys() & theirs.keys() - {ignoring, *_SEVERAL}
     return any(not _overlap(ours[key], theirs[key]) for key in shared)

@@ -1,7 +1,7 @@
-"""Routes that lead in a circle.
+"""Finds routes that lead in a circle.
 
-`set` is applied once, so no job goes round for ever. But one that names the queue to which it would be sent is sent
-back, and no admin means that.
+`set` is applied once, so no job goes round for ever. But with rules from queue A to B and from B to A, a job that asks
+for B is sent to A, and no admin means that.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ def find(policy: Policy) -> Iterator[str]:
 
 
 def _without_ends(steps: list[_Step]) -> list[_Step]:
-    """Less the steps that no other leads to, or that lead to no other, until there is no such step."""
+    """Drop the steps that no other leads to, or that lead to no other, until only possible parts of loops are left."""
     while True:
         targets = {step.target for step in steps}
         patterns = {source for step in steps for source in step.sources or ("*",)}
@@ -54,7 +54,7 @@ def _without_ends(steps: list[_Step]) -> list[_Step]:
 
 
 def _loops(steps: Sequence[_Step], key: str) -> Iterator[tuple[_Step, ...]]:
-    """The shortest first, and none that shares a rule with an earlier one."""
+    """Yield the loops, shortest first, and skip any that shares a rule with an earlier one."""
     exact = collections.defaultdict[str, list[_Step]](list)
     for step in steps:
         for source in step.sources:
@@ -72,13 +72,19 @@ def _loops(steps: Sequence[_Step], key: str) -> Iterator[tuple[_Step, ...]]:
             yield path
             continue
         for step in (*exact.get(here, ()), *exact.get("*", ())):
-            is_new = all(step.target != each.target and step.position != each.position for each in path)
-            if is_new and _takes(step, here, key) and all(_may_meet(step.rule, each.rule, key) for each in path):
+            if _continues(path, step, key):
                 paths.append((*path, step))
 
 
+def _continues(path: Sequence[_Step], step: _Step, key: str) -> bool:
+    """Return whether a job at the end of the path could take this step, to a place where it has not been."""
+    if any(step.target == each.target or step.position == each.position for each in path):
+        return False
+    return _takes(step, path[-1].target, key) and all(_may_meet(step.rule, each.rule, key) for each in path)
+
+
 def _takes(step: _Step, name: str, key: str) -> bool:
-    """Whether the step's rule moves a job from there."""
+    """Return whether the step's rule moves a job out of the queue, QOS or project called `name`."""
     unless = step.rule.unless
     exempt = unless.patterns().get(key, ()) if unless and unless.keys() == {key} else ()
     stays = name in dict(step.rule.sets)[key] or any(fnmatch.fnmatchcase(name, each) for each in exempt)
@@ -86,12 +92,12 @@ def _takes(step: _Step, name: str, key: str) -> bool:
 
 
 def _is_overridden(path: Sequence[_Step]) -> bool:
-    """A rule that matches anywhere lets a job leave only by a later rule."""
+    """Return whether the path's other rules are applied after its first, which takes a job from anywhere."""
     return all(step.position > path[0].position or step.rule.after_sizing for step in path[1:])
 
 
 def _may_meet(first: Rule, second: Rule, key: str) -> bool:
-    """Whether one job could match both, in different places."""
+    """Return whether one job could match both rules, if it had different values of `key`."""
     for one, other in ((first, second), (second, first)):
         if one.unless and key not in one.unless.keys() and covers(one.unless, other.match):  # noqa: SIM118
             return False

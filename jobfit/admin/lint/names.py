@@ -1,4 +1,4 @@
-"""Queues and QOSs that the policy names, against what the schedulers on this machine have."""
+"""Checks that the queues and QOSs which the policy names exist on this machine's schedulers."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from jobfit.admin.lint.conditions import choices_of, is_exact
 
 
 def with_queues(settings: Settings) -> Site:
-    """The site with the queues of each scheduler that answers, if the policy or the site file names any."""
+    """Return the site with the queues of each scheduler that answers, if the policy or the site file names any."""
     site = settings.site
     if not (site.default_queue or any(_named(rule, "queue") for rule in settings.policy.rules)):
         return site
@@ -26,7 +26,7 @@ def with_queues(settings: Settings) -> Site:
 
 
 def find(rules: Collection[Rule], site: Site) -> Iterator[str]:
-    """`site` is from `with_queues`."""
+    """Yield a finding for each queue or QOS that does not exist. `site` must come from `with_queues`."""
     queues = {each.scheduler: list(each.queues_by_name) for each in site.clusters if each.queues}
     asks_for_qos = any(_named(rule, "qos") for rule in rules)
     qos = {name: each.known_qos(site) for name, each in registry.every().items()} if asks_for_qos else {}
@@ -34,8 +34,8 @@ def find(rules: Collection[Rule], site: Site) -> Iterator[str]:
         yield from _missing(rule, "queue", "queue", queues)
         yield from _missing(rule, "qos", "QOS", {name: names for name, names in qos.items() if names})
     every = [name for names in queues.values() for name in names]
-    for name in (site.default_queue or "").replace(",", " ").split() if every else ():
-        if name not in every:
+    for name in (site.default_queue or "").replace(",", " ").split():
+        if every and name not in every:
             yield f'default_queue "{name}" does not exist; {suggest(name, every)}'
 
 
@@ -47,15 +47,15 @@ def _named(rule: Rule, key: str) -> list[str]:
 
 def _missing(rule: Rule, key: str, word: str, existing: Mapping[str, Collection[str]]) -> Iterator[str]:
     asked = [name for name in existing if name in (rule.match.scheduler or existing)]
-    known = [each for name in asked for each in existing[name]]
+    names = [each for name in asked for each in existing[name]]
     titles = " or ".join(traits_of(name).title for name in asked)
-    for name in _named(rule, key) if asked else ():
-        if name not in known:
-            yield f'rule "{rule.name}": {word} "{name}" does not exist on {titles}; {suggest(name, known)}'
+    for name in _named(rule, key):
+        if asked and name not in names:
+            yield f'rule "{rule.name}": {word} "{name}" does not exist on {titles}; {suggest(name, names)}'
 
 
 def unsized_destinations(rules: Collection[Rule], site: Site) -> Iterator[str]:
-    """A remark for each queue to which sized jobs are sent, where nothing says which ceilings fit."""
+    """Yield a warning for each queue to which sized jobs are sent, if nothing says how much memory it has."""
     capped = [rule.match.queue for rule in rules if isinstance(rule.actions.max_memory_mib, int)]
     senders = {name: rule for rule in rules if rule.after_sizing for name in dict(rule.sets).get("queue", ())}
     for name, rule in senders.items():
