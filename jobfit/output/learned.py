@@ -35,7 +35,7 @@ def rows_of(knowledge: Knowledge, fewest_runs: int = MIN_RUNS) -> Iterator[tuple
             estimate.demand_mib,
             estimate.hot_mib,
             estimate.predict_mib or estimate.early_mib,
-            _r_opt_mib(estimate),
+            r_opt_mib(estimate),
         )
         sizes = (views.size(mib, "-") for mib in found)
         note = ", ".join(_notes(estimate, fewest_runs))
@@ -73,7 +73,7 @@ def _notes(estimate: Estimate, fewest_runs: int) -> Iterator[str]:
         yield "imported"
     if estimate.early_mib and estimate.runs < fewest_runs:
         yield f"used after {fewest_runs} good runs or with `min_runs: {estimate.runs}`"
-    if (first_mib := _first_r_opt_mib(estimate)) and not estimate.evidence:
+    if (first_mib := first_r_opt_mib(estimate)) and not estimate.evidence:
         yield f"with {estimate.swap_tier or 'swap'}, R_opt may be near {views.size(first_mib)}"
     if estimate.fit:
         yield "follows its input"
@@ -130,13 +130,13 @@ def print_signature(knowledge: Knowledge, job_histories: list[JobHistory], fewes
         print(f"These are its latest {MAX_STORIES} runs.")
 
 
-def _r_opt_mib(estimate: Estimate) -> Optional[int]:
+def r_opt_mib(estimate: Estimate) -> Optional[int]:
     """Return R_opt at the default slowdown budget, which may not be the policy's."""
     found = below_demand.optimum(estimate, below_demand.DEFAULT_BUDGET)
     return found.mib if found else None
 
 
-def _first_r_opt_mib(estimate: Estimate) -> Optional[int]:
+def first_r_opt_mib(estimate: Estimate) -> Optional[int]:
     """Return the R_opt that a signature's ordinary runs suggest, at the default slowdown budget, or None.
 
     A job that touched next to nothing was only waiting while it was sampled, which says nothing of its work.
@@ -153,8 +153,8 @@ def _knowledge_json(knowledge: Knowledge) -> views.Json:
             {
                 **asdict(estimate),
                 "scheduler_limits": estimate.scheduler_limits.value,
-                "r_opt_mib": _r_opt_mib(estimate),
-                "first_r_opt_mib": _first_r_opt_mib(estimate),
+                "r_opt_mib": r_opt_mib(estimate),
+                "first_r_opt_mib": first_r_opt_mib(estimate),
             }
             for estimate in knowledge.estimates
         ],
