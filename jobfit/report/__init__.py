@@ -1,1 +1,1 @@
-"""What jobfit saved and cost, for an admin and their manager."""
+"""Reports what jobfit saved and what harm it did."""

@@ -1,10 +1,10 @@
-"""The request that a user should give each kind of job next time."""
+"""Works out the request that a user should give each kind of job next time, and writes it in the user's terms."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Any, Optional
+from typing import Any, NamedTuple, Optional
 
 from esub.decision.eligibility import OPTED_OUT
 from esub.scheduler import registry
@@ -15,9 +15,9 @@ from jobcache.learning.samples import GOOD, KILLED, Sample, sample_of
 from jobcore.notation import Notation
 from jobcore.records import DecisionRecord, Ending, Run
 from jobcore.resources import Amount, Resources, number
+from jobcore.schedulers.traits import SLURM
 from jobcore.site.model import Site
-from jobcore.units import round_up
-from jobfit.report import engines
+from jobcore.units import ceil_div, round_up
 
 # A request is also a ceiling, so it gets more room than a learned reservation, which a job may pass.
 _MEMORY_ROOM, _TIME_ROOM = 1.25, 2.0
@@ -35,26 +35,26 @@ class _Kind:
     jobs: int = 0
     peak_mib: float = 0.0  # of a run on several hosts: the busiest one's, times their number
     killed_at: float = 0.0  # the end of its latest run that was killed for memory
-    good_at: float = 0.0  # and the start of its latest that was seen to end well
+    good_at: float = 0.0  # the start of its latest run that was seen to end well
     longest_s: float = 0.0
     asked_mib_s: float = 0.0
     ran_out_of_time: bool = False
 
     @property
     def need_is_unknown(self) -> bool:
-        """Whether it was killed for memory, and no later run shows how much it would have gone on to take."""
+        """Whether a run was killed for memory, and no later run shows how much it would have gone on to take."""
         return self.killed_at > self.good_at
 
 
 class Adviser:
-    """Give it one user's runs with `add`."""
+    """Collects one user's runs, and advises a request for each signature."""
 
     def __init__(self, site: Site) -> None:
         self._site = site
         self._kinds: dict[str, _Kind] = {}
 
     def add(self, run: Run, decision: Optional[DecisionRecord]) -> None:
-        """A job whose command says too little of its needs, such as a shell, gets no advice."""
+        """Count a run, unless its command says too little of its needs, as a shell's does."""
         if decision is None or decision.barrier not in (None, OPTED_OUT):
             return
         kind, sample = self._kinds.setdefault(decision.signature, _Kind(run, decision)), sample_of(run)
@@ -75,22 +75,22 @@ class Adviser:
             kind.samples = _latest(kind.samples)
 
     def to_json(self) -> list[dict[str, Any]]:
-        """First the kinds that ask for too little, and then those that ask for most in all."""
+        """Return the advice: first for the kinds that ask for too little, then for those that ask for most in all."""
         telling = (kind for kind in self._kinds.values() if kind.peak_mib and (kind.good_at or kind.killed_at))
         kinds = sorted(telling, key=lambda kind: -kind.asked_mib_s)
         return sorted(map(self._advice, kinds), key=lambda row: not row["needs_more"])
 
     def _advice(self, kind: _Kind) -> dict[str, Any]:
         decision, estimate = kind.decision, r_predict.estimate_from(kind.run.server_type, _latest(kind.samples))
-        asked, form = decision.requested, decision.notation or Notation()
-        wanted = replace(asked, cpus=_cpus(asked, form, estimate), walltime_s=_walltime_s(kind, estimate))
+        asked, notation = decision.requested, decision.notation or Notation()
+        wanted = replace(asked, cpus=_cpus(asked, notation, estimate), walltime_s=_walltime_s(kind, estimate))
         mib = _memory_mib(kind, estimate)
-        wanted = replace(wanted, reservation_mib=form.reservation.fit(mib, wanted))
+        wanted = replace(wanted, reservation_mib=notation.reservation.fit(mib, wanted))
         is_right = (wanted.cpus, mib, wanted.walltime_s) == (asked.cpus, asked.memory_mib, asked.walltime_s)
-        if engine := engines.engine_of(decision):
-            options = engines.spell(engine, decision, wanted)
+        if engine := _engine_of(decision):
+            options = _engine_settings(engine, decision, wanted)
         else:
-            options = " ".join(registry.get(decision.scheduler).spell_request(self._site, asked, wanted, form))
+            options = " ".join(registry.get(decision.scheduler).spell_request(self._site, asked, wanted, notation))
         return {
             "signature": decision.signature,
             "label": decision.label,
@@ -98,7 +98,7 @@ class Adviser:
             "jobs": kind.jobs,
             "demand_mib": kind.peak_mib,
             "demand_is_lower_bound": kind.need_is_unknown,
-            "hosts": (number(asked.hosts) or 1) if form.reservation.per == "host" else 1,
+            "hosts": (number(asked.hosts) or 1) if notation.reservation.per == "host" else 1,
             "longest_s": kind.longest_s,
             "requested": asked.to_json(),
             "asked_mib": asked.memory_mib,
@@ -119,7 +119,7 @@ def _latest(samples: list[Sample]) -> list[Sample]:
 
 
 def _memory_mib(kind: _Kind, estimate: Estimate) -> int:
-    """What it asked for, if that is near enough and has been safe."""
+    """Return the memory to ask for. That stays the same if the request has been safe and is near enough."""
     asked_mib = kind.decision.requested.memory_mib or 0
     learned = r_predict.with_margin(kind.peak_mib, max(estimate.runs, 1))
     mib = math.ceil(max(learned, estimate.predict_mib or 0, estimate.needed_mib or 0, _MEMORY_ROOM * kind.peak_mib))
@@ -132,7 +132,7 @@ def _memory_mib(kind: _Kind, estimate: Estimate) -> int:
 
 
 def _cpus(asked: Resources, notation: Notation, estimate: Estimate) -> Amount:
-    """Fewer only for one task on one host, whose number the user chose, as under `cpus: predicted`."""
+    """Return the CPUs to ask for. As with `cpus: predicted`, only one task with a stated number gets fewer."""
     cpus, need = number(asked.cpus), estimate.cpu_need
     is_free = (
         notation.cpu_step == 1
@@ -156,3 +156,44 @@ def _walltime_s(kind: _Kind, estimate: Estimate) -> Amount:
         return asked_s
     seconds = round_up(math.ceil(_TIME_ROOM * kind.longest_s) or 1, _TIME_STEP_S)
     return seconds if seconds < _WORTH_CHANGING * asked_s else asked_s
+
+
+class _Terms(NamedTuple):
+    """A workflow engine's settings, as templates. A template is empty where the engine has no usual setting."""
+
+    cpus: str
+    mib: str
+    minutes: str
+    mib_per_cpu: str = ""
+    separator: str = ", "
+
+
+_TERMS = {
+    "snakemake": _Terms("threads={}", "mem_mb={}", "runtime={}", "mem_mb_per_cpu={}"),
+    "nextflow": _Terms("cpus = {}", "memory = '{} MB'", "time = '{}m'", separator="; "),
+    "cromwell": _Terms("cpu: {}", 'memory: "{} MiB"', ""),
+    "toil": _Terms("cores={}", 'memory="{}Mi"', ""),
+    "submitit": _Terms("cpus_per_task={}", 'slurm_mem="{}M"', "timeout_min={}", 'slurm_mem_per_cpu="{}M"'),
+}
+
+
+def _engine_of(decision: DecisionRecord) -> Optional[str]:
+    """Return the workflow engine that submitted the job, or None. A step's label starts with its engine's name."""
+    engine, _, step = decision.label.partition(" ")
+    return engine if engine in _TERMS and (step or engine == "submitit") else None
+
+
+def _engine_settings(engine: str, decision: DecisionRecord, wanted: Resources) -> str:
+    """Return the engine's settings that ask for `wanted`, since its users never see the scheduler's options."""
+    terms, asked, notation = _TERMS[engine], decision.requested, decision.notation or Notation()
+    settings, mib = [], wanted.memory_mib or 0
+    if wanted.cpus != asked.cpus:
+        settings.append(terms.cpus.format(wanted.cpus))
+    typed_per_cpu = notation.reservation.per == "cpus" and "memory" in (decision.given or ())
+    if typed_per_cpu and terms.mib_per_cpu and decision.scheduler == SLURM.name:
+        settings.append(terms.mib_per_cpu.format(notation.reservation.each(mib, wanted)))
+    else:
+        settings.append(terms.mib.format(ceil_div(mib, number(wanted.hosts) or 1)))
+    if wanted.walltime_s != asked.walltime_s and terms.minutes and (seconds := number(wanted.walltime_s)):
+        settings.append(terms.minutes.format(ceil_div(seconds, 60)))
+    return terms.separator.join(settings)

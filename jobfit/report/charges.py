@@ -1,4 +1,4 @@
-"""What one run kept from other jobs, and what it would have kept as it was asked for."""
+"""Works out what one run kept from other jobs, what it would have kept as asked for, and any harm that it came to."""
 
 from __future__ import annotations
 
@@ -13,11 +13,17 @@ from jobcache.shared_fs import ledger
 from jobcore.cost import Holding, Node
 from jobcore.records import DecisionRecord, Ending, Run
 from jobcore.resources import ABSENT, UNKNOWN, UNLIMITED, Amount, Resources, number
+from jobcore.units import format_seconds
+from jobfit.kills import Cause, cause_of_kill
 from jobfit.logs.stored import held_without_tag
 
-# Demand leaves out the kernel's own pages for the job, so one that is killed at its request reads a little less.
-_AT_ITS_REQUEST = 0.9
 _MOST_THREADS = 8  # of a core. Slurm rounds a job up to whole cores, and its memory for each CPU with it
+_NOTICED_SHARE, _NOTICED_S = 0.1, 1.0
+_KILLS = {
+    Ending.CEILING: "killed at the ceiling that the policy set",
+    Ending.NODE_FULL: "killed on a full node",
+    Ending.SCHEDULER_LIMIT: "killed at the scheduler's limit, within its own request",
+}
 
 
 class ReservationPeriod(NamedTuple):
@@ -37,7 +43,7 @@ class Charge:
     asked_cpus: int
     asked_mib: int
     cpus: int
-    spells: tuple[ReservationPeriod, ...]
+    periods: tuple[ReservationPeriod, ...]
     own_ceiling_mib: int = 0
     whole_nodes: bool = False
     changed_by_owner: bool = False  # then what it held counts as what it asked for
@@ -48,11 +54,11 @@ class Charge:
 
     @property
     def most_mib(self) -> int:
-        return max(spell.reserved_mib for spell in self.spells)
+        return max(period.reserved_mib for period in self.periods)
 
     @property
     def has_less_memory(self) -> bool:
-        return min(spell.reserved_mib for spell in self.spells) < self.asked_mib
+        return min(period.reserved_mib for period in self.periods) < self.asked_mib
 
     @property
     def is_lowered(self) -> bool:
@@ -60,49 +66,50 @@ class Charge:
 
     @property
     def was_squeezed(self) -> bool:
-        """Whether jobfit may have sent some of its memory to swap."""
+        """Whether jobfit may have sent some of the run's memory to swap."""
         is_over = self.most_mib < min(self.asked_mib, self.run.usage.demand_mib or 0)
         return is_over or self.run.resident_cap_mib is not None
 
     @property
     def was_killed_by_jobfit(self) -> bool:
-        """False for a job that outgrew its own request, and would have died of that anyway."""
-        ending = self.run.ending
-        if ending is Ending.CEILING:  # only the sidecar ends a job so
-            return True
-        if ending is Ending.NODE_FULL and self.has_less_memory:
-            return True
-        within_request = (self.run.usage.demand_mib or 0) < _AT_ITS_REQUEST * self.own_ceiling_mib
-        return ending.for_memory and within_request and (self.has_less_memory or ending is Ending.NODE_FULL)
+        """Whether the run was killed for memory, other than for outgrowing its own request."""
+        run = self.run
+        cause = cause_of_kill(run.ending, run.usage.demand_mib, self.own_ceiling_mib, was_lowered=self.has_less_memory)
+        return cause not in (None, Cause.OWN_REQUEST)
 
     @property
     def ran_out_of_time(self) -> bool:
-        """Whether it reached its walltime with less than it asked for, and under no plan that would resume it."""
+        """Whether the run reached its walltime with less than it asked for, and had no plan that would resume it."""
         was_slowed = self.was_squeezed or self.cpus < self.asked_cpus or self.run.usage.frozen_s > 0
         return self.run.ending is Ending.WALLTIME and was_slowed and self.run.reruns is None
 
     @property
     def asked_hours(self) -> float:
-        """As asked, it would not have waited for swap or CPUs. A run that jobfit lost would not have been needed."""
+        """How long the run would have taken at its own request, with no wait for swap or CPUs.
+
+        This is 0 for a run that jobfit lost, since its rerun does the work.
+        """
         if self.was_killed_by_jobfit or self.ran_out_of_time:
             return 0.0
-        lost_s = self.run.usage.frozen_s + (stall_s(self.run) or 0) * self.was_squeezed
+        lost_s = self.run.usage.frozen_s
+        if self.was_squeezed:
+            lost_s += stall_s(self.run) or 0
         hours = max(self.hours - lost_s / 3600, 0)
-        return (
-            hours * stretch(self.run.cpu_profile, self.cpus, self.asked_cpus) if self.cpus < self.asked_cpus else hours
-        )
+        if self.cpus < self.asked_cpus:
+            hours *= stretch(self.run.cpu_profile, self.cpus, self.asked_cpus)
+        return hours
 
     @property
     def reserved_gibh(self) -> float:
-        return sum(spell.reserved_mib * spell.hours for spell in self.spells) / 1024
+        return sum(period.reserved_mib * period.hours for period in self.periods) / 1024
 
     @property
     def kept_gibh(self) -> float:
-        return sum(spell.kept_mib * spell.hours for spell in self.spells) / 1024
+        return sum(period.kept_mib * period.hours for period in self.periods) / 1024
 
     @property
     def node_hours(self) -> float:
-        return sum(self._node_hours(self.cpus, spell.kept_mib, spell.hours) for spell in self.spells)
+        return sum(self._node_hours(self.cpus, period.kept_mib, period.hours) for period in self.periods)
 
     @property
     def asked_node_hours(self) -> float:
@@ -114,11 +121,11 @@ class Charge:
         return self.node.hours(Holding(cpus, mib, hours * 3600))
 
     def under(self, granted: Resources) -> Charge:
-        """The same run, had it been granted this, as the rules in shadow mode would have."""
+        """Return the charge that the run would have had with other resources, such as those of shadow mode."""
         cpus, mib = number(granted.cpus) or self.cpus, _total_mib(granted, self.run) or self.most_mib
         hours = self.hours * stretch(self.run.cpu_profile, self.cpus, cpus)
         kept_mib = max(mib, min(self.run.usage.demand_mib or math.inf, self.most_mib))
-        return replace(self, cpus=cpus, spells=(ReservationPeriod(mib, kept_mib, hours),))
+        return replace(self, cpus=cpus, periods=(ReservationPeriod(mib, kept_mib, hours),))
 
 
 def charge_of(run: Run, decision: Optional[DecisionRecord], node: Node, last_mib: Amount = UNKNOWN) -> Charge:
@@ -126,7 +133,7 @@ def charge_of(run: Run, decision: Optional[DecisionRecord], node: Node, last_mib
     asked = run.requested or (decision and decision.requested) or held_without_tag(run)
     granted = run.granted or (decision and decision.outcome.granted) or asked
     by_owner = decision is not None and _was_changed_by_owner(run, decision)
-    if last_mib is ABSENT:  # the job then had its queue's default, or none, just as its request had or would have
+    if last_mib is ABSENT:  # it had its queue's default or none, which counts as having what it asked for
         last_mib = asked.reservation_mib
     if _differs_from_accounting(run, granted, last_mib):
         by_owner, granted = True, replace(granted, reservation_mib=last_mib)
@@ -140,7 +147,7 @@ def charge_of(run: Run, decision: Optional[DecisionRecord], node: Node, last_mib
         asked_cpus=number(asked.cpus) or number(granted.cpus) or 1,
         asked_mib=asked_mib,
         cpus=number(granted.cpus) or 1,
-        spells=tuple(_spells(run, _total_mib(granted, run) or asked_mib, asked_mib)),
+        periods=tuple(_periods(run, _total_mib(granted, run) or asked_mib, asked_mib)),
         own_ceiling_mib=number(asked.limit_mib) or asked_mib,
         whole_nodes=granted.reservation_mib is UNLIMITED or "exclusive" in ((decision and decision.given) or ()),
         changed_by_owner=by_owner,
@@ -158,7 +165,7 @@ def _differs_from_accounting(run: Run, granted: Resources, last_mib: Amount) -> 
 
 
 def _was_changed_by_owner(run: Run, decision: DecisionRecord) -> bool:
-    """Whether it started with a reservation that neither its decision nor the steward gave it."""
+    """Return whether the run started with a reservation that neither its decision nor the steward gave it."""
     decided = decision.outcome.granted
     mib, decided_mib = run.granted and number(run.granted.reservation_mib), number(decided.reservation_mib)
     by_steward = any(action.kind in (ledger.RESIZED, ledger.REQUEUED, ledger.RESTORED) for action in run.actions)
@@ -170,8 +177,8 @@ def _was_changed_by_owner(run: Run, decision: DecisionRecord) -> bool:
     return True
 
 
-def _spells(run: Run, first_mib: int, asked_mib: int) -> Iterator[ReservationPeriod]:
-    """The steward may have changed its reservation while it ran. A run with one counts as always at its peak."""
+def _periods(run: Run, first_mib: int, asked_mib: int) -> Iterator[ReservationPeriod]:
+    """Split a run at each change of its reservation. A run with no change counts as always at its peak."""
     whole_s = run.ended - run.started
     times = sorted([0, *(min(at_s, whole_s) for at_s, _ in run.reservations)])
     mibs = [first_mib, *(mib for _, mib in run.reservations)]
@@ -181,7 +188,7 @@ def _spells(run: Run, first_mib: int, asked_mib: int) -> Iterator[ReservationPer
 
 
 def _resident_mib(run: Run) -> float:
-    """Its peak, less what it had in swap. Where that is unknown, no saving is claimed."""
+    """Return a run's peak demand less what it had in swap. If unknown it is infinite, so no saving is claimed."""
     usage = run.usage
     if usage.demand_mib is None:
         return math.inf
@@ -193,3 +200,40 @@ def _resident_mib(run: Run) -> float:
 def _peak_mib(run: Run, start_s: float, end_s: float) -> float:
     under_way = [mib for at_s, mib in run.timeline if at_s <= start_s][-1:]
     return max([*under_way, *(mib for at_s, mib in run.timeline if start_s < at_s < end_s)], default=math.inf)
+
+
+class Harm(NamedTuple):
+    """What jobfit cost a job. `key` is for programs, and `text` for people."""
+
+    key: str
+    text: str
+
+
+def harm_of(charge: Charge) -> Optional[Harm]:
+    """Return the worst harm that jobfit did to a run, or None. Passing a reservation is no harm in itself."""
+    run = charge.run
+    if charge.was_killed_by_jobfit:
+        return Harm("killed", _KILLS[run.ending])
+    if charge.ran_out_of_time:
+        return Harm("timed_out", f"reached its walltime {' and '.join(_hindrances(charge))}")
+    if run.usage.frozen_s > 0:
+        return Harm("frozen", f"frozen for {format_seconds(round(run.usage.frozen_s, 1))} on a full node")
+    asked_s, lost_s = charge.asked_hours * 3600, (charge.hours - charge.asked_hours) * 3600
+    if asked_s and lost_s > max(_NOTICED_SHARE * asked_s, _NOTICED_S):
+        by_swap = charge.was_squeezed and (charge.cpus >= charge.asked_cpus or (stall_s(run) or 0) > lost_s / 2)
+        cause = "waiting for swap" if by_swap else _fewer_cpus(charge)
+        return Harm("slowed", f"ran {lost_s / asked_s:.0%} longer, {cause}")
+    return None
+
+
+def _hindrances(charge: Charge) -> Iterator[str]:
+    if charge.cpus < charge.asked_cpus:
+        yield _fewer_cpus(charge)
+    if charge.was_squeezed:
+        yield "with less memory set aside than it used"
+    if charge.run.usage.frozen_s > 0:
+        yield "after a freeze on a full node"
+
+
+def _fewer_cpus(charge: Charge) -> str:
+    return f"on fewer CPUs, {charge.cpus} of the {charge.asked_cpus} that it asked for"

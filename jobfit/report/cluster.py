@@ -1,4 +1,4 @@
-"""What a report asks the scheduler, since jobfit's own records do not show it."""
+"""Asks the scheduler for what a report needs and jobfit's own records do not show."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class ClusterFacts:
     def __init__(
         self, site: Site, given: Optional[Node] = None, since: float = -math.inf, uid: Optional[int] = None
     ) -> None:
-        """`given` is the node of --node. `since` and `uid` say which runs will be asked about."""
+        """Take the node of --node as `given`. `since` and `uid` say which runs will be asked about."""
         self._site, self._given, self._since, self._uid = site, given, since, uid
         self._nodes: dict[str, Optional[Nodes]] = {}
         self._accounted: Optional[dict[tuple[Optional[int], str], list[Accounted]]] = None
@@ -61,7 +61,8 @@ class ClusterFacts:
     def node_of(self, run: Run, decision: Optional[DecisionRecord]) -> tuple[Node, bool]:
         """Return the node that a run is counted in, and whether its size is assumed.
 
-        The size is from site.yaml, or else --node, or else the scheduler. Only that knows how a node is shared out.
+        The size is from site.yaml, or else --node, or else the scheduler. How jobs share a node is always from the
+        scheduler.
         """
         stated, nodes = self._site.server_type(run.server_type), self.nodes(run.scheduler)
         listed = nodes.of("".join(run.hosts[:1]), decision.queue if decision else None) if nodes else DEFAULT_NODE
@@ -70,7 +71,7 @@ class ClusterFacts:
         return type(listed)(stated.slots or size.cpus, stated.memory_mib or size.mib), not is_known
 
     def accounted(self, run: Run) -> Optional[Accounted]:
-        """Return LSF's last word on a run. Slurm needs none, since it tells a job what it holds."""
+        """Return a run's entry in LSF's accounting, or None. Slurm's is not needed: it tells a job what it holds."""
         if run.scheduler != LSF.name:
             return None
         if self._accounted is None:

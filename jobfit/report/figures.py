@@ -6,9 +6,9 @@ import collections
 import heapq
 import math
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Optional
+from typing import Optional
 
 from esub.submitters import submitter_of
 from jobcache.learning.r_opt import stall_s
@@ -19,12 +19,14 @@ from jobcore.resources import UNKNOWN
 from jobcore.service.faults import by_teller
 from jobcore.site.model import Site
 from jobfit.logs.stored import CONTROL, ENFORCED, group_of, user_of
-from jobfit.report.charges import Charge, charge_of
+from jobfit.output import views
+from jobfit.output.views import Json
+from jobfit.report import sources
+from jobfit.report.advice import Adviser
+from jobfit.report.charges import Charge, charge_of, harm_of
 from jobfit.report.cluster import ClusterFacts
-from jobfit.report.harm import harm_of
 from jobfit.report.reasons import Reason, why_not_lowered
 
-Json = dict[str, Any]
 _MAX_KINDS = 100_000
 _COUNTS = (
     *("jobs", "lowered", "resized", "undersized", "undersized_if_enforced", "killed_for_memory", "outgrew_request"),
@@ -41,7 +43,7 @@ class Memory:
     granted_gibh: float = 0.0
     demand_gibh: float = 0.0
     hot_gibh: float = 0.0
-    sampled_gibh: float = 0.0  # the demand of those whose hot set is known
+    sampled_gibh: float = 0.0  # the demand of the jobs whose hot set is known
 
     def add(self, run: Run, asked_mib: int, granted_mib: float) -> None:
         gibh, usage = (run.ended - run.started) / 3600 / 1024, run.usage
@@ -58,7 +60,7 @@ class Memory:
         return self.asked_gibh - self.demand_gibh
 
     def to_json(self) -> Json:
-        """The hot set of all is estimated from the sampled ones."""
+        """Return the sums, with the hot set of all jobs estimated from the jobs that were sampled."""
         hot = self.demand_gibh * self.hot_gibh / self.sampled_gibh if self.sampled_gibh else None
         return {**vars(self), "hot_gibh": hot}
 
@@ -115,7 +117,7 @@ class Delay:
 
 @dataclass
 class Account:
-    """Unit-hours as on SARA's Teras, where a unit is one CPU with its memory, and a job takes the more of the two."""
+    """One user's and project's totals. A unit is one CPU with its memory, as on SARA's Teras."""
 
     jobs: int = 0
     wall_hours: float = 0.0
@@ -131,7 +133,7 @@ class Account:
 
 @dataclass
 class Share:
-    """Some of the jobs, and the node-hours that they took."""
+    """A number of jobs, and the node-hours that they took."""
 
     jobs: int = 0
     node_hours: float = 0.0
@@ -146,11 +148,22 @@ def _row(charge: Charge, decision: Optional[DecisionRecord]) -> Json:
         "asked_cpus": charge.asked_cpus,
         "granted_cpus": charge.cpus,
         "asked_mib": charge.asked_mib or None,
-        "granted_mib": charge.spells[-1].reserved_mib or None,
+        "granted_mib": charge.periods[-1].reserved_mib or None,
         "demand_mib": run.usage.demand_mib,
         "ending": run.ending.value,
         "ended": run.ended,
     }
+
+
+def _events(run: Run) -> Iterator[str]:
+    """Yield the names of the counts that a run adds to."""
+    yield from {action.kind for action in run.actions} & {"resized", "requeued"}
+    if run.ending.for_memory:
+        yield "killed_for_memory"
+    if run.reservations:
+        yield "followed"
+    if run.usage.frozen_s > 0:
+        yield "frozen"
 
 
 def _highest_first(heap: list[tuple[float, int, Json]]) -> list[Json]:
@@ -158,7 +171,7 @@ def _highest_first(heap: list[tuple[float, int, Json]]) -> list[Json]:
 
 
 class Figures:
-    """Give it each run with `add`. Its memory grows only with the runs that were harmed."""
+    """Adds up runs, given one at a time to `add`. Of single runs it keeps only the harmed ones and a few top ones."""
 
     def __init__(self, site: Site, unit_mib: int, top: int, cluster: Optional[ClusterFacts] = None) -> None:
         self._site, self._unit_mib, self._top, self._cluster = site, unit_mib, top, cluster or ClusterFacts(site)
@@ -185,13 +198,11 @@ class Figures:
             return
         self.counts["jobs"] += 1
         self.first, self.last = min(self.first, run.started), max(self.last, run.ended)
-        self.counts["killed_for_memory"] += run.ending.for_memory
-        self.counts["followed"] += bool(run.reservations)
-        self.counts["frozen"] += run.usage.frozen_s > 0
-        self.counts.update({action.kind for action in run.actions} & {"resized", "requeued"})
+        self.counts.update(_events(run))
         accounted, (node, is_assumed) = self._cluster.accounted(run), self._cluster.node_of(run, decision)
         charge = charge_of(run, decision, node, accounted.reservation_mib if accounted else UNKNOWN)
-        self.counts["on_default_node"] += is_assumed
+        if is_assumed:
+            self.counts["on_default_node"] += 1
         self._add_delay(run)
         projects = (record.project for record in (accounted, run, decision) if record and record.project)
         self._add_account(charge, next(projects, ""))
@@ -210,7 +221,8 @@ class Figures:
     def _add_delay(self, run: Run) -> None:
         delay, stalled_s = self.delays[run.server_type], stall_s(run)
         delay.jobs += 1
-        delay.below_demand += ((run.granted and run.granted.memory_mib) or math.inf) < (run.usage.demand_mib or 0)
+        if run.granted and (run.granted.memory_mib or math.inf) < (run.usage.demand_mib or 0):
+            delay.below_demand += 1
         if stalled_s is not None:
             delay.measured += 1
             delay.elapsed_s += run.usage.elapsed_s or 0
@@ -225,7 +237,7 @@ class Figures:
         account.wall_hours += charge.hours
         account.cpu_hours += charge.cpus * charge.hours
         account.gib_hours += charge.reserved_gibh
-        account.unit_hours += sum(units(charge.cpus, spell.reserved_mib) * spell.hours for spell in charge.spells)
+        account.unit_hours += sum(units(charge.cpus, period.reserved_mib) * period.hours for period in charge.periods)
         account.asked_unit_hours += units(charge.asked_cpus, charge.asked_mib) * charge.hours
         account.asked_cpu_hours += charge.asked_cpus * charge.hours
         account.asked_gib_hours += charge.asked_mib / 1024 * charge.hours
@@ -266,7 +278,8 @@ class Figures:
             arm.node_hours.add(node_hours)
             arm.reserved_gibh.add(charge.kept_gibh)
             arm.wait_s.add(max(charge.run.started - decision.time, 0))
-            arm.killed += charge.run.ending.for_memory
+            if charge.run.ending.for_memory:
+                arm.killed += 1
             if price is not None:
                 arm.cost.add(node_hours * price)
 
@@ -274,8 +287,8 @@ class Figures:
         self.shadow_node_hours += charge.node_hours - enforced.node_hours
         if charge.asked_mib:
             self.shadow_gibh += charge.kept_gibh - enforced.kept_gibh
-        demand_mib = charge.run.usage.demand_mib or 0
-        self.counts["undersized_if_enforced"] += enforced.most_mib < demand_mib <= charge.most_mib
+        if enforced.most_mib < (charge.run.usage.demand_mib or 0) <= charge.most_mib:
+            self.counts["undersized_if_enforced"] += 1
 
     def _add_memory(self, charge: Charge, decision: Optional[DecisionRecord]) -> None:
         run, label = charge.run, decision.label if decision else ""
@@ -287,12 +300,12 @@ class Figures:
             self.kinds = collections.defaultdict(Memory, self._wasters(_MAX_KINDS))
         self.saved_gibh += charge.asked_mib * charge.asked_hours / 1024 - charge.kept_gibh
         self.above_gibh += charge.kept_gibh - charge.reserved_gibh
-        granted_mib, demand_mib = charge.spells[-1].reserved_mib, run.usage.demand_mib or 0
+        granted_mib, demand_mib = charge.periods[-1].reserved_mib, run.usage.demand_mib or 0
         if run.reservations:  # what counts is whether its last reservation covered the rest of its run
             later = [mib for at_s, mib in run.timeline if at_s >= run.reservations[-1][0]]
             demand_mib = max(later, default=min(demand_mib, granted_mib))
-        sources = {change.source for change in decision.outcome.changes} if decision else set()
-        short = granted_mib < demand_mib and is_usable(run) and not sources & {Source.OPTIMAL, Source.PROBED}
+        origins = {change.source for change in decision.outcome.changes} if decision else set()
+        short = granted_mib < demand_mib and is_usable(run) and not origins & {Source.OPTIMAL, Source.PROBED}
         if (granted_mib < charge.asked_mib and short) or (charge.has_less_memory and run.ending.for_memory):
             self.counts["undersized"] += 1
             row = {**_row(charge, decision), "demand_mib": demand_mib}
@@ -302,7 +315,7 @@ class Figures:
         return heapq.nlargest(count, self.kinds.items(), key=lambda item: item[1].unused_gibh)
 
     def _against_control(self) -> Optional[Json]:
-        """What the other jobs would have reserved and cost at the control group's mean."""
+        """Return the saving, measured as the difference between the lowered jobs and the control group."""
         treated, control = self.arms[ENFORCED], self.arms[CONTROL]
         if not (treated.wait_s.count and control.wait_s.count):
             return None
@@ -313,12 +326,12 @@ class Figures:
             ("saved_money", treated.cost, control.cost),
         ):
             result[key] = ours.count * (theirs.mean - ours.mean) if ours.count and theirs.count else None
-            known = ours.error is not None and theirs.error is not None
-            result[f"{key}_error"] = ours.count * math.hypot(ours.error or 0, theirs.error or 0) if known else None
+            has_errors = ours.error is not None and theirs.error is not None
+            result[f"{key}_error"] = ours.count * math.hypot(ours.error or 0, theirs.error or 0) if has_errors else None
         return result
 
     def _series(self) -> list[Json]:
-        """By hour for up to two days, and otherwise by day."""
+        """Return the memory over time: by the hour for up to two days, and otherwise by the day."""
         by_hour, points = self.last - self.first <= 2 * 86400, collections.defaultdict[str, Memory](Memory)
         for hour, memory in sorted(self.hours.items()):
             point = points[time.strftime("%Y-%m-%d %H:00" if by_hour else "%Y-%m-%d", time.localtime(hour * 3600))]
@@ -377,3 +390,20 @@ class Figures:
                 {"user": user, "project": project, **vars(a)} for (user, project), a in sorted(self.accounts.items())
             ],
         }
+
+
+def gather(site: Site, source: sources.Source, cluster: ClusterFacts, unit_mib: int, top: int) -> Json:
+    """Return the whole report on the runs of `source`, with advice if they are one user's."""
+    figures, adviser = Figures(site, unit_mib, top, cluster), Adviser(site)
+    with views.progress(0, "job") as (advance, _):
+        for job_history in source.job_histories:
+            figures.add(job_history)
+            if job_history.run and source.uid is not None:
+                adviser.add(job_history.run, job_history.decision)
+            advance(1)
+    return {
+        **figures.to_json(source.faults),
+        "user": None if source.uid is None else submitter_of(source.uid).name,
+        "advice": adviser.to_json(),
+        "cut_short": [submitter_of(uid).name for uid in source.cut_short],
+    }

@@ -1,18 +1,21 @@
-"""The report for a terminal, a spreadsheet and Prometheus."""
+"""Formats the report as text, as an HTML page, as CSV and as metrics for Prometheus."""
 
 from __future__ import annotations
 
 import collections
-import csv
-import io
+import os
 import time
 from collections.abc import Iterator, Mapping
 from typing import Optional
 
+import jinja2
+
 from jobcore.service.faults import MEANINGS, describe
+from jobfit import __version__
+from jobfit.context import SHIPPED
 from jobfit.output import spreadsheet, views
 from jobfit.output.money import money
-from jobfit.report.figures import Json
+from jobfit.output.views import Json
 
 AMOUNTS = {"asked_gibh": "asked", "granted_gibh": "granted", "demand_gibh": "demand", "hot_gibh": "hot set"}
 EVENTS = (
@@ -45,7 +48,7 @@ def percent(share: Optional[float]) -> str:
 
 
 def share(part: float, whole: float) -> str:
-    """In whole percent, but for a share that would then read as none or all."""
+    """Format `part` as a whole percentage of `whole`, with a decimal only where it would read as 0% or 100%."""
     ratio = part / whole if whole else 0.0
     return f"{ratio:.1%}" if 0 < abs(ratio) < 0.01 or 0.99 < ratio < 1 else f"{ratio:.0%}"
 
@@ -94,7 +97,7 @@ def _summary(report: Json) -> Iterator[str]:
 
 
 def caveats(report: Json) -> Iterator[str]:
-    """What the reader has to know of the headline, in the text and on the page."""
+    """Yield what a reader has to know to understand the headline saving."""
     node, unsized = report["node"], report["on_default_node"]
     if unsized:
         which = "A node" if unsized == report["jobs"] else f"For {views.counted(unsized, 'job')}, a node"
@@ -165,7 +168,7 @@ def _wasters(report: Json) -> str:
 
 
 def advice_cells(row: Json) -> tuple[str, str, str]:
-    """Return what a kind of job asked for, what it needed and what to ask for, all for one node if its option is."""
+    """Return what a kind of job asked for, what it needed and what to ask for. Memory per node is shown per node."""
     hosts = row["hosts"]
     each = f" on each of {hosts} nodes" if hosts > 1 else ""
     asked = f"{views.size(row['asked_mib'] / hosts)}{each}" if row["asked_mib"] else "-"
@@ -183,25 +186,21 @@ def _advice(report: Json) -> str:
 
 
 def as_csv(report: Json) -> str:
-    output = io.StringIO()
-    writer = csv.writer(output)
-    writer.writerow(_ACCOUNT)
-    writer.writerows([spreadsheet.cell(account[column]) for column in _ACCOUNT] for account in report["accounts"])
-    return output.getvalue()
+    rows = ([account[column] for column in _ACCOUNT] for account in report["accounts"])
+    return b"".join(spreadsheet.encode([_ACCOUNT, *rows])).decode()
 
 
 def as_prometheus(report: Json) -> str:
-    """Gauges over the report's period. Only the busiest users get a label, since each makes a series."""
+    """Return gauges over the report's period. Only the busiest users get a label, since each makes a series."""
     users: dict[str, float] = collections.defaultdict(float)
     for account in report["accounts"]:
         users[account["user"]] += account["unit_hours"]
-    busiest, control = (
-        sorted(users, key=users.__getitem__, reverse=True)[:_LABELLED_USERS],
-        report["against_control"] or {},
-    )
+    busiest = sorted(users, key=users.__getitem__, reverse=True)[:_LABELLED_USERS]
+    control = report["against_control"] or {}
     reasons: collections.Counter[str] = collections.Counter()
     for row in report["not_lowered"]:
         reasons[row["reason"]] += row["jobs"]
+    amounts = {key.removesuffix("_gibh"): report["memory"][key] for key in AMOUNTS}
     families: list[tuple[str, str, str, Mapping[str, Optional[float]]]] = [
         (
             "node_hours",
@@ -212,7 +211,7 @@ def as_prometheus(report: Json) -> str:
         ("not_lowered_jobs", "Jobs that were not lowered.", "reason", reasons),
         ("jobs", "Measured jobs that ended.", "", {"": report["jobs"]}),
         ("job_events", "Jobs to which this happened.", "event", {event: report[event] for event in EVENTS}),
-        ("memory_gib_hours", "Memory times wall-clock time.", "amount", {k[:-5]: report["memory"][k] for k in AMOUNTS}),
+        ("memory_gib_hours", "Memory times wall-clock time.", "amount", amounts),
         (
             "saved_gib_hours",
             "Reservation saved.",
@@ -252,3 +251,25 @@ def _family(name: str, meaning: str, label: str, values: Mapping[str, Optional[f
             escaped = key.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
             labels = f'{{{label}="{escaped}"}}' if label else ""
             yield f"jobfit_{name}{labels} {value}\n"
+
+
+def as_html(report: Json) -> str:
+    """Return the report as one page. Its charts are CSS and SVG, and it has no script and fetches nothing."""
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(str(SHIPPED / "etc/report")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(amount=amount, percent=percent, size=views.size, when=views.when)
+    environment.filters.update(share=share, counted=views.counted, cpus=cpus_cell, advice=advice_cells)
+    environment.filters.update(money=lambda value: money(value, report["currency"]))
+    return environment.get_template("report.html.j2").render(
+        report={"user": None, **report},
+        caveats=list(caveats(report)),
+        amounts=AMOUNTS,
+        describe_fault=describe,
+        version=__version__,
+        host=os.uname().nodename,
+    )

@@ -1,4 +1,4 @@
-"""Where a report gets its runs: from the store, or for those who cannot open that, from the submit service."""
+"""Fetches a report's runs from the store, or from the submit service for a caller who cannot open the store."""
 
 from __future__ import annotations
 
@@ -25,11 +25,11 @@ class Source(NamedTuple):
     job_histories: Iterator[JobHistory]
     uid: Optional[int]  # None for every user's
     faults: list[Fault]
-    cut_short: list[int]  # the users who have older runs than it reaches; filled as `stories` is read
+    cut_short: list[int]  # the users who have older runs than it reaches; filled as `job_histories` is read
 
 
 def open_source(context: Context, user: Optional[str], since: float, until: float, warn: Warn) -> Source:
-    """With no `user`: everybody's for a caller who may see them, and otherwise the caller's own."""
+    """Return the runs of `user`. With no user, they are everybody's if the caller may see them, or the caller's own."""
     places, named = context.places, whose(user)
     if context.owns_state:
         context.catch_up()
@@ -64,7 +64,7 @@ def _from_store(context: Context, uid: Optional[int], since: float, until: float
 
 
 def _published(context: Context, uid: int, since: float, cut_short: list[int], warn: Warn) -> Iterator[JobHistory]:
-    """One page for each query, newest first, so that the service has little to do at a time."""
+    """Yield a user's runs, newest first. Each query asks for one page, so that it holds up no submission."""
     message, pages = {"op": "runs", "uid": str(uid)}, 0
     while True:
         number, written, lines = json.loads(consult(context, message, warn))
