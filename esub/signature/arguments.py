@@ -3,7 +3,7 @@
 What varies across a sweep is masked: file names, sample names, seeds, rates, temporary paths. What may set the
 size of the work is kept. A word that could be either is kept, since a wrong split only loses a saving.
 
-Released signatures depend on these rules, so further ones go into `details`.
+Released signatures depend on these rules, so further ones go into `details.py`.
 """
 
 from __future__ import annotations
@@ -38,11 +38,11 @@ _RANDOM = re.compile(
     r"|(?<![a-z0-9])(?=[a-f]{0,64}\d)[0-9a-f]{7,}(?![a-z0-9])",
     re.I,
 )
-_MAY_BE_RANDOM = re.compile(r"[0-9a-fA-F]{7}|[mM][pP]")  # much the quicker
+_MAY_BE_RANDOM = re.compile(r"[0-9a-fA-F]{7}|[mM][pP]")  # much quicker than _RANDOM
 _SEED = re.compile(r"(?i)(seed\W{1,3})\d+")
 _DIGITS = re.compile(r"\d+")
 _DIGITS_OUTSIDE_VERSIONS = re.compile(r"(\d+(?:\.\d+)+)|\d+")
-_FRACTION = re.compile(r"[-+]?(?:\d+\.\d*|\.\d+|\d+(?=e-))(?:e[-+]?\d+)?", re.I)
+FRACTION = re.compile(r"[-+]?(?:\d+\.\d*|\.\d+|\d+(?=e-))(?:e[-+]?\d+)?", re.I)
 _QUANTITY = re.compile(r"\d+(?:\.\d+)?(?:[kmgt]i?b?|e\+?\d+)|\d+(?:x\d+)+", re.I)
 _IDENTIFIER = re.compile(r"\d{3}|^[A-Z]{1,3}[-_]?\d+$|(?:sample|rep|run|seed|chr|part|lane|id)[-_]?\d|[-_]\d+$")
 _REGION = re.compile(r"[\w.]+:\d[\d,]*-\d[\d,]*")
@@ -54,6 +54,11 @@ _WRITTEN = re.compile(r"(?i)^-*o$|out|log|tmp|temp|dest|result|report|checkpoint
 _PARTS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|@")
 
 
+def is_code(name: str) -> bool:
+    """Return whether a file's suffix is that of a script or a program."""
+    return "." in name and name.rpartition(".")[2].lower() in CODE_SUFFIXES
+
+
 def mask_random(text: str) -> str:
     """Put a star in place of each UUID, hash and temporary name."""
     return _RANDOM.sub("*", text) if _MAY_BE_RANDOM.search(text) else text
@@ -61,24 +66,26 @@ def mask_random(text: str) -> str:
 
 @functools.lru_cache(maxsize=256)
 def mask_place(path: str) -> str:
-    """A directory keeps its words, since they may name the design or the project, and loses its numbers."""
+    """Mask a directory's numbers. Its words stay, since they may name the design or the project."""
     return _DIGITS.sub("#", mask_random(path))
 
 
 @functools.lru_cache(maxsize=256)
 def mask_program(path: str) -> str:
-    """A program or a script keeps the digits of its name, and a version in its directory."""
+    """Mask the numbers in a program's directory, but for versions. The digits of its name stay."""
     directory, slash, name = mask_random(path.removeprefix("./")).rpartition("/")
     return _DIGITS_OUTSIDE_VERSIONS.sub(lambda match: match[1] or "#", directory) + slash + name
 
 
 def mask_code(text: str) -> str:
-    """Code keeps all but its seeds, its random names and its layout."""
-    return text and " ".join(_SEED.sub(r"\1#", mask_random(text)).split())
+    """Mask the seeds and random names in code, and drop its layout."""
+    if not text:
+        return ""
+    return " ".join(_SEED.sub(r"\1#", mask_random(text)).split())
 
 
 def reduce_arguments(words: Sequence[str]) -> list[str]:
-    """The options as they are, each with its value reduced."""
+    """Return the options as they are, each with its value reduced."""
     stems = {word.rpartition("/")[2].partition(".")[0] for word in words if "/" in word or "." in word}
     reduced, option = [], ""
     for position, word in enumerate(words):
@@ -86,7 +93,8 @@ def reduce_arguments(words: Sequence[str]) -> list[str]:
             reduced += [setting[1], reduce_value(setting[1], setting[2])]
             option = ""
         elif word[:1] == "-" and not word[1:2].isdigit():
-            reduced.append(option := word)
+            option = word
+            reduced.append(word)
         else:
             # The first word may be a subcommand; later, a word that also names a file is a sample.
             sample = position > 0 and word in stems and _role(option) != "naming"
@@ -96,7 +104,7 @@ def reduce_arguments(words: Sequence[str]) -> list[str]:
 
 
 def data_files(words: Sequence[str]) -> Iterator[str]:
-    """The words that may name a file which the program reads."""
+    """Yield the words that may name a file which the program reads."""
     option = ""
     for word in words:
         if word[:1] == "-" and "=" not in word:
@@ -113,7 +121,7 @@ def data_files(words: Sequence[str]) -> Iterator[str]:
 
 @functools.lru_cache(maxsize=512)
 def reduce_value(option: str, value: str) -> str:
-    """The value as it counts in a signature: itself, or a mask for its kind."""
+    """Return a value as it counts in a signature: itself, or a mask for its kind."""
     role = _role(option)
     suffix = _SUFFIX.search(value[-16:]) if "." in value else None
     if suffix and suffix[1].lower() in CODE_SUFFIXES and " " not in value:
@@ -126,15 +134,20 @@ def reduce_value(option: str, value: str) -> str:
         return "*"
     if role == "naming":
         return mask_random(value)
+    return _reduce_by_form(option, value, suffix[1] if suffix else "", is_size=role == "sizing")
+
+
+def _reduce_by_form(option: str, value: str, suffix: str, *, is_size: bool) -> str:
+    """Reduce a value by what it looks like: a number, several words, a file, a directory or a name."""
     if value.lstrip("-").isdigit():
         # An unnamed number may be a seed or a size, so only numbers of like magnitude are taken as one kind.
-        return value if role == "sizing" else "#" * max(len(value), 2)
-    if _FRACTION.fullmatch(value):
-        return value if role == "sizing" and len(option) > 2 else "#.#"
+        return value if is_size else "#" * max(len(value), 2)
+    if FRACTION.fullmatch(value):
+        return value if is_size and len(option) > 2 else "#.#"
     if " " in value:
         return " ".join(reduce_arguments(value.split()))
     if suffix:
-        return f"*.{suffix[1].lower()}"
+        return f"*.{suffix.lower()}"
     if "/" in value:
         return "*/"
     return mask_place(value) if _IDENTIFIER.search(value) else mask_random(value)
@@ -142,7 +155,7 @@ def reduce_value(option: str, value: str) -> str:
 
 @functools.lru_cache(maxsize=2048)
 def _role(option: str) -> str:
-    """What an option's name says of its value. In `--sample-size` the last word counts, as in `--model-seed`."""
+    """Return what an option's name says of its value. The last word counts, as in `--sample-size`."""
     name = option[:64].lstrip("-+")
     parts = [part.lower() for part in _PARTS.findall(name)]
     if len(parts) > 1 and parts[0] in ("n", "num", "max"):

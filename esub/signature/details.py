@@ -1,6 +1,6 @@
-"""Takes a second look at the values that `arguments` masks.
+"""Takes a second look at the values that `arguments.py` masks.
 
-One that names the model, design, reference or size is *telling*, and goes back into the signature. One that names
+A value that names the model, design, reference or size is *telling*, and goes back into the signature. One that names
 the job's *data* goes into its variant. Seeds, outputs and temporary names go into neither.
 """
 
@@ -12,7 +12,7 @@ import re
 from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple, Optional
 
-from esub.signature.arguments import mask_place, mask_random, reduce_value
+from esub.signature.arguments import FRACTION, mask_place, mask_random, reduce_value
 
 
 class Role(enum.IntEnum):
@@ -23,7 +23,7 @@ class Role(enum.IntEnum):
     SAMPLE = enum.auto()
     SIZE = enum.auto()
     SUBJECT = enum.auto()  # the model, design or reference, or the file that says what to run
-    SUBJECT_OR_SAMPLE = enum.auto()  # the one if it is a word or a directory, the other if a number or a file
+    SUBJECT_OR_SAMPLE = enum.auto()  # a subject if a word or a directory, a sample if a number or a file
 
 
 class Details(NamedTuple):
@@ -113,11 +113,10 @@ _COUNTER = re.compile(
 _TEMPORARY = ("/tmp/", "/var/tmp/", "/dev/", "$TMP", "${TMP")
 _SETTING = re.compile(r"([-+~]{0,2}[A-Za-z_][\w.:/@-]*)=(.*)", re.S)
 _GLUED = re.compile(r"(-[A-Za-z])(\d.*|[^/\n]*/.*)")
-_FRACTION = re.compile(r"[-+]?(?:\d+\.\d*|\.\d+|\d+(?=e-))(?:e[-+]?\d+)?", re.I)
 
 
 def of_arguments(program: str, words: Sequence[str], signed: Container[str]) -> Details:
-    """`words` have their variables filled in. `signed` is what the signature has of them already."""
+    """Return the details of arguments whose variables are filled in, less what the signature has in `signed`."""
     telling, data = [], []
     own, reads_decks = _OWN_OPTIONS.get(program, ()), _reads_decks(program)
     wants_reference = program in _TAKES_REFERENCE_FIRST
@@ -136,7 +135,7 @@ def of_arguments(program: str, words: Sequence[str], signed: Container[str]) -> 
 
 @functools.lru_cache(maxsize=256)
 def of_variable(name: str, value: str) -> Details:
-    """What a variable tells by its name. Any other is judged where a command uses it."""
+    """Return the details of a variable whose name has a role. Any other is judged where a command uses it."""
     role = role_of(name)
     if role is Role.NONE:
         return Details((), ())
@@ -146,10 +145,10 @@ def of_variable(name: str, value: str) -> Details:
 
 
 def size_class(number: str) -> Optional[str]:
-    """What counts of a number that no option explains, which may be a size, a seed or a counter.
+    """Return what counts of a number that no option explains, which may be a size, a seed or a counter.
 
-    A round one is taken for a size. Another of three or four digits keeps its first, so that a sweep over a thousand
-    of them has few signatures.
+    A round number is taken for a size. Any other of three or four digits keeps its first digit, so that a sweep over a
+    thousand of them has few signatures.
     """
     if not 3 <= len(number) <= 18 or number[0] == "0" or not number.isascii():
         return None
@@ -160,7 +159,7 @@ def size_class(number: str) -> Optional[str]:
 
 @functools.lru_cache(maxsize=2048)
 def role_of(name: str) -> Role:
-    """The last word that says anything counts, so `--model-name` is a subject and `--model-seed` is not."""
+    """Return a name's role. The last word with one counts, so `--model-name` is a subject and `--model-seed` is not."""
     parts = [part.lower() for part in _PARTS.findall(_JAVA_PROPERTY.sub("", name[:64]))]
     if not parts:
         return Role.NONE
@@ -177,7 +176,7 @@ def role_of(name: str) -> Role:
 
 
 def _pairs(words: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Each value, after the option that it may belong to."""
+    """Yield each value together with the option that it may belong to."""
     option = ""
     for word in words:
         dashed = word[:1] == "-"
@@ -202,15 +201,17 @@ def _is_path(value: str) -> bool:
 
 @functools.lru_cache(maxsize=512)
 def _judge(role: Role, option: str, value: str) -> tuple[Optional[str], Optional[str]]:
-    """What the signature is to have of a value, and what the variant is."""
+    """Return what the signature gets of a value, and what the variant gets."""
     if role is Role.INCIDENTAL:
         return None, None
     if value.isdigit():
-        kept = value if role in (Role.SIZE, Role.SUBJECT) else size_class(value) if role is Role.NONE else None
+        if role in (Role.SIZE, Role.SUBJECT):
+            return value, None
+        kept = size_class(value) if role is Role.NONE else None
         return kept, None if kept == value else value
     if role is Role.SIZE and value[:1].isdigit() and not _is_path(value):
         return value.lower(), None
-    if "(" in value or "`" in value or len(value) > 1024 or (value[-1:].isdigit() and _FRACTION.fullmatch(value)):
+    if "(" in value or "`" in value or len(value) > 1024 or (value[-1:].isdigit() and FRACTION.fullmatch(value)):
         return None, None
     plain = mask_random(value).removeprefix("./")
     kept = None if role is Role.SAMPLE else _subject(role, option, plain)
@@ -218,7 +219,7 @@ def _judge(role: Role, option: str, value: str) -> tuple[Optional[str], Optional
 
 
 def _subject(role: Role, option: str, value: str) -> Optional[str]:
-    """None unless the value names what the job works on."""
+    """Return a value with its counters masked if it names what the job works on, and otherwise None."""
     stem, dot, suffix = value.rpartition("/")[2].rpartition(".")
     is_deck = suffix in _DECK_SUFFIXES or stem in _DECK_STEMS if dot else suffix in _DECK_STEMS
     is_named = role is Role.SUBJECT or (option in _SHORT_OPTIONS and _SHORT_OPTIONS[option].search(value))

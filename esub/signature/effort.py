@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 MAX_WORDS = 10_000  # more than an ordinary script of 16 KiB takes, unless its variables multiply them
-CHARS_A_WORD, SCANNED_A_WORD = 32, 512  # what counts as a word: of text that is masked, or only searched
+CHARS_A_WORD, SCANNED_A_WORD = 32, 512  # characters that count as a word, in text that is masked or only searched
 
 
 class TooCostly(Exception):
@@ -17,7 +17,7 @@ class Effort:
         self.limit, self.spent = words, 0
 
     def spend(self, words: int) -> None:
-        """Call it before the work. Raises TooCostly."""
+        """Count work that is about to be done. Raises TooCostly."""
         self.spent += words
         if self.spent > self.limit:
             raise TooCostly

@@ -1,8 +1,11 @@
-"""Workflow engines, whose wrappers all look alike, and pilots, whose work is decided after they start."""
+"""Recognises pilots, whose work is decided after they start, and the tasks of workflow engines with their inputs."""
 
 from __future__ import annotations
 
+import itertools
+import posixpath
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Optional
 
@@ -29,6 +32,19 @@ _PILOT = re.compile(
     r"|rlaunch|celery|spark-class|start-worker\.sh|jupyter[- ](?:lab|notebook|server)|jupyterhub-singleuser"
     r"|rserver|code-server|vncserver|sshd|clustermq:::worker|nextflow run|cromwell\S{0,200} (?:run|server))"
 )
+MAX_INPUTS = 32
+_MAX_CHARS = 16_384  # of a list of inputs: far more than MAX_INPUTS paths take
+ReadList = Callable[[str], Optional[str]]
+
+_STAGED = re.compile(r"(?:^[ \t]*|&& )(?:ln|cp)(?: -\w+)* ((?:[^\s\\]|\\.)+) \S", re.M)
+_STAGE_FILE = re.compile(r"bash (\S{0,1024}\.command\.stage)")
+_PROPERTY = re.compile(r'^# properties = .{0,400}?"input": \[((?:"[^"\n]*"(?:, )?)*)', re.M)
+_WAITED = re.compile(r"--wait-for-files(-file)?[ =]")
+_WORD = re.compile(r"""'([^'\n]*)'|"([^"\n]*)"|([^\s'"]+|\n)""")
+_SNAKEMAKES_OWN = re.compile(r"(?:^|/)\.snakemake/(?!storage/)")
+_WORKDIR = re.compile(r"""(?<![^\s'"])(/[^\s'"]{0,1024})/\.snakemake/tmp\.""")
+_CD = re.compile(r"""^cd ['"]?([^\s'"]+)['"]? &&""", re.M)
+_LOCALISED = re.compile(r"""/inputs/-?\d+/[^\s'"`;|&<>(),]+""")
 
 
 @dataclass(frozen=True)
@@ -40,23 +56,32 @@ class Step:
     scope: str = ""  # tells apart workflows that use the same name
     script: Optional[str] = None  # the file that holds the task's own commands
     unlearnable: Optional[str] = None
-    module: str = ""  # its name in any workflow and any directory, where that is not `name`
-    sample: str = ""  # which of its tasks this is
-    earlier_name: str = ""  # the `name` that release ab691ba gave it, where that is another
+    module: str = ""  # the step's name in any workflow and any directory, if it is not `name`
+    sample: str = ""  # which of the step's tasks this is
+    earlier_name: str = ""  # the `name` that release ab691ba gave the step, if it differs
+
+    @property
+    def label(self) -> str:
+        if self.engine == "submitit":
+            return self.engine
+        return f"{self.engine} {self.module if self.engine == 'toil' and self.module else self.name}"
 
     @property
     def scope_is_place(self) -> bool:
-        """Whether the scope is a path, and so one user's own."""
+        """Return whether the scope is a path, and so one user's own."""
         return self.engine != "cromwell"
 
 
 def is_pilot(command: str) -> bool:
-    """Whether the command starts a worker or a server, whose work comes later."""
+    """Return whether the command starts a worker or a server, whose work comes later."""
     return bool(_PILOT.search(f" {command}"))
 
 
 def workflow_step(text: str, job_name: str, cwd: str) -> Optional[Step]:
-    """The cheap test for a substring comes first, since most jobs belong to no engine."""
+    """Return the step of a workflow that this script runs, or None.
+
+    Most jobs belong to no engine, so a cheap test for a substring comes before each pattern.
+    """
     if "NEXTFLOW" in text or ".command." in text or "nxf_" in text:
         process = _NEXTFLOW_HEADER.search(text) or _NEXTFLOW_NAME.fullmatch(job_name)
         if process:
@@ -99,8 +124,8 @@ def _snakemake(text: str, cwd: str) -> Optional[Step]:
 
 
 def _toil(kind: str, job_name: str, cwd: str) -> Step:
-    """A job of a generic class is named only in its job name, and only on Slurm: `toil_job_7_flow.align.3.bwa`."""
-    if kind not in _TOIL_GENERIC:  # before Toil 5, that of a CWL job is its tool's URL
+    """Return a Toil job's step. A generic class is named only in Slurm's job name: `toil_job_7_flow.align.3.bwa`."""
+    if kind not in _TOIL_GENERIC:  # before Toil 5, the kind of a CWL job is its tool's URL
         return Step("toil", kind, mask_place(cwd), module=kind.strip("'\"").rpartition("/")[2])
     given = re.sub(r"^toil_job_\d+_?", "", job_name) or kind
     name = _TOIL_SCATTER.sub("", given)
@@ -109,5 +134,59 @@ def _toil(kind: str, job_name: str, cwd: str) -> Step:
 
 
 def nextflow_module(process: str) -> str:
-    """The last part of a process's name, without its tag."""
+    """Return the last part of a process's name, without its tag."""
     return process.partition(" (")[0].rpartition(":")[2]
+
+
+def inputs_of(step: Step, text: str, script: str, read: ReadList) -> list[str]:
+    """Return a task's input files, which may be relative to the job's directory.
+
+    `text` is what was submitted, and `script` holds the task's own commands.
+    """
+    if step.engine == "nextflow":
+        paths = _of_nextflow(text, read)
+    elif step.engine == "snakemake":
+        paths = _of_snakemake(text, read)
+    elif step.engine == "cromwell" and step.script:
+        # The script may have a container's paths, so only their ends count.
+        call = step.script.rpartition("/execution/")[0]
+        paths = [call + found[0] for found in itertools.islice(_LOCALISED.finditer(script), 8 * MAX_INPUTS)]
+    else:
+        paths = []
+    return list(dict.fromkeys(paths))[:MAX_INPUTS]
+
+
+def _of_nextflow(text: str, read: ReadList) -> list[str]:
+    """Return the files that `nxf_stage` links. Nextflow moves a long list of them to a file of its own."""
+    stage = text.partition("nxf_stage() {")[2][: 4 * _MAX_CHARS].partition("\n}")[0]
+    if ".command.stage" in stage and (file := _STAGE_FILE.search(stage)):
+        stage = read(file[1]) or ""
+    return [found[1].replace("\\", "") for found in itertools.islice(_STAGED.finditer(stage), MAX_INPUTS)]
+
+
+def _of_snakemake(text: str, read: ReadList) -> list[str]:
+    """Return a job's inputs, from its properties or from the files that it waits for.
+
+    Snakemake lists over 20 of them in a file. The first is a temporary directory, which shows the workflow's own.
+    """
+    waited = _WAITED.search(text)
+    listed = text[waited.end() : waited.end() + _MAX_CHARS] if waited else ""
+    paths = _words(listed)
+    if named := _PROPERTY.search(text[:_MAX_CHARS]):
+        paths = named[1].split('"')[1::2]
+    elif waited and waited[1] and paths:
+        paths = (read(paths[0]) or "")[:_MAX_CHARS].split("\n")
+    found = _WORKDIR.search(listed[:2048]) or _CD.search(text)
+    wanted = (path for path in paths if path and not _SNAKEMAKES_OWN.search(path))
+    return [posixpath.join(found[1] if found else "", path) for path in itertools.islice(wanted, MAX_INPUTS)]
+
+
+def _words(text: str) -> list[str]:
+    """Return the words up to the next option, even where the whole command has been quoted once more."""
+    words: list[str] = []
+    for found in _WORD.finditer(text.replace("'\"'\"'", "'").replace("'\\''", "'").replace('\\"', '"')):
+        word = found[1] or found[2] or found[3] or ""
+        if word.lstrip(" ").startswith(("--", "&&", "||", "\n")) or len(words) > 2 * MAX_INPUTS:
+            break
+        words.append(word)
+    return words

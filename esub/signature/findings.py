@@ -1,47 +1,67 @@
-"""What a walk through a job's commands collects."""
+"""Collects what a walk through a job's commands finds."""
 
 from __future__ import annotations
 
+import functools
+import posixpath
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Optional
 
-from esub.signature.details import Details
+from esub.signature import arguments, details, digests, directives, engines, launchers
+from esub.signature.details import Details, Role
+from esub.signature.effort import CHARS_A_WORD, SCANNED_A_WORD, TooCostly
+from esub.signature.shell import basename, without_comments
 from esub.signature.variables import Variables
+from jobcore.hook_client import MAX_SCRIPT_BYTES
+
+HEAP_VARIABLES = ("JAVA_TOOL_OPTIONS", "_JAVA_OPTIONS", "JAVA_OPTS", "NODE_OPTIONS")
+MAX_PARSED_CHARS = 16_384  # beyond this, text counts whole but for its digits, so that no job holds up the service
+_MAX_FILES = 4
+_MAX_FURTHER_FILES = 2  # behind a launcher, or an engine's list of inputs. A hook asks 8 times at most
+_MAX_CHARS = 250 << 10  # the hooks send little more of a script, so a longer one may not be whole
+_NAME = re.compile(r"\w+")
+
+ReadFile = Callable[[str], Optional[str]]
+"""Returns the text of a small file by its absolute path, or None."""
 
 
 @dataclass
 class Stream:
-    """The tokens of release ab691ba's signature, with all that bears on them.
-
-    Sites have history under the digest of these, so they stay as they are even where they misread a command.
-    """
+    """The tokens of a signature, with the state of the shell whose commands give them."""
 
     variables: Variables
     cwd: str
-    chars_left: int
+    chars_left: int = MAX_PARSED_CHARS
     tokens: list[str] = field(default_factory=list)
     programs: list[str] = field(default_factory=list)
     in_workflow: bool = False
-    forks: int = 0
+    launchers: int = 0  # how many launchers stand between the job and these commands
 
-    def fork(self) -> Stream:
-        """One in which a command can be read again, with no effect on this."""
-        return Stream(self.variables.copy(), self.cwd, self.chars_left, [], [], self.in_workflow, self.forks + 1)
+    def child(self) -> Stream:
+        """Return an empty stream for a launched command, which cannot change this shell's state."""
+        return Stream(self.variables.copy(), self.cwd, self.chars_left, [], [], self.in_workflow, self.launchers + 1)
 
 
 @dataclass
 class Findings:
-    """All else. Most fields become those of `Identity`."""
+    """All that a job's commands show besides the stream's tokens. Most fields become those of `Identity`."""
+
+    job_name: str
+    exports: Mapping[str, str]  # the variables that the submission sets
+    read_file: ReadFile
+    spend: Callable[[int], None]
 
     telling: list[str] = field(default_factory=list)  # further tokens of the signature
     data: list[str] = field(default_factory=list)  # the values that make the variant
-    renamed: dict[str, str] = field(default_factory=dict)  # tokens of the stream that the signature has otherwise
-    places: set[str] = field(default_factory=set)  # tokens that only say where it runs
+    renamed: dict[str, str] = field(default_factory=dict)  # tokens of the stream, with their names in the signature
+    places: set[str] = field(default_factory=set)  # tokens that only say where the job runs
     members: set[str] = field(default_factory=set)  # the programs that make the family
-    family: Optional[str] = None  # that of a workflow's step, in place of those
+    family: Optional[str] = None  # of a workflow's step, for which `members` do not count
     labels: list[str] = field(default_factory=list)  # all that was read as a program
-    shown: list[str] = field(default_factory=list)  # those that surely are one; see `labels.py`
-    wrapper: Optional[str] = None  # the name of the first script that was followed, should none be shown
+    shown: list[str] = field(default_factory=list)  # the labels that are surely programs; see `labels.py`
+    wrapper: Optional[str] = None  # the name of the first script that was followed, for a job with nothing shown
     programs: list[str] = field(default_factory=list)
     commands: list[str] = field(default_factory=list)
     inputs: list[str] = field(default_factory=list)
@@ -49,15 +69,135 @@ class Findings:
     floor_mib: Optional[int] = None
     step: Optional[str] = None
     unlearnable: Optional[str] = None
-    was_unlearnable: bool = False  # for ab691ba, whose digest therefore stood for any program
+    was_unlearnable: bool = False  # for release ab691ba, whose digest therefore stood for any program
     read_files: bool = False
     starts_steps: bool = False
 
-    def add(self, details: Details) -> None:
-        """Take in what some arguments tell."""
-        self.telling += details.telling
-        self.data += details.data
+    # These bear only on how the rest of the job is read.
+    functions: set[str] = field(default_factory=set)
+    passes_arguments_on: bool = False  # a script has "$@", so a function may run its arguments
+    stray_words: str = ""  # from `labels.stray_words`, each after a line break
+    _used_exports: set[str] = field(default_factory=set)
+    _files_left: int = _MAX_FILES
+    _further_files_left: int = _MAX_FURTHER_FILES
+
+    def read(self, stream: Stream, path: str, *, further: bool = False) -> Optional[str]:
+        """Return the text of a file that the job names, or None if it cannot be read or too many have been."""
+        path = posixpath.join(stream.cwd, stream.variables.expand(path))
+        further = further or stream.launchers > 0
+        left = self._further_files_left if further else self._files_left
+        if not left or "$" in path or path.startswith(("/bin/", "/usr/bin/", "/dev/", "/proc/")):
+            return None
+        if further:
+            self._further_files_left -= 1
+        else:
+            self._files_left -= 1
+        text = self.read_file(path)
+        self.read_files |= bool(text)
+        return text
+
+    def scan(self, text: str, parameters: Sequence[str]) -> None:
+        """Take in what counts anywhere in a script, in whatever language. Raises TooCostly."""
+        self.directives.update(directives.read_directives(text[:MAX_SCRIPT_BYTES]))
+        if len(text) > _MAX_CHARS:
+            raise TooCostly
+        words = sum([1 + parameter.count(" ") + len(parameter) // CHARS_A_WORD for parameter in parameters])
+        self.spend(len(text) // SCANNED_A_WORD + text.count("\n") // 64 + words)
+        if not self.starts_steps and launchers.names_step_launcher(text):
+            self.starts_steps = launchers.names_step_launcher(without_comments(text))
+        if self.exports:
+            self.spend(len(text) // (4 * CHARS_A_WORD))
+            self._used_exports.update(self.exports.keys() & _NAME.findall(without_comments(text)))
+        self.passes_arguments_on |= "$@" in text or "$*" in text or "${@" in text
+
+    def add(self, found: Details) -> None:
+        """Add the details of some arguments to the signature and the variant."""
+        self.telling += found.telling
+        self.data += found.data
 
     def forget_details(self) -> None:
-        """For a job that is not known by its arguments."""
+        """Drop the details, for a job that is not known by its arguments."""
         self.telling, self.data, self.renamed = [], [], {}
+
+    def note_arguments(self, stream: Stream, program: str, words: Sequence[str], signed: Sequence[str]) -> None:
+        """Take in the details and input files among a program's arguments, of which the stream has `signed`."""
+        if "$" in "".join(words):
+            words = stream.variables.spell_out(words)
+        found, inputs = _read_arguments(program, tuple(words), tuple(signed), stream.cwd)
+        self.add(found)
+        if len(self.inputs) < engines.MAX_INPUTS:
+            self.inputs += inputs
+
+    def note_floor(self, text: str, variables: Variables) -> bool:
+        """Take in any heap size or memory budget that the text names, and return whether it names one."""
+        self.spend(len(text) // CHARS_A_WORD + text.count("-") // 4)
+        if "-" not in text:
+            return False
+        try:
+            floor = directives.floor_mib(variables.resolve(text) if "$" in text else text)
+        except directives.UnknownHeap:
+            self.unlearnable = "its heap size is worked out after it starts"
+            return False
+        if floor:
+            self.floor_mib = max(floor, self.floor_mib or 0)
+        return bool(floor)
+
+    def note_environment(self, stream: Stream, environment: Iterable[tuple[str, str]]) -> None:
+        """Take in the submission's variables. A program may read one that no script uses, so its name decides."""
+        for name, value in environment:
+            if name in HEAP_VARIABLES and self.note_floor(value, stream.variables):
+                stream.tokens.append(value)
+        for name, value in self.exports.items():
+            role, reduced = details.role_of(name), arguments.reduce_value(name, value)
+            sets_heap = name in HEAP_VARIABLES and self.note_floor(value, stream.variables)
+            if stream.in_workflow or role is Role.INCIDENTAL:
+                continue
+            if name in self._used_exports or sets_heap or role in (Role.SIZE, Role.SUBJECT):
+                if reduced != "*":
+                    self.telling += [name, reduced]
+                self.add(details.of_variable(name, value))
+            else:
+                self.data.append(value)
+
+    def note_step(self, step: engines.Step, cwd: str, staged: Sequence[str]) -> None:
+        """Describe the job as a workflow's task with these input files, in place of what its commands showed."""
+        self.forget_details()
+        self.renamed = {step.earlier_name: step.name} if step.earlier_name else {}
+        self.places = {step.scope} if step.scope and step.scope_is_place else set()
+        self.family = digests.family_of_step(step.engine, step.module or step.name)
+        self.labels, self.shown = [step.label], [step.label]
+        self.programs.append(step.engine)
+        self.unlearnable = step.unlearnable
+        self.step = step.name if step.engine == "nextflow" else None
+        self.spend(len(staged))
+        self.inputs = _paths(cwd, staged) or self.inputs
+        self.data = [step.sample] if step.sample else [basename(path) for path in staged]
+
+
+def _paths(cwd: str, names: Iterable[str]) -> list[str]:
+    """Return the absolute paths of the files that a hook can be asked to measure."""
+    inside = cwd if cwd[-1:] in ("", "/") else f"{cwd}/"
+    paths = [name if name[:1] == "/" else inside + name for name in names]
+    return [path for path in paths if "$" not in path and path.isprintable() and len(path) < 1024]
+
+
+@functools.lru_cache(maxsize=256)
+def read_program(line: str, words: tuple[str, ...]) -> tuple[bool, list[str]]:
+    """Return whether a command line starts a pilot, and its reduced arguments. The jobs of a sweep repeat most."""
+    return engines.is_pilot(line), arguments.reduce_arguments(words)
+
+
+@functools.lru_cache(maxsize=256)
+def _read_arguments(
+    program: str, words: tuple[str, ...], signed: tuple[str, ...], cwd: str
+) -> tuple[Details, list[str]]:
+    """Return the details of a program's arguments, and the paths among them that may be inputs."""
+    return details.of_arguments(program, words, frozenset(signed)), _paths(cwd, arguments.data_files(words[:256]))
+
+
+def clear_caches() -> None:
+    """Forget the texts that were seen, which may be long and must not fill the memory."""
+    for cache in (read_program, _read_arguments, directives.floor_mib, arguments.reduce_value, arguments.mask_program):
+        cache.cache_clear()
+    digests.family_of_programs.cache_clear()
+    details.clear_caches()

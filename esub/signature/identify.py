@@ -8,17 +8,15 @@ from dataclasses import dataclass
 from typing import Optional
 
 from esub.request import Work
-from esub.signature import arguments, families, labels
+from esub.signature import arguments, labels
 from esub.signature.digests import digest as digest
-from esub.signature.digests import portable_digest
+from esub.signature.digests import family_of_programs, portable_digest
 from esub.signature.effort import Effort, TooCostly
-from esub.signature.findings import Findings, Stream
-from esub.signature.staging import MAX_INPUTS as MAX_INPUTS
-from esub.signature.walk import HEAP_VARIABLES as HEAP_VARIABLES
-from esub.signature.walk import MAX_FILES as MAX_FILES
-from esub.signature.walk import MAX_PARSED_CHARS as MAX_PARSED_CHARS
-from esub.signature.walk import PILOT, SHELL, Walk, clear_caches
-from esub.signature.walk import ReadFile as ReadFile
+from esub.signature.engines import MAX_INPUTS
+from esub.signature.findings import Findings, ReadFile, Stream, clear_caches
+from esub.signature.misreading import StableWalk
+from esub.signature.variables import EXPORTS, Variables, read_exports
+from esub.signature.walk import PILOT, SHELL
 from jobcore import codec
 
 _MAX_MATCHED = 32
@@ -41,16 +39,16 @@ class Identity:
     unlearnable: Optional[str] = None
     opted_out: bool = False
     own_name: Optional[str] = None  # the user's name for this kind of job
-    step: Optional[str] = None  # of Nextflow, whose traces name it
+    step: Optional[str] = None  # its Nextflow step, by which traces name it
     read_files: bool = False
     inputs: tuple[str, ...] = ()  # paths that may be its input; never stored
-    input_mib: Optional[float] = None  # their size, if the hook has told
+    input_mib: Optional[float] = None  # the size of the inputs, if the hook has measured them
     rerun: Optional[str] = None  # what its `#JOBFIT rerun` says
     starts_steps: bool = False  # it launches MPI or remote tasks
     family: Optional[str] = None  # a digest of its programs or its workflow step alone
-    portable: Optional[str] = None  # as `digest`, but for its directory, so that it is the same for other users
+    portable: Optional[str] = None  # a digest without its directory, which is the same for other users
     variant: Optional[str] = None  # a digest of the masked values that name its data, such as a sample or a block
-    earlier: Optional[str] = None  # the digest that release ab691ba gave it, where that is another
+    earlier: Optional[str] = None  # the digest that release ab691ba gave it, if that differs
     in_workflow: bool = False  # an engine submits it
     full_label: Optional[str] = None  # with the words that may be no programs, where it has any; never stored
 
@@ -59,19 +57,22 @@ _BLANK = Identity("", "")  # a copy is much quicker to make than a new one
 
 
 def identify(work: Work, read_file: ReadFile, effort: Optional[Effort] = None) -> Identity:
-    """A job that takes more `effort` than it may have is known by what was read until then, and is not learned."""
+    """Return a job's identity. A job that takes more than `effort` allows is known in part, and is not learned."""
     return identify_with_data(work, read_file, effort)[0]
 
 
 def identify_with_data(work: Work, read_file: ReadFile, effort: Optional[Effort]) -> tuple[Identity, Sequence[str]]:
-    """As `identify`, with the values of which its variant is the digest."""
+    """Return a job's identity, and the values of which its variant is the digest."""
     if work.text is None:
         return Identity(digest(), "unknown", unlearnable="the scheduler does not show its command"), ()
     effort = effort or Effort()
-    walk = Walk(work, read_file, effort)
-    stream, found = walk.stream, walk.found
+    listed = dict(work.environment).get(EXPORTS)
+    exports = read_exports(listed) if listed else {}
+    stream = Stream(Variables(effort.spend, exports), work.cwd[:4096])
+    found = Findings(work.name, exports, read_file, effort.spend)
     try:
-        walk.job(work.text)
+        StableWalk(stream, found).script(work.text, work.arguments, 0)
+        found.note_environment(stream, work.environment)
     except TooCostly:
         stream.tokens = [COSTLY]
         found.forget_details()
@@ -82,12 +83,22 @@ def identify_with_data(work: Work, read_file: ReadFile, effort: Optional[Effort]
 
 
 def variant_of(data: Sequence[str]) -> Optional[str]:
-    """The variant of a job whose data has these names."""
+    """Return the variant of a job whose data has these names."""
     return digest(*data)[:_VARIANT_CHARS] if data else None
 
 
-def _label(names: Sequence[str]) -> str:
-    return _UNSHOWN.sub("?", ", ".join(dict.fromkeys(names))[:60])
+def plain_label(text: str) -> str:
+    """Return the text as it may be stored and shown: short, and of plain characters."""
+    return _UNSHOWN.sub("?", text[:60])
+
+
+def _labels(found: Findings) -> tuple[str, Optional[str]]:
+    """Return the label of the sure programs, and the label of all that was read as one, if that differs."""
+    full = plain_label(", ".join(dict.fromkeys(found.labels)))
+    if found.shown == found.labels:
+        return full, None
+    label = plain_label(", ".join(dict.fromkeys(found.shown or [found.wrapper or labels.UNNAMED])))
+    return label, full if full != label else None
 
 
 def _identity(work: Work, stream: Stream, found: Findings) -> Identity:
@@ -101,14 +112,12 @@ def _identity(work: Work, stream: Stream, found: Findings) -> Identity:
     if found.places:
         tokens = [token for token in tokens if token not in found.places]
     unlearnable = found.unlearnable or (None if found.labels else "it runs no program of its own")
-    label = full_label = _label(found.labels)
-    if found.shown != found.labels:
-        label = _label(found.shown or [found.wrapper or labels.UNNAMED])
+    label, full_label = _labels(found)
     return codec.changed(
         _BLANK,
         digest=current,
         label=label,
-        full_label=full_label if full_label != label else None,
+        full_label=full_label,
         programs=tuple(dict.fromkeys(found.programs))[:_MAX_MATCHED],
         commands=tuple(dict.fromkeys(found.commands))[:_MAX_MATCHED],
         floor_mib=found.floor_mib,
@@ -116,11 +125,11 @@ def _identity(work: Work, stream: Stream, found: Findings) -> Identity:
         opted_out="opt-out" in directives,
         own_name=directives.get("signature"),
         step=found.step,
-        rerun=directives["rerun"][:200] or "yes" if "rerun" in directives else None,
+        rerun=(directives["rerun"][:200] or "yes") if "rerun" in directives else None,
         read_files=found.read_files,
         inputs=tuple(dict.fromkeys(found.inputs))[:MAX_INPUTS],
         starts_steps=found.starts_steps,
-        family=None if unlearnable else found.family or families.of_programs(work.container, *sorted(found.members)),
+        family=None if unlearnable else found.family or family_of_programs(work.container, *sorted(found.members)),
         portable=portable_digest([work.container, *tokens], cwd),
         variant=variant_of(found.data),
         earlier=released if released != current and not found.was_unlearnable else None,

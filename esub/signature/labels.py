@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Sequence
 
-from esub.signature.arguments import CODE_SUFFIXES
+from esub.signature.arguments import is_code
 
 UNNAMED = "a script"
 _PATH = re.compile(r"(?!-)(?:[^\s=]*/)?\.?\w[\w.+*-]*")
@@ -85,7 +85,7 @@ def may_be_a_value(program: str, options: Sequence[str], words: Sequence[str], v
         return True
     if not options or _is_known(kind, options[-1], valued):
         return False
-    return not _is_code(words[0]) or any(_is_code(word) or word.startswith("./") for word in words[1:])
+    return not is_code(words[0]) or any(is_code(word) or word.startswith("./") for word in words[1:])
 
 
 def java_may_mislead(options: Sequence[str]) -> bool:
@@ -101,7 +101,3 @@ def _is_known(kind: str, option: str, valued: Collection[str]) -> bool:
     if option[:1] not in ("-", "+") or "=" in option or option in _LONG_FLAGS or option in valued:
         return True
     return bool(_GLUED_NUMBER.fullmatch(option) or (kind in _SHORT_FLAGS and _SHORT_FLAGS[kind].fullmatch(option)))
-
-
-def _is_code(word: str) -> bool:
-    return "." in word and word.rpartition(".")[2].lower() in CODE_SUFFIXES

@@ -1,7 +1,6 @@
-"""Finds the program behind a launcher, where `wrappers` does not.
+"""Finds the program behind a launcher, where `wrappers.py` does not.
 
-What `wrappers` makes of a command is part of released signatures, so it stays as it is. New launchers and new
-options go here.
+What `wrappers.py` makes of a command is part of released signatures, so new launchers and new options go here.
 """
 
 from __future__ import annotations
@@ -12,13 +11,13 @@ from dataclasses import dataclass
 from typing import Optional
 
 from esub.signature import labels
-from esub.signature.arguments import CODE_SUFFIXES
+from esub.signature.arguments import is_code
 from esub.signature.wrappers import WRAPPERS
 
 SHELLS = frozenset({"sh", "bash", "dash", "ksh", "zsh", "csh", "tcsh"})
 INTERPRETER = re.compile(r"(?:i?python|pypy|perl|ruby|julia|node|lua|tclsh|php)[\d.]*|R|Rscript|octave|matlab")
 _STEP_LAUNCHERS = {
-    name: re.compile(rf"{name}(?<!\w{name})\b")  # a pattern that starts with its text is found much the quicker
+    name: re.compile(rf"{name}(?<!\w{name})\b")  # a pattern that starts with its text is found much sooner
     for name in """srun mpirun orterun prterun ibrun mpprun charmrun jsrun aprun lsrun lsgrun oshrun upcrun cafrun prun
     horovodrun mpirun_rsh mpiexec mpiexec_mpt blaunch pbsdsh pdsh slurm-jobstep""".split()
 }
@@ -43,15 +42,15 @@ class _Syntax:
 
 
 def _syntaxes(programs: str, valued: str = "", verbs: str = "", operands: int = 0) -> dict[str, _Syntax]:
-    """With all that `wrappers` knows of each program."""
+    """Return the syntax of each of these programs, with what `wrappers.py` lists for it added."""
     found = {}
     for program in programs.split():
-        known = WRAPPERS.get(program, WRAPPERS["nohup"])
+        wrapper = WRAPPERS.get(program, WRAPPERS["nohup"])
         found[program] = _Syntax(
-            frozenset(f"{valued} {known.valued} {known.kept}".split()),
-            frozenset((verbs or known.verbs).split()),
-            operands or known.operands,
-            known.keeps_operands or program in ("podman-hpc", "udocker", "sarus", "enroot", "ch-run"),
+            frozenset(f"{valued} {wrapper.valued} {wrapper.kept}".split()),
+            frozenset((verbs or wrapper.verbs).split()),
+            operands or wrapper.operands,
+            wrapper.keeps_operands or program in ("podman-hpc", "udocker", "sarus", "enroot", "ch-run"),
         )
     return found
 
@@ -122,18 +121,18 @@ _NO_PROGRAM = re.compile(r"[\d.]+[A-Za-z]?|[^/$]*[=,:].*", re.S)
 
 
 def names_step_launcher(text: str) -> bool:
-    """Whether code of any language may start MPI or remote tasks."""
+    """Return whether code of any language may start MPI or remote tasks."""
     likely = "run" in text or "mpiexec" in text or "jobstep" in text or "blaunch" in text or "dsh" in text
     return likely and any(pattern.search(text) for name, pattern in _STEP_LAUNCHERS.items() if name in text)
 
 
 def starts_tasks(program: str) -> bool:
-    """Whether it is a launcher of MPI or remote tasks."""
+    """Return whether the program launches MPI or remote tasks."""
     return program in _OF_TASKS
 
 
 def launched(program: str, words: Sequence[str], resolve: Callable[[str], str]) -> Optional[Launch]:
-    """What one of `NAMES` starts, or None if these arguments start nothing. `resolve` fills in variables."""
+    """Return what one of `NAMES` starts, or None if these arguments start nothing. `resolve` fills in variables."""
     if program in _PYTHON_LAUNCHERS:
         return _python_script(words, resolve)
     syntax, words = _SYNTAXES[program], list(words)
@@ -177,12 +176,16 @@ def is_sure(program: str, launch: Launch) -> bool:
     if syntax.operands and not syntax.has_image:  # a value that was taken for the operand shifts all that follows
         last = max([at for at, option in enumerate(options) if option[:1] == "-"], default=-1)
         options = options[: last + 1]
-    is_named = words[0] in SHELLS or words[0] in NAMES or bool(INTERPRETER.fullmatch(words[0]))
-    return is_named or len(words) == 1 or not labels.may_be_a_value(program, options, words, syntax.valued)
+    return (
+        _starts_others(words[0]) or len(words) == 1 or not labels.may_be_a_value(program, options, words, syntax.valued)
+    )
 
 
 def interpreted(name: str, words: Sequence[str], resolve: Callable[[str], str]) -> Optional[Launch]:
-    """An interpreter's command, less an option whose value looks like its script, or a module that only starts one."""
+    """Return an interpreter's command without what hides its script, or None if nothing does.
+
+    A script is hidden by an option whose value looks like one, or by a module that only starts it.
+    """
     kind, position, misleads = name.rstrip("0123456789."), 0, False
     flags = []
     while position + 1 < len(words) and words[position][:1] == "-":
@@ -199,7 +202,7 @@ def interpreted(name: str, words: Sequence[str], resolve: Callable[[str], str]) 
 
 
 def _python_script(words: Sequence[str], resolve: Callable[[str], str]) -> Optional[Launch]:
-    """These launchers have too many options to list, so the script is known by its suffix."""
+    """Return the script that a Python launcher starts. It is found by its suffix, as the options are too many."""
     for position, word in enumerate(words):
         if word in ("--no-python", "--no_python"):
             rest = next((at for at in range(position, len(words)) if words[at][:1] != "-"), len(words))
@@ -212,7 +215,7 @@ def _python_script(words: Sequence[str], resolve: Callable[[str], str]) -> Optio
 
 
 def _in_container(verb: str, options: list[str], image: str, words: list[str], resolve: Callable[[str], str]) -> Launch:
-    """`run` hands its words to the image's entry point, which often runs them if they are a command."""
+    """Return what a container runs. `run` hands its words to the entry point, which often runs them as a command."""
     words = words[1:] if words[:1] == ["--"] else words
     for option, following in zip(options, [*options[1:], ""]):
         name, _, value = option.partition("=")
@@ -224,6 +227,9 @@ def _in_container(verb: str, options: list[str], image: str, words: list[str], r
 
 def _is_command(word: str) -> bool:
     name = word.rpartition("/")[2]
-    is_code = "." in name and name.rpartition(".")[2].lower() in CODE_SUFFIXES
-    is_known = name in SHELLS or name in NAMES or name == "java" or bool(INTERPRETER.fullmatch(name))
-    return word[:1] != "-" and (is_code or is_known or "/bin/" in word or "$" in name)
+    is_known = _starts_others(name) or name == "java"
+    return word[:1] != "-" and (is_code(name) or is_known or "/bin/" in word or "$" in name)
+
+
+def _starts_others(name: str) -> bool:
+    return name in SHELLS or name in NAMES or bool(INTERPRETER.fullmatch(name))

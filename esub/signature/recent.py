@@ -15,16 +15,8 @@ from typing import Optional, Union
 from esub.request import Work
 from esub.signature.details import size_class
 from esub.signature.effort import Effort
-from esub.signature.identify import (
-    COSTLY,
-    HEAP_VARIABLES,
-    MAX_PARSED_CHARS,
-    Identity,
-    ReadFile,
-    identify,
-    identify_with_data,
-    variant_of,
-)
+from esub.signature.findings import HEAP_VARIABLES, MAX_PARSED_CHARS, ReadFile
+from esub.signature.identify import COSTLY, Identity, identify, identify_with_data, variant_of
 from esub.signature.variables import EXPORTS
 from jobcore import codec
 
@@ -37,7 +29,7 @@ Numbers = dict[tuple[str, str], int]  # what a number is in each of two jobs, an
 
 @dataclass(frozen=True)
 class _Job:
-    """One that has been read."""
+    """A job that has been read."""
 
     text: str  # all that `identify` was given: the work, and then the files
     paths: tuple[str, ...]
@@ -45,7 +37,7 @@ class _Job:
     data: Sequence[str]
 
     def identity_of(self, work_text: str, read_file: ReadFile) -> Optional[Identity]:
-        """None unless it is the very same job, as when slurmctld asks after cli_filter."""
+        """Return the identity if this is the very same job, as when slurmctld asks after cli_filter, or else None."""
         same = self.text.startswith(work_text) and self.text == _joined(work_text, *map(read_file, self.paths))
         return self.identity if same else None
 
@@ -65,7 +57,7 @@ class _Sweep:
     constants: frozenset[str]
 
     def identity_of(self, work_text: str, read_file: ReadFile) -> Optional[Identity]:
-        """None for a job that is not of this sweep."""
+        """Return the identity of a job of this sweep, or None for any other job."""
         numbers = [work_text[place] for place in self.places]
         text = work_text
         if self.paths:
@@ -88,20 +80,20 @@ class _Sweep:
 
 
 class RecentIdentities:
-    """`identify`, with a memory of the latest sweeps."""
+    """Identifies jobs, and remembers the latest sweeps."""
 
     def __init__(self) -> None:
         self._sweeps: dict[tuple[Hashable, bytes], Union[_Job, _Sweep]] = {}
 
     def identify(self, work: Work, read_file: ReadFile, effort: Optional[Effort], owner: Hashable) -> Identity:
-        """Only jobs of the same `owner` are compared."""
+        """Return a job's identity, taken from an earlier job of the same `owner` where they are of one sweep."""
         variables = [f"{name}={value}" for name, value in work.environment if name in _READ_VARIABLES]
         text = _joined(work.text, work.cwd, work.name, work.container, *variables, "", *work.arguments)
         if work.text is None or len(text) > MAX_PARSED_CHARS:
             return identify(work, read_file, effort)
         key = owner, text.encode("utf-8", "surrogatepass").translate(_ZEROS)
-        known = self._sweeps.get(key)
-        if known and (identity := known.identity_of(text, read_file)):
+        seen = self._sweeps.get(key)
+        if seen and (identity := seen.identity_of(text, read_file)):
             return identity
         files: list[tuple[str, Optional[str]]] = []
 
@@ -115,8 +107,9 @@ class RecentIdentities:
         if size <= 2 * MAX_PARSED_CHARS and identity.unlearnable != COSTLY:
             if len(self._sweeps) >= _MOST:
                 del self._sweeps[next(iter(self._sweeps))]
-            first = known.first if isinstance(known, _Sweep) else known
-            self._sweeps[key] = (first and _sweep_of(first, job, len(text))) or job
+            first = seen.first if isinstance(seen, _Sweep) else seen
+            sweep = _sweep_of(first, job, len(text)) if first else None
+            self._sweeps[key] = sweep or job
         return identity
 
 
@@ -125,7 +118,7 @@ def _joined(*texts: Optional[str]) -> str:
 
 
 def _sweep_of(first: _Job, second: _Job, work_length: int) -> Optional[_Sweep]:
-    """None unless they are of one kind, and all else in which they differ follows from the numbers in their texts."""
+    """Return the sweep of two jobs of one kind, or None unless the numbers in their texts explain every difference."""
     one, other = first.identity, second.identity
     own = {"commands": (), "inputs": (), "variant": None}
     if codec.changed(one, **own) != codec.changed(other, **own):
@@ -142,7 +135,7 @@ def _sweep_of(first: _Job, second: _Job, work_length: int) -> Optional[_Sweep]:
             places.append(slice(at, at + len(pair[0])))
         at += len(pair[0])
     in_work = {pair: number for pair, number in numbers.items() if places[number].stop <= work_length}
-    # The same holds for the two themselves: a number that equals another may have been masked for that reason.
+    # A number that equals another in the same job may have been masked for that reason alone.
     if any(len({pair[side] for pair in numbers} - constants) < len(numbers) for side in (0, 1)):
         return None
     try:
@@ -162,7 +155,7 @@ def _sweep_of(first: _Job, second: _Job, work_length: int) -> Optional[_Sweep]:
 
 
 def _formats(firsts: Sequence[str], seconds: Sequence[str], numbers: Numbers) -> tuple[str, ...]:
-    """Raises KeyError where the two differ by anything but `numbers`."""
+    """Return a format for each pair of texts. Raises KeyError where a pair differs by anything but `numbers`."""
     if list(map(len, firsts)) != list(map(len, seconds)):
         raise KeyError
     return tuple(

@@ -19,8 +19,9 @@ _TOKEN = re.compile(
     """,
     re.X | re.S,
 )
-# Most lines are comments, or have no quote and no operator. Those are split in one go.
+# Most lines are comments, or have no quote and no operator, and such lines are split in one go.
 _SIMPLE_LINES = re.compile(r"(?:(?:#[^\n]*|[\w \t$./=,:+@%~*{}-]*)\n)+")
+_COMMENT_LINE = re.compile(r"^[ \t]*#.*\n?", re.M)
 _ONE_WORD = re.compile(r"^[ \t]*(\w+)[ \t]*$", re.M)
 _QUOTED = re.compile(r"""'([^']*)'|"((?:[^"\\]|\\.)*)"|\\(.)""", re.S)
 _ARRAY = re.compile(r"([A-Za-z_]\w*)\+?=")
@@ -44,44 +45,45 @@ class Command:
 
 
 class _Brackets:
-    """Tells the parentheses of a subshell from those that hold no commands."""
+    """Tells the parentheses of a subshell from parentheses that hold no commands."""
 
     def __init__(self) -> None:
-        self.opened: list[Command] = []  # for each, what the words inside it are
-        self._alternatives: list[Command] = []
+        self.opened: list[Command] = []  # for each open bracket, a model of the commands inside it
+        self._alternatives: list[Command] = []  # the words before each `|`, which may be patterns of a `case`
         self._among_arguments: list[bool] = []  # for each parenthesis, whether a command's words go on after it
 
-    def next_command(self, text: str, at: int, commands: list[Command]) -> Command:
-        """The command that starts after the operator at `at`. Marks those before it, where it shows what they were."""
-        operator, last = text[at], commands[-1]
-        inside = self.opened[-1] if self.opened else _OUTSIDE
-        goes_on = False
+    @property
+    def _inside(self) -> Command:
+        return self.opened[-1] if self.opened else _OUTSIDE
+
+    def next_command(self, text: str, at: int, last: Command) -> Command:
+        """Return the command that starts after the operator at `at`, and mark earlier words that prove to be none."""
+        operator, goes_on = text[at], False
         if operator == "(":
-            array = _ARRAY.fullmatch(last.words[-1]) if last.words and text[at - 1] == "=" else None
-            last.defines = not array and len(last.words) == 1 and text[at + 1 : at + 2] == ")"
-            is_arithmetic = at > 0 and text[at - 1] == "(" and bool(_ARITHMETIC.match(text, at))
-            inside = Command(
-                inert=inside.inert or is_arithmetic or bool(array),
-                array=array[1] if array else "",
-                doubtful=inside.doubtful or not _is_subshell(text, at, last),
-            )
-            self.opened.append(inside)
-            self._among_arguments.append(last.doubtful or (bool(last.words) and not last.defines))
+            self._open(text, at, last)
         elif operator == ")" and self.opened:
-            goes_on = bool(self._among_arguments) and self._among_arguments.pop()
+            if self._among_arguments:
+                goes_on = self._among_arguments.pop()
             self.opened.pop()
-            inside = self.opened[-1] if self.opened else _OUTSIDE
         elif operator == ")":
             for pattern in (*self._alternatives, last):
                 pattern.inert = len(pattern.words) == 1
         elif operator in "&|" and last.words[:1] == ["[["] and "]]" not in last.words:
             self.opened.append(_TEST)
-            inside = _TEST
-        elif inside is _TEST and (operator in "\n;" or "]]" in last.words):
+        elif self._inside is _TEST and (operator in "\n;" or "]]" in last.words):
             self.opened.pop()
-            inside = self.opened[-1] if self.opened else _OUTSIDE
         self._alternatives = [*self._alternatives[-16:], last] if operator == "|" else []
+        inside = self._inside
         return Command([], "", "", inside.inert, inside.array, doubtful=inside.doubtful or goes_on)
+
+    def _open(self, text: str, at: int, last: Command) -> None:
+        array = _ARRAY.fullmatch(last.words[-1]) if last.words and text[at - 1] == "=" else None
+        last.defines = not array and len(last.words) == 1 and text[at + 1 : at + 2] == ")"
+        is_arithmetic = at > 0 and text[at - 1] == "(" and bool(_ARITHMETIC.match(text, at))
+        inert = self._inside.inert or is_arithmetic or bool(array)
+        doubtful = self._inside.doubtful or not _is_subshell(text, at, last)
+        self.opened.append(Command(inert=inert, array=array[1] if array else "", doubtful=doubtful))
+        self._among_arguments.append(last.doubtful or (bool(last.words) and not last.defines))
 
 
 def _is_subshell(text: str, at: int, last: Command) -> bool:
@@ -92,28 +94,23 @@ def _is_subshell(text: str, at: int, last: Command) -> bool:
     return not (follows_words or _CONDITION.search(text, max(at - 32, 0), at) or _PATTERNS.match(text, at))
 
 
-_OUTSIDE, _TEST = Command(), Command(inert=True)  # the second is the rest of `[[ a && b ]]`
+_OUTSIDE, _TEST = Command(), Command(inert=True)  # _TEST stands for the rest of `[[ a && b ]]`
 
 
 def split_commands(text: str) -> list[Command]:
+    """Return the simple commands of a script, in order."""
     commands = [Command()]
-    documents: list[tuple[Command, str]] = []
-    redirect, position, brackets = "", 0, _Brackets()
-    understood: Optional[int] = None  # how many commands come before the first thing that is not
-    if simple := _SIMPLE_LINES.match(text):
-        commands[:0], position = _split_simple(simple[0]), simple.end()
+    documents: list[tuple[Command, str]] = []  # each command that waits for a here-document, with its end mark
+    redirect, brackets = "", _Brackets()
+    understood: Optional[int] = None  # how many commands come before the first token that is not understood
+    position = _take_simple_lines(text, 0, commands)
     while match := _TOKEN.search(text, position):
         kind, token, position, command = match.lastgroup, match[0], match.end(), commands[-1]
         if understood is None and kind in ("word", "redirect") and _loses_track(token, text[position : position + 1]):
-            understood = len(commands) - (not command.words or "=" in command.words[-1])
-        if kind == "plain" or kind == "word":
-            words = token.split() if kind == "plain" else [_QUOTED.sub(_unquote, token)]
-            if redirect == "<":
-                command.input_file = words[0]
-            elif redirect == "<<<":
-                command.input_text = words[0]
-            words = words[1:] if redirect else words
-            command.words += words if command.words else itertools.dropwhile(_LEADING.__contains__, words)
+            has_program = command.words and "=" not in command.words[-1]
+            understood = len(commands) if has_program else len(commands) - 1
+        if kind in ("plain", "word"):
+            _add_words(command, token.split() if kind == "plain" else [_QUOTED.sub(_unquote, token)], redirect)
             redirect = ""
         elif kind == "redirect":
             redirect = token
@@ -122,17 +119,55 @@ def split_commands(text: str) -> list[Command]:
         elif kind == "end":
             redirect = ""
             is_plain = token in "\n;" and not brackets.opened
-            commands.append(Command() if is_plain else brackets.next_command(text, match.start(), commands))
-            while token == "\n" and documents:
-                reader, mark = documents.pop(0)
-                end = next((line for line in _ONE_WORD.finditer(text, position) if line[1] == mark), None)
-                reader.input_text = text[position : end.start() if end else len(text)]
-                position = end.end() if end else len(text)
-            if is_plain and not documents and (simple := _SIMPLE_LINES.match(text, position)):
-                commands[-1:-1], position = _split_simple(simple[0]), simple.end()
-    for command in commands[understood:] if understood is not None else ():
-        command.doubtful = True
+            commands.append(Command() if is_plain else brackets.next_command(text, match.start(), command))
+            if documents and token == "\n":
+                position = _take_documents(text, position, documents)
+            if is_plain and not documents:
+                position = _take_simple_lines(text, position, commands)
+    return _finished(commands, understood)
+
+
+def _finished(commands: list[Command], understood: Optional[int]) -> list[Command]:
+    """Return the commands that have words, with all but the first `understood` marked as doubtful."""
+    if understood is not None:
+        for command in commands[understood:]:
+            command.doubtful = True
     return [command for command in commands if command.words]
+
+
+def _add_words(command: Command, words: list[str], redirect: str) -> None:
+    """Add words to a command. After a redirection, the first is its target."""
+    if redirect == "<":
+        command.input_file = words[0]
+    elif redirect == "<<<":
+        command.input_text = words[0]
+    if redirect:
+        words = words[1:]
+    command.words += words if command.words else _without_keywords(words)
+
+
+def _take_documents(text: str, position: int, documents: list[tuple[Command, str]]) -> int:
+    """Give each waiting command its here-document, and return the position after the last."""
+    for reader, mark in documents:
+        end = next((line for line in _ONE_WORD.finditer(text, position) if line[1] == mark), None)
+        reader.input_text = text[position : end.start() if end else len(text)]
+        position = end.end() if end else len(text)
+    documents.clear()
+    return position
+
+
+def _take_simple_lines(text: str, position: int, commands: list[Command]) -> int:
+    """Insert the commands of the simple lines at `position` before the last command, and return where they end."""
+    simple = _SIMPLE_LINES.match(text, position)
+    if simple is None:
+        return position
+    split = [line.split() for line in simple[0].split("\n") if line[:1] != "#"]
+    commands[-1:-1] = [Command(_without_keywords(words) if words[0] in _LEADING else words) for words in split if words]
+    return simple.end()
+
+
+def _without_keywords(words: list[str]) -> list[str]:
+    return list(itertools.dropwhile(_LEADING.__contains__, words))
 
 
 def _loses_track(token: str, following: str) -> bool:
@@ -150,7 +185,7 @@ def _loses_track(token: str, following: str) -> bool:
 
 
 def first_line_bound(text: str) -> Optional[int]:
-    """Return where the first comment or here-document starts, since only a line break can end those."""
+    """Return where the first comment or here-document starts, since only a line break can end either."""
     if "#" in text or "<<" in text:
         for match in _TOKEN.finditer(text):
             if match.lastgroup == "document" or match[0][0] == "#":
@@ -158,13 +193,14 @@ def first_line_bound(text: str) -> Optional[int]:
     return None
 
 
-def _split_simple(lines: str) -> list[Command]:
-    split = [line.split() for line in lines.split("\n") if line[:1] != "#"]
-    return [
-        Command(list(itertools.dropwhile(_LEADING.__contains__, words)) if words[0] in _LEADING else words)
-        for words in split
-        if words
-    ]
+def without_comments(text: str) -> str:
+    """Return a script without the lines that are only a comment."""
+    return _COMMENT_LINE.sub("", text)
+
+
+def basename(path: str) -> str:
+    """Return the last part of a path. This is several times quicker than `posixpath.basename`."""
+    return path.rpartition("/")[2]
 
 
 def _unquote(match: re.Match[str]) -> str:

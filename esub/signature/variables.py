@@ -1,4 +1,4 @@
-"""The values of a job's variables, as far as its text and its submission show them."""
+"""Fills in a job's variables, as far as its text and its submission show their values."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _WHICH = re.compile(r"(?:\$\(|`) *(?:which|command -v|type -[pP]) +([\w.+-]+)(?:
 
 
 def read_exports(listed: str) -> dict[str, str]:
-    """The variables that a list such as `ALL,SIZE=10` sets, in the order of their names."""
+    """Return the variables that a list such as `ALL,SIZE=10` sets, in the order of their names."""
     found = _EXPORT.findall(listed[:8192])[:_MAX_EXPORTS]
     return dict(sorted({name: "".join(value)[:512] for name, *value in found}.items()))
 
@@ -34,7 +34,7 @@ def with_listed_wishes(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 class Variables:
-    """Released signatures know only `plain` assignments, so the others are kept apart."""
+    """A shell's variables. Released signatures depend on the `plain` assignments alone, so the others are apart."""
 
     def __init__(self, spend: Callable[[int], None], exports: dict[str, str]) -> None:
         self._spend = spend
@@ -43,7 +43,7 @@ class Variables:
         self.arrays: dict[str, list[str]] = {}
 
     def copy(self) -> Variables:
-        """For a command whose assignments do not outlast it."""
+        """Return a copy for a command whose assignments do not outlast it."""
         self._spend((len(self.plain) + len(self.others)) // 16)
         copy = Variables(self._spend, self.others)
         copy.plain, copy.arrays = dict(self.plain), self.arrays
@@ -67,7 +67,7 @@ class Variables:
         return _WHICH.sub(r"\1", text) if "$(" in text or "`" in text else text
 
     def spell_out(self, words: Sequence[str]) -> list[str]:
-        """The arguments that a program gets. An operand such as `$SEED` becomes `SEED=1`, to keep its name."""
+        """Return the arguments that a program gets. An operand such as `$SEED` becomes `SEED=1`, to keep its name."""
         spelled: list[str] = []
         for word in words:
             if "$" not in word:

@@ -1,19 +1,26 @@
-"""Programs that only start another program: launchers, environment managers and container runtimes.
+"""Looks through programs that only start another: launchers, environment managers and container runtimes.
 
-Released signatures depend on these tables, so additions go into `launchers`.
+Released signatures depend on these tables, so additions go into `launchers.py`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Optional
+from typing import NamedTuple, Optional
+
+
+class Wrapped(NamedTuple):
+    """A wrapper's arguments, divided."""
+
+    kept: list[str]  # its own options and operands that belong in the signature
+    words: list[str]  # of the command that it starts
 
 
 @dataclass(frozen=True)
 class _Wrapper:
     valued: str = ""  # options that take the next word
-    kept: str = ""  # of those, the ones that bear on the work
+    kept: str = ""  # further such options, which bear on the work
     verbs: str = ""  # one of these must come first
     operands: int = 0  # words between the options and the command
     keeps_operands: bool = False
@@ -68,8 +75,8 @@ WRAPPERS = {
 }
 
 
-def unwrap(program: str, words: Sequence[str]) -> Optional[tuple[list[str], list[str]]]:
-    """What of a wrapper belongs in the signature, and the words of the command that it starts. None if it is none."""
+def unwrap(program: str, words: Sequence[str]) -> Optional[Wrapped]:
+    """Divide a wrapper's arguments into its own and the command that it starts. Return None if it is no wrapper."""
     wrapper = WRAPPERS.get(program)
     if wrapper is None:
         return None
@@ -79,21 +86,23 @@ def unwrap(program: str, words: Sequence[str]) -> Optional[tuple[list[str], list
         word = words[position]
         name, equals, value = word.partition("=")
         if name in keep or name in wrapper.valued.split():
-            value = value if equals else "".join(words[position + 1 : position + 2])
-            kept += [name, value] if name in keep else []
-            position += not equals
+            if not equals:
+                position += 1
+                value = "".join(words[position : position + 1])
+            if name in keep:
+                kept += [name, value]
         elif word.startswith("-"):
-            kept += [word[:2], word[2:]] if word[:2] in keep and word[2:].isdigit() else []
+            if word[:2] in keep and word[2:].isdigit():
+                kept += [word[:2], word[2:]]
         elif verbs:
             if word not in verbs:
                 return None
             verbs = []
         elif operands:
-            kept += [word] if wrapper.keeps_operands else []
-            operands -= 1
             if wrapper.keeps_operands:  # what follows an image is the command's own
-                return kept, list(words[position + 1 :])
+                return Wrapped([*kept, word], list(words[position + 1 :]))
+            operands -= 1
         else:
             break
         position += 1
-    return kept, list(words[position:])
+    return Wrapped(kept, list(words[position:]))

@@ -9,8 +9,8 @@ from datetime import datetime
 from typing import NamedTuple, Optional, TypeVar, Union
 
 from esub.request import Request
-from esub.signature import engines, families, imported
-from esub.signature.identify import Identity, variant_of
+from esub.signature import digests, engines, imported
+from esub.signature.identify import Identity, plain_label, variant_of
 from esub.signature.walk import PILOT
 from jobcache.learning.cpu_profile import Profile
 from jobcore import codec
@@ -145,7 +145,7 @@ def by_command(request: Request) -> Identity:
 def by_step(name: str) -> Identity:
     """The identity of a Nextflow task, from the name of its step."""
     step = name.replace(":", "_")
-    digest, label, family = imported.of_step(step), imported.label(f"nextflow {step}"), imported.family_of_step(name)
+    digest, label, family = imported.of_step(step), plain_label(f"nextflow {step}"), imported.family_of_step(name)
     return Identity(digest, label, ("nextflow",), step=step, family=family, portable=digest, in_workflow=True)
 
 
@@ -153,10 +153,10 @@ def by_rule(rule: str, directory: str, wildcards: str) -> Identity:
     """The identity of a Snakemake job, from its rule."""
     return Identity(
         imported.of_rule(rule, directory),
-        imported.label(f"snakemake {rule}"),
+        plain_label(f"snakemake {rule}"),
         ("snakemake",),
         starts_steps=True,
-        family=families.of_step("snakemake", f"{rule} Snakefile"),
+        family=digests.family_of_step("snakemake", f"{rule} Snakefile"),
         variant=variant_of([wildcards] if wildcards.strip("{}") else []),
         in_workflow=True,
     )
@@ -176,4 +176,4 @@ def by_name(name: str, directory: str) -> Identity:
     if _SESSION.search(name[:256]):
         return Identity(digest, "a session or a pilot", unlearnable=PILOT)
     script = name.rpartition(".")[2] in ("sh", "bash", "slurm", "sbatch", "sl", "job", "py", "R")
-    return Identity(digest, imported.label(name) if script else "a named job", (name,) if script else ())
+    return Identity(digest, plain_label(name) if script else "a named job", (name,) if script else ())
