@@ -149,9 +149,7 @@ if [ "$1" = 0 ]; then find %{home} -depth -path '*/__pycache__*' -delete || :; f
 
 %preun plan
 if [ "$1" = 0 ]; then
-    for part in walltime simulation procurement insitu; do
-        find %{home}/jobfit/plan/$part -depth -path '*/__pycache__*' -delete || :
-    done
+    find %{home}/jobfit/plan -depth -path '*/__pycache__*' -delete || :
 fi
 
 %files common
@@ -160,12 +158,7 @@ fi
 /usr/bin/jobfit
 %{home}
 %exclude %{home}/jobstarter/health.py
-%exclude %{home}/jobfit/commands/replay.py
-%exclude %{home}/jobfit/plan/replay/engine.py
-%exclude %{home}/jobfit/plan/walltime
-%exclude %{home}/jobfit/plan/simulation
-%exclude %{home}/jobfit/plan/procurement
-%exclude %{home}/jobfit/plan/insitu
+%exclude %{home}/jobfit/plan
 %dir /etc/jobfit
 %dir /etc/jobfit/conf.d
 %config(noreplace) /etc/jobfit/site.yaml
@@ -194,9 +187,4 @@ fi
 %{units}/jobfit-collector.service
 
 %files plan
-%{home}/jobfit/plan/walltime
-%{home}/jobfit/plan/simulation
-%{home}/jobfit/plan/procurement
-%{home}/jobfit/plan/insitu
-%{home}/jobfit/commands/replay.py
-%{home}/jobfit/plan/replay/engine.py
+%{home}/jobfit/plan

@@ -23,9 +23,9 @@ _FOLLOWS = {"cpus_per_gpu": "gpus"}
 
 @dataclass
 class Effects:
-    """Of every job of a replay, however it ended."""
+    """Counts the jobs of a replay that each rule refused, moved or warned, however they ended."""
 
-    users: dict[tuple[str, str], collections.Counter[str]] = field(  # their jobs, by rule and effect
+    users: dict[tuple[str, str], collections.Counter[str]] = field(  # jobs per user, by rule and effect
         default_factory=lambda: collections.defaultdict(collections.Counter)
     )
     unjudged: dict[tuple[str, str], int] = field(default_factory=dict)  # as `PastRouter.unjudged` gives them
@@ -40,7 +40,7 @@ class Effects:
             self.users[rule, "warned"][user] += 1
 
     def to_json(self, top: int) -> list[dict[str, Any]]:
-        """The refusals first, and then by the number of jobs."""
+        """Return a row for each rule and effect: the refusals first, and then by the number of jobs."""
         rows = [
             {
                 "rule": rule,
@@ -71,7 +71,7 @@ class PastRouter:
         return self._router.route(request, submitter, job.identity, shadow=True)
 
     def unjudged(self) -> dict[tuple[str, str], int]:
-        """The number of jobs so far for which a rule was left out, by the rule and a key that it needs."""
+        """Return the number of jobs so far for which a rule was left out, by the rule and a key that it needs."""
         matcher, counts = self._router.matcher, collections.Counter[tuple[str, str]]()
         for unseen, jobs in self._unseen.items():
             for rule in matcher.rules(matcher.blind(unseen)):

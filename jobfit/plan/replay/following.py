@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
-import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
@@ -25,7 +23,7 @@ _REPORT_AGE = 0.5  # in rounds: the most that a sidecar's report has aged when t
 
 
 def with_timeline(sample: Sample, spans: Sequence[Span], held: Reservations) -> Sample:
-    """The sample with what a sidecar would have recorded of the run's course."""
+    """Return the sample with what a sidecar would have recorded of the run's memory over time."""
     timeline = Timeline()
     for span in spans:
         timeline.add(span.start_s, math.ceil(span.mib))
@@ -37,9 +35,9 @@ def with_timeline(sample: Sample, spans: Sequence[Span], held: Reservations) -> 
 def rounds(
     spans: Sequence[Span], started: float, held: Reservations, bounds_at: BoundsAt, round_s: float
 ) -> Iterator[float]:
-    """Follow one job, and add each change to `held`. It yields the time of each round before it acts on it.
+    """Follow one job and add each change to `held`, yielding the time of each round before acting on it.
 
-    A sample is the most of its span, so it is known only once that is over.
+    A sample is the highest use in its span, so it is known only once the span is over.
     """
     timeline, unseen, announced = Timeline(), list(reversed(spans)), None
     for age_s in (number * round_s for number in range(1, math.ceil(spans[-1].end_s / round_s))):
@@ -62,44 +60,22 @@ def rounds(
 
 
 def bounds_over_time(decider: Decider, row: Row, learning: Learning, *, both_ways: bool) -> BoundsAt:
-    """They are worked out again only when a run has ended that bears on them."""
-    known: dict[Hashable, Bounds] = {}
+    """Return a function that gives a job's bounds at a time, and works them out again only when history changes."""
+    cached: dict[Hashable, Bounds] = {}
 
     def bounds_at(now: float) -> Bounds:
-        if (state := decider.state(row, learning, now)) not in known:
+        if (state := decider.state(row, learning, now)) not in cached:
             bounds = decider.bounds(row, learning, now, both_ways=both_ways)
             least_mib = bounds.least_mib if both_ways else max(bounds.least_mib, ceil_div(bounds.most_mib, _ROOM))
-            known.clear()
-            known[state] = replace(bounds, least_mib=least_mib)
-        return known[state]
+            cached.clear()
+            cached[state] = replace(bounds, least_mib=least_mib)
+        return cached[state]
 
     return bounds_at
 
 
-class RunningJobs:
-    """Plays the rounds of many jobs in the order of the clock, since each learns from those that end meanwhile."""
-
-    def __init__(self, advance: Callable[[float], None]) -> None:
-        """`advance` takes in the runs that have ended by a time."""
-        self._advance, self._order = advance, itertools.count()
-        self._next: list[tuple[float, int, Iterator[float], Callable[[], None]]] = []
-
-    def add(self, job: Iterator[float], ended: Callable[[], None]) -> None:
-        """`job` is from `rounds`."""
-        if (time := next(job, None)) is None:
-            ended()
-        else:
-            heapq.heappush(self._next, (time, next(self._order), job, ended))
-
-    def play_until(self, time: float) -> None:
-        while self._next and self._next[0][0] <= time:
-            now, _, job, ended = heapq.heappop(self._next)
-            self._advance(now)
-            self.add(job, ended)
-
-
 def pieces(spans: Sequence[Span], held: Reservations, stretch: float) -> Iterator[Piece]:
-    """The run, cut wherever its use or its reservation changes. Fewer CPUs `stretch` all its parts alike."""
+    """Yield the parts of a run between changes of its use or its reservation, each lengthened by `stretch`."""
     position, at_s = 0, 0.0
     for span in spans:
         while at_s < span.end_s:

@@ -1,4 +1,4 @@
-"""A replay as one HTML page for a manager. It has no script and fetches nothing."""
+"""Writes a replay as one HTML page for a manager. The page has no script and fetches nothing."""
 
 from __future__ import annotations
 
@@ -18,9 +18,8 @@ from jobfit.context import SHIPPED
 from jobfit.logs.asking.cluster import Cluster
 from jobfit.output import views
 from jobfit.plan.replay.engine import Kind, Result
-from jobfit.plan.replay.pricing import Price
 from jobfit.plan.replay.scenarios import Scenario
-from jobfit.plan.replay.shares import Share, largest_first
+from jobfit.plan.replay.score import Price, Share, largest_first
 
 _LISTED, _BARS, _NAMED_FILES, _MOST_WARNINGS = 6, 48, 3, 12
 _NAME_CHARS = 40
@@ -36,7 +35,7 @@ class Bar(NamedTuple):
 
 
 def as_html(cluster: Cluster, runs: Sequence[tuple[Scenario, Result]], price: Price, warnings: Sequence[str]) -> str:
-    """The page is of the first of `runs`, and lists the others beside it."""
+    """Return the page for the first of `runs`, with the other runs listed beside it."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(str(SHIPPED / "etc/report")),
         autoescape=True,
@@ -56,7 +55,7 @@ def as_html(cluster: Cluster, runs: Sequence[tuple[Scenario, Result]], price: Pr
     bar_span, bars = _over_time(shares.hours)
     hurt = heapq.nlargest(3, result.kinds, key=lambda kind: kind.score.newly_undersized)
     names = [log.path.name for log in logs]
-    more_files = f" and {len(names) - _NAMED_FILES} more" * (len(names) > _NAMED_FILES)
+    more_files = f" and {len(names) - _NAMED_FILES} more" if len(names) > _NAMED_FILES else ""
     return environment.get_template("replay.html.j2").render(
         cluster=cluster,
         source=", ".join(names[:_NAMED_FILES]) + more_files or "jobfit's store",
@@ -82,20 +81,23 @@ def as_html(cluster: Cluster, runs: Sequence[tuple[Scenario, Result]], price: Pr
 
 
 def amount(value: float) -> str:
-    """With three digits or all its whole ones, and never an exponent."""
+    """Format a number with three significant digits or all of its whole digits, and never an exponent."""
     decimals = min(max(2 - math.floor(math.log10(abs(value))), 0), 6) if value else 0
     return f"{value:,.{decimals}f}"
 
 
 def percent(part: float, whole: float) -> str:
-    """A share that is not nothing is never shown as 0%."""
+    """Format a share as a percentage, with enough decimals that only zero shows as 0%."""
     share = part / whole if whole else 0
-    decimals = (0 < abs(share) < 0.1) + (0 < abs(share) < 0.01)
-    return "under 0.01%" if 0 < share < 0.0001 else f"{share:.{decimals}%}"
+    if 0 < share < 0.0001:
+        return "under 0.01%"
+    if 0 < abs(share) < 0.01:
+        return f"{share:.2%}"
+    return f"{share:.1%}" if 0 < abs(share) < 0.1 else f"{share:.0%}"
 
 
 def _savers(shares: dict[str, Share]) -> list[tuple[str, Share]]:
-    """Those that save most, and all the others as one. Nothing where the log names nobody."""
+    """Return the groups that save most, and all the others as one. Return none if the log names no group."""
     saving = (name for name, share in shares.items() if share.saved_node_hours > 0)
     leading = heapq.nlargest(_LISTED, saving, key=lambda name: (shares[name].saved_node_hours, name))
     if not (leading and any(shares)):
@@ -103,11 +105,12 @@ def _savers(shares: dict[str, Share]) -> list[tuple[str, Share]]:
     others, rest = shares.keys() - leading, Share()
     for share in map(shares.__getitem__, others):
         rest.add(share.requested_node_hours, share.node_hours, share.jobs)
-    return [(name or "(none)", shares[name]) for name in leading] + [(f"{len(others):,} more", rest)] * bool(others)
+    named = [(name or "(none)", shares[name]) for name in leading]
+    return [*named, (f"{len(others):,} more", rest)] if others else named
 
 
 def _named(kind: Kind) -> str:
-    """Steps of a workflow and jobs in directories differ at the end of their names."""
+    """Return a signature's name cut to its end, where steps of a workflow and jobs in directories differ."""
     name = kind.name.rpartition(":")[2] if re.fullmatch(r"\w+(?::\w+)+", kind.name) else kind.name
     name = name if len(name) <= _NAME_CHARS else f"…{name[-_NAME_CHARS:]}"
     return f"{name} ({kind.user})" if kind.user else name
@@ -118,7 +121,7 @@ def _day(hour: int) -> str:
 
 
 def _over_time(hours: dict[int, Share]) -> tuple[str, list[Bar]]:
-    """The time that a bar stands for, and the bars. None where the jobs have no dates."""
+    """Return the time that a bar stands for, and the bars. There are no bars if the jobs have no dates."""
     if not hours or min(hours) < _DATED_FROM_HOUR:
         return "", []
     first, span = min(hours), max(hours) - min(hours) + 1

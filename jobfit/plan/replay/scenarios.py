@@ -1,23 +1,55 @@
-"""The settings under which a replay runs: those that were asked for, and the further steps that its page shows."""
+"""Finds the cluster and the jobs to replay, and replays them under each scenario."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+import itertools
+import math
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
+from esub.scheduler import registry
+from esub.scheduler.cluster_watch import ask_and_apply
 from esub.settings import Settings
 from esub.slurm.cluster import NO_TASK_PROLOG
 from esub.slurm.memory_limits import ADVISED_PCT
+from jobcache.learning.cpu_profile import stretch
+from jobcache.learning.samples import is_usable
+from jobcache.shared_fs.snapshot import JobHistory
+from jobcache.store.reader import all_job_histories
+from jobcore.cost import DEFAULT_NODE, Holding, Node
+from jobcore.errors import JobfitError
+from jobcore.resources import Resources, number
 from jobcore.schedulers.slurm_allowance import ROOM_FOR_STEPS_PCT
 from jobcore.site.cluster import SlurmConfig
 from jobcore.site.model import Site
+from jobfit import period
 from jobfit.context import SHIPPED, Context
+from jobfit.logs import stored
+from jobfit.logs.asking import cluster as asking
+from jobfit.logs.asking import lsf as asking_lsf
+from jobfit.logs.asking import slurm as asking_slurm
+from jobfit.logs.asking.cluster import Cluster, Nodes
+from jobfit.logs.log import Log, timed
+from jobfit.logs.repeats import distinct_jobs
+from jobfit.logs.stored import SHADOW, group_of
+from jobfit.output import spreadsheet, views
+from jobfit.plan.replay import following
+from jobfit.plan.replay.engine import Grant, Replay, Result
+from jobfit.plan.replay.own_requests import OwnRequests
+from jobfit.plan.replay.score import Score
+from jobfit.plan.replay.timelines import Timelines, spans_of
+from jobfit.report.cluster import ClusterFacts
+
+_ASKERS = {"slurm": asking_slurm.ask, "lsf": asking_lsf.ask}
 
 
 class Scenario(NamedTuple):
-    """One way to run the site."""
+    """A policy and the settings under which it is replayed."""
 
     policy: Path
     settings: Settings
@@ -26,7 +58,7 @@ class Scenario(NamedTuple):
 
 
 def of(context: Context, site: Site, *, resize_pending: bool) -> Scenario:
-    """The context's policy on this site, once jobfit's hooks are installed there."""
+    """Return the scenario of the context's policy on this site, once jobfit's hooks are installed there."""
     site = replace(site, clusters=tuple(replace(each, for_past_jobs=True) for each in site.clusters))
     settings, config = replace(context.settings, site=site), site.slurm.config
     if config and config.forbids_lowering == NO_TASK_PROLOG:
@@ -35,9 +67,9 @@ def of(context: Context, site: Site, *, resize_pending: bool) -> Scenario:
 
 
 def further_steps(first: Scenario) -> Iterator[Scenario]:
-    """What else the site could turn on, each on top of the one before."""
+    """Yield a scenario for what else the site could turn on, each on top of the one before."""
     settings, config = first.settings, first.settings.site.slurm.config
-    steps = ["the steward, which resizes waiting jobs"] * (not first.resize_pending)
+    steps = [] if first.resize_pending else ["the steward, which resizes waiting jobs"]
     if config and config.constrains and config.limit_pct < ROOM_FOR_STEPS_PCT:
         settings = _with_config(settings, replace(config, limit_pct=ADVISED_PCT))
         steps.append(f"AllowedRAMSpace={ADVISED_PCT}, which lets jobs with steps be lowered")
@@ -50,3 +82,124 @@ def further_steps(first: Scenario) -> Iterator[Scenario]:
 
 def _with_config(settings: Settings, config: SlurmConfig) -> Settings:
     return replace(settings, site=replace(settings.site, slurm=replace(settings.site.slurm, config=config)))
+
+
+def cluster_of(context: Context, arguments: Namespace) -> Cluster:
+    """Return the cluster as the scheduler of --from tells of it, or else from the files, options and this machine."""
+    node, settings = arguments.node and Node(*arguments.node), context.settings
+    if arguments.scheduler:
+        since, until = period.of(arguments)
+        since = min(until, time.time()) - asking.DEFAULT_S if since == -math.inf else since
+        cluster = _ASKERS[arguments.scheduler](settings.site, max(since, asking.EARLIEST), until)
+        return replace(cluster, node=type(cluster.node)(*node), queue_nodes={}) if node else cluster
+    # A file may be another cluster's, so its reader chooses between site.yaml's unit and that of the LSF here.
+    site = replace(ask_and_apply(settings).site, lsf=settings.site.lsf)
+    logs = [Log(path, site, arguments.dates, arguments.format, period=period.of(arguments)) for path in arguments.files]
+    if logs or node:
+        return Cluster("", site, logs, node or DEFAULT_NODE)
+    facts = ClusterFacts(site)  # the store's jobs ran on this machine's cluster, as a file's need not have
+    nodes = next(filter(None, map(facts.nodes, registry.every())), Nodes(DEFAULT_NODE))
+    return Cluster("", site, logs, nodes.usual, nodes.of_queue, facts.doubts)
+
+
+def replay_all(
+    context: Context,
+    arguments: Namespace,
+    cluster: Cluster,
+    chosen: Sequence[Scenario],
+    timelines: Optional[Timelines],
+    top: int,
+    own: OwnRequests,
+) -> tuple[list[Result], dict[str, Score]]:
+    """Return the result of each scenario and, for the store, the scores of what was in fact decided."""
+    replays = [
+        Replay(
+            each.settings,
+            resize_pending=each.resize_pending,
+            node=cluster.node,
+            timelines=timelines,
+            follow=arguments.follow,
+            queue_nodes=cluster.queue_nodes,
+        )
+        for each in chosen
+    ]
+    if arguments.grants:
+        replays[0].on_grants = functools.partial(_write_grants, arguments.grants)
+    recorded: dict[str, Score] = {}
+    with views.progress(0, "job") as (advance, _):
+        if arguments.files or arguments.scheduler:
+            _read_logs(cluster.logs, replays, advance, timelines, own)
+        else:
+            recorded = _read_store(context, replays, advance, cluster.node, period.of(arguments))
+    with views.progress(sum(log.jobs for log in cluster.logs) * len(replays), "job") as (advance, _):
+        return [replay.finish(arguments.request, top, advance) for replay in replays], recorded
+
+
+def _write_grants(path: Path, grants: Iterator[Grant]) -> None:
+    rows = ((job, int(at_s) if at_s % 1 == 0 else round(at_s, 3), cpus, mib) for job, at_s, cpus, mib in grants)
+    spreadsheet.write(path, itertools.chain([("job", "t_s", "cpus", "mem_reserve_mib")], rows))
+
+
+def _read_logs(
+    logs: Sequence[Log],
+    replays: Sequence[Replay],
+    advance: Callable[[int], object],
+    timelines: Optional[Timelines],
+    own: OwnRequests,
+) -> None:
+    for job, submitted, started, ended in timed(map(own.restore, distinct_jobs(logs))):
+        advance(1)
+        if timelines:
+            timelines.compare(job)
+        for replay in replays:
+            replay.add(job, (submitted, started, ended))
+
+
+def _read_store(
+    context: Context,
+    replays: Sequence[Replay],
+    advance: Callable[[int], object],
+    node: Node,
+    within: tuple[float, float],
+) -> dict[str, Score]:
+    if not context.owns_state:
+        raise JobfitError("the store holds every user's jobs; replay it as root or the jobfit account, or name a FILE")
+    context.catch_up()
+    recorded: dict[str, Score] = {}
+    for job_history in all_job_histories(context.places):
+        advance(1)
+        if job_history.run and not within[0] <= job_history.run.ended <= within[1]:
+            continue
+        score_recorded(job_history, recorded, node)
+        if job_history.run:
+            past = stored.past_job(job_history, context.site) or stored.untagged_job(job_history.run, context.site)
+            for replay in replays:
+                replay.add(*past, named=True)
+    return recorded
+
+
+def score_recorded(job_history: JobHistory, scores: dict[str, Score], node: Node) -> None:
+    """Add a stored run to the score of its group.
+
+    A job in shadow mode counts with what it would have got, and one in the control group as it ran.
+    """
+    run, decision, group = job_history.run, job_history.decision, group_of(job_history)
+    if not (run and decision and group and is_usable(run)) or not (asked_mib := decision.requested.memory_mib):
+        return
+    granted = decision.shadow.granted if group == SHADOW and decision.shadow else run.granted
+    granted_mib = (granted and granted.memory_mib) or asked_mib
+    score, peak_mib, elapsed_s = scores.setdefault(group, Score()), run.usage.demand_mib or 0, run.usage.elapsed_s or 0
+    score.count(asked_mib, granted_mib, peak_mib, elapsed_s)
+    asked_cpus = number(decision.requested.cpus) or 1
+    had, cpus = _cpus(run.granted, asked_cpus), _cpus(granted, asked_cpus)
+    asked_s, granted_s = (elapsed_s * stretch(run.cpu_profile, had, count) for count in (asked_cpus, cpus))
+    pieces, changes = [], 0
+    if run.reservations and elapsed_s and (spans := spans_of([(*step, None) for step in run.timeline], elapsed_s)):
+        pieces = list(following.pieces(spans, [(0, granted_mib), *run.reservations], granted_s / elapsed_s))
+        changes = len(run.reservations)
+    asked = Holding(asked_cpus, asked_mib, asked_s)
+    score.count_held(node, asked, Holding(cpus, granted_mib, granted_s), peak_mib, pieces, changes)
+
+
+def _cpus(resources: Optional[Resources], default: int) -> int:
+    return (number(resources.cpus) if resources else None) or default

@@ -1,16 +1,21 @@
-"""Node-hours, waste and undersizing."""
+"""Adds up the node-hours, waste and undersizing of replayed jobs, and puts a price on node-hours."""
 
 from __future__ import annotations
 
+import collections
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Optional
 
 from jobcore.cost import Holding, Node
+from jobcore.site.model import Site
 from jobcore.units import MIB
+from jobfit.output.money import money
+from jobfit.plan.replay.deciding import Row
 
-GBH = MIB / 1e9 / 3600  # in a MiB-second
+GBH = MIB / 1e9 / 3600  # GB-hours in a MiB-second
+ASSUMED_USD_PER_CPU_HOUR = 0.02
 
 
 class Piece(NamedTuple):
@@ -22,7 +27,7 @@ class Piece(NamedTuple):
 
 
 def waste_gbh(reservation_mib: float, peak_mib: float, elapsed_s: float) -> float:
-    """A job whose reservation is below its peak is charged all of it, and tried again at double."""
+    """Return a job's wasted GB-hours. A reservation below the peak is all wasted, and is tried again at double."""
     lost_mib = 0.0
     while reservation_mib < peak_mib:
         lost_mib, reservation_mib = lost_mib + reservation_mib, 2 * reservation_mib
@@ -30,14 +35,14 @@ def waste_gbh(reservation_mib: float, peak_mib: float, elapsed_s: float) -> floa
 
 
 def is_in_band(predict_mib: float, peak_mib: float) -> bool:
-    """Inequality 2.4 of Lin's thesis, which is in gigabytes."""
+    """Return whether a prediction meets inequality 2.4 of Lin's thesis, which is in gigabytes."""
     predicted, real = predict_mib / 1024, peak_mib / 1024
     return real <= predicted < max(real + 2 + 0.5 * real / math.log(max(real, 3)), 4)
 
 
 @dataclass
 class Score:
-    """Of jobs that ended well and have a peak."""
+    """The totals of some jobs that ended well and have a peak."""
 
     jobs: int = 0
     used_gbh: float = 0.0
@@ -64,53 +69,63 @@ class Score:
     followed: int = 0  # jobs whose reservation changed while they ran
     changes: int = 0
 
-    def count_nodes(self, node: Node, asked: Holding, granted: Holding) -> None:
-        """Count one job's node-hours and run time."""
-        self.requested_node_hours += node.hours(asked)
-        self.node_hours += node.hours(granted)
-        self.requested_hours += asked.seconds / 3600
-        self.hours += granted.seconds / 3600
-        self.fewer_cpus += granted.cpus < asked.cpus
+    def count_held(
+        self, node: Node, asked: Holding, granted: Holding, peak_mib: float, pieces: Sequence[Piece], changes: int
+    ) -> None:
+        """Count one job's node-hours, run time and memory over time.
 
-    def count_held(self, asked: Holding, pieces: Iterable[Piece]) -> None:
-        """Count one job's memory over time."""
+        A job with no `pieces` is at its peak throughout. `changes` is how often its reservation changed while it ran.
+        """
+
+        def node_hours(piece: Piece) -> float:
+            held_mib = max(piece.reserved_mib, min(piece.used_mib, asked.mib))
+            return node.hours(Holding(granted.cpus, held_mib, piece.seconds))
+
+        whole = Piece(granted.seconds, granted.mib, peak_mib)
+        self.requested_node_hours += node.hours(asked)
+        self.requested_hours += asked.seconds / 3600
         self.requested_gbh += asked.mib * asked.seconds * GBH
-        for seconds, reserved_mib, used_mib in pieces:
+        self.hours += granted.seconds / 3600
+        if granted.cpus < asked.cpus:
+            self.fewer_cpus += 1
+        for seconds, reserved_mib, used_mib in pieces or [whole]:
             self.reserved_gbh += reserved_mib * seconds * GBH
             self.above_gbh += max(used_mib - reserved_mib, 0) * seconds * GBH
-
-    def count_following(
-        self, node: Node, asked: Holding, granted: Holding, pieces: Sequence[Piece], changes: int
-    ) -> None:
-        """Correct a job's node-hours and freed memory, which were counted as if it had kept what it started with."""
+        if not changes:
+            self.node_hours += node_hours(whole)
+            return
         self.followed += 1
         self.changes += changes
-        self.node_hours -= node.hours(granted)
-        for seconds, reserved_mib, used_mib in pieces:
-            self.node_hours += node.hours(Holding(granted.cpus, max(reserved_mib, min(used_mib, asked.mib)), seconds))
-            self.freed_gbh += (pieces[0].reserved_mib - reserved_mib) * seconds * GBH
+        for piece in pieces:
+            self.node_hours += node_hours(piece)
+            self.freed_gbh += (granted.mib - piece.reserved_mib) * piece.seconds * GBH
 
     @property
     def saved_node_hours(self) -> float:
-        return round(self.requested_node_hours - self.node_hours, 9)  # less the error of a long sum
+        return round(self.requested_node_hours - self.node_hours, 9)  # rounding drops the error of a long sum
 
     @property
     def extra_time(self) -> float:
-        """The share by which fewer CPUs lengthen the jobs' run time, all told."""
+        """Return the share by which fewer CPUs lengthen the jobs' total run time."""
         return self.hours / self.requested_hours - 1 if self.requested_hours else 0.0
 
     def count(self, asked_mib: float, granted_mib: float, peak_mib: float, elapsed_s: float) -> None:
-        """Count one job."""
+        """Count one job's waste, and how its reservation compares with its request and its peak."""
         self.jobs += 1
         self.used_gbh += peak_mib * elapsed_s * GBH
         self.requested_waste_gbh += waste_gbh(asked_mib, peak_mib, elapsed_s)
         self.waste_gbh += waste_gbh(granted_mib, peak_mib, elapsed_s)
         self.freed_gbh += (asked_mib - granted_mib) * elapsed_s * GBH
-        self.lowered += granted_mib < asked_mib
-        self.raised += granted_mib > asked_mib
-        self.undersized += granted_mib < peak_mib
-        self.requested_undersized += asked_mib < peak_mib
-        self.newly_undersized += granted_mib < peak_mib <= asked_mib
+        if granted_mib < asked_mib:
+            self.lowered += 1
+        elif granted_mib > asked_mib:
+            self.raised += 1
+        if granted_mib < peak_mib:
+            self.undersized += 1
+        if asked_mib < peak_mib:
+            self.requested_undersized += 1
+        elif granted_mib < peak_mib:
+            self.newly_undersized += 1
 
     def add(self, other: Score) -> None:
         """Count all the jobs of another score."""
@@ -126,3 +141,78 @@ class Score:
             "requested_undersized_pct": round(100 * self.requested_undersized / max(self.jobs, 1), 4),
             "in_band_pct": round(100 * self.in_band / self.predictions, 4) if self.predictions else None,
         }
+
+
+@dataclass
+class Share:
+    """Some jobs, and their node-hours as asked and under the policy."""
+
+    jobs: int = 0
+    requested_node_hours: float = 0.0
+    node_hours: float = 0.0
+
+    @property
+    def saved_node_hours(self) -> float:
+        return round(self.requested_node_hours - self.node_hours, 9)  # rounding drops the error of a long sum
+
+    def add(self, requested_node_hours: float, node_hours: float, jobs: int = 1) -> None:
+        self.jobs += jobs
+        self.requested_node_hours += requested_node_hours
+        self.node_hours += node_hours
+
+
+def _shares() -> dict[Any, Share]:
+    return collections.defaultdict(Share)
+
+
+@dataclass
+class Shares:
+    """The node-hours of all jobs that ran, grouped in several ways. A job with no score counts as unchanged."""
+
+    all: Share = field(default_factory=Share)
+    run_hours: float = 0.0  # as asked
+    requested_gbh: float = 0.0
+    lowered: Share = field(default_factory=Share)
+    kept: dict[str, Share] = field(default_factory=_shares)  # by the reason
+    left_out: dict[str, Share] = field(default_factory=_shares)  # by the cause
+    projects: dict[str, Share] = field(default_factory=_shares)
+    users: dict[str, Share] = field(default_factory=_shares)
+    hours: dict[int, Share] = field(default_factory=_shares)  # by the hour since 1970 in which they ended
+
+    def count(self, row: Row, why_kept: Optional[str], requested_node_hours: float, node_hours: float) -> None:
+        self._add(self.kept[why_kept] if why_kept else self.lowered, row, requested_node_hours, node_hours)
+
+    def leave_out(self, row: Row, cause: str, node_hours: float) -> None:
+        self._add(self.left_out[cause], row, node_hours, node_hours)
+
+    def _add(self, group: Share, row: Row, requested_node_hours: float, node_hours: float) -> None:
+        self.run_hours += row.elapsed_s / 3600
+        hour = self.hours[int(row.ended // 3600)]
+        for share in (self.all, group, self.projects[row.project], self.users[row.user], hour):
+            share.add(requested_node_hours, node_hours)
+
+
+def largest_first(shares: dict[str, Share]) -> list[tuple[str, Share]]:
+    return sorted(shares.items(), key=lambda entry: (-entry[1].requested_node_hours, entry[0]))
+
+
+class Price(NamedTuple):
+    """The price of one node-hour, and where it comes from."""
+
+    amount: float
+    currency: str
+    source: str  # "--price", "site.yaml" or "assumed"
+
+    def of(self, node_hours: float) -> str:
+        return money(self.amount * node_hours, self.currency)
+
+
+def price_of(node: Node, site: Site, given: Optional[tuple[float, str]]) -> Price:
+    """Return the given price, or else one scaled by CPUs from the nearest server type, or else an assumed one."""
+    if given:
+        return Price(given[0], given[1] or site.currency, "--price")
+    priced = [(kind.slots or node.cpus, kind.price_per_hour) for kind in site.server_types if kind.price_per_hour]
+    if priced:
+        cpus, amount = min(priced, key=lambda each: (abs(each[0] - node.cpus), each[1]))
+        return Price(amount * node.cpus / cpus, site.currency, "site.yaml")
+    return Price(ASSUMED_USD_PER_CPU_HOUR * node.cpus, "USD", "assumed")

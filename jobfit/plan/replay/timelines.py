@@ -23,7 +23,7 @@ from jobstarter.measure.cpu_profile import CpuProfile
 
 NAMES = {"job": "jobid job id taskid", "at": "t time elapsed", "memory": "mem memory rss", "cpus": "cpusused cpus"}
 _HOPELESS = 1000  # bad rows before the first good one
-_FAR_APART = 10  # times. The units that get mixed up differ by 60 and more
+_FAR_APART = 10  # a factor. Units that get mixed up differ by 60 or more
 _TOO_LATE = "the samples go on long after the log's end; t_s must be seconds since the job's start"
 _OTHER_PEAK = "the samples are far from the log's peak; give the memory column its unit, as in mem_gib"
 
@@ -38,7 +38,7 @@ class Span(NamedTuple):
 
 
 def spans_of(samples: Sequence[tuple[float, float, Optional[float]]], elapsed_s: float) -> list[Span]:
-    """From (seconds, MiB, CPUs), in the order of time. Samples from after the run's end are left out."""
+    """Return a run's spans from its (seconds, MiB, CPUs) samples in order, leaving out any after the run's end."""
     within = [sample for sample in samples if sample[0] < elapsed_s]
     ends = [*(at_s for at_s, _, _ in within[1:]), elapsed_s]
     return [Span(at_s, end_s, mib, cpus) for (at_s, mib, cpus), end_s in zip(within, ends)]
@@ -50,7 +50,7 @@ class Timelines:
     def __init__(self, path: Path) -> None:
         self.path, self.bad = path, 0
         self.bad_rows: list[Skipped] = []  # the first ones
-        self._compared, self._doubts = 0, collections.Counter[str]()
+        self._compared, self._doubts = 0, {_TOO_LATE: 0, _OTHER_PEAK: 0}
         self._db = sqlite3.connect("")  # a temporary file
         self._db.execute("CREATE TABLE samples (job, at_s, mib, cpus)")
         self._db.executemany("INSERT INTO samples VALUES (?, ?, ?, ?)", self._read())
@@ -70,7 +70,8 @@ class Timelines:
                     good += 1
                 except ValueError as error:
                     self.bad += 1
-                    self.bad_rows += [Skipped(number, str(error))] if self.bad <= MAX_LISTED else []
+                    if self.bad <= MAX_LISTED:
+                        self.bad_rows.append(Skipped(number, str(error)))
                     if self.bad >= _HOPELESS and not good:
                         break
         if not good:
@@ -78,23 +79,24 @@ class Timelines:
             raise InputError(f"{where} No sample in the file could be read")
 
     def of(self, job_id: str, elapsed_s: float) -> list[Span]:
-        """The job's whole run, or nothing if it has no sample within it. Of two at one time, the larger counts."""
+        """Return the spans of a run, or none if it has no sample. Of two samples at one time, the larger counts."""
         rows = self._db.execute(
             "SELECT at_s, max(mib), cpus FROM samples WHERE job = ? GROUP BY at_s ORDER BY at_s", (_plain_id(job_id),)
         ).fetchall()
         return spans_of(rows, elapsed_s)
 
     def compare(self, job: PastJob) -> None:
-        """Note where the log contradicts the job's samples, as it does if those are in another unit."""
+        """Note where the log contradicts the job's samples, as it does if the samples are in another unit."""
         last_s, most_mib = self._db.execute(
             "SELECT max(at_s), max(mib) FROM samples WHERE job = ?", (_plain_id(job.log_id or job.job_id),)
         ).fetchone()
         if last_s is None:
             return
         self._compared += 1
-        self._doubts[_TOO_LATE] += last_s > _FAR_APART * job.elapsed_s + 60
-        if job.peak_mib:
-            self._doubts[_OTHER_PEAK] += not job.peak_mib / _FAR_APART <= most_mib <= job.peak_mib * _FAR_APART
+        if last_s > _FAR_APART * job.elapsed_s + 60:
+            self._doubts[_TOO_LATE] += 1
+        if job.peak_mib and not job.peak_mib / _FAR_APART <= most_mib <= job.peak_mib * _FAR_APART:
+            self._doubts[_OTHER_PEAK] += 1
 
     def warn(self) -> None:
         """Tell the user of the bad rows, and of what most jobs' samples have wrong."""
@@ -111,7 +113,7 @@ class Timelines:
 
 
 def _plain_id(text: str) -> str:
-    """A spreadsheet or a data frame may have saved a whole number as 7.0."""
+    """Return a job id without the decimals that a spreadsheet or a data frame may have added, as in 7.0."""
     whole = re.fullmatch(r"(\d+)[.,]0+", text)
     return whole[1] if whole else encodable(text)
 
@@ -130,7 +132,7 @@ def _sample(table: Table, cells: Union[dict[str, str], str]) -> tuple[str, float
 
 
 def cpu_profile_of(spans: list[Span]) -> Profile:
-    """As the sidecar would have made it. Empty unless every sample has its CPU use."""
+    """Return the CPU profile that a sidecar would have made. It is empty unless every span has its CPU use."""
     seconds_at: dict[float, float] = collections.defaultdict(float)
     for span in spans:
         if span.cpus is None:

@@ -1,4 +1,4 @@
-"""The results of a replay, as JSON and as text."""
+"""Writes the results of a replay as JSON and as text, and the doubts that go with them."""
 
 from __future__ import annotations
 
@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Optional
 
 from jobcore.cost import Node
+from jobcore.site.model import Site
 from jobcore.units import format_mib
 from jobfit.logs import stored
 from jobfit.logs.log import Log
 from jobfit.output import views
 from jobfit.output.views import Json
 from jobfit.plan.replay.engine import Result
-from jobfit.plan.replay.pricing import Price
-from jobfit.plan.replay.score import Score
-from jobfit.plan.replay.shares import Share, largest_first
+from jobfit.plan.replay.score import Price, Score, Share, largest_first
+from jobfit.plan.replay.timelines import Timelines
 
 _NAMED_USERS = 5
 
@@ -65,7 +65,7 @@ def _node_hours(share: Share) -> str:
 
 
 def _reserved_gbh(result: Result) -> float:
-    """Return what all jobs held. Those with no score count as unchanged."""
+    """Return the GB-hours that all jobs held. A job with no score counts as unchanged."""
     return result.shares.requested_gbh - result.total.requested_gbh + result.total.reserved_gbh
 
 
@@ -90,7 +90,7 @@ def as_text(
     node: Node,
     *,
     timed: bool,
-    price: Optional[Price] = None,
+    price: Price,
 ) -> str:
     first = results[0]
     skipped = sum((log.skipped for log in logs), type(first.left_out)())
@@ -102,13 +102,44 @@ def as_text(
         )
         return "\n\n".join([nothing, *_effects(results, policies, top)])
     names, asked, every = [policy.stem for policy in policies], first.total, first.shares.all
+    signatures = f"{first.signatures:,}" + "".join(f", {n:,} {verdict}" for verdict, n in first.verdicts.items())
+    parts = [
+        "\n".join(
+            [
+                f"{views.counted(every.jobs, 'job')} ran, and each share is of them all.",
+                f"{asked.jobs:,} jobs used {_gbh(asked.used_gbh)} GB-hours and ended well. Signatures: {signatures}.",
+                f"A node is {node.cpus} CPUs and {format_mib(node.mib)}.",
+                *notes,
+            ]
+        ),
+        _figures(results, names, price, timed=timed),
+    ]
+    if kept := largest_first(first.shares.kept):
+        reasons = ([reason, f"{share.jobs:,}", _gbh(share.requested_node_hours)] for reason, share in kept)
+        parts.append(views.table(reasons, [f"kept as asked by {names[0]}", "jobs", "node-hours"]))
+    parts += _effects(results, policies, top)
+    if list(first.users) != [""]:
+        rows = ([user, *_cells([result.users[user] for result in results])] for user in _leading_users(first, top))
+        parts.append(views.table(rows, ["user", *_headers(names)]))
+    kinds = ([kind.name[-60:], kind.user or "-", *_cells([kind.score]), kind.verdict or ""] for kind in first.kinds)
+    parts.append(views.table(kinds, ["signature", "user", *_headers(names[:1]), ""]))
+    if recorded:
+        groups = ([group, *_cells([recorded[group]])] for group in stored.GROUPS if group in recorded)
+        parts.append(views.table(groups, ["as recorded", *_headers(["as decided"])]))
+    return "\n\n".join(parts)
+
+
+def _figures(results: Sequence[Result], names: Sequence[str], price: Price, *, timed: bool) -> str:
+    """Return the table of totals, with a column for the jobs as asked and one for each policy."""
+    first = results[0]
+    asked, every = first.total, first.shares.all
 
     def jobs(count: int) -> str:
         return _share(count, every.jobs)
 
     figures: dict[str, tuple[str, Callable[[Result], str]]] = {
         "node-hours": (_gbh(every.requested_node_hours), lambda r: _node_hours(r.shares.all)),
-        **({_worth(price): ("", lambda r: price.of(r.shares.all.saved_node_hours))} if price else {}),
+        _worth(price): ("", lambda r: price.of(r.shares.all.saved_node_hours)),
         "extra run time": ("", lambda r: f"{r.extra_time:.2%}"),
         "jobs with fewer CPUs": ("", lambda r: jobs(r.total.fewer_cpus)),
         "wasted GB-hours": (_gbh(asked.requested_waste_gbh), lambda r: _gbh(r.total.waste_gbh)),
@@ -126,37 +157,13 @@ def as_text(
         figures["  use above that"] = ("", _above)
         figures["jobs changed while running"] = ("", lambda r: jobs(r.total.followed))
         figures["  changes"] = ("", lambda r: f"{r.total.changes:,}")
-    signatures = f"{first.signatures:,}" + "".join(f", {n:,} {verdict}" for verdict, n in first.verdicts.items())
-    parts = [
-        "\n".join(
-            [
-                f"{views.counted(every.jobs, 'job')} ran, and each share is of them all.",
-                f"{asked.jobs:,} jobs used {_gbh(asked.used_gbh)} GB-hours and ended well. Signatures: {signatures}.",
-                f"A node is {node.cpus} CPUs and {format_mib(node.mib)}.",
-                *notes,
-            ]
-        ),
-        views.table(
-            ([name, cell, *map(show, results)] for name, (cell, show) in figures.items()), ["", "as asked", *names]
-        ),
-    ]
-    if kept := largest_first(first.shares.kept):
-        reasons = ([reason, f"{share.jobs:,}", _gbh(share.requested_node_hours)] for reason, share in kept)
-        parts.append(views.table(reasons, [f"kept as asked by {names[0]}", "jobs", "node-hours"]))
-    parts += _effects(results, policies, top)
-    if list(first.users) != [""]:
-        rows = ([user, *_cells([result.users[user] for result in results])] for user in _leading_users(first, top))
-        parts.append(views.table(rows, ["user", *_headers(names)]))
-    kinds = ([kind.name[-60:], kind.user or "-", *_cells([kind.score]), kind.verdict or ""] for kind in first.kinds)
-    parts.append(views.table(kinds, ["signature", "user", *_headers(names[:1]), ""]))
-    if recorded:
-        groups = ([group, *_cells([recorded[group]])] for group in stored.GROUPS if group in recorded)
-        parts.append(views.table(groups, ["as recorded", *_headers(["as decided"])]))
-    return "\n\n".join(parts)
+    rows = ([name, cell, *map(show, results)] for name, (cell, show) in figures.items())
+    return views.table(rows, ["", "as asked", *names])
 
 
 def _worth(price: Price) -> str:
-    return f"  saved, at {'an assumed ' * (price.source == 'assumed')}{price.of(1)} each"
+    assumed = "an assumed " if price.source == "assumed" else ""
+    return f"  saved, at {assumed}{price.of(1)} each"
 
 
 def _headers(names: Sequence[str]) -> list[str]:
@@ -169,7 +176,7 @@ def _cells(scores: Sequence[Score]) -> list[str]:
 
 
 def _effects(results: Sequence[Result], policies: Sequence[Path], top: int) -> Iterator[str]:
-    """For each policy that refuses, moves or warns, a table of whom."""
+    """Yield, for each policy that refuses, moves or warns, a table of the users whom it affects."""
     for result, policy in zip(results, policies):
         rows = []
         for each in result.effects.to_json(min(top, _NAMED_USERS)):
@@ -178,3 +185,38 @@ def _effects(results: Sequence[Result], policies: Sequence[Path], top: int) -> I
             rows.append([each["rule"], each["effect"], f"{each['jobs']:,}", ", ".join(named + more) or "-"])
         if rows:
             yield views.table(rows, [f"rule of {policy.stem}", "would have", "jobs", "users"])
+
+
+def doubts_of_results(results: Sequence[Result], site: Site, *, request_given: bool) -> Iterator[str]:
+    """Yield what the replay had to assume or could not judge."""
+    first = results[0]
+    if first.assumed and not request_given:
+        yield (
+            "no job has a memory request, so each is taken to have asked for 16 GB; set that with --request, "
+            "or name the file's column request_mib"
+        )
+    if count := first.without_cpu_use:
+        yield (
+            f"no CPU use is recorded for {views.counted(count, 'job')} with several CPUs, so none is saved; "
+            "add TotalCPU to sacct's fields, or a column %cpu or cpu_time"
+        )
+    if count := first.above_node:
+        yield f"larger than the node, and so counted as more than one: {views.counted(count, 'job')}; see --node"
+    if first.lowered_with_steps and not (site.slurm.config or site.slurm.constrain_ram):
+        yield (
+            f"lowered though they start steps: {views.counted(first.lowered_with_steps, 'job')}. Where Slurm limits "
+            "memory, that takes AllowedRAMSpace=1000; use --from slurm, or set slurm.constrain_ram in site.yaml"
+        )
+    for (rule, key), count in (entry for result in results for entry in result.effects.unjudged.items()):
+        yield f'rule "{rule}" is left out for {views.counted(count, "job")}, whose `{key}` is not recorded'
+
+
+def doubts_of_timelines(timelines: Timelines, results: Sequence[Result], follow: Optional[str]) -> Iterator[str]:
+    """Yield the reasons why jobs were not followed while they ran."""
+    first = results[0]
+    if without := max(first.total.jobs + sum(first.left_out.values()) - first.with_timeline, 0):
+        yield f"{timelines.path}: no samples of {views.counted(without, 'job')}; its ids must be those of the log"
+    if not follow:
+        yield "no running job is changed; for that, add --follow both or --follow down"
+    elif first.with_timeline and not any(result.followable for result in results):
+        yield "no job is followed; that takes a rule with `follow_running: true`, as in the policy lean"
