@@ -1,4 +1,4 @@
-"""Takes a request through everything around the pure decision: signature, rules, look-up, record and tag."""
+"""Surrounds the pure decision with a job's signature, its history, the sweep cache, its record and its tag."""
 
 from __future__ import annotations
 
@@ -8,23 +8,22 @@ import re
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Optional
+from typing import Any, Optional, TypeVar
 
 from esub import sweeps
 from esub.decision import recorded
 from esub.decision.inputs import DecisionInputs, History, build_inputs, needs_stand_ins
-from esub.decision.recorded import Lookup as Lookup
+from esub.decision.recorded import Lookup
 from esub.decision.server_types import possible_server_types
 from esub.policy.matching import MatchResult, MergedRules
 from esub.policy.model import Actions, Walltime
 from esub.relatives import relatives_of, scope_of
 from esub.request import Request, Submitter
 from esub.routing.facts import given
-from esub.routing.moves import describe_move
 from esub.routing.placing import admit_and_size
 from esub.routing.repeats import admission_digest, is_admitted, is_repeat
 from esub.routing.router import Route, Router
-from esub.scheduler.hook_call import SubmitResult
+from esub.scheduler.messages import SubmitResult
 from esub.settings import Settings
 from esub.signature import imported
 from esub.signature.identify import Identity, digest
@@ -33,7 +32,6 @@ from jobcache.learning.r_predict import SwapLacks
 from jobcore import codec
 from jobcore import tag as tags
 from jobcore.records import DecisionRecord, Outcome, Relatives
-from jobcore.resources import WORDS, describe
 from jobcore.tag import Controls, Tag
 
 OWN_NAME = "JOBFIT_SIGNATURE"
@@ -41,23 +39,24 @@ HOT_RUNS_WANTED = 5
 HOT_REFRESH_ONE_IN = 16
 _MAX_SWEEPS = 1024
 _MAX_GPU_TYPES = 8
+_Number = TypeVar("_Number", int, float)
 
 
 @dataclass(frozen=True)
 class _Sweep:
-    """The decision for one job, which serves for every other that is like it."""
+    """The decision for one job, which is reused for every job that differs in nothing that matters."""
 
     record: DecisionRecord
     controls: Controls
     own_cpus: Optional[int]
-    tag_json: dict[bool, str]  # less what is a job's own, by whether it is drawn to have its hot set sampled
-    context: tuple[MatchResult, DecisionInputs]  # see `sweeps.likeness`
+    tag_json: dict[bool, str]  # the fields that all share, keyed by whether the job's hot set is sampled anew
+    context: tuple[MatchResult, DecisionInputs]  # kept alive, since the cache's key holds their ids
     placed: Request  # where the rules have put it
     environment: Mapping[str, str]  # of the rules there
 
 
 class Pipeline:
-    """With no key it makes no tag, so the job is measured but its run is not used for learning."""
+    """Decides jobs under one policy. With no key it makes no tag, so a job is measured but nothing is learned."""
 
     def __init__(
         self,
@@ -67,7 +66,7 @@ class Pipeline:
         swap_lacks: Callable[[], SwapLacks] = tuple,
         tag_keys: Sequence[bytes] = (),
     ) -> None:
-        """The first of `tag_keys` seals tags, and any of them opens one. With none, `key` does both."""
+        """Set up the caches. The first of `tag_keys` seals tags and any opens one; with none, `key` does both."""
         self.tag_keys = tag_keys
         self.settings, self.site = settings, settings.site
         self.key, self._lookup, self._swap_lacks = key, lookup, swap_lacks
@@ -77,11 +76,9 @@ class Pipeline:
         enforced = (rule for rule in settings.policy.rules if (rule.mode or settings.policy.mode) != "off")
         self.plans_walltimes = any(rule.actions.walltime == Walltime.PLANNED for rule in enforced)
 
-    def process(self, request: Request, submitter: Submitter, identity: Identity, *, dry: bool = False) -> SubmitResult:
-        """Decide on a request. A `dry` one is never held back for the control group."""
-        environment = dict(request.work.environment)
-        request = codec.changed(request, user=submitter.name)
-        route = self.router.route(request, submitter, identity)
+    def process(self, route: Route, submitter: Submitter, identity: Identity, *, dry: bool = False) -> SubmitResult:
+        """Look up a routed job's history, size the job and seal its tag. A `dry` job never joins the control group."""
+        request, environment = route.asked, dict(route.asked.work.environment)
         matched, placed = route.matched, route.request
         sealed, keys = environment.get(tags.VARIABLE), self.tag_keys or ([self.key] if self.key else [])
         inherited = Tag.open_with_any(sealed, keys, submitter.uid) if sealed else None
@@ -119,7 +116,7 @@ class Pipeline:
         return SubmitResult(record, added, controls=controls, placed=sweep.placed)
 
     def _is_done(self, tag: Tag, record: DecisionRecord, request: Request) -> bool:
-        """Whether this is the job that the tag was made for, as it was rewritten."""
+        """Return whether the request is the one that the tag was made for, already rewritten."""
         if not (record.outcome.rejected or record.outcome.moves) and is_repeat(tag, record.signature, request):
             return True
         return tag.signature == record.signature and is_admitted(tag, self.settings.policy, request)
@@ -158,35 +155,35 @@ class Pipeline:
         dry: bool,
     ) -> _Sweep:
         drawn = not dry and random.random() < (route.matched.enforced.actions.control_share or 0)
-        known, likeness = self._sweeps, sweeps.likeness(route.asked, route.matched, inputs)
+        cache, likeness = self._sweeps, sweeps.likeness(route.asked, route.matched, inputs)
         key = (submitter.uid, signature, identity.label, drawn, route.job, likeness)
-        if (sweep := known.get(key)) is None:
-            sweep = self._decide(route, submitter, identity, signature, inputs, drawn=drawn)
-            if len(known) >= _MAX_SWEEPS:
-                del known[next(iter(known))]
-            known[key] = sweep
+        if (sweep := cache.get(key)) is None:
+            sweep = self._decide_anew(route, submitter, identity, signature, inputs, drawn=drawn)
+            if len(cache) >= _MAX_SWEEPS:
+                del cache[next(iter(cache))]
+            cache[key] = sweep
         return sweep
 
-    def _decide(
+    def _decide_anew(
         self,
         first: Route,
         submitter: Submitter,
         identity: Identity,
         signature: str,
-        known: DecisionInputs,
+        all_inputs: DecisionInputs,
         *,
         drawn: bool,
     ) -> _Sweep:
         """Decide under the enforced rules, and again with those in shadow mode where there are any."""
         actions = first.rules.actions
-        control = drawn and actions.amends and not known.barrier(first.request, actions) and not known.probe
-        enforced = known.under(actions) if first.matched.shadow else known
+        control = drawn and actions.amends and not (all_inputs.barrier(first.request, actions) or all_inputs.probe)
+        enforced = all_inputs.under(actions) if first.matched.shadow else all_inputs
         decision, route, inputs = admit_and_size(
             first, self.site, replace(enforced, held_back=True) if control else enforced
         )
         shadow = None
         if control or first.has_shadow:
-            shadow = admit_and_size(first.as_if_enforced(), self.site, known).decision.outcome
+            shadow = admit_and_size(first.as_if_enforced(), self.site, all_inputs).decision.outcome
         request, matched = route.request, route.matched
         barrier = inputs.barrier(request, route.rules.actions)
         learns = route.rules.actions.amends and not barrier and not inputs.probe
@@ -216,23 +213,9 @@ class Pipeline:
             given=tuple(given(first.asked)),
             **_placed(request),
         )
-        return _Sweep(record, controls, decision.own_cpus, {}, (first.matched, known), request, route.rules.environment)
-
-    def notice(self, result: SubmitResult) -> str:
-        """One line for a user at a terminal."""
-        asked, granted = result.record.requested, result.outcome.granted
-        if not self.settings.policy.notices or not (result.outcome.changes or result.outcome.moves):
-            return ""
-        changes = [f"{move.field} {describe_move(move)}" for move in result.outcome.moves]
-        changes += (
-            f"{WORDS[field]} {describe(field, getattr(asked, field))} -> {describe(field, getattr(granted, field))}"
-            for field in dict.fromkeys(change.field for change in result.outcome.changes)
+        return _Sweep(
+            record, controls, decision.own_cpus, {}, (first.matched, all_inputs), request, route.rules.environment
         )
-        return f"jobfit: {', '.join(changes)}" + (f" (jobfit why {result.record.id})" if self.key else "")
-
-    def match(self, request: Request, submitter: Submitter, identity: Identity) -> MatchResult:
-        """The policy's rules that apply to this job, where it goes before it is sized."""
-        return self.router.route(request, submitter, identity).matched
 
     def _signature(
         self,
@@ -242,7 +225,7 @@ class Pipeline:
         variable: Optional[str],
         inherited: Optional[Tag],
     ) -> tuple[str, bool]:
-        """The signature, and whether the user or the policy named it."""
+        """Return the job's signature, and whether the user or the policy named it."""
         if identity.own_name:
             return self._sign(digest("user", identity.own_name)), True
         if variable:
@@ -258,7 +241,7 @@ class Pipeline:
         return imported.sign(text, self.key)
 
     def _own_tag(self, sweep: _Sweep, record: DecisionRecord, inputs: DecisionInputs) -> str:
-        """The JSON of this job's tag."""
+        """Return the JSON of this job's tag."""
         refresh = int(record.id, 16) % HOT_REFRESH_ONE_IN == 0
         if refresh not in sweep.tag_json:
             tag = self._tag(record, sweep.placed, sweep.controls, inputs, refresh)
@@ -275,9 +258,14 @@ class Pipeline:
         self, record: DecisionRecord, request: Request, controls: Controls, inputs: DecisionInputs, refresh: bool
     ) -> Tag:
         knowledge = inputs.knowledge or inputs.earlier
-        estimates = [knowledge and knowledge.on(name) for name in possible_server_types(self.site, request.placement)]
-        hot_wanted = any(not estimate or estimate.hot_runs < HOT_RUNS_WANTED for estimate in estimates)
-        hot_wanted |= refresh
+        server_types = possible_server_types(self.site, request.placement)
+        on_types = [knowledge.on(name) if knowledge else None for name in server_types]
+        estimates = list(filter(None, on_types))
+        if inputs.probe:
+            # A probe below its demand would give no true reading, and a window makes the kernel evict hot pages too.
+            hot_wanted = inputs.probe.kind == "fits"
+        else:
+            hot_wanted = refresh or any(not each or each.hot_runs < HOT_RUNS_WANTED for each in on_types)
         tells_memory = request.traits.tells_reservation and record.outcome.granted.memory_mib
         return Tag(
             decision_id=record.id,
@@ -288,10 +276,9 @@ class Pipeline:
             controls=controls,
             enforced=record.mode == "enforce",
             freezable=not (request.interactive or request.holds_licence or request.keeps_request),
-            # A probe below its demand would give no true reading, and a window makes the kernel evict hot pages too.
-            sample_hot=not record.barrier and (inputs.probe.kind == "fits" if inputs.probe else hot_wanted),
-            expected_s=max((estimate.elapsed_s or 0 for estimate in estimates if estimate), default=0) or None,
-            hot_mib=max((estimate.hot_mib or 0 for estimate in estimates if estimate), default=0) or None,
+            sample_hot=hot_wanted and not record.barrier,
+            expected_s=_largest([each.elapsed_s for each in estimates]),
+            hot_mib=_largest([each.hot_mib for each in estimates]),
             input_mib=inputs.input_mib,
             amendable=bool(record.outcome.attempts or (record.context and record.context.resizable)),
             reruns=inputs.reruns,
@@ -299,11 +286,13 @@ class Pipeline:
             memory_per=request.notation.reservation.per if tells_memory else None,
         )
 
-    rule, plans = process, match  # released names
+
+def _largest(values: Sequence[Optional[_Number]]) -> Optional[_Number]:
+    return max(filter(None, values), default=None)
 
 
 def _own_record(record: DecisionRecord, inputs: DecisionInputs, relatives: Relatives) -> DecisionRecord:
-    """The sweep's record, with what is this job's own."""
+    """Return the sweep's record with this job's id, time, input size and relatives."""
     context = record.context and codec.changed(record.context, input_mib=inputs.input_mib, relatives=relatives)
     return codec.changed(
         record, id=os.urandom(8).hex(), time=round(time.time(), 3), context=context, family=relatives.family
@@ -311,7 +300,7 @@ def _own_record(record: DecisionRecord, inputs: DecisionInputs, relatives: Relat
 
 
 def policy_name(rules: MergedRules, request: Request, identity: Identity) -> Optional[str]:
-    """The digest of the name that the policy gives this kind of job, if it gives one."""
+    """Return the digest of the name that the policy gives this kind of job, if it gives one."""
     if not rules.actions.signature:
         return None
     values = {
@@ -324,14 +313,14 @@ def policy_name(rules: MergedRules, request: Request, identity: Identity) -> Opt
 
 
 def _repeat(record: DecisionRecord, request: Request, tag: Tag) -> SubmitResult:
-    """A job that was already rewritten stays where it is, and keeps its tag."""
+    """Return the result for a job that was already rewritten, which stays where it is and keeps its tag."""
     unchanged = Outcome(request.resources, notes=("already rewritten by jobfit",), ceiling_mib=tag.controls.ceiling_mib)
     record = replace(record, id=tag.decision_id, requested=request.resources, outcome=unchanged, **_placed(request))
     return SubmitResult(record, {}, True, tag.controls)
 
 
 def _placed(request: Request) -> dict[str, Any]:
-    """The fields of a decision's record that say where the job is."""
+    """Return the fields of a decision's record that say where the job is."""
     placement = request.placement
     texts = {"queue": " ".join(placement.queues), "project": request.project, "qos": placement.qos}
     return {name: text[:200] if text else None for name, text in {**texts, "constraint": placement.constraint}.items()}
@@ -339,8 +328,3 @@ def _placed(request: Request) -> dict[str, Any]:
 
 def _fill(template: str, values: Mapping[str, str]) -> str:
     return re.sub(r"\{(\w+)\}", lambda match: values[match[1]], template)
-
-
-# Released names.
-Desk = Pipeline
-Ruling = SubmitResult

@@ -6,10 +6,10 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from esub.dispatch import answer
 from esub.pipeline import Pipeline
 from esub.scheduler.cluster_watch import with_clusters
 from esub.settings import Settings, Sources, load_compiled
+from esub.submit import answer
 from esub.submitters import submitter_of
 from jobcore.errors import InputError
 from jobcore.hook_client import Fields, count_fault

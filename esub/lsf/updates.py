@@ -14,7 +14,7 @@ from esub.lsf.syntax.parm import COMMAND, GPU, LIMIT, RES_REQ, RESET, TASK_COUNT
 from esub.policy.model import GIVEN_KEYS, RANGE_KEYS
 from esub.request import Request, Unreadable
 from esub.routing.facts import given
-from esub.scheduler.hook_call import Update
+from esub.scheduler.messages import Update
 from jobcore.site.model import Site
 from jobcore.units import unit_bytes
 

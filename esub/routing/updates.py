@@ -14,7 +14,7 @@ from esub.routing import admission
 from esub.routing.facts import given
 from esub.routing.moves import apply_sets, text_of
 from esub.routing.router import Route, Router
-from esub.scheduler.hook_call import Update, Verdict
+from esub.scheduler.messages import Update, Verdict
 from jobcore.resources import UNLIMITED, Amount, number
 
 _AMOUNTS = frozenset({"cpus", "memory", "walltime"})

@@ -14,10 +14,9 @@ from typing import Optional
 
 from cachetools import TTLCache
 
-from esub.dispatch import answer
 from esub.request import Submitter
 from esub.scheduler import registry
-from esub.scheduler.hook_call import FROM_CONTROLLER
+from esub.scheduler.messages import FROM_CONTROLLER
 from esub.service import queries
 from esub.service.budget import ReadingBudget
 from esub.service.knowledge import MAX_REMEMBERED as MAX_REMEMBERED
@@ -28,6 +27,7 @@ from esub.service.progress import WhileComputing
 from esub.service.workers import Workers
 from esub.settings import Settings, Sources
 from esub.signature.identify import COSTLY
+from esub.submit import answer
 from esub.submitters import submitter_of
 from jobcache.shared_fs import off_switch, spool
 from jobcore import codec

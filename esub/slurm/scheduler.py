@@ -1,4 +1,4 @@
-"""Slurm behind the submit side's interface."""
+"""Implements the submit side's interface for Slurm."""
 
 from __future__ import annotations
 
@@ -6,29 +6,34 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Optional
+from typing import Optional, Union
 
 from esub.request import Submitter
 from esub.scheduler.attempts import Attempt
 from esub.scheduler.client import Client
-from esub.scheduler.hook_call import HookCall, HookReply, Submission, read_whole_script
+from esub.scheduler.interface import Scheduler
+from esub.scheduler.messages import Job, Preview, Submission, Update, read_whole_script
 from esub.scheduler.queue import Queue
-from esub.scheduler.registry import Scheduler
 from esub.scheduler.whole_nodes import NodeGroup, WholeNodes
+from esub.settings import Settings
 from esub.signature.variables import EXPORTS
-from esub.slurm import attempt_rows, attempts, checkup, cluster, placement, protocol
+from esub.slurm import attempt_rows, attempts, checkup, cluster, placement
 from esub.slurm.authority import ask_authority
+from esub.slurm.cli_filter import HINT, SlurmPreview
 from esub.slurm.client import SlurmClient
+from esub.slurm.job_submit import SETS_TEXT, SlurmSubmission
 from esub.slurm.memory_limits import SlurmMemoryLimits
 from esub.slurm.queue import SlurmQueue
 from esub.slurm.syntax import whole_nodes
 from esub.slurm.syntax.command_line import read_command_line
+from esub.slurm.updates import read_update
 from jobcore.errors import InputError
 from jobcore.findings import Finding
 from jobcore.notation import Notation
 from jobcore.resources import Resources, number
 from jobcore.schedulers import slurm_commands
 from jobcore.schedulers.traits import SLURM
+from jobcore.service.wire import Message
 from jobcore.site.cluster import Cluster
 from jobcore.site.model import Site
 from jobcore.site.paths import Places
@@ -67,16 +72,19 @@ class Slurm(Scheduler):
     )
     shared_hook_files = tuple(_CALLS)
 
-    def answer(self, call: HookCall) -> HookReply:
-        answers = {"slurm-hint": protocol.answer_cli_filter, "slurm-update": protocol.answer_job_modify}
-        return answers.get(call.message["op"], protocol.answer_job_submit)(call)
+    def read(self, message: Message, settings: Settings, user: str) -> Union[Job, Preview, Update]:
+        if message["op"] == "slurm-hint":
+            return SlurmPreview(message, settings)
+        if message["op"] == "slurm-update":
+            return read_update(message, settings.site)
+        return SlurmSubmission(message, settings.site)
 
     def read_command_line(
         self, words: Sequence[str], site: Site, environment: Mapping[str, str], read_stdin: Callable[[], str]
     ) -> Submission:
         line = read_command_line([os.path.basename(words[0]), *words[1:]], environment, read_stdin, _read_whole)
         directory = os.path.abspath(line.components[0].get("work_dir", ".") if line.components else ".")
-        common = {"op": SLURM.name, protocol.SETS_TEXT: "1", f"env.{protocol.HINT}": "terminal:"}
+        common = {"op": SLURM.name, SETS_TEXT: "1", f"env.{HINT}": "terminal:"}
         if line.script is not None:
             common.update({f"argument.{n}": value for n, value in enumerate(line.arguments, 1)}, script=line.script)
             common.update({f"env.{EXPORTS}": line.exports} if "=" in line.exports else {})

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from esub.request import Request, Work
-from esub.scheduler.hook_call import Update
+from esub.scheduler.messages import Update
 from esub.slurm import gpus, placement
 from esub.slurm.adapter import read_job
 from jobcore.schedulers import slurm_admin_comment

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from esub.scheduler.hook_call import SubmitResult
+from esub.scheduler.messages import SubmitResult
 from esub.slurm.adapter import SlurmJob
 from jobcore.resources import number
 from jobcore.units import ceil_div

@@ -14,7 +14,7 @@ class Traits:
 
     name: str  # in records, in the policy's `match: {scheduler: ...}` and on the command line
     title: str  # in messages
-    submit_side: str  # the module whose SCHEDULER is its `esub.scheduler.registry.Scheduler`
+    submit_side: str  # the module whose SCHEDULER is its `esub.scheduler.interface.Scheduler`
     node_side: str  # the module whose SCHEDULER is its `jobstarter.schedulers.interface.NodeScheduler`
     commands: tuple[str, ...] = ()  # with which users submit to it
     project_variable: str = ""  # in which it tells a job the account or project that it runs under

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple, Optional
 
 from esub.scheduler import registry
+from esub.scheduler.interface import Scheduler
 from esub.settings import save_compiled
 from jobcache.shared_fs import site_key
 from jobcore.errors import JobfitError
@@ -75,7 +76,7 @@ def _is_packaged(context: Context) -> bool:
     return context.sources.site == ETC / "site.yaml" and TMPFILES.exists()
 
 
-def _write_drop_ins(chosen: registry.Scheduler, name: str) -> list[Path]:
+def _write_drop_ins(chosen: Scheduler, name: str) -> list[Path]:
     """Let the packaged services run the scheduler's commands, and return the files that were written for that."""
     try:
         settings = chosen.unit_settings()

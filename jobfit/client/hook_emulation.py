@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Optional
 
 from esub.scheduler import registry
-from esub.scheduler.hook_call import Submission, read_whole_script
+from esub.scheduler.messages import Submission, read_whole_script
 from jobcore import codec, hook_client
 from jobcore.errors import InputError
 from jobcore.records import DecisionRecord

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Optional
 
 from esub.request import Unreadable
-from esub.scheduler.hook_call import Submission
+from esub.scheduler.messages import Submission
 from esub.settings import Settings, load_compiled, save_compiled
 from jobcore import tag
 from jobcore.errors import InputError, JobfitError

@@ -11,8 +11,8 @@ from esub.policy.model import Policy
 from esub.scheduler import registry
 from esub.scheduler.attempts import State
 from esub.scheduler.cluster_watch import ask_and_apply
+from esub.scheduler.interface import Scheduler
 from esub.scheduler.queue import Stage
-from esub.scheduler.registry import Scheduler
 from esub.settings import VERSION, Settings, load_compiled
 from jobcache.shared_fs import ledger, off_switch
 from jobcore.errors import InputError, JobfitError

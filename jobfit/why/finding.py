@@ -11,7 +11,7 @@ from typing import Optional
 
 from esub.scheduler import registry
 from esub.scheduler.attempts import JOB_ID, Attempt, State, array_id
-from esub.scheduler.registry import Scheduler
+from esub.scheduler.interface import Scheduler
 from esub.service.access import Refused
 from esub.service.job_search import LAST
 from esub.submitters import submitter_of

@@ -9,12 +9,12 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from esub.dispatch import answer
 from esub.pipeline import Pipeline
 from esub.request import Unreadable
 from esub.scheduler.registry import of_operation
 from esub.settings import VERSION, Settings
 from esub.signature.identify import digest
+from esub.submit import answer
 from jobcache.shared_fs import spool
 from jobcache.shared_fs.snapshot import JobHistory
 from jobcache.store import intake, learner, schema

@@ -11,11 +11,11 @@ from dataclasses import replace
 
 import pytest
 
-from esub.dispatch import answer
 from esub.pipeline import Pipeline
 from esub.service import queries
 from esub.settings import VERSION, Settings
 from esub.signature.identify import digest
+from esub.submit import answer
 from jobcache.learning import r_predict
 from jobcache.shared_fs import snapshot, spool
 from jobcache.shared_fs.mirror import Mirror

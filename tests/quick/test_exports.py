@@ -5,11 +5,11 @@ import os
 import pytest
 
 from esub.decision.eligibility import OPTED_OUT
-from esub.dispatch import answer
 from esub.lsf.adapter import ENV_VARS
 from esub.lsf.syntax.env_list import with_variables
 from esub.pipeline import Pipeline
 from esub.settings import VERSION, Settings
+from esub.submit import answer
 from jobcore.site.model import Site
 from support.deciding import ALICE, KEY, decide, knowing, policy_of
 

@@ -13,7 +13,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from esub.dispatch import answer
 from esub.pipeline import Pipeline
 from esub.request import Work
 from esub.service.budget import BURST_WORDS, FREE_WORDS, ReadingBudget
@@ -21,6 +20,7 @@ from esub.settings import VERSION, Settings
 from esub.signature.effort import MAX_WORDS, Effort, TooCostly
 from esub.signature.identify import COSTLY, identify
 from esub.signature.recent import RecentIdentities
+from esub.submit import answer
 from jobcache.learning.margin import Fit
 from jobcore import hook_client
 from jobcore.service import wire

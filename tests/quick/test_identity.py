@@ -9,7 +9,6 @@ import subprocess
 
 import pytest
 
-from esub import dispatch
 from esub.pipeline import Pipeline
 from esub.request import Work
 from esub.settings import VERSION, Settings
@@ -17,6 +16,7 @@ from esub.signature import imported
 from esub.signature.identify import digest, identify
 from esub.signature.recent import RecentIdentities
 from esub.signature.variables import EXPORTS
+from esub.submit import answer as answer_hook
 from jobcore.site.model import Site
 from jobfit.client.hook_emulation import read_submission, submit
 from support import costly
@@ -35,11 +35,11 @@ def submitted(job, directory, monkeypatch):
     """The identity with which the job comes to its decision."""
     for name, text in {"job.sh": job.get("script", ""), **job.get("files", {})}.items():
         (directory / name).write_text(text)
-    seen, process = [], Pipeline.process
+    seen, decide = [], Pipeline.process
 
-    def note(pipeline, request, submitter, identity, **options):
+    def note(pipeline, route, submitter, identity, **options):
         seen.append(identity)
-        return process(pipeline, request, submitter, identity, **options)
+        return decide(pipeline, route, submitter, identity, **options)
 
     with monkeypatch.context() as patch:
         patch.chdir(directory)
@@ -171,7 +171,7 @@ def test_jobs_that_differ_only_in_their_exports_are_not_taken_for_one():
 
 
 def answer(message):
-    return dispatch.answer(Pipeline(Settings(VERSION, Site(), policy_of("default")), KEY), ALICE, message)
+    return answer_hook(Pipeline(Settings(VERSION, Site(), policy_of("default")), KEY), ALICE, message)
 
 
 def test_exports_reach_slurmctld_through_the_hint():

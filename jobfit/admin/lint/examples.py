@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping
 from typing import Optional
 
 from esub.decision.recorded import placement_of
-from esub.dispatch import answer
 from esub.pipeline import Pipeline
 from esub.policy.model import PLACE_KEYS, Example
 from esub.request import Submitter, Unreadable
 from esub.routing.moves import text_of
-from esub.scheduler.hook_call import SubmitResult
+from esub.scheduler.messages import SubmitResult
+from esub.submit import answer
 from jobcore import codec
 from jobcore.records import Outcome
 from jobcore.resources import WORDS, describe

@@ -3,8 +3,8 @@
 import os
 
 from esub.request import Placement, Request, Work
-from esub.scheduler.hook_call import HookReply, Submission
-from esub.scheduler.registry import Scheduler
+from esub.scheduler.interface import Scheduler
+from esub.scheduler.messages import Job, Submission
 from jobcore.errors import JobfitError
 from jobcore.notation import Notation
 from jobcore.resources import ABSENT, UNLIMITED, Resources
@@ -33,16 +33,23 @@ def read_request(message):
     )
 
 
+class ToyJob(Job):
+    at_terminal = True
+
+    def __init__(self, message):
+        self.request = read_request(message)
+
+    def write(self, result, actions):
+        asked, granted = vars(self.request.resources), vars(result.outcome.granted)
+        fields = {f"set.{name}": str(value) for name, value in granted.items() if value != asked[name]}
+        return {**fields, **{f"env.{name}": value for name, value in result.environment.items()}}
+
+
 class Toy(Scheduler):
     operations = (TOY.name,)
 
-    def answer(self, call):
-        request = read_request(call.message)
-        result = call.process(request, call.identify(request.work))
-        asked, granted = vars(request.resources), vars(result.outcome.granted)
-        fields = {f"set.{name}": str(value) for name, value in granted.items() if value != asked[name]}
-        fields.update({f"env.{name}": value for name, value in result.environment.items()})
-        return HookReply(fields, request, result, terminal=True)
+    def read(self, message, settings, user):
+        return ToyJob(message)
 
     def read_command_line(self, words, site, environment, read_stdin):
         end = words.index("--")

@@ -1,6 +1,6 @@
-"""Gives a job the CPUs that Slurm would add for its memory under MaxMemPerCPU.
+"""Fills in what Slurm gives a job after job_submit: its default memory, and CPUs for its memory under MaxMemPerCPU.
 
-Slurm adds them after job_submit (`_valid_pn_min_mem` in job_mgr.c), so a job whose memory is lowered would lose them.
+Slurm adds those CPUs in `_valid_pn_min_mem` of job_mgr.c, so a job whose memory is lowered first would lose them.
 """
 
 from __future__ import annotations
@@ -8,13 +8,42 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Optional
 
-from esub.slurm.adapter import SlurmJob, modifications, read_job
-from jobcore.resources import Resources, number
+from esub.policy.model import Actions
+from esub.slurm.adapter import SlurmJob, modifications, read_job, with_default_memory
+from jobcore.resources import ABSENT, Resources, number
 from jobcore.site.bounds import Per
 from jobcore.site.model import Site
 from jobcore.units import ceil_div, round_up
 
 _KEPT = "Slurm gives it those CPUs for its memory (MaxMemPerCPU)"
+
+
+def with_defaults(job: SlurmJob, queues: tuple[str, ...], actions: Actions, site: Site) -> SlurmJob:
+    """Return a batch job as Slurm will make it in these partitions; the same object if nothing is to be added."""
+    if job.request.work.text is None or not actions.learns or actions.memory_per_cpu_mib:
+        return job
+    if job.memory_each_mib is None:
+        job = _with_default_memory(job, queues, actions, site)
+    adjusted = with_cpus_for_memory(job, site, queues) if site.clusters else job
+    return adjusted if adjusted is job or actions.allows_cpus(number(adjusted.request.resources.cpus)) else job
+
+
+def _with_default_memory(job: SlurmJob, queues: tuple[str, ...], actions: Actions, site: Site) -> SlurmJob:
+    """Return the job as asking for Slurm's default memory, if only a learned value would change that amount."""
+    request = job.request
+    sets_cpus = (
+        actions.min_cpus
+        or (actions.default_cpus and not request.notation.cpus_stated)
+        or (actions.cpus_per_gpu and request.resources.gpus is not ABSENT)
+    )
+    if actions.default_memory_mib or sets_cpus or request.keeps_request:
+        return job
+    stated = with_default_memory(job, site, queues) or job
+    asked = stated.request.resources
+    caps = ((number(asked.cpus), actions.max_cpus), (asked.memory_mib, actions.max_memory_mib))
+    if isinstance(actions.min_memory_mib, int) and (asked.memory_mib or 0) < actions.min_memory_mib:
+        return job
+    return job if any(isinstance(cap, int) and (amount or 0) > cap for amount, cap in caps) else stated
 
 
 def with_cpus_for_memory(job: SlurmJob, site: Site, queues: tuple[str, ...]) -> SlurmJob:

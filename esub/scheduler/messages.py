@@ -1,15 +1,15 @@
-"""What passes between a scheduler's code and the rest of jobfit while one message of a hook is answered."""
+"""What a scheduler's adapter reads a hook's message into, and the decision that it is given to write back."""
 
 from __future__ import annotations
 
+import abc
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import BinaryIO, Optional
 
 from esub.policy.model import Actions
-from esub.request import Request, Work
-from esub.settings import Settings
+from esub.request import Placement, Request, Work
 from esub.signature.identify import Identity
 from jobcore.errors import InputError
 from jobcore.hook_client import read_script
@@ -49,41 +49,44 @@ class Update:
 
 @dataclass(frozen=True)
 class Verdict:
-    """What the policy says to an update. It never rewrites one."""
+    """The policy's answer to an update, which it accepts or rejects but never rewrites."""
 
     rejected: Optional[str] = None
     warnings: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class HookCall:
-    """A hook's message, with the steps that are the same for every scheduler."""
+class Job(abc.ABC):
+    """A submission as a scheduler's adapter has read it. It translates, and calls nothing outside the adapter."""
 
-    message: Message
-    settings: Settings
-    identify: Callable[[Work], Identity]  # may have the hook read a file and call again
-    actions_for: Callable[[Request, Identity], Actions]  # of the rules that match, in shadow mode too
-    process: Callable[[Request, Identity], SubmitResult]
-    judge: Callable[[Update], Verdict] = lambda update: Verdict()
-    place: Callable[[Request, Identity], Request] = lambda request, identity: request  # before it is sized
-    user: str = ""  # the caller's name
+    request: Request
+    at_terminal = False  # the user is there to see a notice
+
+    def with_hint(self, identity: Identity) -> Optional[Identity]:
+        """Return the identity with what a `Preview` has passed along, or None if that is damaged."""
+        return identity
+
+    def fill_defaults(self, place: Placement, actions: Actions) -> bool:
+        """Add to `request` what the scheduler will give the job in `place`, and return whether it changed."""
+        return False
+
+    @abc.abstractmethod
+    def write(self, result: SubmitResult, actions: Actions) -> Message:
+        """Return the fields of the reply that have the hook carry out the decision."""
 
 
-@dataclass(frozen=True)
-class HookReply:
-    """What the hook is to write. The status, a rejection and the notice are added for every scheduler alike."""
+class Preview(abc.ABC):
+    """A job that is about to be submitted, seen by a hook that can read the user's files when the next one cannot."""
 
-    fields: Message
-    request: Optional[Request] = None  # this and the next are None for a message that is no submission
-    result: Optional[SubmitResult] = None
-    terminal: bool = False  # the user is there to see a notice
-    fault: Optional[str] = None  # to be counted; see `jobcore.service.faults`
-    verdict: Verdict = Verdict()  # for an update
+    work: Work
+
+    @abc.abstractmethod
+    def write(self, identity: Identity) -> Message:
+        """Return the fields of the reply that have the hook pass the identity along."""
 
 
 @dataclass(frozen=True)
 class Submission:
-    """A command line as the scheduler's hook would send it."""
+    """A command line, as the messages that the scheduler's hook would send for it."""
 
     messages: tuple[Message, ...]  # one for each component; none if the options cannot be read
     argv: tuple[str, ...] = ()  # the job's command, or the arguments of its script
@@ -101,5 +104,5 @@ def read_whole_script(file: BinaryIO, name: str) -> str:
 
 
 def read_file(path: str) -> Optional[str]:
-    """As much of a script as a hook would read. None for what is not a text file."""
+    """Return as much of a script as a hook would read, or None if it is not a text file."""
     return os.fsdecode(read_script(os.fsencode(path))) or None

@@ -1,0 +1,108 @@
+"""Answers cli_filter.lua. slurmctld cannot read a user's files, so cli_filter passes it the identity as a hint."""
+
+from __future__ import annotations
+
+import base64
+import os
+import re
+from typing import Optional
+
+from esub.decision import consent
+from esub.request import Work
+from esub.scheduler.messages import Preview
+from esub.settings import Settings
+from esub.signature.identify import Identity, digest
+from esub.signature.variables import EXPORTS, with_listed_wishes
+from esub.slurm.syntax.command_line import wrapped
+from jobcore import bounds, codec
+from jobcore.service.wire import Message, prefixed
+
+HINT = "JOBFIT_HINT"
+_COMMENT = re.compile(r"(?m)^#.*")
+_MAX_HINT = 8192
+_CARRIED = re.compile(r",(JOBFIT_[A-Z_]+)=((?:[0-9a-f]{2})+)")
+_DIGEST = re.compile(r"[0-9a-f]{1,24}")
+
+
+class SlurmPreview(Preview):
+    """A job as cli_filter sees it, inside the user's sbatch or srun."""
+
+    def __init__(self, message: Message, settings: Settings) -> None:
+        self._message, self._settings = message, settings
+        self.work = read_work(message)
+
+    def write(self, identity: Identity) -> Message:
+        reply = {"hint": "", **self._output_mode(identity)}
+        # slurmctld cannot tell the variables of --export from the rest of the environment.
+        exports = "=" in self._message.get(f"env.{EXPORTS}", "")
+        if identity.read_files or identity.starts_steps or identity.input_mib is not None or exports:
+            payload = codec.dumps(codec.changed(identity, commands=(), inputs=()))
+            reply["hint"] = f"{_binding(self.work)}.{base64.b64encode(payload.encode()).decode()}"
+        return reply
+
+    def _output_mode(self, identity: Identity) -> Message:
+        """Return the fields that have a job's output appended, so that a requeue keeps the output of its first run."""
+        policy, config = self._settings.policy, self._settings.site.slurm.config
+        rerun = (identity.rerun or dict(self.work.environment).get(consent.VARIABLE, "")).lower()
+        requeue = self._message.get("requeue", "").lower()
+        # Until Slurm's own setting is known, there is no telling whether a first run would have emptied its files.
+        if not config or not policy.enforces or rerun in consent.NO or requeue in consent.NO:
+            return {}
+        if not (rerun or "requeue" in self._message or policy.requeues):
+            return {}
+        return {"append": "1"} if config.appends else {"append": "1", "empties": "1"}
+
+
+def read_work(message: Message, flags: str = "") -> Work:
+    """Return what the job runs. cli_filter's `flags` carry the variables of jobfit that sbatch does not export."""
+    arguments = prefixed(message, "argument.")
+    carried = {name: os.fsdecode(bytes.fromhex(value)) for name, value in _CARRIED.findall(flags)}
+    return Work(
+        text=wrapped(message["wrap"]) if "wrap" in message else message.get("script"),
+        arguments=tuple(arguments.values()),
+        cwd=message.get("job.work_dir", ""),
+        name=message.get("job.name", ""),
+        environment=tuple(with_listed_wishes({**carried, **prefixed(message, "env.")}).items()),
+    )
+
+
+def _binding(work: Work) -> str:
+    """Return a digest of what cli_filter and slurmctld both see of a job, which ties a hint to that job."""
+    return digest(_COMMENT.sub("", work.text or "").strip(), *work.arguments)
+
+
+def apply_hint(identity: Identity, work: Work, hint: str) -> Optional[Identity]:
+    """Return the identity with what the hint adds, or None if the hint is damaged.
+
+    A hint is the user's own input, and can move their job only within their own history.
+    """
+    binding, _, payload = hint.partition(".")
+    if not payload or binding != _binding(work):
+        return identity
+    if len(payload) > _MAX_HINT:
+        return None
+    try:
+        hinted = codec.loads(Identity, base64.b64decode(payload))
+    except (ValueError, RecursionError):
+        return None
+    if not _is_sound(hinted):
+        return None
+    programs = (*identity.programs, *hinted.programs)
+    steps = identity.starts_steps or hinted.starts_steps
+    return codec.changed(
+        hinted, label=hinted.label[:60], programs=programs, commands=identity.commands, starts_steps=steps
+    )
+
+
+def _is_sound(hinted: Identity) -> bool:
+    names = (hinted.label, hinted.full_label, hinted.own_name, hinted.step)
+    texts = (hinted.digest, hinted.unlearnable, hinted.rerun, *names)
+    digests = (hinted.family, hinted.portable, hinted.variant, hinted.earlier)
+    return (
+        hinted.digest.isascii()
+        and all(text is None or _DIGEST.fullmatch(text) for text in digests)
+        and all(text.isprintable() for text in texts if text)
+        and len(hinted.unlearnable or "") <= 200
+        and bounds.is_input_mib(hinted.input_mib)
+        and 0 <= (hinted.floor_mib or 0) <= bounds.MOST_MIB
+    )

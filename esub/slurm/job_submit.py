@@ -1,0 +1,109 @@
+"""Reads the submissions that job_submit.lua sends, and writes the fields and variables that it is to set."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Optional
+
+from esub.policy.model import Actions
+from esub.request import Placement
+from esub.scheduler.messages import FROM_CONTROLLER, Job, SubmitResult
+from esub.signature.identify import Identity
+from esub.slurm import adapter, defaults, gpus, placement
+from esub.slurm.cli_filter import HINT, apply_hint, read_work
+from esub.slurm.variables import APPENDS, job_variables
+from jobcore import codec, tag
+from jobcore.schedulers import slurm_admin_comment
+from jobcore.schedulers.traits import SLURM
+from jobcore.service.wire import Message, prefixed
+from jobcore.site.model import Site
+
+SETS_TEXT = "sets_text"  # in the message of a job_submit.lua that can write a partition and the like
+_SRUN = re.compile(r"\bsrun\b")
+
+
+class SlurmSubmission(Job):
+    """A job as job_submit sees it, inside slurmctld."""
+
+    def __init__(self, message: Message, site: Site) -> None:
+        self._site, self._inherited = site, prefixed(message, "env.")
+        # With --export=NONE, sbatch passes on only the variables whose names start with SLURM_.
+        passed = self._inherited.get(HINT) or self._inherited.get(f"SLURM_{HINT}", "")
+        self._flags, colon, self._hint = passed.partition(":")
+        self._filtered, flags = bool(colon), self._flags.split(",")
+        self.at_terminal = "terminal" in flags
+        self._job = job = adapter.read_job(prefixed(message, "job."), read_work(message, self._flags), site)
+        keeps_request = job.request.keeps_request
+        if FROM_CONTROLLER in message and site.cluster(SLURM.name) is None:
+            keeps_request = "jobfit finds no scontrol, and so cannot read Slurm's limits"
+        elif not self._filtered and not keeps_request and _needs_filter(job.request.work.text or ""):
+            keeps_request = "it reads or hands on its memory request, which needs jobfit's cli_filter"
+        self._from_hook = {
+            "keeps_request": keeps_request,
+            "keeps_output": "append" in flags,
+            "unseen": frozenset() if SETS_TEXT in message else placement.UNSEEN_BY_OLD_HOOKS,
+        }
+        self.request = codec.changed(job.request, **self._from_hook)
+
+    def with_hint(self, identity: Identity) -> Optional[Identity]:
+        return apply_hint(identity, self.request.work, self._hint)
+
+    def fill_defaults(self, place: Placement, actions: Actions) -> bool:
+        filled = defaults.with_defaults(self._job, place.queues, actions, self._site)
+        if filled is self._job:
+            return False
+        self._job, self.request = filled, codec.changed(filled.request, **self._from_hook)
+        return True
+
+    def write(self, result: SubmitResult, actions: Actions) -> Message:
+        job, outcome, context = self._job, result.outcome, result.record.context
+        moved = placement.modifications(result.placed, outcome.moves) if result.placed else {}
+        if result.placed and moved.keys() & {"admin_comment", "shared"}:
+            job = replace(job, request=result.placed, description={**job.description, **moved})
+        changes = adapter.modifications(job, outcome.granted)
+        if changes or (context and context.resizable):
+            changes = {**dict(job.anticipated), **changes}
+        variables = self._variables(job, result, changes)
+        if result.record.mode != "off":
+            changes["admin_comment"] = _admin_comment(job, result)
+            if outcome.attempts or (context and context.may_requeue):
+                changes["requeue"] = "1"
+        reply = {f"set.{field}": value for field, value in {**moved, **changes}.items()}
+        reply.update({f"env.{name}": value for name, value in variables.items()})
+        return reply
+
+    def _variables(self, job: adapter.SlurmJob, result: SubmitResult, changes: Mapping[str, str]) -> dict[str, str]:
+        variables = {**result.environment, **gpus.variables(changes, self._inherited)}
+        if empties := re.search(r",empties([12])", self._flags):  # for a job that does not export cli_filter's own
+            variables[APPENDS] = empties[1]
+        if result.repeat:  # it keeps its tag, which sbatch may not have exported
+            variables[tag.VARIABLE] = dict(self.request.work.environment)[tag.VARIABLE]
+        else:
+            variables.update(job_variables(job, result, changes, self._inherited, filtered=self._filtered))
+        return variables
+
+
+def _needs_filter(script: str) -> bool:
+    """Return whether the script reads its memory request, or gives a step one."""
+    if "SLURM_MEM_PER_" in script:
+        return True
+    lines = script.split("\n") if "srun" in script else ()
+    return any(_SRUN.search(line.rpartition("--mem")[0]) for line in lines if "--mem" in line)
+
+
+def _admin_comment(job: adapter.SlurmJob, result: SubmitResult) -> str:
+    entries = {}
+    if attempts := result.outcome.attempts:  # for the epilog, should the steward be down
+        entries[slurm_admin_comment.OWN_MINUTES] = str(attempts[-1][0] // 60)
+    if sizes := result.outcome.attempt_mib:  # for the epilog too
+        basis, asked = job.request.notation.reservation, job.request.resources
+        each = basis.each(sizes[-1], result.outcome.granted)
+        if sizes[-1] < (asked.memory_mib or 0):
+            each |= 1  # an odd size marks one that jobfit chose, here as in the steward
+        entries[slurm_admin_comment.WHOLE_MIB[basis.per]] = str(each)
+    if own := result.controls.own_memory:  # for a node that has no tag, or cannot verify it
+        entries[slurm_admin_comment.OWN_MEMORY] = slurm_admin_comment.format_own_memory(own)
+    entries[slurm_admin_comment.DECISION] = result.record.id
+    return slurm_admin_comment.with_entries(job.description.get("admin_comment", ""), entries)
