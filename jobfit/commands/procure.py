@@ -5,26 +5,20 @@ from __future__ import annotations
 import os
 import re
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Optional
-
-import numpy as np
 
 from jobcore.errors import InputError
-from jobcore.units import format_seconds
 from jobfit.context import Context
 from jobfit.logs.tables.values import CellFormat
 from jobfit.output import files, spreadsheet, views
-from jobfit.output.money import money
 from jobfit.output.views import Json
-from jobfit.plan.procurement import ranking
-from jobfit.plan.procurement.packages import GPU_NODES, Constraint, Packages, list_packages, totals
-from jobfit.plan.procurement.plotting import plot
+from jobfit.plan.procurement import output, ranking
+from jobfit.plan.procurement.packages import GPU_NODES, Constraint, list_packages
 from jobfit.plan.procurement.trials import Trials
-from jobfit.plan.simulation import figures, options, sheets
-from jobfit.plan.simulation.engine import Ints
+from jobfit.plan.simulation import options, sheets
 from jobfit.plan.simulation.model import Server, Simulator
+from jobfit.plan.simulation.output import basis_lines
 
 _MAX_TOP, _SHOWN, _LARGEST_BUDGET = 1000, 10, 1e15
 
@@ -37,18 +31,14 @@ def execute(context: Context, arguments: Namespace) -> int:
     servers, constraints = [*quotes, *existing], _constraints(arguments)
     packages = list_packages(quotes, budget, constraints)  # so that a wrong budget is said before a long trace is read
     trace, what_if = options.prepare(context, arguments, [arguments.reservation], servers)
-    if (
-        trace.gpus.any()
-        and any(quote.gpus for quote in quotes)
-        and all(c.name.lower() != GPU_NODES for c in constraints)
-    ):
+    if trace.gpus.any() and _leaves_gpus_open(quotes, constraints):
         constraints.append(Constraint(GPU_NODES, 1))
         packages = list_packages(quotes, budget, constraints)
     sizings = what_if.sizings(arguments.reservation, servers)
     trials = Trials(Simulator(trace, servers, arguments.scheduler, sizings), packages, arguments.unplaceable_wait)
     if trials.unplaceable.min() == len(trace):
         raise InputError("no job fits any server that this budget buys; check the units of memory in both files")
-    from jobfit.plan.procurement import search, surrogate
+    from jobfit.plan.procurement import search  # XGBoost is slow to import
 
     simulations = min(arguments.simulations or search.usual_simulations(len(packages)), len(packages))
     if simulations < min(search.FEWEST, len(packages)):
@@ -60,7 +50,6 @@ def execute(context: Context, arguments: Namespace) -> int:
         found = search.search(trials, simulations, arguments.seed, advance)
         order = ranking.in_order(trials, found.simulated)
         leaders = ranking.rank(trials, order[:top], sizings, arguments.seed, advance)
-    features = {name: packages.total(each)[found.sample] for name, each in _correlated(quotes).items()}
     result: Json = {
         "packages": len(packages),
         "ranking": leaders,
@@ -73,33 +62,30 @@ def execute(context: Context, arguments: Namespace) -> int:
             "reservation": arguments.reservation,
         },
         "constraints": [constraint._asdict() for constraint in constraints],
-        "existing": _as_it_is(trials.simulator, len(quotes)) if existing else None,
+        "existing": ranking.with_nothing_bought(trials.simulator, len(quotes)) if existing else None,
         "budget_split": ranking.budget_split(leaders),
-        "best_without_swap": _best_without_swap(trials, order),
-        "shortest_wait": _shortest_wait(trials, order),
+        "best_without_swap": ranking.best_without_swap(trials, order),
+        "shortest_wait": ranking.shortest_wait(trials, order),
         "tied": sum(entry["tied"] for entry in leaders),
         "surrogate": found.model,
-        "correlations": surrogate.correlations({**features, "mean_wait_s": trials.mean_wait_s[found.sample]}),
+        "correlations": search.correlations(trials, found.sample),
         **{"measured": trace.measured, "assumed": trace.assumed},
     }
     if arguments.csv:
-        spreadsheet.write(arguments.csv, _rows(trials, order, leaders))
+        spreadsheet.write(arguments.csv, output.csv_rows(trials, order, leaders))
     if arguments.plot:
-        plot(trials, order, leaders, arguments.plot)
+        output.plot(trials, order, leaders, arguments.plot)
     if arguments.json:
         views.print_json(result)
     elif not files.is_stdout(arguments.csv):
-        print(views.lines([*_lines(result, arguments.top or _SHOWN), "", *options.basis_lines(trace)]))
-    if result["tied"] > 1:
-        views.warn(
-            f"this trace cannot tell {result['tied']} of the best {top} apart: shaking it a little moves their waits "
-            "by more than they differ. Choose among those on other grounds, or use a longer trace"
-        )
+        print(views.lines([*output.lines(result, arguments.top or _SHOWN), "", *basis_lines(trace)]))
+    output.warn_of_ties(result["tied"], top)
     return 0
 
 
 def _check(arguments: Namespace) -> None:
-    options.check_outputs(arguments)
+    if arguments.plot:
+        views.check_plot(arguments.plot)
     if (arguments.top or 0) > _MAX_TOP:
         raise InputError(f"--top goes up to {_MAX_TOP}; --csv lists every package that was simulated")
 
@@ -135,94 +121,6 @@ def _workdir(context: Context, arguments: Namespace) -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jobfit", "procure")
 
 
-def _correlated(quotes: Sequence[Server]) -> dict[str, list[float]]:
-    swap: dict[str, list[float]] = {"swap_iops": [quote.swap_iops or 0 for quote in quotes]}
-    return {name: each for name, each in {**totals(quotes), **swap}.items() if any(each)}
-
-
-def _as_it_is(simulator: Simulator, first: int) -> Json:
-    nodes = np.arange(first, len(simulator.servers))
-    return figures.summarise(simulator, simulator.run(nodes), nodes)
-
-
-def _best_without_swap(trials: Trials, order: Ints) -> Optional[Json]:
-    """The best simulated package that has no swap. None if all of them have swap, or none has."""
-    packages: Packages = trials.packages
-    swapping = packages.total([quote.swap_iops != 0 for quote in packages.quotes])[order] > 0
-    if swapping.all() or not swapping.any():
-        return None
-    return {"rank": int(swapping.argmin()) + 1, **ranking.describe(trials, int(order[swapping.argmin()]))}
-
-
-def _shortest_wait(trials: Trials, order: Ints) -> Optional[Json]:
-    """The package that would have won, if jobs that fit nowhere did not come first."""
-    at = int(trials.mean_wait_s[order].argmin())
-    if trials.tier[order[at]] == trials.tier[order[0]]:
-        return None
-    return {"rank": at + 1, **ranking.describe(trials, int(order[at]))}
-
-
-def _time(seconds: Optional[float]) -> str:
-    return "-" if seconds is None else format_seconds(round(seconds, 1 if seconds < 60 else None))
-
-
-def _servers(entry: Json) -> str:
-    return " + ".join(f"{count} {name}" for name, count in entry["servers"].items())
-
-
-def _lines(result: Json, shown: int) -> Iterator[str]:
-    rules = "".join(f", {c['name']} {'>=' if c['at_least'] else '<='} {c['amount']}" for c in result["constraints"])
-    currency, jobs = result["currency"] or "", views.counted(result["jobs"], "job")
-    yield f"Packages for {money(result['budget'], currency)}{rules}: {result['packages']:,}."
-    yield f"Simulated with {jobs}: {result['simulated']:,}, among them every one below."
-    yield ""
-    rows = [
-        (
-            *(
-                f"{entry['rank']}{'=' * (entry['tied'] and result['tied'] > 1)}",
-                _servers(entry),
-                money(entry["price"], currency),
-            ),
-            *(entry["cpus"], f"{entry['memory_gib']:,.6g}", entry["gpus"], _time(entry["mean_wait_s"])),
-            *(_time(entry["shaken_spread_s"]), entry["unplaceable"]),
-        )
-        for entry in result["ranking"][:shown]
-    ]
-    yield views.table(rows, ("rank", "servers", "price", "CPUs", "GiB", "GPUs", "mean wait", "spread", "fit nowhere"))
-    yield ""
-    yield from ["= marks those that the trace cannot tell from the first."] if result["tied"] > 1 else []
-    if quickest := result["shortest_wait"]:
-        yield (
-            f"Rank {quickest['rank']:,} waits only {_time(quickest['mean_wait_s'])}, but leaves out "
-            f"{views.counted(quickest['unplaceable'], 'job')}. --unplaceable-wait 30d weighs such jobs against waits."
-        )
-    if now := result["existing"]:
-        wait = _time(now["mean_wait_s"])
-        yield f"With nothing bought, the mean wait is {wait}, with {views.counted(now['unplaceable'], 'job')} left out."
-    if plain := result["best_without_swap"]:
-        wait = _time(plain["mean_wait_s"])
-        yield f"The best simulated with no swap is rank {plain['rank']}: {_servers(plain)}, at {wait}."
-    split = ", ".join(f"{share:.0%} on {kind}" for kind, share in result["budget_split"].items())
-    yield f"The best {len(result['ranking'])} spend {split}."
-    related = [
-        f"{name} {r:+.2f}" for name, r in result["correlations"]["mean_wait_s"].items() if r and name != "mean_wait_s"
-    ]
-    if related:
-        yield f"Correlation with the mean wait, over {result['sampled']:,} packages at random: {', '.join(related)}."
-    if (model := result["surrogate"]) and result["simulated"] < result["packages"]:
-        error, spread = _time(model["rmse_s"]), _time(model["spread_s"])
-        yield ""
-        yield f"The model's RMSE is {error} on {model['held_out']:,} held-out packages, which spread by {spread}."
-        scores = [(row["k"], *(f"{row[key]:.2f}" for key in ("precision", "recall", "f1"))) for row in model["at_k"]]
-        yield views.table(scores, ("k", "precision", "recall", "F1"))
-
-
-def _rows(trials: Trials, order: Ints, leaders: Sequence[Json]) -> Iterator[Sequence[object]]:
-    packages, sums = trials.packages, totals(trials.packages.quotes)
-    yield ("rank", "price", "mean_wait_s", "unplaceable", "tied", *sums, *(quote.name for quote in packages.quotes))
-    columns = [ranking.prices(packages), *map(packages.total, sums.values())]
-    for at, package in enumerate(order.tolist()):
-        price, *amounts = (f"{column[package]:.12g}" for column in columns)
-        tied, counts = int(leaders[at]["tied"]) if at < len(leaders) else "", dict(packages.contents(package))
-        result = (at + 1, price, float(trials.mean_wait_s[package]), trials.unplaceable[package], tied, *amounts)
-        yield (*result, *(counts.get(quote, 0) for quote in range(len(packages.quotes))))
+def _leaves_gpus_open(quotes: Sequence[Server], constraints: Sequence[Constraint]) -> bool:
+    """Return whether GPU nodes are on offer, and no constraint says how many to buy."""
+    return any(quote.gpus for quote in quotes) and all(each.name.lower() != GPU_NODES for each in constraints)

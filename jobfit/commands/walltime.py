@@ -20,12 +20,9 @@ from jobfit.client.service_client import consult, whose
 from jobfit.context import Context
 from jobfit.output import views
 from jobfit.output.views import Json
-from jobfit.plan.walltime import samples
-from jobfit.plan.walltime.footprint import Footprint
-from jobfit.plan.walltime.plotting import RARE, plot
-from jobfit.plan.walltime.strategies import STRATEGIES, Problem
+from jobfit.plan.walltime import output, samples
+from jobfit.plan.walltime.strategies import STRATEGIES, Footprint, Problem
 
-_ROWS = 30
 _LONGER, _FAR_LONGER = 1.05, 10
 _V2 = "mem-all-ckpt-v2"
 
@@ -36,7 +33,7 @@ def execute(context: Context, arguments: Namespace) -> int:
     runs = _runs(context, arguments)
     timelines = _timelines(arguments, runs)
     problem = _problem(arguments, runs, Footprint.of(timelines) if timelines else None)
-    law, costs = problem.law, problem.costs
+    law = problem.law
     envelope = _envelope(arguments, timelines, law.high_s) if timelines else None
     if envelope and _is_by_memory(arguments):
         problem = replace(problem, envelope=envelope, turns_s=[*problem.turns_s, *envelope.turns_s()])
@@ -45,35 +42,20 @@ def execute(context: Context, arguments: Namespace) -> int:
     if not problem.can_checkpoint and not strategy.startswith(("no-", "last-")):
         raise InputError(f"{strategy} needs the time that a checkpoint takes; add --checkpoint SECONDS")
     solution = STRATEGIES[strategy](problem)
-    steps, others = solution.steps, ("last-five-max", "last-five-mean") if any(problem.recent_s) else ()
-    result = {
-        "requests_s": sequences.requests_s(steps, costs),
-        "checkpoints": [step.checkpoint for step in steps],
-        "expected_cost": problem.cost(steps),
-        "cost": "memory" if problem.envelope else "time",
-        **_memory(arguments, problem, envelope, steps),
-        "milestones_s": [step.milestone_s for step in steps],
-        "chances": [1.0, *law.survival([step.milestone_s for step in steps[:-1]])],
-        "maximum_s": law.high_s,
-        "cost_at_maximum": problem.cost([Step(law.high_s)]),
-        "baselines": {name: problem.cost(STRATEGIES[name](problem).steps) for name in others},
-        "strategy": strategy,
-        "samples": len(runs),
-        "distribution": None if isinstance(law, Discrete) else str(law),
-        "periods": solution.periods,
-        "coarsened": solution.points and {"points": solution.points, "rounding_s": solution.rounding_s},
-    }
+    memory = _memory(arguments, problem, envelope, solution.steps)
+    result = output.as_json(problem, strategy, solution, len(runs), memory)
     if solution.points:
         views.warn(
             f"coarsened to {solution.points} points: a run time is rounded up by at most "
             f"{format_seconds(solution.rounding_s or 0)}, which is the most that an attempt is longer than it need be"
         )
     if arguments.plot:
-        plot(steps, law, costs, f"{strategy}: {_saving(result)}", arguments.plot, envelope, result["memory_mib"])
+        title = f"{strategy}: {output.saving(result)}"
+        output.plot(solution.steps, law, problem.costs, title, arguments.plot, envelope, result["memory_mib"])
     if arguments.json:
         views.print_json(result)
     else:
-        print(_text(result))
+        print(output.as_text(result))
     return 0
 
 
@@ -113,12 +95,11 @@ def _law(arguments: Namespace, runs: list[Duration]) -> Law:
 
 
 def _is_by_memory(arguments: Namespace) -> bool:
-    cost = getattr(arguments, "cost", None)
-    return cost == "memory" or (cost is None and arguments.strategy == _V2)
+    return bool(arguments.cost == "memory" or (arguments.cost is None and arguments.strategy == _V2))
 
 
 def _timelines(arguments: Namespace, runs: list[Duration]) -> list[tuple[float, Timeline]]:
-    """Each run's length and memory over time. Empty if no option has a use for those."""
+    """Return each run's length and memory over time, or none if no option has a use for them."""
     by_size = arguments.checkpoint_per_gb is not None or (arguments.strategy or "").startswith("mem-")
     if not (arguments.memory or by_size or _is_by_memory(arguments)):
         return []
@@ -146,7 +127,7 @@ def _envelope(arguments: Namespace, timelines: list[tuple[float, Timeline]], lon
 
 
 def _memory(arguments: Namespace, problem: Problem, envelope: Optional[Envelope], steps: Sequence[Step]) -> Json:
-    """What each attempt reserves, and what that comes to."""
+    """Return the memory that each attempt reserves, and the expected GiB-hours."""
     if envelope is None:
         return dict.fromkeys(("memory_mib", "peak_mib", "expected_gib_hours"))
     has_its_own = problem.envelope or arguments.strategy == _V2
@@ -192,40 +173,3 @@ def _problem(arguments: Namespace, runs: list[Duration], footprint: Optional[Foo
         epsilon=arguments.epsilon,
         turns_s=footprint.turns_s() if footprint and arguments.checkpoint_per_gb and _is_by_memory(arguments) else (),
     )
-
-
-def _saving(result: Json) -> str:
-    share = 1 - result["expected_cost"] / result["cost_at_maximum"]
-    most = format_seconds(result["maximum_s"]) + " in one attempt" * (result["cost"] == "memory")
-    if abs(share) < 0.0005:
-        return f"the same as asking for {most}"
-    return f"{abs(share):.1%} {'less' if share >= 0 else 'more'} than asking for {most}"
-
-
-def _rest(result: Json, shown: int) -> str:
-    chance, more = result["chances"][shown], views.counted(len(result["chances"]) - shown, "more attempt")
-    share = f"{chance:.1%} of the runs need" if chance >= RARE else f"One run in {1 / max(chance, 1e-12):,.0f} needs"
-    return f"{share} longer: up to {format_seconds(result['milestones_s'][-1])}, in {more} that --json lists."
-
-
-def _text(result: Json) -> str:
-    columns = zip(result["requests_s"], result["checkpoints"], result["milestones_s"], result["chances"])
-    rows = [
-        [str(n), format_seconds(request_s), "yes" if checkpoint else "no", format_seconds(milestone_s), f"{chance:.1%}"]
-        for n, (request_s, checkpoint, milestone_s, chance) in enumerate(columns, 1)
-    ]
-    titles, reserved = ["attempt", "request", "checkpoint", "work done by then", "runs that need it"], []
-    if result["memory_mib"]:
-        for row, cell in zip([titles, *rows], ["memory", *map(format_mib, result["memory_mib"])]):
-            row.insert(2, cell)
-        reserved = [f"A run reserves {result['expected_gib_hours']:,.2f} GiB-hours on average."]
-    unit = f" seconds at the peak's {format_mib(result['peak_mib'])}" if result["cost"] == "memory" else ""
-    shown = min(sum(chance >= RARE for chance in result["chances"]), _ROWS)
-    runs = views.counted(result["samples"], "run")
-    lines = [
-        f"Strategy {result['strategy']}, for {result['distribution'] or runs}.\n",
-        views.table(rows[:shown], titles),
-        *([_rest(result, shown)] if shown < len(rows) else []),
-        f"\nExpected cost: {result['expected_cost']:,.2f}{unit}, which is {_saving(result)}.",
-    ]
-    return "\n".join([*lines, *(f"With {name}: {cost:,.2f}." for name, cost in result["baselines"].items()), *reserved])

@@ -16,7 +16,7 @@ import numpy as np
 from bench.measuring import finish, report
 from bench.simulator import BUSY_WEEK, first
 from jobcore.site.model import Site
-from jobfit.plan.procurement import ranking, search, surrogate
+from jobfit.plan.procurement import ranking, search
 from jobfit.plan.procurement.packages import Constraint, list_packages
 from jobfit.plan.procurement.trials import Trials
 from jobfit.plan.simulation.model import Simulator
@@ -52,7 +52,7 @@ def truth(jobs, quotes):
         true = Trials(simulator, packages, charge_s)
         true.mean_wait_s, results = known.mean_wait_s, []
         keys = list(zip(true.tier, true.score_s(true.mean_wait_s)))
-        last, last_hit = (sorted(keys)[count - 1] for count in (TOP, math.ceil(surrogate.HITS * len(keys))))
+        last, last_hit = (sorted(keys)[count - 1] for count in (TOP, math.ceil(search.HITS * len(keys))))
         for seed in SEEDS:
             trials = Trials(simulator, packages, charge_s)
             trials.wait_s = known.mean_wait_s.__getitem__

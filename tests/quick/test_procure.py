@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from jobfit.plan.procurement import surrogate
+from jobfit.plan.procurement import search
 from jobfit.plan.procurement.packages import Constraint, list_packages
 from jobfit.plan.procurement.trials import Trials
 from jobfit.plan.simulation.model import Server
@@ -123,7 +123,7 @@ def test_the_hot_sets_decide_between_memory_and_nvme(jobfit, hot_mib, best):
 def test_precision_recall_and_f1():
     true_s = np.arange(100.0)
     guessed_s = np.where(true_s == 0, 99, true_s)
-    assert surrogate.at_k(guessed_s, true_s, 10) == {"k": 10, "precision": 0.4, "recall": 0.8, "f1": 8 / 15}
+    assert search.at_k(guessed_s, true_s, 10) == {"k": 10, "precision": 0.4, "recall": 0.8, "f1": 8 / 15}
 
 
 def test_prices_have_their_currency_and_no_legend_covers_a_plot(jobfit, monkeypatch):

@@ -5,8 +5,7 @@ import math
 import random
 from dataclasses import replace
 
-from jobfit.plan.insitu.halves import halves
-from jobfit.plan.insitu.model import Nodes, Spec, Task, periods_s
+from jobfit.plan.insitu.model import Nodes, Spec, Task, halves, periods_s
 
 GIB, NODE_MIB = 1 << 30, 256 * 1024
 KINDS = (

@@ -11,8 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jobcore.units import ceil_div
-from jobfit.plan.insitu.halves import halves
-from jobfit.plan.insitu.model import TRANSIT_MIB, Floats, Nodes, Spec, memory_mib, split_of
+from jobfit.plan.insitu.model import TRANSIT_MIB, Floats, Nodes, Spec, halves, memory_mib, split_of
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class Remedy:
 
 
 class Fitting:
-    """For the simulation and the analyses of one spec, on any nodes."""
+    """Tells whether the simulation and the analyses of one spec fit the memory of given nodes."""
 
     def __init__(self, spec: Spec) -> None:
         self._spec, self.halves = spec, halves(spec)
@@ -33,11 +32,11 @@ class Fitting:
 
     @functools.cached_property
     def _sums(self) -> list[tuple[Floats, NDArray[np.intp]]]:
-        """For each half, the sizes that it can move, in order, and a choice for each."""
+        """Return, for each half, the sizes that it can move in rising order, and a choice for each size."""
         return [np.unique(half.loads[TRANSIT_MIB], return_index=True) for half in self.halves]
 
     def on(self, nodes: Nodes) -> Optional[frozenset[int]]:
-        """Analyses that fit in transit on the fewest nodes, while the rest fit in situ. None if there are none."""
+        """Return analyses that fit in transit on the fewest nodes while the rest fit in situ, or None if none do."""
         spec = replace(self._spec, nodes=nodes)
         if not spec.allows_in_situ:
             everything = frozenset(range(len(spec.analyses)))
@@ -57,7 +56,7 @@ class Fitting:
         return None
 
     def remedies(self) -> Iterator[Remedy]:
-        """One for each limit that is enough to raise alone."""
+        """Yield a remedy for each limit that is enough to raise alone."""
         nodes = self._spec.nodes
         enough = {
             "count": ceil_div(self._total_mib, min(nodes.memory_mib, nodes.transit_mib)) + 1,
@@ -77,7 +76,7 @@ class Fitting:
         return self.on(replace(self._spec.nodes, **{field: value})) is not None
 
     def _least_to_move(self, at_least_mib: int) -> tuple[int, frozenset[int]]:
-        """The analyses with the least memory that reaches this."""
+        """Return the least total memory of any analyses that is at least `at_least_mib`, and those analyses."""
         (first_mib, first_choices), (second_mib, second_choices) = self._sums
         partners = np.minimum(np.searchsorted(second_mib, at_least_mib - first_mib), len(second_mib) - 1)
         sums_mib = first_mib + second_mib[partners]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Optional
 
@@ -17,7 +17,7 @@ SITU_WORK, SITU_MIB, TRANSIT_NODE_S, TRANSIT_MIB = range(4)
 
 @dataclass(frozen=True)
 class Nodes:
-    """`count` nodes in all. Those that run analyses alone have `transit_mib`, and the rest `memory_mib`."""
+    """The job's `count` nodes. A node that runs only analyses has `transit_mib`, and the rest have `memory_mib`."""
 
     count: int
     cores: int
@@ -47,13 +47,13 @@ class Spec:
 
     @property
     def allows_in_situ(self) -> bool:
-        """A node of one core has none to spare as a helper."""
+        """Return whether analyses can run in situ, which takes a pause or a core to spare."""
         return self.pauses or self.nodes.cores > 1
 
 
 @dataclass(frozen=True)
 class Split:
-    """A plan. The times are for one iteration, and the memory is for all the nodes of its side."""
+    """A division of nodes and cores. The times are for one iteration."""
 
     in_situ: tuple[Task, ...]
     in_transit: tuple[Task, ...]
@@ -77,21 +77,21 @@ def memory_mib(tasks: Collection[Task]) -> int:
 
 
 def loads_of(spec: Spec, task: Task, in_transit: bool) -> Floats:
-    """What one analysis adds to the loads."""
+    """Return what one analysis adds to the loads."""
     node_s = task.work_s / spec.nodes.cores + task.input_bytes / spec.nodes.bytes_per_s
     return np.array((0, 0, node_s, task.memory_mib) if in_transit else (task.work_s, task.memory_mib, 0, 0), float)
 
 
 def periods_s(spec: Spec, loads: Floats) -> Floats:
-    """The shortest period for each column of loads, and infinity where they do not fit.
+    """Return the shortest period for each column of loads, and infinity where the loads do not fit.
 
-    It never falls when a load rises. So the least loads of a group of choices give a bound for all of them.
+    The period never falls when a load rises, so the least loads of a group of choices give a bound for all of them.
     """
     return _best_nodes(spec, loads)[0]
 
 
 def split_of(spec: Spec, moved: Collection[int]) -> Optional[Split]:
-    """The best plan with the analyses of these numbers in transit. None if that does not fit."""
+    """Return the best split with the analyses of these numbers in transit, or None if it does not fit."""
     loads = sum((loads_of(spec, task, n in moved) for n, task in enumerate(spec.analyses)), np.zeros(4))[:, None]
     period_s, transit_nodes = (float(each[0]) for each in _best_nodes(spec, loads))
     if period_s == np.inf:
@@ -112,7 +112,7 @@ def split_of(spec: Spec, moved: Collection[int]) -> Optional[Split]:
 
 
 def _best_helpers(spec: Spec, situ_work_s: Floats) -> tuple[Floats, Floats]:
-    """The node-seconds that the simulation and the analyses beside it take, and the helper cores for that."""
+    """Return the node-seconds of the simulation with its analyses in situ, and the best number of helper cores."""
     work_s, cores = spec.simulation.work_s, spec.nodes.cores
     if spec.pauses:
         return (work_s + situ_work_s) / cores, np.zeros_like(situ_work_s)
@@ -123,7 +123,7 @@ def _best_helpers(spec: Spec, situ_work_s: Floats) -> tuple[Floats, Floats]:
 
 
 def _best_nodes(spec: Spec, loads: Floats) -> tuple[Floats, Floats]:
-    """The period, and the number of nodes in transit."""
+    """Return the shortest period, and the number of transit nodes that gives it."""
     nodes = spec.nodes
     least = np.ceil(loads[TRANSIT_MIB] / nodes.transit_mib)
     most = nodes.count - np.ceil((spec.simulation.memory_mib + loads[SITU_MIB]) / nodes.memory_mib)
@@ -133,11 +133,39 @@ def _best_nodes(spec: Spec, loads: Floats) -> tuple[Floats, Floats]:
 
 
 def _best_share(units: int, own: float | Floats, other: Floats, least: Floats, most: Floats) -> tuple[Floats, Floats]:
-    """Give `least` to `most` of the units to the other work, so that both end soonest. Returns when, and how many.
+    """Divide units between two kinds of work so that both end soonest. Return when, and the units for `other`.
 
-    One time falls with the number and the other rises, so the best whole number lies next to where they meet.
+    `other` gets from `least` to `most`. One time falls with that number and the other rises, so the best whole number
+    lies next to where they meet.
     """
     meeting = np.floor(units * other / (own + other))
     fewer, more = (np.minimum(np.maximum(count, least), most) for count in (meeting, meeting + 1))
     with_fewer, with_more = (np.maximum(own / (units - count), other / np.maximum(count, 1)) for count in (fewer, more))
     return np.minimum(with_fewer, with_more), np.where(with_fewer <= with_more, fewer, more)
+
+
+@dataclass(frozen=True)
+class Half:
+    """Every choice of what to run in transit, for half of the analyses.
+
+    Choice k has the loads in column k, and sends `numbers[n]` in transit if its bit n is set.
+    """
+
+    numbers: Sequence[int]
+    loads: Floats
+
+    def moved(self, choice: int) -> frozenset[int]:
+        return frozenset(number for bit, number in enumerate(self.numbers) if choice >> bit & 1)
+
+
+def halves(spec: Spec) -> tuple[Half, Half]:
+    """Divide the analyses, the large ones evenly, so that twice 2^15 choices stand for the 2^30 of 30 analyses."""
+    by_work = sorted(range(len(spec.analyses)), key=lambda number: spec.analyses[number].work_s)
+    return _half(spec, by_work[::2]), _half(spec, by_work[1::2])
+
+
+def _half(spec: Spec, numbers: Sequence[int]) -> Half:
+    loads = np.zeros((4, 1))
+    for number in numbers:
+        loads = np.hstack([loads + loads_of(spec, spec.analyses[number], moved)[:, None] for moved in (False, True)])
+    return Half(numbers, loads)

@@ -18,13 +18,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jobfit.plan.insitu.fitting import Fitting
-from jobfit.plan.insitu.halves import Half
-from jobfit.plan.insitu.model import Floats, Nodes, Spec, Split, periods_s, split_of
+from jobfit.plan.insitu.model import Floats, Half, Nodes, Spec, Split, periods_s, split_of
 
 Ints = NDArray[np.int64]
 
 WIDTHS = (1 << 8, 1 << 13, 1 << 18)  # the pairs kept at each level. A narrow pass finds a split to prune the next with
-_TRIED = 1 << 12  # of those, how many have a split of theirs tried
+_TRIED = 1 << 12  # the pairs at each level from which a split is tried
 _MEMORY_WEIGHTS = (0.0, 1.0)  # some specs are decided by time and some by memory, so there are trees for each
 _BETTER = 1 - 1e-9  # periods closer than this count as equal
 
@@ -40,7 +39,7 @@ class Solution:
 
 
 class _Tree:
-    """Box k of a level holds boxes 2k and 2k + 1 of the next. The boxes of the last level are single choices."""
+    """A k-d tree of a half's choices. Box k holds boxes 2k and 2k + 1 of the next level, down to single choices."""
 
     def __init__(self, half: Half, weights: Floats) -> None:
         self.half, self.depth = half, len(half.numbers)
@@ -61,19 +60,19 @@ class _Tree:
         return self._least[level].take(boxes, 1)
 
     def samples(self, level: int, boxes: Ints) -> Ints:
-        """A choice from each of these boxes."""
+        """Return a choice from each of these boxes."""
         size = 1 << self.depth - level
         return self.choices[boxes * size + size // 2]
 
 
 class _Search:
-    """Keeps the best split so far, from one that fits."""
+    """Keeps the best split so far, starting from any split that fits."""
 
     def __init__(self, spec: Spec, moved: frozenset[int], period_s: float) -> None:
         self._spec, self.moved, self.period_s = spec, moved, period_s
 
     def descend(self, trees: Sequence[_Tree], width: int) -> float:
-        """One pass. Returns the lowest bound of the pairs for which it had no room."""
+        """Go down both trees once, and return the lowest bound of the pairs for which there was no room."""
         pairs, levels, dropped_s = np.zeros((2, 1), np.int64), [0, 0], np.inf
         for step in range(len(self._spec.analyses)):
             side = step % 2
@@ -103,7 +102,7 @@ class _Search:
 
 
 def solve(spec: Spec, widths: Sequence[int] = WIDTHS) -> Optional[Solution]:
-    """None if no split fits. Of equal splits it takes one in which no analysis is in transit for nothing."""
+    """Return the fastest split, or None if none fits. An analysis is in transit only if that saves time."""
     fitting = Fitting(spec)
     moved = fitting.on(spec.nodes)
     start = None if moved is None else split_of(spec, moved)
@@ -124,17 +123,17 @@ def solve(spec: Spec, widths: Sequence[int] = WIDTHS) -> Optional[Solution]:
 
 
 def _weights(nodes: Nodes, held_s: float) -> Floats:
-    """The node-seconds that a unit of each load stands for, so that a box is cut where it matters most."""
+    """Return the node-seconds that a unit of each load stands for, so that a box is cut where it matters most."""
     return np.array([1 / nodes.cores, held_s / nodes.memory_mib, 1, held_s / nodes.transit_mib])
 
 
 def _lowest(values: Floats, count: int) -> Ints:
-    """Where the `count` lowest are, in no order."""
+    """Return the positions of the `count` lowest values, in no order."""
     return np.argpartition(values, count)[:count] if len(values) > count else np.arange(len(values))
 
 
 def _brought_back(spec: Spec, moved: frozenset[int]) -> Split:
-    """The split, with each analysis back in situ that costs no time there."""
+    """Return the split after moving back in situ each analysis that costs no time there."""
     split = split_of(spec, moved)
     assert split is not None
     for number in sorted(moved):

@@ -1,21 +1,25 @@
-"""Reads the spec file: the nodes, the simulation and its analyses."""
+"""Reads the spec file of nodes, simulation and analyses, and fills in figures from measured runs."""
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Callable
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
+from jobcache.learning.samples import is_usable, need_mib
 from jobcore import units
+from jobcore.records import Run
 from jobcore.site import strict_yaml
 from jobcore.site.strict_yaml import Node, Section
-from jobfit.plan.insitu.measured import Measured
+from jobfit.output.views import counted
 from jobfit.plan.insitu.model import Nodes, Spec, Task
 
 MOST_ANALYSES, MOST_NODES, MOST_CORES, LONGEST_NAME = 40, 1_000_000, 100_000, 64
 MOST_MIB = 1 << 40  # sums of sizes stay exact as floats
 
-Measure = Callable[[str, int], Measured]  # from a signature, and the iterations in each of its runs
 _TASK_KEYS = ("work", "memory", "signature", "measured_iterations")
 _MEANINGS = {
     "nodes": "what the job may use, as in nodes: {count: 4, cores: 8, memory: 32GiB, bandwidth: 2GiB/s}",
@@ -31,8 +35,39 @@ _MEANINGS = {
 }
 
 
+@dataclass(frozen=True)
+class Measured:
+    """What one iteration of a program needs, by the measured runs of its signature."""
+
+    figures: dict[str, float]  # by the spec's keys, in core-seconds, MiB and bytes. One that is unknown is absent
+    origin: str
+
+
+Measure = Callable[[str, int], Measured]  # from a signature, and the iterations in each of its runs
+
+
+def measure_runs(signature: str, runs: Sequence[Run], iterations: int) -> Measured:
+    """Return what one iteration needs, from runs that are listed newest first. Raise ValueError if that is unknown."""
+    usable = [run for run in runs if is_usable(run)]
+    if not usable:
+        doubt = next((f" (one is incomplete: {run.incomplete[0]})" for run in runs if run.incomplete), "")
+        raise ValueError(f"no recent run of {signature} ended well and was measured whole{doubt}; give the figures")
+    most_mib = max(map(need_mib, usable))
+    if any(run.ending.for_memory for run in runs[: runs.index(usable[0])]):
+        raise ValueError(
+            f"a run of {signature} has since been killed for memory, so its need is unknown; "
+            "run it with more, or give the figures"
+        )
+    figures: dict[str, float] = {"memory": max(math.ceil(most_mib), 1)}
+    if cpu_s := [run.usage.cpu_s for run in usable if run.usage.cpu_s]:
+        figures = {"work": statistics.median(cpu_s) / iterations, **figures}
+    if read := [run.usage.read_chars for run in usable if run.usage.read_chars is not None]:
+        figures["input"] = statistics.median(read) / iterations
+    return Measured(figures, f"{counted(len(usable), 'run')} of {signature}, each {counted(iterations, 'iteration')}")
+
+
 def read_spec(path: Path, measure: Measure) -> Spec:
-    """Raises InputError with the line and a remedy."""
+    """Read the spec, or raise InputError with the line and a remedy."""
     root = strict_yaml.load(path)
     top = root.section("nodes", "simulation", "analyses", "iterations")
     nodes, simulation = _nodes(_required(root, top, "nodes")), _required(root, top, "simulation")
@@ -83,7 +118,7 @@ def _analyses(node: Node, measure: Measure) -> tuple[Task, ...]:
 
 
 def _task(name: str, node: Node, section: Section, measure: Measure, *, has_input: bool) -> Task:
-    """What the file says goes before what was measured."""
+    """Read a task. A figure in the file takes the place of a measured one."""
     readers = {"work": _work_s, "memory": _memory_mib, **({"input": _input_bytes} if has_input else {})}
     figures: dict[str, float] = {}
     origin, unstated = None, [key for key in readers if key not in section.nodes]
@@ -113,7 +148,7 @@ def _is_zero(node: Node) -> bool:
 
 
 def _above_zero(node: Node) -> Node:
-    """The parsers of units would advise leaving the key out."""
+    """Refuse a zero here, since the parsers of units would advise leaving the key out."""
     if _is_zero(node):
         raise node.error("it must be more than 0; give the smallest that it may be")
     return node

@@ -38,17 +38,17 @@ class Packages:
     quotes: Sequence[Server]
     quote: Ints
     count: Ints
-    listed: int = 0  # with those that differ only in a model of which they buy none
+    listed: int = 0  # the number before merging packages that differ only in a model of which they buy none
 
     def __len__(self) -> int:
         return len(self.count)
 
     def total(self, each: Sequence[float]) -> Floats:
-        """For each package, the sum over its servers of `each`, which has a value for each quote."""
+        """Return, for each package, the sum over its servers of `each`, which has a value for each quote."""
         return np.asarray((np.array(each, float)[self.quote] * self.count).sum(axis=1))
 
     def contents(self, package: int) -> list[tuple[int, int]]:
-        """The package's (quote, count) pairs, in the order of the file of quotes."""
+        """Return the package's (quote, count) pairs, in the order of the file of quotes."""
         return sorted(pair for pair in zip(self.quote[package].tolist(), self.count[package].tolist()) if pair[1])
 
 
@@ -57,7 +57,7 @@ def categories_of(quotes: Sequence[Server]) -> list[str]:
 
 
 def totals(quotes: Sequence[Server]) -> dict[str, list[float]]:
-    """For each total (nodes, CPUs, memory and GPUs), what one server of each quote adds to it."""
+    """Return, for each total (nodes, CPUs, memory and GPUs), what one server of each quote adds to it."""
     return {
         "nodes": [1] * len(quotes),
         "cpus": [quote.cpus for quote in quotes],
@@ -80,7 +80,7 @@ def _weights(quotes: Sequence[Server], name: str) -> list[float]:
 
 
 def list_packages(quotes: Sequence[Server], budget: float, constraints: Sequence[Constraint] = ()) -> Packages:
-    """The packages that spend the budget and meet the constraints. Raises InputError for none, or too many."""
+    """Return the packages that spend the budget and meet the constraints. Raise InputError for none or too many."""
     weights = [_weights(quotes, constraint.name) for constraint in constraints]
     cents, budget_cents = [round(100 * (quote.price or 0)) for quote in quotes], round(100 * budget)
     if budget_cents < min(cents):
@@ -117,7 +117,7 @@ def list_packages(quotes: Sequence[Server], budget: float, constraints: Sequence
 
 
 def _fillings(prices: Sequence[int], budget: int, room: int) -> Ints:
-    """Each way to spend the budget: any counts of the dearer models, and as many of the cheapest as the rest buys."""
+    """Return each way to spend the budget: any counts of the dearer models, and the rest on the cheapest."""
     *dearer, cheapest = sorted(range(len(prices)), key=lambda at: -prices[at])
     counts, left = np.zeros((1, len(prices)), np.int64), np.array([budget], np.int64)
     for at in dearer:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Optional
 
 import numpy as np
 
@@ -19,7 +20,7 @@ SHAKES, SHAKE_S, SHAKE_SHARE = 10, 60, 0.1
 
 
 def prices(packages: Packages) -> Floats:
-    """The total price of each package."""
+    """Return the total price of each package."""
     return packages.total([quote.price or 0 for quote in packages.quotes])
 
 
@@ -30,7 +31,7 @@ def in_order(trials: Trials, simulated: Ints) -> Ints:
 
 
 def _shaken(simulator: Simulator, sizings: Sequence[Sizing], random: np.random.Generator) -> Simulator:
-    """A simulator for a perturbed trace, in which each job comes a little later and runs a little longer or shorter."""
+    """Return a simulator for the trace with each job a little later, and a little longer or shorter."""
     trace = simulator.trace
     submit_s = trace.submit_s + random.uniform(0, SHAKE_S, len(trace))
     run_s = np.minimum(trace.run_s * random.uniform(1 - SHAKE_SHARE, 1 + SHAKE_SHARE, len(trace)), trace.estimate_s)
@@ -85,6 +86,29 @@ def describe(trials: Trials, package: int) -> Json:
 
 
 def budget_split(ranking: Sequence[Json]) -> dict[str, float]:
-    """The share of these packages' total price that goes to each category."""
+    """Return the share of these packages' total price that goes to each category."""
     whole = sum(entry["price"] for entry in ranking)
     return {kind: sum(entry["spent"][kind] for entry in ranking) / whole for kind in ranking[0]["spent"]}
+
+
+def with_nothing_bought(simulator: Simulator, first: int) -> Json:
+    """Return the figures of the site's own nodes, which are the simulator's servers from `first` on."""
+    nodes = np.arange(first, len(simulator.servers))
+    return figures.summarise(simulator, simulator.run(nodes), nodes)
+
+
+def best_without_swap(trials: Trials, order: Ints) -> Optional[Json]:
+    """Return the best simulated package with no swap, or None if all packages have swap or none has."""
+    packages: Packages = trials.packages
+    swapping = packages.total([quote.swap_iops != 0 for quote in packages.quotes])[order] > 0
+    if swapping.all() or not swapping.any():
+        return None
+    return {"rank": int(swapping.argmin()) + 1, **describe(trials, int(order[swapping.argmin()]))}
+
+
+def shortest_wait(trials: Trials, order: Ints) -> Optional[Json]:
+    """Return the package with the shortest wait if it lost for leaving more jobs out, or else None."""
+    at = int(trials.mean_wait_s[order].argmin())
+    if trials.tier[order[at]] == trials.tier[order[0]]:
+        return None
+    return {"rank": at + 1, **describe(trials, int(order[at]))}

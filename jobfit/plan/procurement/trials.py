@@ -58,12 +58,12 @@ class Trials:
         self.tier = self.unplaceable if unplaceable_wait_s is None else np.zeros_like(self.unplaceable)
 
     def nodes(self, package: int) -> Ints:
-        """The cluster with this package bought, as positions in the simulator's servers."""
+        """Return the cluster with this package bought, as positions in the simulator's servers."""
         quotes, counts = zip(*self.packages.contents(package))
         return np.concatenate([self._existing, np.repeat(quotes, counts)])
 
     def score_s(self, mean_wait_s: Floats, packages: Optional[Ints] = None) -> Floats:
-        """The mean wait, with what jobs that fit nowhere are charged. The packages are on the last axis."""
+        """Return the mean waits plus the charge for jobs that fit nowhere. The packages are on the last axis."""
         if self._unplaceable_wait_s is None:
             return mean_wait_s
         share = self.unplaceable[slice(None) if packages is None else packages] / len(self.simulator.trace)
@@ -97,7 +97,7 @@ class Trials:
         return int((~np.isnan(self.mean_wait_s)).sum())
 
     def run(self, packages: Ints, advance: Callable[[int], object]) -> None:
-        """Simulate those of the packages that have no result yet. `advance` is told how many more are done."""
+        """Simulate the packages that have no result yet. `advance` is told how many more are done."""
         new = packages[np.isnan(self.mean_wait_s[packages])].tolist()
         advance(len(packages) - len(new))
         with (

@@ -31,7 +31,7 @@ Index = tuple[Ints, Ints, Ints, Floats, Ints, Floats]
 
 
 def _new_index(need: Floats) -> Index:
-    """An index of the items that wait, which finds one that fits a node without looking at each.
+    """Return an empty index of waiting items, which finds one that fits a node without looking at each.
 
     For each build the items lie in groups of equal CPUs and GPUs, each sorted by memory. A tree over that order
     holds the lowest key and the shortest length of those that wait.
@@ -63,7 +63,7 @@ def _new_index(need: Floats) -> Index:
 
 
 def _set_key(index: Index, item: int, key: int, length: Floats) -> None:
-    """_ABSENT takes the item out."""
+    """Set an item's key in the index. The key _ABSENT takes the item out."""
     _, place, _, _, keys, lengths = index
     for b in range(len(place)):
         at = keys.shape[1] // 2 + place[b, item]
@@ -75,9 +75,9 @@ def _set_key(index: Index, item: int, key: int, length: Floats) -> None:
 
 
 def _search(index: Index, b: int, first: int, last: int, largest: bool, below: int, longest: float) -> int:
-    """The place in [first, last) with the lowest key under `below` and a length within `longest`, or _NONE.
+    """Return the place in [first, last) with the lowest key under `below` and a length within `longest`, or _NONE.
 
-    For the `largest`, it is the last such place, whatever its key.
+    With `largest`, return the last such place, whatever its key.
     """
     keys, lengths = index[4][b], index[5][b]
     found, at, width = _NONE, 1, len(keys) // 2
@@ -98,9 +98,9 @@ def _search(index: Index, b: int, first: int, last: int, largest: bool, below: i
 
 
 def _fitting(index: Index, need: Floats, b: int, room: Floats, largest: bool, longest: float, found: Ints) -> int:
-    """Puts in `found` the first item of each group that fits `room`, and returns how many there are.
+    """Put in `found` the first item of each group that fits `room`, and return how many there are.
 
-    That is the one with the lowest key: of all, or for the `largest`, of those with the most memory.
+    The first item has the lowest key of its group or, with `largest`, of the items with the most memory.
     """
     order, _, group_end, memory, _, _ = index
     count = begin = 0
@@ -120,7 +120,7 @@ def _fitting(index: Index, need: Floats, b: int, room: Floats, largest: bool, lo
 
 
 def _next_submitted(submit_s: Floats, job: int) -> int:
-    """The first job after this one that arrives by itself."""
+    """Return the next job that has a submit time, skipping the later attempts of this job."""
     job += 1
     while job < len(submit_s) and math.isnan(submit_s[job]):
         job += 1
@@ -142,9 +142,9 @@ def by_score(
     end: Floats,
     host: Ints,
 ) -> None:
-    """Starts the pair of job and node with the lowest score, then rank, then node, until none fits.
+    """Start the pair of job and node with the lowest score, then rank, then node, until none fits.
 
-    If it `packs`, the score is the mean share of the node left free, over what the job asks for. Otherwise it is 0.
+    With `packs`, the score is the mean share of the node left free, over what the job asks for. Otherwise it is 0.
     When an instant is over, nothing that waits fits anywhere. So at the next, a node on which nothing has ended need
     only look at the shapes that are new to the queue, and each node keeps its choice for as long as that holds.
     """
@@ -271,10 +271,10 @@ def in_order(
     end: Floats,
     host: Ints,
 ) -> None:
-    """Starts the oldest job on the first node that fits it.
+    """Start the oldest job on the first node that fits it.
 
-    If it `backfills`, that job books the node which by the estimates has room first, and younger jobs start wherever
-    they do not delay it.
+    With `backfills`, the oldest job books the node which by the estimates has room first, and younger jobs start
+    wherever they do not delay it.
     """
     jobs, nodes = len(submit_s), len(capacity)
     free, spare, room = capacity.copy(), np.zeros(3), np.zeros(3)
@@ -399,7 +399,7 @@ def can_compile() -> bool:
 
 @functools.cache
 def compiled(loop: Callable[..., None]) -> Callable[..., None]:
-    """It frees the interpreter lock, so threads use every core. With no Numba, the loop runs as it is."""
+    """Return the loop compiled to run without the interpreter lock, or unchanged if Numba is missing."""
     if not can_compile():
         return loop
     import numba

@@ -16,39 +16,39 @@ _SHORT_S = 10  # a job counts as at least this long in its stretch, or the short
 
 
 def queued_s(simulator: Simulator, schedule: Schedule) -> Floats:
-    """When each job, or each attempt of one, came into the queue."""
+    """Return when each job, or each attempt of a job, came into the queue."""
     submit_s = simulator.trace.submit_s
     return np.where(np.isnan(submit_s), np.roll(schedule.end_s, 1), submit_s)
 
 
 def _by_job(simulator: Simulator, schedule: Schedule, values: Floats) -> Floats:
-    """For each job that ran, the sum over its attempts."""
+    """Return, for each job that ran, the sum of `values` over its attempts."""
     firsts = simulator.trace.firsts
     sums = values if len(firsts) == len(values) else np.add.reduceat(values, firsts)
     return np.asarray(sums[schedule.host[firsts] >= 0])
 
 
 def waits_s(simulator: Simulator, schedule: Schedule) -> Floats:
-    """The wait of each job that ran, over all its attempts."""
+    """Return the wait of each job that ran, over all its attempts."""
     return _by_job(simulator, schedule, schedule.start_s - queued_s(simulator, schedule))
 
 
 def held(simulator: Simulator, schedule: Schedule, nodes: Ints) -> Floats:
-    """The memory, CPUs and GPUs of each job that ran."""
+    """Return the memory, CPUs and GPUs of each job that ran."""
     ran = schedule.host >= 0
     return np.asarray(simulator.need[simulator.shape[ran], simulator.build[nodes[schedule.host[ran]]]])
 
 
 def _work_s(simulator: Simulator, schedule: Schedule) -> Floats:
-    """The logged run time of each job that ran."""
+    """Return the logged run time of each job that ran."""
     trace = simulator.trace
     return _by_job(simulator, schedule, trace.run_s if trace.lost_s is None else trace.run_s - trace.lost_s)
 
 
 def drain_begins_s(simulator: Simulator, schedule: Schedule) -> float:
-    """From when the cluster empties only because the trace has ended. Some job must have run.
+    """Return the time from which the cluster empties only because the trace has ended. Some job must have run.
 
-    That is the last submission. Jobs that all come within the length of a typical one are a batch, which drains from
+    That time is the last submission. Jobs that all come within a typical job's run time are a batch, which drains from
     the first end that no start follows.
     """
     ran = schedule.host >= 0
@@ -59,7 +59,7 @@ def drain_begins_s(simulator: Simulator, schedule: Schedule) -> float:
 
 
 def summarise(simulator: Simulator, schedule: Schedule, nodes: Optional[Ints] = None) -> Json:
-    """The schedule's figures. Waits and stretch are over the jobs that ran, and null if none did."""
+    """Return the schedule's figures. Waits and stretch are over the jobs that ran, and None if no job ran."""
     trace, nodes = simulator.trace, np.arange(len(simulator.servers)) if nodes is None else nodes
     ran, waits = schedule.host >= 0, waits_s(simulator, schedule)
     lengths_s, some = (schedule.end_s - schedule.start_s)[ran], bool(ran.any())

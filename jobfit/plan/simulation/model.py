@@ -27,7 +27,7 @@ class Server:
     memory: float
     cpus: int
     gpus: int = 0
-    speed: float = 1.0  # over that of the machines on which the trace ran
+    speed: float = 1.0  # relative to the machines on which the trace ran
     swap_iops: Optional[int] = None  # 0 for no swap, and None where nobody said
     price: Optional[float] = None
     price_per_hour: Optional[float] = None
@@ -51,7 +51,7 @@ class Trace:
     r_predict: Floats
     r_opt: Floats
     slowdown: Floats  # at R_opt
-    swap_iops: Floats  # of the device on which that was measured
+    swap_iops: Floats  # of the device on which the slowdown was measured
     measured: Sequence[str] = field(default_factory=tuple)
     assumed: Sequence[str] = field(default_factory=tuple)
     kinds: Optional[Ints] = None  # equal for jobs that learn a walltime plan from each other; -1 for one that gets none
@@ -62,7 +62,7 @@ class Trace:
 
     @property
     def firsts(self) -> Ints:
-        """The row of each job's first attempt. Its others follow, with no `submit_s`, each queued as the last ends."""
+        """Return the row of each job's first attempt. Later attempts follow it, and have no `submit_s`."""
         return np.flatnonzero(~np.isnan(self.submit_s))
 
 
@@ -82,7 +82,7 @@ class Schedule(NamedTuple):
 
 
 def ranks(keys: Floats) -> Ints:
-    """The position that each key would have after a stable sort."""
+    """Return the position that each key would have after a stable sort."""
     rank = np.empty(len(keys), np.int64)
     rank[np.argsort(keys, kind="stable")] = np.arange(len(keys))
     return rank
@@ -97,7 +97,7 @@ class Simulator:
     def __init__(
         self, trace: Trace, servers: Sequence[Server], scheduler: str, sizings: Optional[Sequence[Sizing]] = None
     ) -> None:
-        """`sizings` has an entry for each server, and those that are the same object are one build."""
+        """Prepare the trace. `sizings` has an entry for each server. Servers that share an entry are one build."""
         self.trace, self.servers, self.scheduler = trace, servers, scheduler
         sizings = sizings or [Sizing(trace.memory, np.ones(len(trace)))] * len(servers)
         builds: Mapping[int, Sizing] = {id(sizing): sizing for sizing in sizings}
@@ -117,7 +117,7 @@ class Simulator:
         self._rank = ranks(trace.estimate_s) if scheduler == "sjf" else np.arange(len(trace), dtype=np.int64)
 
     def placeable(self, nodes: Ints) -> np.ndarray[tuple[int], np.dtype[np.bool_]]:
-        """Whether each job fits at least one of `nodes`, which are positions in `servers`."""
+        """Return whether each job fits at least one of `nodes`, which are positions in `servers`."""
         return np.asarray(self._fits[np.unique(self._kind[nodes])].any(axis=0))[self.shape]
 
     def run(self, nodes: Optional[Ints] = None) -> Schedule:
@@ -136,7 +136,7 @@ class Simulator:
 
 
 def _distinct(columns: Sequence[Floats]) -> tuple[Floats, Ints]:
-    """The distinct rows, and which of them each row is. NumPy's own is several times slower on rows."""
+    """Return the distinct rows, and which of them each row is. `numpy.unique` is several times slower on rows."""
     order = np.lexsort(columns)
     rows = np.column_stack(columns)[order]
     is_new = np.concatenate([[True], (rows[1:] != rows[:-1]).any(axis=1)])

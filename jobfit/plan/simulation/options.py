@@ -1,4 +1,4 @@
-"""Builds the trace and its what-if from the options that `simulate` and `procure` share."""
+"""Builds a trace and its what-if from the options of `simulate` and `procure`, and schedules its scenarios."""
 
 from __future__ import annotations
 
@@ -9,32 +9,25 @@ from dataclasses import replace
 import numpy as np
 
 from jobcache.store import reader
-from jobcore.errors import InputError, JobfitError
+from jobcore.errors import InputError
+from jobcore.records import Reruns
 from jobfit import period
 from jobfit.context import Context
 from jobfit.local.tuning.profiling import read_saved
 from jobfit.output import views
-from jobfit.plan.simulation import engine, traces
-from jobfit.plan.simulation.model import Server, Trace
-from jobfit.plan.simulation.whatif import ASKED, Assumptions, WhatIf
-
-
-def check_outputs(arguments: Namespace) -> None:
-    """Check before the work that a --plot can be drawn."""
-    if arguments.plot:
-        views.check_plot(arguments.plot)
+from jobfit.output.views import Json
+from jobfit.plan.simulation import engine, traces, under_plans
+from jobfit.plan.simulation.model import Schedule, Server, Simulator, Trace
+from jobfit.plan.simulation.output import PLANNED
+from jobfit.plan.simulation.whatif import ASKED, SCENARIOS, Assumptions, WhatIf
 
 
 def _trace(context: Context, arguments: Namespace) -> Trace:
     since, until = period.of(arguments)
     if arguments.jobs:
         trace = traces.read_trace(arguments.jobs, context.site, dates=arguments.dates, skip_bad=arguments.skip_bad_rows)
-    elif not context.owns_state:
-        raise JobfitError(
-            "the store holds every user's jobs; run this as root or the jobfit account, or add --jobs FILE"
-        )
     else:
-        context.catch_up()
+        traces.open_store(context)
         with reader.knowledge_lookup(context.places) as lookup:
             job_histories = reader.all_job_histories(context.places, since)
             trace = traces.from_store(job_histories, lookup, context.site, arguments.slowdown)
@@ -73,7 +66,28 @@ def prepare(
     return replace(trace, assumed=[*trace.assumed, pace]), what_if
 
 
-def basis_lines(trace: Trace) -> list[str]:
-    """The lines that tell the user what was measured and what was assumed."""
-    notes = (("Measured", trace.measured), ("Assumed", trace.assumed))
-    return [f"{kind}: {note}." for kind, each in notes for note in each]
+def run_under_plans(
+    context: Context, arguments: Namespace, nodes: Sequence[Server], reruns: Reruns
+) -> tuple[dict[str, tuple[Simulator, Schedule]], Json]:
+    """Return the schedules with and without walltime plans, and the figures that only plans have."""
+    trace, what_if = prepare(context, arguments, [arguments.reservation], nodes)
+    sizings = what_if.sizings(arguments.reservation, nodes)
+    asked = Simulator(trace, nodes, arguments.scheduler, sizings)
+    as_asked = asked.run()
+    with views.progress(len(trace), "job") as (advance, _):
+        simulator, schedule, more = under_plans.simulate(asked, as_asked, sizings, reruns, advance)
+    if arguments.scheduler not in ("easy", "sjf"):
+        views.warn(f"{arguments.scheduler} pays no heed to walltimes, so plans can only lose; try --scheduler easy")
+    return {arguments.reservation: (asked, as_asked), PLANNED: (simulator, schedule)}, more
+
+
+def run_what_if(
+    context: Context, arguments: Namespace, nodes: Sequence[Server]
+) -> dict[str, tuple[Simulator, Schedule]]:
+    """Return the schedule for --reservation, or with --what-if one for each kind of reservation."""
+    scenarios = SCENARIOS if arguments.what_if else [arguments.reservation]
+    trace, what_if = prepare(context, arguments, scenarios, nodes)
+    simulators = {
+        name: Simulator(trace, nodes, arguments.scheduler, what_if.sizings(name, nodes)) for name in scenarios
+    }
+    return {name: (simulator, simulator.run()) for name, simulator in simulators.items()}

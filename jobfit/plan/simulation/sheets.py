@@ -40,12 +40,12 @@ _CURRENCY = re.compile(r"^(?:US\$|[$€£¥]|USD|EUR|GBP|CHF)\s*|\s*(?:US\$|[$�
 
 
 def memory_unit(column: Column) -> Optional[str]:
-    """The unit of a bare number in this column, or None if its title does not imply one."""
+    """Return the unit of a bare number in this column, or None if its title does not imply one."""
     return column.unit or ("kb" if re.sub("[^a-z]", "", column.title.lower()) in _IN_KB else None)
 
 
 def units_in(unit: str) -> float:
-    """How many of the simulation's memory units are in one `unit`.
+    """Return how many of the simulation's memory units are in one `unit`.
 
     Every step is 1024, as vendors and schedulers mean it, but Hutchison's kB is a millionth of a gigabyte.
     """
@@ -72,7 +72,7 @@ def money(notation: CellFormat, text: str, *, whole: bool = True) -> float:
 
 
 def currency_of(price: str) -> str:
-    """The code of the currency that a price or a column's title names, or "" for none."""
+    """Return the code of the currency that a price or a column's title names, or "" for none."""
     found = _CURRENCY.search(price[:64].strip("()[] "))
     name = found[0].strip().upper() if found else ""
     return {"$": "USD", "US$": "USD", "€": "EUR", "£": "GBP"}.get(name, name)
@@ -124,7 +124,7 @@ def _bare(text: str) -> str:
 
 
 def _servers(lines: Lines, header: Header, logged_speed: float) -> list[tuple[int, Server, int]]:
-    """Each row's line, server and count. A wrong row raises, since leaving it out would change every result."""
+    """Return each row's line, server and count. A wrong row raises, since leaving it out would change every result."""
     path, table, rows = lines.path, Table(lines, header), []
     priced = [key for key in ("price", "hourly") if key in table.columns]
     currencies = {currency_of(table.columns[key].title) for key in priced} - {""}
@@ -178,7 +178,7 @@ def _named_nodes(lines: Lines, logged_speed: float) -> Iterator[tuple[Server, st
 
 
 def read_nodes(path: Path, site: Site, logged_speed: float = 1.0) -> list[Server]:
-    """Read a table of nodes, or a scheduler's list. What that leaves out comes from each name's server type."""
+    """Read a table of nodes, or a scheduler's list. What the file leaves out comes from each node's server type."""
     nodes: list[Server] = []
     with open_lines(path) as lines:
         for server, name in _named_nodes(lines, logged_speed):

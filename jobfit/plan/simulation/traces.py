@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Optional
+from typing import Optional, Union
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,15 +21,16 @@ from esub.policy.model import Actions, Reservation
 from jobcache.learning import margin, r_predict
 from jobcache.learning.r_predict import Estimate, Knowledge
 from jobcache.shared_fs.snapshot import JobHistory
-from jobcore.errors import InputError
+from jobcore.errors import InputError, JobfitError
 from jobcore.resources import number
 from jobcore.site.model import Site
+from jobfit.context import Context
 from jobfit.logs import log as logs
 from jobfit.logs.node_lists import is_total
 from jobfit.logs.past_job import PastJob, Row
 from jobfit.logs.stored import past_job
 from jobfit.logs.tables.lines import open_lines
-from jobfit.logs.tables.table import Table, find_header
+from jobfit.logs.tables.table import Column, Table, find_header
 from jobfit.logs.tables.values import SECONDS_OF, is_missing
 from jobfit.output import views
 from jobfit.plan.simulation import sheets
@@ -66,7 +67,7 @@ class _Columns:
         self.names: list[str] = []
         self.signatures: list[object] = []
         self.numbers = {key: array.array("d") for key in _NUMBERS}
-        self.kinds: list[object] = []  # as `signatures`, but also where R_predict is not learned here
+        self.kinds: list[object] = []  # each job's signature, even if its R_predict is not learned here
         self.split = 0
 
     def check_size(self) -> None:
@@ -85,11 +86,11 @@ class _Columns:
                 column.pop()
 
     def add(
-        self, job: PastJob, submitted: float, signature: object, *, learn: bool = True, **known: Optional[float]
+        self, job: PastJob, submitted: float, signature: object, *, learn: bool = True, **more: Optional[float]
     ) -> None:
         """Add a job.
 
-        A job on several hosts becomes that many equal jobs. `known` has more columns, with sizes in MiB. With
+        A job on several hosts becomes that many equal jobs. `more` has more columns, with sizes in MiB. With
         `learn`, its R_predict comes from the other jobs of its signature.
         """
         asked = job.request.resources
@@ -97,7 +98,7 @@ class _Columns:
         values = {
             **{"submit_s": submitted, "run_s": job.elapsed_s, "estimate_s": number(asked.walltime_s)},
             **{"memory": asked.memory_mib, "cpus": math.ceil((number(asked.cpus) or 1) / parts)},
-            **{"gpus": math.ceil((number(asked.gpus) or 0) / parts), "demand": job.peak_mib, **known},
+            **{"gpus": math.ceil((number(asked.gpus) or 0) / parts), "demand": job.peak_mib, **more},
         }
         for key, column in self.numbers.items():
             value = values.get(key)
@@ -106,8 +107,23 @@ class _Columns:
         self.names += [job.job_id] * parts
         self.signatures += [signature if learn else None] * parts
         self.kinds += [signature] * parts
-        self.split += parts > 1
+        if parts > 1:
+            self.split += 1
         self.check_size()
+
+    def extend(self, rows: Sequence[tuple[int, dict[str, str]]], numbers: dict[str, Floats]) -> None:
+        """Add rows of a table, each with its line, and their parsed columns."""
+        for key, values in numbers.items():
+            self.numbers[key].frombytes(values.tobytes())
+        self.names += [cells.get("name") or f"line {line}" for line, cells in rows]
+        signatures = [cells["signature"] for _, cells in rows if "signature" in cells]
+        self.signatures += signatures
+        self.kinds += signatures
+        self.check_size()
+
+    def gpu_notes(self, source: str) -> list[str]:
+        has_gpus = any(gpus > 0 for gpus in self.numbers["gpus"])
+        return [] if has_gpus else [f"no job needs a GPU, since the {source} names none"]
 
     def trace(self, measured: Sequence[str], assumed: Sequence[str], weakness: float = 1.0) -> Trace:
         if not self.names:
@@ -140,7 +156,7 @@ class _Columns:
         return Trace(names, **ordered, measured=measured, assumed=notes, kinds=kinds[order])
 
     def _numbered_kinds(self, limited: NDArray[np.bool_]) -> Ints:
-        """A table with no signatures has only one kind, NO_SIGNATURE."""
+        """Return a number for each job's kind, or -1 for no plan. With no signatures, all are NO_SIGNATURE."""
         if not self.kinds:
             return np.where(limited, NO_SIGNATURE, -1)
         numbers: dict[object, int] = {}
@@ -174,40 +190,29 @@ def read_trace(path: Path, site: Site, *, dates: Optional[str] = None, skip_bad:
         for job, submitted, _, _ in logs.timed(log.read(lines)):
             columns.add(job, submitted, None if job.identity.unlearnable else (job.user, job.identity.digest))
     refuse_or_warn(path, [(row.line, row.cause) for row in log.bad_rows], log.bad, skip_bad)
-    assumed = [
-        *["no job needs a GPU, since the log names none"] * (not any(gpus > 0 for gpus in columns.numbers["gpus"])),
-        *["jobs with no times follow each other"] * bool(log.untimed),
-    ]
-    peaks = " and peaks" * any(not math.isnan(peak) for peak in columns.numbers["demand"])
+    assumed = columns.gpu_notes("log")
+    if log.untimed:
+        assumed.append("jobs with no times follow each other")
+    peaks = " and peaks" if any(not math.isnan(peak) for peak in columns.numbers["demand"]) else ""
     return columns.trace([f"submissions, requests, run times{peaks}, from the log"], assumed, margin.IMPORTED)
 
 
 def refuse_or_warn(path: Path, bad: Sequence[tuple[int, str]], count: int, skip_bad: bool) -> None:
-    """Raise InputError for these of `count` bad rows, or with `skip_bad` only tell the user of them."""
+    """Raise InputError that lists `bad`, the first of `count` bad rows. With `skip_bad`, only warn of them."""
     shown = [f"{path}:{line}: {cause}" for line, cause in bad[:_MAX_SHOWN]]
     if count and not skip_bad:
         raise InputError(*shown, "Mend the bad rows, or add --skip-bad-rows")
-    for text in [*shown, *[f"{path}: bad rows left out: {count}"] * bool(count)]:
+    for text in shown:
         views.warn(text)
+    if count:
+        views.warn(f"{path}: bad rows left out: {count}")
 
 
 def _read_table(table: Table, path: Path, skip_bad: bool) -> Trace:
     columns, rows, count = _Columns(path), iter(table), 0
     first_bad: list[tuple[int, str]] = []
     while (chunk := list(itertools.islice(rows, _CHUNK))) and (skip_bad or not count):
-        bad = {line: cells for line, cells in chunk if isinstance(cells, str)}
-        good = [(line, cells) for line, cells in chunk if not isinstance(cells, str)]
-        good = [(line, cells) for line, cells in good if cells["submit_s"] or not is_total(cells.get("name", ""))]
-        numbers = {key: _column(table, key, good, bad) for key in _NUMBERS}
-        keep = np.array([line not in bad for line, _ in good], bool) if bad else slice(None)
-        good = [(line, cells) for line, cells in good if line not in bad]
-        for key, values in numbers.items():
-            columns.numbers[key].frombytes(values[keep].tobytes())
-        columns.names += [cells.get("name") or f"line {line}" for line, cells in good]
-        signatures = [cells["signature"] for _, cells in good] if "signature" in table.columns else []
-        columns.signatures += signatures
-        columns.kinds += signatures
-        columns.check_size()
+        bad = _read_chunk(table, chunk, columns)
         first_bad, count = [*first_bad, *sorted(bad.items())][:_MAX_SHOWN], count + len(bad)
     refuse_or_warn(path, first_bad, count, skip_bad)
     columns.drop_total()
@@ -219,18 +224,39 @@ def _read_table(table: Table, path: Path, skip_bad: bool) -> Trace:
     return columns.trace([f"what the file gives: {titles}{in_kb}"], [])
 
 
+def _read_chunk(
+    table: Table, chunk: Sequence[tuple[int, Union[dict[str, str], str]]], into: _Columns
+) -> dict[int, str]:
+    """Add the good rows of a chunk to the columns, and return the error of each bad row by its line."""
+    bad = {line: cells for line, cells in chunk if isinstance(cells, str)}
+    good = [(line, cells) for line, cells in chunk if not isinstance(cells, str)]
+    good = [(line, cells) for line, cells in good if cells["submit_s"] or not is_total(cells.get("name", ""))]
+    numbers = {key: _column(table, key, good, bad) for key in _NUMBERS}
+    keep = np.array([line not in bad for line, _ in good], bool) if bad else slice(None)
+    into.extend([(line, cells) for line, cells in good if line not in bad], {k: v[keep] for k, v in numbers.items()})
+    return bad
+
+
+def _plain_numbers(key: str, column: Column, texts: Sequence[str]) -> Optional[Floats]:
+    """Parse cells all at once if they are bare whole numbers that need no check, or else return None."""
+    digits = "".join(texts)
+    if not (digits.isascii() and digits.isdigit() and all(texts)) or (longest := max(map(len, texts))) > 10:
+        return None
+    if key not in _SIZES:
+        return np.array(texts, float) if (column.unit or "s") == "s" and "%" not in column.title else None
+    unit = sheets.memory_unit(column)
+    if unit == "kb" or (unit in ("mb", "mib") and longest <= 8):
+        return np.array(texts, np.float64) * sheets.units_in(unit)
+    return None
+
+
 def _column(table: Table, key: str, rows: Sequence[tuple[int, dict[str, str]]], bad: dict[int, str]) -> Floats:
     """Parse one column of these rows. The error of a row that is wrong is added to `bad`, under its line."""
     if key not in table.columns:
         return np.full(len(rows), np.nan)
-    column, texts = table.columns[key], [cells[key] for _, cells in rows]
-    unit = sheets.memory_unit(column) if key in _SIZES else column.unit or "s"
-    digits = "".join(texts)
-    if digits.isascii() and digits.isdigit() and all(texts) and max(map(len, texts)) < 11:
-        if key in _SIZES and unit in ("kb", "mb", "mib") and max(map(len, texts)) <= (10 if unit == "kb" else 8):
-            return np.array(texts, np.float64) * sheets.units_in(unit)
-        if key not in _SIZES and unit == "s" and "%" not in column.title:
-            return np.array(texts, float)
+    column = table.columns[key]
+    if (plain := _plain_numbers(key, column, [cells[key] for _, cells in rows])) is not None:
+        return plain
     values, reader = np.full(len(rows), np.nan), _reader(table, key)
     for at, (line, cells) in enumerate(rows):
         try:
@@ -264,10 +290,19 @@ def _reader(table: Table, key: str) -> Callable[[str], float]:
     return seconds if key.endswith("_s") else share if key == "slowdown" else notation.count
 
 
+def open_store(context: Context) -> None:
+    """Bring the store up to date, or raise if this user may not read every user's jobs."""
+    if not context.owns_state:
+        raise JobfitError(
+            "the store holds every user's jobs; run this as root or the jobfit account, or add --jobs FILE"
+        )
+    context.catch_up()
+
+
 def from_store(
     job_histories: Iterable[JobHistory], lookup: Callable[[int, str], Optional[Knowledge]], site: Site, budget: float
 ) -> Trace:
-    """A trace of the stored runs, each at its user's own request and with what its signature has learned by today.
+    """Return a trace of the stored runs, each at its user's own request and with what its signature has learned.
 
     `budget` is the slowdown that R_opt may cost.
     """
@@ -281,19 +316,15 @@ def from_store(
         if inputs.barrier(job.request, _LEARNING):
             knowledge = None
         estimates = sorted(knowledge.estimates if knowledge else (), key=lambda e: e.server_type != run.server_type)
-        known = _learned(estimates, inputs, site, budget)
+        more = _learned(estimates, inputs, site, budget)
         # A run below its demand is longer than it would have been as asked.
-        if (job.peak_mib or 0) > min(
-            run.resident_cap_mib or math.inf, (run.granted and run.granted.memory_mib) or math.inf
-        ):
-            unslowed_s = _unslowed_s(estimates)
-            job, slowed = job._replace(elapsed_s=min(job.elapsed_s, unslowed_s or math.inf)), slowed + bool(unslowed_s)
+        had_mib = min(run.resident_cap_mib or math.inf, (run.granted and run.granted.memory_mib) or math.inf)
+        if (job.peak_mib or 0) > had_mib and (unslowed_s := _unslowed_s(estimates)):
+            job = job._replace(elapsed_s=min(job.elapsed_s, unslowed_s))
+            slowed += 1
         signature = (run.uid, run.signature) if run.signature and not job.identity.unlearnable else None
-        columns.add(job, submitted, signature, learn=False, **{**known, "hot": run.usage.hot_mib or known.get("hot")})
-    assumed = [
-        *["no job needs a GPU, since the store names none"] * (not any(gpus > 0 for gpus in columns.numbers["gpus"])),
-        "every job gets what its signature has learned by today",
-    ]
+        columns.add(job, submitted, signature, learn=False, **{**more, "hot": run.usage.hot_mib or more.get("hot")})
+    assumed = [*columns.gpu_notes("store"), "every job gets what its signature has learned by today"]
     if slowed:
         assumed.append(f"the time that `tune` saw unslowed stands for {views.counted(slowed, 'run')} below demand")
     hot = views.counted(int((~np.isnan(columns.numbers["hot"])).sum()), "hot set")
@@ -307,22 +338,22 @@ def _unslowed_s(estimates: Sequence[Estimate]) -> Optional[float]:
 def _learned(
     estimates: Sequence[Estimate], inputs: DecisionInputs, site: Site, budget: float
 ) -> dict[str, Optional[float]]:
-    """The learned columns of a job, each from the first of the estimates that has a value for it."""
-    known: dict[str, Optional[float]] = {}
+    """Return the learned columns of a job, each from the first of the estimates that has a value for it."""
+    more: dict[str, Optional[float]] = {}
     for estimate in reversed(estimates):
         if estimate.predict_mib:
-            known["r_predict"] = max(r_predict_for(estimate, inputs)[0], inputs.floor_mib or 0)
+            more["r_predict"] = max(r_predict_for(estimate, inputs)[0], inputs.floor_mib or 0)
         if estimate.hot_mib:
-            known["hot"] = estimate.hot_mib
+            more["hot"] = estimate.hot_mib
         if not inputs.floor_mib and (best := below_demand.optimum(estimate, budget)):
-            known.update(
+            more.update(
                 r_opt=best.mib, slowdown=best.slowdown, swap_iops=site.server_type(estimate.server_type).swap_iops
             )
-    return known
+    return more
 
 
 def select(trace: Trace, jobs: Sequence[int]) -> Trace:
-    """The trace with only the jobs at these positions, in this order."""
+    """Return the trace with only the jobs at these positions, in this order."""
     columns = {key: getattr(trace, key)[jobs] for key in _NUMBERS}
     kinds = None if trace.kinds is None else trace.kinds[jobs]
     return replace(trace, names=[trace.names[at] for at in jobs], kinds=kinds, **columns)

@@ -32,15 +32,17 @@ class Attempt(NamedTuple):
 
 
 def played_out(plan: Attempts, own_s: float, work_s: float, reruns: Reruns) -> Iterator[Attempt]:
-    """The attempts of one job. It leaves once it has written a checkpoint, and the last attempt always finishes it."""
+    """Yield the attempts of one job. Each ends once it has written a checkpoint, and the last finishes the job."""
     saved_s = 0.0
     for request_s, checkpoint in plan:
         restart_s = reruns.restart_s if saved_s else 0
-        kept_s = request_s - restart_s - checkpoint * ((reruns.checkpoint_s or 0) + START_S)
+        kept_s = request_s - restart_s
+        if checkpoint:
+            kept_s -= (reruns.checkpoint_s or 0) + START_S
         if work_s - saved_s <= kept_s:
             yield Attempt(request_s, restart_s + work_s - saved_s, restart_s)
             return
-        kept_s, run_s = max(kept_s, 0) * checkpoint, request_s - checkpoint * START_S
+        kept_s, run_s = (max(kept_s, 0), request_s - START_S) if checkpoint else (0, request_s)
         yield Attempt(request_s, run_s, run_s - kept_s)
         saved_s += kept_s
     restart_s = reruns.restart_s if saved_s else 0
@@ -48,7 +50,7 @@ def played_out(plan: Attempts, own_s: float, work_s: float, reruns: Reruns) -> I
 
 
 def _kinds(trace: Trace) -> list[Hashable]:
-    """None for a job that gets no plan. Where the trace has no signatures, jobs that ask for the same are alike."""
+    """Return each job's kind, or None if it gets no plan. With no signatures, equal requests make one kind."""
     kinds = [-1] * len(trace) if trace.kinds is None else trace.kinds.tolist()
     requests = zip(*(column.tolist() for column in (trace.memory, trace.cpus, trace.gpus, trace.estimate_s)))
     return [None if kind < 0 else asked if kind == NO_SIGNATURE else kind for kind, asked in zip(kinds, requests)]
@@ -60,11 +62,11 @@ class _Collector:
     def __init__(self, reruns: Reruns) -> None:
         self._reruns = reruns
         self._coming: list[tuple[float, int, Hashable, Duration]] = []
-        self._known: dict[Hashable, dict[int, Duration]] = collections.defaultdict(dict)  # by job, the oldest first
+        self._durations: dict[Hashable, dict[int, Duration]] = collections.defaultdict(dict)  # by job, the oldest first
         self._plans: dict[Hashable, dict[int, Attempts]] = collections.defaultdict(dict)  # by own walltime
 
     def expect(self, job: int, kind: Hashable, start_s: float, attempts: Sequence[Attempt], *, is_cut: bool) -> None:
-        """`is_cut` is for a job that even its own walltime stopped."""
+        """Note a job's attempts, to learn from each once it ends. `is_cut` says that its own walltime stopped it."""
         end_s, saved_s = start_s, 0.0
         for number, attempt in enumerate(attempts, 1):
             end_s += attempt.run_s
@@ -73,22 +75,24 @@ class _Collector:
             saved_s += attempt.run_s - attempt.lost_s
 
     def plan(self, kind: Hashable, own_s: int, now_s: float) -> Attempts:
-        """The attempts before the job's own request."""
+        """Return the planned attempts that come before the job's own request."""
         while self._coming and self._coming[0][0] <= now_s:
             _, job, of_kind, duration = heapq.heappop(self._coming)
-            known = self._known[of_kind]
-            if known.pop(job, None) is None and len(known) == HISTORY:
-                del known[next(iter(known))]
-            known[job] = duration
+            durations = self._durations[of_kind]
+            if durations.pop(job, None) is None and len(durations) == HISTORY:
+                del durations[next(iter(durations))]
+            durations[job] = duration
             self._plans.pop(of_kind, None)
         if own_s not in self._plans[kind]:
-            plan = planning.plan_for(list(self._known[kind].values()), self._reruns, own_s)
+            plan = planning.plan_for(list(self._durations[kind].values()), self._reruns, own_s)
             self._plans[kind][own_s] = in_minutes(plan.attempts, own_s) if plan else ()
         return self._plans[kind][own_s]
 
 
 def _attempts(trace: Trace, as_asked: Schedule, reruns: Reruns) -> Iterator[tuple[bool, list[Attempt]]]:
-    """For each job, whether it has a plan, and its attempts. They are learned from as if they began when it did."""
+    """Yield whether each job has a plan, and its attempts, which are learned from as if they began at its start as
+    asked.
+    """
     collector = _Collector(reruns)
     columns = (column.tolist() for column in (trace.submit_s, as_asked.start_s, trace.estimate_s, trace.run_s))
     for job, (kind, submit_s, start_s, own_s, work_s) in enumerate(zip(_kinds(trace), *columns)):
@@ -103,12 +107,13 @@ def _attempts(trace: Trace, as_asked: Schedule, reruns: Reruns) -> Iterator[tupl
 def simulate(
     asked: Simulator, as_asked: Schedule, sizings: Sequence[Sizing], reruns: Reruns, advance: Callable[[int], object]
 ) -> tuple[Simulator, Schedule, Json]:
-    """Run the same trace under plans. Also gives the figures that only such a run has."""
+    """Run the same trace under plans. Return the simulator, its schedule, and the figures that only plans have."""
     trace, attempts, counts, planned = asked.trace, list[Attempt](), [], 0
     for has_plan, its_own in _attempts(trace, as_asked, reruns):
         attempts += its_own
         counts.append(len(its_own))
-        planned += has_plan
+        if has_plan:
+            planned += 1
         advance(1)
     rows = np.repeat(np.arange(len(trace)), counts)
     request_s, run_s, lost_s = (np.array(column, float) for column in zip(*attempts))
@@ -129,11 +134,14 @@ def _assumed(trace: Trace, reruns: Reruns) -> list[str]:
     times = f"{format_seconds(reruns.checkpoint_s or 0)}, and reads it in {format_seconds(reruns.restart_s)}"
     kinds = np.full(len(trace), -1) if trace.kinds is None else trace.kinds
     left_out = int((kinds < 0).sum())
-    return [
+    notes = [
         f"every job writes a checkpoint in {times}"
         if reruns.checkpoint_s
         else "every job may be run again from the top",
         "plans learn from like jobs as if those had started when they did as asked, and never waited again",
-        *["jobs that ask for the same are alike, since no signature is given"] * bool((kinds == NO_SIGNATURE).any()),
-        *[f"no plan for {views.counted(left_out, 'job')} with no walltime or no signature"] * bool(left_out),
     ]
+    if (kinds == NO_SIGNATURE).any():
+        notes.append("jobs that ask for the same are alike, since no signature is given")
+    if left_out:
+        notes.append(f"no plan for {views.counted(left_out, 'job')} with no walltime or no signature")
+    return notes

@@ -18,7 +18,7 @@ import numpy as np
 from esub.decision.decide import Decision
 from jobcache.learning.samples import KILLED, Sample
 from jobcache.store import reader
-from jobcore.errors import InputError, JobfitError
+from jobcore.errors import InputError
 from jobcore.resources import number
 from jobfit import period
 from jobfit.context import Context
@@ -214,11 +214,7 @@ def _read(context: Context, arguments: Namespace, decider: Decider) -> Iterator[
             log.path, [(row.line, row.cause) for row in log.bad_rows], log.bad, arguments.skip_bad_rows
         )
         return
-    if not context.owns_state:
-        raise JobfitError(
-            "the store holds every user's jobs; run this as root or the jobfit account, or add --jobs FILE"
-        )
-    context.catch_up()
+    traces.open_store(context)
     for job_history in reader.all_job_histories(context.places):
         if past := stored.past_job(job_history, context.site):
             yield decider.row(*past, named=True)

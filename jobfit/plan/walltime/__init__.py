@@ -1,1 +1,1 @@
-"""Walltime plans for people to look at. The mathematics is in `jobcache.learning.sequences`."""
+"""Walltime plans for people to look at. The mathematics is in `jobcache.learning.walltime`."""

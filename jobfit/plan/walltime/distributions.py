@@ -67,7 +67,7 @@ class Continuous:
 
 
 def named(name: str, **given: float) -> Continuous:
-    """The distribution of this name, with defaults for the parameters that are not given."""
+    """Return the distribution of this name, with defaults for the parameters that are not given."""
     if name not in _FAMILIES:
         raise InputError(f'there is no distribution "{name}"; {suggest(name, list(_FAMILIES))}')
     defaults, make = _FAMILIES[name]
@@ -124,7 +124,7 @@ def fit(name: str, runs: Sequence[Duration]) -> Continuous:
 
 
 def _estimate(family: str, whole: list[float], stopped: list[float]) -> dict[str, float]:
-    """The family's fitted parameters. Its bounds lie a little outside the runs, since the next run may too."""
+    """Return the family's fitted parameters. Its bounds lie a little outside the runs, since the next run may too."""
     data = stats.CensoredData(whole, right=stopped) if stopped else whole
     longest_s = max(*whole, *stopped)
     slack_s = (longest_s - min(whole)) / (len(whole) - 1)

@@ -23,32 +23,32 @@ Rows = Iterator[tuple[int, dict[str, str]]]
 
 
 def _rows(lines: Lines, names: Names, plain: Sequence[str]) -> tuple[Rows, CellFormat, dict[str, Optional[str]]]:
-    """A table with a header, or bare lines of the `plain` columns. Also gives the units that the header names."""
+    """Return the rows of a table or of bare lines of the `plain` columns, their notation, and the header's units."""
     header = find_header(lines, names)
+    units = {key: column.unit for key, column in header.columns.items()} if header else {}
     if header and header.columns.keys() >= set(plain) and (len(header.titles) > 1 or len(plain) > 1):
         table = Table(lines, header)
-        return (
-            _checked(lines, iter(table)),
-            table.notation,
-            {key: column.unit for key, column in header.columns.items()},
-        )
+        return _checked(lines, iter(table)), table.notation, units
     if header and "run" in header.columns:
         raise InputError(f"{lines.path}:{header.line}: the header needs run, t_s and used_mib")
-    first = header.line if header else 0
-    texts = ((number, line.replace('"', "").strip().rstrip(",;\t")) for number, line in lines if number > first)
-    cells = (
-        (number, _cells(text, len(plain))) for number, text in texts if text and not text.startswith(("#", "sep="))
-    )
-    wrong = f"it needs {len(plain)} cells, or a header above it that names the columns"
-    rows = ((number, dict(zip(plain, row)) if len(row) == len(plain) else wrong) for number, row in cells)
-    units = {key: column.unit for key, column in header.columns.items()} if header else {}
     sample = [cell for _, line in lines.head for cell in _cells(line.replace('"', "").strip(), len(plain))]
     separator = ";" if len(plain) > 1 and ";" in lines.head[-1][1] else ","
+    rows = _bare_rows(lines, header.line if header else 0, plain)
     return _checked(lines, rows), CellFormat.of(sample, separator), units
 
 
+def _bare_rows(lines: Lines, after: int, keys: Sequence[str]) -> Iterator[tuple[int, object]]:
+    """Yield the number of each line past `after`, with its cells by key or else what is wrong with it."""
+    wrong = f"it needs {len(keys)} cells, or a header above it that names the columns"
+    for number, line in lines:
+        text = line.replace('"', "").strip().rstrip(",;\t")
+        if number > after and text and not text.startswith(("#", "sep=")):
+            cells = _cells(text, len(keys))
+            yield number, dict(zip(keys, cells)) if len(cells) == len(keys) else wrong
+
+
 def _cells(text: str, count: int) -> list[str]:
-    """Beside a semicolon or a tab, a comma is part of a number."""
+    """Split a line into cells. In a line with a semicolon or a tab, a comma is part of a number."""
     if count == 1:
         return [text]
     return re.split(r"\s*[;\t]\s*" if ";" in text or "\t" in text else r"\s*,\s*|\s+", text)
@@ -64,7 +64,7 @@ def _checked(lines: Lines, rows: Iterator[tuple[int, object]]) -> Rows:
 
 
 def read_samples(path: Path) -> list[Duration]:
-    """Read a run time from each line. One with + after it is that of a run which was stopped then."""
+    """Read a run time from each line. A + after the time marks a run that was stopped then."""
     with open_lines(path) as lines:
         (rows, notation, units), runs = _rows(lines, _TIMES, ["seconds"]), []
         for number, row in rows:

@@ -6,7 +6,7 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Optional
+from typing import ClassVar, Optional
 
 from jobcache.learning.walltime import memory_time
 from jobcache.learning.walltime.memory_time import Envelope
@@ -22,11 +22,28 @@ from jobcache.learning.walltime.sequences import (
     expected_cost,
 )
 from jobcore.errors import InputError
+from jobcore.units import MIB
 
 MOST_POINTS = {NEVER: 200_000, ALWAYS: 3000, WHERE_IT_PAYS: 2000}
 MOST_PERIODS = 1000
 _GRID = {NEVER: 20_000, ALWAYS: 1000, WHERE_IT_PAYS: 1000}
 _GROWTH = 1.5
+LIKELY = 0.1  # a size counts if more than this share of the runs that are still going hold as much
+_RISE = 1.25
+
+
+class Footprint(Envelope):
+    """A job's likely memory in each interval of its run, and so the size of a checkpoint then."""
+
+    SHARE_ABOVE: ClassVar[float] = LIKELY
+
+    def gigabytes(self, milestone_s: float) -> float:
+        """Return the likely size of a checkpoint after so many seconds of work."""
+        return self.most_mib(milestone_s, milestone_s) * MIB / 1e9
+
+    def rises_s(self) -> list[float]:
+        """Return the times just before the memory grows by more than a quarter."""
+        return [time for time, now, then in zip(self.times, self.mib, self.mib[1:]) if then > _RISE * now]
 
 
 @dataclass(frozen=True)
@@ -45,7 +62,7 @@ class Problem:
     turns_s: Sequence[float] = ()  # moments just before that memory, or a checkpoint, grows and just after it falls
 
     def cost(self, steps: Sequence[Step]) -> float:
-        """The mean cost of a job that follows these steps."""
+        """Return the mean cost of a job that follows these steps."""
         if self.envelope:
             return memory_time.expected_cost(steps, self.law, self.costs, self.envelope)
         return expected_cost(steps, self.law, self.costs)
@@ -56,7 +73,7 @@ class Solution:
     """The attempts that a strategy chose."""
 
     steps: Sequence[Step]
-    points: Optional[int] = None  # these two if it was solved on a coarser law than the problem's
+    points: Optional[int] = None  # `points` and `rounding_s` are set if the problem's law was coarsened
     rounding_s: Optional[float] = None
     periods: Optional[int] = None
 
@@ -87,7 +104,7 @@ def _grid(law: Law, points: int) -> Discrete:
 
 
 def dyn_prog_count(problem: Problem) -> Solution:
-    """Discrete-Ckpt on an even grid that is fine enough for a cost within 1 + epsilon of the least, if that fits."""
+    """Solve Discrete-Ckpt on an even grid, fine enough for a cost within 1 + epsilon of the least if that fits."""
     law, costs, epsilon = problem.law, problem.costs, problem.epsilon
     # The paper's bound compares epsilon with times, which it gives in hours.
     shortest_s = min(max(law.low_s, 3600 * epsilon / 3), costs.restart_s(law.high_s), costs.checkpoint_s(law.high_s))
@@ -101,7 +118,7 @@ def dyn_prog_count(problem: Problem) -> Solution:
 
 
 def periodic_steps(law: Law, periods: int, *, checkpoint: bool) -> list[Step]:
-    """Attempts with evenly spaced milestones, up to the longest run time."""
+    """Return attempts with evenly spaced milestones, up to the longest run time."""
     period_s = (law.high_s - law.low_s) / periods
     return [
         *(Step(law.low_s + n * period_s, checkpoint) for n in range(1, periods if period_s else 0)),
@@ -121,7 +138,7 @@ def _periodic(problem: Problem, *, checkpoint: bool) -> Solution:
 
 
 def _last_five(problem: Problem, summary: Callable[[Sequence[float]], float]) -> Solution:
-    """The baseline of what users do: go by the last five runs, and after each timeout aim half as far again."""
+    """Plan as users do: go by the last five runs, and after each timeout aim half as far again."""
     if not any(problem.recent_s[-5:]):
         raise InputError("this strategy needs past runs; give --samples or --signature")
     steps, milestone_s = [], summary(problem.recent_s[-5:])
