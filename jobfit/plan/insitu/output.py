@@ -120,7 +120,7 @@ def why_nothing_fits(spec: Spec, remedies: Sequence[Remedy]) -> str:
 
 
 def node_groups(spec: Spec, split: Split) -> list[NodeGroup]:
-    """Return the simulation's nodes, and then any in transit. Programs get memory in proportion to their need."""
+    """Return the simulation's nodes, and then any in transit. Programs get memory by their share of the need."""
     cores, node_mib, transit_mib = spec.nodes.cores, spec.nodes.memory_mib, spec.nodes.transit_mib
     needed_mib = memory_mib([spec.simulation, *split.in_situ])
     programs = [Program("./simulation", cores, node_mib)]
