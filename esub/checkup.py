@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from typing import Optional
 
 from esub.policy.model import Rule
 from esub.scheduler import registry
@@ -20,24 +21,26 @@ _NAMED_RULES = 5
 
 
 def check_default_queue(settings: Settings) -> Iterator[Finding]:
-    """A hook sees no queue for a job that names none, so that job would escape what is said about the queue."""
-    live = [rule for rule in settings.policy.rules if rule.mode != "off"]
+    """Note what a job that names no queue escapes, where neither site.yaml nor the scheduler tells its queue."""
+    site, live = settings.site, [rule for rule in settings.policy.rules if rule.mode != "off"]
     rules = [rule for rule in live if rule.match.queue and "queue" not in rule.match.absent]
-    if settings.site.default_queue or any(map(_gives_every_job_a_queue, live)) or not (rules or settings.site.queues):
+    if site.default_queue or any(map(_gives_every_job_a_queue, live)) or not (rules or site.queues):
         return
-    told = {each.scheduler for each in ask_clusters(settings.site) if any(queue.default for queue in each.queues)}
+    if escapes := _escaped(rules, site):
+        yield note(
+            f"site.yaml has no default_queue, so a job that names no queue escapes {escapes}",
+            "Set default_queue to the queue that such a job lands in",
+        )
+
+
+def _escaped(rules: list[Rule], site: Site) -> Optional[str]:
+    """Return words for the rules or ranges that apply on no scheduler that tells its default queue, if any."""
+    told = {each.scheduler for each in ask_clusters(site) if any(queue.default for queue in each.queues)}
     names = [f'"{rule.name}"' for rule in rules if not told or told.isdisjoint(rule.match.scheduler or told)]
-    if names:
-        more = f" and {len(names) - _NAMED_RULES} more" if len(names) > _NAMED_RULES else ""
-        escapes = f"{'rules' if names[1:] else 'rule'} {', '.join(names[:_NAMED_RULES])}{more}"
-    elif settings.site.queues and not told:
-        escapes = "the ranges under queues"
-    else:
-        return
-    yield note(
-        f"site.yaml has no default_queue, so a job that names no queue escapes {escapes}",
-        "Set default_queue to the queue that such a job lands in",
-    )
+    if not names:
+        return "the ranges under queues" if site.queues and not told else None
+    more = f" and {len(names) - _NAMED_RULES} more" if len(names) > _NAMED_RULES else ""
+    return f"{'rules' if len(names) > 1 else 'rule'} {', '.join(names[:_NAMED_RULES])}{more}"
 
 
 def check_limits(site: Site) -> Iterator[Finding]:

@@ -1,4 +1,4 @@
-"""Between the esub's parameters and the neutral request."""
+"""Translates between the esub's parameters and the neutral request."""
 
 from __future__ import annotations
 
@@ -15,10 +15,7 @@ from esub.lsf.chain import with_neighbours
 from esub.lsf.placement import read_placement
 from esub.lsf.syntax import resreq as grammar
 from esub.lsf.syntax.amounts import bare_unit_mib
-from esub.lsf.syntax.parm import COMMAND, GPU, HOST_LIMIT, RESET, TASK_COUNTS, Bare, Value
-from esub.lsf.syntax.parm import LIMIT as LIMIT
-from esub.lsf.syntax.parm import RES_REQ as RES_REQ
-from esub.lsf.syntax.parm import WALLTIME as WALLTIME
+from esub.lsf.syntax.parm import COMMAND, GPU, HOST_LIMIT, LIMIT, RES_REQ, RESET, TASK_COUNTS, WALLTIME, Bare, Value
 from esub.lsf.syntax.script import with_line_breaks
 from esub.request import Request, Unreadable, Work
 from esub.signature.variables import EXPORTS, with_listed_wishes
@@ -52,28 +49,28 @@ class LsfJob:
 
 
 def is_submission(parm: Mapping[str, str]) -> bool:
-    """bmod and brestart show only some of a job's options, so anything written would overwrite the rest."""
+    """Return whether the esub is called by bsub. bmod and brestart show it only some of a job's options."""
     return not any(parm.get(name) == "Y" for name in ("LSB_SUB_MODIFY", "LSB_SUB_MODIFY_ONCE", "LSB_SUB_RESTART"))
 
 
 def is_update(parm: Mapping[str, str]) -> bool:
-    """Whether the esub is called by bmod."""
+    """Return whether the esub is called by bmod."""
     return "Y" in (parm.get("LSB_SUB_MODIFY"), parm.get("LSB_SUB_MODIFY_ONCE"))
 
 
 def read_job(parm: Mapping[str, str], site: Site, cwd: str, environment: Mapping[str, str]) -> LsfJob:
-    """The job as the site's other esubs leave it."""
+    """Read the job, with the changes of the site's other esubs. Raises Unreadable."""
     chained = with_neighbours(parm, environment)
     parm = chained.parm
-    resreq, limit_each, resources, form, gpu_types, layout = _read_amounts(tuple(map(parm.get, _AMOUNTS)), site.lsf)
+    resreq, limit_each, resources, notation, gpu_types, layout = _read_amounts(tuple(map(parm.get, _AMOUNTS)), site.lsf)
     if chained.fixed:
-        form = replace(form, fixed=(*chained.fixed, *form.fixed))
+        notation = replace(notation, fixed=(*chained.fixed, *notation.fixed))
     project = parm.get("LSB_SUB_PROJECT_NAME") or environment.get("LSB_DEFAULTPROJECT")
     request = Request(
         scheduler="lsf",
         resources=resources,
         work=_work(parm, cwd, environment),
-        notation=form,
+        notation=notation,
         placement=read_placement(parm, resreq, site, environment, chained.later),
         project=project and project[:4096],
         interactive=parm.get("LSB_SUB_INTERACTIVE") == "Y",
@@ -83,7 +80,7 @@ def read_job(parm: Mapping[str, str], site: Site, cwd: str, environment: Mapping
         rerunnable=parm.get("LSB_SUB_RERUNNABLE") == "Y" or None,
         gpu_types=gpu_types,
         layout=layout | {"host_list"} if "LSB_SUB_HOSTS" in parm else layout,
-        if_shared=(resources, form) if parm.get("LSB_SUB_EXCLUSIVE") == "Y" else None,
+        if_shared=(resources, notation) if parm.get("LSB_SUB_EXCLUSIVE") == "Y" else None,
     )
     return LsfJob(request, parm, resreq, limit_each, site.lsf.unit)
 
@@ -112,21 +109,20 @@ def with_implied(job: LsfJob, implied: Mapping[str, str], site: Site) -> LsfJob:
 def _read_amounts(
     values: tuple[Optional[str], ...], lsf: LsfSite
 ) -> tuple[grammar.ResReq, Optional[Fraction], Resources, Notation, tuple[str, ...], frozenset[str]]:
-    """Cached, since the jobs of a sweep differ only in other things."""
+    """Read the parameters named in _AMOUNTS. This is cached, since the jobs of a sweep all have the same."""
     parm = {name: value for name, value in zip(_AMOUNTS, values) if value is not None}
     resreq = grammar.parse_resreq(parm.get(RES_REQ, ""), bare_unit_mib(lsf.unit))
-    least = _count(parm, TASKS) or _count(parm, _IBM_TASKS[0])
-    most = _count(parm, MAX_TASKS) or _count(parm, _IBM_TASKS[1]) or least or 1
+    least, most = _task_range(parm)
     tasks: Amount = most if (least or 1) == most and "{" not in resreq.text else UNKNOWN
     cpus = times(tasks, resreq.cores_per_task)
     hosts = _hosts(resreq, tasks)
     limit_each = _limit_each(parm, lsf)
-    shares = _reservation_share(resreq, lsf), _limit_share(parm, resreq, lsf)
+    reservation_basis, limit_basis = _reservation_basis(resreq, lsf), _limit_basis(parm, resreq, lsf)
 
     def totals(on: Amount) -> tuple[Amount, Amount]:
         shape = Resources(cpus, hosts=on)
-        reservation = _total(resreq.memory.mib if resreq.memory else None, shares[0], shape)
-        limit = UNLIMITED if limit_each == 0 else _total(limit_each, shares[1], shape)
+        reservation = _total(resreq.memory.mib if resreq.memory else None, reservation_basis, shape)
+        limit = UNLIMITED if limit_each == 0 else _total(limit_each, limit_basis, shape)
         return UNKNOWN if resreq.no_total else reservation, limit
 
     walltime = _count(parm, WALLTIME)
@@ -135,8 +131,8 @@ def _read_amounts(
     seconds = UNLIMITED if walltime == 0 else walltime or ABSENT
     resources = Resources(cpus, *totals(hosts), seconds, hosts, gpus=all_gpus)
     notation = Notation(
-        reservation=shares[0],
-        limit=shares[1],
+        reservation=reservation_basis,
+        limit=limit_basis,
         cpu_step=resreq.cores_per_task,
         cpus_stated=least is not None,
         most_cpus=most * resreq.cores_per_task,
@@ -148,6 +144,12 @@ def _read_amounts(
     )
     layout = {"tasks": least is not None, "hosts": resreq.one_host or resreq.tile or resreq.other_span}
     return resreq, limit_each, resources, notation, gpus.types if gpus else (), frozenset(filter(layout.get, layout))
+
+
+def _task_range(parm: Mapping[str, str]) -> tuple[Optional[int], int]:
+    """Return the least and the most tasks of -n. The least is None for a job with no -n."""
+    least = _count(parm, TASKS) or _count(parm, _IBM_TASKS[0])
+    return least, _count(parm, MAX_TASKS) or _count(parm, _IBM_TASKS[1]) or least or 1
 
 
 def _why_it_keeps_its_request(parm: Mapping[str, str]) -> Optional[str]:
@@ -185,30 +187,30 @@ def _limit_each(parm: Mapping[str, str], lsf: LsfSite) -> Optional[Fraction]:
     return Fraction(match[1]) * unit_bytes(match[2] or lsf.unit[0]) / MIB
 
 
-def _share(per: str, resreq: grammar.ResReq, step_mib: int) -> MemoryBasis:
+def _basis(per: str, resreq: grammar.ResReq, step_mib: int) -> MemoryBasis:
     return MemoryBasis("cpus", resreq.cores_per_task, step_mib) if per == "task" else MemoryBasis(per, 1, step_mib)
 
 
-def _reservation_share(resreq: grammar.ResReq, lsf: LsfSite) -> MemoryBasis:
+def _reservation_basis(resreq: grammar.ResReq, lsf: LsfSite) -> MemoryBasis:
     memory = resreq.memory
     step = 1 if memory and memory.suffixed else max(resreq.unit_mib // _FRACTIONS_OF_UNIT, 1)
     usual = "host" if resreq.tile and lsf.reserves_on_each_host else lsf.reserve_per
-    return _share((memory and memory.per) or usual, resreq, step)
+    return _basis((memory and memory.per) or usual, resreq, step)
 
 
-def _limit_share(parm: Mapping[str, str], resreq: grammar.ResReq, lsf: LsfSite) -> MemoryBasis:
+def _limit_basis(parm: Mapping[str, str], resreq: grammar.ResReq, lsf: LsfSite) -> MemoryBasis:
     per = "host" if parm.get(HOST_LIMIT) == "Y" and lsf.limit_per == "task" else lsf.limit_per
-    return _share(per, resreq, 1 if _has_suffix(parm) else resreq.unit_mib)
+    return _basis(per, resreq, 1 if _has_suffix(parm) else resreq.unit_mib)
 
 
 def _has_suffix(parm: Mapping[str, str]) -> bool:
     return parm.get(LIMIT, "").rstrip("!")[-1:].isalpha()
 
 
-def _total(each_mib: Optional[Fraction], share: MemoryBasis, shape: Resources) -> Amount:
+def _total(each_mib: Optional[Fraction], basis: MemoryBasis, shape: Resources) -> Amount:
     if not each_mib:
         return ABSENT
-    parts = share.parts(shape)
+    parts = basis.parts(shape)
     return UNKNOWN if parts is None else ceil_div(each_mib.numerator * parts, each_mib.denominator)
 
 
@@ -243,11 +245,11 @@ def _work(parm: Mapping[str, str], cwd: str, environment: Mapping[str, str]) -> 
 
 
 def modifications(job: LsfJob, granted: Resources) -> dict[str, Value]:
-    """What to write to the modify file: only what changes."""
+    """Return the parameters that the grant changes, for the modify file."""
     if granted is job.request.resources:
         return {}
     key = (*map(job.parm.get, _AMOUNTS), job.unit, job.request.resources, job.request.notation, granted)
-    if (changes := _WRITTEN.get(key)) is None:  # the jobs of a sweep differ only in other things
+    if (changes := _WRITTEN.get(key)) is None:  # the jobs of a sweep all get the same
         if len(_WRITTEN) >= _MAX_CACHED:
             _WRITTEN.clear()
         changes = _WRITTEN[key] = _modifications(job, granted)
@@ -261,12 +263,9 @@ def _modifications(job: LsfJob, granted: Resources) -> dict[str, Value]:
         return changes
     tasks = (number(granted.cpus) or 1) // notation.cpu_step
     if granted.cpus != asked.cpus:
-        # In this order: the other way round, LSF makes a range of the old and the new number.
+        # The least must be written before the most, or LSF makes a range of the old and the new number.
         changes.update(dict.fromkeys((TASKS, MAX_TASKS, *(n for n in _IBM_TASKS if n in job.parm)), tasks))
-    text = _requirement(job, granted)
-    if granted.hosts != asked.hosts or (granted.hosts == 1 and granted.cpus != asked.cpus and tasks > 1):
-        hosts = number(granted.hosts) or 1
-        text = grammar.with_span(text, "hosts=1" if hosts == 1 else f"ptile={math.ceil(tasks / hosts)}")
+    text = _with_span(_requirement(job, granted), asked, granted, tasks)
     if (gpus_each := notation.written_gpus(asked, granted)) != notation.gpus_each:
         if gpu_syntax.in_rusage(_gpu_option(job.parm), text):
             text = gpu_syntax.requirement_with(text, gpus_each)
@@ -275,30 +274,42 @@ def _modifications(job: LsfJob, granted: Resources) -> dict[str, Value]:
             changes[name] = gpu_syntax.option_with(job.parm[name], gpus_each)
     if text != job.resreq.text:
         changes[RES_REQ] = text.replace('"', "'") or RESET
-    limit = granted.limit_mib
-    if limit is ABSENT and asked.limit_mib is not ABSENT:
-        changes[LIMIT] = RESET
-    elif notation.limit and isinstance(limit, int) and limit != _total(job.limit_each_mib, notation.limit, granted):
-        changes[LIMIT] = _limit_text(job, notation.limit.each(limit, granted))
+    if limit := _new_limit(job, granted):
+        changes[LIMIT] = limit
     if granted.walltime_s != asked.walltime_s and isinstance(granted.walltime_s, int):
         changes[WALLTIME] = granted.walltime_s
     return changes
 
 
 def _requirement(job: LsfJob, granted: Resources) -> str:
-    resreq, share, total = job.resreq, job.request.notation.reservation, granted.reservation_mib
+    resreq, basis, total = job.resreq, job.request.notation.reservation, granted.reservation_mib
     old_each = resreq.memory.mib if resreq.memory else None
-    if resreq.no_total or total == _total(old_each, share, granted):
+    if resreq.no_total or total == _total(old_each, basis, granted):
         return resreq.text
     old_total = Fraction(number(job.request.resources.reservation_mib) or 0)
     if not isinstance(total, int):
         return grammar.without_memory(resreq, {old_total, old_each or old_total})
-    each = share.each(total, granted)
+    each = basis.each(total, granted)
     # Nextflow selects on the job's total, and others on the number in rusage.
     mirrors = {old_total: total, old_each: each} if old_each else {}
     return grammar.with_memory(resreq, each, mirrors)
 
 
-def _limit_text(job: LsfJob, mib: int) -> Bare:
+def _with_span(text: str, asked: Resources, granted: Resources, tasks: int) -> str:
+    """Return the requirement with a span for the granted hosts, if they change or new tasks must stay on one."""
+    if granted.hosts == asked.hosts and not (granted.hosts == 1 and granted.cpus != asked.cpus and tasks > 1):
+        return text
+    hosts = number(granted.hosts) or 1
+    return grammar.with_span(text, "hosts=1" if hosts == 1 else f"ptile={math.ceil(tasks / hosts)}")
+
+
+def _new_limit(job: LsfJob, granted: Resources) -> Optional[Bare]:
+    """Return the value to write for -M, in the user's own unit, or None if it stays."""
+    limit, basis = granted.limit_mib, job.request.notation.limit
+    if limit is ABSENT and job.request.resources.limit_mib is not ABSENT:
+        return RESET
+    if not basis or not isinstance(limit, int) or limit == _total(job.limit_each_mib, basis, granted):
+        return None
+    mib = basis.each(limit, granted)
     size = f"{mib}MB" if _has_suffix(job.parm) else str(mib * MIB // unit_bytes(job.unit[0]))
-    return Bare(size + "!" * job.parm.get(LIMIT, "").endswith("!"))
+    return Bare(f"{size}!" if job.parm.get(LIMIT, "").endswith("!") else size)

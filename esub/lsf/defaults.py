@@ -8,6 +8,7 @@ from typing import Optional
 
 from esub.lsf import adapter
 from esub.lsf.syntax import resreq as grammar
+from esub.lsf.syntax.parm import RES_REQ
 from esub.policy.model import Actions, Reservation
 from esub.request import Placement
 from jobcore.resources import number
@@ -82,5 +83,5 @@ def _with(
         if on_one_host and not own.one_host and (tasks or job.request.resources.hosts != 1):
             text = grammar.with_span(text, "hosts=1")
         if text != own.text:
-            implied[adapter.RES_REQ] = text
+            implied[RES_REQ] = text
     return adapter.with_implied(job, implied, site) if implied else job

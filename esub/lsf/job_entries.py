@@ -10,6 +10,7 @@ from typing import Optional
 
 from esub.lsf import adapter
 from esub.lsf.queue import parse_moment, shown_limit
+from esub.lsf.syntax.parm import LIMIT, RES_REQ, WALLTIME
 from esub.request import Unreadable
 from esub.scheduler.attempts import Attempt, State
 from jobcore.resources import ABSENT, NOTHING_KNOWN, UNKNOWN, Resources
@@ -31,8 +32,8 @@ _TERMINATIONS = {  # only IBM's LSF names them
     "MEMLIMIT": State.OUT_OF_MEMORY,
 }
 _CHANGES = {
-    adapter.RES_REQ: (r"Resource requirement changes to ?: *(.*?);?$", "{}"),
-    adapter.LIMIT: (r"Memory limit changes to ?: *(\d+) ?\(KB\)", "{}KB"),
+    RES_REQ: (r"Resource requirement changes to ?: *(.*?);?$", "{}"),
+    LIMIT: (r"Memory limit changes to ?: *(\d+) ?\(KB\)", "{}KB"),
     adapter.TASKS: (r"New minimal num of (?:processors|tasks) is ?: *(\d+)", "{}"),
 }
 _SIGNALLED = 128
@@ -58,7 +59,7 @@ def parse_bjobs(text: str, site: Site) -> Iterator[Attempt]:
         for at, event in entry.events:
             attempt = _after(attempt, at, event)
         if held.reservation_mib is ABSENT and (combined := _only(r"^ Combined: .*(rusage\[.*?\])", entry.text)):
-            held = _held({**entry.options, adapter.RES_REQ: combined}, site)  # its queue's default
+            held = _held({**entry.options, RES_REQ: combined}, site)  # its queue's default
         state = _STATES.get(status, State.UNKNOWN)
         yield replace(
             attempt,
@@ -121,10 +122,10 @@ def _options(submission: str, text: str) -> dict[str, str]:
     """Where bhist breaks a line at a space, that space is lost."""
     limit, minutes = shown_limit(text, "MEMLIMIT"), shown_limit(text, "RUNLIMIT")
     options = {
-        adapter.RES_REQ: _only(r", ?Requested ?Resources ?<(.*?)>(?=, ?[A-Z]|;\s*$)", submission),
+        RES_REQ: _only(r", ?Requested ?Resources ?<(.*?)>(?=, ?[A-Z]|;\s*$)", submission),
         adapter.TASKS: _only(r", ?(\d+) ?(?:Task\(s\)|Processors ?Requested)", submission),
-        adapter.LIMIT: f"{limit[0]:.3f}{limit[1][0]}B" if limit else None,
-        adapter.WALLTIME: str(round(minutes[0] * 60)) if minutes else None,
+        LIMIT: f"{limit[0]:.3f}{limit[1][0]}B" if limit else None,
+        WALLTIME: str(round(minutes[0] * 60)) if minutes else None,
     }
     return {name: value for name, value in options.items() if value}
 
@@ -134,7 +135,7 @@ def _changes(event: str) -> Iterator[tuple[str, str]]:
         if value := _only(pattern, event):
             yield name, form.format(value)
     if minutes := _only(r"[Rr]un limit changes to ?: *(\d+) ?\(minutes\)", event):
-        yield adapter.WALLTIME, str(int(minutes) * 60)
+        yield WALLTIME, str(int(minutes) * 60)
 
 
 def _held(options: dict[str, str], site: Site) -> Resources:

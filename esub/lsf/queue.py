@@ -14,7 +14,7 @@ from typing import Optional
 
 from esub.lsf import adapter
 from esub.lsf.configuration import is_ibm
-from esub.lsf.syntax.parm import HOST_LIMIT, RESET
+from esub.lsf.syntax.parm import HOST_LIMIT, LIMIT, RES_REQ, RESET
 from esub.lsf.syntax.resreq import parse_resreq, with_default_memory
 from esub.request import Unreadable
 from esub.scheduler.client import call
@@ -37,7 +37,7 @@ _FIELDS = {
 _STAGES = {"PEND": Stage.WAITING, "PSUSP": Stage.WAITING, "EXIT": Stage.REQUEUEABLE}
 _ANY_UNIT_MIB = 1024  # a bare number is written back in the unit in which it was read, with its decimals
 _MISCOUNTS = "this LSF miscounts a host's memory after a change to a reservation that has no duration"
-_OPTIONS = {adapter.RES_REQ: "-R", adapter.LIMIT: "-M", adapter.TASKS: "-n"}
+_OPTIONS = {RES_REQ: "-R", LIMIT: "-M", adapter.TASKS: "-n"}
 _PLACES = {"queue": "-q", "project": "-P", "app": "-app"}
 _SUBMITTED = re.compile(r"^(\w{3} \w{3} [ \d]\d \d\d:\d\d:\d\d(?: \d{4})?): *(?:\[\d+\] )?Submitted from host", re.M)
 _YEARS_BACK = 12  # within which a date falls on every weekday
@@ -64,7 +64,7 @@ class LsfQueue(Queue):
         return list(filter(None, map(parse_entry, _START.split(text))))
 
     def _read(self, job: Queued) -> adapter.LsfJob:
-        parm = {adapter.RES_REQ: job.memory, adapter.TASKS: str(job.cpus // _cores_per_task(job.memory) or 1)}
+        parm = {RES_REQ: job.memory, adapter.TASKS: str(job.cpus // _cores_per_task(job.memory) or 1)}
         if job.limit_per_host:
             parm[HOST_LIMIT] = "Y"
         return adapter.read_job(parm, self._site, "", {})
@@ -124,7 +124,7 @@ class LsfQueue(Queue):
         changes = adapter.modifications(read, wanted)
         changes.pop(adapter.MAX_TASKS, None)  # -n with one number sets both
         if number(new.limit_mib) is None and number(old.limit_mib) is not None:
-            changes[adapter.LIMIT] = RESET
+            changes[LIMIT] = RESET
         words = []
         for name, value in changes.items():
             words += [f"{_OPTIONS[name]}n"] if value is RESET else [_OPTIONS[name], str(value)]

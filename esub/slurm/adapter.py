@@ -1,4 +1,4 @@
-"""Between Slurm's job description, as job_submit.lua sends it, and the neutral request."""
+"""Translates between Slurm's job description, as job_submit.lua sends it, and the neutral request."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ from jobcore.site.model import Site
 from jobcore.units import ceil_div
 
 INFINITE = 0xFFFFFFFF
-_NO_VALUE = (0xFFFE, 0xFFFFFFFE)
+_NO_SHORT_VALUE, _NO_VALUE = 0xFFFE, 0xFFFFFFFE
 _SHORT_FIELDS = ("cpus_per_task", "pn_min_cpus", "ntasks_per_node", "ntasks_per_tres", "shared", "sockets_per_node")
 _GPU_NAME = re.compile(r"(?:gres[:/])?gpu\b")
-_TASK_CPUS = re.compile(r"((?:^|,)cpu[:=])\d+")
+TASK_CPUS = re.compile(r"((?:^|,)cpu[:=])\d+")
 _NAMES = frozenset(
     """name work_dir account default_account partition default_partition admin_comment features qos wckey mail_user
     reservation""".split()
@@ -49,8 +49,8 @@ def _number(description: Description, field: str) -> Optional[int]:
     if not (text.isascii() and text.isdigit()):
         raise Unreadable(f"{field} is not a number")
     value = int(text[:24])
-    unset = not field.startswith("min_mem") and value == _NO_VALUE[field not in _SHORT_FIELDS]
-    return None if unset else value
+    unset = _NO_SHORT_VALUE if field in _SHORT_FIELDS else _NO_VALUE
+    return None if value == unset and not field.startswith("min_mem") else value
 
 
 def _gpus(description: Description, field: str) -> Optional[int]:
@@ -68,41 +68,67 @@ class _Shape:
 
 
 def _shape(description: Description) -> _Shape:
+    """Work out a job's tasks, hosts and GPUs from whichever of them its description gives."""
     tasks, per_host = _number(description, "num_tasks"), _number(description, "ntasks_per_node")
-    least, most = _number(description, "min_nodes"), _number(description, "max_nodes")
-    in_job, on_host, on_socket, for_task = (_gpus(description, f"tres_per_{scope}") for scope in gres.SCOPES)
-    if on_socket and not on_host:
-        on_host = on_socket * (_number(description, "sockets_per_node") or 1)
-    per_gpu = _number(description, "ntasks_per_tres")
-    # Given only --ntasks-per-node, sbatch fills in the tasks of one host.
-    fills_one = tasks == 1 or (tasks is not None and tasks == per_host and (least or 1) == 1)
-    hosts: Amount = UNKNOWN
-    if most and (least or 1) == most:
-        hosts = most
-    elif fills_one or not (tasks or most or (least or 1) > 1 or (in_job or 1) > 1):
-        hosts = 1
+    least, per_gpu = _number(description, "min_nodes"), _number(description, "ntasks_per_tres")
+    in_job, on_host, for_task = _gpu_counts(description)
+    several_gpus = in_job is not None and in_job > 1
+    hosts = _hosts(tasks, per_host, least or 1, _number(description, "max_nodes"), several_gpus=several_gpus)
     gpus: Amount = in_job or (times(hosts, on_host) if on_host else ABSENT)
-    all_tasks = tasks or (times(gpus, per_gpu) if per_gpu else times(hosts, per_host or 1))
-    if not tasks and not per_gpu and not per_host and not least and (in_job or 1) > 1:
+    all_tasks: Amount
+    if tasks:
+        all_tasks = tasks
+    elif per_gpu:
+        all_tasks = times(gpus, per_gpu)
+    elif several_gpus and not (per_host or least):
         all_tasks = 1
-    if gpus is ABSENT and for_task:
-        gpus = times(all_tasks, for_task)
-    if gpus is ABSENT and tasks and per_gpu:
-        gpus = ceil_div(tasks, per_gpu)
-    least_hosts = max(least or 1, ceil_div(tasks or 1, per_host) if per_host else 1)
-    each = in_job or on_host or for_task or 0
+    else:
+        all_tasks = times(hosts, per_host or 1)
+    if gpus is ABSENT:
+        gpus = _gpus_from_tasks(all_tasks, for_task, per_gpu if tasks else None)
     return _Shape(
-        all_tasks if isinstance(all_tasks, int) else UNKNOWN,
-        hosts,
-        least_hosts,
-        gpus,
-        each,
-        bool(on_host and not in_job),
+        tasks=all_tasks if isinstance(all_tasks, int) else UNKNOWN,
+        hosts=hosts,
+        least_hosts=_least_hosts(tasks, per_host, least),
+        gpus=gpus,
+        gpus_each=in_job or on_host or for_task or 0,
+        gpus_per_host=bool(on_host) and not in_job,
     )
 
 
+def _gpu_counts(description: Description) -> tuple[Optional[int], Optional[int], Optional[int]]:
+    """Return the GPUs that are asked for the whole job, for each host and for each task."""
+    in_job, on_host, on_socket, for_task = [gres.count(description.get(f"tres_per_{scope}")) for scope in gres.SCOPES]
+    if on_socket and not on_host:
+        on_host = on_socket * (_number(description, "sockets_per_node") or 1)
+    return in_job, on_host, for_task
+
+
+def _hosts(
+    tasks: Optional[int], per_host: Optional[int], least: int, most: Optional[int], *, several_gpus: bool
+) -> Amount:
+    """Return the number of hosts, or UNKNOWN if Slurm is free to choose it."""
+    if least == most:
+        return least
+    # Given only --ntasks-per-node, sbatch fills in the tasks of one host.
+    if tasks == 1 or (tasks is not None and tasks == per_host and least == 1):
+        return 1
+    return UNKNOWN if tasks or most or least > 1 or several_gpus else 1
+
+
+def _least_hosts(tasks: Optional[int], per_host: Optional[int], least: Optional[int]) -> int:
+    return max(least or 1, ceil_div(tasks or 1, per_host) if per_host else 1)
+
+
+def _gpus_from_tasks(tasks: Amount, gpus_per_task: Optional[int], tasks_per_gpu: Optional[int]) -> Amount:
+    gpus = times(tasks, gpus_per_task) if gpus_per_task else ABSENT
+    if gpus is ABSENT and tasks_per_gpu and isinstance(tasks, int):
+        return ceil_div(tasks, tasks_per_gpu)
+    return gpus
+
+
 def _cpus(description: Description, shape: _Shape) -> tuple[Amount, Optional[str]]:
-    """The total, and why it cannot be changed."""
+    """Return the job's total of CPUs, with the reason if it cannot be changed."""
     if _number(description, "shared") == 0:
         return UNKNOWN, "it asks for whole nodes"
     if per_gpu := _gpus(description, "cpus_per_tres"):
@@ -118,7 +144,10 @@ def _cpus(description: Description, shape: _Shape) -> tuple[Amount, Optional[str
 
 
 def _memory(description: Description, shape: _Shape) -> tuple[str, Optional[int], MemoryBasis]:
-    """Which of the three kinds the user chose. A rewrite keeps it, since a change of kind can fail inside the job."""
+    """Return the field in which the user gave the memory, its value, and whether that is per GPU, CPU or host.
+
+    A rewrite keeps the field, since a change of it can fail inside the job.
+    """
     if per_gpu := _gpus(description, "mem_per_tres"):
         return "mem_per_tres", per_gpu, MemoryBasis("gpus", number(shape.gpus) or 0)
     if (per_cpu := _number(description, "min_mem_per_cpu")) is not None:
@@ -129,59 +158,53 @@ def _memory(description: Description, shape: _Shape) -> tuple[str, Optional[int]
     return "min_mem_per_node", per_host, MemoryBasis("host")
 
 
-def _total(each_mib: Optional[int], share: MemoryBasis, shape: Resources) -> Amount:
+def _total(each_mib: Optional[int], basis: MemoryBasis, shape: Resources) -> Amount:
     if not each_mib:
         return ABSENT if each_mib is None else UNLIMITED
-    return times(each_mib, share.parts(shape) or UNKNOWN)
+    return times(each_mib, basis.parts(shape) or UNKNOWN)
 
 
 @functools.lru_cache(maxsize=1024)
 def _read_amounts(
     amounts: tuple[tuple[str, str], ...], batch: bool
 ) -> tuple[_Shape, Resources, Notation, str, Optional[int]]:
-    """Cached, since the jobs of a sweep differ only in other things."""
+    """Read the numbers of a job description. This is cached, since the jobs of a sweep all have the same."""
     description = dict(amounts)
     shape = _shape(description)
     cpus, cpus_fixed = _cpus(description, shape)
-    field, each, share = _memory(description, shape)
+    field, each, basis = _memory(description, shape)
     minutes = _number(description, "time_limit")
-    walltime: Amount = ABSENT if minutes is None else UNLIMITED if minutes in (0, INFINITE) else minutes * 60
-    reservation = _total(each, share, Resources(cpus, hosts=shape.hosts))
+    walltime: Amount = ABSENT
+    if minutes is not None:
+        walltime = UNLIMITED if minutes in (0, INFINITE) else minutes * 60
+    reservation = _total(each, basis, Resources(cpus, hosts=shape.hosts))
     heterogeneous = _number(description, "het_job_offset") is not None
     fixed = [("cpus", cpus_fixed)] if cpus_fixed else []
     if heterogeneous:
         fixed += [(name, "it is part of a heterogeneous job") for name in ("cpus", "reservation_mib", "hosts")]
-    if (
-        description.get("req_nodes")
-        or not _number(description, "num_tasks")
-        or "ntasks_per_node" in _given(description)
-    ):
+    tasks_per_host = _number(description, "ntasks_per_node")
+    if description.get("req_nodes") or not _number(description, "num_tasks") or tasks_per_host:
         fixed.append(("hosts", "its tasks are laid out by node"))
-    if share.per == "gpus" and not share.count:
+    if basis.per == "gpus" and not basis.count:
         fixed.append(("reservation_mib", "its number of GPUs is open"))
     if reason := _why_gpus_are_fixed(description, heterogeneous):
         fixed.append(("gpus", reason))
     notation = Notation(
-        reservation=share,
+        reservation=basis,
         cpu_step=number(shape.tasks) or 1,
-        cpus_stated=bool(_given(description) & {"cpus_per_task", "ntasks_per_node"}) or shape.tasks != 1,
+        cpus_stated=bool(_number(description, "cpus_per_task") or tasks_per_host) or shape.tasks != 1,
         least_hosts=shape.least_hosts,
-        on_one_host=(_total(each, share, Resources(cpus)), ABSENT) if shape.hosts is UNKNOWN else None,
+        on_one_host=(_total(each, basis, Resources(cpus)), ABSENT) if shape.hosts is UNKNOWN else None,
         fixed=tuple(fixed),
         cpus_may_shrink=batch,  # srun asks for its CPUs again when it starts the step, and would fail
         gpus_each=shape.gpus_each,
         gpus_per_host=shape.gpus_per_host,
         cpus_per_gpu=cpus_fixed == _FOLLOW_GPUS and not heterogeneous,
-        tasks_per_host=_number(description, "ntasks_per_node"),
+        tasks_per_host=tasks_per_host,
     )
-    on_each = each if each and share.per == "host" and shape.hosts is UNKNOWN else ABSENT
-    return (
-        shape,
-        Resources(cpus, reservation, ABSENT, walltime, shape.hosts, on_each, shape.gpus),
-        notation,
-        field,
-        each,
-    )
+    on_each = each if each and basis.per == "host" and shape.hosts is UNKNOWN else ABSENT
+    resources = Resources(cpus, reservation, ABSENT, walltime, shape.hosts, on_each, shape.gpus)
+    return shape, resources, notation, field, each
 
 
 def _why_gpus_are_fixed(description: Description, heterogeneous: bool) -> Optional[str]:
@@ -196,11 +219,11 @@ def _why_gpus_are_fixed(description: Description, heterogeneous: bool) -> Option
 
 
 def read_job(description: Description, work: Work, site: Site) -> SlurmJob:
-    """Raises Unreadable for a count that is no number."""
+    """Read a job description. Raises Unreadable for a count that is no number."""
     batch = work.text is not None
     amounts = tuple([item for item in description.items() if item[0] not in _NAMES])
     read = _read_amounts if sum([len(value) for _, value in amounts]) <= _MAX_CACHED else _read_amounts.__wrapped__
-    shape, resources, form, field, each = read(amounts, batch)
+    shape, resources, notation, field, each = read(amounts, batch)
     heterogeneous = _number(description, "het_job_offset") is not None
     whole_nodes = "it asks for whole nodes" if _number(description, "shared") == 0 else None
     as_shared = read(tuple([item for item in amounts if item[0] != "shared"]), batch) if whole_nodes else None
@@ -209,7 +232,7 @@ def read_job(description: Description, work: Work, site: Site) -> SlurmJob:
         scheduler="slurm",
         resources=resources,
         work=work,
-        notation=form,
+        notation=notation,
         placement=read_placement(description, number(shape.hosts), site),
         project=description["account"][:4096] if "account" in description else None,
         interactive=not batch and not heterogeneous,
@@ -225,7 +248,7 @@ def read_job(description: Description, work: Work, site: Site) -> SlurmJob:
 
 
 def with_default_memory(job: SlurmJob, site: Site, queues: Optional[tuple[str, ...]] = None) -> Optional[SlurmJob]:
-    """The job as if it had asked for the default of its partition, or of `queues`. None if that is not one amount."""
+    """Return the job with the default memory of its partitions, or of `queues`. None if they have no common one."""
     by_partition = {entry.partition: entry for entry in site.slurm.config.default_memory} if site.slurm.config else {}
     defaults = [by_partition.get(name) for name in queues or job.request.placement.queues]
     distinct = {entry and replace(entry, partition="") for entry in defaults}
@@ -248,24 +271,12 @@ def with_default_memory(job: SlurmJob, site: Site, queues: Optional[tuple[str, .
     return replace(read, request=request)
 
 
-def _given(description: Description) -> set[str]:
-    return {field for field in ("cpus_per_task", "ntasks_per_node") if _number(description, field)}
-
-
 def modifications(job: SlurmJob, granted: Resources) -> dict[str, str]:
-    """The fields of the job description that change."""
+    """Return the fields of the job description that the grant changes."""
     asked, notation, description = job.request.resources, job.request.notation, job.description
     changes: dict[str, str] = {}
-    if granted.cpus != asked.cpus and isinstance(granted.cpus, int) and notation.cpus_per_gpu:
-        per_gpu = granted.cpus // (number(granted.gpus) or 1)
-        changes["cpus_per_tres"] = gres.with_count(description["cpus_per_tres"], per_gpu)
-    elif granted.cpus != asked.cpus and isinstance(granted.cpus, int):
-        # Slurm takes the largest of what these three imply, so all must change.
-        per_task = granted.cpus // notation.cpu_step
-        per_host = per_task * (_number(description, "ntasks_per_node") or 1)
-        changes.update(cpus_per_task=str(per_task), min_cpus=str(granted.cpus), pn_min_cpus=str(per_host))
-        if _TASK_CPUS.search(description.get("tres_per_task", "")):  # since 23.11
-            changes["tres_per_task"] = _TASK_CPUS.sub(rf"\g<1>{per_task}", description["tres_per_task"])
+    if granted.cpus != asked.cpus and isinstance(granted.cpus, int):
+        changes.update(_cpu_changes(job, granted.cpus, number(granted.gpus) or 1))
     if granted.hosts != asked.hosts:
         changes.update(min_nodes=str(granted.hosts), max_nodes=str(granted.hosts))
     if (gpus_each := notation.written_gpus(asked, granted)) != notation.gpus_each:
@@ -274,8 +285,8 @@ def modifications(job: SlurmJob, granted: Resources) -> dict[str, str]:
     total = granted.reservation_mib
     if isinstance(total, int) and total != _total(job.memory_each_mib, notation.reservation, granted):
         each = str(notation.reservation.each(total, granted))
-        gpu_form = re.sub(r"\d+$", each, description.get("mem_per_tres", ""))
-        changes[job.memory_field] = gpu_form if job.memory_field == "mem_per_tres" else each
+        per_gpu = re.sub(r"\d+$", each, description.get("mem_per_tres", ""))
+        changes[job.memory_field] = per_gpu if job.memory_field == "mem_per_tres" else each
     if granted.reservation_mib is UNKNOWN and granted.host_reservation_mib != asked.host_reservation_mib:
         changes[job.memory_field] = str(granted.host_reservation_mib)
     if granted.walltime_s != asked.walltime_s and isinstance(granted.walltime_s, int):
@@ -283,4 +294,17 @@ def modifications(job: SlurmJob, granted: Resources) -> dict[str, str]:
         changes["time_limit"] = str(minutes)
         if (_number(description, "time_min") or 0) > minutes:
             changes["time_min"] = str(minutes)
+    return changes
+
+
+def _cpu_changes(job: SlurmJob, cpus: int, gpus: int) -> dict[str, str]:
+    notation, description = job.request.notation, job.description
+    if notation.cpus_per_gpu:
+        return {"cpus_per_tres": gres.with_count(description["cpus_per_tres"], cpus // gpus)}
+    # Slurm takes the largest of what these three imply, so all must change.
+    per_task = cpus // notation.cpu_step
+    per_host = per_task * (_number(description, "ntasks_per_node") or 1)
+    changes = {"cpus_per_task": str(per_task), "min_cpus": str(cpus), "pn_min_cpus": str(per_host)}
+    if TASK_CPUS.search(description.get("tres_per_task", "")):  # since 23.11
+        changes["tres_per_task"] = TASK_CPUS.sub(rf"\g<1>{per_task}", description["tres_per_task"])
     return changes

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from esub.scheduler.messages import SubmitResult
-from esub.slurm.adapter import SlurmJob
+from esub.slurm.adapter import TASK_CPUS, SlurmJob
 from jobcore.resources import number
 from jobcore.units import ceil_div
 
@@ -20,40 +21,62 @@ _TRES_PER_TASK = "SLURM_TRES_PER_TASK"
 _SUFFIXES = {"host": "NODE", "cpus": "CPU", "gpus": "GPU"}
 
 
+class _Sizes(NamedTuple):
+    """What a job asked for and what it gets. Memory is per node, CPU or GPU, as the user gave it."""
+
+    asked_mib: int
+    granted_mib: int
+    asked_cpus: int
+    cpus: int
+    resizable: bool  # the steward may resize it while it waits
+
+
 def job_variables(
     job: SlurmJob, result: SubmitResult, changes: Mapping[str, str], inherited: Mapping[str, str], *, filtered: bool
 ) -> dict[str, str]:
-    """The variables to set on the job, with an empty value for each unneeded one that it would inherit.
+    """Return the variables to set on the job, with an empty value for each unneeded one that it would inherit.
 
     `inherited` is the submitter's environment, which may be another job's. `filtered` says that the submission came
     through cli_filter.
     """
-    asked, notation = job.memory_each_mib or 0, job.request.notation
-    granted = int(re.sub(r".*\D", "", changes.get(job.memory_field, str(asked))))
-    asked_cpus = number(job.request.resources.cpus) or 0
-    cpus = int(changes.get("min_cpus", asked_cpus))
-    fewer_cpus = cpus < asked_cpus
-    if fewer_cpus and notation.reservation.per == "cpus":  # what its request comes to for each of the CPUs that it has
-        asked = ceil_div(asked * asked_cpus, cpus)
-    taken = any(change.field == "cpus" and change.source for change in result.outcome.changes)
-    resizable = bool(asked and (taken or (result.record.context and result.record.context.resizable)))
-    limited = result.controls.own_memory and result.outcome.ceiling_mib and not result.controls.ceiling_asked
-    wanted = dict.fromkeys((RESIZED, ASKED, MEMORY_IS, RESTORE), "")
-    if filtered and (fewer_cpus or granted < asked):
-        wanted[RESIZED] = f"{asked}:{min(granted, asked)}:{changes['cpus_per_task'] if fewer_cpus else 0}"
-    if filtered and resizable:
-        wanted[ASKED] = str(asked)
-    if filtered and asked and (resizable or fewer_cpus):
-        wanted[MEMORY_IS] = _SUFFIXES[notation.reservation.per]
-    if limited and (granted < asked or resizable):
-        wanted[RESTORE] = "now" if granted < asked else "maybe"
-    variables = {name: value for name, value in wanted.items() if value or inherited.get(name)}
-    if (resizable or fewer_cpus) and asked_cpus > notation.cpu_step:
-        variables[CPUS] = f"{asked_cpus // notation.cpu_step}:{cpus // notation.cpu_step}"
-    elif inherited.get(ASKED) or inherited.get(RESIZED):  # one of which comes with it
+    sizes, step = _sizes(job, result, changes), job.request.notation.cpu_step
+    variables = {name: "" for name in (RESIZED, ASKED, MEMORY_IS, RESTORE) if inherited.get(name)}
+    if filtered:
+        variables.update(_for_cli_filter(job, sizes, changes))
+    if result.controls.own_memory and result.outcome.ceiling_mib and not result.controls.ceiling_asked:
+        if sizes.granted_mib < sizes.asked_mib:
+            variables[RESTORE] = "now"
+        elif sizes.resizable:
+            variables[RESTORE] = "maybe"
+    if (sizes.resizable or sizes.cpus < sizes.asked_cpus) and sizes.asked_cpus > step:
+        variables[CPUS] = f"{sizes.asked_cpus // step}:{sizes.cpus // step}"
+    elif inherited.get(ASKED) or inherited.get(RESIZED):  # a job that passes on CPUS passes on one of these too
         variables[CPUS] = ""
     # From 23.11 to 24.11.0 sbatch itself sets this one, and srun fails if it differs from SLURM_CPUS_PER_TASK.
     if "cpus_per_task" in changes and inherited.get(_TRES_PER_TASK):
-        stale = inherited[_TRES_PER_TASK]
-        variables[_TRES_PER_TASK] = re.sub(r"((?:^|,)cpu[:=])\d+", rf"\g<1>{changes['cpus_per_task']}", stale)
+        variables[_TRES_PER_TASK] = TASK_CPUS.sub(rf"\g<1>{changes['cpus_per_task']}", inherited[_TRES_PER_TASK])
+    return variables
+
+
+def _sizes(job: SlurmJob, result: SubmitResult, changes: Mapping[str, str]) -> _Sizes:
+    asked_mib, asked_cpus = job.memory_each_mib or 0, number(job.request.resources.cpus) or 0
+    granted_mib = int(re.sub(r".*\D", "", changes[job.memory_field])) if job.memory_field in changes else asked_mib
+    cpus = int(changes.get("min_cpus", asked_cpus))
+    if cpus < asked_cpus and job.request.notation.reservation.per == "cpus":
+        asked_mib = ceil_div(asked_mib * asked_cpus, cpus)  # its request, spread over the CPUs that it keeps
+    learned_cpus = any(change.field == "cpus" and change.source for change in result.outcome.changes)
+    resizable = learned_cpus or (result.record.context and result.record.context.resizable)
+    return _Sizes(asked_mib, granted_mib, asked_cpus, cpus, bool(asked_mib and resizable))
+
+
+def _for_cli_filter(job: SlurmJob, sizes: _Sizes, changes: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables by which cli_filter fits the job's own srun calls to its new size."""
+    variables, fewer_cpus = {}, sizes.cpus < sizes.asked_cpus
+    if fewer_cpus or sizes.granted_mib < sizes.asked_mib:
+        per_task = changes["cpus_per_task"] if fewer_cpus else 0
+        variables[RESIZED] = f"{sizes.asked_mib}:{min(sizes.granted_mib, sizes.asked_mib)}:{per_task}"
+    if sizes.resizable:
+        variables[ASKED] = str(sizes.asked_mib)
+    if sizes.asked_mib and (sizes.resizable or fewer_cpus):
+        variables[MEMORY_IS] = _SUFFIXES[job.request.notation.reservation.per]
     return variables

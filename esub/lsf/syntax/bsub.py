@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Optional
 
-from esub.lsf.adapter import ENV_VARS, LIMIT, MAX_TASKS, RES_REQ, TASKS, WALLTIME
-from esub.lsf.syntax.parm import COMMAND, GPU, Bare, Value
+from esub.lsf.adapter import ENV_VARS, MAX_TASKS, TASKS
+from esub.lsf.syntax.parm import COMMAND, GPU, LIMIT, RES_REQ, WALLTIME, Bare, Value
 from esub.request import Unreadable
 from esub.scheduler.directives import directive_words
 

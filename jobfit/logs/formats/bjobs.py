@@ -11,7 +11,7 @@ from typing import Optional
 
 from esub.lsf import adapter
 from esub.lsf.configuration import for_logs
-from esub.lsf.syntax.parm import COMMAND
+from esub.lsf.syntax.parm import COMMAND, RES_REQ
 from esub.request import Request, Unreadable
 from jobcore import codec
 from jobcore.records import Ending
@@ -141,7 +141,7 @@ def _request(row: Row, notation: CellFormat, site: Site) -> Request:
     if "span[" not in requirement and _hosts(row, notation) == 1:
         requirement += " span[hosts=1]"
     parm = {
-        **{adapter.RES_REQ: requirement, adapter.TASKS: str(slots), COMMAND: text("line")},
+        **{RES_REQ: requirement, adapter.TASKS: str(slots), COMMAND: text("line")},
         **{"LSB_SUB_QUEUE": text("queue"), "LSB_SUB_JOB_NAME": text("name"), "LSB_SUB_PROJECT_NAME": text("project")},
         **{"LSB_SUB_INTERACTIVE": text("interactive")[:1], "LSB_SUB_EXCLUSIVE": text("exclusive")[:1]},
     }

@@ -11,7 +11,7 @@ from typing import Optional
 
 from esub.lsf import adapter
 from esub.lsf.configuration import for_logs
-from esub.lsf.syntax.parm import COMMAND
+from esub.lsf.syntax.parm import COMMAND, RES_REQ
 from esub.request import Unreadable
 from jobcore.records import Ending
 from jobcore.site.model import Site
@@ -134,7 +134,7 @@ def _job(fields: list[str], site: Site, line: int) -> Entry:
     if host_count == 1 and slots > 1 and "span[" not in requirement:
         requirement += " span[hosts=1]" * ("rusage" in requirement and site.lsf.reserve_per == "host")
     parm = {
-        **{adapter.RES_REQ: requirement, adapter.TASKS: str(max(slots, 1)), COMMAND: command},
+        **{RES_REQ: requirement, adapter.TASKS: str(max(slots, 1)), COMMAND: command},
         **{"LSB_SUB_QUEUE": queue, "LSB_SUB_JOB_NAME": name, "LSB_SUB_PROJECT_NAME": project},
         **{
             "LSB_SUB_INTERACTIVE": "NY"[bool(options & _INTERACTIVE)],
