@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import collections
+import functools
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Optional
 
+from esub.lsf.configuration import for_logs
 from jobcore import codec
 from jobcore.errors import InputError
 from jobcore.masking import encodable
 from jobcore.site.model import Site
-from jobfit.logs import refusals
-from jobfit.logs.formats import bjobs, json_logs, plain, sacct, sacct_columns, snakemake, swf
+from jobfit.logs import diagnosis
+from jobfit.logs.formats import bjobs, json_logs, plain, sacct, swf
 from jobfit.logs.formats.lsb_acct import is_lsb_acct, read_lsb_acct
-from jobfit.logs.past_job import Entry, PastJob, Skipped
-from jobfit.logs.plausibility import Plausibility
+from jobfit.logs.formats.sacct_requests import Cluster
+from jobfit.logs.past_job import Entry, PastJob, Skipped, read_rows
 from jobfit.logs.tables.lines import Lines, open_lines
-from jobfit.logs.tables.table import Table, find_header
+from jobfit.logs.tables.table import Column, Table, find_header
 from jobfit.output import views
 
 MAX_LISTED, MAX_SHOWN = 1000, 20
@@ -31,10 +33,13 @@ _TABLES = {
     "sacct": sacct.NAMES,
     "bjobs": bjobs.NAMES,
     "nextflow": plain.NEXTFLOW_NAMES,
-    "snakemake": snakemake.NAMES,
+    "snakemake": plain.SNAKEMAKE_NAMES,
     "csv": plain.NAMES,
 }
-_PRINTED = ("sacct", "bjobs")  # by a scheduler, which quotes nothing
+_ROW_READERS = {"bjobs": bjobs.bjobs_job, "nextflow": plain.nextflow_job, "csv": plain.plain_job}
+_PRINTED = {"sacct": sacct.cells_of, "bjobs": bjobs.cells_of}  # by a scheduler, which quotes nothing
+REPEATED = "listed more than once"
+_OWN_IDS = ("sacct", "lsb.acct", "bjobs", "nextflow")  # formats whose ids are a scheduler's
 
 
 @dataclass
@@ -48,15 +53,15 @@ class Log:
     jobs: int = 0
     untimed: int = 0
     bad: int = 0
-    bad_rows: list[Skipped] = field(default_factory=list)  # the first ones
+    bad_rows: list[Skipped] = field(default_factory=list)  # the first MAX_LISTED
     skipped: collections.Counter[str] = field(default_factory=collections.Counter)
     needs_peak: bool = True
-    nodes: Collection[tuple[int, int]] = ()  # the CPUs and MiB of each kind, beyond those of the site file
+    nodes: Collection[tuple[int, int]] = ()  # the CPUs and MiB of each kind of node that the site file lacks
     period: tuple[float, float] = (-math.inf, math.inf)  # in which a job must have ended, if it has times
-    delimiter: str = ""  # where it is known
+    delimiter: str = ""  # empty unless it is known beforehand
     notes: list[str] = field(default_factory=list)  # on the whole file
     remarks: collections.Counter[str] = field(default_factory=collections.Counter)  # with the number of jobs
-    _plausibility: Plausibility = field(default_factory=Plausibility)
+    _plausibility: diagnosis.Plausibility = field(default_factory=diagnosis.Plausibility)
 
     def __iter__(self) -> Iterator[PastJob]:
         with open_lines(self.path) as lines:
@@ -68,7 +73,8 @@ class Log:
                 self.skipped[OUTSIDE] += 1
             elif isinstance(entry, PastJob):
                 self.jobs += 1
-                self.untimed += entry.ended is None
+                if entry.ended is None:
+                    self.untimed += 1
                 self._plausibility.add(entry)
                 for remark in entry.remarks:
                     self.remarks[remark] += 1
@@ -77,7 +83,8 @@ class Log:
                 self.skipped[entry.cause] += 1
             else:
                 self.bad += 1
-                self.bad_rows += [entry] if self.bad <= MAX_LISTED else []
+                if self.bad <= MAX_LISTED:
+                    self.bad_rows.append(entry)
                 if self.bad >= _HOPELESS and not (self.jobs or self.skipped[OUTSIDE]) and self.format != "sacct":
                     break
                 if self.bad > MAX_BAD + self.jobs + sum(self.skipped.values()):
@@ -93,20 +100,21 @@ class Log:
         table: Table
         if lines.is_json:
             self.format, table = json_logs.table_of(lines)
-            if lack := refusals.lack(self.format, table.columns, needs_peak=self.needs_peak, needs_state=True):
+            if lack := diagnosis.lack(self.format, table.columns, needs_peak=self.needs_peak, needs_state=True):
                 raise InputError(f"{self.path}: as json, {lack}")
         else:
             self.format = self.format or format_of(lines)
             if self.format not in _TABLES:
                 return (read_lsb_acct if self.format == "lsb.acct" else swf.read_swf)(lines, self.site)
             table = self._table(lines, self.format)
-        self.notes += filter(None, [refusals.lack_of_cpus(self.format, table.columns)])
+        if note := diagnosis.lack_of_cpus(self.format, table.columns):
+            self.notes.append(note)
         if self.format == "sacct":
-            return sacct.read_sacct(table, sacct.Cluster(self.site.slurm.config, self._node_sizes()))
+            return sacct.read_sacct(table, Cluster(self.site.slurm.config, self._node_sizes()))
         if self.format == "snakemake":
-            return snakemake.read_benchmark(table, self.site, self.path)
-        readers = {"nextflow": plain.read_nextflow, "bjobs": bjobs.read_bjobs, "csv": plain.read_plain}
-        return readers[self.format](table, self.site)
+            return read_rows(table, functools.partial(plain.snakemake_job, site=self.site, path=self.path))
+        site = for_logs(self.site) if self.format == "bjobs" else self.site
+        return read_rows(table, functools.partial(_ROW_READERS[self.format], site=site))
 
     def _node_sizes(self) -> set[tuple[int, int]]:
         stated = ((kind.slots, kind.memory_mib) for kind in self.site.server_types)
@@ -117,19 +125,20 @@ class Log:
         have = header.columns if header else {}
         # Whoever has sacct's own output can run it again, and get the State that tells the failed jobs.
         needs_state = header is None or header.separator.strip() in ("|", "")
-        lack = refusals.lack(kind, have, needs_peak=self.needs_peak, needs_state=needs_state)
+        lack = diagnosis.lack(kind, have, needs_peak=self.needs_peak, needs_state=needs_state)
         if header is None or lack:
-            other = refusals.other_form(lines, header.line if header and len(have) > 1 else None)
+            other = diagnosis.other_form(lines, header.line if header and len(have) > 1 else None)
             where = f"{self.path}:{header.line}" if header and not other else self.path
             raise InputError(f"{where}: {other or lack}")
         if kind == "csv":
             header, remark = plain.with_status(lines, header)
-            self.notes += filter(None, [remark])
-        cells = {"sacct": sacct_columns.cells_of, "bjobs": bjobs.cells_of}[kind](header) if kind in _PRINTED else None
+            if remark:
+                self.notes.append(remark)
+        cells = _PRINTED[kind](header) if kind in _PRINTED else None
         return Table(lines, header, dates=self.dates, free=("command", "name"), cells=cells)
 
     def warnings(self) -> list[str]:
-        """What the user should know before believing figures from this log. Bad rows are apart."""
+        """Return what the user should know before believing figures from this log, apart from its bad rows."""
         untimed = {"no times, so that they are taken as running one after another": self.untimed}
         counted = {**untimed, **self.remarks} if self.format != "snakemake" else self.remarks
         return [
@@ -179,7 +188,7 @@ def is_within(job: PastJob, period: tuple[float, float]) -> bool:
 
 
 def timed(jobs: Iterator[PastJob]) -> Iterator[tuple[PastJob, float, float, float]]:
-    """Each job with its submission, start and end. Those with no times follow each other."""
+    """Yield each job with its submission, start and end. Jobs with no times are put one after another."""
     clock = 1.0
     for job in jobs:
         if job.submitted is None or job.started is None or job.ended is None:
@@ -199,9 +208,7 @@ def format_of(lines: Lines) -> str:
     slurm, lsf, nextflow, benchmark, table = (header.columns if header else {} for header in headers.values())
     if lsf.keys() >= {"job", "status"} and "peak" not in slurm and ("peak" in lsf or "peak" not in table):
         return "bjobs"
-    if "job" in slurm and "peak" in slurm and slurm["peak"].unit is None and ("state" in slurm or _has_steps(lines)):
-        return "sacct"
-    if "job" in slurm and "peak" not in table:
+    if "job" in slurm and ("peak" not in table or _has_peaks_of_sacct(slurm, lines)):
         return "sacct"
     if "elapsed" in nextflow and nextflow.keys() & {"job", "hash", "native", "process"}:
         return "nextflow"
@@ -210,10 +217,54 @@ def format_of(lines: Lines) -> str:
     return "swf" if swf.is_swf(lines) and len(table) <= 2 else "csv"
 
 
-def _has_steps(lines: Lines) -> bool:
-    return any(re.search(r"\d\.(?:batch|extern)\b", line[:2000], re.I) for _, line in lines.head)
+def _has_peaks_of_sacct(columns: Mapping[str, Column], lines: Lines) -> bool:
+    """Return whether a table has a MaxRSS with no unit in its title, and either states or rows of steps."""
+    if "peak" not in columns or columns["peak"].unit is not None:
+        return False
+    return "state" in columns or any(re.search(r"\d\.(?:batch|extern)\b", line[:2000], re.I) for _, line in lines.head)
 
 
 def is_plain_log(lines: Lines) -> bool:
+    """Return whether a file is a table with a column of peak memory."""
     header = find_header(lines, plain.NAMES)
     return bool(header and "peak" in header.columns)
+
+
+def distinct_jobs(logs: Iterable[Log]) -> Iterator[PastJob]:
+    """Yield each job once, from logs that may overlap. A repeat counts among its log's skipped rows."""
+    seen: set[int] = set()
+    for log in logs:
+        alike = []  # rows of one file with no scheduler's id may be alike by chance, and so count only against the next
+        for job in log:
+            by_id = _key_by_id(job, log.format)
+            key = _key_by_figures(job, log.format) if by_id is None else by_id
+            if key in seen:
+                log.jobs -= 1
+                log.skipped[REPEATED] += 1
+                continue
+            if by_id is not None:
+                seen.add(by_id)
+            elif key is not None:
+                alike.append(key)
+            yield job
+        seen.update(alike)
+
+
+def _own_id(job: PastJob, kind: Optional[str]) -> str:
+    """Return a job's id, or "" if it is only a row's number or the number that Nextflow gives afresh in each run."""
+    is_number = job.job_id.startswith("line-") or (kind == "nextflow" and job.job_id == job.log_id)
+    return "" if is_number else job.job_id
+
+
+def _key_by_id(job: PastJob, kind: Optional[str]) -> Optional[int]:
+    """Return a key from a scheduler's id and the start, since ids come round again and a requeued job keeps its id."""
+    if kind not in _OWN_IDS or not _own_id(job, kind):
+        return None
+    return hash((job.job_id, job.user, (job.elapsed_s, job.peak_mib) if job.started is None else job.started))
+
+
+def _key_by_figures(job: PastJob, kind: Optional[str]) -> Optional[int]:
+    if not _own_id(job, kind) and job.started is None:
+        return None
+    figures = (job.submitted, job.started, job.elapsed_s, job.request.resources, job.peak_mib)
+    return hash((_own_id(job, kind), job.user, job.identity.digest, figures))

@@ -7,7 +7,7 @@ import csv
 import io
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Optional
@@ -49,7 +49,7 @@ class NodeList:
 
 
 def read(lines: Lines) -> Optional[NodeList]:
-    """The nodes that a scheduler lists, whether up or down. None, with no line used up, for any other file.
+    """Return the nodes that a scheduler lists, up or down. Return None, with no line used up, for any other file.
 
     Raises InputError, with the command that gives the right form, for a scheduler's list that lacks their sizes.
     """
@@ -69,7 +69,7 @@ def read(lines: Lines) -> Optional[NodeList]:
 
 
 def nodes_in(text: str, command: str) -> NodeList:
-    """The nodes in what `command`, such as SINFO or LSHOSTS, has printed. Raises InputError."""
+    """Return the nodes in what `command`, such as SINFO or LSHOSTS, has printed. Raises InputError."""
     found = read(Lines(Path(command), io.StringIO(text, newline=None)))
     if found is None:
         raise _refusal(command, "this is no list of nodes with a header", f"{SINFO} or {LSHOSTS}")
@@ -77,7 +77,7 @@ def nodes_in(text: str, command: str) -> NodeList:
 
 
 def is_total(name: str) -> bool:
-    """Whether this is the name of a spreadsheet's row of sums."""
+    """Return whether this is the name of a spreadsheet's row of sums."""
     return name.lower().rstrip(": ") in ("total", "totals", "sum", "subtotal", "grand total")
 
 
@@ -119,7 +119,7 @@ def _check_room(nodes: int, mentions: int = 0) -> None:
 
 
 def _gpus(gres: str) -> int:
-    """The GPUs in a text such as gpu:a100:2(S:0-1),gpu:v100:1,mps:200."""
+    """Count the GPUs in a text such as gpu:a100:2(S:0-1),gpu:v100:1,mps:200."""
     total = 0
     for part in re.sub(r"\([^()]*\)", "", gres).split(","):
         kind, *rest = part.strip().split(":")
@@ -131,7 +131,7 @@ def _gpus(gres: str) -> int:
 
 
 def _records(lines: Lines) -> Iterator[Line]:
-    """Each NodeName or Include with all its settings: slurm.conf goes on after a backslash, and scontrol indents."""
+    """Yield each NodeName or Include with its settings, which go on after a backslash or on indented lines."""
     start, parts, goes_on = 0, list[str](), False
     for number, line in lines:
         text = _FREE_TEXT.sub("", line.partition("#")[0]).rstrip(" \t,;")
@@ -209,19 +209,23 @@ class _Table:
 
     @property
     def is_from_sinfo(self) -> bool:
-        """A table that someone wrote may have the same titles, but gives its memory a unit."""
+        """Return whether sinfo printed the table. A person's table may have the same titles, but has units."""
         named = {key for key, title in zip(self.keys, self._titles) if title.isupper() or key in _SINFO_NAMES}
-        if not named & {*_SINFO_NAMES, *_SINFO_COUNTS, "partition"} or sum(map(bool, self.keys)) < 2:
+        if not named & {*_SINFO_NAMES, *_SINFO_COUNTS, "partition"} or len([key for key in self.keys if key]) < 2:
             return False
         if "memory" in self.keys:
             return not (self._separator and re.search("[a-z]", self._first.get("memory", ""), re.I))
         return len(named) > 1 and not any(re.match("(total|real)?(mem|ram)", key) for key in self.keys)
 
     def __iter__(self) -> Iterator[tuple[int, str]]:
-        """The rows, without a repeated header, or the line with which sinfo names a cluster."""
+        """Yield the rows, without a repeated header or the line with which sinfo names a cluster."""
         for number, line in self.lines:
             if number > self.number and line.strip(' \t|;,"') and line != self._header and line[:8] != "CLUSTER:":
                 yield number, line
+
+    def first_key(self, keys: Sequence[str]) -> str:
+        """Return the first of these columns that the table has, or an empty text."""
+        return next((key for key in keys if key in self.keys), "")
 
     def cells(self, line: str) -> dict[str, str]:
         cells, width = self._split(line), len(self.keys)
@@ -234,14 +238,16 @@ class _Table:
         return dict(reversed(list(zip(self.keys, cells))))
 
     def may_be_cut(self, key: str, cell: str) -> bool:
-        """Whether the cell fills a column of fixed width, at which sinfo cuts it with no sign."""
+        """Return whether the cell fills a column of fixed width, at which sinfo cuts it with no sign."""
         if self._separator or key not in self.keys or "  " not in self._header:
             return False
         title = list(re.finditer(r"\S+", self._header))[self.keys.index(key)]
         before, after = self._header[: title.start()], self._header[title.end() :]
         left, right = len(before) - len(before.rstrip()), len(after) - len(after.lstrip())
         is_right_aligned = self._header.startswith(" ")
-        padding = left - bool(before.strip()) if is_right_aligned else right - bool(after.strip())
+        padding, neighbour = (left, before) if is_right_aligned else (right, after)
+        if neighbour.strip():  # one space only parts the two columns
+            padding -= 1
         return len(cell) == len(title[0]) + padding
 
 
@@ -265,10 +271,7 @@ def _from_lshosts(table: _Table) -> NodeList:
 
 
 def _from_sinfo(table: _Table) -> NodeList:
-    name_key, count_key, cpus_key = (
-        next((key for key in keys if key in table.keys), "")
-        for keys in (_SINFO_NAMES, _SINFO_COUNTS[:2], ("cpus", "cpusaiot", "sct"))
-    )
+    name_key, count_key, cpus_key = map(table.first_key, (_SINFO_NAMES, _SINFO_COUNTS[:2], ("cpus", "cpusaiot", "sct")))
     needed = {"CPUs": cpus_key, "memory": "memory" in table.keys, "names": name_key or count_key}
     if lacking := [what for what, there in needed.items() if not there]:
         raise _refusal(f"{table.lines.path}:{table.number}", f"it lacks the nodes' {' and '.join(lacking)}", SINFO)
@@ -277,9 +280,8 @@ def _from_sinfo(table: _Table) -> NodeList:
     for number, line in table:
         with _reading(table.lines, number, SINFO):
             cells = table.cells(line)
-            if cells.get("state", "").lower().startswith(("futr", "future")) or cells.get(count_key) == "0":
-                continue
-            if is_total(cells.get(name_key, "")):
+            is_future = cells.get("state", "").lower().startswith(("futr", "future"))
+            if is_future or cells.get(count_key) == "0" or is_total(cells.get(name_key, "")):
                 continue
             names = _names(table, cells, name_key, count_key, len(nodes))
             node = _listed(table, cells, cpus_key, names)
@@ -287,8 +289,11 @@ def _from_sinfo(table: _Table) -> NodeList:
             for name in names:
                 if name not in nodes or (name in unequal and not is_least):
                     nodes[name] = node._replace(name=name)
-                    (unequal.add if is_least else unequal.discard)(name)
-            cut.update(names if table.may_be_cut("memory", cells["memory"]) else ())
+                    unequal.discard(name)
+                    if is_least:
+                        unequal.add(name)
+            if table.may_be_cut("memory", cells["memory"]):
+                cut.update(names)
             partitions.add(cells.get("partition", ""))
             mentions += len(names)
             _check_room(len(nodes), mentions)

@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
 from typing import NamedTuple, Optional, TypeVar, Union
 
-from esub.request import Request
+from esub.request import Request, Unreadable
 from esub.signature import digests, engines, imported
 from esub.signature.identify import Identity, plain_label, variant_of
 from esub.signature.walk import PILOT
 from jobcache.learning.cpu_profile import Profile
 from jobcore import codec
 from jobcore.records import Ending
-from jobfit.logs.tables.table import Column
-from jobfit.logs.tables.values import is_missing
+from jobfit.logs.tables.table import Column, Table
+from jobfit.logs.tables.values import CellFormat, is_missing
 
 T = TypeVar("T")
 UNFINISHED, NEVER_RAN = "not finished", "never started"
 SEVERAL_HOSTS = "ran on several hosts, and the log does not say what each of them held"
 _LARGEST_MIB, _LONGEST_S, _CLOCK_CHANGE_S = 1 << 30, 1 << 32, 3600
+_USUAL = CellFormat()
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.I)  # a workflow's run gives it to all its jobs
 # The names that portals and pilots give their jobs. The hooks would find the server or the worker in the script.
 _SESSION = re.compile(
@@ -47,11 +48,11 @@ class PastJob(NamedTuple):
     uid: Optional[int] = None
     name: str = ""  # shown for its signature. It may be the job's name, so it is never stored
     doubt: Optional[str] = None  # why its peak is too weak to learn from
-    steps: Optional[bool] = False  # whether it started steps, as in a Run
+    steps: Optional[bool] = False  # whether it started steps; None if unknown
     cpu_profile: Profile = ()  # on all its own CPUs. From a log it is one level, the mean
     log_id: str = ""  # where the log numbers its rows apart from the scheduler
     shows: frozenset[str] = frozenset()  # keys of `match` for which the log would have a value if the job had one
-    arguments: str = ""  # of a script that only its name is known by. The hooks tell its jobs apart by them
+    arguments: str = ""  # of a script that is known only by its name. The hooks tell its jobs apart by them
     remarks: tuple[str, ...] = ()  # what the user should be warned of
 
 
@@ -69,18 +70,18 @@ Entry = Union[PastJob, Skipped]
 class Row:
     """One row of a table. An error in reading a cell names its column."""
 
-    def __init__(self, cells: Mapping[str, str], columns: Mapping[str, Column]) -> None:
-        self._cells, self._columns = cells, columns
+    def __init__(self, cells: Mapping[str, str], columns: Mapping[str, Column], notation: CellFormat = _USUAL) -> None:
+        self._cells, self._columns, self.notation = cells, columns, notation
 
     def text(self, key: str) -> str:
         return self._cells.get(key, "")
 
     def shown(self, keys: Mapping[str, str]) -> frozenset[str]:
-        """For a PastJob. `keys` gives the column for each key of `match`."""
+        """Return a PastJob's `shows`: the keys of `match` whose column, as `keys` gives it, is in the table."""
         return frozenset([key for key, column in keys.items() if column in self._columns])
 
     def read(self, key: str, reader: Callable[[str], T]) -> Optional[T]:
-        """Parse a cell with `reader`. None if the cell is absent, empty or marked as missing."""
+        """Parse a cell with `reader`. Return None if the cell is absent, empty or marked as missing."""
         text = self._cells.get(key)
         if not text or is_missing(text):
             return None
@@ -95,11 +96,38 @@ class Row:
             return None
         return self.read(key, lambda text: reader(text, self._columns[key].unit or unit))
 
+    def count(self, key: str) -> Optional[int]:
+        return self.read(key, self.notation.count)
+
+    def mib(self, key: str, unit: Optional[str]) -> Optional[float]:
+        return self.measure(key, self.notation.mib, unit)
+
+    def seconds(self, key: str, unit: str = "s") -> Optional[float]:
+        return self.measure(key, self.notation.seconds, unit)
+
+    def time(self, key: str) -> Optional[float]:
+        return self.measure(key, self.notation.time, None)
+
+    def times(self) -> tuple[Optional[float], Optional[float], Optional[float]]:
+        return self.time("submit"), self.time("start"), self.time("end")
+
+
+def read_rows(table: Table, read_row: Callable[[Row, int], Entry]) -> Iterator[Entry]:
+    """Yield what `read_row` makes of each row and its line number, and a `Skipped` for each row that is bad."""
+    for line, cells in table:
+        if isinstance(cells, str):
+            yield Skipped(line, cells)
+            continue
+        try:
+            yield read_row(Row(cells, table.columns, table.notation), line)
+        except (ValueError, Unreadable) as error:
+            yield Skipped(line, str(error))
+
 
 def timing(
     submitted: Optional[float], started: Optional[float], ended: Optional[float], elapsed_s: Optional[float]
 ) -> tuple[float, Optional[float], Optional[float], Optional[float]]:
-    """Elapsed time, submission, start and end, each worked out from the others if it is missing."""
+    """Return the elapsed time, submission, start and end, each worked out from the others if it is missing."""
     if started is not None and ended is not None and 0 < started - ended <= _CLOCK_CHANGE_S:
         ended = _after_clock_change(started, ended, elapsed_s)
     if elapsed_s is None:
@@ -118,39 +146,40 @@ def timing(
 
 
 def _after_clock_change(started: float, ended: float, elapsed_s: Optional[float]) -> float:
-    """An end that lies before its start, if that is because the clocks were put back between the two."""
+    """Correct an end that lies before its start because the clocks were put back between the two."""
     if elapsed_s is not None and abs(started + elapsed_s - ended - _CLOCK_CHANGE_S) < 120:  # in whatever zone
         return ended + _CLOCK_CHANGE_S
     return datetime.fromtimestamp(ended).replace(fold=1).timestamp()
 
 
 def checked_mib(mib: Optional[float]) -> Optional[float]:
-    """The size, or None for 0, which logs write for "not measured" and "not asked". Raises ValueError over 1 PiB."""
+    """Return a size, or None for 0, which logs write for "not measured". Raises ValueError over 1 PiB."""
     if mib and mib > _LARGEST_MIB:
         raise ValueError("it has a size of over 1 PiB; check the unit")
     return mib or None
 
 
 def steady_profile(cpu_s: Optional[float], elapsed_s: float) -> Profile:
-    """The CPU profile of a job of which only the CPU time is known. Logs write 0 or less for "not measured"."""
+    """Return the CPU profile of a job of which only the CPU time is known. Logs write 0 or less for none."""
     return ((cpu_s / elapsed_s, elapsed_s),) if cpu_s and cpu_s > 0 and elapsed_s > 0 else ()
 
 
 def by_command(request: Request) -> Identity:
-    """The identity of a job whose command is in the log."""
+    """Return the identity of a job whose command is in the log."""
     identity = imported.without_files(request.work)
     return codec.changed(identity, digest=imported.of_command(identity), inputs=())
 
 
+@functools.lru_cache(maxsize=4096)
 def by_step(name: str) -> Identity:
-    """The identity of a Nextflow task, from the name of its step."""
+    """Return the identity of a Nextflow task, from the name of its step."""
     step = name.replace(":", "_")
     digest, label, family = imported.of_step(step), plain_label(f"nextflow {step}"), imported.family_of_step(name)
     return Identity(digest, label, ("nextflow",), step=step, family=family, portable=digest, in_workflow=True)
 
 
 def by_rule(rule: str, directory: str, wildcards: str) -> Identity:
-    """The identity of a Snakemake job, from its rule."""
+    """Return the identity of a Snakemake job, from its rule."""
     return Identity(
         imported.of_rule(rule, directory),
         plain_label(f"snakemake {rule}"),
@@ -164,7 +193,7 @@ def by_rule(rule: str, directory: str, wildcards: str) -> Identity:
 
 @functools.lru_cache(maxsize=4096)
 def by_name(name: str, directory: str) -> Identity:
-    """The identity of a job of which only the name and directory are known.
+    """Return the identity of a job of which only the name and directory are known.
 
     The name is stored only if it is a script's, as Slurm's default name is.
     """

@@ -1,4 +1,4 @@
-"""Asks a running scheduler for its past jobs, its nodes and its settings, so that `replay --from` needs no file."""
+"""Describes what a scheduler says of its cluster, in the same terms for LSF and Slurm."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Cluster:
     site: Site  # with the scheduler's settings in it
     logs: Sequence[Log]
     node: Node  # of the kind that has most of the CPUs
-    queue_nodes: Mapping[str, Node] = field(default_factory=dict)  # likewise in each queue
+    queue_nodes: Mapping[str, Node] = field(default_factory=dict)  # the usual node of each queue
     notes: Sequence[str] = ()  # what its settings mean for the figures
 
 
@@ -32,7 +32,7 @@ class Nodes:
     """A scheduler's nodes. Each is of the class that says how its scheduler shares it out."""
 
     usual: Node  # of the kind that has most of the CPUs
-    of_queue: Mapping[str, Node] = field(default_factory=dict)  # likewise in each queue
+    of_queue: Mapping[str, Node] = field(default_factory=dict)  # the usual node of each queue
     sizes: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # the CPUs and MiB of each, by its short name
 
     def of(self, host: str, queue: Optional[str]) -> Node:
@@ -47,6 +47,6 @@ def short_name(host: str) -> str:
 
 
 def main_kind(nodes: Iterable[tuple[int, int]]) -> tuple[int, int]:
-    """The CPUs and MiB of the kind of node that has most of the CPUs."""
+    """Return the CPUs and MiB of the kind of node that has most of the CPUs."""
     counts = collections.Counter(nodes)
     return max(counts, key=lambda kind: (kind[0] * counts[kind], kind))

@@ -18,17 +18,17 @@ from jobcore.errors import JobfitError
 from jobcore.site.model import Site
 from jobfit.logs import node_lists
 from jobfit.logs.asking.cluster import Cluster, Nodes, main_kind, short_name
+from jobfit.logs.diagnosis import PAGE_CACHE
 from jobfit.logs.formats.lsb_acct import read_lsb_acct
 from jobfit.logs.log import Log
 from jobfit.logs.past_job import PastJob
-from jobfit.logs.plausibility import PAGE_CACHE
 from jobfit.logs.tables.lines import open_lines
 
 _ELSEWHERE = "run this on the management host as LSF's administrator, or give a copy of lsb.acct as a FILE"
 
 
 def ask(site: Site, since: float, until: float) -> Cluster:
-    """Raises JobfitError, with the remedy."""
+    """Return LSF's settings, its nodes and its logs for the period. Raises JobfitError, with the remedy."""
     site, conf = _configured(site)
     name, nodes = _cluster_name(), ask_nodes(site)
     if limits := ask_cluster():
@@ -41,7 +41,7 @@ def ask(site: Site, since: float, until: float) -> Cluster:
             Log(file, site, format="lsb.acct", period=(since, until)) for file in _accounting_files(conf, name, since)
         ],
         node=nodes.usual,
-        notes=[f"LSF has LSB_CGROUP_MEM_INCLUDE_CACHE=Y: {PAGE_CACHE}"] * counts_cache,
+        notes=[f"LSF has LSB_CGROUP_MEM_INCLUDE_CACHE=Y: {PAGE_CACHE}"] if counts_cache else [],
     )
 
 
@@ -56,10 +56,7 @@ def ask_nodes(site: Site) -> Nodes:
 
 
 def accounted_jobs(site: Site, since: float, uid: Optional[int]) -> Iterator[PastJob]:
-    """Yield the jobs of one user, or of all, from those of LSF's logs that reach into the period.
-
-    Raises JobfitError, with the remedy.
-    """
+    """Yield the jobs of one user, or of all, from the logs that reach into the period. Raises JobfitError."""
     site, conf = _configured(site)
     for file in _accounting_files(conf, _cluster_name(), since):
         with open_lines(file) as lines:
@@ -84,7 +81,7 @@ def _cluster_name() -> str:
 
 
 def _accounting_files(conf: Mapping[str, str], cluster: str, since: float) -> list[Path]:
-    """lsb.acct and its archives, as far as they were written to in the period."""
+    """Return lsb.acct and its archives, as far as they were written to in the period."""
     shared = Path(conf["LSB_SHAREDIR"])
     # Volclava has no directory for the cluster.
     directory = shared / "logdir" if os.path.isdir(shared / "logdir") else shared / cluster / "logdir"

@@ -1,4 +1,4 @@
-"""Asks scontrol, sinfo and sacct."""
+"""Asks scontrol, sinfo and sacct for a cluster's settings, nodes and past jobs."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ from jobcore.errors import JobfitError
 from jobcore.schedulers import slurm_commands
 from jobcore.site.model import Site
 from jobfit.logs.asking.cluster import Cluster, Nodes, main_kind, short_name
+from jobfit.logs.diagnosis import PAGE_CACHE
 from jobfit.logs.formats import sacct
 from jobfit.logs.log import Log
 from jobfit.logs.past_job import PastJob
-from jobfit.logs.plausibility import PAGE_CACHE
 from jobfit.logs.tables.lines import Lines
 
 _FIELDS = (*sacct.FORMAT.split(","), "TRESUsageInTot", "Constraints", "WCKey", "Exclusive")
@@ -34,7 +34,7 @@ _SLICE_S = 86400  # sacct holds a whole answer in memory, and slurmdbd refuses a
 
 
 def ask(site: Site, since: float, until: float) -> Cluster:
-    """Raises JobfitError, with the remedy."""
+    """Return Slurm's settings, its nodes and its log for the period. Raises JobfitError, with the remedy."""
     shown, partitions = _configuration(site)
     settings = parse_settings(shown)
     if "slurmdbd" not in settings.get("AccountingStorageType", ""):
@@ -43,9 +43,9 @@ def ask(site: Site, since: float, until: float) -> Cluster:
         raise JobfitError("this Slurm measures no job's memory (JobAcctGatherType); run jobfit in shadow mode instead")
     site = replace(site, slurm=replace(site.slurm, config=parse_config(shown, partitions)))
     nodes = _nodes(site, settings, partitions)
-    known = _output(site, "sacct", "--helpformat").split()
+    offered = _output(site, "sacct", "--helpformat").split()
     log = _Accounting(Path("sacct"), site, format="sacct", nodes=set(nodes.sizes.values()), period=(since, until))
-    log.fields = ",".join(name for name in _FIELDS if name in known)
+    log.fields = ",".join(name for name in _FIELDS if name in offered)
     return Cluster(
         name=settings.get("ClusterName", ""),
         site=site,
@@ -73,7 +73,7 @@ def _command(site: Site, program: str, *arguments: str) -> list[str]:
 
 
 def _environment() -> dict[str, str]:
-    """Without the variables by which a user changes what the commands print."""
+    """Return the environment without the variables by which a user changes what Slurm's commands print."""
     own = ("SACCT_", "SINFO_", "SCONTROL_")
     return {
         **{name: value for name, value in os.environ.items() if not name.startswith(own)},
@@ -116,7 +116,7 @@ def _nodes(site: Site, settings: Mapping[str, str], partitions: str) -> Nodes:
 
 
 def _sizes(site: Site) -> dict[str, dict[str, tuple[int, int]]]:
-    """The CPUs and MiB of each node, by partition."""
+    """Return the CPUs and MiB of each node, by partition."""
     nodes = collections.defaultdict[str, dict[str, tuple[int, int]]](dict)
     for line in _output(site, "sinfo", "--all", "--Node", "--noheader", "--format=%R %N %c %m").splitlines():
         if len(words := line.split()) == 4 and words[2].isdecimal() and words[3].isdecimal() and int(words[2]):
@@ -130,11 +130,8 @@ def _kind_of_node(settings: Mapping[str, str], partition: Mapping[str, str]) -> 
     if settings.get("SelectType", "").endswith("linear") or partition.get("OverSubscribe") == "EXCLUSIVE":
         return UnsharedNode
     own = partition.get("SelectTypeParameters", "NONE")
-    return (
-        Node
-        if "MEMORY" in (settings.get("SelectTypeParameters", "") if own == "NONE" else own).upper()
-        else CpuOnlyNode
-    )
+    parameters = settings.get("SelectTypeParameters", "") if own == "NONE" else own
+    return Node if "MEMORY" in parameters.upper() else CpuOnlyNode
 
 
 def _notes(settings: Mapping[str, str], site: Site) -> Iterator[str]:
@@ -142,10 +139,8 @@ def _notes(settings: Mapping[str, str], site: Site) -> Iterator[str]:
         yield "Slurm gives every job whole nodes (select/linear), so a smaller request frees nothing"
     elif kind is CpuOnlyNode:
         yield "Slurm does not set memory aside (SelectTypeParameters), so only fewer CPUs count as a saving"
-    if (
-        "cgroup" in settings["JobAcctGatherType"]
-        and "no_file_cache" not in settings.get("JobAcctGatherParams", "").lower()
-    ):
+    counts_cache = "no_file_cache" not in settings.get("JobAcctGatherParams", "").lower()
+    if "cgroup" in settings["JobAcctGatherType"] and counts_cache:
         yield f"Slurm takes MaxRSS from cgroups: {PAGE_CACHE}"
     if "jobs" in settings.get("PrivateData", "") and os.geteuid():
         yield "Slurm keeps jobs private (PrivateData), so unless you are its operator these are only your own"

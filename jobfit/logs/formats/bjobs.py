@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 import time
-from collections.abc import Iterator
 from datetime import datetime
 from typing import Optional
 
 from esub.lsf import adapter
-from esub.lsf.configuration import for_logs
 from esub.lsf.syntax.parm import COMMAND, RES_REQ
-from esub.request import Request, Unreadable
+from esub.request import Request
 from jobcore import codec
 from jobcore.records import Ending
 from jobcore.site.model import Site
@@ -30,7 +29,7 @@ from jobfit.logs.past_job import (
     steady_profile,
     timing,
 )
-from jobfit.logs.tables.table import Header, Table
+from jobfit.logs.tables.table import Header
 from jobfit.logs.tables.unquoted import Cell
 from jobfit.logs.tables.values import CellFormat
 
@@ -69,23 +68,13 @@ _DAY_S = 86400
 
 
 def cells_of(header: Header) -> list[Cell]:
-    """What each column may hold, by which a row is divided when users' text has the delimiter in it."""
+    """Return what each column may hold, by which a row is divided when users' text has the delimiter in it."""
     titles = [re.sub(r"[\W_]", "", title.lower()) for title in header.titles]
-    return [Cell(title in _FREE, _STARTS.get(title), "[]" * title.endswith("resreq")) for title in titles]
-
-
-def read_bjobs(table: Table, site: Site) -> Iterator[Entry]:
-    """Yield each finished job, and a `Skipped` for every other row."""
-    site = for_logs(site)
-    for line, cells in table:
-        try:
-            yield Skipped(line, cells) if isinstance(cells, str) else _job(Row(cells, table.columns), table, site, line)
-        except (ValueError, Unreadable) as error:
-            yield Skipped(line, str(error))
+    return [Cell(title in _FREE, _STARTS.get(title), "[]" if title.endswith("resreq") else "") for title in titles]
 
 
 def _time(notation: CellFormat, text: str) -> float:
-    """LSF leaves out the year, so such a date is the latest that is not yet to come."""
+    """Parse one of LSF's times. A date with no year is taken as the latest that is not in the future."""
     text = _ESTIMATE.sub("", text)
     if not _NO_YEAR.fullmatch(text):
         return notation.time(text)
@@ -96,49 +85,63 @@ def _time(notation: CellFormat, text: str) -> float:
     return moment if moment < time.time() + _DAY_S else notation.time(f"{text} {year - 1}")
 
 
-def _job(row: Row, table: Table, site: Site, line: int) -> Entry:
-    status, notation = row.text("status").upper(), table.notation
+def bjobs_job(row: Row, line: int, site: Site) -> Entry:
+    """Read a row of bjobs, for a site that `for_logs` has prepared."""
+    status = row.text("status").upper()
     if status in _UNFINISHED:
         return Skipped(line, UNFINISHED, bad=False)
     if status not in ("DONE", "EXIT"):
         raise ValueError(f'"{status[:40]}" is not a status of an LSF job')
-    submitted, started, ended = (
-        row.read(key, lambda text: _time(notation, text)) for key in ("submit", "start", "end")
-    )
+    read_time = functools.partial(_time, row.notation)
+    submitted, started, ended = (row.read(key, read_time) for key in ("submit", "start", "end"))
     if started is None and row.text("start") and status == "EXIT":
         return Skipped(line, NEVER_RAN, bad=False)
-    times = timing(submitted, started, ended, row.measure("elapsed", notation.seconds, "s"))
-    reason = re.search(r"memlimit|memory|run(?= ?(?:time )?limit)", row.text("reason").lower())
-    ending = Ending.COMPLETED if status == "DONE" else _REASONS[reason[0]] if reason else Ending.FAILED
-    request, element = _request(row, notation, site), re.search(r"\[\d+\]$", row.text("name"))
-    index = element[0] if element else f"[{row.text('index')}]" if row.read("index", notation.count) else ""
+    times = timing(submitted, started, ended, row.seconds("elapsed"))
+    request, index = _request(row, site), _index(row)
     name = row.text("name").removesuffix(index)
     identity = by_command(request) if request.work.text else by_name(name, request.work.cwd)
     return PastJob(
-        *(row.text("job").removesuffix(index) + index, row.text("user"), request, identity, ending),
-        *(checked_mib(row.measure("peak", notation.mib, site.lsf.unit.lower())), *times),
+        row.text("job").removesuffix(index) + index,
+        row.text("user"),
+        request,
+        identity,
+        Ending.COMPLETED if status == "DONE" else _failure(row),
+        checked_mib(row.mib("peak", site.lsf.unit.lower())),
+        *times,
         name="" if request.work.text else name,
-        doubt=SEVERAL_HOSTS if max(_hosts(row, notation), request.notation.least_hosts) > 1 else None,
-        cpu_profile=steady_profile(row.measure("cpu_time", notation.seconds, "s"), times[0]),
+        doubt=SEVERAL_HOSTS if max(_hosts(row), request.notation.least_hosts) > 1 else None,
+        cpu_profile=steady_profile(row.seconds("cpu_time"), times[0]),
     )
 
 
-def _hosts(row: Row, notation: CellFormat) -> int:
+def _failure(row: Row) -> Ending:
+    reason = re.search(r"memlimit|memory|run(?= ?(?:time )?limit)", row.text("reason").lower())
+    return _REASONS[reason[0]] if reason else Ending.FAILED
+
+
+def _index(row: Row) -> str:
+    """Return an array element's index in brackets, or "" for any other job."""
+    if element := re.search(r"\[\d+\]$", row.text("name")):
+        return element[0]
+    return f"[{row.text('index')}]" if row.count("index") else ""
+
+
+def _hosts(row: Row) -> int:
     """Return how many hosts the job ran on, or 1 if no column says. exec_host is written like 4*node1:4*node2."""
     named = {host.rpartition("*")[2] for host in row.text("host_list").split(":")}
-    return row.read("hosts", notation.count) or len(named)
+    return row.count("hosts") or len(named)
 
 
-def _request(row: Row, notation: CellFormat, site: Site) -> Request:
+def _request(row: Row, site: Site) -> Request:
     def text(key: str) -> str:
         return row.read(key, str) or ""
 
     def mib(key: str) -> Optional[int]:
-        size = checked_mib(row.measure(key, notation.mib, site.lsf.unit.lower()))
+        size = checked_mib(row.mib(key, site.lsf.unit.lower()))
         return math.ceil(size) if size else None
 
-    requirement, slots = text("requirement"), row.read("cpus", notation.count) or 1
-    if "span[" not in requirement and _hosts(row, notation) == 1:
+    requirement, slots = text("requirement"), row.count("cpus") or 1
+    if "span[" not in requirement and _hosts(row) == 1:
         requirement += " span[hosts=1]"
     parm = {
         **{RES_REQ: requirement, adapter.TASKS: str(slots), COMMAND: text("line")},
@@ -148,7 +151,7 @@ def _request(row: Row, notation: CellFormat, site: Site) -> Request:
     request = adapter.read_job(
         {key: value for key, value in parm.items() if value}, site, text("directory"), {}
     ).request
-    hosts = max(_hosts(row, notation), request.notation.least_hosts)
+    hosts = max(_hosts(row), request.notation.least_hosts)
     # bjobs shows the limit as it was typed.
     amounts = {"limit_mib": (mib("limit") or 0) * {"task": slots, "host": hosts}.get(site.lsf.limit_per, 1)}
     # LSF's own MEM is the use, in Mbytes or the like. A size that is written otherwise is somebody's request.

@@ -40,7 +40,7 @@ _CUT_SHORT = "the record is cut short"
 
 
 def is_lsb_acct(lines: Lines) -> bool:
-    """Whether one of the file's first lines looks like a record of lsb.acct."""
+    """Return whether one of the file's first lines looks like a record of lsb.acct."""
     return any(_RECORD.match(line.lstrip()) for _, line in lines.head[:30])
 
 
@@ -75,7 +75,9 @@ def _records(lines: Lines) -> Iterator[tuple[int, str]]:
         if parts and (not quotes % 2 or _RECORD.match(line) or len(parts) > _LINES_OF_A_RECORD or size > MAX_LINE):
             yield first, "\n".join(parts).strip()
             parts, quotes, size = [], 0, 0
-        first, quotes = first if parts else number, quotes + line.count('"')
+        if not parts:
+            first = number
+        quotes += line.count('"')
         parts.append(line)
         size += len(line)
     yield first, "\n".join(parts).strip()
@@ -108,15 +110,28 @@ def _home(user: str) -> str:
 
 
 def _effective(tail: list[str]) -> Optional[str]:
-    """effectiveResReq, which also has what the queue or the profile reserves. Lists of any length come before it."""
+    """Find effectiveResReq, which includes what the queue or profile reserves. Lists of any length come before it."""
     return next((field for field in reversed(tail) if _RESERVES.match(field)), None)
+
+
+def _on_one_host(requirement: str, site: Site) -> str:
+    """Return the requirement of a job that ran on one host, with that span where it decides the reservation."""
+    if "span[" not in requirement and "rusage" in requirement and site.lsf.reserve_per == "host":
+        return f"{requirement} span[hosts=1]"
+    return requirement
+
+
+def _ending(status: int, wait_status: int, reason: str) -> Ending:
+    if status & _DONE:
+        return Ending.COMPLETED
+    return _REASONS.get(reason, Ending.SIGNALLED if wait_status & 0x807F else Ending.FAILED)
 
 
 def _job(fields: list[str], site: Site, line: int) -> Entry:
     ibm = "." in fields[1]
     ended, job, uid, options, slots, submitted, started = (_integer(fields, at) for at in (2, 3, 4, 5, 6, 7, 10))
     user, queue, requirement = (fields[at] for at in (11, 12, 13))
-    at = 17 + (not ibm and bool(options & _VOLCLAVA_POST_EXEC))
+    at = 18 if not ibm and options & _VOLCLAVA_POST_EXEC else 17
     cwd, at = fields[at], at + 5
     at += 1 + max(_integer(fields, at), 0)  # past the hosts that it asked for
     hosts = fields[at + 1 : at + 1 + max(_integer(fields, at), 0)]
@@ -124,32 +139,36 @@ def _job(fields: list[str], site: Site, line: int) -> Entry:
     status, name, command = _integer(fields, at), fields[at + 2], fields[at + 3]
     cpu_s = _seconds(fields, at + 4) + _seconds(fields, at + 5)
     largest_process_kib, at = _integer(fields, at + 6), at + 23  # its rusage has 19 numbers
-    project, wait_status, at = fields[at + 1], _integer(fields, at + 2), at + 5 + ibm
+    project, wait_status, at = fields[at + 1], _integer(fields, at + 2), at + (6 if ibm else 5)
     index, peak_kib = _integer(fields, at), _integer(fields, at + 1)
     _integer(fields, at + 2)  # a record that ends with its peak may have lost digits of it
     if started <= 0:
         return Skipped(line, NEVER_RAN, bad=False)
-    requirement = _effective(fields[at + 2 :]) or requirement if ibm else requirement
+    if ibm:
+        requirement = _effective(fields[at + 2 :]) or requirement
     host_count = len({host.rpartition("*")[2] for host in hosts})
-    if host_count == 1 and slots > 1 and "span[" not in requirement:
-        requirement += " span[hosts=1]" * ("rusage" in requirement and site.lsf.reserve_per == "host")
+    if host_count == 1 and slots > 1:
+        requirement = _on_one_host(requirement, site)
     parm = {
         **{RES_REQ: requirement, adapter.TASKS: str(max(slots, 1)), COMMAND: command},
         **{"LSB_SUB_QUEUE": queue, "LSB_SUB_JOB_NAME": name, "LSB_SUB_PROJECT_NAME": project},
-        **{
-            "LSB_SUB_INTERACTIVE": "NY"[bool(options & _INTERACTIVE)],
-            "LSB_SUB_EXCLUSIVE": "NY"[bool(options & _EXCLUSIVE)],
-        },
+        "LSB_SUB_INTERACTIVE": "Y" if options & _INTERACTIVE else "N",
+        "LSB_SUB_EXCLUSIVE": "Y" if options & _EXCLUSIVE else "N",
     }
     # LSF leaves the home directory off the front.
     request = adapter.read_job(parm, site, posixpath.join(_home(user), cwd).rstrip("/") or "/", {}).request
-    ending = Ending.COMPLETED if status & _DONE else Ending.SIGNALLED if wait_status & 0x807F else Ending.FAILED
-    if ibm and not status & _DONE and len(fields) > at + 9:
-        ending = _REASONS.get(fields[at + 9], ending)
+    ending = _ending(status, wait_status, fields[at + 9] if ibm and len(fields) > at + 9 else "")
     identity, peak_mib = by_command(request), checked_mib(max(peak_kib, largest_process_kib, 0) / 1024)
     times = timing(submitted, started, ended, None)
     return PastJob(
-        *(f"{job}[{index}]" if index > 0 else str(job), user, request, identity, ending, peak_mib, *times, uid),
+        f"{job}[{index}]" if index > 0 else str(job),
+        user,
+        request,
+        identity,
+        ending,
+        peak_mib,
+        *times,
+        uid=uid,
         doubt=SEVERAL_HOSTS if host_count > 1 else None,
         cpu_profile=steady_profile(cpu_s, times[0]),
         shows=_SHOWN if ibm else _SHOWN | {"gpus"},  # IBM's -gpu is not in the requirement

@@ -1,18 +1,20 @@
-"""Reads a plain table of finished jobs, and Nextflow's traces."""
+"""Reads tables that name no scheduler: a plain table of jobs, Nextflow's traces and Snakemake's benchmarks."""
 
 from __future__ import annotations
 
 import functools
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Optional, TypeVar
 
 from esub.request import Placement, Request, Work
 from esub.signature import imported
 from esub.signature.identify import Identity
 from jobcache.learning.cpu_profile import Profile
+from jobcore import codec
 from jobcore.notation import MemoryBasis, Notation
 from jobcore.records import Ending
 from jobcore.resources import ABSENT, Resources
@@ -26,14 +28,14 @@ from jobfit.logs.past_job import (
     Skipped,
     by_command,
     by_name,
+    by_rule,
     by_step,
     checked_mib,
     steady_profile,
     timing,
 )
 from jobfit.logs.tables.lines import Lines
-from jobfit.logs.tables.table import Column, Header, Table
-from jobfit.logs.tables.values import CellFormat
+from jobfit.logs.tables.table import Column, Header
 
 T = TypeVar("T")
 NAMES = {
@@ -78,13 +80,18 @@ _ENDINGS = {
     for word in words.split()
 }
 _KILLED = "137"  # by SIGKILL, which nf-core too takes for a lack of memory
+SNAKEMAKE_NAMES = {
+    **{"elapsed": "s", "clock": "hms", "peak": "maxrss", "cpu_time": "cputime", "cpu_pct": "meanload"},
+    **{"rule": "rulename", "wildcards": "wildcards", "cpus": "threads", "resources": "resources"},
+}
+_MEMORY = re.compile(r"""\bmem_(mi?b)['"]?: ['"]?(\d{1,12})""")  # Snakemake's executors ask for mem_mb as so many MiB
 
 
 @functools.lru_cache(maxsize=4096)
 def neutral_request(
     site: Site, cpus: int, mib: Optional[float], queue: str = "", project: str = "", walltime_s: Optional[float] = None
 ) -> Request:
-    """For a log that names no scheduler."""
+    """Return a job's request, for a log that names no scheduler."""
     traits = SLURM if site.slurm.constrain_ram else LSF
     return Request(
         traits.name,
@@ -96,7 +103,7 @@ def neutral_request(
 
 
 def with_status(lines: Lines, header: Header) -> tuple[Header, Optional[str]]:
-    """The header with a column of outcomes that goes by another name, and what to tell the user."""
+    """Find a column of outcomes that goes by another name. Return the header with it, and a note for the user."""
     if header.columns.keys() & {"status", "exit"} or not header.unused:
         return header, None
     rows = [header.split(line) for number, line in lines.head if number > header.line]
@@ -110,33 +117,11 @@ def with_status(lines: Lines, header: Header) -> tuple[Header, Optional[str]]:
     return header, f"every job counts as completed, since no column is named status; not used: {unused}"
 
 
-def read_plain(table: Table, site: Site) -> Iterator[Entry]:
-    return _read(table, site, _plain_job)
-
-
-def read_nextflow(table: Table, site: Site) -> Iterator[Entry]:
-    return _read(table, site, _nextflow_job)
-
-
-def _read(table: Table, site: Site, make: Callable[[Row, CellFormat, Site, int], PastJob]) -> Iterator[Entry]:
-    for line, cells in table:
-        if isinstance(cells, str):
-            yield Skipped(line, cells)
-        elif cells.get("status", "").lower() in _UNFINISHED:
-            yield Skipped(line, UNFINISHED, bad=False)
-        else:
-            try:
-                row = Row(cells, table.columns)
-                yield make(row, table.notation, site, line)._replace(shows=row.shown(_SHOWN))
-            except ValueError as error:
-                yield Skipped(line, str(error))
-
-
 def _ending(row: Row) -> Ending:
     status, code = row.text("status").lower().partition(" ")[0], row.text("exit")
     if status and status not in _ENDINGS:
         raise ValueError(f'"{status[:40]}" is not a status; write completed, failed, cancelled, timeout or oom')
-    ending = _ENDINGS[status] if status else Ending.COMPLETED if code in ("", "0", "0:0") else Ending.FAILED
+    ending = _ENDINGS.get(status, Ending.COMPLETED if code in ("", "0", "0:0") else Ending.FAILED)
     if ending is not Ending.FAILED:
         return ending
     return Ending.SCHEDULER_LIMIT if code == _KILLED else _ENDINGS.get(row.text("reason").lower(), ending)
@@ -147,54 +132,62 @@ def _by_kind(kind: str, directory: str) -> Identity:
     return Identity(imported.of_kind(kind, directory), "a named job", portable=imported.of_kind(kind) if kind else None)
 
 
-def _cpu_profile(row: Row, notation: CellFormat, elapsed_s: float) -> Profile:
-    """A use of 100% is one CPU."""
-    percent = row.read("cpu_pct", lambda text: notation.amount(text.rstrip("% ")))
+def _cpu_profile(row: Row, elapsed_s: float) -> Profile:
+    """Return a job's CPU profile from its use in percent of one CPU, or else from its CPU time."""
+    percent = row.read("cpu_pct", lambda text: row.notation.amount(text.rstrip("% ")))
     if percent is not None:
         return ((percent / 100, elapsed_s),) if percent and elapsed_s else ()
-    return steady_profile(row.measure("cpu_time", notation.seconds, "s"), elapsed_s)
+    return steady_profile(row.seconds("cpu_time"), elapsed_s)
 
 
-def _plain_job(row: Row, notation: CellFormat, site: Site, line: int) -> PastJob:
-    submitted, started, ended = (row.measure(key, notation.time, None) for key in ("submit", "start", "end"))
-    times = timing(submitted, started, ended, row.measure("elapsed", notation.seconds, "s"))
-    memory, peak, size = (checked_mib(row.measure(key, notation.mib, None)) for key in ("memory", "peak", "input"))
-    request = neutral_request(
-        site, row.read("cpus", notation.count) or 1, memory, row.text("queue"), row.text("project")
-    )
+def plain_job(row: Row, line: int, site: Site) -> Entry:
+    """Read a row of a plain table."""
+    if row.text("status").lower() in _UNFINISHED:
+        return Skipped(line, UNFINISHED, bad=False)
+    times = timing(*row.times(), row.seconds("elapsed"))
+    memory, peak, size = (checked_mib(row.mib(key, None)) for key in ("memory", "peak", "input"))
+    request = neutral_request(site, row.count("cpus") or 1, memory, row.text("queue"), row.text("project"))
     kind, name, directory = row.text("kind"), row.text("name"), row.text("directory")
     work = Work(row.text("command") or None, cwd=directory, name=name or kind)
-    request = Request(**{**vars(request), "work": work})
+    request = codec.changed(request, work=work)
     if work.text and not kind:
         identity, name = by_command(request), ""
     else:
         identity = by_name(name, directory) if name and not kind else _by_kind(kind, directory)
     if size:
-        identity = Identity(**{**vars(identity), "input_mib": size})
-    shown = " in ".join(filter(None, [kind or name, directory])) if kind or name else ""
+        identity = codec.changed(identity, input_mib=size)
+    shown = kind or name
+    if shown and directory:
+        shown += f" in {directory}"
     return PastJob(
-        *(row.text("job") or f"line-{line}", row.text("user"), request, identity, _ending(row), peak, *times),
+        row.text("job") or f"line-{line}",
+        row.text("user"),
+        request,
+        identity,
+        _ending(row),
+        peak,
+        *times,
         name=shown,
-        cpu_profile=_cpu_profile(row, notation, times[0]),
+        cpu_profile=_cpu_profile(row, times[0]),
+        shows=row.shown(_SHOWN),
     )
 
 
-_by_step = functools.lru_cache(maxsize=4096)(by_step)
-
-
 def _if_readable(read: Callable[..., T], *arguments: object) -> Optional[T]:
-    """For a value that a job can do without. Where two machines' clocks differ, Nextflow writes negative ones."""
+    """Read a value that a job can do without, or return None. Nextflow writes negative times where clocks differ."""
     try:
         return read(*arguments)
     except ValueError:
         return None
 
 
-def _nextflow_job(row: Row, notation: CellFormat, site: Site, line: int) -> PastJob:
-    """Its `rchar` is known only after the run, and so is no input size."""
-    submitted, started, ended = (row.measure(key, notation.time, None) for key in ("submit", "start", "end"))
-    elapsed_s = row.measure("elapsed", notation.seconds, "ms")
-    whole_s, walltime_s = (_if_readable(row.measure, key, notation.seconds, "ms") for key in ("duration", "walltime"))
+def nextflow_job(row: Row, line: int, site: Site) -> Entry:
+    """Read a row of a Nextflow trace. Its `rchar` is known only after the run, and so is no input size."""
+    if row.text("status").lower() in _UNFINISHED:
+        return Skipped(line, UNFINISHED, bad=False)
+    submitted, started, ended = row.times()
+    elapsed_s = row.seconds("elapsed", "ms")
+    whole_s, walltime_s = (_if_readable(row.seconds, key, "ms") for key in ("duration", "walltime"))
     if ended is None and submitted is not None and whole_s is not None:
         ended = submitted + whole_s
     ending = _ending(row)
@@ -203,14 +196,42 @@ def _nextflow_job(row: Row, notation: CellFormat, site: Site, line: int) -> Past
     process = row.text("process") or re.sub(r" ?\(.*", "", row.text("name"))
     if not process:
         raise ValueError("it names no process")
-    memory, peak = (checked_mib(row.measure(key, notation.mib, "b")) for key in ("memory", "peak"))
+    memory, peak = (checked_mib(row.mib(key, "b")) for key in ("memory", "peak"))
     queue = row.read("queue", str) or ""
-    request = neutral_request(site, row.read("cpus", notation.count) or 1, memory, queue, "", walltime_s)
+    request = neutral_request(site, row.count("cpus") or 1, memory, queue, "", walltime_s)
     job_id = row.read("native", str) or row.text("hash") or row.text("job") or f"line-{line}"
     times = timing(submitted, started, ended, elapsed_s)
     return PastJob(
-        *(job_id, "", request, _by_step(process), ending, peak, *times),
+        job_id,
+        "",
+        request,
+        by_step(process),
+        ending,
+        peak,
+        *times,
         name=process,
-        cpu_profile=_if_readable(_cpu_profile, row, notation, times[0]) or (),
+        cpu_profile=_if_readable(_cpu_profile, row, times[0]) or (),
         log_id=row.text("job"),
+        shows=row.shown(_SHOWN),
+    )
+
+
+def snakemake_job(row: Row, line: int, site: Site, path: Path) -> Entry:
+    """Read a row of a benchmark file, which has no dates. If it names no rule, the job is known by the file's path."""
+    rule = row.read("rule", str)
+    times = timing(None, None, None, row.seconds("elapsed"))
+    sizes = dict(_MEMORY.findall(row.text("resources")))
+    request = neutral_request(site, row.count("cpus") or 1, int(sizes.get("mb", sizes.get("mib", 0))))
+    identity = by_rule(rule, "", row.text("wildcards")) if rule else by_name(path.name, str(path.absolute().parent))
+    peak_mib = checked_mib(row.mib("peak", "mib"))
+    return PastJob(
+        f"line-{line}",
+        "",
+        request,
+        identity,
+        Ending.COMPLETED,
+        peak_mib,
+        *times,
+        name=rule or str(path),
+        cpu_profile=steady_profile(row.seconds("cpu_time"), times[0]),
     )

@@ -13,10 +13,7 @@ from esub.signature.identify import Identity
 from jobcore import codec
 from jobcore.records import Ending
 from jobfit.logs.formats import sacct_steps as steps
-from jobfit.logs.formats.sacct_columns import FORMAT as FORMAT
-from jobfit.logs.formats.sacct_columns import NAMES as NAMES
-from jobfit.logs.formats.sacct_requests import Cluster as Cluster
-from jobfit.logs.formats.sacct_requests import read_request, read_submit_line
+from jobfit.logs.formats.sacct_requests import Cluster, read_request, read_submit_line
 from jobfit.logs.past_job import (
     NEVER_RAN,
     UNFINISHED,
@@ -30,7 +27,8 @@ from jobfit.logs.past_job import (
     steady_profile,
     timing,
 )
-from jobfit.logs.tables.table import Table
+from jobfit.logs.tables.table import SPACES, Header, Table
+from jobfit.logs.tables.unquoted import Cell
 
 SHORTEST_S = 30  # Slurm's usual time between samples
 NO_STEPS = "no row of a step, and so no peak; run sacct without -X (--allocations), and keep its order"
@@ -54,6 +52,56 @@ _ENDINGS = {
     **dict.fromkeys(("CANCELLED", "CANCELLED+", "CA", "NODE_FAIL", "PREEMPTED", "REQUEUED"), Ending.SIGNALLED),
     **dict.fromkeys(("BOOT_FAIL", "REVOKED", "SPECIAL_EXIT", "SPECIAL_E+"), Ending.SIGNALLED),
 }
+FORMAT = (
+    "JobID,User,Account,Partition,JobName,WorkDir,State,Submit,Start,End,Elapsed,AdminComment,NCPUS,ReqCPUS,NNodes"
+    ",NTasks,ReqMem,MaxRSS,AveRSS,TotalCPU,ReqTRES,AllocTRES,QOS,Timelimit,Comment,SubmitLine"
+)
+COMMAND = f"sacct -a -P -o {FORMAT}"
+NAMES = {
+    **{"job": "jobid jobidraw", "peak": "maxrss", "state": "state", "user": "user", "uid": "uid"},
+    **{"project": "account", "queue": "partition", "name": "jobname", "directory": "workdir", "line": "submitline"},
+    **{"submit": "submit", "start": "start", "end": "end", "elapsed": "elapsedraw elapsed", "exit": "exitcode"},
+    **{"cpus": "ncpus alloccpus", "asked_cpus": "reqcpus", "hosts": "nnodes allocnodes reqnodes", "tasks": "ntasks"},
+    **{"memory": "reqmem", "tres": "reqtres alloctres", "allocated": "alloctres", "exclusive": "exclusive"},
+    **{"walltime": "timelimit", "minutes": "timelimitraw", "total": "tresusageintot", "mean_peak": "averss"},
+    **{"cpu_time": "totalcpu", "qos": "qos", "constraint": "constraints", "wckey": "wckey", "comment": "comment"},
+    "admin_comment": "admincomment",
+}
+_FREE = frozenset(
+    """jobname workdir submitline comment admincomment systemcomment constraints extra wckey stdin stdout stderr
+    container licenses reason reservation""".split()
+)
+_LISTS = re.compile(r".*tres.*|nodelist|partition|flags")  # whose parts are separated by commas
+_NOTHING = r"\s*$"
+_STATES = "COMPLET|CANCELL|FAILED|TIMEOUT|OUT_OF|NODE_F|PREEMPT|REQUEUE|RUNNING|PENDING|SUSPEND|BOOT_F|DEADLINE|RE[VS]"
+_STARTS = {
+    title: re.compile(pattern, re.A)
+    for titles, pattern in (
+        ("jobid jobidraw", r"\s*\d+(?:_\d+|_\[[^\]]*\]?|\+\d+)?(?:\.\w+(?:\+\d+)?)?\s*$"),
+        ("state", rf"(?i:\s*(?:{_STATES})[A-Z_]*\+?(?: by \S+)?\s*$)|{_NOTHING}"),
+        ("submit start end eligible", rf"\s*(?:\d{{2}}|Unknown|None)|{_NOTHING}"),
+        ("elapsed elapsedraw totalcpu cputime exitcode", rf"\s*(?:\d[\d:.-]*|INVALID)?{_NOTHING}"),
+        (
+            "ncpus alloccpus reqcpus nnodes ntasks uid maxrss averss reqmem",
+            rf"\s*(?:\d[\d.]*[A-Za-z?]{{0,2}})?{_NOTHING}",
+        ),
+        ("reqtres alloctres tresusageintot", rf"\s*[\w/:]+=|{_NOTHING}"),
+        ("workdir", rf"\s*/|{_NOTHING}"),
+        ("submitline", rf"\s*\S*(?:sbatch|srun|salloc)\b|{_NOTHING}"),
+    )
+    for title in titles.split()
+}
+
+
+def cells_of(header: Header) -> list[Cell]:
+    """Return what each column may hold, by which a row is divided when users' text has the separator in it."""
+    titles = [re.sub(r"\W", "", title.lower()) for title in header.titles]
+    free = set(_FREE)
+    if header.separator == SPACES:
+        free.add("state")  # as in `CANCELLED by 1001`
+    elif header.separator == ",":
+        free.update(filter(_LISTS.fullmatch, titles))
+    return [Cell(title in free, _STARTS.get(title)) for title in titles]
 
 
 @dataclass
@@ -78,18 +126,18 @@ class _OpenJob:
             peak_mib=max(peak_mib or 0, job.peak_mib or 0) or None,
             ending=Ending.SCHEDULER_LIMIT if self.killed else job.ending,
             steps=any(step.is_launched for step in found),
-            remarks=(*job.remarks, *[NO_TASKS] * may_be_larger),
+            remarks=(*job.remarks, NO_TASKS) if may_be_larger else job.remarks,
         )
 
 
-def read_sacct(table: Table, cluster: Cluster = Cluster()) -> Iterator[Entry]:  # noqa: B008
+def read_sacct(table: Table, cluster: Cluster) -> Iterator[Entry]:
     """Yield each job with the peak of its steps, and a `Skipped` for each row that cannot be used."""
-    jobs: dict[str, Optional[_OpenJob]] = {}  # None for one that was skipped, along with its steps
+    jobs: dict[str, Optional[_OpenJob]] = {}  # None for a job that was skipped, along with its steps
     for line, cells in table:
         if isinstance(cells, str):
             yield Skipped(line, cells)
             continue
-        row = Row(_without_cut_lists(cells) if table.header.spans else cells, table.columns)
+        row = Row(_without_cut_lists(cells) if table.header.spans else cells, table.columns, table.notation)
         job_id, step = _ids(row, jobs)
         if not step:  # a requeued job has a row for each attempt
             oldest = next(iter(jobs)) if len(jobs) >= _OPEN_JOBS else job_id
@@ -105,7 +153,7 @@ def read_sacct(table: Table, cluster: Cluster = Cluster()) -> Iterator[Entry]:  
             elif job_id not in jobs:
                 raise ValueError(f"the step's job {job_id[:40]} has no row before it; do not sort or filter the output")
             elif job := jobs[job_id]:
-                job.steps.append(steps.read_step(step, row, table.notation, job.job.request))
+                job.steps.append(steps.read_step(step, row, job.job.request))
                 job.killed |= _ENDINGS.get(_state(row)) is Ending.SCHEDULER_LIMIT
         except ValueError as error:
             is_cut = table.header.spans and any(text.endswith("+") for text in cells.values())
@@ -116,13 +164,13 @@ def read_sacct(table: Table, cluster: Cluster = Cluster()) -> Iterator[Entry]:  
 
 
 def _without_cut_lists(cells: dict[str, str]) -> dict[str, str]:
-    """Of a list that a fixed width has cut short, only the whole entries. The job can do without the rest."""
+    """Keep only the whole entries of each list that a fixed width has cut short. A job can do without the rest."""
     cut = [key for key in ("tres", "allocated", "total", "line", "comment") if cells.get(key, "").endswith("+")]
     return {**cells, **{key: "" if key in ("line", "comment") else cells[key].rpartition(",")[0] for key in cut}}
 
 
 def _ids(row: Row, jobs: dict[str, Optional[_OpenJob]]) -> tuple[str, str]:
-    """The row's job, and its step if it is a step's."""
+    """Return the id of the row's job, and the name of its step, which is empty for the job's own row."""
     text, latest = row.text("job"), next(reversed(jobs), "")
     if text.endswith("+") and latest.startswith(text[:-1]) and (row.text("tasks") or row.text("peak")):
         text = f"{latest}.+"  # a fixed width has cut off the step
@@ -143,7 +191,7 @@ def _state(row: Row) -> str:
 
 
 def _cpu_seconds(text: str) -> float:
-    """TotalCPU is written [days-][hours:]minutes:seconds, with a fraction where there are no hours."""
+    """Parse TotalCPU, which is [days-][hours:]minutes:seconds, with a fraction where there are no hours."""
     parts = _CPU_TIME.fullmatch(text)
     if parts is None:
         raise ValueError(f'"{text[:40]}" is not a time such as 01:02:03 or 02:03.456')
@@ -151,19 +199,21 @@ def _cpu_seconds(text: str) -> float:
 
 
 def _job(job_id: str, row: Row, table: Table, line: int, cluster: Cluster) -> Entry:
-    notation, has_state = table.notation, "state" in table.columns
-    state = _state(row) if has_state else "COMPLETED" if row.text("exit") in ("", "0:0") else "FAILED"
+    has_state = "state" in table.columns
+    state = _state(row)
+    if not has_state:
+        state = "COMPLETED" if row.text("exit") in ("", "0:0") else "FAILED"
     if not _ID.fullmatch(job_id):
         raise ValueError(f'"{job_id[:40]}" is not a job id')
     if state in _UNFINISHED:
         return Skipped(line, UNFINISHED, bad=False)
     if state not in _ENDINGS:
         raise ValueError(f'"{state[:40]}" is not a state of a Slurm job')
-    submitted, started, ended = (row.measure(key, notation.time, None) for key in ("submit", "start", "end"))
+    submitted, started, ended = row.times()
     if "[" in job_id or (started is None and row.text("start")):
         return Skipped(line, NEVER_RAN, bad=False)
-    times = timing(submitted, started, ended, row.measure("elapsed", notation.seconds, "s"))
-    request = read_request(row, notation, cluster)
+    times = timing(submitted, started, ended, row.seconds("elapsed"))
+    request = read_request(row, table.notation, cluster)
     if "+" in job_id:
         request = codec.changed(request, keeps_request="it is part of a heterogeneous job")
     identity = _identity(job_id, request, row.text("comment"))
@@ -173,16 +223,14 @@ def _job(job_id: str, row: Row, table: Table, line: int, cluster: Cluster) -> En
         SIZED: "jobfit=" in row.text("admin_comment"),
     }
     return PastJob(
-        *(
-            job_id,
-            row.text("user"),
-            request,
-            identity,
-            _ENDINGS[state],
-            steps.own_peak_mib(row, notation, request),
-            *times,
-        ),
-        uid=row.read("uid", notation.count),
+        job_id,
+        row.text("user"),
+        request,
+        identity,
+        _ENDINGS[state],
+        steps.own_peak_mib(row, request),
+        *times,
+        uid=row.count("uid"),
         name="" if request.work.text or identity.in_workflow else request.work.name,
         doubt="too short for Slurm's sampling" if times[0] < SHORTEST_S else None,
         cpu_profile=steady_profile(row.read("cpu_time", _cpu_seconds), times[0]),

@@ -11,7 +11,6 @@ from jobcore.resources import number
 from jobcore.units import ceil_div
 from jobfit.logs.formats.sacct_requests import read_nodes
 from jobfit.logs.past_job import Row, checked_mib
-from jobfit.logs.tables.values import CellFormat
 
 _TOTAL = re.compile(r"(?:^|,)mem=([^,]+)")
 _CPUS = re.compile(r"(?:^|,)cpu=(\d{1,9})(?=,|$)")
@@ -33,51 +32,49 @@ class Step(NamedTuple):
 
     @property
     def is_launched(self) -> bool:
-        """Whether srun or the like started it."""
+        """Return whether srun or a similar launcher started the step."""
         return self.name not in _WHOLE_JOB
 
 
-def read_step(name: str, row: Row, notation: CellFormat, request: Request) -> Step:
+def read_step(name: str, row: Row, request: Request) -> Step:
     """Read a step of the job with this request. Raises ValueError."""
-    step = _with_peaks(name, row, notation, _hosts(request))
+    step = _with_peaks(name, row, _hosts(request))
     if not (step.is_launched and step.peak_mib):
         return step
-    started, ended = (row.measure(key, notation.time, None) for key in ("start", "end"))
-    elapsed_s = row.measure("elapsed", notation.seconds, "s")
+    started, ended = row.time("start"), row.time("end")
+    elapsed_s = row.seconds("elapsed")
     if started is None and ended is not None and elapsed_s is not None:
         started = ended - elapsed_s
     if started is not None and ended is not None and ended >= started:
         elapsed_s = ended - started
     counted = row.text("tasks") or _TOTAL.search(row.text("total"))
-    one_cpu = _cpus(row, notation) == 1
+    one_cpu = _cpus(row) == 1
     return step._replace(started=started, elapsed_s=elapsed_s, may_be_larger=not (counted or one_cpu))
 
 
-def own_peak_mib(row: Row, notation: CellFormat, request: Request) -> Optional[float]:
+def own_peak_mib(row: Row, request: Request) -> Optional[float]:
     """Return the peak that a job's own row gives, as where its steps have been folded into it."""
     if not (row.text("peak") or row.text("total")):
         return None
-    return job_peak_mib([_with_peaks("", row, notation, _hosts(request))], 0, request)
+    return job_peak_mib([_with_peaks("", row, _hosts(request))], 0, request)
 
 
 def _hosts(request: Request) -> int:
     return number(request.resources.hosts) or 1
 
 
-def _cpus(row: Row, notation: CellFormat) -> Optional[int]:
+def _cpus(row: Row) -> Optional[int]:
     held = _CPUS.search(row.text("allocated"))
-    return (
-        row.read("cpus", notation.count) or row.read("asked_cpus", notation.count) or (int(held[1]) if held else None)
-    )
+    return row.count("cpus") or row.count("asked_cpus") or (int(held[1]) if held else None)
 
 
-def _with_peaks(name: str, row: Row, notation: CellFormat, job_hosts: int) -> Step:
-    """Read a row's peaks. MaxRSS is only that of the largest task, so without a total each counts as that."""
-    largest, tasks = row.measure("peak", notation.mib, "b") or 0, row.read("tasks", notation.count) or 1
+def _with_peaks(name: str, row: Row, job_hosts: int) -> Step:
+    """Read a row's peaks. MaxRSS is the largest task's, and stands for each task if the row has no total or mean."""
+    largest, tasks = row.mib("peak", "b") or 0, row.count("tasks") or 1
     if total := _TOTAL.search(row.text("total")):
-        summed = notation.mib(total[1], "b")
+        summed = row.notation.mib(total[1], "b")
     else:
-        mean = row.measure("mean_peak", notation.mib, "b") if tasks > 1 else None
+        mean = row.mib("mean_peak", "b") if tasks > 1 else None
         summed = tasks * (mean or largest)
     summed = checked_mib(max(summed, largest)) or 0
     if job_hosts == 1:
@@ -89,7 +86,7 @@ def _with_peaks(name: str, row: Row, notation: CellFormat, job_hosts: int) -> St
     # The largest task shares its host with as many of the others as any host has.
     first = largest or summed / tasks
     host_mib = first + (summed - first) * (ceil_div(tasks, hosts) - 1) / max(tasks - 1, 1)
-    return Step(name, summed, host_mib, largest, (_cpus(row, notation) or 0) // (stated or hosts) or None)
+    return Step(name, summed, host_mib, largest, (_cpus(row) or 0) // (stated or hosts) or None)
 
 
 def job_peak_mib(steps: Sequence[Step], job_s: float, request: Request) -> Optional[float]:
@@ -125,7 +122,10 @@ def _at_once(launched: Sequence[Step], job_s: float) -> float:
 
 
 def _most_at_once(steps: Sequence[Step]) -> float:
-    """Within a second, first the steps that end do so, then those that take no time run, and then the others start."""
+    """Return the most memory that steps with known times held together.
+
+    Within one second, steps end first, then the steps that take no time run, and then the others start.
+    """
     events = []
     for step in steps:
         start, mib = step.started or 0, step.peak_mib
@@ -133,15 +133,17 @@ def _most_at_once(steps: Sequence[Step]) -> float:
     most = held = 0.0
     for _, order, mib in sorted(events):
         most = max(most, held + mib)
-        held += mib * (order != 1)
+        if order != 1:
+            held += mib
     return most
 
 
 def _surely_at_once(steps: Sequence[Step], job_s: float) -> float:
-    """With no start times: the longest steps, as far as they cannot all have run without once running together."""
+    """Return the memory of the steps that ran too long not to overlap, for a log with no start times."""
     most = held = idle_s = 0.0
     for step in sorted(steps, key=lambda step: -(step.elapsed_s or 0)):
-        most = max(most, step.peak_mib + held * (idle_s < (step.elapsed_s or 0)))
+        overlaps_all = idle_s < (step.elapsed_s or 0)
+        most = max(most, step.peak_mib + held if overlaps_all else step.peak_mib)
         held, idle_s = held + step.peak_mib, idle_s + max(job_s - (step.elapsed_s or 0), 0)
     halfway = sum(step.peak_mib for step in steps if (step.elapsed_s or 0) > job_s / 2)
     return max(most, halfway)

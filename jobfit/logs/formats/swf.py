@@ -20,11 +20,13 @@ _ENDINGS = {1: Ending.COMPLETED, 0: Ending.FAILED, 5: Ending.SIGNALLED, -1: Endi
 
 
 def is_swf(lines: Lines) -> bool:
+    """Return whether one of the file's first rows is 18 numbers."""
     rows = [line for _, line in lines.head if not line.lstrip().startswith(";")]
     return any(map(_ROW.fullmatch, rows[:30]))
 
 
 def read_swf(lines: Lines, site: Site) -> Iterator[Entry]:
+    """Yield a job for each row, and a `Skipped` for each row that cannot be used."""
     epoch = 0
     for number, line in lines:
         if line.lstrip().startswith(";"):
@@ -51,7 +53,7 @@ def _job(fields: list[float], epoch: int, site: Site, line: int) -> Entry:
     request = neutral_request(site, count, memory, str(queue) if queue >= 0 else "", "", max(walltime_s, 0))
     name = f"program {program}" if program >= 0 else "any program"
     times = timing(epoch + submit, epoch + submit + max(wait, 0), None, elapsed_s)
-    # Its users are numbered from 1, and those numbers are not uids.
+    # SWF numbers its users from 1, so a user's number is no uid.
     return PastJob(
         f"{job:.0f}",
         f"swf-{user}",

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Collection, Iterator
-from typing import Any, Optional
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Optional, Union
 
 from jobcore.errors import InputError
 from jobfit.logs.tables.lines import Lines
+from jobfit.logs.tables.table import Header, Names, Table, cleaned, columns_of
+from jobfit.logs.tables.values import CellFormat
 
 MAX_RECORD, MAX_VALUES = 256 << 20, 4_000_000  # of one record. Decoded, a value takes up to 100 bytes
 MAX_KEYS = 10_000
 _NOT_SPACE = re.compile(r"[^ \t\r\n\x1a\ufeff]")
 _LOOKAHEAD = 64  # a number at the end of what has been read may go on
+_HALF_A_CHARACTER = re.compile(r"[\ud800-\udc7f\udd00-\udfff]")  # JSON can spell one, and no encoding can
 
 
 class JsonRecords:
-    """The entries of a list, of an object's list under one of `keys`, or else the documents themselves.
+    """Yields the entries of a list, of an object's list under one of `keys`, or else the documents themselves.
 
     There may be several documents in a row. `remedy` is for a file that is damaged or has too large a record.
     """
@@ -30,13 +33,14 @@ class JsonRecords:
         self._decoder = json.JSONDecoder()
 
     def __iter__(self) -> Iterator[Any]:
-        is_record = False  # the first object was one, so the rest can be decoded whole
+        is_record = False  # the first object was a record, so the rest can be decoded whole
         while start := self._peek():
             if start == "[":
                 yield from self._entries()
             elif start == "{" and not is_record:
                 yield from self._lists()
-                if is_record := self.key is None:
+                is_record = self.key is None
+                if is_record:
                     yield self.beside
             else:
                 yield self._value()
@@ -73,10 +77,11 @@ class JsonRecords:
             raise self._damaged()
 
     def _takes(self, character: str) -> bool:
-        """Move past the next character if it is this one."""
-        is_next = self._peek() == character
-        self._at += is_next
-        return is_next
+        """Move past the next character if it is the given one, and return whether it was."""
+        if self._peek() != character:
+            return False
+        self._at += 1
+        return True
 
     def _peek(self) -> str:
         """Move to the next character that is no space and return it, or "" at the end."""
@@ -128,3 +133,24 @@ class JsonRecords:
 
 def _most_values(text: str) -> int:
     return sum(map(text.count, ",[{"))
+
+
+class RecordTable(Table):
+    """A table whose rows come as cells by title. A record's number stands for its line."""
+
+    def __init__(self, titles: Sequence[str], names: Names, rows: Iterable[tuple[int, Union[Mapping[str, Any], str]]]):
+        self.header = Header(0, "", tuple(titles), columns_of(titles, names))
+        self.columns, self.notation, self._records = self.header.columns, CellFormat(), rows
+
+    def __iter__(self) -> Iterator[tuple[int, Union[dict[str, str], str]]]:
+        titles = {key: self.header.titles[column.position] for key, column in self.columns.items()}
+        for number, row in self._records:
+            yield number, row if isinstance(row, str) else {key: _text(row.get(title)) for key, title in titles.items()}
+
+
+def _text(value: object) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:  # a data frame saves the id 7 as 7.0
+        return str(int(value))
+    return cleaned(_HALF_A_CHARACTER.sub("?", str(value)))

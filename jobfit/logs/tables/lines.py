@@ -1,4 +1,4 @@
-"""A text file as numbered lines, read once and in little memory, whether or not it is compressed."""
+"""Reads a text file as numbered lines, once and in little memory, whether or not it is compressed."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from jobcore.errors import InputError
 MAX_BYTES = 32 << 30  # unpacked
 MAX_LINE = 1 << 20
 MAX_BLANK_LINES = 1_000_000  # beyond one for each line of text
-MAX_PACKING, ANY_PACKING_BYTES = 200, 4 << 20  # how many times smaller gzip may have made it, unless it is so small
+MAX_PACKING, ANY_PACKING_BYTES = 200, 4 << 20  # a file of more bytes may be packed by at most this factor
 HEAD, HEAD_SIZE = 500, 4 << 20  # the lines that tell the format
 _OTHER_FILES = {
     b"PK\x03\x04": "a spreadsheet or zip file; save it as CSV",
@@ -34,9 +34,9 @@ Line = tuple[int, str]
 
 
 class Lines:
-    """`head` holds the first lines, to tell the format by. Blank ones are left out.
+    """The lines of a file that are not blank. `head` holds the first of them, to tell the format by.
 
-    Of JSON it holds only the first, and `pieces` has the whole text.
+    For JSON, `head` holds only the first line, and `pieces` yields the whole text.
     """
 
     def __init__(self, path: Path, text: TextIO) -> None:
@@ -53,7 +53,8 @@ class Lines:
             raise InputError(f"{path}: the file is empty; check the command that wrote it")
         if any("\0" in line for _, line in self.head[:3]):
             raise InputError(f"{path}: not a text file; give plain text, or that packed with gzip")
-        self.head = self.head[-1:] if self.is_json else self.head
+        if self.is_json:
+            self.head = self.head[-1:]
 
     def __iter__(self) -> Iterator[Line]:
         return itertools.chain(self.head, self._rest)
@@ -64,7 +65,7 @@ class Lines:
         yield from iter(lambda: self._text.read(MAX_LINE), "")
 
     def _read(self) -> Iterator[Line]:
-        """Yield the lines of text, or those up to the first of JSON."""
+        """Yield the lines that are not blank, and stop after one that starts JSON."""
         blank, may_be_json = 0, True
         for number, line in enumerate(iter(lambda: self._text.readline(MAX_LINE), ""), 1):
             if may_be_json and _JSON.match(line[:4096]):

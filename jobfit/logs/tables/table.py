@@ -1,4 +1,4 @@
-"""Tables as schedulers print them and as spreadsheets save them: any separator, and a header that may come late."""
+"""Reads tables as schedulers print and spreadsheets save them: with any separator, and a header that may come late."""
 
 from __future__ import annotations
 
@@ -73,9 +73,8 @@ def _split(line: str, separator: str) -> list[str]:
         return _WORD.findall(line)
     if '"' not in line or separator not in _SEPARATORS:
         return line.split(separator)
-    if separator == "|" and not _QUOTED_FIRST.match(
-        line
-    ):  # sacct quotes nothing, and a program that saves it again little
+    # sacct quotes nothing, and a program that saves its output again quotes only a few cells.
+    if separator == "|" and not _QUOTED_FIRST.match(line):
         return [cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) else cell for cell in line.split(separator)]
     try:
         return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
@@ -89,7 +88,7 @@ def cleaned(cell: str) -> str:
 
 
 def columns_of(titles: Sequence[str], names: Names) -> dict[str, Column]:
-    """The columns that these titles name."""
+    """Return the columns that these titles name."""
     spelt: dict[str, Column] = {}
     for position, title in enumerate(titles):
         words = re.findall(r"[a-z0-9%]+", title.lower())
@@ -102,26 +101,28 @@ def columns_of(titles: Sequence[str], names: Names) -> dict[str, Column]:
 
 
 def _readings(line: str, below: str, *, printed: bool) -> Iterator[tuple[str, Spans]]:
-    """The ways in which a header may be divided, the likeliest first."""
+    """Yield the ways in which a header may be divided, the likeliest first."""
     if printed and _RULER.fullmatch(below):
         starts = [dashes.start() for dashes in re.finditer("-+", below)]
         yield SPACES, tuple(zip(starts, [*starts[1:], None]))
     if printed and (own := _OWN_SEPARATOR.match(line)):
         yield own[1], ()
     usual = [each for each in _SEPARATORS if each in line]
-    yield from ((each, ()) for each in usual or [_SEPARATORS[0], *SPACES * printed])
+    yield from ((each, ()) for each in usual or _SEPARATORS[:1])
+    if printed and not usual:
+        yield SPACES, ()
 
 
 def _names_most(named: int, columns: int) -> bool:
-    """Whether a line names enough of a header's columns to be a header too."""
+    """Return whether a line names enough of a header's columns to be a header too."""
     return named > max(2, columns / 2)
 
 
 def find_header(lines: Lines, names: Names, *, printed: bool = False, separator: str = "") -> Optional[Header]:
-    """The first of the lines that name the most columns.
+    """Return the first of the lines that name the most columns, or None if no line names any.
 
-    `printed` also allows for what a scheduler prints: columns set apart by spaces, or by any delimiter.
-    `separator` is for one that is known.
+    `printed` also allows for what a scheduler prints: columns set apart by spaces, or by any delimiter. Give
+    `separator` if it is known.
     """
     head = [(number, line[:20_000]) for number, line in lines.head[: _TITLE_LINES + 1]]
     candidates = [
@@ -152,9 +153,10 @@ class Table:
         free: Sequence[str] = (),
         cells: Optional[Sequence[Cell]] = None,
     ) -> None:
-        """`free` are columns that may hold a `|` unquoted. The first that the table has takes any surplus.
+        """Prepare to read the rows below the header.
 
-        `cells` says more, of every column, for a table in which several may hold any separator or a line break.
+        `free` names the columns that may hold an unquoted `|`; the first that the table has takes any surplus. `cells`
+        describes every column, for a table in which several may hold the separator or a line break.
         """
         self._lines, self.header, self.columns = lines, header, header.columns
         first = next((self.columns[key].position for key in free if key in self.columns), None)
@@ -181,7 +183,7 @@ class Table:
                 yield number, {key: cleaned(cells[at]) for key, at in places}
 
     def _rows(self) -> Iterator[Line]:
-        """A quoted cell may go on for a few lines. A quote that never closes spoils only its own row."""
+        """Yield each row's text. A quoted cell may span a few lines, and an unclosed quote spoils only its row."""
         source, ahead = iter(self._lines), collections.deque[Line]()
         opens = re.compile(rf'(?:^|{re.escape(self.header.separator)})"(?:[^"]|"")*$')
         titles = {title.strip().lower() for title in self.header.titles} - {""}
@@ -204,7 +206,7 @@ class Table:
             yield number, line
 
     def _is_header_again(self, number: int, line: str, titles: set[str]) -> bool:
-        """As where files were joined. Raises InputError if the rows below it have other columns."""
+        """Return whether a line repeats the header, as in joined files. Raises InputError if it has other columns."""
         here, first = (
             [title.strip(' "\ufeff').lower() for title in row] for row in (self.header.split(line), self.header.titles)
         )

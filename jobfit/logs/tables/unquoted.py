@@ -36,7 +36,7 @@ class Layout:
         self._free = [at for at, cell in enumerate(cells) if cell.free]
 
     def fit(self, pieces: Sequence[str]) -> Optional[list[str]]:
-        """One cell for each column, or None if the pieces cannot be shared out so that each column admits its cell."""
+        """Join a row's pieces into one cell for each column. Return None if no way suits all the columns."""
         surplus = len(pieces) - len(self._cells)
         if surplus < 0 or (surplus and not self._free) or len(self._cells) > _MOST_COLUMNS:
             return None
@@ -51,7 +51,9 @@ class Layout:
             cell, first, left = self._cells[column], column + taken, surplus - taken
             if not cell.admits(pieces[first]):
                 return None
-            for more in (0,) if not cell.free else (left,) if column == self._free[-1] else range(left + 1):
+            most = left if cell.free else 0
+            least = left if cell.free and column == self._free[-1] else 0
+            for more in range(least, most + 1):
                 if cell.paired and more < left and cell.is_open(pieces[first : first + more + 1]):
                     continue
                 if (rest := from_column(column + 1, taken + more)) is not None:
@@ -78,7 +80,7 @@ class Layout:
             return True
         if self.fit(pieces):
             return True
-        # It is the first part of a row only if the row before is whole, and it starts as a row does.
+        # A line begins a row only if it starts as rows do, and the row before is whole.
         leading = self._cells[: self._free[0]]
         is_like_one = len(pieces) > len(leading) and all(map(Cell.admits, leading, pieces))
         if not is_like_one or (not leading and self._cells[-1].free):

@@ -1,4 +1,4 @@
-"""Numbers, sizes, durations and dates in a table's cells. Each reader raises ValueError with the cause."""
+"""Reads numbers, sizes, durations and dates in a table's cells. Each reader raises ValueError with the cause."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Optional
+from typing import Optional, TypeVar
 
 from jobcore import units
 
+T = TypeVar("T")
 # The units that may end a column's name. Forms such as "pi" and "w" are left out, since they could be words.
 MIB_OF = {name: size / units.MIB for name, size in units.BYTES_OF.items() if not name.endswith("i")}
 SECONDS_OF = {name: float(seconds) for name, seconds in units.SECONDS_OF.items() if not name.startswith("w")}
@@ -28,30 +29,31 @@ _LARGEST = 1e19
 
 
 def is_missing(text: str) -> bool:
-    """Whether the cell is one of the ways to write that there is no value."""
+    """Return whether the cell is one of the ways to write that there is no value."""
     return len(text) < 8 and text.lower() in _MISSING
 
 
 @dataclass(frozen=True)
 class CellFormat:
-    """How one file writes what could be read in two ways. None where it has not shown."""
+    """A file's decimal mark and order of day and month. Each is None if the file does not show it."""
 
     decimal: Optional[str] = "."
     day_first: Optional[bool] = None
 
     @classmethod
     def of(cls, cells: Sequence[str], separator: str, dates: Optional[str] = None) -> CellFormat:
-        """The format that these cells are written in."""
+        """Return the format that these cells are written in."""
         cells = [cell for cell in cells if not cell.isalnum()]
         numbers = [
             _SPACES.sub("", m[1]) for cell in cells if (m := re.fullmatch(r"\D{0,4}?([\d., ']+?)[ A-Za-z$€£]*", cell))
         ]
         telling = [text for text in numbers if not _EITHER.fullmatch(text) and re.search(r"\d[.,]\d", text)]
         marks = {_decimal_mark(text) for text in telling if not _DAY_OR_MONTH.match(text)}
-        decimal = marks.pop() if len(marks) == 1 else None if separator == ";" or marks else "."
+        if not marks and separator != ";":
+            marks = {"."}
         pairs = [(int(match[1]), int(match[3])) for match in map(_DAY_OR_MONTH.match, cells) if match]
         orders = {first > 12 for first, second in pairs if max(first, second) > 12}
-        return cls(decimal, dates == "dmy" if dates else orders.pop() if len(orders) == 1 else None)
+        return cls(_only(marks), dates == "dmy" if dates else _only(orders))
 
     def number(self, text: str) -> float:
         if text.isdigit() and text.isascii() and len(text) < 20:
@@ -82,7 +84,7 @@ class CellFormat:
         return int(value)
 
     def mib(self, text: str, unit: Optional[str]) -> float:
-        """`unit` is for a cell with none of its own. Every step is 1024."""
+        """Return a size in MiB. `unit` is for a cell with none of its own. Each prefix stands for a factor of 1024."""
         split = (text, None) if text.isdigit() else units.split_size(_BYTES.sub("b", text))
         if split is None or (split[1] is None and unit and unit not in MIB_OF):
             raise ValueError(f'"{text[:40]}" is not a size')
@@ -91,10 +93,11 @@ class CellFormat:
         return self.amount(split[0]) * (split[1] / units.MIB if split[1] else MIB_OF[unit or ""])
 
     def seconds(self, text: str, unit: Optional[str] = None) -> float:
-        """Two-part times are minutes and seconds, as Slurm writes them, unless the `unit` is hours."""
+        """Return a duration. One of two parts is minutes and seconds, as Slurm writes it, unless `unit` is hours."""
         if not text.isdigit():
             text = text.removesuffix("(s)")  # as in LSF's `60 second(s)`
-            text += ":00" * (SECONDS_OF.get(unit or "s") == 3600 and text.count(":") == 1)
+            if SECONDS_OF.get(unit or "s") == 3600 and text.count(":") == 1:
+                text += ":00"
             if (clock := units.clock_seconds(text)) is not None:
                 return clock
             if spans := units.split_spans(text):
@@ -102,8 +105,8 @@ class CellFormat:
         return self.amount(text) * SECONDS_OF.get(unit or "s", 1)
 
     def time(self, text: str, unit: Optional[str] = None) -> float:
-        """Seconds since 1970. A date with no zone is local time."""
-        if text[4:5] == "-":
+        """Return a moment in seconds since 1970. A date with no zone is local time."""
+        if text[4:5] == "-":  # nearly every log has ISO dates, which dateutil reads far more slowly
             try:
                 return datetime.fromisoformat(text).timestamp()
             except (ValueError, OverflowError):
@@ -139,21 +142,21 @@ def _parse_date(text: str, day_first: bool) -> float:
 
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("error")  # for a zone that it does not know
-            # It fills in what is missing from the default, so a whole date is one on which two defaults agree.
+            warnings.simplefilter("error")  # dateutil only warns of a zone that it does not know
+            # dateutil fills in what is missing from the default, so a whole date is one on which two defaults agree.
             first, second = (parser.parse(text, default=datetime(2000 + n, n, n), dayfirst=day_first) for n in (1, 3))
         if first == second:
             return first.timestamp()
-    except (ValueError, ArithmeticError, Warning):  # its Decimal fails on very long numbers
+    except (ValueError, ArithmeticError, Warning):  # dateutil's Decimal fails on very long numbers
         pass
     raise ValueError(f'"{text}" is not a date; write it like 2024-03-08T14:40:00')
 
 
+def _only(choices: set[T]) -> Optional[T]:
+    return choices.pop() if len(choices) == 1 else None
+
+
 def _decimal_mark(text: str) -> str:
-    """The last mark, unless it comes twice."""
+    """Return a number's decimal mark: its last point or comma, or the other of the two if that comes twice."""
     last = text[max(text.rfind("."), text.rfind(","))] if re.search("[.,]", text) else "."
     return last if text.count(last) <= 1 else ".,".replace(last, "")
-
-
-# Released names.
-Notation = CellFormat

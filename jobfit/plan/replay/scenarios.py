@@ -34,8 +34,7 @@ from jobfit.logs.asking import cluster as asking
 from jobfit.logs.asking import lsf as asking_lsf
 from jobfit.logs.asking import slurm as asking_slurm
 from jobfit.logs.asking.cluster import Cluster, Nodes
-from jobfit.logs.log import Log, timed
-from jobfit.logs.repeats import distinct_jobs
+from jobfit.logs.log import Log, distinct_jobs, timed
 from jobfit.logs.stored import SHADOW, group_of
 from jobfit.output import spreadsheet, views
 from jobfit.plan.replay import following

@@ -1,14 +1,20 @@
-"""Names a file that is no log which jobfit reads, with the command that gives the right form."""
+"""Tells the user what is wrong with a log: a form that is not read, a missing column, or implausible figures."""
 
 from __future__ import annotations
 
+import collections
+import itertools
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Optional
 
+from jobcore.records import Ending
+from jobcore.resources import number
 from jobfit.logs.formats.bjobs import COMMAND_LINE as BJOBS
-from jobfit.logs.formats.sacct_columns import COMMAND as SACCT
+from jobfit.logs.formats.sacct import COMMAND as SACCT
+from jobfit.logs.past_job import PastJob
 from jobfit.logs.tables.lines import Lines
+from jobfit.output import views
 
 _LSB_ACCT = "give the file lsb.acct, from LSB_SHAREDIR/CLUSTER/logdir"
 _CSV = "give a CSV with the columns user, name, start, end, status, request_mib and peak_mib"
@@ -31,11 +37,23 @@ _OTHER_FORMS = (
     (r"qname +\S|# Version: .*\d", "the accounting of Grid Engine", _CSV),
     (r"(?i:<!doctype html|<html)", "a web page", "for Nextflow, run with -with-trace, and give the trace"),
 )
+_TIB, _LONG_S = 1 << 20, 90 * 86400
+_FAR = 300  # requests so many times their peaks suggest a wrong unit, which is a factor of 1,024
+_AT_REQUEST, _SHARE_AT_REQUEST = 0.98, 0.05
+_SIZE_UNIT = "check the unit: in a table, the column's name, and on LSF, lsf.unit in site.yaml"
+_SUSPICIONS = {
+    "huge request": f"ask for 1 TiB or more on a host, and use under a hundredth of it; {_SIZE_UNIT}",
+    "huge peak": f"peak at 4 TiB or more on a host; {_SIZE_UNIT}",
+    "tiny request": f"use over a hundred times their request; {_SIZE_UNIT}",
+    "tiny peak": f"peak at under 64 KiB; {_SIZE_UNIT}",
+    "long": "ran for over 90 days; check the unit of the run time",
+}
+PAGE_CACHE = "the peaks may include page cache, which jobs do not need, so jobfit would lower them further than shown"
 
 
 def other_form(lines: Lines, header_line: Optional[int]) -> Optional[str]:
-    """What the file is and what to give instead, if it is a known form that cannot be read."""
-    for line in (text for number, text in lines.head[:8] if number <= (header_line or number)):
+    """Return what the file is and what to give instead, if it is a known form that cannot be read."""
+    for line in (text for at, text in lines.head[:8] if at <= (header_line or at)):
         for pattern, form, remedy in _OTHER_FORMS:
             if re.match(pattern, line[:2000].strip(' "')):
                 return f"this is {form}; {remedy}"
@@ -43,7 +61,7 @@ def other_form(lines: Lines, header_line: Optional[int]) -> Optional[str]:
 
 
 def lack(kind: str, have: Collection[str], *, needs_peak: bool, needs_state: bool) -> Optional[str]:
-    """What a table of this format lacks and how to get it, or None if it has all that is needed."""
+    """Return what a table of this format lacks and how to get it, or None if it has all that is needed."""
     no_peak, no_time = needs_peak and "peak" not in have, not ("elapsed" in have or {"start", "end"} <= set(have))
     if kind == "sacct":
         needed = {"JobID": "job" not in have, "State": needs_state and "state" not in have}
@@ -65,9 +83,48 @@ def lack(kind: str, have: Collection[str], *, needs_peak: bool, needs_state: boo
 
 
 def lack_of_cpus(kind: str, have: Collection[str]) -> Optional[str]:
-    """A warning for a table whose jobs may have had several CPUs, and which does not say."""
+    """Return a warning if a table's jobs may have had several CPUs and it does not say how many."""
     column = {"sacct": "NCPUS", "bjobs": "slots"}.get(kind, "cpus")
     may_have_several = kind in ("sacct", "bjobs") or (kind != "snakemake" and {"cpu_time", "cpu_pct"} & set(have))
     if not may_have_several or {"cpus", "asked_cpus", "tres"} & set(have):
         return None
     return f"it has no column {column}, so each job counts as one CPU, which can overstate the node-hours saved; add it"
+
+
+class Plausibility:
+    """Counts the jobs of one log whose figures are likelier to be misread or mismeasured than true."""
+
+    def __init__(self) -> None:
+        self._counts = collections.Counter[str]()
+        self._asked_mib_s = self._used_mib_s = 0.0
+
+    def add(self, job: PastJob) -> None:
+        if not job.peak_mib or job.ending not in (Ending.COMPLETED, Ending.UNKNOWN):
+            return
+        asked = job.request.resources
+        peak, request, hosts = job.peak_mib, asked.memory_mib or 0, number(asked.hosts) or 1
+        signs = {
+            "huge request": request >= _TIB * hosts and request > 100 * peak,
+            "huge peak": peak >= 4 * _TIB * hosts,
+            "tiny request": 0 < 100 * request < peak,
+            "tiny peak": peak < 1 / 16,
+            "long": job.elapsed_s > _LONG_S,
+            "at request": _AT_REQUEST * request <= peak <= request / _AT_REQUEST,
+        }
+        self._counts["jobs"] += 1
+        for sign in itertools.compress(signs, signs.values()):
+            self._counts[sign] += 1
+        if request:
+            self._asked_mib_s += request * job.elapsed_s
+            self._used_mib_s += peak * job.elapsed_s
+
+    def warnings(self, *, may_count_cache: bool) -> Iterator[str]:
+        """Yield the warnings. Set `may_count_cache` for a scheduler's log, whose peaks may be a cgroup's."""
+        jobs = self._counts["jobs"]
+        found = [key for key in _SUSPICIONS if self._counts[key] > jobs / 4]
+        for key in found:
+            yield f"{self._counts[key]:,} of {views.counted(jobs, 'job')} {_SUSPICIONS[key]}"
+        if not found and self._asked_mib_s > _FAR * self._used_mib_s > 0:
+            yield f"the requests are {self._asked_mib_s / self._used_mib_s:,.0f} times the peaks; {_SIZE_UNIT}"
+        if may_count_cache and (count := self._counts["at request"]) > _SHARE_AT_REQUEST * jobs:
+            yield f"{count:,} of {views.counted(jobs, 'job')} ended well with a peak at their request: {PAGE_CACHE}"
