@@ -13,10 +13,10 @@ from jobfit.local.tuning.jobset import LOST, Job, JobSet
 
 
 class Dispatcher:
-    """Tracks which jobs wait and which run, including those that a stopped `tune` left running."""
+    """Tracks which jobs wait and which run, including jobs that a stopped `tune` left running."""
 
     def __init__(self, jobset: JobSet, backend: Backend, advance: Callable[[int], object]) -> None:
-        """`advance` is told how many more jobs have ended."""
+        """Find the set's waiting and running jobs. `advance` is told how many more jobs have ended."""
         self._jobset, self._backend, self._advance = jobset, backend, advance
         handles = jobset.handles()
         earlier = {handles[job.line]: job for job in jobset.jobs if job.line in handles and jobset.status(job) is None}
@@ -35,7 +35,7 @@ class Dispatcher:
         return self._backend.runs(started)
 
     def rest(self, probe: Probe, spacing_s: float = 0.0) -> None:
-        """Run all remaining jobs with this probe, and wait for them. The first start `spacing_s` apart."""
+        """Run all remaining jobs with this probe, and wait for them. The first jobs start `spacing_s` apart."""
         most, start = self._backend.room(probe.mib), time.monotonic()
         while self.waiting:
             room = min(most, 1 + int((time.monotonic() - start) / spacing_s)) if spacing_s else most
@@ -45,7 +45,7 @@ class Dispatcher:
         self._drain()
 
     def failures(self) -> list[tuple[Job, int]]:
-        """Each job that did not exit with 0, with its status, or LOST if it left none."""
+        """Return each job that did not exit with 0, with its status, or with LOST if it left none."""
         statuses = ((job, self._jobset.status(job)) for job in self._jobset.jobs)
         return [(job, LOST if status is None else status) for job, status in statuses if status != 0]
 

@@ -11,15 +11,15 @@ import math
 from jobcache.learning.r_opt import MIB_PER_OPERATION as MIB_PER_OPERATION
 from jobfit.local.tuning.strategies import Search, Step
 
-SLACK = 0.15  # of a job's cold memory is planned as resident too: the kernel needs room to tell hot from cold
+SLACK = 0.15  # the share of cold memory kept resident, since the kernel needs room to tell hot from cold
 NOISE = 0.03
 DEFAULT_SWAP_IOPS = 20_000
-_CHANCE = 0.5  # that the model is right about a parallelism which has not been tried
-_MISS = 0.5  # how much dearer a batch is if it is wrong; the guard bounds that by freezing
+_CHANCE = 0.5  # the chance that the model is right about a parallelism which has not been tried
+_MISS = 0.5  # how much dearer a batch is if the model is wrong; the guard bounds that by freezing
 
 
 def guided(search: Search) -> Step:
-    """The next parallelism to try, or the final one when another batch is not expected to repay its cost."""
+    """Return the next parallelism to try, or the final one when another batch is not expected to repay its cost."""
     fitting = search.fitting
     if not search.batches:
         return Step(min(fitting, search.remaining))
@@ -62,7 +62,7 @@ def _overflow_mib(search: Search, parallelism: int) -> float:
 
 
 def _expected_s(search: Search, parallelism: int, best: int) -> float:
-    """A job's expected time at this parallelism: from the best batch so far, or else from what swapping costs."""
+    """Return a job's expected time at this parallelism, from the best batch so far or else from what swapping costs."""
     unslowed_s = search.unslowed_s()
     if best > search.fitting:
         s_per_mib = max(search.job_s(best) - unslowed_s, 0) / _overflow_mib(search, best)

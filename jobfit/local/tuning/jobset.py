@@ -86,7 +86,7 @@ class JobSet:
     """The jobs of a set, and the directory that records their progress."""
 
     def __init__(self, jobs: list[Job], home: Path, runner: str, *, restart: bool = False) -> None:
-        """Carries on with the latest attempt in `home`, unless that is finished."""
+        """Carry on with the latest attempt in `home`, or begin another if the latest is finished."""
         self.jobs = jobs
         digest = hashlib.sha256(codec.dumps((runner, *jobs)).encode()).hexdigest()
         home.mkdir(parents=True, exist_ok=True)
@@ -109,11 +109,11 @@ class JobSet:
         write_atomic(self.directory / "state.json", codec.dumps(self.state).encode(), 0o644)
 
     def file(self, job: Job, kind: str) -> Path:
-        """The path of the job's `claim`, `status` or `out` file."""
+        """Return the path of the job's `claim`, `status` or `out` file."""
         return self.directory / f"{job.line}.{kind}"
 
     def script(self, job: Job) -> str:
-        """The job's command, in a script that claims the job and records its exit status.
+        """Return the job's command in a script that claims the job and records its exit status.
 
         The added lines are shell built-ins that signatures ignore, so the script has the plain command's signature.
         """
@@ -126,10 +126,7 @@ class JobSet:
             file.write(f"\n{job.line} {handle} .")
 
     def handles(self) -> dict[int, str]:
-        """The recorded handles, by the job's line.
-
-        An entry that a crash cut short lacks its full stop, and is ignored.
-        """
+        """Return the handles by the job's line, ignoring an entry that a crash cut off before its full stop."""
         path = self.directory / "handles"
         entries = (line.split() for line in (path.read_text().splitlines() if path.exists() else []))
         return {int(words[0]): words[1] for words in entries if len(words) == 3}
@@ -138,7 +135,7 @@ class JobSet:
         return self.file(job, "claim").exists()
 
     def status(self, job: Job) -> Optional[int]:
-        """The job's exit status, or None if it has recorded none."""
+        """Return the job's exit status, or None if it has recorded none."""
         try:
             return int(self.file(job, "status").read_text())
         except (FileNotFoundError, ValueError):

@@ -18,9 +18,8 @@ from jobcore.units import MIB, format_mib
 from jobfit.client.service_client import service_transport
 from jobfit.context import Context
 from jobfit.local import runner
-from jobfit.local.tuning.backends import Ask, Backend, Cluster
+from jobfit.local.tuning.backends import Ask, Backend, Cluster, Local
 from jobfit.local.tuning.cost import Node
-from jobfit.local.tuning.local import Local
 from jobstarter.control.partition import partition
 from jobstarter.kernel import procfs
 

@@ -28,9 +28,9 @@ class Mean:
 
     @classmethod
     def of(cls, values: Iterable[float]) -> Mean:
-        known = list(values)
-        error = round(statistics.stdev(known) / math.sqrt(len(known)), 6) if len(known) > 1 else None
-        return cls(round(statistics.fmean(known), 6), error)
+        numbers = list(values)
+        error = round(statistics.stdev(numbers) / math.sqrt(len(numbers)), 6) if len(numbers) > 1 else None
+        return cls(round(statistics.fmean(numbers), 6), error)
 
 
 @dataclass(frozen=True)
@@ -67,12 +67,12 @@ class Profile:
 
     @property
     def swapping_starts_mib(self) -> Optional[int]:
-        """The highest limit under which the job waited for swap."""
+        """Return the highest limit under which the job waited for swap."""
         return next((point.limit_mib for point in self.points[1:] if point.swaps), None)
 
 
 def summarise(runs: dict[Optional[int], list[Run]]) -> Profile:
-    """Build a profile from the runs under each limit. The key None holds those that had no limit."""
+    """Build a profile from the runs under each limit. The key None holds the runs that had no limit."""
     free = runs[None]
     base_s = statistics.fmean(run.usage.elapsed_s or 0 for run in free) or 1e-3
     demand_mib = max(run.usage.demand_mib or 0 for run in free)

@@ -23,45 +23,42 @@ class Search:
     hot_mib: Optional[float]
     remaining: int  # jobs that have not been started
     batches: Sequence[Batch] = ()
-    repeats: int = 1  # this and the next are the sweep's
-    lowest_mib: Optional[int] = None
+    repeats: int = 1  # for the sweep
+    lowest_mib: Optional[int] = None  # for the sweep
     swap_s_per_mib: Optional[float] = None  # as measured on this server type
 
     @property
     def least(self) -> int:
-        """The parallelism at `upper_mib`, where a search starts."""
+        """Return the parallelism at `upper_mib`, where a search starts."""
         return self.node.parallelism(self.upper_mib)
 
     @property
     def fitting(self) -> int:
-        """The most jobs whose whole demand fits."""
+        """Return the most jobs whose whole demand fits."""
         return max(self.node.parallelism(math.ceil(self.demand_mib)), self.least)
 
     def at(self, parallelism: int) -> list[Batch]:
-        """The batches that ran at this parallelism."""
+        """Return the batches that ran at this parallelism."""
         return [batch for batch in self.batches if batch.parallelism == parallelism]
 
     def cost_s(self, parallelism: int) -> float:
-        """The mean node-seconds for a job at this parallelism, or infinity if a batch was spoilt."""
+        """Return the mean node-seconds for a job at this parallelism, or infinity if a batch was spoilt."""
         return statistics.fmean(math.inf if batch.spoilt else batch.cost_s for batch in self.at(parallelism))
 
     def unslowed_s(self) -> float:
-        """A job's time with all the memory that it needs."""
+        """Return a job's time with all the memory that it needs."""
         fit = [batch for batch in self.batches if batch.parallelism <= self.fitting and not batch.spoilt]
         batches = _calmest(fit or self.batches[:1])
         return max(statistics.fmean(batch.job_s - batch.foreign_s - batch.stall_s for batch in batches), 1e-3)
 
     def job_s(self, parallelism: int) -> float:
-        """A job's mean time at this parallelism.
-
-        The batch's time is not used, since its slowest job is mostly noise.
-        """
+        """Return a job's mean time at this parallelism, which is less noisy than the time of a batch's slowest job."""
         if parallelism <= self.fitting or not self.at(parallelism):
             return self.unslowed_s()
         return statistics.fmean(batch.job_s for batch in _calmest(self.at(parallelism)))
 
     def cheapest(self) -> int:
-        """The parallelism with the lowest cost so far, or `least` if no batch went well."""
+        """Return the parallelism with the lowest cost so far, or `least` if no batch went well."""
         tried = {batch.parallelism for batch in self.batches if batch.parallelism >= self.least}
         best = min(sorted(tried), key=self.cost_s, default=self.least)
         return best if best in tried and self.cost_s(best) < math.inf else self.least
@@ -87,7 +84,7 @@ def _try(search: Search, parallelism: int) -> Step:
 
 
 def one_way(search: Search) -> Step:
-    """One more job at a time, until the cost rises or the slots run out."""
+    """Try one more job at a time, until the cost rises or the slots run out."""
     for parallelism in range(search.least, search.node.slots + 1):
         if not search.at(parallelism):
             return _try(search, parallelism)
@@ -97,7 +94,7 @@ def one_way(search: Search) -> Step:
 
 
 def golden(search: Search) -> Step:
-    """Golden-section search from 0 to R_predict. Reservations with the same parallelism share one batch."""
+    """Search by golden section from 0 to R_predict. Reservations with the same parallelism share one batch."""
     low, high, parallelism = 0.0, float(search.upper_mib), search.node.parallelism
     while parallelism(low) - parallelism(high) > 1 and high - low > 1:
         left, right = high - (high - low) / _GOLDEN, low + (high - low) / _GOLDEN
@@ -115,7 +112,7 @@ def golden(search: Search) -> Step:
 
 
 def sweep(search: Search) -> Step:
-    """Every parallelism, each as often as asked, taking turns."""
+    """Try every parallelism in turn, each as often as asked."""
     most = search.node.parallelism(search.lowest_mib or 1)
     for repeat in range(search.repeats):
         for parallelism in range(search.least, most + 1):

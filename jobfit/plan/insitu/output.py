@@ -187,8 +187,9 @@ def _cores(axes: Axes, spec: Spec, split: Split) -> None:
         axes.vlines(range(1, cores), 0, count, color="white", linewidth=0.7)
     if count <= _MOST_LINES:
         axes.hlines(range(1, count), 0, cores, color="white", linewidth=min(24 / count, 4))
+    helpers = views.counted(split.helper_cores, "helper core")
     axes.set(
-        title=f"{views.counted(split.helper_cores, 'helper core')}, {views.counted(split.transit_nodes, 'transit node')}",
+        title=f"{helpers}, {views.counted(split.transit_nodes, 'transit node')}",
         xlabel="cores of a node",
         xlim=(0, cores),
         xticks=sorted({0, own_cores}),
