@@ -7,7 +7,8 @@ from typing import Optional
 
 from esub.policy.model import Sharing
 from esub.signature import imported
-from esub.signature.identify import Identity, digest
+from esub.signature.digests import digest
+from esub.signature.identify import Identity
 from jobcore.records import Relatives
 
 _VARIANT_CHARS = 8  # it has to differ only within one signature

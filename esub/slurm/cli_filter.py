@@ -11,7 +11,8 @@ from esub.decision import consent
 from esub.request import Work
 from esub.scheduler.messages import Preview
 from esub.settings import Settings
-from esub.signature.identify import Identity, digest
+from esub.signature.digests import digest
+from esub.signature.identify import Identity
 from esub.signature.variables import EXPORTS, with_listed_wishes
 from esub.slurm.syntax.command_line import wrapped
 from jobcore import bounds, codec

@@ -13,7 +13,7 @@ from esub.pipeline import Pipeline
 from esub.request import Unreadable
 from esub.scheduler.registry import of_operation
 from esub.settings import VERSION, Settings
-from esub.signature.identify import digest
+from esub.signature.digests import digest
 from esub.submit import answer
 from jobcache.shared_fs import spool
 from jobcache.shared_fs.snapshot import JobHistory

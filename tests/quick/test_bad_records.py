@@ -14,7 +14,7 @@ import pytest
 from esub.pipeline import Pipeline
 from esub.service import queries
 from esub.settings import VERSION, Settings
-from esub.signature.identify import digest
+from esub.signature.digests import digest
 from esub.submit import answer
 from jobcache.learning import r_predict
 from jobcache.shared_fs import snapshot, spool

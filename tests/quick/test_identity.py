@@ -13,7 +13,8 @@ from esub.pipeline import Pipeline
 from esub.request import Work
 from esub.settings import VERSION, Settings
 from esub.signature import imported
-from esub.signature.identify import digest, identify
+from esub.signature.digests import digest
+from esub.signature.identify import identify
 from esub.signature.recent import RecentIdentities
 from esub.signature.variables import EXPORTS
 from esub.submit import answer as answer_hook
