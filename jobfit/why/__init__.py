@@ -1,1 +1,1 @@
-"""What happened to one job: jobfit's records of it, checked against the scheduler's."""
+"""Finds out what happened to one job, from jobfit's records and the scheduler's."""

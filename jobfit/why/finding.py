@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import time
@@ -19,11 +20,11 @@ from jobcache.shared_fs.snapshot import JobHistory
 from jobcore.errors import JobfitError
 from jobcore.records import Run
 from jobcore.schedulers.traits import LOCAL
-from jobfit.client.service_client import Warn, job_histories_of, whose
+from jobfit.client.service_client import Warn, consult, job_histories_of, whose
 from jobfit.context import Context
-from jobfit.steward.following import telling
 from jobfit.steward.owners import decision_of_unmarked
-from jobfit.why.case import Case, JobAttempt, stays_of
+from jobfit.why import while_running
+from jobfit.why.job_record import JobAttempt, JobRecord, attempts_of
 
 _DECISION_ID = re.compile(r"[0-9a-f]{16}")
 _ON_ITS_WAY_S, _ASK_AGAIN_S = 15.0, 0.5  # a record passes the outbox, the spool and the collector
@@ -34,8 +35,18 @@ _FORGOTTEN = (
 )
 
 
+def find_jobs(context: Context, job: str, user: Optional[str], warn: Warn) -> list[JobRecord]:
+    """Return the job that `job` names, and then other users' jobs with the same id if it is unclear which is meant."""
+    first = Finder(context, user, warn).find(job)
+    is_own = first.uid == os.getuid() and not context.owns_state
+    if user or first.latest.told or is_own or not JOB_ID.fullmatch(job):
+        return [first]
+    (uids,) = json.loads(consult(context, {"op": "claimants", "job": job}, warn))
+    return [first, *(Finder(context, str(uid), warn).find(job) for uid in uids if uid != first.uid)]
+
+
 class Finder:
-    """For one `why`. `user` is the one that was named, if any."""
+    """Looks up one job. `user` is the user that --user named, if any."""
 
     def __init__(self, context: Context, user: Optional[str], warn: Warn) -> None:
         self._context, self._user, self._warn = context, user, warn
@@ -43,23 +54,24 @@ class Finder:
         self._schedulers = [each for each in registry.every().values() if each.is_here(context.site)]
         self._notes: list[str] = []
 
-    def find(self, job: str) -> Case:
-        """`job` is a job id, a decision id or "last"."""
+    def find(self, job: str) -> JobRecord:
+        """Return all that is known of `job`, which is a job id, a decision id or "last"."""
         told, job_histories = self._by_job_id(job) if JOB_ID.fullmatch(job) else self._by_record(job)
         if not (told or job_histories):
             which = "any job" if job == "last" else f"job {job}"
+            if self._schedulers:
+                which += ", and the scheduler does not know it"
             raise JobfitError(
-                f"nothing is recorded of {which}{', and the scheduler does not know it' * bool(self._schedulers)}."
+                f"nothing is recorded of {which}."
                 " A run shows soon after it ends, and only to its owner and the helpdesk"
             )
-        latest, *others = stays_of(told, [job_history.run for job_history in job_histories if job_history.run]) or [
-            JobAttempt()
-        ]
+        runs = [job_history.run for job_history in job_histories if job_history.run]
+        latest, *others = attempts_of(told, runs) or [JobAttempt()]
         if latest.run and not told and latest.run.scheduler != LOCAL.name and self._schedulers:
             self._notes.append(_FORGOTTEN)
         job_history = self._job_history_of(latest, job_histories)
-        records = telling.records_of(job_history, self._context.site) if job_history.followed else []
-        return Case(job_history.decision, latest, others, job_history.amendments, records, self._notes)
+        records = while_running.records_of(job_history, self._context.site) if job_history.followed else []
+        return JobRecord(job_history.decision, latest, others, job_history.amendments, records, self._notes)
 
     def _by_job_id(self, job: str) -> tuple[list[Attempt], list[JobHistory]]:
         told = self._attempts(job)
@@ -79,9 +91,9 @@ class Finder:
         return [], job_histories
 
     def _joined(self, job: str, told: list[Attempt]) -> tuple[list[Attempt], list[JobHistory]]:
-        """With the runs of the job that the scheduler knows, and not those of an earlier one with its id."""
+        """Return the scheduler's attempts with their runs, leaving out the runs of an earlier job with the same id."""
         last_end = max([attempt.ended or 0 for attempt in told if attempt.started], default=0)
-        expected = sum(bool(attempt.started and attempt.ended) for attempt in told) if told[-1].decision_id else 0
+        expected = len([each for each in told if each.started and each.ended]) if told[-1].decision_id else 0
         patience = _Patience(last_end)
         while True:
             job_histories = self._job_histories(job, told[0].uid)
@@ -94,7 +106,10 @@ class Finder:
         return told, own
 
     def _by_record(self, job: str) -> tuple[list[Attempt], list[JobHistory]]:
-        """No hook knows the job id, so until the job has run, only the scheduler links that to the decision."""
+        """Look up a job by its decision id, or as "last".
+
+        No hook knows the job id, so until the job has run, only the scheduler links it to its decision.
+        """
         job_histories = self._job_histories(job)
         job_history = job_histories[0] if job_histories else JobHistory()
         if job == LAST or _DECISION_ID.fullmatch(job):
@@ -116,30 +131,36 @@ class Finder:
                 return self._joined(job_id, told)
         return [], job_histories
 
-    def _job_history_of(self, stay: JobAttempt, job_histories: Sequence[JobHistory]) -> JobHistory:
-        """Its decision, and what the steward did to this element."""
-        run, told = stay.run, stay.told
+    def _job_history_of(self, attempt: JobAttempt, job_histories: Sequence[JobHistory]) -> JobHistory:
+        """Return the attempt's decision and run, with what the steward did to this job or array element."""
+        run, told = attempt.run, attempt.told
         own = next((job_history for job_history in job_histories if job_history.run is run), JobHistory(run))
-        decision_id = (told and told.decision_id) or (run and run.decision_id)
-        decision_id = decision_id or next(
-            (job_history.decision.id for job_history in job_histories if job_history.decision), None
-        )
-        if told and told.state is State.WAITING and not decision_id:
-            queue = registry.get(told.scheduler).queue(self._context.site)
-            decision_id = decision_of_unmarked(self._context, queue, told.job_id)
-        witness = told or run
+        decision_id, witness = self._decision_id(attempt, job_histories), told or run
         if not (witness and decision_id) or (own.decision and own is job_histories[0]):
             return own
         patience = _Patience(told.submitted if told else 0)
-        while not (found := self._job_histories(decision_id, witness.uid, stay.job_id or "")) and patience.wait():
+        while not (found := self._job_histories(decision_id, witness.uid, attempt.job_id or "")) and patience.wait():
             pass
         return replace(found[0], run=run) if found else own
+
+    def _decision_id(self, attempt: JobAttempt, job_histories: Sequence[JobHistory]) -> Optional[str]:
+        told = attempt.told
+        for witness in (told, attempt.run):
+            if witness and witness.decision_id:
+                return witness.decision_id
+        for job_history in job_histories:
+            if job_history.decision:
+                return job_history.decision.id
+        if told and told.state is State.WAITING:
+            queue = registry.get(told.scheduler).queue(self._context.site)
+            return decision_of_unmarked(self._context, queue, told.job_id)
+        return None
 
     def _attempts(self, job: str) -> list[Attempt]:
         return self._ask(lambda each: each.attempts(self._context.site, job))
 
     def _ask(self, question: Callable[[Scheduler], list[Attempt]]) -> list[Attempt]:
-        """The first answer that is not empty. A scheduler that fails is not asked again."""
+        """Return the first scheduler's answer that is not empty. A scheduler that fails is not asked again."""
         for each in list(self._schedulers):
             try:
                 if answer := question(each):
@@ -160,7 +181,7 @@ class _Patience:
         self._until = time.monotonic() + min(happened - time.time(), 0) + _ON_ITS_WAY_S
 
     def wait(self) -> bool:
-        """Whether it is worth asking again."""
+        """Sleep briefly and return True, or return False once the record should have arrived."""
         if time.monotonic() > self._until:
             return False
         time.sleep(_ASK_AGAIN_S)
@@ -168,13 +189,17 @@ class _Patience:
 
 
 def _has_enough(job_histories: Sequence[JobHistory], expected: int, last_end: float) -> bool:
-    """Of a large array only the latest runs are sent, and an earlier attempt may not have been measured."""
+    """Return whether all the `expected` runs have arrived, or at least the last one.
+
+    Of a large array only the latest runs are sent, and an earlier attempt may not have been measured.
+    """
     return len(job_histories) >= expected or any(
         job_history.run and job_history.run.ended >= last_end for job_history in job_histories
     )
 
 
 def _is_of(run: Run, told: Sequence[Attempt]) -> bool:
+    """Return whether a run belongs to the job with these attempts."""
     if (run.scheduler, run.uid) != (told[0].scheduler, told[0].uid):
         return False
     decisions = {attempt.decision_id for attempt in told} - {None}
@@ -185,9 +210,11 @@ def _is_of(run: Run, told: Sequence[Attempt]) -> bool:
 
 
 def _is_later(attempt: Attempt, last: JobHistory) -> bool:
-    """Whether a job of jobfit's was submitted after the last one that is recorded, and is not over before that."""
+    """Return whether a job went through jobfit after the `last` recorded job, and did not end before that one."""
     if attempt.decision_id is None:
         return False
-    submitted = last.decision.time if last.decision else last.run.started if last.run else 0
+    submitted = last.run.started if last.run else 0
+    if last.decision:
+        submitted = last.decision.time
     is_over_before = last.run and attempt.ended and attempt.ended < last.run.ended
     return attempt.submitted >= int(submitted) and not is_over_before

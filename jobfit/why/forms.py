@@ -1,4 +1,4 @@
-"""A job's case as text and as JSON."""
+"""Formats the record of a job as text and as JSON."""
 
 from __future__ import annotations
 
@@ -7,39 +7,39 @@ from dataclasses import replace
 from typing import Optional
 
 from esub.scheduler.attempts import State
-from jobcore.records import Ending, Source
+from jobcore.records import DecisionRecord, Ending, Run, Source
 from jobcore.resources import JSON_KEYS, WORDS, Resources, describe, number
 from jobcore.schedulers.traits import traits_of
 from jobcore.units import format_mib
 from jobfit.output import views
 from jobfit.output.views import Json
-from jobfit.steward.following import telling
-from jobfit.why.case import CANCELLED, Case, JobAttempt
+from jobfit.why import while_running
 from jobfit.why.holding import STEWARDS_ACTIONS, Holding, held_by, holding_of
+from jobfit.why.job_record import CANCELLED, JobAttempt, JobRecord
 
 _FAR_OVER, _LEAST_EXCESS_MIB = 1.5, 16
 _MOST_OTHERS = 20
 _OUTSIDE = "outside jobfit: by its owner, an admin or the scheduler"
 
 
-def as_text(case: Case) -> str:
-    stay, holding = case.latest, holding_of(case)
+def as_text(job: JobRecord) -> str:
+    attempt, holding = job.latest, holding_of(job)
     parts: list[str] = [
-        views.lines([_heading(stay), *case.notes, _request_text(case, holding), *_change_lines(case, holding)])
+        views.lines([_heading(attempt), *job.notes, _request_text(job, holding), *_change_lines(job, holding)])
     ]
-    if run := stay.run:
+    if run := attempt.run:
         # The amendments above say the same, with their times.
         actions = [each for each in run.actions if not (holding.amendments and each.kind in STEWARDS_ACTIONS)]
-        parts.append(views.run_text(replace(run, actions=tuple(actions)), _outcome_text(stay)))
-    elif stay.started and stay.ended:
+        parts.append(views.run_text(replace(run, actions=tuple(actions)), _outcome_text(attempt)))
+    elif attempt.started and attempt.ended:
         parts.append("It was not measured, or its run has not reached this machine.")
-    parts += filter(None, [_remark(case, holding), _others_text(case)])
+    parts += filter(None, [_remark(job, holding), _others_text(job)])
     return views.lines(parts, "\n\n")
 
 
-def as_json(case: Case) -> Json:
-    stay, holding = case.latest, holding_of(case)
-    decided = views.decision_json(case.decision)
+def as_json(job: JobRecord) -> Json:
+    attempt, holding = job.latest, holding_of(job)
+    decided = views.decision_json(job.decision)
     moved = holding.outcome.moves[len(decided["moves"]) :]
     return {
         **decided,
@@ -47,73 +47,74 @@ def as_json(case: Case) -> Json:
         **views.resources_json("granted", holding.outcome.granted),
         "placement": {**decided["placement"], **{move.field: move.after for move in moved}},
         "ceiling_mib": holding.outcome.ceiling_mib,
-        **_stay_json(stay, holding.outcome.granted),
-        "other_runs": [_stay_json(other, held_by(other)) for other in case.others if other.run],
-        "other_attempts": [_attempt_json(other) for other in case.others],
+        **_attempt_details(attempt, holding.outcome.granted),
+        "other_runs": [_attempt_details(other, held_by(other)) for other in job.others if other.run],
+        "other_attempts": [_attempt_json(other) for other in job.others],
         "amendments": [vars(amendment) for amendment in holding.amendments],
         "followed": holding.followed,
         "changed_outside": [
             {"field": JSON_KEYS.get(each.field, each.field), "before": number(each.before), "after": number(each.after)}
             for each in holding.outside
         ],
-        "remarks": [*case.notes, *filter(None, [_remark(case, holding)])],
+        "remarks": [*job.notes, *filter(None, [_remark(job, holding)])],
     }
 
 
-def _stay_json(stay: JobAttempt, held: Resources) -> Json:
-    """The reservation of a run that was followed is the one that it started with."""
-    told, of_run = stay.told, views.run_json(stay.run)
+def _attempt_details(attempt: JobAttempt, held: Resources) -> Json:
+    """Return an attempt as JSON. If its reservation changed while it ran, the first one is given."""
+    told, of_run = attempt.told, views.run_json(attempt.run)
     return {
         **of_run,
-        "job_id": of_run["job_id"] or stay.job_id,
-        "started": stay.started,
-        "ended": stay.ended,
-        "ending": stay.ending,
+        "job_id": of_run["job_id"] or attempt.job_id,
+        "started": attempt.started,
+        "ended": attempt.ended,
+        "ending": attempt.ending,
         "reservation_mib": of_run["reservation_mib"] if of_run.get("reservations") else number(held.reservation_mib),
         "cpus": number(held.cpus),
         "walltime_s": number(held.walltime_s),
         "state": told and told.state.value,
         "scheduler_state": told and told.word,
-        "exit_code": _exit_code(stay),
+        "exit_code": _exit_code(attempt),
         "cancelled_by": told.cancelled_by if told and told.state is State.CANCELLED else None,
         "waits_for": told and told.waits_for,
     }
 
 
-def _attempt_json(stay: JobAttempt) -> Json:
-    whole = _stay_json(stay, held_by(stay))
+def _attempt_json(attempt: JobAttempt) -> Json:
+    whole = _attempt_details(attempt, held_by(attempt))
     kept = ("state", "scheduler_state", "started", "ended", "ending", "exit_code", "cancelled_by")
     return {
-        "job_id": stay.job_id,
+        "job_id": attempt.job_id,
         **{key: whole[key] for key in kept},
-        **views.resources_json("granted", held_by(stay)),
-        "demand_mib": stay.run and stay.run.usage.demand_mib,
+        **views.resources_json("granted", held_by(attempt)),
+        "demand_mib": attempt.run and attempt.run.usage.demand_mib,
     }
 
 
-def _exit_code(stay: JobAttempt) -> Optional[int]:
-    if stay.told and stay.told.exit_code is not None:
-        return stay.told.exit_code
-    return stay.run.usage.exit_code if stay.run else None
+def _exit_code(attempt: JobAttempt) -> Optional[int]:
+    if attempt.told and attempt.told.exit_code is not None:
+        return attempt.told.exit_code
+    return attempt.run.usage.exit_code if attempt.run else None
 
 
-def _heading(stay: JobAttempt) -> str:
-    if stay.told:
-        return f"Job {stay.job_id}: {_outcome_text(stay)}; {traits_of(stay.told.scheduler).title} says {stay.told.word}"
-    return f"Job {stay.job_id}" if stay.run else "The job has not finished, or was not measured."
+def _heading(attempt: JobAttempt) -> str:
+    if attempt.told:
+        scheduler = traits_of(attempt.told.scheduler).title
+        return f"Job {attempt.job_id}: {_outcome_text(attempt)}; {scheduler} says {attempt.told.word}"
+    return f"Job {attempt.job_id}" if attempt.run else "The job has not finished, or was not measured."
 
 
-def _outcome_text(stay: JobAttempt) -> str:
-    """How the attempt stands, or how it ended."""
-    told, run, ending = stay.told, stay.run, stay.ending
+def _outcome_text(attempt: JobAttempt) -> str:
+    """Describe an attempt's state, or how it ended."""
+    told, run, ending = attempt.told, attempt.run, attempt.ending
     if told and told.state is State.WAITING:
         return f"waiting ({told.waits_for})" if told.waits_for else "waiting"
     if told and not told.state.is_over:
         return told.state.value + (f", started {views.when(told.started)}" if told.started else "")
     if told and ending == CANCELLED:
         by = f" by {told.cancelled_by}" if told.cancelled_by else ""
-        return f"cancelled{by}{'' if stay.started else ' while it waited'}"
-    text = views.ending_words(Ending(ending), _exit_code(stay)) if ending else ""
+        return f"cancelled{by}{'' if attempt.started else ' while it waited'}"
+    text = views.ending_words(Ending(ending), _exit_code(attempt)) if ending else ""
     if told and told.state in (State.REQUEUED, State.INTERRUPTED):
         cause = "requeued" if told.state is State.REQUEUED else "stopped by the scheduler"
         return f"{text}, and {cause}" if run and run.ending not in (Ending.SIGNALLED, Ending.UNKNOWN) else cause
@@ -122,12 +123,12 @@ def _outcome_text(stay: JobAttempt) -> str:
     return text
 
 
-def _request_text(case: Case, holding: Holding) -> str:
-    told, held = case.latest.told, holding.outcome.granted
-    if case.decision:
-        run = case.latest.run
+def _request_text(job: JobRecord, holding: Holding) -> str:
+    told, held = job.latest.told, holding.outcome.granted
+    if job.decision:
+        run = job.latest.run
         outcome = replace(holding.outcome, ceiling_mib=None) if run and views.unenforced_limit(run) else holding.outcome
-        return views.decision_text(case.decision, outcome)
+        return views.decision_text(job.decision, outcome)
     text = "No decision is recorded for it."
     if told and told.decision_id:
         text = f"Its decision, {told.decision_id}, has not reached this machine, or is no longer kept."
@@ -137,21 +138,21 @@ def _request_text(case: Case, holding: Holding) -> str:
     return views.lines([text, "", views.table(rows, ("", "held"))]) if rows else text
 
 
-def _change_lines(case: Case, holding: Holding) -> Iterator[str]:
+def _change_lines(job: JobRecord, holding: Holding) -> Iterator[str]:
     for amendment in holding.amendments[-_MOST_OTHERS:]:
         which = f"For job {amendment.job_id}" if amendment.job_id else "While it waited"
         yield f"{which}, at {views.when(amendment.time)}, {amendment}"
-    yield from filter(None, [telling.text_of(list(holding.followed), list(case.followed))])
+    yield from filter(None, [while_running.text_of(list(holding.followed), list(job.followed))])
     for change in holding.outside:
         before, after = (describe(change.field, amount) for amount in (change.before, change.after))
         yield f"Its {WORDS[change.field]} went from {before} to {after} {_OUTSIDE}"
-    for move in holding.outcome.moves[len(case.decision.outcome.moves) :] if case.decision else ():
+    for move in holding.outcome.moves[len(job.decision.outcome.moves) :] if job.decision else ():
         yield f"It went from queue {move.before} to {move.after} {_OUTSIDE}"
 
 
-def _remark(case: Case, holding: Holding) -> Optional[str]:
-    """On a run whose demand was far over the most that was set aside for it."""
-    run, decision, held = case.latest.run, case.decision, holding.outcome.granted
+def _remark(job: JobRecord, holding: Holding) -> Optional[str]:
+    """Return a remark on a run whose demand was far over its largest reservation, or None for any other."""
+    run, held = job.latest.run, holding.outcome.granted
     demand_mib, mib = run and run.usage.demand_mib, number(held.reservation_mib)
     if not (run and demand_mib and mib):
         return None
@@ -162,36 +163,43 @@ def _remark(case: Case, holding: Holding) -> Optional[str]:
     text = (
         f"Its demand of {format_mib(demand_mib)} was {demand_mib / mib:.1f} times its reservation of {format_mib(mib)}."
     )
+    return f"{text} {_explain_excess(job.decision, holding, run, mib)}"
+
+
+def _explain_excess(decision: Optional[DecisionRecord], holding: Holding, run: Run, mib: int) -> str:
+    """Say who chose the reservation of `mib` that a run went over, and what the user can do."""
     sources = {change.source for change in decision.outcome.changes} if decision else set()
     asked_mib = (run.requested and run.requested.memory_mib) or 0
     risk = "On a full node, the job that is furthest over its reservation is frozen or killed first."
     if any(change.field == "reservation_mib" for change in holding.outside) or 0 < asked_mib <= mib:
-        return f"{text} {risk} Ask for more than that demand."
+        return f"{risk} Ask for more than that demand."
     if sources & {Source.OPTIMAL, Source.PROBED}:
-        return f"{text} That was meant: the rest could go to swap."
+        return "That was meant: the rest could go to swap."
     if Source.PINNED in sources:
-        return f"{text} {risk} The reservation was pinned; see `jobfit cache pin`."
-    own = f"within the {format_mib(asked_mib)}" if demand_mib <= asked_mib else f"also over the {format_mib(asked_mib)}"
-    return f"{text} That is {own} that it asked for. {risk}" if asked_mib else f"{text} {risk}"
+        return f"{risk} The reservation was pinned; see `jobfit cache pin`."
+    if not asked_mib:
+        return risk
+    relation = "within" if (run.usage.demand_mib or 0) <= asked_mib else "also over"
+    return f"That is {relation} the {format_mib(asked_mib)} that it asked for. {risk}"
 
 
-def _others_text(case: Case) -> Optional[str]:
-    if not case.others:
+def _others_text(job: JobRecord) -> Optional[str]:
+    if not job.others:
         return None
     rows = []
-    for stay in case.others[:_MOST_OTHERS]:
-        held, run = held_by(stay), stay.run
+    for attempt in job.others[:_MOST_OTHERS]:
+        held, run = held_by(attempt), attempt.run
         rows.append(
             (
-                stay.job_id,
-                views.when(stay.started) if stay.started else "-",
+                attempt.job_id,
+                views.when(attempt.started) if attempt.started else "-",
                 *(describe(field, getattr(held, field)) for field in ("cpus", "reservation_mib", "walltime_s")),
                 views.size(run.ceiling_mib if run else None, "-"),
                 views.size(run.usage.demand_mib if run else None, "-"),
-                _outcome_text(stay),
+                _outcome_text(attempt),
             )
         )
     headers = ("job", "started", "CPUs", "reservation", "walltime", "ceiling", "demand", "outcome")
-    more = len(case.others) - len(rows)
+    more = len(job.others) - len(rows)
     rest = [f"There are {more:,} more. Give an element's id to see it."] if more else []
     return views.lines(["Other elements and attempts:", views.table(rows, headers), *rest])

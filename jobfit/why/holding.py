@@ -1,4 +1,4 @@
-"""Works out what was set aside for an attempt, and what of that was not jobfit's doing."""
+"""Works out what was set aside for an attempt, and which of those values somebody other than jobfit set."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from jobcache.shared_fs.snapshot import JobHistory
 from jobcore.records import Move, Outcome, Run
 from jobcore.resources import ABSENT, NOTHING_KNOWN, UNKNOWN, UNLIMITED, Amount, Resources, number
 from jobcore.schedulers.traits import traits_of
-from jobfit.steward.following import telling
 from jobfit.steward.planners.resizing import WORTH_LOWERING, WORTH_RAISING
-from jobfit.why.case import Case, JobAttempt
+from jobfit.why import while_running
+from jobfit.why.job_record import JobAttempt, JobRecord
 
 STEWARDS_ACTIONS = (ledger.RESIZED, ledger.REQUEUED, ledger.EXTENDED, ledger.RESTORED)
 _FIELDS = ("cpus", "reservation_mib", "limit_mib", "walltime_s", "hosts", "gpus")
@@ -35,7 +35,7 @@ class OutsideChange:
 
 @dataclass(frozen=True)
 class Holding:
-    """What the latest attempt held, and how it came to."""
+    """What a job's latest attempt held, and the changes that led to that."""
 
     outcome: Outcome  # the decision's, with the resources, the queue and the ceiling as they were in the end
     amendments: Sequence[Amendment]
@@ -43,25 +43,25 @@ class Holding:
     outside: Sequence[OutsideChange]
 
 
-def holding_of(case: Case) -> Holding:
-    stay, decision = case.latest, case.decision
-    until = stay.started or stay.ended or math.inf  # what comes later is for its siblings
-    amendments = [each for each in case.amendments if each.time <= until + (0 if stay.run else 1)]
-    followed = telling.changes_of(JobHistory(stay.run), list(case.followed))
-    ours = _as_jobfit_left_it(case, amendments, followed)
-    held = held_by(stay, ours)
+def holding_of(job: JobRecord) -> Holding:
+    attempt, decision = job.latest, job.decision
+    until = attempt.started or attempt.ended or math.inf  # later amendments are for other elements of its array
+    amendments = [each for each in job.amendments if each.time <= until + (0 if attempt.run else 1)]
+    followed = while_running.changes_of(JobHistory(attempt.run), list(job.followed))
+    ours = _as_jobfit_left_it(job, amendments, followed)
+    held = held_by(attempt, ours)
     if decision is None:
-        return Holding(Outcome(held, ceiling_mib=_ceiling_mib(case, held)), amendments, followed, ())
+        return Holding(Outcome(held, ceiling_mib=_ceiling_mib(job, held)), amendments, followed, ())
     given = [decision.outcome.granted.reservation_mib, *(each.reservation_mib for each in amendments)]
     outside = [change for change in _differences(ours, held) if not _was_left_alone(change, given)]
-    moves = (*decision.outcome.moves, *_moved(case))
-    outcome = replace(decision.outcome, granted=held, moves=moves, ceiling_mib=_ceiling_mib(case, held))
+    moves = (*decision.outcome.moves, *_moved(job))
+    outcome = replace(decision.outcome, granted=held, moves=moves, ceiling_mib=_ceiling_mib(job, held))
     return Holding(outcome, amendments, followed, outside)
 
 
-def held_by(stay: JobAttempt, ours: Resources = NOTHING_KNOWN) -> Resources:
-    """The scheduler's word where it has one, or else the sidecar's, or else what jobfit set."""
-    run, told = stay.run, stay.told
+def held_by(attempt: JobAttempt, ours: Resources = NOTHING_KNOWN) -> Resources:
+    """Return what an attempt held: as the scheduler says, or else as the sidecar saw, or else `ours`."""
+    run, told = attempt.run, attempt.told
     held = ours
     if run and run.granted and (ours == NOTHING_KNOWN or (not told and _saw_its_reservation(run))):
         held = replace(run.granted, reservation_mib=run.reservations[-1][1]) if run.reservations else run.granted
@@ -82,7 +82,7 @@ def _saw_its_reservation(run: Run) -> bool:
 
 
 def _is_news(field: str, ours: Amount, theirs: Amount) -> bool:
-    """False where the scheduler does not say, or says the same in its own way."""
+    """Return whether the scheduler gives a value that differs from jobfit's by more than its own rounding."""
     if theirs is UNKNOWN or {ours, theirs} == {ABSENT, UNLIMITED}:
         return False
     if isinstance(ours, int) and isinstance(theirs, int):
@@ -93,9 +93,11 @@ def _is_news(field: str, ours: Amount, theirs: Amount) -> bool:
     return True
 
 
-def _as_jobfit_left_it(case: Case, amendments: Sequence[Amendment], followed: Sequence[dict[str, Any]]) -> Resources:
-    run = case.latest.run
-    ours = case.decision.outcome.granted if case.decision else NOTHING_KNOWN
+def _as_jobfit_left_it(
+    job: JobRecord, amendments: Sequence[Amendment], followed: Sequence[dict[str, Any]]
+) -> Resources:
+    run = job.latest.run
+    ours = job.decision.outcome.granted if job.decision else NOTHING_KNOWN
     if run and run.granted and not amendments and any(action.kind in STEWARDS_ACTIONS for action in run.actions):
         ours = run.granted  # the ledger has expired
     reservations: list[tuple[float, Amount]] = [
@@ -107,24 +109,27 @@ def _as_jobfit_left_it(case: Case, amendments: Sequence[Amendment], followed: Se
         keeps_memory = each.cpus_only or (each.kind == ledger.EXTENDED and not each.reservation_mib)
         if not keeps_memory:
             reservations.append((each.time, each.reservation_mib or ABSENT))
-        if each.kind in (ledger.REQUEUED, ledger.RESTORED) and case.decision and not each.cpus_only:
-            ours = replace(ours, limit_mib=_limit_given_back(case, ours))
+        if each.kind in (ledger.REQUEUED, ledger.RESTORED) and job.decision and not each.cpus_only:
+            ours = replace(ours, limit_mib=_limit_given_back(job, ours))
         ours = replace(ours, cpus=each.cpus or ours.cpus)
     latest = max(reservations, key=lambda change: change[0], default=None)
     return replace(ours, reservation_mib=latest[1]) if latest else ours
 
 
-def _limit_given_back(case: Case, ours: Resources) -> Amount:
-    """The ledger does not say what became of a limit that followed a learned value, so the scheduler is believed."""
-    told, run = case.latest.told, case.latest.run
-    was_rewritten = case.decision and case.decision.requested.limit_mib != ours.limit_mib
+def _limit_given_back(job: JobRecord, ours: Resources) -> Amount:
+    """Return a job's limit after a requeue or a restore.
+
+    The ledger does not record limits, so if jobfit had rewritten this one, the scheduler is believed.
+    """
+    told, run = job.latest.told, job.latest.run
+    was_rewritten = job.decision and job.decision.requested.limit_mib != ours.limit_mib
     if not was_rewritten:
         return ours.limit_mib
     return told.held.limit_mib if told else (run and run.ceiling_mib) or UNKNOWN
 
 
 def _differences(ours: Resources, held: Resources) -> Iterator[OutsideChange]:
-    """Where jobfit left a value open, the scheduler's default is no change."""
+    """Yield the values that differ from jobfit's. A default that fills in a value left open is no change."""
     for field in (*_FIELDS, "host_reservation_mib"):
         before, after = getattr(ours, field), getattr(held, field)
         if isinstance(before, int) and before != after:
@@ -132,23 +137,23 @@ def _differences(ours: Resources, held: Resources) -> Iterator[OutsideChange]:
 
 
 def _was_left_alone(change: OutsideChange, given: Sequence[Amount]) -> bool:
-    """The steward spares an element whose reservation is close to the one that it gives the others."""
+    """Return whether the steward skipped this array element, since its reservation was close to the new one."""
     new, kept = number(change.before), number(change.after)
     if change.field != "reservation_mib" or not (new and kept):
         return False
     return kept in given and WORTH_LOWERING * kept < new < WORTH_RAISING * kept
 
 
-def _moved(case: Case) -> list[Move]:
-    told, decision = case.latest.told, case.decision
+def _moved(job: JobRecord) -> list[Move]:
+    told, decision = job.latest.told, job.decision
     queue = placement_of(decision, decision.outcome)["queue"] if decision else None
     if queue and told and told.queue and not set(told.queue.split(",")) <= set(queue.split(",")):
         return [Move("queue", queue, told.queue, "")]
     return []
 
 
-def _ceiling_mib(case: Case, held: Resources) -> Optional[int]:
-    run, decision = case.latest.run, case.decision
+def _ceiling_mib(job: JobRecord, held: Resources) -> Optional[int]:
+    run, decision = job.latest.run, job.decision
     if run and run.ceiling_mib and run.expected_hosts == 1:
         return run.ceiling_mib
     if decision is None or decision.outcome.ceiling_mib is None:

@@ -1,4 +1,4 @@
-"""A job's attempts, each with what the scheduler says of it and what the sidecar measured."""
+"""Pairs what the scheduler says of each of a job's attempts with what the sidecar measured."""
 
 from __future__ import annotations
 
@@ -26,27 +26,31 @@ _ENDINGS = {
 
 @dataclass(frozen=True)
 class JobAttempt:
-    """One attempt of a job or array element. Either of its two witnesses may have nothing to say."""
+    """One attempt of a job or array element, as the scheduler `told` of it and as its `run`. Either may be missing."""
 
     told: Optional[Attempt] = None
     run: Optional[Run] = None
 
     @property
     def job_id(self) -> Optional[str]:
-        """As the scheduler lists it."""
-        return self.told.job_id if self.told else self.run.listed_id if self.run else None
+        """The id under which the scheduler lists the job."""
+        if self.told:
+            return self.told.job_id
+        return self.run.listed_id if self.run else None
 
     @property
     def started(self) -> Optional[float]:
-        return self.run.started if self.run else self.told.started if self.told else None
+        witness = self.run or self.told
+        return witness.started if witness else None
 
     @property
     def ended(self) -> Optional[float]:
-        return self.run.ended if self.run else self.told.ended if self.told else None
+        witness = self.run or self.told
+        return witness.ended if witness else None
 
     @property
     def ending(self) -> Optional[str]:
-        """An `Ending`'s value, or CANCELLED. The scheduler's word stands, but where the sidecar knows the cause."""
+        """The value of an `Ending`, or CANCELLED: the scheduler's, unless the sidecar knows a more exact cause."""
         told = _ENDINGS.get(self.told.state) if self.told else None
         if self.run is None:
             return told
@@ -58,8 +62,8 @@ class JobAttempt:
 
 
 @dataclass(frozen=True)
-class Case:
-    """All that is known of one job. The amendments and the followed changes are those of its `latest` stay."""
+class JobRecord:
+    """All that is known of one job. `amendments` and `followed` are the changes to its `latest` attempt."""
 
     decision: Optional[DecisionRecord]
     latest: JobAttempt
@@ -70,31 +74,34 @@ class Case:
 
     @property
     def uid(self) -> Optional[int]:
-        """Whose job it is."""
+        """The job's owner."""
         witness = self.latest.told or self.latest.run or self.decision
         return witness.uid if witness else None
 
 
-def stays_of(told: Sequence[Attempt], runs: Sequence[Run]) -> list[JobAttempt]:
-    """Pair each attempt with its run. The latest comes first: one that runs, or else waits, or else ended last."""
+def attempts_of(told: Sequence[Attempt], runs: Sequence[Run]) -> list[JobAttempt]:
+    """Pair each attempt with its run. Those that run come first, then those that wait, then the latest to end."""
     attempts: dict[str, list[Attempt]] = collections.defaultdict(list)
     for attempt in told:
         attempts[attempt.job_id].append(attempt)
     measured: dict[str, list[Run]] = collections.defaultdict(list)
     for run in sorted(runs, key=lambda run: run.started):
         measured[run.listed_id].append(run)
-    stays = [stay for job_id in {**attempts, **measured} for stay in _paired(attempts[job_id], measured[job_id])]
-    return sorted(stays, key=_recency, reverse=True)
+    paired = [each for job_id in {**attempts, **measured} for each in _paired(attempts[job_id], measured[job_id])]
+    return sorted(paired, key=_recency, reverse=True)
 
 
-def _recency(stay: JobAttempt) -> tuple[bool, float]:
-    if stay.told and not stay.told.state.is_over:
-        return True, stay.started or 0.0
-    return False, stay.ended or 0.0
+def _recency(attempt: JobAttempt) -> tuple[bool, float]:
+    if attempt.told and not attempt.told.state.is_over:
+        return True, attempt.started or 0.0
+    return False, attempt.ended or 0.0
 
 
 def _paired(attempts: Sequence[Attempt], runs: Sequence[Run]) -> list[JobAttempt]:
-    """In order where there is a run for each attempt that is over, since a node's clock may be wrong."""
+    """Pair the attempts and the runs of one job id.
+
+    If their numbers agree they are paired in order, since a node's clock may be wrong. Otherwise their times decide.
+    """
     over = [attempt for attempt in attempts if attempt.started and attempt.state.is_over]
     rest = [JobAttempt(attempt) for attempt in attempts if attempt not in over]
     if len(over) == len(runs):
@@ -106,7 +113,7 @@ def _paired(attempts: Sequence[Attempt], runs: Sequence[Run]) -> list[JobAttempt
         if nearest is None or nearest in found or _distance_s(nearest, middle) > _CLOCKS_DIFFER_S:
             rest.append(JobAttempt(run=run))
         else:
-            found[nearest] = run  # of one that goes on, this is only a part, such as a step on another node
+            found[nearest] = run  # dropped below if the attempt goes on, since the run is then only a part of it
     return [*(JobAttempt(attempt, found.get(attempt)) for attempt in over), *rest]
 
 

@@ -1,4 +1,4 @@
-"""What `why` shows of a job's reservations while it ran."""
+"""Lists the changes to a job's reservation while it ran."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _SAME_START_S = 0.01
 
 
 def records_of(job_history: JobHistory, site: Site) -> list[Followed]:
-    """The steward's records, checked against the scheduler wherever they could be behind it."""
+    """Return the steward's records of a job, checked against the scheduler wherever they could be out of date."""
     run, records = job_history.run, []
     for record in job_history.followed:
         has_ended = run is not None and record.started <= run.started + _SAME_START_S
@@ -38,7 +38,7 @@ def _checked(record: Followed, name: str, site: Site) -> Followed:
 
 
 def changes_of(job_history: JobHistory, records: list[Followed]) -> list[dict[str, Any]]:
-    """Each change, oldest first. A run has its own list, with no reasons, for when the steward's record is gone."""
+    """Return each change, oldest first. If the steward's record is gone, the run's own list has to do."""
     run, changes = job_history.run, []
     if run and not any(abs(record.started - run.started) <= _SAME_START_S for record in records):
         changes += [_change(run.job_id, Adjustment(run.started + at_s, mib, "")) for at_s, mib in run.reservations]
@@ -61,7 +61,7 @@ def _change(job_id: str, adjustment: Adjustment, *, confirmed: bool = True) -> d
 
 
 def text_of(changes: list[dict[str, Any]], records: list[Followed]) -> Optional[str]:
-    """None for a job of which there is nothing to tell."""
+    """Describe the changes, and why a job is not followed. Return None if there is nothing to say."""
     lines = []
     for change in changes:
         size, when = format_mib(change["reservation_mib"]), views.when(change["time"])
