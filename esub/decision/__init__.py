@@ -1,1 +1,1 @@
-"""The decision: a pure function of the request, the matching rules, the site and what is known."""
+"""Sizes a job with pure functions of its request, its rules, the site and its history. Start at `decide.decide`."""

@@ -40,7 +40,7 @@ class Breach(NamedTuple):
 
 
 def hold_to_one_host(rewrite: Rewrite, rules: MergedRules) -> None:
-    """A job that leaves its hosts open breaks no cap. This comes first, since it can make the totals known."""
+    """Give one host to a job that leaves its hosts open under `max: {hosts: 1}`. That can make its totals known."""
     notation = rewrite.request.notation
     if rules.actions.max_hosts != 1 or rewrite.now.hosts is not UNKNOWN or notation.least_hosts > 1:
         return
@@ -52,20 +52,17 @@ def hold_to_one_host(rewrite: Rewrite, rules: MergedRules) -> None:
 
 
 def clamp_gpus(rewrite: Rewrite, rules: MergedRules) -> None:
-    """Before the ratios, so that the job gets CPUs only for the GPUs that it keeps."""
+    """Clamp the hosts and GPUs of a GPU job, before the ratios give it CPUs for the GPUs that it keeps."""
     for action, field in (("max_hosts", "hosts"), ("max_gpus", "gpus")):
         cap = getattr(rules.actions, action)
-        if (
-            cap
-            and number(rewrite.now.gpus)
-            and rules.source[action].clamp
-            and _exceeds(getattr(rewrite.now, field), cap)
-        ):
+        if not (cap and number(rewrite.now.gpus)):
+            continue
+        if rules.source[action].clamp and _exceeds(getattr(rewrite.now, field), cap):
             _clamp(rewrite, field, cap, rules.source[action].name)
 
 
 def apply_caps(rewrite: Rewrite, rules: MergedRules) -> Optional[str]:
-    """Returns the rejection, if there is one."""
+    """Clamp what is above a clamping `max`. Return the rejection if something is above any other, or else None."""
     for field, action in _CAPS:
         cap = getattr(rules.actions, action)
         if cap is None or not _exceeds(amount := at_stake(rewrite.now, rewrite.request.notation, field), cap):
@@ -77,7 +74,7 @@ def apply_caps(rewrite: Rewrite, rules: MergedRules) -> Optional[str]:
 
 
 def above_caps(resources: Resources, notation: Notation, rules: MergedRules) -> Iterator[Breach]:
-    """Each cap that these amounts pass, whether it would reject or clamp."""
+    """Yield each `max` that these amounts exceed, whether it would reject or clamp."""
     for field, action in _CAPS:
         cap, amount = getattr(rules.actions, action), at_stake(resources, notation, field)
         if cap is not None and _exceeds(amount, cap):
@@ -85,22 +82,21 @@ def above_caps(resources: Resources, notation: Notation, rules: MergedRules) -> 
 
 
 def reject(rewrite: Rewrite, breach: Breach, remedy: Optional[str] = None) -> str:
-    """The rejection's text, which says so where another rule set the amount."""
+    """Record which rule rejects the job, and return the text, which names any rule that set the amount."""
     rewrite.rejected_by = breach.rule.name
     cause = next((change for change in reversed(rewrite.changes) if change.field == breach.field), None)
     return breach.text(f' (set by rule "{cause.rule}": {cause.reason})' if cause else "", remedy)
 
 
 def at_stake(resources: Resources, notation: Notation, field: str) -> Amount:
-    """The amount, or for one that is left open, what the job is sure to take. Of a range of CPUs it is the top."""
+    """Return the amount to compare with a limit. For an open one that is the least, but for CPUs the most."""
     amount: Amount = getattr(resources, field)
     if amount is not UNKNOWN:
         return amount
     on_one_host = dict(zip(("reservation_mib", "limit_mib"), notation.on_one_host or ()))
     gpus = (notation.gpus_each or 1) * (notation.least_hosts if notation.gpus_per_host else 1)
-    return {"cpus": notation.most_cpus, "hosts": notation.least_hosts, "gpus": gpus, **on_one_host}.get(
-        field
-    ) or UNKNOWN
+    open_amounts = {"cpus": notation.most_cpus, "hosts": notation.least_hosts, "gpus": gpus, **on_one_host}
+    return open_amounts.get(field) or UNKNOWN
 
 
 def _exceeds(amount: Amount, cap: int) -> bool:

@@ -1,4 +1,4 @@
-"""The memory that a job may use, who holds it to that, and how far its reservation can fall without touching it."""
+"""Works out a job's memory ceiling, who enforces it, and how far the reservation can fall without lowering it."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Ceiling:
 def lowest_safe(
     request: Request, actions: Actions, site: Site, inputs: DecisionInputs, own_mib: int
 ) -> Optional[Floor]:
-    """None if any reservation will do. `own_mib` is what the job asks for."""
+    """Return the lowest reservation at which a job that asks for `own_mib` keeps its ceiling, or None for any."""
     if actions.memory_limit == MemoryLimit.RESERVATION:
         return None
     estimates = {name: inputs.measured_on(name) for name in possible_server_types(site, request.placement)}
@@ -41,12 +41,13 @@ def lowest_safe(
 
 
 def tied_limit(rewrite: Rewrite, rules: MergedRules, predict_mib: Optional[int]) -> Optional[int]:
-    """The limit under `memory_limit:` with a size or `reservation`: never below what the job is expected to use."""
+    """Return the limit under `memory_limit:` with a size or `reservation`. A tied limit is never below R_predict."""
     if isinstance(rules.actions.memory_limit, int):
         return rules.actions.memory_limit
     reservation = number(rewrite.now.reservation_mib)
-    lowered = reservation != rewrite.request.resources.reservation_mib
-    return reservation and max(reservation, (predict_mib or 0) if lowered else 0)
+    if not reservation or reservation == rewrite.request.resources.reservation_mib:
+        return reservation
+    return max(reservation, predict_mib or 0)
 
 
 def ceiling_of(
@@ -57,7 +58,7 @@ def ceiling_of(
     stated_mib: Optional[int],
     predict_mib: Optional[int],
 ) -> Ceiling:
-    """`stated_mib` is the job's request before any learned value."""
+    """Return the job's ceiling. `stated_mib` is its request before any learned value."""
     actions, mib = rules.actions, _ceiling_mib(rewrite, rules, stated_mib, predict_mib)
     tied = actions.memory_limit not in (None, MemoryLimit.KEEP, MemoryLimit.STRIP)
     by_policy = tied or actions.ceiling is not None
@@ -79,9 +80,9 @@ def ceiling_of(
 
 
 def _own_memory(rewrite: Rewrite, mib: Optional[int], keeping: Keeping, limit_pct: int, swap_pct: int) -> OwnMemory:
-    share = rewrite.request.notation.reservation
-    each = mib if not mib or rewrite.now.reservation_mib is UNKNOWN else share.each(mib, rewrite.now)
-    return OwnMemory(each or 0, share.per, limit_pct, swap_pct, keeping)
+    basis = rewrite.request.notation.reservation
+    each = mib if not mib or rewrite.now.reservation_mib is UNKNOWN else basis.each(mib, rewrite.now)
+    return OwnMemory(each or 0, basis.per, limit_pct, swap_pct, keeping)
 
 
 def _ceiling_mib(

@@ -18,9 +18,11 @@ _REMEDY = "write yes, or checkpoint=60s,restart=30s,signal=USR1"
 
 
 def parse(text: str) -> Optional[Reruns]:
-    """`yes`, `no`, or `checkpoint=60s,restart=30s,signal=USR1`. Raises ValueError."""
-    if text.lower() in (*NO, "1", "yes", "true"):
-        return Reruns() if text.lower() in ("1", "yes", "true") else None
+    """Parse `yes`, `no`, or `checkpoint=60s,restart=30s,signal=USR1`. Raises ValueError for any other text."""
+    if text.lower() in NO:
+        return None
+    if text.lower() in ("1", "yes", "true"):
+        return Reruns()
     given = dict(part.strip().partition("=")[::2] for part in text[:200].split(","))
     name = given.pop("signal", "USR1").upper().removeprefix("SIG")
     if "checkpoint" not in given or given.keys() - {"checkpoint", "restart"} or name not in _SIGNALS:
@@ -35,6 +37,6 @@ def parse(text: str) -> Optional[Reruns]:
 
 
 def may_requeue(request: Request, actions: Actions, said: Optional[str]) -> bool:
-    """`said` is the job's `#JOBFIT rerun`. A scheduler's default is nobody's consent."""
+    """Return whether the user or the admin has agreed to a requeue. `said` is the job's `#JOBFIT rerun`."""
     refused = request.rerunnable is False or actions.requeue is False or (said or "").lower() in NO
     return bool(said or request.rerunnable or actions.requeue) and request.keeps_output and not refused

@@ -12,15 +12,15 @@ OPTED_OUT = "the job opted out"
 
 
 def barrier(request: Request, actions: Actions, *, opted_out: bool, unlearnable: Optional[str]) -> Optional[str]:
-    """Why no history could size this job, or None if one may. `unlearnable` is what its command shows."""
+    """Return why no history could size this job, or None if one may. `unlearnable` is what its command shows."""
     if opted_out and actions.allow_opt_out is not False:
         return OPTED_OUT
     fixed = request.keeps_request or request.not_understood or request.notation.why_fixed("reservation_mib")
-    return fixed or unfit_shape(request) or unlearnable
+    return fixed or _unfit_shape(request) or unlearnable
 
 
-def unfit_shape(request: Request) -> Optional[str]:
-    """Why a job that asks in this way cannot be measured whole, or has no one total to lower."""
+def _unfit_shape(request: Request) -> Optional[str]:
+    """Return why a job that asks in this way cannot be measured whole or has no single total to lower, or None."""
     asked, traits = request.resources, request.traits
     if request.interactive:
         return "an interactive job can do anything"

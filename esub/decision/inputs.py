@@ -8,7 +8,7 @@ from typing import Optional
 from esub.decision import consent, eligibility, probe, stand_ins
 from esub.decision.probe import Probe
 from esub.decision.stand_ins import Basis, Chosen
-from esub.policy.model import Actions, Sharing, Walltime
+from esub.policy.model import Actions, Walltime
 from esub.request import Request
 from esub.signature.identify import OPEN_ENDED, Identity
 from jobcache.learning.r_predict import MIN_RUNS, NO_REPORT, Estimate, Knowledge, SwapLacks
@@ -34,13 +34,13 @@ class DecisionInputs:
     held_back: bool = False  # for the control group
     reruns: Optional[Reruns] = None
     no_reruns: str = "the job does not say that it may be run again"
-    starts_steps: bool = False  # its script or its engine shows that it does
+    starts_steps: bool = False  # its script or its engine shows that it starts Slurm steps
     rerun_text: Optional[str] = None  # its `#JOBFIT rerun` or JOBFIT_RERUN
     min_runs: int = MIN_RUNS
     variant: Optional[str] = None
     in_workflow: bool = False
-    earlier: Optional[Knowledge] = None  # this and the next two stand in as `imported` does
-    pool: Optional[Knowledge] = None
+    earlier: Optional[Knowledge] = None  # of its signature before an upgrade
+    pool: Optional[Knowledge] = None  # of other users who share their runs
     family: Optional[Knowledge] = None
     left_types: tuple[str, ...] = ()  # the server types of the queue that it left once it was sized
     by_phase: bool = True  # False for a reservation that has to cover the whole job, whatever its walltime plan
@@ -56,22 +56,22 @@ class DecisionInputs:
         return dict(self.swap_lacks).get(server_type, NO_REPORT)
 
     def under(self, actions: Actions) -> DecisionInputs:
-        """Without what only other rules, such as those in shadow mode, would have let it use."""
+        """Return the inputs without the stand-ins that only other rules, such as those in shadow mode, allow."""
         return replace(
             self,
             min_runs=actions.min_runs or MIN_RUNS,
-            pool=self.pool if actions.share in (Sharing.PROJECT, Sharing.SITE) else None,
+            pool=self.pool if actions.shares_runs else None,
             family=self.family if actions.starts_from_family else None,
         )
 
     @property
     def sources(self) -> list[Knowledge]:
-        """All that is known of it and of jobs like it, the most telling first."""
+        """Return all that is known of the job and of similar jobs, the most telling first."""
         return [each for each in (self.knowledge, self.earlier, self.imported, self.pool, self.family) if each]
 
     @property
     def measured(self) -> Optional[Knowledge]:
-        """The most telling runs that a sidecar has seen, which show whether the nodes limit memory."""
+        """Return the most telling runs that a sidecar has seen, which show whether the nodes limit memory."""
         return next((each for each in self.sources if each.estimates and each is not self.imported), None)
 
     @property
@@ -79,11 +79,11 @@ class DecisionInputs:
         return next((each.pinned_mib for each in self.sources if each.pinned_mib), None)
 
     def choose(self, server_type: str) -> Optional[Chosen]:
-        """The estimate that applies to the job on this server type, and whose runs it is made of."""
+        """Return the estimate that applies to the job on this server type, and whose runs it is made of."""
         chosen = self._choose(server_type)
         if not self.left_types or (chosen and _speaks_for_itself(chosen.estimate)):
             return chosen
-        # A job that has left its queue has no runs here yet, and those by which it was moved stand in.
+        # A job that has left its queue has no runs here yet, so its runs in the old queue stand in.
         seen_mib = (chosen.estimate.demand_mib or 0) if chosen else 0
         left = [each for each in map(self._choose, self.left_types) if each and each.estimate.predict_mib]
         largest = max(left, key=lambda each: each.estimate.predict_mib or 0, default=None)
@@ -106,7 +106,7 @@ class DecisionInputs:
         return chosen.estimate if chosen else None
 
     def measured_on(self, server_type: str) -> Optional[Estimate]:
-        """What a sidecar has seen of the job there, or else of those that size it: its steps, and Slurm's limits."""
+        """Return what a sidecar saw of the job on this server type, or else of the jobs that stand in for it."""
         own = next(filter(None, (each.on(server_type) for each in (self.knowledge, self.earlier) if each)), None)
         chosen = None if own else self.choose(server_type)
         return chosen.estimate if chosen and chosen.basis is not Basis.IMPORTED else own
@@ -158,7 +158,10 @@ def build_inputs(
     nested: bool = False,
     draw: float = 1.0,
 ) -> DecisionInputs:
-    """`named` is for a job whose user or policy has named its signature, and `nested` for one that a job submits."""
+    """Gather the inputs of a decision.
+
+    `named` says that the user or the policy named the signature, and `nested` that another job submits this one.
+    """
     environment = dict(request.work.environment)
     own_variables = {} if nested else environment  # a job passes its variables on, but does not speak for others
     unlearnable = _why_unlearnable(identity, named=named)
@@ -170,7 +173,6 @@ def build_inputs(
         barrier = eligibility.barrier(request, actions, opted_out=opted_out, unlearnable=unlearnable)
         reruns, no_reruns = _reruns(request, rerun_text, barrier, probed=bool(asked_probe))
     borrows = needs_stand_ins(history.knowledge, identity, actions, named=named)
-    shares = actions.share in (Sharing.PROJECT, Sharing.SITE)
     return DecisionInputs(
         knowledge=history.knowledge,
         floor_mib=identity.floor_mib,
@@ -190,7 +192,7 @@ def build_inputs(
         variant=history.variant,
         in_workflow=identity.in_workflow,
         earlier=history.earlier if borrows else None,
-        pool=history.pool if borrows and shares else None,
+        pool=history.pool if borrows and actions.shares_runs else None,
         family=history.family if borrows and actions.starts_from_family else None,
         left_types=history.left_types,
     )
@@ -199,7 +201,7 @@ def build_inputs(
 def _reruns(
     request: Request, said: Optional[str], barrier: Optional[str], *, probed: bool
 ) -> tuple[Optional[Reruns], str]:
-    """The job's consent to a walltime plan, and the reason to give if there is none."""
+    """Return the job's consent to a walltime plan, and the reason to give if there is none."""
     if barrier or probed or request.rerunnable is False:
         return None, barrier or "the job must not be requeued"
     try:

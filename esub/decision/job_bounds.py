@@ -31,9 +31,9 @@ class JobBounds:
 
     bounds: tuple[QueueBound, ...] = ()
     hosts: tuple[HostKind, ...] = ()
-    unread: Optional[str] = None  # why they are not all known
-    selects_hosts: bool = False  # as in Cluster
-    queues: tuple[KnownQueue, ...] = ()  # with its application profile
+    unread: Optional[str] = None  # why the limits are not all known
+    selects_hosts: bool = False  # whether the hook keeps a lowered job off small hosts, so that no floor has to
+    queues: tuple[KnownQueue, ...] = ()  # its queues, and its application profile
 
     @property
     def default_walltime_s(self) -> Optional[int]:
@@ -132,7 +132,8 @@ def parts_of(bound: Bound, request: Request, amounts: Resources) -> int:
         return request.notation.cpu_step
     if bound.per is Per.WRITTEN:
         basis = request.notation.reservation if bound.field == "reservation_mib" else request.notation.limit
-        return (basis and basis.parts(amounts)) or 1
+        if basis:
+            return basis.parts(amounts) or 1
     return 1
 
 
@@ -217,7 +218,7 @@ def _account_bounds(request: Request, queue: KnownQueue, accounts: Accounts) -> 
 
 
 def _possible_hosts(request: Request, queues: list[KnownQueue]) -> tuple[HostKind, ...]:
-    """Return the queues' hosts, less those that lack a feature or the GPUs that the job needs."""
+    """Return the queues' hosts, without any that lack a feature or the GPUs that the job needs."""
     hosts = [host for queue in queues for host in queue.hosts]
     features, needs_gpus = set(request.placement.features), bool(number(request.resources.gpus))
     suitable = [host for host in hosts if features.issubset(host.features) and (host.has_gpus or not needs_gpus)]

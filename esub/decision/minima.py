@@ -23,17 +23,19 @@ _ACTIONS = frozenset(action for _, action in _MINIMA)
 
 
 def below_minima(resources: Resources, notation: Notation, rules: MergedRules) -> Iterator[Breach]:
-    """A job that leaves its memory or time to the scheduler is below none. One with no GPUs is."""
+    """Yield each `min` that these amounts are below. Absent memory or time breaks none, but absent GPUs do."""
     for field, action in _MINIMA:
         if (least := getattr(rules.actions, action)) is None:
             continue
-        amount = (field == "reservation_mib" and resources.memory_mib) or at_stake(resources, notation, field)
+        amount = at_stake(resources, notation, field)
+        if field == "reservation_mib" and resources.memory_mib:
+            amount = resources.memory_mib
         if (isinstance(amount, int) and amount < least) or (field == "gpus" and amount is ABSENT):
             yield Breach(field, amount, least, rules.source[action], above=False)
 
 
 def raise_to_minima(rewrite: Rewrite, rules: MergedRules) -> None:
-    """Raise what a clamping rule finds too low, and what is so only through jobfit."""
+    """Raise an amount to its `min` if the rule clamps, or if only jobfit has made the amount too low."""
     notation = rewrite.request.notation
     if rules.source.keys().isdisjoint(_ACTIONS):
         return
@@ -49,13 +51,13 @@ def raise_to_minima(rewrite: Rewrite, rules: MergedRules) -> None:
 
 
 def check_minima(rewrite: Rewrite, rules: MergedRules) -> Optional[str]:
-    """Returns the rejection, if there is one."""
+    """Return the rejection of a job that is below a `min`, or None."""
     breach = next(below_minima(rewrite.now, rewrite.request.notation, rules), None)
     return reject(rewrite, breach) if breach else None
 
 
 def without_minima(rules: MergedRules) -> MergedRules:
-    """The same rules with no `min`; the same object if they have none."""
+    """Return the rules without any `min`. The result is the same object if they have none."""
     if rules.source.keys().isdisjoint(_ACTIONS):
         return rules
     unset = {action: None for action in _ACTIONS if getattr(rules.actions, action)}

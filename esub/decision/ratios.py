@@ -38,8 +38,8 @@ def memory_for_cpus(rewrite: Rewrite, rules: MergedRules, stated_mib: Optional[i
     if cpus is None or rewrite.now.reservation_mib in (UNKNOWN, UNLIMITED):
         rewrite.notes.append(f'rule "{rule}" applies no ratio: the job has no single total of CPUs or memory')
         return
-    share, need = rewrite.request.notation.reservation, (stated_mib if stripped else memory) or 0
-    if need > share.fit(cpus * mib_per_cpu, rewrite.now):
+    basis, need = rewrite.request.notation.reservation, (stated_mib if stripped else memory) or 0
+    if need > basis.fit(cpus * mib_per_cpu, rewrite.now):
         wanted = round_up(ceil_div(need, mib_per_cpu), rewrite.request.notation.cpu_step)
         if not rewrite.set("cpus", wanted, rule, reason):
             return

@@ -1,4 +1,4 @@
-"""What a decision's record keeps of its request, and the request that is made from it to decide again."""
+"""Keeps in a decision's record what is needed to decide again, rebuilds the job from that, and looks up history."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Optional
 from esub.decision import consent
 from esub.decision.inputs import DecisionInputs, History, needs_stand_ins
 from esub.policy.matching import MatchResult
-from esub.policy.model import Actions, Sharing
+from esub.policy.model import Actions
 from esub.request import Placement, Request
 from esub.scheduler import registry
 from esub.signature.identify import Identity
@@ -22,11 +22,11 @@ from jobcore.resources import UNKNOWN
 from jobcore.site.model import Site
 
 Lookup = Callable[[int, str], Optional[Knowledge]]  # by uid and signature
-_MAX_NAMES = 64  # of hosts, and of features
+_MAX_NAMES = 64  # a record keeps at most this many hosts, and as many features
 
 
 def notation_of(request: Request) -> Notation:
-    """The request's notation, which also fixes whatever of it was not understood."""
+    """Return the request's notation. If part of the request was not understood, its amounts are marked as fixed."""
     if not request.not_understood:
         return request.notation
     fixed = [(field, request.not_understood) for field in ("cpus", "hosts", "reservation_mib", "limit_mib")]
@@ -34,7 +34,7 @@ def notation_of(request: Request) -> Notation:
 
 
 def context_of(request: Request, matched: MatchResult, inputs: DecisionInputs, *, resizable: bool) -> DecisionContext:
-    """`resizable` is for a job that got a learned value, or would have had there been one."""
+    """Build the context to store with a decision. `resizable` says that the job may get a learned value."""
     basis = request.notation.reservation
     return DecisionContext(
         rules=matched.matched,
@@ -67,12 +67,11 @@ def with_stand_ins(
     imported: Iterable[str],
 ) -> History:
     """Add the stand-ins that the policy allows. Of the `imported` signatures, the first that has runs is used."""
-    shares = actions.share in (Sharing.PROJECT, Sharing.SITE)
     return changed(
         history,
         earlier=lookup(uid, earlier) if earlier else None,
         imported=next(filter(None, (lookup(uid, signature) for signature in imported)), None),
-        pool=lookup(GROUPS_UID, relatives.pool) if relatives.pool and shares else None,
+        pool=lookup(GROUPS_UID, relatives.pool) if relatives.pool and actions.shares_runs else None,
         family=lookup(GROUPS_UID, relatives.family) if relatives.family and actions.starts_from_family else None,
     )
 
@@ -92,7 +91,7 @@ def history_of(
 
 
 def restore(record: DecisionRecord, site: Site, context: Optional[DecisionContext] = None) -> tuple[Request, Identity]:
-    """The job as its decision saw it, but for its name and command, which are never stored."""
+    """Rebuild the job as its decision saw it, without its name and command, which are never stored."""
     context = context or record.context or DecisionContext(())
     notation = record.notation or Notation(
         MemoryBasis(context.per, context.count, context.step_mib), registry.get(record.scheduler).limit_basis(site)
@@ -131,10 +130,11 @@ def restore(record: DecisionRecord, site: Site, context: Optional[DecisionContex
 
 
 def placement_of(record: DecisionRecord, outcome: Optional[Outcome] = None) -> dict[str, Optional[str]]:
-    """Where one of the record's outcomes puts the job, by the keys of `set`. With none, where it asked to be."""
-    queue = record.queue and record.queue.replace(" ", ",")
+    """Return where an outcome of the record puts the job, by the keys of `set`, or else where it asked to be."""
+    queue = record.queue.replace(" ", ",") if record.queue else record.queue
     placement = {"queue": queue, "qos": record.qos, "project": record.project, "constraint": record.constraint}
     if outcome is not record.outcome:
         placement.update({move.field: move.before for move in reversed(record.outcome.moves)})
-    placement.update({move.field: move.after for move in (outcome.moves if outcome else ())})
+    if outcome:
+        placement.update({move.field: move.after for move in outcome.moves})
     return placement

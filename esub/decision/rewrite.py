@@ -1,4 +1,4 @@
-"""A request while it is being rewritten. Each change is recorded as it is made, so the explanation cannot drift."""
+"""Records each change to a request as it is made, so that the explanation cannot drift from the decision."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _MEMORY = ("reservation_mib", "limit_mib")
 
 
 class Rewrite:
-    """`now` is what the request has become so far."""
+    """A request while it is being rewritten. `now` holds the amounts so far."""
 
     def __init__(self, request: Request) -> None:
         self.request = request
@@ -23,34 +23,34 @@ class Rewrite:
         self.notes: list[str] = []
         self.rejected_by: Optional[str] = None
 
-    def share(self, field: str) -> Optional[MemoryBasis]:
-        """What a memory field is written for."""
+    def memory_basis(self, field: str) -> Optional[MemoryBasis]:
+        """Return how a memory field is written: for the job, or for each host, CPU or GPU."""
         return self.request.notation.reservation if field == "reservation_mib" else self.request.notation.limit
 
     def why_fixed(self, field: str) -> Optional[str]:
-        """Why this field cannot be changed, or None if it can."""
+        """Return why this field cannot be changed, or None if it can."""
         if field != "walltime_s" and self.request.not_understood:
             return self.request.not_understood
         if field == "gpus" and not (number(self.now.gpus) and self.request.notation.gpus_each):
             return "it has no single number of GPUs"
         if field in _MEMORY:
-            share = self.share(field)
-            if share is None or share.parts(self.now) is None:
+            basis = self.memory_basis(field)
+            if basis is None or basis.parts(self.now) is None:
                 return "the number of hosts or tasks that it is divided over is unknown"
         return self.request.notation.why_fixed(field)
 
     def set(
         self, field: str, value: Amount, rule: str, reason: str, *, down: bool = False, source: Optional[Source] = None
     ) -> bool:
-        """Change a field to the nearest value that can be written. False if it cannot be changed."""
+        """Change a field to the nearest value that can be written. Return False if it cannot be changed."""
         if value == getattr(self.now, field):
             return True
         if fixed := self.why_fixed(field):
             self.notes.append(f'{WORDS[field]} left alone by rule "{rule}": {fixed}')
             return False
-        self.record(
-            field, self._writable(field, value, down) if isinstance(value, int) else value, rule, reason, source
-        )
+        if isinstance(value, int):
+            value = self._writable(field, value, down)
+        self.record(field, value, rule, reason, source)
         if field in ("cpus", "hosts"):
             self.refit_memory(rule)
         if field == "hosts":
@@ -65,8 +65,8 @@ class Rewrite:
             self.now = Resources(**{**vars(self.now), field: value})
 
     def _writable(self, field: str, value: int, down: bool) -> int:
-        if field in _MEMORY and (share := self.share(field)):
-            return share.fit(value, self.now, down=down)
+        if field in _MEMORY and (basis := self.memory_basis(field)):
+            return basis.fit(value, self.now, down=down)
         notation = self.request.notation
         step = {"cpus": notation.cpu_step, "walltime_s": 60}.get(field, 1)
         if field == "gpus":
@@ -79,8 +79,8 @@ class Rewrite:
             self.record("gpus", times(notation.gpus_each, self.now.hosts), rule, "its GPUs are given for each host")
 
     def refit_memory(self, rule: str) -> None:
-        """A total that is written per task or host stays the same, as nearly as the new count divides it."""
+        """Round up each memory total that is written per task or host, so that the new count divides it."""
         for field in _MEMORY:
-            total, share = getattr(self.now, field), self.share(field)
-            if share and isinstance(total, int) and share.parts(self.now) != share.parts(self.request.resources):
-                self.record(field, share.fit(total, self.now), rule, "rounded up to divide evenly")
+            total, basis = getattr(self.now, field), self.memory_basis(field)
+            if basis and isinstance(total, int) and basis.parts(self.now) != basis.parts(self.request.resources):
+                self.record(field, basis.fit(total, self.now), rule, "rounded up to divide evenly")

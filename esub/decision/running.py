@@ -1,4 +1,4 @@
-"""Chooses a running job's next reservation from its use so far and from earlier runs. The steward and replay call it."""
+"""Chooses a running job's next reservation from its use so far and from earlier runs, for the steward and replay."""
 
 from __future__ import annotations
 
@@ -27,16 +27,16 @@ MARGIN, HEADROOM_MIB = 1.25, 128
 NEAR = 0.9
 # Where a reservation can rise again, a wider gap keeps it from going to and fro.
 WORTH_LOWERING_BOTH_WAYS, WORTH_LOWERING = 0.8, 0.9
-MOST_CHANGES = 64  # of one job
+MOST_CHANGES = 64  # to the reservation of one job
 
 
 @dataclass(frozen=True)
 class Bounds:
-    """What the policy, the scheduler and earlier runs say of one running job."""
+    """The range in which a running job's reservation may move, and what earlier runs suggest for it."""
 
     least_mib: int
     most_mib: int  # its own request
-    both_ways: bool
+    both_ways: bool  # whether the scheduler can also raise a running job
     predict_mib: Optional[int] = None  # what a submission would get now, from runs of its own kind
     predict_reason: str = ""
     decline: Optional[Decline] = None
@@ -58,12 +58,12 @@ class Wish(NamedTuple):
 
 
 def next_reservation(use: Use, held: Held, bounds: Bounds, round_s: float) -> Optional[Wish]:
-    """None while the present reservation will do."""
-    present = held.mibs[-1]
-    if bounds.both_ways and (rise := _rise(use, held, bounds)) and rise.mib >= min(bounds.least_mib, held.mibs[0]):
+    """Return a running job's new reservation, or None while the present one will do."""
+    present, least = held.mibs[-1], min(bounds.least_mib, held.mibs[0])
+    if bounds.both_ways and (rise := _rise(use, held, bounds)) and rise.mib >= least:
         return rise
-    if bounds.both_ways and present < min(bounds.least_mib, held.mibs[0]):
-        return Wish(min(bounds.least_mib, held.mibs[0]), bounds.least_reason)
+    if bounds.both_ways and present < least:
+        return Wish(least, bounds.least_reason)
     if len(held.mibs) >= MOST_CHANGES - 1 or min(use.watched_s, held.since_s) < _settling_s(held, round_s):
         return None
     wish = _by_own_use(use, round_s) if bounds.both_ways else _by_earlier_runs(use, bounds)
@@ -80,7 +80,8 @@ def _covering(mib: float) -> int:
 def _rise(use: Use, held: Held, bounds: Bounds) -> Optional[Wish]:
     first, present, heading = held.mibs[0], held.mibs[-1], use.now_mib + use.growth_mib
     # The first reservation may be a learned one, which its job is meant to come close to.
-    if present >= bounds.most_mib or (use.now_mib <= present if present == first else heading < NEAR * present):
+    has_room = use.now_mib <= present if present == first else heading < NEAR * present
+    if has_room or present >= bounds.most_mib:
         return None
     if len(held.mibs) >= MOST_CHANGES:
         return Wish(bounds.most_mib, f"its own request, since its reservation has changed {MOST_CHANGES} times")
@@ -90,7 +91,7 @@ def _rise(use: Use, held: Held, bounds: Bounds) -> Optional[Wish]:
 
 
 def _settling_s(held: Held, round_s: float) -> float:
-    """A job waits a window before it is lowered, and twice as long for each lowering that had to be taken back."""
+    """Return how long a job waits to be lowered: a window, doubled for each lowering that was taken back."""
     mibs = held.mibs
     taken_back = sum(before > low < after for before, low, after in zip(mibs, mibs[1:], mibs[2:]))
     return WINDOW_ROUNDS * round_s * 2.0**taken_back
@@ -104,7 +105,7 @@ def _by_own_use(use: Use, round_s: float) -> Wish:
 
 
 def _by_earlier_runs(use: Use, bounds: Bounds) -> Optional[Wish]:
-    """For a reservation that cannot rise again. A job that has outgrown the earlier runs is not like them."""
+    """Choose a reservation that cannot rise again from earlier runs. Return None if the job has outgrown them."""
     decline = bounds.decline
     if decline and decline.has_begun(use) and use.peak_mib <= MARGIN * decline.peak_mib:
         reason = f"its peak is past, and after theirs {decline.runs} runs held at most {format_mib(decline.after_mib)}"
@@ -115,7 +116,7 @@ def _by_earlier_runs(use: Use, bounds: Bounds) -> Optional[Wish]:
 
 
 def may_follow(request: Request, actions: Actions, outcome: Outcome, *, both_ways: bool) -> bool:
-    """Whether the policy asks for it, and the job's decision left it one reservation that can change by itself."""
+    """Return whether the policy asks to follow the job, and the job has one reservation that can change alone."""
     granted = outcome.granted
     if not (actions.follow_running and number(granted.reservation_mib)) or outcome.rejected:
         return False
@@ -124,7 +125,7 @@ def may_follow(request: Request, actions: Actions, outcome: Outcome, *, both_way
     chosen = (change.source for change in outcome.changes if change.field == "reservation_mib")
     if any(source in (Source.OPTIMAL, Source.PINNED, Source.PROBED) for source in chosen):
         return False
-    if (number(granted.hosts) or request.notation.least_hosts) > 1:
+    if job_bounds.least_hosts(request, granted) > 1:
         return False
     # An update turns Slurm's memory for each CPU or GPU into one for the node, and a requeue would keep it so.
     return both_ways or (actions.keeps_limit and request.notation.reservation.per not in ("cpus", "gpus"))
@@ -140,7 +141,7 @@ def bounds_of(
     *,
     both_ways: bool,
 ) -> Bounds:
-    """`own` is the decision on the job with nothing learned."""
+    """Return the bounds of a running job. `own` is the decision on the job with nothing learned."""
     own_mib, estimate = own.granted.memory_mib or 0, inputs.knowledge.on(server_type) if inputs.knowledge else None
     site_limits = job_bounds.bounds_of(request, site)
     barrier = inputs.barrier(request, actions) or within_bounds.why_not_lowered(request, own.granted, site_limits)
@@ -164,7 +165,7 @@ def bounds_of(
 
 
 def as_it_started(own_mib: int, reason: str, *, both_ways: bool) -> Bounds:
-    """For a job that is not to be lowered, and that gets back what has been taken wherever it can."""
+    """Return bounds under which a job is not lowered, and gets back what was taken if the scheduler allows."""
     return Bounds(own_mib, own_mib, both_ways, least_reason=f"what it started with, since {reason}")
 
 

@@ -7,7 +7,7 @@ from jobcore.site.model import DEFAULT_SERVER_TYPE, Site
 
 
 def possible_server_types(site: Site, placement: Placement) -> tuple[str, ...]:
-    """Those that the job's queues, hosts and features leave open. Never none."""
+    """Return the server types that the job's queues, hosts and features allow. There is always at least one."""
     if not site.server_types:
         return (DEFAULT_SERVER_TYPE,)
     named = {site.server_type_of(host) for host in placement.hosts}

@@ -16,8 +16,8 @@ class Basis(enum.Enum):
     """Whose runs an estimate is made of, the most telling first."""
 
     OWN = "own"
-    VARIANT = "variant"  # those of its own that had the same data
-    EARLIER = "earlier"  # under the signature that release ab691ba gave it
+    VARIANT = "variant"  # its own runs that had the same data
+    EARLIER = "earlier"  # under the signature that it had before an upgrade
     IMPORTED = "imported"
     POOL = "pool"
     FAMILY = "family"
@@ -30,7 +30,7 @@ class Chosen(NamedTuple):
     estimate: Estimate
 
 
-MARGINS = {Basis.POOL: margin.POOL, Basis.FAMILY: margin.FAMILY}  # the bases that are other jobs
+MARGINS = {Basis.POOL: margin.POOL, Basis.FAMILY: margin.FAMILY}  # the extra margin on the runs of other jobs
 
 
 def choose(
@@ -40,20 +40,17 @@ def choose(
     min_runs: int,
     variant: Optional[str],
 ) -> Optional[Chosen]:
-    """Others stand in only where they have a value, and the job's own runs do not contradict it."""
+    """Choose the estimate for a job. A stand-in is used only if it has a value that the job's own runs support."""
     mine = own.on(server_type) if own else None
     chosen = _of_own(mine, min_runs, variant) if mine else None
     if mine and (mine.runs >= max(min_runs, MIN_RUNS) or mine.suspended or mine.failed_mib):
         return chosen
     for basis, knowledge in others:
-        theirs = knowledge.on(ANY_SERVER_TYPE if basis is Basis.IMPORTED else server_type) if knowledge else None
+        theirs = _stand_in(basis, knowledge, server_type, min_runs)
         if theirs is None:
             continue
-        theirs = _after(theirs, min_runs)
-        if basis in MARGINS:
-            if theirs.predict_mib is None or (chosen and (chosen.estimate.predict_mib or chosen.estimate.suspended)):
-                continue
-            theirs = _widened(theirs, MARGINS[basis])
+        if basis in MARGINS and chosen and (chosen.estimate.predict_mib or chosen.estimate.suspended):
+            continue
         own_runs, own_mib = (mine.runs, mine.demand_mib or 0) if mine else (0, 0)
         if theirs.predict_mib and theirs.runs > own_runs and theirs.predict_mib >= own_mib:
             return Chosen(basis, theirs)
@@ -61,29 +58,37 @@ def choose(
     return chosen
 
 
+def _stand_in(basis: Basis, knowledge: Optional[Knowledge], server_type: str, min_runs: int) -> Optional[Estimate]:
+    """Return the estimate of a stand-in. Other jobs' runs get a wider margin, and no line, trials or raise."""
+    found = knowledge.on(ANY_SERVER_TYPE if basis is Basis.IMPORTED else server_type) if knowledge else None
+    if found is None:
+        return None
+    estimate = _for_min_runs(found, min_runs)
+    if basis not in MARGINS:
+        return estimate
+    if estimate.predict_mib is None:
+        return None
+    predict_mib = math.ceil(MARGINS[basis] * estimate.predict_mib)
+    return replace(estimate, predict_mib=predict_mib, fit=None, evidence=None, hot_mib=None, needed_mib=None)
+
+
 def _of_own(estimate: Estimate, min_runs: int, variant: Optional[str]) -> Chosen:
-    estimate = _after(estimate, min_runs)
-    for each in estimate.variants if estimate.predict_mib else ():
+    estimate = _for_min_runs(estimate, min_runs)
+    for each in estimate.variants:
         if each.name == variant and each.runs >= min_runs and each.predict_mib < (estimate.predict_mib or 0):
             sized = replace(estimate, runs=each.runs, demand_mib=each.demand_mib, predict_mib=each.predict_mib)
-            # What trials and a line found is of all variants together.
+            # The trials and the fitted line cover all variants together, so they do not hold for one.
             return Chosen(
                 Basis.VARIANT, replace(sized, input_mib=each.input_mib, fit=None, evidence=None, hot_mib=None)
             )
     return Chosen(Basis.OWN, estimate)
 
 
-def _after(estimate: Estimate, min_runs: int) -> Estimate:
-    """The collector estimates for MIN_RUNS, and the policy may ask for another number."""
+def _for_min_runs(estimate: Estimate, min_runs: int) -> Estimate:
+    """Give or withhold R_predict by the policy's `min_runs`, since the collector estimates for MIN_RUNS."""
     value = estimate.predict_mib or estimate.early_mib
     if value is None:
         return estimate
     if estimate.runs < min_runs:
         return replace(estimate, predict_mib=None, withheld=f"{estimate.runs} of the {min_runs} good runs needed")
     return estimate if estimate.predict_mib else replace(estimate, predict_mib=value, withheld=None)
-
-
-def _widened(estimate: Estimate, factor: float) -> Estimate:
-    """Other jobs' runs give no line, no trials and no raise."""
-    predict_mib = math.ceil(factor * (estimate.predict_mib or 0))
-    return replace(estimate, predict_mib=predict_mib, fit=None, evidence=None, hot_mib=None, needed_mib=None)

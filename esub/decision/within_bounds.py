@@ -18,8 +18,8 @@ from jobcore.site.bounds import HostKind, Per
 from jobcore.units import ceil_div, format_mib
 
 RULE = "the scheduler's limits"
-_FREE_SHARE = 0.8  # of its memory, which an empty host can be relied on to have free
-_MOST_MARGIN = 2  # of a learned reservation over the memory of a host that has run the job
+_FREE_SHARE = 0.8  # the share of its memory that an empty host can be relied on to have free
+_MOST_MARGIN = 2  # a learned reservation is at most this many times the memory of a host that ran the job
 _MEMORY_FIELDS = ("reservation_mib", "host_reservation_mib")
 
 
@@ -117,18 +117,15 @@ def _towards(now: Amount, asked: Amount, step: int) -> Iterator[Amount]:
 def _nearest(request: Request, amounts: Resources, bounds: JobBounds) -> Resources:
     """Return the amounts with a changed reservation moved within the bounds, and each total as it would be written."""
     notation, asked = request.notation, request.resources
-    if (
-        notation.limit
-        and isinstance(amounts.limit_mib, int)
-        and notation.limit.parts(amounts) != notation.limit.parts(asked)
-    ):
-        amounts = changed(amounts, limit_mib=notation.limit.fit(amounts.limit_mib, amounts))
+    limit, limit_mib = notation.limit, number(amounts.limit_mib)
+    if limit and limit_mib is not None and limit.parts(amounts) != limit.parts(asked):
+        amounts = changed(amounts, limit_mib=limit.fit(limit_mib, amounts))
     total, asked_total = bounds.total_mib(request, amounts), bounds.total_mib(request, asked)
     if total is None:
         return amounts
     wanted, is_raised = total, total > (asked_total or 0)
-    for bound, _ in bounds.bounds if total != asked_total else ():
-        if bound.field != "reservation_mib" or bound.per is Per.MINUTES:
+    for bound, _ in bounds.bounds:
+        if total == asked_total or bound.field != "reservation_mib" or bound.per is Per.MINUTES:
             continue
         parts = parts_of(bound, request, amounts)
         if bound.least:
@@ -154,7 +151,9 @@ def _pieces(request: Request, amounts: Resources) -> _Pieces:
 
 
 def _fits(pieces: _Pieces, host: HostKind) -> bool:
-    return (pieces.mib or 0) <= (host.memory_mib or pieces.mib or 0) and pieces.cpus <= (host.cpus or pieces.cpus)
+    if pieces.mib and host.memory_mib and pieces.mib > host.memory_mib:
+        return False
+    return not host.cpus or pieces.cpus <= host.cpus
 
 
 def _stay_off_small_hosts(rewrite: Rewrite, own: Resources, bounds: JobBounds) -> None:
@@ -182,7 +181,7 @@ def _stay_off_small_hosts(rewrite: Rewrite, own: Resources, bounds: JobBounds) -
 
 
 def _memory_floor(pieces: _Pieces, host: HostKind) -> Optional[_Floor]:
-    """Return the least memory for each piece that keeps one piece too many off the host. None if CPUs do that."""
+    """Return the least memory for each piece that keeps one piece too many off the host, or None if CPUs do."""
     if not (pieces.mib and host.memory_mib):
         return None
     by_memory = host.memory_mib // pieces.mib

@@ -1,1 +1,1 @@
-"""The admin's policy as data, and the files that it comes from."""
+"""Reads the admin's policy, and finds the rules that match a job."""

@@ -110,15 +110,15 @@ def _ceiling(node: Node) -> Union[int, Multiple]:
     return node.mib()
 
 
-def template(node: Node, *names: str) -> str:
-    """Text that may hold these placeholders."""
+def _template(node: Node, *names: str) -> str:
+    """Read text that may hold only these placeholders."""
     for name in re.findall(r"\{(\w*)\}", node.text()):
         if name not in names:
             raise node.error(f'unknown placeholder "{{{name}}}"; {strict_yaml.suggest(name, names)}')
     return node.text()
 
 
-def refuse_what_lsf_cuts(node: Node) -> None:
+def _refuse_what_lsf_cuts(node: Node) -> None:
     if re.search(r'["\n\r\0]', node.text()):
         raise node.error("LSF cuts a value at a double quote or a line break; remove it")
 
@@ -126,8 +126,8 @@ def refuse_what_lsf_cuts(node: Node) -> None:
 def _variable(name: str, text: str, node: Node) -> tuple[str, str]:
     if not re.fullmatch(r"[A-Za-z_]\w*", name, re.A) or name.startswith("JOBFIT_"):
         raise node.error("a variable's name takes letters, digits and _, and must not start with JOBFIT_")
-    refuse_what_lsf_cuts(node)
-    return name, template(node, "decision", "user")
+    _refuse_what_lsf_cuts(node)
+    return name, _template(node, "decision", "user")
 
 
 def _bounds(side: str) -> dict[str, Key]:
@@ -158,10 +158,10 @@ _IO = {
     "write_iops": Key("write_iops", COUNT, "Operations a second"),
 }
 _SHARE_OR_NONE = word_or(SHARE, OFF_WORDS, 0.0)
-_SIGNATURE = Shape(lambda node: template(node, "name", "program", "project", "queue"), TEXT.schema)
+_SIGNATURE = Shape(lambda node: _template(node, "name", "program", "project", "queue"), TEXT.schema)
 
 ENVIRONMENT = named(TEXT, _variable)
-ACTIONS = {  # the fields are those of Actions
+ACTIONS = {  # each key names a field of Actions
     "defaults": Key(None, mapping(_DEFAULTS), "For a job that gives none"),
     "reservation": Key("reservation", _word_or_size(Reservation), "The memory that the scheduler sets aside"),
     "ratio": Key(
@@ -204,9 +204,9 @@ ACTIONS = {  # the fields are those of Actions
 
 def _value(pattern: str, expected: str, *placeholders: str) -> Shape[str]:
     def read(node: Node) -> str:
-        refuse_what_lsf_cuts(node)
+        _refuse_what_lsf_cuts(node)
         refuse_commas(node)
-        text = template(node, *placeholders) if placeholders else node.text()
+        text = _template(node, *placeholders) if placeholders else node.text()
         filled = re.sub(r"\{\w+\}", "x", text) if placeholders else text
         if not re.fullmatch(pattern, filled) or text.lower() == ABSENT_WORD or len(text) > _MAX_TEXT:
             raise node.error(f'"{text[:60]}" cannot be set here; write {expected}')
@@ -257,7 +257,7 @@ _SET = {
     "pre_exec": Key("pre_exec", _one(_COMMAND), "LSF's -E"),
     "post_exec": Key("post_exec", _one(_COMMAND), "LSF's -Ep"),
 }
-ADMISSION = {  # the fields are those of Rule
+ADMISSION = {  # each key names a field of Rule
     "set": Key("sets", then(mapping(_SET), _sets), "Where the job goes. It is applied first, once"),
     "require": Key("require", several(choice(*GIVEN_KEYS)), "Rejects a job that does not give all of these"),
     "reject": Key("reject", Shape(_rejection, TEXT.schema), "Rejects the job, with this text"),

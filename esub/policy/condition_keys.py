@@ -30,7 +30,7 @@ _ALWAYS_GIVEN = ("user", "group", "name", "command", "scheduler")  # so "absent"
 
 
 def refuse_commas(node: Node) -> None:
-    """Outside brackets, YAML takes `a, b` for one name."""
+    """Refuse `a, b` outside brackets, which YAML takes for one name."""
     if isinstance(node.value, str) and re.fullmatch(r"[\w.*-]+(, ?[\w.*-]+)+", node.value):
         raise node.error(f'"{node.value}" would be one name; for several, write [{node.value}]')
 
@@ -46,7 +46,7 @@ def _patterns(patterns: tuple[str, ...], node: Node) -> tuple[str, ...]:
 
 
 def _range(amount: Shape[int]) -> Shape[Range]:
-    """{min, max}, or one amount, which is both."""
+    """Return the shape of a range: {min, max}, or one amount that is both."""
     ends = mapping({"min": Key("low", amount, "Included"), "max": Key("high", amount, "Included")})
 
     def read(node: Node) -> Range:
@@ -85,7 +85,8 @@ def _match(fields: dict[str, Any], node: Node) -> Match:
     texts = {**{key: own.get(key, ()) for key in MATCH_FIELDS if key not in _ALWAYS_GIVEN}, **fields}
     absent = [key for key, patterns in texts.items() if ABSENT_WORD in map(str.lower, patterns)]
     absent += [key for key, each in ranges.items() if None in each]
-    absent += ["gpus"] if any(each and 0 in (each.low, each.high) for each in ranges.get("gpus", ())) else []
+    if any(each and 0 in (each.low, each.high) for each in ranges.get("gpus", ())):
+        absent.append("gpus")
     return Match(
         **own,
         texts=tuple(fields.items()),

@@ -10,7 +10,7 @@ from typing import Optional, Union
 
 from esub.policy.model import Match, Range
 
-GRANTED = "granted."  # before a key under `granted`
+GRANTED = "granted."  # the prefix of a key under `granted`
 # What a job has for one key: texts, of which one has to fit, or an amount. None among the texts says that the job does
 # not give the key, and may stand beside the default that it gets.
 Fact = tuple[Union[str, float, None], ...]
@@ -19,7 +19,7 @@ MAX_REMEMBERED = 4096
 _WILDCARD = re.compile(r"[*?]|\[.*\]")
 _MAX_VALUE = 2048
 _START = 3
-_SELDOM_TWICE = ("command", "workdir")  # and too long to keep
+_SELDOM_TWICE = ("command", "workdir")  # their values seldom repeat, and are too long to cache
 
 
 class _Patterns:
@@ -40,9 +40,8 @@ class _Patterns:
 
     def matching(self, value: str) -> int:
         matched = self._exact.get(value, 0)
-        for part in [
-            part for start in self._by_start if start in value for part in self._by_start[start] if part in value
-        ]:
+        parts = [part for start in self._by_start if start in value for part in self._by_start[start] if part in value]
+        for part in parts:
             for pattern, conditions in self._by_part[part].items():
                 if self._fits(pattern, value[:_MAX_VALUE]):
                     matched |= conditions
@@ -79,7 +78,7 @@ class _Key:
         self._remembered: dict[Fact, int] = {}
 
     def recall(self, fact: Fact) -> int:
-        """As `matching`, with a memory of the facts that are brief."""
+        """Return the conditions that the fact meets, and cache the answer if the fact is short."""
         matched = self._remembered.get(fact)
         if matched is None:
             matched = self.matching(fact)
@@ -100,7 +99,7 @@ class _Key:
 
 
 class Index:
-    """One condition for each rule. None is a condition that no job meets."""
+    """An index over one condition for each rule. None is a condition that no job meets."""
 
     def __init__(self, conditions: Sequence[Optional[Match]]) -> None:
         self.every = sum(1 << number for number, condition in enumerate(conditions) if condition)
@@ -117,7 +116,7 @@ class Index:
         self.keys = {key: _Key(*part) for key, part in parts.items()}
 
     def narrow(self, candidates: int, facts: Facts) -> int:
-        """Those of the `candidates` that these facts leave. A key that is not among them rules nothing out."""
+        """Return the `candidates` that these facts allow. A key with no fact rules nothing out."""
         for key, index in self.keys.items():
             if key in facts and candidates & index.concerned:
                 candidates &= index.matching(facts[key]) if key in _SELDOM_TWICE else index.recall(facts[key])

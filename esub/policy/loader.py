@@ -39,7 +39,10 @@ _ACTION_FIELDS = frozenset(field.name for field in fields(Actions))
 
 
 def load_policy(path: Path) -> Policy:
-    """Later files set `mode` and `notices` anew, add rules, and replace in place a rule of the same name."""
+    """Read the policy and its conf.d.
+
+    A later file sets `mode` and `notices` anew, adds rules, and replaces in place a rule of the same name.
+    """
     policy, rules = Policy(), dict[str, Rule]()
     files = policy_files(path)
     if len(files) > MAX_FILES:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Optional
 from esub.policy.index import MAX_REMEMBERED, Facts, Index
 from esub.policy.model import MATCH_FIELDS, Actions, Off, Policy, Rule
 
-SETS = "set"  # among a job's unseen keys, where nothing can be set
+SETS = "set"  # a job has this among its unseen keys if no `set` can be applied to it
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class MergedRules:
     source: Mapping[str, Rule]  # by the name of the action
     environment: Mapping[str, str]
     rules: tuple[str, ...]
-    admitting: tuple[Rule, ...] = ()  # those that set, require, reject or warn
+    admitting: tuple[Rule, ...] = ()  # the rules that set, require, reject or warn
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,12 @@ class MatchResult:
 
     @property
     def active(self) -> MergedRules:
-        """Every matching rule that is not off, as if it were enforced."""
+        """Return the matching rules that are not off, merged as if all were enforced."""
         return self.shadow or self.enforced
 
 
 class Candidates(NamedTuple):
-    """The rules whose `match`, and those whose `unless`, a job meets as far as it has been looked at."""
+    """The rules whose `match` a job meets, and the rules whose `unless` it meets, by the facts seen so far."""
 
     matching: int
     exempt: int
@@ -58,28 +58,23 @@ class Matcher:
         self._match = Index([rule.match for rule in policy.rules])
         self._unless = Index([rule.unless for rule in policy.rules])
         self.keys = frozenset({*self._match.keys, *self._unless.keys})  # all that the policy looks at
-        self.setting = self._those(lambda rule: bool(rule.sets))
-        self.after_sizing = self._those(lambda rule: rule.after_sizing)
+        self.setting = self._rules_where(lambda rule: bool(rule.sets))
+        self.after_sizing = self._rules_where(lambda rule: rule.after_sizing)
         self.result = functools.lru_cache(MAX_REMEMBERED)(self._result)
         self.blind = functools.lru_cache(MAX_REMEMBERED)(self._blind)
 
     def start(self, unseen: frozenset[str] = frozenset()) -> Candidates:
-        """Every rule that can be judged without the `unseen` keys."""
+        """Return every rule that can be judged without the `unseen` keys."""
         return Candidates(self._match.every & ~self.blind(unseen), self._unless.every)
 
     def narrow(self, candidates: Candidates, facts: Facts) -> Candidates:
         matching = self._match.narrow(candidates.matching, facts)
         exempt = candidates.exempt & matching
-        return Candidates(matching, exempt and self._unless.narrow(exempt, facts))
-
-    def match(self, facts: Mapping[str, tuple[str, ...]], interactive: bool) -> MatchResult:
-        """`facts` gives the job's values for each match field; one of them has to fit. Nothing is set."""
-        known: Facts = {**dict.fromkeys(self.keys, ()), **facts, "interactive": (str(interactive).lower(),)}
-        return self.result(self.narrow(self.start(), known).rules)
+        return Candidates(matching, self._unless.narrow(exempt, facts) if exempt else 0)
 
     def enforced_of(self, names: tuple[str, ...]) -> MergedRules:
-        """What the policy now enforces of the rules that a job once matched."""
-        return self.result(self._those(lambda rule: rule.name in names)).enforced
+        """Return what the policy now enforces of the rules that a job once matched."""
+        return self.result(self._rules_where(lambda rule: rule.name in names)).enforced
 
     def rules(self, chosen: int) -> Iterator[Rule]:
         while chosen:
@@ -87,15 +82,15 @@ class Matcher:
             yield self._policy.rules[lowest.bit_length() - 1]
             chosen ^= lowest
 
-    def _those(self, holds: Callable[[Rule], bool]) -> int:
+    def _rules_where(self, holds: Callable[[Rule], bool]) -> int:
         return sum(1 << number for number, rule in enumerate(self._policy.rules) if holds(rule))
 
     def _blind(self, unseen: frozenset[str]) -> int:
-        """The rules that cannot be judged without these keys."""
-        return self._those(lambda rule: not unseen.isdisjoint(needs(rule))) if unseen else 0
+        """Return the rules that cannot be judged without these keys."""
+        return self._rules_where(lambda rule: not unseen.isdisjoint(needs(rule))) if unseen else 0
 
     def _result(self, chosen: int) -> MatchResult:
-        """A rule with only a mode sets it for the whole job. On any other, a mode governs that rule's actions."""
+        """Merge the chosen rules. A rule with only a mode sets the job's mode; any other mode is for its own rule."""
         rules = list(self.rules(chosen))
         for_job = next((rule.mode for rule in reversed(rules) if rule.only_sets_mode), None)
         if "off" in (self._policy.mode, for_job):
@@ -109,11 +104,14 @@ class Matcher:
 
 
 def needs(rule: Rule) -> set[str]:
-    """The keys without which a rule could do the wrong thing. A name that is not seen merely matches no pattern."""
+    """Return the keys without which a rule could do the wrong thing. An unseen name merely matches no pattern."""
     keys = {*(rule.match.keys() - set(MATCH_FIELDS)), *rule.match.absent, *rule.require}
     keys.update(rule.unless.keys() if rule.unless else ())
     keys.update(word for each in rule.conditions for word in dict(each.texts).get("given", ()))
-    keys.update([SETS] if rule.sets else [], ["gpus"] if isinstance(rule.actions.min_gpus, int) else [])
+    if rule.sets:
+        keys.add(SETS)
+    if isinstance(rule.actions.min_gpus, int):
+        keys.add("gpus")
     return keys
 
 

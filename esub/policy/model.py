@@ -31,7 +31,7 @@ class Word(str, enum.Enum):
 
 
 class Off(Word):
-    """Cancels what an earlier rule set."""
+    """The word that cancels what an earlier rule set."""
 
     OFF = "off"
 
@@ -91,7 +91,7 @@ Mib = int
 
 @dataclass(frozen=True)
 class Range:
-    """It includes its ends. None leaves an end open."""
+    """A range of amounts that includes its ends. None leaves an end open."""
 
     low: Optional[int] = None
     high: Optional[int] = None
@@ -100,12 +100,12 @@ class Range:
         return (self.low or 0) <= value and (self.high is None or value <= self.high)
 
 
-Ranges = tuple[tuple[str, tuple[Range, ...]], ...]  # by the keys of RANGE_KEYS
+Ranges = tuple[tuple[str, tuple[Range, ...]], ...]  # each key is one of RANGE_KEYS
 
 
 @dataclass(frozen=True)
 class Match:
-    """Every field that is given must match, by any one of its patterns or ranges, or by being absent."""
+    """The condition of a rule. Each field that it gives must fit one of its patterns or ranges, or be `absent`."""
 
     user: tuple[str, ...] = ()
     group: tuple[str, ...] = ()
@@ -121,14 +121,14 @@ class Match:
     granted: Ranges = ()
 
     def patterns(self) -> dict[str, tuple[str, ...]]:
-        """Of each key that has some."""
+        """Return the patterns of each key that has some."""
         found = {field: getattr(self, field) for field in MATCH_FIELDS if getattr(self, field)}
         if self.interactive is not None:
             found["interactive"] = (str(self.interactive).lower(),)
         return {**found, **dict(self.texts)}
 
     def keys(self) -> set[str]:
-        """All that it gives, but for those under `granted`."""
+        """Return the keys that the condition gives, without the keys under `granted`."""
         return {*self.patterns(), *dict(self.ranges), *self.absent}
 
 
@@ -181,12 +181,12 @@ class Actions:
 
     @property
     def learns(self) -> bool:
-        """Whether the job is to get a learned reservation, or a learned number of CPUs."""
+        """Return whether the job is to get a learned reservation, or a learned number of CPUs."""
         return self.reservation in (Reservation.PREDICTED, Reservation.OPTIMAL) or self.sizes_cpus
 
     @property
     def amends(self) -> bool:
-        """Whether the job's size is to come from measurements, of earlier runs or of its own."""
+        """Return whether the job's size is to come from measurements, of earlier runs or of its own."""
         return self.learns or bool(self.follow_running)
 
     def allows_cpus(self, cpus: Optional[int]) -> bool:
@@ -195,23 +195,28 @@ class Actions:
 
     @property
     def sizes_cpus(self) -> bool:
-        """Whether the job is to get a learned number of CPUs."""
+        """Return whether the job is to get a learned number of CPUs."""
         return self.cpus == Cpus.PREDICTED
 
     @property
     def starts_from_family(self) -> bool:
-        """Whether a new signature is sized from its family. That goes with `min_runs: 1`, unless a rule says."""
+        """Return whether a new signature is sized from its family. By default it is under `min_runs: 1`."""
         return self.min_runs == 1 if self.from_family is None else self.from_family
 
     @property
+    def shares_runs(self) -> bool:
+        """Return whether the runs of other users may size the job."""
+        return self.share in (Sharing.PROJECT, Sharing.SITE)
+
+    @property
     def has_bounds(self) -> bool:
-        """Whether it has a `max` or a `min` on the request."""
+        """Return whether there is a `max` or a `min` on the request."""
         bounds = (value for name, value in vars(self).items() if re.match("(max|min)_(?!runs|processes)", name))
         return any(isinstance(value, int) for value in bounds)
 
     @property
     def keeps_limit(self) -> bool:
-        """Whether the job's memory limit stays what its user made it."""
+        """Return whether the job's memory limit stays what its user made it."""
         return self.memory_limit in (None, MemoryLimit.KEEP)
 
 
@@ -227,7 +232,7 @@ class Rule:
     clamp: bool = False  # this rule's `max` and `min` change the request, where they would reject it
     message: Optional[str] = None
     unless: Optional[Match] = None
-    sets: tuple[tuple[str, tuple[str, ...]], ...] = ()  # by the keys of PLACE_KEYS
+    sets: tuple[tuple[str, tuple[str, ...]], ...] = ()  # each key is one of PLACE_KEYS
     require: tuple[str, ...] = ()
     reject: Optional[str] = None
     warn: Optional[str] = None
@@ -238,7 +243,7 @@ class Rule:
 
     @property
     def admits(self) -> bool:
-        """Whether it has a say in where a job goes, or in what its user is told."""
+        """Return whether the rule moves, rejects or warns."""
         return bool(self.sets or self.require or self.reject or self.warn)
 
     @property
@@ -247,7 +252,7 @@ class Rule:
 
     @property
     def after_sizing(self) -> bool:
-        """Whether it looks at what a job is granted."""
+        """Return whether the rule looks at what a job is granted."""
         return any(condition.granted for condition in self.conditions)
 
 
@@ -264,7 +269,7 @@ class Example:
     groups: tuple[str, ...] = ()
     granted: tuple[tuple[str, Amount], ...] = ()
     rejected: bool = False
-    placement: tuple[tuple[str, Optional[str]], ...] = ()  # by the keys of PLACE_KEYS; None for absent
+    placement: tuple[tuple[str, Optional[str]], ...] = ()  # each key is one of PLACE_KEYS; None for absent
     warned: Optional[bool] = None
     says: Optional[str] = None  # a part of the rejection, or of a warning
 
@@ -281,22 +286,22 @@ class Policy:
 
     @functools.cached_property
     def enforces(self) -> bool:
-        """Whether any rule is in enforce mode."""
+        """Return whether any rule is in enforce mode."""
         return any((rule.mode or self.mode) == "enforce" for rule in self.rules)
 
     @functools.cached_property
     def requeues(self) -> bool:
-        """Whether any rule consents to a requeue in its users' place."""
+        """Return whether any rule consents to a requeue on behalf of users."""
         return any(rule.actions.requeue for rule in self.rules)
 
     @functools.cached_property
     def admits(self) -> bool:
-        """Whether its rules could take a job that they have rewritten for another than they first saw."""
+        """Return whether the rules could treat a rewritten job otherwise than they treated its request."""
         return any(rule.admits or any(_sees_rewrites(each) for each in rule.conditions) for rule in self.rules)
 
     @functools.cached_property
     def minds_updates(self) -> bool:
-        """Whether any rule could reject a change to a submitted job, or warn of it."""
+        """Return whether any rule could reject a change to a submitted job, or warn of it."""
         return self.enforces and any(rule.admits or rule.actions.has_bounds for rule in self.rules)
 
 
@@ -305,7 +310,7 @@ def _sees_rewrites(condition: Match) -> bool:
 
 
 def policy_files(policy: Path) -> list[Path]:
-    """The policy file, and then those in the conf.d beside it, in the order in which they apply."""
+    """Return the policy file and the files in the conf.d beside it, in the order in which they apply."""
     directory = policy.parent / "conf.d"
     names: list[str] = []
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):

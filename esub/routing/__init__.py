@@ -1,1 +1,1 @@
-"""Takes a job to its place: the rules that `set` apply first, once, and the others then match it where it goes."""
+"""Matches a job against the policy, and then moves, admits or rejects it."""

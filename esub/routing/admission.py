@@ -19,7 +19,7 @@ class Refusal(NamedTuple):
 
 
 def refusals(request: Request, rules: MergedRules) -> Iterator[Refusal]:
-    """In the order of the rules. A job is not asked for what its scheduler has no option for."""
+    """Yield the rejections in the order of the rules. Nothing is required that the scheduler has no option for."""
     spellings = registry.get(request.scheduler).spellings
     for rule in rules.admitting:
         if rule.reject:
@@ -32,5 +32,5 @@ def refusals(request: Request, rules: MergedRules) -> Iterator[Refusal]:
 
 
 def warnings(rules: MergedRules) -> tuple[tuple[str, str], ...]:
-    """Each rule that warns, with its text."""
+    """Return the name and the text of each rule that warns."""
     return tuple([(rule.name, rule.warn) for rule in rules.admitting if rule.warn])

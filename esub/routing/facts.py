@@ -1,4 +1,4 @@
-"""What the keys of `match` see of a job."""
+"""Turns a job into facts: its values for the keys of `match` and `unless`."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _MAX_FEATURES = 64
 
 
 def of_job(request: Request, submitter: Submitter, identity: Identity, keys: frozenset[str]) -> Facts:
-    """Of the keys whose values no rule can set. What takes time is left out unless it is among `keys`."""
+    """Return the facts that no rule can set. A costly fact is left out unless it is among `keys`."""
     work = request.work
     found: dict[str, Fact] = {
         "user": (submitter.name,),
@@ -46,7 +46,7 @@ def of_job(request: Request, submitter: Submitter, identity: Identity, keys: fro
 
 
 def of_place(request: Request, keys: frozenset[str]) -> Facts:
-    """Of the keys that `set` can change."""
+    """Return the facts that `set` can change."""
     place = request.placement
     found: dict[str, Fact] = {
         "queue": (*place.queues, None) if place.by_default or not place.queues else place.queues,
@@ -66,16 +66,14 @@ def of_place(request: Request, keys: frozenset[str]) -> Facts:
 
 @functools.lru_cache(maxsize=64)
 def of_grant(granted: Resources, notation: Notation) -> Facts:
-    """Of the keys under `granted`."""
+    """Return the facts for the keys under `granted`."""
     return {GRANTED + key: _present(amount) for key, amount in _totals(granted, notation).items()}
 
 
 def given(request: Request) -> list[str]:
-    """Those of `esub.policy.model.GIVEN_KEYS` that the request gives."""
-    place, amounts = (
-        request.placement,
-        _of_amounts(request.resources, request.notation, request.layout, request.default_memory),
-    )
+    """Return the keys in `esub.policy.model.GIVEN_KEYS` for which the request gives a value."""
+    place = request.placement
+    amounts = _of_amounts(request.resources, request.notation, request.layout, request.default_memory)
     has = {
         "queue": place.queues and not place.by_default,
         "qos": place.qos,
@@ -110,7 +108,7 @@ def _of_amounts(asked: Resources, notation: Notation, layout: frozenset[str], de
 
 
 def _totals(resources: Resources, notation: Notation) -> dict[str, Optional[float]]:
-    """A total that is left open counts as what the job is sure to take."""
+    """Return the job's totals. One that is left open counts as what the job is sure to take."""
 
     def value(field: str) -> Optional[float]:
         amount: Amount = at_stake(resources, notation, field)
@@ -126,7 +124,7 @@ def _totals(resources: Resources, notation: Notation) -> dict[str, Optional[floa
 
 
 def _name(text: Optional[str], request: Request) -> Fact:
-    """With the same in lower case, where the scheduler takes the two for one."""
+    """Return a name as a fact, also in lower case if the scheduler ignores case."""
     if text and not text.islower() and registry.get(request.scheduler).folds_case:
         return text, text.lower()
     return (text or None,)

@@ -19,7 +19,10 @@ from jobcore.units import ceil_div, format_mib
 
 
 def misfit(own: Outcome, request: Request, there: Route, site: Site) -> Optional[str]:
-    """Why it does not, or None. `own` is what `request` gets with no learned value, and after a failure."""
+    """Return why the job would not fit `there` with all the memory that it may use, or None if it would.
+
+    `own` is what `request` gets with no learned value, as it does after a failure.
+    """
     resources, place = own.granted, there.request.placement
     ceiling_mib = max(own.ceiling_mib or 0, resources.memory_mib or 0, number(resources.limit_mib) or 0)
     whole = replace(resources, reservation_mib=ceiling_mib) if ceiling_mib else resources
@@ -42,7 +45,7 @@ def misfit(own: Outcome, request: Request, there: Route, site: Site) -> Optional
 
 
 def host_memories(site: Site, scheduler: str, place: Placement) -> Iterator[tuple[str, int]]:
-    """Each known size of a host on which a job may land there, with whose it is."""
+    """Yield a description and the MiB of each known kind of host on which a job with this placement may land."""
     for name in possible_server_types(site, place):
         if mib := site.server_type(name).memory_mib:
             yield f"server type {name}", mib

@@ -30,7 +30,7 @@ _TEXTS: dict[str, Callable[[Request], Optional[str]]] = {
 
 
 def apply_sets(request: Request, rules: Sequence[Rule], user: str) -> tuple[Request, tuple[Move, ...], tuple[str, ...]]:
-    """The request where the rules put it, the moves that took it there, and notes on what could not be set."""
+    """Apply the rules' `set`. Return the moved request, its moves, and notes on what could not be set."""
     last = {key: rule.name for rule in rules for key, _ in rule.sets}
     wishes = [(key, values, rule) for rule in rules for key, values in rule.sets]
     placed, moves, notes = request, [], []
@@ -41,11 +41,13 @@ def apply_sets(request: Request, rules: Sequence[Rule], user: str) -> tuple[Requ
         moved = _with(placed, key, values) if values else placed
         if values and text_of(moved, key) == before:
             continue
-        if obstacle := _obstacle(request, key) or (not values and _NO_NAME):
-            notes.append(f'{key} left alone by rule "{rule.name}": {obstacle}')
+        obstacle = _obstacle(request, key)
+        if obstacle or not values:
+            notes.append(f'{key} left alone by rule "{rule.name}": {obstacle or _NO_NAME}')
             continue
         shown = "its own" if before and key in _NOT_RECORDED else before
-        moves.append(Move(key, shown and shown[:_MAX_RECORDED], (text_of(moved, key) or "")[:_MAX_RECORDED], rule.name))
+        after = text_of(moved, key) or ""
+        moves.append(Move(key, shown[:_MAX_RECORDED] if shown else None, after[:_MAX_RECORDED], rule.name))
         placed = moved
     return placed, tuple(moves), tuple(notes)
 
@@ -55,7 +57,7 @@ def describe_move(move: Move) -> str:
 
 
 def text_of(request: Request, key: str) -> Optional[str]:
-    """What the request gives for one of the keys under `set`."""
+    """Return what the request gives for one of the keys under `set`."""
     read = _TEXTS.get(key)
     return (read(request) if read else dict(request.placement.options).get(key)) or None
 
@@ -67,11 +69,11 @@ def _obstacle(request: Request, key: str) -> Optional[str]:
 
 
 def _filled(templates: tuple[str, ...], key: str, request: Request, user: str) -> Optional[tuple[str, ...]]:
-    """None if a placeholder has no value that is safe in any option."""
+    """Fill in the placeholders. Return None if one has no value that is safe in every option."""
     names = {"{user}": user, "{project}": request.project or request.default_project or ""}
     values = []
     for text in templates:
-        if key == "project" and "{project}" in text:  # one that has the form already is not wrapped again
+        if key == "project" and "{project}" in text:  # a project that fits the template already is not wrapped again
             own = names["{project}"]
             text = own if own and fnmatch.fnmatchcase(own, re.sub(r"\{\w+\}", "?*", text)) else text
         if any(placeholder in text and not _PLAIN_NAME.fullmatch(name) for placeholder, name in names.items()):
@@ -114,7 +116,7 @@ def _options(request: Request, key: str, value: str) -> tuple[tuple[str, str], .
 
 
 def _with_exclusive(request: Request, exclusive: bool) -> Request:
-    """A job that has whole nodes gains nothing by asking for less of them."""
+    """Give the job whole nodes or take them away. With whole nodes it keeps its request, as less saves nothing."""
     if exclusive == request.placement.exclusive:
         return request
     place = changed(request.placement, exclusive=exclusive)
@@ -122,5 +124,5 @@ def _with_exclusive(request: Request, exclusive: bool) -> Request:
         return changed(request, placement=place, keeps_request=request.keeps_request or _WHOLE_NODES)
     if request.if_shared is None:
         return changed(request, placement=place)
-    resources, form = request.if_shared
-    return changed(request, placement=place, resources=resources, notation=form, keeps_request=None, if_shared=None)
+    resources, notation = request.if_shared
+    return changed(request, placement=place, resources=resources, notation=notation, keeps_request=None, if_shared=None)

@@ -27,29 +27,32 @@ class Placed(NamedTuple):
 
 
 def admit_and_size(route: Route, site: Site, inputs: DecisionInputs) -> Placed:
-    """As `decide`, with all that the policy says of where a job goes."""
-    ruled = _decide_there(route, site, inputs)
+    """Reject or size a routed job, and add its moves and warnings to the outcome."""
+    placed = _decide_there(route, site, inputs)
     if route.undecided and not next(admission.refusals(route.request, route.rules), None):
-        ruled = _after_sizing(ruled, site)
-    decision, route, inputs = ruled
+        placed = _after_sizing(placed, site)
+    decision, route, inputs = placed
     if not (route.moves or route.notes or route.rules.admitting):
-        return ruled
+        return placed
     outcome = decision.outcome
     warnings = () if outcome.rejected else admission.warnings(route.rules)
     outcome = changed(outcome, moves=route.moves, notes=route.notes + outcome.notes, warnings=warnings)
     return Placed(changed(decision, outcome=outcome), route, inputs)
 
 
-def _decide_there(route: Route, site: Site, inputs: DecisionInputs, known: Optional[Decision] = None) -> Placed:
+def _decide_there(route: Route, site: Site, inputs: DecisionInputs, decided: Optional[Decision] = None) -> Placed:
     request, rules = route.request, route.rules
     if rules.admitting and (refusal := next(admission.refusals(request, rules), None)):
         outcome = Outcome(request.resources, rejected=refusal.text, rejected_by=refusal.rule)
         return Placed(Decision(outcome, Controls()), route, inputs)
-    return Placed(known or decide(request, rules, site, inputs), route, inputs)
+    return Placed(decided or decide(request, rules, site, inputs), route, inputs)
 
 
 def _after_sizing(staying: Placed, site: Site) -> Placed:
-    """The minima of its queue do not count towards what a job needs, or it could never leave. All its phases do."""
+    """Apply the rules that match on `granted`, and move the job if it fits the new place.
+
+    They see the size of the whole job without the minima of its present queue, or it could never leave that queue.
+    """
     decision, route, inputs = staying
     unbound = without_minima(route.rules)
     is_whole = unbound is route.rules and not decision.outcome.attempt_mib
@@ -59,23 +62,23 @@ def _after_sizing(staying: Placed, site: Site) -> Placed:
         return staying
     setting = by_grant & route.matcher.setting
     onward = route.after(setting) if setting else route
-    ruled = staying._replace(route=route._replace(notes=onward.notes))
+    placed = staying._replace(route=route._replace(notes=onward.notes))
     if onward.moves != route.moves:
         left_types = possible_server_types(site, route.request.placement)
         same = decision if _sizes_alike(route, onward, site) else None
         moved = _decide_there(onward, site, changed(inputs, left_types=left_types), same)
         if obstacle := _obstacle(route, setting, moved, site, inputs):
             note = f'not moved by rule "{onward.moves[-1].rule}": {obstacle}'
-            ruled = staying._replace(route=route._replace(notes=(*route.notes, note)))
+            placed = staying._replace(route=route._replace(notes=(*route.notes, note)))
         else:
-            ruled = moved
-    final = ruled.route
-    warning = final.by_grant(ruled.decision.outcome.granted) & ~final.matcher.setting
-    return ruled._replace(route=final._replace(chosen=final.chosen | warning))
+            placed = moved
+    final = placed.route
+    warning = final.by_grant(placed.decision.outcome.granted) & ~final.matcher.setting
+    return placed._replace(route=final._replace(chosen=final.chosen | warning))
 
 
 def _sizes_alike(here: Route, there: Route, site: Site) -> bool:
-    """Whether the job need not be sized again, since only its place differs and that has no bearing."""
+    """Return whether the job would get the same size in both places, so that it need not be sized again."""
     places = (here.request.placement, there.request.placement)
     if places[0].exclusive != places[1].exclusive or here.rules.source != there.rules.source:
         return False

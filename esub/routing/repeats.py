@@ -13,11 +13,11 @@ from jobcore.resources import UNKNOWN
 from jobcore.tag import Tag
 
 _COMPARED = ("cpus", "reservation_mib", "limit_mib", "walltime_s", "memory_mib", "hosts", "gpus")
-_KEYS = tuple(key for key in PLACE_KEYS if key != "admin_comment")  # jobfit adds to that
+_KEYS = tuple(key for key in PLACE_KEYS if key != "admin_comment")  # jobfit adds to the comment
 
 
 def is_repeat(tag: Tag, signature: str, request: Request) -> bool:
-    """Whether the request has the tag's signature, and the amounts to which the tag's was rewritten."""
+    """Return whether the request has the tag's signature and the rewritten amounts that the tag records."""
     rewritten = tag.granted != tag.requested
     now, granted = request.resources, tag.granted
     same = granted.to_json() == now.to_json() and granted.memory_mib == now.memory_mib
@@ -25,12 +25,12 @@ def is_repeat(tag: Tag, signature: str, request: Request) -> bool:
 
 
 def admission_digest(policy: Policy, placed: Request, outcome: Outcome) -> Optional[str]:
-    """For the tag of a job that the policy has rewritten, and might refuse or move again as it is now."""
+    """Return a digest for the tag of a rewritten job that the policy might refuse or move if it saw it again."""
     return _digest(policy, placed) if policy.admits and (outcome.moves or outcome.changes) else None
 
 
 def is_admitted(tag: Tag, policy: Policy, request: Request) -> bool:
-    """Whether the request is just what this very policy made of the tag's. Any other is decided on anew."""
+    """Return whether the request is exactly what this same policy made of the job that the tag was for."""
     if tag.admitted != _digest(policy, request):
         return False
     now, granted = request.resources, tag.granted

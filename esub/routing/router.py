@@ -21,11 +21,11 @@ class Route(NamedTuple):
     matcher: Matcher
     asked: Request
     user: str
-    job: Candidates  # by what no rule can change
+    job: Candidates  # the rules that match the facts which no rule can change
     shadow: bool  # rules in shadow mode count as enforced
     request: Request  # as placed
-    here: Candidates  # by that and its place
-    chosen: int
+    here: Candidates  # the rules that also match its place
+    chosen: int  # the rules that apply
     moves: tuple[Move, ...] = ()
     notes: tuple[str, ...] = ()
 
@@ -39,25 +39,25 @@ class Route(NamedTuple):
 
     @property
     def undecided(self) -> int:
-        """The rules that wait for the job to be sized."""
+        """Return the rules that wait for the job to be sized."""
         return self.here.matching & self.matcher.after_sizing & ~self.chosen
 
     @property
     def has_shadow(self) -> bool:
-        """Whether rules in shadow mode could have a say, here or where the job is sent once it is sized."""
+        """Return whether rules in shadow mode could have a say, here or where the job is sent once it is sized."""
         return bool(self.matched.shadow or (self.undecided and self.matcher.result(self.job.matching).shadow))
 
     def as_if_enforced(self) -> Route:
-        """The job's route with the rules in shadow mode enforced too."""
+        """Return the job's route with the rules in shadow mode enforced too."""
         return _start(self.matcher, self.asked, self.user, self.job, shadow=True)
 
     def by_grant(self, granted: Resources) -> int:
-        """Which of the undecided rules match the job with this grant."""
+        """Return the undecided rules that match the job with this grant."""
         sized = self.matcher.narrow(self.here, facts.of_grant(granted, self.request.notation))
         return sized.rules & self.undecided
 
     def after(self, setting: int) -> Route:
-        """The route once these rules have set what they set."""
+        """Return the route after the `set` of these rules is applied."""
         merged = self._replace(chosen=self.chosen | setting).rules
         names = {rule.name for rule in self.matcher.rules(setting)}
         rules = [rule for rule in merged.admitting if rule.name in names]
@@ -76,17 +76,17 @@ class Router:
         self.matcher = Matcher(policy)
 
     def route(self, request: Request, submitter: Submitter, identity: Identity, *, shadow: bool = False) -> Route:
-        """Where a submission goes before it is sized. With `shadow`, the rules in that mode count as enforced."""
+        """Route a submission before it is sized. With `shadow`, the rules in shadow mode count as enforced."""
         job = self._candidates(request, facts.of_job(request, submitter, identity, self.matcher.keys))
         return _start(self.matcher, request, submitter.name, job, shadow=shadow)
 
     def in_place(self, request: Request, submitter: Submitter, more: Optional[Facts] = None) -> Route:
-        """The route of a job that stays where it is. `more` goes before what its request shows."""
-        known = {**facts.of_job(request, submitter, Identity("", ""), self.matcher.keys), **(more or {})}
-        return _in_place(self.matcher, request, submitter.name, self._candidates(request, known), shadow=False)
+        """Return the route of a job that stays where it is. The facts in `more` override those of its request."""
+        job_facts = {**facts.of_job(request, submitter, Identity("", ""), self.matcher.keys), **(more or {})}
+        return _in_place(self.matcher, request, submitter.name, self._candidates(request, job_facts), shadow=False)
 
-    def _candidates(self, request: Request, known: Facts) -> Candidates:
-        return self.matcher.narrow(self.matcher.start(request.unseen), known)
+    def _candidates(self, request: Request, job_facts: Facts) -> Candidates:
+        return self.matcher.narrow(self.matcher.start(request.unseen), job_facts)
 
 
 def _in_place(matcher: Matcher, request: Request, user: str, job: Candidates, *, shadow: bool) -> Route:

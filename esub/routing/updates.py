@@ -21,7 +21,7 @@ _AMOUNTS = frozenset({"cpus", "memory", "walltime"})
 
 
 def judge(router: Router, submitter: Submitter, update: Update) -> Verdict:
-    """Rules in shadow mode have no say."""
+    """Accept, warn about or reject an update to a submitted job. Rules in shadow mode are ignored."""
     after = router.in_place(update.after, submitter, {"update": ("true",), "given": tuple(update.named)})
     before = router.in_place(update.before, submitter, {"given": ()}) if update.before else None
     # The steward lowers jobs in their owners' names, and ranges are about what was asked.
@@ -54,11 +54,12 @@ def _size(amount: Amount) -> float:
 
 
 def _new_breaches(before: Optional[Route], after: Route, *, running: bool) -> Iterator[Breach]:
-    """A running job that gives something up is below no minimum."""
+    """Yield the limits that an update newly breaks. Minima do not apply to running jobs."""
 
     def breaches(route: Route) -> Iterator[Breach]:
         yield from above_caps(route.request.resources, route.request.notation, route.rules)
-        yield from () if running else below_minima(route.request.resources, route.request.notation, route.rules)
+        if not running:
+            yield from below_minima(route.request.resources, route.request.notation, route.rules)
 
     had = {
         (each.field, each.above, each.rule.name): _size(each.amount) for each in (breaches(before) if before else ())
@@ -70,7 +71,7 @@ def _new_breaches(before: Optional[Route], after: Route, *, running: bool) -> It
 
 
 def _undone_moves(update: Update, route: Route) -> list[str]:
-    """An update may not take a job to where a submission could not have stayed."""
+    """Return a rejection for each change that a rule's `set` would have undone in a submission."""
     _, moves, _ = apply_sets(route.request, route.rules.admitting, route.user)
     return [
         f'rule "{move.rule}" gives this job {move.field} {move.after}, so that cannot be changed.'
@@ -80,7 +81,7 @@ def _undone_moves(update: Update, route: Route) -> list[str]:
 
 
 def _dropped_amounts(update: Update, route: Route) -> Iterator[str]:
-    """A submission that gives no amount gets the policy's default, and an update would leave the job with none."""
+    """Yield a rejection for each removed amount for which the policy has a default."""
     for key, action in (("memory", "default_memory_mib"), ("walltime", "default_walltime_s")):
         if getattr(route.rules.actions, action) and key in update.named and key not in given(route.request):
             yield f'rule "{route.rules.source[action].name}" gives every job a {key}; change it, but do not remove it.'

@@ -1,1 +1,1 @@
-"""One sizer each for memory, CPUs and walltime: from what is known of a job to what it should get."""
+"""Turns what is known of a job into its learned memory, CPUs and walltime."""
