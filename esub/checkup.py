@@ -59,7 +59,7 @@ def check_limits(site: Site) -> Iterator[Finding]:
 
 
 def check_service_limits(site: Site, places: Places) -> Iterator[Finding]:
-    """Check that this machine's submit service is told the limits too. It has neither the admin's PATH nor rights."""
+    """Check that the submit service, which lacks the admin's PATH and rights, can read the scheduler's limits."""
     if not (os.access(places.state, os.W_OK) and wire.answers(places.submit_socket)):
         return
     for name in [name for name, each in registry.every().items() if each.is_here(site)]:

@@ -80,21 +80,20 @@ class Pipeline:
         """Look up a routed job's history, size the job and seal its tag. A `dry` job never joins the control group."""
         request, environment = route.asked, dict(route.asked.work.environment)
         matched, placed = route.matched, route.request
+        actions = matched.active.actions
         sealed, keys = environment.get(tags.VARIABLE), self.tag_keys or ([self.key] if self.key else [])
         inherited = Tag.open_with_any(sealed, keys, submitter.uid) if sealed else None
         signature, named = self._signature(placed, identity, matched, environment.get(OWN_NAME), inherited)
-        scope = scope_of(matched.active.actions.share, placed.project)
+        scope = scope_of(actions.share, placed.project)
         relatives = relatives_of(identity, submitter.uid, scope, signature if named else None, self.key)
         if matched.mode == "off":
             history = History()
         else:
-            history = self._history(
-                request, submitter, identity, signature, relatives, matched.active.actions, named=named
-            )
+            history = self._history(request, submitter, identity, signature, relatives, actions, named=named)
         inputs = build_inputs(
             placed,
             identity,
-            matched.active.actions,
+            actions,
             history,
             now=time.time(),
             named=named,

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Optional
 
-from jobcore.notation import MemoryBasis, Notation
+from jobcore.notation import Notation
 from jobcore.resources import Resources
 from jobcore.schedulers.traits import Traits, traits_of
 
@@ -57,23 +57,23 @@ class Placement:
     constraint: Optional[str] = None  # in Slurm's notation, with & and |
     licences: tuple[tuple[str, int], ...] = ()
     exclusive: bool = False
-    options: tuple[tuple[str, str], ...] = ()  # those of OPTIONS that it gives
+    options: tuple[tuple[str, str], ...] = ()  # the OPTIONS that the job gives, with their values
     fixed: tuple[tuple[str, str], ...] = ()  # keys under `set` that cannot be written, each with the reason
 
 
 def distinct_names(names: Iterable[str]) -> tuple[str, ...]:
-    """Each once, for a Placement. No scheduler would accept more, or longer ones, so the rest is dropped."""
+    """Return each name once, cut to a number and a length that no scheduler would accept more than."""
     return tuple([name[:MAX_NAME] for name in itertools.islice(filter(None, dict.fromkeys(names)), MAX_NAMES)])
 
 
 def required_features(constraint: str) -> list[str]:
-    """The terms of a constraint that every host must meet, whatever alternatives it has in brackets."""
+    """Return the terms of a constraint that every host must meet, whatever alternatives it has in brackets."""
     outside = _outside_brackets(constraint)
     return [] if "|" in outside else [term for term in re.split("[&,]", outside) if term]
 
 
 def has_open_alternatives(constraint: str) -> bool:
-    """Whether it needs brackets before a term can be added."""
+    """Return whether a constraint needs brackets around it before a term can be added."""
     return "|" in _outside_brackets(constraint)
 
 
@@ -99,20 +99,15 @@ class Request:
     not_understood: Optional[str] = None  # why its CPUs and memory are left alone
     keeps_request: Optional[str] = None  # why it must not get a learned value
     rerunnable: Optional[bool] = None  # None where the submission does not say
-    keeps_output: bool = True  # if it is run again
+    keeps_output: bool = True  # a second run would not overwrite the output of the first
     gpu_types: tuple[str, ...] = ()
-    layout: frozenset[str] = frozenset()  # which of hosts, tasks and host_list it gives
+    layout: frozenset[str] = frozenset()  # which of hosts, tasks and host_list the job gives
     default_memory: bool = False  # it names no memory, and `resources` has the scheduler's default
     default_project: Optional[str] = None  # the scheduler's, for a job that names none
-    if_shared: Optional[tuple[Resources, Notation]] = None  # of an exclusive job, where those would then be others
+    if_shared: Optional[tuple[Resources, Notation]] = None  # an exclusive job's amounts if it were not exclusive
     unseen: frozenset[str] = frozenset()  # keys of `match` whose values its source does not show
-    user: str = ""  # whose limits hold for it; empty for a past job
+    user: str = ""  # the user whose limits apply; empty for a past job
 
     @property
     def traits(self) -> Traits:
         return traits_of(self.scheduler)
-
-
-# Released names.
-Form = Notation
-Share = MemoryBasis

@@ -33,7 +33,7 @@ class Sources:
     policy: Path
 
     def stamps(self) -> tuple[Stamp, ...]:
-        """These differ whenever a file does."""
+        """Return a stamp for each file, which changes whenever the file does."""
         stamps = []
         for path in (*filter(None, [self.site]), *policy_files(self.policy)):
             try:
@@ -44,7 +44,7 @@ class Sources:
         return tuple(stamps)
 
     def load(self) -> Settings:
-        """Read and check both. Raises InputError."""
+        """Read and check the site file and the policy. Raises InputError."""
         # Imported here because the esub's own decision must not pay for PyYAML while the compiled copy is fresh.
         from esub.policy.loader import load_policy
         from jobcore.site.loader import load_site
@@ -61,7 +61,7 @@ def save_compiled(path: Path, settings: Settings) -> None:
 
 
 def load_compiled(path: Path) -> Optional[Settings]:
-    """None if it is missing, damaged or of another version."""
+    """Return the compiled settings, or None if the file is missing, damaged or of another version."""
     try:
         settings = codec.loads(Settings, path.read_bytes())
     except (OSError, ValueError):

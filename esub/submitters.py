@@ -1,4 +1,4 @@
-"""Names and groups of the users who submit."""
+"""Looks up the names, uids and groups of users."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ import functools
 import grp
 import os
 import pwd
+from typing import Optional
 
 from esub.request import Submitter
 
 
 def submitter_of(uid: int) -> Submitter:
-    """Ask the name service, which may be slow. A uid with no account is named by its number."""
+    """Return a user's name and groups from the name service, which may be slow. An unknown uid is its own name."""
     try:
         account = pwd.getpwuid(uid)
     except (KeyError, OverflowError):
@@ -26,5 +27,13 @@ def submitter_of(uid: int) -> Submitter:
 
 @functools.lru_cache(maxsize=4096)
 def name_of(uid: int) -> str:
-    """Return the user's name, which is remembered."""
+    """Return the user's name, asking the name service only the first time."""
     return submitter_of(uid).name
+
+
+def uid_of(name: str) -> Optional[int]:
+    """Return the uid of the account with this name, or None if there is none."""
+    try:
+        return pwd.getpwnam(name).pw_uid
+    except KeyError:
+        return None

@@ -14,10 +14,10 @@ _REUSED_S = 60  # the clock bears on a decision only through the age of its hist
 
 
 def likeness(request: Request, matched: MatchResult, inputs: DecisionInputs) -> Hashable:
-    """Equal for jobs that differ in nothing that the decision reads.
+    """Return a key that is equal for jobs that differ in nothing that the decision reads.
 
     A field that is added to the request or the inputs counts by itself. Whoever keeps the result must also keep
-    `matched` and `inputs`, since parts of those count by their identity.
+    `matched` and `inputs`, since the key holds the ids of their parts.
     """
     of_request = {**vars(request), "work": None}
     of_inputs = {
@@ -39,13 +39,13 @@ def likeness(request: Request, matched: MatchResult, inputs: DecisionInputs) -> 
 
 
 def _telling_variant(inputs: DecisionInputs) -> Optional[str]:
-    """The job's variant, or None if that has no estimate of its own."""
+    """Return the job's variant, or None if that has no estimate of its own."""
     estimates = inputs.knowledge.estimates if inputs.knowledge else ()
     return next((v.name for estimate in estimates for v in estimate.variants if v.name == inputs.variant), None)
 
 
 def _telling_input_mib(inputs: DecisionInputs) -> Optional[float]:
-    """The size of the job's input, or None if no estimate would answer otherwise for a smaller one."""
+    """Return the size of the job's input, or None if no estimate would answer otherwise for a smaller one."""
     if inputs.input_mib is not None:
         for knowledge in inputs.sources:
             for estimate in knowledge.estimates:

@@ -14,9 +14,20 @@ from esub.lsf import gpus as gpu_syntax
 from esub.lsf.chain import with_neighbours
 from esub.lsf.placement import read_placement
 from esub.lsf.syntax import resreq as grammar
-from esub.lsf.syntax.amounts import bare_unit_mib
-from esub.lsf.syntax.parm import COMMAND, GPU, HOST_LIMIT, LIMIT, RES_REQ, RESET, TASK_COUNTS, WALLTIME, Bare, Value
-from esub.lsf.syntax.script import with_line_breaks
+from esub.lsf.syntax.parm import (
+    COMMAND,
+    GPU,
+    HOST_LIMIT,
+    LIMIT,
+    RES_REQ,
+    RESET,
+    TASK_COUNTS,
+    WALLTIME,
+    Bare,
+    Value,
+    with_line_breaks,
+)
+from esub.lsf.syntax.resreq import bare_unit_mib
 from esub.request import Request, Unreadable, Work
 from esub.signature.variables import EXPORTS, with_listed_wishes
 from jobcore.notation import MemoryBasis, Notation

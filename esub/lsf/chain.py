@@ -52,7 +52,8 @@ def with_neighbours(parm: Mapping[str, str], environment: Mapping[str, str]) -> 
                 merged[name] = match[3] or match[2]
                 if match[3] == RESET:
                     del merged[name]
-                later.update([name] if source == AFTER else [])
+                if source == AFTER:
+                    later.add(name)
                 if source == AFTER and name in _HOLDS:
                     reason = f"an esub that runs after jobfit's sets {_OPTIONS[name]}"
                     fixed += [(field, reason) for field in _HOLDS[name]]
@@ -60,7 +61,9 @@ def with_neighbours(parm: Mapping[str, str], environment: Mapping[str, str]) -> 
 
 
 def _is_taken(name: str, quoted: str | None, bare: str | None) -> bool:
-    """Whether LSF accepts the value as written. It drops a number in quotes, and text without them."""
+    """Return whether LSF accepts the value as written. It drops a number in quotes, and text without them."""
     if bare == RESET:
         return True
-    return bare is not None and bare[0].isdigit() if name in _NUMBERS else quoted is not None
+    if name in _NUMBERS:
+        return bare is not None and bare[0].isdigit()
+    return quoted is not None

@@ -1,4 +1,4 @@
-"""Runs bsub, bjobs, bhosts and lshosts, in the plain forms that IBM's LSF and Volclava share."""
+"""Writes bsub's options and runs a user's commands, in the plain forms that IBM's LSF and Volclava share."""
 
 from __future__ import annotations
 
@@ -6,12 +6,13 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Optional
 
-from esub.lsf.syntax.amounts import bare_amount, reserved_amount
+from esub.lsf.syntax.resreq import bare_amount, reserved_amount
 from esub.scheduler.client import Client, Host, call
+from esub.scheduler.whole_nodes import SCRIPT, NodeGroup, WholeNodes
 from jobcore.errors import InputError, JobfitError
 from jobcore.notation import Notation
 from jobcore.resources import ABSENT, Resources, number
-from jobcore.site.model import Site
+from jobcore.site.model import LsfSite, Site
 from jobcore.units import MIB, ceil_div, parse_mib, unit_bytes
 
 
@@ -24,7 +25,7 @@ class LsfClient(Client):
     def submit(
         self, request: Sequence[str], script: str, output: str, environment: Mapping[str, str], held: bool
     ) -> str:
-        reply = call([*request, "-o", output, *["-H"] * held], script, environment)
+        reply = call([*request, "-o", output, *(["-H"] if held else [])], script, environment)
         if match := re.search(r"Job <(\d+)>", reply):
             return match[1]
         raise JobfitError(f"bsub gave no job id: {reply.strip()[-500:]}")
@@ -49,7 +50,7 @@ class LsfClient(Client):
 
 
 def spell_request(site: Site, asked: Resources, wanted: Resources, notation: Notation) -> list[str]:
-    """As `Scheduler.spell_request`. A limit that is higher than it need be takes nothing from others, and stays."""
+    """Return the bsub options that turn `asked` into `wanted`. A limit that is too high costs nothing, and stays."""
     words, unit, mib = [], site.lsf.unit, wanted.memory_mib
     if wanted.cpus != asked.cpus and (cpus := number(wanted.cpus)):
         words += ["-n", str(ceil_div(cpus, notation.cpu_step))]
@@ -65,3 +66,18 @@ def spell_request(site: Site, asked: Resources, wanted: Resources, notation: Not
     if wanted.walltime_s != asked.walltime_s and (seconds := number(wanted.walltime_s)):
         words += ["-W", "{}:{:02d}".format(*divmod(ceil_div(seconds, 60), 60))]
     return words
+
+
+def ask_for_nodes(groups: Sequence[NodeGroup], lsf: LsfSite) -> WholeNodes:
+    """Return one job with a compound requirement for these groups of whole nodes.
+
+    A host never has all its memory free, so `select` picks hosts by size, and `rusage` reserves the need.
+    """
+    terms = [(group.count * group.cores, _group_requirement(group, lsf)) for group in groups]
+    requirement = " + ".join(f"{slots}*{{{simple}}}" for slots, simple in terms) if len(terms) > 1 else terms[0][1]
+    return WholeNodes(("bsub", "-n", str(sum(slots for slots, _ in terms)), "-R", requirement, SCRIPT))
+
+
+def _group_requirement(group: NodeGroup, lsf: LsfSite) -> str:
+    size, needed = bare_amount(group.memory_mib, lsf), reserved_amount(group.needed_mib, group.cores, lsf)
+    return f"select[maxmem>={size}] rusage[mem={needed}] span[ptile={group.cores}]"

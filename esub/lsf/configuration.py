@@ -71,7 +71,7 @@ def is_ibm(lsid: str) -> bool:
 
 
 def administrators() -> set[str]:
-    """The users and groups that the cluster's file names as its administrators. Volclava has no command for them."""
+    """Return the administrators, users or groups, in the cluster's file. Volclava has no command that lists them."""
     try:
         directory = read_conf().get("LSF_CONFDIR", conf_path().parent)
         cluster = re.search(r"^My cluster name is (\S+)", output_of("lsid") or "", re.M)

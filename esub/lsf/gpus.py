@@ -1,10 +1,11 @@
-"""The GPUs that a job asks for, with -gpu or in its rusage."""
+"""Reads and changes the GPUs that a job asks for, with -gpu or in its rusage."""
 
 from __future__ import annotations
 
 import re
 from typing import NamedTuple, Optional
 
+from esub.lsf.syntax.resreq import replace_group
 from esub.request import distinct_names
 
 _IN_OPTION = re.compile(r"(?<![\w.])num\s*=\s*(?P<count>\d{1,9})(?:\s*/\s*(?P<per>task|host))?", re.I)
@@ -15,7 +16,7 @@ _MODEL = re.compile(r"(?<![\w.])gmodel\s*=\s*([\w.]+)")  # what follows a hyphen
 
 
 class Gpus(NamedTuple):
-    """As they are written."""
+    """A request for GPUs as it is written, before it is multiplied by hosts or tasks."""
 
     each: int
     per: str  # job, host or task
@@ -24,7 +25,7 @@ class Gpus(NamedTuple):
 
 
 def read_gpus(option: Optional[str], requirement: str, reserve_per: str) -> Optional[Gpus]:
-    """`option` is the text of -gpu, which is for each host and counts for one GPU unless it says otherwise."""
+    """Return a job's GPUs, or None. `option` is the text of -gpu, which by default means one for each host."""
     if option is None and "ngpus_" not in requirement:
         return None
     types = distinct_names(_MODEL.findall(f"{option or ''} {requirement}"))
@@ -38,19 +39,15 @@ def read_gpus(option: Optional[str], requirement: str, reserve_per: str) -> Opti
 
 
 def in_rusage(option: Optional[str], requirement: str) -> bool:
-    """Whether the number is in the requirement, and not in -gpu."""
+    """Return whether the number of GPUs is in the requirement, and not in -gpu."""
     return not _IN_OPTION.search(option or "") and bool(_IN_RUSAGE.search(requirement))
 
 
 def requirement_with(requirement: str, each: int) -> str:
-    return _IN_RUSAGE.sub(lambda entry: _with_count(entry, each), requirement)
+    return _IN_RUSAGE.sub(lambda entry: replace_group(entry, "count", str(each)), requirement)
 
 
 def option_with(option: str, each: int) -> str:
     if _IN_OPTION.search(option):
-        return _IN_OPTION.sub(lambda entry: _with_count(entry, each), option)
+        return _IN_OPTION.sub(lambda entry: replace_group(entry, "count", str(each)), option)
     return ":".join(filter(None, [f"num={each}", option.strip("- ")]))
-
-
-def _with_count(entry: re.Match[str], each: int) -> str:
-    return f"{entry.string[entry.start() : entry.start('count')]}{each}{entry.string[entry.end('count') : entry.end()]}"

@@ -23,7 +23,7 @@ _PROGRESS_CPU_S, _MOST_CPU_S = 0.005, 10.0
 
 
 def main(socket: str, deadline: str, faults: str, *offline: str) -> None:
-    """`offline` are the paths of the compiled policy, the site file and the policy, for deciding alone."""
+    """Run the esub and exit. `offline` are the paths of the compiled policy, the site file and the policy."""
     # Left at its default, the alarm ends even a process that waits for a hung NFS server.
     _signal.signal(_signal.SIGALRM, _signal.SIG_DFL)
     _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [_signal.SIGALRM, _signal.SIGPROF])
@@ -85,7 +85,7 @@ def _put_off_alarm_while_working(deadline_s: float) -> None:
 
 
 def _ask_in_turn(socket: str, request: Fields, deadline_s: float) -> Fields:
-    """The alarm is off meanwhile, since waiting for a busy service is no fault. It then gets what is left."""
+    """Ask the service with the alarm off, since waiting for a busy one is no fault. Then set it to the time left."""
     began = posix.times().elapsed
     _signal.setitimer(_signal.ITIMER_REAL, 0)
     try:
@@ -95,7 +95,7 @@ def _ask_in_turn(socket: str, request: Fields, deadline_s: float) -> Fields:
 
 
 def _has_neighbours(environment: Fields) -> bool:
-    """Whether the site may have other esubs. Most have none, and need not import the code for them."""
+    """Return whether the site may have other esubs. Most have none, and need not import the code for them."""
     try:
         present = posix.listdir(environment.get(b"JOBFIT_ESUB", b"").rpartition(b"/")[0])
     except OSError:

@@ -1,4 +1,4 @@
-"""Looks a job up from inside the esub, for a bmod. Only then is it imported."""
+"""Looks a job up from inside the esub. The esub imports this module only for a bmod."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _MAX_BYTES = 128 << 10
 
 
 def show(job: bytes, environment: Mapping[bytes, bytes], patience_s: float) -> bytes:
-    """What bjobs prints of it, or nothing. It runs as the user, and with the user's libraries."""
+    """Return what bjobs prints of a job, or nothing if it fails. bjobs runs with the user's own libraries."""
     own = {name: environment.get(b"JOBFIT_" + name, b"") for name in (b"LD_LIBRARY_PATH", b"LD_PRELOAD")}
     path = os.pathsep.encode().join(filter(None, [environment.get(b"LSF_BINDIR"), environment.get(b"PATH")]))
     try:

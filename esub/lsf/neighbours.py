@@ -49,7 +49,7 @@ def consult(environment: Fields, parm: bytes, patience_s: float) -> Fields:
 
 
 def _chain(environment: Fields, parm: bytes, present: set[bytes]) -> tuple[list[Command], list[Command]]:
-    """The esubs that run before jobfit's, and those after it: the bare one, the mandatory ones, then those of -a."""
+    """Return the esubs that run before jobfit's and after it. The order is `esub`, the mandatory ones, then -a."""
     conf = environment.get(b"LSF_ENVDIR", b"/etc") + b"/lsf.conf"
     mandatory = environment.get(b"LSB_ESUB_METHOD") or _setting(read_script(conf), b"LSB_ESUB_METHOD")
     named = _methods(mandatory + b" " + _setting(parm, b"LSB_SUB_ADDITIONAL"))
@@ -64,7 +64,7 @@ def _chain(environment: Fields, parm: bytes, present: set[bytes]) -> tuple[list[
 
 
 def _setting(text: bytes, name: bytes) -> bytes:
-    """The last value of NAME=value or NAME="value"."""
+    """Return the last value of NAME=value or NAME="value"."""
     value = b""
     for left, _, right in (line.partition(b"=") for line in text.split(b"\n")):
         if left.strip() == name:
@@ -74,7 +74,7 @@ def _setting(text: bytes, name: bytes) -> bytes:
 
 
 def _methods(text: bytes) -> list[Command]:
-    """Splits `a b(x, y)` into names with their arguments."""
+    """Split `a b(x, y)` into names with their arguments."""
     methods: list[Command] = []
     for piece in text.split(b")"):
         names, _, arguments = piece.partition(b"(")
@@ -108,7 +108,7 @@ def _rehearse(command: Command, environment: Fields, parm: bytes, end: float) ->
 
 
 def _as_given(environment: Fields) -> Fields:
-    """The environment that LSF gives an esub."""
+    """Return the environment that LSF gives an esub."""
     given = {name: value for name, value in environment.items() if name not in (*_SET_ASIDE, b"JOBFIT_ESUB")}
     for name in _SET_ASIDE:
         if value := given.pop(b"JOBFIT_" + name, b""):

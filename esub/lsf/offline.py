@@ -19,15 +19,15 @@ MAX_FRESH_BYTES = 32 << 10  # more YAML than this would not be read within the d
 
 
 def offline_service(faults: str, compiled: str, site: str, policy: str) -> Callable[[Fields], Fields]:
-    """A function that answers the esub's requests in this process. The arguments are paths."""
+    """Return a function that answers the esub's requests in this process. The arguments are paths."""
     pipeline = Pipeline(_settings(faults, Path(compiled), Sources(Path(site) if site else None, Path(policy))))
     submitter = submitter_of(os.getuid())
 
     def serve(request: Fields) -> Fields:
-        result = answer(pipeline, submitter, wire.from_fields(request))
-        if result.fault:
-            count_fault(faults, result.fault)
-        return wire.to_fields(result.reply)
+        answered = answer(pipeline, submitter, wire.from_fields(request))
+        if answered.fault:
+            count_fault(faults, answered.fault)
+        return wire.to_fields(answered.reply)
 
     return serve
 

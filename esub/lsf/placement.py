@@ -1,4 +1,4 @@
-"""Between the esub's parameters that say where a job goes, and a Placement."""
+"""Translates between a Placement and the esub's parameters that say where a job goes."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ SPELLINGS = {
 def read_placement(
     parm: Mapping[str, str], resreq: grammar.ResReq, site: Site, environment: Mapping[str, str], later: Collection[str]
 ) -> Placement:
-    """`later` are the parameters that an esub after jobfit's sets."""
+    """Read where a job goes. `later` are the parameters that an esub after jobfit's sets."""
     queues = parm.get(QUEUE) or environment.get("LSB_DEFAULTQUEUE") or _default_queues(parm, site)
     hosts = distinct_names(parm["LSB_SUB_HOSTS"].split()) if "LSB_SUB_HOSTS" in parm else ()
     named_hosts = tuple([re.sub(r"[+!].*", "", host) for host in hosts]) if len(hosts) < MAX_NAMES else ()
@@ -71,7 +71,7 @@ def _default_queues(parm: Mapping[str, str], site: Site) -> str:
 def modifications(
     asked: Request, placed: Request, moves: tuple[Move, ...], requirement: str, *, ibm: bool
 ) -> dict[str, Value]:
-    """What these moves write to the modify file. `requirement` is -R with the other changes to it."""
+    """Return the parameters that these moves change. `requirement` is -R with the other changes to it."""
     keys, place, text = [move.field for move in moves], placed.placement, requirement
     names = {**NAMES, "post_exec": IBM_POST_EXEC} if ibm else NAMES
     changes: dict[str, Value] = {names[key]: text_of(placed, key) or "" for key in keys if names[key] != RES_REQ}
@@ -79,11 +79,15 @@ def modifications(
         changes[QUEUE] = " ".join(place.queues)
     if "exclusive" in keys:
         changes[EXCLUSIVE] = Bare("Y") if place.exclusive else RESET
-    own = required_features(asked.placement.constraint or "")
-    for feature in required_features(place.constraint or "") if "constraint" in keys else ():
-        text = text if feature in own else grammar.with_selection(text, feature)
-    for name, count in place.licences if "licences" in keys else ():
-        text = text if (name, count) in asked.placement.licences else grammar.with_usage(text, name, count)
+    if "constraint" in keys:
+        own = required_features(asked.placement.constraint or "")
+        for feature in required_features(place.constraint or ""):
+            if feature not in own:
+                text = grammar.with_selection(text, feature)
+    if "licences" in keys:
+        for name, count in place.licences:
+            if (name, count) not in asked.placement.licences:
+                text = grammar.with_usage(text, name, count)
     if text != requirement:
         changes[RES_REQ] = text.replace('"', "'")
     return changes

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import pwd
 import re
 import time
 from collections.abc import Sequence
@@ -13,18 +12,20 @@ from dataclasses import replace
 from typing import Optional
 
 from esub.lsf import adapter
+from esub.lsf.cluster.listings import entries
 from esub.lsf.configuration import is_ibm
 from esub.lsf.syntax.parm import HOST_LIMIT, LIMIT, RES_REQ, RESET
 from esub.lsf.syntax.resreq import parse_resreq, with_default_memory
 from esub.request import Unreadable
 from esub.scheduler.client import call
 from esub.scheduler.queue import STAYS, TIMEOUT_S, Placing, Queue, Queued, Stage
+from esub.submitters import uid_of
 from jobcore.findings import Finding, note
 from jobcore.notation import MemoryBasis
 from jobcore.resources import ABSENT, Resources, number
 from jobcore.units import MIB, ceil_div, unit_bytes
 
-_START = re.compile(r"^(?=Job <\d+(?:\[\d+\])?>,)", re.M)
+ENTRY_START = re.compile(r"^(?=Job <\d+(?:\[\d+\])?>,)", re.M)
 _FIELDS = {
     "user": r", User <([^>\s]+)>,",
     "status": r", Status <(\w+)>, Queue <([^>\s]+)>",
@@ -41,6 +42,7 @@ _OPTIONS = {RES_REQ: "-R", LIMIT: "-M", adapter.TASKS: "-n"}
 _PLACES = {"queue": "-q", "project": "-P", "app": "-app"}
 _SUBMITTED = re.compile(r"^(\w{3} \w{3} [ \d]\d \d\d:\d\d:\d\d(?: \d{4})?): *(?:\[\d+\] )?Submitted from host", re.M)
 _YEARS_BACK = 12  # within which a date falls on every weekday
+_uid = functools.lru_cache(maxsize=4096)(uid_of)
 
 
 class LsfQueue(Queue):
@@ -61,7 +63,7 @@ class LsfQueue(Queue):
 
     def _list(self, *options: str, fine: str) -> list[Queued]:
         text = call(["bjobs", "-UF", *options], fine=fine, timeout_s=TIMEOUT_S)
-        return list(filter(None, map(parse_entry, _START.split(text))))
+        return list(filter(None, map(parse_entry, ENTRY_START.split(text))))
 
     def _read(self, job: Queued) -> adapter.LsfJob:
         parm = {RES_REQ: job.memory, adapter.TASKS: str(job.cpus // _cores_per_task(job.memory) or 1)}
@@ -69,7 +71,7 @@ class LsfQueue(Queue):
             parm[HOST_LIMIT] = "Y"
         return adapter.read_job(parm, self._site, "", {})
 
-    def reservation_mib(self, job: Queued, share: MemoryBasis) -> Optional[int]:
+    def reservation_mib(self, job: Queued, basis: MemoryBasis) -> Optional[int]:
         try:
             reservation = self._read(job).request.resources.reservation_mib
         except Unreadable:
@@ -77,29 +79,29 @@ class LsfQueue(Queue):
         return 0 if reservation is ABSENT else number(reservation)
 
     @functools.cached_property
-    def _is_ibms(self) -> bool:
+    def _is_ibm(self) -> bool:
         return is_ibm(call(["lsid"], timeout_s=TIMEOUT_S))
 
     def following_obstacle(self) -> Optional[Finding]:
         return None
 
     def check_following(self) -> list[Finding]:
-        if self._is_ibms:
+        if self._is_ibm:
             return [note("running jobs are followed with bmod -R", "That needs LSB_MOD_ALL_JOBS=Y in lsf.conf")]
-        queues = re.split(r"^QUEUE: ", call(["bqueues", "-l"], timeout_s=TIMEOUT_S), flags=re.M)[1:]
-        if untimed := [text.split()[0] for text in queues if not re.search(r"^RES_REQ:.*duration=", text, re.M)]:
+        queues = entries(call(["bqueues", "-l"], timeout_s=TIMEOUT_S), "QUEUE")
+        if untimed := [name for name, text in queues if not re.search(r"^RES_REQ:.*duration=", text, re.M)]:
             remedy = "Add `RES_REQ = rusage[duration=525600]` to each in lsb.queues, and run: badmin reconfig"
             return [note(f"running jobs are not followed in the queues {', '.join(untimed)}: {_MISCOUNTS}", remedy)]
         return super().check_following()
 
     def why_not_followed(self, job: Queued) -> Optional[str]:
-        """Volclava keeps a count of the reservations that have no duration, which bmod does not correct.
+        """Refuse a reservation with its own duration, and on Volclava one with no duration at all.
 
-        It takes off a job's first and adds back its last, so the host would lose the difference for good.
+        Volclava takes a job's first such reservation off its host and adds back the last, and loses the difference.
         """
         if re.search(r"\b(duration|decay)\s*=", job.memory):
             return "its reservation has a duration or a decay of its own"
-        return None if job.timed or self._is_ibms else _MISCOUNTS
+        return None if job.timed or self._is_ibm else _MISCOUNTS
 
     def updates(self, jobs: Sequence[Queued], others: Sequence[Queued]) -> list[Queued]:
         """Name the whole array where possible, since bmod then reaches every waiting element and no other."""
@@ -111,15 +113,15 @@ class LsfQueue(Queue):
             return [replace(jobs[0], job_id=jobs[0].array_id)]
         return list(jobs)
 
-    def change(self, job: Queued, share: MemoryBasis, old: Resources, new: Resources, place: Placing = STAYS) -> None:
+    def change(self, job: Queued, basis: MemoryBasis, old: Resources, new: Resources, place: Placing = STAYS) -> None:
         read = self._read(job)
         wanted = read.request.resources
         if new.reservation_mib != old.reservation_mib:
             wanted = replace(wanted, reservation_mib=new.reservation_mib)
         if new.cpus != old.cpus:
             wanted = replace(wanted, cpus=new.cpus, hosts=new.hosts)
-        basis = read.request.notation.limit
-        if new.limit_mib != old.limit_mib or (new.cpus != old.cpus and basis and basis.per == "cpus"):
+        limit_basis = read.request.notation.limit
+        if new.limit_mib != old.limit_mib or (new.cpus != old.cpus and limit_basis and limit_basis.per == "cpus"):
             wanted = replace(wanted, limit_mib=new.limit_mib)
         changes = adapter.modifications(read, wanted)
         changes.pop(adapter.MAX_TASKS, None)  # -n with one number sets both
@@ -157,14 +159,6 @@ def _cores_per_task(requirement: str) -> int:
         with contextlib.suppress(Unreadable):
             return parse_resreq(requirement, 1).cores_per_task or 1
     return 1
-
-
-@functools.lru_cache(maxsize=4096)
-def _uid(name: str) -> Optional[int]:
-    try:
-        return pwd.getpwnam(name).pw_uid
-    except KeyError:
-        return None
 
 
 def parse_entry(text: str) -> Optional[Queued]:
@@ -211,7 +205,7 @@ def _with_default_memory(requirement: str, entry: str) -> str:
 
 
 def shown_limit(text: str, name: str) -> Optional[tuple[float, str]]:
-    """The amount and unit of the named limit. bjobs prints a line of names over a line of values."""
+    """Return the amount and unit of the named limit. bjobs prints a line of names over a line of values."""
     for names, values in re.findall(r"^ {0,99}([A-Z]{1,20}LIMIT(?: +[A-Z]{1,20}LIMIT)*) *\n(.*)", text, re.M):
         amounts = re.findall(r"(\d+(?:\.\d+)?) *(min|[KMGT]B?\b)?(?: of \S+)?", values)
         if name in names.split() and len(amounts) == len(names.split()):

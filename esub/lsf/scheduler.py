@@ -109,9 +109,9 @@ class Lsf(Scheduler):
         return spell_request(configuration.as_configured(site), asked, wanted, notation)
 
     def ask_for_nodes(self, groups: Sequence[NodeGroup], site: Site) -> WholeNodes:
-        from esub.lsf.syntax import whole_nodes
+        from esub.lsf.client import ask_for_nodes
 
-        return whole_nodes.request(groups, configuration.as_configured(site).lsf)
+        return ask_for_nodes(groups, configuration.as_configured(site).lsf)
 
     def checkup(self, site: Site, places: Places) -> Iterable[Finding]:
         from esub.lsf.checkup import check_lsf

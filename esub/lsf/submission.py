@@ -8,8 +8,7 @@ from dataclasses import replace
 from typing import Optional, Union
 
 from esub.lsf import adapter, defaults, placement
-from esub.lsf.syntax.env_list import with_variables
-from esub.lsf.syntax.parm import COMMAND, RES_REQ, RESET, Value, format_parm, parse_parm
+from esub.lsf.syntax.parm import COMMAND, RES_REQ, RESET, Value, format_parm, parse_parm, with_variables
 from esub.lsf.syntax.resreq import with_least_host
 from esub.policy.model import Actions
 from esub.request import Placement, Request

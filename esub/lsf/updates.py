@@ -36,13 +36,13 @@ _ALL = frozenset({*GIVEN_KEYS, *RANGE_KEYS, "name", "interactive", *_UNSEEN})
 
 
 def owner_of(shown: str) -> Optional[str]:
-    """None if the job's own text imitates that field."""
+    """Return the owner of the job that bjobs shows, or None if the job's own text forges the user field."""
     found = set(re.findall(r", User <([^>\s]{1,512})>,", shown))
     return found.pop() if len(found) == 1 else None
 
 
 def read_update(parm: Mapping[str, str], shown: str, site: Site) -> Update:
-    """`shown` is the job as bjobs prints it. With none, only the rules that need no more than the bmod are tried."""
+    """Read a bmod. `shown` is the job as bjobs prints it; without it, rules can match only on the bmod's options."""
     new = {name: value for name, value in parm.items() if name != COMMAND}
     stated = {name: value for name, value in new.items() if value != RESET}
     alone = _request(stated, site, frozenset())
@@ -59,7 +59,7 @@ def read_update(parm: Mapping[str, str], shown: str, site: Site) -> Update:
 
 
 def _value(request: Request, key: str) -> object:
-    """Of the keys that -R may merely restate. For any other, something that equals nothing else."""
+    """Return the value of a key that -R may merely restate. For any other key, return a value that equals none."""
     gpus, place = (request.resources.gpus, request.gpu_types), request.placement
     values = {"licences": place.licences, "constraint": place.constraint, "hosts": request.resources.hosts}
     return {**values, "gpus": gpus, "gpu_type": gpus}.get(key, object())
@@ -70,7 +70,7 @@ def _request(parm: Mapping[str, str], site: Site, unseen: frozenset[str]) -> Req
 
 
 def _parm_of(shown: str, site: Site) -> dict[str, str]:
-    """The parameters of a submission that would give this job. Of an array, the first element counts."""
+    """Return the parameters of a submission that would give this job. Of an array, the first element counts."""
     text = re.split(r"\n(?=Job <\d+(?:\[\d+\])?>,)", shown.strip())[0][:_MAX_SHOWN]
     parm = {name: found[1] for name, pattern in _SHOWN.items() if (found := re.search(pattern, text, re.M))}
     if placement.QUEUE not in parm:

@@ -1,1 +1,1 @@
-"""The submit side's interface to a scheduler. `esub.lsf` and `esub.slurm` implement it."""
+"""What the submit side needs of any scheduler: hook messages, its queue, its commands and its limits."""

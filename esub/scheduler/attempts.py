@@ -10,6 +10,7 @@ from typing import Optional
 from jobcore.resources import Resources
 
 TIMEOUT_S = 20.0
+SIGNALLED = 128  # a shell adds this to a signal's number to make an exit code
 JOB_ID = re.compile(r"[1-9]\d{0,11}(_\d{1,12}|\[\d{1,12}\])?", re.A)
 
 
@@ -41,8 +42,8 @@ class Attempt:
     job_id: str  # as the scheduler lists it
     uid: int
     state: State
-    word: str  # the scheduler's own for that state
-    held: Resources  # as it last was, or while it waits, what it is to get. UNKNOWN for what is not shown
+    word: str  # the scheduler's own word for the state
+    held: Resources  # the last reservation, or the request of a waiting job; UNKNOWN for what is not shown
     submitted: float
     started: Optional[float] = None
     ended: Optional[float] = None
@@ -55,10 +56,10 @@ class Attempt:
 
     @property
     def array_id(self) -> str:
-        """The id of its whole array, or its own if it is in none."""
+        """Return the id of the job's whole array, or its own if it is in none."""
         return array_id(self.job_id)
 
 
 def array_id(job_id: str) -> str:
-    """The id without an element's index."""
+    """Return a job id without its array index."""
     return job_id.partition("_")[0].partition("[")[0]

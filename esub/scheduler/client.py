@@ -25,12 +25,12 @@ class Client(abc.ABC):
     """Submits and follows one user's jobs on a scheduler."""
 
     def __init__(self, site: Site, options: Sequence[str] = ()) -> None:
-        """`options` are the user's own, such as a queue."""
+        """Keep the user's own `options`, such as a queue, to add to each job."""
         self._site, self._options = site, options
 
     @abc.abstractmethod
     def request(self, cpus: int, memory_mib: int, host: Optional[str]) -> list[str]:
-        """The command line of a job whose script is on stdin."""
+        """Return the command line of a job whose script is on stdin."""
 
     @abc.abstractmethod
     def submit(
@@ -47,11 +47,11 @@ class Client(abc.ABC):
 
     @abc.abstractmethod
     def unfinished(self) -> set[str]:
-        """The ids of this user's waiting and running jobs."""
+        """Return the ids of this user's waiting and running jobs."""
 
     @abc.abstractmethod
     def host(self, name: Optional[str]) -> Host:
-        """The host of this name, or with no name the least busy one."""
+        """Return the host of this name, or with no name the least busy one."""
 
 
 def call(

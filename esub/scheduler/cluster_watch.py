@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 def with_clusters(settings: Settings, clusters: Iterable[Cluster]) -> Settings:
-    """Return the settings with these answers in place of any earlier ones; the same object if it has them already."""
+    """Return the settings with these clusters in place of any earlier ones; the same object if nothing changes."""
     site, clusters = settings.site, tuple(clusters)
     if clusters == site.clusters:
         return settings
@@ -56,7 +56,7 @@ def saved_cluster(places: Places, name: str) -> Optional[Cluster]:
 
 
 class ClusterWatch:
-    """Holds a service's latest answers. It starts from those that the submit service has saved."""
+    """Holds what the schedulers last told a service, starting from what the submit service has saved."""
 
     def __init__(self, places: Places, site: Site) -> None:
         self._places, self._due = places, -math.inf

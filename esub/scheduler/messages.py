@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import abc
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import BinaryIO, Optional
 
 from esub.policy.model import Actions
-from esub.request import Placement, Request, Work
+from esub.request import Placement, Request, Unreadable, Work
 from esub.signature.identify import Identity
 from jobcore.errors import InputError
 from jobcore.hook_client import read_script
@@ -20,6 +21,7 @@ from jobcore.tag import Controls
 MAX_SCRIPT = 4 << 20  # Slurm's default max_script_size
 
 FROM_CONTROLLER = "from_controller"  # the service adds it to a message in which a controller speaks for a user
+_WORD = re.compile(r"""\s*(?:(#.*)|((?:[^\s'"\\]|\\.?|'[^']*'|"[^"]*")+)|(['"]))""")
 
 
 @dataclass(frozen=True)
@@ -106,3 +108,14 @@ def read_whole_script(file: BinaryIO, name: str) -> str:
 def read_file(path: str) -> Optional[str]:
     """Return as much of a script as a hook would read, or None if it is not a text file."""
     return os.fsdecode(read_script(os.fsencode(path))) or None
+
+
+def directive_words(line: str) -> list[str]:
+    """Split a #BSUB or #SBATCH line as a shell would, but expand nothing. Raises Unreadable for an unclosed quote."""
+    words = []
+    for _comment, word, stray_quote in _WORD.findall(line):
+        if stray_quote:
+            raise Unreadable("a directive has an unclosed quote")
+        if word:
+            words.append(re.sub(r"""'([^']*)'|"([^"]*)"|\\(.)""", r"\1\2\3", word))
+    return words

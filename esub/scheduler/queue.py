@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Optional
 
+from esub.scheduler.attempts import array_id
 from jobcache.shared_fs.ledger import JOB_ID
 from jobcore.findings import Finding, note, ok
 from jobcore.notation import MemoryBasis
@@ -49,7 +50,7 @@ class Queued:
     restarted: bool = False  # it has run before
     overwritten: tuple[tuple[str, str], ...] = ()  # each output file that another run would empty, after its option
     cpus_per_task: Optional[int] = None  # as asked for, even once it has started; None where tasks are not shown apart
-    limit_per_host: bool = False  # at a site where it is per task by default. Only the job's decision knows this
+    limit_per_host: bool = False  # its memory limit is per host, not per task; only its decision knows this
     running: bool = False
     changing: bool = False  # an update to the running job is under way, and may yet fail
     timed: bool = False  # its reservation has a duration, from its own request or from its queue
@@ -58,14 +59,14 @@ class Queued:
 
     @property
     def array_id(self) -> str:
-        """The id of its whole array, or its own if it is in none."""
-        return self.job_id.partition("_")[0].partition("[")[0]
+        """Return the id of the job's whole array, or its own if it is in none."""
+        return array_id(self.job_id)
 
 
 class Queue(abc.ABC):
     """Lists and changes the jobs of all users on one scheduler.
 
-    A method's `share` is how the job's reservation is written. For one per host, its `count` is the number of hosts.
+    A method's `basis` is how the job's reservation is written. For one per host, its `count` is the number of hosts.
     """
 
     name: str
@@ -80,55 +81,55 @@ class Queue(abc.ABC):
 
     @abc.abstractmethod
     def waiting(self) -> list[Queued]:
-        """All users' waiting jobs that carry a jobfit decision, or that are unmarked."""
+        """Return all users' waiting jobs that carry a jobfit decision, or that are unmarked."""
 
     @abc.abstractmethod
     def look(self, job_id: str) -> list[Queued]:
-        """One job, or the elements of an array, as they are now."""
+        """Return one job, or the elements of an array, as they are now."""
 
     @abc.abstractmethod
-    def reservation_mib(self, job: Queued, share: MemoryBasis) -> Optional[int]:
-        """The job's total reservation: 0 if it has none, and None if it cannot be read."""
+    def reservation_mib(self, job: Queued, basis: MemoryBasis) -> Optional[int]:
+        """Return the job's total reservation: 0 if it has none, and None if it cannot be read."""
 
     def is_job_id(self, text: str) -> bool:
-        """Whether the text names one job or array element, and so is safe to pass to the scheduler's commands."""
+        """Return whether the text names one job or array element, and so is safe to pass to a command."""
         return bool(JOB_ID.fullmatch(text))
 
-    def share_of(self, job: Queued, granted: Resources) -> MemoryBasis:
-        """How the job's reservation is written, for a decision that did not record it."""
+    def basis_of(self, job: Queued, granted: Resources) -> MemoryBasis:
+        """Return how the job's reservation is written, for a decision that did not record it."""
         return MemoryBasis()
 
     def require_rights(self) -> None:  # noqa: B027
         """Raise if this account's updates would have side effects. Call it before a step that cannot be undone."""
 
     def may_resize(self, job: Queued) -> bool:
-        """False for a job that an update would free from the site's limits, whoever makes it."""
+        """Return whether the job can be updated without being freed from the site's limits."""
         return True
 
     def check_following(self) -> list[Finding]:
-        """What `doctor` says of changes to running jobs."""
+        """Check for `doctor` whether the reservations of running jobs can be changed."""
         if obstacle := self.following_obstacle():
             return [obstacle]
         return [ok("the steward can change the reservations of running jobs")]
 
     def following_obstacle(self) -> Optional[Finding]:
-        """Why the scheduler can change no running job's reservation, so that nothing is tried. None if it can."""
+        """Return why the scheduler can change no running job's reservation, or None if it can."""
         return note(f"running jobs cannot be followed on {self.name}", NO_FOLLOWING)
 
     def why_not_followed(self, job: Queued) -> Optional[str]:
-        """Why this running job's reservation must not change, on a scheduler where that of others may."""
+        """Return why this one running job's reservation must not change, or None if it may."""
         return None
 
-    def writable_mib(self, job: Queued, share: MemoryBasis, mib: int) -> int:
-        """The reservation that a resize to the learned value `mib` will set, after the scheduler's rounding."""
+    def writable_mib(self, job: Queued, basis: MemoryBasis, mib: int) -> int:
+        """Return the reservation that a resize to the learned value `mib` will set, after the scheduler's rounding."""
         return mib
 
     @abc.abstractmethod
     def updates(self, jobs: Sequence[Queued], others: Sequence[Queued]) -> list[Queued]:
-        """The fewest targets for `change` that reach all `jobs`, the waiting elements of one job, and no `others`."""
+        """Return the fewest targets for `change` that reach `jobs`, which are of one array, and no `others`."""
 
     @abc.abstractmethod
-    def change(self, job: Queued, share: MemoryBasis, old: Resources, new: Resources, place: Placing = STAYS) -> None:
+    def change(self, job: Queued, basis: MemoryBasis, old: Resources, new: Resources, place: Placing = STAYS) -> None:
         """Update the job, setting only the fields that differ between `old` and `new`, and move it to `place`.
 
         Memory that is written for each CPU or task is written anew for new CPUs, so that its total is that of `new`.

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-SCRIPT = "./job.sh"  # stands for the user's own
+SCRIPT = "./job.sh"  # stands for the user's own script
 
 
 @dataclass(frozen=True)
 class Program:
-    """What it has of each node of its group. It runs one task on each core."""
+    """A program, with its part of each node of its group. It runs one task on each core."""
 
     command: str
     cores: int
@@ -21,7 +21,7 @@ class Program:
 
 @dataclass(frozen=True)
 class NodeGroup:
-    """Nodes that are alike. All but `count` is for one of them."""
+    """Whole nodes of one kind, with the size of each. The job ends if the first group's first program fails."""
 
     count: int
     cores: int
@@ -32,7 +32,7 @@ class NodeGroup:
 
 @dataclass(frozen=True)
 class WholeNodes:
-    """The words that submit SCRIPT, and its lines where the scheduler can start the programs itself."""
+    """The command that submits SCRIPT, and the script's lines if the scheduler can start the programs itself."""
 
     command: tuple[str, ...]
     script: tuple[str, ...] = ()

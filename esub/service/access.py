@@ -1,4 +1,4 @@
-"""Who may see and change whose history."""
+"""Decides who may see and change whose history."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Caller:
 
     @functools.cached_property
     def sees_all_jobs(self) -> bool:
-        """Whether they may run `why` and `report` for every user."""
+        """Return whether the caller may run `why` and `report` for every user."""
         if self.is_admin:
             return True
         user = submitter_of(self.uid)

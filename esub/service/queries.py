@@ -11,7 +11,7 @@ from typing import Optional
 
 from esub.service import job_search, restores
 from esub.service.access import Caller, Refused
-from esub.service.job_search import MAX_STORIES as MAX_STORIES
+from esub.service.job_search import MAX_HISTORIES
 from jobcache.learning.r_predict import Knowledge
 from jobcache.learning.walltime.planning import durations
 from jobcache.shared_fs import snapshot, spool
@@ -32,7 +32,7 @@ MAX_TIMED = 1000
 
 
 def consult(places: Places, caller_uid: int, message: Message, site: Optional[Site] = None) -> Message:
-    """The reply's `result` is JSON. `esub.service.access` says who may name another user."""
+    """Answer a query, with JSON under `result`. `esub.service.access` says who may name another user."""
     try:
         caller = Caller(caller_uid, places, site or Site())
         named = _number(message, "uid")
@@ -94,24 +94,21 @@ def _cache(places: Places, mirror: Mirror, uid: int, message: Message) -> Messag
         return _ok(tuple(mirror.of_user(uid, limit=MAX_LISTED, after=message.get("after", "")[:64])))
     knowledge = _find(mirror, uid, message.get("signature", ""))
     if message["op"] == "show":
-        job_histories = snapshot.job_histories(places.snapshot, uid, "runs", knowledge.signature)
-        return _ok((knowledge,), tuple(job_history for job_history, _ in zip(job_histories, range(MAX_STORIES))))
+        histories = snapshot.job_histories(places.snapshot, uid, "runs", knowledge.signature)
+        return _ok((knowledge,), tuple(itertools.islice(histories, MAX_HISTORIES)))
     if message["op"] == "durations":
-        job_histories = snapshot.job_histories(places.snapshot, uid, "runs", knowledge.signature)
-        runs = (
-            job_history.run
-            for job_history in job_histories
-            if job_history.run and job_history.run.signature == knowledge.signature
-        )
+        histories = snapshot.job_histories(places.snapshot, uid, "runs", knowledge.signature)
+        runs = (history.run for history in histories if history.run and history.run.signature == knowledge.signature)
         return _ok(tuple(durations(itertools.islice(runs, MAX_TIMED))))
-    now = time.time()
-    wish = Forget(now, uid, knowledge.signature) if message["op"] == "forget" else None
-    spool.write_batch(places.outbox, [wish or Pin(now, uid, knowledge.signature, _pinned_mib(message))])
+    if message["op"] == "forget":
+        spool.write_batch(places.outbox, [Forget(time.time(), uid, knowledge.signature)])
+    else:
+        spool.write_batch(places.outbox, [Pin(time.time(), uid, knowledge.signature, _pinned_mib(message))])
     return _ok((knowledge,))
 
 
 def _tunings(uid: int, message: Message) -> list[Tuned]:
-    """The caller's own claim, which sizes only the caller's own jobs, as a pin does."""
+    """Return a result of `tune` for each signature. It is taken on trust, since it sizes only the caller's jobs."""
     try:
         tuned = codec.loads(Tuned, message.get("tuned", ""))
     except (ValueError, RecursionError):

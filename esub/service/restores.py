@@ -1,4 +1,4 @@
-"""What `jobfit off --restore JOBID` needs of the shared directory, which a job's owner reaches through the service.
+"""Finds decisions and records opt-outs for `jobfit off --restore JOBID`, whose user cannot read the shared directory.
 
 The owner changes the job with the scheduler's own commands, so nothing here changes a job. What it records can
 only have a job given its own request.
@@ -43,7 +43,7 @@ class Found:
 
 
 def by_ids(places: Places, uid: int, ids: Collection[str]) -> Found:
-    """Find these decisions of a user, those that the collector has not taken yet included."""
+    """Find these decisions of a user, even if the collector has not taken them yet."""
     records = decisions.Decisions(places).find(uid, ids)
     if len(records) < len(ids):
         records.update({each.id: each for each in decisions.uncollected(places) if each.uid == uid and each.id in ids})

@@ -1,4 +1,4 @@
-"""The submit service. Its loop only computes; whatever can block runs in a background thread."""
+"""Serves the hooks and users' queries on a socket, and records each decision in this machine's outbox."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import collections
 import contextlib
 import gc
 import logging
-import pwd
 import sqlite3
 import sys
 import time
@@ -18,36 +17,63 @@ from esub.request import Submitter
 from esub.scheduler import registry
 from esub.scheduler.messages import FROM_CONTROLLER
 from esub.service import queries
-from esub.service.budget import ReadingBudget
-from esub.service.knowledge import MAX_REMEMBERED as MAX_REMEMBERED
+from esub.service.fairness import ReadingBudget, WhileComputing
 from esub.service.knowledge import CurrentPipeline
-from esub.service.outbox import MAX_UNWRITTEN as MAX_UNWRITTEN
-from esub.service.outbox import Outbox
-from esub.service.progress import WhileComputing
 from esub.service.workers import Workers
 from esub.settings import Settings, Sources
 from esub.signature.identify import COSTLY
 from esub.submit import answer
-from esub.submitters import submitter_of
+from esub.submitters import submitter_of, uid_of
 from jobcache.shared_fs import off_switch, spool
 from jobcore import codec
+from jobcore.records import DecisionRecord
 from jobcore.service.background import BackgroundCalls, PeriodicTask
+from jobcore.service.faults import FaultCounter
 from jobcore.service.server import Client, Server
 from jobcore.service.wire import Message
 from jobcore.site.paths import Places
 
 POLL_S = 1.0
 MAX_QUERIES_PER_USER = 4
-_ACCOUNT_S = 600.0  # for which a user's groups are believed
-_NAME_SERVICE_S = 2.0  # for which waiting for it counts as progress
+_ACCOUNT_S = 600.0  # how long a user's groups are remembered
+_NAME_SERVICE_S = 2.0  # how long a wait for the name service counts as progress
 log = logging.getLogger(__name__)
+MAX_UNWRITTEN = 20_000  # decisions held while the local disk refuses them
+
+
+class Outbox:
+    """Gathers decisions and faults from the loop, for one background thread to write in batches."""
+
+    def __init__(self, places: Places) -> None:
+        self.faults = FaultCounter(places)
+        self._directory = places.outbox
+        self._unwritten: collections.deque[DecisionRecord] = collections.deque()
+
+    def add(self, record: DecisionRecord) -> None:
+        if len(self._unwritten) < MAX_UNWRITTEN:
+            self._unwritten.append(record)
+        else:
+            self.faults.count("decision-unrecorded")
+
+    def write(self) -> None:
+        """Write what has been gathered. What cannot be written is kept for the next time."""
+        records = [self._unwritten.popleft() for _ in range(len(self._unwritten))]
+        faults = self.faults.take()
+        if records or faults:
+            try:
+                spool.write_batch(self._directory, [*records, *faults])
+            except OSError:
+                self._unwritten.extendleft(reversed(records))
+                for fault in faults:
+                    self.faults.count(fault.kind, fault.count)
+                raise
 
 
 class SubmitService:
     """Answers the hooks, and users' queries of their history."""
 
     def __init__(self, sources: Sources, settings: Settings, places: Places, listener: Optional[int] = None) -> None:
-        """With the first process's `listener` it is a further worker, and leaves the shared filesystem to that."""
+        """Set up the first process, or with its `listener` a further worker that reads only local files."""
         self._places, self._leads = places, listener is None
         places.prepare()
         self._outbox = Outbox(places)
@@ -124,26 +150,26 @@ class SubmitService:
         effort = self._budget.effort_for(submitter.uid)
         try:
             with self._computing:
-                result = answer(self._current.pipeline, submitter, message, effort)
+                answered = answer(self._current.pipeline, submitter, message, effort)
         except Exception:  # a fault of ours must not cost the submission
             log.exception("let a submission of uid %d through unchanged", submitter.uid)
             self._faults.count("internal-error")
             return {"status": "pass", "reason": "internal error"}
         finally:
             self._budget.charge(submitter.uid, effort)
-        processed, dry = result.result, "dry" in message
-        if result.fault and not dry:
-            self._faults.count(result.fault)
-        if processed and not dry and not processed.repeat and processed.record.mode != "off":
-            self._outbox.add(processed.record)
-            if processed.record.barrier == COSTLY:
+        result, dry = answered.result, "dry" in message
+        if answered.fault and not dry:
+            self._faults.count(answered.fault)
+        if result and not dry and not result.repeat and result.record.mode != "off":
+            self._outbox.add(result.record)
+            if result.record.barrier == COSTLY:
                 self._faults.count("costly-script")
-        if processed and "wants_record" in message:
-            result.reply["record"] = codec.dumps(processed.record)
-        return result.reply
+        if result and "wants_record" in message:
+            answered.reply["record"] = codec.dumps(result.record)
+        return answered.reply
 
     def _look_up_account(self, uid: int) -> None:
-        """In the background, since the name service may be slow for one user. What is known serves meanwhile."""
+        """Look up a user's groups in the background, since the name service may be slow for one user."""
         if uid in self._awaiting_account:
             return
         waiting = self._awaiting_account[uid] = []
@@ -162,14 +188,14 @@ class SubmitService:
             self._server.show_progress()
 
     def _uid(self, client: Client, message: Message) -> Optional[int]:
-        """Whose submission it is. None if the client names another user and is no scheduler's controller."""
+        """Return the submitter's uid, or None if the client names another user and is no scheduler's controller."""
         stated = message.get("uid", "")
         if not (stated.isascii() and stated.isdigit()) or int(stated[:12]) == client.uid:
             return client.uid
         site = self._current.pipeline.site
         for account in filter(None, [each.controller_account(site) for each in registry.every().values()]):
             if account not in self._controller_uids:
-                self._controller_uids[account] = _uid_of(account)
+                self._controller_uids[account] = uid_of(account)
             if client.uid == self._controller_uids.get(account):
                 return int(stated[:12])
         return None
@@ -193,11 +219,4 @@ class SubmitService:
                 return {"status": "error", "error": f"the history cannot be read: {error}"}
 
         self._background.run(work, finish)
-        return None
-
-
-def _uid_of(account: str) -> Optional[int]:
-    try:
-        return pwd.getpwnam(account).pw_uid
-    except KeyError:
         return None

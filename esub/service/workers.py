@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 class Workers:
-    """Keeps `count` less one of them running. With no count, it depends on the machine's CPUs."""
+    """Keeps workers running, `count` with this process. With no count, the machine's CPUs decide."""
 
     def __init__(self, sources: Sources, places: Places, server: Server, count: Optional[int]) -> None:
         count = count or min(max(len(os.sched_getaffinity(0)) // CPUS_A_WORKER, 1), MOST_BY_DEFAULT)
@@ -39,7 +39,7 @@ class Workers:
             PeriodicTask("start a worker", self._replace_ended, interval_s)
 
     def stop(self) -> None:
-        """Returns once they have written their last decisions."""
+        """Stop the workers, and wait until they have written their last decisions."""
         with self._lock:
             self._stopping = True
         running = list(filter(None, self._processes))
@@ -63,7 +63,7 @@ class Workers:
 
 
 def main(listener: str, site: str, policy: str, state: str, shared: str, run: str) -> None:
-    """A worker. It ends with the first process, which holds the other end of its standard input."""
+    """Run a worker. It ends with the first process, which holds the other end of its standard input."""
     from esub.service.submit_service import SubmitService
 
     start_log("submit")

@@ -84,7 +84,7 @@ def _limits(row: Mapping[str, str], whose: str) -> tuple[Limit, ...]:
 
 @functools.lru_cache(maxsize=1024)
 def _limits_of(cells: tuple[tuple[str, str], ...], whose: str) -> tuple[Limit, ...]:
-    """Cached, since thousands of users inherit the same limits."""
+    """Parse the limits in a row's cells. This is cached, since thousands of users inherit the same limits."""
     limits = []
     for setting, text in cells:
         name = f"{setting} of {whose}"

@@ -13,7 +13,7 @@ from jobcore.site.model import Site
 
 
 def ask(site: Site, job_id: str) -> list[Attempt]:
-    """Either of the two may be down. Raises JobfitError if that leaves nothing to tell."""
+    """Return a job's attempts. Raises JobfitError if slurmctld is down and slurmdbd tells nothing either."""
     if "[" in job_id:
         return []
     present, past, errors = [], [], []
@@ -29,7 +29,7 @@ def ask(site: Site, job_id: str) -> list[Attempt]:
 
 
 def join(job_id: str, present: Sequence[Attempt], past: Sequence[Attempt]) -> list[Attempt]:
-    """The attempts of the latest job with this id, oldest first."""
+    """Return the attempts of the latest job with this id, oldest first."""
     if "_" in job_id:  # elements that have not started share a row
         past = [replace(row, job_id=job_id) if "[" in row.job_id else row for row in past]
     by_element: dict[str, list[Attempt]] = {}
@@ -51,7 +51,7 @@ def join(job_id: str, present: Sequence[Attempt], past: Sequence[Attempt]) -> li
 
 
 def _with_present(accounted: list[Attempt], present: Attempt) -> list[Attempt]:
-    """A requeue gives the job a new time of submission, and in sacct so does a change to its size while it runs."""
+    """Join sacct's rows with squeue's. A requeue resets the submission time, and in sacct a resize does too."""
     earlier = [row for row in accounted if row.submitted < present.submitted]
     same = [row for row in accounted if row.submitted >= present.submitted]
     if same and same[-1].state.is_over and same[-1].state is not State.REQUEUED and present.state is not State.WAITING:
@@ -61,7 +61,7 @@ def _with_present(accounted: list[Attempt], present: Attempt) -> list[Attempt]:
 
 
 def _of_last_job(rows_of_id: list[Attempt]) -> list[Attempt]:
-    """Ids come round again, and sacct lists the earlier jobs that had this one as if they were attempts."""
+    """Return the attempts of the latest job. Ids come round again, and sacct lists earlier jobs as attempts too."""
     attempts = [rows_of_id[-1]]
     for row in reversed(rows_of_id[:-1]):
         later = attempts[0]

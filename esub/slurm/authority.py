@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from esub.slurm.cluster import enforces_limits, parse_settings
 from jobcore.errors import JobfitError
 
 
@@ -28,7 +29,7 @@ class Authority:
         return self.uid in self.administrators
 
     def lifts_limits(self, uid: int) -> bool:
-        """Whether an update in this user's name would free a job from limits that the site enforces."""
+        """Return whether an update in this user's name would free a job from limits that the site enforces."""
         return self.limits_enforced and uid in self.operators
 
     def require(self) -> None:
@@ -47,7 +48,7 @@ def parse_authority(uid: int, configuration: str, users: str) -> Authority:
     administrators = {0, *map(int, slurm_user), *(int(who) for who, level in levels if level == "Administrator")}
     return Authority(
         uid=uid,
-        limits_enforced=_enforces_limits(configuration),
+        limits_enforced=enforces_limits(parse_settings(configuration)),
         administrators=frozenset(administrators),
         operators=frozenset({*administrators, *(int(who) for who, _ in levels)}),
     )
@@ -59,7 +60,3 @@ def ask_authority(uid: int, scontrol: Callable[..., str]) -> Authority:
     has_database = "accounting_storage/slurmdbd" in configuration
     users = scontrol("show", "assoc_mgr", "flags=users") if has_database else ""
     return parse_authority(uid, configuration, users)
-
-
-def _enforces_limits(configuration: str) -> bool:
-    return bool(re.search(r"^AccountingStorageEnforce *=.*\b(limits|safe|all)\b", configuration, re.M))

@@ -64,7 +64,7 @@ def _version(settings: Mapping[str, str]) -> tuple[int, ...]:
 
 
 def following_obstacle(site: Site, shown: str) -> Optional[Finding]:
-    """Why no running job can safely be lowered, from the output of `scontrol show config`. None if one can."""
+    """Return why no running job can safely be lowered, or None if one can. `shown` is `scontrol show config`."""
     settings, config, cannot = parse_settings(shown), parse_config(shown), "running jobs cannot be followed"
     if _version(settings) < _FIRST_TO_LOWER_RUNNING_JOBS:
         text = f"{cannot}: Slurm {settings.get('SLURM_VERSION', '')} cannot change their memory, which takes 26.05"
@@ -99,7 +99,7 @@ def _forbidding_setting(settings: Mapping[str, str], *, constrains: bool) -> Opt
 
 
 def _default_memory(partition: Mapping[str, str], settings: Mapping[str, str]) -> DefaultMemory:
-    """The partition's own default, or else the cluster's."""
+    """Return the partition's own default memory, or else the cluster's."""
     stated = (source for source in (partition, settings) if any(map(_number, _memory_settings(source))))
     per_cpu, per_host = map(_number, _memory_settings(next(stated, {})))
     for_gpus = re.search(r"DefMemPerGPU=(\d+)", f"{partition.get('JobDefaults')} {settings.get('JobDefaults')}")
@@ -155,10 +155,10 @@ def _with_accounting(cluster: Cluster, site: Site, settings: Mapping[str, str]) 
     if not qos or associations is None:
         remedy = "Check that slurmdbd runs, and that the account of the submit service can run: sacctmgr show qos"
         return replace(cluster, unread=Unread("sacctmgr does not tell the limits of QOSs and associations", remedy))
-    known = accounts.parse_accounts(version, qos, associations)
-    if not any(each.account == "root" and not each.user for each in known.associations):
+    told = accounts.parse_accounts(version, qos, associations)
+    if not any(each.account == "root" and not each.user for each in told.associations):
         return replace(cluster, unread=_hidden("users", settings, "sacctmgr show assoc"))
-    return replace(cluster, accounts=known)
+    return replace(cluster, accounts=told)
 
 
 def enforces_limits(settings: Mapping[str, str]) -> bool:

@@ -52,8 +52,8 @@ def with_cpus_for_memory(job: SlurmJob, site: Site, queues: tuple[str, ...]) -> 
     A job for which that is not certain is returned as it is. It then breaks the limit, and so is not lowered.
     """
     most_mib = _most_for_each_cpu(site, queues)
-    adjusted = most_mib and _adjusted(job, most_mib)
-    if not adjusted:
+    adjusted = _adjusted(job, most_mib) if most_mib else None
+    if adjusted is None:
         return job
     fields = modifications(job, adjusted)
     read = read_job({**job.description, **fields}, job.request.work, site)
@@ -67,8 +67,8 @@ def _most_for_each_cpu(site: Site, queues: tuple[str, ...]) -> Optional[int]:
     cluster = site.cluster("slurm")
     if cluster is None or not all(name in cluster.queues_by_name for name in queues):
         return None
-    known = [cluster.queues_by_name[name] for name in queues]
-    limits = {next((bound.most for bound in each.bounds if bound.per is Per.CPU), None) for each in known}
+    partitions = [cluster.queues_by_name[name] for name in queues]
+    limits = {next((bound.most for bound in each.bounds if bound.per is Per.CPU), None) for each in partitions}
     return limits.pop() if len(limits) == 1 else None
 
 

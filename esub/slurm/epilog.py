@@ -11,4 +11,4 @@ def main(socket: str, deadline: str, job_id: str, why: str = "failed") -> None:
         reply = ask(socket, {b"op": b"ended", b"job": job_id.encode(), b"why": why.encode()}, float(deadline))
     except OSError:
         sys.exit(1)
-    sys.exit(reply.get(b"status") != b"ok")
+    sys.exit(0 if reply.get(b"status") == b"ok" else 1)

@@ -1,4 +1,4 @@
-"""The GPUs in a TRES string of a job description, such as gres/gpu:a100:2, in the spellings of every release."""
+"""Reads and changes the GPUs in a job's TRES strings, such as gres/gpu:a100:2, in every release's spelling."""
 
 from __future__ import annotations
 
@@ -24,12 +24,14 @@ _ENTRY = re.compile(
 
 
 def count(text: Optional[str]) -> Optional[int]:
-    """None for no GPUs."""
-    return sum(int(entry["count"] or 1) for entry in _ENTRY.finditer(text)) or None if text else None
+    """Return the sum of the GPU entries in a TRES string, or None if it is 0."""
+    if not text:
+        return None
+    return sum(int(entry["count"] or 1) for entry in _ENTRY.finditer(text)) or None
 
 
 def entries(description: Mapping[str, str]) -> list[re.Match[str]]:
-    """Those that ask for some GPUs, in any scope."""
+    """Return the entries that ask for at least one GPU, in any scope."""
     found = (entry for scope in SCOPES for entry in _ENTRY.finditer(description.get(f"tres_per_{scope}", "")))
     return [entry for entry in found if int(entry["count"] or 1)]
 
@@ -43,7 +45,7 @@ def with_count(text: str, number: int) -> str:
 
 
 def variables(changes: Mapping[str, str], inherited: Mapping[str, str]) -> dict[str, str]:
-    """Those of the job's variables that have to follow these changes to its description."""
+    """Return new values for the job's GPU variables, which have to follow these changes to its description."""
     return {
         name: re.sub(r"\d+$", str(count(changes[field])), inherited[name])
         for field, name in VARIABLES.items()

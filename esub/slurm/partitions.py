@@ -98,7 +98,7 @@ def _billing(text: str, settings: Row) -> Billing:
 
 def _count(text: Optional[str]) -> Optional[int]:
     """Return the number, or None for 0 and for a word such as UNLIMITED."""
-    return int(text) or None if text and text.isdecimal() else None
+    return int(text) if text and text.isdecimal() and int(text) else None
 
 
 def _seconds(text: Optional[str]) -> Optional[int]:

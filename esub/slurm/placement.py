@@ -1,4 +1,4 @@
-"""Between the fields of a job description that say where it goes, and a Placement."""
+"""Translates between a Placement and the fields of a job description that say where the job goes."""
 
 from __future__ import annotations
 
@@ -80,7 +80,7 @@ def _fixed(description: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
 
 
 def modifications(placed: Request, moves: tuple[Move, ...]) -> dict[str, str]:
-    """The fields of the job description that these moves change."""
+    """Return the fields of the job description that these moves change."""
     changes = {FIELDS[move.field]: text_of(placed, move.field) or "" for move in moves}
     if "shared" in changes:
         changes["shared"] = "0" if placed.placement.exclusive else _SHARED_UNSET

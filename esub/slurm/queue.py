@@ -21,7 +21,7 @@ from jobcore.resources import Resources, number
 from jobcore.schedulers import slurm_admin_comment, slurm_commands
 from jobcore.units import ceil_div, clock_seconds
 
-# No field holds a user's text, so no user can forge another's line. Fields joined by "+" share a cell.
+# No field holds a user's text, so no user can forge another's line. Fields joined by "+" basis a cell.
 _CELLS = (
     "JobArrayID UserID State Partition NumCPUs+NumNodes+cpus-per-task MinMemory+mem-per-tres TimeLimit"
     " Requeue+RestartCnt BatchFlag Reason admin_comment"
@@ -63,11 +63,11 @@ class SlurmQueue(Queue):
             timeout_s=TIMEOUT_S,
         )
 
-    def reservation_mib(self, job: Queued, share: MemoryBasis) -> Optional[int]:
-        each = (_PER_GPU if share.per == "gpus" else re.compile(r"()([1-9]\d*)M?", re.A)).fullmatch(job.memory)
-        return int(each[2]) * _parts(job, share) if each else None
+    def reservation_mib(self, job: Queued, basis: MemoryBasis) -> Optional[int]:
+        each = (_PER_GPU if basis.per == "gpus" else re.compile(r"()([1-9]\d*)M?", re.A)).fullmatch(job.memory)
+        return int(each[2]) * _parts(job, basis) if each else None
 
-    def share_of(self, job: Queued, granted: Resources) -> MemoryBasis:
+    def basis_of(self, job: Queued, granted: Resources) -> MemoryBasis:
         """Ask scontrol whether the job's memory is per CPU or per node, since squeue does not say."""
         if each := _PER_GPU.fullmatch(job.memory):
             return MemoryBasis("gpus", max((number(granted.reservation_mib) or 0) // int(each[2]), 1))
@@ -98,12 +98,12 @@ class SlurmQueue(Queue):
     def following_obstacle(self) -> Optional[Finding]:
         return cluster.following_obstacle(self._site, self._settings())
 
-    def writable_mib(self, job: Queued, share: MemoryBasis, mib: int) -> int:
+    def writable_mib(self, job: Queued, basis: MemoryBasis, mib: int) -> int:
         """Round Slurm's figure up to an odd number.
 
-        People do not choose those, so TaskProlog can tell the steward's value from an owner's.
+        People do not choose odd sizes, so TaskProlog can tell the steward's value from an owner's.
         """
-        return (ceil_div(mib, _parts(job, share)) | 1) * _parts(job, share)
+        return (ceil_div(mib, _parts(job, basis)) | 1) * _parts(job, basis)
 
     def updates(self, jobs: Sequence[Queued], others: Sequence[Queued]) -> list[Queued]:
         elements = sorted((int(job.job_id.partition("_")[2]), job) for job in jobs if "_" in job.job_id)
@@ -116,13 +116,13 @@ class SlurmQueue(Queue):
                 joined.append(replace(first, job_id=f"{first.job_id.partition('_')[0]}_[{named}]"))
         return joined
 
-    def change(self, job: Queued, share: MemoryBasis, old: Resources, new: Resources, place: Placing = STAYS) -> None:
-        settings, parts = [], _parts(job, share)
+    def change(self, job: Queued, basis: MemoryBasis, old: Resources, new: Resources, place: Placing = STAYS) -> None:
+        settings, parts = [], _parts(job, basis)
         if new.cpus != old.cpus and (cpus := number(new.cpus)):
-            settings, parts = self._cpu_settings(job, cpus), _parts(replace(job, cpus=cpus), share)
+            settings, parts = self._cpu_settings(job, cpus), _parts(replace(job, cpus=cpus), basis)
         total = number(new.reservation_mib)
-        if total and (total != old.reservation_mib or parts != _parts(job, share)):
-            settings.append(_memory_setting(job, share, ceil_div(total, parts)))
+        if total and (total != old.reservation_mib or parts != _parts(job, basis)):
+            settings.append(_memory_setting(job, basis, ceil_div(total, parts)))
         for key, value in place.items():
             settings.append(f"{_PLACES[key]}={self._default_partition() if key == 'queue' and not value else value}")
         if settings:  # in one update, so that the job cannot start with half of them
@@ -138,7 +138,7 @@ class SlurmQueue(Queue):
         return name
 
     def _cpu_settings(self, job: Queued, cpus: int) -> list[str]:
-        """For a job on one node. Slurm takes the largest of what these imply, so all must change."""
+        """Return the settings that give a one-node job `cpus`. Slurm takes the largest of them, so all must change."""
         per_task, rest = divmod(cpus * (job.cpus_per_task or job.cpus), job.cpus)
         if rest:
             raise JobfitError(f"{cpus} CPUs cannot be divided among the tasks of job {job.job_id}")
@@ -201,14 +201,14 @@ def _spans(indexes: Sequence[int]) -> list[str]:
     return [f"{row[0][1]}-{row[-1][1]}" if len(row) > 1 else str(row[0][1]) for row in rows]
 
 
-def _parts(job: Queued, share: MemoryBasis) -> int:
-    """The factor between the memory figure that Slurm keeps (per CPU, GPU or node) and the job's total."""
-    return job.cpus if share.per == "cpus" else max(share.count, 1)
+def _parts(job: Queued, basis: MemoryBasis) -> int:
+    """Return the factor between the memory figure that Slurm keeps (per CPU, GPU or node) and the job's total."""
+    return job.cpus if basis.per == "cpus" else max(basis.count, 1)
 
 
-def _memory_setting(job: Queued, share: MemoryBasis, each_mib: int) -> str:
-    if share.per != "gpus":
-        return f"{'MinMemoryCPU' if share.per == 'cpus' else 'MinMemoryNode'}={each_mib}"
+def _memory_setting(job: Queued, basis: MemoryBasis, each_mib: int) -> str:
+    if basis.per != "gpus":
+        return f"{'MinMemoryCPU' if basis.per == 'cpus' else 'MinMemoryNode'}={each_mib}"
     written = _PER_GPU.fullmatch(job.memory)  # its spelling differs between releases
     if written is None:
         raise JobfitError(f"job {job.job_id} no longer asks for memory per GPU; set its memory with scontrol update")
@@ -244,5 +244,5 @@ def parse_line(line: str) -> Optional[Queued]:
         failed=state in ("FAILED", "TIMEOUT", "OUT_OF_MEMORY"),
         changing=state == "RESIZING",
         restarted=restarts not in ("", "0"),
-        cpus_per_task=int(per_task) or None if per_task.isdecimal() else None,
+        cpus_per_task=int(per_task) if per_task.isdecimal() and int(per_task) else None,
     )

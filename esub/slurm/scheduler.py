@@ -20,11 +20,10 @@ from esub.signature.variables import EXPORTS
 from esub.slurm import attempt_rows, attempts, checkup, cluster, placement
 from esub.slurm.authority import ask_authority
 from esub.slurm.cli_filter import HINT, SlurmPreview
-from esub.slurm.client import SlurmClient
+from esub.slurm.client import SlurmClient, ask_for_nodes
 from esub.slurm.job_submit import SETS_TEXT, SlurmSubmission
 from esub.slurm.memory_limits import SlurmMemoryLimits
 from esub.slurm.queue import SlurmQueue
-from esub.slurm.syntax import whole_nodes
 from esub.slurm.syntax.command_line import read_command_line
 from esub.slurm.updates import read_update
 from jobcore.errors import InputError
@@ -136,7 +135,7 @@ class Slurm(Scheduler):
         return words
 
     def ask_for_nodes(self, groups: Sequence[NodeGroup], site: Site) -> WholeNodes:
-        return whole_nodes.request(groups)
+        return ask_for_nodes(groups)
 
     def checkup(self, site: Site, places: Places) -> Iterable[Finding]:
         return [*checkup.check_slurm(site), *checkup.check_limits_service(site, places)]

@@ -27,7 +27,7 @@ _PENDING = "0"
 
 
 def read_update(message: Message, site: Site) -> Update:
-    """Raises Unreadable for a count that is no number."""
+    """Read an update as the job before and after it. Raises Unreadable for a count that is no number."""
     record, new = prefixed(message, "job."), prefixed(message, "new.")
     before = _as_asked(record)
     named = {_WORDS[field] for field in new if field in _WORDS}
@@ -39,12 +39,12 @@ def read_update(message: Message, site: Site) -> Update:
     if [each[0] for each in gpus.entries(after)] != [each[0] for each in gpus.entries(before)]:
         named.add("gpus")
     unseen = _UNSEEN - named
-    requests = (_request(description, "batch" in message, unseen, site) for description in (before, after))
-    return Update(next(requests), next(requests), frozenset(named), running=message.get("state", _PENDING) != _PENDING)
+    old, wanted = (_request(description, "batch" in message, unseen, site) for description in (before, after))
+    return Update(old, wanted, frozenset(named), running=message.get("state", _PENDING) != _PENDING)
 
 
 def _as_asked(record: Mapping[str, str]) -> dict[str, str]:
-    """A description of the job, with the memory and time that its user asked for where jobfit has lowered those."""
+    """Return a description of the job with the memory and time that its user asked for, before any lowering."""
     cpus, per_task = (max(_count(record, field), 1) for field in ("min_cpus", "pn_min_cpus"))
     per_task = per_task if cpus % per_task == 0 else 1
     hosts = str(max(_count(record, "min_nodes"), 1))
@@ -63,7 +63,7 @@ def _as_asked(record: Mapping[str, str]) -> dict[str, str]:
 
 
 def _tasks(before: Mapping[str, str], new: Mapping[str, str]) -> dict[str, str]:
-    """Slurm takes the largest number of CPUs that the update's fields imply."""
+    """Return the fields that an update of `min_cpus` implies. Slurm takes the largest of what the fields give."""
     if "min_cpus" not in new:
         return {}
     tasks, per_task = (_count(new, field) or _count(before, field) for field in ("num_tasks", "cpus_per_task"))

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import Optional
 
 from esub.decision.sizing import below_demand
-from esub.service.queries import MAX_STORIES
+from esub.service.job_search import MAX_HISTORIES
 from esub.submitters import submitter_of
 from jobcache.learning.cpus import USUAL_BUDGETS
 from jobcache.learning.r_predict import MIN_RUNS, Estimate, Knowledge
@@ -126,8 +126,8 @@ def print_signature(knowledge: Knowledge, job_histories: list[JobHistory], fewes
     ]
     if rows:
         print("\n" + views.table(rows, ("job", "started", "asked", "granted", "demand", "ended")))
-    if len(rows) == MAX_STORIES:
-        print(f"These are its latest {MAX_STORIES} runs.")
+    if len(rows) == MAX_HISTORIES:
+        print(f"These are its latest {MAX_HISTORIES} runs.")
 
 
 def r_opt_mib(estimate: Estimate) -> Optional[int]:

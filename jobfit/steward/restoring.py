@@ -163,7 +163,7 @@ class Restorer:
             record, context = each.record, each.record.context
             if context is None:  # it could get no learned value, but a rule may have changed it
                 notation = record.notation
-                share = notation.reservation if notation else self._queue.share_of(job, record.outcome.granted)
+                share = notation.reservation if notation else self._queue.basis_of(job, record.outcome.granted)
                 context = DecisionContext(
                     tuple(change.rule for change in record.outcome.changes), share.per, share.count
                 )

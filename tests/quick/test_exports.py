@@ -6,7 +6,7 @@ import pytest
 
 from esub.decision.eligibility import OPTED_OUT
 from esub.lsf.adapter import ENV_VARS
-from esub.lsf.syntax.env_list import with_variables
+from esub.lsf.syntax.parm import with_variables
 from esub.pipeline import Pipeline
 from esub.settings import VERSION, Settings
 from esub.submit import answer

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from esub.pipeline import Pipeline
 from esub.request import Work
-from esub.service.budget import BURST_WORDS, FREE_WORDS, ReadingBudget
+from esub.service.fairness import BURST_WORDS, FREE_WORDS, ReadingBudget
 from esub.settings import VERSION, Settings
 from esub.signature.effort import MAX_WORDS, Effort, TooCostly
 from esub.signature.identify import COSTLY, identify

@@ -2,7 +2,7 @@
 
 import pytest
 
-from esub.lsf.syntax.script import with_line_breaks
+from esub.lsf.syntax.parm import with_line_breaks
 from support.deciding import decide
 
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import pytest
 
-from esub.lsf.job_entries import parse_bjobs
+from esub.lsf.attempts import parse_bjobs
 from esub.request import Submitter
 from esub.service import access, queries
 from jobcache.shared_fs import ledger, spool

@@ -1,1 +1,1 @@
-"""Asks the running LSF for its settings, its queues and their limits, so that site.yaml need not state them."""
+"""The commands and parsers by which jobfit learns an LSF cluster's hosts, queues and limits."""

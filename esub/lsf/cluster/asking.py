@@ -8,9 +8,8 @@ from typing import Optional
 
 from esub.lsf import configuration
 from esub.lsf.cluster.hosts import parse_hosts
-from esub.lsf.cluster.limits import parse_applications, parse_queues
-from esub.lsf.cluster.users import parse_users
-from esub.lsf.syntax.amounts import bare_unit_mib
+from esub.lsf.cluster.limits import parse_applications, parse_queues, parse_users
+from esub.lsf.syntax.resreq import bare_unit_mib
 from esub.scheduler.client import call
 from jobcore.commands import output_of
 from jobcore.errors import JobfitError

@@ -1,4 +1,4 @@
-"""Reads the limits and defaults of queues and application profiles, from `bqueues -l` and `bapp -l`."""
+"""Reads the limits and defaults of LSF's queues, application profiles and users."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from dataclasses import replace
 from typing import Optional
 
 from esub.lsf.cluster.hosts import Hosts
-from esub.lsf.cluster.listings import NUMBER, entries, field, parse_size
+from esub.lsf.cluster.listings import EVERYTHING, NUMBER, entries, field, parse_groups, parse_size, rows
 from esub.lsf.syntax.resreq import parse_resreq
 from esub.request import Unreadable
 from jobcore.site.bounds import Bound, Per, Unread
-from jobcore.site.cluster import KnownQueue
+from jobcore.site.cluster import ANY_USER, KnownQueue, UserBounds
 
 _LIMIT_ROWS = re.compile(r"^ *([A-Z_]*LIMIT\w*(?: +[A-Z_]*LIMIT\w*)*) *\n(.*)", re.M)
 _TASK_LIMITS = ("TASKLIMIT", "PROCLIMIT")  # the second is its name before LSF 9.1.3, and on Volclava
@@ -139,3 +139,31 @@ def _slot_limits(text: str) -> dict[str, float]:
 
 def _seconds(minutes: Optional[str]) -> Optional[int]:
     return round(float(minutes.removesuffix("min")) * 60) if minutes else None
+
+
+def parse_users(busers: str, bugroup: str) -> tuple[UserBounds, ...]:
+    """Return the lowest MAX_JOBS that holds for each user, from `busers all` and `bugroup -r -w`. Raises ValueError."""
+    groups = parse_groups(bugroup)
+    own: dict[str, list[Bound]] = {}
+    of_groups: dict[str, list[Bound]] = {}
+    for row in rows(busers, "USER/GROUP"):
+        name, slots = row["USER/GROUP"].rstrip("/"), row.get("MAX", "-")
+        bounds = [Bound(f"MAX_JOBS of {name}", "cpus", Per.WRITTEN, most=int(slots))] if slots.isdecimal() else []
+        if name in groups:
+            for member in groups[name]:
+                of_groups.setdefault(member, []).extend(bounds)
+        else:
+            own[ANY_USER if name == "default" else name] = bounds
+    of_everybody, by_default = of_groups.pop(EVERYTHING, []), own.get(ANY_USER, [])
+
+    def lowest(user: str) -> UserBounds:
+        bounds = [*own.get(user, by_default), *of_groups.get(user, []), *of_everybody]
+        return UserBounds(user, tuple(sorted(bounds, key=lambda bound: bound.most or 0)[:1]))
+
+    others = lowest(ANY_USER)
+    named = (lowest(user) for user in sorted({*own, *of_groups}))
+    return (others, *(each for each in named if _slots(each) != _slots(others)))
+
+
+def _slots(user: UserBounds) -> list[object]:
+    return [bound.most for bound in user.bounds]

@@ -11,7 +11,7 @@ from typing import Optional
 from esub.lsf.adapter import ENV_VARS, MAX_TASKS, TASKS
 from esub.lsf.syntax.parm import COMMAND, GPU, LIMIT, RES_REQ, WALLTIME, Bare, Value
 from esub.request import Unreadable
-from esub.scheduler.directives import directive_words
+from esub.scheduler.messages import directive_words
 
 _INTERACTIVE = ("I", "Ip", "Is", "IS", "ISp", "ISs", "IX")
 _FLAGS = frozenset(
@@ -62,12 +62,12 @@ def read_bsub(
     read_file: Callable[[str], Optional[str]],
     parses_scripts: Optional[bool],
 ) -> Bsub:
-    """Raises Unreadable only where even the command cannot be found."""
+    """Read bsub's arguments. Raises Unreadable only if not even the job's command can be found in them."""
     options, words = _options(arguments)
     if given := next((name for name in _FROM_FILES if name in options), None):
         raise Unreadable(f"with -{given}, the options come from a file")
     # bsub hands the job to a shell. One word goes as typed; of several, those with a space or a quote are quoted.
-    command = None if not words else words[0] if len(words) == 1 else " ".join(map(_quoted, words))
+    command = " ".join(map(_quoted, words)) if len(words) > 1 else next(iter(words), None)
     plain = not words or (command == shlex.join(words) and "=" not in words[0])
     argv = tuple(words) if plain else ("/bin/sh", "-c", command or "")
     script = read_stdin() if command is None else None
@@ -81,7 +81,7 @@ def read_bsub(
 
 
 def _quoted(word: str) -> str:
-    """A lone > or | is left to the shell, as bsub leaves it."""
+    """Quote a word as bsub does, which leaves a lone > or | to the shell."""
     return shlex.quote(word) if re.search(r"""^\$|^$|[\s'"\\()]""", word) else word
 
 

@@ -1,4 +1,4 @@
-"""The files of the esub protocol. They look like shell but are not: the command is not escaped at all."""
+"""Reads and writes the esub's parameter files, which look like shell but do not escape the command at all."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from typing import Union
 
 from esub.request import Unreadable
+from esub.signature.shell import first_line_bound
 
 COMMAND = "LSB_SUB_COMMAND_LINE"
 RES_REQ, LIMIT, WALLTIME = "LSB_SUB_RES_REQ", "LSB_SUB_RLIMIT_RSS", "LSB_SUB_RLIMIT_RUN"
-# The least and the most, in the older names and in IBM's.
+# The least and the most tasks of -n, in the older names and in IBM's.
 TASK_COUNTS = ("LSB_SUB_NUM_PROCESSORS", "LSB_SUB_MAX_NUM_PROCESSORS", "LSB_SUB_NUM_TASKS", "LSB_SUB_MAX_NUM_TASKS")
 HOST_LIMIT = "LSB_SUB_MEM_SWAP_HOST_LIMIT"  # -hl
 # -gpu. IBM's name for it is unconfirmed, so each of these is taken for it.
@@ -18,6 +19,8 @@ GPU = ("LSB_SUB4_GPU_REQ", "LSF_SUB4_GPU_REQ", "LSB_SUB_GPU_REQ", "LSB_SUB_GPU")
 _MAX_LINES = 1000  # LSF has about a hundred parameters
 _LINE = re.compile(r'(LS[BF]_SUB\w*)=(?:"(.*)"|([^\s"]*))', re.A)
 _PLAIN_LINE = re.compile(r'LS[BF]_SUB\w*=(?:"(?:[^"]|(?<=\\)")*"|[^\s"]*)', re.A)
+_PLAIN_VALUE = re.compile(r"""[^\s,'"\\]+""")
+_MAX_SEARCHED = 16_384
 
 
 class Bare(str):
@@ -29,7 +32,7 @@ Value = Union[str, int]
 
 
 def parse_parm(text: str) -> dict[str, str]:
-    """The parameters by name. Raises Unreadable."""
+    """Parse a parameter file into values by name. Raises Unreadable."""
     lines = text.rstrip("\n").split("\n")
     start = next((number for number, line in enumerate(lines) if line.startswith(f'{COMMAND}="')), None)
     parm = {}
@@ -54,7 +57,7 @@ def parse_parm(text: str) -> dict[str, str]:
 
 
 def format_parm(values: Mapping[str, Value]) -> str:
-    """For the modify files too, where LSF drops a quoted number and an unquoted string."""
+    """Return the text of a parameter or modify file. LSF drops a quoted number and an unquoted string."""
     lines = []
     for name, value in values.items():
         if isinstance(value, (int, Bare)):
@@ -63,3 +66,29 @@ def format_parm(values: Mapping[str, Value]) -> str:
             text = value if name == COMMAND else value.replace("\n", "").replace('"', '\\"')
             lines.append(f'{name}="{text}"\n')
     return "".join(lines)
+
+
+def with_variables(listed: str, variables: Mapping[str, str]) -> str:
+    """Return the list of `bsub -env`, changed so that these variables, which the esub has set, reach the job too."""
+    entries = [] if listed.strip().lower() == "none" else listed.rstrip(", ").split(",")
+    passes_all = bool(entries) and entries[0].strip().lower() == "all"
+    names = {entry.strip().partition("=")[0] for entry in entries}
+    missing = [name for name, value in variables.items() if value and (not passes_all or f"~{name}" in names)]
+    if not missing:
+        return listed
+    kept = [entry for entry in entries if entry.strip().lstrip("~") not in missing]
+    if not passes_all:
+        kept += [f"{name}={variables[name]}" if _PLAIN_VALUE.fullmatch(variables[name]) else name for name in missing]
+    return ",".join(kept)
+
+
+def with_line_breaks(command: str) -> str:
+    """Return a script that was piped to bsub with its lines, which LSF has joined with ";". Other commands stay.
+
+    The difference matters only to a comment and a here-document, which would swallow or spill the lines after them.
+    """
+    is_script = command.startswith("#") or ";#" in command
+    if not is_script and "\n" not in command:
+        position = first_line_bound(command[:_MAX_SEARCHED])
+        is_script = position is not None and ";" in command[position:]
+    return command.replace(";", "\n") if is_script else command

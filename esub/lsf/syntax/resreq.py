@@ -12,6 +12,7 @@ from fractions import Fraction
 from typing import Optional
 
 from esub.request import Unreadable
+from jobcore.site.model import LsfSite
 from jobcore.units import MIB, unit_bytes
 
 MAX_LENGTH = 8192
@@ -62,7 +63,7 @@ class ResReq:
 
 @functools.lru_cache(maxsize=1024)
 def parse_resreq(text: str, unit_mib: int) -> ResReq:
-    """`unit_mib` is that of a bare number. Raises Unreadable."""
+    """Parse a requirement. `unit_mib` is the size of a bare number in it. Raises Unreadable."""
     if len(text) > MAX_LENGTH:
         raise Unreadable(f"the resource requirement is longer than {MAX_LENGTH} characters")
     if "{" in text:
@@ -105,7 +106,7 @@ def _constraint(text: str) -> Optional[str]:
 
 
 def _outer_terms(expression: str) -> list[str]:
-    """What && joins outside any brackets. Alternatives are one term, in brackets."""
+    """Return the terms that && joins outside any brackets. Alternatives become one term, in brackets."""
     terms, depth, start = [], 0, 0
     for mark in re.finditer(r"[()]|&&|\|\|", expression):
         depth += {"(": 1, ")": -1}.get(mark[0], 0)
@@ -127,7 +128,7 @@ def _bodies(text: str, name: str) -> list[str]:
 
 
 def _selections(text: str) -> Iterator[tuple[int, int]]:
-    """Where the select expressions are. Text outside any section is one too."""
+    """Yield the start and end of each select expression. Text outside any section is one too."""
     position = 0
     for section in _SECTION.finditer(text):
         yield position, section.start()
@@ -197,7 +198,7 @@ def _with_size(resreq: ResReq, text: str, size: str) -> str:
         return f"{text} rusage[mem={size}]".lstrip()
     section = next((section for section in sections if _MEM.search(section[2])), sections[0])
     if resreq.memory:
-        body = _MEM.sub(lambda item: _replace(item, "size", size), section[2])
+        body = _MEM.sub(lambda item: replace_group(item, "size", size), section[2])
     else:
         joint = "," if _TIMING.search(section[2]) else ":"
         body = "||".join(f"mem={size}{joint}{branch}".rstrip(":, ") for branch in section[2].split("||"))
@@ -205,7 +206,7 @@ def _with_size(resreq: ResReq, text: str, size: str) -> str:
 
 
 def without_memory(resreq: ResReq, mirrors: set[Fraction]) -> str:
-    """The text with no reservation, and without the select thresholds that only repeat one of `mirrors`."""
+    """Return the text with no reservation, and without the select thresholds that only repeat one of `mirrors`."""
 
     def edit(section: re.Match[str]) -> str:
         body = section[2]
@@ -214,7 +215,9 @@ def without_memory(resreq: ResReq, mirrors: set[Fraction]) -> str:
             body = "||".join(branches) if all(branches) else ""  # an empty alternative is always satisfied
         elif section[1] == "select" and "||" not in body:
             body = "&&".join(term for term in body.split("&&") if not mirrored(term.strip())).strip()
-        return section[0] if body == section[2] else body and _replace(section, 2, body)
+        if body == section[2]:
+            return section[0]
+        return replace_group(section, 2, body) if body else ""
 
     def mirrored(term: str) -> bool:
         match = _THRESHOLD.fullmatch(term)
@@ -224,7 +227,7 @@ def without_memory(resreq: ResReq, mirrors: set[Fraction]) -> str:
 
 
 def with_span(text: str, body: str) -> str:
-    """The text with this body in its span section."""
+    """Return the text with this body in its span section."""
     section = next((section for section in _SECTION.finditer(text) if section[1] == "span"), None)
     if section is None:
         return f"{text} span[{body}]".lstrip()
@@ -232,7 +235,7 @@ def with_span(text: str, body: str) -> str:
 
 
 def with_selection(text: str, feature: str) -> str:
-    """The text with a select that needs this feature as well."""
+    """Return the text with a select that needs this feature as well."""
     start, end = next(((a, z) for a, z in _selections(text) if text[a:z].strip()), (0, 0))
     if start == end:
         return f"select[{feature}] {text}".strip()
@@ -251,7 +254,7 @@ def with_least_host(text: str, mib: int, unit_mib: int) -> str:
 
 
 def with_usage(text: str, name: str, count: int) -> str:
-    """The text with so many of this resource in its rusage."""
+    """Return the text with so many of this resource in its rusage."""
     sections = [section for section in _SECTION.finditer(text) if section[1] == "rusage"]
     if not sections:
         return f"{text} rusage[{name}={count}]".lstrip()
@@ -274,7 +277,7 @@ def _edit_thresholds(resreq: ResReq, mirrors: dict[Fraction, int]) -> str:
         mib = mirrors.get(_size_mib(match["size"], resreq.unit_mib))
         if mib is None:
             return match[0]
-        return _replace(match, "size", _format(mib, resreq.unit_mib, match["size"][-1].isalpha()))
+        return replace_group(match, "size", _format(mib, resreq.unit_mib, match["size"][-1].isalpha()))
 
     text = resreq.text
     for start, end in reversed(list(_selections(text))):
@@ -283,7 +286,8 @@ def _edit_thresholds(resreq: ResReq, mirrors: dict[Fraction, int]) -> str:
     return text
 
 
-def _replace(match: re.Match[str], group: str | int, text: str) -> str:
+def replace_group(match: re.Match[str], group: str | int, text: str) -> str:
+    """Return the matched text with `text` in place of one group."""
     return match[0][: match.start(group) - match.start()] + text + match[0][match.end(group) - match.start() :]
 
 
@@ -291,3 +295,19 @@ def _format(mib: int, unit_mib: int, suffixed: bool) -> str:
     if suffixed:
         return f"{mib}MB"
     return f"{Decimal(mib) / unit_mib:f}"
+
+
+def bare_unit_mib(unit: str) -> int:
+    """Return the MiB of a bare number in a requirement. Under KB, LSF's unset default, those are still in MB."""
+    return max(unit_bytes(unit[0]) // MIB, 1)
+
+
+def bare_amount(mib: float, lsf: LsfSite) -> str:
+    """Return the size in the site's unit, rounded up."""
+    units = mib / bare_unit_mib(lsf.unit)
+    return f"{math.ceil(units * 1024) / 1024:.10f}".rstrip("0").rstrip(".")
+
+
+def reserved_amount(host_mib: int, tasks: int, lsf: LsfSite) -> str:
+    """Return the `rusage[mem]` that reserves `host_mib` on a host that runs `tasks` of the job's tasks."""
+    return bare_amount(host_mib / (tasks if lsf.reserve_per == "task" else 1), lsf)

@@ -79,7 +79,7 @@ class CommandLine:
 
 
 def wrapped(command: str) -> str:
-    """The script that sbatch makes of `--wrap`."""
+    """Return the script that sbatch makes of `--wrap`."""
     return f"#!/bin/sh\n{command}\n"
 
 
@@ -121,7 +121,7 @@ def read_command_line(
 
 
 def _merge(given: list[Options], inherited: Options, script: Optional[str]) -> list[Options]:
-    """The command line beats the environment, which beats the script."""
+    """Return each component's options. The command line beats the environment, which beats the script."""
     directed = sbatch_components(script) if script is not None else [{}]
     if script is not None and not any("ignore-pbs" in options for options in (*given, inherited, *directed)):
         directed[0] = {**translated_options(script), **directed[0]}
@@ -159,14 +159,14 @@ def _description(options: Options) -> dict[str, str]:
     if options.get("exclusive") in ("", "exclusive"):
         fields["shared"] = "0"
     if options.keys() & {"requeue", "no-requeue"}:
-        fields["requeue"] = str(int("no-requeue" not in options))
+        fields["requeue"] = "0" if "no-requeue" in options else "1"
     if "overcommit" in options:
         fields["min_cpus"] = fields.get("min_nodes", "1")
     return fields
 
 
 def _tres(options: Options) -> dict[str, str]:
-    """Each option may hold a list, and two may share a field."""
+    """Return the TRES fields for the GPU options. Each option may hold a list, and two may share a field."""
     entries = {
         field: [f"gres:gpu:{part}" for part in options[name].split(",")]
         for name, field in _PER_GPU.items()
@@ -186,7 +186,7 @@ def _count(name: str, text: str) -> int:
 
 
 def parse_memory(text: str) -> int:
-    """A size as Slurm's options take it, in MiB."""
+    """Parse a size as Slurm's options take it, into MiB."""
     match = re.fullmatch(r"(\d{1,15})(?:([KMGT])B?)?", text, re.I | re.A)
     if match is None:
         raise Unreadable(f'Slurm takes memory as a whole number with K, M, G or T, not "{text}"')
@@ -194,7 +194,7 @@ def parse_memory(text: str) -> int:
 
 
 def parse_minutes(text: str) -> int:
-    """A time limit as Slurm's options take it."""
+    """Parse a time limit as Slurm's options take it, into minutes."""
     if text.upper() in ("UNLIMITED", "INFINITE", "-1"):
         return INFINITE
     match = re.fullmatch(r"(?:(\d{1,6})-)?(\d{1,9})(?::(\d{1,9}))?(?::(\d{1,9}))?", text, re.A)

@@ -1,4 +1,4 @@
-"""The options in a batch script: its #SBATCH lines, and the #PBS and #BSUB lines that sbatch translates."""
+"""Reads the options in a batch script: its #SBATCH lines, and the #PBS and #BSUB lines that sbatch translates."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from esub.request import Unreadable
-from esub.scheduler.directives import directive_words
+from esub.scheduler.messages import directive_words
 from esub.slurm.syntax.options import Options, read_options
 from jobcore.units import MIB, ceil_div, unit_bytes
 
@@ -16,7 +16,7 @@ _PBS_RESOURCES = {"walltime": "time", "ncpus": "mincpus", "proc": "constraint"}
 
 
 def _lines(script: str, *markers: str) -> Iterator[list[str]]:
-    """sbatch stops at the first line that is neither blank nor a comment."""
+    """Yield the words of each directive, up to the first line that is neither blank nor a comment."""
     for line in script.split("\n"):
         if marker := next((marker for marker in markers if line.startswith(marker)), None):
             yield directive_words(line[len(marker) :])
@@ -25,7 +25,7 @@ def _lines(script: str, *markers: str) -> Iterator[list[str]]:
 
 
 def sbatch_components(script: str) -> list[Options]:
-    """One set of options for each component of the job."""
+    """Return the #SBATCH options of each component of the job."""
     if not script.startswith("#!"):
         raise Unreadable("a batch script must start with #!")
     if "\r\n" in script:
@@ -43,7 +43,7 @@ def sbatch_components(script: str) -> list[Options]:
 
 
 def translated_options(script: str) -> Options:
-    """The options that sbatch takes from a script's #PBS and #BSUB lines."""
+    """Return the options that sbatch takes from a script's #PBS and #BSUB lines."""
     options: Options = {}
     for letter, value in _pairs(script, "#BSUB"):
         if letter in _BSUB:

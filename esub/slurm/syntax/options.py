@@ -31,7 +31,6 @@ _OWN = {
     "salloc": "bell get-user-env? I/immediate? K/kill-command? no-bell no-shell wait-all-nodes= x11?",
 }
 _SYNONYMS = {"tasks-per-node": "ntasks-per-node", "cluster": "clusters", "cpu_bind": "cpu-bind"}
-PROGRAMS = tuple(_OWN)
 Options = dict[str, str]
 
 
@@ -47,7 +46,7 @@ def _table(program: str) -> tuple[dict[str, str], dict[str, str]]:
 
 
 def read_options(program: str, arguments: Sequence[str]) -> tuple[Options, list[str]]:
-    """The options by their full names, the last of each winning, and the words after them."""
+    """Return the options by their full names, the last of each winning, and the words after them."""
     kinds, letters = _table(program)
     options: Options = {}
     words = list(arguments)

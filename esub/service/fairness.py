@@ -1,13 +1,34 @@
-"""Shows progress to the hooks that wait while one costly request is being worked on."""
+"""Keeps one user's costly scripts, the only costly part of a decision, from harming other users' submissions."""
 
 from __future__ import annotations
 
 import signal
 import threading
+import time
 from collections.abc import Callable
 
+from esub.signature.effort import MAX_WORDS, Effort
+
+FREE_WORDS = 400  # of each job, whatever its user has sent before
+WORDS_A_SECOND, BURST_WORDS = 20_000, 100_000  # beyond FREE_WORDS; the rate is about a fifth of a core
 _EVERY_S = 0.02  # of CPU time, so a service that is stopped or blocked shows none
 _MOST = 100  # after which the work counts as hung, even if it still computes
+
+
+class ReadingBudget:
+    """Each user's budget for the reading of scripts. Once it is spent, only short scripts get a learned value."""
+
+    def __init__(self) -> None:
+        self._repaid: dict[int, float] = {}  # when each user's debt will be gone
+
+    def effort_for(self, uid: int) -> Effort:
+        """Return how much reading this user's next job may take."""
+        debt = (self._repaid.get(uid, 0.0) - time.monotonic()) * WORDS_A_SECOND
+        return Effort(MAX_WORDS if debt < BURST_WORDS else FREE_WORDS)
+
+    def charge(self, uid: int, effort: Effort) -> None:
+        if (words := min(effort.spent, effort.limit) - FREE_WORDS) > 0:
+            self._repaid[uid] = max(self._repaid.get(uid, 0.0), time.monotonic()) + words / WORDS_A_SECOND
 
 
 class WhileComputing:
@@ -17,7 +38,7 @@ class WhileComputing:
         self._show, self._left, self._interval_s = show, 0, 0.0
 
     def enable(self) -> None:
-        """Call it from the loop's thread. Only the main thread gets signals, so in another this does nothing."""
+        """Install the timer's handler. This does nothing outside the main thread, which alone gets signals."""
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGPROF, self._tick)
             signal.siginterrupt(signal.SIGPROF, False)
