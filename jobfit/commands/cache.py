@@ -12,7 +12,7 @@ from esub.service.queries import MAX_LISTED
 from jobcache.learning.r_predict import MIN_RUNS, Knowledge
 from jobcache.shared_fs.mirror import Mirror
 from jobcache.shared_fs.snapshot import JobHistory
-from jobcore import codec
+from jobcore import codec, masking
 from jobcore.errors import InputError
 from jobcore.units import parse_mib
 from jobfit.client.service_client import consult, whose
@@ -40,7 +40,7 @@ def execute(context: Context, arguments: Namespace) -> int:
     else:
         pinned = f"pinned at {views.size(int(message['mib']))}" if "mib" in message else "no longer pinned"
         done = "forgotten" if arguments.action == "forget" else pinned
-        print(views.one_line(f"{knowledge.signature} ({knowledge.label}): {done}"))
+        print(masking.one_line(f"{knowledge.signature} ({knowledge.label}): {done}"))
     return 0
 
 

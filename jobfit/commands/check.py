@@ -6,6 +6,7 @@ from argparse import Namespace
 
 from esub.checkup import check_default_queue
 from esub.pipeline import Pipeline
+from jobcore import masking
 from jobfit.admin.lint import contradictions, examples, loops, names
 from jobfit.context import Context
 from jobfit.output import views
@@ -30,7 +31,7 @@ def execute(context: Context, arguments: Namespace) -> int:
         summary = {"policy": policy.version, "mode": policy.mode, "rules": len(policy.rules)}
         views.print_json({"ok": not findings, "findings": findings, "examples": len(policy.examples), **summary})
     elif findings:
-        print(views.lines(findings))
+        print(masking.lines(findings))
     else:
         counts = f"rules: {len(policy.rules)}, examples passed: {len(policy.examples)}"
         print(f"{context.sources.policy}: ok (policy {policy.version}, mode {policy.mode}, {counts})")

@@ -7,6 +7,7 @@ from argparse import Namespace
 
 from esub.request import Unreadable
 from esub.signature import directives
+from jobcore import masking
 from jobcore.errors import InputError
 from jobcore.schedulers.traits import submit_commands
 from jobfit.client.hook_emulation import Result, read_stdin, read_submission, submit
@@ -30,7 +31,7 @@ def execute(context: Context, arguments: Namespace) -> int:
     if arguments.json:
         views.print_json({**views.decision_json(result.decision, result.passed), "edits": edits})
     elif result.decision is None:
-        print(views.one_line(f"It passes through untouched: {result.passed}."))
+        print(masking.one_line(f"It passes through untouched: {result.passed}."))
     else:
         print(views.decision_text(result.decision))
         if edits:

@@ -8,6 +8,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
+from jobcore import masking
 from jobcore.errors import InputError
 from jobfit.context import Context
 from jobfit.logs.tables.values import CellFormat
@@ -78,7 +79,7 @@ def execute(context: Context, arguments: Namespace) -> int:
     if arguments.json:
         views.print_json(result)
     elif not files.is_stdout(arguments.csv):
-        print(views.lines([*output.lines(result, arguments.top or _SHOWN), "", *basis_lines(trace)]))
+        print(masking.lines([*output.lines(result, arguments.top or _SHOWN), "", *basis_lines(trace)]))
     output.warn_of_ties(result["tied"], top)
     return 0
 

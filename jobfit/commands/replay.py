@@ -8,6 +8,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import Optional
 
+from jobcore import masking
 from jobcore.errors import InputError, JobfitError
 from jobfit.context import Context
 from jobfit.logs.asking.cluster import Cluster
@@ -43,7 +44,7 @@ def execute(context: Context, arguments: Namespace) -> int:
     if not arguments.json:
         print(output.as_text(results, policies, recorded, logs, top, node, timed=bool(timelines), price=price))
         if arguments.html:
-            print(views.printable(f"\nThe page is in {arguments.html}\n"), end="")
+            print(masking.printable(f"\nThe page is in {arguments.html}\n"), end="")
         return 0
     views.print_json(
         {

@@ -6,6 +6,7 @@ import math
 from argparse import Namespace
 from typing import Optional
 
+from jobcore import masking
 from jobcore.errors import InputError
 from jobcore.records import Reruns
 from jobfit.context import Context
@@ -54,7 +55,7 @@ def execute(context: Context, arguments: Namespace) -> int:
         )
     elif not files.is_stdout(arguments.csv):
         misfits = output.misfits(summaries[shown])
-        print(views.lines([f"{title}.", "", output.table(summaries), "", *misfits, *output.basis_lines(trace)]))
+        print(masking.lines([f"{title}.", "", output.table(summaries), "", *misfits, *output.basis_lines(trace)]))
     return 0
 
 

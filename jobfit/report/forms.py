@@ -10,6 +10,7 @@ from typing import Optional
 
 import jinja2
 
+from jobcore import masking
 from jobcore.service.faults import MEANINGS, describe
 from jobfit import __version__
 from jobfit.context import SHIPPED
@@ -61,10 +62,10 @@ def as_text(report: Json) -> str:
     if not report["jobs"]:
         whose = f" of {report['user']}" if report.get("user") else ""
         hint = " For imported jobs, run `jobfit replay`." if report["imported"] else ""
-        return views.lines([f"No measured job{whose} ended in that period.{hint}", *faults])
+        return masking.lines([f"No measured job{whose} ended in that period.{hint}", *faults])
     details = [_advice(report)] if report.get("user") else [_server_types(report), _wasters(report)]
-    parts = [views.lines(_summary(report)), _lowering(report), *_harm(report), *details, views.lines(faults)]
-    return views.printable("\n\n".join(filter(None, parts)))
+    parts = [masking.lines(_summary(report)), _lowering(report), *_harm(report), *details, masking.lines(faults)]
+    return masking.printable("\n\n".join(filter(None, parts)))
 
 
 def _summary(report: Json) -> Iterator[str]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Optional
 
 from esub.scheduler.attempts import State
+from jobcore import masking
 from jobcore.records import DecisionRecord, Ending, Run, Source
 from jobcore.resources import JSON_KEYS, WORDS, Resources, describe, number
 from jobcore.schedulers.traits import traits_of
@@ -25,7 +26,7 @@ _OUTSIDE = "outside jobfit: by its owner, an admin or the scheduler"
 def as_text(job: JobRecord) -> str:
     attempt, holding = job.latest, holding_of(job)
     parts: list[str] = [
-        views.lines([_heading(attempt), *job.notes, _request_text(job, holding), *_change_lines(job, holding)])
+        masking.lines([_heading(attempt), *job.notes, _request_text(job, holding), *_change_lines(job, holding)])
     ]
     if run := attempt.run:
         # The amendments above say the same, with their times.
@@ -34,7 +35,7 @@ def as_text(job: JobRecord) -> str:
     elif attempt.started and attempt.ended:
         parts.append("It was not measured, or its run has not reached this machine.")
     parts += filter(None, [_remark(job, holding), _others_text(job)])
-    return views.lines(parts, "\n\n")
+    return masking.lines(parts, "\n\n")
 
 
 def as_json(job: JobRecord) -> Json:
@@ -135,7 +136,7 @@ def _request_text(job: JobRecord, holding: Holding) -> str:
     elif told and not told.state.is_over:
         text = "No decision is linked to it: jobfit did not see it, or it has a description of its own."
     rows = [(word, describe(field, value)) for field, word in WORDS.items() if number(value := getattr(held, field))]
-    return views.lines([text, "", views.table(rows, ("", "held"))]) if rows else text
+    return masking.lines([text, "", views.table(rows, ("", "held"))]) if rows else text
 
 
 def _change_lines(job: JobRecord, holding: Holding) -> Iterator[str]:
@@ -202,4 +203,4 @@ def _others_text(job: JobRecord) -> Optional[str]:
     headers = ("job", "started", "CPUs", "reservation", "walltime", "ceiling", "demand", "outcome")
     more = len(job.others) - len(rows)
     rest = [f"There are {more:,} more. Give an element's id to see it."] if more else []
-    return views.lines(["Other elements and attempts:", views.table(rows, headers), *rest])
+    return masking.lines(["Other elements and attempts:", views.table(rows, headers), *rest])

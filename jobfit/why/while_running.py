@@ -8,6 +8,7 @@ from typing import Any, Optional
 from esub.scheduler import registry
 from jobcache.shared_fs.following import Adjustment, Followed
 from jobcache.shared_fs.snapshot import JobHistory
+from jobcore import masking
 from jobcore.errors import JobfitError
 from jobcore.site.model import Site
 from jobcore.units import format_mib
@@ -74,4 +75,4 @@ def text_of(changes: list[dict[str, Any]], records: list[Followed]) -> Optional[
             what = f"at {when}, the steward asked for a reservation of {size}{reason}, which is not confirmed"
         lines.append(f"While job {change['job_id']} ran, {what}")
     lines += [f"Job {record.job_id} is not followed: {record.left_alone}" for record in records if record.left_alone]
-    return views.printable("\n".join(lines)) if lines else None
+    return masking.printable("\n".join(lines)) if lines else None

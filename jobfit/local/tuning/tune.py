@@ -12,6 +12,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from jobcore import masking
 from jobcore.errors import InputError, JobfitError
 from jobfit.local.tuning.backends import Backend
 from jobfit.local.tuning.dispatch import Dispatcher
@@ -140,4 +141,4 @@ def as_text(summary: Json) -> str:
         )
     elif saving:
         lines.append("Saving for 1,000 runs, against reserving the demand: none.")
-    return views.lines(lines)
+    return masking.lines(lines)

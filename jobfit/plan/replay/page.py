@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import jinja2
 
+from jobcore import masking
 from jobcore.units import format_mib
 from jobfit import __version__
 from jobfit.context import SHIPPED
@@ -42,7 +43,7 @@ def as_html(cluster: Cluster, runs: Sequence[tuple[Scenario, Result]], price: Pr
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: views.printable(value) if type(value) is str else value,
+        finalize=lambda value: masking.printable(value) if type(value) is str else value,
     )
     environment.filters.update(amount=amount, count="{:,}".format, size=format_mib, money=price.of)
     environment.globals.update(percent=percent, counted=views.counted)
