@@ -12,7 +12,7 @@ import numpy as np
 
 from jobcore.errors import InputError
 from jobfit.plan.simulation.engine import Floats, Ints
-from jobfit.plan.simulation.model import PER_GIB, Server
+from jobfit.plan.simulation.model import PER_GIB, Server, distinct
 from jobfit.plan.simulation.sheets import MAX_NODES
 
 MAX_PACKAGES, MAX_CHOICES = 2_000_000, 20_000
@@ -111,8 +111,7 @@ def list_packages(quotes: Sequence[Server], budget: float, constraints: Sequence
             )
         allowed &= meets
     rows = np.hstack([every.quote[allowed], every.count[allowed]])
-    rows = rows[np.lexsort(rows.T[::-1])]
-    rows = rows[np.concatenate([[True], (rows[1:] != rows[:-1]).any(axis=1)])]
+    rows = distinct(list(rows.T[::-1]))[0][:, ::-1]  # reversed, since the last column sorts first
     return Packages(quotes, rows[:, : len(groups)], rows[:, len(groups) :], int(allowed.sum()))
 
 

@@ -14,7 +14,7 @@ from jobfit.plan.procurement.packages import Packages, categories_of, totals
 from jobfit.plan.procurement.trials import Trials, in_parallel
 from jobfit.plan.simulation import figures, traces
 from jobfit.plan.simulation.engine import Floats, Ints
-from jobfit.plan.simulation.model import Simulator, Sizing
+from jobfit.plan.simulation.model import Simulator, Sizing, select_sizings
 
 SHAKES, SHAKE_S, SHAKE_SHARE = 10, 60, 0.1
 
@@ -36,9 +36,8 @@ def _shaken(simulator: Simulator, sizings: Sequence[Sizing], random: np.random.G
     submit_s = trace.submit_s + random.uniform(0, SHAKE_S, len(trace))
     run_s = np.minimum(trace.run_s * random.uniform(1 - SHAKE_SHARE, 1 + SHAKE_SHARE, len(trace)), trace.estimate_s)
     order = np.argsort(submit_s, kind="stable")
-    moved = {id(sizing): Sizing(sizing.memory[order], sizing.factor[order]) for sizing in sizings}
     trace = traces.select(replace(trace, submit_s=submit_s, run_s=run_s), order.tolist())
-    return Simulator(trace, simulator.servers, simulator.scheduler, [moved[id(sizing)] for sizing in sizings])
+    return Simulator(trace, simulator.servers, simulator.scheduler, select_sizings(sizings, order))
 
 
 def rank(

@@ -16,7 +16,7 @@ import numpy as np
 from jobfit.plan.procurement.packages import Packages
 from jobfit.plan.simulation import engine, figures
 from jobfit.plan.simulation.engine import Floats, Ints
-from jobfit.plan.simulation.model import Simulator
+from jobfit.plan.simulation.model import Simulator, distinct
 
 T = TypeVar("T")
 _RESULT = re.compile(r"^(\d{1,9}) (\d+\.\d+(?:e[-+]\d+)?)\n", re.M | re.A)
@@ -47,13 +47,10 @@ class Trials:
         self.mean_wait_s = np.full(len(packages), np.nan)  # of the jobs that ran
         self._file: Optional[Path] = None
         # Which jobs fit depends only on which models a package has, so it needs no simulation.
-        models = np.where(packages.count > 0, packages.quote, -1)
-        is_new = np.ones(len(packages), bool)
-        order = np.lexsort(models.T)
-        is_new[1:] = (models[order][1:] != models[order][:-1]).any(axis=1)
-        misfits = np.array([(~simulator.placeable(self.nodes(package))).sum() for package in order[is_new]])
-        self.unplaceable = np.empty(len(packages), np.int64)
-        self.unplaceable[order] = misfits[np.cumsum(is_new) - 1]
+        _, models = distinct(list(np.where(packages.count > 0, packages.quote, -1).T))
+        _, examples = np.unique(models, return_index=True)
+        misfits = np.array([(~simulator.placeable(self.nodes(package))).sum() for package in examples], np.int64)
+        self.unplaceable: Ints = misfits[models]
         # Packages compete on their score only within a tier.
         self.tier = self.unplaceable if unplaceable_wait_s is None else np.zeros_like(self.unplaceable)
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Optional
+from typing import Any, NamedTuple, Optional
 
 import numpy as np
+from numpy.typing import NDArray
 
 from jobfit.plan.simulation import engine
 from jobfit.plan.simulation.engine import Floats, Ints
@@ -73,12 +74,23 @@ class Sizing(NamedTuple):
     factor: Floats
 
 
+def select_sizings(sizings: Sequence[Sizing], jobs: Ints) -> list[Sizing]:
+    """Return the sizings of only the jobs at these positions. Servers that shared an entry still do."""
+    builds = {id(sizing): sizing for sizing in sizings}
+    selected = {key: Sizing(sizing.memory[jobs], sizing.factor[jobs]) for key, sizing in builds.items()}
+    return [selected[id(sizing)] for sizing in sizings]
+
+
 class Schedule(NamedTuple):
     """When and on which node each job of a trace ran."""
 
     start_s: Floats
     end_s: Floats
     host: Ints  # -1 for a job that fits nowhere
+
+    @classmethod
+    def empty(cls, jobs: int) -> Schedule:
+        return cls(np.full(jobs, np.nan), np.full(jobs, np.nan), np.full(jobs, -1, np.int64))
 
 
 def ranks(keys: Floats) -> Ints:
@@ -103,16 +115,14 @@ class Simulator:
         builds: Mapping[int, Sizing] = {id(sizing): sizing for sizing in sizings}
         self.build = np.array([list(builds).index(id(sizing)) for sizing in sizings], np.int64)
         self.factor = np.column_stack([sizing.factor for sizing in builds.values()])
-        shapes, self.shape = _distinct([trace.cpus, trace.gpus, *(sizing.memory for sizing in builds.values())])
+        shapes, self.shape = distinct([trace.cpus, trace.gpus, *(sizing.memory for sizing in builds.values())])
         self.need = np.empty((len(shapes), len(builds), 3))
-        self.need[..., MEMORY], self.need[..., CPUS], self.need[..., GPUS] = (
-            shapes[:, 2:],
-            shapes[:, :1],
-            shapes[:, 1:2],
-        )
+        self.need[..., MEMORY] = shapes[:, 2:]
+        self.need[..., CPUS] = shapes[:, :1]
+        self.need[..., GPUS] = shapes[:, 1:2]
         self.capacity = np.array([(server.memory, server.cpus, server.gpus) for server in servers], float)
         self._speed = np.array([server.speed for server in servers], float)
-        kinds, self._kind = _distinct([*self.capacity.T, self.build.astype(float)])
+        kinds, self._kind = distinct([*self.capacity.T, self.build.astype(float)])
         self._fits = np.array([(self.need[:, int(kind[3])] <= kind[:3]).all(axis=1) for kind in kinds])
         self._rank = ranks(trace.estimate_s) if scheduler == "sjf" else np.arange(len(trace), dtype=np.int64)
 
@@ -123,7 +133,7 @@ class Simulator:
     def run(self, nodes: Optional[Ints] = None) -> Schedule:
         """Schedule the trace on `nodes`: positions in `servers`, which may repeat. The default is one of each."""
         trace, nodes = self.trace, np.arange(len(self.servers)) if nodes is None else nodes
-        schedule = Schedule(np.full(len(trace), np.nan), np.full(len(trace), np.nan), np.full(len(trace), -1, np.int64))
+        schedule = Schedule.empty(len(trace))
         shape = np.where(self.placeable(nodes), self.shape, -1)
         cluster = (shape, self.need, self.factor, self.capacity[nodes], self.build[nodes], self._speed[nodes])
         if self.scheduler in ("best-fit", "sjf"):
@@ -135,7 +145,7 @@ class Simulator:
         return schedule
 
 
-def _distinct(columns: Sequence[Floats]) -> tuple[Floats, Ints]:
+def distinct(columns: Sequence[NDArray[Any]]) -> tuple[NDArray[Any], Ints]:
     """Return the distinct rows, and which of them each row is. `numpy.unique` is several times slower on rows."""
     order = np.lexsort(columns)
     rows = np.column_stack(columns)[order]

@@ -20,7 +20,7 @@ from jobcore.units import format_seconds
 from jobfit.output import views
 from jobfit.output.views import Json
 from jobfit.plan.simulation import traces
-from jobfit.plan.simulation.model import NO_SIGNATURE, Schedule, Simulator, Sizing, Trace
+from jobfit.plan.simulation.model import NO_SIGNATURE, Schedule, Simulator, Sizing, Trace, select_sizings
 
 
 class Attempt(NamedTuple):
@@ -121,11 +121,8 @@ def simulate(
     split = replace(
         traces.select(trace, rows.tolist()), submit_s=submit_s, run_s=run_s, estimate_s=request_s, lost_s=lost_s
     )
-    builds = {
-        id(sizing): Sizing(sizing.memory[rows], sizing.factor[rows]) for sizing in {id(s): s for s in sizings}.values()
-    }
     split = replace(split, assumed=[*trace.assumed, *_assumed(trace, reruns)])
-    simulator = Simulator(split, asked.servers, asked.scheduler, [builds[id(sizing)] for sizing in sizings])
+    simulator = Simulator(split, asked.servers, asked.scheduler, select_sizings(sizings, rows))
     more = {"planned": planned, "requeued": sum(count > 1 for count in counts), "requeues": len(rows) - len(trace)}
     return simulator, simulator.run(), more
 

@@ -78,9 +78,7 @@ class LearningCluster(Playback):
         self.lost: list[int] = []
         self.rejected = 0
         self.held = np.zeros((len(rows), 2))  # the memory and CPUs of each job's last attempt
-        self.schedule = Schedule(
-            np.full(len(rows), np.nan), np.full(len(rows), np.nan), np.full(len(rows), -1, np.int64)
-        )
+        self.schedule = Schedule.empty(len(rows))
         self._rows, self._decider, self._nodes, self._scheduler = rows, decider, nodes, scheduler
         self._capacity = np.array([(node.memory, node.cpus) for node in nodes], float)
         self._free = self._capacity.copy()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Optional
+from typing import TYPE_CHECKING, Optional
 
 from jobcache.learning.walltime.memory_time import Envelope
 from jobcache.learning.walltime.sequences import Costs, Discrete, Law, Step, requests_s
@@ -13,6 +13,9 @@ from jobfit.output import views
 from jobfit.output.files import write_plot
 from jobfit.output.views import Json
 from jobfit.plan.walltime.strategies import STRATEGIES, Problem, Solution
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 RARE = 1e-3  # an attempt that a smaller share of the runs needs is not shown
 _MOST_SHOWN = 20
@@ -106,9 +109,7 @@ def plot(
     above.plot([time / unit_s for time in times], law.survival(times))
     above.set(title=title, ylabel="share of runs that are longer", ylim=(0, 1.03))
     if envelope:
-        memory, edges = above.twinx(), [time / unit_s for time in (0, *envelope.times)]
-        memory.stairs([mib / 1024 for mib in envelope.mib], edges, fill=True, color="tab:green", alpha=0.2)
-        memory.set(ylabel="most memory that a run held, GiB (shaded)", ylim=(0, 1.03 * envelope.peak_mib / 1024))
+        _plot_memory(above.twinx(), envelope, unit_s)
     saved_s = 0.0
     for row, (step, request_s) in enumerate(zip(shown, requests_s(shown, costs)), 1):
         restart_s = costs.restart_s(saved_s) if saved_s else 0
@@ -127,3 +128,9 @@ def plot(
     )
     below.invert_yaxis()
     write_plot(path, figure)
+
+
+def _plot_memory(axes: Axes, envelope: Envelope, unit_s: int) -> None:
+    edges = [time / unit_s for time in (0, *envelope.times)]
+    axes.stairs([mib / 1024 for mib in envelope.mib], edges, fill=True, color="tab:green", alpha=0.2)
+    axes.set(ylabel="most memory that a run held, GiB (shaded)", ylim=(0, 1.03 * envelope.peak_mib / 1024))
