@@ -100,7 +100,7 @@ class Pipeline:
             nested=bool(inherited),
             draw=random.random(),
         )
-        sweep = self._sweep(route, submitter, identity, signature, inputs, dry=dry)
+        sweep = self._sweep(route, submitter, identity, signature, inputs, dry)
         record, controls = _own_record(sweep.record, inputs, relatives), sweep.controls
         if inherited and self._is_done(inherited, record, request):
             return _repeat(record, request, inherited)
@@ -144,15 +144,9 @@ class Pipeline:
         )
 
     def _sweep(
-        self,
-        route: Route,
-        submitter: Submitter,
-        identity: Identity,
-        signature: str,
-        inputs: DecisionInputs,
-        *,
-        dry: bool,
+        self, route: Route, submitter: Submitter, identity: Identity, signature: str, inputs: DecisionInputs, dry: bool
     ) -> _Sweep:
+        """Return the decision of an earlier job like this one, or else decide and remember it."""
         drawn = not dry and random.random() < (route.matched.enforced.actions.control_share or 0)
         cache, likeness = self._sweeps, sweeps.likeness(route.asked, route.matched, inputs)
         key = (submitter.uid, signature, identity.label, drawn, route.job, likeness)

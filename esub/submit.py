@@ -75,8 +75,9 @@ def submit(pipeline: Pipeline, submitter: Submitter, job: Job, message: Message,
     result = pipeline.process(route, submitter, identity, dry="dry" in message)
 
     outcome, fields = result.outcome, job.write(result, actions)
-    notice = _notice(pipeline, result) if job.at_terminal else ""
-    status = _status(outcome.rejected, [text for _, text in outcome.warnings], notice)
+    notice = _notice(pipeline, result) if job.at_terminal and (outcome.changes or outcome.moves) else ""
+    warnings = [text for _, text in outcome.warnings] if outcome.warnings else []
+    status = _status(outcome.rejected, warnings, notice)
     fault = None if hinted else "invalid-hint"
     if job.request.not_understood:
         fault = "not-understood"
@@ -138,9 +139,9 @@ def _status(rejected: Optional[str], warnings: Sequence[str], notice: str = "") 
 
 
 def _notice(pipeline: Pipeline, result: SubmitResult) -> str:
-    """Return the line that tells a user at a terminal what was changed, or "" if there is none."""
+    """Return the line that tells a user at a terminal what was changed, or "" if the policy gives no notices."""
     asked, outcome = result.record.requested, result.outcome
-    if not pipeline.settings.policy.notices or not (outcome.changes or outcome.moves):
+    if not pipeline.settings.policy.notices:
         return ""
     changes = [f"{move.field} {describe_move(move)}" for move in outcome.moves]
     for field in dict.fromkeys([change.field for change in outcome.changes]):

@@ -23,7 +23,8 @@ def every() -> dict[str, Scheduler]:
 def of_operation(operation: str) -> Optional[Scheduler]:
     """Return the scheduler whose hooks send this `op`, or None if none does."""
     name = operation.partition("-")[0]
-    return get(name) if name in traits.REGISTRY and operation in get(name).operations else None
+    scheduler = get(name) if name in traits.REGISTRY else None
+    return scheduler if scheduler and operation in scheduler.operations else None
 
 
 @functools.cache

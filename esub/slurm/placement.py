@@ -39,7 +39,7 @@ _LICENCE = re.compile(r"([^:=,;]+)(?:[:=](\d{1,9}))?")
 
 
 def read_placement(description: Mapping[str, str], hosts: Optional[int], site: Site) -> Placement:
-    """`hosts` is their number, where that is fixed."""
+    """Read where a job goes. `hosts` is its number of hosts, where that is fixed."""
     default = (site.slurm.config and site.slurm.config.default_partition) or site.default_queue
     partitions = description.get("partition") or description.get("default_partition") or default or ""
     constraint, licences = description.get("features", ""), description.get("licenses", "")

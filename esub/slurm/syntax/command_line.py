@@ -89,7 +89,7 @@ def read_command_line(
     read_stdin: Callable[[], str],
     read_script: Callable[[str], Optional[str]],
 ) -> CommandLine:
-    """Raises Unreadable only where even the command cannot be found."""
+    """Read a command line. Raises Unreadable only if not even the job's script or command can be found."""
     program, given = argv[0], []
     options, words = read_options(program, argv[1:])
     while words[:1] == [":"]:
