@@ -348,8 +348,3 @@ class NodeState:
 
 
 Record = Union[DecisionRecord, Run, Pin, Forget, Fault, Tuned, NodeState]
-
-
-# Released names.
-Casualty = KilledRun
-Grounds = DecisionContext

@@ -99,7 +99,3 @@ def is_ceiling_asked(allocation: Allocation, site: Site) -> bool:
 def without_unasked_ceiling(allocation: Allocation, site: Site) -> Allocation:
     """The allocation with no ceiling for the sidecar to hold, unless the admin has asked for one."""
     return allocation if is_ceiling_asked(allocation, site) else replace(allocation, ceiling_mib=None)
-
-
-# Released names.
-Ticket = Allocation

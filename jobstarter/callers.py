@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from typing import Optional
 
-from jobcache.shared_fs import site_key
+from jobcache.shared_fs import keys
 from jobcore import tag
 from jobcore.service.server import Client
 from jobcore.service.wire import Message
@@ -36,11 +36,11 @@ class TagOpener:
     """Opens tags with this machine's own copies of the keys, so that it never waits for the shared filesystem."""
 
     def __init__(self, places: Places) -> None:
-        self._places, self._keys = places, site_key.tag_keys(places)
+        self._places, self._keys = places, keys.tag_keys(places)
 
     def reload(self) -> None:
         """Read this machine's keys again."""
-        self._keys = site_key.tag_keys(self._places)
+        self._keys = keys.tag_keys(self._places)
 
     def open(self, environment: Message, uid: int) -> Optional[Tag]:
         """The tag in the environment, or None if there is none that is valid for this user."""

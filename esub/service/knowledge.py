@@ -12,7 +12,7 @@ from esub.pipeline import Pipeline
 from esub.scheduler.cluster_watch import ClusterWatch
 from esub.settings import Settings, Sources, Stamp, save_compiled
 from jobcache.learning.r_predict import Knowledge, SwapLacks
-from jobcache.shared_fs import off_switch, site_key
+from jobcache.shared_fs import keys, off_switch
 from jobcache.shared_fs.mirror import Mirror
 from jobcore.errors import InputError
 from jobcore.files import write_atomic
@@ -31,7 +31,7 @@ class CurrentPipeline:
         self, sources: Sources, settings: Settings, places: Places, faults: FaultCounter, *, leads: bool
     ) -> None:
         self._sources, self._places, self._faults, self._leads = sources, places, faults, leads
-        self._key, self._tag_keys = site_key.local_key(places), site_key.tag_keys(places)
+        self._key, self._tag_keys = keys.local_key(places), keys.tag_keys(places)
         self._mirror = Mirror(places)
         self._clusters = ClusterWatch(places, settings.site)
         self.pipeline = self._make_pipeline(settings)
@@ -103,8 +103,8 @@ class CurrentPipeline:
             save_compiled(self._places.compiled, self.pipeline.settings)
 
     def _sync(self, mirror: Mirror) -> None:
-        key = site_key.shared_key(self._places, create=False) if self._leads else site_key.local_key(self._places)
-        self._tag_keys = self.pipeline.tag_keys = site_key.tag_keys(self._places)
+        key = keys.shared_key(self._places, create=False) if self._leads else keys.local_key(self._places)
+        self._tag_keys = self.pipeline.tag_keys = keys.tag_keys(self._places)
         if key != self._key:
             self._key = self.pipeline.key = key
         self._synced.set()

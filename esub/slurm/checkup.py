@@ -13,7 +13,8 @@ from jobcore.findings import Finding, note, ok, problem
 from jobcore.schedulers import slurm_commands
 from jobcore.schedulers.slurm_allowance import ROOM_FOR_STEPS_PCT
 from jobcore.service import wire
-from jobcore.site.model import Site, SlurmConfig
+from jobcore.site.cluster import SlurmConfig
+from jobcore.site.model import Site
 from jobcore.site.paths import Places
 
 

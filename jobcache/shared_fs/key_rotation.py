@@ -10,8 +10,8 @@ from typing import Optional
 
 from filelock import FileLock, Timeout
 
-from jobcache.shared_fs import site_key
-from jobcache.shared_fs.keyring import KEY_BYTES, Ring, fingerprint
+from jobcache.shared_fs import keys
+from jobcache.shared_fs.keys import KEY_BYTES, Ring, fingerprint
 from jobcore import codec
 from jobcore.errors import JobfitError
 from jobcore.files import finished_files, make_directory, write_atomic
@@ -26,9 +26,9 @@ def rotate(places: Places, keep_s: float, *, forget_absent: bool = False) -> Rin
         ring = _present_ring(places)
         if ring.waiting and forget_absent:
             for name in lacking(places, ring):
-                (places.shared / site_key.HOLDERS / name).unlink(missing_ok=True)
+                (places.shared / keys.HOLDERS / name).unlink(missing_ok=True)
         write_ring(places, ring.with_waiting(bytes.fromhex(ring.waiting or os.urandom(KEY_BYTES).hex()), keep_s))
-    site_key.shared_key(places)
+    keys.shared_key(places)
     return advance(places)
 
 
@@ -39,9 +39,9 @@ def advance(places: Places) -> Ring:
         if ring.waiting and not lacking(places, ring):
             ring = ring.turned(now)
         ring = ring.without_expired(now)
-        if ring != site_key.shared_ring(places):
+        if ring != keys.shared_ring(places):
             write_ring(places, ring)
-            site_key.shared_key(places)
+            keys.shared_key(places)
     return ring
 
 
@@ -51,7 +51,7 @@ def lacking(places: Places, ring: Ring) -> list[str]:
         return []
     name = fingerprint(bytes.fromhex(ring.waiting)).encode()
     with places.as_account():
-        return [path.name for path in finished_files(places.shared / site_key.HOLDERS) if name not in path.read_bytes()]
+        return [path.name for path in finished_files(places.shared / keys.HOLDERS) if name not in path.read_bytes()]
 
 
 def hosts_of(holders: list[str]) -> list[str]:
@@ -59,15 +59,15 @@ def hosts_of(holders: list[str]) -> list[str]:
 
 
 def known_ring(places: Places) -> Optional[Ring]:
-    return site_key.shared_ring(places) or site_key.local_ring(places)
+    return keys.shared_ring(places) or keys.local_ring(places)
 
 
 def write_ring(places: Places, ring: Ring) -> None:
-    write_atomic(places.shared / site_key.RING, codec.dumps(ring).encode())
+    write_atomic(places.shared / keys.RING, codec.dumps(ring).encode())
 
 
 def _present_ring(places: Places) -> Ring:
-    key = site_key.shared_key(places)
+    key = keys.shared_key(places)
     return (known_ring(places) or Ring.of(key)).following(key)
 
 
@@ -77,4 +77,4 @@ def _sole_writer(places: Places) -> Iterator[None]:
         with places.as_account(), FileLock(make_directory(places.private) / "rotation.lock", timeout=_WAIT_S):
             yield
     except Timeout:
-        raise JobfitError(f"another process has been writing {places.shared / site_key.RING}; try again") from None
+        raise JobfitError(f"another process has been writing {places.shared / keys.RING}; try again") from None

@@ -178,7 +178,3 @@ def take_repairs(snapshot: Path) -> Iterator[tuple[str, int, int]]:
         if match := re.fullmatch(r"(\d{1,15})-(runs|decisions)-(\d{9})", request.name, re.A):
             yield match[2], int(match[1]), int(match[3])
         request.unlink(missing_ok=True)
-
-
-# Released names.
-Story = JobHistory

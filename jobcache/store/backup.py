@@ -12,8 +12,8 @@ import time
 from pathlib import Path
 from typing import Optional
 
-from jobcache.shared_fs import key_rotation, mount_check, site_key
-from jobcache.shared_fs.keyring import KEY_BYTES, Ring, fingerprint
+from jobcache.shared_fs import key_rotation, keys, mount_check
+from jobcache.shared_fs.keys import KEY_BYTES, Ring, fingerprint
 from jobcache.store import collector, schema
 from jobcore import codec
 from jobcore.errors import InputError, JobfitError
@@ -27,7 +27,7 @@ def back_up(places: Places, target: Path, retention_s: Optional[float] = None) -
     The copy takes the target's place only once it is known to be whole, and to have all that an earlier backup has.
     """
     with contextlib.suppress(OSError):  # this machine's copies of the keys cannot be brought up to date on a full disk
-        site_key.shared_key(places)
+        keys.shared_key(places)
     with places.as_account():
         key = (places.shared / "key").read_bytes()
         ring = key_rotation.known_ring(places) or Ring.of(key)

@@ -16,14 +16,16 @@ from typing import Optional
 
 from filelock import FileLock, Timeout
 
-from jobcache.shared_fs import key_rotation, mount_check, site_key
-from jobcache.store import opening, publish, rebuild
+from jobcache.learning.r_predict import Knowledge
+from jobcache.shared_fs import key_rotation, keys, mount_check, snapshot
+from jobcache.store import opening, publish
 from jobcache.store.batches import Intake
 from jobcache.store.database import Store
-from jobcache.store.measured import Memory
+from jobcache.store.intake import KnownEnds
+from jobcore import bounds, codec
 from jobcore.errors import JobfitError
 from jobcore.files import finished_files, make_directory, write_atomic
-from jobcore.records import Run
+from jobcore.records import Fault, Pin, Record, Run
 from jobcore.site.paths import Places
 
 INTERVAL_S = 2.0
@@ -34,6 +36,7 @@ _IMPORT_WAIT_S = 600.0
 _BREATH_S = 0.1  # between the rounds of a backlog, in which a command can get the store
 _TIDY_S = 6 * 3600.0
 _BATCH_NAMES_S = 7 * 86400  # well past the day for which a writer may send one again
+
 log = logging.getLogger(__name__)
 
 
@@ -75,10 +78,10 @@ def _tend_keys(places: Places) -> None:
         key_rotation.advance(places)
 
 
-def add_imported(places: Places, runs: Iterable[Run], memory: Optional[Memory] = None) -> int:
+def add_imported(places: Places, runs: Iterable[Run], memory: Optional[KnownEnds] = None) -> int:
     """Straight into the store, which must be on this machine. Returns how many were new."""
     with places.as_account(), _open_store(places, _IMPORT_WAIT_S) as store:
-        rebuild.if_lost(places, store)
+        _rebuild_if_lost(places, store)
         return store.add_imported(runs, memory)
 
 
@@ -137,7 +140,7 @@ def serve(places: Places, stop: threading.Event, retention_s: Optional[float] = 
         pace, complaint = Pace(), ""
         while not stop.is_set():
             try:
-                site_key.shared_key(places)
+                keys.shared_key(places)
                 claim(places)
                 with _open_store(places, 10.0) as store:
                     run_round(places, store, pace)
@@ -166,7 +169,7 @@ def _open_store(places: Places, wait_s: float) -> Iterator[Store]:
 def run_round(places: Places, store: Store, pace: Optional[Pace] = None) -> None:
     """With no pace, it takes in and publishes all that there is."""
     mount_check.require(places)
-    rebuild.if_lost(places, store)
+    _rebuild_if_lost(places, store)
     fresh = Intake(places, store, RECORDS_OF_A_USER if pace else None)
     behind = _take_in(fresh, places.spool, pace.intake_s if pace else math.inf)
     behind |= _take_in(Intake(places, store), places.backlog, _BACKLOG_S if pace else math.inf)
@@ -200,3 +203,38 @@ def _tidy(places: Places, store: Store, pace: Pace, retention_s: Optional[float]
             with contextlib.suppress(FileNotFoundError):
                 if path.stat().st_mtime < now - _BATCH_NAMES_S:
                     path.unlink()
+
+
+def _rebuild_if_lost(places: Places, store: Store) -> None:
+    """The snapshot has each user's latest jobs and the pins. It is kept under damaged/, and published anew."""
+    if not store.is_new():
+        return
+    manifest = snapshot.read_manifest(places.snapshot)
+    if snapshot.users(places.snapshot) or (manifest and any(size for _, size in manifest.segments)):
+        lost = Fault(time.time(), os.uname().nodename, "lost-store")
+        sound = (record for record in _published_records(places.snapshot, lost) if not bounds.fault_of(record))
+        store.add([(f"{time.time_ns():020d}-rebuilt", sound)])
+        aside = make_directory(places.damaged) / f"snapshot-{time.time_ns()}"
+        places.snapshot.rename(aside)
+        (places.spool / ".epoch").unlink(missing_ok=True)  # so every machine sends its last day again
+        log.error(
+            "%s was empty or gone. Each user's latest jobs were taken from the snapshot, which is kept as %s. "
+            "For older and imported jobs, `jobfit restore` a backup",
+            places.store,
+            aside,
+        )
+    store.mark_used()
+
+
+def _published_records(published: Path, lost: Fault) -> Iterator[Record]:
+    yield lost  # and no earlier fault, since those of the last day are sent again
+    for uid in snapshot.users(published):
+        for kind in ("decisions", "runs"):
+            for job_history in reversed(list(snapshot.job_histories(published, uid, kind))):
+                yield from filter(None, (job_history.decision, job_history.run))
+    manifest, pins = snapshot.read_manifest(published), {}
+    for name, _ in manifest.segments if manifest else ():
+        with contextlib.suppress(OSError, ValueError):
+            for uid, signature, body in snapshot.read_segment(published, name):
+                pins[uid, signature] = codec.loads(Knowledge, body).pinned_mib if body else None
+    yield from (Pin(lost.time, uid, signature, mib) for (uid, signature), mib in pins.items() if mib)

@@ -11,23 +11,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Optional
 
-from jobcache.learning import r_opt as r_opt
-from jobcache.learning import r_predict as r_predict
-from jobcache.learning.r_predict import Knowledge as Knowledge
-from jobcache.learning.r_predict import Sample as Sample
-from jobcache.shared_fs.spool import Encoded as Encoded
 from jobcache.shared_fs.spool import Entry
-from jobcache.store import changes, intake, learner, retention, schema
-from jobcache.store.measured import Memory
-from jobcache.store.merge import merge_parts as merge_parts
+from jobcache.store import changes, intake, learner, schema
+from jobcache.store.intake import KnownEnds
 from jobcore import codec
-from jobcore.records import DecisionRecord as DecisionRecord
-from jobcore.records import Ending as Ending
 from jobcore.records import Fault, KilledRun, Run
-from jobcore.records import Forget as Forget
-from jobcore.records import NodeState as NodeState
-from jobcore.records import Pin as Pin
-from jobcore.records import Tuned as Tuned
 
 VERSION = schema.VERSION
 PAGE = changes.PAGE
@@ -70,7 +58,7 @@ class Store:
         with self._db:
             self._db.execute("DELETE FROM unused")
 
-    def add_imported(self, runs: Iterable[Run], memory: Optional[Memory] = None) -> int:
+    def add_imported(self, runs: Iterable[Run], memory: Optional[KnownEnds] = None) -> int:
         """Returns how many were new."""
         with self._db:
             return sum(map(intake.Writer(self._db, memory).add_imported, runs))
@@ -157,7 +145,7 @@ class Store:
 
     def expire(self, before: float) -> bool:
         """Drops some of the runs and decisions from before that time. Returns whether there may be more."""
-        return retention.expire(self._db, before)
+        return changes.expire(self._db, before)
 
     def forget_batches(self, before: str) -> None:
         """Drop the names that sort before this one. Such a batch would then be taken in again."""

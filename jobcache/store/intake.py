@@ -2,24 +2,65 @@
 
 from __future__ import annotations
 
+import json
 import sqlite3
 import time
+from collections.abc import MutableMapping
 from typing import Optional, Union
+
+from cachetools import LRUCache
 
 from jobcache.learning import r_opt, r_predict
 from jobcache.shared_fs.spool import Encoded, Entry
 from jobcache.store import changes, merge
-from jobcache.store.measured import MeasuredJobs, Memory
 from jobcore import codec
 from jobcore.records import DecisionRecord, Ending, Fault, Forget, KilledRun, NodeState, Pin, Run, Tuned
 
+_SAME_END_S = 300  # a scheduler logs a job's end a little after the sidecar
+KnownEnds = MutableMapping[tuple[int, int], dict[str, list[float]]]  # the ends, by uid and stretch, and then by job id
 _CLOCK_SET_BACK_S = 2 * 86400  # a report that seems so much older than the last is no late copy, which is a day old
+
+
+def new_known_ends() -> KnownEnds:
+    return LRUCache(20_000)
+
+
+class MeasuredJobs:
+    """Reads the ids of a user's measured runs once for each stretch of time that an import touches."""
+
+    def __init__(self, db: sqlite3.Connection, memory: Optional[KnownEnds] = None) -> None:
+        """An import that takes several transactions passes the same `memory` to each."""
+        self._db, self._ends = db, new_known_ends() if memory is None else memory
+
+    def has(self, imported: Run) -> bool:
+        stretch = int(imported.ended // _SAME_END_S)
+        nearby = (self._stretch(imported.uid, each) for each in (stretch - 1, stretch, stretch + 1))
+        return any(abs(end - imported.ended) <= _SAME_END_S for ends in nearby for end in ends.get(imported.job_id, ()))
+
+    def add(self, measured: Run) -> None:
+        """Take note of a run that has come since its stretch was read."""
+        if self._ends and (ends := self._ends.get((measured.uid, int(measured.ended // _SAME_END_S)))) is not None:
+            for job_id in (measured.job_id, *measured.job_aliases):
+                ends.setdefault(job_id, []).append(measured.ended)
+
+    def _stretch(self, uid: int, stretch: int) -> dict[str, list[float]]:
+        if (ends := self._ends.get((uid, stretch))) is None:
+            ends = self._ends[uid, stretch] = {}
+            for (body,) in self._db.execute(
+                "SELECT body FROM runs INDEXED BY measured_runs"
+                " WHERE uid = ? AND serial >= 0 AND ended >= ? AND ended < ?",
+                (uid, stretch * _SAME_END_S, (stretch + 1) * _SAME_END_S),
+            ):
+                run = json.loads(body)
+                for job_id in (run["job_id"], *run.get("job_aliases", ())):
+                    ends.setdefault(job_id, []).append(run["ended"])
+        return ends
 
 
 class Writer:
     """For one transaction. A run's further parts are only gathered, and added up by `finish`."""
 
-    def __init__(self, db: sqlite3.Connection, memory: Optional[Memory] = None) -> None:
+    def __init__(self, db: sqlite3.Connection, memory: Optional[KnownEnds] = None) -> None:
         self._db, self._measured = db, MeasuredJobs(db, memory)
         self._further_parts: dict[str, list[Run]] = {}
 

@@ -2,29 +2,33 @@
 
 from __future__ import annotations
 
+import heapq
 import json
 import re
 import sqlite3
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Optional
+from typing import Any, Optional
 
-from jobcache.learning import r_opt, r_predict
-from jobcache.learning.r_predict import Knowledge, Sample
+from jobcache.learning import pool, r_opt, r_predict
+from jobcache.learning.r_predict import Estimate, Knowledge, Sample
 from jobcache.learning.walltime import pieces, planning
-from jobcache.store import groups
 from jobcore import codec
 from jobcore.records import Run, Tuned
 
 _GOES_ON = """instr(body, '"goes_on":true')"""
 _JOB_ID = re.compile(r'"job_id":("[^"]*")')
 _MOST_STOPS = 5000  # the latest attempts that a walltime plan ended, among which a job's earlier ones are sought
+_NOT_FORGOTTEN = (
+    "NOT EXISTS (SELECT 1 FROM signatures s"
+    " WHERE s.uid = r.uid AND s.signature = r.signature AND s.forgotten_at >= r.ended)"
+)
 
 
 def knowledge_of(db: sqlite3.Connection, uid: int, signature: str) -> Knowledge:
     """From the signature's runs since it was last forgotten, for each server type."""
     if uid == r_predict.GROUPS_UID:
-        return groups.knowledge_of(db, signature)
+        return _knowledge_of_group(db, signature)
     label, pinned, since = db.execute(
         "SELECT label, pinned_mib, forgotten_at FROM signatures WHERE uid = ? AND signature = ?", (uid, signature)
     ).fetchone()
@@ -83,3 +87,42 @@ def _server_types(db: sqlite3.Connection, uid: int, signature: str) -> Iterator[
     name = ""
     while (name := db.execute(following, (uid, signature, name)).fetchone()[0]) is not None:
         yield name
+
+
+def _knowledge_of_group(db: sqlite3.Connection, name: str) -> Knowledge:
+    """For each server type. A name is that of a family or of a pool, never of both."""
+    families = [_of_family(db, name, server_type) for server_type in _distinct(db, "server_type", "family = ?", name)]
+    pools = [_of_pool(db, name, server_type) for server_type in _distinct(db, "server_type", "pool = ?", name)]
+    return Knowledge(name, estimates=tuple(filter(None, [*families, *pools])))
+
+
+def _of_family(db: sqlite3.Connection, name: str, server_type: str) -> Optional[Estimate]:
+    samples = _samples(db, r_predict.HISTORY, "family = ? AND server_type = ?", name, server_type)
+    return replace(r_predict.estimate_from(server_type, samples), variants=()) if samples else None
+
+
+def _of_pool(db: sqlite3.Connection, name: str, server_type: str) -> Optional[Estimate]:
+    of_pool = "pool = ? AND server_type = ?"
+    of_user = f"{of_pool} AND uid = ?"
+
+    def last_ended(uid: int) -> float:
+        return float(db.execute(f"SELECT max(ended) FROM runs WHERE {of_user}", (name, server_type, uid)).fetchone()[0])
+
+    users = heapq.nlargest(pool.MOST_USERS, _distinct(db, "uid", of_pool, name, server_type), key=last_ended)
+    return pool.estimate_of(
+        server_type, [_samples(db, r_predict.WINDOW, of_user, name, server_type, uid) for uid in users]
+    )
+
+
+def _samples(db: sqlite3.Connection, count: int, where: str, *values: object) -> list[Sample]:
+    """The latest so many, oldest first."""
+    query = f"SELECT sample FROM runs r WHERE {where} AND {_NOT_FORGOTTEN} ORDER BY ended DESC LIMIT {count}"
+    rows = json.loads(f"[{','.join([text for (text,) in db.execute(query, values)])}]")
+    return [Sample(*row) for row in reversed(rows)]
+
+
+def _distinct(db: sqlite3.Connection, column: str, where: str, *values: object) -> Iterator[Any]:
+    """One index seek for each value, where DISTINCT would walk every run."""
+    query, value = f"SELECT min({column}) FROM runs WHERE {where} AND {column} > ?", -1 if column == "uid" else ""
+    while (value := db.execute(query, (*values, value)).fetchone()[0]) is not None:
+        yield value

@@ -82,8 +82,3 @@ class BackgroundCalls:
             self._call_soon(lambda: then(result))
 
         threading.Thread(target=work, daemon=True).start()
-
-
-# Released names.
-Chore = PeriodicTask
-Errands = BackgroundCalls

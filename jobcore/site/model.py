@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Optional
 
-from jobcore.site.cluster import Cluster, KnownQueue
-from jobcore.site.cluster import SlurmConfig as SlurmConfig
+from jobcore.site.cluster import Cluster, KnownQueue, SlurmConfig
 
 DEFAULT_SERVER_TYPE = "default"
 

@@ -19,7 +19,7 @@ from esub.service.access import Refused
 from esub.settings import Settings
 from esub.submitters import submitter_of
 from jobcache.learning.r_predict import Knowledge, SwapLacks
-from jobcache.shared_fs import off_switch, site_key, spool
+from jobcache.shared_fs import keys, off_switch, spool
 from jobcache.shared_fs.mirror import Mirror
 from jobcache.shared_fs.snapshot import JobHistory
 from jobcore import codec
@@ -80,7 +80,7 @@ def decision_transport(context: Context, settings: Settings, warn: Warn) -> Tran
     key, mirror = None, Mirror(places)
     with _warning(warn, "nothing is learned until that is mended"):
         places.prepare()
-        key = site_key.shared_key(places)
+        key = keys.shared_key(places)
         context.collect()
     with _warning(warn, "learned values may be out of date"), places.as_account():
         if key:
@@ -100,7 +100,7 @@ def decision_transport(context: Context, settings: Settings, warn: Warn) -> Tran
         with _warning(warn, "the decision is not recorded"), places.as_account():
             spool.write_batch(places.outbox, [decision])
 
-    pipeline = Pipeline(ask_and_apply(settings), key, lookup if key else None, swap_lacks, site_key.tag_keys(places))
+    pipeline = Pipeline(ask_and_apply(settings), key, lookup if key else None, swap_lacks, keys.tag_keys(places))
     return plain_transport(pipeline, submitter, record)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from argparse import Namespace
 
-from jobcache.shared_fs import site_key
+from jobcache.shared_fs import keys
 from jobcore.errors import JobfitError
 from jobfit.client.service_client import whose
 from jobfit.context import Context
@@ -19,7 +19,7 @@ def execute(context: Context, arguments: Namespace) -> int:
     if not context.owns_state:
         raise JobfitError(f"{places.state} is another user's; import as root or the jobfit account, or add --state DIR")
     places.prepare()
-    key, results = site_key.shared_key(places), []
+    key, results = keys.shared_key(places), []
     try:
         for path in arguments.files:
             log = Log(path, context.site, arguments.dates, arguments.format)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import time
 from argparse import Namespace
 
-from jobcache.shared_fs import key_rotation, site_key
-from jobcache.shared_fs.keyring import KEEP_S, Ring, fingerprint
+from jobcache.shared_fs import key_rotation, keys
+from jobcache.shared_fs.keys import KEEP_S, Ring, fingerprint
 from jobcache.store import collector
 from jobcore.errors import JobfitError
 from jobfit.context import Context
@@ -19,7 +19,7 @@ def execute(context: Context, arguments: Namespace) -> int:
     places = context.places
     context.require_state()
     places.prepare()
-    site_key.shared_key(places, create=False)
+    keys.shared_key(places, create=False)
     with places.as_account():
         if not collector.collects_here(places):
             raise JobfitError("keys are changed on the collector's machine; run this there, once it has been started")

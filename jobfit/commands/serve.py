@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Optional
 
 from esub.settings import Settings, load_compiled
-from jobcache.shared_fs import site_key
+from jobcache.shared_fs import keys
 from jobcache.store import collector
 from jobcore.errors import InputError, JobfitError
 from jobcore.masking import start_log
@@ -98,7 +98,7 @@ def _fetch_key(context: Context) -> None:
 
     def fetch() -> None:
         with contextlib.suppress(JobfitError, OSError):  # the sidecar goes on trying, and logs why it fails
-            site_key.shared_key(context.places, create=False)
+            keys.shared_key(context.places, create=False)
 
     fetching = threading.Thread(target=fetch, daemon=True)
     fetching.start()
@@ -113,7 +113,7 @@ def _sidecar(context: Context, idle_exit_s: float) -> None:
     site, places = context.site, context.places
     with contextlib.suppress(OSError):  # the sidecar has to outlive a full node, to bring it back to order
         procfs.write("/proc/self/oom_score_adj", -900)
-    if site_key.local_key(places) is None:
+    if keys.local_key(places) is None:
         _fetch_key(context)
     sidecar = Sidecar(site, places, places.sidecar_socket, places.node, attach.parent_cgroup(site))
     _on_termination(sidecar.stop)

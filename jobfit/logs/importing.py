@@ -15,7 +15,7 @@ from esub.signature import imported
 from jobcache.learning.r_predict import ANY_SERVER_TYPE
 from jobcache.shared_fs import spool
 from jobcache.store import collector
-from jobcache.store.measured import new_memory
+from jobcache.store.intake import new_known_ends
 from jobcore import bounds
 from jobcore.records import Origin, Run, Usage
 from jobcore.site.paths import Places
@@ -50,7 +50,7 @@ def import_log(log: Log, places: Places, key: bytes, default_uid: int, advance: 
     with places.as_account():
         here = collector.collects_here(places)
     result = Imported(new=0 if here else None)
-    runs, measured = _runs(log, key, default_uid, result), new_memory()
+    runs, measured = _runs(log, key, default_uid, result), new_known_ends()
     while chunk := list(itertools.islice(runs, _CHUNK)):
         if result.new is not None:
             result.new += collector.add_imported(places, chunk, measured)

@@ -297,7 +297,3 @@ def write_to_any(file: Path, lines: Iterable[str]) -> None:
             errors.append(error)
     if not written:
         raise errors[0] if errors else FileNotFoundError("this machine has no disk")
-
-
-# Released names.
-Enclosure = MemoryPool

@@ -47,7 +47,3 @@ class Counters:
             if self.runnable_ns.pop(record[PID], None) is not None:
                 self.waits.note(record[PID], record[_CPU_DELAY])
                 self.waits.forget(record[PID])
-
-
-# Released names.
-Tally = Counters

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Optional
 
-from jobcache.shared_fs import off_switch, site_key, spool
+from jobcache.shared_fs import keys, off_switch, spool
 from jobcore.records import Fault, NodeState, Record, Run
 from jobcore.service.background import PeriodicTask
 from jobcore.service.faults import FaultCounter
@@ -46,7 +46,7 @@ class Reporter:
         """In the background, which also follows the site's keys and the off switch."""
 
         def ship() -> None:
-            site_key.shared_key(self._places, create=False)
+            keys.shared_key(self._places, create=False)
             keys_fetched()
             off_switch.follow(self._places)
             spool.ship(self._own_outbox or self._places.outbox, self._places)

@@ -17,7 +17,7 @@ from functools import partial
 
 from bench.measuring import finish, peak_mib, report
 from jobcache.learning import r_predict
-from jobcache.shared_fs import site_key, spool
+from jobcache.shared_fs import keys, spool
 from jobcache.store import collector
 from jobcache.store.database import Store
 from jobcore import codec
@@ -134,7 +134,7 @@ def shared_traffic():
 def freshness():
     with tempfile.TemporaryDirectory() as directory, Rig(directory) as rig:
         rig.places.prepare()
-        site_key.shared_key(rig.places)
+        keys.shared_key(rig.places)
         Store(rig.places.store).close()
         body = codec.dumps(r_predict.Knowledge("@", "solve", (r_predict.estimate("default", [TEMPLATE] * 20),)))
         with contextlib.closing(sqlite3.connect(rig.places.store)) as db, db:

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from jobcache.shared_fs import site_key, spool
+from jobcache.shared_fs import keys, spool
 from support.deciding import made_up_run
 from support.rig import Rig
 
@@ -35,7 +35,7 @@ def make_read_only(directory):
 def test_backup_report_and_replay_work_without_writing_there(tmp_path, mount, spoil, crashed):
     state, rig = mount(tmp_path / "state"), Rig(tmp_path)
     rig.places.prepare()
-    site_key.shared_key(rig.places)
+    keys.shared_key(rig.places)
     spool.write_batch(rig.places.outbox, [made_up_run(1, ended) for ended in range(100, 105)])
     assert rig.json("report", "--json")["jobs"] == 5
     if crashed:

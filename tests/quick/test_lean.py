@@ -19,7 +19,8 @@ from jobcache.shared_fs.mirror import Mirror
 from jobcache.store import collector
 from jobcore.errors import InputError
 from jobcore.records import Ending, Forget, Usage
-from jobcore.site.model import LsfSite, Site, SlurmConfig, SlurmSite
+from jobcore.site.cluster import SlurmConfig
+from jobcore.site.model import LsfSite, Site, SlurmSite
 from jobcore.site.paths import Places
 from jobcore.tag import Tag
 from jobfit.client.hook_emulation import read_submission, submit

@@ -13,7 +13,8 @@ from jobcache.learning.r_predict import Knowledge, estimate
 from jobcache.shared_fs import spool
 from jobcore.records import Action, DecisionContext, DecisionRecord, Ending, Fault, Outcome, Usage
 from jobcore.resources import Resources
-from jobcore.site.model import Site, SlurmConfig, SlurmSite
+from jobcore.site.cluster import SlurmConfig
+from jobcore.site.model import Site, SlurmSite
 from jobcore.site.paths import Places
 from jobfit.context import Context
 from jobfit.output.money import money

@@ -13,7 +13,7 @@ import sysconfig
 import pytest
 
 from esub.service import queries
-from jobcache.shared_fs import site_key, spool
+from jobcache.shared_fs import keys, spool
 from jobcache.shared_fs.mirror import Mirror
 from jobcache.store import backup, collector, reader
 from jobcore.records import Source
@@ -102,13 +102,13 @@ def test_its_state_opens_whole(old_state):
 
 
 def test_the_tag_of_its_queued_job_opens_with_its_own_request(old_state, sample):
-    site_key.shared_key(old_state)
-    tag = Tag.open_with_any((sample / "tag").read_text().strip(), site_key.tag_keys(old_state), 0)
+    keys.shared_key(old_state)
+    tag = Tag.open_with_any((sample / "tag").read_text().strip(), keys.tag_keys(old_state), 0)
     assert tag.granted.memory_mib < tag.requested.memory_mib == 4000
 
 
 def test_the_source_of_its_learned_value_is_known_without_reading_the_reason(old_state, sample):
-    decision_id = Tag.open((sample / "tag").read_text().strip(), site_key.shared_key(old_state), 0).decision_id
+    decision_id = Tag.open((sample / "tag").read_text().strip(), keys.shared_key(old_state), 0).decision_id
     spool.write_batch(old_state.spool, [made_up_run(1, 1, uid=0, decision_id=decision_id)])
     collector.collect(old_state)
     changes = [

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 
-from jobcache.shared_fs import mount_check, site_key, snapshot, spool
+from jobcache.shared_fs import keys, mount_check, snapshot, spool
 from jobcache.shared_fs.mirror import Mirror
 from jobcache.store import collector, publish
 from jobcache.store.database import Store
@@ -67,14 +67,14 @@ def test_what_is_sent_again_to_a_new_spool_counts_once(places):
 
 def test_an_empty_mount_point_gets_neither_a_new_key_nor_a_run(places, tmp_path):
     places = replace(places, shared=tmp_path / "mount")
-    key = site_key.shared_key(places)
+    key = keys.shared_key(places)
     places.shared.rename(tmp_path / "away")
     spool.write_batch(places.outbox, [made_up_run(1, 1)])
-    for action in (site_key.shared_key, collector.collect, lambda places: spool.ship(places.outbox, places)):
+    for action in (keys.shared_key, collector.collect, lambda places: spool.ship(places.outbox, places)):
         with pytest.raises(mount_check.Away):
             action(places)
     assert (places.shared.exists(), len(finished_files(places.outbox))) == (False, 1)
-    assert site_key.shared_key(replace(places, shared=tmp_path / "moved")) == key
+    assert keys.shared_key(replace(places, shared=tmp_path / "moved")) == key
 
 
 def test_a_value_that_the_store_cannot_hold_costs_only_its_own_batch(places):
@@ -145,13 +145,13 @@ def test_retention_drops_old_runs_with_all_that_they_taught_and_keeps_pins(place
 
 
 def test_a_backup_brings_back_the_history_and_the_key_on_a_new_machine(jobfit, places):
-    key = site_key.shared_key(places)
+    key = keys.shared_key(places)
     send(places, made_up_run(1, 1), made_up_run(1, 2))
     assert jobfit.json("backup", "copy")["runs"] == 2
     assert os.stat("copy").st_mode & 0o077 == 0
     shutil.rmtree(places.state)
     assert jobfit.json("restore", "copy") == {"file": "copy", "runs": 2, "set_aside": None}
-    assert (runs_known(places), site_key.shared_key(places)) == (2, key)
+    assert (runs_known(places), keys.shared_key(places)) == (2, key)
 
 
 def test_a_restore_keeps_the_old_store_and_gets_the_last_day_back_from_the_writers(jobfit, places):

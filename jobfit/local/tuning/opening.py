@@ -11,7 +11,7 @@ from typing import Optional
 
 from esub.scheduler import registry
 from esub.scheduler.client import Host
-from jobcache.shared_fs import site_key
+from jobcache.shared_fs import keys
 from jobcore.errors import InputError, JobfitError
 from jobcore.site.model import Site
 from jobcore.units import MIB, format_mib
@@ -47,7 +47,7 @@ def open_backend(context: Context, arguments: Namespace, host_name: Optional[str
     if node.memory_mib > machine["MemTotal"] // MIB:
         raise InputError(f"this machine has only {format_mib(machine['MemTotal'] // MIB)}; lower --node-memory")
     context.places.prepare()
-    site_key.shared_key(context.places)
+    keys.shared_key(context.places)
     limit_mib = None if node.memory_mib == here.memory_mib else node.memory_mib
     try:
         with (

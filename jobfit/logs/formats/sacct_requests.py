@@ -12,7 +12,7 @@ from esub.request import Placement, Request, Unreadable, Work
 from esub.slurm.syntax.options import read_options
 from jobcore.notation import MemoryBasis, Notation
 from jobcore.resources import ABSENT, UNLIMITED, Amount, Resources
-from jobcore.site.model import SlurmConfig
+from jobcore.site.cluster import SlurmConfig
 from jobfit.logs.past_job import Row, checked_mib
 from jobfit.logs.tables.values import CellFormat
 
