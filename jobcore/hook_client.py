@@ -141,7 +141,8 @@ def guess_needs(command: bytes, cwd: bytes) -> Fields:
                             sizes[b"size." + path] = b"%d" % total_size(path)
                     elif len(scripts) < _MAX_GUESSED_SCRIPTS and not path.startswith((b"/bin/", b"/usr/bin/")):
                         script = scripts[b"file." + path] = read_script(path)
-                        texts += [script] if b"sh" in script.partition(b"\n")[0] else []
+                        if b"sh" in script.partition(b"\n")[0]:
+                            texts.append(script)
                 before = word
     return {**scripts, **sizes}
 
@@ -170,7 +171,8 @@ def total_size(paths: bytes) -> int:
             status = posix.stat(path)
         except (OSError, ValueError):
             continue
-        total += status.st_size if status.st_mode & 0o170000 == 0o100000 else 0
+        if status.st_mode & 0o170000 == 0o100000:
+            total += status.st_size
     return total
 
 

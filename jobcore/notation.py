@@ -58,7 +58,9 @@ class Notation:
 
     def gpu_parts(self, asked: Resources, now: Resources) -> int:
         """How many times the job's GPUs hold the number that is written."""
-        return number(now.hosts if self.gpus_per_host else (number(asked.gpus) or 0) // (self.gpus_each or 1)) or 1
+        if self.gpus_per_host:
+            return number(now.hosts) or 1
+        return (number(asked.gpus) or 0) // (self.gpus_each or 1) or 1
 
     def written_gpus(self, asked: Resources, granted: Resources) -> int:
         """The number to write for the granted GPUs."""

@@ -62,11 +62,8 @@ def uncollected(places: Places) -> Iterator[DecisionRecord]:
 
 def published(places: Places, uid: int) -> Iterator[DecisionRecord]:
     """Yield a user's decisions in the snapshot, newest first."""
-    return (
-        job_history.decision
-        for job_history in snapshot.job_histories(places.snapshot, uid, "decisions")
-        if job_history.decision
-    )
+    histories = snapshot.job_histories(places.snapshot, uid, "decisions")
+    return (each.decision for each in histories if each.decision)
 
 
 def has_dropped_some(places: Places, uid: int) -> bool:

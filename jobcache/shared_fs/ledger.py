@@ -22,6 +22,7 @@ from jobcache.shared_fs.spool import NewerFormat
 from jobcore import codec
 from jobcore.errors import JobfitError
 from jobcore.files import finished_files, make_directory, read_replaceable, write_atomic
+from jobcore.resources import ABSENT, Resources
 from jobcore.site.paths import Places
 from jobcore.units import format_mib, format_seconds
 
@@ -57,6 +58,21 @@ class Amendment:
     queue: Optional[str] = None  # to which it was moved back, with "" for the default one
     awaited: Optional[str] = None  # the job or array that the scheduler is not yet known to have changed
 
+    @property
+    def sets_reservation(self) -> bool:
+        """Whether a job has `reservation_mib` after this change, where 0 is for no reservation."""
+        if self.kind == EXTENDED and not self.reservation_mib:
+            return False
+        return not self.cpus_only
+
+    def applied_to(self, size: Resources) -> Resources:
+        """Return a job's CPUs, reservation and walltime after this change."""
+        if self.sets_reservation:
+            size = replace(size, reservation_mib=self.reservation_mib or ABSENT)
+        if self.kind == EXTENDED:
+            size = replace(size, walltime_s=self.walltime_s)
+        return replace(size, cpus=self.cpus or size.cpus)
+
     def reaches(self, job_ids: Collection[str]) -> bool:
         """Return whether it is a change to the job that goes by these ids."""
         if self.job_id is not None:
@@ -72,7 +88,7 @@ class Amendment:
         if self.kind == EXTENDED and self.job_id is None:
             return f"its walltime was set back to {format_seconds(self.walltime_s)} ({self.reason})"
         if self.kind == EXTENDED:
-            memory = f" and a reservation of {format_mib(self.reservation_mib)}" * bool(self.reservation_mib)
+            memory = f" and a reservation of {format_mib(self.reservation_mib)}" if self.reservation_mib else ""
             walltime = format_seconds(self.walltime_s)
             return f"the steward requeued it with a walltime of {walltime}{memory} ({self.reason})"
         size = format_mib(self.reservation_mib) if self.reservation_mib else "none"
@@ -111,6 +127,14 @@ class Ledger:
         """The jobs and arrays with a change of the steward's that is not finished."""
         awaited = [entry.awaited for entry in self.amendments if entry.awaited and not entry.only]
         return list(dict.fromkeys([*self.unreleased, *awaited]))
+
+    def given_mibs(self) -> list[int]:
+        """Return each reservation that an amendment has given to a job."""
+        return [entry.reservation_mib for entry in self.amendments if entry.sets_reservation]
+
+    def given_cpus(self) -> set[int]:
+        """Return each number of CPUs that the steward or a restore has given to a job."""
+        return {*self.our_cpus, *(entry.cpus for entry in self.amendments)} - {0}
 
     def opt_out_of(self, job_id: str) -> Optional[OptOut]:
         """Return the opt-out that covers this job, if there is one."""
@@ -195,8 +219,8 @@ def write_opt_out(places: Places, decision_id: str, opt_out: OptOut) -> None:
     if not JOB_ID.fullmatch(opt_out.job_id):
         raise ValueError(f"{opt_out.job_id!r} is no job id")
     path = make_directory(places.ledgers / "restored" / _checked(decision_id)) / opt_out.job_id
-    is_element = not opt_out.job_id.isdecimal()
-    if not path.exists() and len(finished_files(path.parent)) >= MAX_OPT_OUTS + (not is_element):
+    most = MAX_OPT_OUTS + 1 if opt_out.job_id.isdecimal() else MAX_OPT_OUTS  # the whole array always has a place
+    if not path.exists() and len(finished_files(path.parent)) >= most:
         raise JobfitError(f"{MAX_OPT_OUTS:,} elements of this array have been restored singly; name the whole array")
     write_atomic(path, codec.dumps(opt_out).encode())
 

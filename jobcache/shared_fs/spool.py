@@ -1,7 +1,8 @@
-"""Batches of records on their way to the collector.
+"""Batches of records on their way to the collector: from a machine's outbox to the shared spool.
 
-A batch is a header line and one JSON line for each record. It is written to a local outbox first, and
-`shipping` takes it from there. The store remembers its name, so shipping one twice counts it once.
+A batch is a header line and one JSON line for each record. The store remembers its name, so one that is shipped twice
+counts once. What has been shipped stays in the outbox's `.sent/` for a day, and is sent again if the spool is lost.
+The spool holds a random `.epoch`; one that is missing or new means that the spool has been made anew.
 """
 
 from __future__ import annotations
@@ -73,6 +74,11 @@ def write_batch(directory: Path, records: Iterable[Record]) -> Path:
     return path
 
 
+def name_at(moment: float) -> str:
+    """Return the text with which the name of a batch written at this time starts."""
+    return f"{int(moment * 1e9):020d}"
+
+
 def write_lines(path: Path, lines: Sequence[bytes]) -> None:
     """Write a batch of records that are encoded already."""
     header = json.dumps({"jobfit_spool": VERSION, "records": len(lines)}).encode()
@@ -81,15 +87,10 @@ def write_lines(path: Path, lines: Sequence[bytes]) -> None:
 
 def read_batch(path: Path) -> list[Record]:
     """Raises ValueError for a batch that is damaged in any line."""
-    return [record_of(entry) for entry in read_entries(path)]
-
-
-def read_entries(path: Path) -> list[Entry]:
-    """As `read_batch`, with the JSON of each run."""
     batch = parse_batch(path.read_bytes(), path)
     if batch.bad or batch.missing:
         raise ValueError(batch.bad[0][1] if batch.bad else f"its header is out by {batch.missing} records")
-    return [entry for entry, _ in batch.entries]
+    return [record_of(entry) for entry, _ in batch.entries]
 
 
 def record_of(entry: Entry) -> Record:
@@ -120,11 +121,9 @@ def _entry(line: str) -> Entry:
     kind, data = json.loads(line)
     record: Record = codec.decode(_KINDS[kind], data)
     whole = line.startswith('["run",{') and line.endswith("}]") and line.isascii()
-    return (
-        Encoded(record, line[len('["run",') : -1])
-        if whole and isinstance(record, Run) and not record.imported
-        else record
-    )
+    if whole and isinstance(record, Run) and not record.imported:
+        return Encoded(record, line[len('["run",') : -1])
+    return record
 
 
 def ship(outbox: Path, places: Places) -> None:
@@ -138,14 +137,12 @@ def ship(outbox: Path, places: Places) -> None:
     with places.as_account():
         epoch = _epoch(places)
     if epoch != known or due:
+        expiry = time.time() - KEPT_S
         for path in finished_files(make_directory(sent)):
             with contextlib.suppress(FileNotFoundError):
                 if epoch != known:
                     _send(path, places)
-                elif (
-                    path.name < f"{int((time.time() - KEPT_S) * 1e9):020d}"
-                    and path.stat().st_ctime < time.time() - KEPT_S
-                ):
+                elif path.name < name_at(expiry) and path.stat().st_ctime < expiry:
                     path.unlink()
         write_atomic(mark, epoch, sync=False)
     for path in _joined(waiting):
@@ -180,9 +177,12 @@ def _epoch(places: Places) -> bytes:
 
 def _joined(paths: list[Path]) -> Iterator[Path]:
     """A shared filesystem pays for each file, so batches that wait together go as one."""
+    if len(paths) < 2:
+        yield from paths
+        return
     group: list[tuple[Path, bytes]] = []
     version, size = b"", 0
-    for path in paths if len(paths) > 1 else ():
+    for path in paths:
         try:
             data = path.read_bytes()
         except FileNotFoundError:
@@ -196,7 +196,7 @@ def _joined(paths: list[Path]) -> Iterator[Path]:
             group, size = [], 0
         group.append((path, data[header.end() :]))
         version, size = header[1], size + len(data)
-    yield from _join(group, version) if len(paths) > 1 else paths
+    yield from _join(group, version)
 
 
 def _join(group: list[tuple[Path, bytes]], version: bytes) -> list[Path]:

@@ -17,7 +17,7 @@ from typing import Optional
 from filelock import FileLock, Timeout
 
 from jobcache.learning.r_predict import Knowledge
-from jobcache.shared_fs import key_rotation, keys, mount_check, snapshot
+from jobcache.shared_fs import key_rotation, keys, mount_check, snapshot, spool
 from jobcache.store import opening, publish
 from jobcache.store.batches import Intake
 from jobcache.store.database import Store
@@ -53,10 +53,8 @@ class Pace:
     def allowance(self) -> float:
         """The bytes that this round may spend on pages that are not full yet."""
         now = time.monotonic()
-        self._credit, self._credited = (
-            min(self._credit + (now - self._credited) * self.PAGE_BYTES_PER_S, self.PAGE_BURST),
-            now,
-        )
+        self._credit = min(self._credit + (now - self._credited) * self.PAGE_BYTES_PER_S, self.PAGE_BURST)
+        self._credited = now
         return self._credit
 
     def note(self, page_bytes: int, publishing_s: float, *, behind: bool) -> None:
@@ -198,7 +196,7 @@ def _tidy(places: Places, store: Store, pace: Pace, retention_s: Optional[float]
     now = time.time()
     if not (retention_s and store.expire(now - retention_s)):  # it goes on in the next round
         pace.next_tidy = time.monotonic() + _TIDY_S
-        store.forget_batches(f"{int((now - _BATCH_NAMES_S) * 1e9):020d}")
+        store.forget_batches(spool.name_at(now - _BATCH_NAMES_S))
         for path in (*places.spool.glob(".*.jsonl.*"), *places.snapshot.glob("learned/.*")):  # of writers that died
             with contextlib.suppress(FileNotFoundError):
                 if path.stat().st_mtime < now - _BATCH_NAMES_S:

@@ -13,12 +13,11 @@ from typing import Optional
 
 from jobcache.shared_fs.spool import Entry
 from jobcache.store import changes, intake, learner, schema
+from jobcache.store.changes import PAGE
 from jobcache.store.intake import KnownEnds
 from jobcore import codec
 from jobcore.records import Fault, KilledRun, Run
 
-VERSION = schema.VERSION
-PAGE = changes.PAGE
 NODE_SILENCE_S = 3 * 86400  # after which a host no longer counts towards its server type
 MAX_CASUALTIES = 1000  # of each user
 _CACHE_KIB = 170_000  # the indexes of a million runs
@@ -62,11 +61,6 @@ class Store:
         """Returns how many were new."""
         with self._db:
             return sum(map(intake.Writer(self._db, memory).add_imported, runs))
-
-    def learn(self) -> list[tuple[int, str, Optional[str]]]:
-        """Bring the changed signatures up to date, and return each with its Knowledge as JSON, or None."""
-        self.relearn()
-        return list(self.newly_learned())
 
     def relearn(self) -> int:
         """Bring the changed signatures up to date. Returns how many there are."""

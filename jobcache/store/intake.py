@@ -68,8 +68,10 @@ class Writer:
         """Put one record of any kind in its table."""
         if isinstance(record, Encoded):
             self._add_part(*record)
+        elif isinstance(record, Run) and record.imported:
+            self.add_imported(record)
         elif isinstance(record, Run):
-            (self.add_imported if record.imported else self._add_part)(record)
+            self._add_part(record)
         else:
             _add_other(self._db, record)
 

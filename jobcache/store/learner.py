@@ -32,13 +32,12 @@ def knowledge_of(db: sqlite3.Connection, uid: int, signature: str) -> Knowledge:
     label, pinned, since = db.execute(
         "SELECT label, pinned_mib, forgotten_at FROM signatures WHERE uid = ? AND signature = ?", (uid, signature)
     ).fetchone()
-    estimates = (_estimate(db, uid, signature, name, since) for name in _server_types(db, uid, signature))
+    server_types = _distinct(db, "server_type", "uid = ? AND signature = ?", uid, signature)
+    estimates = (_estimate(db, uid, signature, name, since) for name in server_types)
     return Knowledge(signature, label, tuple(filter(None, estimates)), pinned)
 
 
-def _estimate(
-    db: sqlite3.Connection, uid: int, signature: str, server_type: str, since: float
-) -> Optional[r_predict.Estimate]:
+def _estimate(db: sqlite3.Connection, uid: int, signature: str, server_type: str, since: float) -> Optional[Estimate]:
     key, where = (uid, signature, server_type, since), "WHERE uid = ? AND signature = ? AND server_type = ?"
 
     def latest(count: int, which: str = "1", column: str = "body") -> list[str]:
@@ -79,14 +78,6 @@ def _earlier_attempts(ends: Sequence[Run], bodies: Sequence[str]) -> Iterator[Ru
     """Those of `bodies` that belong to the same jobs. Decoding them all would take too long."""
     jobs = {json.dumps(run.job_id) for run in ends if run.attempt}
     return (codec.loads(Run, body) for body in bodies if (job := _JOB_ID.search(body)) and job[1] in jobs)
-
-
-def _server_types(db: sqlite3.Connection, uid: int, signature: str) -> Iterator[str]:
-    # One index seek for each type, where DISTINCT would walk every run of the signature.
-    following = "SELECT min(server_type) FROM runs WHERE uid = ? AND signature = ? AND server_type > ?"
-    name = ""
-    while (name := db.execute(following, (uid, signature, name)).fetchone()[0]) is not None:
-        yield name
 
 
 def _knowledge_of_group(db: sqlite3.Connection, name: str) -> Knowledge:

@@ -46,32 +46,16 @@ def merge_parts(parts: Sequence[Run]) -> Run:
     parts = sorted(parts, key=lambda part: (not part.leads, part.started, part.part))
     first = parts[0]
     started, ended = min(part.started for part in parts), max(part.ended for part in parts)
-    on_host: dict[str, list[Usage]] = {}
-    for part in parts:
-        for host in part.hosts:
-            on_host.setdefault(host, []).append(part.usage)
-    hosts = tuple(on_host)
-    totals: dict[str, Any] = {f.name: _total(getattr(part.usage, f.name) for part in parts) for f in fields(Usage)}
-    for peak in ("demand_mib", "hot_mib", "mapped_mib", "swapped_mib", "pool_mib"):
-        totals[peak] = _total(_largest(getattr(usage, peak) for usage in usages) for usages in on_host.values())
-    on_each = [_largest(usage.demand_mib for usage in usages) for usages in on_host.values()]
-    totals["host_demand_mib"] = _largest(on_each) if len(hosts) > 1 else None
-    totals["far_share"] = _far_share(on_host.values())
-    # A job's own command may survive a failed step, but a step killed for memory still tells what the job needs.
-    endings = [part.ending for part in parts if part.leads or not first.leads or part.ending.for_memory]
-    totals["exit_code"] = first.usage.exit_code if first.leads else _largest(part.usage.exit_code for part in parts)
-    totals["elapsed_s"] = round(max(ended - started - totals["frozen_s"], 0), 3)
+    hosts = _unique(host for part in parts for host in part.hosts)
     return replace(
         first,
         hosts=hosts,
         started=started,
         ended=ended,
-        usage=Usage(**totals),
-        ending=max(endings, key=_ENDINGS.index),
+        usage=_usage(parts, ended - started),
+        ending=_ending(parts),
         expected_hosts=max(part.expected_hosts for part in parts),
-        steps=True
-        if traits_of(first.scheduler).has_steps and any(part.steps or not part.leads for part in parts)
-        else first.steps,
+        steps=True if _has_started_steps(parts) else first.steps,
         scheduler_limits=max((part.scheduler_limits for part in parts), key=list(SchedulerLimits).index),
         cpu_profile=_cpu_profile(parts) if len(hosts) == 1 else (),
         gaps=_unique(gap for part in parts for gap in part.gaps),
@@ -80,6 +64,34 @@ def merge_parts(parts: Sequence[Run]) -> Run:
             replace(action, at_s=action.at_s + part.started - started) for part in parts for action in part.actions
         ),
     )
+
+
+def _usage(parts: Sequence[Run], wall_s: float) -> Usage:
+    """Add up the usage of parts, of which any that leads is the first."""
+    on_host: dict[str, list[Usage]] = {}
+    for part in parts:
+        for host in part.hosts:
+            on_host.setdefault(host, []).append(part.usage)
+    totals: dict[str, Any] = {f.name: _total(getattr(part.usage, f.name) for part in parts) for f in fields(Usage)}
+    for peak in ("demand_mib", "hot_mib", "mapped_mib", "swapped_mib", "pool_mib"):
+        totals[peak] = _total(_largest(getattr(usage, peak) for usage in usages) for usages in on_host.values())
+    on_each = [_largest(usage.demand_mib for usage in usages) for usages in on_host.values()]
+    totals["host_demand_mib"] = _largest(on_each) if len(on_host) > 1 else None
+    totals["far_share"] = _far_share(on_host.values())
+    first = parts[0]
+    totals["exit_code"] = first.usage.exit_code if first.leads else _largest(part.usage.exit_code for part in parts)
+    totals["elapsed_s"] = round(max(wall_s - totals["frozen_s"], 0), 3)
+    return Usage(**totals)
+
+
+def _ending(parts: Sequence[Run]) -> Ending:
+    # A job's own command may survive a failed step, but a step killed for memory still tells what the job needs.
+    endings = [part.ending for part in parts if part.leads or not parts[0].leads or part.ending.for_memory]
+    return max(endings, key=_ENDINGS.index)
+
+
+def _has_started_steps(parts: Sequence[Run]) -> bool:
+    return traits_of(parts[0].scheduler).has_steps and any(part.steps or not part.leads for part in parts)
 
 
 def _far_share(by_host: Iterable[Sequence[Usage]]) -> Optional[float]:

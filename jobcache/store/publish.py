@@ -58,8 +58,10 @@ def publish(store: Store, snapshot: Path, page_bytes: float = math.inf) -> int:
         full = store.is_full(kind, uid, page)
         if not full and spent >= page_bytes:
             left.append((kind, uid, page))
-        else:
-            spent += _write_page(store, snapshot, kind, uid, page) * (not full)
+            continue
+        size = _write_page(store, snapshot, kind, uid, page)
+        if not full:
+            spent += size
     if (killed_runs := store.killed_runs()) != read_killed_runs(snapshot):
         write_atomic(snapshot / "casualties.json", codec.dumps(tuple(killed_runs)).encode())
     if (faults := store.faults()) != read_faults(snapshot):
@@ -121,7 +123,9 @@ def _write_segment(snapshot: Path, entries: Iterable[tuple[int, str, Optional[st
 
 def _announce(snapshot: Path, manifest: Manifest, *, sweep: bool) -> None:
     write_atomic(snapshot / "manifest.json", codec.dumps(manifest).encode())
+    if not sweep:
+        return
     needed = {*dict(manifest.segments), *manifest.trail[1:]}
-    for path in finished_files(snapshot / "learned") if sweep else ():
+    for path in finished_files(snapshot / "learned"):
         if path.name not in needed:
             path.unlink(missing_ok=True)

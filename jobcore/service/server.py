@@ -225,7 +225,8 @@ class Server:
         self._turns.add(client.uid, client)
 
     def _dispatch(self, client: Client) -> None:
-        self._alone = None if client is self._alone else self._alone
+        if client is self._alone:
+            self._alone = None
         if client.connection.fileno() < 0:  # it has given up
             return
         self._current, began = client, time.monotonic()
