@@ -10,7 +10,7 @@ from jobcache.shared_fs import ledger
 from jobcache.shared_fs.ledger import Amendment, Ledger
 from jobcore.errors import JobfitError
 from jobcore.records import RESUMED
-from jobcore.resources import number
+from jobcore.resources import ABSENT, Resources, number
 from jobcore.schedulers.traits import LOCAL
 from jobcore.service.background import BackgroundCalls
 from jobcore.site.paths import Places
@@ -28,11 +28,8 @@ class Amendments:
 
     def fetch(self, job: Job, amend: Callable[[Job, Allocation], None]) -> None:
         allocation = job.allocation
-        if (
-            not (allocation.tag and allocation.tag.amendable)
-            or allocation.traits is LOCAL
-            or self._waiting >= _MAX_WAITING
-        ):
+        amendable = allocation.tag and allocation.tag.amendable and allocation.traits is not LOCAL
+        if not amendable or self._waiting >= _MAX_WAITING:
             return
 
         def apply(entries: Optional[Ledger]) -> None:
@@ -71,17 +68,19 @@ def _without_learned_caps(allocation: Allocation) -> Allocation:
     return replace(allocation, tag=replace(allocation.tag, controls=controls))
 
 
-def _with_reservation(job: Job, found: list[Amendment]) -> Allocation:
-    allocation, found = (
-        job.allocation,
-        [entry for entry in found if entry.kind != ledger.EXTENDED or entry.reservation_mib],
-    )
+def _in_force(allocation: Allocation, found: list[Amendment]) -> list[Amendment]:
+    """Return the changes of size that agree with what the scheduler has told the job."""
+    found = [entry for entry in found if entry.kind != ledger.EXTENDED or entry.reservation_mib]
     if allocation.traits.tells_reservation:
-        found = [
-            entry for entry in found if entry.reservation_mib == (allocation.reservation_mib or 0) * allocation.hosts
-        ]
-    elif allocation.cpus_told:  # it may have started just before the update
-        found = [entry for entry in found if entry.cpus in (0, allocation.cpus)]
+        told_mib = (allocation.reservation_mib or 0) * allocation.hosts
+        return [entry for entry in found if entry.reservation_mib == told_mib]
+    if allocation.cpus_told:  # it may have started just before the update
+        return [entry for entry in found if entry.cpus in (0, allocation.cpus)]
+    return found
+
+
+def _with_reservation(job: Job, found: list[Amendment]) -> Allocation:
+    allocation, found = job.allocation, _in_force(job.allocation, found)
     if not found:
         return allocation
     if found[-1].kind != ledger.EXTENDED:  # which is noted with the attempt
@@ -91,10 +90,10 @@ def _with_reservation(job: Job, found: list[Amendment]) -> Allocation:
         allocation = replace(allocation, tag=replace(tag, own_cpus=number(tag.granted.cpus)))
     if allocation.traits.tells_reservation:
         return allocation
+    size = Resources(allocation.cpus, allocation.reservation_mib or ABSENT)
     for entry in found:
-        mib = allocation.reservation_mib if entry.cpus_only else entry.reservation_mib or None
-        allocation = replace(allocation, reservation_mib=mib, cpus=entry.cpus or allocation.cpus)
-    return allocation
+        size = entry.applied_to(size)
+    return replace(allocation, reservation_mib=number(size.reservation_mib), cpus=number(size.cpus) or allocation.cpus)
 
 
 def _with_attempt(job: Job, allocation: Allocation, found: list[Amendment]) -> Allocation:
@@ -104,7 +103,9 @@ def _with_attempt(job: Job, allocation: Allocation, found: list[Amendment]) -> A
     latest = next((entry for entry in reversed(found) if entry.kind == ledger.EXTENDED), None)
     if latest:
         job.note(latest.kind, str(latest))
-    attempt = latest.attempt if latest else None if allocation.restarted and not found else 0
+        attempt: Optional[int] = latest.attempt
+    else:
+        attempt = None if allocation.restarted and not found else 0
     if any(checkpoint for _, checkpoint in allocation.tag.attempts[:attempt]):
         job.gaps.append(RESUMED)
     return replace(allocation, attempt=attempt)
