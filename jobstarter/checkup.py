@@ -10,9 +10,8 @@ from jobcore.findings import Finding, note, ok, problem
 from jobcore.records import DISK, ZRAM
 from jobcore.site.model import DEFAULT_SERVER_TYPE, Site
 from jobcore.units import MIB, format_mib
-from jobstarter.cgroups import interface
-from jobstarter.control import cpusets
-from jobstarter.kernel import procfs, swap
+from jobstarter.cgroups import hierarchy
+from jobstarter.kernel import numa, procfs, swap
 from jobstarter.measure.tracking import open_tracker
 
 
@@ -32,7 +31,7 @@ def check_node(site: Site) -> Iterator[Finding]:
     host = os.uname().nodename
     if site.server_types and site.server_type_of(host) == DEFAULT_SERVER_TYPE:
         yield note(f"{host} belongs to no server type", "If it runs jobs, add it to server_types in site.yaml")
-    if missing := set(site.node.system_cpus) - cpusets.online_cpus():
+    if missing := set(site.node.system_cpus) - numa.online_cpus():
         yield problem(f"node.system_cpus names CPU {min(missing)}, which is not online", "Correct it in site.yaml")
 
 
@@ -55,8 +54,8 @@ def _swap() -> Iterator[Finding]:
 
 
 def _cgroups(site: Site, has_swap: bool) -> Iterator[Finding]:
-    points = interface.mounts()
-    unified = points.get(interface.UNIFIED)
+    points = hierarchy.mounts()
+    unified = points.get(hierarchy.UNIFIED)
     if site.node.cgroup == "off":
         yield note("node.cgroup is off: demand comes from /proc, and there is no guard, backstop or limit")
     elif "memory" in points:

@@ -18,8 +18,7 @@ from jobstarter.measure import hotset
 from jobstarter.measure.counters import Counters
 from jobstarter.measure.cpu_profile import SHORTEST_INTERVAL_S, CpuProfile
 from jobstarter.measure.demand import Meter
-from jobstarter.measure.locality import Locality
-from jobstarter.measure.swapping import Swapping
+from jobstarter.measure.locality import Locality, Swapping
 from jobstarter.measure.timeline import Timeline
 from jobstarter.measure.tracking import Tracker
 

@@ -11,7 +11,7 @@ from jobcore.service.wire import Message, prefixed
 from jobcore.site.model import Site
 from jobcore.site.paths import Places
 from jobstarter import callers
-from jobstarter.schedulers import interface
+from jobstarter.schedulers import registry
 
 _POLL_S = 5.0
 
@@ -22,7 +22,7 @@ class LimitsService:
     def __init__(self, site: Site, places: Places) -> None:
         self._site, self._tags = site, callers.TagOpener(places)
         self._server = Server(places.limits_socket, self._handle)
-        self._keepers = interface.LimitKeepers(site, self._server, lasting=False)
+        self._keepers = registry.LimitKeepers(site, self._server, lasting=False)
         self._last_busy, self._stopping = time.monotonic(), False
 
     def stop(self) -> None:
@@ -44,7 +44,7 @@ class LimitsService:
         if message.get("op") != "start" or not callers.may_register(client, pid):
             return callers.REFUSAL
         name = message.get("as", "")
-        issued = interface.issue(
+        issued = registry.issue(
             name, client.uid, pid, environment, self._tags.open(environment, client.uid), self._site
         )
         limits = self._keepers.find(issued.scheduler, pid)

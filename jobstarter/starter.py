@@ -39,7 +39,8 @@ def main(socket: str, deadline: str, faults: str, operation: str, scheduler: str
         count_fault(faults, "unmeasured")
     if scheduler == "slurm" and not _is_raised(reply):
         lowered = environment.get(b"JOBFIT_RESTORE") == b"now"
-        if not _have_limits_raised(socket, request, float(deadline), _LOWERED_PATIENCE_S * lowered) and lowered:
+        patience_s = _LOWERED_PATIENCE_S if lowered else 0.0
+        if not _have_limits_raised(socket, request, float(deadline), patience_s) and lowered:
             count_fault(faults, "not-raised")
             posix._exit(NOT_RAISED)
     posix._exit(0)
@@ -73,8 +74,11 @@ def _is_raised(reply: Fields) -> bool:
 def _have_limits_raised(socket: str, request: Fields, deadline_s: float, patience_s: float) -> bool:
     """Ask the limits service. For as long as the job has patience, ask that and the sidecar in turn."""
     end = posix.times().elapsed + patience_s
+    paths = [socket.rpartition("/")[0] + "/limits.sock"]
+    if patience_s:
+        paths.append(socket)
     while True:
-        for path in (socket.rpartition("/")[0] + "/limits.sock", socket)[: 2 if patience_s else 1]:
+        for path in paths:
             _signal.setitimer(_signal.ITIMER_REAL, deadline_s + 2.5)
             try:
                 if _is_raised(ask(path, request, deadline_s)):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Optional
 
 from jobcore.tag import OwnMemory
-from jobstarter.cgroups.interface import read_number
+from jobstarter.cgroups.hierarchy import read_number
 from jobstarter.kernel import procfs
 
 _SWAP_FILES = ("memory.swap.max", "memory.memsw.limit_in_bytes")

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Optional
 
 from jobcore.tag import IoLimit
-from jobstarter.cgroups.interface import Cgroup, Memory, disks, read_number, subtree, write_to_any
+from jobstarter.cgroups.hierarchy import disks, read_number, subtree, write_to_any
+from jobstarter.cgroups.interface import Cgroup, Memory
 from jobstarter.kernel import numa, procfs
 
 _THROTTLES = ("read_bps", "write_bps", "read_iops", "write_iops")
@@ -96,9 +97,9 @@ class CgroupV1(Cgroup):
         # Locking or pinning memory does not wait at the limit as a page fault does. It fails.
         if has_gpus:
             return "it has GPUs, whose driver would get errors under a cap on cgroup v1"
-        return (
-            "it may lock memory (ulimit -l), which would fail under a cap on cgroup v1" if lockable > cap / 2 else None
-        )
+        if lockable > cap / 2:
+            return "it may lock memory (ulimit -l), which would fail under a cap on cgroup v1"
+        return None
 
     def protect(self, reservation: int) -> None:
         procfs.write(self._memory / "memory.soft_limit_in_bytes", reservation)

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Optional
 
 from jobcore.tag import IoLimit
-from jobstarter.cgroups.interface import UNIFIED, Cgroup, Memory, disks, read_number, write_to_any
+from jobstarter.cgroups.hierarchy import UNIFIED, disks, read_number, write_to_any
+from jobstarter.cgroups.interface import Cgroup, Memory
 from jobstarter.kernel import numa, procfs
 
 _OVER_CAP = 1 << 20

@@ -10,8 +10,9 @@ from typing import Optional
 from jobcore.schedulers.traits import LOCAL
 from jobcore.site.model import Site
 from jobcore.tag import IoLimit
-from jobstarter.cgroups import interface
-from jobstarter.cgroups.interface import UNIFIED, Cgroup, Placing
+from jobstarter.cgroups import hierarchy
+from jobstarter.cgroups.hierarchy import UNIFIED
+from jobstarter.cgroups.interface import Cgroup, Placing
 from jobstarter.cgroups.limit_files import LimitFiles, LimitState
 from jobstarter.cgroups.v1 import CgroupV1
 from jobstarter.cgroups.v2 import CgroupV2
@@ -28,7 +29,7 @@ def parent_cgroup(site: Site) -> Optional[str]:
 
 def open_cgroup(placing: Placing) -> Optional[Cgroup]:
     """A handle on the cgroup for the version that this node runs, or None if none is mounted. It creates nothing."""
-    points = interface.mounts()
+    points = hierarchy.mounts()
     if "memory" in points:
         return CgroupV1({name: point for name, point in points.items() if name in CgroupV1.hierarchies}, placing)
     return CgroupV2({UNIFIED: points[UNIFIED]}, placing) if UNIFIED in points else None
@@ -44,8 +45,8 @@ def attach(job: Job, pid: int, parent: str) -> None:
 
     Raises OSError if the job has to do without a cgroup.
     """
-    home = interface.membership(pid)
-    if job.allocation.traits is LOCAL and any(interface.scheduler_part(path) for _, path in home):
+    home = hierarchy.membership(pid)
+    if job.allocation.traits is LOCAL and any(hierarchy.scheduler_part(path) for _, path in home):
         raise OSError("it runs inside a scheduler's job, whose cgroup it must not leave")
     cgroup = job.cgroup or open_cgroup(Placing(home, f"{parent}/job-{job.allocation.part}"))
     if cgroup is None:

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import signal
-import time
-
-from jobcore.records import Ending
-from jobcore.service.background import BackgroundCalls
-from jobcore.site.model import Site
+from jobcore.records import Ending, SchedulerLimits
 from jobcore.units import MIB, format_mib
-from jobstarter.job import WATCHFUL_INTERVAL_S, Job
-from jobstarter.schedulers import interface
+from jobstarter.job import Job
+from jobstarter.job_output import OPT_OUT
+
+_AT_ITS_OWN = 0.8  # of its request: a job killed with this much has reached its own limit, as far as samples can tell
 
 
 def check(job: Job) -> None:
@@ -28,18 +25,29 @@ def mark(job: Job, reason: str) -> None:
     job.tell(f"this job is being ended, since {reason}. Ask for more memory.")
 
 
-def advance(job: Job, site: Site, background: BackgroundCalls) -> None:
-    """Send a marked job the next signal if it is due. Call it after each sample of the job's memory."""
-    if job.killed_for is not Ending.CEILING:
+def explain_oom_kill(job: Job) -> None:
+    """Record why the OOM killer killed in the job, and tell its user.
+
+    Call it as soon as a sample has shown a kill, while the job's cgroup still exists.
+    """
+    if job.killed_for is not None or job.cgroup is None:
         return
-    now = time.monotonic()
-    job.next_sample = min(job.next_sample, now + WATCHFUL_INTERVAL_S)
-    if now < job.next_signal:
-        return
-    scheduler = interface.get(job.allocation.scheduler)
-    number = scheduler.ending_signals[min(job.signals_sent, len(scheduler.ending_signals) - 1)]
-    job.signals_sent += 1
-    # Otherwise SIGKILL goes again at each sample, for what has forked meanwhile.
-    if scheduler.send_ending_signal(job, number, site, background):
-        wait_s = job.allocation.kill_wait_s or scheduler.signal_wait_s
-        job.next_signal = now + wait_s * (2 if number is signal.SIGKILL else 1)
+    demand, reservation = format_mib((job.meter.peak or 0) / MIB), job.allocation.reservation_mib
+    if not job.cgroup.hit_own_limit():
+        job.killed_for = Ending.NODE_FULL
+        held = f"{demand} on a reservation of {format_mib(reservation)}" if reservation else demand
+        job.note("killed", f"the node ran out of memory while the job held {held}, and the kernel killed in it")
+        job.tell(f"the node ran out of memory while this job held {held}, and the kernel killed in it. {OPT_OUT}")
+    elif job.allocation.ceiling_mib:
+        mark(job, f"the kernel stopped it just past its ceiling of {format_mib(job.allocation.ceiling_mib)}")
+    else:
+        job.killed_for = Ending.SCHEDULER_LIMIT
+        job.note("killed", f"it reached the scheduler's own memory limit with a demand of {demand}")
+        below_its_request = (job.meter.peak or 0) < _AT_ITS_OWN * (job.allocation.own_mib or 0) * MIB
+        # Where the limits were raised, a step that is killed at its own limit has overrun what its user gave it.
+        raised = job.scheduler_limits is SchedulerLimits.CHANGEABLE
+        if job.allocation.is_lowered and below_its_request and (not raised or job.cgroup.hit_outermost_limit()):
+            job.tell(
+                f"this job may have been killed because it had been given {format_mib(reservation or 0)} of the "
+                f"{format_mib(job.allocation.own_mib or 0)} that it asked for. Its next run gets all of it. {OPT_OUT}"
+            )

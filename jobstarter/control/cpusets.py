@@ -6,19 +6,102 @@ A job's memory is never bound to its nodes with cpuset.mems: the kernel would ki
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Optional
 
 from jobcore.units import MIB, format_mib
-from jobstarter.control.cpu_placement import Claim, choose
-from jobstarter.control.cpu_placement import best_fit as best_fit
 from jobstarter.job import Job
 from jobstarter.kernel import numa
-from jobstarter.kernel.numa import online_cpus as online_cpus
+from jobstarter.kernel.numa import NumaNode
 
 
-def topology() -> list[list[int]]:
-    """The CPUs of each NUMA node, with the threads of a core next to each other."""
-    return [list(node.cpus) for node in numa.nodes() if node.cpus]
+@dataclass(frozen=True)
+class Claim:
+    """A running job's own CPUs, and the bytes of its reservation that it has yet to take."""
+
+    cpus: Collection[int]
+    untouched: int
+
+
+@dataclass(frozen=True)
+class Placement:
+    cpus: tuple[int, ...]
+    far: int  # the bytes of its reservation for which there is no room beside them
+
+
+def best_fit(free_by_node: Sequence[Sequence[int]], count: int) -> Optional[list[int]]:
+    """Choose `count` free CPUs, or None if there are too few.
+
+    They come from the fullest NUMA node that holds them all, or else from as few nodes as possible.
+    """
+    chosen: list[int] = []
+    nodes = sorted(free_by_node, key=len)
+    while nodes and len(chosen) < count:
+        missing = count - len(chosen)
+        node = next((node for node in nodes if len(node) >= missing), nodes[-1])
+        nodes.remove(node)
+        chosen += node[:missing]
+    return chosen if len(chosen) == count else None
+
+
+def choose(
+    nodes: Sequence[NumaNode], claims: Collection[Claim], held_back: Collection[int], count: int, reservation: int
+) -> Optional[Placement]:
+    """Place a job of `count` CPUs and `reservation` bytes beside the `claims`. None if too few CPUs are free."""
+    taken = set(held_back).union(*(claim.cpus for claim in claims))
+    free = [[cpu for cpu in node.cpus if cpu not in taken] for node in nodes]
+    if sum(map(len, free)) < count:
+        return None
+    each = max(reservation // count, 1)
+    room = _room_left(nodes, [node.free + node.cache for node in nodes], claims)
+    # The kernel goes to another node before it drops page cache, so memory that is free already is the better kind.
+    unused = [max(left - node.cache, 0) for node, left in zip(nodes, room)]
+    fits = [cpus for spare in (unused, room) if (cpus := _fit_with_memory(free, spare, count, each))]
+    cpus = min(fits, key=lambda cpus: _spread(nodes, cpus)) if fits else _least_far(free, room, count, each)
+    wanted = _shares(nodes, Claim(cpus, reservation))
+    return Placement(tuple(sorted(cpus)), sum(max(want - left, 0) for want, left in zip(wanted, room)))
+
+
+def _shares(nodes: Sequence[NumaNode], claim: Claim) -> list[int]:
+    """The bytes that the claim wants of each node."""
+    own = set(claim.cpus)
+    return [claim.untouched * len(own.intersection(node.cpus)) // len(own) for node in nodes]
+
+
+def _room_left(nodes: Sequence[NumaNode], available: Sequence[int], claims: Iterable[Claim]) -> list[int]:
+    """What each node will have left once the claims are taken up, with what they spill."""
+    room = list(available)
+    for claim in claims:
+        room = [left - want for left, want in zip(room, _shares(nodes, claim))]
+    for at, node in enumerate(nodes):
+        for _, other in sorted(zip(node.distances, range(len(nodes)))):
+            spilled = max(min(-room[at], room[other]), 0)
+            room[at] += spilled
+            room[other] -= spilled
+    return [max(left, 0) for left in room]
+
+
+def _fit_with_memory(free: Sequence[Sequence[int]], room: Sequence[int], count: int, each: int) -> Optional[list[int]]:
+    """The best fit among as many CPUs of each node as it has memory for. Of nodes that fit alike, the roomier wins."""
+    roomiest_first = sorted(zip(free, room), key=lambda node: -node[1])
+    return best_fit([cpus[: left // each] for cpus, left in roomiest_first], count)
+
+
+def _least_far(free: Sequence[Sequence[int]], room: Sequence[int], count: int, each: int) -> list[int]:
+    """Take each CPU where most of its part fits, and where that is the same, beside those already taken."""
+    used = [0] * len(free)
+
+    def merit(at: int) -> tuple[int, int, int]:
+        return min(max(room[at] - used[at] * each, 0), each), used[at], len(free[at])
+
+    for _ in range(count):
+        used[max((at for at, cpus in enumerate(free) if used[at] < len(cpus)), key=merit)] += 1
+    return [cpu for cpus, taken in zip(free, used) for cpu in cpus[:taken]]
+
+
+def _spread(nodes: Sequence[NumaNode], cpus: Collection[int]) -> int:
+    return sum(not set(node.cpus).isdisjoint(cpus) for node in nodes)
 
 
 def _reservation(job: Job) -> int:
@@ -72,7 +155,7 @@ class CpuSets:
         self._confining |= any(job.cpus for job in jobs)
         if not self._confining:
             return
-        online = online_cpus()
+        online = numa.online_cpus()
         rest = online.difference(self._system, *(job.cpus for job in jobs)) or self._system or online
         for job in affected:
             if job.cgroup and not job.cpus and not job.bound and job.allocation.enforced:

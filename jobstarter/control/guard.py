@@ -15,7 +15,6 @@ from jobcore.units import MIB, format_mib, format_seconds
 from jobstarter.cgroups.freezer import Freeze
 from jobstarter.cgroups.interface import MemoryPool
 from jobstarter.control import resident_cap
-from jobstarter.control.oom_priority import protect, rank_for_oom
 from jobstarter.control.thrashing import Episode
 from jobstarter.job import Job
 from jobstarter.job_output import OPT_OUT
@@ -34,6 +33,7 @@ ALIKE = 0.2  # excesses within this share of each other count as the same
 UNKNOWN_LENGTH_SHARE = 0.1  # of the walltime, for a job whose run time nobody knows
 _HARMLESS = (signal.SIGCHLD, signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF, signal.SIGURG, signal.SIGWINCH)
 _URGENT = ~sum(1 << (number - 1) for number in _HARMLESS)
+_ABOVE_DAEMONS = 50  # per mille of memory: a job at its reservation still goes before a small system process
 
 
 @dataclass
@@ -154,7 +154,8 @@ class Guard:
         safe = now - self._last_trouble > CALM_TICK_S and not any(job.frozen_since for job in self._watches)
         safe = safe and all(memory_pool.swap for memory_pool, _ in nodes.values()) and resident_cap.swap_has_room()
         self.urgent = self.tight and not safe
-        self.next_tick = now + min(max((time.thread_time() - cpu_s) / TICK_SHARE * safe, TICK_S), SLOWEST_TICK_S)
+        sparing_s = (time.thread_time() - cpu_s) / TICK_SHARE if safe else 0
+        self.next_tick = now + min(max(sparing_s, TICK_S), SLOWEST_TICK_S)
 
     def _guard(self, memory_pool: MemoryPool, jobs: list[Job]) -> None:
         """Freeze and thaw the jobs of one memory pool. `jobs` are oldest first."""
@@ -229,12 +230,45 @@ class Guard:
         watch = self._watches[job]
         if watch.freeze and job.frozen_since:
             watch.freeze.thaw()
-            spell_s = time.monotonic() - job.frozen_since
+            frozen_s = time.monotonic() - job.frozen_since
             watch.freeze = job.frozen_since = None
-            job.thawed_s += spell_s
+            job.thawed_s += frozen_s
             protect(job)
-            job.note("thawed", f"after {format_seconds(round(spell_s, 1))}, since {reason}")
+            job.note("thawed", f"after {format_seconds(round(frozen_s, 1))}, since {reason}")
 
 
 def _need(jobs: Collection[Job]) -> int:
     return sum(job.meter.resident if job.capped else job.meter.current for job in jobs)
+
+
+def protect(job: Job) -> None:
+    """Protect the job's reservation from reclaim. A frozen job gets no protection, so that its pages leave first."""
+    if job.cgroup and job.allocation.enforced and job.allocation.reservation_mib:
+        with contextlib.suppress(OSError):
+            job.cgroup.protect(0 if job.frozen_since else job.allocation.reservation_mib * MIB)
+
+
+def oom_adjustment(reservation: int, elsewhere: int, memory_pool: MemoryPool) -> int:
+    """The oom_score_adj with which a job's largest process scores the job's excess over its reservation.
+
+    The kernel scores a process by its own memory plus this many thousandths of all there is. So the reservation is
+    taken off, and what the job's other processes hold (`elsewhere`) is added. For a job of one process, the result
+    stays right however fast it grows.
+    """
+    thousandths = round(1000 * (elsewhere - reservation) / (memory_pool.limit + memory_pool.swap))
+    return min(max(_ABOVE_DAEMONS + thousandths, -999), 1000)
+
+
+def rank_for_oom(job: Job, memory_pool: MemoryPool) -> None:
+    """Set oom_score_adj on the job's processes, so that the job furthest over its reservation is killed first."""
+    if not job.allocation.enforced or not job.allocation.reservation_mib:
+        return
+    processes = job.counters.processes
+    sizes = [memory.resident + memory.swapped for memory in map(procfs.memory, processes)] if len(processes) > 1 else []
+    elsewhere = max(job.meter.current - max(sizes), 0) if sizes else 0
+    adjustment = oom_adjustment(job.allocation.reservation_mib * MIB, elsewhere, memory_pool)
+    if adjustment != job.oom_adjustment:  # a new process inherits it
+        job.oom_adjustment = adjustment
+        for pid in processes:
+            with contextlib.suppress(OSError):
+                procfs.write(f"/proc/{pid}/oom_score_adj", adjustment)

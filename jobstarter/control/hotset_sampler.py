@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 
 from jobcore.service.background import BackgroundCalls
 from jobstarter.job import Job
+from jobstarter.kernel import procfs
 from jobstarter.measure import hotset
 
 _MAX_SWAPPING = 0.05  # of demand; a page that was touched and then pushed out would be missed
@@ -39,9 +42,7 @@ class HotSampler:
         if window is None:
             if not job.frozen_since and job.hot.is_due(job.age_s, job.meter.resident):
                 window = self._windows[job] = _Window(job.meter.current, job.meter.swapped, job.frozen_s)
-                self._background.run(
-                    partial(hotset.clear, list(job.counters.processes)), partial(self._opened, job, window)
-                )
+                self._background.run(partial(clear, list(job.counters.processes)), partial(self._opened, job, window))
         elif time.monotonic() >= window.closes:
             window.closes = math.inf
             # A process that is new since the window opened has had all its pages touched within it.
@@ -60,3 +61,13 @@ class HotSampler:
         # Memory that was only just allocated has been touched once, which does not make it hot.
         hot = max(touched - max(meter.current - window.demand, 0), 0)
         job.hot.close(job.age_s, hot if calm and window.pids and touched else None)
+
+
+def clear(pids: Iterable[int]) -> list[int]:
+    """Clear the referenced bits of the processes' pages, and return the pids for which that worked."""
+    cleared = []
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            procfs.write(f"/proc/{pid}/clear_refs", 1)
+            cleared.append(pid)
+    return cleared

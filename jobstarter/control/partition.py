@@ -11,7 +11,7 @@ from typing import Optional
 from jobcore.records import ZRAM
 from jobcore.site.model import Site
 from jobcore.units import MIB
-from jobstarter.cgroups import interface
+from jobstarter.cgroups import hierarchy
 from jobstarter.cgroups.interface import Cgroup, Placing
 from jobstarter.control import attach, memory_limits
 from jobstarter.kernel import procfs, swap
@@ -27,7 +27,7 @@ def partition(site: Site, memory_mib: Optional[int]) -> Iterator[Optional[str]]:
     Yields None where none can be made, or where there is no swap and so none would help.
     """
     parent = attach.parent_cgroup(site)
-    inside_job = any(interface.scheduler_part(path) for _, path in interface.membership(os.getpid()))
+    inside_job = any(hierarchy.scheduler_part(path) for _, path in hierarchy.membership(os.getpid()))
     usable = parent and not inside_job and procfs.meminfo()["SwapTotal"]
     cgroup = attach.open_cgroup(Placing((), f"{parent}/set-{os.getpid()}")) if usable else None
     try:

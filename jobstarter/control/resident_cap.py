@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import time
 from collections.abc import Collection
 from typing import Optional
 
-from jobcore.records import POOL_TOO_LARGE, NodeState
-from jobcore.site.model import Site
+from jobcore.records import POOL_TOO_LARGE
 from jobcore.units import MIB, format_mib
 from jobstarter.control import memory_limits
 from jobstarter.job import Job
-from jobstarter.kernel import procfs, swap
+from jobstarter.kernel import procfs
 from jobstarter.measure.tracking import Tracker
 
 TIGHT = 0.15  # a node with less than this share of its memory available is nearly full
@@ -23,21 +21,6 @@ _SWAP_RESERVE = 0.1
 _TRIAL_ELEMENTS = 10  # an array has one tag, so one in this many of its elements takes the trial
 _GRACE_S = 1.0
 _STUCK_S = 2.0
-
-
-def node_state(site: Site, tracker: Tracker, *, has_cgroups: bool) -> NodeState:
-    """This node's report, with the reason why no job can go below its demand here, if there is one."""
-    lack = None
-    if not procfs.meminfo()["SwapTotal"]:
-        lack = "swap is off"
-    elif procfs.read("/proc/sys/vm/swappiness").strip() == b"0":
-        lack = "vm.swappiness is 0"
-    elif tracker.limitation or not procfs.delay_accounting_is_on():
-        lack = "delays cannot be measured"
-    elif not has_cgroups or not site.node.guard:
-        lack = "the guard is off or has no cgroups"
-    host = os.uname().nodename
-    return NodeState(time.time(), host, site.server_type_of(host), lack, swap.tier())
 
 
 def swap_has_room() -> bool:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import math
 import os
 import re
+import struct
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +19,9 @@ PAGE = os.sysconf("SC_PAGE_SIZE")
 TICKS = os.sysconf("SC_CLK_TCK")
 _NUMBERS = re.compile(rb"^(\w+):?[ \t]+(\d+)( kB)?", re.M)
 _MEMORY = re.compile(rb"^(VmHWM|RssAnon|RssFile|RssShmem|VmSwap):\s+(\d+)", re.M)
+_INFO = struct.Struct("=Q52xi")  # struct pidfd_info: the mask of what is asked or given, and the status
+_PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
+_STATE, _START, _EXIT_CODE = 0, 19, 49  # in /proc/PID/stat, after the name
 
 
 def read(path: Union[str, os.PathLike[str]]) -> bytes:
@@ -183,7 +188,9 @@ def rss_limit(pid: int) -> Optional[int]:
 def lockable(pid: int) -> float:
     """The bytes that it may lock in memory."""
     match = re.search(rb"^Max locked memory\s+(\w+)", read(f"/proc/{pid}/limits"), re.M)
-    return 0 if match is None else int(match[1]) if match[1].isdigit() else math.inf
+    if match is None:
+        return 0
+    return int(match[1]) if match[1].isdigit() else math.inf
 
 
 def meminfo() -> dict[str, int]:
@@ -203,3 +210,33 @@ def catches(pid: int, signal: int) -> bool:
     except (OSError, IndexError):
         return False
     return bool(int(mask, 16) >> (signal - 1) & 1)
+
+
+def exit_status(pid: int, start: int, pidfd: int) -> Optional[int]:
+    """Return the wait status of the process that had this pid and start time, or None if the kernel does not tell.
+
+    /proc has it until the parent has waited for the process. From then on the pidfd has it, since Linux 6.15.
+    """
+    status = _status_of_zombie(pid, start)
+    return _status_of_pidfd(pidfd) if status is None else status
+
+
+def _status_of_zombie(pid: int, start: int) -> Optional[int]:
+    try:
+        os.readlink(f"/proc/{pid}/exe")
+    except FileNotFoundError:  # a zombie has no program
+        pass
+    except OSError:  # to one who may not inspect the process, its status reads as 0
+        return None
+    fields = read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    if len(fields) <= _EXIT_CODE or fields[_STATE] != b"Z" or int(fields[_START]) != start:
+        return None
+    return int(fields[_EXIT_CODE])
+
+
+def _status_of_pidfd(pidfd: int) -> Optional[int]:
+    try:
+        given, status = _INFO.unpack(fcntl.ioctl(pidfd, _PIDFD_GET_INFO, _INFO.pack(_PIDFD_INFO_EXIT, 0)))
+    except OSError:
+        return None
+    return int(status) if given & _PIDFD_INFO_EXIT else None

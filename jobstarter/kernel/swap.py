@@ -31,7 +31,9 @@ def tier() -> Optional[str]:
     areas = devices()
     if not areas:
         return None
-    return ZRAM if is_zram(areas[0]) else ZSWAP if zswap_is_on() else DISK
+    if is_zram(areas[0]):
+        return ZRAM
+    return ZSWAP if zswap_is_on() else DISK
 
 
 def zram_bytes() -> tuple[int, int]:

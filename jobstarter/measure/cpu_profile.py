@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Optional
+
+from jobstarter.kernel import procfs
+from jobstarter.measure.counters import Counters, Waits
+from jobstarter.measure.ownership import Ownership
 
 # The kernel books a wait only when it ends, and running time at each tick, so a shorter interval is mostly noise.
 SHORTEST_INTERVAL_S = 0.25
@@ -55,3 +59,75 @@ def _count(bins: dict[int, tuple[float, float]], seconds: float, runnable_s: flo
         index = _bin(runnable_s / seconds)
         before = bins.get(index, (0.0, 0.0))
         bins[index] = before[0] + seconds, before[1] + runnable_s
+
+
+def runnable_with_exit_records(counters: Counters, ownership: Ownership) -> float:
+    """The job's runnable seconds so far. A thread counts with its latest reading until its exit record is in."""
+    clocks = {pid: procfs.cpu_clock_ns(pid) for pid in counters.processes}
+    if clocks != counters.cpu_clocks_ns:
+        for pid, clock in clocks.items():
+            for tid in procfs.threads(pid) if clock != counters.cpu_clocks_ns.get(pid) else ():
+                unreported = ownership.has_task(tid) or (tid == pid and _was_replaced_by_exec(pid))
+                if unreported and (times := procfs.schedstat(pid, tid)):
+                    counters.runnable_ns[tid] = sum(times)
+                    counters.waits.note(tid, times[1])
+        counters.cpu_clocks_ns = clocks
+    counters.waits.end_reading()
+    ended_ns = counters.totals.get("virtual", 0) + counters.totals.get("cpu_delay", 0)
+    return (ended_ns + sum(counters.runnable_ns.values()) - counters.waits.slept_ns) / 1e9
+
+
+def _was_replaced_by_exec(pid: int) -> bool:
+    """For a process whose main thread has exited: whether another thread has called exec, and so has its id now."""
+    status = procfs.stat(pid)
+    return status is not None and status.state not in "ZX"
+
+
+class PolledRunnable:
+    """A job's runnable time from /proc alone.
+
+    What a thread ran between the last reading and its end shows in the CPU time of its process, or of the parent that
+    waited for it. What it waited is lost, so that is taken to be in the same ratio as for the threads that were seen.
+    """
+
+    def __init__(self) -> None:
+        self._total_s = self._cpu_s = self._unseen_s = 0.0
+        self._clocks_ns: dict[int, Optional[int]] = {}
+        self._threads: dict[int, tuple[int, int]] = {}
+        self._waits = Waits()
+
+    def read(self, pids: Collection[int]) -> Optional[float]:
+        """The runnable seconds so far, or None if the job has no process left to read."""
+        clocks = {pid: procfs.cpu_clock_ns(pid) for pid in pids}
+        if clocks and clocks == self._clocks_ns:
+            self._waits.end_reading()
+            return self._total_s
+        cpu_s = _cpu_s(pids)
+        threads = {tid: times for pid in pids for tid in procfs.threads(pid) if (times := procfs.schedstat(pid, tid))}
+        if cpu_s is None or not threads:
+            return None
+        ran_s = sum(max(ran - self._threads.get(tid, (0, 0))[0], 0) for tid, (ran, _) in threads.items()) / 1e9
+        waited_s = sum(self._waits.note(tid, waited) for tid, (_, waited) in threads.items()) / 1e9
+        self._waits.end_reading()
+        for tid in self._threads.keys() - threads.keys():
+            self._waits.forget(tid)
+        # CPU time comes in ticks, so a small shortfall is carried over. A large one is an orphan that has ended.
+        self._unseen_s = max(self._unseen_s + cpu_s - self._cpu_s - ran_s, -2 * len(pids) / procfs.TICKS)
+        if self._unseen_s > 0:
+            self._total_s += self._unseen_s * min(1 + waited_s / ran_s if ran_s else 1, len(threads))
+            self._unseen_s = 0.0
+        self._total_s += ran_s + waited_s
+        self._clocks_ns, self._cpu_s, self._threads = clocks, cpu_s, threads
+        return self._total_s
+
+
+def _cpu_s(pids: Collection[int]) -> Optional[float]:
+    """The CPU time of these processes and of the children that they have waited for."""
+    while pids:
+        cpu_s = sum(status.cpu_s for status in map(procfs.stat, pids) if status)
+        # One that was waited for meanwhile has been counted twice, or not at all.
+        present = [pid for pid in pids if procfs.cpu_clock_ns(pid) is not None]
+        if len(present) == len(pids):
+            return cpu_s
+        pids = present
+    return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -24,16 +23,6 @@ _MAPPING = re.compile(
     re.M,
 )
 _SHARED_MEMORY = (b"/dev/zero", b"/dev/shm/", b"/SYSV", b"/memfd:", b"[anon_shmem")
-
-
-def clear(pids: Iterable[int]) -> list[int]:
-    """Clear the referenced bits of the processes' pages, and return the pids for which that worked."""
-    cleared = []
-    for pid in pids:
-        with contextlib.suppress(OSError):
-            procfs.write(f"/proc/{pid}/clear_refs", 1)
-            cleared.append(pid)
-    return cleared
 
 
 def referenced(smaps: Iterable[bytes]) -> int:

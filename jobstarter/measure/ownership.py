@@ -6,7 +6,7 @@ import collections
 from collections.abc import Iterable, Sequence
 from typing import Optional
 
-from jobstarter.kernel.proc_connector import Fork
+from jobstarter.kernel.netlink import Fork
 from jobstarter.kernel.taskstats import EXIT_STATUS, PID, Record
 from jobstarter.measure.counters import Counters
 
@@ -68,6 +68,14 @@ class Ownership:
 
         `exits` must have been read before `forks`, so that the fork of every exit is in this batch or an earlier one.
         """
+        self._add_forks(forks)
+        self._add_exits(exits)
+        # An earlier holder exited before the fork that replaced it, so its record comes by the next batch or never.
+        fresh = ((tid, [held for held in holders if held[0] == self._batch]) for tid, holders in self._former.items())
+        self._former = {tid: holders for tid, holders in fresh if holders}
+        self._batch += 1
+
+    def _add_forks(self, forks: Sequence[Fork]) -> None:
         tasks, processes = self._tasks, self._processes
         for parent, tid, pid in forks:
             if tid in tasks:
@@ -86,12 +94,14 @@ class Ownership:
             else:
                 self._process_of[tid] = pid
                 self._threads[pid] += 1
+
+    def _add_exits(self, exits: Sequence[Record]) -> None:
         finished: dict[Counters, list[Record]] = {}
         for record in exits:
             tid = record[PID]
             if self._former.get(tid):
                 counters = self._former[tid].pop(0)[1]
-            elif tid in tasks:
+            elif tid in self._tasks:
                 counters = self.forget(tid)
             else:  # a thread that calls exec takes over the id of its process, which so exits twice
                 counters = self._end_process(tid)
@@ -101,10 +111,6 @@ class Ownership:
                     counters.statuses[tid] = record[EXIT_STATUS]
         for counters, records in finished.items():
             counters.add_exits(records)
-        # An earlier holder exited before the fork that replaced it, so its record comes by the next batch or never.
-        fresh = ((tid, [held for held in holders if held[0] == self._batch]) for tid, holders in self._former.items())
-        self._former = {tid: holders for tid, holders in fresh if holders}
-        self._batch += 1
 
     def _replace(self, tid: int) -> None:
         self._former.setdefault(tid, []).append((self._batch, self.forget(tid)))

@@ -15,9 +15,9 @@ import psutil
 
 from jobcache.learning.r_opt import swap_share
 from jobstarter.kernel import procfs
-from jobstarter.kernel.proc_connector import Connector
+from jobstarter.kernel.netlink import Connector
 from jobstarter.kernel.taskstats import NAMES, Record, Taskstats
-from jobstarter.measure import runnable
+from jobstarter.measure import cpu_profile
 from jobstarter.measure.counters import Counters
 from jobstarter.measure.ownership import Ownership
 
@@ -96,7 +96,7 @@ class EventTracker:
             if not any(fork[1] == probe.native_id for fork in self._connector.drain()[0]):
                 raise OSError("the process connector is silent")
             cleanup.pop_all()
-        self._tallies: set[Counters] = set()
+        self._jobs: set[Counters] = set()
         self._ownership = Ownership(tid for pid in procfs.all_pids() for tid in procfs.threads(pid))
         self._swept = time.monotonic()
         own = self._taskstats.query(os.getpid())  # a kernel without CONFIG_TASK_DELAY_ACCT leaves the times at zero
@@ -106,7 +106,7 @@ class EventTracker:
         return [self._taskstats.exits.fileno(), self._connector.events.fileno()]
 
     def add(self, counters: Counters, pid: int, starter: Optional[int]) -> None:
-        self._tallies.add(counters)
+        self._jobs.add(counters)
         self._ownership.adopt(counters, pid, procfs.threads(pid))
         counters.tasks = counters.tasks or 0
         if starter is not None:  # counters survive exec, so they hold the launcher's reads
@@ -132,7 +132,7 @@ class EventTracker:
 
     def _start_over(self) -> None:
         self._ownership = Ownership(tid for pid in procfs.all_pids() for tid in procfs.threads(pid))
-        for counters in self._tallies:
+        for counters in self._jobs:
             counters.lost_events = True
             alive = [pid for pid in counters.processes if (status := procfs.stat(pid)) and not status.ended]
             roots = [pid for pid in alive if pid in counters.roots]
@@ -155,7 +155,7 @@ class EventTracker:
         return Activity(stalled / 1e9, total("user_us", "system_us") / 1e6, swapped_in)
 
     def runnable_s(self, counters: Counters) -> Optional[float]:
-        return runnable.with_exit_records(counters, self._ownership) if self._sees_waits else None
+        return cpu_profile.runnable_with_exit_records(counters, self._ownership) if self._sees_waits else None
 
     def read_ended(self, counters: Counters) -> None:
         """Do nothing, since their exit records hold all the counters."""
@@ -166,7 +166,7 @@ class EventTracker:
         counters.add(live)
         counters.tasks = (counters.tasks or 0) + len(live)
         self._ownership.disown(counters)
-        self._tallies.discard(counters)
+        self._jobs.discard(counters)
 
     def close(self) -> None:
         self._taskstats.close()
@@ -189,7 +189,7 @@ class ProcTracker:
         self._owners: dict[int, Optional[Counters]] = {}
         self._marks: dict[Counters, set[bytes]] = {}
         self._io: dict[Counters, dict[int, int]] = {}
-        self._runnable: dict[Counters, runnable.Polled] = collections.defaultdict(runnable.Polled)
+        self._runnable: dict[Counters, cpu_profile.PolledRunnable] = collections.defaultdict(cpu_profile.PolledRunnable)
         self._sees_waits = procfs.has_schedstat()
 
     def descriptors(self) -> list[int]:
@@ -266,9 +266,9 @@ def _marks(pid: int) -> set[bytes]:
     return {entry for entry in procfs.read(f"/proc/{pid}/environ").split(b"\0") if entry.startswith(names)}
 
 
-def _add_counters(tally: Counters, pid: int, io: bytes, sign: int) -> None:
-    counters = {_IO_NAMES[name]: value for name, value in procfs.numbers(io).items() if name in _IO_NAMES}
+def _add_counters(counters: Counters, pid: int, io: bytes, sign: int) -> None:
+    values = {_IO_NAMES[name]: value for name, value in procfs.numbers(io).items() if name in _IO_NAMES}
     if status := procfs.stat(pid):
-        counters.update(user_us=round(status.cpu_s * 1e6), system_us=0)
-    for name, value in counters.items():
-        tally.totals[name] = tally.totals.get(name, 0) + sign * value
+        values.update(user_us=round(status.cpu_s * 1e6), system_us=0)
+    for name, value in values.items():
+        counters.totals[name] = counters.totals.get(name, 0) + sign * value

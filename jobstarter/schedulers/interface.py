@@ -3,29 +3,64 @@
 from __future__ import annotations
 
 import abc
-import importlib
-import os
-import re
 import signal
-import time
-from collections.abc import Collection, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from typing import Optional
 
-from jobcore.records import Ending
-from jobcore.resources import ABSENT, number
-from jobcore.schedulers.traits import LOCAL, REGISTRY, traits_of
+from jobcore.records import Ending, SchedulerLimits
 from jobcore.service.background import BackgroundCalls
 from jobcore.service.server import Server
 from jobcore.site.model import Site
-from jobcore.tag import Tag
-from jobstarter import signals
-from jobstarter.allocation import Allocation, integer
-from jobstarter.allocation import is_ceiling_asked as is_ceiling_asked
+from jobstarter.allocation import Allocation
+from jobstarter.control import signals
 from jobstarter.job import Job
-from jobstarter.schedulers.limits import JobLimits, LimitKeeper
 
-_MAX_PROJECT = 256  # characters
+
+@dataclass(frozen=True)
+class Kept:
+    """The result of `JobLimits.keep` for one task."""
+
+    allocation: Allocation
+    limits: SchedulerLimits
+    certain: bool  # false if the job may have been lowered and still have the scheduler's limits
+
+    @property
+    def reply(self) -> dict[str, str]:
+        """The answer to the task's starter."""
+        return {"status": "ok"} if self.certain else {"status": "ok", "limits": "not raised"}
+
+
+class JobLimits(abc.ABC):
+    """The limits on the job and the step that one process is in."""
+
+    @abc.abstractmethod
+    def is_of_job(self, job_id: str) -> bool:
+        """Whether these are the limits of this job. False if the process has named another job than its own."""
+
+    @abc.abstractmethod
+    def attach(self, job: Job) -> None:
+        """Make these the limits of a registered job, so that its resident cap outlasts the scheduler's rewrites."""
+
+    @abc.abstractmethod
+    def keep(
+        self, allocation: Allocation, environment: Optional[Mapping[str, str]], done: Callable[[Kept], None]
+    ) -> None:
+        """Set the job's limits and, given a task's `environment`, its step's. `done` may be called much later."""
+
+
+class LimitKeeper:
+    """Looks after the limits of all of one scheduler's jobs here. This base class is for one that sets none."""
+
+    def find(self, pid: int) -> Optional[JobLimits]:
+        """The limits on the process's job, or None if the scheduler does not limit this process."""
+        return None
+
+    def forget_ended(self) -> None:
+        """Drop what is held for jobs that have ended."""
+
+    def close(self) -> None:
+        """Release its descriptors."""
 
 
 class NodeScheduler(abc.ABC):
@@ -62,59 +97,3 @@ class NodeScheduler(abc.ABC):
         """
         signals.send(job, number)
         return number is not signal.SIGKILL
-
-
-class LimitKeepers:
-    """The keepers of all schedulers, for one service."""
-
-    def __init__(self, site: Site, server: Server, *, lasting: bool) -> None:
-        self._keepers = {name: get(name).limit_keeper(site, server, lasting=lasting) for name in REGISTRY}
-
-    def find(self, scheduler: str, pid: int) -> Optional[JobLimits]:
-        """The limits that this scheduler has put on the process, if any."""
-        return self._keepers[scheduler].find(pid) if scheduler in self._keepers else None
-
-    def forget_ended(self) -> None:
-        for keeper in self._keepers.values():
-            keeper.forget_ended()
-
-    def close(self) -> None:
-        for keeper in self._keepers.values():
-            keeper.close()
-
-
-def get(name: str) -> NodeScheduler:
-    """The scheduler of this name."""
-    scheduler: NodeScheduler = importlib.import_module(traits_of(name).node_side).SCHEDULER
-    return scheduler
-
-
-def _has_gpus(tag: Optional[Tag], environment: Mapping[str, str]) -> bool:
-    """Return whether the job asked for GPUs, or its scheduler has given it some, as by a queue's default."""
-    if tag and tag.granted.gpus not in (ABSENT, 0):
-        return True
-    devices = (environment.get(name, "") for name in ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"))
-    return bool(integer(environment, "SLURM_GPUS_ON_NODE")) or any(d not in ("", "-1", "NoDevFiles") for d in devices)
-
-
-def issue(
-    scheduler: str, uid: int, pid: int, environment: Mapping[str, str], tag: Optional[Tag], site: Site
-) -> Allocation:
-    """The allocation of a process that registers. `scheduler` is a name, or the id that `jobfit run` gave the job."""
-    part = os.urandom(6).hex()
-    job_id = scheduler if re.fullmatch(r"local-\d{1,12}", scheduler, re.A) else f"pid-{pid}"
-    allocation = Allocation(part, part, uid, LOCAL.name, job_id, time.time(), has_gpus=_has_gpus(tag, environment))
-    if tag:
-        allocation = replace(
-            allocation,
-            tag=tag,
-            decision_id=tag.decision_id,
-            cpus=number(tag.granted.cpus) or 1,
-            reservation_mib=number(tag.granted.reservation_mib),
-            ceiling_mib=tag.controls.ceiling_mib,
-            kill_wait_s=tag.controls.kill_wait_s,
-        )
-    in_its_job = integer(environment, get(scheduler).job_id_variable)
-    name = scheduler if in_its_job else LOCAL.name
-    project = environment.get(traits_of(name).project_variable, "")[:_MAX_PROJECT]
-    return get(name).allocate(replace(allocation, project=project or None), pid, environment, site)

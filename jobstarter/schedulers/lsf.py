@@ -16,8 +16,8 @@ from jobcore.schedulers.traits import LSF
 from jobcore.service.background import BackgroundCalls
 from jobcore.site.model import Site
 from jobcore.units import MIB, ceil_div
-from jobstarter import signals
 from jobstarter.allocation import Allocation, integer, without_unasked_ceiling
+from jobstarter.control import signals
 from jobstarter.job import Job
 from jobstarter.kernel import procfs
 from jobstarter.schedulers.interface import NodeScheduler
@@ -38,12 +38,12 @@ class Lsf(NodeScheduler):
         slots = sum(int(count) for _, count in pairs)
         # Under `affinity`, a slot can be several cores.
         cpus_told = hosts == 1 and slots > 0 and "LSB_AFFINITY_HOSTFILE" not in environment
+        cpus = slots if cpus_told else tagged.cpus
+        if hosts > 1:
+            cpus = int(pairs[0][1])
         ceiling = tagged.ceiling_mib
-        if (
-            ceiling
-            and tagged.controls.ceiling_is_limit
-            and (integer(environment, "LS_JOBPID") or 0) in procfs.lineage(pid)
-        ):
+        job_pid = integer(environment, "LS_JOBPID") or 0
+        if ceiling and tagged.controls.ceiling_is_limit and job_pid in procfs.lineage(pid):
             # bmod may have changed -M since the tag was made. LSF hands the present value to the job as RLIMIT_RSS,
             # unless there is none or LSF enforces it itself.
             limit = procfs.rss_limit(pid)
@@ -56,7 +56,7 @@ class Lsf(NodeScheduler):
             aliases=(job,) if index else (),
             element=index or None,
             hosts=hosts,
-            cpus=int(pairs[0][1]) if hosts > 1 else slots if cpus_told else tagged.cpus,
+            cpus=cpus,
             cpus_told=cpus_told,
             reservation_mib=tagged.reservation_mib if hosts == 1 else None,
             ceiling_mib=ceiling,

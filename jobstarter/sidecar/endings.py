@@ -12,7 +12,7 @@ from jobcore.schedulers.traits import REGISTRY
 from jobcore.service.server import Client, Server
 from jobcore.service.wire import Message
 from jobstarter.job import Job
-from jobstarter.schedulers import interface
+from jobstarter.schedulers import registry
 from jobstarter.sidecar.watcher import Watcher
 
 _OK = {"status": "ok"}
@@ -29,7 +29,7 @@ class Endings:
     def answer(self, watcher: Watcher, client: Client, pid: int, message: Message) -> Optional[Message]:
         """The reply, or None if it has to wait for the run."""
         if (name := message.get("as", "")) in REGISTRY:  # the scheduler's cgroup still exists, for a last sample
-            job_id = message.get(f"env.{interface.get(name).job_id_variable}", "")
+            job_id = message.get(f"env.{registry.get(name).job_id_variable}", "")
             if job := watcher.find(client.uid, name, job_id):
                 watcher.sample(job, thorough=True)
             return _OK

@@ -6,7 +6,7 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Optional
@@ -14,6 +14,7 @@ from typing import Optional
 from jobcache.learning.phases import use_of
 from jobcache.shared_fs import following
 from jobcache.shared_fs.following import Followed, Report, RunningJob
+from jobcore.files import finished_files, make_directory, write_atomic
 from jobcore.records import SchedulerLimits
 from jobcore.service.background import BackgroundCalls
 from jobcore.site.model import Site
@@ -23,8 +24,7 @@ from jobcore.units import MIB, ceil_div
 from jobstarter.control import memory_limits
 from jobstarter.control.guard import protected_mib
 from jobstarter.job import Job
-from jobstarter.schedulers import interface
-from jobstarter.sidecar.step_shares import StepShares
+from jobstarter.schedulers import registry
 from jobstarter.sidecar.watcher import Watcher
 
 log = logging.getLogger(__name__)
@@ -41,12 +41,9 @@ class _Watch:
 def can_be_followed(job: Job) -> bool:
     """Whether all of the job is measured here, and would keep its ceiling through a change."""
     allocation, controls = job.allocation, job.allocation.controls
-    if not (
-        allocation.tag
-        and allocation.tag.enforced
-        and allocation.tag.amendable
-        and (allocation.first_mib or allocation.reservation_mib)
-    ):
+    if not (allocation.tag and allocation.tag.enforced and allocation.tag.amendable):
+        return False
+    if not (allocation.first_mib or allocation.reservation_mib):
         return False
     if not allocation.leads or allocation.hosts > 1 or allocation.in_doubt:
         return False
@@ -162,8 +159,39 @@ class Following:
             if record.sent or watch.ready:
                 return
             self._watcher.tracker.update()
-            if not interface.get(job.allocation.scheduler).is_starting_step(job.counters.processes):
+            if not registry.get(job.allocation.scheduler).is_starting_step(job.counters.processes):
                 watch.ready, self._next = True, 0.0
                 return
         watch.ready = False
         self._shares.set(job, record.first_mib, present_mib, 0)
+
+
+class StepShares:
+    """The files of this node's jobs. They outlast the sidecar."""
+
+    def __init__(self, places: Places) -> None:
+        self._places, self._directory = places, places.run / "following"
+        self._written = {path.name: "" for path in finished_files(self._directory)}
+
+    def set(self, job: Job, first_mib: int, present_mib: int, wait_until: float) -> None:
+        """Raises OSError."""
+        name, text = _name(job), f"{first_mib} {present_mib} {round(wait_until)}\n"
+        if not job.allocation.job_id.isdecimal():
+            raise OSError("the job's id is not a number")
+        if self._written.get(name) != text:
+            with self._places.as_account():
+                write_atomic(make_directory(self._directory, 0o755) / name, text.encode(), 0o644, sync=False)
+            self._written[name] = text
+
+    def keep_only(self, jobs: Iterable[Job]) -> None:
+        """Remove the files of the jobs that have ended."""
+        if not self._written:
+            return
+        for name in self._written.keys() - {_name(job) for job in jobs if job.allocation.first_mib}:
+            with contextlib.suppress(OSError), self._places.as_account():
+                (self._directory / name).unlink(missing_ok=True)
+                del self._written[name]
+
+
+def _name(job: Job) -> str:
+    return f"{job.allocation.uid}.{job.allocation.job_id}"

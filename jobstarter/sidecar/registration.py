@@ -19,13 +19,13 @@ from jobcore.site.paths import Places
 from jobstarter.allocation import Allocation
 from jobstarter.callers import TagOpener
 from jobstarter.cgroups.freezer import thaw_all
-from jobstarter.control import attach, cpusets, resident_cap
+from jobstarter.control import attach, resident_cap
 from jobstarter.job import Job
 from jobstarter.job_output import ErrorOutput
-from jobstarter.kernel import procfs
+from jobstarter.kernel import numa, procfs
 from jobstarter.measure.tracking import descendants
-from jobstarter.schedulers import interface
-from jobstarter.schedulers.limits import JobLimits, Kept
+from jobstarter.schedulers import registry
+from jobstarter.schedulers.interface import JobLimits, Kept
 from jobstarter.sidecar.journal import Journal
 from jobstarter.sidecar.steward_changes import Amendments
 from jobstarter.sidecar.watcher import Watcher
@@ -49,7 +49,7 @@ class Registrar:
         lasting: bool,
     ) -> None:
         self.tags = TagOpener(places)
-        self.keepers = interface.LimitKeepers(site, server, lasting=lasting)
+        self.keepers = registry.LimitKeepers(site, server, lasting=lasting)
         self._site, self._places, self._server, self._cgroup_parent = site, places, server, cgroup_parent
         self._watcher, self._journal, self._faults = watcher, journal, faults
         self._background = BackgroundCalls(server.call_soon)
@@ -61,7 +61,7 @@ class Registrar:
         A job has its limits set to its request even while jobfit is off, and when it asks a second time.
         """
         opened = self.tags.open(environment, client.uid)
-        fresh = interface.issue(scheduler, client.uid, pid, environment, opened, self._site)
+        fresh = registry.issue(scheduler, client.uid, pid, environment, opened, self._site)
         limits = self.keepers.find(fresh.scheduler, pid)
         if limits and not limits.is_of_job(fresh.job_id):
             return {"status": "error", "error": "the process is of another job"}
@@ -111,7 +111,7 @@ class Registrar:
         job = None if fresh.leads else watcher.find(client.uid, fresh.scheduler, fresh.job_id)
         first = job is None
         if job is None:
-            bound = os.sched_getaffinity(pid) < cpusets.online_cpus() & os.sched_getaffinity(1)
+            bound = os.sched_getaffinity(pid) < numa.online_cpus() & os.sched_getaffinity(1)
             fresh = replace(fresh, ceiling_mib=None) if limits else fresh
             job = Job(fresh, group=status.group, bound=bound, delays_on=procfs.delay_accounting_is_on())
             if limits:
@@ -128,7 +128,7 @@ class Registrar:
             job.sample_cpus(watcher.tracker)
             self._apply_controls(job)
             if fresh.in_doubt and not limits:
-                confirm = partial(interface.get(fresh.scheduler).confirm, fresh, self._site)
+                confirm = partial(registry.get(fresh.scheduler).confirm, fresh, self._site)
                 self._background.run(confirm, partial(self._confirmed, job))
             elif fresh.leads and not fresh.in_doubt:
                 self._amendments.fetch(job, self._amend)

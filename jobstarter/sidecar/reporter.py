@@ -6,22 +6,33 @@ import collections
 import contextlib
 import logging
 import math
+import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Optional
 
 from jobcache.shared_fs import keys, off_switch, spool
-from jobcore.records import Fault, NodeState, Record, Run
-from jobcore.service.background import PeriodicTask
+from jobcore.records import Ending, Fault, NodeState, Record, Run
+from jobcore.schedulers.traits import LOCAL
+from jobcore.service.background import BackgroundCalls, PeriodicTask
 from jobcore.service.faults import FaultCounter
+from jobcore.site.model import Site
 from jobcore.site.paths import Places
+from jobstarter.allocation import Allocation
 from jobstarter.job import Job
+from jobstarter.kernel import procfs, swap
+from jobstarter.measure.tracking import Tracker
+from jobstarter.schedulers import registry
 from jobstarter.sidecar.journal import Journal
 
 REPORT_S = 86400.0
 _HURRIES, _BUSY_S = 12, 60.0
+_PAUSES_S = (0.5, 1, 2, 4, 8, 16, 32)  # the scheduler hears of the end only after its own clean-up
+_MOST_OPEN = 256
+
 log = logging.getLogger(__name__)
 
 
@@ -106,3 +117,55 @@ class Reporter:
             log.error("cannot clean up after job %s: %s", job.allocation.job_id, error)
             return False
         return True
+
+
+class Inquiries:
+    """Holds back each run whose ending is unknown, for about a minute at most. Its journal entry stays meanwhile."""
+
+    def __init__(self, site: Site, background: BackgroundCalls) -> None:
+        self._site, self._background = site, background
+        self._open: dict[str, tuple[Run, Callable[[Run], None]]] = {}
+
+    def settle(self, allocation: Allocation, run: Run, report: Callable[[Run], None]) -> None:
+        """Call `report` with the run: at once if its ending is known, and else when the scheduler has answered."""
+        can_ask = allocation.leads and allocation.traits is not LOCAL and len(self._open) < _MOST_OPEN
+        if run.ending is not Ending.UNKNOWN or not can_ask:
+            report(run)
+            return
+        self._open[run.part] = run, report
+        self._background.run(partial(self._ask, allocation), partial(self._answered, run.part))
+
+    def give_up(self) -> None:
+        """Report the waiting runs as they are."""
+        for part in list(self._open):
+            self._answered(part, Ending.UNKNOWN)
+
+    def _ask(self, allocation: Allocation) -> Ending:
+        scheduler = registry.get(allocation.scheduler)
+        ending = scheduler.ask_ending(allocation, self._site)
+        for pause_s in _PAUSES_S:
+            if ending is None:
+                time.sleep(pause_s)
+                ending = scheduler.ask_ending(allocation, self._site)
+        return ending or Ending.UNKNOWN
+
+    def _answered(self, part: str, ending: Ending) -> None:
+        if part in self._open:
+            run, report = self._open.pop(part)
+            usage = replace(run.usage, exit_code=0) if ending is Ending.COMPLETED else run.usage
+            report(replace(run, ending=ending, usage=usage))
+
+
+def node_state(site: Site, tracker: Tracker, *, has_cgroups: bool) -> NodeState:
+    """This node's report, with the reason why no job can go below its demand here, if there is one."""
+    lack = None
+    if not procfs.meminfo()["SwapTotal"]:
+        lack = "swap is off"
+    elif procfs.read("/proc/sys/vm/swappiness").strip() == b"0":
+        lack = "vm.swappiness is 0"
+    elif tracker.limitation or not procfs.delay_accounting_is_on():
+        lack = "delays cannot be measured"
+    elif not has_cgroups or not site.node.guard:
+        lack = "the guard is off or has no cgroups"
+    host = os.uname().nodename
+    return NodeState(time.time(), host, site.server_type_of(host), lack, swap.tier())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Optional
 
@@ -28,11 +29,6 @@ def to_run(job: Job, site: Site, limitation: Optional[str], ended: Optional[floa
     ended = ended or time.time()
     delays = job.delays_on and procfs.delay_accounting_is_on()
     usage = _usage(job, ended - allocation.started, delays)
-    unknown = [*job.unknown, *filter(None, [limitation or (None if delays else DELAYS_OFF)])]
-    if usage.demand_mib is None:
-        unknown.append("it ended before its memory could be read")
-    elif job.cpus and usage.far_share is None:
-        unknown.append("its cgroup did not show on which NUMA nodes its memory lay, so the far share is unknown")
     lost = ["the kernel dropped process events"] if job.counters.lost_events else []
     ending, attempt = _ending(job, usage), allocation.attempt if tag and tag.attempts else None
     return Run(
@@ -57,7 +53,7 @@ def to_run(job: Job, site: Site, limitation: Optional[str], ended: Optional[floa
         ceiling_mib=allocation.ceiling_mib or _kept_ceiling_mib(job),
         cgroup=job.cgroup.name if job.cgroup else None,
         gaps=(*job.gaps, *lost),
-        unknown=tuple(unknown),
+        unknown=(*job.unknown, *_why_unknown(job, usage, limitation, delays)),
         actions=tuple(job.actions),
         timeline=tuple(job.timeline.steps),
         resident_cap_mib=job.cap_mib,
@@ -77,6 +73,18 @@ def to_run(job: Job, site: Site, limitation: Optional[str], ended: Optional[floa
     )
 
 
+def _why_unknown(job: Job, usage: Usage, limitation: Optional[str], delays: bool) -> Iterator[str]:
+    """Yield the reason for each figure that is missing from the usage."""
+    if limitation:
+        yield limitation
+    elif not delays:
+        yield DELAYS_OFF
+    if usage.demand_mib is None:
+        yield "it ended before its memory could be read"
+    elif job.cpus and usage.far_share is None:
+        yield "its cgroup did not show on which NUMA nodes its memory lay, so the far share is unknown"
+
+
 def _kept_ceiling_mib(job: Job) -> Optional[int]:
     """What Slurm's own limits stood for."""
     if job.scheduler_limits is SchedulerLimits.NONE:
@@ -88,17 +96,18 @@ def _kept_ceiling_mib(job: Job) -> Optional[int]:
 def _granted(allocation: Allocation) -> Optional[Resources]:
     """As it started, where the steward may have changed that."""
     tag = allocation.tag
-    if tag and tag.attempts:
-        tag = replace(tag, granted=replace(tag.granted, walltime_s=allocation.walltime_s or ABSENT))
-    if tag and _has_other_cpus(allocation, tag):
-        tag = replace(tag, granted=replace(tag.granted, cpus=allocation.cpus))
-    on_one_host = (
-        allocation.hosts == 1 and tag and tag.granted.reservation_mib is not UNKNOWN
-    )  # so the ticket has the total
-    amendable = tag and tag.amendable and (tag.granted.memory_mib or allocation.traits.reservation_is_optional)
-    if tag and amendable and on_one_host and (mib := allocation.first_mib or allocation.reservation_mib):
-        return replace(tag.granted, reservation_mib=mib)
-    return tag.granted if tag else None
+    if tag is None:
+        return None
+    granted = tag.granted
+    if tag.attempts:
+        granted = replace(granted, walltime_s=allocation.walltime_s or ABSENT)
+    if _has_other_cpus(allocation, tag):
+        granted = replace(granted, cpus=allocation.cpus)
+    has_total = allocation.hosts == 1 and granted.reservation_mib is not UNKNOWN  # the allocation is for one host
+    amendable = tag.amendable and (granted.memory_mib or allocation.traits.reservation_is_optional)
+    if amendable and has_total and (mib := allocation.first_mib or allocation.reservation_mib):
+        granted = replace(granted, reservation_mib=mib)
+    return granted
 
 
 def _has_other_cpus(allocation: Allocation, tag: Tag) -> bool:
@@ -166,12 +175,8 @@ def _ending(job: Job, usage: Usage) -> Ending:
     tag, walltime_s = job.allocation.tag, job.allocation.walltime_s
     late = walltime_s and (usage.elapsed_s or 0) + usage.frozen_s >= walltime_s - _WALLTIME_SLACK_S
     signalled = any(action.kind == CHECKPOINT for action in job.actions)
-    if (
-        tag
-        and tag.attempts
-        and usage.exit_code != 0
-        and (late or (signalled and usage.exit_code in (CHECKPOINTED, None)))
-    ):
+    checkpointed = signalled and usage.exit_code in (CHECKPOINTED, None)
+    if tag and tag.attempts and usage.exit_code != 0 and (late or checkpointed):
         return Ending.WALLTIME
     if not usage.exit_code:
         return Ending.UNKNOWN if usage.exit_code is None else Ending.COMPLETED

@@ -18,15 +18,12 @@ from jobcore.service.wire import Message, prefixed
 from jobcore.site.model import Site
 from jobcore.site.paths import Places
 from jobstarter import callers
-from jobstarter.control import resident_cap
+from jobstarter.sidecar import reporter
 from jobstarter.sidecar.endings import Endings
 from jobstarter.sidecar.following import Following
 from jobstarter.sidecar.journal import Journal
-from jobstarter.sidecar.registration import MAX_JOBS as MAX_JOBS
 from jobstarter.sidecar.registration import Registrar
-from jobstarter.sidecar.reporter import REPORT_S as REPORT_S
 from jobstarter.sidecar.reporter import Reporter
-from jobstarter.sidecar.watcher import DRAIN_S as DRAIN_S
 from jobstarter.sidecar.watcher import Watcher
 
 HOUSEKEEPING_S = 5.0
@@ -88,7 +85,7 @@ class Sidecar:
 
     def report_state(self) -> None:
         """Tell the collector whether jobs can swap here, if that is news."""
-        state = resident_cap.node_state(self._site, self._watcher.tracker, has_cgroups=self._has_cgroups)
+        state = reporter.node_state(self._site, self._watcher.tracker, has_cgroups=self._has_cgroups)
         self._reporter.report_state(state)
 
     def _handle(self, client: Client, message: Message) -> Optional[Message]:

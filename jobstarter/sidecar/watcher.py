@@ -18,18 +18,17 @@ from jobcore.service.background import BackgroundCalls
 from jobcore.service.server import Server
 from jobcore.service.turns import Turns
 from jobcore.site.model import Site
-from jobstarter import signals
-from jobstarter.control import ceiling, checkpoint, oom_kills, resident_cap
+from jobstarter.control import ceiling, resident_cap, signals
 from jobstarter.control.cpusets import CpuSets
 from jobstarter.control.guard import Guard
 from jobstarter.control.hotset_sampler import HotSampler
 from jobstarter.control.pager import Pager
 from jobstarter.job import Job
-from jobstarter.kernel import exit_status, swap
-from jobstarter.measure.swapping import SwapCost
+from jobstarter.kernel import procfs, swap
+from jobstarter.measure.locality import SwapCost
 from jobstarter.measure.tracking import open_tracker
-from jobstarter.sidecar.inquiries import Inquiries
-from jobstarter.sidecar.reporter import Reporter
+from jobstarter.schedulers import registry
+from jobstarter.sidecar.reporter import Inquiries, Reporter
 from jobstarter.sidecar.run_record import to_run
 
 DRAIN_S = 0.1  # events are read in batches: waking for each would cost more than reading it
@@ -78,7 +77,7 @@ class Watcher:
     def _sample_those_due(self, now: float) -> None:
         """Users take turns, and the round ends early for a starter or the guard. What is left stays due."""
         for job in self.jobs.values():
-            early_s = min(_BATCH_S * (now - job.began), 0.5) * (not self.guard.urgent)
+            early_s = 0 if self.guard.urgent else min(_BATCH_S * (now - job.began), 0.5)
             if job.next_sample <= now + early_s and job.allocation.part not in self._lined_up:
                 self._lined_up.add(job.allocation.part)
                 self._turns.add(job.allocation.uid, job)
@@ -92,15 +91,10 @@ class Watcher:
 
     def find(self, uid: int, scheduler: str, job_id: str) -> Optional[Job]:
         """The user's job of this id, if it runs here."""
-        wanted = (uid, scheduler, job_id)
-        return next(
-            (
-                j
-                for j in self.jobs.values()
-                if (j.allocation.uid, j.allocation.scheduler, j.allocation.job_id) == wanted
-            ),
-            None,
-        )
+        for job in self.jobs.values():
+            if (job.allocation.uid, job.allocation.scheduler, job.allocation.job_id) == (uid, scheduler, job_id):
+                return job
+        return None
 
     def put_under_guard(self, job: Job) -> None:
         """Call it again whenever the job's reservation changes."""
@@ -121,7 +115,7 @@ class Watcher:
     def sample(self, job: Job, *, thorough: bool = False) -> None:
         """Measure the job, and act on a kill by the kernel or a passed ceiling."""
         self._measure(job, thorough=thorough)
-        ceiling.advance(job, self._site, self._background)
+        registry.advance_ending(job, self._site, self._background)
 
     def measure_anew(self, job: Job) -> None:
         """Sample the job even if its figures seem unchanged. Its next regular look is not put off."""
@@ -143,7 +137,7 @@ class Watcher:
                 return
             resident_cap.review(job, self.tracker, tight=self.guard.tight)
             self._hot.advance(job)
-            checkpoint.review(job)
+            signals.ask_for_checkpoint(job)
             self._pager.advance(job, self.guard.spare)
 
     def finish(self, job: Job, ended: Optional[float] = None) -> None:
@@ -205,13 +199,13 @@ class Watcher:
     def _read_status(self, job: Job, pid: int) -> None:
         """Note how a registered process ended, for a sidecar that gets no exit records."""
         if pid in self._pidfds and pid not in job.counters.statuses:
-            status = exit_status.read(pid, job.counters.roots[pid], self._pidfds[pid])
+            status = procfs.exit_status(pid, job.counters.roots[pid], self._pidfds[pid])
             if status is not None:
                 job.counters.statuses[pid] = status
 
     def _measure(self, job: Job, *, thorough: bool) -> None:
         if job.sample(thorough=thorough, tight=self.guard.urgent):
-            oom_kills.explain(job)
+            ceiling.explain_oom_kill(job)
         ceiling.check(job)
 
     @contextlib.contextmanager

@@ -6,6 +6,7 @@ import time
 
 from bench.measuring import BARE_PYTHON, cpu_seconds, finish, mean_and_error, peak_mib, report, side_by_side
 from jobcache.shared_fs import following
+from jobstarter.control import hotset_sampler
 from jobstarter.kernel import procfs
 from jobstarter.measure import hotset
 from support import workload as workload_source
@@ -69,7 +70,7 @@ def hot_set(workload):
 
     def stretch(window):
         start = time.perf_counter()
-        for action in (hotset.clear, hotset.read_referenced):
+        for action in (hotset_sampler.clear, hotset.read_referenced):
             if window:
                 action([job.pid])
             for _ in range(15):

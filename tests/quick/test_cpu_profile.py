@@ -22,7 +22,7 @@ from jobstarter.allocation import Allocation
 from jobstarter.job import Job
 from jobstarter.kernel import procfs
 from jobstarter.kernel.taskstats import NAMES
-from jobstarter.measure import runnable
+from jobstarter.measure import cpu_profile
 from jobstarter.measure.counters import Counters
 from jobstarter.measure.cpu_profile import CpuProfile
 from jobstarter.measure.tracking import EventTracker, ProcTracker
@@ -195,13 +195,13 @@ class Sleeper:
         monkeypatch.setattr(procfs, "threads", lambda pid: range(1, 2 + others))
         monkeypatch.setattr(procfs, "schedstat", lambda pid, tid: (0, self.waited_ns if tid == 1 else 0))
         monkeypatch.setattr(procfs, "stat", lambda pid: None)
-        self.polled = runnable.Polled()
+        self.polled = cpu_profile.PolledRunnable()
 
     def has_task(self, tid):
         return True
 
     def read(self):
-        return runnable.with_exit_records(self.counters, self), self.polled.read([1])
+        return cpu_profile.runnable_with_exit_records(self.counters, self), self.polled.read([1])
 
 
 @pytest.mark.parametrize(("booked_s", "others", "counted_s"), [(3, 0, 0), (3600, 500, 0), (0.8, 0, 0.8), (3, 500, 3)])
@@ -217,4 +217,4 @@ def test_a_sleep_that_is_booked_as_a_wait_in_an_exit_record_does_not_count(monke
     shell.read()
     shell.counters.add_exits([tuple({"pid": 1, "cpu_delay": 60 * 10**9}.get(name, 0) for name in NAMES)])
     shell.counters.processes.clear()
-    assert runnable.with_exit_records(shell.counters, shell) == 0
+    assert cpu_profile.runnable_with_exit_records(shell.counters, shell) == 0

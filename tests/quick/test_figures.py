@@ -16,7 +16,7 @@ from jobcore.resources import UNLIMITED, Resources
 from jobcore.site.cluster import Cluster, KnownQueue
 from jobcore.site.model import Site
 from jobcore.site.paths import Places
-from jobstarter.schedulers import interface
+from jobstarter.schedulers import registry
 from support.deciding import decide, knowing, made_up_run
 
 START, GIB = int(time.time()) - 5 * 86400, 1024
@@ -182,7 +182,7 @@ def test_a_queues_default_memory_is_the_request_of_a_job_that_names_none(jobfit,
 
 def test_the_csv_has_the_account_that_the_scheduler_chose_and_what_was_asked(jobfit, store):
     variables = {"SLURM_JOB_ID": "1", "SLURM_JOB_ACCOUNT": "physics"}
-    project = interface.issue("slurm", ME, os.getpid(), variables, None, Site()).project
+    project = registry.issue("slurm", ME, os.getpid(), variables, None, Site()).project
     store(ran(1, "sbatch -c 2 --mem=8G --wrap ./a", learned_mib=1024, project=project))
     (row,) = csv.DictReader(io.StringIO(jobfit("report", "--csv", "-").out))
     figures = [float(row[column]) for column in ("gib_hours", "asked_gib_hours", "asked_cpu_hours")]

@@ -11,7 +11,7 @@ from jobcore.units import MIB
 from jobstarter.allocation import Allocation
 from jobstarter.cgroups.interface import MemoryPool
 from jobstarter.control import guard, thrashing
-from jobstarter.control.oom_priority import oom_adjustment
+from jobstarter.control.guard import oom_adjustment
 from jobstarter.job import Job
 from jobstarter.measure.tracking import Activity
 

@@ -18,9 +18,9 @@ from jobcore.site.model import Site
 from jobcore.site.paths import Places
 from jobstarter.allocation import Allocation
 from jobstarter.job import Job
-from jobstarter.kernel import exit_status, procfs
+from jobstarter.kernel import procfs
 from jobstarter.measure.tracking import ProcTracker
-from jobstarter.sidecar import inquiries, watcher
+from jobstarter.sidecar import reporter, watcher
 from jobstarter.sidecar.journal import Journal
 from jobstarter.sidecar.reporter import Reporter
 from support.deciding import made_up_run
@@ -84,7 +84,7 @@ def test_the_status_of_a_reaped_process_is_right_or_unknown(needs):
     start, pidfd = procfs.stat(child.pid).start, os.pidfd_open(child.pid)
     child.wait()
     kernel = tuple(map(int, os.uname().release.partition("-")[0].split(".")[:2]))
-    assert exit_status.read(child.pid, start, pidfd) in ((3 << 8,) if kernel >= (6, 15) else (3 << 8, None))
+    assert procfs.exit_status(child.pid, start, pidfd) in ((3 << 8,) if kernel >= (6, 15) else (3 << 8, None))
     os.close(pidfd)
 
 
@@ -133,9 +133,9 @@ def test_the_scheduler_is_asked_for_an_ending_that_the_kernel_did_not_tell(
     program.write_text(f'#!/bin/sh\nset -- {tmp_path}/answer*; cat "$1" && rm "$1"\n')
     program.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.defpath}")
-    monkeypatch.setattr(inquiries, "_PAUSES_S", (0, 0, 0))
+    monkeypatch.setattr(reporter, "_PAUSES_S", (0, 0, 0))
     reported, run = queue.Queue(), replace(made_up_run(100, 0, Ending.UNKNOWN), scheduler=scheduler)
-    asking = inquiries.Inquiries(Site(), BackgroundCalls(lambda call: call()))
+    asking = reporter.Inquiries(Site(), BackgroundCalls(lambda call: call()))
     asking.settle(Allocation("a", "a", 1000, scheduler, "7", 0), run, reported.put)
     assert reported.get(timeout=20).ending is ending
     assert not list(tmp_path.glob("answer*"))

@@ -11,10 +11,9 @@ from hypothesis import strategies as st
 from jobcore.resources import Resources
 from jobcore.tag import Tag
 from jobstarter.allocation import Allocation
-from jobstarter.cgroups import interface
+from jobstarter.cgroups import hierarchy, interface
 from jobstarter.control.cpusets import best_fit
-from jobstarter.control.guard import may_freeze, spare_s
-from jobstarter.control.oom_priority import oom_adjustment
+from jobstarter.control.guard import may_freeze, oom_adjustment, spare_s
 from jobstarter.job import Job
 from jobstarter.kernel import netlink, taskstats
 from jobstarter.measure import hotset
@@ -123,15 +122,15 @@ def test_every_exit_goes_to_its_job_however_pids_are_reused_and_events_are_batch
     ],
 )
 def test_the_schedulers_cgroup_is_found_in_the_path(path, job):
-    assert interface.scheduler_part(path) == job
+    assert hierarchy.scheduler_part(path) == job
 
 
 def test_mounts_of_both_versions():
-    points = interface.mounts(
+    points = hierarchy.mounts(
         "30 24 0:26 / /sys/fs/cgroup/unified rw shared:5 - cgroup2 cgroup2 rw\n"
         "35 24 0:31 / /sys/fs/cgroup/cpu,cpuacct rw - cgroup cgroup rw,cpu,cpuacct\n"
     )
-    assert (points[interface.UNIFIED].name, points["cpuacct"].name, "memory" in points) == (
+    assert (points[hierarchy.UNIFIED].name, points["cpuacct"].name, "memory" in points) == (
         "unified",
         "cpu,cpuacct",
         False,

@@ -16,7 +16,7 @@ from jobstarter.cgroups.v2 import CgroupV2
 from jobstarter.control import memory_limits, resident_cap
 from jobstarter.job import Job
 from jobstarter.kernel import procfs
-from jobstarter.schedulers import interface
+from jobstarter.schedulers import registry
 from jobstarter.schedulers.slurm import controller
 from jobstarter.schedulers.slurm.cgroup import SlurmCgroup
 from jobstarter.schedulers.slurm.raise_limits import Keeper
@@ -114,7 +114,7 @@ def test_a_gpu_job_gets_no_cap_on_cgroup_v1(tmp_path, monkeypatch, controls, uni
     sizes = Resources(reservation_mib=100, **gpus)
     job = job_in(tmp_path / "job", Limits(), unified=unified)
     tag = Tag("ab" * 8, 1000, "cd" * 8, sizes, sizes, controls)
-    job.allocation = interface.issue("lsf", 1000, 1, {"LSB_JOBID": "7", **variables}, tag, Site())
+    job.allocation = registry.issue("lsf", 1000, 1, {"LSB_JOBID": "7", **variables}, tag, Site())
     job.cgroup = (CgroupV2 if unified else CgroupV1)({"" if unified else "memory": tmp_path}, Placing((), "/job"))
     resident_cap.start(job, [job])
     assert (job.capped, job.limits.files.read() != Limits()) == (capped, capped)
@@ -141,7 +141,7 @@ def start_step(tmp_path, monkeypatch):
         cgroup, keeper = SlurmCgroup(tmp_path, "step_batch", unified, 1), Keeper(site, AtOnce(), lasting=False)
         keeper._background = AtOnce()
         variables = {"SLURM_JOB_ID": "7", "SLURM_MEM_PER_NODE": "100"}
-        allocation = interface.issue("slurm", 1000, 1, variables, tag, site)
+        allocation = registry.issue("slurm", 1000, 1, variables, tag, site)
         for files in (cgroup.files, cgroup.step):
             set_by_scheduler(files, in_mib(*slurms))
         for _task in range(2):

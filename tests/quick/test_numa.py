@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jobcache.store.merge import merge_parts
-from jobstarter.control.cpu_placement import Claim, Placement, choose
+from jobstarter.control.cpusets import Claim, Placement, choose
 from jobstarter.kernel import numa
 from jobstarter.kernel.numa import NumaNode
 from jobstarter.measure.locality import Locality

@@ -10,7 +10,7 @@ from jobcore.tag import Controls, Keeping, OwnMemory, Tag
 from jobcore.units import MIB
 from jobstarter.cgroups.limit_files import Limits
 from jobstarter.control.memory_limits import limits_for
-from jobstarter.schedulers import interface
+from jobstarter.schedulers import registry
 from jobstarter.schedulers.slurm import allocation, controller
 from jobstarter.schedulers.slurm.own_limits import step_size
 
@@ -34,7 +34,7 @@ def tag_of(own=None, per="host", **more):
 
 
 def issued(tag, site=ASKING, **variables):
-    return interface.issue("slurm", 1000, 1, {"SLURM_JOB_ID": "7", **variables}, tag, site)
+    return registry.issue("slurm", 1000, 1, {"SLURM_JOB_ID": "7", **variables}, tag, site)
 
 
 def test_a_job_takes_its_memory_from_the_variable_in_which_it_asked_and_not_from_an_inherited_one():

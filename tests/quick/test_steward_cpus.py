@@ -29,7 +29,7 @@ from jobfit.steward.planners.restoring import Result
 from jobfit.steward.restoring import restore
 from jobfit.steward.service import Steward
 from jobstarter.job import Job
-from jobstarter.schedulers import interface
+from jobstarter.schedulers import registry
 from jobstarter.sidecar.run_record import to_run
 from support.deciding import ALICE, KEY, made_up_run
 
@@ -272,7 +272,7 @@ def test_the_queues_show_cpus_as_the_decision_counts_them():
 def started(scheduler, granted, environment, **more):
     tag = Tag("a" * 16, 0, "ab", Resources(4, 4000), granted, amendable=True, own_cpus=4, **more)
     site = Site(slurm=SlurmSite(constrain_ram=True))
-    allocation = interface.issue(scheduler, 0, os.getpid(), environment, tag, site)
+    allocation = registry.issue(scheduler, 0, os.getpid(), environment, tag, site)
     return allocation, to_run(Job(allocation), site, None)
 
 

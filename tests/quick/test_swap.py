@@ -12,7 +12,7 @@ from jobstarter.allocation import Allocation
 from jobstarter.control import pager
 from jobstarter.job import Job
 from jobstarter.kernel import procfs, swap
-from jobstarter.measure.swapping import SwapCost, Swapping
+from jobstarter.measure.locality import SwapCost, Swapping
 from support.deciding import made_up_run
 
 DISK, ZRAM = "/dev/sda2 partition 8388604 0 -2", "/dev/zram0 partition 1048572 0 {}"

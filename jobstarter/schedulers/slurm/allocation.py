@@ -13,7 +13,7 @@ from jobcore.site.model import Site
 from jobcore.tag import Keeping, OwnMemory, Tag
 from jobcore.units import ceil_div
 from jobstarter.allocation import Allocation, integer, is_ceiling_asked
-from jobstarter.cgroups import interface
+from jobstarter.cgroups import hierarchy
 from jobstarter.schedulers.slurm import controller
 from jobstarter.schedulers.slurm.controller import SlurmJob
 
@@ -26,7 +26,7 @@ def is_step(environment: Mapping[str, str]) -> bool:
 def from_variables(allocation: Allocation, pid: int, environment: Mapping[str, str], site: Site) -> Allocation:
     """Complete the allocation from a task's variables. Where they cannot be trusted, the result is `in_doubt`."""
     job, attempt = environment["SLURM_JOB_ID"], integer(environment, "SLURM_RESTART_COUNT") or 0
-    steps = {step for _, path in interface.membership(pid) for step in re.findall(r"/step_([^/]+)", path)}
+    steps = {step for _, path in hierarchy.membership(pid) for step in re.findall(r"/step_([^/]+)", path)}
     leads, tag = "batch" in steps if steps else not is_step(environment), allocation.tag
     allocation = replace(
         allocation,
@@ -43,13 +43,23 @@ def from_variables(allocation: Allocation, pid: int, environment: Mapping[str, s
         node=environment.get("SLURMD_NODENAME", ""),
         own_memory=_own_memory(tag) if tag and tag.enforced else None,
     )
+    return _with_told_memory(_with_told_element(allocation, environment), environment, site)
+
+
+def _with_told_element(allocation: Allocation, environment: Mapping[str, str]) -> Allocation:
+    """Return the allocation as the element of an array that the variables name, if they name one."""
     array, index = integer(environment, "SLURM_ARRAY_JOB_ID"), integer(environment, "SLURM_ARRAY_TASK_ID")
-    if array and index is not None:
-        # Slurm never clears these two, so a job that an element submits inherits them. job_submit.lua marks an array.
-        if str(array) == job or (leads and environment.get("JOBFIT_ARRAY")):
-            allocation = _as_element(allocation, (array, index))
-        else:
-            allocation = replace(allocation, in_doubt=True)
+    if not array or index is None:
+        return allocation
+    # Slurm never clears these two, so a job that an element submits inherits them. job_submit.lua marks an array.
+    if str(array) == allocation.job_id or (allocation.leads and environment.get("JOBFIT_ARRAY")):
+        return _as_element(allocation, (array, index))
+    return replace(allocation, in_doubt=True)
+
+
+def _with_told_memory(allocation: Allocation, environment: Mapping[str, str], site: Site) -> Allocation:
+    """Return the allocation with the memory that the variables show, or in doubt if they do not show the job's."""
+    leads, tag = allocation.leads, allocation.tag
     # A step's variables show the step's memory. A job inherits those of one that submits it, and Slurm replaces only
     # the one in which the job itself has asked, so the tag has to say which that is.
     per = tag.memory_per if tag and leads else None

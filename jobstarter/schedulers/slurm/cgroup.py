@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Optional
 
-from jobstarter.cgroups import interface
-from jobstarter.cgroups.interface import UNIFIED
+from jobstarter.cgroups.hierarchy import UNIFIED, membership, mounts
 from jobstarter.cgroups.limit_files import LimitFiles
 
 _STEP = re.compile(r"(/.+?)/(step_[^/]+)(?:/.*)?")
@@ -27,9 +26,9 @@ class SlurmCgroup:
     @classmethod
     def of(cls, pid: int) -> Optional[SlurmCgroup]:
         """The cgroup of the process's job. None unless the process is in a Slurm step that has a memory limit."""
-        points = interface.mounts()
+        points = mounts()
         hierarchy = "memory" if "memory" in points else UNIFIED
-        match = _STEP.fullmatch(dict(interface.membership(pid)).get(hierarchy, ""))
+        match = _STEP.fullmatch(dict(membership(pid)).get(hierarchy, ""))
         if match is None or hierarchy not in points:
             return None
         job = points[hierarchy] / match[1][1:]

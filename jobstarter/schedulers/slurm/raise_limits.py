@@ -23,7 +23,7 @@ from jobstarter.control import memory_limits
 from jobstarter.control.memory_limits import limits_for
 from jobstarter.job import Job
 from jobstarter.kernel.inotify import Inotify
-from jobstarter.schedulers.limits import JobLimits, Kept, LimitKeeper
+from jobstarter.schedulers.interface import JobLimits, Kept, LimitKeeper
 from jobstarter.schedulers.slurm import controller, own_limits
 from jobstarter.schedulers.slurm.allocation import with_slurm_job
 from jobstarter.schedulers.slurm.cgroup import SlurmCgroup

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import signal
 from collections.abc import Collection, Mapping
 from functools import partial
@@ -12,13 +13,13 @@ from jobcore.schedulers import slurm_commands
 from jobcore.service.background import BackgroundCalls
 from jobcore.service.server import Server
 from jobcore.site.model import Site
-from jobstarter import signals
 from jobstarter.allocation import Allocation
+from jobstarter.cgroups import hierarchy
+from jobstarter.control import signals
 from jobstarter.job import Job
 from jobstarter.kernel import procfs
-from jobstarter.schedulers.interface import NodeScheduler
-from jobstarter.schedulers.limits import LimitKeeper
-from jobstarter.schedulers.slurm import controller, steps
+from jobstarter.schedulers.interface import LimitKeeper, NodeScheduler
+from jobstarter.schedulers.slurm import controller
 from jobstarter.schedulers.slurm.allocation import ask_slurm, from_variables
 from jobstarter.schedulers.slurm.raise_limits import Keeper
 
@@ -40,7 +41,7 @@ class Slurm(NodeScheduler):
         return Keeper(site, server, lasting=lasting)
 
     def is_starting_step(self, processes: Collection[int]) -> bool:
-        return steps.is_starting_step(processes)
+        return _has_srun_without_step(processes)
 
     def send_ending_signal(self, job: Job, number: signal.Signals, site: Site, background: BackgroundCalls) -> bool:
         if job.signals_sent > 1 or not any(procfs.catches(pid, number) for pid in job.live_roots()):
@@ -58,3 +59,13 @@ def _send_unless_cancelled(job: Job, number: signal.Signals, said: Optional[str]
 
 
 SCHEDULER = Slurm()
+
+
+def _has_srun_without_step(processes: Collection[int]) -> bool:
+    """Whether these, a job's processes, hold more sruns than steps. Each srun has a child of the same name."""
+    sruns = {pid for pid in processes if procfs.read(f"/proc/{pid}/comm") == b"srun\n"}
+    clients = [status for status in map(procfs.stat, sruns) if status and status.parent not in sruns]
+    if not clients:
+        return False
+    paths = (path for pid in processes for _, path in hierarchy.membership(pid))
+    return len(clients) > len({step for path in paths for step in re.findall(r"/step_(\d+)", path)})
