@@ -15,8 +15,7 @@ from esub.scheduler import registry
 from esub.settings import Settings
 from esub.submitters import submitter_of
 from jobcache.shared_fs import off_switch, snapshot
-from jobcache.shared_fs.key_checkup import check_keys
-from jobcache.store.checkup import check_ledgers, check_store
+from jobcache.store.checkup import check_keys, check_ledgers, check_store
 from jobcore.errors import InputError, JobfitError
 from jobcore.files import finished_files
 from jobcore.findings import Finding, note, ok, problem

@@ -13,7 +13,7 @@ from typing import NamedTuple, Optional
 from esub.scheduler import registry
 from esub.scheduler.interface import Scheduler
 from esub.settings import save_compiled
-from jobcache.shared_fs import site_key
+from jobcache.shared_fs import keys
 from jobcore.errors import JobfitError
 from jobcore.files import make_directory, write_atomic
 from jobfit.admin import hook_templates
@@ -42,7 +42,7 @@ def install(context: Context, scheduler: str, directory: Path) -> Installed:
             f"{directory / blocking[0]} is not jobfit's, and is left alone; move it or choose another DIR"
         )
     places.prepare()
-    site_key.shared_key(places)
+    keys.shared_key(places)
     with places.as_account():
         save_compiled(places.compiled, settings)
     # A user cannot write byte code beside the packages, and would compile them anew for every job.
