@@ -27,12 +27,12 @@ class OutOfBounds(ValueError):
 
 
 def is_input_mib(mib: Optional[float]) -> bool:
-    """Whether some files could have this size together. None and 0 are for no input."""
+    """Return whether a job's input files could have this total size. None and 0 are for no input."""
     return not mib or _LEAST_INPUT_MIB <= mib <= MOST_INPUT_MIB
 
 
 def check(record: Record) -> None:
-    """Raises OutOfBounds, with the name of the value."""
+    """Raise OutOfBounds, with the name of the value, if any value of the record is out of bounds."""
     if isinstance(record, Run):
         _check_run(record)
     else:
@@ -55,7 +55,7 @@ def check(record: Record) -> None:
 
 
 def fault_of(record: Record) -> Optional[str]:
-    """As `check`, but it returns the message. None for a record within the bounds."""
+    """Return why the record is out of bounds, or None if it is within them."""
     try:
         check(record)
     except OutOfBounds as error:

@@ -20,7 +20,7 @@ _PLAIN = (str, int, float, bool, type(None))
 
 
 def _fields(value: Any) -> Any:
-    """For what the JSON encoder does not know."""
+    """Return the JSON value of an enum or a dataclass, which the JSON encoder does not know."""
     if isinstance(value, enum.Enum):
         return value.value
     kind: Any = type(value)
@@ -32,7 +32,7 @@ def _fields(value: Any) -> Any:
 
 
 def decode(kind: type[T], data: Any) -> T:
-    """Raises ValueError if the data does not have the shape of `kind`."""
+    """Build a `kind` from JSON values. Raises ValueError if the data does not have its shape."""
     try:
         value: T = _decoder(typing.cast(Any, kind))(data)
     except (TypeError, AttributeError) as error:
@@ -48,19 +48,19 @@ def dumps(value: Any) -> str:
 
 
 def changed(value: T, **fields: Any) -> T:
-    """As `dataclasses.replace`, at a fifth of its cost, for a class that has no `__post_init__`."""
+    """Copy a dataclass with these fields changed. It is five times as fast as `replace`, and skips `__post_init__`."""
     copy = object.__new__(type(value))
     copy.__dict__.update(value.__dict__, **fields)
     return copy
 
 
 def dumps_without(value: Any, *names: str) -> str:
-    """The JSON of a dataclass, less some fields that `with_fields` is to put in."""
+    """Return the JSON of a dataclass without the named fields, which `with_fields` can put in later."""
     return _to_text({name: item for name, item in _fields(value).items() if name not in names})
 
 
 def with_fields(text: str, **fields: Any) -> str:
-    """The JSON of an object that is not empty, with those of these fields added that are not None."""
+    """Add fields to the JSON of an object that is not empty. A field that is None is left out."""
     added = "".join([f'"{name}":{_to_text(item)},' for name, item in fields.items() if item is not None])
     return f"{{{added}{text[1:]}"
 

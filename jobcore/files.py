@@ -18,7 +18,7 @@ def write_atomic(
     sync: bool = True,
     owner: tuple[int, int] = (-1, -1),
 ) -> None:
-    """Readers see the old file or the whole new one. The temporary name starts with a dot."""
+    """Write a file so that readers see the old one or the whole new one. The temporary name starts with a dot."""
     temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
         with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
@@ -52,7 +52,7 @@ def read_replaceable(path: Path) -> bytes:
 
 
 def make_directory(path: Path, mode: int = 0o700) -> Path:
-    """Create it with exactly this mode, whatever the umask. One that exists is left as the admin made it."""
+    """Create a directory with exactly this mode, and return it. One that exists is left as the admin made it."""
     if not path.is_dir():
         if not path.parent.is_dir():
             make_directory(path.parent, 0o755 if mode & 0o001 else 0o700)
@@ -63,7 +63,7 @@ def make_directory(path: Path, mode: int = 0o700) -> Path:
 
 
 def finished_files(directory: Path) -> list[Path]:
-    """What `write_atomic` has put there, in name order."""
+    """Return a directory's entries in name order, without the temporary files of `write_atomic`."""
     try:
         return [directory / name for name in sorted(os.listdir(directory)) if not name.startswith(".")]
     except FileNotFoundError:

@@ -37,7 +37,7 @@ class Busy(OSError):
 
 
 def crowding() -> float:
-    """By how much deadlines stretch on a crowded machine, where a process is slow for no fault of its own."""
+    """Return the factor by which deadlines stretch on a crowded machine, where every process is slow."""
     try:
         with open("/proc/loadavg", "rb", 0) as file:
             runnable = int(file.read(100).split()[3].partition(b"/")[0])
@@ -47,7 +47,7 @@ def crowding() -> float:
 
 
 def ask(path: str, request: Fields, timeout_s: float, patience_s: float = 0.0) -> Fields:
-    """Raises OSError unless a whole reply comes in time.
+    """Send a request to a service and return its reply. Raises OSError unless a whole reply comes in time.
 
     With `patience_s` it waits that long for a service that shows progress, and `timeout_s` for each sign of it.
     """
@@ -91,7 +91,10 @@ def _timeval(microseconds: int) -> bytes:
 
 
 def _receive(connection: "_socket.socket", silence_s: float, end: float, progressed: bool) -> bytes:
-    """The longest silence is stretched by the most crowding seen during it, since the service waits for a CPU too."""
+    """Return the next bytes from the service, or raise if it stays silent for `silence_s` or until `end`.
+
+    The silence is stretched by the most crowding seen during it, since the service waits for a CPU too.
+    """
     began, stretch, wait_s = posix.times().elapsed, crowding(), silence_s
     while True:
         connection.settimeout(max(min(wait_s, end - posix.times().elapsed), 0.001))
@@ -123,7 +126,7 @@ def converse(request: Fields, service: "Callable[[Fields], Fields]") -> Fields:
 
 
 def guess_needs(command: bytes, cwd: bytes) -> Fields:
-    """The scripts and file sizes that the service is likely to need, so that one round trip will do.
+    """Return the scripts and file sizes that the service is likely to need, so that one round trip will do.
 
     A guess changes no decision: the service uses only what it would have asked for, and asks for what is missing.
     """
@@ -152,7 +155,7 @@ def _is_output(before: bytes, word: bytes) -> bool:
 
 
 def read_script(path: bytes) -> bytes:
-    """The start of a text file. Empty for anything else, and a pipe or a device is not even opened."""
+    """Return the start of a text file, or no bytes for anything else. A pipe or a device is not even opened."""
     try:
         if posix.stat(path).st_mode & 0o170000 != 0o100000:
             return b""
@@ -164,7 +167,7 @@ def read_script(path: bytes) -> bytes:
 
 
 def total_size(paths: bytes) -> int:
-    """Of the regular files among these paths, one on each line."""
+    """Return the total size of the regular files among these paths, which are one on each line."""
     total = 0
     for path in paths.split(b"\n"):
         try:
@@ -177,7 +180,7 @@ def total_size(paths: bytes) -> int:
 
 
 def count_fault(directory: str, kind: str) -> None:
-    """See `jobcore.service.faults`. The service that finds the count also logs it."""
+    """Count a fault by appending a byte to this user's file for its kind, for `jobcore.service.faults` to find."""
     flags = posix.O_WRONLY | posix.O_CREAT | posix.O_APPEND | posix.O_NOFOLLOW | posix.O_NONBLOCK
     try:
         descriptor = posix.open(f"{directory}/{kind}.{posix.getuid()}", flags, 0o600)

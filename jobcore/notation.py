@@ -18,18 +18,18 @@ class MemoryBasis:
     step_mib: int = 1
 
     def parts(self, resources: Resources) -> Optional[int]:
-        """How many times the total holds the written number. None if the CPUs or hosts are open."""
+        """Return how many times the job's total holds the written number. None if its CPUs or hosts are open."""
         if self.per == "cpus":
             cpus = number(resources.cpus)
             return cpus and ceil_div(cpus, self.count)
         return number(resources.hosts) if self.per == "host" else self.count
 
     def each(self, total_mib: int, resources: Resources) -> int:
-        """The number to write: rounded up, and never zero."""
+        """Return the number to write for a job total. It is rounded up, and never zero."""
         return round_up(max(ceil_div(total_mib, self.parts(resources) or 1), 1), self.step_mib)
 
     def fit(self, total_mib: int, resources: Resources, *, down: bool = False) -> int:
-        """The nearest total that can be written."""
+        """Return the nearest total that can be written, rounding up unless `down` is set."""
         grain = self.step_mib * (self.parts(resources) or 1)
         return max(total_mib // grain * grain if down else round_up(total_mib, grain), grain)
 
@@ -53,16 +53,16 @@ class Notation:
     tasks_per_host: Optional[int] = None  # the most, where the job says
 
     def why_fixed(self, field: str) -> Optional[str]:
-        """Why this field of Resources cannot be changed, or None if it can."""
+        """Return why this field of Resources cannot be changed, or None if it can."""
         return next((reason for name, reason in self.fixed if name == field), None)
 
     def gpu_parts(self, asked: Resources, now: Resources) -> int:
-        """How many times the job's GPUs hold the number that is written."""
+        """Return how many times the job's GPUs hold the number that is written."""
         if self.gpus_per_host:
             return number(now.hosts) or 1
         return (number(asked.gpus) or 0) // (self.gpus_each or 1) or 1
 
     def written_gpus(self, asked: Resources, granted: Resources) -> int:
-        """The number to write for the granted GPUs."""
+        """Return the number to write for the granted GPUs."""
         gpus = number(granted.gpus)
         return gpus // self.gpu_parts(asked, granted) if gpus and self.gpus_each else self.gpus_each

@@ -140,7 +140,7 @@ class DecisionRecord:
 
 @dataclass(frozen=True)
 class Usage:
-    """None is "not measured". Delays are summed over threads, so they can exceed the elapsed time."""
+    """What a run used, with None for a figure that was not measured. Delays are summed over its threads."""
 
     exit_code: Optional[int] = None
     elapsed_s: Optional[float] = None  # without frozen_s
@@ -207,7 +207,7 @@ class Action:
 
 @dataclass(frozen=True)
 class Origin:
-    """Of an imported run, whose demand is a scheduler's peak: the format, and what a decision would have recorded."""
+    """Where an imported run came from, and what a decision would have recorded. Its demand is a scheduler's peak."""
 
     format: str
     label: str

@@ -65,7 +65,7 @@ class Resources:
         return {key: number(getattr(self, field)) for field, key in JSON_KEYS.items()}
 
     def missing(self) -> dict[str, str]:
-        """For each key that is null in `to_json`, whether it is absent, unlimited or unknown."""
+        """Return for each key that is null in `to_json` whether it is absent, unlimited or unknown."""
         amounts = {key: getattr(self, field) for field, key in JSON_KEYS.items()}
         return {key: amount.value for key, amount in amounts.items() if isinstance(amount, Missing)}
 
@@ -74,7 +74,7 @@ NOTHING_KNOWN = Resources(UNKNOWN, UNKNOWN, UNKNOWN, UNKNOWN, UNKNOWN, gpus=UNKN
 
 
 def number(amount: Amount) -> Optional[int]:
-    """The amount as a number, or None if it is missing in any way."""
+    """Return the amount as a number, or None if it is missing in any way."""
     return amount if isinstance(amount, int) else None
 
 

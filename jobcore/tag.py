@@ -21,7 +21,7 @@ MAX_LENGTH = 2048
 
 @dataclass(frozen=True)
 class IoLimit:
-    """Bytes and operations a second. None is no limit."""
+    """The most bytes and operations that a job may read and write in a second. None is no limit."""
 
     read_bps: Optional[int] = None
     write_bps: Optional[int] = None
@@ -94,12 +94,12 @@ class Tag:
     admitted: Optional[str] = None  # a digest of the policy, and of the place in which it admitted the job
 
     def seal(self, key: bytes) -> str:
-        """Text with no quote, space or bar, which LSF's and Slurm's fields would cut or misread."""
+        """Sign the tag, and return it as text with no quote, space or bar, which the schedulers would misread."""
         return seal_json(codec.dumps(self), key)
 
     @classmethod
     def open(cls, text: str, key: bytes, uid: int) -> Optional[Tag]:
-        """None unless this site sealed it for this user."""
+        """Return the tag in the text, or None unless it was sealed with this key for this user."""
         body, _, mac = text.rpartition(".")
         version, _, payload = body.partition(".")
         if version != VERSION or len(text) > MAX_LENGTH or not text.isascii():
@@ -114,12 +114,12 @@ class Tag:
 
     @classmethod
     def open_with_any(cls, text: str, keys: Iterable[bytes], uid: int) -> Optional[Tag]:
-        """As `open`, for a site that has had several keys."""
+        """Return the tag in the text, or None unless it was sealed with one of these keys for this user."""
         return next(filter(None, (cls.open(text, key, uid) for key in keys)), None)
 
 
 def seal_json(text: str, key: bytes) -> str:
-    """As `Tag.seal`, for a tag that is JSON already."""
+    """Sign a tag that is JSON already, and return the text that travels with the job."""
     body = f"{VERSION}.{base64.urlsafe_b64encode(text.encode()).rstrip(b'=').decode()}"
     return f"{body}.{_mac(key, body)}"
 

@@ -42,12 +42,12 @@ def round_up(amount: int, step: int) -> int:
 
 
 def unit_bytes(letter: str) -> int:
-    """Bytes in one K, M, G, T, P, E or Z."""
+    """Return the bytes in one K, M, G, T, P, E or Z."""
     return 1 << 10 * ("KMGTPEZ".index(letter.upper()) + 1)
 
 
 def split_size(text: str) -> Optional[tuple[str, Optional[int]]]:
-    """The number as it is written, and the bytes in its unit if it has one. None for what is no size."""
+    """Split a size into its number as written and the bytes in its unit, if any. Return None if it is no size."""
     match = _AMOUNT.fullmatch(text) if len(text) <= 64 else None
     if match is None or (match[2] and match[2].lower() not in BYTES_OF):
         return None
@@ -76,7 +76,7 @@ def split_spans(text: str) -> Optional[list[tuple[str, Fraction]]]:
 
 
 def parse_bytes(text: str) -> int:
-    """A size in a setting or an option, where it must have a unit. Raises ValueError with the remedy."""
+    """Parse a size in a setting or an option, where it must have a unit. Raises ValueError with the remedy."""
     text = text.strip()
     digits, unit = split_size(text) or ("", None)
     if re.match(r"\d+,\d", text):
@@ -91,7 +91,7 @@ def parse_bytes(text: str) -> int:
 
 
 def parse_mib(text: str) -> int:
-    """As `parse_bytes`, rounded up to MiB."""
+    """Parse a size that has a unit, and round it up to MiB. Raises ValueError with the remedy."""
     return ceil_div(parse_bytes(text), MIB)
 
 

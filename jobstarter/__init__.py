@@ -1,1 +1,1 @@
-"""The run side: starter, sidecar, cgroups and guard. All knowledge of the kernel is here."""
+"""The node side: starter, sidecar, cgroups and guard. All knowledge of the kernel is here."""

@@ -57,7 +57,7 @@ class Allocation:
 
     @property
     def enforced(self) -> bool:
-        """False for a job whose tag says that the decision is not enforced, as in shadow mode."""
+        """Whether the job's decision is enforced, which it is not in shadow mode. True with no tag."""
         return self.tag is None or self.tag.enforced
 
     @property
@@ -78,13 +78,13 @@ class Allocation:
 
 
 def integer(environment: Mapping[str, str], name: str) -> Optional[int]:
-    """The variable as a number, or None if it is missing or anything else."""
+    """Return a variable as a number, or None if it is missing or is not one."""
     text = environment.get(name, "")
     return int(text) if re.fullmatch(r"\d{1,12}", text, re.A) else None
 
 
 def is_ceiling_asked(allocation: Allocation, site: Site) -> bool:
-    """Whether the admin wants the sidecar to end this job at its ceiling.
+    """Return whether the admin wants the sidecar to end this job at its ceiling.
 
     That needs a valid tag, since nothing else shows that the job is not in shadow mode.
     """
@@ -97,5 +97,5 @@ def is_ceiling_asked(allocation: Allocation, site: Site) -> bool:
 
 
 def without_unasked_ceiling(allocation: Allocation, site: Site) -> Allocation:
-    """The allocation with no ceiling for the sidecar to hold, unless the admin has asked for one."""
+    """Return the allocation with no ceiling for the sidecar to hold, unless the admin asked for one."""
     return allocation if is_ceiling_asked(allocation, site) else replace(allocation, ceiling_mib=None)

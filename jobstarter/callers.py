@@ -17,7 +17,7 @@ REFUSAL = {"status": "error", "error": "a process may register only itself, its 
 
 
 def named_pid(client: Client, message: Message) -> int:
-    """The process that the request names, by its id here. The caller may live in a PID namespace of its job's."""
+    """Return the sidecar's id for the process that a request names. The caller may be in its job's PID namespace."""
     pid = int(message["pid"]) if message.get("pid", "").isdecimal() else 0
     depth = len(procfs.namespace_pids(client.pid))
     if depth <= 1:
@@ -27,7 +27,7 @@ def named_pid(client: Client, message: Message) -> int:
 
 
 def may_register(client: Client, pid: int) -> bool:
-    """Whether `pid` is the caller itself, its child or its ancestor, and belongs to the same user."""
+    """Return whether `pid` is the caller itself, its child or its ancestor, and belongs to the same user."""
     related = pid in procfs.lineage(client.pid) or client.pid in itertools.islice(procfs.lineage(pid), 2)
     return related and procfs.real_uid(pid) == client.uid
 
@@ -43,7 +43,7 @@ class TagOpener:
         self._keys = keys.tag_keys(self._places)
 
     def open(self, environment: Message, uid: int) -> Optional[Tag]:
-        """The tag in the environment, or None if there is none that is valid for this user."""
+        """Return the tag in the environment, or None if there is none that is valid for this user."""
         text = environment.get(tag.VARIABLE)
         if not text:
             return None

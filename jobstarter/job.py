@@ -77,25 +77,25 @@ class Job:
 
     @property
     def frozen_s(self) -> float:
-        """The total time for which it has been frozen, including a freeze that still lasts."""
+        """The total time for which the job has been frozen, including a freeze that still lasts."""
         return self.thawed_s + (time.monotonic() - self.frozen_since if self.frozen_since else 0)
 
     @property
     def excess(self) -> int:
-        """Bytes over its reservation. A job with no known reservation is never over it."""
+        """The bytes by which the job is over its reservation, or 0 if its reservation is not known."""
         return self.meter.current - self.allocation.reservation_mib * MIB if self.allocation.reservation_mib else 0
 
     @property
     def earlier_hot(self) -> float:
-        """The hot set of its earlier runs in bytes, or 0 if its tag has none."""
+        """The hot set of the job's earlier runs in bytes, or 0 if its tag has none."""
         return ((self.allocation.tag and self.allocation.tag.hot_mib) or 0) * MIB
 
     def resident_cap(self) -> Optional[int]:
-        """What its resident cap leaves to its cgroup, in bytes, or None if it is not under one."""
+        """Return the bytes that the resident cap leaves to the job's cgroup, or None if it has no cap."""
         return self.cap_mib * MIB - self.pool_allowance if self.capped and self.cap_mib else None
 
     def note(self, kind: str, detail: str) -> None:
-        """Record something that was done to it, for its run."""
+        """Record something that was done to the job, for its run."""
         if len(self.actions) < MAX_ACTIONS or kind == "killed":
             self.actions.append(Action(round(self.age_s, 2), kind, detail))
         self.unsaved = True
@@ -106,21 +106,18 @@ class Job:
             self.error_output.tell(text)
 
     def live_roots(self) -> list[int]:
-        """The registered processes that are still running."""
+        """Return the registered processes that are still running."""
         return [pid for pid, start in self.counters.roots.items() if procfs.is_alive(pid, start)]
 
     def is_over(self) -> bool:
-        """Whether its registered processes have ended, and on some schedulers their group too.
-
-        A daemon never counts.
-        """
+        """Return whether the registered processes have ended, and on some schedulers their process group too."""
         if self.live_roots():
             return False
         others = map(procfs.stat, self.counters.processes) if self.allocation.traits.waits_for_process_group else ()
         return not any(status and status.group == self.group and not status.ended for status in others)
 
     def sample(self, *, thorough: bool = False, tight: bool = False) -> bool:
-        """Measure its memory and plan the next sample, sooner if the node is `tight`.
+        """Measure the job's memory and plan the next sample, sooner if the node is `tight`.
 
         Returns whether the kernel has killed one of its processes since the last sample.
         """
@@ -148,7 +145,7 @@ class Job:
         return self.oom_kills > kills
 
     def sample_cpus(self, tracker: Tracker) -> None:
-        """Add a reading to its CPU profile. The more that costs, as with many threads, the later the next is due."""
+        """Add a reading to the job's CPU profile. The more a reading costs, the later the next one is due."""
         now, cpu = time.monotonic(), time.thread_time()
         if (runnable_s := tracker.runnable_s(self.counters)) is not None:
             self.cpu_profile.add(now - self.began - self.frozen_s, runnable_s)

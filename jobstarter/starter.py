@@ -21,7 +21,7 @@ _SET_BY_LAUNCHER = (b"LD_LIBRARY_PATH", b"LD_PRELOAD", b"LC_ALL")
 
 
 def main(socket: str, deadline: str, faults: str, operation: str, scheduler: str, pid: str, *sidecar: str) -> None:
-    """`operation` is exec, start or end. `sidecar` is the command that launches one where none runs."""
+    """Report a job to the sidecar. `operation` is exec, start or end. `sidecar` launches one where none runs."""
     _signal.signal(_signal.SIGALRM, _signal.SIG_DFL)
     _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [_signal.SIGALRM])
     _signal.setitimer(_signal.ITIMER_REAL, float(deadline) + 0.5)
@@ -47,7 +47,7 @@ def main(socket: str, deadline: str, faults: str, operation: str, scheduler: str
 
 
 def _register(socket: str, request: Fields, deadline_s: float, sidecar: tuple[str, ...]) -> Fields:
-    """The reply, or nothing. A sidecar that dies in the middle is asked once more, since systemd starts another."""
+    """Ask the sidecar, and return its reply or no fields. If it dies meanwhile, ask its successor once."""
     end = posix.times().elapsed + deadline_s
     for _ in range(2):
         try:
@@ -72,7 +72,7 @@ def _is_raised(reply: Fields) -> bool:
 
 
 def _have_limits_raised(socket: str, request: Fields, deadline_s: float, patience_s: float) -> bool:
-    """Ask the limits service. For as long as the job has patience, ask that and the sidecar in turn."""
+    """Return whether the limits service raised the job's limits. For `patience_s`, retry it and the sidecar."""
     end = posix.times().elapsed + patience_s
     paths = [socket.rpartition("/")[0] + "/limits.sock"]
     if patience_s:
@@ -91,7 +91,7 @@ def _have_limits_raised(socket: str, request: Fields, deadline_s: float, patienc
 
 
 def _repairs(pid: str, inherited: Fields) -> bytes:
-    """Shell text that undoes what the shell did to the environment, and ends where the job's command is to follow.
+    """Return shell text that undoes the shell's changes to the environment. The job's command is to follow it.
 
     dash drops names such as BASH_FUNC_module%%, and shells add or reset PWD, SHLVL, IFS and others.
     """

@@ -27,7 +27,7 @@ class Decisions:
         self._sought: TTLCache[tuple[int, str], bool] = TTLCache(1_000_000, ttl=3600)
 
     def find(self, uid: int, ids: Collection[str]) -> dict[str, DecisionRecord]:
-        """Return those of these decisions that are this user's, by id. A page that cannot be read is passed over."""
+        """Return the user's decisions that have these ids, by id. A page that cannot be read is passed over."""
         with self._lock:
             found = {name: self._found[uid, name] for name in ids if (uid, name) in self._found}
             wanted = set(ids) - found.keys()

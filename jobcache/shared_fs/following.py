@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 
 def patience_s(round_s: float) -> float:
-    """For how long a report counts as news, and an announced change may still be made."""
+    """Return for how many seconds a report counts as fresh, and an announced change may still be made."""
     return max(4 * round_s, 60.0)
 
 
@@ -106,12 +106,12 @@ class Followed:
 
     @property
     def given_mibs(self) -> list[int]:
-        """Those that the steward has set, or may have."""
+        """The reservations that the steward has set, or may have set."""
         sent = [self.pending] if self.pending and self.sent else []
         return [each.mib for each in (*self.adjustments, *sent) if not each.by_owner]
 
     def settled(self, mib: Optional[int]) -> Followed:
-        """The record once the scheduler has said that the job holds `mib`, with None for no single figure."""
+        """Return the record once the scheduler has said that the job holds `mib`. None is for no single figure."""
         if self.pending and self.sent and mib == self.pending.mib:
             return replace(self, adjustments=(*self.adjustments, self.pending), pending=None, sent=False, failures=0)
         if mib == self.mibs[-1]:
@@ -128,7 +128,7 @@ class _Notice:
 
 
 def _read(kind: type[T], path: Path) -> Optional[T]:
-    """None for a file that is missing, damaged, or of a later jobfit. It costs only the following of its jobs."""
+    """Read a record, or return None if its file is missing, damaged, or written by a later jobfit."""
     try:
         found = codec.loads(kind, read_replaceable(path))
     except FileNotFoundError:
@@ -160,7 +160,7 @@ def write_report(places: Places, host: str, report: Report) -> None:
 
 
 def read_reports(places: Places) -> dict[str, Report]:
-    """By host, however old."""
+    """Return each host's latest report, however old, by the host's name."""
     reports = {}
     for path in finished_files(places.following / "use"):
         with contextlib.suppress(OSError):  # NFS reports a file that has just been replaced as stale
@@ -179,7 +179,7 @@ def read_notice(places: Places, host: str) -> tuple[Followed, ...]:
 
 
 def is_key(key: str) -> bool:
-    """Whether it names a decision and a job. A job's id comes from its own variables, so it could be any text."""
+    """Return whether the key names a decision and a job. A job's id comes from the job, so it could be any text."""
     return bool(_KEY.fullmatch(key))
 
 
@@ -188,13 +188,13 @@ def save(places: Places, record: Followed) -> None:
 
 
 def close(places: Places, record: Followed) -> None:
-    """Move a record to those of the jobs that have ended."""
+    """Move a job's record from `open/` to `ended/`."""
     with contextlib.suppress(FileNotFoundError):
         (places.following / "open" / record.key).replace(make_directory(places.following / "ended") / record.key)
 
 
 def read(places: Places, decision_id: str, job_id: str) -> Optional[Followed]:
-    """The record of the job's latest attempt that was followed."""
+    """Return the record of the job's latest attempt that was followed, or None if there is none."""
     if not is_key(key := f"{decision_id}-{job_id}"):
         return None
     return _read(Followed, places.following / "open" / key) or _read(Followed, places.following / "ended" / key)
@@ -213,14 +213,14 @@ def read_open(places: Places, prefix: str = "") -> list[Followed]:
 
 
 def of_jobs(places: Places, decision_id: str, job_ids: Sequence[str]) -> tuple[Followed, ...]:
-    """The record of a job that goes by these ids. With none, those of the decision's running jobs."""
+    """Return the records of the jobs with these ids, or with no ids some of the decision's running jobs."""
     if not job_ids:
         return tuple(read_open(places, f"{decision_id}-")[:_MOST_LISTED])
     return tuple(filter(None, (read(places, decision_id, job_id) for job_id in job_ids)))
 
 
 def expire(places: Places) -> None:
-    """Remove what is as old as an expired ledger."""
+    """Remove the ended records, reports and notices that are as old as an expired ledger."""
     for path in (path for name in ("ended", "use", "notices") for path in finished_files(places.following / name)):
         with contextlib.suppress(OSError):
             if path.stat().st_mtime < time.time() - ledger.KEPT_S:

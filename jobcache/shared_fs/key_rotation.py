@@ -1,4 +1,4 @@
-"""Changes the key of the tags with jobs in the queue. Only the collector's machine writes the ring."""
+"""Replaces the key that seals tags while jobs are in the queue. Only the collector's machine writes the ring."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def advance(places: Places) -> Ring:
 
 
 def lacking(places: Places, ring: Ring) -> list[str]:
-    """The machines that open tags and have not fetched the waiting key."""
+    """Return the holder names of the machines that open tags and have not fetched the waiting key."""
     if ring.waiting is None:
         return []
     name = fingerprint(bytes.fromhex(ring.waiting)).encode()
@@ -59,6 +59,7 @@ def hosts_of(holders: list[str]) -> list[str]:
 
 
 def known_ring(places: Places) -> Optional[Ring]:
+    """Return the shared ring, or this machine's copy if the shared one is missing or damaged."""
     return keys.shared_ring(places) or keys.local_ring(places)
 
 

@@ -30,7 +30,7 @@ HOLDERS = "key-holders"  # in the shared directory: a file for each machine, nam
 
 
 def fingerprint(key: bytes) -> str:
-    """Names a key without giving it away."""
+    """Return a name for a key that does not give the key away."""
     return hashlib.blake2b(key=key, person=b"jobfit.keyname", digest_size=6).hexdigest()
 
 
@@ -41,7 +41,7 @@ def _check(*keys: Optional[str]) -> None:
 
 @dataclass(frozen=True)
 class OldKey:
-    """One that seals no more."""
+    """A key that no longer seals tags, and opens them until it expires."""
 
     key: str
     expires: float
@@ -66,25 +66,25 @@ class Ring:
 
     @classmethod
     def of(cls, site_key: bytes) -> Ring:
-        """Until the first rotation, the site key seals the tags too."""
+        """Return the ring of a site that has never rotated its keys, in which the site key seals the tags too."""
         return cls(fingerprint(site_key), site_key.hex())
 
     def all_keys(self) -> tuple[bytes, ...]:
-        """The sealing one first."""
+        """Return every key that may open a tag, with the sealing one first."""
         return tuple(bytes.fromhex(key) for key in (self.sealing, self.waiting, *(old.key for old in self.old)) if key)
 
     def with_waiting(self, key: bytes, keep_s: float = KEEP_S) -> Ring:
         return replace(self, waiting=key.hex(), keep_s=keep_s)
 
     def following(self, site_key: bytes) -> Ring:
-        """A site key that was replaced by hand takes over as any new key does."""
+        """Return the ring for this site key. A site key that was replaced by hand waits like any new key."""
         if self.site == fingerprint(site_key):
             return self
         ring = replace(self, site=fingerprint(site_key))
         return ring if site_key.hex() == self.sealing else ring.with_waiting(site_key)
 
     def turned(self, now: float) -> Ring:
-        """The waiting key seals from now on."""
+        """Return the ring in which the waiting key seals, and the sealing key has become an old one."""
         if self.waiting is None:
             return self
         old = (OldKey(self.sealing, now + self.keep_s), *(old for old in self.old if old.key != self.waiting))
@@ -118,7 +118,7 @@ class _Copies:
 
 
 def local_key(places: Places) -> Optional[bytes]:
-    """This machine's copy, so that a service can start while the shared filesystem is not mounted."""
+    """Return this machine's copy of the site key, or None. It needs no shared filesystem."""
     try:
         key = (places.private / "key").read_bytes()
     except OSError:
@@ -127,15 +127,15 @@ def local_key(places: Places) -> Optional[bytes]:
 
 
 def tag_keys(places: Places) -> tuple[bytes, ...]:
-    """From this machine's own disk: the key that seals new tags, then all others that may open one in the queue."""
+    """Return this machine's copies of the keys that may open a tag, starting with the one that seals new tags."""
     copies = _read_copies(places)
     return copies.all_keys() if copies else ()
 
 
 def shared_key(places: Places, *, create: bool = True) -> bytes:
-    """Read the key of the signatures, and bring this machine's copies of all keys up to date.
+    """Read the site key from the shared directory, and bring this machine's copies of all keys up to date.
 
-    It is made on first use. With `create` false, that is so only on a machine that is a cluster by itself.
+    A missing key is made. With `create` false, it is made only on a machine that is a cluster by itself.
     """
     path = places.shared / "key"
     with places.as_account():
@@ -156,7 +156,10 @@ def shared_key(places: Places, *, create: bool = True) -> bytes:
 
 
 def shared_ring(places: Places) -> Optional[Ring]:
-    """None if it is missing or damaged. Every machine then goes on with its copy, and the collector writes it anew."""
+    """Read the ring from the shared directory, or return None if it is missing or damaged.
+
+    Without it, every machine goes on with its copy, and the collector writes it anew.
+    """
     try:
         return codec.loads(Ring, (places.shared / RING).read_bytes())
     except (FileNotFoundError, ValueError):
@@ -164,19 +167,19 @@ def shared_ring(places: Places) -> Optional[Ring]:
 
 
 def local_ring(places: Places) -> Optional[Ring]:
-    """This machine's copy of the ring that the collector wrote."""
+    """Return this machine's copy of the ring that the collector wrote, or None if it has none."""
     copies = _read_copies(places)
     return copies.ring if copies and copies.is_shared else None
 
 
 def holder_name(places: Places) -> str:
-    """The machine's name, and a mark of the state directory, of which one machine can have several."""
+    """Return this machine's name, with a mark of the state directory, since one machine can have several."""
     return f"{os.uname().nodename}@{zlib.crc32(os.fsencode(places.state)):08x}"
 
 
 @contextlib.contextmanager
 def changing(places: Places) -> Iterator[None]:
-    """Keeps the processes of one machine from overwriting each other's copies. Nothing shared is touched under it."""
+    """Lock this machine's copies of the keys against its other processes. Touch nothing shared under the lock."""
     directory = os.open(make_directory(places.private), os.O_RDONLY | os.O_CLOEXEC)
     try:
         fcntl.flock(directory, fcntl.LOCK_EX)
@@ -202,7 +205,7 @@ def _read_copies(places: Places) -> Optional[_Copies]:
 
 
 def _refresh(places: Places, site_key: bytes, shared: Optional[Ring]) -> tuple[bytes, ...]:
-    """Returns the keys that this machine then has."""
+    """Bring this machine's copy of the ring up to date, and return the keys that it then has."""
     with changing(places):
         before, now = _read_copies(places), time.time()
         written = shared or (before.ring if before and before.is_shared else None)
@@ -220,7 +223,7 @@ def _refresh(places: Places, site_key: bytes, shared: Optional[Ring]) -> tuple[b
 
 
 def _confirm(places: Places, held: tuple[bytes, ...]) -> None:
-    """Tells the collector which keys a machine has, if it is one that opens tags."""
+    """Tell the collector which keys this machine has, if it is a machine that opens tags."""
     if not places.node.exists() and not places.submit_socket.exists():
         return
     path, names = places.shared / HOLDERS / holder_name(places), " ".join(map(fingerprint, held)).encode()

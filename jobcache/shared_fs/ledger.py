@@ -42,7 +42,7 @@ def is_within(job_id: str, scope: str) -> bool:
 
 @dataclass(frozen=True)
 class Amendment:
-    """One change. A restored walltime is EXTENDED for all waiting jobs, since it takes them to their last attempt."""
+    """One change to submitted jobs. A restored walltime is EXTENDED, since it takes them to their last attempt."""
 
     time: float
     kind: str
@@ -74,7 +74,7 @@ class Amendment:
         return replace(size, cpus=self.cpus or size.cpus)
 
     def reaches(self, job_ids: Collection[str]) -> bool:
-        """Return whether it is a change to the job that goes by these ids."""
+        """Return whether this change applies to the job that goes by these ids."""
         if self.job_id is not None:
             return self.job_id in job_ids
         if self.only and not any(is_within(job_id, self.only) for job_id in job_ids):
@@ -148,7 +148,7 @@ class Ledger:
         return replace(self, amendments=tuple(amendments), opt_outs=(*others, opt_out))
 
     def of_job(self, job_ids: Collection[str], before: float) -> list[Amendment]:
-        """The changes to the job with these ids up to that time. One requeued for memory is resized no more."""
+        """Return the changes to the job with these ids, up to a time. A job requeued for memory is resized no more."""
         found: list[Amendment] = []
         for amendment in self.amendments:
             is_spared = amendment.job_id is None and any(earlier.kind == REQUEUED for earlier in found)
@@ -226,7 +226,7 @@ def write_opt_out(places: Places, decision_id: str, opt_out: OptOut) -> None:
 
 
 def expire(places: Places, in_use: Collection[str]) -> None:
-    """Remove the old ledgers and opt-outs, but for those of the decisions `in_use`."""
+    """Remove the old ledgers and opt-outs, unless their decision is `in_use`."""
     for path in (*_of_decisions(places.ledgers), *_of_decisions(places.ledgers / "restored")):
         with contextlib.suppress(OSError):
             if path.name in in_use or path.stat().st_mtime >= time.time() - KEPT_S:

@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 class Mirror:
-    """One for each thread. The file is only a copy: a damaged one is thrown away and filled again."""
+    """One thread's connection to the mirror. A damaged file is thrown away and filled again from the snapshot."""
 
     def __init__(self, places: Places) -> None:
         self._path = places.private / "mirror.db"
@@ -66,7 +66,7 @@ class Mirror:
             return [uid for (uid,) in rows]
 
     def of_user(self, uid: int, prefix: str = "", limit: int = -1, after: str = "") -> list[Knowledge]:
-        """In the order of their signatures, which start with `prefix` and come after `after`."""
+        """Return what is known of the user's signatures that start with `prefix` and follow `after`, in order."""
         query = (
             "SELECT body FROM learned WHERE uid = ? AND signature >= ? AND signature < ? AND signature > ?"
             " ORDER BY signature LIMIT ?"
@@ -90,7 +90,7 @@ class Mirror:
             raise
 
     def _give_up_on(self, segment: Path) -> None:
-        """With no manifest, the collector publishes everything again. Until then this copy stays as it is."""
+        """Set a damaged segment aside, and remove the manifest so that the collector publishes everything again."""
         with contextlib.suppress(FileNotFoundError):
             segment.rename(make_directory(self._places.damaged) / segment.name)
         with contextlib.suppress(FileNotFoundError):
@@ -98,12 +98,15 @@ class Mirror:
             spool.write_batch(self._places.outbox, [Fault(time.time(), os.uname().nodename, "damaged-snapshot")])
 
     def version(self) -> str:
-        """Differs whenever what it holds does."""
+        """Return a text that changes whenever the mirror's contents do."""
         with self._discarding_damage():
             return "".join(self._segments(self._connection())[-1:])
 
     def _apply(self, manifest: snapshot.Manifest) -> None:
-        """The table `segments` ends with the latest change that is in, which joining the segments does not rename."""
+        """Bring the mirror up to the manifest.
+
+        The table `segments` names the latest change that was taken in. That name outlasts the joining of segments.
+        """
         db, names = self._connection(), [name for name, _ in manifest.segments]
         latest = (manifest.trail or names)[-1:]
         if self._segments(db)[-1:] == list(latest):

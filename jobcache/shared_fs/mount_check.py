@@ -29,7 +29,7 @@ class Away(JobfitError):
 
 
 def is_known(places: Places) -> bool:
-    """Whether this machine has seen the site's key in this very place."""
+    """Return whether this machine has seen the site key in this very shared directory before."""
     with contextlib.suppress(OSError):
         return (places.private / "shared-at").read_bytes() == os.fsencode(places.shared)
     return False
@@ -42,7 +42,7 @@ def remember(places: Places) -> None:
 
 
 def stands_alone(places: Places) -> bool:
-    """Whether this machine is a cluster by itself: its shared directory is in its state directory, and is no mount."""
+    """Return whether this machine is a cluster by itself: its shared directory is local, in its state directory."""
     return places.shared.parent == places.state and str(places.shared) not in _mount_points(FSTAB)
 
 
@@ -53,7 +53,10 @@ def require(places: Places) -> None:
 
 
 def require_mounted(places: Places) -> None:
-    """For a machine that has never seen the key, fstab is the only sign that the directory is not the real one."""
+    """Raise JobfitError if fstab lists a mount that should hold the shared directory and is not mounted.
+
+    For a machine that has never seen the key, that is the only sign that the directory is not the real one.
+    """
     shared = Path(os.path.realpath(places.shared))
     above = {str(directory) for directory in (shared, *shared.parents)} - {"/"}
     for mount in sorted(above & _mount_points(FSTAB).keys()):

@@ -10,12 +10,12 @@ from jobcore.site.paths import Places
 
 
 def is_off(places: Places) -> bool:
-    """By this machine's copy, so it never blocks."""
+    """Return whether jobfit is switched off. It reads this machine's copy of the switch, so it never blocks."""
     return os.access(places.off, os.F_OK)
 
 
 def turn(places: Places, *, off: bool) -> None:
-    """This machine comes first, so that it is switched even while the shared filesystem hangs."""
+    """Set the switch: this machine's copy first, so that it takes effect even while the shared filesystem hangs."""
     with places.as_account():
         _set_local(places, off)
         mount_check.require(places)

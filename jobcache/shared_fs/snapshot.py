@@ -61,7 +61,7 @@ class JobHistory:
 
 
 def read_manifest(snapshot: Path) -> Optional[Manifest]:
-    """None where there is none or it is damaged: the collector then publishes everything again."""
+    """Read the manifest, or return None if it is missing or damaged. The collector then publishes all again."""
     path = snapshot / "manifest.json"
     try:
         data = json.loads(read_replaceable(path))
@@ -79,7 +79,7 @@ class DamagedSegment(ValueError):
 
 
 def read_segment(snapshot: Path, name: str) -> Iterator[tuple[int, str, str]]:
-    """May raise DamagedSegment after its last entry."""
+    """Yield the uid, signature and JSON of each entry. DamagedSegment may be raised after the last one."""
     path, checksum = snapshot / "learned" / name, 0
     try:
         with open(path, "rb") as file:
@@ -103,7 +103,7 @@ def read_faults(snapshot: Path) -> list[Fault]:
 
 
 def read_killed_runs(snapshot: Path) -> list[KilledRun]:
-    """The latest killed runs, for the steward."""
+    """Return the latest runs that were killed for memory or ran out of a planned walltime."""
     return _read_list(snapshot / "casualties.json", KilledRun)
 
 
@@ -115,17 +115,17 @@ def _read_list(path: Path, kind: type[T]) -> list[T]:
 
 
 def users(snapshot: Path) -> list[int]:
-    """The uids that have pages."""
+    """Return the uids of the users who have pages."""
     return sorted(int(path.name) for path in finished_files(snapshot / "users") if path.name.isdecimal())
 
 
 def pages(snapshot: Path, uid: int, kind: str) -> list[Path]:
-    """Newest first."""
+    """Return the paths of a user's pages of runs or of decisions, newest first."""
     return [path for path in reversed(finished_files(snapshot / "users" / str(uid))) if path.name.startswith(kind)]
 
 
 def parse_job_history(line: bytes) -> JobHistory:
-    """An empty one for a damaged line. The store has the job still."""
+    """Parse a line of a page. Return an empty history if it is damaged."""
     try:
         run, decision = json.loads(line)
         return JobHistory(run and codec.decode(Run, run), decision and codec.decode(DecisionRecord, decision))
@@ -134,7 +134,7 @@ def parse_job_history(line: bytes) -> JobHistory:
 
 
 def decisions_on(page: Path, ids: Collection[str]) -> list[DecisionRecord]:
-    """Those of these decisions that are on a page. Only they are decoded, which is most of the cost."""
+    """Return the decisions on a page that have these ids. Only they are decoded, which is most of the cost."""
     found = []
     with contextlib.suppress(FileNotFoundError):
         for line in read_replaceable(page).splitlines():
@@ -147,7 +147,7 @@ def decisions_on(page: Path, ids: Collection[str]) -> list[DecisionRecord]:
 def job_histories(
     snapshot: Path, uid: int, kind: str, mentioning: str = "", most_pages: Optional[int] = None
 ) -> Iterator[JobHistory]:
-    """A user's recent runs or decisions, newest first. Lines that lack `mentioning` are not even parsed."""
+    """Yield a user's recent runs or decisions, newest first. Lines that lack `mentioning` are not even parsed."""
     needle = json.dumps(mentioning)[1:-1].encode()
     for path in pages(snapshot, uid, kind)[:most_pages]:
         try:
@@ -173,7 +173,7 @@ def _ask_for_repair(page: Path) -> None:
 
 
 def take_repairs(snapshot: Path) -> Iterator[tuple[str, int, int]]:
-    """The kind, uid and number of each page that a reader has found damaged."""
+    """Yield the kind, uid and number of each page that a reader has found damaged, and remove its request."""
     for request in finished_files(snapshot / "repair"):
         if match := re.fullmatch(r"(\d{1,15})-(runs|decisions)-(\d{9})", request.name, re.A):
             yield match[2], int(match[1]), int(match[3])

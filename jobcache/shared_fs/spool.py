@@ -67,7 +67,7 @@ class Batch(NamedTuple):
 
 
 def write_batch(directory: Path, records: Iterable[Record]) -> Path:
-    """Under a new name, which sorts by time."""
+    """Write the records as one batch under a new name, which sorts by time, and return its path."""
     lines = [f'["{_NAMES[type(record)]}",{codec.dumps(record)}]'.encode() for record in records]
     path = make_directory(directory) / f"{time.time_ns():020d}-{os.urandom(6).hex()}.jsonl"
     write_lines(path, lines)
@@ -86,7 +86,7 @@ def write_lines(path: Path, lines: Sequence[bytes]) -> None:
 
 
 def read_batch(path: Path) -> list[Record]:
-    """Raises ValueError for a batch that is damaged in any line."""
+    """Return the records of a batch. Raises ValueError if any line is damaged."""
     batch = parse_batch(path.read_bytes(), path)
     if batch.bad or batch.missing:
         raise ValueError(batch.bad[0][1] if batch.bad else f"its header is out by {batch.missing} records")
@@ -98,7 +98,7 @@ def record_of(entry: Entry) -> Record:
 
 
 def parse_batch(data: bytes, path: Path) -> Batch:
-    """Raises ValueError if it has no header, and NewerFormat. `path` is for the message."""
+    """Parse a batch. Raises ValueError if it has no header, and NewerFormat, whose message names `path`."""
     try:
         first, *lines = data.splitlines()
         header = json.loads(first)
@@ -127,7 +127,7 @@ def _entry(line: str) -> Entry:
 
 
 def ship(outbox: Path, places: Places) -> None:
-    """This blocks while the shared filesystem hangs."""
+    """Move the outbox's batches to the spool, and resend the last day's if the spool is new. This may block."""
     sent = outbox / ".sent"
     waiting, mark = finished_files(outbox), sent / ".epoch"
     known, looked = _read_mark(mark)
@@ -176,7 +176,7 @@ def _epoch(places: Places) -> bytes:
 
 
 def _joined(paths: list[Path]) -> Iterator[Path]:
-    """A shared filesystem pays for each file, so batches that wait together go as one."""
+    """Join waiting batches into few files, since a shared filesystem pays for each file, and yield their paths."""
     if len(paths) < 2:
         yield from paths
         return
@@ -200,7 +200,10 @@ def _joined(paths: list[Path]) -> Iterator[Path]:
 
 
 def _join(group: list[tuple[Path, bytes]], version: bytes) -> list[Path]:
-    """A crash in here leaves records in two batches. Runs and decisions have ids, and still count once."""
+    """Replace a group of batches by one, and return the paths that then hold their records.
+
+    A crash in here leaves records in two batches. Runs and decisions have ids, and still count once.
+    """
     paths, body = [path for path, _ in group], b"".join(lines for _, lines in group)
     if len(paths) < 2:
         return paths

@@ -1,1 +1,1 @@
-"""The collector's SQLite database, on its own disk: every run and decision, and what is learned from them."""
+"""The collector, and its SQLite store of every run and decision and of what is learned from them."""

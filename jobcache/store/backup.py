@@ -87,7 +87,7 @@ def _runs_only_in(earlier: Path, copy: sqlite3.Connection, kept_since: float) ->
 
 
 def restore(places: Places, source: Path) -> tuple[int, Optional[Path]]:
-    """Returns the number of runs, and where the store that was here has been put."""
+    """Put a backup in the store's place. Return its number of runs, and where the former store was moved to."""
     runs, key, ring = _examine(source)
     fresh, aside = places.store.with_suffix(".restoring"), places.store.with_suffix(f".{int(time.time())}.old")
     with open(source, "rb") as backup, places.as_account(), collector.sole_collector(places):
@@ -119,7 +119,7 @@ def restore(places: Places, source: Path) -> tuple[int, Optional[Path]]:
 
 
 def _examine(source: Path) -> tuple[int, bytes, Optional[Ring]]:
-    """The number of runs, and the keys. A backup from before keys could be rotated has no ring."""
+    """Check a backup, and return its number of runs, its site key and its ring, which old backups lack."""
     source.stat()
     try:
         with contextlib.closing(sqlite3.connect(f"{source.absolute().as_uri()}?immutable=1", uri=True)) as db:

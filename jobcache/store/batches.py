@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 class Intake:
-    """For one round. A user's records beyond `quota` wait in the backlog, on the collector's own disk."""
+    """Takes in one round's batches. A user's records beyond `quota` wait in the backlog, on the collector's disk."""
 
     def __init__(self, places: Places, store: Store, quota: Optional[int] = None) -> None:
         self._places, self._store, self._quota = places, store, quota
@@ -52,7 +52,7 @@ class Intake:
             self._store.add([(_unique_name(), self._set_aside(path, why))])
 
     def _take_by_line(self, path: Path) -> None:
-        """Slowly, to find the records that the store refuses."""
+        """Take in a batch one record at a time, and set aside the records that the store refuses."""
         if self._store.has_batch(path.name):
             return
         batch = spool.parse_batch(path.read_bytes(), path)
@@ -115,7 +115,10 @@ class Intake:
 
 
 def _at_our_time(entries: list[spool.Entry]) -> list[spool.Entry]:
-    """A record from the future would outrank all that follow it, so it gets the collector's time, and is counted."""
+    """Return the entries with any time from the future set to now, and a fault for each host that sent one.
+
+    A record from the future would outrank all that follow it.
+    """
     now, timely = time.time(), []
     ahead: collections.Counter[str] = collections.Counter()
     for entry in entries:

@@ -1,4 +1,4 @@
-"""Marks what has changed in the store since it was last published: signatures, and pages of a user's records."""
+"""Marks the signatures and pages that have changed since they were published, and drops records that have expired."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _EXPIRED_AT_ONCE = 10_000
 
 
 def next_serial(db: sqlite3.Connection, table: str, uid: int) -> int:
-    """The number of the user's next run or decision. Imported runs have negative ones."""
+    """Return the number of the user's next run or decision. Imported runs have negative numbers."""
     last = db.execute(f"SELECT max(serial) FROM {table} WHERE uid = ?", (uid,)).fetchone()[0]
     return 0 if last is None else max(int(last) + 1, 0)
 
@@ -25,7 +25,7 @@ def touch_page(db: sqlite3.Connection, kind: str, uid: int, serial: int) -> None
 
 
 def touch_signature(db: sqlite3.Connection, uid: int, signature: str) -> None:
-    """Mark it to be learned again."""
+    """Mark a signature to be learned again."""
     db.execute("INSERT OR IGNORE INTO signatures (uid, signature) VALUES (?, ?)", (uid, signature))
     db.execute("INSERT OR IGNORE INTO stale_signatures VALUES (?, ?)", (uid, signature))
 
@@ -37,7 +37,7 @@ def touch_groups(db: sqlite3.Connection, names: Iterable[Optional[str]]) -> None
 
 
 def expire(db: sqlite3.Connection, before: float) -> bool:
-    """Drops some of the runs and decisions from before that time. Returns whether there may be more."""
+    """Drop some of the runs and decisions from before that time. Return whether there may be more."""
     with db:
         # Without the ORDER BY, SQLite 3.26 finds no way to use that index, and fails.
         query = (

@@ -1,4 +1,4 @@
-"""What `doctor` says of the store and the steward's ledgers."""
+"""The checks that `doctor` makes of the keys, the store and the steward's ledgers. They change nothing."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _LATEST_LEDGERS = 2000
 
 
 def check_keys(places: Places) -> Iterator[Finding]:
-    """It changes nothing, so it shows what the services have."""
+    """Check the keys in the shared directory, and this machine's copies against them."""
     path, copy = places.shared / "key", places.private / "key"
     try:
         mount_check.require(places)

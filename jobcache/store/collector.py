@@ -51,20 +51,20 @@ class Pace:
         self._credit, self._credited = float(self.PAGE_BURST), time.monotonic()
 
     def allowance(self) -> float:
-        """The bytes that this round may spend on pages that are not full yet."""
+        """Return the bytes that this round may spend on pages that are not full yet."""
         now = time.monotonic()
         self._credit = min(self._credit + (now - self._credited) * self.PAGE_BYTES_PER_S, self.PAGE_BURST)
         self._credited = now
         return self._credit
 
     def note(self, page_bytes: int, publishing_s: float, *, behind: bool) -> None:
-        """While it is behind, it spends at most a tenth of its time on publishing."""
+        """Record what a round spent. A collector that is behind gives at most a tenth of its time to publishing."""
         self._credit -= page_bytes
         self.behind, self.intake_s = behind, max(self.INTAKE_S, 9 * publishing_s if behind else 0)
 
 
 def collect(places: Places, wait_s: float = 10.0) -> None:
-    """One round, for a machine with no collector service. The lock is on the local disk, beside the store."""
+    """Run one round, for a machine with no collector service. Wait up to `wait_s` for the store's lock."""
     with places.as_account(), _open_store(places, wait_s) as store:
         run_round(places, store)
         if (places.shared / "key").exists():
@@ -77,14 +77,14 @@ def _tend_keys(places: Places) -> None:
 
 
 def add_imported(places: Places, runs: Iterable[Run], memory: Optional[KnownEnds] = None) -> int:
-    """Straight into the store, which must be on this machine. Returns how many were new."""
+    """Add imported runs straight to the store, which must be on this machine. Return how many were new."""
     with places.as_account(), _open_store(places, _IMPORT_WAIT_S) as store:
         _rebuild_if_lost(places, store)
         return store.add_imported(runs, memory)
 
 
 def collects_here(places: Places) -> bool:
-    """Whether this machine's store is the cluster's. A second store would take runs away from the first."""
+    """Return whether this machine's store is the cluster's. A second store would take runs from the first."""
     if places.shared.parent == places.state:
         return True
     with contextlib.suppress(FileNotFoundError):
@@ -123,7 +123,7 @@ def sole_collector(places: Places) -> Iterator[None]:
 
 
 def open_beside(places: Places) -> sqlite3.Connection:
-    """The store, for reading while the collector writes."""
+    """Open the store for reading, while the collector may be writing."""
     with places.as_account():
         if not collects_here(places):
             raise JobfitError("the store is on the collector's machine; run this there")
@@ -131,7 +131,7 @@ def open_beside(places: Places) -> sqlite3.Connection:
 
 
 def serve(places: Places, stop: threading.Event, retention_s: Optional[float] = None) -> None:
-    """The collector service: a round every few seconds, until `stop` is set."""
+    """Run the collector service: a round every few seconds, until `stop` is set."""
     with places.as_account(), sole_collector(places):
         with contextlib.suppress(mount_check.Away, OSError):  # the rounds will say so
             claim(places)
@@ -165,7 +165,7 @@ def _open_store(places: Places, wait_s: float) -> Iterator[Store]:
 
 
 def run_round(places: Places, store: Store, pace: Optional[Pace] = None) -> None:
-    """With no pace, it takes in and publishes all that there is."""
+    """Take in the spool and the backlog, and publish. With no `pace`, nothing is left for a later round."""
     mount_check.require(places)
     _rebuild_if_lost(places, store)
     fresh = Intake(places, store, RECORDS_OF_A_USER if pace else None)
@@ -178,7 +178,7 @@ def run_round(places: Places, store: Store, pace: Optional[Pace] = None) -> None
 
 
 def _take_in(intake: Intake, directory: Path, seconds: float) -> bool:
-    """Returns whether batches are left when the time is over."""
+    """Take in a directory's batches for at most so many seconds. Return whether any are left."""
     paths, end = collections.deque(finished_files(directory)), time.monotonic() + seconds
     while paths and time.monotonic() < end:
         intake.take(_until(min(end, time.monotonic() + _COMMIT_S), paths))
@@ -204,7 +204,10 @@ def _tidy(places: Places, store: Store, pace: Pace, retention_s: Optional[float]
 
 
 def _rebuild_if_lost(places: Places, store: Store) -> None:
-    """The snapshot has each user's latest jobs and the pins. It is kept under damaged/, and published anew."""
+    """Refill a store that is empty although it has published before, from the jobs and pins in its snapshot.
+
+    That snapshot is then kept under damaged/, and a new one is published.
+    """
     if not store.is_new():
         return
     manifest = snapshot.read_manifest(places.snapshot)

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 class Store:
-    """One connection to it. Each method is a transaction, and the modules beside this one do the work."""
+    """A connection to the store. Each method is one transaction."""
 
     def __init__(self, path: Path) -> None:
         os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
@@ -50,7 +50,7 @@ class Store:
         return bool(self._db.execute("SELECT 1 FROM batches WHERE name = ?", (name,)).fetchone())
 
     def is_new(self) -> bool:
-        """Whether it has just been made, and `mark_used` has not been called since."""
+        """Return whether the store has just been made, and `mark_used` has not been called since."""
         return bool(self._db.execute("SELECT 1 FROM unused").fetchone())
 
     def mark_used(self) -> None:
@@ -58,12 +58,12 @@ class Store:
             self._db.execute("DELETE FROM unused")
 
     def add_imported(self, runs: Iterable[Run], memory: Optional[KnownEnds] = None) -> int:
-        """Returns how many were new."""
+        """Add imported runs, and return how many were new."""
         with self._db:
             return sum(map(intake.Writer(self._db, memory).add_imported, runs))
 
     def relearn(self) -> int:
-        """Bring the changed signatures up to date. Returns how many there are."""
+        """Bring the changed signatures up to date, and return how many there are."""
         count = 0
         with self._db:
             for uid, signature in self._db.execute("SELECT uid, signature FROM stale_signatures"):
@@ -84,17 +84,17 @@ class Store:
         return codec.dumps(knowledge) if knowledge.estimates or knowledge.pinned_mib else None
 
     def newly_learned(self) -> Iterator[tuple[int, str, Optional[str]]]:
-        """Uid, signature and Knowledge as JSON, of each signature that has changed since the last snapshot."""
+        """Yield the uid, signature and Knowledge as JSON of each signature changed since the last snapshot."""
         yield from self._db.execute(
             "SELECT uid, signature, knowledge FROM stale_signatures CROSS JOIN signatures USING (uid, signature)"
         )
 
     def everything_learned(self) -> Iterator[tuple[int, str, Optional[str]]]:
-        """As `newly_learned`, for every signature."""
+        """Yield the uid, signature and Knowledge as JSON of every signature of which anything is known."""
         yield from self._db.execute("SELECT uid, signature, knowledge FROM signatures WHERE knowledge IS NOT NULL")
 
     def stale_pages(self) -> list[tuple[str, int, int]]:
-        """The kind, uid and number of each page that has changed since it was published."""
+        """Return the kind, uid and number of each page that has changed since it was published."""
         return self._db.execute("SELECT kind, uid, page FROM stale_pages ORDER BY kind, uid, page").fetchall()
 
     def touch_all_pages(self, latest: int) -> None:
@@ -106,12 +106,12 @@ class Store:
                         changes.touch_page(self._db, kind, uid, page * PAGE)
 
     def touch_page(self, kind: str, uid: int, page: int) -> None:
-        """Have it published again."""
+        """Mark a page to be published again."""
         with self._db:
             changes.touch_page(self._db, kind, uid, page * PAGE)
 
     def page(self, kind: str, uid: int, page: int) -> list[str]:
-        """A user's runs, each as JSON `[run, decision]`, or decisions as `[null, decision]`."""
+        """Return a page's lines: JSON `[run, decision]` for each run, or `[null, decision]` for each decision."""
         query = {
             "runs": "SELECT t.body, d.body FROM runs t LEFT JOIN decisions d ON d.id = t.decision AND d.uid = t.uid",
             "decisions": "SELECT NULL, t.body FROM decisions t",
@@ -123,7 +123,7 @@ class Store:
         return [f"[{run or 'null'},{decision or 'null'}]" for run, decision in rows]
 
     def is_full(self, kind: str, uid: int, page: int) -> bool:
-        """Whether the user's later records go on later pages."""
+        """Return whether the user's next record goes on a later page than this one."""
         return changes.next_serial(self._db, kind, uid) >= (page + 1) * PAGE
 
     def mark_published(self, but: Iterable[tuple[str, int, int]] = ()) -> None:
@@ -138,16 +138,16 @@ class Store:
             self._db.executemany("INSERT INTO stale_pages VALUES (?, ?, ?)", but)
 
     def expire(self, before: float) -> bool:
-        """Drops some of the runs and decisions from before that time. Returns whether there may be more."""
+        """Drop some of the runs and decisions from before that time. Return whether there may be more."""
         return changes.expire(self._db, before)
 
     def forget_batches(self, before: str) -> None:
-        """Drop the names that sort before this one. Such a batch would then be taken in again."""
+        """Forget the names of batches that sort before this one. Such a batch would be taken in again."""
         with self._db:
             self._db.execute("DELETE FROM batches WHERE name < ?", (before,))
 
     def killed_runs(self) -> list[KilledRun]:
-        """The runs that were killed within an hour of the latest, newest first."""
+        """Return the runs that were killed within an hour of the latest one, newest first, and drop the rest."""
         kept: list[KilledRun] = []
         counts: collections.Counter[int] = collections.Counter()
         with self._db:
@@ -168,7 +168,7 @@ class Store:
         return [Fault(*row) for row in rows]
 
     def swapping(self) -> tuple[tuple[str, str], ...]:
-        """Each server type, with what one of its hosts lacks for jobs to go below their demand, or else nothing."""
+        """Return each server type with why its jobs cannot go below their demand, or with "" if they can."""
         return tuple(
             self._db.execute(
                 "SELECT server_type, coalesce(min(lack || ' on ' || host), CASE WHEN min(swap_tier) < max(swap_tier)"

@@ -26,10 +26,10 @@ def new_known_ends() -> KnownEnds:
 
 
 class MeasuredJobs:
-    """Reads the ids of a user's measured runs once for each stretch of time that an import touches."""
+    """Tells whether the sidecar has measured an imported job. It reads each stretch of a user's runs once."""
 
     def __init__(self, db: sqlite3.Connection, memory: Optional[KnownEnds] = None) -> None:
-        """An import that takes several transactions passes the same `memory` to each."""
+        """Keep what is read in `memory`, which an import of several transactions passes to each."""
         self._db, self._ends = db, new_known_ends() if memory is None else memory
 
     def has(self, imported: Run) -> bool:
@@ -58,7 +58,7 @@ class MeasuredJobs:
 
 
 class Writer:
-    """For one transaction. A run's further parts are only gathered, and added up by `finish`."""
+    """Writes the records of one transaction. A run's further parts are gathered, and added up by `finish`."""
 
     def __init__(self, db: sqlite3.Connection, memory: Optional[KnownEnds] = None) -> None:
         self._db, self._measured = db, MeasuredJobs(db, memory)
@@ -76,7 +76,7 @@ class Writer:
             _add_other(self._db, record)
 
     def add_imported(self, run: Run) -> bool:
-        """Returns False, and adds nothing, for a job that is here already from an import or from the sidecar."""
+        """Add an imported run, unless an import or the sidecar has brought its job. Return whether it is new."""
         db = self._db
         if db.execute("SELECT 1 FROM runs WHERE id = ?", (run.id,)).fetchone() or self._measured.has(run):
             return False

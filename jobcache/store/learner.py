@@ -1,4 +1,4 @@
-"""Picks a signature's runs from the store, and has `jobcache.learning` turn them into estimates."""
+"""Picks the runs of a signature, family or pool from the store, and has `jobcache.learning` make estimates of them."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _NOT_FORGOTTEN = (
 
 
 def knowledge_of(db: sqlite3.Connection, uid: int, signature: str) -> Knowledge:
-    """From the signature's runs since it was last forgotten, for each server type."""
+    """Return the estimates for each server type, from the signature's runs since it was last forgotten."""
     if uid == r_predict.GROUPS_UID:
         return _knowledge_of_group(db, signature)
     label, pinned, since = db.execute(
@@ -75,13 +75,13 @@ def _estimate(db: sqlite3.Connection, uid: int, signature: str, server_type: str
 
 
 def _earlier_attempts(ends: Sequence[Run], bodies: Sequence[str]) -> Iterator[Run]:
-    """Those of `bodies` that belong to the same jobs. Decoding them all would take too long."""
+    """Yield the runs among `bodies` that belong to the jobs of `ends`. Decoding all would take too long."""
     jobs = {json.dumps(run.job_id) for run in ends if run.attempt}
     return (codec.loads(Run, body) for body in bodies if (job := _JOB_ID.search(body)) and job[1] in jobs)
 
 
 def _knowledge_of_group(db: sqlite3.Connection, name: str) -> Knowledge:
-    """For each server type. A name is that of a family or of a pool, never of both."""
+    """Return the estimates of a family or a pool for each server type. No name belongs to both."""
     families = [_of_family(db, name, server_type) for server_type in _distinct(db, "server_type", "family = ?", name)]
     pools = [_of_pool(db, name, server_type) for server_type in _distinct(db, "server_type", "pool = ?", name)]
     return Knowledge(name, estimates=tuple(filter(None, [*families, *pools])))
@@ -106,14 +106,14 @@ def _of_pool(db: sqlite3.Connection, name: str, server_type: str) -> Optional[Es
 
 
 def _samples(db: sqlite3.Connection, count: int, where: str, *values: object) -> list[Sample]:
-    """The latest so many, oldest first."""
+    """Return the samples of the latest `count` runs that match the condition, oldest first."""
     query = f"SELECT sample FROM runs r WHERE {where} AND {_NOT_FORGOTTEN} ORDER BY ended DESC LIMIT {count}"
     rows = json.loads(f"[{','.join([text for (text,) in db.execute(query, values)])}]")
     return [Sample(*row) for row in reversed(rows)]
 
 
 def _distinct(db: sqlite3.Connection, column: str, where: str, *values: object) -> Iterator[Any]:
-    """One index seek for each value, where DISTINCT would walk every run."""
+    """Yield a column's distinct values with one index seek for each, where DISTINCT would walk every run."""
     query, value = f"SELECT min({column}) FROM runs WHERE {where} AND {column} > ?", -1 if column == "uid" else ""
     while (value := db.execute(query, (*values, value)).fetchone()[0]) is not None:
         yield value

@@ -16,7 +16,7 @@ _MOST_CPU_LEVELS = 40
 
 
 def add_up(db: sqlite3.Connection, stored: Run, further: Sequence[Run]) -> Optional[Run]:
-    """The stored run with these parts in it, or None if it has them all.
+    """Return the stored run with these parts added, or None if it has them all already.
 
     The table keeps one sum for each host, so that a step costs the same however many came before it.
     """
@@ -40,7 +40,7 @@ def add_up(db: sqlite3.Connection, stored: Run, further: Sequence[Run]) -> Optio
 
 
 def merge_parts(parts: Sequence[Run]) -> Run:
-    """Parts on one host follow each other, so their peak is the largest. Hosts work side by side, and add up."""
+    """Merge parts into one run. The peak is the largest of each host's parts, summed over the hosts."""
     if len(parts) == 1:
         return parts[0]
     parts = sorted(parts, key=lambda part: (not part.leads, part.started, part.part))
@@ -95,7 +95,7 @@ def _has_started_steps(parts: Sequence[Run]) -> bool:
 
 
 def _far_share(by_host: Iterable[Sequence[Usage]]) -> Optional[float]:
-    """Each host counts with its largest part, by that part's demand. Unknown if it is so for any of those."""
+    """Return the mean far share of each host's largest part, weighted by demand. None if any of them lacks one."""
     largest = [max(usages, key=lambda usage: usage.demand_mib or 0) for usages in by_host]
     demand_mib = _total(usage.demand_mib for usage in largest)
     far_mib = _total(None if each.far_share is None else each.far_share * (each.demand_mib or 0) for each in largest)
@@ -103,7 +103,10 @@ def _far_share(by_host: Iterable[Sequence[Usage]]) -> Optional[float]:
 
 
 def _cpu_profile(parts: Sequence[Run]) -> tuple[tuple[float, float], ...]:
-    """Of parts that follow each other. Hosts have none together, since nothing says which of their levels coincide."""
+    """Add up the CPU profiles of parts that ran one after another on one host.
+
+    Several hosts have no joint profile, since nothing says which of their levels coincide.
+    """
     if not all(part.cpu_profile for part in parts):
         return ()
     seconds_at: dict[float, float] = {}

@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 
 def publish(store: Store, snapshot: Path, page_bytes: float = math.inf) -> int:
-    """Spends about `page_bytes` at most on pages that are not full, and returns what it did spend on them."""
+    """Publish what has changed. Spend about `page_bytes` at most on pages that are not full, and return how many."""
     manifest = read_manifest(snapshot)
     if manifest is None:
         store.touch_all_pages(KEPT_PAGES)
@@ -98,7 +98,7 @@ def publish_learned(
     after: Optional[Manifest],
     swapping: tuple[tuple[str, str], ...] = (),
 ) -> Manifest:
-    """Add a segment to a manifest, or with none, replace all segments by this one."""
+    """Add a segment to the manifest `after`, or with no manifest replace all segments by this one."""
     name, size = _write_segment(snapshot, entries)
     segments, trail = (after.segments, after.trail) if after else ((), ())
     manifest = Manifest(VERSION, (*segments, (name, size)), swapping, (*trail, name)[-TRAIL:])

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 def all_job_histories(places: Places, since: float = -math.inf, until: float = math.inf) -> Iterator[JobHistory]:
-    """Of the runs that ended between the two times, in no order. Any that is out of bounds is left out, and logged."""
+    """Yield the runs that ended between the two times, in no order. Log and skip any that is out of bounds."""
     query = (
         "SELECT r.body, d.body FROM runs r NOT INDEXED LEFT JOIN decisions d ON d.id = r.decision AND d.uid = r.uid"
         " WHERE r.ended >= ? AND r.ended < ?"
@@ -50,14 +50,14 @@ def all_job_histories(places: Places, since: float = -math.inf, until: float = m
 
 
 def _checked(run_json: str, decision_json: Optional[str]) -> JobHistory:
-    """Release ab691ba stored records without checking their bounds."""
+    """Decode a stored run and its decision, and check their bounds, which release ab691ba did not do."""
     run, decision = codec.loads(Run, run_json), codec.loads(DecisionRecord, decision_json) if decision_json else None
     bounds.check(run)
     return JobHistory(run, _upgraded(decision) if decision and not bounds.fault_of(decision) else None)
 
 
 def _upgraded(record: DecisionRecord) -> DecisionRecord:
-    """Release ab691ba stored the source of a learned value only as the fixed opening of its reason."""
+    """Return a decision with the source of each learned value, which ab691ba stored only in the reason's words."""
     if record.notation or not record.outcome.changes:
         return record
     changes = tuple(
@@ -69,7 +69,7 @@ def _upgraded(record: DecisionRecord) -> DecisionRecord:
 
 @contextlib.contextmanager
 def knowledge_lookup(places: Places) -> Iterator[Callable[[int, str], Optional[Knowledge]]]:
-    """By uid and signature."""
+    """Yield a function that returns what the store has learned of a uid and a signature."""
     with contextlib.closing(collector.open_beside(places)) as db:
 
         @functools.lru_cache(maxsize=20_000)

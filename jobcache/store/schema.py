@@ -64,7 +64,7 @@ VERSION = len(_STEPS)
 
 
 def version_of(db: sqlite3.Connection, path: Path) -> int:
-    """The store's format, which is 0 for an empty file. Raises NewerFormat."""
+    """Return the store's format, which is 0 for an empty file. Raises NewerFormat."""
     version = int(db.execute("PRAGMA user_version").fetchone()[0])
     if version > VERSION:
         raise NewerFormat(path, version, VERSION)

@@ -1,1 +1,1 @@
-"""The registry of schedulers: how each behaves, and which modules hold all else that knows it."""
+"""What the submit side and the node side both know of the schedulers."""

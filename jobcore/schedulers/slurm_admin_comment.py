@@ -27,7 +27,7 @@ def _as_object(comment: str) -> Optional[dict[str, Any]]:
 
 
 def with_entries(comment: str, entries: Mapping[str, str]) -> str:
-    """The comment with these entries in place of jobfit's earlier ones."""
+    """Return the comment with these entries in place of jobfit's earlier ones."""
     members = _as_object(comment)
     if members is not None:
         return json.dumps({**{name: value for name, value in members.items() if name not in _NAMES}, **entries})
@@ -43,13 +43,13 @@ def _entry(comment: str, name: str) -> str:
 
 
 def decision_id(comment: str) -> Optional[str]:
-    """The decision id in the comment, or None if it has no valid one."""
+    """Return the decision id in the comment, or None if it has no valid one."""
     found = _entry(comment, DECISION)
     return found if re.fullmatch(r"[0-9a-f]{16}", found) else None
 
 
 def own_memory(comment: str) -> Optional[OwnMemory]:
-    """The memory that the user asked for, as the comment records it, or None if it has no valid entry."""
+    """Return the memory that the user asked for, or None if the comment has no valid entry for it."""
     found = _OWN_MEMORY.fullmatch(_entry(comment, OWN_MEMORY))
     if found is None:
         return None
@@ -57,12 +57,12 @@ def own_memory(comment: str) -> Optional[OwnMemory]:
 
 
 def own_minutes(comment: str) -> Optional[int]:
-    """The time limit that the user asked for, of a job that has a walltime plan."""
+    """Return the time limit that the user asked for, which only a job with a walltime plan has in its comment."""
     found = _entry(comment, OWN_MINUTES)
     return int(found) if re.fullmatch(r"\d{1,10}", found, re.A) else None
 
 
 def format_own_memory(own: OwnMemory) -> str:
-    """The value of the OWN_MEMORY entry, which `own_memory` reads back."""
+    """Return the value of the OWN_MEMORY entry, which `own_memory` reads back."""
     more = f":{own.v2_swap_pct}" if own.v2_swap_pct else ""
     return f"{own.each_mib}:{own.per}:{own.limit_pct}:{own.swap_pct}:{own.keeping.value}{more}"

@@ -14,7 +14,7 @@ _PATIENCE_S = 20
 
 
 def find(site: Site, program: str) -> Optional[str]:
-    """The path of a Slurm program: in `slurm.directory` if that is set, or else on PATH or in the usual places."""
+    """Return a Slurm program's path: in `slurm.directory` if that is set, or else on PATH or in the usual places."""
     return shutil.which(program, path=site.slurm.directory or f"{os.environ.get('PATH', '/bin')}:{USUAL_DIRECTORIES}")
 
 

@@ -40,11 +40,11 @@ class PeriodicTask:
         return self._complaint
 
     def hurry(self) -> None:
-        """Run it now, without waiting for the interval to end."""
+        """Run the function now, without waiting for the interval to end."""
         self._due.set()
 
     def finish(self, wait_s: float) -> None:
-        """Run it once more and stop, unless it hangs."""
+        """Run the function once more and stop. Wait at most `wait_s` for that."""
         self._last_round = True
         self._due.set()
         self._thread.join(wait_s)
@@ -75,7 +75,7 @@ class BackgroundCalls:
         self._call_soon = call_soon
 
     def run(self, function: Callable[[], T], then: Callable[[T], None]) -> None:
-        """`then` is called in the loop, with the function's result."""
+        """Start `function` in a thread, and call `then` in the loop with its result."""
 
         def work() -> None:
             result = function()

@@ -56,7 +56,7 @@ log = logging.getLogger(__name__)
 
 
 def by_teller(faults: Iterable[Fault], name_of: Callable[[int], str]) -> dict[str, dict[str, int]]:
-    """Return for each kind how much of its count rests on each user's word, the most first."""
+    """Return for each kind of fault how many each user's hooks have counted, the most first."""
     told: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     for fault in faults:
         if fault.host.startswith(_USER):
@@ -103,7 +103,7 @@ def dropped_faults(places: Places) -> collections.Counter[str]:
 
 
 class FaultCounter:
-    """A service's own faults, and those dropped by this machine's hooks."""
+    """Counts a service's own faults, and gathers the counts that this machine's hooks have left."""
 
     def __init__(self, places: Places) -> None:
         self._places = places
@@ -115,7 +115,7 @@ class FaultCounter:
             self._counts[kind] += times
 
     def take(self) -> list[Fault]:
-        """All that have been counted since the last call."""
+        """Return and log the faults that have been counted since the last call."""
         with self._lock:
             counts, self._counts = self._counts, collections.Counter()
         faults = [Fault(time.time(), os.uname().nodename, kind, count) for kind, count in counts.items()]

@@ -61,10 +61,10 @@ def _health() -> wire.Message:
 
 
 class Server:
-    """One request and one reply for each connection. A handler that returns None calls `reply` later."""
+    """Serves one request and one reply on each connection. A handler that returns None calls `reply` later."""
 
     def __init__(self, path: Path, handler: Handler, listener: Optional[int] = None) -> None:
-        """`listener` is the descriptor of another process's Server, with which this one is to share the clients."""
+        """Listen at `path`, or share the clients of another process's Server, whose descriptor is `listener`."""
         self._path, self._handler = path, handler
         self._lock = FileLock(path.with_suffix(".lock"), timeout=0)
         if listener is None:
@@ -98,7 +98,7 @@ class Server:
         return self._listener.fileno()
 
     def _queue_up_for_clients(self) -> None:
-        """The kernel wakes the first idle process in its list, so each goes to the end after its turn."""
+        """Go to the end of the kernel's list of processes to wake, since it wakes the first idle one."""
         self._epoll.unregister(self._listener)
         self._epoll.register(self._listener, select.EPOLLIN | select.EPOLLEXCLUSIVE)
 
@@ -112,7 +112,7 @@ class Server:
             self._epoll.unregister(descriptor)
 
     def call_soon(self, function: Callable[[], None]) -> None:
-        """Run it in the loop. This is the one method for other threads and signal handlers."""
+        """Run a function in the loop. This is the one method that other threads and signal handlers may call."""
         self._calls.append(function)
         with contextlib.suppress(OSError):
             self._waker.send(b".")
@@ -147,7 +147,7 @@ class Server:
                 self._drop(client)
 
     def reply(self, client: Client, message: Mapping[str, str]) -> None:
-        """Send it, unless the client has gone."""
+        """Send the reply to a client, unless it has gone."""
         if client.connection.fileno() >= 0:
             client.waiting, client.since, client.unsent = False, time.monotonic(), memoryview(wire.pack(message))
             self._serve(client)
@@ -214,7 +214,7 @@ class Server:
             self._line_up(client)
 
     def _line_up(self, client: Client) -> None:
-        """Most requests find nobody else there, and never need the epoll set."""
+        """Queue a client whose request is whole. One that finds nobody else waiting skips the epoll set."""
         if self._turns:
             if self._alone and self._alone.waiting:
                 self._park(self._alone, select.EPOLLIN)
@@ -293,7 +293,7 @@ class Server:
 
 
 def _listen(path: Path) -> socket.socket:
-    """The socket gets its name only once it accepts everybody."""
+    """Return a socket that listens at the path. It gets that name only once it accepts everybody."""
     listener = socket.socket(socket.AF_UNIX)
     fresh = path.with_suffix(".new")
     fresh.unlink(missing_ok=True)

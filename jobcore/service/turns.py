@@ -1,4 +1,4 @@
-"""Whose request a service answers next, so that one user's load delays only that user."""
+"""Chooses whose request a service answers next, so that one user's load delays only that user."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Turns(Generic[T]):
         return item
 
     def taken_s(self, uid: int) -> float:
-        """The time spent on this user, of which half is forgotten every few seconds."""
+        """Return the time spent on this user, of which half is forgotten every few seconds."""
         return self._taken_s.get(uid, 0.0)
 
     def charge(self, uid: int, seconds: float) -> None:

@@ -20,25 +20,25 @@ Message = dict[str, str]
 
 
 def pack(message: Mapping[str, str]) -> bytes:
-    """The message with its header."""
+    """Encode a message, with its length before it."""
     body = "\0".join(map("\0".join, message.items())).encode("utf-8", "surrogateescape")
     return b"%08d%b" % (len(body), body)
 
 
 def unpack(body: bytes) -> Message:
-    """The message in a body that has lost its header."""
+    """Decode a message from which the length has been taken off."""
     parts = body.decode("utf-8", "surrogateescape").split("\0")
     return dict(zip(parts[::2], parts[1::2]))
 
 
 def prefixed(message: Mapping[str, str], prefix: str) -> Message:
-    """The fields whose names start with the prefix, without it."""
+    """Return the fields whose names start with the prefix, with the prefix taken off."""
     return {name[len(prefix) :]: value for name, value in message.items() if name.startswith(prefix)}
 
 
 @contextlib.contextmanager
 def address(path: Path) -> Iterator[str]:
-    """A name for the socket that fits the kernel's 108 bytes, however deep the directory lies."""
+    """Yield a name for the socket that fits the kernel's 108 bytes, however deep its directory lies."""
     directory = os.open(path.parent, os.O_PATH)
     try:
         yield f"/proc/self/fd/{directory}/{path.name}"
@@ -47,7 +47,7 @@ def address(path: Path) -> Iterator[str]:
 
 
 def call(path: Path, message: Mapping[str, str], timeout_s: float | None) -> Message:
-    """Raises OSError unless a whole reply comes."""
+    """Send a message to a service and return its reply. Raises OSError unless a whole reply comes."""
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(timeout_s)
         with address(path) as name:
@@ -60,7 +60,7 @@ def call(path: Path, message: Mapping[str, str], timeout_s: float | None) -> Mes
 
 
 def answers(path: Path) -> bool:
-    """Whether a service is at work behind this socket."""
+    """Return whether a service answers a ping on this socket."""
     try:
         return call(path, {"op": "ping"}, 2.0).get("status") == "ok"
     except OSError:
@@ -68,12 +68,12 @@ def answers(path: Path) -> bool:
 
 
 def from_fields(fields: Mapping[bytes, bytes]) -> Message:
-    """A message that a hook holds as bytes."""
+    """Decode a message that a hook holds as bytes."""
     return unpack(b"\0".join(part for pair in fields.items() for part in pair))
 
 
 def to_fields(message: Message) -> dict[bytes, bytes]:
-    """A message as a hook holds it."""
+    """Encode a message's names and values as the bytes that a hook holds."""
     return {
         name.encode("utf-8", "surrogateescape"): value.encode("utf-8", "surrogateescape")
         for name, value in message.items()

@@ -1,1 +1,1 @@
-"""The facts about a cluster that site.yaml states. Every default serves one machine."""
+"""The facts about a cluster: what site.yaml states, what its schedulers report, and where jobfit keeps its files."""

@@ -13,7 +13,7 @@ _FALLBACK_QOS = "normal"
 
 
 class NotKnown(Exception):
-    """The job's QOS or association is not among those that were read. The text says which."""
+    """jobfit has not read the job's QOS or association. The text says which."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Limit:
 
     @property
     def is_shared(self) -> bool:
-        """Whether it also holds for the sum of several jobs' CPUs, memory or billing."""
+        """Whether the limit also holds for the sum of several jobs' CPUs, memory or billing."""
         return "TRES" in self.setting and not self.setting.endswith(("PerJob", "PerNode"))
 
 

@@ -102,12 +102,12 @@ class Cluster:
 
     @functools.cached_property
     def smallest_host_mib(self) -> int:
-        """Return the memory of the smallest host in any queue, or 0 if that of some host is not known."""
+        """The memory of the smallest host in any queue, or 0 if some host's memory is not known."""
         return min((host.memory_mib or 0 for queue in self.queues for host in queue.hosts), default=0)
 
     @functools.cached_property
     def gives_defaults(self) -> bool:
-        """Return whether any queue or profile adds tasks or a resource requirement to a job."""
+        """Whether any queue or profile adds tasks or a resource requirement to a job."""
         return any(each.requirement or each.default_tasks for each in (*self.queues, *self.applications))
 
     def application(self, name: Optional[str]) -> Optional[KnownQueue]:

@@ -12,7 +12,7 @@ _PART = re.compile(r"(?:\[[^\]]*\]?|[^,\s\[])+")
 
 
 def expand_hosts(text: str) -> list[str]:
-    """The names in a host list. A * or ? is left as it is.
+    """Return the names in a host list. A * or ? is left as it is.
 
     Raises ValueError for a malformed range or more than MAX_HOSTS names.
     """

@@ -108,7 +108,7 @@ class Site:
     helpdesk_group: Optional[str] = None  # whose members may read every user's history
 
     def asks_for_ceilings(self, scheduler: str) -> bool:
-        """Whether the admin has asked the sidecar to hold every job of this scheduler to its ceiling."""
+        """Return whether the admin has asked the sidecar to hold this scheduler's jobs to their ceilings."""
         return self.node.ceilings and (self.node.ceilings_asked or (scheduler == "slurm" and self.slurm.ceilings_asked))
 
     def cluster(self, scheduler: str) -> Optional[Cluster]:
@@ -121,11 +121,11 @@ class Site:
         return cluster.queues if cluster else ()
 
     def server_type(self, name: str) -> ServerType:
-        """The server type of this name, or one with no facts if site.yaml does not list it."""
+        """Return the server type of this name, or one with no facts if site.yaml does not list it."""
         return next((kind for kind in self.server_types if kind.name == name), ServerType(name))
 
     def server_type_of(self, host: str) -> str:
-        """The first type that lists the host, by its full or short name. A type with no list takes any host."""
+        """Return the first type that lists the host's full or short name. A type with no list takes any host."""
         names = (host, host.partition(".")[0])
         for kind in self.server_types:
             if not kind.hosts or any(fnmatchcase(name, pattern) for pattern in kind.hosts for name in names):

@@ -39,6 +39,7 @@ class Places:
         make_directory(self.run, 0o755)
 
     def as_account(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which root's file operations are those of the jobfit account."""
         return as_owner_of(self.state)
 
     def own_paths(self) -> list[Path]:
@@ -65,7 +66,7 @@ class Places:
 
     @property
     def backlog(self) -> Path:
-        """The collector's own: records of users who have sent more than their share."""
+        """The collector's directory for the records of users who have sent more than their share."""
         return self.private / "backlog"
 
     @property
@@ -74,7 +75,7 @@ class Places:
 
     @property
     def node(self) -> Path:
-        """The sidecar's own: its journal and the runs that it has not shipped yet."""
+        """The sidecar's directory, with its journal and the runs that it has not shipped yet."""
         return self.state / "node"
 
     @property
@@ -88,7 +89,7 @@ class Places:
 
     @property
     def planned(self) -> Path:
-        """Exists once a policy has planned walltimes. Until then, Slurm's epilog need not ask about every job."""
+        """A file that exists once a policy has planned walltimes. Until then, Slurm's epilog need not ask."""
         return self.state / "planned"
 
     @property

@@ -16,7 +16,7 @@ Schema = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Shape(Generic[T]):
-    """`read` has the last word. The schema lets through all that it takes, and catches the usual mistakes."""
+    """A reader and its schema. The schema lets through all that the reader takes, and catches the usual mistakes."""
 
     read: Callable[[Node], T]
     schema: Schema
@@ -39,7 +39,7 @@ def either(*schemas: Schema) -> Schema:
 
 
 def words(*allowed: str) -> Schema:
-    """In any letter case. YAML 1.1 takes a bare `off` for false."""
+    """Return the schema of these words in any letter case. It allows for YAML 1.1 taking a bare `off` for false."""
     cases = ("".join(f"[{c.upper()}{c.lower()}]" if c.isalpha() else c for c in word) for word in allowed)
     listed = [*allowed, *([False, "no", "false"] if "off" in allowed else [])]
     return either({"enum": listed}, {"type": "string", "pattern": f"^({'|'.join(cases)})$"})
@@ -66,7 +66,7 @@ TEXTS = Shape(Node.texts, one_or_more(TEXT.schema))
 
 
 def several(shape: Shape[U]) -> Shape[tuple[U, ...]]:
-    """One value, or a list of them."""
+    """Return the shape of one value or a list of values."""
 
     def read(node: Node) -> tuple[U, ...]:
         if node.value == []:
@@ -77,7 +77,7 @@ def several(shape: Shape[U]) -> Shape[tuple[U, ...]]:
 
 
 def word_or(shape: Shape[U], allowed: tuple[str, ...], meaning: V) -> Shape[Union[U, V]]:
-    """As `shape`, but any of the `allowed` words gives `meaning`."""
+    """Return a shape that reads any of the `allowed` words as `meaning`, and all else with `shape`."""
 
     def read(node: Node) -> Union[U, V]:
         return meaning if isinstance(node.value, str) and node.value.lower() in allowed else shape.read(node)
@@ -86,12 +86,12 @@ def word_or(shape: Shape[U], allowed: tuple[str, ...], meaning: V) -> Shape[Unio
 
 
 def then(shape: Shape[U], make: Callable[[U, Node], V]) -> Shape[V]:
-    """As `shape`, with its value checked or converted by `make`."""
+    """Return a shape that reads with `shape`, and has `make` check or convert the value."""
     return Shape(lambda node: make(shape.read(node), node), shape.schema)
 
 
 def mapping(keys: Mapping[str, Key]) -> Shape[dict[str, Any]]:
-    """It may have only these keys, and is read as the fields of those that it has."""
+    """Return the shape of a mapping that may have only these keys. It is read as a dict of their fields."""
 
     def read(node: Node) -> dict[str, Any]:
         fields: dict[str, Any] = {}
@@ -105,12 +105,12 @@ def mapping(keys: Mapping[str, Key]) -> Shape[dict[str, Any]]:
 
 
 def record(kind: Callable[..., U], keys: Mapping[str, Key]) -> Shape[U]:
-    """A mapping whose fields are the arguments of `kind`."""
+    """Return the shape of a mapping whose fields are the arguments of `kind`."""
     return then(mapping(keys), lambda fields, node: kind(**fields))
 
 
 def named(shape: Shape[U], make: Callable[[str, U, Node], V]) -> Shape[tuple[V, ...]]:
-    """A mapping whose keys are the admin's own names."""
+    """Return the shape of a mapping whose keys are the admin's own names."""
     return Shape(
         lambda node: tuple(make(name, shape.read(entry), entry) for name, entry in node.entries().items()),
         {"type": ["object", "null"], "additionalProperties": shape.schema},

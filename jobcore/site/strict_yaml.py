@@ -43,15 +43,15 @@ class Node:
     context: str = ""
 
     def error(self, cause: str) -> InputError:
-        """An error to raise, with this value's file, line and context before `cause`."""
+        """Return an error to raise, with this value's file, line and context before `cause`."""
         return InputError(f"{self.file}:{self.line}: {self.context}{cause}")
 
     def within(self, context: str) -> Node:
-        """The same value, with `context` added to its error messages."""
+        """Return the same value, with `context` added to its error messages."""
         return Node(self.value, self.file, self.line, f"{self.context}{context}: ")
 
     def entries(self) -> dict[str, Node]:
-        """A mapping whose keys are the admin's own names."""
+        """Read a mapping whose keys are the admin's own names."""
         if self.value is None:
             return {}
         if isinstance(self.value, list):
@@ -61,7 +61,7 @@ class Node:
         return {key: Node(n.value, n.file, n.line, f"{self.context}{key}: ") for key, n in self.value.items()}
 
     def section(self, *allowed: str) -> Section:
-        """A mapping that may have only the `allowed` keys."""
+        """Read a mapping that may have only the `allowed` keys."""
         entries = self.entries()
         for key, node in entries.items():
             if key not in allowed:
@@ -71,7 +71,7 @@ class Node:
         return Section(entries)
 
     def items(self) -> list[Node]:
-        """The entries of a list. An empty value counts as an empty list."""
+        """Read the entries of a list. An empty value counts as an empty list."""
         if self.value is None:
             return []
         if not isinstance(self.value, list):
@@ -86,7 +86,7 @@ class Node:
         return self.value
 
     def texts(self) -> tuple[str, ...]:
-        """One value, or a list of them."""
+        """Read one text or a list of texts."""
         if self.value == []:
             raise self.error("the list is empty; add an entry, or leave the key out")
         return tuple(node.text() for node in self.items()) if isinstance(self.value, list) else (self.text(),)
@@ -99,7 +99,7 @@ class Node:
             raise self.error(str(error)) from None
 
     def choice(self, *words: str) -> str:
-        """The one of `words` that the text names, in any case. `false` and `no` also mean `off`."""
+        """Return the one of `words` that the text names, in any case. `false` and `no` also mean `off`."""
         text = self.text()
         meant = "off" if _BOOLEANS.get(text.lower()) is False else text.lower()
         for word in words:
@@ -113,13 +113,13 @@ class Node:
         return _BOOLEANS[self.text().lower()]
 
     def count(self) -> int:
-        """A whole number above 0."""
+        """Read a whole number above 0."""
         if not re.fullmatch(r"\d{1,9}", self.text(), re.A) or int(self.text()) == 0:
             raise self.error(f'"{self.text()}" is not a whole number above 0; write it like 16')
         return int(self.text())
 
     def share(self) -> float:
-        """A percentage from 0% to 100%, as a fraction of 1."""
+        """Read a percentage from 0% to 100%, as a fraction of 1."""
         match = re.fullmatch(r"(\d{1,3}(?:\.\d{1,6})?) ?%", self.text(), re.A)
         if not match or float(match[1]) > 100:
             raise self.error(f'"{self.text()}" is not a share from 0% to 100%; write it like 10%, with the sign')
@@ -132,7 +132,7 @@ class Node:
         return math.ceil(self.parse(units.parse_seconds))
 
     def word_or_mib(self, *words: str) -> Union[str, int]:
-        """One of `words`, or a size in MiB."""
+        """Read one of `words`, or a size in MiB."""
         if re.match(r"[\d.]", self.text()):
             return self.mib()
         if self.text().lower() not in words:
@@ -169,7 +169,7 @@ class Section:
 
 
 def suggest(word: str, allowed: Collection[str]) -> str:
-    """The remedy for an unknown word: the closest allowed one, or else a list of them all."""
+    """Return the remedy for an unknown word: the closest allowed one, or else a list of them all."""
     spellings = {known.lower(): known for known in allowed}
     if (meant := _OTHER_WORDS.get(word.lower())) in spellings:
         return f'did you mean "{meant}"?'

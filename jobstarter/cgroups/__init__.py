@@ -1,1 +1,1 @@
-"""A job's cgroup, whichever version the node runs. Paths come from /proc and are never built from a job id."""
+"""Reads and writes cgroups, on v1 and v2 alike. Paths come from /proc and are never built from a job id."""

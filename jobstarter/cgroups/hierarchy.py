@@ -18,7 +18,7 @@ _SCHEDULERS = re.compile(
 
 
 def mounts(mountinfo: Optional[str] = None) -> dict[str, Path]:
-    """The mount point of each v1 controller, and of v2 as UNIFIED."""
+    """Return the mount point of each v1 controller, and of v2 under the name UNIFIED."""
     found: dict[str, Path] = {}
     for line in (mountinfo or os.fsdecode(procfs.read("/proc/self/mountinfo"))).splitlines():
         head, _, tail = line.partition(" - ")
@@ -30,30 +30,30 @@ def mounts(mountinfo: Optional[str] = None) -> dict[str, Path]:
 
 
 def membership(pid: int) -> tuple[tuple[str, str], ...]:
-    """The process's cgroup in each hierarchy, as (controller, path) pairs."""
+    """Return the process's cgroup in each hierarchy, as (controller, path) pairs."""
     lines = (line.split(":", 2) for line in os.fsdecode(procfs.read(f"/proc/{pid}/cgroup")).splitlines())
     return tuple((name, path) for _, names, path in lines for name in names.split(","))
 
 
 def scheduler_part(path: str) -> Optional[str]:
-    """The job's level of a cgroup path, if Slurm or LSF made it."""
+    """Return a cgroup path down to the job's level if Slurm or LSF made it, and else None."""
     match = _SCHEDULERS.fullmatch(path)
     return match[match.lastindex or 0] if match else None
 
 
 def subtree(directory: Path) -> Iterator[Path]:
-    """The directory and all directories below it."""
+    """Yield the directory and all directories below it."""
     return (Path(path) for path, _, _ in os.walk(directory))
 
 
 def read_number(path: Path) -> Optional[int]:
-    """The number in a cgroup file, or None if the file is missing or says that there is no limit."""
+    """Return the number in a cgroup file, or None if the file is missing or says that there is no limit."""
     text = procfs.read(path).strip()
     return int(text) if text.isdigit() and int(text) < NO_LIMIT else None
 
 
 def disks() -> list[str]:
-    """Device numbers of the whole disks. Network filesystems are beyond the I/O controller."""
+    """Return the device numbers of the whole disks. Network filesystems are beyond the I/O controller."""
     names = [name for name in os.listdir("/sys/block") if not name.startswith(("ram", "zram", "sr", "fd"))]
     return [procfs.read(f"/sys/block/{name}/dev").decode().strip() for name in names]
 

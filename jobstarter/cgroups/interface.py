@@ -1,4 +1,4 @@
-"""A job's cgroup, whichever version the node runs. Paths come from /proc and are never built from a job id."""
+"""The interface to a job's cgroup, which v1.py and v2.py implement."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Freezer:
 
 @dataclass(frozen=True)
 class Placing:
-    """Enough to find the job's cgroup again after a restart."""
+    """The paths by which a restarted sidecar finds a job's cgroup again."""
 
     home: tuple[tuple[str, str], ...]  # where the job was when it registered, in each hierarchy
     own: str  # where it goes in those hierarchies in which its scheduler has no cgroup for it
@@ -88,14 +88,14 @@ class Cgroup(abc.ABC):
         return self._paths.get(hierarchy) == self.placing.own
 
     def _ancestors(self) -> list[Path]:
-        """The directories of the memory cgroup's ancestors, nearest first, without the root."""
+        """Return the directories of the memory cgroup's ancestors, nearest first, without the root."""
         return list(self._memory.parents)[: self.name.count("/") - 1]
 
     def processes(self) -> set[int]:
         return {int(pid) for path in subtree(self._memory) for pid in procfs.read(path / "cgroup.procs").split()}
 
     def holds_only_the_job(self) -> bool:
-        """Whether jobfit made the cgroup. A scheduler's may also hold the scheduler's own processes."""
+        """Return whether jobfit made the cgroup. A scheduler's may hold the scheduler's processes too."""
         return self._is_own(self.memory_hierarchy)
 
     def remove(self) -> bool:
@@ -116,7 +116,7 @@ class Cgroup(abc.ABC):
         return removed
 
     def freezers(self, roots: Iterable[int]) -> list[Freezer]:
-        """The freezers of the cgroups in this job that hold the processes `roots`.
+        """Return the freezers of the cgroups in this job that hold the processes `roots`.
 
         Under Slurm these are the tasks' own cgroups, since slurmstepd must keep running to pass signals on.
         """
@@ -129,7 +129,7 @@ class Cgroup(abc.ABC):
         return [Freezer(self._points[hierarchy] / path[1:] / file, freeze, thaw) for path in inside]
 
     def memory_pool(self) -> MemoryPool:
-        """The memory that the job shares with others: the machine's, or that of the tightest ancestor."""
+        """Return the memory that the job shares with others: the machine's, or its tightest ancestor's."""
         machine = procfs.meminfo()
         tightest = MemoryPool("", machine["MemTotal"], machine["SwapTotal"], machine["MemAvailable"])
         for directory in self._ancestors():
@@ -150,18 +150,18 @@ class Cgroup(abc.ABC):
         """Set the ancestors' memory protection to cover their jobs', on a cgroup version that needs it."""
 
     def partial_evictor(self) -> Optional[Path]:
-        """As `evictor`, but None where the kernel can only push out all of the job's memory."""
+        """Return the file that pushes a part of the job's memory out, or None if the kernel has none."""
         return None
 
     def limit_pool(self, limit: int) -> None:  # noqa: B027
         """Let zswap keep at most so much of the job in memory, where the kernel can. The rest goes to the disk."""
 
     def _resident_cap(self, directory: Path) -> Optional[int]:
-        """Where that is not the cgroup's limit itself."""
+        """Return a cgroup's resident cap, on a version that keeps it apart from the hard limit."""
         return None
 
     def pressure_s(self) -> dict[str, float]:
-        """Seconds in which some task waited for cpu, memory or io, where the kernel has PSI."""
+        """Return the seconds in which some task waited for cpu, memory or io, where the kernel has PSI."""
         return {}
 
     @abc.abstractmethod
@@ -170,35 +170,35 @@ class Cgroup(abc.ABC):
 
     @abc.abstractmethod
     def enclose(self, limit: Optional[int]) -> None:
-        """Make it a parent for jobs, with this much memory for them all and the rest in swap."""
+        """Make this cgroup a parent for jobs, with this much memory for them all and the rest in swap."""
 
     @abc.abstractmethod
     def evictor(self) -> Path:
-        """The file to which writing a number of bytes pushes that many out of memory. The write waits for that."""
+        """Return the file to which writing a number of bytes pushes that many out of memory. The write blocks."""
 
     @abc.abstractmethod
     def fingerprint(self) -> bytes:
-        """A value that is cheap to read, and changes whenever the job's memory does."""
+        """Return a value that is cheap to read, and changes whenever the job's memory does."""
 
     def resident_by_node(self) -> dict[int, int]:
-        """Its anonymous and shared memory on each NUMA node. Empty where the kernel does not say."""
+        """Return the job's anonymous and shared memory on each NUMA node, where the kernel tells it."""
         return {}
 
     @abc.abstractmethod
     def oom_kills(self) -> int:
-        """How many of the job's processes the OOM killer has killed."""
+        """Return how many of the job's processes the OOM killer has killed."""
 
     @abc.abstractmethod
     def hit_own_limit(self) -> bool:
-        """Whether the job has reached its cgroup's limit, as opposed to the node running out of memory."""
+        """Return whether the job has reached a limit of its own, as opposed to the node running out."""
 
     def hit_outermost_limit(self) -> bool:
-        """As `hit_own_limit`, but the limits of the cgroups inside it, such as Slurm's steps, do not count."""
+        """Return whether the job has reached its whole cgroup's limit, and not only that of a step."""
         return self.hit_own_limit()
 
     @abc.abstractmethod
     def waits_at_resident_cap(self) -> bool:
-        """Whether the kernel is holding the job back because it could not get it under its cap."""
+        """Return whether the kernel holds the job back because it cannot get it under its cap."""
 
     @abc.abstractmethod
     def why_no_resident_cap(self, cap: int, lockable: float, *, has_gpus: bool) -> Optional[str]:
@@ -221,14 +221,14 @@ class Cgroup(abc.ABC):
 
     @abc.abstractmethod
     def _freezer(self) -> tuple[str, str, str, str]:
-        """Hierarchy, file, and the words that freeze and thaw."""
+        """Return the freezer's hierarchy, its file, and the words that freeze and thaw."""
 
     @abc.abstractmethod
     def _read_memory(self, directory: Path) -> Optional[Memory]: ...
 
     @abc.abstractmethod
     def _limits(self, directory: Path) -> tuple[Optional[int], Optional[int]]:
-        """A cgroup's limits on memory and on swap, with None for no limit."""
+        """Return a cgroup's limits on memory and on swap, with None for no limit."""
 
 
 def _move_to_first(pid: int, directories: list[Path]) -> None:

@@ -82,7 +82,7 @@ class CgroupV1(Cgroup):
         return sum(control.get("oom_kill", 0) for control in controls)
 
     def hit_own_limit(self) -> bool:
-        """v1 does not count OOM events, so this asks whether usage reached the limit on the hardest measure."""
+        """Return whether peak usage has reached a limit in the job's cgroups. v1 counts no OOM events."""
         return any(map(_reached_limit, subtree(self._memory)))
 
     def hit_outermost_limit(self) -> bool:

@@ -1,1 +1,1 @@
-"""Acts on running jobs: cgroups, limits, resident caps, CPU sets, checkpoints and the guard."""
+"""Acts on running jobs: cgroups, limits, resident caps, CPU sets, signals and the guard."""

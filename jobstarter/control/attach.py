@@ -23,12 +23,12 @@ DEFAULT_PARENT = "/jobfit"
 
 
 def parent_cgroup(site: Site) -> Optional[str]:
-    """The cgroup under which jobs get their own, or None if site.yaml turns cgroups off."""
+    """Return the cgroup under which jobs get their own, or None if site.yaml turns cgroups off."""
     return {"auto": DEFAULT_PARENT, "off": None}.get(site.node.cgroup, site.node.cgroup)
 
 
 def open_cgroup(placing: Placing) -> Optional[Cgroup]:
-    """A handle on the cgroup for the version that this node runs, or None if none is mounted. It creates nothing."""
+    """Return a handle on a cgroup for this node's cgroup version, or None if none is mounted. It creates nothing."""
     points = hierarchy.mounts()
     if "memory" in points:
         return CgroupV1({name: point for name, point in points.items() if name in CgroupV1.hierarchies}, placing)

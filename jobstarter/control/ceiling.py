@@ -1,4 +1,4 @@
-"""Ends a job that has passed its ceiling as its scheduler would: the same signals, in the same order."""
+"""Marks a job that has passed its ceiling or was killed by the kernel, and tells its user why."""
 
 from __future__ import annotations
 

@@ -1,6 +1,8 @@
-"""Exclusive CPU sets, placed by CPUs and memory on the NUMA topology, for jobs that their scheduler does not bind.
+"""Gives CPUs of their own to jobs that their scheduler does not bind, so that their memory can lie beside them.
 
-A job's memory is never bound to its nodes with cpuset.mems: the kernel would kill it there while other nodes had room.
+The kernel puts a page on the NUMA node of the CPU that first touches it, and on the nearest other node once that is
+full. So each CPU of a job is taken to bring an equal part of the job's reservation to its node. Memory is never bound
+with cpuset.mems: the kernel would kill the job there while other nodes had room.
 """
 
 from __future__ import annotations
@@ -64,13 +66,13 @@ def choose(
 
 
 def _shares(nodes: Sequence[NumaNode], claim: Claim) -> list[int]:
-    """The bytes that the claim wants of each node."""
+    """Return the bytes that the claim wants of each node."""
     own = set(claim.cpus)
     return [claim.untouched * len(own.intersection(node.cpus)) // len(own) for node in nodes]
 
 
 def _room_left(nodes: Sequence[NumaNode], available: Sequence[int], claims: Iterable[Claim]) -> list[int]:
-    """What each node will have left once the claims are taken up, with what they spill."""
+    """Return the bytes that each node will have left once the claims are taken up and have spilled over."""
     room = list(available)
     for claim in claims:
         room = [left - want for left, want in zip(room, _shares(nodes, claim))]
@@ -83,13 +85,13 @@ def _room_left(nodes: Sequence[NumaNode], available: Sequence[int], claims: Iter
 
 
 def _fit_with_memory(free: Sequence[Sequence[int]], room: Sequence[int], count: int, each: int) -> Optional[list[int]]:
-    """The best fit among as many CPUs of each node as it has memory for. Of nodes that fit alike, the roomier wins."""
+    """Choose CPUs only where their node has memory for them. Of nodes that fit alike, the roomier wins."""
     roomiest_first = sorted(zip(free, room), key=lambda node: -node[1])
     return best_fit([cpus[: left // each] for cpus, left in roomiest_first], count)
 
 
 def _least_far(free: Sequence[Sequence[int]], room: Sequence[int], count: int, each: int) -> list[int]:
-    """Take each CPU where most of its part fits, and where that is the same, beside those already taken."""
+    """Choose CPUs one by one: where most of a CPU's memory fits, and on a tie beside the CPUs already chosen."""
     used = [0] * len(free)
 
     def merit(at: int) -> tuple[int, int, int]:
@@ -109,7 +111,7 @@ def _reservation(job: Job) -> int:
 
 
 def _claim(job: Job) -> Claim:
-    """From its present reservation and a fresh reading, so that it holds after a change or a restart."""
+    """Return a job's claim, from its present reservation and a fresh reading, so that it holds after any change."""
     memory = job.cgroup.memory() if job.cgroup else None
     return Claim(job.cpus, max(_reservation(job) - (memory.resident if memory else 0), 0))
 
@@ -122,7 +124,7 @@ class CpuSets:
         self._confining = bool(system_cpus)
 
     def place(self, job: Job, jobs: Collection[Job]) -> None:
-        """Give a new job its own CPUs if its tag asks for that, and otherwise the shared ones. `jobs` are all here."""
+        """Give a new job its own CPUs if its tag asks, and otherwise the shared ones. `jobs` are all on the node."""
         if job.allocation.controls.exclusive_cpus:
             self._give(job, jobs)
         self.share_out(jobs if job.cpus else [job], jobs)
@@ -151,7 +153,7 @@ class CpuSets:
             job.note("far-memory", f"there is no room beside its CPUs for {lack} of its reservation")
 
     def share_out(self, affected: Iterable[Job], jobs: Collection[Job]) -> None:
-        """Confine the `affected` jobs that have no CPUs of their own to those that none of `jobs` has taken."""
+        """Confine the `affected` jobs that have no CPUs of their own to the CPUs that none of `jobs` has taken."""
         self._confining |= any(job.cpus for job in jobs)
         if not self._confining:
             return

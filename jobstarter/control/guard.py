@@ -1,4 +1,8 @@
-"""The guard. When a node thrashes, it freezes the jobs that are furthest over their reservation until there is room."""
+"""The guard, which makes the jobs that are over their reservation bear a node's shortage of memory.
+
+It protects each job's reservation from reclaim, and ranks jobs for the OOM killer by their excess. When the node
+thrashes, it freezes the jobs that are furthest over their reservation until there is room.
+"""
 
 from __future__ import annotations
 
@@ -44,7 +48,7 @@ class _Watch:
 
 
 def spare_s(job: Job) -> float:
-    """How much longer the job may stay frozen. The scheduler's clock does not stop for it."""
+    """Return how much longer the job may stay frozen. The scheduler's clock does not stop for a frozen job."""
     walltime_s, tag = job.allocation.walltime_s, job.allocation.tag
     if walltime_s is None or tag is None:
         return math.inf
@@ -55,7 +59,7 @@ def spare_s(job: Job) -> float:
 
 
 def may_freeze(job: Job) -> bool:
-    """Whether the job may be frozen: its tag allows it, and it has one host, an excess and walltime to spare."""
+    """Return whether the job's tag allows a freeze, and the job has one host, an excess and walltime to spare."""
     tag = job.allocation.tag
     if tag is None or not (tag.enforced and tag.freezable) or job.killed_for:
         return False
@@ -78,7 +82,7 @@ def furthest_over_first(jobs: Collection[Job]) -> list[Job]:
 
 
 def protected_mib(job: Job, held_mib: int, jobs: Collection[Job]) -> int:
-    """How much of the reservation that the scheduler holds for a running job counts as the job's own.
+    """Return how much of the reservation that the scheduler holds for a running job counts as the job's own.
 
     LSF grants a rise whether or not the host has room. What does not fit beside the reservations of `jobs` stays an
     excess, so that the job gives way to neighbours that are within theirs.
@@ -249,7 +253,7 @@ def protect(job: Job) -> None:
 
 
 def oom_adjustment(reservation: int, elsewhere: int, memory_pool: MemoryPool) -> int:
-    """The oom_score_adj with which a job's largest process scores the job's excess over its reservation.
+    """Return the oom_score_adj with which a job's largest process scores the job's excess over its reservation.
 
     The kernel scores a process by its own memory plus this many thousandths of all there is. So the reservation is
     taken off, and what the job's other processes hold (`elsewhere`) is added. For a job of one process, the result

@@ -22,7 +22,7 @@ _NICEST = 19
 
 
 def batch(job: Job, spare: float) -> int:
-    """The bytes to page out now. `spare` is what its node can still give before the kernel reclaims.
+    """Return the bytes to page out now. `spare` is what the node can still give before the kernel reclaims.
 
     Only a job that is capped, or was put below its demand on purpose, is paged. It keeps its hot set.
     """
@@ -51,7 +51,7 @@ class Pager:
         self._booked_ns = 0
 
     def advance(self, job: Job, spare: float) -> None:
-        """Call it after each sample of the job's memory."""
+        """Start to page out a batch of the job, if one is due. Call it after each sample of the job's memory."""
         if self._busy_with or not job.cgroup or not (amount := batch(job, spare)):
             return
         if file := job.cgroup.partial_evictor():

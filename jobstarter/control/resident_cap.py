@@ -65,7 +65,7 @@ def _give_way_in_time(new: Job, jobs: Collection[Job]) -> None:
 
 
 def _still_to_come(job: Job) -> int:
-    """The memory that the job is expected to take beyond what it has now."""
+    """Return the bytes that the job is expected to take beyond what it has now."""
     expected_mib = job.cap_mib if job.capped else job.allocation.controls.demand_mib or job.allocation.reservation_mib
     return max((expected_mib or 0) * MIB - job.meter.resident, 0)
 
@@ -99,7 +99,7 @@ def review(job: Job, tracker: Tracker, *, tight: bool) -> None:
 
 
 def _count_pool(job: Job) -> bool:
-    """Lower the cgroup's cap by the job's part of a pool that it does not count. False if too little would be left."""
+    """Lower the job's cap by its compressed pages that its cgroup does not count. False if too little is left."""
     cap, pool = (job.cap_mib or 0) * MIB, job.swapping.uncharged
     if not (cap and job.cgroup) or abs(pool - job.pool_allowance) < _POOL_STEP * cap:
         return True
@@ -120,7 +120,7 @@ def _limit_pool(job: Job, mib: int) -> None:
 
 
 def _is_stuck(job: Job) -> bool:
-    """Whether the job has waited at its cap for a while with nothing going to swap.
+    """Return whether the job has waited at its cap for a while with nothing going to swap.
 
     Locked or pinned memory cannot leave. The job then sleeps at its cap, which delay accounting does not show.
     """

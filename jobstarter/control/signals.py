@@ -16,7 +16,7 @@ from jobstarter.kernel import procfs
 def send(job: Job, number: signal.Signals, *, first: Sequence[int] = (), spared: Collection[int] = ()) -> None:
     """Signal all of the job's processes but the `spared`, each after a SIGCONT.
 
-    `first` are further processes of its user's, which get the signal before the job's own.
+    `first` are further processes of the job's user, which get the signal before the job's own.
     """
     whole = job.cgroup.processes() if job.cgroup and job.cgroup.holds_only_the_job() else set()
     # Roots before the rest, so that a script cannot go on to its next command and end well.
@@ -28,7 +28,7 @@ def send(job: Job, number: signal.Signals, *, first: Sequence[int] = (), spared:
 
 
 def ask_for_checkpoint(job: Job) -> None:
-    """Send the checkpoint signal if it is due. Only processes that handle it get it, since it would kill the others."""
+    """Send the checkpoint signal if the attempt is about to end, to the processes that handle the signal."""
     allocation, tag = job.allocation, job.allocation.tag
     if not (tag and tag.reruns and allocation.leads):
         return

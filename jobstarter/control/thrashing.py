@@ -62,7 +62,7 @@ class Episode:
 
 
 def _enough(running: Collection[Job], need: int, room: int) -> float:
-    """The bytes that jobs have to read back from swap before their stalls count as thrashing."""
+    """Return the bytes that jobs have to read back from swap before their stalls count as thrashing."""
     hot = [job.hot.hot() or job.earlier_hot for job in running]
     if sum(hot) > room:
         return 0

@@ -27,7 +27,7 @@ class Inotify:
         self._libc.inotify_rm_watch(self.descriptor, number)
 
     def written(self) -> set[int]:
-        """The numbers of the files that were written to since the last call. It does not block."""
+        """Return the numbers of the files that were written to since the last call. It does not block."""
         with contextlib.suppress(BlockingIOError):
             return {event[0] for event in _EVENT.iter_unpack(os.read(self.descriptor, 4096 * _EVENT.size))}
         return set()

@@ -1,4 +1,4 @@
-"""Netlink sockets and messages, for taskstats and the process connector."""
+"""Netlink sockets and messages, and the process connector, which reports every new process and thread over them."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def attribute(kind: int, value: bytes) -> bytes:
 
 
 def attributes(data: bytes, start: int, end: int) -> Iterator[tuple[int, int, int]]:
-    """The kind of each attribute, and where its value starts and ends."""
+    """Yield the kind of each attribute, and where its value starts and ends."""
     while start + _ATTRIBUTE.size <= end:
         length, kind = _ATTRIBUTE.unpack_from(data, start)
         if length < _ATTRIBUTE.size:
@@ -57,7 +57,7 @@ def attributes(data: bytes, start: int, end: int) -> Iterator[tuple[int, int, in
 
 
 def drain(connection: socket.socket, layout: struct.Struct) -> tuple[list[tuple[int, ...]], bool]:
-    """Unpack every waiting message. Also says whether the kernel dropped any."""
+    """Return every waiting message unpacked, and whether the kernel dropped any."""
     buffer = bytearray(layout.size)  # the rest of a longer message is cut off
     records: list[tuple[int, ...]] = []
     receive, unpack, add, size, lost = connection.recv_into, layout.unpack, records.append, layout.size, False
@@ -88,7 +88,7 @@ class Connector:
             raise
 
     def drain(self) -> tuple[list[Fork], bool]:
-        """The waiting fork events, and whether the kernel dropped any."""
+        """Return the waiting fork events, and whether the kernel dropped any."""
         return drain(self.events, _LAYOUT)
 
     def close(self) -> None:

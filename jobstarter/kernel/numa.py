@@ -30,7 +30,7 @@ def online_cpus() -> frozenset[int]:
 
 
 def nodes() -> list[NumaNode]:
-    """By rising number, with those that have only memory. A kernel without NUMA has one."""
+    """Return the NUMA nodes by rising number, including any with no CPUs. A kernel without NUMA has one."""
     online = online_cpus()
     found = [
         _node(
@@ -45,7 +45,7 @@ def nodes() -> list[NumaNode]:
 
 
 def nodes_of(cpus: Collection[int]) -> frozenset[int]:
-    """The numbers of the nodes that have any of these CPUs."""
+    """Return the numbers of the nodes that have any of these CPUs."""
     paths = _SYSTEM.glob("node/node[0-9]*")
     return frozenset(int(path.name.removeprefix("node")) for path in paths if not _cpus(path).isdisjoint(cpus))
 

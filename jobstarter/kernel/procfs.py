@@ -25,7 +25,7 @@ _STATE, _START, _EXIT_CODE = 0, 19, 49  # in /proc/PID/stat, after the name
 
 
 def read(path: Union[str, os.PathLike[str]]) -> bytes:
-    """The file's contents, or no bytes if it cannot be read."""
+    """Return the file's contents, or no bytes if it cannot be read."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
     except OSError:
@@ -81,7 +81,7 @@ def stat(pid: int) -> Optional[Stat]:
 
 
 def is_alive(pid: int, start: int) -> bool:
-    """Whether the process that had this pid and this start time still runs."""
+    """Return whether the process that had this pid and this start time still runs."""
     status = stat(pid)
     return status is not None and status.start == start and not status.ended
 
@@ -96,17 +96,17 @@ def _status_numbers(pid: int, name: bytes) -> list[int]:
 
 
 def credentials(pid: int) -> tuple[int, int, list[int]]:
-    """Its real user, its real group and its other groups. Raises IndexError if it is gone."""
+    """Return a process's real user, real group and other groups. Raises IndexError if it is gone."""
     return _status_numbers(pid, b"Uid")[0], _status_numbers(pid, b"Gid")[0], _status_numbers(pid, b"Groups")
 
 
 def namespace_pids(pid: int) -> list[int]:
-    """Its id here, and then in each PID namespace down to its own."""
+    """Return a process's id in this PID namespace, and then in each one down to its own."""
     return _status_numbers(pid, b"NSpid")
 
 
 def lineage(pid: int) -> Iterator[int]:
-    """The process and its ancestors."""
+    """Yield the process and its ancestors."""
     for _ in range(256):
         status = stat(pid) if pid > 1 else None
         if status is None:
@@ -126,18 +126,18 @@ def threads(pid: int) -> list[int]:
 
 
 def schedstat(pid: int, tid: int) -> Optional[tuple[int, int]]:
-    """The nanoseconds for which a thread has run, and for which it has waited on a run queue."""
+    """Return the nanoseconds for which a thread has run, and for which it has waited on a run queue."""
     fields = read(f"/proc/{pid}/task/{tid}/schedstat").split()
     return (int(fields[0]), int(fields[1])) if fields else None
 
 
 def has_schedstat() -> bool:
-    """Without CONFIG_SCHED_INFO the file is missing. Before Linux 5.14 it may also be switched off, and read zeros."""
+    """Return whether schedstat has figures. It needs CONFIG_SCHED_INFO, and before Linux 5.14 may be off."""
     return any(map(int, read("/proc/self/schedstat").split()))
 
 
 def cpu_clock_ns(pid: int) -> Optional[int]:
-    """The CPU time of all the process's threads. Anyone may ask, and it costs far less than opening a file."""
+    """Return the CPU time of all a process's threads. Anyone may ask, and it costs less than opening a file."""
     try:
         return time.clock_gettime_ns(~pid << 3 | 2)  # the id that clock_getcpuclockid(3) gives
     except OSError:
@@ -164,7 +164,7 @@ def memory(pid: int) -> ProcessMemory:
 
 
 def proportional(pid: int) -> Optional[tuple[int, int]]:
-    """Resident and swapped bytes, with each shared page divided among its users. This walks the page tables."""
+    """Return resident and swapped bytes, with each shared page divided among its users. It walks the page tables."""
     rollup = numbers(read(f"/proc/{pid}/smaps_rollup"))
     if "Pss" not in rollup:
         return None
@@ -173,20 +173,20 @@ def proportional(pid: int) -> Optional[tuple[int, int]]:
 
 
 def pending_signals(pid: int) -> int:
-    """A bit for each signal that waits and is not blocked."""
+    """Return a mask with a bit for each signal that waits for the process and is not blocked."""
     masks = dict(re.findall(rb"^(SigPnd|ShdPnd|SigBlk):\s+(\w+)", read(f"/proc/{pid}/status"), re.M))
     pending, shared, blocked = (int(masks.get(name, b"0"), 16) for name in (b"SigPnd", b"ShdPnd", b"SigBlk"))
     return shared | (pending & ~blocked)  # another thread may take one that is sent to the process
 
 
 def rss_limit(pid: int) -> Optional[int]:
-    """The process's soft RLIMIT_RSS in bytes, or None if it has none."""
+    """Return the process's soft RLIMIT_RSS in bytes, or None if it has none."""
     match = re.search(rb"^Max resident set\s+(\d+)", read(f"/proc/{pid}/limits"), re.M)
     return int(match[1]) if match else None
 
 
 def lockable(pid: int) -> float:
-    """The bytes that it may lock in memory."""
+    """Return the bytes that the process may lock in memory."""
     match = re.search(rb"^Max locked memory\s+(\w+)", read(f"/proc/{pid}/limits"), re.M)
     if match is None:
         return 0
@@ -194,7 +194,7 @@ def lockable(pid: int) -> float:
 
 
 def meminfo() -> dict[str, int]:
-    """/proc/meminfo, with sizes in bytes."""
+    """Return the figures of /proc/meminfo, with sizes in bytes."""
     return numbers(read("/proc/meminfo"))
 
 
@@ -204,7 +204,7 @@ def delay_accounting_is_on() -> bool:
 
 
 def catches(pid: int, signal: int) -> bool:
-    """Whether the process has a handler for the signal."""
+    """Return whether the process has a handler for the signal."""
     try:
         mask = read(f"/proc/{pid}/status").partition(b"\nSigCgt:")[2].split()[0]
     except (OSError, IndexError):

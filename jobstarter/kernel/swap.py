@@ -13,7 +13,7 @@ _UNKNOWN_SHARE = 0.5  # zswap shows its pool only in debugfs before Linux 5.19
 
 
 def devices() -> list[str]:
-    """The swap areas, in the order in which the kernel fills them."""
+    """Return the swap areas, in the order in which the kernel fills them."""
     rows = [line.split() for line in os.fsdecode(procfs.read("/proc/swaps")).splitlines()[1:]]
     return [row[0] for row in sorted(rows, key=lambda row: -int(row[-1]))]
 
@@ -27,7 +27,7 @@ def zswap_is_on() -> bool:
 
 
 def tier() -> Optional[str]:
-    """DISK, ZSWAP or ZRAM, or None with no swap."""
+    """Return where swapped pages go first: DISK, ZSWAP or ZRAM, or None with no swap."""
     areas = devices()
     if not areas:
         return None
@@ -37,13 +37,13 @@ def tier() -> Optional[str]:
 
 
 def zram_bytes() -> tuple[int, int]:
-    """What the zram swap devices hold, and the memory that this takes."""
+    """Return the bytes that the zram swap devices hold, and the memory that they take for it."""
     stats = [procfs.read(f"/sys/block/{os.path.basename(name)}/mm_stat").split() for name in devices() if is_zram(name)]
     return sum(int(stat[0]) for stat in stats if stat), sum(int(stat[2]) for stat in stats if stat)
 
 
 def pool_share(of_tier: Optional[str]) -> float:
-    """The memory that a swapped page still takes, as a share of a page, over the whole machine."""
+    """Return the memory that a swapped page still takes, as a share of a page, over the whole machine."""
     if of_tier == ZRAM:
         held, taken = zram_bytes()
     elif of_tier == ZSWAP:

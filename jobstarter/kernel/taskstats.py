@@ -47,7 +47,7 @@ _PAYLOAD = netlink.HEADER.size + 4
 
 
 def layout(version: int, length: int, start: int = 0) -> struct.Struct:
-    """How to unpack a record that begins at `start`. Fields that the kernel is too old for are left off the end."""
+    """Return the struct that unpacks a record at `start`, without the last fields if the kernel is too old."""
     # Version 15 (Linux 6.14) put a maximum and a minimum after each delay; version 16 moved them to the end.
     widened = [offset for name, _, offset in _FIELDS if name.endswith("_delay")] if version == 15 else []
     text, position = "=", 0
@@ -99,14 +99,14 @@ class Taskstats:
             cleanup.pop_all()
 
     def query(self, tid: int) -> Optional[Record]:
-        """The counters of a live thread so far, or None if it is gone."""
+        """Return the counters of a live thread so far, or None if it is gone."""
         try:
             return self._layout.unpack_from(self._ask(tid))
         except OSError:
             return None
 
     def drain(self) -> tuple[list[Record], bool]:
-        """The waiting records of threads that have exited, and whether the kernel dropped any."""
+        """Return the waiting records of threads that have exited, and whether the kernel dropped any."""
         return netlink.drain(self.exits, self._layout)
 
     def close(self) -> None:

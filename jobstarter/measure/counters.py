@@ -1,4 +1,4 @@
-"""One job's processes, and the sum of what its finished threads used."""
+"""One job's processes, the sum of what its finished threads used, and how long its threads have waited for a CPU."""
 
 from __future__ import annotations
 
@@ -15,7 +15,11 @@ _CPU_DELAY = NAMES.index("cpu_delay")
 
 
 class Waits:
-    """The run-queue delay of a job's threads at their latest reading."""
+    """Keeps the run-queue delay of a job's threads, and tells a true wait from a sleep that was booked as one.
+
+    Linux 6.12 now and then adds a whole sleep to a thread's run-queue delay when it wakes. A shell that waited an hour
+    for its program would then seem to have been starved for that hour.
+    """
 
     def __init__(self) -> None:
         self.slept_ns = 0  # booked as waits, all told
@@ -33,7 +37,7 @@ class Waits:
         return added_ns
 
     def end_reading(self) -> None:
-        """Call it once every thread that has run since the last reading has been noted."""
+        """Mark the end of a reading, once every thread that has run since the last one has been noted."""
         self._read_at_ns = time.monotonic_ns()
 
     def forget(self, tid: int) -> None:

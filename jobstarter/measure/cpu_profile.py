@@ -1,4 +1,7 @@
-"""How long a job had each number of busy or waiting CPUs, as a histogram of at most 41 bins."""
+"""Measures how long a job had each number of busy or waiting CPUs, as a histogram of at most 41 bins.
+
+It is built from readings of the job's runnable time, which its threads have spent on a CPU or waiting for one.
+"""
 
 from __future__ import annotations
 
@@ -16,14 +19,14 @@ _BINS_UP_TO_ONE, _BINS_TO_DOUBLE, _TOP_LEVEL = 8, 4, 256
 
 
 def _bin(level: float) -> int:
-    """1, 2, 4 and so on lie in the middle of a bin, so the noise around a steady load cancels out."""
+    """Return a level's bin. 1, 2, 4 and so on lie in the middle of one, so noise around a steady load cancels out."""
     if level <= 1:
         return round(level * _BINS_UP_TO_ONE)
     return _BINS_UP_TO_ONE + round(math.log2(min(level, _TOP_LEVEL)) * _BINS_TO_DOUBLE)
 
 
 class CpuProfile:
-    """Built from readings of a job's runnable time: that which its threads have spent on a CPU or waiting for one."""
+    """A job's histogram of busy or waiting CPUs, built from readings of its runnable time."""
 
     def __init__(self, entries: Iterable[tuple[float, float]] = ()) -> None:
         self.next_reading = 0.0
@@ -48,7 +51,7 @@ class CpuProfile:
             self._open_s, self._open_runnable_s = seconds, used_s
 
     def entries(self) -> tuple[tuple[float, float], ...]:
-        """Each bin's mean level and its seconds, by rising level."""
+        """Return each bin's mean level and its seconds, by rising level."""
         bins = dict(self._bins)
         _count(bins, self._open_s, self._open_runnable_s)
         return tuple((round(used_s / seconds, 3), round(seconds, 3)) for _, (seconds, used_s) in sorted(bins.items()))
@@ -62,7 +65,7 @@ def _count(bins: dict[int, tuple[float, float]], seconds: float, runnable_s: flo
 
 
 def runnable_with_exit_records(counters: Counters, ownership: Ownership) -> float:
-    """The job's runnable seconds so far. A thread counts with its latest reading until its exit record is in."""
+    """Return the job's runnable seconds. A thread counts as last read until its exit record is in."""
     clocks = {pid: procfs.cpu_clock_ns(pid) for pid in counters.processes}
     if clocks != counters.cpu_clocks_ns:
         for pid, clock in clocks.items():
@@ -78,13 +81,13 @@ def runnable_with_exit_records(counters: Counters, ownership: Ownership) -> floa
 
 
 def _was_replaced_by_exec(pid: int) -> bool:
-    """For a process whose main thread has exited: whether another thread has called exec, and so has its id now."""
+    """Return whether another thread has called exec, and taken the id of the main thread that exited."""
     status = procfs.stat(pid)
     return status is not None and status.state not in "ZX"
 
 
 class PolledRunnable:
-    """A job's runnable time from /proc alone.
+    """Reads a job's runnable time from /proc alone.
 
     What a thread ran between the last reading and its end shows in the CPU time of its process, or of the parent that
     waited for it. What it waited is lost, so that is taken to be in the same ratio as for the threads that were seen.
@@ -97,7 +100,7 @@ class PolledRunnable:
         self._waits = Waits()
 
     def read(self, pids: Collection[int]) -> Optional[float]:
-        """The runnable seconds so far, or None if the job has no process left to read."""
+        """Return the runnable seconds so far, or None if the job has no process left to read."""
         clocks = {pid: procfs.cpu_clock_ns(pid) for pid in pids}
         if clocks and clocks == self._clocks_ns:
             self._waits.end_reading()
@@ -122,7 +125,7 @@ class PolledRunnable:
 
 
 def _cpu_s(pids: Collection[int]) -> Optional[float]:
-    """The CPU time of these processes and of the children that they have waited for."""
+    """Return the CPU time of these processes and of the children that they have waited for."""
     while pids:
         cpu_s = sum(status.cpu_s for status in map(procfs.stat, pids) if status)
         # One that was waited for meanwhile has been counted twice, or not at all.

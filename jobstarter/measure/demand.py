@@ -48,7 +48,7 @@ class Meter:
 
     @property
     def charged_pool(self) -> Optional[int]:
-        """What its pages took in zswap at the latest sample, where its cgroup counts that."""
+        """The bytes that the job's pages took in zswap at the latest sample, where its cgroup counts them."""
         return self._last.pool if self._last else None
 
     def sample(self, counters: Counters, cgroup: Optional[Cgroup], *, thorough: bool = False) -> Optional[int]:
@@ -80,7 +80,7 @@ class Meter:
             self.peak = max(self.peak or 0, resident - self._mapped_files)
 
     def _has_run(self, counters: Counters) -> bool:
-        """Processes that have not run since the last sample have the same demand, and this is cheaper to find out."""
+        """Return whether any process has run since the last sample. If none has, the demand is unchanged."""
         before, self._cpu_clocks_ns = self._cpu_clocks_ns, list(map(procfs.cpu_clock_ns, counters.processes))
         return before != self._cpu_clocks_ns
 

@@ -1,4 +1,4 @@
-"""Reads a job's hot set with no swapping: clear the referenced bits, wait, and count those that are set again."""
+"""Reads a job's hot set with no swapping: the pages that it has touched since their referenced bits were cleared."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _SHARED_MEMORY = (b"/dev/zero", b"/dev/shm/", b"/SYSV", b"/memfd:", b"[anon_shme
 
 
 def referenced(smaps: Iterable[bytes]) -> int:
-    """Bytes touched, without mapped files, and with a shared page divided among its users."""
+    """Return the bytes touched, without mapped files, and with a shared page divided among its users."""
     total = 0.0
     for text in smaps:
         for sharing, path, *figures in _MAPPING.findall(text):
@@ -38,7 +38,7 @@ def referenced(smaps: Iterable[bytes]) -> int:
 
 
 def read_referenced(pids: Iterable[int]) -> int:
-    """The bytes that these processes have touched since `clear`."""
+    """Return the bytes that these processes have touched since their referenced bits were cleared."""
     return referenced(procfs.read(f"/proc/{pid}/smaps") for pid in pids)
 
 
@@ -51,7 +51,7 @@ class Reading:
 
 
 class Schedule:
-    """When to open a window, and what the windows so far say."""
+    """Tells when to open a window in which a job's touched pages are counted, and keeps the readings."""
 
     def __init__(self, readings: Iterable[Reading] = ()) -> None:
         self.readings = list(readings)
@@ -59,7 +59,7 @@ class Schedule:
         self._windows = 0
 
     def is_due(self, age_s: float, resident: int) -> bool:
-        """Whether to open a window now.
+        """Return whether to open a window now.
 
         The waits grow with the job's age, so that a few windows cover all its phases.
         """
@@ -68,7 +68,7 @@ class Schedule:
 
     @staticmethod
     def window_s(resident: int) -> float:
-        """How long a window stays open for a job with so many resident bytes."""
+        """Return how long a window stays open for a job with so many resident bytes."""
         return min(max(resident / (1024 * MIB) * _WINDOW_S_PER_GIB, _MIN_WINDOW_S), _MAX_WINDOW_S)
 
     def close(self, age_s: float, hot: Optional[int]) -> None:
@@ -78,7 +78,7 @@ class Schedule:
             self.readings.append(Reading(age_s, hot))
 
     def hot(self) -> Optional[int]:
-        """The hot set in bytes that the job stayed at or below for most of its time, or None with no readings.
+        """Return the hot set in bytes that the job stayed within for most of its time, or None with no readings.
 
         Each reading is weighted by the time since the one before it.
         """

@@ -1,7 +1,4 @@
-"""Measures how much of a job's memory lies on other NUMA nodes than its own CPUs.
-
-The cgroup keeps a counter for each node, so this walks no page tables, as /proc/PID/numa_maps would.
-"""
+"""Measures where a job's memory lies: on other NUMA nodes than its CPUs, or in swap, and what swap costs here."""
 
 from __future__ import annotations
 
@@ -26,7 +23,10 @@ _LEAST_MIB, _LEAST_SHARE = 4, 0.1  # of its demand; a run that swapped less is m
 
 
 class Locality:
-    """Keeps the far share of the latest reading at which the job held about its most."""
+    """Keeps the share of a job's memory that lay on far NUMA nodes when the job last held about its most.
+
+    The cgroup keeps a counter for each node, so this walks no page tables, as /proc/PID/numa_maps would.
+    """
 
     def __init__(self, far_share: Optional[float] = None, most_resident: int = 0) -> None:
         self.far_share, self.most_resident = far_share, most_resident
@@ -34,7 +34,7 @@ class Locality:
         self._read_at = -math.inf
 
     def sample(self, cgroup: Cgroup, cpus: Collection[int], resident: int) -> None:
-        """Call it after each sample of the job's `resident` bytes. It reads only if that could change the result."""
+        """Read the far share if it may have changed. Call it after each sample of the job's `resident` bytes."""
         now = time.monotonic()
         has_grown = _NEAR_PEAK * resident > self.most_resident
         is_due = resident >= _NEAR_PEAK * self.most_resident and now >= self._read_at + _STEADY_INTERVAL_S
@@ -68,7 +68,7 @@ class Swapping:
 
 
 class SwapCost:
-    """The seconds that a job loses on this node for each MiB that goes to swap or comes back."""
+    """Estimates the seconds that a job loses on this node for each MiB that goes to swap or comes back."""
 
     def __init__(self, swap_iops: Optional[int]) -> None:
         self._of_disk = 1 / (swap_iops * MIB_PER_OPERATION) if swap_iops else None
@@ -83,7 +83,7 @@ class SwapCost:
             self._seen.setdefault(tier, collections.deque(maxlen=_RUNS)).append(cost_s)
 
     def s_per_mib(self, tier: Optional[str]) -> Optional[float]:
-        """The median of the latest runs that swapped. Until there is one, what `swap_iops` says of a disk."""
+        """Return the median cost of the latest runs that swapped, or with none what `swap_iops` implies."""
         if seen := self._seen.get(tier):
             return round(statistics.median_low(seen), 6)
         return self._of_disk if tier == DISK else None

@@ -1,4 +1,4 @@
-"""Which job each task on the node belongs to, worked out from forks and exits alone."""
+"""Works out which job each task on the node belongs to, from forks and exits alone."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Ownership:
         self._batch = 0
 
     def owner(self, pid: int) -> Optional[Counters]:
-        """The counters of the job that the process belongs to, if any."""
+        """Return the counters of the job that the process belongs to, if any."""
         return self._processes.get(pid)
 
     def tasks(self) -> list[int]:
@@ -37,7 +37,7 @@ class Ownership:
         return tid in self._tasks
 
     def is_last_thread(self, tid: int) -> bool:
-        """Whether it is a thread of a process whose main thread has exited, as after an exec by another thread."""
+        """Return whether the task is a thread of a process whose main thread has exited."""
         return tid in self._process_of and self._process_of[tid] not in self._tasks
 
     def adopt(self, counters: Counters, pid: int, tids: Iterable[int]) -> None:

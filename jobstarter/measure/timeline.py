@@ -28,6 +28,6 @@ class Timeline:
             steps[cheapest : cheapest + 2] = [(steps[cheapest][0], max(steps[cheapest][1], steps[cheapest + 1][1]))]
 
     def _area_added(self, index: int) -> float:
-        """The MiB-seconds that are added by raising the lower of this step and the next to the other."""
+        """Return the MiB-seconds that are added by merging this step with the next at the higher level."""
         (start, first), (middle, second), (end, _) = self.steps[index : index + 3]
         return (second - first) * (middle - start) if first < second else (first - second) * (end - middle)

@@ -40,22 +40,22 @@ class Tracker(Protocol):
     limitation: Optional[str]  # what it cannot measure, and the remedy
 
     def descriptors(self) -> list[int]:
-        """The descriptors that become readable when `update` has work. With none, call it before each sample."""
+        """Return the descriptors that become readable when `update` has work. With none, it must be polled."""
 
     def add(self, counters: Counters, pid: int, starter: Optional[int]) -> None:
         """Follow a process and all that it starts. Given its starter, count only what it uses from now on."""
 
     def owner(self, pid: int) -> Optional[Counters]:
-        """The counters of the job that the process belongs to, if any."""
+        """Return the counters of the job that the process belongs to, if any."""
 
     def update(self) -> None:
         """Take in the processes that have started or ended since the last call."""
 
     def activity(self, counters: Counters) -> Optional[Activity]:
-        """The job's stalls and CPU time so far, or None where delays cannot be measured."""
+        """Return the job's stalls and CPU time so far, or None where delays cannot be measured."""
 
     def runnable_s(self, counters: Counters) -> Optional[float]:
-        """A total that grows by the time which the job's threads spend on a CPU or waiting for one. None if unknown."""
+        """Return a running total of the time that the job's threads were on a CPU or waiting for one, or None."""
 
     def read_ended(self, counters: Counters) -> None:
         """Read the counters of registered processes that have ended, before their parents wait for them."""
@@ -67,7 +67,7 @@ class Tracker(Protocol):
 
 
 def open_tracker() -> Tracker:
-    """The tracker that uses the kernel's events, or the one that polls /proc if those are not available."""
+    """Return the tracker that uses the kernel's events, or where they are not available the one that polls /proc."""
     try:
         return EventTracker()
     except OSError:

@@ -1,1 +1,1 @@
-"""The node side's interface to a scheduler. The modules in this folder implement it."""
+"""What the node side knows of each scheduler, behind one interface."""

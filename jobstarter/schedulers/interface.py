@@ -1,4 +1,4 @@
-"""The node side's interface to a scheduler. The modules in this folder implement it."""
+"""The node side's interface to a scheduler, and to the memory limits that the scheduler puts on its jobs."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class JobLimits(abc.ABC):
 
     @abc.abstractmethod
     def is_of_job(self, job_id: str) -> bool:
-        """Whether these are the limits of this job. False if the process has named another job than its own."""
+        """Return whether these limits are this job's. They are not if the process has named another job."""
 
     @abc.abstractmethod
     def attach(self, job: Job) -> None:
@@ -53,14 +53,14 @@ class LimitKeeper:
     """Looks after the limits of all of one scheduler's jobs here. This base class is for one that sets none."""
 
     def find(self, pid: int) -> Optional[JobLimits]:
-        """The limits on the process's job, or None if the scheduler does not limit this process."""
+        """Return the limits on the process's job, or None if the scheduler does not limit this process."""
         return None
 
     def forget_ended(self) -> None:
         """Drop what is held for jobs that have ended."""
 
     def close(self) -> None:
-        """Release its descriptors."""
+        """Release the keeper's descriptors."""
 
 
 class NodeScheduler(abc.ABC):
@@ -83,11 +83,11 @@ class NodeScheduler(abc.ABC):
         return Ending.UNKNOWN
 
     def limit_keeper(self, site: Site, server: Server, *, lasting: bool) -> LimitKeeper:
-        """The keeper of this scheduler's memory limits. `lasting` is for a sidecar that stays with its jobs."""
+        """Return the keeper of this scheduler's limits. `lasting` is for a sidecar that stays with its jobs."""
         return LimitKeeper()
 
     def is_starting_step(self, processes: Collection[int]) -> bool:
-        """Whether one of a job's processes has asked for a step that does not run yet."""
+        """Return whether one of a job's processes has asked for a step that does not run yet."""
         return False
 
     def send_ending_signal(self, job: Job, number: signal.Signals, site: Site, background: BackgroundCalls) -> bool:

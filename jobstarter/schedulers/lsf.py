@@ -80,7 +80,7 @@ class Lsf(NodeScheduler):
 
 
 def _job_file_shell(job: Job) -> Optional[int]:
-    """The shell that runs LSF's job file, under the `res` that leads the job's process group.
+    """Return the pid of the shell that runs LSF's job file, under the `res` that leads the job's process group.
 
     It traps LSF's signals and goes on to the next command, and if it or `res` is killed, `bsub -K` exits with 0.
     So the job fails for certain only if this shell itself exits with an error.

@@ -32,7 +32,7 @@ class LimitKeepers:
         self._keepers = {name: get(name).limit_keeper(site, server, lasting=lasting) for name in REGISTRY}
 
     def find(self, scheduler: str, pid: int) -> Optional[JobLimits]:
-        """The limits that this scheduler has put on the process, if any."""
+        """Return the limits that this scheduler has put on the process, if any."""
         return self._keepers[scheduler].find(pid) if scheduler in self._keepers else None
 
     def forget_ended(self) -> None:
@@ -45,7 +45,7 @@ class LimitKeepers:
 
 
 def get(name: str) -> NodeScheduler:
-    """The scheduler of this name."""
+    """Return the node side of the scheduler of this name."""
     scheduler: NodeScheduler = importlib.import_module(traits_of(name).node_side).SCHEDULER
     return scheduler
 
@@ -61,7 +61,7 @@ def _has_gpus(tag: Optional[Tag], environment: Mapping[str, str]) -> bool:
 def issue(
     scheduler: str, uid: int, pid: int, environment: Mapping[str, str], tag: Optional[Tag], site: Site
 ) -> Allocation:
-    """The allocation of a process that registers. `scheduler` is a name, or the id that `jobfit run` gave the job."""
+    """Return the allocation of a process that registers. `scheduler` is a name, or the id that `jobfit run` gave it."""
     part = os.urandom(6).hex()
     job_id = scheduler if re.fullmatch(r"local-\d{1,12}", scheduler, re.A) else f"pid-{pid}"
     allocation = Allocation(part, part, uid, LOCAL.name, job_id, time.time(), has_gpus=_has_gpus(tag, environment))
@@ -82,7 +82,7 @@ def issue(
 
 
 def advance_ending(job: Job, site: Site, background: BackgroundCalls) -> None:
-    """Send a marked job the next signal if it is due. Call it after each sample of the job's memory."""
+    """Send a job that is marked for ending its scheduler's next signal, if that is due. Call it after each sample."""
     if job.killed_for is not Ending.CEILING:
         return
     now = time.monotonic()

@@ -1,1 +1,1 @@
-"""The sidecar, one for each node: its socket and its loop. The modules beside this one do the work."""
+"""The sidecar, one for each node, which registers jobs, watches them and reports their runs."""

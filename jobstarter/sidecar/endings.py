@@ -1,4 +1,4 @@
-"""Answers those who say that a job has ended: a scheduler's epilog, and `jobfit run`, which waits for the run."""
+"""Answers the callers that report a job's end: a scheduler's epilog, and `jobfit run`, which waits for the run."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Endings:
         self._results: TTLCache[tuple[int, int], Run] = TTLCache(1024, ttl=60)
 
     def answer(self, watcher: Watcher, client: Client, pid: int, message: Message) -> Optional[Message]:
-        """The reply, or None if it has to wait for the run."""
+        """Return the reply to a report of a job's end, or None if the reply has to wait for the run."""
         if (name := message.get("as", "")) in REGISTRY:  # the scheduler's cgroup still exists, for a last sample
             job_id = message.get(f"env.{registry.get(name).job_id_variable}", "")
             if job := watcher.find(client.uid, name, job_id):
@@ -53,7 +53,7 @@ class Endings:
         return None
 
     def finished(self, job: Job, run: Run) -> None:
-        """Give the run to those who wait for it, and keep it a while for one who asks late."""
+        """Send the run to the clients that wait for it, and keep it a while for a client that asks late."""
         for pid in job.counters.roots:
             self._results[job.allocation.uid, pid] = run
         for client in self._waiting.pop(job, []):

@@ -39,7 +39,7 @@ class _Watch:
 
 
 def can_be_followed(job: Job) -> bool:
-    """Whether all of the job is measured here, and would keep its ceiling through a change."""
+    """Return whether all of the job is measured here, and would keep its ceiling through a change."""
     allocation, controls = job.allocation, job.allocation.controls
     if not (allocation.tag and allocation.tag.enforced and allocation.tag.amendable):
         return False
@@ -56,7 +56,7 @@ def can_be_followed(job: Job) -> bool:
 
 
 class Following:
-    """Twice in each of the steward's rounds, it writes this host's report and reads its notice, in the background."""
+    """Writes this host's report and reads its notice, in the background, twice in each of the steward's rounds."""
 
     def __init__(self, site: Site, places: Places, watcher: Watcher, background: BackgroundCalls) -> None:
         self._site, self._places, self._watcher, self._background = site, places, watcher, background
@@ -67,7 +67,7 @@ class Following:
         self._complaint = ""
 
     def work(self) -> float:
-        """Do what is due. Returns the monotonic time at which the next thing is."""
+        """Do what is due, and return the monotonic time at which more is due."""
         if (now := time.monotonic()) < self._next:
             return self._next
         self._next = now + self._round_s / 2
@@ -149,7 +149,7 @@ class Following:
                 self._prepare_steps(job, watch, record)
 
     def _prepare_steps(self, job: Job, watch: _Watch, record: Followed) -> None:
-        """Have new steps wait for an announced change. One that is being started has the old figure, and goes first."""
+        """Have new steps wait for an announced change. A step that is already starting goes first."""
         pending, present_mib = record.pending, record.mibs[-1]
         if pending and pending.time != watch.announced and not (record.sent and watch.ready):
             watch.announced, watch.ready = pending.time, False
@@ -167,14 +167,18 @@ class Following:
 
 
 class StepShares:
-    """The files of this node's jobs. They outlast the sidecar."""
+    """Tells a job's sruns how much of its reservation is left, so that cli_filter can fit each step into it.
+
+    The file `following/UID.JOB` in the run directory holds the job's first and its present reservation, and the time
+    until which a new step has to wait for a change. The files outlast the sidecar.
+    """
 
     def __init__(self, places: Places) -> None:
         self._places, self._directory = places, places.run / "following"
         self._written = {path.name: "" for path in finished_files(self._directory)}
 
     def set(self, job: Job, first_mib: int, present_mib: int, wait_until: float) -> None:
-        """Raises OSError."""
+        """Write the job's file, if its figures have changed. Raises OSError."""
         name, text = _name(job), f"{first_mib} {present_mib} {round(wait_until)}\n"
         if not job.allocation.job_id.isdecimal():
             raise OSError("the job's id is not a number")

@@ -69,13 +69,13 @@ class _Entry:
 
 
 class Journal:
-    """A file for each running job, from which a new sidecar carries on."""
+    """Saves, loads and removes the journal's files."""
 
     def __init__(self, directory: Path) -> None:
         self._directory = make_directory(directory)
 
     def save(self, job: Job) -> None:
-        """Not synced to disk: it has to outlast the sidecar, and no job outlasts the machine."""
+        """Write a job's file. It is not synced: it has to outlast the sidecar, and no job outlasts the machine."""
         entry = _Entry(
             allocation=job.allocation,
             saved=time.time(),
@@ -114,7 +114,7 @@ class Journal:
         (self._directory / job.allocation.part).unlink(missing_ok=True)
 
     def load(self) -> list[tuple[Job, float]]:
-        """Each job, with the time at which it was last known to run."""
+        """Return each job in the journal, with the time at which it was last known to run."""
         jobs = []
         for path in finished_files(self._directory):
             try:

@@ -56,7 +56,7 @@ class Registrar:
         self._amendments = Amendments(places, self._background)
 
     def start(self, client: Client, pid: int, scheduler: str, environment: Message) -> Optional[Message]:
-        """The reply to a starter, or None if it comes later.
+        """Register a starter's process, and return the reply, or None if the reply comes later.
 
         A job has its limits set to its request even while jobfit is off, and when it asks a second time.
         """
@@ -150,7 +150,7 @@ class Registrar:
                 job.unknown[:] = {*job.unknown, f"it has no cgroup ({error.strerror or error}), so no PSI either"}
 
     def _take_up(self, job: Job, root: int) -> None:
-        """Find again what the journal cannot hold."""
+        """Find a recovered job's error output and its scheduler's limits, which the journal cannot hold."""
         job.error_output = ErrorOutput(root) if job.allocation.enforced else None
         if limits := self.keepers.find(job.allocation.scheduler, root):
             limits.attach(job)
@@ -165,7 +165,7 @@ class Registrar:
             self._server.reply(client, kept.reply)
 
     def _confirmed(self, job: Job, confirmed: Allocation) -> None:
-        """The scheduler's controller has answered, or has failed to."""
+        """Take in the allocation once the scheduler's controller has answered, or has failed to."""
         self._amend(job, replace(confirmed, steps=job.allocation.steps))
         if confirmed.leads:
             self._amendments.fetch(job, self._amend)

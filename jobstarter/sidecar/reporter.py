@@ -1,4 +1,4 @@
-"""Gets runs, faults and the node's state to the local outbox, and from there to the shared spool."""
+"""Reports runs, faults and the node's state through the outbox. Asks the scheduler for any ending that is unknown."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 
 class Reporter:
-    """With no `outbox` of its own it writes to this machine's common one, which a command ships."""
+    """Writes records to its `outbox`, or with none to this machine's common one, which a command ships."""
 
     def __init__(self, places: Places, outbox: Optional[Path], journal: Journal) -> None:
         self.faults = FaultCounter(places)
@@ -54,7 +54,7 @@ class Reporter:
         return bool(self._unwritten)
 
     def start_shipping(self, interval_s: float, keys_fetched: Callable[[], None]) -> None:
-        """In the background, which also follows the site's keys and the off switch."""
+        """Start a background task that ships the outbox, and follows the site's keys and the off switch."""
 
         def ship() -> None:
             keys.shared_key(self._places, create=False)
@@ -86,7 +86,7 @@ class Reporter:
             self._shipper.finish(2)
 
     def _write_runs(self) -> None:
-        """A job's journal entry goes only after its run is on disk. Written twice, a run still counts once."""
+        """Write the waiting runs and faults, and only then remove those jobs from the journal."""
         self._unwritten_faults = self._unwritten_faults or list(self.faults.take())
         records: list[Record] = [*(run for _, run in self._unwritten), *self._unwritten_faults]
         if not records:
@@ -120,7 +120,7 @@ class Reporter:
 
 
 class Inquiries:
-    """Holds back each run whose ending is unknown, for about a minute at most. Its journal entry stays meanwhile."""
+    """Holds back a run whose ending is unknown for up to about a minute, while it asks the scheduler."""
 
     def __init__(self, site: Site, background: BackgroundCalls) -> None:
         self._site, self._background = site, background
@@ -157,7 +157,7 @@ class Inquiries:
 
 
 def node_state(site: Site, tracker: Tracker, *, has_cgroups: bool) -> NodeState:
-    """This node's report, with the reason why no job can go below its demand here, if there is one."""
+    """Return this node's report, with the reason why no job can go below its demand here, if there is one."""
     lack = None
     if not procfs.meminfo()["SwapTotal"]:
         lack = "swap is off"

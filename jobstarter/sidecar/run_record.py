@@ -24,7 +24,7 @@ _SIGNALLED = 128
 
 
 def to_run(job: Job, site: Site, limitation: Optional[str], ended: Optional[float] = None) -> Run:
-    """The record of a job that is over. `limitation` is why this machine cannot measure everything."""
+    """Return the run of a job that is over. `limitation` is why this machine cannot measure everything."""
     allocation, tag, host = job.allocation, job.allocation.tag, os.uname().nodename
     ended = ended or time.time()
     delays = job.delays_on and procfs.delay_accounting_is_on()
@@ -86,7 +86,7 @@ def _why_unknown(job: Job, usage: Usage, limitation: Optional[str], delays: bool
 
 
 def _kept_ceiling_mib(job: Job) -> Optional[int]:
-    """What Slurm's own limits stood for."""
+    """Return the ceiling that Slurm's own limits held the job to, or None if it had no such limits."""
     if job.scheduler_limits is SchedulerLimits.NONE:
         return None
     own_mib = job.allocation.own_mib if job.scheduler_limits is SchedulerLimits.CHANGEABLE else None
@@ -94,7 +94,7 @@ def _kept_ceiling_mib(job: Job) -> Optional[int]:
 
 
 def _granted(allocation: Allocation) -> Optional[Resources]:
-    """As it started, where the steward may have changed that."""
+    """Return the resources that the job started with, which the steward may have changed since the decision."""
     tag = allocation.tag
     if tag is None:
         return None
@@ -111,7 +111,7 @@ def _granted(allocation: Allocation) -> Optional[Resources]:
 
 
 def _has_other_cpus(allocation: Allocation, tag: Tag) -> bool:
-    """Whether a job under `cpus: predicted` ran with others than its decision granted. A step shows only its own."""
+    """Return whether a job under `cpus: predicted` is known to have run with other CPUs than were granted."""
     known = allocation.cpus_told or not allocation.traits.has_steps
     return bool(tag.own_cpus) and known and allocation.hosts == 1 and allocation.cpus != tag.granted.cpus
 
@@ -159,7 +159,7 @@ def _usage(job: Job, wall_s: float, delays: bool) -> Usage:
 
 
 def _exit_code(job: Job) -> Optional[int]:
-    """As a shell gives it: that of the job's own command, or the worst of its steps' where it has none here."""
+    """Return the exit code as a shell gives it: of the job's command, or with none here the worst of its steps."""
     roots = list(job.counters.roots)[: 1 if job.allocation.leads else None]
     codes = []
     for status in map(job.counters.statuses.get, roots):

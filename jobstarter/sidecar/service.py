@@ -1,4 +1,4 @@
-"""The sidecar, one for each node: its socket and its loop. The modules beside this one do the work."""
+"""The sidecar's socket and loop, which hand each request and each due task to the other modules of this folder."""
 
 from __future__ import annotations
 
@@ -37,9 +37,10 @@ class Sidecar:
     def __init__(
         self, site: Site, places: Places, socket: Path, home: Path, cgroup_parent: Optional[str], *, shared: bool = True
     ) -> None:
-        """`home` holds the journal and the outbox. With no `cgroup_parent`, no cgroup is made or changed.
+        """Listen on `socket`, and keep the journal and the outbox in `home`.
 
-        One that is not `shared` serves a single command, which ships its runs from this machine's common outbox.
+        With no `cgroup_parent`, no cgroup is made or changed. A sidecar that is not `shared` serves a single command,
+        which ships its runs from this machine's common outbox.
         """
         self._site, self._has_cgroups, self._shared = site, bool(cgroup_parent), shared
         self._server = Server(socket, self._handle)
@@ -101,7 +102,7 @@ class Sidecar:
         return {"status": "error", "error": "unknown request"}
 
     def _work(self) -> float:
-        """Do what is due, and say how long there is until the next thing."""
+        """Do what is due, and return the seconds until more is due."""
         due = self._watcher.work()
         for job in self._watcher.jobs.values():
             if job.unsaved:

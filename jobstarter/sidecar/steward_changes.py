@@ -97,7 +97,10 @@ def _with_reservation(job: Job, found: list[Amendment]) -> Allocation:
 
 
 def _with_attempt(job: Job, allocation: Allocation, found: list[Amendment]) -> Allocation:
-    """A job that was requeued and has no entry may have been given its whole walltime by Slurm's epilog."""
+    """Return the allocation with its attempt of the walltime plan.
+
+    The attempt of a requeued job with no amendment is unknown: Slurm's epilog may have given it its whole walltime.
+    """
     if not (allocation.tag and allocation.tag.attempts):
         return allocation
     latest = next((entry for entry in reversed(found) if entry.kind == ledger.EXTENDED), None)

@@ -42,7 +42,7 @@ class Watcher:
     """Holds the node's jobs from their registration to their run."""
 
     def __init__(self, site: Site, server: Server, reporter: Reporter, finished: Callable[[Job, Run], None]) -> None:
-        """It works in the loop of `server`. `finished` is told of each job that has ended."""
+        """Make a watcher that works in the loop of `server`, and calls `finished` for each job that has ended."""
         self.jobs: dict[str, Job] = {}  # by the part of their allocation
         self.tracker = open_tracker()
         self.guard = Guard(self.tracker)
@@ -59,7 +59,7 @@ class Watcher:
         self._lined_up: set[str] = set()
 
     def work(self) -> float:
-        """Do what is due. Returns the monotonic time at which the next thing is."""
+        """Do what is due, and return the monotonic time at which more is due."""
         now = time.monotonic()
         if now >= self._next_drain:
             self._next_drain = math.inf
@@ -75,7 +75,7 @@ class Watcher:
         return now if self._turns else min(self._next_drain, tick, *(job.next_sample for job in self.jobs.values()))
 
     def _sample_those_due(self, now: float) -> None:
-        """Users take turns, and the round ends early for a starter or the guard. What is left stays due."""
+        """Sample the jobs that are due, with users taking turns. A long round ends early, and goes on later."""
         for job in self.jobs.values():
             early_s = 0 if self.guard.urgent else min(_BATCH_S * (now - job.began), 0.5)
             if job.next_sample <= now + early_s and job.allocation.part not in self._lined_up:
@@ -90,19 +90,19 @@ class Watcher:
                 self._turns.charge(job.allocation.uid, time.monotonic() - began)
 
     def find(self, uid: int, scheduler: str, job_id: str) -> Optional[Job]:
-        """The user's job of this id, if it runs here."""
+        """Return the user's job of this id, if it runs here."""
         for job in self.jobs.values():
             if (job.allocation.uid, job.allocation.scheduler, job.allocation.job_id) == (uid, scheduler, job_id):
                 return job
         return None
 
     def put_under_guard(self, job: Job) -> None:
-        """Call it again whenever the job's reservation changes."""
+        """Hand the job to the guard, if that is on. Call it again whenever the job's reservation changes."""
         if self._site.node.guard:
             self.guard.admit(job)
 
     def watch_root(self, job: Job, pid: int) -> None:
-        """Before Linux 5.3 there is no pidfd, and the end of the job is noticed at its next sample."""
+        """Watch for a registered process's end. Before Linux 5.3 it is noticed only at the next sample."""
         with contextlib.suppress(OSError, AttributeError):
             self._pidfds[pid] = os.pidfd_open(pid)
             self._server.watch(self._pidfds[pid], partial(self._root_ended, job, pid))
@@ -160,7 +160,7 @@ class Watcher:
             self._inquiries.settle(job.allocation, run, partial(self._report, job))
 
     def close(self) -> None:
-        """Let go of every job, thawed."""
+        """Thaw every frozen job, report the runs that were held back, and stop watching."""
         for job in self.jobs.values():
             with self.isolating(job):
                 self.guard.dismiss(job, "the sidecar stopped")

@@ -1,1 +1,1 @@
-"""Implements the node side's interface for Slurm."""
+"""What the node side knows of Slurm: a job's variables, its cgroups and limits, and slurmctld's answers."""

@@ -19,7 +19,7 @@ from jobstarter.schedulers.slurm.controller import SlurmJob
 
 
 def is_step(environment: Mapping[str, str]) -> bool:
-    """Whether these are the variables of a step of srun. Slurm 26.05 gives the job's script a negative number."""
+    """Return whether these are the variables of a step of srun. Slurm 26.05 gives the script a negative step id."""
     return environment.get("SLURM_STEP_ID", "").isdigit()
 
 
@@ -80,7 +80,7 @@ def _as_element(allocation: Allocation, element: tuple[int, int]) -> Allocation:
 
 
 def _own_memory(tag: Tag) -> Optional[OwnMemory]:
-    """The memory that the user asked for.
+    """Return the memory that the user asked for.
 
     With a tag from before `own_memory`, only a job on one host can have been lowered.
     """
@@ -90,7 +90,7 @@ def _own_memory(tag: Tag) -> Optional[OwnMemory]:
 
 
 def with_slurm_memory(allocation: Allocation, mib: Optional[int], site: Site, gpus: Optional[int] = None) -> Allocation:
-    """The allocation with its reservation, own request and ceiling on this node.
+    """Return the allocation with its reservation, own request and ceiling on this node.
 
     `mib` is Slurm's figure for this node. It takes the place of the tag's reservation, which the owner may have
     changed.
@@ -143,7 +143,7 @@ def _added_cpus_factor(allocation: Allocation, granted_each_mib: int, granted_cp
 
 
 def with_slurm_job(allocation: Allocation, job: SlurmJob, site: Site) -> Allocation:
-    """The allocation as slurmctld corrects it. A step's environment is its user's, and may hold another job's tag."""
+    """Return the allocation as slurmctld corrects it. A step's environment may hold another job's tag."""
     tag = allocation.tag if job.decision_id in (None, allocation.decision_id) else None
     decision_id = job.decision_id or (tag.decision_id if tag else None)
     own = job.own_memory or (allocation.own_memory if tag and (job.decision_id or allocation.leads) else None)

@@ -25,7 +25,7 @@ class SlurmCgroup:
 
     @classmethod
     def of(cls, pid: int) -> Optional[SlurmCgroup]:
-        """The cgroup of the process's job. None unless the process is in a Slurm step that has a memory limit."""
+        """Return the cgroup of the process's job, or None unless it is in a Slurm step that has a memory limit."""
         points = mounts()
         hierarchy = "memory" if "memory" in points else UNIFIED
         match = _STEP.fullmatch(dict(membership(pid)).get(hierarchy, ""))
@@ -59,14 +59,14 @@ class SlurmCgroup:
         return [self.step_files(path.name) for path in self.job.glob("step_*")]
 
     def is_of_job(self, job_id: str) -> bool:
-        """Whether this can be the job's cgroup.
+        """Return whether this can be the job's cgroup.
 
         From Slurm 26.05 its name has no job id, so the answer is always yes.
         """
         return not self.job.name.startswith("job_") or self.job.name == f"job_{job_id}"
 
     def exists(self) -> bool:
-        """Whether the directory is still there, and has not been removed and made again."""
+        """Return whether the directory is still there, and has not been removed and made again."""
         try:
             return self.job.stat().st_ino == self.identity
         except OSError:

@@ -44,7 +44,7 @@ def without_room(own: Optional[OwnMemory], site: Site, limit_pct: int) -> Option
 
 
 def limits_of_running_step(job_size: int, own: OwnMemory, found: Limits) -> Limits:
-    """For a step whose request is no longer known: the limits that it has, or the job's if Slurm has rewritten them."""
+    """Return a running step's present limits, or the whole job's if Slurm has rewritten the step's."""
     if found.hard is None or found.soft is None:
         return found
     is_ours = found.hard <= found.soft * own.limit_pct // 100 + MIB
@@ -52,7 +52,7 @@ def limits_of_running_step(job_size: int, own: OwnMemory, found: Limits) -> Limi
 
 
 def step_size(allocation: Allocation, environment: Mapping[str, str], soft: Optional[int]) -> int:
-    """The bytes that a step asked for on this node, or the job's where that is not known.
+    """Return the bytes that a step asked for on this node, or the job's where that is not known.
 
     It does not follow from a limit that may have been raised already, since each task of the step comes here.
     """

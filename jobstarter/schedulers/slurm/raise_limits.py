@@ -48,7 +48,7 @@ class Keeper(LimitKeeper):
     """Sets the limits of this node's Slurm jobs, asking slurmctld about a job whose allocation is in doubt."""
 
     def __init__(self, site: Site, server: Server, *, lasting: bool) -> None:
-        """A `lasting` one also undoes Slurm's rewrites as they happen, in the loop of `server`."""
+        """Make a keeper. A `lasting` one also undoes Slurm's rewrites as they happen, in the loop of `server`."""
         self._site, self._background = site, BackgroundCalls(server.call_soon)
         self._held: dict[int, _Held] = {}
         self._asking: dict[int, list[Callable[[], None]]] = {}
@@ -182,7 +182,7 @@ def _set_steps(
     allocation: Allocation,
     environment: Optional[Mapping[str, str]],
 ) -> None:
-    """Set the limits of the step whose task has this `environment`. With none, note those of the running steps."""
+    """Set the limits of the step whose task has this `environment`. With none, note each running step's limits."""
     if environment is None:  # a sidecar before this one knew them
         for files in cgroup.all_steps():
             state.steps[files] = own_limits.limits_of_running_step(state.own_bytes, own, files.read())

@@ -62,7 +62,7 @@ SCHEDULER = Slurm()
 
 
 def _has_srun_without_step(processes: Collection[int]) -> bool:
-    """Whether these, a job's processes, hold more sruns than steps. Each srun has a child of the same name."""
+    """Return whether a job's processes hold more sruns than steps. Each srun has a child of its name."""
     sruns = {pid for pid in processes if procfs.read(f"/proc/{pid}/comm") == b"srun\n"}
     clients = [status for status in map(procfs.stat, sruns) if status and status.parent not in sruns]
     if not clients:
