@@ -13,13 +13,13 @@ _DIGITS = 3
 
 
 def mean_use(profile: Profile) -> Optional[float]:
-    """The mean number of busy or waiting CPUs. None for a run with no profile."""
+    """Return the mean number of busy or waiting CPUs, or None for a run with no profile."""
     whole_s = sum([seconds for _, seconds in profile])
     return round(sum([cpus * seconds for cpus, seconds in profile]) / whole_s, _DIGITS) if whole_s else None
 
 
 def moved(profile: Profile, had: int, cpus: int) -> Profile:
-    """The profile that a run which `had` so many CPUs would show on `cpus`.
+    """Return the profile that a run which `had` so many CPUs would show on `cpus`.
 
     Each part of the run did work at the pace of the CPUs that it could use, and that work stays the same.
     """
@@ -27,13 +27,13 @@ def moved(profile: Profile, had: int, cpus: int) -> Profile:
 
 
 def stretch(profile: Profile, had: int, cpus: int) -> float:
-    """The factor by which `cpus` would lengthen the run. It is 1 for a run with no profile."""
+    """Return the factor by which `cpus` would lengthen the run. It is 1 for a run with no profile."""
     whole_s = sum([seconds for _, seconds in profile])
     return sum([seconds for _, seconds in moved(profile, had, cpus)]) / whole_s if whole_s else 1.0
 
 
 def extra_times(profile: Profile, had: int, own: int) -> tuple[float, ...]:
-    """The share by which each of COUNTS would lengthen the run, over its `own` CPUs. It ends before the first 0."""
+    """Return the share by which each of COUNTS would lengthen the run against its `own` CPUs, up to the first 0."""
     on_own, extras = stretch(profile, had, own), []
     for cpus in COUNTS:
         extra = round(stretch(profile, had, cpus) / on_own - 1, _DIGITS) if cpus < own else 0

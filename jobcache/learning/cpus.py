@@ -13,29 +13,29 @@ from jobcache.learning.cpu_profile import COUNTS
 from jobcache.learning.samples import GOOD, WINDOW, Sample
 
 USUAL_BUDGETS = 0.1, 0.02  # for `CpuNeed.fewest`, where no policy is at hand
-_SLOWER, _LESS_BUSY = 1.25, 0.75  # a run that is both has sized itself from its CPUs
-_MUCH_SLOWER, _SATURATED = 3.0, 0.9  # one that is both may have, with other work than before
+_SLOWER, _LESS_BUSY = 1.25, 0.75  # a run that is slower and less busy has sized itself from its CPUs
+_MUCH_SLOWER, _SATURATED = 3.0, 0.9  # a run that is much slower and saturated was short of CPUs
 
 
 @dataclass(frozen=True)
 class CpuNeed:
-    """What a kind of job can do with on one server type."""
+    """How fewer CPUs would slow one kind of job on one server type."""
 
     runs: int
-    extras: tuple[float, ...] = ()  # for each of COUNTS, the most that it would have lengthened a run; then 0
-    mean_extras: tuple[float, ...] = ()  # likewise, of the runs' time all told
-    least: int = 1  # below which its runs show nothing
+    extras: tuple[float, ...] = ()  # the most that each of COUNTS would have lengthened a run, up to the first 0
+    mean_extras: tuple[float, ...] = ()  # how much each of COUNTS would have lengthened all runs together
+    least: int = 1  # its runs show nothing about fewer CPUs than this
     starved: float = 0.0  # the most that a run was lengthened, since the last that had all its CPUs
 
     def extra(self, cpus: int) -> float:
-        """The share by which so many CPUs would lengthen the job."""
+        """Return the share by which so many CPUs would lengthen the job."""
         return _extra(self.extras, cpus)
 
     def fewest(self, budget: float, mean_budget: float) -> int:
-        """The fewest CPUs that lengthen no run by more than one share, and all together by no more than the other."""
-        too_few = max(
-            sum([extra > budget for extra in self.extras]), sum([extra > mean_budget for extra in self.mean_extras])
-        )
+        """Return the fewest CPUs that lengthen no run beyond `budget`, and the total time not beyond `mean_budget`."""
+        for_one = len([extra for extra in self.extras if extra > budget])
+        for_all = len([extra for extra in self.mean_extras if extra > mean_budget])
+        too_few = max(for_one, for_all)
         return max(COUNTS[too_few] if too_few < len(COUNTS) else 1 << 31, self.least)
 
 
@@ -45,7 +45,7 @@ def _extra(extras: Sequence[float], cpus: int) -> float:
 
 
 def need_of(samples: Sequence[Sample]) -> Optional[CpuNeed]:
-    """From samples, oldest first. None if no good run has a CPU profile.
+    """Estimate the CPUs needed from samples, oldest first. Return None if no good run has a CPU profile.
 
     A program that starts a thread for each CPU looks content with any number. So the latest run that had all its CPUs
     counts however old it is, and with no such run there is no going below what the others had.
@@ -58,30 +58,26 @@ def need_of(samples: Sequence[Sample]) -> Optional[CpuNeed]:
     if not whole:
         least = min([run.fewer_cpus or 1 for run in counted])
         return CpuNeed(len(good), _worst(counted, usual_s), _mean(counted), least)
-    longest_s, idlest = max([run.elapsed_s for run in whole]), min([run.cpu_use or 0 for run in whole])
-    self_sized = [run for run in good if run.fewer_cpus and _has_sized_itself(run, longest_s, idlest)]
+    if not any(run is whole[-1] for run in counted):
+        counted.append(whole[-1])
+    longest_s = max([run.elapsed_s for run in whole])
     since = itertools.takewhile(lambda sample: sample.fewer_cpus is not None, reversed(good))
-    return CpuNeed(
-        runs=len(good),
-        extras=_worst([*counted, whole[-1]], usual_s),
-        mean_extras=_mean(counted if any(run is whole[-1] for run in counted) else [*counted, whole[-1]]),
-        least=max([run.cpus or 1 for run in self_sized], default=1),
-        starved=max([_lengthening(run, longest_s, usual_s) for run in since], default=0.0),
-    )
+    starved = max([_lengthening(run, longest_s, usual_s) for run in since], default=0.0)
+    return CpuNeed(len(good), _worst(counted, usual_s), _mean(counted), _least(good, whole, longest_s), starved)
 
 
 def _own_s(run: Sample) -> float:
-    """What it would have taken with all its CPUs."""
+    """Return the seconds that the run would have taken with all its CPUs."""
     return max(run.elapsed_s / (1 + _extra(run.cpu_extras, run.fewer_cpus or COUNTS[-1])), 0.001)
 
 
 def _weight(run: Sample, usual_s: float) -> float:
-    """A run that is shorter than usual has its delay measured against the usual time: seconds must not veto hours."""
+    """Return the run's weight, which is less if it is shorter than usual, so that seconds do not veto hours."""
     return min(_own_s(run) / usual_s, 1)
 
 
 def _weighted(runs: Sequence[Sample], weights: Sequence[float]) -> Iterator[tuple[float, ...]]:
-    """For each of COUNTS, every run's extra time by its weight."""
+    """Yield, for each of COUNTS, every run's extra time multiplied by its weight."""
     each = [[weight * extra for extra in run.cpu_extras] for run, weight in zip(runs, weights)]
     return itertools.zip_longest(*each, fillvalue=0.0)
 
@@ -95,12 +91,18 @@ def _mean(runs: Sequence[Sample]) -> tuple[float, ...]:
     return tuple([round(sum(extras_s) / sum(times_s), 3) for extras_s in _weighted(runs, times_s)])
 
 
-def _has_sized_itself(run: Sample, longest_s: float, idlest: float) -> bool:
-    return run.elapsed_s > _SLOWER * longest_s and (run.cpu_use or 0) < _LESS_BUSY * idlest
+def _least(good: Sequence[Sample], whole: Sequence[Sample], longest_s: float) -> int:
+    """Return the CPUs asked for by the runs that started fewer threads when they got fewer CPUs, or 1 if none did."""
+    idlest = min([run.cpu_use or 0 for run in whole])
+    slower = [run for run in good if run.fewer_cpus and run.elapsed_s > _SLOWER * longest_s]
+    return max([run.cpus or 1 for run in slower if (run.cpu_use or 0) < _LESS_BUSY * idlest], default=1)
 
 
 def _lengthening(run: Sample, longest_s: float, usual_s: float) -> float:
-    """Of a run with fewer CPUs. Threads that were never started do not wait, so its time is a witness too."""
+    """Return the share by which fewer CPUs lengthened a run.
+
+    Threads that were never started show no wait in the profile, so the elapsed time is checked too.
+    """
     had = run.fewer_cpus or 1
     if (run.cpu_use or 0) >= _SATURATED * had and run.elapsed_s > _MUCH_SLOWER * longest_s > 0:
         return round(run.elapsed_s / longest_s - 1, 3)

@@ -1,4 +1,4 @@
-"""How far above the demands seen so far a reservation has to lie."""
+"""Works out how far above the demands seen so far a reservation has to lie."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Optional
 
 HEADROOM_MIB = 16
 IMPORTED = 1.15  # a scheduler samples, and misses short peaks
-REACH = 2.0  # times the largest input seen, beyond which nothing is predicted
+REACH = 2.0  # nothing is predicted for an input over this many times the largest seen
 _FRESH_S, _STALE_S = 30 * 86400, 365 * 86400
 _EARLIEST_DATE = 946684800  # times before 2000 count from the start of some log, and give no age
 FAMILY, POOL = 2.0, 1.25  # the runs of other jobs are a weaker guide than a job's own
@@ -17,7 +17,7 @@ _FITTED_RUNS, _FITTED_RANGE, _FITTED_SHARE = 5, 1.25, 0.7
 
 
 def factor(demand_mib: float, runs: int, spread: float) -> float:
-    """The factor by which a reservation exceeds the largest demand seen.
+    """Return the factor by which a reservation exceeds the largest demand seen.
 
     It is higher with few runs, and higher the more they differ (`spread`). It is also higher for small jobs, which vary
     most and cost least to be generous to.
@@ -26,18 +26,18 @@ def factor(demand_mib: float, runs: int, spread: float) -> float:
 
 
 def with_margin(demand_mib: float, runs: int, spread: float = 0.0) -> int:
-    """The reservation in MiB for a job whose largest demand in `runs` runs was `demand_mib`."""
+    """Return the reservation in MiB for a job whose largest demand in `runs` runs was `demand_mib`."""
     return math.ceil(demand_mib * factor(demand_mib, runs, spread)) + HEADROOM_MIB
 
 
 def spread_of(values: Sequence[float]) -> float:
-    """How far the median lies below the largest, as a share of that."""
+    """Return how far the median lies below the largest value, as a share of the largest."""
     ordered = sorted(values)
     return 1 - ordered[(len(ordered) - 1) // 2] / ordered[-1] if ordered and ordered[-1] > 0 else 0.0
 
 
 def staleness(latest: Optional[float], now: Optional[float]) -> float:
-    """A factor for the age of the latest run: 1 for the first month, rising to 2 after a year."""
+    """Return a factor for the age of the latest run: 1 for the first month, rising to 2 after a year."""
     if latest is None or now is None or latest < _EARLIEST_DATE:
         return 1.0
     return 1 + min(max(now - latest - _FRESH_S, 0) / (_STALE_S - _FRESH_S), 1)
@@ -52,12 +52,12 @@ class Fit:
     least_input_mib: float
 
     def at(self, input_mib: float) -> float:
-        """The reservation in MiB for an input of this size."""
+        """Return the reservation in MiB for an input of this size."""
         return self.base_mib + self.slope * max(input_mib, self.least_input_mib)
 
 
 def fit_line(points: Sequence[tuple[float, float]], bounds: Sequence[tuple[float, float]] = ()) -> Optional[Fit]:
-    """Fit a line to (input, demand) points. None unless the input explains most of the demand.
+    """Fit a line to (input, demand) points. Return None unless the input explains most of the demand.
 
     `bounds` are the points of killed runs, which the line must also cover.
     """

@@ -1,4 +1,4 @@
-"""What following needs to know: how a running job stands, and what earlier runs show of the rest of its run."""
+"""Reads memory timelines for following: a running job's use so far, and how earlier runs went on from there."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ Steps = Sequence[tuple[float, int]]  # (seconds, MiB), each of which holds until
 # Following counts time in the steward's rounds, so that one setting gives its pace.
 NOW_ROUNDS, TREND_ROUNDS, WINDOW_ROUNDS = 2, 4, 20
 _NEAR_PEAK, _FALLEN = 2 / 3, 0.5
-_LASTING = 0.05  # of the run. Every run falls as it exits, which shows nothing
+_LASTING = 0.05  # a fall in this last share of a run is only its exit
 _SHORTEST_FALL_S = 2.0  # the kernel's figures can lag by this much, and the steward would not see a shorter one
 _LEAST_RUNS = 3
 _LEVEL_RUNS, _LEVEL_DEMAND, _LEVEL_INPUT = 4, 0.98, 1.1
@@ -22,7 +22,7 @@ _LEVEL_RUNS, _LEVEL_DEMAND, _LEVEL_INPUT = 4, 0.98, 1.1
 class Use:
     """What a running job has held so far, in MiB."""
 
-    watched_s: float  # without a break, up to now
+    watched_s: float  # how long it has been measured without a break
     now_mib: int  # the most in the last NOW_ROUNDS
     recent_mib: int  # the most in the last WINDOW_ROUNDS
     peak_mib: int
@@ -30,7 +30,7 @@ class Use:
 
 
 def use_of(steps: Steps, age_s: float, watched_s: float, round_s: float, mapped_mib: int = 0) -> Use:
-    """The use of a job of this age, with the mapped files that it keeps using."""
+    """Summarise the timeline of a running job of this age, adding the mapped files that it keeps using."""
 
     def most(from_rounds: float, to_rounds: float = -math.inf) -> int:
         found = 0
@@ -47,9 +47,9 @@ def use_of(steps: Steps, age_s: float, watched_s: float, round_s: float, mapped_
 
 
 def after_peak_mib(steps: Steps, elapsed_s: float) -> Optional[int]:
-    """The most that a run held once it had come near its peak and fallen to half; its peak if it never did.
+    """Return the most that a run held after it had come near its peak and fallen to half.
 
-    None for a run with no timeline.
+    The result is its peak if it never fell, and None if it has no timeline.
     """
     peak, so_far, fell_s = max([mib for _, mib in steps], default=None), 0, math.inf
     for position, (at_s, mib) in enumerate(steps):
@@ -61,7 +61,7 @@ def after_peak_mib(steps: Steps, elapsed_s: float) -> Optional[int]:
 
 
 def late_growth_mib_s(steps: Steps, elapsed_s: float) -> Optional[float]:
-    """How fast a run's peak rose in its second half. None for a run with no timeline."""
+    """Return how fast a run's peak rose in its second half, or None for a run with no timeline."""
     if not (steps and elapsed_s):
         return None
     halfway = max([mib for at_s, mib in steps if at_s <= elapsed_s / 2], default=steps[0][1])
@@ -74,26 +74,26 @@ def _has_fallen(now_mib: float, so_far_mib: float, peak_mib: float) -> bool:
 
 @dataclass(frozen=True)
 class Decline:
-    """That every one of some runs fell from its peak, and never again held more than `after_mib`."""
+    """The finding that every run fell from its peak, and never again held more than `after_mib`."""
 
     runs: int
-    peak_mib: int  # the largest
+    peak_mib: int  # the largest of their peaks
     after_mib: int
 
     def has_begun(self, use: Use) -> bool:
-        """Whether a running job has had such a peak, and has fallen from it as they did."""
+        """Return whether a running job has come near the earlier runs' peak, and has fallen from it."""
         return _has_fallen(use.now_mib, use.peak_mib, self.peak_mib)
 
 
 def decline_of(runs: Sequence[tuple[float, float]]) -> Optional[Decline]:
-    """From each run's peak and its `after_peak_mib`. None with too few runs, or if one of them stayed high."""
+    """Find a decline in (peak, `after_peak_mib`) pairs. Return None with too few runs, or if one stayed high."""
     if len(runs) < _LEAST_RUNS or any(after >= _NEAR_PEAK * peak for peak, after in runs):
         return None
     return Decline(len(runs), *(math.ceil(max(column)) for column in zip(*runs)))
 
 
 def has_levelled_off(runs: Sequence[tuple[float, float]]) -> bool:
-    """Whether the runs with the largest inputs all had the same demand, from each run's input and demand."""
+    """Return whether the runs with the largest inputs all had the same demand. `runs` are (input, demand) pairs."""
     most, inputs = max([demand for _, demand in runs], default=0), []
     for input_mib, demand in sorted(runs, reverse=True):
         if demand < _LEVEL_DEMAND * most:

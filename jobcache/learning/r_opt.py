@@ -1,6 +1,6 @@
-"""The evidence for a reservation below demand: what `tune` found, and how runs fared under a resident cap.
+"""Gathers the evidence for a reservation below demand: what `tune` found, and how runs fared under a resident cap.
 
-The collector gathers it. The decision weighs it, since only the policy knows the slowdown budget.
+The decision weighs the evidence, since only the policy knows the slowdown budget.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import Optional
 from jobcore.records import POOL_TOO_LARGE, Ending, Run, Tuned
 from jobcore.resources import number
 
-WINDOW = 24  # of the runs that `is_evidence` picks
+WINDOW = 24  # this many of the runs that `is_evidence` picks count
 GRUDGE_S = 7 * 86400  # harm, and a trial that went badly, count for this long
 DRIFT = 1.25
 MIB_PER_OPERATION = 0.05  # reclaim writes about a dozen pages at a time, as measured on Linux 6.1
@@ -43,7 +43,7 @@ class Evidence:
 
 
 def swap_share(swapin_bytes: Optional[int], read_bytes: Optional[int]) -> float:
-    """The share of the block I/O delay that is due to swapping.
+    """Return the share of the block I/O delay that is due to swapping.
 
     Since Linux 5.17 the wait for a page counts as block I/O, and only its request counts as swap-in.
     """
@@ -51,20 +51,20 @@ def swap_share(swapin_bytes: Optional[int], read_bytes: Optional[int]) -> float:
 
 
 def stall_s(run: Run) -> Optional[float]:
-    """How much of its elapsed time the run waited for memory."""
+    """Return the seconds that the run waited for memory, or None if delays were not measured."""
     usage = run.usage
     if usage.swapin_delay_s is None or not usage.elapsed_s:
         return None
     delays = usage.swapin_delay_s + (usage.freepages_delay_s or 0) + (usage.thrashing_delay_s or 0)
     delays += (usage.blkio_delay_s or 0) * swap_share(usage.swapin_bytes, usage.read_bytes)
-    threads = max(((usage.cpu_s or 0) + delays) / usage.elapsed_s, 1)  # delays add up over them
+    threads = max(((usage.cpu_s or 0) + delays) / usage.elapsed_s, 1)  # delays add up over threads
     return min(max(delays / threads, usage.psi_memory_s or 0), 0.99 * usage.elapsed_s)
 
 
 def slowdown(run: Run) -> Optional[float]:
-    """The run's wait for memory, and the CPU time of paging it in the background, as a share of the rest of its time.
+    """Return the run's wait for memory, plus the CPU time of background paging, as a share of the rest of its time.
 
-    None if delays were not measured.
+    The result is None if delays were not measured.
     """
     stalled, usage = stall_s(run), run.usage
     if stalled is None:
@@ -83,7 +83,7 @@ def _is_capped(run: Run) -> bool:
 
 
 def outgrew_its_pool(run: Run) -> bool:
-    """Whether its cap was lifted because its memory, compressed, left no room for its hot set."""
+    """Return whether the run's cap was lifted because its memory, compressed, left no room for its hot set."""
     return any(action.kind == POOL_TOO_LARGE for action in run.actions)
 
 
@@ -93,7 +93,7 @@ def _is_harmed(run: Run) -> bool:
 
 
 def is_evidence(run: Run) -> bool:
-    """Whether the run was capped or harmed below its demand.
+    """Return whether the run was capped or harmed below its demand.
 
     Such runs are few, so they are looked for further back than the others.
     """
@@ -108,20 +108,28 @@ def gather(recent: Sequence[Run], special: Sequence[Run], tuned: Optional[Tuned]
     if not recent:
         return None
     now = max(run.ended for run in (*recent, *special))
-    tiers = (None, recent[-1].swap_tier)  # what was seen on another tier says nothing of this one
-    if recent[-1].swap_tier:
-        special, recent = ([run for run in runs if run.swap_tier in tiers] for runs in (special, recent))
-        tuned = tuned if tuned and tuned.swap_tier in tiers else None
-    alike = [run for run in special if not _has_drifted(recent, run.usage.demand_mib, _work_s(run))]
+    if tier := recent[-1].swap_tier:  # what was seen on another tier says nothing of this one
+        special, recent = _on_tier(special, tier), _on_tier(recent, tier)
+        tuned = tuned if tuned and tuned.swap_tier in (None, tier) else None
     if tuned and (_has_drifted(recent, tuned.demand_mib, tuned.cpu_s) or _is_hotter(recent, tuned)):
         tuned = None
     since = max(now - GRUDGE_S, tuned.time if tuned else 0)  # a search goes too low on purpose
     harmed = [_reserved_below_demand(run) or 0 for run in special if _is_harmed(run) and run.started > since]
-    longest_s = max((run.usage.elapsed_s or 0 for run in recent if not _is_capped(run)), default=0)
-    trials = [_trial(run, longest_s, now) for run in alike if _is_capped(run)]
+    trials = _capped_trials(recent, special, now)
     trials += [_packed(run) for run in recent if run.started > since]
     evidence = Evidence(tuple(filter(None, trials)), max(harmed, default=None), tuned)
     return None if evidence == Evidence() else evidence
+
+
+def _on_tier(runs: Sequence[Run], tier: str) -> list[Run]:
+    return [run for run in runs if run.swap_tier in (None, tier)]
+
+
+def _capped_trials(recent: Sequence[Run], special: Sequence[Run], now: float) -> list[Optional[Trial]]:
+    """Return the trials of the capped runs whose demand and CPU time are like those of the latest runs."""
+    longest_s = max((run.usage.elapsed_s or 0 for run in recent if not _is_capped(run)), default=0)
+    alike = [run for run in special if not _has_drifted(recent, run.usage.demand_mib, _work_s(run))]
+    return [_trial(run, longest_s, now) for run in alike if _is_capped(run)]
 
 
 def _trial(run: Run, longest_s: float, now: float) -> Optional[Trial]:
@@ -138,10 +146,10 @@ def _trial(run: Run, longest_s: float, now: float) -> Optional[Trial]:
 
 
 def _packed(run: Run) -> Optional[Trial]:
-    """The trial of an uncapped run below its demand.
+    """Return a run that was slowed on a reservation below its demand as a trial, and None for any other run.
 
-    One that was not slowed is left out, since its node may have had memory to spare. So is one that a trial held
-    lower still, since its delay is owed to that.
+    A run that was not slowed shows nothing, since its node may have had memory to spare. A run with a cap below its
+    reservation owes its delay to the cap.
     """
     reservation, slowed = _reserved_below_demand(run), slowdown(run) or 0
     if reservation and run.resident_cap_mib and run.resident_cap_mib < reservation:
@@ -150,7 +158,7 @@ def _packed(run: Run) -> Optional[Trial]:
 
 
 def _work_s(run: Run) -> Optional[float]:
-    """Its CPU time, unless page faults have added to that."""
+    """Return the run's CPU time, or None if page faults may have inflated it."""
     return None if (slowdown(run) or 0) > 1 else run.usage.cpu_s
 
 

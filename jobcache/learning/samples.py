@@ -34,36 +34,41 @@ class Sample(NamedTuple):
     variant: Optional[str] = None
     cpu_use: Optional[float] = None  # its mean number of busy or waiting CPUs; None with no CPU profile
     cpu_extras: Sequence[float] = ()  # see `cpu_profile.extra_times`
-    fewer_cpus: Optional[int] = None  # what it had, if `cpus: predicted` took some away
+    fewer_cpus: Optional[int] = None  # the CPUs that it had, if `cpus: predicted` took some away
     after_peak_mib: Optional[float] = None  # see `phases.after_peak_mib`
-    growth_mib_s: Optional[float] = None  # see `phases.late_growth_mib_s`; only of a run with a hot set
+    growth_mib_s: Optional[float] = None  # see `phases.late_growth_mib_s`; set only for a run with a hot set
     swap_tier: Optional[str] = None
     swap_s_per_mib: Optional[float] = None
+
+    @property
+    def is_anchor(self) -> bool:
+        """Return whether this is a good run that saw its whole request, and so cannot have shrunk to fit."""
+        return self.outcome == GOOD and not self.saw_less
 
 
 def is_usable(run: Run) -> bool:
     """Return whether the run shows all that the job needed: it is known to have completed, and was measured whole.
 
-    The steps of a job whose own command went unseen tell neither.
+    A run that saw only a job's steps, and not its own command, is never usable.
     """
     return run.ending is Ending.COMPLETED and run.leads and not run.incomplete and run.usage.demand_mib is not None
 
 
 def saw_less(run: Run) -> bool:
-    """Whether the job could have sized itself from a lowered value: Slurm always shows it in `ulimit -m`."""
+    """Return whether the job could have sized itself from a lowered value: Slurm always shows it in `ulimit -m`."""
     if not traits_of(run.scheduler).tells_reservation or run.requested is None or run.granted is None:
         return False
     return (run.granted.memory_mib or 0) < (run.requested.memory_mib or 0)
 
 
 def fewer_cpus(run: Run) -> Optional[int]:
-    """The CPUs of a run from which `cpus: predicted` took some away, and None for any other."""
+    """Return the run's CPUs if `cpus: predicted` took some away, and otherwise None."""
     granted = number(run.granted.cpus) if run.granted else None
     return granted if granted and granted < (run.own_cpus or 0) else None
 
 
 def was_given_less(run: Run) -> bool:
-    """Whether the run got less memory or fewer CPUs than it asked for, or ran under a resident cap."""
+    """Return whether the run got less memory or fewer CPUs than it asked for, or ran under a resident cap."""
     if run.requested is None or run.granted is None:
         return False
     less_memory = 0 < (run.granted.memory_mib or 0) < (run.requested.memory_mib or 0)
@@ -72,9 +77,9 @@ def was_given_less(run: Run) -> bool:
 
 
 def need_mib(run: Run) -> float:
-    """What a reservation has to cover: demand, and the mapped files that the job keeps using.
+    """Return the MiB that a reservation has to cover: the demand, and the mapped files that the job keeps using.
 
-    A scheduler divides a reservation evenly among hosts, so each counts as much as the one that held most.
+    A scheduler divides a reservation evenly among hosts, so each host counts as much as the fullest.
     """
     usage = run.usage
     return max(usage.demand_mib or 0, (usage.host_demand_mib or 0) * len(run.hosts)) + (usage.mapped_mib or 0)
@@ -93,9 +98,16 @@ def sample_of(run: Run) -> Sample:
     own = run.own_cpus or had
     after_peak = phases.after_peak_mib(run.timeline, usage.elapsed_s or 0) if len(run.hosts) == 1 else None
     return Sample(
-        *(outcome_of(run.ending, whole=is_usable(run)), need_mib(run), run.started, run.ended),
-        *(usage.elapsed_s or 0, asked.memory_mib if asked else None, (number(asked.cpus) or 1) if asked else None),
-        *(saw_less(run), usage.hot_mib, run.input_mib),
+        outcome=outcome_of(run.ending, whole=is_usable(run)),
+        demand_mib=need_mib(run),
+        started=run.started,
+        ended=run.ended,
+        elapsed_s=usage.elapsed_s or 0,
+        asked_mib=asked.memory_mib if asked else None,
+        cpus=(number(asked.cpus) or 1) if asked else None,
+        saw_less=saw_less(run),
+        hot_mib=usage.hot_mib,
+        input_mib=run.input_mib,
         reruns=run.reruns is not None,
         given_less=was_given_less(run),
         steps=run.steps if traits_of(run.scheduler).has_steps else False,

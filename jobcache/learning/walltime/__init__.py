@@ -1,1 +1,1 @@
-"""How long a signature's jobs take, over all their attempts, and the walltime plan that the collector makes of that."""
+"""Plans sequences of walltime requests for jobs that may be run again."""

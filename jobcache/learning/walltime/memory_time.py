@@ -1,7 +1,7 @@
-"""The sequence of attempts that reserves the least memory-time, when each asks only for the memory of its own phase.
+"""Finds the attempts that reserve the least memory-time, when each asks only for the memory of its own phase.
 
 The cost model is that of `sequences`, but alpha is charged only for the share of the job's peak that an attempt
-reserves. So a cost is in seconds at the peak's memory, and is the same as there for a job whose memory is flat.
+reserves. So a cost is in seconds at the peak's memory, and both models agree for a job whose memory is flat.
 """
 
 from __future__ import annotations
@@ -25,14 +25,14 @@ _Self = TypeVar("_Self", bound="Envelope")
 class Envelope:
     """The most memory that any run of a job has held in each interval of its work."""
 
-    SHARE_ABOVE: ClassVar[float] = 0.0  # of the runs that are still going, which may hold more
+    SHARE_ABOVE: ClassVar[float] = 0.0  # the share of the runs still going that may hold more than the envelope
 
     times: Sequence[float]  # the end of each interval
     mib: Sequence[float]
 
     @classmethod
     def of(cls: type[_Self], runs: Sequence[tuple[float, Timeline]], moments: int = MOMENTS) -> _Self:
-        """From each run's length and timeline: equal intervals, also cut at each change if there are no more."""
+        """Build from each run's length and timeline, in equal intervals, also cut at changes if those are few."""
         longest_s = max(length_s for length_s, _ in runs)
         changes = {time for _, timeline in runs for time, _ in timeline if 0 < time < longest_s}
         even = (longest_s * n / moments for n in range(1, moments))
@@ -50,7 +50,7 @@ class Envelope:
         return cls(times, [sorted(sizes, reverse=True)[int(cls.SHARE_ABOVE * len(sizes))] for sizes in held])
 
     def until(self: _Self, longest_s: float) -> _Self:
-        """Extended to a run that is longer than any seen, which is taken to go through the same phases more slowly."""
+        """Extend to a run that is longer than any seen, which is taken to go through the same phases more slowly."""
         seen_s = self.times[-1]
         if longest_s <= seen_s:
             return self
@@ -62,19 +62,19 @@ class Envelope:
         return max(self.mib)
 
     def most_mib(self, from_s: float, to_s: float) -> float:
-        """The most that is held between two milestones. What is held at the first counts, since a restart loads it."""
+        """Return the most held between two milestones. What is held at the first counts, since a restart loads it."""
         first, last = (min(bisect.bisect_left(self.times, time), len(self.times) - 1) for time in (from_s, to_s))
         return max(self.mib[first : last + 1])
 
     def turns_s(self, factor: float = 1.0) -> list[float]:
-        """The milestones just before the memory grows by more than this factor, and just after it falls so."""
+        """Return the milestones just before the memory grows, and just after it falls, by more than this factor."""
         pairs = list(enumerate(zip(self.mib, self.mib[1:])))
         rises = [self.times[at] for at, (now, then) in pairs if then > factor * now]
         return sorted({*rises, *(self.times[at + 1] for at, (now, then) in pairs if now > factor * then)})
 
 
 def memory_mib(steps: Iterable[Step], envelope: Envelope) -> list[float]:
-    """The memory of each attempt, which works from the last checkpoint to its milestone."""
+    """Return the memory of each attempt, which works from the last checkpoint to its milestone."""
     saved_s, sizes = 0.0, []
     for milestone_s, checkpoint in steps:
         sizes.append(envelope.most_mib(saved_s, milestone_s))
@@ -83,20 +83,20 @@ def memory_mib(steps: Iterable[Step], envelope: Envelope) -> list[float]:
 
 
 def reserved_mib_s(steps: Sequence[Step], sizes_mib: Iterable[float], law: Law, costs: Costs) -> float:
-    """The mean memory-time that a job reserves, if its attempts have these sizes."""
+    """Return the mean memory-time that a job reserves, if its attempts have these sizes."""
     chances = [1.0, *law.survival([step.milestone_s for step in steps[:-1]])]
     attempts = zip(chances, sequences.requests_s(steps, costs), sizes_mib)
     return sum(chance * request_s * mib for chance, request_s, mib in attempts)
 
 
 def expected_cost(steps: Sequence[Step], law: Law, costs: Costs, envelope: Envelope) -> float:
-    """The mean cost of a job that follows these steps, each with its own memory."""
+    """Return the mean cost of a job that follows these steps, each with its own memory."""
     reserved_s = reserved_mib_s(steps, memory_mib(steps, envelope), law, costs) / envelope.peak_mib
     return costs.alpha * reserved_s + sequences.expected_cost(steps, law, replace(costs, alpha=0))
 
 
 def cheapest(law: Discrete, costs: Costs, envelope: Envelope, checkpoints: str = NEVER) -> list[Step]:
-    """The attempts with the lowest expected cost, of those whose milestones are the law's times.
+    """Return the attempts with the lowest expected cost, choosing milestones among the law's times.
 
     A checkpoint can pay where no run ends, so the law should have the envelope's turns among its times.
     """
@@ -104,7 +104,7 @@ def cheapest(law: Discrete, costs: Costs, envelope: Envelope, checkpoints: str =
 
 
 class _Programme:
-    """In state (saved, known), work is saved up to point `saved` and the run is longer than point `known`."""
+    """The dynamic programme behind `cheapest`. Its states are those of the programme in `sequences`."""
 
     def __init__(self, law: Discrete, costs: Costs, envelope: Envelope, checkpoints: str) -> None:
         self._times, self._beyond, self._last = [0.0, *law.times], [1.0, *law.beyond], len(law.times)
@@ -116,18 +116,12 @@ class _Programme:
     def solve(self) -> list[Step]:
         for point in range(self._last - 1, 0, -1) if self._checkpoints != NEVER else ():
             self._from_checkpoint[point] = self._row(point)[0]
-        steps, known, choices = [], 0, self._row(0)[1]
-        while known < self._last:
-            choice = choices[known]
-            known = abs(choice)
-            steps.append(Step(self._times[known], choice < 0))
-            choices = self._row(known)[1] if choice < 0 else choices
-        return steps
+        return sequences.trace_steps(self._times, lambda saved: self._row(saved)[1])
 
     def _row(self, saved: int) -> tuple[float, dict[int, int]]:
-        """The cost of (saved, saved), and for each `known` the next point, negative if it is a checkpoint.
+        """Return the cost of state (saved, saved), and for each point the next one, negative for a checkpoint.
 
-        Going on to a point costs a straight line in the chance of getting as far as `known`.
+        Going on to a point costs a straight line in the chance of getting that far.
         """
         times, beyond, last, costs = self._times, self._beyond, self._last, self._costs
         restart_s = costs.restart_s(times[saved]) if saved else 0
@@ -147,7 +141,7 @@ class _Programme:
 
 
 class _LowestLines:
-    """Straight lines that come in any order, and the lowest of them at places that never fall, from 0 up."""
+    """A set of straight lines that finds the lowest at a given place. Places must be asked for in rising order."""
 
     def __init__(self) -> None:
         self._lines: list[_Line] = []  # by rising slope, and only those that may yet be the lowest

@@ -19,7 +19,7 @@ class Piece(NamedTuple):
 
 
 def by_job(runs: Iterable[Run]) -> list[list[Run]]:
-    """Each job's attempts, in the order in which the jobs last ended."""
+    """Group runs into each job's attempts, in the order in which the jobs last ended."""
     jobs: dict[tuple[Optional[str], str], list[Run]] = collections.defaultdict(list)
     for run in sorted(runs, key=lambda run: run.ended):
         key = (run.decision_id or run.id, run.job_id)
@@ -28,7 +28,7 @@ def by_job(runs: Iterable[Run]) -> list[list[Run]]:
 
 
 def pieces_of(attempts: Sequence[Run]) -> list[Piece]:
-    """Each attempt up to its checkpoint, and the last to its end, less the time of a restart."""
+    """Return the work that was kept: each attempt up to its checkpoint and the last to its end, without restarts."""
     *earlier, last = attempts
     ends = [(run, action.at_s) for run in earlier for action in run.actions if action.kind == CHECKPOINT]
     restart_s, pieces = last.reruns.restart_s if last.reruns else 0, list[Piece]()
@@ -42,15 +42,15 @@ def work_s(pieces: Iterable[Piece]) -> float:
 
 
 def is_whole(attempts: Sequence[Run]) -> bool:
-    """Whether these are all the attempts of a plan so far, and the plan itself ended each before the last."""
+    """Return whether these are all the attempts of a plan so far, and the plan itself ended each before the last."""
     numbered = [run.attempt for run in attempts] == list(range(len(attempts)))
     return numbered and all(run.goes_on for run in attempts[:-1])
 
 
 def timeline_of(attempts: Sequence[Run]) -> tuple[tuple[float, int], ...]:
-    """The job's memory over its work. Empty where a piece of it is not known.
+    """Return the job's memory over its work, or nothing if a piece of that is unknown.
 
-    What it held while it read or wrote a checkpoint counts at that end of the piece.
+    Memory held while a checkpoint was read or written counts at the start or the end of that piece.
     """
     pieces = pieces_of(attempts)
     if len(pieces) == 1 and RESUMED not in attempts[-1].gaps:
@@ -65,7 +65,7 @@ def timeline_of(attempts: Sequence[Run]) -> tuple[tuple[float, int], ...]:
 
 
 def joined(runs: Iterable[Run]) -> list[Run]:
-    """The runs, with the attempts of a plan as one, oldest first. An attempt that the plan ended is no failure."""
+    """Join each plan's attempts into one run, oldest first. An attempt that the plan ended is no failure."""
     found: list[Run] = []
     for attempts in by_job(runs):
         if len(attempts) > 1 and is_whole(attempts):
@@ -81,13 +81,15 @@ def _as_one(attempts: Sequence[Run]) -> Run:
     last, peaks = attempts[-1], ("demand_mib", "host_demand_mib", "mapped_mib", "hot_mib")
     usage = replace(last.usage, elapsed_s=work_s(pieces_of(attempts)))
     grants = [run.granted for run in attempts if run.granted]
-    unmeasured = ["an attempt was not measured"] * any(run.usage.demand_mib is None for run in attempts)
+    gaps = [gap for run in attempts for gap in run.incomplete if gap != RESUMED]
+    if any(run.usage.demand_mib is None for run in attempts):
+        gaps.append("an attempt was not measured")
     return replace(
         last,
         started=attempts[0].started,
         usage=replace(usage, **{name: largest(name) for name in peaks}),  # type: ignore[arg-type]
         granted=min(grants, key=lambda granted: granted.memory_mib or 0, default=None),
-        gaps=(*(gap for run in attempts for gap in run.incomplete if gap != RESUMED), *unmeasured),
+        gaps=tuple(gaps),
         timeline=timeline_of(attempts),
         steps=any(run.steps for run in attempts) or last.steps,
         cpu_profile=tuple(sorted(entry for run in attempts for entry in run.cpu_profile)),

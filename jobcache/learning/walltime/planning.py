@@ -15,7 +15,7 @@ from jobcore.records import Ending, Reruns, Run
 from jobcore.resources import number
 
 MIN_JOBS = 5
-MAX_ATTEMPTS = 6  # before the last, which is the user's own request
+MAX_ATTEMPTS = 6  # not counting the last, which is the user's own request
 SUBMISSION_S = 120.0  # what a requeue is taken to cost
 START_S = 10  # the scheduler's clock starts before the job does
 _MARGIN, _POINTS = 1.05, 40
@@ -28,13 +28,13 @@ class Duration:
     """How long one job worked, summed over its attempts."""
 
     seconds: float
-    stopped: bool = False  # at its walltime, so it needs longer
-    timeline: tuple[tuple[float, int], ...] = ()  # over its work, where all of that was seen
+    stopped: bool = False  # it reached its walltime, so it needs longer
+    timeline: tuple[tuple[float, int], ...] = ()  # its memory over its work, if all of that was seen
 
 
 @dataclass(frozen=True)
 class Stage:
-    """One attempt."""
+    """One attempt of a plan in which each attempt reserves only the memory of its own phase."""
 
     request_s: int
     checkpoint: bool
@@ -45,15 +45,15 @@ class Stage:
 class WalltimePlan:
     """The walltimes to request for a signature's jobs, one attempt after another."""
 
-    reruns: Reruns  # for which it was made
+    reruns: Reruns  # the consent for which it was made
     jobs: int
     attempts: tuple[tuple[int, bool], ...]  # each request, and whether it ends in a checkpoint
-    stages: tuple[Stage, ...] = ()  # in their place, where each attempt may have its own memory and that pays
-    cpus: Optional[int] = None  # with which the stages hold
+    stages: tuple[Stage, ...] = ()  # replace `attempts` where it pays to give each attempt its own memory
+    cpus: Optional[int] = None  # the stages hold only for a job with this many CPUs
 
 
 def durations(runs: Iterable[Run]) -> list[Duration]:
-    """Each job's duration, in the order in which the jobs ended. Those that may have failed are left out."""
+    """Return each job's duration, in the order in which the jobs ended. Jobs that may have failed are left out."""
     return list(filter(None, map(_of_job, pieces.by_job(runs))))
 
 
@@ -68,7 +68,7 @@ def _of_job(attempts: Sequence[Run]) -> Optional[Duration]:
 def plan(runs: Sequence[Run]) -> Optional[WalltimePlan]:
     """Plan the attempts of jobs like the latest run.
 
-    None unless that run allowed reruns and asked for a walltime, and MIN_JOBS jobs have finished.
+    The result is None unless that run allowed reruns and asked for a walltime, and MIN_JOBS jobs have finished.
     """
     latest = runs[-1]
     reruns, most_s = latest.reruns, number(latest.requested.walltime_s) if latest.requested else None
@@ -79,18 +79,18 @@ def plan(runs: Sequence[Run]) -> Optional[WalltimePlan]:
     return planned and replace(planned, cpus=number(latest.granted.cpus) if planned.stages and latest.granted else None)
 
 
-def plan_for(known: Sequence[Duration], reruns: Reruns, most_s: int, mapped_mib: float = 0) -> Optional[WalltimePlan]:
+def plan_for(jobs: Sequence[Duration], reruns: Reruns, most_s: int, mapped_mib: float = 0) -> Optional[WalltimePlan]:
     """Plan for a job that asks for `most_s`, and holds `mapped_mib` beside what the timelines show."""
-    if sum(not job.stopped for job in known) < MIN_JOBS:
+    if sum(not job.stopped for job in jobs) < MIN_JOBS:
         return None
-    law = sequences.from_runs(((min(_MARGIN * job.seconds + START_S, most_s), job.stopped) for job in known), most_s)
+    law = sequences.from_runs(((min(_MARGIN * job.seconds + START_S, most_s), job.stopped) for job in jobs), most_s)
     law, write_s, restart_s = law.coarsened(_POINTS), reruns.checkpoint_s, reruns.restart_s
     costs = sequences.Costs(gamma=SUBMISSION_S, checkpoint_s=lambda _: write_s or 0, restart_s=lambda _: restart_s)
     checkpoints = sequences.WHERE_IT_PAYS if write_s else sequences.NEVER
     steps = sequences.cheapest(law, costs, checkpoints)
     attempts = zip(map(round, sequences.requests_s(steps, costs)), (step.checkpoint for step in steps[:-1]))
-    planned = WalltimePlan(reruns, len(known), tuple(attempts)[:MAX_ATTEMPTS])
-    seen = [job for job in known if job.seconds and any(mib for _, mib in job.timeline)]
+    planned = WalltimePlan(reruns, len(jobs), tuple(attempts)[:MAX_ATTEMPTS])
+    seen = [job for job in jobs if job.seconds and any(mib for _, mib in job.timeline)]
     if sum(not job.stopped for job in seen) < MIN_JOBS:
         return planned
     # A milestone is the moment of the signal, and the job may go on working until its checkpoint is due.
@@ -102,7 +102,7 @@ def plan_for(known: Sequence[Duration], reruns: Reruns, most_s: int, mapped_mib:
 
 
 def blurred(runs: Sequence[tuple[float, Timeline]], pace: float, slack_s: float) -> Envelope:
-    """The envelope of these runs, were each faster or slower by the factor `pace`, and `slack_s` early or late."""
+    """Return an envelope that covers these runs even if they are faster or slower by `pace`, and off by `slack_s`."""
     seen = Envelope.of(runs, _MOMENTS)
     times = [time * pace + slack_s for time in seen.times]
     return Envelope(times, [seen.most_mib(a, b * pace + slack_s) for a, b in zip([0, *seen.times], times)])
@@ -111,7 +111,7 @@ def blurred(runs: Sequence[tuple[float, Timeline]], pace: float, slack_s: float)
 def plan_stages(
     law: Discrete, costs: Costs, envelope: Envelope, checkpoints: str, most: int, to_beat: float
 ) -> list[Stage]:
-    """At most `most` attempts, before the one that has all the time and memory.
+    """Plan at most `most` attempts in whole minutes, to come before the one that has all the time and memory.
 
     There are none unless they cost notably less than `to_beat`.
     """
@@ -121,7 +121,7 @@ def plan_stages(
     for milestone_s, checkpoint in memory_time.cheapest(milestones, costs, envelope, checkpoints)[:-1]:
         if len(steps) == most or (steps and milestone_s <= steps[-1].milestone_s):
             continue
-        extra_s = (costs.restart_s(saved_s) if saved_s else 0) + checkpoint * costs.checkpoint_s(milestone_s)
+        extra_s = costs.overhead_s(saved_s, Step(milestone_s, checkpoint))
         request_s = 60 * math.ceil((milestone_s - saved_s + extra_s) / 60)
         # Rounding up must not take the attempt into a larger phase.
         shorter_mib, mib = (

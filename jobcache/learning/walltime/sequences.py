@@ -1,4 +1,4 @@
-"""The cheapest sequence of walltime requests for a job of unknown length (Gainaru, Honoré and others, 2020).
+"""Finds the cheapest sequence of walltime requests for a job of unknown length (Gainaru, Honoré and others, 2020).
 
 A job is tried until it finishes. Attempt k reaches milestone t[k] of its work, from the last checkpoint, or else from
 the start. It costs alpha for each second reserved, beta for each second used, and gamma.
@@ -29,6 +29,11 @@ class Costs:
     checkpoint_s: Callable[[float], float] = lambda milestone: 0.0
     restart_s: Callable[[float], float] = lambda milestone: 0.0
 
+    def overhead_s(self, saved_s: float, step: Step) -> float:
+        """Return the seconds that an attempt spends on its restart from `saved_s` of work, and on its checkpoint."""
+        restart_s = self.restart_s(saved_s) if saved_s else 0
+        return restart_s + (self.checkpoint_s(step.milestone_s) if step.checkpoint else 0)
+
 
 class Step(NamedTuple):
     """One attempt: the seconds of work done by its end, and whether it ends in a checkpoint."""
@@ -50,15 +55,15 @@ class Law(Protocol):
     def mean_s(self) -> float: ...
 
     def survival(self, times: Sequence[float]) -> Sequence[float]:
-        """For each time, the chance that a run is longer."""
+        """Return, for each time, the chance that a run is longer."""
 
 
 @dataclass(frozen=True)
 class Discrete:
     """A distribution of the run time over a finite set of times."""
 
-    times: Sequence[float]  # rising, and above 0
-    beyond: Sequence[float]  # the survival at each, so the last is 0
+    times: Sequence[float]  # they rise, and are above 0
+    beyond: Sequence[float]  # the chance of a run that is longer than each time, so the last is 0
     mean_s: float
 
     @classmethod
@@ -106,9 +111,10 @@ def from_runs(runs: Iterable[tuple[float, bool]], most_s: Optional[float] = None
     ordered = sorted(runs)
     left, masses, longest_s = 1.0, [], ordered[-1][0]
     unseen = most_s is not None and most_s > longest_s
+    count = len(ordered) + 1 if unseen else len(ordered)
     for done, (seconds, stopped) in enumerate(ordered):
         if not stopped:
-            masses.append((seconds, left / (len(ordered) - done + unseen)))
+            masses.append((seconds, left / (count - done)))
             left -= masses[-1][1]
     if unseen or ordered[-1][1]:
         top_s = most_s if most_s and unseen else 2 * longest_s
@@ -118,31 +124,29 @@ def from_runs(runs: Iterable[tuple[float, bool]], most_s: Optional[float] = None
 
 
 def requests_s(steps: Iterable[Step], costs: Costs) -> list[float]:
-    """The walltime to request for each attempt, including its restart and its checkpoint."""
+    """Return the walltime to request for each attempt, including its restart and its checkpoint."""
     saved_s, requests = 0.0, []
-    for milestone_s, checkpoint in steps:
-        extra_s = (costs.restart_s(saved_s) if saved_s else 0) + (costs.checkpoint_s(milestone_s) if checkpoint else 0)
-        requests.append(milestone_s - saved_s + extra_s)
-        saved_s = milestone_s if checkpoint else saved_s
+    for step in steps:
+        requests.append(step.milestone_s - saved_s + costs.overhead_s(saved_s, step))
+        saved_s = step.milestone_s if step.checkpoint else saved_s
     return requests
 
 
 def expected_cost(steps: Sequence[Step], law: Law, costs: Costs) -> float:
-    """The mean cost of a job that follows these steps. The last milestone must cover the longest run."""
+    """Return the mean cost of a job that follows these steps. The last milestone must cover the longest run."""
     total, saved_s, reached = costs.beta * law.mean_s, 0.0, 1.0
     survival = law.survival([step.milestone_s for step in steps])
     for (milestone_s, checkpoint), request_s, failed in zip(steps, requests_s(steps, costs), survival):
         restart_s = costs.restart_s(saved_s) if saved_s else 0
         lost_s = costs.checkpoint_s(milestone_s) if checkpoint else milestone_s - saved_s
-        total += (
-            costs.alpha * request_s + costs.beta * restart_s + costs.gamma
-        ) * reached + costs.beta * lost_s * failed
+        attempt = costs.alpha * request_s + costs.beta * restart_s + costs.gamma
+        total += attempt * reached + costs.beta * lost_s * failed
         saved_s, reached = milestone_s if checkpoint else saved_s, failed
     return total
 
 
 def cheapest(law: Discrete, costs: Costs, checkpoints: str = NEVER) -> list[Step]:
-    """The sequence of attempts with the lowest expected cost.
+    """Return the sequence of attempts with the lowest expected cost.
 
     With `checkpoints` NEVER this is the paper's No-Checkpoint, in linear time. ALWAYS is All-Checkpoint and
     WHERE_IT_PAYS is Discrete-Ckpt, both in quadratic time.
@@ -150,16 +154,31 @@ def cheapest(law: Discrete, costs: Costs, checkpoints: str = NEVER) -> list[Step
     return _Programme(law, costs, checkpoints).solve()
 
 
+def trace_steps(times: Sequence[float], choices_from: Callable[[int], dict[int, int]]) -> list[Step]:
+    """Follow a dynamic programme's choices from the start of the job to the last of `times`.
+
+    `choices_from(saved)` maps each point to the next one, which is negative if it ends in a checkpoint.
+    """
+    steps, point, choices = [], 0, choices_from(0)
+    while point < len(times) - 1:
+        choice = choices[point]
+        point = abs(choice)
+        steps.append(Step(times[point], choice < 0))
+        if choice < 0:
+            choices = choices_from(point)
+    return steps
+
+
 class _Programme:
     """The dynamic programme behind `cheapest`.
 
-    In state (saved, known), work is saved up to point `saved` and the run is longer than point `known`.
+    In state (saved, passed), work is saved up to point `saved` and the run is longer than point `passed`.
     """
 
     def __init__(self, law: Discrete, costs: Costs, checkpoints: str) -> None:
         self._times, self._beyond, self._last = [0.0, *law.times], [1.0, *law.beyond], len(law.times)
         self._costs, self._checkpoints = costs, checkpoints
-        # For each `known`, the best checkpoint to go on to: its cost, less the part that depends on `saved`, and point.
+        # For each `passed`, the best next checkpoint: its cost without the part that depends on `saved`, and its point.
         self._onward = [(math.inf, 0)] * self._last
 
     def solve(self) -> list[Step]:
@@ -171,17 +190,10 @@ class _Programme:
             lines.append((costs.alpha * (times[point] + write_s), rest, point))
             chance = beyond[point - 1]
             self._onward[point - 1] = min([(slope * chance + height, at) for slope, height, at in lines])
-        steps, known = [], 0
-        choices = self._row(0)[1]
-        while known < self._last:
-            choice = choices[known]
-            known = abs(choice)
-            steps.append(Step(times[known], choice < 0))
-            choices = self._row(known)[1] if choice < 0 else choices
-        return steps
+        return trace_steps(times, lambda saved: self._row(saved)[1])
 
     def _row(self, saved: int) -> tuple[float, dict[int, int]]:
-        """The cost of (saved, saved), and for each `known` the next point, negative if it is a checkpoint.
+        """Return the cost of state (saved, saved), and for each `passed` the next point, negative for a checkpoint.
 
         Going on to point j with no checkpoint costs a straight line in the chance of getting that far. The lines come
         by falling slope and the chances rise, so the lowest is found by one walk along their lower envelope.
