@@ -8,24 +8,18 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from esub.policy.model import Policy
-from esub.scheduler import registry
-from esub.scheduler.attempts import State
 from esub.scheduler.cluster_watch import ask_and_apply
-from esub.scheduler.interface import Scheduler
-from esub.scheduler.queue import Stage
 from esub.settings import VERSION, Settings, load_compiled
 from jobcache.shared_fs import ledger, off_switch
 from jobcore.errors import InputError, JobfitError
 from jobcore.resources import JSON_KEYS, WORDS, describe, number
 from jobfit.context import Context
 from jobfit.output import views
-from jobfit.steward.owners import restorer_for
 from jobfit.steward.planners.restoring import Restoration, Result
-from jobfit.steward.restoring import restore
+from jobfit.steward.restoring import restore_all, restore_one
 
 _RESTORED_FIELDS = ("cpus", "reservation_mib", "limit_mib", "walltime_s")
 _FOLLOW_S = 5  # within which the services of other machines follow the switch
-_NO_SCHEDULER = "neither squeue nor bjobs is on PATH; run this where the scheduler's commands work"
 
 
 def execute(context: Context, arguments: Namespace) -> int:
@@ -53,66 +47,28 @@ def execute(context: Context, arguments: Namespace) -> int:
     return 0
 
 
-def _schedulers(settings: Settings) -> list[Scheduler]:
-    return [each for each in registry.every().values() if each.is_here(settings.site)]
-
-
 def _restore_all(context: Context, *, others_follow: bool, as_json: bool) -> int:
-    """Restore every waiting job, and again once the other machines have followed and lower no more of them."""
-    followed_at = time.monotonic() + _FOLLOW_S
-    settings = ask_and_apply(_settings(context))
-    done, errors = _sweep(context, settings)
-    if others_follow and not errors:
-        time.sleep(max(followed_at - time.monotonic(), 0))
-        later, errors = _sweep(context, settings)
-        restored = [each for each in done if each.result is Result.RESTORED or each.job.stage is not Stage.WAITING]
-        done = list({each.job.job_id: each for each in (*(done if errors else restored), *later)}.values())
+    again_at = time.monotonic() + _FOLLOW_S if others_follow else None
+    done, errors = restore_all(context, ask_and_apply(_settings(context)), again_at)
     if as_json:
         _print_json(done, errors, off=True)
     elif done or not errors:
         print(_text(done) if done else "No waiting job has less than it asked for.")
     for text in errors:
         views.warn(f"jobfit is off, but waiting jobs could not be listed: {text}")
-    return int(bool(errors) or any(each.result is Result.FAILED for each in done))
-
-
-def _sweep(context: Context, settings: Settings) -> tuple[list[Restoration], list[str]]:
-    done: list[Restoration] = []
-    errors = [] if _schedulers(settings) else [_NO_SCHEDULER]
-    for each in _schedulers(settings):
-        try:
-            with context.places.as_account():
-                done += restore(settings, context.places, each.queue(settings.site))
-        except (JobfitError, OSError) as error:
-            errors.append(str(error))
-    return done, errors
+    return 1 if errors or any(each.result is Result.FAILED for each in done) else 0
 
 
 def _restore_one(context: Context, job_id: str, *, as_json: bool) -> int:
     """Restore one waiting job, array or element for good, and leave the switch as it is."""
     if not ledger.JOB_ID.fullmatch(job_id):
         raise InputError(f"{job_id[:40]!r} is no job id; give one such as 4711, 4711_3 or '4711[3]'")
-    done = _opt_out(context, job_id)
+    done = restore_one(context, ask_and_apply(_settings(context)), job_id)
     if as_json:
         _print_json(done, [], off=off_switch.is_off(context.places))
     else:
         print(_text(done) if done else f"Job {job_id} has all that it asked for, and keeps it.")
-    return int(any(each.result is not Result.RESTORED for each in done))
-
-
-def _opt_out(context: Context, job_id: str) -> list[Restoration]:
-    settings = ask_and_apply(_settings(context))
-    if not _schedulers(settings):
-        raise JobfitError(_NO_SCHEDULER)
-    for each in _schedulers(settings):
-        queue = each.queue(settings.site)
-        jobs = queue.look(job_id)
-        if waiting := [job for job in jobs if job.stage is Stage.WAITING]:
-            with restorer_for(context, settings, queue, waiting[0]) as restorer:
-                return restorer.opt_out(job_id, waiting)
-        if not jobs and any(attempt.state is State.WAITING for attempt in each.attempts(settings.site, job_id)):
-            return []  # it never went through jobfit
-    raise JobfitError(f"no job {job_id} is waiting, and only a waiting job can be restored; see: jobfit why {job_id}")
+    return 0 if all(each.result is Result.RESTORED for each in done) else 1
 
 
 def _print_json(done: Sequence[Restoration], errors: Sequence[str], *, off: bool) -> None:
@@ -121,10 +77,7 @@ def _print_json(done: Sequence[Restoration], errors: Sequence[str], *, off: bool
 
 
 def _settings(context: Context) -> Settings:
-    """The settings, with the last good policy or none if it is broken.
-
-    A broken policy may be the reason for switching off, so it must not prevent that.
-    """
+    """Return the settings. A broken policy may be the reason for switching off, so the last good one stands in."""
     try:
         return context.settings
     except InputError as error:
@@ -168,11 +121,13 @@ def _what_happened(each: Restoration) -> str:
         for name in _changed_fields(each)
     ]
     changes += [f"{key} back to {value or 'the default'}" for key, value in each.place]
-    return ", ".join([*changes, *([f"NOT restored: {each.error}"] if each.error else [])])
+    if each.error:
+        changes.append(f"NOT restored: {each.error}")
+    return ", ".join(changes)
 
 
 def _text(done: Sequence[Restoration]) -> str:
-    """A line for each job, or for the elements of an array that fared alike, and then the totals."""
+    """Return a line for each job, or for the elements of an array that fared alike, and then the totals."""
     alike = collections.defaultdict(list)
     for each in done:
         alike[each.job.array_id, _what_happened(each)].append(each.job.job_id)

@@ -1,1 +1,1 @@
-"""The steward: the only part that acts on other people's queued jobs."""
+"""The steward: the only part of jobfit that changes jobs after their submission."""

@@ -23,7 +23,7 @@ class Update(NamedTuple):
     """The call that gives a job, or several elements of an array, other resources or another place."""
 
     job: Queued
-    share: MemoryBasis
+    memory_basis: MemoryBasis
     old: Resources
     new: Resources
     place: Placing = STAYS
@@ -50,7 +50,7 @@ Urgency = tuple[bool, int]  # raising comes first, and then what frees most
 class JobChange:
     """Some calls to the scheduler, with the record to write before them and the one to write once all have worked.
 
-    One with no calls only corrects the record.
+    A change with no calls only corrects the record.
     """
 
     decision_id: str
@@ -61,9 +61,9 @@ class JobChange:
 
 
 class Task(NamedTuple):
-    """Work on one job that takes some of the steward's updates.
+    """Work on one job that counts against the steward's limit on updates.
 
-    The list of all jobs is out of date by the time that its turn comes, so `plan` looks at the job again. It is told
+    The list of all jobs is out of date when the task's turn comes, so `plan` looks at the job again. Its argument is
     how many updates it may make.
     """
 

@@ -10,16 +10,14 @@ from typing import Optional
 
 from cachetools import TTLCache
 
-from esub.decision import recorded
 from esub.decision.inputs import History
 from esub.scheduler.queue import Queued
 from jobcache.shared_fs import off_switch, snapshot
 from jobcache.shared_fs.mirror import Mirror
 from jobcore.errors import JobfitError
 from jobcore.records import Ending, KilledRun, Run
-from jobfit.steward.cases import Case
-from jobfit.steward.isolation import isolated
-from jobfit.steward.keeper import Keeper
+from jobfit.steward.apply import Keeper, isolated
+from jobfit.steward.managed_job import ManagedJob
 from jobfit.steward.observing import Seen
 from jobfit.steward.planners import extending, requeueing
 
@@ -40,7 +38,7 @@ class Endings:
     def handle_killed_runs(self) -> None:
         """Handle the killed runs in the snapshot.
 
-        On LSF a dependant keeps waiting for a job that has failed, so once a round is soon enough.
+        On LSF, jobs that depend on a failed job keep waiting, so doing this once a round is soon enough.
         """
         for killed in snapshot.read_killed_runs(self._places.snapshot):
             age_s = time.time() - killed.ended
@@ -54,44 +52,44 @@ class Endings:
     def handle_epilog(self, job_id: str, why: str) -> bool:
         """Handle a job that the epilog keeps from ending, and return whether the epilog may leave it to the steward."""
         job = self._wait_for_decision(job_id, DECISION_PATIENCE_S if why == "failed" else 0)
-        cases = self._observer.cases(job.uid, [job.decision_id]) if job else []
-        if not (job and cases):
+        managed_jobs = self._observer.managed_jobs(job.uid, [job.decision_id]) if job else []
+        if not (job and managed_jobs):
             return why == "failed"
         if why != "failed":
             with self._keeper.lock:
-                self._extend(cases[0], job_id, checkpointed=why == "checkpointed")
-        elif self._lowered(cases[0], job_id) and requeueing.is_to_blame(cases[0], *self._ending(job)):
+                self._extend(managed_jobs[0], job_id, checkpointed=why == "checkpointed")
+        elif self._lowered(managed_jobs[0], job_id) and requeueing.is_to_blame(managed_jobs[0], *self._ending(job)):
             with self._keeper.lock:
-                if seen := self._lowered(cases[0], job_id):  # it may have changed during the wait for its run
+                if seen := self._lowered(managed_jobs[0], job_id):  # it may have changed during the wait for its run
                     self._keeper.carry_out(requeueing.plan_requeue(seen, self._queue))
         return True
 
     def _handle_killed(self, killed: KilledRun, *, is_late: bool) -> bool:
-        """Return whether the run is dealt with."""
-        cases = self._observer.cases(killed.uid, [killed.decision_id])
-        if not cases:
+        """Requeue a killed run's job if that is due. Return False if the run should be looked at again."""
+        managed_jobs = self._observer.managed_jobs(killed.uid, [killed.decision_id])
+        if not managed_jobs:
             return False
         if killed.ending is Ending.WALLTIME:
-            return self._extend(cases[0], killed.job_id, checkpointed=True)
-        seen = self._lowered(cases[0], killed.job_id)
+            return self._extend(managed_jobs[0], killed.job_id, checkpointed=True)
+        seen = self._lowered(managed_jobs[0], killed.job_id)
         if seen is None:
             return False
         run = self._run_since(seen.jobs[0], killed.ended)
         if not run and killed.ending is not Ending.NODE_FULL and not is_late:
             return False  # its demand comes with the run, and a busy collector is late with those
-        if requeueing.is_to_blame(seen.case, killed.ending, requeueing.needed_mib(run) if run else None):
+        if requeueing.is_to_blame(seen.managed, killed.ending, requeueing.needed_mib(run) if run else None):
             self._keeper.carry_out(requeueing.plan_requeue(seen, self._queue))
         return True
 
-    def _look(self, case: Case, job_id: str) -> Optional[Seen]:
-        """Observe exactly this job, unless it is gone or in the middle of a requeue."""
-        seen = self._observer.look(case, job_id)
+    def _look(self, managed: ManagedJob, job_id: str) -> Optional[Seen]:
+        """Observe one job or array element. Return None if it is gone or in the middle of a requeue."""
+        seen = self._observer.look(managed, job_id)
         is_this_job = [job.job_id for job in seen.jobs] == [job_id]
         return seen if is_this_job and job_id not in seen.entries.unreleased else None
 
-    def _lowered(self, case: Case, job_id: str) -> Optional[Seen]:
-        """Observe a job if it could be requeued at its own request now."""
-        seen = None if off_switch.is_off(self._places) else self._look(case, job_id)
+    def _lowered(self, managed: ManagedJob, job_id: str) -> Optional[Seen]:
+        """Observe a job. Return None unless it could be requeued at its own request now."""
+        seen = None if off_switch.is_off(self._places) else self._look(managed, job_id)
         return seen if seen and requeueing.lowered_mib(seen, self._queue) else None
 
     def _wait_for_decision(self, job_id: str, patience_s: float) -> Optional[Queued]:
@@ -102,31 +100,31 @@ class Endings:
             time.sleep(0.5)
         return job
 
-    def _extend(self, case: Case, job_id: str, *, checkpointed: bool) -> bool:
-        """Return whether the job was requeued for its next attempt."""
-        self._keeper.finish(case.record.id)
-        seen = self._look(case, job_id)
+    def _extend(self, managed: ManagedJob, job_id: str, *, checkpointed: bool) -> bool:
+        """Requeue a job for its next planned attempt, and return whether it had one."""
+        self._keeper.finish(managed.record.id)
+        seen = self._look(managed, job_id)
         if seen is None:
             return False
         with contextlib.closing(Mirror(self._places)) as mirror:  # the epilog is answered in a thread of its own
-            history = self._latest_history(case, mirror)
+            history = self._latest_history(managed, mirror)
             changes = extending.plan_extension(seen, self._queue, history, checkpointed=checkpointed)
         self._keeper.carry_out(changes)
         return bool(changes)
 
-    def _latest_history(self, case: Case, mirror: Mirror) -> Optional[History]:
-        """For a job whose attempts have their own memory. None if nothing may be lowered now."""
-        if not case.record.outcome.attempt_mib or off_switch.is_off(self._places):
+    def _latest_history(self, managed: ManagedJob, mirror: Mirror) -> Optional[History]:
+        """Return the history of a job whose attempts have their own memory, or None if nothing may be lowered now."""
+        if not managed.record.outcome.attempt_mib or off_switch.is_off(self._places):
             return None
         try:
             mirror.refresh()
         except (OSError, ValueError, JobfitError, sqlite3.Error) as error:  # the job must be requeued all the same
             log.warning("%s", error)
             return None
-        return recorded.history_of(case.record, case.context, case.plan.actions, mirror.lookup, mirror.swap_lacks())
+        return managed.history(mirror)
 
     def _ending(self, job: Queued) -> tuple[Ending, Optional[float]]:
-        """How a Slurm job ended, and its demand. Only the sidecar's run has both, so this waits a while for it."""
+        """Return how a Slurm job ended, and its demand. This waits a while for its run, which has both."""
         start, ending, demand_mib = time.time(), Ending.UNKNOWN, None
         since = start - 4 * RUN_PATIENCE_S
         while True:
@@ -140,7 +138,7 @@ class Endings:
             time.sleep(1)
 
     def _run_since(self, job: Queued, since: float) -> Optional[Run]:
-        """The job's latest run, if that ended no earlier than `since`."""
+        """Return the job's latest run, if that ended no earlier than `since`."""
         job_histories = snapshot.job_histories(self._places.snapshot, job.uid, "runs", job.decision_id, most_pages=3)
         runs = (job_history.run for job_history in job_histories if job_history.run and job_history.run.ended >= since)
         return next((run for run in runs if job.job_id in (run.job_id, *run.job_aliases)), None)

@@ -16,21 +16,21 @@ from jobcache.shared_fs.following import Followed
 from jobcache.shared_fs.ledger import Amendment, Ledger
 from jobcore.records import DecisionContext, DecisionRecord
 from jobcore.site.paths import Places
-from jobfit.steward.cases import Case
+from jobfit.steward.managed_job import ManagedJob
 
 
 @dataclass(frozen=True)
 class Seen:
     """Some jobs of one decision at one moment, with its ledger."""
 
-    case: Case
+    managed: ManagedJob
     jobs: Sequence[Queued]
     entries: Ledger
     now: float
     followed: Mapping[str, Followed] = field(default_factory=dict)  # by job id, for those changed while they ran
 
     def entries_of(self, job: Queued) -> Ledger:
-        """Return the ledger with the reservations that the steward gave this job while it ran. Never write it."""
+        """Return the ledger, plus the reservations that this job was given while it ran. Never write the result."""
         record = self.followed.get(job.job_id)
         if record is None or record.left_alone:
             return self.entries
@@ -40,7 +40,7 @@ class Seen:
 
 
 def now() -> float:
-    """Return the time as records have it."""
+    """Return the present time, rounded as records store it."""
     return round(time.time(), 3)
 
 
@@ -53,12 +53,14 @@ def look(queue: Queue, job_id: str, uid: Optional[int], decision_id: str) -> lis
     return [replace(job, decision_id=decision_id) for job in owned]
 
 
-def case_of(record: DecisionRecord, context: DecisionContext, settings: Settings, matcher: Matcher) -> Case:
+def managed_job_of(
+    record: DecisionRecord, context: DecisionContext, settings: Settings, matcher: Matcher
+) -> ManagedJob:
     """Join a decision to what the policy now says of the rules that it matched."""
-    policy, plan = settings.policy, matcher.enforced_of(context.rules)
+    policy, rules = settings.policy, matcher.enforced_of(context.rules)
     modes = {policy.mode, *(rule.mode for rule in policy.rules if rule.name in context.rules)}
-    shadowed = not plan.actions.learns and bool(modes & {"shadow", "off"})
-    return Case(record, context, plan, settings.site, matcher, shadowed)
+    shadowed = not rules.actions.learns and bool(modes & {"shadow", "off"})
+    return ManagedJob(record, context, rules, settings.site, matcher, shadowed)
 
 
 class Observer:
@@ -69,32 +71,34 @@ class Observer:
         self._matcher, self._decisions = Matcher(settings.policy), Decisions(places)
 
     def use(self, settings: Settings) -> None:
-        """Go by these settings from now on."""
+        """Use these settings from now on."""
         if settings.policy is not self.settings.policy:
             self._matcher = Matcher(settings.policy)
         self.settings = settings
 
-    def cases(self, uid: int, decision_ids: Collection[str]) -> list[Case]:
-        """Return those of these decisions that are this user's, and that could give a learned value."""
+    def managed_jobs(self, uid: int, decision_ids: Collection[str]) -> list[ManagedJob]:
+        """Return the jobs of these decisions, for each decision that is this user's and could give a learned value."""
         records = self._decisions.find(uid, decision_ids).values()
-        return [case_of(record, record.context, self.settings, self._matcher) for record in records if record.context]
+        return [
+            managed_job_of(record, record.context, self.settings, self._matcher) for record in records if record.context
+        ]
 
     def has_decision(self, job: Queued) -> bool:
         """Return whether the collector has published the job's decision."""
         return bool(self._decisions.find(job.uid, [job.decision_id]))
 
-    def observe(self, case: Case, jobs: Sequence[Queued]) -> Seen:
+    def observe(self, managed: ManagedJob, jobs: Sequence[Queued]) -> Seen:
         """Read what has been done to these jobs of one decision."""
-        entries, followed = case.ledger_from(ledger.read(self.places, case.record.id)), {}
-        if case.context.resizable and self.places.following.exists():
+        entries, followed = managed.ledger_from(ledger.read(self.places, managed.record.id)), {}
+        if managed.context.resizable and self.places.following.exists():
             # Only a job with a reservation that its decision never had can have been changed while it ran.
-            known = set(entries.ours)
+            ours = set(entries.ours)
             for job in jobs:
-                is_strange = self.queue.reservation_mib(job, case.share) not in known
-                if is_strange and (record := following.read(self.places, case.record.id, job.job_id)):
+                is_strange = self.queue.reservation_mib(job, managed.memory_basis) not in ours
+                if is_strange and (record := following.read(self.places, managed.record.id, job.job_id)):
                     followed[job.job_id] = record
-        return Seen(case, jobs, entries, now(), followed)
+        return Seen(managed, jobs, entries, now(), followed)
 
-    def look(self, case: Case, job_id: str) -> Seen:
+    def look(self, managed: ManagedJob, job_id: str) -> Seen:
         """Observe one job or array afresh."""
-        return self.observe(case, look(self.queue, job_id, case.record.uid, case.record.id))
+        return self.observe(managed, look(self.queue, job_id, managed.record.uid, managed.record.id))

@@ -1,34 +1,48 @@
-"""Gives waiting jobs their own requests back, for `jobfit off --restore`. It needs no running steward."""
+"""Gives waiting jobs their own requests back, for `jobfit off --restore`. It needs no running steward.
+
+A job's owner cannot open the shared directory, so the submit service reads and writes the records for them.
+"""
 
 from __future__ import annotations
 
 import collections
+import contextlib
+import json
+import os
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Optional, Protocol
 
 from esub.policy.matching import Matcher
+from esub.policy.model import Policy
+from esub.scheduler import registry
+from esub.scheduler.attempts import State
+from esub.scheduler.interface import Scheduler
 from esub.scheduler.queue import Queue, Queued, Stage
 from esub.service import restores
 from esub.service.restores import Decided, Found
-from esub.settings import Settings
+from esub.settings import VERSION, Settings
+from esub.submitters import submitter_of
 from jobcache.shared_fs.ledger import OptOut
+from jobcore import codec
 from jobcore.errors import JobfitError
 from jobcore.records import DecisionContext
+from jobcore.service.wire import Message
 from jobcore.site.paths import Places
+from jobfit.client.service_client import consult
+from jobfit.context import Context
+from jobfit.output import views
 from jobfit.steward import observing, unmarked
-from jobfit.steward.apply import apply
+from jobfit.steward.apply import Journal, Keeper, apply, isolated
 from jobfit.steward.changes import JobChange, Record
-from jobfit.steward.isolation import isolated
-from jobfit.steward.journal import Journal
-from jobfit.steward.keeper import Keeper
 from jobfit.steward.observing import Observer, Seen
 from jobfit.steward.planners import restoring as planner
 from jobfit.steward.planners.restoring import Restoration, Result
 
 DECISION_PATIENCE_S = 5.0  # for the decision on a job that has only just been submitted
 _NO_DECISION = "its decision is not among its owner's latest 10,000, or has not arrived; check the collector"
+_NO_SCHEDULER = "neither squeue nor bjobs is on PATH; run this where the scheduler's commands work"
 _FAULTS = (JobfitError, OSError, ValueError)
 
 
@@ -67,8 +81,8 @@ def restore(settings: Settings, places: Places, queue: Queue) -> list[Restoratio
 
     def with_followed(seen: Seen) -> Seen:
         if seen.entries.unreleased:
-            keeper.finish(seen.case.record.id)
-        return keeper.observer.observe(seen.case, seen.jobs)
+            keeper.finish(seen.managed.record.id)
+        return keeper.observer.observe(seen.managed, seen.jobs)
 
     by_user = collections.defaultdict(list)
     for job in queue.waiting():
@@ -86,7 +100,7 @@ class Restorer:
         self._matcher, self._deadline = Matcher(settings.policy), time.monotonic() + DECISION_PATIENCE_S
 
     def restore_lowered(self, jobs: Sequence[Queued], observe: Callable[[Seen], Seen]) -> list[Restoration]:
-        """Restore those of one user's waiting jobs that need it. `observe` reads all that was done to some jobs."""
+        """Restore each of one user's waiting jobs that needs it. `observe` reads all that was done to some jobs."""
         try:
             found, unknown = self._identify(jobs)
         except _FAULTS as error:
@@ -136,7 +150,7 @@ class Restorer:
         return found, [job for job in missing if job.decision_id or job.submitted < known_since]
 
     def _match(self, jobs: Sequence[Queued], peers: Sequence[Queued]) -> tuple[dict[str, Seen], float]:
-        """Return the decisions by array id, and the time before which those on unmarked jobs are no longer kept."""
+        """Return the decisions by array id, and the time before which decisions on unmarked jobs are no longer kept."""
         uid, matched, known_since = jobs[0].uid, {}, 0.0
         marked = {job.array_id: job for job in jobs if job.decision_id}
         if times := [job.submitted for job in jobs if not job.decision_id]:
@@ -163,19 +177,18 @@ class Restorer:
             record, context = each.record, each.record.context
             if context is None:  # it could get no learned value, but a rule may have changed it
                 notation = record.notation
-                share = notation.reservation if notation else self._queue.basis_of(job, record.outcome.granted)
-                context = DecisionContext(
-                    tuple(change.rule for change in record.outcome.changes), share.per, share.count
-                )
-            case = observing.case_of(record, context, self._settings, self._matcher)
-            yield Seen(case, (), case.ledger_from(each.entries), observing.now())
+                basis = notation.reservation if notation else self._queue.basis_of(job, record.outcome.granted)
+                rules = tuple(change.rule for change in record.outcome.changes)
+                context = DecisionContext(rules, basis.per, basis.count)
+            managed = observing.managed_job_of(record, context, self._settings, self._matcher)
+            yield Seen(managed, (), managed.ledger_from(each.entries), observing.now())
 
     def _look(self, seen: Seen, scope: str) -> Seen:
-        record = seen.case.record
+        record = seen.managed.record
         return replace(seen, jobs=observing.look(self._queue, scope, record.uid, record.id), now=observing.now())
 
     def _assess(self, seen: Seen, job_ids: Optional[Collection[str]] = None) -> list[Restoration]:
-        """Assess the jobs with these ids, or else those that wait."""
+        """Return what the jobs with these ids are to get, or with no ids, what the waiting jobs are to get."""
         jobs = [job for job in seen.jobs if (job.job_id in job_ids if job_ids else job.stage is Stage.WAITING)]
         return planner.assess(replace(seen, jobs=jobs), self._queue, everything=self._everything)
 
@@ -210,7 +223,7 @@ class Restorer:
 
 
 def _with_jobs(seen: Seen, jobs: Sequence[Queued]) -> Seen:
-    return replace(seen, jobs=[replace(job, decision_id=seen.case.record.id) for job in jobs])
+    return replace(seen, jobs=[replace(job, decision_id=seen.managed.record.id) for job in jobs])
 
 
 def _checked(planned: Restoration, lacking: Optional[Restoration], error: Optional[str]) -> Restoration:
@@ -225,9 +238,103 @@ def _checked(planned: Restoration, lacking: Optional[Restoration], error: Option
 
 def _may_be_changed(seen: Seen) -> bool:
     """Return whether the decision or the steward has changed anything."""
-    record = seen.case.record
-    return bool(record.outcome.granted != record.requested or seen.entries != seen.case.first_ledger or seen.followed)
+    record = seen.managed.record
+    return bool(
+        record.outcome.granted != record.requested or seen.entries != seen.managed.first_ledger or seen.followed
+    )
 
 
 def _failed(jobs: Sequence[Queued], error: str) -> list[Restoration]:
     return [Restoration(job, Result.FAILED, error=error) for job in jobs]
+
+
+class ServedRecords:
+    """The caller's own records, as this machine's submit service reads and writes them."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    def by_ids(self, uid: int, ids: Collection[str]) -> Found:
+        found = [self._find({"uid": str(uid), "decision": name}) for name in ids]
+        return Found(tuple(decided for each in found for decided in each.decided))
+
+    def by_time(self, uid: int, first: float, last: float) -> Found:
+        """Find the decisions around `first`. An owner names one job, whose elements share their time."""
+        return self._find({"uid": str(uid), "submitted": str(int(first))})
+
+    def write(self, decision_id: str, record: Record) -> None:
+        consult(self._context, {"op": "opt-out", "decision": decision_id, "record": codec.dumps(record)}, views.warn)
+
+    def _find(self, message: Message) -> Found:
+        return codec.decode(Found, json.loads(consult(self._context, {"op": "restorable", **message}, views.warn))[0])
+
+
+def decision_of_unmarked(context: Context, queue: Queue, job_id: str) -> Optional[str]:
+    """Return the id of the decision on a waiting job that names none, if the caller may see it and it can be found."""
+    with contextlib.suppress(JobfitError, OSError):
+        if waiting := [job for job in queue.look(job_id) if job.stage is Stage.WAITING]:
+            with restorer_for(context, Settings(VERSION, context.site, Policy()), queue, waiting[0]) as restorer:
+                seen = restorer.identify(waiting)
+                return seen.managed.record.id if seen else None
+    return None
+
+
+@contextlib.contextmanager
+def restorer_for(context: Context, settings: Settings, queue: Queue, job: Queued) -> Iterator[Restorer]:
+    """Provide the restorer of one job, if the caller is its owner or an admin. The service checks that too."""
+    if context.owns_state:
+        with context.places.as_account():
+            yield Restorer(settings, queue, OwnRecords(context.places), everything=True)
+    elif job.uid == os.geteuid():
+        yield Restorer(settings, queue, ServedRecords(context), everything=True)
+    else:
+        owner = submitter_of(job.uid).name
+        raise JobfitError(
+            f"job {job.array_id} is {owner}'s; only its owner, root and the jobfit account may restore it"
+        )
+
+
+def _schedulers(settings: Settings) -> list[Scheduler]:
+    return [each for each in registry.every().values() if each.is_here(settings.site)]
+
+
+def _sweep(context: Context, settings: Settings) -> tuple[list[Restoration], list[str]]:
+    done: list[Restoration] = []
+    errors = [] if _schedulers(settings) else [_NO_SCHEDULER]
+    for each in _schedulers(settings):
+        try:
+            with context.places.as_account():
+                done += restore(settings, context.places, each.queue(settings.site))
+        except (JobfitError, OSError) as error:
+            errors.append(str(error))
+    return done, errors
+
+
+def restore_all(context: Context, settings: Settings, again_at: Optional[float]) -> tuple[list[Restoration], list[str]]:
+    """Restore every waiting job, and return what became of each, with any error in listing them.
+
+    Other machines may go on lowering jobs for a moment, so this is repeated at the monotonic time `again_at`.
+    """
+    done, errors = _sweep(context, settings)
+    if again_at is None or errors:
+        return done, errors
+    time.sleep(max(again_at - time.monotonic(), 0))
+    later, errors = _sweep(context, settings)
+    if not errors:
+        done = [each for each in done if each.result is Result.RESTORED or each.job.stage is not Stage.WAITING]
+    return list({each.job.job_id: each for each in (*done, *later)}.values()), errors
+
+
+def restore_one(context: Context, settings: Settings, job_id: str) -> list[Restoration]:
+    """Restore one waiting job, array or element, and keep the steward from lowering it again."""
+    if not _schedulers(settings):
+        raise JobfitError(_NO_SCHEDULER)
+    for each in _schedulers(settings):
+        queue = each.queue(settings.site)
+        jobs = queue.look(job_id)
+        if waiting := [job for job in jobs if job.stage is Stage.WAITING]:
+            with restorer_for(context, settings, queue, waiting[0]) as restorer:
+                return restorer.opt_out(job_id, waiting)
+        if not jobs and any(attempt.state is State.WAITING for attempt in each.attempts(settings.site, job_id)):
+            return []  # it never went through jobfit
+    raise JobfitError(f"no job {job_id} is waiting, and only a waiting job can be restored; see: jobfit why {job_id}")

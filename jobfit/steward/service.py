@@ -11,8 +11,6 @@ from typing import Optional
 
 from cachetools import TTLCache
 
-from esub.decision import recorded
-from esub.decision.inputs import History
 from esub.scheduler import registry
 from esub.scheduler.cluster_watch import ClusterWatch
 from esub.scheduler.queue import Queue, Queued
@@ -26,18 +24,16 @@ from jobcore.service.background import BackgroundCalls, PeriodicTask
 from jobcore.service.server import Client, Server
 from jobcore.service.wire import Message
 from jobcore.site.paths import Places
-from jobfit.steward.cases import Case
+from jobfit.steward.apply import Keeper, isolated
 from jobfit.steward.changes import JobChange, Task
 from jobfit.steward.endings import Endings
-from jobfit.steward.following.checkup import is_asked_for
-from jobfit.steward.following.follower import Follower
-from jobfit.steward.isolation import isolated
-from jobfit.steward.keeper import Keeper
+from jobfit.steward.follower import Follower
+from jobfit.steward.managed_job import ManagedJob
 from jobfit.steward.observing import Observer, Seen
 from jobfit.steward.planners import extending, resizing, restoring
 
 _EXPIRY_S = 3600.0
-_FAILED_S = 600.0  # for which the tasks of a job go last after one has failed, so that it starves no other job
+_FAILED_S = 600.0  # how long a job's tasks go last after one has failed, so that they starve no other job
 _PROMISED = (True, 1 << 61)  # the urgency of giving a job what it was promised
 log = logging.getLogger(__name__)
 
@@ -53,7 +49,7 @@ class Steward:
         self._observer = Observer(places, queue, self._clusters.apply(settings))
         self._keeper = Keeper(self._observer)
         self._endings = Endings(self._keeper)
-        self._follower = Follower(self._observer, self._keeper.journal, self._history_of)
+        self._follower = Follower(self._observer, self._keeper.journal, self._mirror)
         self._failed: TTLCache[str, bool] = TTLCache(100_000, ttl=_FAILED_S)
         self._credit, self._expired = 0.0, -math.inf
         self._stopping = False
@@ -111,7 +107,7 @@ class Steward:
         self._queue.use_site(self._observer.settings.site)
 
     def _why_nothing_is_lowered(self) -> Optional[str]:
-        """Refresh what is learned, and return None if jobs may be sized by it."""
+        """Refresh what is learned, and return why no job may be lowered now, or None if jobs may be."""
         if off_switch.is_off(self._places):
             return "jobfit was switched off"
         with isolated("no job is resized"):
@@ -126,13 +122,10 @@ class Steward:
         return not (cluster and cluster.unread)
 
     def _why_not_following(self) -> Optional[str]:
-        if not is_asked_for(self._observer.settings):
+        policy = self._observer.settings.policy
+        if not any(rule.actions.follow_running and (rule.mode or policy.mode) == "enforce" for rule in policy.rules):
             return "the policy no longer follows it"
         return "the scheduler no longer allows that" if self._queue.following_obstacle() else None
-
-    def _history_of(self, case: Case) -> History:
-        mirror = self._mirror
-        return recorded.history_of(case.record, case.context, case.plan.actions, mirror.lookup, mirror.swap_lacks())
 
     def _waiting_tasks(self, waiting: Sequence[Queued], *, may_resize: bool) -> list[Task]:
         by_user: dict[int, dict[str, list[Queued]]] = collections.defaultdict(lambda: collections.defaultdict(list))
@@ -142,38 +135,39 @@ class Steward:
         tasks = []
         for uid, jobs in by_user.items():
             with isolated(f"the decisions of uid {uid}"):
-                for case in self._observer.cases(uid, jobs):
-                    with isolated(f"job {jobs[case.record.id][0].job_id}"):
-                        seen = self._observer.observe(case, jobs[case.record.id])
+                for managed in self._observer.managed_jobs(uid, jobs):
+                    with isolated(f"job {jobs[managed.record.id][0].job_id}"):
+                        seen = self._observer.observe(managed, jobs[managed.record.id])
                         tasks += self._promised_tasks(seen)
-                        tasks += self._resize_tasks(seen) if may_resize else []
+                        if may_resize:
+                            tasks += self._resize_tasks(seen)
         return tasks
 
     def _promised_tasks(self, seen: Seen) -> list[Task]:
         """Return the tasks that give waiting jobs back what is theirs, which are done even while jobfit is off."""
-        case = seen.case
-        if seen.entries.unreleased and case.record.id not in ledger.marked_open(self._places):
-            self._keeper.finish(case.record.id)  # an earlier release did not mark its open changes
+        managed = seen.managed
+        if seen.entries.unreleased and managed.record.id not in ledger.marked_open(self._places):
+            self._keeper.finish(managed.record.id)  # an earlier release did not mark its open changes
 
         tasks = self._follower.tasks_for_requeued(seen)
         for array_id in {call.job.array_id for change in self._plan_promised(seen) for call in change.calls}:
-            tasks.append(self._promised_task(case, array_id))
+            tasks.append(self._promised_task(managed, array_id))
         return tasks
 
-    def _promised_task(self, case: Case, array_id: str) -> Task:
-        return Task(array_id, _PROMISED, lambda _: self._plan_promised(self._observer.look(case, array_id)), True)
+    def _promised_task(self, managed: ManagedJob, array_id: str) -> Task:
+        return Task(array_id, _PROMISED, lambda _: self._plan_promised(self._observer.look(managed, array_id)), True)
 
     def _plan_promised(self, seen: Seen) -> list[JobChange]:
         return [*restoring.plan_opted_out(seen, self._queue), *extending.plan_cover(seen, self._queue)]
 
     def _resize_tasks(self, seen: Seen) -> list[Task]:
-        resize = resizing.wanted_size(seen, self._history_of(seen.case), self._queue)
+        resize = resizing.wanted_size(seen, seen.managed.history(self._mirror), self._queue)
         if resize is None:
             return []
         array_id = seen.jobs[0].array_id
 
         def plan(allowance: int) -> list[JobChange]:
-            return resizing.plan_resize(self._observer.look(seen.case, array_id), resize, self._queue, allowance)
+            return resizing.plan_resize(self._observer.look(seen.managed, array_id), resize, self._queue, allowance)
 
         return [Task(array_id, resize.urgency, plan)]
 

@@ -34,8 +34,8 @@ def match(jobs: Sequence[Queued], candidates: Sequence[Seen], queue: Queue) -> d
     for group in alike.values():
         matched.update(_pair(group, [each for each in free if _fits(group[0], each, queue)]))
     # A job that its owner or an earlier attempt has changed fits no decision, so only its time is left to go by.
-    taken = {each.case.record.id for each in matched.values()}
-    free = [each for each in free if each.case.record.id not in taken]
+    taken = {each.managed.record.id for each in matched.values()}
+    free = [each for each in free if each.managed.record.id not in taken]
     times = list(map(_time, free))
     for job in (job for group in alike.values() for job in group if job.array_id not in matched):
         if close := _around(job, free, times, _BEFORE_S, _AFTER_S):
@@ -44,11 +44,11 @@ def match(jobs: Sequence[Queued], candidates: Sequence[Seen], queue: Queue) -> d
 
 
 def _pair(jobs: Sequence[Queued], fitting: Sequence[Seen]) -> dict[str, Seen]:
-    """Pair jobs that have the same values with the decisions that fit those. Both are in the order of their times."""
+    """Pair jobs that all have the same values with the decisions that fit them. Both are sorted by time."""
     times = list(map(_time, fitting))
     close = {job.array_id: _around(job, fitting, times, _BEFORE_S, _AFTER_S) for job in jobs}
-    ids = {each.case.record.id for some in close.values() for each in some}
-    in_order = [each for each in fitting if each.case.record.id in ids]
+    ids = {each.managed.record.id for some in close.values() for each in some}
+    in_order = [each for each in fitting if each.managed.record.id in ids]
     if len(in_order) == len(jobs) and all(_is_close(job, each) for job, each in zip(jobs, in_order)):
         return {job.array_id: each for job, each in zip(jobs, in_order)}
     paired = {}
@@ -73,18 +73,18 @@ def _is_close(job: Queued, candidate: Seen) -> bool:
 
 
 def _time(candidate: Seen) -> float:
-    return candidate.case.record.time
+    return candidate.managed.record.time
 
 
 def _request(candidate: Seen) -> tuple[int, int]:
-    requested = candidate.case.record.requested
+    requested = candidate.managed.record.requested
     return requested.memory_mib or 0, number(requested.cpus) or 0
 
 
 def _fits(job: Queued, candidate: Seen, queue: Queue) -> bool:
     """Return whether the job has what jobfit gave a job of this decision, at its submission or since."""
-    case = candidate.case
-    return case.present_mib(queue, job, case.as_ever_given(candidate.entries)) is not None
+    managed = candidate.managed
+    return managed.present_mib(queue, job, managed.as_ever_given(candidate.entries)) is not None
 
 
 def _named_arrays(candidate: Seen) -> set[str]:

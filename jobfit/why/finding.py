@@ -22,7 +22,7 @@ from jobcore.records import Run
 from jobcore.schedulers.traits import LOCAL
 from jobfit.client.service_client import Warn, consult, job_histories_of, whose
 from jobfit.context import Context
-from jobfit.steward.owners import decision_of_unmarked
+from jobfit.steward.restoring import decision_of_unmarked
 from jobfit.why import while_running
 from jobfit.why.job_record import JobAttempt, JobRecord, attempts_of
 

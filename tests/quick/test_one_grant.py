@@ -5,7 +5,7 @@ import time
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from esub.decision.inputs import DecisionInputs
+from esub.decision.inputs import History
 from esub.policy.matching import Matcher
 from esub.settings import VERSION, Settings
 from jobcache.learning import r_predict
@@ -17,7 +17,7 @@ from jobcore.resources import number
 from jobcore.site.model import Site
 from jobfit.logs.stored import past_job
 from jobfit.plan.replay.engine import Replay
-from jobfit.steward.cases import Case
+from jobfit.steward.managed_job import ManagedJob
 from support.deciding import decide, knowing, made_up_run, policy_of
 
 ACTIONS = (
@@ -73,9 +73,9 @@ def stored(record):
     return codec.loads(DecisionRecord, codec.dumps(record))
 
 
-def steward_case(record, policy):
+def managed_job(record, policy):
     matcher = Matcher(policy_of(policy))
-    return Case(record, record.context, matcher.enforced_of(record.context.rules), Site(), matcher)
+    return ManagedJob(record, record.context, matcher.enforced_of(record.context.rules), Site(), matcher)
 
 
 def replayed(record, runs, policy):
@@ -105,9 +105,9 @@ def test_submission_steward_and_replay_agree(words, policy, demands, cpus_used):
     knowledge = Knowledge(first.signature, estimates=(estimate,))
     submitted = decide(words, policy, knowledge=knowledge).decision.outcome
     if first.context:  # the steward leaves the others alone
-        case = steward_case(first, policy)
-        assert case.own().granted == first.outcome.granted
-        assert case.decide(DecisionInputs(knowledge)).granted == submitted.granted
+        managed = managed_job(first, policy)
+        assert managed.own.granted == first.outcome.granted
+        assert managed.decide(History(knowledge)).granted == submitted.granted
     if first.requested.memory_mib:  # replay assumes a request where a log has none at all
         outcome = replayed(first, runs, policy)
         assert (outcome.granted, outcome.rejected) == (submitted.granted, submitted.rejected)
@@ -115,8 +115,8 @@ def test_submission_steward_and_replay_agree(words, policy, demands, cpus_used):
 
 def test_the_steward_counts_the_cpus_that_a_default_gave():
     policy = "rules: [{name: r, defaults: {cpus: 4}, reservation: predicted}]"
-    case = steward_case(stored(decide("sbatch --mem=4000 --wrap solve", policy).decision), policy)
-    granted = case.decide(DecisionInputs(knowing(100))).granted
+    managed = managed_job(stored(decide("sbatch --mem=4000 --wrap solve", policy).decision), policy)
+    granted = managed.decide(History(knowing(100))).granted
     assert (granted.cpus, granted.reservation_mib) == (4, 100)
 
 
@@ -125,4 +125,4 @@ def test_a_requeue_gives_what_the_ratio_gave_at_submission():
     words = "sbatch -N1 -n4 --mem=9000 --wrap solve"
     assert decide(words, policy).decision.outcome.granted.reservation_mib == 12288
     lowered = stored(decide(words, policy, knowledge=knowing(100)).decision)
-    assert steward_case(lowered, policy).own().granted.reservation_mib == 12288
+    assert managed_job(lowered, policy).own.granted.reservation_mib == 12288

@@ -12,9 +12,8 @@ from esub.decision.inputs import History
 from esub.scheduler.queue import Queue, Queued, Stage
 from jobcache.shared_fs import ledger
 from jobcache.shared_fs.ledger import Amendment, Ledger
-from jobcore.resources import number
-from jobfit.steward.cases import Case, amended
 from jobfit.steward.changes import JobChange, Update
+from jobfit.steward.managed_job import ManagedJob, amended, was_requeued
 from jobfit.steward.observing import Seen
 from jobfit.steward.planners import finishing, resizing
 
@@ -25,8 +24,8 @@ def plan_extension(seen: Seen, queue: Queue, history: Optional[History], *, chec
     `checkpointed` is for a job that has exited by itself in order to be resumed. With no `history`, a job whose
     attempts have their own memory gets its own request.
     """
-    case, entries, (job,) = seen.case, seen.entries, seen.jobs
-    attempts = case.record.outcome.attempts
+    managed, entries, (job,) = seen.managed, seen.entries, seen.jobs
+    attempts = managed.record.outcome.attempts
     earlier = [entry for entry in entries.amendments if entry.kind == ledger.EXTENDED and entry.job_id == job.job_id]
     lengths = [seconds for seconds, _ in attempts]
     attempt = earlier[-1].attempt if earlier else 0
@@ -34,7 +33,7 @@ def plan_extension(seen: Seen, queue: Queue, history: Optional[History], *, chec
         attempt = lengths.index(job.walltime_s)
     if job.stage is not Stage.REQUEUEABLE or attempt >= len(attempts) - 1:
         return []
-    is_as_planned = _has_planned_memory(case, job, queue, entries, attempt)
+    is_as_planned = _has_planned_memory(managed, job, queue, entries, attempt)
     if job.walltime_s == attempts[attempt][0]:
         attempt += 1
         walltime_s, reason = attempts[attempt][0], f"attempt {attempt + 1} of at most {len(attempts)}"
@@ -42,54 +41,56 @@ def plan_extension(seen: Seen, queue: Queue, history: Optional[History], *, chec
         attempt, walltime_s, reason = len(attempts), job.walltime_s, "its owner's own, which ends the plan"
     else:
         return []
-    mib = _next_mib(case, job, queue, attempt, history) if is_as_planned else 0
+    mib = _next_mib(managed, job, queue, attempt, history) if is_as_planned else 0
     if mib:
         entries = replace(entries, ours=(*{*entries.ours, mib},))
-    elif earlier and earlier[-1].reservation_mib == queue.reservation_mib(case.as_granted(job, entries), case.share):
+    elif earlier and earlier[-1].reservation_mib == queue.reservation_mib(
+        managed.as_granted(job, entries), managed.memory_basis
+    ):
         mib = earlier[-1].reservation_mib  # the new entry replaces that one, from which the sidecar knew it
     entry = Amendment(seen.now, ledger.EXTENDED, mib, reason, job.job_id, walltime_s, attempt, awaited=job.job_id)
     intent = replace(amended(entries, entry), unreleased=(*entries.unreleased, job.job_id))
     return finishing.plan_requeue(seen, intent, queue)
 
 
-def _has_planned_memory(case: Case, job: Queued, queue: Queue, entries: Ledger, attempt: int) -> bool:
-    """Whether the job has the memory of this attempt. Not if its owner has set another, or it was killed on less."""
-    sizes = case.record.outcome.attempt_mib
-    if not sizes or any((entry.kind, entry.job_id) == (ledger.REQUEUED, job.job_id) for entry in entries.amendments):
+def _has_planned_memory(managed: ManagedJob, job: Queued, queue: Queue, entries: Ledger, attempt: int) -> bool:
+    """Return whether the job has this attempt's memory, and has not been killed on it or given other memory."""
+    sizes = managed.record.outcome.attempt_mib
+    if not sizes or was_requeued(entries, job.job_id):
         return False
-    job = case.as_granted(job, entries)
-    return queue.reservation_mib(job, case.share) in (
-        sizes[attempt],
-        resizing.writable_mib(case, queue, job, sizes[attempt]),
-    )
+    job = managed.as_granted(job, entries)
+    planned = sizes[attempt], resizing.writable_mib(managed, queue, job, sizes[attempt])
+    return queue.reservation_mib(job, managed.memory_basis) in planned
 
 
-def _next_mib(case: Case, job: Queued, queue: Queue, attempt: int, history: Optional[History]) -> int:
-    sizes = case.record.outcome.attempt_mib
-    if history and case.keeps_phases(history):
+def _next_mib(managed: ManagedJob, job: Queued, queue: Queue, attempt: int, history: Optional[History]) -> int:
+    sizes = managed.record.outcome.attempt_mib
+    if history and managed.keeps_phases(history):
         mib = sizes[min(attempt, len(sizes) - 1)]
     else:
-        mib = max(number(case.own().granted.reservation_mib) or 0, sizes[-1])
-    return resizing.writable_mib(case, queue, case.as_granted(job), mib)
+        mib = max(managed.own_mib, sizes[-1])
+    return resizing.writable_mib(managed, queue, managed.as_granted(job), mib)
 
 
 def plan_cover(seen: Seen, queue: Queue) -> list[JobChange]:
     """Plan the whole job's memory for the waiting jobs that have left their plan, since their owner set a walltime."""
-    case, entries, outcome = seen.case, seen.entries, seen.case.record.outcome
+    managed, entries, outcome = seen.managed, seen.entries, seen.managed.record.outcome
     if not outcome.attempt_mib:
         return []
-    changes, given = [], case.ever_given_mib(entries)
+    changes, given = [], managed.ever_given_mib(entries)
     for listed in seen.jobs:
         is_on_plan = listed.walltime_s in dict(outcome.attempts) or listed.job_id in entries.open_jobs
         if listed.stage is not Stage.WAITING or is_on_plan or entries.opt_out_of(listed.job_id):
             continue
-        job = case.as_granted(listed, entries)
-        old_mib = queue.reservation_mib(job, case.share) or 0
+        job = managed.as_granted(listed, entries)
+        old_mib = queue.reservation_mib(job, managed.memory_basis) or 0
         if old_mib not in given or old_mib >= outcome.attempt_mib[-1]:
             continue
-        mib = resizing.writable_mib(case, queue, job, outcome.attempt_mib[-1])
+        mib = resizing.writable_mib(managed, queue, job, outcome.attempt_mib[-1])
         entry = Amendment(seen.now, ledger.RESIZED, mib, "for the whole job, which has left its plan", job.job_id)
         intent, entries = amended(entries, replace(entry, awaited=job.job_id)), amended(entries, entry)
-        update = Update(job, case.share, case.resources(job.cpus, old_mib), case.resources(job.cpus, mib))
-        changes.append(JobChange(case.record.id, entries, intent, (update,), str(entry)))
+        update = Update(
+            job, managed.memory_basis, managed.resources(job.cpus, old_mib), managed.resources(job.cpus, mib)
+        )
+        changes.append(JobChange(managed.record.id, entries, intent, (update,), str(entry)))
     return changes

@@ -13,7 +13,6 @@ from typing import Optional
 from esub.scheduler.queue import Queue, Queued, Stage
 from jobcache.shared_fs import ledger
 from jobcache.shared_fs.ledger import Amendment, Ledger
-from jobcore.resources import ABSENT
 from jobcore.units import format_seconds
 from jobfit.steward.changes import Call, JobChange, Release, Requeue, Update
 from jobfit.steward.observing import Seen
@@ -23,7 +22,7 @@ PATIENCE_S = 3600.0  # after this, an ended job is left to its owner, and a held
 
 def plan_finish(seen: Seen, job_id: str, queue: Queue) -> list[JobChange]:
     """Plan what is left of the open change to `job_id`, which is the job or the array that `seen` shows."""
-    entries, decision_id = seen.entries, seen.case.record.id
+    entries, decision_id = seen.entries, seen.managed.record.id
     if job_id not in entries.unreleased:
         own = [entry for entry in entries.amendments if not entry.only]
         return [JobChange(decision_id, replace(entries, amendments=confirmed(own, job_id, seen, queue)))]
@@ -52,12 +51,12 @@ def plan_release(decision_id: str, entries: Ledger, job_id: str, jobs: Sequence[
 def plan_requeue(seen: Seen, intent: Ledger, queue: Queue) -> list[JobChange]:
     """Plan the two halves of a requeue. `intent` is the ledger with the job unreleased and its amendment awaited."""
     (job,) = seen.jobs
-    requeued = JobChange(seen.case.record.id, _as_requeued(intent, job.job_id), intent, (Requeue(job),))
+    requeued = JobChange(seen.managed.record.id, _as_requeued(intent, job.job_id), intent, (Requeue(job),))
     return [requeued, _resume(seen, replace(job, held=True), intent, queue, gives_up=False)]
 
 
 def confirmed(amendments: Sequence[Amendment], job_id: str, seen: Seen, queue: Queue) -> tuple[Amendment, ...]:
-    """Return the amendments, with those that await `job_id` narrowed to the jobs that they have really reached."""
+    """Return the amendments, with each one that awaits `job_id` narrowed to the jobs that it has really reached."""
     kept = []
     for entry in amendments:
         if entry.awaited != job_id:
@@ -72,13 +71,13 @@ def confirmed(amendments: Sequence[Amendment], job_id: str, seen: Seen, queue: Q
 
 def _shows(entry: Amendment, job: Queued, seen: Seen, queue: Queue) -> bool:
     """Return whether the job has the values of an amendment."""
-    case = seen.case
+    managed = seen.managed
     if entry.queue is not None:
-        return job.queue != case.record.queue
+        return job.queue != managed.record.queue
     if entry.kind == ledger.EXTENDED:
         return job.walltime_s == entry.walltime_s
-    mib = queue.reservation_mib(replace(job, cpus=case.asked_cpus(job)), case.share)
-    return entry.cpus in (0, case.asked_cpus(job)) and (entry.cpus_only or mib == entry.reservation_mib)
+    mib = queue.reservation_mib(replace(job, cpus=managed.asked_cpus(job)), managed.memory_basis)
+    return entry.cpus in (0, managed.asked_cpus(job)) and (entry.cpus_only or mib == entry.reservation_mib)
 
 
 def _latest(entries: Ledger, job_id: str) -> Optional[Amendment]:
@@ -121,20 +120,18 @@ def _resume(seen: Seen, job: Queued, entries: Ledger, queue: Queue, *, gives_up:
         entries = replace(entries, amendments=tuple(other for other in entries.amendments if other is not entry))
     if job.held:
         calls.append(Release(job))
-    return JobChange(seen.case.record.id, _closed(entries, job.job_id), calls=tuple(calls), reason=reason)
+    return JobChange(seen.managed.record.id, _closed(entries, job.job_id), calls=tuple(calls), reason=reason)
 
 
 def _update(seen: Seen, job: Queued, entry: Amendment, queue: Queue) -> Optional[Update]:
     """Return the update that gives a requeued job the values of its amendment, or None if it needs none."""
-    case = seen.case
-    job = case.as_granted(job, seen.entries)
-    old = case.resources(job.cpus, queue.reservation_mib(job, case.share) or 0)
-    old = replace(old, walltime_s=job.walltime_s or ABSENT)
+    managed = seen.managed
+    old = managed.held_by(queue, job, seen.entries)
     if entry.kind == ledger.REQUEUED:
-        own = case.own().granted
+        own = managed.own.granted
         new = replace(old, cpus=entry.cpus or old.cpus, reservation_mib=own.reservation_mib, limit_mib=own.limit_mib)
-    elif entry.walltime_s != old.walltime_s == case.record.outcome.attempts[-1][0]:
+    elif entry.walltime_s != old.walltime_s == managed.record.outcome.attempts[-1][0]:
         return None  # Slurm's epilog, or a restore, has given it all that it asked for
     else:
         new = replace(old, reservation_mib=entry.reservation_mib or old.reservation_mib, walltime_s=entry.walltime_s)
-    return Update(job, case.share, old, new) if new != old else None
+    return Update(managed.as_granted(job, seen.entries), managed.memory_basis, old, new) if new != old else None

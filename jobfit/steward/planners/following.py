@@ -23,7 +23,7 @@ _FIRST_RETRY_S, _LAST_RETRY_S = 30.0, 3600.0
 
 
 class Running(NamedTuple):
-    """A followed job's record, in line with the scheduler."""
+    """A followed job's record, corrected by what the scheduler shows."""
 
     record: Followed
     job: Optional[Queued]  # None if it is gone, or in the middle of a change
@@ -71,7 +71,7 @@ def plan_begin(running: Running, wish: Wish, queue: Queue) -> JobChange:
 
 
 def plan_announced(running: Running, patience_s: float, queue: Queue) -> JobChange:
-    """Plan the announced change, for which the job is ready. Its steps wait only so long."""
+    """Plan the announced change, now that the job is ready. Give up after `patience_s`, since its steps wait for it."""
     record, job, now = running
     if record.pending and job and job.running and now < record.pending.time + patience_s:
         return _sending(record, job, replace(record.pending, time=now), queue)
@@ -93,13 +93,13 @@ def plan_leave(running: Running, reason: str, queue: Queue) -> JobChange:
 
 def why_left_alone(record: Followed, seen: Seen, queue: Queue) -> Optional[str]:
     """Return why a running job that has not been changed yet must stay as it is, or None if it may be followed."""
-    case, entries, (job,) = seen.case, seen.entries, seen.jobs
+    managed, entries, (job,) = seen.managed, seen.entries, seen.jobs
     before = entries.of_job([record.job_id], record.started)
     sized = [entry for entry in before if entry.kind != ledger.EXTENDED and not entry.cpus_only]
     if entries.opt_out_of(record.job_id) or (sized and sized[-1].kind != ledger.RESIZED):
         return "it has been given its own request back"
-    present = case.present_mib(queue, case.as_granted(job, entries), case.as_ever_given(entries))
-    if present != (sized[-1].reservation_mib if sized else case.first_ledger.ours[0]):
+    present = managed.present_mib(queue, managed.as_granted(job, entries), managed.as_ever_given(entries))
+    if present != (sized[-1].reservation_mib if sized else managed.first_mib):
         return "it is not as jobfit submitted or resized it"
     if not queue.may_resize(job):
         return "an update would free it from the site's limits"

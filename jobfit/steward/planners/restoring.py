@@ -13,8 +13,8 @@ from esub.scheduler.queue import STAYS, Placing, Queue, Queued, Stage
 from jobcache.shared_fs import ledger
 from jobcache.shared_fs.ledger import RESTORE_REASON, Amendment, Ledger, OptOut
 from jobcore.resources import ABSENT, Amount, Resources, number
-from jobfit.steward.cases import Case
 from jobfit.steward.changes import JobChange, Update
+from jobfit.steward.managed_job import ManagedJob
 from jobfit.steward.observing import Seen
 from jobfit.steward.planners import finishing
 
@@ -33,7 +33,7 @@ class Result(enum.Enum):
 
 @dataclass(frozen=True)
 class Restoration:
-    """What became of a job or an array element. One that already has its own request gets none."""
+    """What became of a job or an array element. A job that already has its own request has no Restoration."""
 
     job: Queued
     result: Result
@@ -45,11 +45,11 @@ class Restoration:
 
 def assess(seen: Seen, queue: Queue, *, everything: bool = False) -> list[Restoration]:
     """Return what each of the jobs is to get. With `everything`, a value that its owner has lowered goes back too."""
-    own = _own_request(seen.case)
-    place, found = _place_before_sizing(seen.case, own, queue), []
+    own = _own_request(seen.managed)
+    place, found = _place_before_sizing(seen.managed, own, queue), []
     for job in seen.jobs:
         entries = _as_all_ours(seen, job, queue) if everything else seen.entries_of(job)
-        each = _assess(seen.case, own, job, queue, entries, everything=everything)
+        each = _assess(seen.managed, own, job, queue, entries, everything=everything)
         found.append(_with_move(each, job, place, seen, queue))
     return list(filter(None, found))
 
@@ -61,7 +61,7 @@ def plan_restore(seen: Seen, scope: str, planned: Sequence[Restoration], queue: 
     intent = OptOut(ledger.VERSION, scope, (*earlier, *(replace(entry, awaited=scope) for entry in amendments)))
     result = OptOut(ledger.VERSION, scope, (*earlier, *amendments))
     calls = _updates(seen, moving, queue)
-    return JobChange(seen.case.record.id, result, intent if calls else None, calls, f"given {RESTORE_REASON}")
+    return JobChange(seen.managed.record.id, result, intent if calls else None, calls, f"given {RESTORE_REASON}")
 
 
 def plan_opted_out(seen: Seen, queue: Queue) -> list[JobChange]:
@@ -82,17 +82,10 @@ def confirmed_opt_out(seen: Seen, scope: str, queue: Queue) -> OptOut:
     return OptOut(ledger.VERSION, scope, finishing.confirmed(amendments, scope, seen, queue))
 
 
-def holding(case: Case, job: Queued, queue: Queue, entries: Ledger) -> Resources:
-    """Return what the job has now."""
-    shaped = case.as_granted(job, entries)
-    held = case.resources(shaped.cpus, queue.reservation_mib(shaped, case.share) or 0)
-    return replace(held, walltime_s=job.walltime_s or ABSENT)
-
-
-def _own_request(case: Case) -> Resources:
-    """What the user asked for, within the policy's cap, since the scheduler might never run a job above that."""
-    record, cap = case.record, case.plan.actions.max_memory_mib
-    granted, unlearned = record.outcome.granted, case.own().granted
+def _own_request(managed: ManagedJob) -> Resources:
+    """Return what the user asked for, within the policy's cap, since the scheduler might never run a larger job."""
+    record, cap = managed.record, managed.rules.actions.max_memory_mib
+    granted, unlearned = record.outcome.granted, managed.own.granted
 
     def own(asked: Amount, otherwise: Amount) -> Amount:
         if not isinstance(asked, int):
@@ -100,12 +93,12 @@ def _own_request(case: Case) -> Resources:
         return min(asked, cap) if isinstance(cap, int) else asked
 
     reservation = own(record.requested.reservation_mib, unlearned.reservation_mib)
-    if not case.traits.reservation_is_optional and not isinstance(reservation, int):  # an update cannot unset it
+    if not managed.traits.reservation_is_optional and not isinstance(reservation, int):  # an update cannot unset it
         given = [number(change.after) or 0 for change in record.outcome.changes if change.field == "reservation_mib"]
         reservation = max(given, default=0) or granted.reservation_mib
     return replace(
         granted,
-        cpus=case.own_cpus or granted.cpus,
+        cpus=managed.own_cpus or granted.cpus,
         reservation_mib=reservation,
         limit_mib=own(record.requested.limit_mib, unlearned.limit_mib),
         walltime_s=record.outcome.attempts[-1][0] if record.outcome.attempts else granted.walltime_s,
@@ -114,25 +107,25 @@ def _own_request(case: Case) -> Resources:
 
 def _as_all_ours(seen: Seen, job: Queued, queue: Queue) -> Ledger:
     """Return a ledger by which the job's present memory and CPUs are jobfit's doing."""
-    mib = queue.reservation_mib(job, seen.case.share) or 0
+    mib = queue.reservation_mib(job, seen.managed.memory_basis) or 0
     given = Amendment(seen.now, ledger.RESIZED, mib, "", cpus=job.cpus)
     return Ledger(ledger.VERSION, (mib,), amendments=(*seen.entries.amendments, given), our_cpus=(job.cpus,))
 
 
-def _place_before_sizing(case: Case, own: Resources, queue: Queue) -> Placing:
+def _place_before_sizing(managed: ManagedJob, own: Resources, queue: Queue) -> Placing:
     """Return what undoes the moves that the job would not have had at its own request."""
-    record, matcher = case.record, case.matcher
+    record, matcher = managed.record, managed.matcher
     if not record.outcome.moves:
         return STAYS
     lowered, whole = (
-        matcher.narrow(matcher.start(), facts.of_grant(size, case.request.notation))
+        matcher.narrow(matcher.start(), facts.of_grant(size, managed.request.notation))
         for size in (record.outcome.granted, own)
     )
     for_its_size = {
         rule.name for rule in matcher.rules((lowered.matching & ~whole.matching) | (whole.exempt & ~lowered.exempt))
     }
     last_rule = record.outcome.moves[-1].rule
-    if case.context.left_types and last_rule not in {rule.name for rule in matcher.rules(matcher.after_sizing)}:
+    if managed.context.left_types and last_rule not in {rule.name for rule in matcher.rules(matcher.after_sizing)}:
         for_its_size.add(last_rule)  # it moved once it was sized, by a rule that the policy has lost since
     moves = [move for move in record.outcome.moves if move.rule in for_its_size and move.field in queue.movable]
     return {move.field: move.before or "" for move in reversed(moves)}
@@ -142,56 +135,81 @@ def _with_move(
     each: Optional[Restoration], job: Queued, place: Placing, seen: Seen, queue: Queue
 ) -> Optional[Restoration]:
     """Add the way back to a job's restoration, unless it has been moved since its submission."""
-    if not place or set(job.queue.split()) - set((seen.case.record.queue or "").split()):
+    if not place or set(job.queue.split()) - set((seen.managed.record.queue or "").split()):
         return each
     if each and each.result is Result.RESTORED:
         return replace(each, place=tuple(place.items()))
     moved = (entry for entry in seen.entries.amendments if entry.queue is not None and not entry.awaited)
     if each or "queue" not in place or any(entry.reaches([job.job_id]) for entry in moved):
         return each
-    held = holding(seen.case, job, queue, seen.entries)  # the steward has raised it, but left it where it was
+    held = seen.managed.held_by(queue, job, seen.entries)  # the steward has raised it, but not moved it back
     return Restoration(job, Result.RESTORED, held, held, place=tuple(place.items()))
 
 
 def _assess(
-    case: Case, own: Resources, job: Queued, queue: Queue, entries: Ledger, *, everything: bool
+    managed: ManagedJob, own: Resources, job: Queued, queue: Queue, entries: Ledger, *, everything: bool
 ) -> Optional[Restoration]:
-    """What a job is to get. CPUs, memory, limit and walltime each go back unless the owner has set that one."""
-    shaped = case.as_granted(job, entries)
-    mib, own_mib = queue.reservation_mib(shaped, case.share), number(own.reservation_mib) or 0
-    before = after = holding(case, job, queue, entries)
+    """Return what a job is to get. CPUs, memory, limit and walltime each go back unless the owner has set that one."""
+    shaped = managed.as_granted(job, entries)
+    mib = queue.reservation_mib(shaped, managed.memory_basis)
+    before = after = managed.held_by(queue, job, entries)
     # A job that the scheduler has requeued may still have a value that its siblings have since left behind.
-    given = case.as_ever_given(entries) if job.restarted else entries
+    given = managed.as_ever_given(entries) if job.restarted else entries
     is_our_memory, owners_change = mib in set(given.ours) - set(given.foreign), False
-    if min(case.ever_given_cpus(entries), default=0) < case.own_cpus:  # jobfit has taken some
-        are_ours = job.cpus == case.asked_cpus(job) and job.cpus in case.our_cpus(given)
-        if case.memory_follows_cpus and not (
-            are_ours and is_our_memory and (everything or case.has_granted_limit(shaped))
-        ):
-            if case.asked_cpus(job) != case.own_cpus:  # none of them can change without the others
-                if are_ours and job.cpus < case.own_cpus:
-                    return Restoration(job, Result.FAILED, error=_TIED)
-                return Restoration(job, Result.CHANGED_BY_OWNER)
-            if shaped.cpus != case.own_cpus:
+    if min(managed.ever_given_cpus(entries), default=0) < managed.own_cpus:  # jobfit has taken some CPUs
+        are_ours = job.cpus == managed.asked_cpus(job) and job.cpus in managed.our_cpus(given)
+        is_untouched = are_ours and is_our_memory and (everything or managed.has_granted_limit(shaped))
+        if managed.memory_follows_cpus and not is_untouched:
+            if managed.asked_cpus(job) != managed.own_cpus:
+                return _tied(managed, job, has_our_cpus=are_ours)
+            if shaped.cpus != managed.own_cpus:
                 return None
-        elif job.cpus < case.own_cpus and are_ours:
-            after = replace(after, cpus=own.cpus, limit_mib=case.limit_at(case.own_cpus))
-        elif job.cpus < case.own_cpus:
+        elif job.cpus < managed.own_cpus and are_ours:
+            after = replace(after, cpus=own.cpus, limit_mib=managed.limit_at(managed.own_cpus))
+        elif job.cpus < managed.own_cpus:
             owners_change = True
-    if mib is None:
-        owners_change |= 0 < case.first_ledger.ours[0] < own_mib
-    elif mib < own_mib or (mib and own.reservation_mib is ABSENT) or (after != before and case.memory_follows_cpus):
-        owners_change |= not is_our_memory
+    if _needs_own_memory(managed, own, mib, gets_cpus=after != before):
         if is_our_memory:
-            after = replace(after, reservation_mib=case.share.fit(own_mib, after) if own_mib else ABSENT)
-    limit, own_limit = number(after.limit_mib), number(own.limit_mib)
-    if limit and (own_limit is None or limit < own_limit) and case.has_granted_limit(shaped):
-        after = replace(after, limit_mib=own.limit_mib)
-    if job.walltime_s and case.record.outcome.attempts and job.walltime_s < (number(own.walltime_s) or 0):
-        if everything or job.walltime_s in dict(case.record.outcome.attempts):
+            own_mib = number(own.reservation_mib)
+            after = replace(after, reservation_mib=managed.memory_basis.fit(own_mib, after) if own_mib else ABSENT)
+        else:
+            owners_change = True
+    after = _with_own_limit(managed, own, shaped, after)
+    if _has_less_walltime(managed, own, job):
+        if everything or job.walltime_s in dict(managed.record.outcome.attempts):
             after = replace(after, walltime_s=own.walltime_s)
         else:
             owners_change = True
+    return _restoration(job, before, after, owners_change=owners_change)
+
+
+def _tied(managed: ManagedJob, job: Queued, *, has_our_cpus: bool) -> Restoration:
+    """Return the result for a job whose CPUs and memory can only change together, where its owner has set one."""
+    if has_our_cpus and job.cpus < managed.own_cpus:
+        return Restoration(job, Result.FAILED, error=_TIED)
+    return Restoration(job, Result.CHANGED_BY_OWNER)
+
+
+def _needs_own_memory(managed: ManagedJob, own: Resources, mib: Optional[int], *, gets_cpus: bool) -> bool:
+    """Return whether a job's reservation has to change. `mib` is None if it cannot be read."""
+    own_mib = number(own.reservation_mib) or 0
+    if mib is None:
+        return 0 < managed.first_mib < own_mib
+    return mib < own_mib or (mib > 0 and own.reservation_mib is ABSENT) or (gets_cpus and managed.memory_follows_cpus)
+
+
+def _with_own_limit(managed: ManagedJob, own: Resources, job: Queued, resources: Resources) -> Resources:
+    limit, own_limit = number(resources.limit_mib), number(own.limit_mib)
+    if limit and (own_limit is None or limit < own_limit) and managed.has_granted_limit(job):
+        return replace(resources, limit_mib=own.limit_mib)
+    return resources
+
+
+def _has_less_walltime(managed: ManagedJob, own: Resources, job: Queued) -> bool:
+    return bool(managed.record.outcome.attempts) and 0 < (job.walltime_s or 0) < (number(own.walltime_s) or 0)
+
+
+def _restoration(job: Queued, before: Resources, after: Resources, *, owners_change: bool) -> Optional[Restoration]:
     if after != before:
         return Restoration(job, Result.RESTORED, before, after)
     return Restoration(job, Result.CHANGED_BY_OWNER) if owners_change else None
@@ -207,8 +225,8 @@ def _updates(seen: Seen, moving: Sequence[Restoration], queue: Queue) -> tuple[U
     for (before, after, place), jobs in alike.items():
         movers = set(jobs)
         for target in queue.updates(jobs, [job for job in seen.jobs if job not in movers]):
-            shaped = replace(seen.case.as_granted(target), cpus=number(before.cpus) or target.cpus)
-            calls.append(Update(shaped, seen.case.share, before, after, dict(place)))
+            shaped = replace(seen.managed.as_granted(target), cpus=number(before.cpus) or target.cpus)
+            calls.append(Update(shaped, seen.managed.memory_basis, before, after, dict(place)))
     return tuple(calls)
 
 
@@ -228,7 +246,7 @@ def _amendments(seen: Seen, scope: str, moving: Sequence[Restoration]) -> list[A
         if cpus or not cpus_only:
             reached[replace(blank, reservation_mib=mib, cpus=cpus, cpus_only=cpus_only)].add(job_id)
         if new.walltime_s != old.walltime_s:  # which takes it to its last attempt
-            seconds, last = number(new.walltime_s) or 0, len(seen.case.record.outcome.attempts) - 1
+            seconds, last = number(new.walltime_s) or 0, len(seen.managed.record.outcome.attempts) - 1
             reached[replace(blank, kind=ledger.EXTENDED, walltime_s=seconds, attempt=last)].add(job_id)
     waiting = [job.job_id for job in seen.jobs if job.stage is Stage.WAITING]
     return [replace(entry, spared=tuple(j for j in waiting if j not in ids)) for entry, ids in reached.items()]

@@ -5,21 +5,20 @@ from __future__ import annotations
 import collections
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple, Optional
 
-from esub.decision.inputs import History
 from esub.decision.running import Bounds, Held, Wish, as_it_started, bounds_of, may_follow, next_reservation
 from esub.scheduler.queue import Queued
 from jobcache.shared_fs import following
 from jobcache.shared_fs.following import Adjustment, Followed, Report, RunningJob
+from jobcache.shared_fs.mirror import Mirror
 from jobcore.schedulers.traits import traits_of
 from jobfit.steward import observing
-from jobfit.steward.cases import Case
+from jobfit.steward.apply import Journal, isolated
 from jobfit.steward.changes import Closed, JobChange, Task, Urgency
-from jobfit.steward.isolation import isolated
-from jobfit.steward.journal import Journal
+from jobfit.steward.managed_job import ManagedJob
 from jobfit.steward.observing import Observer, Seen
 from jobfit.steward.planners import following as planner
 
@@ -36,15 +35,14 @@ class _Sighting(NamedTuple):
 class Follower:
     """Watches one scheduler's running jobs. It makes a task of whatever needs a call to the scheduler."""
 
-    def __init__(self, observer: Observer, journal: Journal, history_of: Callable[[Case], History]) -> None:
-        """`history_of` finds what is known now of a decision's kind of job."""
-        self._observer, self._journal, self._history_of = observer, journal, history_of
+    def __init__(self, observer: Observer, journal: Journal, mirror: Mirror) -> None:
+        self._observer, self._journal, self._mirror = observer, journal, mirror
         self._places, self._queue = observer.places, observer.queue
         self._both_ways = traits_of(self._queue.name).raises_running_jobs
         self._earlier: dict[tuple[str, float], Optional[Followed]] = {}  # what was on disk at a job's first report
 
     def tasks(self, round_s: float, stopped: Optional[str]) -> list[Task]:
-        """Return this round's tasks. `stopped` is why no job may be lowered now; those that were are then raised."""
+        """Return this round's tasks. If `stopped` gives a reason why no job may be lowered, lowered jobs are raised."""
         with isolated("the sidecars' reports"):
             following.set_wanted(self._places, wanted=not stopped)
         if stopped and not self._journal.followed:
@@ -58,14 +56,14 @@ class Follower:
             with isolated(f"job {unseen.job_id}"):
                 tasks.append(self._parting(unseen, stopped, has_ended=not stopped and unseen.host in fresh))
         self._journal.catch_up()
-        cases, bounds = self._cases_of(seen.values()), dict[tuple[str, str], Bounds]()
+        managed_jobs, bounds = self._managed_jobs_of(seen.values()), dict[tuple[str, str], Bounds]()
         for host, server_type, job in seen.values():
-            case = cases.get((job.uid, job.decision_id))
+            managed = managed_jobs.get((job.uid, job.decision_id))
             with isolated(f"job {job.job_id}"):
-                if record := self._record_of(host, job, case):
+                if record := self._record_of(host, job, managed):
                     if (job.decision_id, server_type) not in bounds:
-                        bounds[job.decision_id, server_type] = self._bounds(record, case, server_type)
-                    tasks.append(self._task(record, job, case, bounds[job.decision_id, server_type], round_s))
+                        bounds[job.decision_id, server_type] = self._bounds(record, managed, server_type)
+                    tasks.append(self._task(record, job, managed, bounds[job.decision_id, server_type], round_s))
         return list(filter(None, tasks))
 
     def tasks_for_requeued(self, seen: Seen) -> list[Task]:
@@ -75,7 +73,7 @@ class Follower:
             record = seen.followed.get(job.job_id)
             if not record or record.left_alone or record.key in self._journal.followed or seen.now < record.retry_at:
                 continue
-            mib = self._queue.reservation_mib(job, seen.case.share) or 0
+            mib = self._queue.reservation_mib(job, seen.managed.memory_basis) or 0
             if mib in record.given_mibs[-2:] and mib < record.first_mib and (mib == record.mibs[-1] or record.sent):
                 tasks.append(self._leaving(record, (True, record.first_mib - mib), ""))
         return tasks
@@ -90,10 +88,12 @@ class Follower:
         return record
 
     def _leaving(self, record: Followed, urgency: Urgency, reason: str) -> Task:
+        """Return the task that gives a job back what was taken, and stops following it."""
         left = record if record.sent else replace(record, pending=None)
         return Task(record.job_id, urgency, lambda _: [planner.plan_leave(self._look(left), reason, self._queue)], True)
 
     def _parting(self, record: Followed, stopped: Optional[str], *, has_ended: bool) -> Optional[Task]:
+        """Stop following a job that is no longer reported. Return a task if that needs a call to the scheduler."""
         is_lowered = self._both_ways and record.mibs[-1] < record.first_mib and not record.left_alone
         if not record.sent and (has_ended or not is_lowered):
             self._journal.write(record.decision_id, Closed(replace(record, pending=None)))
@@ -101,25 +101,29 @@ class Follower:
         urgency = _UNDER_WAY if time.time() >= record.retry_at else _LAST
         return self._leaving(record, urgency, stopped or "its sidecar no longer reports")
 
-    def _cases_of(self, seen: Iterable[_Sighting]) -> dict[tuple[int, str], Case]:
-        wanted, cases = collections.defaultdict(set), {}
+    def _managed_jobs_of(self, seen: Iterable[_Sighting]) -> dict[tuple[int, str], ManagedJob]:
+        wanted, managed_jobs = collections.defaultdict(set), {}
         for _, _, job in seen:
             wanted[job.uid].add(job.decision_id)
         for uid, ids in wanted.items():
             with isolated(f"the decisions of uid {uid}"):
-                cases.update({(uid, case.record.id): case for case in self._observer.cases(uid, ids)})
-        return cases
+                managed_jobs.update(
+                    {(uid, managed.record.id): managed for managed in self._observer.managed_jobs(uid, ids)}
+                )
+        return managed_jobs
 
-    def _is_followed(self, case: Case) -> bool:
-        is_ours = case.context.resizable and case.record.scheduler == self._queue.name
-        return is_ours and may_follow(case.request, case.plan.actions, case.record.outcome, both_ways=self._both_ways)
+    def _is_followed(self, managed: ManagedJob) -> bool:
+        is_ours = managed.context.resizable and managed.record.scheduler == self._queue.name
+        return is_ours and may_follow(
+            managed.request, managed.rules.actions, managed.record.outcome, both_ways=self._both_ways
+        )
 
-    def _record_of(self, host: str, job: RunningJob, case: Optional[Case]) -> Optional[Followed]:
-        """The job's record, which is new and unwritten until it has a change. None for a job that is not followed."""
-        record, is_followed = self._journal.followed.get(job.key), case and self._is_followed(case)
+    def _record_of(self, host: str, job: RunningJob, managed: Optional[ManagedJob]) -> Optional[Followed]:
+        """Return a running job's record, or None if it is not followed. A new one is written at its first change."""
+        record, is_followed = self._journal.followed.get(job.key), managed and self._is_followed(managed)
         if record and record.started == job.started:
             return record
-        if not (case and is_followed):
+        if not (managed and is_followed):
             if record:
                 self._journal.write(record.decision_id, Closed(record))
             return None
@@ -129,8 +133,8 @@ class Follower:
         if earlier and earlier.started == job.started:  # its sidecar was away
             del self._earlier[job.key, job.started]
             return self._save(earlier)
-        own_mib, named = case.own().granted.memory_mib or job.first_mib, (job.job_id, job.uid, job.decision_id)
-        new = Followed(following.VERSION, *named, host, job.started, job.first_mib, own_mib, case.share)
+        own_mib, named = managed.own.granted.memory_mib or job.first_mib, (job.job_id, job.uid, job.decision_id)
+        new = Followed(following.VERSION, *named, host, job.started, job.first_mib, own_mib, managed.memory_basis)
         if earlier and (kept := earlier.given_mibs[-1:]) and kept[0] != job.first_mib:
             new = replace(new, pending=Adjustment(job.started, kept[0], "it kept that through a requeue"), sent=True)
         if earlier:
@@ -138,15 +142,17 @@ class Follower:
             del self._earlier[job.key, job.started]
         return new
 
-    def _bounds(self, record: Followed, case: Optional[Case], server_type: str) -> Bounds:
-        if not (case and self._is_followed(case)):
-            reason = "the policy no longer follows it" if case else "its decision is no longer known"
+    def _bounds(self, record: Followed, managed: Optional[ManagedJob], server_type: str) -> Bounds:
+        if not (managed and self._is_followed(managed)):
+            reason = "the policy no longer follows it" if managed else "its decision is no longer known"
             return as_it_started(record.own_mib, reason, both_ways=self._both_ways)
-        known, actions = case.inputs(self._history_of(case)), case.plan.actions
-        return bounds_of(case.request, actions, case.site, known, case.own(), server_type, both_ways=self._both_ways)
+        inputs, actions = managed.inputs(managed.history(self._mirror)), managed.rules.actions
+        return bounds_of(
+            managed.request, actions, managed.site, inputs, managed.own, server_type, both_ways=self._both_ways
+        )
 
     def _task(
-        self, record: Followed, job: RunningJob, case: Optional[Case], bounds: Bounds, round_s: float
+        self, record: Followed, job: RunningJob, managed: Optional[ManagedJob], bounds: Bounds, round_s: float
     ) -> Optional[Task]:
         now, patience_s = time.time(), following.patience_s(round_s)
         if record.sent:
@@ -158,7 +164,7 @@ class Follower:
         if record.pending is None:
             if wish is None or (urgency := _urgency(record, wish.mib)) is None:
                 return None
-            return Task(job.job_id, urgency, lambda _: [self._begin(record, case, wish)])
+            return Task(job.job_id, urgency, lambda _: [self._begin(record, managed, wish)])
         if wish is None or wish.mib > record.pending.mib:
             self._save(replace(record, pending=None))
         elif now > record.pending.time + patience_s:
@@ -170,10 +176,10 @@ class Follower:
             )
         return None
 
-    def _begin(self, record: Followed, case: Optional[Case], wish: Wish) -> JobChange:
+    def _begin(self, record: Followed, managed: Optional[ManagedJob], wish: Wish) -> JobChange:
         running = self._look(record)
-        if case and running.job and not running.record.adjustments:
-            seen = self._observer.observe(case, [running.job])
+        if managed and running.job and not running.record.adjustments:
+            seen = self._observer.observe(managed, [running.job])
             if reason := planner.why_left_alone(running.record, seen, self._queue):
                 log.info("job %s is not followed: %s", record.job_id, reason)
                 return planner.noting(replace(running.record, left_alone=reason))
@@ -181,7 +187,7 @@ class Follower:
 
 
 def _urgency(record: Followed, mib: int) -> Optional[Urgency]:
-    """None for a change that has to wait, after one that failed. Giving back what was taken does not."""
+    """Return how urgent a change is, or None if it must wait after a failure. Giving memory back need not wait."""
     present = record.mibs[-1]
     if time.time() < record.retry_at:
         return _LAST if present < min(mib, record.first_mib) else None
@@ -189,7 +195,7 @@ def _urgency(record: Followed, mib: int) -> Optional[Urgency]:
 
 
 def _sightings(reports: dict[str, Report]) -> dict[str, _Sighting]:
-    """By key. A requeued job can still be in its old host's report, so its latest start counts."""
+    """Return the reported jobs by key. If two hosts report a requeued job, the later start wins."""
     every = (_Sighting(host, report.server_type, job) for host, report in reports.items() for job in report.jobs)
     by_start = sorted(every, key=lambda each: each.job.started)
     return {each.job.key: each for each in by_start if following.is_key(each.job.key)}

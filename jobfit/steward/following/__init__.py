@@ -1,1 +1,0 @@
-"""Changes the reservations of running jobs. `replay` uses `bounds` and `rule` too."""
