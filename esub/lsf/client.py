@@ -7,8 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Optional
 
 from esub.lsf.syntax.resreq import bare_amount, reserved_amount
-from esub.scheduler.client import Client, Host, call
-from esub.scheduler.whole_nodes import SCRIPT, NodeGroup, WholeNodes
+from esub.scheduler.client import SCRIPT, Client, Host, NodeGroup, WholeNodes, call
 from jobcore.errors import InputError, JobfitError
 from jobcore.notation import Notation
 from jobcore.resources import ABSENT, Resources, number

@@ -18,7 +18,7 @@ OWN_VARIABLES = ("LSB_DEFAULTQUEUE", "LSB_DEFAULTPROJECT", "LSF_ENVDIR")
 _MAX_PARM_BYTES = 768 << 10
 _SERVICE_SHARE = 0.35  # of the deadline, for a sign of life from the service; the rest is for deciding alone
 _PATIENCE_S = 60.0  # with a service that makes progress. LSF itself sets an esub no limit
-_BJOBS_S = 10.0
+_BJOBS_S, _MAX_BJOBS_BYTES = 10.0, 128 << 10
 _PROGRESS_CPU_S, _MOST_CPU_S = 0.005, 10.0
 
 
@@ -108,14 +108,25 @@ def _converse(request: Fields, service: "Callable[[Fields], Fields]", deadline_s
     reply = converse(request, service)
     if reply.get(b"show"):  # for a bmod. bjobs has a time limit of its own
         _set_alarm(deadline_s + _BJOBS_S)
-        from esub.lsf.job_lookup import show
-
-        request[b"job"] = show(reply[b"show"], posix.environ, _BJOBS_S)
+        request[b"job"] = _show_job(reply[b"show"], posix.environ)
         _set_alarm(deadline_s)
         reply = converse(request, service)
     if reply.get(b"status") not in (b"ok", b"reject", b"pass"):
         raise OSError("no proper reply")
     return reply
+
+
+def _show_job(job: bytes, environment: Fields) -> bytes:
+    """Return what bjobs prints of a job, or nothing if it fails. bjobs runs with the user's own libraries."""
+    from jobcore import commands
+
+    own = {name: environment.get(b"JOBFIT_" + name, b"") for name in (b"LD_LIBRARY_PATH", b"LD_PRELOAD")}
+    path = b":".join(filter(None, [environment.get(b"LSF_BINDIR"), environment.get(b"PATH")]))
+    try:
+        done = commands.run([b"bjobs", b"-UF", job], _BJOBS_S, env={**environment, **own, b"PATH": path})
+    except OSError:
+        return b""
+    return bytes(done.stdout[:_MAX_BJOBS_BYTES]).replace(b"\0", b"")
 
 
 def _apply(reply: Fields, environment: Fields) -> int:

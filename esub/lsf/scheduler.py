@@ -28,9 +28,8 @@ from jobcore.site.paths import Places
 
 if TYPE_CHECKING:
     from esub.scheduler.attempts import Attempt
-    from esub.scheduler.client import Client
+    from esub.scheduler.client import Client, NodeGroup, WholeNodes
     from esub.scheduler.queue import Queue
-    from esub.scheduler.whole_nodes import NodeGroup, WholeNodes
 
 
 class Lsf(Scheduler):

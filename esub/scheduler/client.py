@@ -1,4 +1,4 @@
-"""The interface to a scheduler's commands, as a user runs them. `tune` and `profile` submit through this."""
+"""The interface to a scheduler's commands as a user runs them, for `tune`, `profile` and `insitu`."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from jobcore import commands
 from jobcore.errors import JobfitError
 from jobcore.site.model import Site
 
+SCRIPT = "./job.sh"  # stands for the user's own script
+
 
 @dataclass(frozen=True)
 class Host:
@@ -19,6 +21,34 @@ class Host:
     name: str
     memory_mib: int
     cpus: int
+
+
+@dataclass(frozen=True)
+class Program:
+    """A program, with its part of each node of its group. It runs one task on each core."""
+
+    command: str
+    cores: int
+    memory_mib: int
+
+
+@dataclass(frozen=True)
+class NodeGroup:
+    """Whole nodes of one kind, with the size of each. The job ends if the first group's first program fails."""
+
+    count: int
+    cores: int
+    memory_mib: int
+    needed_mib: int
+    programs: tuple[Program, ...]
+
+
+@dataclass(frozen=True)
+class WholeNodes:
+    """The command that submits SCRIPT, and the script's lines if the scheduler can start the programs itself."""
+
+    command: tuple[str, ...]
+    script: tuple[str, ...] = ()
 
 
 class Client(abc.ABC):

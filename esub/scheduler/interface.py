@@ -21,9 +21,8 @@ from jobcore.site.paths import Places
 
 if TYPE_CHECKING:  # a decision needs none of these, and an esub that decides alone has little time
     from esub.scheduler.attempts import Attempt
-    from esub.scheduler.client import Client
+    from esub.scheduler.client import Client, NodeGroup, WholeNodes
     from esub.scheduler.queue import Queue
-    from esub.scheduler.whole_nodes import NodeGroup, WholeNodes
 
 
 class Scheduler(abc.ABC):

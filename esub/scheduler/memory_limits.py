@@ -34,7 +34,7 @@ class MemoryLimits:
     """A scheduler's memory limits. This base class is for one that does not hold a job to its reservation."""
 
     def allowance(self, site: Site, knowledge: Optional[Knowledge]) -> Optional[Allowance]:
-        """What the limits allow this kind of job, or None where the scheduler is not known to limit it."""
+        """Return what the limits allow this kind of job, or None where the scheduler is not known to limit it."""
         return None
 
     def floor(
@@ -46,16 +46,16 @@ class MemoryLimits:
         *,
         starts_steps: bool,
     ) -> Optional[Floor]:
-        """The lowest reservation that is safe for the job, or None if any will do.
+        """Return the lowest reservation that is safe for the job, or None if any will do.
 
         `estimates` are by server type, and `own_mib` is what the job asks for.
         """
         return None
 
     def why_no_swap(self, site: Site, knowledge: Optional[Knowledge]) -> Optional[str]:
-        """Why a job could not swap out what lies above its reservation, or None if it could."""
+        """Return why a job could not swap out what lies above its reservation, or None if it could."""
         return None
 
     def kill_wait_s(self, site: Site) -> Optional[int]:
-        """The time between the scheduler's signals when it ends a job, where the site has set one."""
+        """Return the time between the scheduler's signals when it ends a job, where the site has set one."""
         return None

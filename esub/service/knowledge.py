@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 class CurrentPipeline:
-    """Only the process that `leads` reads the shared filesystem. The other workers follow its local copies."""
+    """The up-to-date pipeline. Only the process that `leads` reads the shared filesystem; others read its copies."""
 
     def __init__(
         self, sources: Sources, settings: Settings, places: Places, faults: FaultCounter, *, leads: bool
@@ -41,7 +41,7 @@ class CurrentPipeline:
         self._synced = threading.Event()
 
     def start(self, interval_s: float) -> None:
-        """Follow them in the background. A machine with no key yet waits a moment for it."""
+        """Start the background tasks that keep the pipeline current. With no site key yet, wait a moment for it."""
         refreshed = Mirror(self._places)
         PeriodicTask("read the shared filesystem", lambda: self._sync(refreshed), interval_s)
         PeriodicTask("ask the scheduler for its settings", self._poll_clusters, interval_s)

@@ -52,11 +52,10 @@ def compare_slurm(site: Site, shown: str) -> Iterator[Finding]:
     """Compare site.yaml and the hooks with `shown`, the output of `scontrol show config`."""
     settings = cluster.parse_settings(shown)
     user, text = settings.get("SlurmUser", "").partition("(")[0], f"slurm.user is {site.slurm.user}"
-    yield (
-        ok(text)
-        if user == site.slurm.user
-        else problem(f"{text}, but Slurm has {user}", f"Set it to {user} in site.yaml")
-    )
+    if user == site.slurm.user:
+        yield ok(text)
+    else:
+        yield problem(f"{text}, but Slurm has {user}", f"Set it to {user} in site.yaml")
     yield from _limits(site, cluster.parse_config(shown))
     yield from _hooks(settings)
     if "memory" not in settings.get("SelectTypeParameters", "").lower():

@@ -6,8 +6,7 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Optional
 
-from esub.scheduler.client import Client, Host, call
-from esub.scheduler.whole_nodes import SCRIPT, NodeGroup, WholeNodes
+from esub.scheduler.client import SCRIPT, Client, Host, NodeGroup, WholeNodes, call
 from esub.slurm.syntax.command_line import read_command_line
 from jobcore.errors import InputError
 

@@ -18,7 +18,7 @@ ADVISED_PCT = 1000
 
 
 def allowance_pct(site: Site, config: SlurmConfig) -> int:
-    """The share of its request that a job may use where Slurm holds limits."""
+    """Return the percentage of its request that a job may use where Slurm holds limits."""
     return allowed_pct(site, config.limit_pct)
 
 
@@ -53,7 +53,7 @@ class SlurmMemoryLimits(MemoryLimits):
             return None
         limit_pct = allowance_pct(site, config)
         keeping = Keeping.EXACT if limit_pct < config.limit_pct else Keeping.RAISE
-        return Allowance(limit_pct, config.swap_pct or 0, keeping, limit_pct * config.swap_includes_limit)
+        return Allowance(limit_pct, config.swap_pct or 0, keeping, limit_pct if config.swap_includes_limit else 0)
 
     def floor(
         self,

@@ -10,14 +10,13 @@ from typing import Optional, Union
 
 from esub.request import Submitter
 from esub.scheduler.attempts import Attempt
-from esub.scheduler.client import Client
+from esub.scheduler.client import Client, NodeGroup, WholeNodes
 from esub.scheduler.interface import Scheduler
 from esub.scheduler.messages import Job, Preview, Submission, Update, read_whole_script
 from esub.scheduler.queue import Queue
-from esub.scheduler.whole_nodes import NodeGroup, WholeNodes
 from esub.settings import Settings
 from esub.signature.variables import EXPORTS
-from esub.slurm import attempt_rows, attempts, checkup, cluster, placement
+from esub.slurm import attempts, checkup, cluster, placement
 from esub.slurm.authority import ask_authority
 from esub.slurm.cli_filter import HINT, SlurmPreview
 from esub.slurm.client import SlurmClient, ask_for_nodes
@@ -118,7 +117,7 @@ class Slurm(Scheduler):
         return attempts.ask(site, job_id)
 
     def recent_jobs(self, site: Site, user: Submitter) -> list[Attempt]:
-        return attempt_rows.queued(site, f"--user={user.uid}")
+        return attempts.queued(site, f"--user={user.uid}")
 
     def is_administrator(self, site: Site, user: Submitter) -> bool:
         authority = ask_authority(user.uid, lambda *words: slurm_commands.query(site, "scontrol", *words) or "")

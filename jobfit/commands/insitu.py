@@ -8,7 +8,7 @@ import shlex
 from argparse import Namespace
 
 from esub.scheduler import registry
-from esub.scheduler.whole_nodes import SCRIPT
+from esub.scheduler.client import SCRIPT
 from jobcache.shared_fs.snapshot import JobHistory
 from jobcore import codec
 from jobcore.errors import JobfitError

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 
-from esub.slurm.attempt_rows import parse_sacct
+from esub.slurm.attempts import parse_sacct
 from esub.submitters import submitter_of
 from jobcache.shared_fs import spool
 from jobcore.records import Ending, Usage

@@ -7,8 +7,7 @@ from dataclasses import replace
 from typing import Optional
 
 from esub.lsf import configuration
-from esub.lsf.cluster.hosts import parse_hosts
-from esub.lsf.cluster.limits import parse_applications, parse_queues, parse_users
+from esub.lsf.cluster.limits import parse_applications, parse_hosts, parse_queues, parse_users
 from esub.lsf.syntax.resreq import bare_unit_mib
 from esub.scheduler.client import call
 from jobcore.commands import output_of

@@ -10,8 +10,7 @@ from typing import Optional
 
 from esub.request import Unreadable
 from esub.slurm.adapter import INFINITE
-from esub.slurm.syntax.header import sbatch_components, translated_options
-from esub.slurm.syntax.options import Options, read_options
+from esub.slurm.syntax.options import Options, read_options, sbatch_components, translated_options
 from jobcore.units import MIB, ceil_div, unit_bytes
 
 _MEMORY_KINDS = ("mem", "mem-per-cpu", "mem-per-gpu")

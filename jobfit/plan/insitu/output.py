@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Optional
 
-from esub.scheduler.whole_nodes import NodeGroup, Program, WholeNodes
+from esub.scheduler.client import NodeGroup, Program, WholeNodes
 from jobcore.units import ceil_div, format_mib, format_seconds
 from jobfit.output import views
 from jobfit.output.files import write_plot
