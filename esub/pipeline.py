@@ -26,7 +26,8 @@ from esub.routing.router import Route, Router
 from esub.scheduler.messages import SubmitResult
 from esub.settings import Settings
 from esub.signature import imported
-from esub.signature.identify import Identity, digest
+from esub.signature.digests import digest
+from esub.signature.identify import Identity
 from esub.signature.recent import RecentIdentities
 from jobcache.learning.r_predict import SwapLacks
 from jobcore import codec

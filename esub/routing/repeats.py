@@ -7,7 +7,7 @@ from typing import Optional
 from esub.policy.model import PLACE_KEYS, Policy
 from esub.request import Request
 from esub.routing.moves import text_of
-from esub.signature.identify import digest
+from esub.signature.digests import digest
 from jobcore.records import Outcome
 from jobcore.resources import UNKNOWN
 from jobcore.tag import Tag

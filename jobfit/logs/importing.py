@@ -38,7 +38,7 @@ class Imported:
 
 @functools.lru_cache(maxsize=100_000)
 def uid_of(name: str) -> int:
-    """A name with no account here gets a uid of its own, above all real ones."""
+    """Return a user's uid. A name with no account here gets one of its own, above all real ones."""
     try:
         return pwd.getpwnam(name).pw_uid
     except (KeyError, ValueError):
@@ -46,7 +46,7 @@ def uid_of(name: str) -> int:
 
 
 def import_log(log: Log, places: Places, key: bytes, default_uid: int, advance: Callable[[int], object]) -> Imported:
-    """What has been taken in stays if a later part fails, and doing it again adds only the rest."""
+    """Import a log's jobs in chunks. If one fails the earlier ones stay, and importing again adds only the rest."""
     with places.as_account():
         here = collector.collects_here(places)
     result = Imported(new=0 if here else None)
@@ -65,11 +65,14 @@ def import_log(log: Log, places: Places, key: bytes, default_uid: int, advance: 
 def _runs(log: Log, key: bytes, default_uid: int, result: Imported) -> Iterator[Run]:
     sign = functools.lru_cache(maxsize=100_000)(lambda digest: imported.sign(digest, key))
     for job, submitted, started, ended in timed(iter(log)):
-        uid = uid_of(job.user) if job.user else default_uid if job.uid is None else job.uid
+        uid = default_uid if job.uid is None else job.uid
+        if job.user:
+            uid = uid_of(job.user)
         if uid >= NO_ACCOUNT:
             result.strangers.add(job.user)
         request, peak_mib = job.request, _peak_mib(job)
-        gap = None if job.ending.for_memory else "no peak was logged" if peak_mib is None else job.doubt
+        doubt = "no peak was logged" if peak_mib is None else job.doubt
+        gap = None if job.ending.for_memory else doubt
         if weak := gap or job.identity.unlearnable:
             result.weak[weak] += 1
         # A job with no id of its own is known by its figures, so that it may move within the file.
@@ -103,6 +106,6 @@ def _runs(log: Log, key: bytes, default_uid: int, result: Imported) -> Iterator[
 
 
 def _peak_mib(job: PastJob) -> Optional[float]:
-    """A job that was killed for memory needed at least what it had asked for."""
+    """Return a job's peak. A job that was killed for memory counts with at least what it had asked for."""
     bound = job.request.resources.memory_mib if job.ending.for_memory else None
     return round(max(job.peak_mib or 0, bound or 0), 3) or None

@@ -213,7 +213,7 @@ def _job(job_id: str, row: Row, table: Table, line: int, cluster: Cluster) -> En
     if "[" in job_id or (started is None and row.text("start")):
         return Skipped(line, NEVER_RAN, bad=False)
     times = timing(submitted, started, ended, row.seconds("elapsed"))
-    request = read_request(row, table.notation, cluster)
+    request = read_request(row, cluster)
     if "+" in job_id:
         request = codec.changed(request, keeps_request="it is part of a heterogeneous job")
     identity = _identity(job_id, request, row.text("comment"))
