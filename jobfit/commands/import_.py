@@ -6,6 +6,7 @@ import os
 from argparse import Namespace
 
 from jobcache.shared_fs import keys
+from jobcore import masking
 from jobcore.errors import JobfitError
 from jobfit.client.service_client import whose
 from jobfit.context import Context
@@ -37,7 +38,7 @@ def execute(context: Context, arguments: Namespace) -> int:
         new = None if files[0]["new"] is None else sum(file["new"] for file in files)
         views.print_json({**totals, "new": new, "files": files})
     else:
-        print(views.lines(line for log, done in results for line in _lines(log, done)))
+        print(masking.lines(line for log, done in results for line in _lines(log, done)))
     return 0
 
 

@@ -96,7 +96,7 @@ class Killed(BaseException):
 
 
 class RunningQueue(MadeUpQueue):
-    _is_ibms, dies, looks = True, None, 0
+    _is_ibm, dies, looks = True, None, 0
 
     def look(self, job_id):
         self.looks += 1
@@ -235,7 +235,7 @@ def test_volclava_changes_only_a_reservation_with_a_duration(cluster):
         "Fri Dec 25 10:00:00: Submitted from host <h>, Requested Resources <rusage[mem=9]>;\n"
         " Effective: select[type == local] rusage[mem=9.00:duration=31536000]\n"
     )
-    cluster.queue._is_ibms = False
+    cluster.queue._is_ibm = False
     timed, untimed = parse_entry(entry), parse_entry(entry.replace(":duration=31536000", ""))
     assert (timed.running, cluster.queue.why_not_followed(timed)) == (True, None)
     assert "miscounts" in cluster.queue.why_not_followed(untimed)
