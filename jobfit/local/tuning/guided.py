@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 
-from jobcache.learning.r_opt import MIB_PER_OPERATION as MIB_PER_OPERATION
+from jobcache.learning.r_opt import MIB_PER_OPERATION
 from jobfit.local.tuning.strategies import Search, Step
 
 SLACK = 0.15  # the share of cold memory kept resident, since the kernel needs room to tell hot from cold

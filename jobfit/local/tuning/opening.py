@@ -61,7 +61,7 @@ def open_backend(context: Context, arguments: Namespace, host_name: Optional[str
 
 
 def _size(site: Site, arguments: Namespace, host: Host) -> tuple[Node, Ask]:
-    """Return the node's size and a job's request: from the options, or else site.yaml, or else the node's own report."""
+    """Return the node's size and a job's request: from the options, or else site.yaml, or else the node itself."""
     kind = site.server_type(site.server_type_of(host.name))
     memory_mib, slots = (
         arguments.node_memory or kind.memory_mib or host.memory_mib,

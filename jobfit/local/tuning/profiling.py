@@ -1,4 +1,4 @@
-"""Summarises and plots a job's delays under each resident cap, over repeated runs."""
+"""Summarises, prints and plots a job's delays under each resident cap, over repeated runs."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from typing import Optional
 from jobcore import codec
 from jobcore.errors import InputError
 from jobcore.records import Run
+from jobfit.output import views
 from jobfit.output.files import write_plot
 
 _MAX_SAVED_BYTES = 1 << 20
@@ -111,6 +112,56 @@ def read_saved(path: Path) -> list[Profile]:
     if not profiles or not all(profile.points for profile in profiles):
         raise InputError(f"{path}: not a profile; save one with `jobfit profile --json -- COMMAND >FILE`")
     return profiles
+
+
+def as_text(profiles: Sequence[Profile]) -> str:
+    """Return the tables of each profile and, for several, their slowdowns side by side."""
+    parts = list(map(_one_as_text, profiles))
+    if len(profiles) > 1:
+        parts.append(_side_by_side(profiles))
+    return "\n\n".join(parts)
+
+
+def _cell(value: Mean, scale: float = 1, digits: int = 2) -> str:
+    error = "" if value.error is None else f" ± {value.error * scale:.{digits}f}"
+    return f"{value.mean * scale:.{digits}f}{error}"
+
+
+def _one_as_text(profile: Profile) -> str:
+    def start(point: Point) -> str:
+        return views.size(point.limit_mib, "none")
+
+    starts, points = profile.swapping_starts_mib, profile.points
+    names = [DELAYS.get(delay.name, delay.name) for delay in points[0].delays]
+    savings = [
+        (start(p), p.runs, f"{p.memory_saved:.0%}", _cell(p.elapsed_s), _cell(p.slowdown, 100, 1)) for p in points
+    ]
+    absolute = [(start(p), *(_cell(delay.absolute_s) for delay in p.delays)) for p in points]
+    relative = [(start(p), *(_cell(delay.relative, 100, 1) for delay in p.delays)) for p in points]
+    return "\n\n".join(
+        [
+            views.one_line(f"Server type {profile.server_type} ({profile.host}): ")
+            + f"demand {views.size(profile.demand_mib)}, hot set {views.size(profile.hot_mib)}. "
+            + (f"Swapping starts at {views.size(starts)}." if starts else "It swapped under none of these limits."),
+            views.table(savings, ("limit", "runs", "memory saved", "elapsed s", "slowdown %")),
+            "Delays in seconds\n" + views.table(absolute, ("limit", *names)),
+            "Delays in % of the elapsed time with no limit\n" + views.table(relative, ("limit", *names)),
+        ]
+    )
+
+
+def _side_by_side(profiles: Sequence[Profile]) -> str:
+    cells = [{point.limit_mib: point for point in profile.points} for profile in profiles]
+    limits = sorted({limit for points in cells for limit in points}, key=lambda limit: -(limit or math.inf))
+    rows = [
+        [
+            views.size(limit, "none"),
+            *(_cell(points[limit].slowdown, 100, 1) if limit in points else "-" for points in cells),
+        ]
+        for limit in limits
+    ]
+    headers = [f"{profile.server_type} ({profile.host})" for profile in profiles]
+    return "Slowdown in %\n" + views.table(rows, ("limit", *headers))
 
 
 def plot(profiles: Sequence[Profile], path: Path) -> None:

@@ -49,9 +49,9 @@ class Method:
 
 
 def why_not_below_demand(backend: Backend, script: str) -> Optional[str]:
-    """Why the decision would not let this script go below its demand, or None if it would.
+    """Return why the decision would not let this script go below its demand, or None if it would.
 
-    Raises JobfitError if the decision would accept no probe at all.
+    Raise JobfitError if the decision would accept no probe at all.
     """
     mib, server_type = max(backend.ask.memory_mib // 2, 1), backend.node.server_type
     outcome = backend.foresee(script, Probe(mib, "fits", server_type)).outcome
@@ -76,7 +76,7 @@ class Session:
         self.cached: Optional[Tuned] = None
 
     def choose(self, dispatcher: Dispatcher) -> None:
-        """Stage 1: choose the reservation, from --reservation, an earlier search or a new one."""
+        """Choose the reservation: from --reservation, from an earlier search or by a new search."""
         self._estimate = self._look_up()
         if self._jobset.state.chosen_mib:
             return
@@ -96,15 +96,17 @@ class Session:
             self._jobset.update(chosen_mib=reservation_mib, reason=reason)
 
     def finish(self, dispatcher: Dispatcher) -> None:
-        """Stage 2: run the remaining jobs at the chosen reservation."""
+        """Run the remaining jobs at the chosen reservation."""
         probe = self._probe(self._jobset.state.chosen_mib or self._backend.ask.memory_mib)
         spacing_s = self._spacing_s(self._node.parallelism(probe.mib)) if self._method.stagger else 0.0
         dispatcher.rest(probe, spacing_s)
 
     def _spacing_s(self, parallelism: int) -> float:
-        """What spreads the first starts over one job's time."""
+        """Return the time between the first starts that spreads them over one job's run time."""
         times_s = self.job_times_s(parallelism)
-        job_s = times_s[1] if times_s else self._estimate and self._estimate.elapsed_s
+        job_s: Optional[float] = self._estimate.elapsed_s if self._estimate else None
+        if times_s:
+            job_s = times_s[1]
         if not job_s:
             self._say("the starts are not staggered, since no job of this kind has been timed yet")
             return 0.0
@@ -113,7 +115,7 @@ class Session:
         return job_s / parallelism
 
     def search(self, remaining: int = 0) -> Optional[Search]:
-        """The state of the search so far, or None until some job's demand is known."""
+        """Return the state of the search so far, or None until some job's demand is known."""
         state, estimate = self._jobset.state, self._estimate or Estimate("", 0)
         demand_mib = max([estimate.demand_mib or 0, *(batch.demand_mib for batch in state.batches)])
         if not demand_mib:
@@ -131,7 +133,9 @@ class Session:
 
     def _swap_tier(self) -> Optional[str]:
         batches = self._jobset.state.batches
-        return batches[-1].swap_tier if batches else self._estimate.swap_tier if self._estimate else None
+        if batches:
+            return batches[-1].swap_tier
+        return self._estimate.swap_tier if self._estimate else None
 
     def _runs_seen(self) -> int:
         earlier = self._estimate.runs if self._estimate else 0
@@ -163,7 +167,7 @@ class Session:
         return self._reservation_mib(search, step.parallelism), reason
 
     def _try_compression(self, dispatcher: Dispatcher, parallelism: int, mib: int) -> None:
-        """Hold one job to this much, its part of the pool included, and rule out the parallelism if that fails.
+        """Run one job capped at `mib`, with its compressed memory, and rule out the parallelism if it does not fit.
 
         With no disk behind zram, a whole batch that did not compress would fill the node, and a job would be killed.
         """
@@ -182,8 +186,9 @@ class Session:
         search = self.search()
         fits = mib >= (search.demand_mib if search else self._backend.ask.memory_mib)
         capped = self.cached.capped if self.cached else self._method.capped
-        kind = "fits" if fits or self._barrier else "cap" if capped else "swap"
-        return Probe(mib, kind, self._node.server_type)
+        if fits or self._barrier:
+            return Probe(mib, "fits", self._node.server_type)
+        return Probe(mib, "cap" if capped else "swap", self._node.server_type)
 
     def _run(self, dispatcher: Dispatcher, parallelism: int, reservation_mib: int) -> Optional[Batch]:
         runs = dispatcher.batch(parallelism, self._probe(reservation_mib))
@@ -236,7 +241,7 @@ class Session:
             views.warn(f"{error}; the result is not cached")
 
     def job_times_s(self, parallelism: int) -> Optional[tuple[float, float]]:
-        """A job's time with all its memory, and its time at this parallelism. None if neither is known."""
+        """Return a job's time with all its memory and its time at this parallelism, or None if they are unknown."""
         search = self.search()
         if search and search.batches:
             return search.unslowed_s(), search.job_s(parallelism)
@@ -246,8 +251,8 @@ class Session:
 
 
 def _still_good(estimate: Optional[Estimate]) -> Optional[Tuned]:
-    tuned = estimate and estimate.evidence and estimate.evidence.tuned
-    if not (tuned and estimate and estimate.predict_mib):
+    """Return the result of an earlier search, if the runs since then still bear it out."""
+    if not (estimate and estimate.predict_mib and estimate.evidence and estimate.evidence.tuned):
         return None
-    found = below_demand.optimum(estimate, 0)
+    tuned, found = estimate.evidence.tuned, below_demand.optimum(estimate, 0)
     return tuned if tuned.reservation_mib >= estimate.predict_mib or (found and found.tuned) else None

@@ -1,27 +1,37 @@
-"""Runs a job set for `tune` under its locks, and sums up the result."""
+"""Runs a job set for `tune`, and one command under several resident caps for `profile`."""
 
 from __future__ import annotations
 
 import contextlib
+import math
 import os
+import shlex
+import shutil
 import tempfile
 import time
+from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
+from typing import Optional
 
 from filelock import FileLock, Timeout
 
+from esub.decision.probe import Probe
+from jobcache.learning.r_predict import is_usable
 from jobcore import masking
 from jobcore.errors import InputError, JobfitError
+from jobcore.records import Run
 from jobfit.local.tuning.backends import Backend
 from jobfit.local.tuning.dispatch import Dispatcher
-from jobfit.local.tuning.jobset import LOST, JobSet
-from jobfit.local.tuning.session import Method, Session
+from jobfit.local.tuning.jobset import LOST, Job, JobSet
+from jobfit.local.tuning.profiling import Profile, summarise
+from jobfit.local.tuning.session import Method, Session, why_not_below_demand
 from jobfit.output import views
 from jobfit.output.views import Json
 
 _MAX_FAILURES_SHOWN = 20
+SHARES = (1.1, 0.9, 0.75, 0.6, 0.45, 0.3)  # the caps that `profile` tries by default, as shares of the demand
 
 
 def _lock(name: str) -> FileLock:
@@ -142,3 +152,46 @@ def as_text(summary: Json) -> str:
     elif saving:
         lines.append("Saving for 1,000 runs, against reserving the demand: none.")
     return masking.lines(lines)
+
+
+def profile(backend: Backend, arguments: Namespace) -> Profile:
+    """Run the command once with no cap to learn its demand, then repeatedly under each cap, and sum up the runs."""
+    count = arguments.repeats * (len(arguments.limits or SHARES) + 1)
+    home = Path(tempfile.mkdtemp(prefix="jobfit-profile-", dir=None if arguments.on == "local" else "."))
+    jobset = JobSet([Job(line, shlex.join(arguments.words)) for line in range(1, count + 1)], home, arguments.on)
+    if barrier := why_not_below_demand(backend, jobset.script(jobset.jobs[0])):
+        shutil.rmtree(home)
+        raise JobfitError(
+            f"no job may go below its demand, since {barrier}. A profile needs swap, delay accounting and a cgroup: "
+            "see `jobfit doctor`, or use --on lsf or --on slurm"
+        )
+    with views.progress(count, "run") as (advance, say):
+        dispatcher = Dispatcher(jobset, backend, advance)
+
+        def run_under(limit_mib: Optional[int]) -> Optional[Run]:
+            output = jobset.file(dispatcher.waiting[0], "out")
+            # With no limit it still probes, at all that it asks for, so that no learned value gets in the way.
+            probe = Probe(limit_mib or backend.ask.memory_mib, "cap" if limit_mib else "fits", backend.node.server_type)
+            run = next(iter(dispatcher.batch(1, probe)), None)
+            if run and is_usable(run) and (run.resident_cap_mib is not None) == (limit_mib is not None):
+                lifted = [action.detail for action in run.actions if action.kind == "cap-lifted"]
+                say(f"{views.size(limit_mib, 'no limit')}: {lifted[0] if lifted else f'{run.usage.elapsed_s:.1f} s'}")
+                return None if lifted else run
+            problem = f"{'the job ' + views.ending_text(run) if run else 'the job was not measured'}; see {output}"
+            if limit_mib is None:
+                raise JobfitError(problem)
+            say(f"{views.size(limit_mib)}: left out, since {problem}")
+            return None
+
+        runs: dict[Optional[int], list[Run]] = {None: list(filter(None, [run_under(None)]))}
+        demand_mib = runs[None][0].usage.demand_mib or 0
+        limits = sorted(set(arguments.limits or (math.ceil(share * demand_mib) for share in SHARES)), reverse=True)
+        for repeat in range(arguments.repeats):
+            for limit_mib in [None, *limits] if repeat else limits:
+                if run := run_under(limit_mib):
+                    runs.setdefault(limit_mib, []).append(run)
+                else:  # any lower limit would be worse
+                    limits = [higher for higher in limits if higher > limit_mib]
+                    break
+    shutil.rmtree(home)
+    return summarise(runs)

@@ -60,8 +60,8 @@ class Row(NamedTuple):
     name: str
     project: str
     steps: Optional[bool]
-    setting: int
-    cpus: Union[int, str]  # this and the rest are its Resources
+    setting: int  # a position in the Decider's list of settings
+    cpus: Union[int, str]  # from here on, the fields of the job's Resources
     reservation_mib: Union[int, str]
     limit_mib: Union[int, str]
     walltime_s: Union[int, str]
@@ -73,16 +73,16 @@ class Row(NamedTuple):
         return Names._make(self[:4])
 
     @property
-    def case(self) -> tuple[Hashable, ...]:
-        """Equal for the jobs that get the same answer from the same history."""
+    def decision_key(self) -> tuple[Hashable, ...]:
+        """Return a key that is equal for jobs which get the same decision from the same history."""
         return (*self[:5], self.input_mib, self.floor_mib, *self[-7:])
 
 
 class _Setting(NamedTuple):
-    """What many jobs have in common."""
+    """The route and the facts that many jobs share, kept once so that a row stays small."""
 
-    request: Request  # where `set` has put it
-    plan: MergedRules
+    request: Request  # after the moves of the policy's `set`
+    rules: MergedRules
     route: Route
     identity: Identity
     named: bool
@@ -100,7 +100,7 @@ def _submitter(user: str) -> Submitter:
 
 @functools.lru_cache(maxsize=4096)
 def _with_arguments(script: Identity, arguments: str) -> Identity:
-    """The hooks give a script a signature for each way in which it is called, and all of those one family."""
+    """Return a script's identity as the hooks give it: a signature for each way to call it, all in one family."""
     called = imported.without_files(Work(shlex.join(["./script", *arguments.split()])))
     return changed(script, digest=digest(script.digest, called.digest), family=script.digest, variant=called.variant)
 
@@ -119,19 +119,19 @@ class Decider:
         self._last_kept: Optional[tuple[Decision, str]] = None
 
     def row(self, job: PastJob, times: tuple[float, float, float], *, named: bool = False) -> Row:
-        """`named` is for a job whose signature is settled, whatever the policy would call it."""
+        """Route a job and return its row. A `named` job keeps its signature, whatever the policy would call it."""
         route, asked = self.router.route(job, _submitter(job.user)), job.request.resources
         identity = _with_arguments(job.identity, job.arguments) if job.arguments else job.identity
-        request, plan = route.request, route.rules
-        signature = None if named else policy_name(plan, request, identity)
-        scope, portable = scope_of(plan.actions.share, request.project), signature or identity.portable
+        request, rules = route.request, route.rules
+        signature = None if named else policy_name(rules, request, identity)
+        scope, portable = scope_of(rules.actions.share, request.project), signature or identity.portable
         submitted, started, ended = times
         outcome = outcome_of(job.ending, whole=job.peak_mib is not None)
         setting = self._setting_of(route, identity, named=bool(signature))
         return Row(
             job.user,
             signature or identity.digest,
-            identity.family if plan.actions.starts_from_family or scope else None,
+            identity.family if rules.actions.starts_from_family or scope else None,
             f"{scope} {portable}" if scope and portable else None,
             identity.variant,
             job.log_id or job.job_id,
@@ -150,17 +150,17 @@ class Decider:
         )
 
     def is_resized(self, row: Row) -> bool:
-        """Whether the job is decided on again while it waits."""
+        """Return whether the job is decided on again while it waits."""
         return self._is_resized(self._settings[row.setting].route)
 
     def _is_resized(self, route: Route) -> bool:
-        """A job that may be moved once it is sized is decided on when it is submitted, since the steward moves none."""
+        """Return whether the steward resizes jobs on this route. It moves no job, so it leaves any that may move."""
         may_move = route.undecided & route.matcher.setting
         return self._resize_pending and route.rules.actions.resize_pending is not False and not may_move
 
     def _setting_of(self, route: Route, identity: Identity, *, named: bool) -> int:
-        request, plan = route.request, route.rules
-        of_route = (route.chosen, route.moves, route.notes, tuple(given(request)) if plan.admitting else ())
+        request, rules = route.request, route.rules
+        of_route = (route.chosen, route.moves, route.notes, tuple(given(request)) if rules.admitting else ())
         onward = route.undecided and (route.job, route.user, request.project, request.layout, request.default_memory)
         of_request = (request.interactive, request.keeps_request, request.not_understood, request.notation)
         of_command = (identity.unlearnable, identity.opted_out, identity.starts_steps, identity.in_workflow, named)
@@ -169,7 +169,7 @@ class Decider:
             types = possible_server_types(self._site, request.placement)
             bare = replace(request, work=Work())
             self._settings.append(
-                _Setting(bare, plan, route._replace(asked=bare, request=bare), identity, named, types)
+                _Setting(bare, rules, route._replace(asked=bare, request=bare), identity, named, types)
             )
         return setting
 
@@ -177,7 +177,7 @@ class Decider:
         return self._request(row.setting, row[-6:])[0]
 
     def is_assumed(self, row: Row) -> bool:
-        """Whether the job made no request for memory, and is given `assumed_mib`."""
+        """Return whether the job made no request for memory, and is given `assumed_mib`."""
         return self._request(row.setting, row[-6:])[1]
 
     def _make_request(self, setting: int, amounts: tuple[Any, ...]) -> tuple[Request, bool]:
@@ -188,8 +188,8 @@ class Decider:
         return replace(self._settings[setting].request, resources=asked), assumes
 
     def state(self, row: Row, learning: Learning, now: float) -> Hashable:
-        """All of history and of the clock that bears on the job. While it stays, so does the decision."""
-        names, actions = row.names, self._settings[row.setting].plan.actions
+        """Return a key for all of history and the clock that bears on the job. Equal keys give equal decisions."""
+        names, actions = row.names, self._settings[row.setting].rules.actions
         own = learning.own(names)
         estimate = own.estimate
         age = margin.staleness(estimate.latest if estimate else None, now)
@@ -198,33 +198,33 @@ class Decider:
         return own.count, age, learning.family(names).count, learning.pool(names).count
 
     def decide(self, row: Row, learning: Learning, now: float) -> Decision:
-        """The jobs of a burst share one."""
-        key = (row.case, self.state(row, learning, now))
+        """Return the decision on a job, reusing the last decision for the like jobs of a burst."""
+        key = (row.decision_key, self.state(row, learning, now))
         if self._last is None or self._last[0] != key:
             self._last = key, self._decide(row, learning, now)
         return self._last[1]
 
     def why_kept(self, row: Row, decision: Decision, learning: Learning) -> Optional[str]:
-        """Why the job that was just decided on gets no less than it asked for. None if it does get less."""
+        """Return why the job that was just decided on gets no less than it asked for, or None if it gets less."""
         request, setting = self.request(row), self._settings[row.setting]
         if keeping.is_lowered(request.resources, decision.outcome.granted):
             return None
         if self._last_kept is None or self._last_kept[0] is not decision:
-            known = self._inputs(row, learning, row.decided)
-            self._last_kept = decision, keeping.why_kept(request, setting.plan.actions, self._site, known, decision)
+            inputs = self._inputs(row, learning, row.decided)
+            self._last_kept = decision, keeping.why_kept(request, setting.rules.actions, self._site, inputs, decision)
         return self._last_kept[1]
 
     def follows(self, row: Row, decision: Decision, *, both_ways: bool) -> bool:
-        """Whether the steward would follow the job while it runs."""
-        actions = self._settings[row.setting].plan.actions
+        """Return whether the steward would follow the job while it runs."""
+        actions = self._settings[row.setting].rules.actions
         return may_follow(self.request(row), actions, decision.outcome, both_ways=both_ways)
 
     def bounds(self, row: Row, learning: Learning, now: float, *, both_ways: bool) -> Bounds:
-        """Between which the steward would keep the running job at this time."""
+        """Return the bounds within which the steward would keep the running job's reservation at this time."""
         setting, request = self._settings[row.setting], self.request(row)
-        own = decide(request, setting.plan, self._site, DecisionInputs()).outcome
-        known, server_type = self._inputs(row, learning, now), setting.server_types[0]
-        return bounds_of(request, setting.plan.actions, self._site, known, own, server_type, both_ways=both_ways)
+        own = decide(request, setting.rules, self._site, DecisionInputs()).outcome
+        inputs, server_type = self._inputs(row, learning, now), setting.server_types[0]
+        return bounds_of(request, setting.rules.actions, self._site, inputs, own, server_type, both_ways=both_ways)
 
     def _decide(self, row: Row, learning: Learning, now: float) -> Decision:
         route = self._settings[row.setting].route._replace(request=self.request(row))
@@ -244,14 +244,14 @@ class Decider:
         if (row.floor_mib, row.input_mib) != (identity.floor_mib, identity.input_mib):
             identity = replace(identity, floor_mib=row.floor_mib, input_mib=row.input_mib)
         history = History(knowledge_of(learning.own(names)), variant=row.variant)
-        if needs_stand_ins(history.knowledge, identity, setting.plan.actions, named=setting.named):
+        if needs_stand_ins(history.knowledge, identity, setting.rules.actions, named=setting.named):
             pool, family = knowledge_of(learning.pool(names)), knowledge_of(learning.family(names))
             history = changed(history, pool=pool, family=family)
-        return build_inputs(request, identity, setting.plan.actions, history, now=now, named=setting.named)
+        return build_inputs(request, identity, setting.rules.actions, history, now=now, named=setting.named)
 
 
 def sample_under(row: Row, request: Request, decision: Optional[Decision]) -> Sample:
-    """The run that the job would have been under this decision, or with none as it asked."""
+    """Return the run that the job would have been under this decision or, with no decision, as it asked."""
     asked = request.resources
     granted = decision.outcome.granted if decision else asked
     asked_cpus, profile = number(asked.cpus) or 1, json.loads(row.cpu_profile) if row.cpu_profile else ()

@@ -15,7 +15,7 @@ from jobcore.site.model import DEFAULT_SERVER_TYPE
 
 
 class Names(NamedTuple):
-    """What a job's runs count towards."""
+    """The signature, family and pool that a job's runs count towards."""
 
     user: str
     signature: str
@@ -69,7 +69,7 @@ class _PoolRuns(Runs):
 
 
 class Learning:
-    """A run counts only from the time at which it has ended."""
+    """Learns from replayed runs, each from the time at which it ends."""
 
     def __init__(self) -> None:
         self._own: dict[tuple[str, str], Runs] = collections.defaultdict(Runs)

@@ -111,7 +111,7 @@ class LearningCluster(Playback):
         self.held[job] = self._need(row, decision)
         if self._size(line, decision):
             is_resized = line.is_resized and self._decider.request(row).resources.memory_mib
-            key = (row.case, as_asked, None if is_resized else line.need)
+            key = (row.decision_key, as_asked, None if is_resized else line.need)
             self._lines.setdefault(key, line).jobs.append(job)
 
     def _size(self, line: _Line, decision: Optional[Decision]) -> bool:

@@ -1,23 +1,25 @@
-"""What each job reserves as asked, at R_predict and at R_opt, and which of that is measured and which assumed."""
+"""Works out what each job reserves as asked, at R_predict and at R_opt, and what of that is measured or assumed."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Optional
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from esub.decision.sizing.below_demand import DEFAULT_BUDGET
 from jobcache.learning import margin, r_predict
-from jobfit.local.tuning.guided import DEFAULT_SWAP_IOPS, MIB_PER_OPERATION, SLACK
+from jobcache.learning.r_opt import MIB_PER_OPERATION
+from jobfit.local.tuning.guided import DEFAULT_SWAP_IOPS, SLACK
 from jobfit.local.tuning.profiling import Profile
 from jobfit.plan.simulation.engine import Floats
 from jobfit.plan.simulation.model import PER_GIB, PER_MIB, Server, Sizing, Trace
 
 SCENARIOS = ASKED, PREDICTED, OPTIMAL = "asked", "predicted", "optimal"
-_SINGULAR = {"have": "has", "their": "its", **{verb: f"{verb}s" for verb in "use get keep stay follow name".split()}}
+_SINGULAR = {"jobs": "job", "servers": "server", "have": "has", "their": "its"}
+_SINGULAR.update({verb: f"{verb}s" for verb in ("use", "get", "keep", "stay", "follow", "name")})
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class WhatIf:
         self._measured = trace.r_opt < self._r_predict
 
     def sizings(self, scenario: str, servers: Sequence[Server]) -> list[Sizing]:
-        """For each server, what the jobs reserve there in this scenario, and how much that slows them."""
+        """Return, for each server, what the jobs reserve there in this scenario, and how much that slows them."""
         unslowed = Sizing(self._given.memory if scenario == ASKED else self._r_predict, np.ones(len(self._given)))
         if scenario != OPTIMAL:
             return [unslowed] * len(servers)
@@ -70,7 +72,7 @@ class WhatIf:
         return Sizing(np.where(lower, memory, self._r_predict), np.where(lower, 1 + slowdown, 1))
 
     def _by_model(self, server: Server) -> tuple[Floats, Floats]:
-        """Each job's reservation and slowdown by the guided search's model.
+        """Return each job's reservation and slowdown by the guided search's model.
 
         What does not fit is written to swap once, on a device that a node full of such jobs shares.
         """
@@ -92,57 +94,49 @@ class WhatIf:
         return np.fmax(share * self._demand, self._hot), np.full(len(self._given), slowdown)
 
     def explained(self, scenarios: Sequence[str], servers: Sequence[Server]) -> Trace:
-        """The trace, with notes added on what these scenarios take from measurements and what they assume."""
+        """Return the trace, with notes added on what these scenarios take from measurements and what they assume."""
         trace, given = self._given, self._assumptions
         if list(scenarios) == [ASKED]:
             return trace
-        swapless = sum(server.swap_iops == 0 for server in servers) * (OPTIMAL in scenarios)
-        no_demand, swaps = np.isnan(trace.demand), OPTIMAL in scenarios and swapless < len(servers)
-        rest = self._learnable & ~self._measured
-        unsure = sum(server.swap_iops is None for server in servers)
-        measured = [(swaps * self._measured.sum(), "jobs have an R_opt, and a slowdown at it, from real runs")]
-        assumed = [
-            (no_demand.sum() * bool(given.demand_share), f"jobs use {given.demand_share or 0:.0%} of their request"),
-            (
-                (self._learnable & np.isnan(trace.r_predict)).sum(),
-                "jobs get an R_predict just above their own demand, or keep a lower request",
-            ),
-            ((~self._learnable).sum(), "jobs have no R_predict, and stay as asked"),
-            (swapless, "servers have no swap, so R_predict holds there"),
-        ]
-        if swaps and given.profile:
-            assumed.append((rest.sum(), "jobs follow the measured delay curve of --profile"))
-        elif swaps:
-            guessed = np.isnan(trace.hot) & ~np.isnan(self._hot)
-            modelled = f"jobs may go near their hot set, slowed by at most {given.budget:.0%} as the swap model has it"
-            assumed += [
-                ((rest & guessed).sum(), f"jobs keep {given.hot_share or 0:.0%} of their demand hot"),
-                ((rest & ~np.isnan(self._hot)).sum(), modelled),
-                ((rest & np.isnan(self._hot)).sum(), "jobs have no hot set, and stay at R_predict"),
-            ]
-        assumed.append(
-            (swaps * unsure, f"servers name no swap_iops, so the rate is as measured, or else {DEFAULT_SWAP_IOPS}")
-        )
-        measured_now, assumed_now = (
-            [_note(count, text) for count, text in each if count] for each in (measured, assumed)
-        )
-        return replace(trace, measured=[*trace.measured, *measured_now], assumed=[*trace.assumed, *assumed_now])
+        swapless = [OPTIMAL in scenarios and server.swap_iops == 0 for server in servers]
+        measured, assumed = list(trace.measured), list(trace.assumed)
+        if given.demand_share:
+            assumed += _note(np.isnan(trace.demand), "{jobs} {use} {0:.0%} of {their} request", given.demand_share)
+        guessed = "{jobs} {get} an R_predict just above {their} own demand, or {keep} a lower request"
+        assumed += _note(self._learnable & np.isnan(trace.r_predict), guessed)
+        assumed += _note(~self._learnable, "{jobs} {have} no R_predict, and {stay} as asked")
+        assumed += _note(swapless, "{servers} {have} no swap, so R_predict holds there")
+        if OPTIMAL in scenarios and not all(swapless):
+            measured += _note(self._measured, "{jobs} {have} an R_opt, and a slowdown at it, from real runs")
+            assumed += self._notes_on_swap(servers)
+        return replace(trace, measured=measured, assumed=assumed)
+
+    def _notes_on_swap(self, servers: Sequence[Server]) -> Iterator[str]:
+        """Yield what is assumed of the jobs with no measured R_opt, and of the servers' swap devices."""
+        given, rest, has_hot = self._assumptions, self._learnable & ~self._measured, ~np.isnan(self._hot)
+        if given.profile:
+            yield from _note(rest, "{jobs} {follow} the measured delay curve of --profile")
+        else:
+            guessed = rest & has_hot & np.isnan(self._given.hot)
+            yield from _note(guessed, "{jobs} {keep} {0:.0%} of {their} demand hot", given.hot_share or 0)
+            modelled = "{jobs} may go near {their} hot set, slowed by at most {0:.0%} as the swap model has it"
+            yield from _note(rest & has_hot, modelled, given.budget)
+            yield from _note(rest & ~has_hot, "{jobs} {have} no hot set, and {stay} at R_predict")
+        unsure = [server.swap_iops is None for server in servers]
+        rate = "{servers} {name} no swap_iops, so the rate is as measured, or else {0}"
+        yield from _note(unsure, rate, DEFAULT_SWAP_IOPS)
 
     @property
     def changes_nothing(self) -> bool:
-        """Whether no job has an R_predict or an R_opt, so that all scenarios are the same."""
+        """Return whether no job has an R_predict or an R_opt, so that all scenarios are the same."""
         return not (self._learnable.any() or self._measured.any())
 
 
-def _note(count: int, plural: str) -> str:
-    """The count before a text that is written for many."""
-    if count == 1:
-        plural = re.sub(rf"^(job|server)s|\b({'|'.join(_SINGULAR)})\b", _singular, plural)
-    return f"{count:,} {plural}"
-
-
-def _singular(word: re.Match[str]) -> str:
-    return word[1] or _SINGULAR[word[2]]
+def _note(holds: ArrayLike, text: str, *values: float) -> list[str]:
+    """Return a note on the jobs or servers for which `holds` is true, or none. Words in braces agree in number."""
+    count = np.count_nonzero(holds)
+    words = {plural: singular if count == 1 else plural for plural, singular in _SINGULAR.items()}
+    return [f"{count:,} {text.format(*values, **words)}"] if count else []
 
 
 def _filled(values: Floats, others: Floats) -> Floats:
