@@ -77,7 +77,7 @@ class Pipeline:
         enforced = (rule for rule in settings.policy.rules if (rule.mode or settings.policy.mode) != "off")
         self.plans_walltimes = any(rule.actions.walltime == Walltime.PLANNED for rule in enforced)
 
-    def process(self, route: Route, submitter: Submitter, identity: Identity, *, dry: bool = False) -> SubmitResult:
+    def decide(self, route: Route, submitter: Submitter, identity: Identity, *, dry: bool = False) -> SubmitResult:
         """Look up a routed job's history, size the job and seal its tag. A `dry` job never joins the control group."""
         request, environment = route.asked, dict(route.asked.work.environment)
         matched, placed = route.matched, route.request

@@ -72,7 +72,7 @@ def submit(pipeline: Pipeline, submitter: Submitter, job: Job, message: Message,
         route = pipeline.router.route(changed(job.request, user=submitter.name), submitter, identity)
         actions = route.matched.active.actions
 
-    result = pipeline.process(route, submitter, identity, dry="dry" in message)
+    result = pipeline.decide(route, submitter, identity, dry="dry" in message)
 
     outcome, fields = result.outcome, job.write(result, actions)
     notice = _notice(pipeline, result) if job.at_terminal and (outcome.changes or outcome.moves) else ""

@@ -10,13 +10,13 @@ import sqlite3
 from collections.abc import Callable, Iterator
 from typing import Optional
 
-from esub.dispatch import answer
 from esub.pipeline import Pipeline
 from esub.request import Submitter
 from esub.scheduler.cluster_watch import ask_and_apply
 from esub.service import queries
 from esub.service.access import Refused
 from esub.settings import Settings
+from esub.submit import answer
 from esub.submitters import submitter_of
 from jobcache.learning.r_predict import Knowledge, SwapLacks
 from jobcache.shared_fs import keys, off_switch, spool

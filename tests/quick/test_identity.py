@@ -36,7 +36,7 @@ def submitted(job, directory, monkeypatch):
     """The identity with which the job comes to its decision."""
     for name, text in {"job.sh": job.get("script", ""), **job.get("files", {})}.items():
         (directory / name).write_text(text)
-    seen, decide = [], Pipeline.process
+    seen, decide = [], Pipeline.decide
 
     def note(pipeline, route, submitter, identity, **options):
         seen.append(identity)
@@ -44,7 +44,7 @@ def submitted(job, directory, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.chdir(directory)
-        patch.setattr(Pipeline, "process", note)
+        patch.setattr(Pipeline, "decide", note)
         submit(read_submission(job["argv"], Site(), job.get("env", {}), str), counter_for("default"), dry=True)
     return seen[0]
 

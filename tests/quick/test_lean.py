@@ -49,13 +49,13 @@ class Cluster:
     def submit(self, line, user=ALICE):
         pipeline = Pipeline(Settings(VERSION, self.site, policy_of(self.policy)), KEY, self.mirror.lookup)
         self.result = None
-        process = pipeline.process
+        decide = pipeline.decide
 
         def noting(*arguments, **options):
-            self.result = process(*arguments, **options)
+            self.result = decide(*arguments, **options)
             return self.result
 
-        pipeline.process = noting
+        pipeline.decide = noting
         words = [word.replace("_", " ") for word in line.split()]
         return submit(read_submission(words, self.site, {}, str), plain_transport(pipeline, user), dry=True).decision
 
