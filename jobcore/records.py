@@ -25,6 +25,24 @@ class Source(enum.Enum):
     PROBED = "probed"  # asked for by `tune` or `profile`
 
 
+class Kept(enum.Enum):
+    """Why a decision gave a job no less memory than it asked for."""
+
+    NOT_IN_POLICY = "not_in_policy"
+    POLICY_MINIMUM = "policy_minimum"  # a `min`, a `ratio` or `never_below`
+    SCHEDULER_LIMITS = "scheduler_limits"  # those of its queue, account or hosts
+    CANNOT_LEARN = "cannot_learn"
+    CONTROL = "control"
+    TOO_FEW_RUNS = "too_few_runs"
+    AFTER_FAILURE = "after_failure"
+    LARGER = "larger"
+    STEPS = "steps"
+    NO_SIDECAR = "no_sidecar"
+    NO_REQUEST = "no_request"
+    FITS = "fits"
+    OTHER = "other"
+
+
 @dataclass(frozen=True)
 class Change:
     """One step of a rewrite, with the rule that made it. `reason` is for people, and no code reads it."""
@@ -62,6 +80,8 @@ class Outcome:
     warnings: tuple[tuple[str, str], ...] = ()  # each rule, with its text
     rejected_by: Optional[str] = None  # the rule
     attempt_mib: tuple[int, ...] = ()  # the reservation of each attempt, where they differ
+    kept: Optional[Kept] = None  # None if its memory was lowered, and in the records of earlier releases
+    kept_detail: Optional[str] = None  # the cause in words, for CANNOT_LEARN, NO_SIDECAR and OTHER
 
 
 @dataclass(frozen=True)

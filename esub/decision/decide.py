@@ -1,4 +1,4 @@
-"""The decision: a pure function of the request, the matching rules, the site and what is known."""
+"""Decides what a job is granted, as a pure function of its request, its rules, the site and its history."""
 
 from __future__ import annotations
 
@@ -15,20 +15,20 @@ from esub.decision.ratios import cpus_for_gpus, memory_for_cpus
 from esub.decision.rewrite import Rewrite
 from esub.decision.server_types import possible_server_types
 from esub.decision.sizing.cpus import size_cpus
-from esub.decision.sizing.memory import HELD_BACK, Recommendation, learned_value
+from esub.decision.sizing.memory import HELD_BACK, Recommendation, learned_value, no_value
 from esub.decision.sizing.walltime import Attempts, Phase, for_phase, plan_walltime, stages_for
 from esub.decision.within_bounds import keep_limit_within, keep_within, why_not_lowered
 from esub.policy.matching import MergedRules
 from esub.policy.model import MemoryLimit, Multiple, Reservation, ResidentCap, Walltime
 from esub.request import Request
 from esub.scheduler import registry
-from jobcore.records import Outcome, Source
-from jobcore.resources import ABSENT, UNKNOWN, number
+from jobcore.records import Kept, Outcome, Source
+from jobcore.resources import ABSENT, UNKNOWN, Resources, number
 from jobcore.site.model import Site
 from jobcore.tag import Controls, IoLimit
 from jobcore.units import format_mib
 
-_WORTH_AN_ATTEMPT = 0.9  # of the whole job's reservation
+_WORTH_AN_ATTEMPT = 0.9  # some attempt must reserve less than this share of the whole job's reservation
 
 
 @dataclass(frozen=True)
@@ -37,11 +37,11 @@ class Decision:
 
     outcome: Outcome
     controls: Controls
-    own_cpus: Optional[int] = None  # as in a Run
+    own_cpus: Optional[int] = None  # the CPUs that it would have without `cpus: predicted`
 
 
 def decide(request: Request, rules: MergedRules, site: Site, inputs: DecisionInputs) -> Decision:
-    """Whatever the order of the rules: defaults, reservation, CPUs, ratio, limit, bounds, and a walltime plan."""
+    """Size a job. The steps have a fixed order: defaults, reservation, CPUs, ratio, limit, bounds and walltime plan."""
     whole, learned = _decide(request, rules, site, inputs)
     stages = stages_for(request, rules.actions, site, inputs, learned, whole.outcome)
     if not stages or whole.outcome.rejected:
@@ -59,7 +59,7 @@ def decide(request: Request, rules: MergedRules, site: Site, inputs: DecisionInp
 
 
 def _differs_only_in_size(attempt: Decision, whole: Decision) -> bool:
-    """Whether an attempt has the CPUs, the limit and the ceiling that the whole job would have."""
+    """Return whether an attempt has the CPUs, the limit and the ceiling that the whole job would have."""
     own = whole.outcome.granted
     granted = replace(attempt.outcome.granted, reservation_mib=own.reservation_mib, walltime_s=own.walltime_s)
     return not attempt.outcome.rejected and (granted, attempt.controls) == (own, whole.controls)
@@ -83,6 +83,7 @@ def _decide(
     memory_for_cpus(rewrite, rules, stated_mib)
     raise_to_minima(rewrite, rules)
     _reserve_stripped_limit(rewrite, rules)
+    before_bounds = rewrite.now
     if rules.actions.allows_cpus(number(rewrite.now.cpus)):  # if not, the policy's `max` is to refuse or clamp it
         keep_within(rewrite, own, bounds)
     _limit(rewrite, rules, learned)
@@ -95,6 +96,7 @@ def _decide(
     ceiling = ceiling_of(rewrite, rules, site, inputs, stated_mib, learned.predict_mib if learned else None)
     controls = _controls(rewrite, rules, site, ceiling, learned)
     changes = tuple(c for c in rewrite.changes if getattr(rewrite.now, c.field) != getattr(request.resources, c.field))
+    kept, kept_detail = _why_kept(rewrite, before_bounds, learned)
     outcome = Outcome(
         granted=rewrite.now,
         changes=changes,
@@ -102,12 +104,35 @@ def _decide(
         ceiling_mib=controls.ceiling_mib,
         attempts=attempts,
         not_below_demand=learned.not_below_demand if learned else None,
+        kept=kept,
+        kept_detail=kept_detail,
     )
     return Decision(outcome, controls, own_cpus), learned
 
 
+def _why_kept(
+    rewrite: Rewrite, before_bounds: Resources, learned: Optional[Recommendation]
+) -> tuple[Optional[Kept], Optional[str]]:
+    """Return why the job has no less memory than it asked for, with the words for a cause that varies."""
+    asked_mib = rewrite.request.resources.memory_mib or 0
+    if 0 < (rewrite.now.memory_mib or 0) < asked_mib:
+        return None, None
+    if 0 < (before_bounds.memory_mib or 0) < asked_mib:
+        return Kept.SCHEDULER_LIMITS, None
+    if learned is None:
+        return Kept.NOT_IN_POLICY, None
+    if learned.kept in (Kept.CANNOT_LEARN, Kept.NO_SIDECAR, Kept.OTHER):
+        return learned.kept, learned.reason
+    if learned.kept:
+        return learned.kept, None
+    if not asked_mib:
+        return Kept.NO_REQUEST, None
+    needed_mib = rewrite.request.notation.reservation.fit(learned.mib or 0, rewrite.request.resources)
+    return Kept.FITS if needed_mib >= asked_mib else Kept.POLICY_MINIMUM, None
+
+
 def _lift(rewrite: Rewrite, rules: MergedRules) -> None:
-    """Before sizing, so that the job's own request has it, and again after, so that no learned value is lower."""
+    """Apply the minima and the CPUs for each GPU. This runs before sizing and again after it."""
     raise_to_minima(rewrite, rules)
     cpus_for_gpus(rewrite, rules)
 
@@ -169,20 +194,20 @@ def _reservation(
         rewrite.notes.append(
             f"the request is unchanged, since it is no more than {format_mib(learned.mib)} ({learned.reason})"
         )
-    rewrite.notes += filter(None, [learned.note])
+    if learned.note:
+        rewrite.notes.append(learned.note)
     return learned
 
 
 def _never_below(
     learned: Recommendation, rewrite: Rewrite, rules: MergedRules, inputs: DecisionInputs
 ) -> Recommendation:
-    """A share is of the usual request where that is more, so that a request which is already lowered stays as it is."""
+    """Raise a learned value to the policy's `never_below`.
+
+    A share is taken of the usual request where that is more, so that a request which is already lowered stays as it is.
+    """
     least = rules.actions.never_below
-    if (
-        not learned.mib
-        or learned.source not in (Source.PREDICTED, Source.OPTIMAL)
-        or not isinstance(least, (int, float))
-    ):
+    if not (learned.mib and learned.source in (Source.PREDICTED, Source.OPTIMAL) and isinstance(least, (int, float))):
         return learned
     if isinstance(least, float):
         usual = [estimate.usual_mib or 0 for each in inputs.sources[:1] for estimate in each.estimates]
@@ -190,13 +215,14 @@ def _never_below(
     if learned.mib >= least:
         return learned
     reason = f"{learned.reason}; raised to {format_mib(least)} by `never_below`"
-    return replace(learned, mib=least, reason=reason, resident_cap=False, trial_cap_mib=None, note=None)
+    kept = Kept.POLICY_MINIMUM if learned.mib < (rewrite.now.memory_mib or 0) else None
+    return replace(learned, mib=least, reason=reason, resident_cap=False, trial_cap_mib=None, note=None, kept=kept)
 
 
 def _within_ceiling(
     learned: Recommendation, rewrite: Rewrite, rules: MergedRules, site: Site, inputs: DecisionInputs
 ) -> Recommendation:
-    """A learned value, but none so low that the job could no longer use all that it asks for."""
+    """Raise a learned value, or drop it, so that the job can still use all the memory that it asks for."""
     stated = rewrite.now.memory_mib
     if not (learned.mib and stated and learned.mib < stated):
         return learned
@@ -204,29 +230,28 @@ def _within_ceiling(
     if floor is None or floor.mib <= learned.mib:
         return learned
     if floor.mib >= stated:
-        return Recommendation(None, floor.reason, needed_mib=learned.needed_mib)
+        return replace(no_value(floor.kind, floor.reason), needed_mib=learned.needed_mib)
     reason = f"{learned.reason}; raised to {format_mib(floor.mib)} since {floor.reason}"
     source = None if learned.source is Source.PROBED else learned.source  # a probe is of no use at another size
     return replace(learned, mib=floor.mib, reason=reason, resident_cap=False, source=source)
 
 
 def _raised_mib(rewrite: Rewrite, rules: MergedRules, site: Site, learned: Recommendation) -> Optional[tuple[int, int]]:
-    """What a high-risk job gets, and what it needs. Never so much that a cap or a node would refuse it."""
+    """Return the MiB that a high-risk job gets and the MiB that it needs. It gets no more than caps and nodes allow."""
     actions, stated = rules.actions, rewrite.now.memory_mib
     if not (isinstance(actions.raise_risky, Multiple) and learned.needed_mib and stated):
         return None
     bounds = [site.server_type(name).memory_mib for name in possible_server_types(site, rewrite.request.placement)]
-    bounds += [actions.max_memory_mib if isinstance(actions.max_memory_mib, int) else None]
+    if isinstance(actions.max_memory_mib, int):
+        bounds.append(actions.max_memory_mib)
     if isinstance(actions.max_cpus, int) and isinstance(actions.memory_per_cpu_mib, int):
         bounds.append(actions.max_cpus * actions.memory_per_cpu_mib)
     if actions.keeps_limit:
         bounds.append(number(rewrite.now.limit_mib))
     mib = min([learned.needed_mib, int(actions.raise_risky * stated), *filter(None, bounds)])
-    return (
-        (mib, learned.needed_mib)
-        if rewrite.request.notation.reservation.fit(mib, rewrite.now, down=True) > stated
-        else None
-    )
+    if rewrite.request.notation.reservation.fit(mib, rewrite.now, down=True) <= stated:
+        return None
+    return mib, learned.needed_mib
 
 
 def _reserve_stripped_limit(rewrite: Rewrite, rules: MergedRules) -> None:

@@ -47,9 +47,8 @@ class DecisionInputs:
     out_of_bounds: Optional[str] = None  # why the scheduler's own limits allow it no learned value
 
     def barrier(self, request: Request, actions: Actions) -> Optional[str]:
-        """Why the job may get no learned value, or None if it may."""
-        own = eligibility.barrier(request, actions, opted_out=self.opted_out, unlearnable=self.unlearnable)
-        return own or self.out_of_bounds
+        """Return why no history could size the job, or None if one could."""
+        return eligibility.barrier(request, actions, opted_out=self.opted_out, unlearnable=self.unlearnable)
 
     def swap_lack(self, server_type: str) -> Optional[str]:
         """Return why jobs may not go below their demand on this server type, or None if they may."""
@@ -99,11 +98,6 @@ class DecisionInputs:
             (Basis.FAMILY, self.family),
         )
         return stand_ins.choose(server_type, self.knowledge, others, self.min_runs, self.variant)
-
-    def on(self, server_type: str) -> Optional[Estimate]:
-        """As `choose`, for the estimate alone."""
-        chosen = self.choose(server_type)
-        return chosen.estimate if chosen else None
 
     def measured_on(self, server_type: str) -> Optional[Estimate]:
         """Return what a sidecar saw of the job on this server type, or else of the jobs that stand in for it."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Optional
 
 from jobcache.learning.r_predict import Estimate, Knowledge
+from jobcore.records import Kept
 from jobcore.site.model import Site
 from jobcore.tag import Keeping
 
@@ -17,7 +18,7 @@ class Floor:
 
     mib: int
     reason: str
-    for_steps: bool = False
+    kind: Kept = Kept.OTHER  # what to report of a job that it keeps at its request
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Optional
 
 from esub.scheduler.memory_limits import Allowance, Floor, MemoryLimits
 from jobcache.learning.r_predict import Estimate, Knowledge
-from jobcore.records import SchedulerLimits
+from jobcore.records import Kept, SchedulerLimits
 from jobcore.schedulers.slurm_allowance import allowed_pct
 from jobcore.site.cluster import SlurmConfig
 from jobcore.site.model import Site
@@ -42,7 +42,8 @@ def _floor_until_measured(
     """Keep a job with steps at its request until a sidecar has shown whether the nodes limit its memory."""
     config = site.slurm.config
     if starts_steps and config and config.nodes_may_constrain and None in estimates.values():
-        return Floor(own_mib, "it starts steps, and no sidecar has measured it to show whether the nodes limit memory")
+        reason = "it starts steps, and no sidecar has measured it to show whether the nodes limit memory"
+        return Floor(own_mib, reason, Kept.NO_SIDECAR)
     return None
 
 
@@ -73,9 +74,9 @@ class SlurmMemoryLimits(MemoryLimits):
         for name, estimate in estimates.items():
             if estimate is None:
                 reason = f"no sidecar has measured it on server type {name}, so none may be there to raise its limits"
-                return Floor(own_mib, reason)
+                return Floor(own_mib, reason, Kept.NO_SIDECAR)
             if estimate.scheduler_limits is SchedulerLimits.FIXED:
-                return Floor(own_mib, f"the sidecar cannot raise Slurm's limits on server type {name}")
+                return Floor(own_mib, f"the sidecar cannot raise Slurm's limits on server type {name}", Kept.NO_SIDECAR)
             if estimate.steps is not False:
                 steps = steps or ("its earlier runs started steps" if estimate.steps else "it may start steps")
         if steps is None:
@@ -84,7 +85,7 @@ class SlurmMemoryLimits(MemoryLimits):
         swap_pct = config.swap_pct or 0
         mib = ceil_div(own_mib * (allowance_pct(site, config) + swap_pct), config.limit_pct + swap_pct)
         reason = f"{steps}, and at each Slurm limits it to {config.limit_pct}% of its reservation (AllowedRAMSpace)"
-        return Floor(mib, reason, for_steps=True)
+        return Floor(mib, reason, Kept.STEPS)
 
     def why_no_swap(self, site: Site, knowledge: Optional[Knowledge]) -> Optional[str]:
         config = _constraints(site, knowledge)

@@ -7,7 +7,7 @@ from typing import NamedTuple, Optional
 
 from esub.decision.eligibility import OPTED_OUT
 from jobcache.shared_fs import ledger
-from jobcore.records import DecisionRecord
+from jobcore.records import DecisionRecord, Kept
 from jobfit.report.charges import Charge
 
 
@@ -19,19 +19,29 @@ class Reason(NamedTuple):
 
 
 UNSEEN = Reason("no_decision", "no decision is recorded: jobfit was off, down or sidestepped")
-_NO_MEMORY = Reason("no_request", "it named no memory")
-# A decision keeps its reason only as a note. tests/quick/test_report.py makes real decisions give each of these.
-_BY_NOTE = (
-    (r"no run of this kind|good runs needed|no runs of its own", Reason("too_few_runs", "its kind had too few runs")),
-    (
-        r"suspended after|given less failed|with which a run failed|must confirm it",
-        Reason("after_failure", "an earlier run of its kind failed or left a doubt"),
-    ),
-    (r"it asks for more|its input is more", Reason("larger", "it was larger than the earlier runs of its kind")),
-    (r"AllowedRAMSpace", Reason("steps", "it may start steps, for which Slurm's AllowedRAMSpace leaves no room")),
-    (r"no sidecar has measured|sidecar cannot raise", Reason("no_sidecar", "no sidecar could have kept its ceiling")),
-    (r"it names no memory", _NO_MEMORY),
-    (r"^the request is unchanged", Reason("fits", "it asked for no more than it needed")),
+_NOT_IN_POLICY = Reason("not_in_policy", "no rule of the policy lowers it")
+_REASONS = {
+    Kept.NOT_IN_POLICY: _NOT_IN_POLICY,
+    Kept.POLICY_MINIMUM: _NOT_IN_POLICY,
+    Kept.SCHEDULER_LIMITS: Reason("scheduler_limits", "the scheduler's own limits held it up"),
+    Kept.CONTROL: Reason("control", "it was held back for the control group"),
+    Kept.TOO_FEW_RUNS: Reason("too_few_runs", "its kind had too few runs"),
+    Kept.AFTER_FAILURE: Reason("after_failure", "an earlier run of its kind failed or left a doubt"),
+    Kept.LARGER: Reason("larger", "it was larger than the earlier runs of its kind"),
+    Kept.STEPS: Reason("steps", "it may start steps, for which Slurm's AllowedRAMSpace leaves no room"),
+    Kept.NO_SIDECAR: Reason("no_sidecar", "no sidecar could have kept its ceiling"),
+    Kept.NO_REQUEST: Reason("no_request", "it named no memory"),
+    Kept.FITS: Reason("fits", "it asked for no more than it needed"),
+}
+# Earlier releases stored the reason only as a note, in these words.
+_BY_OLD_NOTE = (
+    (r"no run of this kind|good runs needed|no runs of its own", Kept.TOO_FEW_RUNS),
+    (r"suspended after|given less failed|with which a run failed|must confirm it", Kept.AFTER_FAILURE),
+    (r"it asks for more|its input is more", Kept.LARGER),
+    (r"AllowedRAMSpace", Kept.STEPS),
+    (r"no sidecar has measured|sidecar cannot raise", Kept.NO_SIDECAR),
+    (r"it names no memory", Kept.NO_REQUEST),
+    (r"^the request is unchanged", Kept.FITS),
 )
 _NO_VALUE = "no learned value: "
 
@@ -46,19 +56,22 @@ def why_not_lowered(charge: Charge, decision: Optional[DecisionRecord]) -> Reaso
     if decision.barrier:
         return Reason("opted_out" if decision.barrier == OPTED_OUT else "cannot_learn", decision.barrier)
     if decision.control:
-        return Reason("control", "it was held back for the control group")
+        return _REASONS[Kept.CONTROL]
     if decision.shadow and charge.under(decision.shadow.granted).is_lowered:
         return Reason("shadow", "the rule that would lower it is in shadow mode")
     if not charge.asked_mib:
-        return _NO_MEMORY
+        return _REASONS[Kept.NO_REQUEST]
     if charge.most_mib > charge.asked_mib:
         return Reason("raised", "the policy gave it more")
-    return _by_notes((decision.shadow or decision.outcome).notes)
+    outcome = decision.shadow or decision.outcome
+    if outcome.kept is None:
+        return _by_old_notes(outcome.notes)
+    return _REASONS.get(outcome.kept) or Reason(outcome.kept.value, outcome.kept_detail or "")
 
 
-def _by_notes(notes: tuple[str, ...]) -> Reason:
+def _by_old_notes(notes: tuple[str, ...]) -> Reason:
     for note in notes:
         if note.startswith((_NO_VALUE, "the request is unchanged")):
-            known = (reason for pattern, reason in _BY_NOTE if re.search(pattern, note))
-            return next(known, Reason("other", note.removeprefix(_NO_VALUE)))
-    return Reason("not_in_policy", "no rule of the policy lowers it")
+            found = (_REASONS[kept] for pattern, kept in _BY_OLD_NOTE if re.search(pattern, note))
+            return next(found, Reason("other", note.removeprefix(_NO_VALUE)))
+    return _NOT_IN_POLICY

@@ -1,4 +1,4 @@
-"""R_opt: how far below demand the evidence lets a job go, and which runs are to look a step further."""
+"""Finds R_opt, the lowest reservation below demand that the evidence supports, and picks runs to try a lower one."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Optional
 
+from esub.policy.model import Actions
 from jobcache.learning.r_opt import Evidence, Trial
 from jobcache.learning.r_predict import Estimate
 from jobcore.units import format_mib
@@ -17,8 +18,8 @@ GOOD_TRIALS = 2
 HOT_MARGIN = 1.15
 GROWTH_S = 2.0  # memory that was only just allocated is in use, although no hot set counts it
 _LEAST_STEP = 0.95
-_SETTLED_SHARE = 0.1  # of the trials go on once there is no step left, to notice a change
-_EASY, _HARM = 0.5, 2.0  # times the budget
+_SETTLED_SHARE = 0.1  # this share of the trials goes on once no lower step is left, to notice a change
+_EASY, _HARM = 0.5, 2.0  # slowdowns, as multiples of the budget, that count as easy and as harm
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,27 @@ class Optimum:
     capped: bool = False  # it was found with a resident cap, and holds only with one
 
 
+def budget_of(actions: Actions) -> float:
+    """Return the share by which the policy lets less memory or fewer CPUs slow a job."""
+    return DEFAULT_BUDGET if actions.slowdown_budget is None else actions.slowdown_budget
+
+
+def safest_optimum(estimates: list[Estimate], budget: float) -> Optional[Optimum]:
+    """Return the largest R_opt of these estimates, or None unless each has one."""
+    optima = [optimum(estimate, budget) for estimate in estimates]
+    return max(filter(None, optima), key=lambda found: found.mib) if all(optima) else None
+
+
+def safest_trial_cap_mib(estimates: list[Estimate], actions: Actions, draw: float) -> Optional[int]:
+    """Return the largest resident cap that any of these estimates would try, or None for no trial."""
+    budget, share = budget_of(actions), DEFAULT_TRIAL_SHARE if actions.trial_share is None else actions.trial_share
+    if not budget:
+        return None
+    return max(filter(None, [trial_cap_mib(estimate, budget, share, draw) for estimate in estimates]), default=None)
+
+
 def optimum(estimate: Estimate, budget: float) -> Optional[Optimum]:
-    """None where nothing is known to be cheaper than R_predict."""
+    """Return the estimate's R_opt, or None if nothing is known to be cheaper than R_predict."""
     evidence, predicted = estimate.evidence, estimate.predict_mib
     if evidence is None or predicted is None:
         return None
@@ -50,7 +70,7 @@ def optimum(estimate: Estimate, budget: float) -> Optional[Optimum]:
 
 
 def first_estimate_mib(estimate: Estimate, budget: float) -> Optional[int]:
-    """How low ordinary runs suggest that R_opt lies, or None if they suggest no gain. No job gets it without trials.
+    """Guess R_opt from ordinary runs, or return None if they suggest no gain. No job gets the guess without trials.
 
     The job keeps its hot set and what it has just allocated, and pays for each MiB that has to go to swap.
     """
@@ -63,7 +83,7 @@ def first_estimate_mib(estimate: Estimate, budget: float) -> Optional[int]:
 
 
 def trial_cap_mib(estimate: Estimate, budget: float, share: float, draw: float) -> Optional[int]:
-    """The resident cap for a run that is drawn for a trial: a step below the present value, but above the hot set."""
+    """Return the resident cap to try on this run, a step below the present value and above the hot set, or None."""
     present = optimum(estimate, budget)
     if estimate.hot_mib is None or estimate.predict_mib is None or draw >= share or (present and present.tuned):
         return None
@@ -84,7 +104,7 @@ def trial_cap_mib(estimate: Estimate, budget: float, share: float, draw: float) 
 
 
 def side_of(draw: float, share: Optional[float]) -> tuple[bool, bool]:
-    """All that `trial_cap_mib` reads of a draw: whether it lies below each of the two shares."""
+    """Return whether a draw picks its run for a trial, before and after R_opt has settled."""
     share = DEFAULT_TRIAL_SHARE if share is None else share
     return draw < share, draw < _SETTLED_SHARE * share
 
@@ -98,14 +118,14 @@ def _least_mib(estimate: Estimate) -> float:
 
 
 def _barred_mib(evidence: Evidence, in_trial: float, when_packed: float) -> int:
-    """The highest reservation that has been seen to do harm."""
+    """Return the highest reservation that has been seen to do harm."""
     most = {"capped": in_trial, "packed": when_packed}
     slowed = (trial.mib for trial in evidence.trials if trial.slowdown > most.get(trial.kind, math.inf))
     return max([evidence.harm_mib or 0, *slowed])
 
 
 def _supported(mib: int, good: list[Trial]) -> Optional[Optimum]:
-    """A run that did well on less memory speaks for this much too."""
+    """Estimate the slowdown at `mib` from good trials at or below it. Return None if there are too few."""
     nearest = sorted((trial for trial in good if trial.mib <= mib), key=lambda trial: -trial.mib)[:GOOD_TRIALS]
     if len(nearest) < GOOD_TRIALS:
         return None

@@ -19,8 +19,9 @@ from jobcore.resources import ABSENT, number
 from jobcore.site.model import Site
 from jobcore.units import round_up
 
-_STARVED, _ALL_TOLD = 2, 0.2  # times the budget, which is for any one run
-_WALLTIME_MARGIN = 2  # over its longest run
+_STARVED = 2  # a run that was slowed by this many times the budget had too few CPUs
+_ALL_TOLD = 0.2  # the share of the budget by which all runs together may be slowed
+_WALLTIME_MARGIN = 2  # a walltime must be this many times the longest run
 
 
 class _Advice(NamedTuple):
@@ -32,10 +33,10 @@ def size_cpus(
     rewrite: Rewrite, rules: MergedRules, site: Site, inputs: DecisionInputs, default_s: Optional[int]
 ) -> None:
     """Lower the job's CPUs, or note why not. `default_s` is the walltime that it gets if it names none."""
-    asked, step = number(rewrite.now.cpus), rewrite.request.notation.cpu_step
-    if not rules.actions.sizes_cpus or (asked or 0) <= 1:
+    asked, step = number(rewrite.now.cpus) or 0, rewrite.request.notation.cpu_step
+    if not rules.actions.sizes_cpus or asked <= 1:
         return
-    if (asked or 0) <= step:
+    if asked <= step:
         rewrite.notes.append("its CPUs are kept: it has one for each task, and tasks are never changed")
         return
     if refusal := _why_kept(rewrite, rules.actions, inputs):
@@ -47,16 +48,16 @@ def size_cpus(
     cpus, reason = max(each, key=lambda advice: advice.cpus or float("inf"))
     if cpus is None:
         rewrite.notes.append(f"its CPUs are kept: {reason}")
-    elif round_up(cpus, step) >= (asked or 0):
+    elif round_up(cpus, step) >= asked:
         rewrite.notes.append("its CPUs are kept: fewer would slow it by more than the budget")
     else:
         rewrite.set("cpus", cpus, rules.source["cpus"].name, reason, source=Source.PREDICTED)
 
 
 def _why_kept(rewrite: Rewrite, actions: Actions, inputs: DecisionInputs) -> Optional[str]:
-    """What rules out fewer CPUs whatever its runs show."""
+    """Return what rules out fewer CPUs whatever the job's runs show, or None."""
     request, now = rewrite.request, rewrite.now
-    if barrier := inputs.barrier(request, actions) or rewrite.why_fixed("cpus"):
+    if barrier := inputs.barrier(request, actions) or inputs.out_of_bounds or rewrite.why_fixed("cpus"):
         return barrier
     if inputs.held_back or inputs.probe:
         return HELD_BACK if inputs.held_back else f"its size is {PROBED}"
@@ -79,15 +80,16 @@ def _advise(
     rewrite: Rewrite, actions: Actions, inputs: DecisionInputs, server_type: str, walltime_s: Optional[int]
 ) -> _Advice:
     chosen = inputs.choose(server_type)
-    if (refusal := why_not_sized(rewrite.request, inputs, server_type, chosen)) or chosen is None:
-        return _Advice(None, refusal or "")
+    if refusal := why_not_sized(rewrite.request, inputs, server_type, chosen):
+        return _Advice(None, refusal.reason)
+    assert chosen
     estimate, need = chosen.estimate, chosen.estimate.cpu_need
     runs_needed = max(inputs.min_runs, MIN_RUNS) if chosen.basis is Basis.FAMILY else inputs.min_runs
     if need is None or need.runs < runs_needed:
         return _Advice(None, f"{need.runs if need else 0} of the {runs_needed} runs with a CPU profile needed")
     if estimate.steps is not False:
         return _Advice(None, "its earlier runs may have started steps, which may ask for all of them")
-    budget = below_demand.DEFAULT_BUDGET if actions.slowdown_budget is None else actions.slowdown_budget
+    budget = below_demand.budget_of(actions)
     if need.starved > _STARVED * budget:
         return _Advice(None, f"a run with fewer took {need.starved:.0%} longer, so it has its own until one ends well")
     allowed = _allowed(walltime_s, inputs, chosen, budget)
@@ -101,12 +103,15 @@ def _advise(
 
 
 def _allowed(walltime_s: Optional[int], inputs: DecisionInputs, chosen: Chosen, budget: float) -> float:
-    """The share by which it may be slowed: half the budget on weak grounds, and no more than its walltime can spare."""
+    """Return the share by which the job may be slowed, which is never more than its walltime can spare.
+
+    The budget is halved for a job that has no walltime, or that is sized from other jobs' runs.
+    """
     if chosen.basis in MARGINS or walltime_s is None:
         budget /= 2
     return budget if walltime_s is None else min(budget, walltime_s / _longest_s(inputs, chosen) - 1)
 
 
 def _longest_s(inputs: DecisionInputs, chosen: Chosen) -> float:
-    """What the job's walltime has to leave room for, before any slowdown."""
+    """Return the seconds that the job's walltime has to leave room for, before any slowdown."""
     return _WALLTIME_MARGIN * max(chosen.estimate.elapsed_s or 0, 1) * max(input_growth(chosen.estimate, inputs), 1)

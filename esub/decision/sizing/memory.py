@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Optional
 
 from esub.decision.inputs import DecisionInputs
+from esub.decision.job_bounds import least_hosts
 from esub.decision.probe import SLOWDOWN_LIMIT
 from esub.decision.server_types import possible_server_types
 from esub.decision.sizing import below_demand
@@ -16,7 +17,7 @@ from esub.request import Request
 from esub.scheduler import registry
 from jobcache.learning import margin
 from jobcache.learning.r_predict import MIN_RUNS, Estimate
-from jobcore.records import Source
+from jobcore.records import Kept, Source
 from jobcore.resources import UNKNOWN, number
 from jobcore.site.model import DEFAULT_SERVER_TYPE, Site
 from jobcore.units import format_mib
@@ -35,24 +36,33 @@ class Recommendation:
     mib: Optional[int]
     reason: str  # the evidence, or why there is no value
     predict_mib: Optional[int] = None
-    resident_cap: bool = False  # at the reservation
+    resident_cap: bool = False  # whether to cap resident memory at the reservation
     gives_way: bool = False
     trial_cap_mib: Optional[int] = None
     slowdown_limit: Optional[float] = None
     note: Optional[str] = None
-    needed_mib: Optional[int] = None  # of a high-risk signature
+    needed_mib: Optional[int] = None  # what a high-risk signature should ask for
     source: Optional[Source] = None
-    not_below_demand: Optional[str] = None  # why not, where it could have gone there
+    not_below_demand: Optional[str] = None  # why it stays above its demand, if it could have gone below
     below_demand: bool = False
-    demand_mib: Optional[int] = None  # of a job that gives way
+    demand_mib: Optional[int] = None  # set for a job that gives way
+    kept: Optional[Kept] = None  # why the job keeps its request, if it does
+
+
+def no_value(kept: Kept, reason: str) -> Recommendation:
+    """Return the recommendation for a job that gets no learned value."""
+    return Recommendation(None, reason, kept=kept)
 
 
 def learned_value(request: Request, site: Site, inputs: DecisionInputs, actions: Actions) -> Recommendation:
-    """The reservation that history supports for this job, or the reason why there is none."""
+    """Return the reservation that history supports for this job, or the reason why there is none."""
     types = possible_server_types(site, request.placement)
     # A probe measures one command for its own user, so it needs no signature that could be learned from.
-    if barrier := (replace(inputs, unlearnable=None) if inputs.probe else inputs).barrier(request, actions):
-        return Recommendation(None, barrier)
+    judged = replace(inputs, unlearnable=None) if inputs.probe else inputs
+    if barrier := judged.barrier(request, actions):
+        return no_value(Kept.CANNOT_LEARN, barrier)
+    if inputs.out_of_bounds:
+        return no_value(Kept.SCHEDULER_LIMITS, inputs.out_of_bounds)
     if probe := inputs.probe:
         if probe.kind == "fits":
             return Recommendation(probe.mib, PROBED, source=Source.PROBED)
@@ -63,9 +73,9 @@ def learned_value(request: Request, site: Site, inputs: DecisionInputs, actions:
         learned = learned_value(request, site, replace(inputs, probe=None, draw=1.0), actions)
         return _kept_above_demand(learned, refusal or "it may land on another server type")
     if inputs.held_back:
-        return Recommendation(None, HELD_BACK)
+        return no_value(Kept.CONTROL, HELD_BACK)
     if not inputs.sources:
-        return Recommendation(None, "no run of this kind has finished yet")
+        return no_value(Kept.TOO_FEW_RUNS, "no run of this kind has finished yet")
     choices = {name: inputs.choose(name) for name in types}
     learned = _from_runs(request, site, inputs, actions, choices)
     needed = max([chosen.estimate.needed_mib or 0 for chosen in choices.values() if chosen], default=0)
@@ -81,11 +91,10 @@ def _from_runs(
 ) -> Recommendation:
     present = [chosen.estimate for chosen in choices.values() if chosen]
     if retried := next(filter(None, (_retried(request, estimate) for estimate in present)), None):
-        return Recommendation(None, retried)
-    predicted, pin = _predicted(request, inputs, choices), inputs.pinned_mib
-    learned = (
-        Recommendation(pin, f"pinned at {format_mib(pin)}", predicted.mib, source=Source.PINNED) if pin else predicted
-    )
+        return no_value(Kept.AFTER_FAILURE, retried)
+    learned = predicted = _predicted(request, inputs, choices)
+    if pin := inputs.pinned_mib:
+        learned = Recommendation(pin, f"pinned at {format_mib(pin)}", predicted.mib, source=Source.PINNED)
     may_swap = not pin and predicted.mib and actions.reservation == Reservation.OPTIMAL and not inputs.floor_mib
     if may_swap and all(_is_like_its_trials(estimate, inputs) for estimate in present):
         learned = _optimal(request, site, inputs, actions, predicted, present)
@@ -102,7 +111,7 @@ def _is_like_its_trials(estimate: Estimate, inputs: DecisionInputs) -> bool:
 
 
 def input_growth(estimate: Estimate, inputs: DecisionInputs) -> float:
-    """The size of the job's input over the largest of the estimate's runs, and 1 where either is unknown."""
+    """Return the job's input divided by the largest input of the estimate's runs, or 1 if either is unknown."""
     if inputs.input_mib is None or not estimate.input_mib:
         return 1.0
     return inputs.input_mib / estimate.input_mib
@@ -117,9 +126,7 @@ def _why_not_below_demand(
         return "its limit is tied to its reservation"
     if no_swap := registry.get(request.scheduler).memory_limits.why_no_swap(site, inputs.measured):
         return no_swap
-    if (
-        number(request.resources.hosts) or request.notation.least_hosts
-    ) > 1 or request.resources.reservation_mib is UNKNOWN:
+    if least_hosts(request, request.resources) > 1 or request.resources.reservation_mib is UNKNOWN:
         return "it may run on several hosts"
     return next(filter(None, map(inputs.swap_lack, types)), None)
 
@@ -132,37 +139,40 @@ def _optimal(
     predicted: Recommendation,
     estimates: list[Estimate],
 ) -> Recommendation:
-    """The safest R_opt over the server types, and perhaps a trial of a lower one."""
+    """Return the safest R_opt over the server types, perhaps with a trial of a lower one, or else `predicted`."""
     if not any(estimate.evidence or estimate.hot_mib for estimate in estimates):
         return predicted
-    budget = below_demand.DEFAULT_BUDGET if actions.slowdown_budget is None else actions.slowdown_budget
-    share = below_demand.DEFAULT_TRIAL_SHARE if actions.trial_share is None else actions.trial_share
-    optima = [below_demand.optimum(estimate, budget) for estimate in estimates]
-    best = max(filter(None, optima), key=lambda found: found.mib) if all(optima) else None
-    caps = [below_demand.trial_cap_mib(estimate, budget, share, inputs.draw) for estimate in estimates]
-    cap = max(filter(None, caps), default=None) if budget else None
+    budget = below_demand.budget_of(actions)
+    best = below_demand.safest_optimum(estimates, budget)
+    cap = below_demand.safest_trial_cap_mib(estimates, actions, inputs.draw)
     if best is None and cap is None:
         return predicted
     limit = max(2 * budget, best.slowdown if best else 0)
-    refusal = _why_not_below_demand(request, site, inputs, actions, tuple(e.server_type for e in estimates))
-    longest_s, walltime_s = max(e.elapsed_s or 0 for e in estimates), number(request.resources.walltime_s)
-    if not refusal and walltime_s and _WALLTIME_MARGIN * (1 + limit) * longest_s > walltime_s:
-        refusal = "a slowed run might not fit its walltime"
+    types = tuple(estimate.server_type for estimate in estimates)
+    refusal = _why_not_below_demand(request, site, inputs, actions, types) or _why_too_slow(request, estimates, limit)
     if refusal:
         return _kept_above_demand(predicted, refusal) if best else predicted
-    learned = predicted
-    if best:
-        learned = replace(predicted, mib=best.mib, reason=best.reason, resident_cap=best.capped, source=Source.OPTIMAL)
-    gives_way = bool(best and not best.tuned)
-    return replace(
-        learned,
-        below_demand=best is not None,
-        gives_way=gives_way,
-        demand_mib=math.ceil(max(e.demand_mib or 0 for e in estimates)) if gives_way else None,
-        trial_cap_mib=cap,
-        slowdown_limit=SLOWDOWN_LIMIT if best and best.tuned else limit,
-        note=f"drawn for a trial under a resident cap of {format_mib(cap)}" if cap else None,
+    note = f"drawn for a trial under a resident cap of {format_mib(cap)}" if cap else None
+    learned = replace(predicted, trial_cap_mib=cap, slowdown_limit=limit, note=note)
+    return _at_optimum(learned, best, estimates) if best else learned
+
+
+def _why_too_slow(request: Request, estimates: list[Estimate], slowdown: float) -> Optional[str]:
+    longest_s = max(estimate.elapsed_s or 0 for estimate in estimates)
+    walltime_s = number(request.resources.walltime_s)
+    if walltime_s and _WALLTIME_MARGIN * (1 + slowdown) * longest_s > walltime_s:
+        return "a slowed run might not fit its walltime"
+    return None
+
+
+def _at_optimum(learned: Recommendation, best: below_demand.Optimum, estimates: list[Estimate]) -> Recommendation:
+    learned = replace(
+        learned, mib=best.mib, reason=best.reason, resident_cap=best.capped, source=Source.OPTIMAL, below_demand=True
     )
+    if best.tuned:
+        return replace(learned, slowdown_limit=SLOWDOWN_LIMIT)
+    demand_mib = math.ceil(max(estimate.demand_mib or 0 for estimate in estimates))
+    return replace(learned, gives_way=True, demand_mib=demand_mib)
 
 
 def _retried(request: Request, estimate: Estimate) -> Optional[str]:
@@ -175,19 +185,24 @@ def _retried(request: Request, estimate: Estimate) -> Optional[str]:
 
 def why_not_sized(
     request: Request, inputs: DecisionInputs, server_type: str, chosen: Optional[Chosen]
-) -> Optional[str]:
-    """Why the runs on this server type cannot size the job, or None if they can."""
+) -> Optional[Recommendation]:
+    """Return why the runs on this server type cannot size the job, or None if they can."""
     where = _where(server_type)
     if chosen is None:
-        return f"no run of this kind has finished{where} yet"
-    if chosen.estimate.predict_mib is None:
-        return f"{chosen.estimate.withheld}{where}"
-    unlike = _retried(request, chosen.estimate) or _unlike(request, inputs, chosen.estimate)
-    if unlike and chosen.basis is Basis.POOL:  # the figures are other users'
-        return "it has no runs of its own, and is larger than the shared ones"
-    if unlike and chosen.basis is Basis.FAMILY:
-        return f"it has no runs of its own, and is unlike its family: {unlike}"
-    return unlike
+        return no_value(Kept.TOO_FEW_RUNS, f"no run of this kind has finished{where} yet")
+    estimate = chosen.estimate
+    if estimate.predict_mib is None:
+        is_too_few = not estimate.suspended and estimate.runs < max(inputs.min_runs, MIN_RUNS)
+        return no_value(Kept.TOO_FEW_RUNS if is_too_few else Kept.AFTER_FAILURE, f"{estimate.withheld}{where}")
+    retried = _retried(request, estimate)
+    unlike = retried or _unlike(request, inputs, estimate)
+    if not unlike:
+        return None
+    if chosen.basis is Basis.POOL:  # the figures are other users'
+        return no_value(Kept.TOO_FEW_RUNS, "it has no runs of its own, and is larger than the shared ones")
+    if chosen.basis is Basis.FAMILY:
+        return no_value(Kept.TOO_FEW_RUNS, f"it has no runs of its own, and is unlike its family: {unlike}")
+    return no_value(Kept.AFTER_FAILURE if retried else Kept.LARGER, unlike)
 
 
 def _where(server_type: str) -> str:
@@ -206,11 +221,12 @@ def _unlike(request: Request, inputs: DecisionInputs, estimate: Estimate) -> Opt
 
 
 def _predicted(request: Request, inputs: DecisionInputs, choices: dict[str, Optional[Chosen]]) -> Recommendation:
-    """The safest value over the server types that the job may land on."""
+    """Return the largest R_predict over the server types that the job may land on."""
     best = Recommendation(None, "")
     for name, chosen in choices.items():
-        if (refusal := why_not_sized(request, inputs, name, chosen)) or chosen is None:
-            return Recommendation(None, refusal or "")
+        if refusal := why_not_sized(request, inputs, name, chosen):
+            return refusal
+        assert chosen
         mib, reason = r_predict_for(chosen.estimate, inputs, _where(name), chosen.basis)
         if mib > (best.mib or 0):
             best = Recommendation(mib, reason, mib, source=Source.PREDICTED)
@@ -218,8 +234,8 @@ def _predicted(request: Request, inputs: DecisionInputs, choices: dict[str, Opti
 
 
 def whose_runs(count: int, basis: Basis, where: str = "") -> str:
-    """Words for the runs behind a value. They give no figure of a pool."""
-    runs = f"{count} run{'s' * (count != 1)}"
+    """Describe the runs behind a value. The size of a pool is left out, since its runs are other users'."""
+    runs = "1 run" if count == 1 else f"{count} runs"
     others = {
         Basis.VARIANT: f"{runs} on the same data",
         Basis.FAMILY: f"{runs} of its family",
@@ -231,10 +247,11 @@ def whose_runs(count: int, basis: Basis, where: str = "") -> str:
 def r_predict_for(
     estimate: Estimate, inputs: DecisionInputs, where: str = "", basis: Basis = Basis.OWN
 ) -> tuple[int, str]:
-    """An estimate's R_predict, adjusted for this job's input and for its own age, with the reason."""
+    """Return the R_predict in MiB, adjusted for the job's input and the estimate's age, and the reason."""
     mib, demand = float(estimate.predict_mib or 0), format_mib(estimate.demand_mib or 0)
     runs = whose_runs(estimate.runs, basis, where)
-    reason = f"R_predict: the largest demand of {runs} was {demand}, plus a {'wider ' * (basis is Basis.FAMILY)}margin"
+    added = "a wider margin" if basis is Basis.FAMILY else "a margin"
+    reason = f"R_predict: the largest demand of {runs} was {demand}, plus {added}"
     if basis is Basis.POOL:
         reason = f"R_predict: from {runs}, plus a wider margin"
     if estimate.imported:
@@ -246,7 +263,8 @@ def r_predict_for(
         )
     if (grown := input_growth(estimate, inputs)) > 1:
         mib *= grown
-        reason += f"; times {grown:.2f} for a larger input than any of them had" if grown > 1.005 else ""
+    if grown > 1.005:
+        reason += f"; times {grown:.2f} for a larger input than any of them had"
     if (stale := margin.staleness(estimate.latest, inputs.now)) > 1:
         mib, reason = mib * stale, f"{reason}; times {stale:.2f} since the latest is over a month old"
     return math.ceil(mib), reason

@@ -116,7 +116,6 @@ class Decider:
         self._numbers: dict[tuple[Any, ...], int] = {}
         self._request = functools.lru_cache(maxsize=4096)(self._make_request)
         self._last: Optional[tuple[Hashable, Decision]] = None
-        self._last_kept: Optional[tuple[Decision, str]] = None
 
     def row(self, job: PastJob, times: tuple[float, float, float], *, named: bool = False) -> Row:
         """Route a job and return its row. A `named` job keeps its signature, whatever the policy would call it."""
@@ -204,15 +203,10 @@ class Decider:
             self._last = key, self._decide(row, learning, now)
         return self._last[1]
 
-    def why_kept(self, row: Row, decision: Decision, learning: Learning) -> Optional[str]:
-        """Return why the job that was just decided on gets no less than it asked for, or None if it gets less."""
-        request, setting = self.request(row), self._settings[row.setting]
-        if keeping.is_lowered(request.resources, decision.outcome.granted):
-            return None
-        if self._last_kept is None or self._last_kept[0] is not decision:
-            inputs = self._inputs(row, learning, row.decided)
-            self._last_kept = decision, keeping.why_kept(request, setting.rules.actions, self._site, inputs, decision)
-        return self._last_kept[1]
+    def why_kept(self, row: Row, decision: Decision) -> Optional[str]:
+        """Return why the job gets no less than it asked for, or None if it does get less."""
+        actions = self._settings[row.setting].route.rules.actions
+        return keeping.why_kept(self.request(row).resources, decision.outcome, actions)
 
     def follows(self, row: Row, decision: Decision, *, both_ways: bool) -> bool:
         """Return whether the steward would follow the job while it runs."""

@@ -175,7 +175,7 @@ class _AsLogged(Playback):
         self._names[row.user, row.signature] = row.name
         spans = replay.timelines.of(row.job_id, row.elapsed_s) if replay.timelines else []
         held: following.Reservations = [(0, decision.outcome.granted.memory_mib or 0)]
-        why_kept = self._decider.why_kept(row, decision, self.learning)
+        why_kept = self._decider.why_kept(row, decision)
         running = _Job(job, row, decision, spans, held, why_kept, self._scores[row.user, row.signature])
         self._next_round(running, self._rounds(running))
 

@@ -2,41 +2,31 @@
 
 from __future__ import annotations
 
-from esub.decision.ceiling import lowest_safe
-from esub.decision.decide import Decision
-from esub.decision.inputs import DecisionInputs
-from esub.decision.server_types import possible_server_types
-from esub.decision.sizing.memory import learned_value
+from typing import Optional
+
 from esub.policy.model import Actions
-from esub.request import Request
+from jobcore.records import Kept, Outcome
 from jobcore.resources import Resources, number
-from jobcore.site.model import Site
 
-TOO_FEW = "too few runs of its kind had finished"
+_TEXTS = {
+    Kept.NOT_IN_POLICY: "no rule of the policy sizes it",
+    Kept.POLICY_MINIMUM: "a minimum or a ratio of the policy holds it up",
+    Kept.SCHEDULER_LIMITS: "the scheduler's own limits hold it up",
+    Kept.TOO_FEW_RUNS: "too few runs of its kind had finished",
+    Kept.AFTER_FAILURE: "an earlier run of its kind failed",
+    Kept.LARGER: "it asks for more than its earlier runs did, or has more input",
+    Kept.STEPS: "it starts steps, at each of which Slurm limits it to its reservation",
+    Kept.NO_REQUEST: "it names no memory",
+    Kept.FITS: "it needs about what it asks for",
+}
 
 
-def is_lowered(asked: Resources, granted: Resources) -> bool:
-    less_memory = (granted.memory_mib or asked.memory_mib or 0) < (asked.memory_mib or 0)
-    return less_memory or (number(granted.cpus) or 1) < (number(asked.cpus) or 1)
-
-
-def why_kept(request: Request, actions: Actions, site: Site, inputs: DecisionInputs, decision: Decision) -> str:
-    if decision.outcome.rejected:
+def why_kept(asked: Resources, outcome: Outcome, actions: Actions) -> Optional[str]:
+    """Return why the job gets no less than it asked for, or None if it gets less memory or fewer CPUs."""
+    if outcome.rejected:
         return "the policy refuses it"
-    if not actions.learns:
-        return "no rule of the policy sizes it"
-    if barrier := inputs.barrier(request, actions):
-        return barrier
-    learned_mib, asked_mib = learned_value(request, site, inputs, actions).mib, request.resources.memory_mib or 0
-    if learned_mib is None:
-        estimates = [inputs.on(name) for name in possible_server_types(site, request.placement)]
-        if all(estimate and estimate.predict_mib for estimate in estimates):
-            return "it asks for more than its earlier runs did, or has more input"
-        failed = any(estimate and (estimate.suspended or estimate.failed_on_less) for estimate in estimates)
-        return "an earlier run of its kind failed" if failed else TOO_FEW
-    if learned_mib >= asked_mib:
-        return "it needs about what it asks for"
-    floor = lowest_safe(request, actions, site, inputs, asked_mib)
-    if floor is None or floor.mib < asked_mib:
-        return "a minimum or a ratio of the policy holds it up"
-    return "it starts steps, at each of which Slurm limits it to its reservation" if floor.for_steps else floor.reason
+    if outcome.kept is None or (number(outcome.granted.cpus) or 1) < (number(asked.cpus) or 1):
+        return None
+    if outcome.kept is Kept.NOT_IN_POLICY and actions.sizes_cpus:
+        return "no rule of the policy sizes its memory, and it keeps its CPUs"
+    return outcome.kept_detail or _TEXTS[outcome.kept]
