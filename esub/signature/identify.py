@@ -9,8 +9,7 @@ from typing import Optional
 
 from esub.request import Work
 from esub.signature import arguments, labels
-from esub.signature.digests import digest as digest
-from esub.signature.digests import family_of_programs, portable_digest
+from esub.signature.digests import digest, family_of_programs, portable_digest
 from esub.signature.effort import Effort, TooCostly
 from esub.signature.engines import MAX_INPUTS
 from esub.signature.findings import Findings, ReadFile, Stream, clear_caches

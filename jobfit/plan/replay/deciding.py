@@ -23,7 +23,8 @@ from esub.routing.placing import admit_and_size
 from esub.routing.router import Route
 from esub.settings import Settings
 from esub.signature import imported
-from esub.signature.identify import Identity, digest
+from esub.signature.digests import digest
+from esub.signature.identify import Identity
 from esub.submitters import submitter_of
 from jobcache.learning import cpu_profile, margin
 from jobcache.learning.r_predict import MIN_RUNS, Knowledge
