@@ -8,7 +8,7 @@ from typing import Any
 
 from jobcore.schedulers.traits import REGISTRY
 from jobfit import __version__
-from jobfit.options import history, planning, tuning, values
+from jobfit.options import definitions, values
 
 
 def _add_locations(parser: argparse.ArgumentParser, default: Any) -> None:
@@ -23,13 +23,6 @@ def _add_locations(parser: argparse.ArgumentParser, default: Any) -> None:
         ("--state", "DIR", "where jobfit keeps its files (default: from site.yaml, or ~/.local/state/jobfit)"),
     ):
         parser.add_argument(name, type=Path, metavar=metavar, default=default, help=text)
-
-
-def _add_rotate_key(command: argparse.ArgumentParser) -> None:
-    option = command.add_argument
-    option("--keep", type=values.amount, metavar="S", help="how long the old key goes on opening tags (default: 30d)")
-    option("--wait", type=values.amount, default=20.0, metavar="S", help="for every machine to fetch it (default: 20)")
-    option("--forget-absent", action="store_true", help="stop waiting for the machines that have not fetched it")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -58,7 +51,7 @@ def build_parser() -> argparse.ArgumentParser:
     add(commands, "check", "lint the policy and the site, and run the policy's examples")
     schema = add(commands, "schema", "print the JSON Schema of the policy or the site file, for an editor", json=False)
     schema.add_argument("file", choices=("policy", "site"), metavar="policy|site", help="which of the two")
-    history.add_why(add(commands, "why", "show a job's request, decision, evidence and usage, and why it ended"))
+    definitions.add_why(add(commands, "why", "show a job's request, decision, evidence and usage, and why it ended"))
     cache = add(commands, "cache", "show or change what has been learned").add_subparsers(dest="action", required=True)
     for name, text in (
         ("list", "list the signatures"),
@@ -81,27 +74,27 @@ def build_parser() -> argparse.ArgumentParser:
     serve.add_argument("--on", choices=tuple(REGISTRY), help="the steward's scheduler (default: the one on PATH)")
     serve.add_argument("--idle-exit", type=float, metavar="SECONDS", help="end the sidecar after this long with no job")
     add(commands, "doctor", "check the kernel, the services and the scheduler against site.yaml")
-    tuning.add_tune(add(commands, "tune", "run a job set, and find its cheapest reservation on the way"))
-    tuning.add_profile(add(commands, "profile", "measure a job's delays under lower and lower memory limits"))
-    history.add_import(add(commands, "import", "learn from lsb.acct, sacct -P, Nextflow traces, SWF or CSV"))
-    history.add_replay(
+    definitions.add_tune(add(commands, "tune", "run a job set, and find its cheapest reservation on the way"))
+    definitions.add_profile(add(commands, "profile", "measure a job's delays under lower and lower memory limits"))
+    definitions.add_import(add(commands, "import", "learn from lsb.acct, sacct -P, Nextflow traces, SWF or CSV"))
+    definitions.add_replay(
         add(commands, "replay", "show what a policy would have saved and hurt, on a log or on the store")
     )
-    planning.add_walltime(
+    definitions.add_walltime(
         add(commands, "walltime", "plan the cheapest sequence of requests for a job of unknown length")
     )
-    planning.add_simulate(
+    definitions.add_simulate(
         add(commands, "simulate", "replay a trace on a cluster, and show waits, utilisation and cost")
     )
-    planning.add_procure(add(commands, "procure", "rank the packages of servers that a budget can buy"))
-    planning.add_insitu(add(commands, "insitu", "split nodes and cores between a simulation and its analyses"))
-    history.add_report(
+    definitions.add_procure(add(commands, "procure", "rank the packages of servers that a budget can buy"))
+    definitions.add_insitu(add(commands, "insitu", "split nodes and cores between a simulation and its analyses"))
+    definitions.add_report(
         add(commands, "report", "sum up savings, harm and accounting, or your own jobs and what to ask for")
     )
     backup = add(commands, "backup", "copy the store and the keys to a file")
     backup.add_argument("file", type=values.OutputPath, metavar="FILE")
     add(commands, "restore", "put a backup in the store's place").add_argument("file", type=Path, metavar="FILE")
-    _add_rotate_key(add(commands, "rotate-key", "change the key that seals tags, with jobs in the queue"))
+    definitions.add_rotate_key(add(commands, "rotate-key", "change the key that seals tags, with jobs in the queue"))
     off = add(commands, "off", "let every job through unchanged and unmeasured, cluster-wide, with no restart")
     off.add_argument(
         "--restore",

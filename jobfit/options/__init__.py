@@ -1,1 +1,1 @@
-"""The options of each group of commands. Like `jobfit.parser`, these modules need no library."""
+"""The commands' options and their values. Like `jobfit.parser`, these modules need no library."""
