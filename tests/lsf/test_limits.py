@@ -34,7 +34,7 @@ CASES = {
     f"-q jobfit_host_slots -n 5 {ONE_HOST}": WAITS,
     f"-q 'jobfit_reserves jobfit_memlimit' {ONE_HOST}": RUNS,
     f"-n 8 {ONE_HOST}": RUNS,
-    f"-n 5000 {ONE_HOST}": WAITS,
+    f"-n 5000 {ONE_HOST}": REFUSED,
     "-R rusage[mem=2000000]": WAITS,
 }
 
@@ -46,7 +46,7 @@ def lsf(request, tmp_path_factory):
         cluster = Lsf(rig)
         cluster.policy = request.param
         (rig.directory / "seconds").write_text("3")
-        jobs = [cluster.bsub("-n", 2, *shlex.split(ONE_HOST), COMMAND) for _ in range(3)]
+        jobs = [cluster.bsub("-n", 8, "-R", "span[hosts=1] rusage[mem=3000]", COMMAND) for _ in range(3)]
         runs = [cluster.finish(job) for job in jobs]
         rig.wait_until_learned(runs[0].signature, 3)
         (rig.directory / "seconds").write_text("0.01")
