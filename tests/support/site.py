@@ -155,8 +155,11 @@ def confined_to_real_cpus():
 @contextlib.contextmanager
 def policy(text):
     def write(text):
+        compiled = Path("/var/lib/jobfit/compiled.json")
         POLICY.write_text(text)
-        time.sleep(3)  # for the services to notice
+        stamp = str(POLICY.stat().st_ctime_ns)
+        wait_for(lambda: stamp in compiled.read_text(), "the submit service to take the policy", 200)
+        time.sleep(2)  # for the other services to notice
 
     before = POLICY.read_text()
     write(text)

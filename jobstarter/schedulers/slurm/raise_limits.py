@@ -12,6 +12,7 @@ from functools import partial
 from typing import Optional
 
 from jobcore.records import SchedulerLimits
+from jobcore.schedulers.slurm_allowance import allowed_pct
 from jobcore.service.background import BackgroundCalls
 from jobcore.service.server import Server
 from jobcore.site.model import Site
@@ -31,6 +32,7 @@ from jobstarter.schedulers.slurm.controller import SlurmJob
 
 _STEPS_BETWEEN_SWEEPS = 64
 _SETTING_LIFE_S = 15.0
+_DEFAULT_MIN_RAM_SPACE = 30 * MIB
 log = logging.getLogger(__name__)
 
 
@@ -40,6 +42,7 @@ class _Held:
     job: Job  # the registered one, or else a stand-in that only has limits
     limits: LimitState
     limit_pct: int = 100  # AllowedRAMSpace, as far as it is known
+    hides_request: bool = False  # only slurmctld can tell what the job asked for
     answer: Optional[SlurmJob] = None
     watch: Optional[int] = None
 
@@ -84,24 +87,33 @@ class Keeper(LimitKeeper):
     ) -> None:
         """Set the job's limits and, given a task's `environment`, its step's. It may have to wait for slurmctld."""
         held = self._held.get(cgroup.identity) or self.attach(cgroup, Job(allocation))
-        held.limit_pct = max(held.limit_pct, *map(own_limits.shown_limit_pct, (held.limits.found, cgroup.step.read())))
-        asks_job = allocation.in_doubt and not held.answer
-        needs_setting = own_limits.may_hide_room(self._site, held.limit_pct) and not allocation.own_memory
+        step = cgroup.step.read()
+        held.limit_pct = max(held.limit_pct, *map(own_limits.shown_limit_pct, (held.limits.found, step)))
+        # On cgroup v1 Slurm may set no soft limit. The hard one alone shows neither the request nor AllowedRAMSpace.
+        held.hides_request = step.soft is None and not allocation.own_memory
+        may_hide_room = held.hides_request or own_limits.may_hide_room(self._site, held.limit_pct)
+        needs_setting = may_hide_room and not allocation.own_memory
         asks_setting = needs_setting and time.monotonic() > self._setting_expires
 
+        def needs_job(setting_pct: int) -> bool:
+            has_hidden_room = held.hides_request and allowed_pct(self._site, setting_pct) < setting_pct
+            return not held.answer and (allocation.in_doubt or has_hidden_room)
+
         def ask() -> tuple[Optional[SlurmJob], Optional[int]]:
-            job = controller.ask(self._site, allocation.job_id, allocation.uid, allocation.node) if asks_job else None
-            return job, controller.ask_allowed_ram_pct(self._site) if asks_setting else None
+            setting_pct = controller.ask_allowed_ram_pct(self._site) if asks_setting else None
+            if not needs_job(setting_pct or self._setting_pct):
+                return None, setting_pct
+            return controller.ask(self._site, allocation.job_id, allocation.uid, allocation.node), setting_pct
 
         def finish() -> None:
             known = allocation
-            if held.answer and allocation.in_doubt:
+            if held.answer and (allocation.in_doubt or held.hides_request):
                 known = with_slurm_job(allocation, held.answer, self._site)
             if needs_setting:
                 held.limit_pct = max(held.limit_pct, self._setting_pct)
             done(self._set(held, cgroup, known, environment))
 
-        if not (asks_job or asks_setting):
+        if not (asks_setting or needs_job(self._setting_pct)):
             finish()
         elif cgroup.identity in self._asking:  # the tasks of a step come all at once
             self._asking[cgroup.identity].append(finish)
@@ -170,7 +182,10 @@ class Keeper(LimitKeeper):
         elif state.own is None:
             if allocation.in_doubt and allocation.enforced:  # it may have been lowered
                 return
-            state.own_bytes = max(state.found.soft or 0, (allocation.reservation_mib or 0) * MIB)
+            if not held.hides_request:
+                state.own_bytes = max(state.found.soft or 0, (allocation.reservation_mib or 0) * MIB)
+            elif held.answer and held.answer.reservation_mib:
+                state.own_bytes = max(held.answer.reservation_mib * MIB, _DEFAULT_MIN_RAM_SPACE)
         if state.own_bytes:
             state.own = own_limits.without_room(state.own, self._site, held.limit_pct)
 
