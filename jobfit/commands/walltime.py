@@ -5,26 +5,23 @@ from __future__ import annotations
 import json
 import math
 from argparse import Namespace
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Optional
 
-from jobcache.learning.walltime import memory_time, sequences
+from jobcache.learning.walltime import sequences
 from jobcache.learning.walltime.memory_time import Envelope, Timeline
 from jobcache.learning.walltime.planning import Duration
-from jobcache.learning.walltime.sequences import Costs, Discrete, Law, Step
+from jobcache.learning.walltime.sequences import Costs, Discrete, Law
 from jobcore import codec
 from jobcore.errors import InputError, JobfitError
 from jobcore.units import format_mib, format_seconds
 from jobfit.client.service_client import consult, whose
 from jobfit.context import Context
 from jobfit.output import views
-from jobfit.output.views import Json
 from jobfit.plan.walltime import output, samples
-from jobfit.plan.walltime.strategies import STRATEGIES, Footprint, Problem
+from jobfit.plan.walltime.strategies import MEMORY_PER_ATTEMPT, STRATEGIES, Footprint, Problem
 
 _LONGER, _FAR_LONGER = 1.05, 10
-_V2 = "mem-all-ckpt-v2"
 
 
 def execute(context: Context, arguments: Namespace) -> int:
@@ -42,8 +39,7 @@ def execute(context: Context, arguments: Namespace) -> int:
     if not problem.can_checkpoint and not strategy.startswith(("no-", "last-")):
         raise InputError(f"{strategy} needs the time that a checkpoint takes; add --checkpoint SECONDS")
     solution = STRATEGIES[strategy](problem)
-    memory = _memory(arguments, problem, envelope, solution.steps)
-    result = output.as_json(problem, strategy, solution, len(runs), memory)
+    result = output.as_json(problem, strategy, solution, len(runs), envelope)
     if solution.points:
         views.warn(
             f"coarsened to {solution.points} points: a run time is rounded up by at most "
@@ -95,7 +91,7 @@ def _law(arguments: Namespace, runs: list[Duration]) -> Law:
 
 
 def _is_by_memory(arguments: Namespace) -> bool:
-    return bool(arguments.cost == "memory" or (arguments.cost is None and arguments.strategy == _V2))
+    return bool(arguments.cost == "memory" or (arguments.cost is None and arguments.strategy == MEMORY_PER_ATTEMPT))
 
 
 def _timelines(arguments: Namespace, runs: list[Duration]) -> list[tuple[float, Timeline]]:
@@ -124,19 +120,6 @@ def _envelope(arguments: Namespace, timelines: list[tuple[float, Timeline]], lon
     elif arguments.memory and longest_s > _LONGER * seen_s:
         views.warn(f"{lengths}; if a longer run is slower throughout, it holds its peak later than this plan allows")
     return envelope
-
-
-def _memory(arguments: Namespace, problem: Problem, envelope: Optional[Envelope], steps: Sequence[Step]) -> Json:
-    """Return the memory that each attempt reserves, and the expected GiB-hours."""
-    if envelope is None:
-        return dict.fromkeys(("memory_mib", "peak_mib", "expected_gib_hours"))
-    has_its_own = problem.envelope or arguments.strategy == _V2
-    sizes = memory_time.memory_mib(steps, envelope) if has_its_own else [envelope.peak_mib] * len(steps)
-    return {
-        "memory_mib": [max(math.ceil(mib), 1) for mib in sizes],
-        "peak_mib": math.ceil(envelope.peak_mib),
-        "expected_gib_hours": memory_time.reserved_mib_s(steps, sizes, problem.law, problem.costs) / 1024 / 3600,
-    }
 
 
 def _problem(arguments: Namespace, runs: list[Duration], footprint: Optional[Footprint]) -> Problem:

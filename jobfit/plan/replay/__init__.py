@@ -1,1 +1,1 @@
-"""What a policy would have made of past jobs."""
+"""Works out what a policy would have made of past jobs."""

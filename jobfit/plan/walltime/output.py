@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Optional
 
+from jobcache.learning.walltime import memory_time
 from jobcache.learning.walltime.memory_time import Envelope
 from jobcache.learning.walltime.sequences import Costs, Discrete, Law, Step, requests_s
 from jobcore.units import format_mib, format_seconds
 from jobfit.output import views
 from jobfit.output.files import write_plot
 from jobfit.output.views import Json
-from jobfit.plan.walltime.strategies import STRATEGIES, Problem, Solution
+from jobfit.plan.walltime.strategies import MEMORY_PER_ATTEMPT, STRATEGIES, Problem, Solution
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -23,8 +25,8 @@ _UNITS = (("hours", 3600, 4 * 3600), ("minutes", 60, 600))  # each with its seco
 _ROWS = 30
 
 
-def as_json(problem: Problem, strategy: str, solution: Solution, runs: int, memory: Json) -> Json:
-    """Return the plan, its cost, and the costs of the baselines. `memory` has the keys on each attempt's memory."""
+def as_json(problem: Problem, strategy: str, solution: Solution, runs: int, envelope: Optional[Envelope]) -> Json:
+    """Return the plan, its cost and the baselines' costs. With an `envelope`, add each attempt's memory."""
     law, steps = problem.law, solution.steps
     others = ("last-five-max", "last-five-mean") if any(problem.recent_s) else ()
     return {
@@ -32,7 +34,7 @@ def as_json(problem: Problem, strategy: str, solution: Solution, runs: int, memo
         "checkpoints": [step.checkpoint for step in steps],
         "expected_cost": problem.cost(steps),
         "cost": "memory" if problem.envelope else "time",
-        **memory,
+        **_memory(problem, strategy, envelope, steps),
         "milestones_s": [step.milestone_s for step in steps],
         "chances": [1.0, *law.survival([step.milestone_s for step in steps[:-1]])],
         "maximum_s": law.high_s,
@@ -43,6 +45,19 @@ def as_json(problem: Problem, strategy: str, solution: Solution, runs: int, memo
         "distribution": None if isinstance(law, Discrete) else str(law),
         "periods": solution.periods,
         "coarsened": {"points": solution.points, "rounding_s": solution.rounding_s} if solution.points else None,
+    }
+
+
+def _memory(problem: Problem, strategy: str, envelope: Optional[Envelope], steps: Sequence[Step]) -> Json:
+    """Return the memory that each attempt reserves, and the expected GiB-hours."""
+    if envelope is None:
+        return dict.fromkeys(("memory_mib", "peak_mib", "expected_gib_hours"))
+    has_its_own = problem.envelope or strategy == MEMORY_PER_ATTEMPT
+    sizes = memory_time.memory_mib(steps, envelope) if has_its_own else [envelope.peak_mib] * len(steps)
+    return {
+        "memory_mib": [max(math.ceil(mib), 1) for mib in sizes],
+        "peak_mib": math.ceil(envelope.peak_mib),
+        "expected_gib_hours": memory_time.reserved_mib_s(steps, sizes, problem.law, problem.costs) / 1024 / 3600,
     }
 
 

@@ -26,6 +26,7 @@ from jobcore.units import MIB
 
 MOST_POINTS = {NEVER: 200_000, ALWAYS: 3000, WHERE_IT_PAYS: 2000}
 MOST_PERIODS = 1000
+MEMORY_PER_ATTEMPT = "mem-all-ckpt-v2"  # the strategy under which each attempt reserves only its own memory
 _GRID = {NEVER: 20_000, ALWAYS: 1000, WHERE_IT_PAYS: 1000}
 _GROWTH = 1.5
 LIKELY = 0.1  # a size counts if more than this share of the runs that are still going hold as much
@@ -156,7 +157,7 @@ STRATEGIES: dict[str, Callable[[Problem], Solution]] = {
     "all-checkpoint-periodic": lambda problem: _periodic(problem, checkpoint=True),
     "no-checkpoint-periodic": lambda problem: _periodic(problem, checkpoint=False),
     "mem-all-ckpt": lambda problem: _programme(replace(problem, turns_s=()), ALWAYS),
-    "mem-all-ckpt-v2": lambda problem: _programme(problem, ALWAYS, problem.rises_s),
+    MEMORY_PER_ATTEMPT: lambda problem: _programme(problem, ALWAYS, problem.rises_s),
     "last-five-max": lambda problem: _last_five(problem, max),
     "last-five-mean": lambda problem: _last_five(problem, statistics.fmean),
 }
