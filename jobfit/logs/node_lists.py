@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import NamedTuple, Optional
 
 from jobcore.errors import InputError
-from jobcore.site.hostlist import MAX_NODES as MAX_NODES
-from jobcore.site.hostlist import expand_hosts
+from jobcore.site.hostlist import MAX_NODES, expand_hosts
 from jobfit.logs.tables.lines import Line, Lines
 from jobfit.logs.tables.values import CellFormat
 from jobfit.output import views

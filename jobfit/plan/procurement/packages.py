@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jobcore.errors import InputError
+from jobcore.site.hostlist import MAX_NODES
 from jobfit.plan.simulation.engine import Floats, Ints
 from jobfit.plan.simulation.model import PER_GIB, Server, distinct
-from jobfit.plan.simulation.sheets import MAX_NODES
 
 MAX_PACKAGES, MAX_CHOICES = 2_000_000, 20_000
 GPU_NODES = "gpu"

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Optional
 
 from jobcore.errors import InputError
-from jobcore.site.hostlist import expand_hosts
+from jobcore.site.hostlist import MAX_NODES, expand_hosts
 from jobcore.site.model import Site
 from jobfit.logs import node_lists
 from jobfit.logs.node_lists import is_total
@@ -21,7 +21,7 @@ from jobfit.logs.tables.values import MIB_OF, CellFormat
 from jobfit.output import views
 from jobfit.plan.simulation.model import PER_KB, PER_MIB, Server
 
-MAX_NODES, MAX_QUOTES = node_lists.MAX_NODES, 200
+MAX_QUOTES = 200
 _MOST_MEMORY, _MOST_CPUS, _SPEEDS = 1e15, 10**6, (1e-3, 1e3)  # under 2^53, so that memory adds up exactly
 _IN_KB = ("reqmem", "totalmemory")  # Hutchison's files name no unit
 _NAMES = {

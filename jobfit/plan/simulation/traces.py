@@ -23,6 +23,7 @@ from jobcache.learning.r_predict import Estimate, Knowledge
 from jobcache.shared_fs.snapshot import JobHistory
 from jobcore.errors import InputError, JobfitError
 from jobcore.resources import number
+from jobcore.site.hostlist import MAX_NODES
 from jobcore.site.model import Site
 from jobfit.context import Context
 from jobfit.logs import log as logs
@@ -94,7 +95,7 @@ class _Columns:
         `learn`, its R_predict comes from the other jobs of its signature.
         """
         asked = job.request.resources
-        parts = min(number(asked.hosts) or 1, sheets.MAX_NODES)
+        parts = min(number(asked.hosts) or 1, MAX_NODES)
         values = {
             **{"submit_s": submitted, "run_s": job.elapsed_s, "estimate_s": number(asked.walltime_s)},
             **{"memory": asked.memory_mib, "cpus": math.ceil((number(asked.cpus) or 1) / parts)},
