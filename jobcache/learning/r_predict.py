@@ -1,40 +1,31 @@
-"""Learns R_predict from runs, for one user's signature on each server type."""
+"""Turns runs into estimates. The collector, replay and simulation all learn through this module.
+
+`estimate_from` is for one user's signature, `family_estimate_from` for a family and `pool_estimate_from` for a pool.
+"""
 
 from __future__ import annotations
 
+import collections
 import math
 import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Optional
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Optional
 
 from jobcache.learning import cpus, margin
-from jobcache.learning.cpus import CpuNeed
-from jobcache.learning.margin import HEADROOM_MIB as HEADROOM_MIB
-from jobcache.learning.margin import Fit
-from jobcache.learning.margin import with_margin as with_margin
+from jobcache.learning.cpus import USUAL_BUDGETS, CpuNeed
+from jobcache.learning.margin import HEADROOM_MIB, Fit, with_margin
 from jobcache.learning.phases import Decline, decline_of, has_levelled_off
 from jobcache.learning.r_opt import Evidence
-from jobcache.learning.samples import FAILED as FAILED
-from jobcache.learning.samples import GOOD as GOOD
-from jobcache.learning.samples import KILLED as KILLED
-from jobcache.learning.samples import VOID as VOID
-from jobcache.learning.samples import WINDOW as WINDOW
-from jobcache.learning.samples import Sample as Sample
-from jobcache.learning.samples import is_usable as is_usable
-from jobcache.learning.samples import need_mib as need_mib
-from jobcache.learning.samples import outcome_of as outcome_of
-from jobcache.learning.samples import sample_of as sample_of
-from jobcache.learning.samples import saw_less as saw_less
-from jobcache.learning.samples import was_given_less as was_given_less
-from jobcache.learning.variants import Variant, variants_of
+from jobcache.learning.samples import FAILED, GOOD, KILLED, VOID, WINDOW, Sample
 from jobcache.learning.walltime.planning import WalltimePlan
-from jobcore.records import Run, SchedulerLimits
+from jobcore.codec import changed
+from jobcore.records import SchedulerLimits
 
 MIN_RUNS = 3
-HISTORY = 100  # the runs whose peaks count, since a rare peak shows only in many runs
-MAX_AGE_S = 90 * 86400  # before the latest run
-ANY_SERVER_TYPE = "any"  # that of imported runs
+HISTORY = 100  # this many runs count, since a rare peak shows only in many runs
+MAX_AGE_S = 90 * 86400  # a run that ended this long before the latest no longer counts
+ANY_SERVER_TYPE = "any"  # the server type of imported runs
 NO_REPORT = "no sidecar has reported swap"
 HIGH_WASTE, HIGH_RISK = "high-waste", "high-risk"
 GROUPS_UID = (1 << 32) - 1  # families and pools are kept under this, which no user can have
@@ -42,6 +33,21 @@ SwapLacks = tuple[tuple[str, Optional[str]], ...]  # each server type, with why 
 _ALWAYS_KEPT = 5
 _SHIFT = 1.5
 _WASTEFUL, _RISKY, _AFTER_KILL = 2.0, 0.9, 1.5
+POOL_USERS = 10  # a pool counts the latest WINDOW runs of each of this many users, who ran it last
+_OUTLIER, _FEWEST_TO_JUDGE = 2.0, 3
+_VARIANT_RUNS = 2  # one run cannot tell its variant from chance
+_EXPLAINED, _APART = 0.7, 1.5
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The estimate from one variant's own runs."""
+
+    name: str
+    runs: int
+    demand_mib: float
+    predict_mib: int
+    input_mib: Optional[float] = None  # the largest input of its runs
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,7 @@ class Estimate:
     """What has been learned about one signature on one server type."""
 
     server_type: str
-    runs: int  # usable ones that still count
+    runs: int  # the good runs that still count
     demand_mib: Optional[float] = None
     predict_mib: Optional[int] = None
     withheld: Optional[str] = None  # why there is no R_predict
@@ -65,10 +71,10 @@ class Estimate:
     imported: bool = False
     verdict: Optional[str] = None  # HIGH_WASTE or HIGH_RISK
     needed_mib: Optional[int] = None  # what a high-risk job should ask for
-    input_mib: Optional[float] = None  # the largest
+    input_mib: Optional[float] = None  # the largest input of its runs
     fit: Optional[Fit] = None
     walltime: Optional[WalltimePlan] = None
-    failed_on_less: bool = False  # and no run at its own request has ended well since
+    failed_on_less: bool = False  # a lowered run failed, and none has ended well at its own request since
     steps: Optional[bool] = False  # whether its runs start Slurm steps; None where none of them tells
     scheduler_limits: SchedulerLimits = SchedulerLimits.NONE  # as its latest run found them
     early_mib: Optional[int] = None  # in place of R_predict, where only the number of runs withholds that
@@ -76,9 +82,9 @@ class Estimate:
     variants: tuple[Variant, ...] = ()
     decline: Optional[Decline] = None
     levelled_off: bool = False  # its demand has stopped growing with its input
-    growth_mib_s: Optional[float] = None  # of its demand, late in a run
+    growth_mib_s: Optional[float] = None  # how fast its demand grows late in a run
     swap_tier: Optional[str] = None  # as its latest run found it
-    swap_s_per_mib: Optional[float] = None  # what a MiB to or from swap costs there
+    swap_s_per_mib: Optional[float] = None  # what a MiB to or from swap costs on that tier
     latest_job: Optional[str] = None  # the id of its latest run, by which its user can tell it from others
 
 
@@ -92,16 +98,17 @@ class Knowledge:
     pinned_mib: Optional[int] = None
 
     def on(self, server_type: str) -> Optional[Estimate]:
-        """The estimate for this server type, if there is one."""
+        """Return the estimate for this server type, if there is one."""
         return next((estimate for estimate in self.estimates if estimate.server_type == server_type), None)
 
 
-def estimate(server_type: str, runs: Sequence[Run], anchor: Optional[Run] = None) -> Estimate:
-    """Estimate from `runs`, the latest HISTORY of them, oldest first.
+class _Demand(NamedTuple):
+    """The runs that still count, and the memory that they needed."""
 
-    `anchor` is the latest usable run that saw its whole request.
-    """
-    return estimate_from(server_type, list(map(sample_of, runs)), need_mib(anchor) if anchor else 0)
+    good: list[Sample]
+    killed: list[Sample]
+    anchor_mib: float  # 0 unless a recent run could see a lowered reservation
+    mib: Optional[float]  # the largest demand, or None with no runs
 
 
 def estimate_from(server_type: str, samples: Sequence[Sample], anchor_mib: float = 0) -> Estimate:
@@ -110,66 +117,151 @@ def estimate_from(server_type: str, samples: Sequence[Sample], anchor_mib: float
     The anchor counts however old it is, so that a program that takes a share of what it sees cannot ratchet down.
     """
     recent, kept = samples[-WINDOW:], _still_telling(samples)
-    good, killed = [s for s in kept if s.outcome == GOOD], [s for s in kept if s.outcome == KILLED]
-    demands, bound = [s.demand_mib for s in good], max([s.demand_mib for s in killed], default=0)
-    lowered = [s.saw_less for s in recent]
-    anchor_mib = anchor_mib if any(lowered) else 0
-    demand = max(*demands, bound, anchor_mib) if kept else None
-    since_kill = sum(s.started >= killed[-1].ended for s in good) if killed else MIN_RUNS
-    withheld, failed_on_less = None, _failed_on_less(samples)
-    suspended = since_kill < MIN_RUNS or failed_on_less
-    if since_kill < MIN_RUNS:
-        withheld = f"suspended after a run was killed for memory, with {since_kill} of {MIN_RUNS} good runs since"
-    elif failed_on_less:
-        withheld = "a run that was given less failed, so it gets its own request until one ends well"
-    elif len(good) < MIN_RUNS:
-        withheld = f"{len(good)} of the {MIN_RUNS} good runs needed"
-    elif sum(lowered) == WINDOW and max(s.demand_mib for s in recent) < anchor_mib / 2:
-        withheld = "demand fell once the reservation was lowered, so a run at the full request must confirm it"
-    imported, latest = server_type == ANY_SERVER_TYPE, good[-WINDOW:]
-    weakness = margin.IMPORTED if imported else 1
-    spread = margin.spread_of(demands)
-    covering = with_margin(weakness * (demand or 0), max(len(good), MIN_RUNS), spread)
-    is_early = 0 < len(good) < MIN_RUNS and not suspended
-    usual = _median_request(latest)
-    verdict = _verdict(usual or _median_request(killed), demand, None if withheld else covering)
-    sized = [(s.input_mib, weakness * s.demand_mib) for s in good if s.input_mib is not None]
-    # A line would hide a kill of unknown input, and the anchor.
-    fits = not withheld and all(s.input_mib for s in killed) and anchor_mib <= max(demands)
-    hot = [s.hot_mib for s in latest if s.hot_mib is not None]
-    tier = samples[-1].swap_tier if samples else None
-    swap_costs = [s.swap_s_per_mib for s in recent if s.swap_s_per_mib and s.swap_tier == tier]
-    return Estimate(
+    demand = _demand_of(kept, anchor_mib if any(sample.saw_less for sample in recent) else 0)
+    failed_on_less = _failed_on_less(samples)
+    suspension = _why_suspended(demand, failed_on_less=failed_on_less)
+    estimate = Estimate(
         server_type=server_type,
-        runs=len(good),
-        demand_mib=demand,
-        predict_mib=None if withheld else covering,
-        withheld=withheld,
-        usual_mib=usual,
+        runs=len(demand.good),
+        demand_mib=demand.mib,
+        withheld=suspension or _why_unconfirmed(demand, recent),
         failed_mib=_failed_request(recent),
-        cpus=max([s.cpus for s in latest if s.cpus], default=None),
-        elapsed_s=math.ceil(max([s.elapsed_s for s in latest])) if latest else None,
-        hot_mib=max(hot, default=None),
-        hot_runs=len(hot),
         latest=int(kept[-1].ended) if kept else None,
-        suspended=suspended,
-        imported=imported,
-        verdict=verdict,
-        needed_mib=max(covering, math.ceil(_AFTER_KILL * bound)) if verdict == HIGH_RISK else None,
-        input_mib=max(sized)[0] if sized else None,
-        fit=margin.fit_line(sized, [(s.input_mib or 0, s.demand_mib) for s in killed]) if sized and fits else None,
+        suspended=suspension is not None,
+        imported=server_type == ANY_SERVER_TYPE,
         failed_on_less=failed_on_less,
         steps=_start_steps(samples),
-        scheduler_limits=SchedulerLimits(samples[-1].scheduler_limits) if samples else SchedulerLimits.NONE,
-        early_mib=with_margin(weakness * (demand or 0), len(good), spread) if is_early else None,
         cpu_need=cpus.need_of(samples),
-        variants=() if withheld or killed or anchor_mib > max(demands) else variants_of(good),
-        decline=decline_of([(s.demand_mib, s.after_peak_mib) for s in good if s.after_peak_mib is not None]),
-        levelled_off=has_levelled_off(sized),
-        growth_mib_s=max([s.growth_mib_s for s in latest if s.growth_mib_s is not None], default=None),
-        swap_tier=tier,
-        swap_s_per_mib=swap_costs[-1] if swap_costs else None,
     )
+    estimate = _with_habits(_with_nodes(estimate, recent), demand.good)
+    return _with_inputs(_with_reservation(estimate, demand), demand)
+
+
+def steady_predict(demand: Any, units_per_mib: int = 1) -> Any:
+    """Return the unrounded R_predict of a job that has had this same demand in many runs. It takes an array too."""
+    return demand * margin.factor(1, HISTORY, 0) + HEADROOM_MIB * units_per_mib
+
+
+def family_estimate_from(server_type: str, samples: Sequence[Sample]) -> Optional[Estimate]:
+    """Estimate from the samples of a family, oldest first. Variants are told apart only within one signature."""
+    return replace(estimate_from(server_type, samples), variants=()) if samples else None
+
+
+def pool_estimate_from(server_type: str, runs_by_user: Iterable[Sequence[Sample]]) -> Optional[Estimate]:
+    """Estimate from several users' runs. The neediest user counts, so that small runs, however many, lower nothing.
+
+    Among three users or more, one who needs over twice as much as any other is left out. Failures suspend only the
+    user's own signature.
+    """
+    good = ([sample for sample in samples if sample.outcome == GOOD] for samples in runs_by_user)
+    each = [estimate_from(server_type, samples) for samples in good if samples]
+    if not each:
+        return None
+    memory = _neediest(each, lambda estimate: estimate.demand_mib or 0)
+    cpus = _neediest(each, lambda estimate: estimate.cpu_need.fewest(*USUAL_BUDGETS) if estimate.cpu_need else 0)
+    runs = sum([estimate.runs for estimate in each])
+    return Estimate(
+        server_type=server_type,
+        runs=runs,
+        demand_mib=memory.demand_mib,
+        predict_mib=memory.predict_mib or memory.early_mib,
+        usual_mib=_largest([estimate.usual_mib for estimate in each]),
+        cpus=_largest([estimate.cpus for estimate in each]),
+        elapsed_s=_neediest(each, lambda estimate: estimate.elapsed_s or 0).elapsed_s,
+        latest=memory.latest,
+        input_mib=min([estimate.input_mib for estimate in each if estimate.input_mib is not None], default=None),
+        steps=max([estimate.steps for estimate in each], key=[False, None, True].index),
+        scheduler_limits=max([estimate.scheduler_limits for estimate in each], key=list(SchedulerLimits).index),
+        cpu_need=cpus.cpu_need and replace(cpus.cpu_need, runs=runs, starved=0.0),
+    )
+
+
+def _demand_of(kept: Sequence[Sample], anchor_mib: float) -> _Demand:
+    good = [sample for sample in kept if sample.outcome == GOOD]
+    killed = [sample for sample in kept if sample.outcome == KILLED]
+    demands = [sample.demand_mib for sample in (*good, *killed)]
+    return _Demand(good, killed, anchor_mib, max(*demands, anchor_mib) if kept else None)
+
+
+def _why_suspended(demand: _Demand, *, failed_on_less: bool) -> Optional[str]:
+    if demand.killed:
+        since = len([sample for sample in demand.good if sample.started >= demand.killed[-1].ended])
+        if since < MIN_RUNS:
+            return f"suspended after a run was killed for memory, with {since} of {MIN_RUNS} good runs since"
+    if failed_on_less:
+        return "a run that was given less failed, so it gets its own request until one ends well"
+    return None
+
+
+def _why_unconfirmed(demand: _Demand, recent: Sequence[Sample]) -> Optional[str]:
+    if len(demand.good) < MIN_RUNS:
+        return f"{len(demand.good)} of the {MIN_RUNS} good runs needed"
+    if len(recent) == WINDOW and all(s.saw_less and s.demand_mib < demand.anchor_mib / 2 for s in recent):
+        return "demand fell once the reservation was lowered, so a run at the full request must confirm it"
+    return None
+
+
+def _with_nodes(estimate: Estimate, recent: Sequence[Sample]) -> Estimate:
+    """Add what the latest runs found on their nodes: the scheduler's limits, and the swap tier with its cost."""
+    if not recent:
+        return estimate
+    tier, limits = recent[-1].swap_tier, SchedulerLimits(recent[-1].scheduler_limits)
+    costs = [sample.swap_s_per_mib for sample in recent if sample.swap_s_per_mib and sample.swap_tier == tier]
+    return changed(estimate, scheduler_limits=limits, swap_tier=tier, swap_s_per_mib=costs[-1] if costs else None)
+
+
+def _with_habits(estimate: Estimate, good: Sequence[Sample]) -> Estimate:
+    """Add what the good runs asked for, how long they took, and how their memory behaved."""
+    latest = good[-WINDOW:]
+    hot = [sample.hot_mib for sample in latest if sample.hot_mib is not None]
+    return changed(
+        estimate,
+        usual_mib=_median_request(latest),
+        cpus=_largest([sample.cpus for sample in latest]),
+        elapsed_s=math.ceil(max([sample.elapsed_s for sample in latest])) if latest else None,
+        hot_mib=max(hot, default=None),
+        hot_runs=len(hot),
+        growth_mib_s=max([s.growth_mib_s for s in latest if s.growth_mib_s is not None], default=None),
+        decline=decline_of([(s.demand_mib, s.after_peak_mib) for s in good if s.after_peak_mib is not None]),
+    )
+
+
+def _with_reservation(estimate: Estimate, demand: _Demand) -> Estimate:
+    """Add R_predict, and the verdict on the usual request."""
+    runs, spread = len(demand.good), margin.spread_of([sample.demand_mib for sample in demand.good])
+    mib = _weakness(estimate) * (demand.mib or 0)
+    covering = with_margin(mib, max(runs, MIN_RUNS), spread)
+    predict_mib = None if estimate.withheld else covering
+    verdict = _verdict(estimate.usual_mib or _median_request(demand.killed), demand.mib, predict_mib)
+    killed_mib = max([sample.demand_mib for sample in demand.killed], default=0)
+    return changed(
+        estimate,
+        predict_mib=predict_mib,
+        early_mib=with_margin(mib, runs, spread) if 0 < runs < MIN_RUNS and not estimate.suspended else None,
+        verdict=verdict,
+        needed_mib=max(covering, math.ceil(_AFTER_KILL * killed_mib)) if verdict == HIGH_RISK else None,
+    )
+
+
+def _with_inputs(estimate: Estimate, demand: _Demand) -> Estimate:
+    """Add how demand follows the size of the input, and the variants whose demands differ."""
+    weakness = _weakness(estimate)
+    sized = [(s.input_mib, weakness * s.demand_mib) for s in demand.good if s.input_mib is not None]
+    estimate = changed(estimate, input_mib=max(sized)[0] if sized else None, levelled_off=has_levelled_off(sized))
+    # A line or a variant must not hide the anchor, or a kill that it cannot account for.
+    if estimate.withheld or demand.anchor_mib > max([sample.demand_mib for sample in demand.good]):
+        return estimate
+    kills = [(sample.input_mib, sample.demand_mib) for sample in demand.killed if sample.input_mib]
+    fit = margin.fit_line(sized, kills) if len(kills) == len(demand.killed) else None
+    return changed(estimate, fit=fit, variants=() if demand.killed else _variants_of(demand.good))
+
+
+def _weakness(estimate: Estimate) -> float:
+    return margin.IMPORTED if estimate.imported else 1
+
+
+def _largest(amounts: Iterable[Optional[int]]) -> Optional[int]:
+    return max(filter(None, amounts), default=None)
 
 
 def _failed_on_less(samples: Sequence[Sample]) -> bool:
@@ -182,7 +274,7 @@ def _failed_on_less(samples: Sequence[Sample]) -> bool:
 
 
 def _start_steps(samples: Sequence[Sample]) -> Optional[bool]:
-    """Whether the runs start steps, or None if that is not known.
+    """Return whether the runs start steps, or None if that is not known.
 
     One run with a step is enough to say so. To say that there are none takes a run that was seen to its end.
     """
@@ -192,7 +284,7 @@ def _start_steps(samples: Sequence[Sample]) -> Optional[bool]:
 
 
 def _still_telling(samples: Sequence[Sample]) -> list[Sample]:
-    """The good and the killed runs, less those that are too old, or from before demand fell for good."""
+    """Return the good and the killed runs, without any that are too old or from before demand fell for good."""
     kept = [sample for sample in samples if sample.outcome <= KILLED]
     if kept and kept[0].ended < (oldest := kept[-1].ended - MAX_AGE_S):
         kept = kept[-max(sum(sample.ended >= oldest for sample in kept), _ALWAYS_KEPT) :]
@@ -232,3 +324,37 @@ def _failed_request(samples: Sequence[Sample]) -> Optional[int]:
         elif failed and sample.outcome == GOOD:
             failed = [amount for amount in failed if amount >= sample.asked_mib]
     return min(failed, default=None)
+
+
+def _neediest(estimates: Sequence[Estimate], need: Callable[[Estimate], float]) -> Estimate:
+    ranked = sorted(estimates, key=need, reverse=True)
+    has_outlier = len(ranked) >= _FEWEST_TO_JUDGE and need(ranked[0]) > _OUTLIER * need(ranked[1]) > 0
+    return ranked[1] if has_outlier else ranked[0]
+
+
+def _variants_of(good: Sequence[Sample]) -> tuple[Variant, ...]:
+    """Estimate each variant that has run more than once, if the variants explain most of how the demands differ."""
+    by_name = collections.defaultdict(list)
+    for sample in good:
+        if sample.variant:
+            by_name[sample.variant].append(sample)
+    repeated = {name: runs for name, runs in by_name.items() if len(runs) >= _VARIANT_RUNS}
+    if len(repeated) < 2:
+        return ()
+    demands = [[run.demand_mib for run in runs] for runs in repeated.values()]
+    peaks, whole = list(map(max, demands)), _scatter([demand for each in demands for demand in each])
+    if max(peaks) <= _APART * min(peaks) or sum(map(_scatter, demands)) > (1 - _EXPLAINED) * whole:
+        return ()
+    return tuple([_variant(name, runs) for name, runs in repeated.items()])
+
+
+def _scatter(values: Sequence[float]) -> float:
+    mean = sum(values) / len(values)
+    return sum([(value - mean) ** 2 for value in values])
+
+
+def _variant(name: str, runs: Sequence[Sample]) -> Variant:
+    demands = [run.demand_mib for run in runs]
+    predict_mib = margin.with_margin(max(demands), len(runs), margin.spread_of(demands))
+    input_mib = max([run.input_mib for run in runs if run.input_mib is not None], default=None)
+    return Variant(name, len(runs), max(demands), predict_mib, input_mib)

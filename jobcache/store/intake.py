@@ -10,7 +10,8 @@ from typing import Optional, Union
 
 from cachetools import LRUCache
 
-from jobcache.learning import r_opt, r_predict
+from jobcache.learning import r_opt
+from jobcache.learning.samples import sample_of
 from jobcache.shared_fs.spool import Encoded, Entry
 from jobcache.store import changes, merge
 from jobcore import codec
@@ -145,8 +146,8 @@ def _write_measured(db: sqlite3.Connection, run: Run, serial: int, text: Optiona
 
 
 def _write_run(db: sqlite3.Connection, run: Run, serial: int, text: Optional[str] = None) -> None:
-    sample = r_predict.sample_of(run)
-    anchors = sample.outcome == r_predict.GOOD and not sample.saw_less
+    sample = sample_of(run)
+    anchors = sample.is_anchor
     key = (run.id, run.uid, serial, run.signature, run.server_type, run.decision_id, run.ended, anchors)
     values = (*key, r_opt.is_evidence(run), text or codec.dumps(run), codec.dumps(sample))
     groups = (run.relatives.family, run.relatives.pool)

@@ -10,8 +10,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Optional
 
-from jobcache.learning import pool, r_opt, r_predict
-from jobcache.learning.r_predict import Estimate, Knowledge, Sample
+from jobcache.learning import r_opt, r_predict
+from jobcache.learning.r_predict import Estimate, Knowledge
+from jobcache.learning.samples import WINDOW, Sample, is_usable, sample_of
 from jobcache.learning.walltime import pieces, planning
 from jobcore import codec
 from jobcore.records import Run, Tuned
@@ -49,7 +50,7 @@ def _estimate(db: sqlite3.Connection, uid: int, signature: str, server_type: str
 
     def samples(count: int, which: str = "1") -> list[Sample]:
         rows = json.loads(f"[{','.join(latest(count, which, 'coalesce(sample, body)'))}]")
-        return [Sample(*r) if isinstance(r, list) else r_predict.sample_of(codec.decode(Run, r)) for r in rows]
+        return [Sample(*r) if isinstance(r, list) else sample_of(codec.decode(Run, r)) for r in rows]
 
     history = samples(r_predict.HISTORY)
     if not history:
@@ -60,7 +61,7 @@ def _estimate(db: sqlite3.Connection, uid: int, signature: str, server_type: str
         ends = runs(r_predict.HISTORY, f"NOT {_GOES_ON}")
         earlier = _earlier_attempts(ends, latest(_MOST_STOPS, _GOES_ON))
         attempts = sorted({run.id: run for run in (*attempts, *ends, *earlier)}.values(), key=lambda run: run.ended)
-        history = list(map(r_predict.sample_of, pieces.joined(attempts)))
+        history = list(map(sample_of, pieces.joined(attempts)))
     anchors = samples(1, "anchors") if any(sample.saw_less for sample in history) else []
     estimate = r_predict.estimate_from(server_type, history, *(anchor.demand_mib for anchor in anchors))
     estimate = codec.changed(estimate, latest_job=json.loads(latest(1)[0])["job_id"])
@@ -70,7 +71,7 @@ def _estimate(db: sqlite3.Connection, uid: int, signature: str, server_type: str
     special = runs(r_opt.WINDOW, "evidence")
     if not (tuned or special):  # then no run has been let below its demand on purpose
         return estimate
-    recent = list(filter(r_predict.is_usable, runs(r_predict.WINDOW)))
+    recent = list(filter(is_usable, runs(WINDOW)))
     return replace(estimate, evidence=r_opt.gather(recent, special, tuned and codec.loads(Tuned, tuned[0])))
 
 
@@ -89,7 +90,7 @@ def _knowledge_of_group(db: sqlite3.Connection, name: str) -> Knowledge:
 
 def _of_family(db: sqlite3.Connection, name: str, server_type: str) -> Optional[Estimate]:
     samples = _samples(db, r_predict.HISTORY, "family = ? AND server_type = ?", name, server_type)
-    return replace(r_predict.estimate_from(server_type, samples), variants=()) if samples else None
+    return r_predict.family_estimate_from(server_type, samples)
 
 
 def _of_pool(db: sqlite3.Connection, name: str, server_type: str) -> Optional[Estimate]:
@@ -99,9 +100,9 @@ def _of_pool(db: sqlite3.Connection, name: str, server_type: str) -> Optional[Es
     def last_ended(uid: int) -> float:
         return float(db.execute(f"SELECT max(ended) FROM runs WHERE {of_user}", (name, server_type, uid)).fetchone()[0])
 
-    users = heapq.nlargest(pool.MOST_USERS, _distinct(db, "uid", of_pool, name, server_type), key=last_ended)
-    return pool.estimate_of(
-        server_type, [_samples(db, r_predict.WINDOW, of_user, name, server_type, uid) for uid in users]
+    users = heapq.nlargest(r_predict.POOL_USERS, _distinct(db, "uid", of_pool, name, server_type), key=last_ended)
+    return r_predict.pool_estimate_from(
+        server_type, [_samples(db, WINDOW, of_user, name, server_type, uid) for uid in users]
     )
 
 

@@ -17,7 +17,7 @@ from typing import Any, Optional
 from esub.decision.recorded import placement_of
 from esub.routing.moves import describe_move
 from jobcache.learning.r_opt import slowdown
-from jobcache.learning.r_predict import is_usable
+from jobcache.learning.samples import is_usable
 from jobcore.errors import InputError
 from jobcore.masking import Block
 from jobcore.masking import lines as lines

@@ -10,6 +10,7 @@ from esub.decision.eligibility import OPTED_OUT
 from esub.scheduler import registry
 from jobcache.learning import r_predict
 from jobcache.learning.cpus import USUAL_BUDGETS
+from jobcache.learning.margin import with_margin
 from jobcache.learning.r_predict import Estimate
 from jobcache.learning.samples import GOOD, KILLED, Sample, sample_of
 from jobcore.notation import Notation
@@ -121,7 +122,7 @@ def _latest(samples: list[Sample]) -> list[Sample]:
 def _memory_mib(kind: _Kind, estimate: Estimate) -> int:
     """Return the memory to ask for. That stays the same if the request has been safe and is near enough."""
     asked_mib = kind.decision.requested.memory_mib or 0
-    learned = r_predict.with_margin(kind.peak_mib, max(estimate.runs, 1))
+    learned = with_margin(kind.peak_mib, max(estimate.runs, 1))
     mib = math.ceil(max(learned, estimate.predict_mib or 0, estimate.needed_mib or 0, _MEMORY_ROOM * kind.peak_mib))
     if kind.need_is_unknown:
         mib = max(mib, asked_mib)

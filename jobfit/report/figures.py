@@ -12,7 +12,7 @@ from typing import Optional
 
 from esub.submitters import submitter_of
 from jobcache.learning.r_opt import stall_s
-from jobcache.learning.r_predict import is_usable
+from jobcache.learning.samples import is_usable
 from jobcache.shared_fs.snapshot import JobHistory
 from jobcore.records import DecisionRecord, Fault, Run, Source
 from jobcore.resources import UNKNOWN

@@ -23,7 +23,7 @@ from jobcache.store.database import Store
 from jobcore import codec
 from jobcore.files import make_directory
 from jobcore.records import Usage
-from support.deciding import made_up_run
+from support.deciding import estimate, made_up_run
 from support.rig import Rig
 
 WRITERS, USERS, KINDS_OF_A_USER, SIGNATURES = 1000, 1000, 10, 1_000_000
@@ -136,7 +136,7 @@ def freshness():
         rig.places.prepare()
         keys.shared_key(rig.places)
         Store(rig.places.store).close()
-        body = codec.dumps(r_predict.Knowledge("@", "solve", (r_predict.estimate("default", [TEMPLATE] * 20),)))
+        body = codec.dumps(r_predict.Knowledge("@", "solve", (estimate("default", [TEMPLATE] * 20),)))
         with contextlib.closing(sqlite3.connect(rig.places.store)) as db, db:
             names = ((20_000 + n * USERS // SIGNATURES, f"{n:016x}") for n in range(SIGNATURES))
             rows = ((uid, name, body.replace("@", name)) for uid, name in names)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from jobcache.learning.r_predict import WINDOW, estimate
+from jobcache.learning.samples import WINDOW
 from jobcache.shared_fs import snapshot, spool
 from jobcache.shared_fs.mirror import Mirror
 from jobcache.store import collector
@@ -18,7 +18,7 @@ from jobcore.resources import Resources
 from jobcore.site.model import Site
 from jobcore.site.paths import Places
 from jobcore.tag import Tag
-from support.deciding import KEY, made_up_run
+from support.deciding import KEY, estimate, made_up_run
 
 SIGNATURE = "ab" * 8
 

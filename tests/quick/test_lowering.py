@@ -7,12 +7,11 @@ import pytest
 
 from esub.slurm.checkup import compare_slurm
 from esub.slurm.cluster import parse_config
-from jobcache.learning import r_predict
 from jobcore.records import Ending, SchedulerLimits, Usage
 from jobcore.schedulers import slurm_admin_comment
 from jobcore.site.model import ServerType, Site, SlurmSite
 from jobcore.tag import Keeping, OwnMemory, Tag
-from support.deciding import KEY, counter_for, decide, knowing, made_up_run
+from support.deciding import KEY, counter_for, decide, estimate, knowing, made_up_run
 
 STOCK = {
     "SLURM_VERSION": "24.11.5",
@@ -170,19 +169,16 @@ def test_after_any_failure_on_less_the_next_run_gets_its_own_request(ending):
     now = time.time()
     good = [made_up_run(50, now + n) for n in range(3)]
     failed = made_up_run(40, now + 4, ending, granted_mib=100)
-    assert r_predict.estimate("default", good).withheld is None
-    assert r_predict.estimate("default", [*good, failed]).withheld
-    assert r_predict.estimate("default", [*good, failed, made_up_run(50, now + 5, granted_mib=100)]).withheld
+    assert estimate("default", good).withheld is None
+    assert estimate("default", [*good, failed]).withheld
+    assert estimate("default", [*good, failed, made_up_run(50, now + 5, granted_mib=100)]).withheld
     later = [made_up_run(50, now + 5 + n) for n in range(3)]
-    assert r_predict.estimate("default", [*good, failed, *later]).withheld is None
+    assert estimate("default", [*good, failed, *later]).withheld is None
 
 
 def test_a_reservation_covers_the_files_that_the_job_maps():
     usage = Usage(exit_code=0, elapsed_s=1, demand_mib=4, mapped_mib=100)
-    assert (
-        r_predict.estimate("default", [made_up_run(4, time.time() + n, usage=usage) for n in range(3)]).predict_mib
-        > 104
-    )
+    assert estimate("default", [made_up_run(4, time.time() + n, usage=usage) for n in range(3)]).predict_mib > 104
 
 
 def test_explain_reads_mem_update():

@@ -10,6 +10,7 @@ from esub.policy.matching import Matcher
 from esub.settings import VERSION, Settings
 from jobcache.learning import r_predict
 from jobcache.learning.r_predict import Knowledge
+from jobcache.learning.samples import sample_of
 from jobcache.shared_fs.snapshot import JobHistory
 from jobcore import codec
 from jobcore.records import DecisionRecord
@@ -101,7 +102,7 @@ def test_submission_steward_and_replay_agree(words, policy, demands, cpus_used):
     asked = {"requested": first.requested, "granted": first.outcome.granted, "scheduler": first.scheduler}
     measured = {"steps": False, "cpu_profile": ((cpus_used, 0.5),), "own_cpus": number(first.outcome.granted.cpus)}
     runs = [made_up_run(mib, time.time() - 60 + at, **measured, **asked) for at, mib in enumerate(demands)]
-    estimate = r_predict.estimate_from("default", list(map(r_predict.sample_of, runs)), demands[-1])
+    estimate = r_predict.estimate_from("default", list(map(sample_of, runs)), demands[-1])
     knowledge = Knowledge(first.signature, estimates=(estimate,))
     submitted = decide(words, policy, knowledge=knowledge).decision.outcome
     if first.context:  # the steward leaves the others alone

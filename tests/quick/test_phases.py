@@ -9,8 +9,8 @@ import pytest
 
 from esub.pipeline import Pipeline
 from esub.scheduler.queue import Queued, Stage
-from jobcache.learning import r_predict
 from jobcache.learning.r_predict import Knowledge
+from jobcache.learning.samples import is_usable
 from jobcache.learning.walltime import pieces, planning
 from jobcache.learning.walltime.planning import START_S
 from jobcache.shared_fs import ledger, off_switch, spool
@@ -24,7 +24,7 @@ from jobfit.client.hook_emulation import read_submission, submit
 from jobfit.client.service_client import plain_transport
 from jobfit.context import Context
 from jobfit.steward.restoring import restore
-from support.deciding import ALICE, KEY, decide, made_up_run
+from support.deciding import ALICE, KEY, decide, estimate, made_up_run
 from support.rig import ROOT
 from support.stewarding import Cluster
 
@@ -43,8 +43,8 @@ def ran(seconds=9000, timeline=PHASES, ago=100, **more):
 
 def decided(line=BSUB, policy=POLICY, runs=None, **more):
     runs = runs or [ran() for _ in range(30)]
-    estimate = replace(r_predict.estimate("default", runs), walltime=planning.plan(runs))
-    return decide(line, policy, knowledge=Knowledge("any", estimates=(estimate,)), environment=CONSENT, **more)
+    learned = replace(estimate("default", runs), walltime=planning.plan(runs))
+    return decide(line, policy, knowledge=Knowledge("any", estimates=(learned,)), environment=CONSENT, **more)
 
 
 def test_each_attempt_has_the_memory_of_its_phase_and_the_limit_stays():
@@ -130,11 +130,11 @@ def in_pieces(job_id="7", peak_mib=3000, ago=50, **more):
 def test_the_attempts_of_a_plan_count_as_one_good_run_only_when_all_were_seen():
     attempts = in_pieces()
     (whole,) = pieces.joined(attempts)
-    assert (r_predict.is_usable(whole), whole.usage.demand_mib, whole.usage.elapsed_s) == (True, 3000, 9000)
+    assert (is_usable(whole), whole.usage.demand_mib, whole.usage.elapsed_s) == (True, 3000, 9000)
     assert whole.timeline == ((0, 400), (2800, 400), (3000, 3000), (6000, 800), (6400, 800))
     assert pieces.joined(attempts[:2]) == []
     for seen in (attempts[1:], attempts[::2], attempts[2:]):
-        assert (list(map(r_predict.is_usable, pieces.joined(seen))), planning.durations(seen)[0].timeline) == (
+        assert (list(map(is_usable, pieces.joined(seen))), planning.durations(seen)[0].timeline) == (
             [False],
             (),
         )

@@ -6,11 +6,12 @@ from dataclasses import replace
 
 import pytest
 
-from jobcache.learning.r_predict import ANY_SERVER_TYPE, HIGH_RISK, HIGH_WASTE, WINDOW, Knowledge, estimate
+from jobcache.learning.r_predict import ANY_SERVER_TYPE, HIGH_RISK, HIGH_WASTE, Knowledge
+from jobcache.learning.samples import WINDOW
 from jobcore.records import Ending
 from jobcore.site.model import Queue, ServerType, Site
 from jobfit.client.hook_emulation import read_submission, submit
-from support.deciding import counter_for, decide, made_up_run
+from support.deciding import counter_for, decide, estimate, made_up_run
 
 DAY = 86400
 RAISING = "rules: [{name: learned, reservation: predicted, raise_risky: 2x}]"

@@ -9,7 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from esub.service import queries
-from jobcache.learning.r_predict import Knowledge, estimate
+from jobcache.learning.r_predict import Knowledge
 from jobcache.shared_fs import spool
 from jobcore.records import Action, DecisionContext, DecisionRecord, Ending, Fault, Outcome, Usage
 from jobcore.resources import Resources
@@ -18,7 +18,7 @@ from jobcore.site.model import Site, SlurmSite
 from jobcore.site.paths import Places
 from jobfit.context import Context
 from jobfit.output.money import money
-from support.deciding import decide, knowing, made_up_run
+from support.deciding import decide, estimate, knowing, made_up_run
 
 START, GIB = 1_700_000_000, 1024
 HOSTILE = '=cmd|<script>alert("x")</script>\\;=1\n'

@@ -10,7 +10,8 @@ from esub.pipeline import Pipeline
 from esub.policy.loader import load_policy
 from esub.request import Submitter
 from esub.settings import VERSION, Settings
-from jobcache.learning.r_predict import Estimate, Knowledge
+from jobcache.learning.r_predict import Estimate, Knowledge, estimate_from
+from jobcache.learning.samples import need_mib, sample_of
 from jobcore.records import Ending, Run, Usage
 from jobcore.resources import Resources
 from jobcore.site.model import Site
@@ -29,6 +30,10 @@ def policy_of(text):
     with tempfile.TemporaryDirectory() as directory:
         Path(directory, "policy.yaml").write_text(text)
         return load_policy(Path(directory, "policy.yaml"))
+
+
+def estimate(server_type, runs, anchor=None):
+    return estimate_from(server_type, list(map(sample_of, runs)), need_mib(anchor) if anchor else 0)
 
 
 def knowing(predict_mib, server_type="default", **more):

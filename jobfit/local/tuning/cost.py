@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Optional
 
 from jobcache.learning.r_opt import stall_s
-from jobcache.learning.r_predict import is_usable
+from jobcache.learning.samples import is_usable
 from jobcore.records import Ending, Run
 
 DISTURBED = 0.15  # the share of a job's time spent waiting for a CPU that somebody else held

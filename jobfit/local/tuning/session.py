@@ -12,8 +12,9 @@ from typing import Optional
 
 from esub.decision.probe import Probe
 from esub.decision.sizing import below_demand
+from jobcache.learning.margin import with_margin
 from jobcache.learning.r_opt import outgrew_its_pool
-from jobcache.learning.r_predict import Estimate, Knowledge, with_margin
+from jobcache.learning.r_predict import Estimate, Knowledge
 from jobcore import codec
 from jobcore.errors import JobfitError
 from jobcore.records import ZRAM, Source, Tuned

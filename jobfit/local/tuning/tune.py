@@ -18,7 +18,7 @@ from typing import Optional
 from filelock import FileLock, Timeout
 
 from esub.decision.probe import Probe
-from jobcache.learning.r_predict import is_usable
+from jobcache.learning.samples import is_usable
 from jobcore import masking
 from jobcore.errors import InputError, JobfitError
 from jobcore.records import Run

@@ -5,12 +5,11 @@ from __future__ import annotations
 import collections
 import heapq
 import itertools
-from dataclasses import replace
 from typing import NamedTuple, Optional
 
-from jobcache.learning import pool, r_predict
+from jobcache.learning import r_predict
 from jobcache.learning.r_predict import Estimate
-from jobcache.learning.samples import GOOD, WINDOW, Sample
+from jobcache.learning.samples import WINDOW, Sample
 from jobcore.site.model import DEFAULT_SERVER_TYPE
 
 
@@ -35,7 +34,7 @@ class Runs:
     def add(self, user: str, sample: Sample) -> None:
         self.count += 1
         self._samples.append(sample)
-        if sample.outcome == GOOD and not sample.saw_less:
+        if sample.is_anchor:
             self._anchor_mib = sample.demand_mib
 
     @property
@@ -50,7 +49,7 @@ class Runs:
 
 class _FamilyRuns(Runs):
     def _estimate_anew(self) -> Optional[Estimate]:
-        return replace(r_predict.estimate_from(DEFAULT_SERVER_TYPE, list(self._samples)), variants=())
+        return r_predict.family_estimate_from(DEFAULT_SERVER_TYPE, list(self._samples))
 
 
 class _PoolRuns(Runs):
@@ -61,11 +60,11 @@ class _PoolRuns(Runs):
     def add(self, user: str, sample: Sample) -> None:
         self.count += 1
         self._by_user[user] = [*self._by_user.pop(user, ()), sample][-WINDOW:]
-        if len(self._by_user) > pool.MOST_USERS:
+        if len(self._by_user) > r_predict.POOL_USERS:
             del self._by_user[next(iter(self._by_user))]
 
     def _estimate_anew(self) -> Optional[Estimate]:
-        return pool.estimate_of(DEFAULT_SERVER_TYPE, self._by_user.values())
+        return r_predict.pool_estimate_from(DEFAULT_SERVER_TYPE, self._by_user.values())
 
 
 class Learning:

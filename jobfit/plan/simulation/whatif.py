@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from esub.decision.sizing.below_demand import DEFAULT_BUDGET
-from jobcache.learning import margin, r_predict
+from jobcache.learning import r_predict
 from jobcache.learning.r_opt import MIB_PER_OPERATION
 from jobfit.local.tuning.guided import DEFAULT_SWAP_IOPS, SLACK
 from jobfit.local.tuning.profiling import Profile
@@ -39,7 +39,7 @@ class WhatIf:
     def __init__(self, trace: Trace, assumptions: Assumptions) -> None:
         self._given, self._assumptions = trace, assumptions
         demand = _filled(trace.demand, trace.memory * (assumptions.demand_share or np.nan))
-        covering = demand * margin.factor(1, r_predict.HISTORY, 0) + margin.HEADROOM_MIB * PER_MIB
+        covering = r_predict.steady_predict(demand, PER_MIB)
         self._demand, self._hot = demand, _filled(trace.hot, demand * (assumptions.hot_share or np.nan))
         # A job that the store or a log gives no R_predict has none. In a bare table nothing tells the kinds apart.
         guessed = np.isnan(trace.demand) | np.isnan(trace.r_predict).all()
