@@ -49,12 +49,12 @@ def plain_transport(
     """Return a transport that decides in this process, and calls `record` with each decision to keep."""
 
     def serve(message: Message) -> Message:
-        result = answer(pipeline, submitter, message)
-        if result.result:
-            result.reply["record"] = codec.dumps(result.result.record)
-            if record and not result.result.repeat and "dry" not in message:
-                record(result.result.record)
-        return result.reply
+        answered = answer(pipeline, submitter, message)
+        if result := answered.result:
+            answered.reply["record"] = codec.dumps(result.record)
+            if record and not result.repeat and "dry" not in message:
+                record(result.record)
+        return answered.reply
 
     return serve
 

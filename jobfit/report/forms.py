@@ -196,48 +196,28 @@ def as_prometheus(report: Json) -> str:
     users: dict[str, float] = collections.defaultdict(float)
     for account in report["accounts"]:
         users[account["user"]] += account["unit_hours"]
-    busiest = sorted(users, key=users.__getitem__, reverse=True)[:_LABELLED_USERS]
-    control = report["against_control"] or {}
+    busiest = {user: users[user] for user in sorted(users, key=users.__getitem__, reverse=True)[:_LABELLED_USERS]}
     reasons: collections.Counter[str] = collections.Counter()
     for row in report["not_lowered"]:
         reasons[row["reason"]] += row["jobs"]
+    node_hours = {"asked": report["requested_node_hours"], "taken": report["node_hours"]}
     amounts = {key.removesuffix("_gibh"): report["memory"][key] for key in AMOUNTS}
+    delays = {each["name"]: each["delay_share"] for each in report["server_types"]}
+
+    def saved(key: str) -> dict[str, Optional[float]]:
+        return {"request": report[key], "control": (report["against_control"] or {}).get(key)}
+
     families: list[tuple[str, str, str, Mapping[str, Optional[float]]]] = [
-        (
-            "node_hours",
-            "The larger share of a node's CPUs or memory, times hours.",
-            "amount",
-            {"asked": report["requested_node_hours"], "taken": report["node_hours"]},
-        ),
+        ("node_hours", "The larger share of a node's CPUs or memory, times hours.", "amount", node_hours),
         ("not_lowered_jobs", "Jobs that were not lowered.", "reason", reasons),
         ("jobs", "Measured jobs that ended.", "", {"": report["jobs"]}),
         ("job_events", "Jobs to which this happened.", "event", {event: report[event] for event in EVENTS}),
         ("memory_gib_hours", "Memory times wall-clock time.", "amount", amounts),
-        (
-            "saved_gib_hours",
-            "Reservation saved.",
-            "against",
-            {"request": report["saved_gibh"], "control": control.get("saved_gibh")},
-        ),
-        (
-            "saved_money",
-            "At the prices of site.yaml.",
-            "against",
-            {"request": report["saved_money"], "control": control.get("saved_money")},
-        ),
+        ("saved_gib_hours", "Reservation saved.", "against", saved("saved_gibh")),
+        ("saved_money", "At the prices of site.yaml.", "against", saved("saved_money")),
         ("shadow_gib_hours", "What the rules in shadow mode would save.", "", {"": report["shadow_gibh"]}),
-        (
-            "swap_delay_ratio",
-            "Time spent waiting for memory.",
-            "server_type",
-            {t["name"]: t["delay_share"] for t in report["server_types"]},
-        ),
-        (
-            "unit_hours",
-            "Units of one CPU and its memory, times hours.",
-            "user",
-            {user: users[user] for user in busiest},
-        ),
+        ("swap_delay_ratio", "Time spent waiting for memory.", "server_type", delays),
+        ("unit_hours", "Units of one CPU and its memory, times hours.", "user", busiest),
         ("faults_total", "Faults since the store began.", "kind", {**dict.fromkeys(MEANINGS, 0), **report["faults"]}),
         ("last_run_timestamp_seconds", "When the latest run ended.", "", {"": report["last"]}),
         ("report_timestamp_seconds", "When this file was written.", "", {"": round(time.time())}),

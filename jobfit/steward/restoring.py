@@ -259,7 +259,7 @@ class ServedRecords:
         return Found(tuple(decided for each in found for decided in each.decided))
 
     def by_time(self, uid: int, first: float, last: float) -> Found:
-        """Find the decisions around `first`. An owner names one job, whose elements share their time."""
+        """Find the decisions around `first`. `last` is not needed, since an owner restores one job at a time."""
         return self._find({"uid": str(uid), "submitted": str(int(first))})
 
     def write(self, decision_id: str, record: Record) -> None:

@@ -21,12 +21,14 @@ from jobfit.client.hook_emulation import Result, read_submission, submit
 
 def misses(pipeline: Pipeline, example: Example) -> Iterator[str]:
     """Yield each expectation that an example misses. Rules in shadow mode count as enforced."""
-    results: list[Optional[SubmitResult]] = []
+    results: list[SubmitResult] = []
 
     def transport(message: Message) -> Message:
-        result = answer(pipeline, Submitter(0, example.user, example.groups), message)
-        results.append(result.result)
-        return {**result.reply, **({"record": codec.dumps(result.result.record)} if result.result else {})}
+        answered = answer(pipeline, Submitter(0, example.user, example.groups), message)
+        if answered.result:
+            results.append(answered.result)
+            answered.reply["record"] = codec.dumps(answered.result.record)
+        return answered.reply
 
     try:
         result = submit(read_submission(example.argv, pipeline.site, {}, str), transport, dry=True)
@@ -36,7 +38,7 @@ def misses(pipeline: Pipeline, example: Example) -> Iterator[str]:
         yield f"{example.where}: the example cannot be read: {result.passed}"
         return
     outcome = result.decision.shadow or result.decision.outcome
-    placed = next((each.placed for each in results if each and each.placed), None)
+    placed = next((each.placed for each in results if each.placed), None)
     placement = {
         **{key: text_of(placed, key) if placed else None for key in PLACE_KEYS},
         **placement_of(result.decision, outcome),

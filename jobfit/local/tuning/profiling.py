@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Optional
 
-from jobcore import codec
+from jobcore import codec, masking
 from jobcore.errors import InputError
 from jobcore.records import Run
 from jobfit.output import views
@@ -140,7 +140,7 @@ def _one_as_text(profile: Profile) -> str:
     relative = [(start(p), *(_cell(delay.relative, 100, 1) for delay in p.delays)) for p in points]
     return "\n\n".join(
         [
-            views.one_line(f"Server type {profile.server_type} ({profile.host}): ")
+            masking.one_line(f"Server type {profile.server_type} ({profile.host}): ")
             + f"demand {views.size(profile.demand_mib)}, hot set {views.size(profile.hot_mib)}. "
             + (f"Swapping starts at {views.size(starts)}." if starts else "It swapped under none of these limits."),
             views.table(savings, ("limit", "runs", "memory saved", "elapsed s", "slowdown %")),
