@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import enum
+import os
+import time
 from dataclasses import dataclass
 from typing import ClassVar, Optional, Union
 
@@ -109,7 +111,7 @@ class DecisionContext:
     STORED_AS: ClassVar[dict[str, str]] = {"imported_signature": "kin"}
 
     rules: tuple[str, ...]
-    per: str = "job"  # this and the next two are the MemoryBasis of its reservation
+    per: str = "job"  # `per`, `count` and `step_mib` are the MemoryBasis of its reservation
     count: int = 1
     step_mib: int = 1
     hosts: tuple[str, ...] = ()
@@ -182,7 +184,7 @@ class Usage:
     psi_cpu_s: Optional[float] = None
     psi_memory_s: Optional[float] = None
     psi_io_s: Optional[float] = None
-    swapin_bytes: Optional[int] = None  # before Linux 5.17, without those read ahead
+    swapin_bytes: Optional[int] = None  # before Linux 5.17, without the pages that were read ahead
     mapped_mib: Optional[float] = None  # of files that it mapped and kept using; not part of its demand
     host_demand_mib: Optional[float] = None  # of a run on several hosts: the demand on the one that held most
     swapped_mib: Optional[float] = None  # the most that it had in swap
@@ -335,6 +337,11 @@ class Fault:
     host: str
     kind: str
     count: int = 1
+
+    @classmethod
+    def here(cls, kind: str, count: int = 1) -> Fault:
+        """Return a fault of this kind on this machine, at the present time."""
+        return cls(time.time(), os.uname().nodename, kind, count)
 
 
 @dataclass(frozen=True)

@@ -87,10 +87,10 @@ class Tag:
     input_mib: Optional[float] = None
     amendable: bool = False  # the steward may have changed the job since
     reruns: Optional[Reruns] = None
-    attempts: tuple[tuple[int, bool], ...] = ()  # see Outcome
+    attempts: tuple[tuple[int, bool], ...] = ()  # of a walltime plan: each request, and whether it ends in a checkpoint
     memory_per: Optional[str] = None  # host, cpus or gpus, for a Slurm job whose memory is known at submission
     relatives: Relatives = Relatives()
-    own_cpus: Optional[int] = None  # as in a Run
+    own_cpus: Optional[int] = None  # what it would have had without `cpus: predicted`; None under any other policy
     admitted: Optional[str] = None  # a digest of the policy, and of the place in which it admitted the job
 
     def seal(self, key: bytes) -> str:

@@ -28,7 +28,7 @@ class Allocation:
     leads: bool = True
     tag: Optional[Tag] = None
     decision_id: Optional[str] = None
-    cpus: int = 1  # this and the next two are for this host
+    cpus: int = 1  # the CPUs, the reservation and the ceiling are for this host
     reservation_mib: Optional[int] = None
     ceiling_mib: Optional[int] = None
     element: Optional[int] = None  # of an array

@@ -40,32 +40,32 @@ class Job:
     cgroup: Optional[Cgroup] = None
     began: float = field(default_factory=time.monotonic)
     group: int = 0  # the process group, whose leftovers LSF waits for
-    bound: bool = False  # to CPUs, by its scheduler
+    bound: bool = False  # its scheduler has bound it to CPUs
     capped: bool = False
     cap_mib: Optional[int] = None  # the resident cap that its delays are owed to, even if since lifted
     cap_tried: bool = False
     crowded: bool = False
-    cpus: tuple[int, ...] = ()  # that it has to itself
+    cpus: tuple[int, ...] = ()  # the CPUs that it has to itself
     delays_on: bool = False
     killed_for: Optional[Ending] = None
     oom_kills: int = 0
     oom_adjustment: Optional[int] = None
     pressure_s: dict[str, float] = field(default_factory=dict)
     frozen_since: Optional[float] = None
-    thawed_s: float = 0.0  # frozen, in the spells that are over
+    thawed_s: float = 0.0  # the length of its freezes that are over
     actions: list[Action] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)
     unknown: list[str] = field(default_factory=list)
     next_sample: float = 0.0
     unsaved: bool = True  # something that a restart must know has changed
-    signals_sent: int = 0  # to end it
+    signals_sent: int = 0  # of the signals that end it
     next_signal: float = 0.0
     scheduler_limits: SchedulerLimits = SchedulerLimits.NONE
     limits: Optional[LimitState] = None  # None while it has no cgroup
     error_output: Optional[ErrorOutput] = None
     stuck_since: Optional[tuple[float, int]] = None  # over its resident cap: the time, and the bytes then in swap
     cpu_profile: CpuProfile = field(default_factory=CpuProfile)
-    reservations: tuple[tuple[float, int], ...] = ()  # as in a Run
+    reservations: tuple[tuple[float, int], ...] = ()  # (seconds, MiB) for each change that the steward has made
     swapping: Swapping = field(default_factory=Swapping)
     pool_allowance: int = 0  # of its resident cap, the bytes that are left to a pool which its cgroup does not count
     sampled: float = field(default_factory=time.monotonic)

@@ -89,7 +89,7 @@ class Followed:
     first_mib: int
     own_mib: int
     share: MemoryBasis
-    adjustments: tuple[Adjustment, ...] = ()  # those that the scheduler is known to have made
+    adjustments: tuple[Adjustment, ...] = ()  # the changes that the scheduler is known to have made
     pending: Optional[Adjustment] = None
     sent: bool = False  # the scheduler may have been asked for `pending`; until then it is only announced
     left_alone: Optional[str] = None  # why the steward no longer changes it

@@ -49,8 +49,8 @@ class Amendment:
     reservation_mib: int  # 0 for none, or with EXTENDED for the one that it had
     reason: str
     job_id: Optional[str] = None  # None for all that were waiting
-    walltime_s: int = 0  # this and the next are for EXTENDED
-    attempt: int = 0
+    walltime_s: int = 0  # only for EXTENDED
+    attempt: int = 0  # only for EXTENDED
     spared: tuple[str, ...] = ()  # jobs that were waiting, and that it left as they were
     cpus: int = 0  # 0 where they are still the decision's
     cpus_only: bool = False  # it left the reservation alone
@@ -115,10 +115,10 @@ class Ledger:
 
     jobfit_ledger: int
     ours: tuple[int, ...]  # reservations that only jobfit can have given to a job
-    foreign: tuple[int, ...] = ()  # that an owner gave to one, or that a requeued job keeps
+    foreign: tuple[int, ...] = ()  # reservations that an owner gave to a job, or that a requeued job keeps
     amendments: tuple[Amendment, ...] = ()
     unreleased: tuple[str, ...] = ()  # jobs that the steward has requeued, and may still hold
-    our_cpus: tuple[int, ...] = ()  # as `ours`; empty while they are all the decision's
+    our_cpus: tuple[int, ...] = ()  # numbers of CPUs that only jobfit can have given; empty for the decision's
     foreign_cpus: tuple[int, ...] = ()
     opt_outs: tuple[OptOut, ...] = ()  # `read` adds these and their amendments, and `write` leaves them out
 

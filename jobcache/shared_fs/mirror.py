@@ -7,7 +7,6 @@ import logging
 import os
 import re
 import sqlite3
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Optional
@@ -95,7 +94,7 @@ class Mirror:
             segment.rename(make_directory(self._places.damaged) / segment.name)
         with contextlib.suppress(FileNotFoundError):
             (self._snapshot / "manifest.json").unlink()
-            spool.write_batch(self._places.outbox, [Fault(time.time(), os.uname().nodename, "damaged-snapshot")])
+            spool.write_batch(self._places.outbox, [Fault.here("damaged-snapshot")])
 
     def version(self) -> str:
         """Return a text that changes whenever the mirror's contents do."""
@@ -170,7 +169,7 @@ class Mirror:
                 with contextlib.suppress(OSError):
                     os.unlink(f"{self._path}{suffix}")
             with contextlib.suppress(OSError):
-                spool.write_batch(self._places.outbox, [Fault(time.time(), os.uname().nodename, "broken-snapshot")])
+                spool.write_batch(self._places.outbox, [Fault.here("broken-snapshot")])
         self.close()
 
     def close(self) -> None:

@@ -46,7 +46,7 @@ class Manifest:
 
     jobfit_snapshot: int
     segments: tuple[tuple[str, int], ...]  # name and size
-    swapping: tuple[tuple[str, str], ...] = ()  # see Store.swapping
+    swapping: tuple[tuple[str, str], ...] = ()  # each server type, with why its jobs may not swap, or with ""
     trail: tuple[str, ...] = ()  # the latest changes, by which a copy keeps up when the segments have been joined
 
 

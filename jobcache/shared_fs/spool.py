@@ -54,8 +54,8 @@ Entry = Union[Record, Encoded]
 class NewerFormat(JobfitError):
     """A file that a later jobfit has written. It is left as it is."""
 
-    def __init__(self, path: Path, version: int, known: int) -> None:
-        super().__init__(f"{path}: format {version} is newer than this jobfit reads ({known}); upgrade jobfit here")
+    def __init__(self, path: Path, version: int, supported: int) -> None:
+        super().__init__(f"{path}: format {version} is newer than this jobfit reads ({supported}); upgrade jobfit here")
 
 
 class Batch(NamedTuple):
@@ -130,17 +130,17 @@ def ship(outbox: Path, places: Places) -> None:
     """Move the outbox's batches to the spool, and resend the last day's if the spool is new. This may block."""
     sent = outbox / ".sent"
     waiting, mark = finished_files(outbox), sent / ".epoch"
-    known, looked = _read_mark(mark)
-    due = known is not None and abs(time.time() - looked) > _LOOK_S
+    last_epoch, looked = _read_mark(mark)
+    due = last_epoch is not None and abs(time.time() - looked) > _LOOK_S
     if not waiting and not due:
         return
     with places.as_account():
         epoch = _epoch(places)
-    if epoch != known or due:
+    if epoch != last_epoch or due:
         expiry = time.time() - KEPT_S
         for path in finished_files(make_directory(sent)):
             with contextlib.suppress(FileNotFoundError):
-                if epoch != known:
+                if epoch != last_epoch:
                     _send(path, places)
                 elif path.name < name_at(expiry) and path.stat().st_ctime < expiry:
                     path.unlink()

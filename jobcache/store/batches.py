@@ -103,7 +103,7 @@ class Intake:
             aside = aside.with_name(_unique_name())
         shutil.move(path, aside)
         log.error("%s: damaged (%s); set aside as %s", path, why, aside)
-        return [Fault(time.time(), os.uname().nodename, "damaged-batch")]
+        return [Fault.here("damaged-batch")]
 
     def _set_aside_lines(self, path: Path, bad: list[tuple[bytes, str]]) -> list[Record]:
         if not bad:
@@ -111,7 +111,7 @@ class Intake:
         aside = make_directory(self._places.damaged) / path.name
         spool.write_lines(aside, [line for line, _ in bad])
         log.error("%s: %d bad records are set aside in %s. The first: %s", path, len(bad), aside, bad[0][1])
-        return [Fault(time.time(), os.uname().nodename, "damaged-batch", len(bad))]
+        return [Fault.here("damaged-batch", len(bad))]
 
 
 def _at_our_time(entries: list[spool.Entry]) -> list[spool.Entry]:

@@ -212,7 +212,7 @@ def _rebuild_if_lost(places: Places, store: Store) -> None:
         return
     manifest = snapshot.read_manifest(places.snapshot)
     if snapshot.users(places.snapshot) or (manifest and any(size for _, size in manifest.segments)):
-        lost = Fault(time.time(), os.uname().nodename, "lost-store")
+        lost = Fault.here("lost-store")
         sound = (record for record in _published_records(places.snapshot, lost) if not bounds.fault_of(record))
         store.add([(f"{time.time_ns():020d}-rebuilt", sound)])
         aside = make_directory(places.damaged) / f"snapshot-{time.time_ns()}"
@@ -228,7 +228,7 @@ def _rebuild_if_lost(places: Places, store: Store) -> None:
 
 
 def _published_records(published: Path, lost: Fault) -> Iterator[Record]:
-    yield lost  # and no earlier fault, since those of the last day are sent again
+    yield lost  # earlier faults are left out, since every machine sends its last day again
     for uid in snapshot.users(published):
         for kind in ("decisions", "runs"):
             for job_history in reversed(list(snapshot.job_histories(published, uid, kind))):

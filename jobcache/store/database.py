@@ -79,7 +79,7 @@ class Store:
             knowledge = learner.knowledge_of(self._db, uid, signature)
         except (ArithmeticError, ValueError, TypeError, LookupError):  # its jobs then keep their requests
             log.exception("cannot learn from the runs of signature %s of uid %d", signature, uid)
-            intake.Writer(self._db).add(Fault(time.time(), os.uname().nodename, "not-learned"))
+            intake.Writer(self._db).add(Fault.here("not-learned"))
             return None
         return codec.dumps(knowledge) if knowledge.estimates or knowledge.pinned_mib else None
 
@@ -160,7 +160,7 @@ class Store:
                     kept.append(killed)
                 else:
                     self._db.execute("DELETE FROM casualties WHERE run = ?", (run,))
-                    intake.Writer(self._db).add(Fault(time.time(), os.uname().nodename, "kill-unheard"))
+                    intake.Writer(self._db).add(Fault.here("kill-unheard"))
         return kept
 
     def faults(self) -> list[Fault]:

@@ -97,10 +97,10 @@ class Writer:
 
     def _add_part(self, part: Run, text: Optional[str] = None) -> None:
         self._measured.add(part)
-        known = self._db.execute("SELECT uid FROM runs WHERE id = ?", (part.id,)).fetchone()
-        if known is None:
+        owner = self._db.execute("SELECT uid FROM runs WHERE id = ?", (part.id,)).fetchone()
+        if owner is None:
             _write_measured(self._db, part, changes.next_serial(self._db, "runs", part.uid), text)
-        elif known[0] == part.uid:
+        elif owner[0] == part.uid:
             self._further_parts.setdefault(part.id, []).append(part)
         else:
             raise ValueError(f"run {part.id} is another user's")

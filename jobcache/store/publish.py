@@ -72,7 +72,7 @@ def publish(store: Store, snapshot: Path, page_bytes: float = math.inf) -> int:
 
 def _note_damage(store: Store, path: Path, kind: str) -> None:
     log.error("%s is damaged, and is published again", path)
-    store.add([(f"{time.time_ns():020d}-{kind}", [Fault(time.time(), os.uname().nodename, kind)])])
+    store.add([(f"{time.time_ns():020d}-{kind}", [Fault.here(kind)])])
 
 
 def _write_page(store: Store, snapshot: Path, kind: str, uid: int, page: int) -> int:

@@ -72,10 +72,10 @@ LOCAL = Traits(
 
 
 def traits_of(name: str) -> Traits:
-    """The traits of the named scheduler, or LOCAL for a name that is not registered."""
+    """Return the traits of the named scheduler, or LOCAL for a name that is not registered."""
     return REGISTRY.get(name, LOCAL)
 
 
 def submit_commands() -> dict[str, Traits]:
-    """Each command that submits a job, with its scheduler."""
+    """Return each command that submits a job, with its scheduler."""
     return {command: traits for traits in REGISTRY.values() for command in traits.commands}

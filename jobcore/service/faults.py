@@ -118,7 +118,7 @@ class FaultCounter:
         """Return and log the faults that have been counted since the last call."""
         with self._lock:
             counts, self._counts = self._counts, collections.Counter()
-        faults = [Fault(time.time(), os.uname().nodename, kind, count) for kind, count in counts.items()]
+        faults = [Fault.here(kind, count) for kind, count in counts.items()]
         faults += told_by_hooks(self._places, remove=True)
         for fault in faults:
             meaning = MEANINGS.get(fault.kind, "unknown")

@@ -28,7 +28,7 @@ class SlurmConfig:
 
     constrains: bool = True
     limit_pct: int = 100  # the hard limit of a job's cgroup, as a share of its reservation
-    swap_pct: Optional[int] = 0  # likewise its swap; None for no limit
+    swap_pct: Optional[int] = 0  # the limit on its swap, as a share of its reservation; None for no limit
     swap_includes_limit: bool = False  # up to 23.02, memory.swap.max is the sum of the two
     forbids_lowering: Optional[str] = None  # a setting under which a lowered job would not be safe
     kill_wait_s: Optional[int] = None

@@ -104,14 +104,11 @@ def _as_jobfit_left_it(
         (change["time"], change["reservation_mib"]) for change in followed if change["confirmed"]
     ]
     for each in amendments:
-        if each.kind == ledger.EXTENDED:
-            ours = replace(ours, walltime_s=each.walltime_s)
-        keeps_memory = each.cpus_only or (each.kind == ledger.EXTENDED and not each.reservation_mib)
-        if not keeps_memory:
-            reservations.append((each.time, each.reservation_mib or ABSENT))
+        ours = each.applied_to(ours)
+        if each.sets_reservation:
+            reservations.append((each.time, ours.reservation_mib))
         if each.kind in (ledger.REQUEUED, ledger.RESTORED) and job.decision and not each.cpus_only:
             ours = replace(ours, limit_mib=_limit_given_back(job, ours))
-        ours = replace(ours, cpus=each.cpus or ours.cpus)
     latest = max(reservations, key=lambda change: change[0], default=None)
     return replace(ours, reservation_mib=latest[1]) if latest else ours
 

@@ -49,7 +49,7 @@ class Placing:
     """The paths by which a restarted sidecar finds a job's cgroup again."""
 
     home: tuple[tuple[str, str], ...]  # where the job was when it registered, in each hierarchy
-    own: str  # where it goes in those hierarchies in which its scheduler has no cgroup for it
+    own: str  # the job's cgroup in each hierarchy in which its scheduler has made none
 
 
 class Cgroup(abc.ABC):

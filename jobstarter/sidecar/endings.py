@@ -33,9 +33,8 @@ class Endings:
             if job := watcher.find(client.uid, name, job_id):
                 watcher.sample(job, thorough=True)
             return _OK
-        job = next(
-            (j for j in watcher.jobs.values() if pid in j.counters.roots and j.allocation.uid == client.uid), None
-        )
+        own_jobs = (job for job in watcher.jobs.values() if job.allocation.uid == client.uid)
+        job = next((job for job in own_jobs if pid in job.counters.roots), None)
         if message["op"] == "exited":
             if job:
                 watcher.tracker.read_ended(job.counters)

@@ -86,7 +86,7 @@ class Reporter:
             self._shipper.finish(2)
 
     def _write_runs(self) -> None:
-        """Write the waiting runs and faults, and only then remove those jobs from the journal."""
+        """Write the waiting runs and faults, and only then remove those runs' jobs from the journal."""
         self._unwritten_faults = self._unwritten_faults or list(self.faults.take())
         records: list[Record] = [*(run for _, run in self._unwritten), *self._unwritten_faults]
         if not records:

@@ -112,8 +112,8 @@ def _granted(allocation: Allocation) -> Optional[Resources]:
 
 def _has_other_cpus(allocation: Allocation, tag: Tag) -> bool:
     """Return whether a job under `cpus: predicted` is known to have run with other CPUs than were granted."""
-    known = allocation.cpus_told or not allocation.traits.has_steps
-    return bool(tag.own_cpus) and known and allocation.hosts == 1 and allocation.cpus != tag.granted.cpus
+    is_whole = allocation.cpus_told or not allocation.traits.has_steps  # a step shows only its own CPUs
+    return bool(tag.own_cpus) and is_whole and allocation.hosts == 1 and allocation.cpus != tag.granted.cpus
 
 
 def _usage(job: Job, wall_s: float, delays: bool) -> Usage:
