@@ -18,7 +18,7 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Optional, TypeVar
+from typing import ClassVar, Optional, TypeVar
 
 from jobcache.learning.phases import Use
 from jobcache.shared_fs import ledger
@@ -80,6 +80,8 @@ class Adjustment:
 class Followed:
     """The reservations of one attempt of a job."""
 
+    STORED_AS: ClassVar[dict[str, str]] = {"memory_basis": "share"}
+
     jobfit_following: int
     job_id: str
     uid: int
@@ -88,7 +90,7 @@ class Followed:
     started: float
     first_mib: int
     own_mib: int
-    share: MemoryBasis
+    memory_basis: MemoryBasis
     adjustments: tuple[Adjustment, ...] = ()  # the changes that the scheduler is known to have made
     pending: Optional[Adjustment] = None
     sent: bool = False  # the scheduler may have been asked for `pending`; until then it is only announced

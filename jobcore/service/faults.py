@@ -94,14 +94,6 @@ def _is_a_count(status: os.stat_result) -> bool:
     return stat.S_ISREG(status.st_mode) and status.st_nlink == 1 and status.st_size <= most_bytes
 
 
-def dropped_faults(places: Places) -> collections.Counter[str]:
-    """Return the counts that this machine's hooks have left, by kind."""
-    counts: collections.Counter[str] = collections.Counter()
-    for fault in told_by_hooks(places):
-        counts[fault.kind] += fault.count
-    return counts
-
-
 class FaultCounter:
     """Counts a service's own faults, and gathers the counts that this machine's hooks have left."""
 

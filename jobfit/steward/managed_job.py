@@ -177,7 +177,7 @@ class ManagedJob:
 
     def ever_given_cpus(self, entries: Ledger) -> set[int]:
         """Return every number of CPUs that jobfit has given to a job of this decision."""
-        return {self.granted_cpus, *entries.our_cpus, *(entry.cpus for entry in entries.amendments)} - {0}
+        return {self.granted_cpus, *entries.given_cpus()} - {0}
 
     def as_ever_given(self, entries: Ledger) -> Ledger:
         """Return a ledger that counts every value ever given as jobfit's. A job may have started with any of them."""
@@ -186,9 +186,7 @@ class ManagedJob:
 
     def ever_given_mib(self, entries: Ledger) -> tuple[int, ...]:
         """Return every reservation that jobfit has given to a job of this decision."""
-        changes = (entry for entry in entries.amendments if entry.kind != ledger.EXTENDED and not entry.cpus_only)
-        attempts = (entry.reservation_mib for entry in entries.amendments if entry.kind == ledger.EXTENDED)
-        return (self.first_mib, *(entry.reservation_mib for entry in changes), *filter(None, attempts))
+        return (self.first_mib, *entries.given_mibs())
 
     def has_granted_limit(self, job: Queued) -> bool:
         """Return whether a job's memory limit is still the one that jobfit gave it. True if that was no number."""

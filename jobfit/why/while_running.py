@@ -33,7 +33,7 @@ def _checked(record: Followed, name: str, site: Site) -> Followed:
         queue = registry.get(name).queue(site)
         for job in queue.look(record.job_id):
             if (job.job_id, job.decision_id) == (record.job_id, record.decision_id) and not job.changing:
-                mib = queue.reservation_mib(job, record.share)
+                mib = queue.reservation_mib(job, record.memory_basis)
                 return record.settled(mib) if job.running or mib in (record.mibs[-1], *record.given_mibs) else record
     return record
 

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from jobcore.service.faults import dropped_faults
+from support.faults import dropped_faults
 from support.flood import flooding
 from support.rig import ABORT, Rig
 

@@ -12,9 +12,9 @@ import pytest
 
 from jobcache.shared_fs import spool
 from jobcore.service import wire
-from jobcore.service.faults import dropped_faults
 from support import sabotage
 from support.deciding import made_up_run
+from support.faults import dropped_faults
 from support.rig import ABORT, ROOT, Rig, wait_for
 
 LARGE = ("-M", 16384, "solve")

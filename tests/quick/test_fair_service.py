@@ -24,13 +24,13 @@ from esub.submit import answer
 from jobcache.learning.margin import Fit
 from jobcore import hook_client
 from jobcore.service import wire
-from jobcore.service.faults import dropped_faults
 from jobcore.service.server import MAX_CLIENTS_PER_USER, Server
 from jobcore.service.turns import Turns
 from jobcore.site.model import Site
 from jobcore.tag import Tag
 from support import costly
 from support.deciding import ALICE, KEY, decide, knowing, policy_of
+from support.faults import dropped_faults
 from support.rig import ABORT, Rig, wait_for
 
 HEAVY = f'#!/bin/sh\nCMD="java -Xmx4g -jar gatk.jar {costly.OPTIONS}"\n' + "".join(f"$CMD s{n}\n" for n in range(1500))

@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from jobcore.service.faults import dropped_faults
 from support import sabotage
+from support.faults import dropped_faults
 from support.rig import Rig
 
 DRIVER = """

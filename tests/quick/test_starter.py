@@ -15,10 +15,10 @@ import psutil
 import pytest
 
 from jobcore.service import wire
-from jobcore.service.faults import dropped_faults
 from jobcore.units import KIB
 from jobstarter.measure.tracking import open_tracker
 from support import sabotage
+from support.faults import dropped_faults
 from support.rig import ROOT, Rig, wait_for
 
 HOLD = f"{sys.executable} -c 'import time; b = bytes([1]) * (80 << 20); time.sleep(0.3)'"

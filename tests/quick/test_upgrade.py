@@ -17,10 +17,10 @@ from jobcache.shared_fs import keys, spool
 from jobcache.shared_fs.mirror import Mirror
 from jobcache.store import backup, collector, reader
 from jobcore.records import Source
-from jobcore.service.faults import dropped_faults
 from jobcore.tag import Tag
 from jobstarter.sidecar.journal import Journal
 from support.deciding import made_up_run
+from support.faults import dropped_faults
 from support.rig import ROOT, Rig, wait_for
 
 RELEASES = ("ab691ba", "3b821ff")

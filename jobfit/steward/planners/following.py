@@ -34,7 +34,7 @@ def settle(record: Followed, job: Optional[Queued], queue: Queue, now: float) ->
     """Bring the record into line with the job as the scheduler shows it."""
     if job is None or job.changing:
         return Running(record, None, now)
-    mib = queue.reservation_mib(job, record.share)
+    mib = queue.reservation_mib(job, record.memory_basis)
     if not job.running and mib not in (record.mibs[-1], *record.given_mibs[-1:]):
         return Running(record, None, now)  # it was changed after its run
     settled = record.settled(mib)
@@ -109,8 +109,8 @@ def why_left_alone(record: Followed, seen: Seen, queue: Queue) -> Optional[str]:
 def _writable_mib(record: Followed, job: Queued, mib: int, queue: Queue) -> int:
     if mib in (record.first_mib, record.own_mib):
         return mib
-    fitted = record.share.fit(mib, Resources(cpus=job.cpus, hosts=1))
-    return min(queue.writable_mib(job, record.share, fitted), max(record.own_mib, record.first_mib))
+    fitted = record.memory_basis.fit(mib, Resources(cpus=job.cpus, hosts=1))
+    return min(queue.writable_mib(job, record.memory_basis, fitted), max(record.own_mib, record.first_mib))
 
 
 def _sending(record: Followed, job: Queued, adjustment: Adjustment, queue: Queue) -> JobChange:
@@ -121,6 +121,6 @@ def _sending(record: Followed, job: Queued, adjustment: Adjustment, queue: Queue
         record.decision_id,
         result=intent.settled(adjustment.mib) if is_final else intent,
         intent=intent,
-        calls=(Update(job, record.share, old, new),),
+        calls=(Update(job, record.memory_basis, old, new),),
         reason=f"reservation set to {adjustment.mib} MiB ({adjustment.reason})",
     )
