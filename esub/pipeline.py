@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import random
 import re
@@ -16,8 +17,7 @@ from esub.decision.inputs import DecisionInputs, History, build_inputs, needs_st
 from esub.decision.recorded import Lookup
 from esub.decision.server_types import possible_server_types
 from esub.policy.matching import MatchResult, MergedRules
-from esub.policy.model import Actions, Walltime
-from esub.relatives import relatives_of, scope_of
+from esub.policy.model import Actions, Sharing, Walltime
 from esub.request import Request, Submitter
 from esub.routing.facts import given
 from esub.routing.placing import admit_and_size
@@ -41,6 +41,7 @@ HOT_REFRESH_ONE_IN = 16
 _MAX_SWEEPS = 1024
 _MAX_GPU_TYPES = 8
 _Number = TypeVar("_Number", int, float)
+_VARIANT_CHARS = 8  # it has to differ only within one signature
 
 
 @dataclass(frozen=True)
@@ -291,6 +292,30 @@ def _own_record(record: DecisionRecord, inputs: DecisionInputs, relatives: Relat
     return codec.changed(
         record, id=os.urandom(8).hex(), time=round(time.time(), 3), context=context, family=relatives.family
     )
+
+
+def relatives_of(
+    identity: Identity, uid: int, scope: Optional[str], name: Optional[str], key: Optional[bytes]
+) -> Relatives:
+    """Return the keys of a job's family, pool and variant. `name` is its signature if the user or policy named it."""
+    portable = name or identity.portable
+    return Relatives(
+        family=identity.family and _signed(key, "family", str(uid), identity.family),
+        pool=_signed(key, "pool", scope, portable) if scope and portable else None,
+        variant=identity.variant and imported.sign(identity.variant, key)[:_VARIANT_CHARS],
+    )
+
+
+def scope_of(share: Optional[Sharing], project: Optional[str]) -> Optional[str]:
+    """Return with whom a job shares its runs. None is nobody, such as under `share: project` with no project."""
+    if share is Sharing.SITE:
+        return "site"
+    return f"project {project[:200]}" if share is Sharing.PROJECT and project else None
+
+
+@functools.lru_cache(maxsize=4096)
+def _signed(key: Optional[bytes], *tokens: str) -> str:
+    return imported.sign(digest(*tokens), key)
 
 
 def policy_name(rules: MergedRules, request: Request, identity: Identity) -> Optional[str]:

@@ -14,9 +14,8 @@ from esub.decision.decide import Decision, decide
 from esub.decision.inputs import DecisionInputs, History, build_inputs, needs_stand_ins
 from esub.decision.running import Bounds, bounds_of, may_follow
 from esub.decision.server_types import possible_server_types
-from esub.pipeline import policy_name
+from esub.pipeline import policy_name, scope_of
 from esub.policy.matching import MergedRules
-from esub.relatives import scope_of
 from esub.request import Request, Submitter, Work
 from esub.routing.facts import given
 from esub.routing.placing import admit_and_size
