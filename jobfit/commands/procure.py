@@ -12,7 +12,7 @@ from jobcore import masking
 from jobcore.errors import InputError
 from jobfit.context import Context
 from jobfit.logs.tables.values import CellFormat
-from jobfit.output import files, spreadsheet, views
+from jobfit.output import files, views
 from jobfit.output.views import Json
 from jobfit.plan.procurement import output, ranking
 from jobfit.plan.procurement.packages import GPU_NODES, Constraint, list_packages
@@ -73,7 +73,7 @@ def execute(context: Context, arguments: Namespace) -> int:
         **{"measured": trace.measured, "assumed": trace.assumed},
     }
     if arguments.csv:
-        spreadsheet.write(arguments.csv, output.csv_rows(trials, order, leaders))
+        files.write_csv(arguments.csv, output.csv_rows(trials, order, leaders))
     if arguments.plot:
         output.plot(trials, order, leaders, arguments.plot)
     if arguments.json:

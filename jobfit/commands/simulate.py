@@ -10,7 +10,7 @@ from jobcore import masking
 from jobcore.errors import InputError
 from jobcore.records import Reruns
 from jobfit.context import Context
-from jobfit.output import files, spreadsheet, views
+from jobfit.output import files, views
 from jobfit.plan.simulation import options, output, sheets, under_policy
 from jobfit.plan.simulation.output import PLANNED
 
@@ -41,7 +41,7 @@ def execute(context: Context, arguments: Namespace) -> int:
     jobs = len(trace.firsts)
     title = f"{views.counted(jobs, 'job')} on {views.counted(len(nodes), 'node')}, by {arguments.scheduler}"
     if arguments.csv:
-        spreadsheet.write(arguments.csv, output.rows(*results[shown]))
+        files.write_csv(arguments.csv, output.rows(*results[shown]))
     if arguments.plot:
         output.plot({output.TITLES[name]: result for name, result in results.items()}, title, arguments.plot)
     if arguments.json:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import csv
 import io
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Optional, Union
 
 from jobcore.errors import JobfitError
 from jobcore.files import write_atomic
+from jobcore.masking import one_line
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -66,3 +68,26 @@ def _umask() -> int:
     mask = os.umask(0o077)
     os.umask(mask)
     return mask
+
+
+def _cell(value: object) -> object:
+    """Format a value, with a ' before any text that a spreadsheet would run as a formula.
+
+    That includes text after a semicolon, since some spreadsheets split cells there.
+    """
+    if isinstance(value, str):
+        return re.sub(r"(^|;)(?=[\s\"]*[=+\-@])", r"\1'", one_line(value))
+    return f"{value:.6f}" if isinstance(value, float) else value
+
+
+def csv_lines(rows: Iterable[Sequence[object]]) -> Iterator[bytes]:
+    """Yield each row as a line of CSV that is safe to open in a spreadsheet."""
+    for row in rows:
+        text = io.StringIO()
+        csv.writer(text).writerow(map(_cell, row))
+        yield text.getvalue().encode("utf-8", "replace")
+
+
+def write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
+    """Write the rows to `path`, or to standard output if that is `-`."""
+    write(path, csv_lines(rows))

@@ -19,10 +19,7 @@ from esub.routing.moves import describe_move
 from jobcache.learning.r_opt import slowdown
 from jobcache.learning.samples import is_usable
 from jobcore.errors import InputError
-from jobcore.masking import Block
-from jobcore.masking import lines as lines
-from jobcore.masking import one_line as one_line
-from jobcore.masking import printable as printable
+from jobcore.masking import Block, lines, one_line
 from jobcore.records import Change, DecisionRecord, Ending, Outcome, Run, Usage
 from jobcore.resources import ABSENT, JSON_KEYS, NOTHING_KNOWN, WORDS, Missing, Resources, describe, number
 from jobcore.schedulers.traits import LOCAL
@@ -49,6 +46,7 @@ _ENDINGS = {
     Ending.NODE_FULL: "killed because the node ran out of memory",
     Ending.CEILING: "killed for passing its ceiling",
 }
+_WHOLE_FROM = 100  # amounts of money from this up are shown without cents
 
 
 def warn(text: str) -> None:
@@ -294,3 +292,11 @@ def _lesson(run: Run) -> str:
             "Its demand counts as a lower bound, and its signature gets no learned value until it has run well again."
         )
     return "It counts towards its signature." if is_usable(run) else "It does not count towards its signature."
+
+
+def money(amount: float, currency: str) -> str:
+    """Format an amount, with cents only if it is small. A sign such as € goes before it, and a code after it."""
+    rounded = round(amount, 2) if round(abs(amount), 2) < _WHOLE_FROM else round(amount)
+    digits = f"{abs(rounded):,.{2 if abs(rounded) < _WHOLE_FROM else 0}f}"
+    minus = "-" if rounded < 0 else ""
+    return f"{minus}{digits} {currency}" if currency[-1:].isalpha() else f"{minus}{currency}{digits}"

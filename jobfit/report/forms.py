@@ -14,9 +14,8 @@ from jobcore import masking
 from jobcore.service.faults import MEANINGS, describe
 from jobfit import __version__
 from jobfit.context import SHIPPED
-from jobfit.output import spreadsheet, views
-from jobfit.output.money import money
-from jobfit.output.views import Json
+from jobfit.output import files, views
+from jobfit.output.views import Json, money
 
 AMOUNTS = {"asked_gibh": "asked", "granted_gibh": "granted", "demand_gibh": "demand", "hot_gibh": "hot set"}
 EVENTS = (
@@ -188,7 +187,7 @@ def _advice(report: Json) -> str:
 
 def as_csv(report: Json) -> str:
     rows = ([account[column] for column in _ACCOUNT] for account in report["accounts"])
-    return b"".join(spreadsheet.encode([_ACCOUNT, *rows])).decode()
+    return b"".join(files.csv_lines([_ACCOUNT, *rows])).decode()
 
 
 def as_prometheus(report: Json) -> str:

@@ -17,7 +17,7 @@ from jobcore.site.cluster import SlurmConfig
 from jobcore.site.model import Site, SlurmSite
 from jobcore.site.paths import Places
 from jobfit.context import Context
-from jobfit.output.money import money
+from jobfit.output.views import money
 from support.deciding import decide, estimate, knowing, made_up_run
 
 START, GIB = 1_700_000_000, 1024

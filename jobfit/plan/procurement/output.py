@@ -8,8 +8,7 @@ from pathlib import Path
 from jobcore.units import format_seconds
 from jobfit.output import views
 from jobfit.output.files import write_plot
-from jobfit.output.money import money
-from jobfit.output.views import Json
+from jobfit.output.views import Json, money
 from jobfit.plan.procurement import ranking
 from jobfit.plan.procurement.packages import totals
 from jobfit.plan.procurement.trials import Trials

@@ -36,7 +36,7 @@ from jobfit.logs.asking import slurm as asking_slurm
 from jobfit.logs.asking.cluster import Cluster, Nodes
 from jobfit.logs.log import Log, distinct_jobs, timed
 from jobfit.logs.stored import SHADOW, group_of
-from jobfit.output import spreadsheet, views
+from jobfit.output import files, views
 from jobfit.plan.replay import following
 from jobfit.plan.replay.engine import Grant, Replay, Result
 from jobfit.plan.replay.own_requests import OwnRequests
@@ -136,7 +136,7 @@ def replay_all(
 
 def _write_grants(path: Path, grants: Iterator[Grant]) -> None:
     rows = ((job, int(at_s) if at_s % 1 == 0 else round(at_s, 3), cpus, mib) for job, at_s, cpus, mib in grants)
-    spreadsheet.write(path, itertools.chain([("job", "t_s", "cpus", "mem_reserve_mib")], rows))
+    files.write_csv(path, itertools.chain([("job", "t_s", "cpus", "mem_reserve_mib")], rows))
 
 
 def _read_logs(

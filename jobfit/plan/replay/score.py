@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Optional
 from jobcore.cost import Holding, Node
 from jobcore.site.model import Site
 from jobcore.units import MIB
-from jobfit.output.money import money
+from jobfit.output.views import money
 from jobfit.plan.replay.deciding import Row
 
 GBH = MIB / 1e9 / 3600  # GB-hours in a MiB-second

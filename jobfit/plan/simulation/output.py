@@ -11,8 +11,7 @@ import numpy as np
 from jobcore.units import format_seconds
 from jobfit.output import views
 from jobfit.output.files import write_plot
-from jobfit.output.money import money
-from jobfit.output.views import Json
+from jobfit.output.views import Json, money
 from jobfit.plan.simulation import figures, under_policy
 from jobfit.plan.simulation.engine import Floats
 from jobfit.plan.simulation.model import CPUS, MEMORY, Schedule, Simulator, Trace
