@@ -14,14 +14,14 @@ from typing import Any, Optional, TypeVar
 from esub import sweeps
 from esub.decision import recorded
 from esub.decision.inputs import DecisionInputs, History, build_inputs, needs_stand_ins
+from esub.decision.job_bounds import possible_server_types
 from esub.decision.recorded import Lookup
-from esub.decision.server_types import possible_server_types
 from esub.policy.matching import MatchResult, MergedRules
 from esub.policy.model import Actions, Sharing, Walltime
 from esub.request import Request, Submitter
+from esub.routing.admission import admission_digest, is_admitted, is_repeat
 from esub.routing.facts import given
 from esub.routing.placing import admit_and_size
-from esub.routing.repeats import admission_digest, is_admitted, is_repeat
 from esub.routing.router import Route, Router
 from esub.scheduler.messages import SubmitResult
 from esub.settings import Settings

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Optional
 
 from esub.decision.inputs import DecisionInputs
+from esub.decision.job_bounds import possible_server_types
 from esub.decision.rewrite import Rewrite
-from esub.decision.server_types import possible_server_types
 from esub.policy.matching import MergedRules
 from esub.policy.model import Actions, MemoryLimit, Multiple
 from esub.request import Request

@@ -6,14 +6,19 @@ import math
 from dataclasses import dataclass, replace
 from typing import Optional
 
-from esub.decision.caps import apply_caps, clamp_gpus, hold_to_one_host
 from esub.decision.ceiling import Ceiling, ceiling_of, lowest_safe, tied_limit
 from esub.decision.inputs import DecisionInputs
-from esub.decision.job_bounds import bounds_of
-from esub.decision.minima import check_minima, raise_to_minima
-from esub.decision.ratios import cpus_for_gpus, memory_for_cpus
+from esub.decision.job_bounds import bounds_of, possible_server_types
+from esub.decision.policy_limits import (
+    apply_caps,
+    check_minima,
+    clamp_gpus,
+    cpus_for_gpus,
+    hold_to_one_host,
+    memory_for_cpus,
+    raise_to_minima,
+)
 from esub.decision.rewrite import Rewrite
-from esub.decision.server_types import possible_server_types
 from esub.decision.sizing.cpus import size_cpus
 from esub.decision.sizing.memory import HELD_BACK, Recommendation, learned_value, no_value
 from esub.decision.sizing.walltime import Attempts, Phase, for_phase, plan_walltime, stages_for

@@ -1,20 +1,21 @@
-"""The one builder of what a decision knows beyond the request. Submission, steward, replay and simulation use it."""
+"""Builds everything that a decision knows beyond the request, for submission, the steward, replay and simulation."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from typing import Optional
 
-from esub.decision import consent, eligibility, probe, stand_ins
-from esub.decision.probe import Probe
+from esub.decision import stand_ins
+from esub.decision.job_variables import NO, OPT_OUT_VARIABLE, PROBE_VARIABLE, RERUN_VARIABLE, Probe, parse_reruns
 from esub.decision.stand_ins import Basis, Chosen
 from esub.policy.model import Actions, Walltime
 from esub.request import Request
 from esub.signature.identify import OPEN_ENDED, Identity
 from jobcache.learning.r_predict import MIN_RUNS, NO_REPORT, Estimate, Knowledge, SwapLacks
 from jobcore.records import Reruns
+from jobcore.resources import UNKNOWN, UNLIMITED, describe, number
 
-OPT_OUT = "JOBFIT_OPT_OUT"
+OPTED_OUT = "the job opted out"
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class DecisionInputs:
 
     def barrier(self, request: Request, actions: Actions) -> Optional[str]:
         """Return why no history could size the job, or None if one could."""
-        return eligibility.barrier(request, actions, opted_out=self.opted_out, unlearnable=self.unlearnable)
+        return _barrier(request, actions, opted_out=self.opted_out, unlearnable=self.unlearnable)
 
     def swap_lack(self, server_type: str) -> Optional[str]:
         """Return why jobs may not go below their demand on this server type, or None if they may."""
@@ -159,12 +160,12 @@ def build_inputs(
     environment = dict(request.work.environment)
     own_variables = {} if nested else environment  # a job passes its variables on, but does not speak for others
     unlearnable = _why_unlearnable(identity, named=named)
-    opted_out = identity.opted_out or environment.get(OPT_OUT, "").lower() not in ("", *consent.NO)
-    asked_probe = Probe.parse(own_variables[probe.VARIABLE]) if probe.VARIABLE in own_variables else None
-    rerun_text = identity.rerun or own_variables.get(consent.VARIABLE)
+    opted_out = identity.opted_out or environment.get(OPT_OUT_VARIABLE, "").lower() not in ("", *NO)
+    asked_probe = Probe.parse(own_variables[PROBE_VARIABLE]) if PROBE_VARIABLE in own_variables else None
+    rerun_text = identity.rerun or own_variables.get(RERUN_VARIABLE)
     reruns, no_reruns = None, DecisionInputs.no_reruns
     if actions.walltime == Walltime.PLANNED:
-        barrier = eligibility.barrier(request, actions, opted_out=opted_out, unlearnable=unlearnable)
+        barrier = _barrier(request, actions, opted_out=opted_out, unlearnable=unlearnable)
         reruns, no_reruns = _reruns(request, rerun_text, barrier, probed=bool(asked_probe))
     borrows = needs_stand_ins(history.knowledge, identity, actions, named=named)
     return DecisionInputs(
@@ -199,6 +200,26 @@ def _reruns(
     if barrier or probed or request.rerunnable is False:
         return None, barrier or "the job must not be requeued"
     try:
-        return consent.parse(said or ("yes" if request.rerunnable else "no")), DecisionInputs.no_reruns
+        return parse_reruns(said or ("yes" if request.rerunnable else "no")), DecisionInputs.no_reruns
     except ValueError as error:
         return None, f"its `rerun` cannot be read: {error}"
+
+
+def _barrier(request: Request, actions: Actions, *, opted_out: bool, unlearnable: Optional[str]) -> Optional[str]:
+    """Return why no history could size this job, or None if one may. `unlearnable` is what its command shows."""
+    if opted_out and actions.allow_opt_out is not False:
+        return OPTED_OUT
+    fixed = request.keeps_request or request.not_understood or request.notation.why_fixed("reservation_mib")
+    return fixed or _unfit_shape(request) or unlearnable
+
+
+def _unfit_shape(request: Request) -> Optional[str]:
+    """Return why a job that asks in this way cannot be measured whole or has no single total to lower, or None."""
+    asked, traits = request.resources, request.traits
+    if request.interactive:
+        return "an interactive job can do anything"
+    if (number(asked.hosts) or request.notation.least_hosts) > 1 and not traits.starts_on_every_host:
+        return f"it runs on several hosts, and {traits.title} lets the sidecar measure only the first"
+    if asked.reservation_mib in (UNKNOWN, UNLIMITED) and asked.memory_mib is None:
+        return f"its reservation is {describe('reservation_mib', asked.reservation_mib)}"
+    return None

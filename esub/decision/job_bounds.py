@@ -1,4 +1,4 @@
-"""Finds the scheduler's limits that hold for one job, and tells whether an amount breaks one."""
+"""Finds where a job may land and which of the scheduler's limits hold for it, and checks amounts against them."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Optional
 
-from esub.request import Request
+from esub.request import Placement, Request
 from jobcore.resources import UNLIMITED, WORDS, Resources, describe, number
 from jobcore.site.accounts import Accounts, NotKnown
 from jobcore.site.bounds import BILLING, Bound, HostKind, Per
 from jobcore.site.cluster import Cluster, KnownQueue
-from jobcore.site.model import Site
+from jobcore.site.model import DEFAULT_SERVER_TYPE, Site
 from jobcore.units import ceil_div, round_up
 
 _NO_QUEUE = KnownQueue("")
@@ -223,3 +223,21 @@ def _possible_hosts(request: Request, queues: list[KnownQueue]) -> tuple[HostKin
     features, needs_gpus = set(request.placement.features), bool(number(request.resources.gpus))
     suitable = [host for host in hosts if features.issubset(host.features) and (host.has_gpus or not needs_gpus)]
     return tuple(suitable or hosts)
+
+
+def possible_server_types(site: Site, placement: Placement) -> tuple[str, ...]:
+    """Return the server types that the job's queues, hosts and features allow. There is always at least one."""
+    if not site.server_types:
+        return (DEFAULT_SERVER_TYPE,)
+    named = {site.server_type_of(host) for host in placement.hosts}
+    if DEFAULT_SERVER_TYPE in named:  # perhaps a host group, which could hold anything
+        named.clear()
+    wanted = {name for name in placement.features if any(name in kind.features for kind in site.server_types)}
+    possible = tuple(
+        kind.name
+        for kind in site.server_types
+        if (not named or kind.name in named)
+        and wanted.issubset(kind.features)
+        and (not kind.queues or not placement.queues or any(queue in kind.queues for queue in placement.queues))
+    )
+    return possible or (next((kind.name for kind in site.server_types if not kind.hosts), DEFAULT_SERVER_TYPE),)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Optional
 
-from esub.decision import consent
 from esub.decision.inputs import DecisionInputs, History, needs_stand_ins
+from esub.decision.job_variables import may_requeue
 from esub.policy.matching import MatchResult
 from esub.policy.model import Actions
 from esub.request import Placement, Request
@@ -47,7 +47,7 @@ def context_of(request: Request, matched: MatchResult, inputs: DecisionInputs, *
         input_mib=inputs.input_mib,
         imported_signature=inputs.imported.signature if inputs.imported else None,
         resizable=resizable and request.resources.reservation_mib is not UNKNOWN,
-        may_requeue=consent.may_requeue(request, matched.enforced.actions, inputs.rerun_text),
+        may_requeue=may_requeue(request, matched.enforced.actions, inputs.rerun_text),
         starts_steps=inputs.starts_steps,
         earlier=inputs.earlier.signature if inputs.earlier else None,
         in_workflow=inputs.in_workflow,

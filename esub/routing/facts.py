@@ -7,7 +7,7 @@ import math
 import re
 from typing import Optional
 
-from esub.decision.caps import at_stake
+from esub.decision.policy_limits import at_stake
 from esub.policy.index import GRANTED, Fact, Facts
 from esub.policy.model import RANGE_KEYS
 from esub.request import OPTIONS, Request, Submitter

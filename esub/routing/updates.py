@@ -6,8 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import Optional
 
-from esub.decision.caps import Breach, above_caps
-from esub.decision.minima import below_minima
+from esub.decision.policy_limits import Breach, above_caps, below_minima
 from esub.policy.model import Rule
 from esub.request import Submitter
 from esub.routing import admission

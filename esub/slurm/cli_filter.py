@@ -7,7 +7,7 @@ import os
 import re
 from typing import Optional
 
-from esub.decision import consent
+from esub.decision import job_variables
 from esub.request import Work
 from esub.scheduler.messages import Preview
 from esub.settings import Settings
@@ -44,10 +44,10 @@ class SlurmPreview(Preview):
     def _output_mode(self, identity: Identity) -> Message:
         """Return the fields that have a job's output appended, so that a requeue keeps the output of its first run."""
         policy, config = self._settings.policy, self._settings.site.slurm.config
-        rerun = (identity.rerun or dict(self.work.environment).get(consent.VARIABLE, "")).lower()
+        rerun = (identity.rerun or dict(self.work.environment).get(job_variables.RERUN_VARIABLE, "")).lower()
         requeue = self._message.get("requeue", "").lower()
         # Until Slurm's own setting is known, there is no telling whether a first run would have emptied its files.
-        if not config or not policy.enforces or rerun in consent.NO or requeue in consent.NO:
+        if not config or not policy.enforces or rerun in job_variables.NO or requeue in job_variables.NO:
             return {}
         if not (rerun or "requeue" in self._message or policy.requeues):
             return {}

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Optional
 
-from esub.decision.eligibility import OPTED_OUT
+from esub.decision.inputs import OPTED_OUT
 from esub.scheduler import registry
 from jobcache.learning import r_predict
 from jobcache.learning.cpus import USUAL_BUDGETS

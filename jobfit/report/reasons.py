@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple, Optional
 
-from esub.decision.eligibility import OPTED_OUT
+from esub.decision.inputs import OPTED_OUT
 from jobcache.shared_fs import ledger
 from jobcore.records import DecisionRecord, Kept
 from jobfit.report.charges import Charge

@@ -10,7 +10,7 @@ import shutil
 import statistics
 
 from bench.measuring import finish, in_guest, mean_and_error, report, tell, tuning_set
-from esub.decision.probe import Probe
+from esub.decision.job_variables import Probe
 from jobfit.local.tuning.cost import measure
 from jobfit.local.tuning.session import Method, Session
 from lab.guest import Machine

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from esub.decision.eligibility import OPTED_OUT
+from esub.decision.inputs import OPTED_OUT
 from esub.lsf.adapter import ENV_VARS
 from esub.lsf.syntax.parm import with_variables
 from esub.pipeline import Pipeline

@@ -6,8 +6,8 @@ import math
 from typing import NamedTuple, Optional
 
 from esub.decision.inputs import DecisionInputs
+from esub.decision.job_bounds import possible_server_types
 from esub.decision.rewrite import Rewrite
-from esub.decision.server_types import possible_server_types
 from esub.decision.sizing import below_demand
 from esub.decision.sizing.memory import HELD_BACK, PROBED, input_growth, whose_runs, why_not_sized
 from esub.decision.stand_ins import MARGINS, Basis, Chosen

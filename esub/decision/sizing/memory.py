@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Optional
 
 from esub.decision.inputs import DecisionInputs
-from esub.decision.job_bounds import least_hosts
-from esub.decision.probe import SLOWDOWN_LIMIT
-from esub.decision.server_types import possible_server_types
+from esub.decision.job_bounds import least_hosts, possible_server_types
+from esub.decision.job_variables import SLOWDOWN_LIMIT
 from esub.decision.sizing import below_demand
 from esub.decision.stand_ins import Basis, Chosen
 from esub.policy.model import Actions, MemoryLimit, Reservation

@@ -8,9 +8,8 @@ from dataclasses import replace
 from typing import NamedTuple, Optional
 
 from esub.decision.inputs import DecisionInputs
-from esub.decision.job_bounds import least_hosts
+from esub.decision.job_bounds import least_hosts, possible_server_types
 from esub.decision.rewrite import Rewrite
-from esub.decision.server_types import possible_server_types
 from esub.decision.sizing.memory import Recommendation
 from esub.policy.model import Actions, MemoryLimit
 from esub.request import Request

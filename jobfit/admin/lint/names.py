@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from esub.policy.model import Rule
 from esub.request import Placement
-from esub.routing.fit import host_memories
+from esub.routing.placing import host_memories
 from esub.scheduler import registry
 from esub.scheduler.cluster_watch import ask_and_apply
 from esub.settings import Settings

@@ -15,8 +15,8 @@ from typing import Optional
 
 from cachetools import LRUCache
 
-from esub.decision import probe as probes
-from esub.decision.probe import Probe
+from esub.decision import job_variables
+from esub.decision.job_variables import Probe
 from esub.scheduler import registry
 from esub.scheduler.client import Client
 from jobcore import tag
@@ -72,9 +72,9 @@ class Backend(abc.ABC):
     @staticmethod
     def _environment(probe: Optional[Probe]) -> dict[str, str]:
         environment = runner.original_environment()
-        for name in (tag.VARIABLE, probes.VARIABLE):
+        for name in (tag.VARIABLE, job_variables.PROBE_VARIABLE):
             environment.pop(name, None)
-        return {**environment, probes.VARIABLE: str(probe)} if probe else environment
+        return {**environment, job_variables.PROBE_VARIABLE: str(probe)} if probe else environment
 
     @abc.abstractmethod
     def start(self, jobset: JobSet, jobs: Sequence[Job], probe: Optional[Probe], *, together: bool) -> dict[str, Job]:

@@ -6,7 +6,7 @@ import collections
 import time
 from collections.abc import Callable
 
-from esub.decision.probe import Probe
+from esub.decision.job_variables import Probe
 from jobcore.records import Run
 from jobfit.local.tuning.backends import Backend
 from jobfit.local.tuning.jobset import LOST, Job, JobSet

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Optional
 
-from esub.decision.probe import Probe
+from esub.decision.job_variables import Probe
 from esub.decision.sizing import below_demand
 from jobcache.learning.margin import with_margin
 from jobcache.learning.r_opt import outgrew_its_pool

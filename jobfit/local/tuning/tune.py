@@ -17,7 +17,7 @@ from typing import Optional
 
 from filelock import FileLock, Timeout
 
-from esub.decision.probe import Probe
+from esub.decision.job_variables import Probe
 from jobcache.learning.samples import is_usable
 from jobcore import masking
 from jobcore.errors import InputError, JobfitError

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, Optional, Union
 
 from esub.decision.decide import Decision, decide
 from esub.decision.inputs import DecisionInputs, History, build_inputs, needs_stand_ins
+from esub.decision.job_bounds import possible_server_types
 from esub.decision.running import Bounds, bounds_of, may_follow
-from esub.decision.server_types import possible_server_types
 from esub.pipeline import policy_name, scope_of
 from esub.policy.matching import MergedRules
 from esub.request import Request, Submitter, Work

@@ -1,15 +1,17 @@
-"""The policy's maxima, which reject a job or clamp it."""
+"""Applies the policy's maxima, minima and ratios. A job outside them is rejected, clamped or raised."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple, Optional
 
 from esub.decision.rewrite import Rewrite
 from esub.policy.matching import MergedRules
-from esub.policy.model import Rule
+from esub.policy.model import Reservation, Rule
 from jobcore.notation import Notation
 from jobcore.resources import ABSENT, UNKNOWN, UNLIMITED, WORDS, Amount, Resources, describe, number
+from jobcore.units import ceil_div, format_mib, round_up
 
 _CAPS = (
     ("hosts", "max_hosts"),
@@ -19,6 +21,14 @@ _CAPS = (
     ("limit_mib", "max_memory_mib"),
     ("walltime_s", "max_walltime_s"),
 )
+_MINIMA = (
+    ("hosts", "min_hosts"),
+    ("gpus", "min_gpus"),
+    ("cpus", "min_cpus"),
+    ("reservation_mib", "min_memory_mib"),
+    ("walltime_s", "min_walltime_s"),
+)
+_MIN_ACTIONS = frozenset(action for _, action in _MINIMA)
 
 
 class Breach(NamedTuple):
@@ -69,7 +79,7 @@ def apply_caps(rewrite: Rewrite, rules: MergedRules) -> Optional[str]:
             continue
         rule = rules.source[action]
         if not (rule.clamp and _clamp(rewrite, field, cap, rule.name)):
-            return reject(rewrite, Breach(field, amount, cap, rule), _remedy(rewrite, rules, field, cap))
+            return _reject(rewrite, Breach(field, amount, cap, rule), _remedy(rewrite, rules, field, cap))
     return None
 
 
@@ -81,7 +91,7 @@ def above_caps(resources: Resources, notation: Notation, rules: MergedRules) -> 
             yield Breach(field, amount, cap, rules.source[action])
 
 
-def reject(rewrite: Rewrite, breach: Breach, remedy: Optional[str] = None) -> str:
+def _reject(rewrite: Rewrite, breach: Breach, remedy: Optional[str] = None) -> str:
     """Record which rule rejects the job, and return the text, which names any rule that set the amount."""
     rewrite.rejected_by = breach.rule.name
     cause = next((change for change in reversed(rewrite.changes) if change.field == breach.field), None)
@@ -117,3 +127,81 @@ def _remedy(rewrite: Rewrite, rules: MergedRules, field: str, cap: int) -> Optio
     if field == "cpus" and rules.actions.cpus_per_gpu and rewrite.now.gpus is not ABSENT:
         return "Ask for fewer GPUs or less memory."
     return "Ask for less memory." if field == "cpus" else "Ask for fewer CPUs or less memory."
+
+
+def below_minima(resources: Resources, notation: Notation, rules: MergedRules) -> Iterator[Breach]:
+    """Yield each `min` that these amounts are below. Absent memory or time breaks none, but absent GPUs do."""
+    for field, action in _MINIMA:
+        if (least := getattr(rules.actions, action)) is None:
+            continue
+        amount = at_stake(resources, notation, field)
+        if field == "reservation_mib" and resources.memory_mib:
+            amount = resources.memory_mib
+        if (isinstance(amount, int) and amount < least) or (field == "gpus" and amount is ABSENT):
+            yield Breach(field, amount, least, rules.source[action], above=False)
+
+
+def raise_to_minima(rewrite: Rewrite, rules: MergedRules) -> None:
+    """Raise an amount to its `min` if the rule clamps, or if only jobfit has made the amount too low."""
+    notation = rewrite.request.notation
+    if rules.source.keys().isdisjoint(_MIN_ACTIONS):
+        return
+    for field, _, least, rule, _ in below_minima(rewrite.now, notation, rules):
+        own_fault = any(each.field == field for each in below_minima(rewrite.request.resources, notation, rules))
+        if field == "hosts" or (own_fault and not rule.clamp):  # more hosts would need more tasks
+            continue
+        reason = f"raised to the minimum of {describe(field, least)}"
+        on_each_host = field == "reservation_mib" and number(rewrite.now.host_reservation_mib)
+        rewrite.set("host_reservation_mib" if on_each_host else field, least, rule.name, reason)
+        if field == "reservation_mib" and own_fault and (number(rewrite.now.limit_mib) or least) < least:
+            rewrite.set("limit_mib", least, rule.name, reason)
+
+
+def check_minima(rewrite: Rewrite, rules: MergedRules) -> Optional[str]:
+    """Return the rejection of a job that is below a `min`, or None."""
+    breach = next(below_minima(rewrite.now, rewrite.request.notation, rules), None)
+    return _reject(rewrite, breach) if breach else None
+
+
+def without_minima(rules: MergedRules) -> MergedRules:
+    """Return the rules without any `min`. The result is the same object if they have none."""
+    if rules.source.keys().isdisjoint(_MIN_ACTIONS):
+        return rules
+    unset = {action: None for action in _MIN_ACTIONS if getattr(rules.actions, action)}
+    return replace(rules, actions=replace(rules.actions, **unset)) if unset else rules
+
+
+def cpus_for_gpus(rewrite: Rewrite, rules: MergedRules) -> None:
+    """Raise the CPUs of a job that has too few for its GPUs. Its GPUs never follow its CPUs."""
+    each, cpus = rules.actions.cpus_per_gpu, number(rewrite.now.cpus)
+    if not isinstance(each, int) or rewrite.now.gpus is ABSENT:
+        return
+    rule, reason = rules.source["cpus_per_gpu"].name, f"{each} CPUs for each GPU"
+    gpus = number(at_stake(rewrite.now, rewrite.request.notation, "gpus"))
+    if gpus is None or cpus is None:
+        rewrite.notes.append(f'rule "{rule}" applies no ratio: the job has no single total of CPUs')
+    elif cpus < gpus * each and rewrite.request.notation.cpus_per_gpu:
+        rewrite.record("cpus", gpus * each, rule, reason)
+        rewrite.refit_memory(rule)
+    elif cpus < gpus * each:
+        rewrite.set("cpus", gpus * each, rule, reason)
+
+
+def memory_for_cpus(rewrite: Rewrite, rules: MergedRules, stated_mib: Optional[int]) -> None:
+    """Raise CPUs or memory, whichever is short, to the site's ratio."""
+    mib_per_cpu, cpus, memory = rules.actions.memory_per_cpu_mib, number(rewrite.now.cpus), rewrite.now.memory_mib
+    if not isinstance(mib_per_cpu, int):
+        return
+    rule, reason = rules.source["memory_per_cpu_mib"].name, f"{format_mib(mib_per_cpu)} for each CPU"
+    stripped = rules.actions.reservation == Reservation.STRIP and rewrite.request.traits.reservation_is_optional
+    if cpus is None or rewrite.now.reservation_mib in (UNKNOWN, UNLIMITED):
+        rewrite.notes.append(f'rule "{rule}" applies no ratio: the job has no single total of CPUs or memory')
+        return
+    basis, need = rewrite.request.notation.reservation, (stated_mib if stripped else memory) or 0
+    if need > basis.fit(cpus * mib_per_cpu, rewrite.now):
+        wanted = round_up(ceil_div(need, mib_per_cpu), rewrite.request.notation.cpu_step)
+        if not rewrite.set("cpus", wanted, rule, reason):
+            return
+        cpus = wanted
+    if not stripped:
+        rewrite.set("reservation_mib", cpus * mib_per_cpu, rule, reason)
