@@ -95,13 +95,13 @@ class Ring:
         return replace(self, old=tuple(old for old in self.old if old.expires > now), expired=self.expired + expired)
 
 
-class NoKey(JobfitError):
+class NoKey(mount_check.Unusable):
     """The shared directory has no site key, and this machine must not make one."""
 
     def __init__(self, places: Places) -> None:
         super().__init__(
-            f"{places.shared} holds no site key, and a node makes none. Mount it; "
-            "or on a new site, run `jobfit install` or start the collector"
+            f"{places.shared} holds no site key, and a node makes none",
+            "Mount it; or on a new site, run `jobfit install` or start the collector",
         )
 
 

@@ -18,13 +18,22 @@ FSTAB, MOUNTS = Path("/etc/fstab"), Path("/proc/self/mounts")
 _NETWORK_TYPES = ("nfs", "cifs", "smb", "afs", "lustre", "gpfs", "beegfs", "ceph", "gluster", "panfs", "weka", "sshfs")
 
 
-class Away(JobfitError):
+class Unusable(JobfitError):
+    """The shared directory cannot be used, for a `cause` that has a `remedy`."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(f"{cause}. {remedy}")
+        self.cause, self.remedy = cause, remedy
+
+
+class Away(Unusable):
     """The shared filesystem is not mounted."""
 
     def __init__(self, places: Places) -> None:
         super().__init__(
-            f"{places.shared} is not mounted, or has lost its key. Runs wait on this machine meanwhile. Mount it; "
-            f"or if it is lost for good, make it anew and copy {places.private}/key into it"
+            f"{places.shared} is not mounted, or has lost its key",
+            "Runs wait on this machine meanwhile. Mount it; "
+            f"or if it is lost for good, make it anew and copy {places.private}/key into it",
         )
 
 

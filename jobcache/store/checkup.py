@@ -26,11 +26,12 @@ def check_keys(places: Places) -> Iterator[Finding]:
         mount_check.require(places)
         key = path.read_bytes()
     except mount_check.Away as away:
-        yield problem(*str(away).split(". ", 1))
+        yield problem(away.cause, away.remedy)
         return
     except FileNotFoundError:
         if not mount_check.stands_alone(places):
-            yield problem(*str(keys.NoKey(places)).split(". ", 1))
+            missing = keys.NoKey(places)
+            yield problem(missing.cause, missing.remedy)
         return
     except OSError as error:
         yield problem(f"{path}: {error.strerror}", "Make it a file of the jobfit account, with mode 600")
