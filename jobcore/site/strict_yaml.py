@@ -46,10 +46,6 @@ class Node:
         """Return an error to raise, with this value's file, line and context before `cause`."""
         return InputError(f"{self.file}:{self.line}: {self.context}{cause}")
 
-    def within(self, context: str) -> Node:
-        """Return the same value, with `context` added to its error messages."""
-        return Node(self.value, self.file, self.line, f"{self.context}{context}: ")
-
     def entries(self) -> dict[str, Node]:
         """Read a mapping whose keys are the admin's own names."""
         if self.value is None:
@@ -142,7 +138,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Section:
-    """A mapping whose keys have been checked. Its readers give a default or an empty value for an absent key."""
+    """A mapping whose keys have been checked. Its readers give a default or None for an absent key."""
 
     nodes: dict[str, Node]
 
@@ -151,21 +147,6 @@ class Section:
 
     def optional(self, key: str, read: Callable[[Node], T]) -> Optional[T]:
         return read(self.nodes[key]) if key in self.nodes else None
-
-    def entries(self, key: str) -> dict[str, Node]:
-        return self.nodes[key].entries() if key in self.nodes else {}
-
-    def items(self, key: str) -> list[Node]:
-        return self.nodes[key].items() if key in self.nodes else []
-
-    def texts(self, key: str) -> tuple[str, ...]:
-        return self.nodes[key].texts() if key in self.nodes else ()
-
-    def choice(self, key: str, default: str, *others: str) -> str:
-        return self.get(key, lambda node: node.choice(default, *others), default)
-
-    def section(self, key: str, *allowed: str) -> Section:
-        return self.nodes[key].section(*allowed) if key in self.nodes else Section({})
 
 
 def suggest(word: str, allowed: Collection[str]) -> str:
