@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import csv
 import io
 import os
 import re
@@ -82,6 +81,8 @@ def _cell(value: object) -> object:
 
 def csv_lines(rows: Iterable[Sequence[object]]) -> Iterator[bytes]:
     """Yield each row as a line of CSV that is safe to open in a spreadsheet."""
+    import csv  # every command loads this module, and few write CSV
+
     for row in rows:
         text = io.StringIO()
         csv.writer(text).writerow(map(_cell, row))
