@@ -19,17 +19,29 @@ OPTED_OUT = "the job opted out"
 
 
 @dataclass(frozen=True)
-class DecisionInputs:
-    """Everything that the decision knows beyond the request."""
+class History:
+    """What has been learned about one kind of job. Fill in the stand-ins only if `needs_stand_ins` says so."""
 
-    knowledge: Optional[Knowledge] = None
+    knowledge: Optional[Knowledge] = None  # from its own runs
+    swap_lacks: SwapLacks = ()
+    variant: Optional[str] = None
+    left_types: tuple[str, ...] = ()  # the server types of the queue that it left once it was sized
+    # The stand-ins for its own runs:
+    earlier: Optional[Knowledge] = None  # of its signature before an upgrade
+    imported: Optional[Knowledge] = None  # of jobs like it, from the scheduler's accounting
+    pool: Optional[Knowledge] = None  # of other users who share their runs
+    family: Optional[Knowledge] = None
+
+
+@dataclass(frozen=True)
+class DecisionInputs(History):
+    """Everything that the decision knows beyond the request: the job's history, and what it and its command say."""
+
     floor_mib: Optional[int] = None  # from a heap size or the like in the command
     unlearnable: Optional[str] = None  # why its command says too little about what it needs
     opted_out: bool = False
     probe: Optional[Probe] = None
-    swap_lacks: SwapLacks = ()
     draw: float = 1.0  # a random number below 1, which picks the runs for trials
-    imported: Optional[Knowledge] = None  # of jobs like it, from the scheduler's accounting
     input_mib: Optional[float] = None
     now: Optional[float] = None
     held_back: bool = False  # for the control group
@@ -38,12 +50,7 @@ class DecisionInputs:
     starts_steps: bool = False  # its script or its engine shows that it starts Slurm steps
     rerun_text: Optional[str] = None  # its `#JOBFIT rerun` or JOBFIT_RERUN
     min_runs: int = MIN_RUNS
-    variant: Optional[str] = None
     in_workflow: bool = False
-    earlier: Optional[Knowledge] = None  # of its signature before an upgrade
-    pool: Optional[Knowledge] = None  # of other users who share their runs
-    family: Optional[Knowledge] = None
-    left_types: tuple[str, ...] = ()  # the server types of the queue that it left once it was sized
     by_phase: bool = True  # False for a reservation that has to cover the whole job, whatever its walltime plan
     out_of_bounds: Optional[str] = None  # why the scheduler's own limits allow it no learned value
 
@@ -109,21 +116,6 @@ class DecisionInputs:
 
 def _speaks_for_itself(estimate: Estimate) -> bool:
     return bool(estimate.predict_mib or estimate.suspended or estimate.failed_mib or estimate.runs >= MIN_RUNS)
-
-
-@dataclass(frozen=True)
-class History:
-    """What has been learned about one kind of job. Fill in the stand-ins only if `needs_stand_ins` says so."""
-
-    knowledge: Optional[Knowledge] = None  # from its own runs
-    swap_lacks: SwapLacks = ()
-    variant: Optional[str] = None
-    left_types: tuple[str, ...] = ()
-    # The stand-ins for its own runs:
-    earlier: Optional[Knowledge] = None
-    imported: Optional[Knowledge] = None
-    pool: Optional[Knowledge] = None
-    family: Optional[Knowledge] = None
 
 
 def needs_stand_ins(own: Optional[Knowledge], identity: Identity, actions: Actions, *, named: bool = False) -> bool:
