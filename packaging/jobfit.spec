@@ -120,7 +120,9 @@ echo 'u jobfit - "jobfit services" /var/lib/jobfit' | systemd-sysusers --replace
 systemd-tmpfiles --create /usr/lib/tmpfiles.d/jobfit.conf || :
 
 # Users cannot write byte code here, and a hook would compile the sources anew for every job.
+# The byte code of modules that an upgrade has removed would keep their folders, so that goes first.
 %posttrans common
+find %{home} -depth \( -path '*/__pycache__*' -o -type d -empty \) -delete || :
 %{python} -I -m compileall -q -f %{home} || :
 
 %preun common
