@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 import subprocess
 import sys
 
@@ -50,3 +51,16 @@ def test_a_hook_loads_only_its_client_and_built_in_modules(hook, packages):
     code += f"import {hook}; print(*set(sys.modules) - before)"
     loaded = set(subprocess.check_output([sys.executable, "-I", "-S", "-c", code], text=True).split())
     assert loaded - {"_socket", *sys.builtin_module_names} == {hook, *packages, "jobcore", "jobcore.hook_client"}
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
+def test_every_source_path_in_the_manual_exists(page):
+    paths = re.findall(rf"`((?:{'|'.join(PACKAGES)})/[\w/.]+)`", page.read_text())
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_an_init_file_holds_only_a_docstring():
+    bodies = {name: ast.parse(path.read_text()).body for name, path in MODULES.items() if path.name == "__init__.py"}
+    assert [name for name, body in bodies.items() if len(body) > 1] == ["jobfit"]  # which has the version
