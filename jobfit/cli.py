@@ -16,7 +16,21 @@ from jobfit.context import Context
 from jobfit.overwrites import check_outputs
 from jobfit.parser import build_parser
 
-_MODULES = {"on": "switch", "off": "switch", "import": "import_", "restore": "backup", "rotate-key": "rotate_key"}
+# Any other command is `execute` in the module of its name. Only the module of the command that runs is imported.
+_FUNCTIONS = {
+    "check": "setup.check",
+    "schema": "setup.schema",
+    "install": "setup.install_hooks",
+    "doctor": "setup.doctor",
+    "backup": "upkeep.back_up_or_restore",
+    "restore": "upkeep.back_up_or_restore",
+    "rotate-key": "upkeep.rotate_key",
+    "tune": "tuning.tune_jobs",
+    "profile": "tuning.profile_command",
+    "import": "import_.execute",
+    "on": "switch.execute",
+    "off": "switch.execute",
+}
 
 
 def dispatch(argv: Optional[Sequence[str]] = None) -> int:
@@ -24,12 +38,12 @@ def dispatch(argv: Optional[Sequence[str]] = None) -> int:
     arguments = build_parser().parse_args(argv)
     if getattr(arguments, "words", [])[:1] == ["--"]:
         del arguments.words[0]
-    name = _MODULES.get(arguments.command, arguments.command)
+    module, function = _FUNCTIONS.get(arguments.command, f"{arguments.command}.execute").split(".")
     try:
         context = Context(arguments.site, arguments.policy, arguments.state)
         check_outputs(context, arguments)
         with contextlib.redirect_stdout(MaskedOutput(sys.stdout)):
-            status: int = importlib.import_module(f"jobfit.commands.{name}").execute(context, arguments)
+            status: int = getattr(importlib.import_module(f"jobfit.commands.{module}"), function)(context, arguments)
         sys.stdout.flush()
     except JobfitError as error:
         print(f"jobfit: {error}", file=sys.stderr)

@@ -1,31 +1,86 @@
-"""A running job, as the sidecar knows it."""
+"""A running job as the sidecar knows it, and the handle through which its user is told what was done to it."""
 
 from __future__ import annotations
 
+import contextlib
 import math
+import os
+import subprocess
+import threading
 import time
 from dataclasses import dataclass, field
-from typing import Optional
+from typing import Any, Optional
 
+from jobcore.masking import one_line
 from jobcore.records import Action, Ending, SchedulerLimits
 from jobcore.units import MIB
 from jobstarter.allocation import Allocation
 from jobstarter.cgroups.interface import Cgroup
 from jobstarter.cgroups.limit_files import LimitState
-from jobstarter.job_output import ErrorOutput
 from jobstarter.kernel import procfs
 from jobstarter.measure import hotset
 from jobstarter.measure.counters import Counters
 from jobstarter.measure.cpu_profile import SHORTEST_INTERVAL_S, CpuProfile
-from jobstarter.measure.demand import Meter
+from jobstarter.measure.demand import Meter, Timeline
 from jobstarter.measure.locality import Locality, Swapping
-from jobstarter.measure.timeline import Timeline
 from jobstarter.measure.tracking import Tracker
 
+OPT_OUT = "To keep a job's own request, put `#JOBFIT opt-out` in its script or set JOBFIT_OPT_OUT=1."
+_APPEND = ["/bin/dd", "conv=notrunc,nocreat", "oflag=append,nonblock", "status=none"]
+_PATIENCE_S = 2.0
 MAX_ACTIONS = 100
 _SHORTEST_INTERVAL_S, WATCHFUL_INTERVAL_S, _LONGEST_INTERVAL_S = 0.02, 0.1, 1.0
 _SAMPLING_SHARE, _CPU_SAMPLING_SHARE = 0.02, 0.002
 _PACKED_SAMPLING_SHARE = 0.003  # for a job below its demand: that is known, and its node has no CPU to spare
+
+
+class ErrorOutput:
+    """A handle on a process's stderr that outlives it, and does not count as a writer of a pipe."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid, self._closed = pid, False
+        self._handle: Optional[int] = None
+        self._lock = threading.Lock()
+        self._owner: dict[str, Any] = {}
+        self._opener = threading.Thread(target=self._open, daemon=True)  # its file may be on a server that hangs
+        self._opener.start()
+
+    def _open(self) -> None:
+        with contextlib.suppress(OSError, IndexError):
+            if os.geteuid() == 0:
+                uid, gid, groups = procfs.credentials(self._pid)
+                self._owner = {"user": uid, "group": gid, "extra_groups": groups}
+            handle = os.open(f"/proc/{self._pid}/fd/2", os.O_PATH | os.O_CLOEXEC)
+            with self._lock:
+                if self._closed:
+                    os.close(handle)
+                else:
+                    self._handle = handle
+
+    def tell(self, text: str) -> None:
+        """Append a line. A process of the job's user writes it, since the job chooses what its stderr is."""
+        self._opener.join(_PATIENCE_S)
+        if self._handle is None:
+            return
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            writer = subprocess.Popen(
+                [*_APPEND, f"of=/proc/self/fd/{self._handle}"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[self._handle],
+                env={},
+                cwd="/",
+                **self._owner,
+            )
+            writer.communicate(f"jobfit: {one_line(text)}\n".encode(), _PATIENCE_S)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            if self._handle is not None:
+                os.close(self._handle)
+                self._handle = None
 
 
 @dataclass(eq=False)

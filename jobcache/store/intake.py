@@ -1,25 +1,41 @@
-"""Writes each kind of record into the store's tables."""
+"""Writes each kind of record into the store's tables, and adds up the parts of a run that came separately."""
 
 from __future__ import annotations
 
 import json
 import sqlite3
 import time
-from collections.abc import MutableMapping
-from typing import Optional, Union
+from collections.abc import Iterable, MutableMapping, Sequence
+from dataclasses import fields, replace
+from typing import Any, Optional, Union
 
 from cachetools import LRUCache
 
 from jobcache.learning import r_opt
 from jobcache.learning.samples import sample_of
 from jobcache.shared_fs.spool import Encoded, Entry
-from jobcache.store import changes, merge
+from jobcache.store import changes
 from jobcore import codec
-from jobcore.records import DecisionRecord, Ending, Fault, Forget, KilledRun, NodeState, Pin, Run, Tuned
+from jobcore.records import (
+    DecisionRecord,
+    Ending,
+    Fault,
+    Forget,
+    KilledRun,
+    NodeState,
+    Pin,
+    Run,
+    SchedulerLimits,
+    Tuned,
+    Usage,
+)
+from jobcore.schedulers.traits import traits_of
 
 _SAME_END_S = 300  # a scheduler logs a job's end a little after the sidecar
 KnownEnds = MutableMapping[tuple[int, int], dict[str, list[float]]]  # the ends, by uid and stretch, and then by job id
 _CLOCK_SET_BACK_S = 2 * 86400  # a report that seems so much older than the last is no late copy, which is a day old
+_ENDINGS = list(Ending)
+_MOST_CPU_LEVELS = 40
 
 
 def new_known_ends() -> KnownEnds:
@@ -92,7 +108,7 @@ class Writer:
         """Add the gathered parts to their runs."""
         for run_id, parts in self._further_parts.items():
             serial, body = self._db.execute("SELECT serial, body FROM runs WHERE id = ?", (run_id,)).fetchone()
-            if run := merge.add_up(self._db, codec.loads(Run, body), parts):
+            if run := add_up(self._db, codec.loads(Run, body), parts):
                 _write_measured(self._db, run, serial)
 
     def _add_part(self, part: Run, text: Optional[str] = None) -> None:
@@ -189,3 +205,126 @@ def _add_wish(db: sqlite3.Connection, wish: Pin | Forget) -> None:
         query = "SELECT DISTINCT family, pool FROM runs WHERE uid = ? AND signature = ?"
         for groups in db.execute(query, key).fetchall():
             changes.touch_groups(db, groups)
+
+
+def add_up(db: sqlite3.Connection, stored: Run, further: Sequence[Run]) -> Optional[Run]:
+    """Return the stored run with these parts added, or None if it has them all already.
+
+    The table keeps one sum for each host, so that a step costs the same however many came before it.
+    """
+
+    def is_new(part: Run) -> bool:
+        return bool(db.execute("INSERT OR IGNORE INTO seen_parts VALUES (?, ?)", (stored.id, part.part)).rowcount)
+
+    bodies = db.execute("SELECT body FROM parts WHERE run = ?", (stored.id,)).fetchall()
+    earlier = [codec.loads(Run, body) for (body,) in bodies] or [stored]
+    fresh = [part for part in further if (bodies or part.part != stored.part) and is_new(part)]
+    if not fresh:
+        return None
+    is_new(stored)
+    by_host: dict[tuple[object, ...], list[Run]] = {}
+    for part in (*earlier, *fresh):
+        by_host.setdefault((part.hosts, part.leads), []).append(part)
+    sums = [merge_parts(parts) for parts in by_host.values()]
+    db.execute("DELETE FROM parts WHERE run = ?", (stored.id,))
+    db.executemany("INSERT INTO parts VALUES (?, ?, ?)", [(stored.id, each.part, codec.dumps(each)) for each in sums])
+    return merge_parts(sums)
+
+
+def merge_parts(parts: Sequence[Run]) -> Run:
+    """Merge parts into one run. The peak is the largest of each host's parts, summed over the hosts."""
+    if len(parts) == 1:
+        return parts[0]
+    parts = sorted(parts, key=lambda part: (not part.leads, part.started, part.part))
+    first = parts[0]
+    started, ended = min(part.started for part in parts), max(part.ended for part in parts)
+    hosts = _unique(host for part in parts for host in part.hosts)
+    return replace(
+        first,
+        hosts=hosts,
+        started=started,
+        ended=ended,
+        usage=_usage(parts, ended - started),
+        ending=_ending(parts),
+        expected_hosts=max(part.expected_hosts for part in parts),
+        steps=True if _has_started_steps(parts) else first.steps,
+        scheduler_limits=max((part.scheduler_limits for part in parts), key=list(SchedulerLimits).index),
+        cpu_profile=_cpu_profile(parts) if len(hosts) == 1 else (),
+        gaps=_unique(gap for part in parts for gap in part.gaps),
+        unknown=_unique(reason for part in parts for reason in part.unknown),
+        actions=tuple(
+            replace(action, at_s=action.at_s + part.started - started) for part in parts for action in part.actions
+        ),
+    )
+
+
+def _usage(parts: Sequence[Run], wall_s: float) -> Usage:
+    """Add up the usage of parts, of which any that leads is the first."""
+    on_host: dict[str, list[Usage]] = {}
+    for part in parts:
+        for host in part.hosts:
+            on_host.setdefault(host, []).append(part.usage)
+    totals: dict[str, Any] = {f.name: _total(getattr(part.usage, f.name) for part in parts) for f in fields(Usage)}
+    for peak in ("demand_mib", "hot_mib", "mapped_mib", "swapped_mib", "pool_mib"):
+        totals[peak] = _total(_largest(getattr(usage, peak) for usage in usages) for usages in on_host.values())
+    on_each = [_largest(usage.demand_mib for usage in usages) for usages in on_host.values()]
+    totals["host_demand_mib"] = _largest(on_each) if len(on_host) > 1 else None
+    totals["far_share"] = _far_share(on_host.values())
+    first = parts[0]
+    totals["exit_code"] = first.usage.exit_code if first.leads else _largest(part.usage.exit_code for part in parts)
+    totals["elapsed_s"] = round(max(wall_s - totals["frozen_s"], 0), 3)
+    return Usage(**totals)
+
+
+def _ending(parts: Sequence[Run]) -> Ending:
+    # A job's own command may survive a failed step, but a step killed for memory still tells what the job needs.
+    endings = [part.ending for part in parts if part.leads or not parts[0].leads or part.ending.for_memory]
+    return max(endings, key=_ENDINGS.index)
+
+
+def _has_started_steps(parts: Sequence[Run]) -> bool:
+    return traits_of(parts[0].scheduler).has_steps and any(part.steps or not part.leads for part in parts)
+
+
+def _far_share(by_host: Iterable[Sequence[Usage]]) -> Optional[float]:
+    """Return the mean far share of each host's largest part, weighted by demand. None if any of them lacks one."""
+    largest = [max(usages, key=lambda usage: usage.demand_mib or 0) for usages in by_host]
+    demand_mib = _total(usage.demand_mib for usage in largest)
+    far_mib = _total(None if each.far_share is None else each.far_share * (each.demand_mib or 0) for each in largest)
+    return round(far_mib / demand_mib, 4) if demand_mib and far_mib is not None else None
+
+
+def _cpu_profile(parts: Sequence[Run]) -> tuple[tuple[float, float], ...]:
+    """Add up the CPU profiles of parts that ran one after another on one host.
+
+    Several hosts have no joint profile, since nothing says which of their levels coincide.
+    """
+    if not all(part.cpu_profile for part in parts):
+        return ()
+    seconds_at: dict[float, float] = {}
+    for level, seconds in (entry for part in parts for entry in part.cpu_profile if entry[1] >= 0.001):
+        seconds_at[level] = round(seconds_at.get(level, 0) + seconds, 3)
+    entries = sorted(seconds_at.items())
+    while len(entries) > _MOST_CPU_LEVELS:
+        at = min(range(len(entries) - 1), key=lambda at: (entries[at + 1][0] + 1) / (entries[at][0] + 1))
+        (low, low_s), (high, high_s) = entries[at : at + 2]
+        seconds = low_s + high_s
+        entries[at : at + 2] = [(round((low * low_s + high * high_s) / seconds, 3), round(seconds, 3))]
+    return tuple(entries)
+
+
+def _unique(texts: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(texts))
+
+
+def _total(values: Iterable[Optional[float]]) -> Optional[float]:
+    total: float = 0
+    for value in values:
+        if value is None:
+            return None
+        total += value
+    return total
+
+
+def _largest(values: Iterable[Optional[float]]) -> Optional[float]:
+    return max((value for value in values if value is not None), default=None)

@@ -13,7 +13,7 @@ from typing import Any, Optional
 from jobcache.learning import r_opt, r_predict
 from jobcache.learning.r_predict import Estimate, Knowledge
 from jobcache.learning.samples import WINDOW, Sample, is_usable, sample_of
-from jobcache.learning.walltime import pieces, planning
+from jobcache.learning.walltime import planning
 from jobcore import codec
 from jobcore.records import Run, Tuned
 
@@ -61,7 +61,7 @@ def _estimate(db: sqlite3.Connection, uid: int, signature: str, server_type: str
         ends = runs(r_predict.HISTORY, f"NOT {_GOES_ON}")
         earlier = _earlier_attempts(ends, latest(_MOST_STOPS, _GOES_ON))
         attempts = sorted({run.id: run for run in (*attempts, *ends, *earlier)}.values(), key=lambda run: run.ended)
-        history = list(map(sample_of, pieces.joined(attempts)))
+        history = list(map(sample_of, planning.joined(attempts)))
     anchors = samples(1, "anchors") if any(sample.saw_less for sample in history) else []
     estimate = r_predict.estimate_from(server_type, history, *(anchor.demand_mib for anchor in anchors))
     estimate = codec.changed(estimate, latest_job=json.loads(latest(1)[0])["job_id"])

@@ -1,1 +1,1 @@
-"""One module for each command. Each has `execute(context, arguments)`, which returns the exit status."""
+"""The commands. Each is a function of the context and the arguments, which returns the exit status."""

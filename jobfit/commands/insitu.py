@@ -17,9 +17,8 @@ from jobfit.client.service_client import consult, whose
 from jobfit.context import Context
 from jobfit.output import views
 from jobfit.plan.insitu import output
-from jobfit.plan.insitu.fitting import Fitting
 from jobfit.plan.insitu.model import split_of
-from jobfit.plan.insitu.search import solve
+from jobfit.plan.insitu.search import Fitting, solve
 from jobfit.plan.insitu.spec import Measured, measure_runs, read_spec
 
 

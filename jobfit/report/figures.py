@@ -23,9 +23,8 @@ from jobfit.output import views
 from jobfit.output.views import Json
 from jobfit.report import sources
 from jobfit.report.advice import Adviser
-from jobfit.report.charges import Charge, charge_of, harm_of
+from jobfit.report.charges import Charge, Reason, charge_of, harm_of, why_not_lowered
 from jobfit.report.cluster import ClusterFacts
-from jobfit.report.reasons import Reason, why_not_lowered
 
 _MAX_KINDS = 100_000
 _COUNTS = (

@@ -23,7 +23,7 @@ from jobcore.schedulers.traits import LOCAL
 from jobfit.client.service_client import Warn, consult, job_histories_of, whose
 from jobfit.context import Context
 from jobfit.steward.restoring import decision_of_unmarked
-from jobfit.why import while_running
+from jobfit.why import holding
 from jobfit.why.job_record import JobAttempt, JobRecord, attempts_of
 
 _DECISION_ID = re.compile(r"[0-9a-f]{16}")
@@ -70,7 +70,7 @@ class Finder:
         if latest.run and not told and latest.run.scheduler != LOCAL.name and self._schedulers:
             self._notes.append(_FORGOTTEN)
         job_history = self._job_history_of(latest, job_histories)
-        records = while_running.records_of(job_history, self._context.site) if job_history.followed else []
+        records = holding.records_of(job_history, self._context.site) if job_history.followed else []
         return JobRecord(job_history.decision, latest, others, job_history.amendments, records, self._notes)
 
     def _by_job_id(self, job: str) -> tuple[list[Attempt], list[JobHistory]]:

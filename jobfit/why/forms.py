@@ -14,8 +14,7 @@ from jobcore.schedulers.traits import traits_of
 from jobcore.units import format_mib
 from jobfit.output import views
 from jobfit.output.views import Json
-from jobfit.why import while_running
-from jobfit.why.holding import STEWARDS_ACTIONS, Holding, held_by, holding_of
+from jobfit.why.holding import STEWARDS_ACTIONS, Holding, held_by, holding_of, text_of
 from jobfit.why.job_record import CANCELLED, JobAttempt, JobRecord
 
 _FAR_OVER, _LEAST_EXCESS_MIB = 1.5, 16
@@ -143,7 +142,7 @@ def _change_lines(job: JobRecord, holding: Holding) -> Iterator[str]:
     for amendment in holding.amendments[-_MOST_OTHERS:]:
         which = f"For job {amendment.job_id}" if amendment.job_id else "While it waited"
         yield f"{which}, at {views.when(amendment.time)}, {amendment}"
-    yield from filter(None, [while_running.text_of(list(holding.followed), list(job.followed))])
+    yield from filter(None, [text_of(list(holding.followed), list(job.followed))])
     for change in holding.outside:
         before, after = (describe(change.field, amount) for amount in (change.before, change.after))
         yield f"Its {WORDS[change.field]} went from {before} to {after} {_OUTSIDE}"

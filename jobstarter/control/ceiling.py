@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from jobcore.records import Ending, SchedulerLimits
 from jobcore.units import MIB, format_mib
-from jobstarter.job import Job
-from jobstarter.job_output import OPT_OUT
+from jobstarter.job import OPT_OUT, Job
 
 _AT_ITS_OWN = 0.8  # of its request: a job killed with this much has reached its own limit, as far as samples can tell
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Optional
 
-from jobstarter.kernel.taskstats import COUNTERS, HIGH_WATER, NAMES, PID, Record
+from jobstarter.kernel.netlink import COUNTERS, HIGH_WATER, NAMES, PID, Record
 
 # A true wait is booked when it ends, so it may have begun before the last reading: by a turn of each other thread.
 _LATE_NS, _TURN_NS = 1_000_000_000, 25_000_000

@@ -6,8 +6,7 @@ import collections
 from collections.abc import Iterable, Sequence
 from typing import Optional
 
-from jobstarter.kernel.netlink import Fork
-from jobstarter.kernel.taskstats import EXIT_STATUS, PID, Record
+from jobstarter.kernel.netlink import EXIT_STATUS, PID, Fork, Record
 from jobstarter.measure.counters import Counters
 
 

@@ -15,8 +15,7 @@ import psutil
 
 from jobcache.learning.r_opt import swap_share
 from jobstarter.kernel import procfs
-from jobstarter.kernel.netlink import Connector
-from jobstarter.kernel.taskstats import NAMES, Record, Taskstats
+from jobstarter.kernel.netlink import NAMES, Connector, Record, Taskstats
 from jobstarter.measure import cpu_profile
 from jobstarter.measure.counters import Counters
 from jobstarter.measure.ownership import Ownership

@@ -20,9 +20,8 @@ from jobstarter.job import Job
 from jobstarter.measure import hotset
 from jobstarter.measure.counters import Counters
 from jobstarter.measure.cpu_profile import CpuProfile
-from jobstarter.measure.demand import Meter
+from jobstarter.measure.demand import Meter, Timeline
 from jobstarter.measure.locality import Locality
-from jobstarter.measure.timeline import Timeline
 
 log = logging.getLogger(__name__)
 

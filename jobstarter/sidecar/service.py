@@ -10,16 +10,22 @@ import time
 from pathlib import Path
 from typing import Optional
 
+from cachetools import TTLCache
+
+from jobcore import codec
 from jobcore.errors import JobfitError
 from jobcore.files import make_directory
+from jobcore.records import Run
+from jobcore.schedulers.traits import REGISTRY
 from jobcore.service.background import BackgroundCalls
 from jobcore.service.server import Client, Server
 from jobcore.service.wire import Message, prefixed
 from jobcore.site.model import Site
 from jobcore.site.paths import Places
 from jobstarter import callers
+from jobstarter.job import Job
+from jobstarter.schedulers import registry
 from jobstarter.sidecar import reporter
-from jobstarter.sidecar.endings import Endings
 from jobstarter.sidecar.following import Following
 from jobstarter.sidecar.journal import Journal
 from jobstarter.sidecar.registration import Registrar
@@ -29,6 +35,7 @@ from jobstarter.sidecar.watcher import Watcher
 HOUSEKEEPING_S = 5.0
 CHECKPOINT_S = 60.0  # between writes of every job to the journal
 log = logging.getLogger(__name__)
+_OK = {"status": "ok"}
 
 
 class Sidecar:
@@ -137,3 +144,44 @@ class Sidecar:
         self._server.close()
         self._registrar.keepers.close()
         self._reporter.close()
+
+
+class Endings:
+    """Answers the callers that report a job's end, or wait for its run."""
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._waiting: dict[Job, list[Client]] = {}
+        self._results: TTLCache[tuple[int, int], Run] = TTLCache(1024, ttl=60)
+
+    def answer(self, watcher: Watcher, client: Client, pid: int, message: Message) -> Optional[Message]:
+        """Return the reply to a report of a job's end, or None if the reply has to wait for the run."""
+        if (name := message.get("as", "")) in REGISTRY:  # the scheduler's cgroup still exists, for a last sample
+            job_id = message.get(f"env.{registry.get(name).job_id_variable}", "")
+            if job := watcher.find(client.uid, name, job_id):
+                watcher.sample(job, thorough=True)
+            return _OK
+        own_jobs = (job for job in watcher.jobs.values() if job.allocation.uid == client.uid)
+        job = next((job for job in own_jobs if pid in job.counters.roots), None)
+        if message["op"] == "exited":
+            if job:
+                watcher.tracker.read_ended(job.counters)
+                job.sample_cpus(watcher.tracker)
+            return _OK
+        if job is None:
+            run = self._results.get((client.uid, pid))
+            return {"status": "ok", "run": codec.dumps(run)} if run else {"status": "error", "error": "no such job"}
+        job.counters.statuses.setdefault(pid, int(message["status"]))
+        if watcher.tracker.limitation:
+            job.meter.note_high_water(int(message["high_water"]))
+        self._waiting.setdefault(job, []).append(client)
+        watcher.unwatch_root(pid)
+        watcher.look_at(job)
+        return None
+
+    def finished(self, job: Job, run: Run) -> None:
+        """Send the run to the clients that wait for it, and keep it a while for a client that asks late."""
+        for pid in job.counters.roots:
+            self._results[job.allocation.uid, pid] = run
+        for client in self._waiting.pop(job, []):
+            self._server.reply(client, {"status": "ok", "run": codec.dumps(run)})

@@ -11,10 +11,10 @@ import time
 from pathlib import Path
 
 from jobfit.cli import dispatch
+from jobfit.commands.tuning import open_backend
 from jobfit.context import Context
-from jobfit.local.tuning.dispatch import Dispatcher
 from jobfit.local.tuning.jobset import Job, JobSet
-from jobfit.local.tuning.opening import open_backend
+from jobfit.local.tuning.session import Dispatcher
 from jobfit.parser import build_parser
 from lab.guest import boot, prepare
 from support import workload

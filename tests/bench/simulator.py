@@ -18,7 +18,7 @@ from pathlib import Path
 
 from bench.measuring import finish, report
 from jobcore.site.model import Site
-from jobfit.plan.simulation import figures
+from jobfit.plan.simulation import model
 from jobfit.plan.simulation.model import Simulator
 from jobfit.plan.simulation.sheets import read_nodes
 from jobfit.plan.simulation.traces import read_trace
@@ -59,7 +59,7 @@ def seconds(jobs, nodes):
         trace, servers = read_trace(jobs, Site()), read_nodes(nodes, Site())
     read = time.perf_counter()
     simulator = Simulator(trace, servers, "best-fit")
-    figures.summarise(simulator, simulator.run())
+    model.summarise(simulator, simulator.run())
     return read - start, time.perf_counter() - read
 
 

@@ -15,13 +15,13 @@ from dataclasses import replace
 
 import pytest
 
-from jobcache.store.merge import merge_parts
+from jobcache.store.intake import merge_parts
 from jobcore import bounds
 from jobcore.records import DecisionContext, Relatives
 from jobstarter.allocation import Allocation
 from jobstarter.job import Job
 from jobstarter.kernel import procfs
-from jobstarter.kernel.taskstats import NAMES
+from jobstarter.kernel.netlink import NAMES
 from jobstarter.measure import cpu_profile
 from jobstarter.measure.counters import Counters
 from jobstarter.measure.cpu_profile import CpuProfile

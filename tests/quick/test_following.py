@@ -22,7 +22,7 @@ from jobcore.units import MIB
 from jobfit.report.figures import Figures
 from jobfit.steward.restoring import restore
 from jobstarter.cgroups.limit_files import Limits
-from jobstarter.schedulers.slurm.own_limits import limits_of_running_step
+from jobstarter.schedulers.slurm.raise_limits import limits_of_running_step
 from support.deciding import made_up_run
 from support.stewarding import Cluster, MadeUpQueue
 

@@ -10,7 +10,7 @@ from jobcore.tag import Tag
 from jobcore.units import MIB
 from jobstarter.allocation import Allocation
 from jobstarter.cgroups.interface import MemoryPool
-from jobstarter.control import guard, thrashing
+from jobstarter.control import guard
 from jobstarter.control.guard import oom_adjustment
 from jobstarter.job import Job
 from jobstarter.measure.tracking import Activity
@@ -93,7 +93,7 @@ def test_some_jobs_are_never_frozen(node, spared):
 def test_a_full_node_that_does_not_thrash_is_left_alone(node, stalled, read_back_mib):
     node.stalled, node.read_back_mib = stalled, read_back_mib
     node.add(600, 100), node.add(600, 100)
-    assert node.frozen_after(int(thrashing.LONGEST_S) - 5) == []
+    assert node.frozen_after(int(guard.LONGEST_S) - 5) == []
 
 
 def test_the_last_running_job_is_not_frozen(node):

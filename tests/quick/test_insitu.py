@@ -12,8 +12,8 @@ from jobcore.records import Ending
 from jobcore.site.model import Site
 from jobcore.site.paths import Places
 from jobfit.plan.insitu import search
-from jobfit.plan.insitu.fitting import Fitting
 from jobfit.plan.insitu.model import Nodes, Spec, Task
+from jobfit.plan.insitu.search import Fitting
 from support import insitu
 from support.deciding import made_up_run
 from support.rig import ROOT

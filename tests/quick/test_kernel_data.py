@@ -15,11 +15,11 @@ from jobstarter.cgroups import hierarchy, interface
 from jobstarter.control.cpusets import best_fit
 from jobstarter.control.guard import may_freeze, oom_adjustment, spare_s
 from jobstarter.job import Job
-from jobstarter.kernel import netlink, taskstats
+from jobstarter.kernel import netlink
 from jobstarter.measure import hotset
 from jobstarter.measure.counters import Counters
+from jobstarter.measure.demand import MAX_STEPS, Timeline
 from jobstarter.measure.ownership import Ownership
-from jobstarter.measure.timeline import MAX_STEPS, Timeline
 
 U8, U16, U32, U64 = ctypes.c_uint8, ctypes.c_uint16, ctypes.c_uint32, ctypes.c_uint64
 
@@ -56,22 +56,21 @@ def kernel_struct(version):
 
 @pytest.mark.parametrize("version", range(8, 18))
 def test_every_taskstats_version_is_decoded(version):
-    declared = [name for name in taskstats.NAMES if hasattr(kernel_struct(version), name)]
+    declared = [name for name in netlink.NAMES if hasattr(kernel_struct(version), name)]
     values = {name: 1000 + position for position, name in enumerate(declared)}
     record = bytes(kernel_struct(version)(version=version, **values))
     for_thread = netlink.attribute(4, netlink.attribute(1, b"\0" * 4) + netlink.attribute(3, record))
     for_process = netlink.attribute(5, netlink.attribute(2, b"\0" * 4) + netlink.attribute(3, b"\xff" * len(record)))
     message = netlink.message(20, 0, b"\0" * 4 + for_thread + for_process)
-    span = taskstats.find_record(message)
+    span = netlink.find_record(message)
     assert (
-        dict(zip(taskstats.NAMES, taskstats.layout(span.version, span.length, span.start).unpack_from(message)))
-        == values
+        dict(zip(netlink.NAMES, netlink.layout(span.version, span.length, span.start).unpack_from(message))) == values
     )
     assert version != 13 or span.length == 416
 
 
 def exit_of(pid, read_chars=1):
-    return tuple({"pid": pid, "read_chars": read_chars}.get(name, 0) for name in taskstats.NAMES)
+    return tuple({"pid": pid, "read_chars": read_chars}.get(name, 0) for name in netlink.NAMES)
 
 
 @given(st.randoms(use_true_random=True))

@@ -11,7 +11,7 @@ from esub.pipeline import Pipeline
 from esub.scheduler.queue import Queued, Stage
 from jobcache.learning.r_predict import Knowledge
 from jobcache.learning.samples import is_usable
-from jobcache.learning.walltime import pieces, planning
+from jobcache.learning.walltime import planning
 from jobcache.learning.walltime.planning import START_S
 from jobcache.shared_fs import ledger, off_switch, spool
 from jobcache.shared_fs.mirror import Mirror
@@ -129,12 +129,12 @@ def in_pieces(job_id="7", peak_mib=3000, ago=50, **more):
 
 def test_the_attempts_of_a_plan_count_as_one_good_run_only_when_all_were_seen():
     attempts = in_pieces()
-    (whole,) = pieces.joined(attempts)
+    (whole,) = planning.joined(attempts)
     assert (is_usable(whole), whole.usage.demand_mib, whole.usage.elapsed_s) == (True, 3000, 9000)
     assert whole.timeline == ((0, 400), (2800, 400), (3000, 3000), (6000, 800), (6400, 800))
-    assert pieces.joined(attempts[:2]) == []
+    assert planning.joined(attempts[:2]) == []
     for seen in (attempts[1:], attempts[::2], attempts[2:]):
-        assert (list(map(is_usable, pieces.joined(seen))), planning.durations(seen)[0].timeline) == (
+        assert (list(map(is_usable, planning.joined(seen))), planning.durations(seen)[0].timeline) == (
             [False],
             (),
         )

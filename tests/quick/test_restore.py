@@ -32,7 +32,7 @@ from jobfit.steward.service import Steward
 from jobstarter.allocation import Allocation
 from jobstarter.control import resident_cap
 from jobstarter.job import Job
-from jobstarter.sidecar.steward_changes import as_amended
+from jobstarter.sidecar.registration import as_amended
 from support.deciding import ALICE, KEY
 from support.stewarding import LEARNING, Cluster
 

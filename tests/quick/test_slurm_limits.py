@@ -12,7 +12,7 @@ from jobstarter.cgroups.limit_files import Limits
 from jobstarter.control.memory_limits import limits_for
 from jobstarter.schedulers import registry
 from jobstarter.schedulers.slurm import allocation, controller
-from jobstarter.schedulers.slurm.own_limits import step_size
+from jobstarter.schedulers.slurm.raise_limits import step_size
 
 ASKING = Site(node=NodeSite(ceilings_asked=True))
 DECISION = "ab" * 8

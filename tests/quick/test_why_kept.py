@@ -9,7 +9,7 @@ from jobcore import codec
 from jobcore.records import Kept, Outcome
 from jobcore.site.model import Queue, Site
 from jobcore.site.paths import Places
-from jobfit.plan.replay.keeping import why_kept
+from jobfit.plan.replay.deciding import why_kept
 from support.deciding import decide, knowing, made_up_run, policy_of
 
 BSUB = "bsub -q big -R rusage[mem=4000] ./solve"

@@ -23,10 +23,9 @@ from jobcore import masking
 from jobcore.errors import InputError, JobfitError
 from jobcore.records import Run
 from jobfit.local.tuning.backends import Backend
-from jobfit.local.tuning.dispatch import Dispatcher
 from jobfit.local.tuning.jobset import LOST, Job, JobSet
 from jobfit.local.tuning.profiling import Profile, summarise
-from jobfit.local.tuning.session import Method, Session, why_not_below_demand
+from jobfit.local.tuning.session import Dispatcher, Method, Session, why_not_below_demand
 from jobfit.output import views
 from jobfit.output.views import Json
 

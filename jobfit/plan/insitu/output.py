@@ -12,9 +12,8 @@ from jobcore.units import ceil_div, format_mib, format_seconds
 from jobfit.output import views
 from jobfit.output.files import write_plot
 from jobfit.output.views import Json
-from jobfit.plan.insitu.fitting import Remedy
 from jobfit.plan.insitu.model import Spec, Split, Task, memory_mib
-from jobfit.plan.insitu.search import Solution
+from jobfit.plan.insitu.search import Remedy, Solution
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

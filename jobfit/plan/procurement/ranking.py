@@ -12,7 +12,7 @@ import numpy as np
 from jobfit.output.views import Json
 from jobfit.plan.procurement.packages import Packages, categories_of, totals
 from jobfit.plan.procurement.trials import Trials, in_parallel
-from jobfit.plan.simulation import figures, traces
+from jobfit.plan.simulation import model, traces
 from jobfit.plan.simulation.engine import Floats, Ints
 from jobfit.plan.simulation.model import Simulator, Sizing, select_sizings
 
@@ -71,7 +71,7 @@ def rank(
 def describe(trials: Trials, package: int) -> Json:
     """Simulate a package, and return its servers, price, totals and waits."""
     quotes, contents, nodes = trials.packages.quotes, trials.packages.contents(package), trials.nodes(package)
-    summary = figures.summarise(trials.simulator, trials.simulator.run(nodes), nodes)
+    summary = model.summarise(trials.simulator, trials.simulator.run(nodes), nodes)
     spent = dict.fromkeys(categories_of(quotes), 0.0)
     for quote, count in contents:
         spent[quotes[quote].category] += count * (quotes[quote].price or 0)
@@ -93,7 +93,7 @@ def budget_split(ranking: Sequence[Json]) -> dict[str, float]:
 def with_nothing_bought(simulator: Simulator, first: int) -> Json:
     """Return the figures of the site's own nodes, which are the simulator's servers from `first` on."""
     nodes = np.arange(first, len(simulator.servers))
-    return figures.summarise(simulator, simulator.run(nodes), nodes)
+    return model.summarise(simulator, simulator.run(nodes), nodes)
 
 
 def best_without_swap(trials: Trials, order: Ints) -> Optional[Json]:

@@ -14,7 +14,7 @@ from typing import Optional, TypeVar
 import numpy as np
 
 from jobfit.plan.procurement.packages import Packages
-from jobfit.plan.simulation import engine, figures
+from jobfit.plan.simulation import engine, model
 from jobfit.plan.simulation.engine import Floats, Ints
 from jobfit.plan.simulation.model import Simulator, distinct
 
@@ -69,7 +69,7 @@ class Trials:
     def wait_s(self, package: int, simulator: Optional[Simulator] = None) -> float:
         """Simulate the package, and return the mean wait of the jobs that ran."""
         simulator = simulator or self.simulator
-        waits_s = figures.waits_s(simulator, simulator.run(self.nodes(package)))
+        waits_s = model.waits_s(simulator, simulator.run(self.nodes(package)))
         return float(waits_s.mean()) if len(waits_s) else 0.0
 
     def keep_in(self, directory: Path, *, restart: bool) -> int:

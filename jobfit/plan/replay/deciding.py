@@ -1,13 +1,14 @@
-"""Takes a past job through the real decision, and works out how it would then have run."""
+"""Takes a past job through the real routing and decision, and works out how it would then have run."""
 
 from __future__ import annotations
 
+import collections
 import functools
 import json
 import operator
 import shlex
 from collections.abc import Hashable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Optional, Union
 
 from esub.decision.decide import Decision, decide
@@ -15,11 +16,13 @@ from esub.decision.inputs import DecisionInputs, History, build_inputs, needs_st
 from esub.decision.job_bounds import possible_server_types
 from esub.decision.running import Bounds, bounds_of, may_follow
 from esub.pipeline import policy_name, scope_of
-from esub.policy.matching import MergedRules
+from esub.policy.matching import MergedRules, needs
+from esub.policy.model import GIVEN_KEYS, Actions, Policy
 from esub.request import Request, Submitter, Work
+from esub.routing import facts
 from esub.routing.facts import given
 from esub.routing.placing import admit_and_size
-from esub.routing.router import Route
+from esub.routing.router import Route, Router
 from esub.settings import Settings
 from esub.signature import imported
 from esub.signature.digests import digest
@@ -29,13 +32,96 @@ from jobcache.learning import cpu_profile, margin
 from jobcache.learning.r_predict import MIN_RUNS, Knowledge
 from jobcache.learning.samples import KILLED, Sample, outcome_of
 from jobcore.codec import changed
+from jobcore.records import Kept, Outcome
 from jobcore.resources import ABSENT, Missing, Resources, number
 from jobcore.site.model import DEFAULT_SERVER_TYPE
 from jobfit.logs.importing import NO_ACCOUNT, uid_of
 from jobfit.logs.past_job import PastJob
-from jobfit.plan.replay import keeping
-from jobfit.plan.replay.admitting import PastRouter
 from jobfit.plan.replay.learning import Learning, Names, Runs
+
+# A scheduler writes its defaults into its log, so no log tells what a user typed.
+_DOUBTFUL = frozenset({*GIVEN_KEYS, "given", "name", "command", "workdir", "arguments", "group"}) - {"cpus", "hosts"}
+_FOLLOWS = {"cpus_per_gpu": "gpus"}
+_KEPT_TEXTS = {
+    Kept.NOT_IN_POLICY: "no rule of the policy sizes it",
+    Kept.POLICY_MINIMUM: "a minimum or a ratio of the policy holds it up",
+    Kept.SCHEDULER_LIMITS: "the scheduler's own limits hold it up",
+    Kept.TOO_FEW_RUNS: "too few runs of its kind had finished",
+    Kept.AFTER_FAILURE: "an earlier run of its kind failed",
+    Kept.LARGER: "it asks for more than its earlier runs did, or has more input",
+    Kept.STEPS: "it starts steps, at each of which Slurm limits it to its reservation",
+    Kept.NO_REQUEST: "it names no memory",
+    Kept.FITS: "it needs about what it asks for",
+}
+
+
+@dataclass
+class Effects:
+    """Counts the jobs of a replay that each rule refused, moved or warned, however they ended."""
+
+    users: dict[tuple[str, str], collections.Counter[str]] = field(  # jobs per user, by rule and effect
+        default_factory=lambda: collections.defaultdict(collections.Counter)
+    )
+    unjudged: dict[tuple[str, str], int] = field(default_factory=dict)  # as `PastRouter.unjudged` gives them
+
+    def count(self, user: str, outcome: Outcome) -> None:
+        if outcome.rejected:
+            self.users[outcome.rejected_by or "", "refused"][user] += 1
+            return
+        for move in outcome.moves:
+            self.users[move.rule, f"set {move.field} to {move.after}"][user] += 1
+        for rule, _ in outcome.warnings:
+            self.users[rule, "warned"][user] += 1
+
+    def to_json(self, top: int) -> list[dict[str, Any]]:
+        """Return a row for each rule and effect: the refusals first, and then by the number of jobs."""
+        rows = [
+            {
+                "rule": rule,
+                "effect": effect,
+                "jobs": sum(users.values()),
+                "users": len(users),
+                "by_user": [{"user": user or None, "jobs": jobs} for user, jobs in users.most_common(top)],
+            }
+            for (rule, effect), users in self.users.items()
+        ]
+        return sorted(rows, key=lambda row: (row["effect"] != "refused", -int(row["jobs"]), row["rule"]))
+
+
+class PastRouter:
+    """Leaves out, for each job, the rules that need something which its log does not show."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._router = Router(policy)
+        self._needed = _DOUBTFUL.union(_FOLLOWS).intersection(key for rule in policy.rules for key in needs(rule))
+        self._unseen = collections.Counter[frozenset[str]]()
+
+    def route(self, job: PastJob, submitter: Submitter) -> Route:
+        request = job.request
+        if self._needed:
+            unseen = _unseen(self._needed, frozenset(_seen(job, submitter)))
+            self._unseen[unseen] += 1
+            request = changed(request, unseen=unseen)
+        return self._router.route(request, submitter, job.identity, shadow=True)
+
+    def unjudged(self) -> dict[tuple[str, str], int]:
+        """Return the number of jobs so far for which a rule was left out, by the rule and a key that it needs."""
+        matcher, counts = self._router.matcher, collections.Counter[tuple[str, str]]()
+        for unseen, jobs in self._unseen.items():
+            for rule in matcher.rules(matcher.blind(unseen)):
+                counts[rule.name, min(needs(rule) & unseen)] += jobs
+        return counts
+
+
+def _seen(job: PastJob, submitter: Submitter) -> list[str]:
+    work = job.request.work
+    has = {"name": work.name, "command": work.text, "workdir": work.cwd, "group": submitter.groups}
+    return [*job.shows, *facts.given(job.request), *(key for key, value in has.items() if value)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _unseen(needed: frozenset[str], seen: frozenset[str]) -> frozenset[str]:
+    return frozenset(key for key in needed if _FOLLOWS.get(key, key) not in seen)
 
 
 class Row(NamedTuple):
@@ -206,7 +292,7 @@ class Decider:
     def why_kept(self, row: Row, decision: Decision) -> Optional[str]:
         """Return why the job gets no less than it asked for, or None if it does get less."""
         actions = self._settings[row.setting].route.rules.actions
-        return keeping.why_kept(self.request(row).resources, decision.outcome, actions)
+        return why_kept(self.request(row).resources, decision.outcome, actions)
 
     def follows(self, row: Row, decision: Decision, *, both_ways: bool) -> bool:
         """Return whether the steward would follow the job while it runs."""
@@ -270,3 +356,14 @@ def sample_under(row: Row, request: Request, decision: Optional[Decision]) -> Sa
         cpu_extras=cpu_profile.extra_times(profile, asked_cpus, own_cpus or asked_cpus),
         fewer_cpus=fewer_cpus,
     )
+
+
+def why_kept(asked: Resources, outcome: Outcome, actions: Actions) -> Optional[str]:
+    """Return why the job gets no less than it asked for, or None if it gets less memory or fewer CPUs."""
+    if outcome.rejected:
+        return "the policy refuses it"
+    if outcome.kept is None or (number(outcome.granted.cpus) or 1) < (number(asked.cpus) or 1):
+        return None
+    if outcome.kept is Kept.NOT_IN_POLICY and actions.sizes_cpus:
+        return "no rule of the policy sizes its memory, and it keeps its CPUs"
+    return outcome.kept_detail or _KEPT_TEXTS[outcome.kept]

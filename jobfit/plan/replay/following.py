@@ -14,7 +14,7 @@ from jobfit.plan.replay.deciding import Decider, Row
 from jobfit.plan.replay.learning import Learning
 from jobfit.plan.replay.score import Piece
 from jobfit.plan.replay.timelines import Span
-from jobstarter.measure.timeline import Timeline
+from jobstarter.measure.demand import Timeline
 
 Reservations = list[tuple[float, int]]  # (seconds into the run, MiB), from 0 on
 BoundsAt = Callable[[float], Bounds]  # by the clock of the log

@@ -12,7 +12,7 @@ from jobcore.units import format_seconds
 from jobfit.output import views
 from jobfit.output.files import write_plot
 from jobfit.output.views import Json, money
-from jobfit.plan.simulation import figures, under_policy
+from jobfit.plan.simulation import model, under_policy
 from jobfit.plan.simulation.engine import Floats
 from jobfit.plan.simulation.model import CPUS, MEMORY, Schedule, Simulator, Trace
 
@@ -31,8 +31,8 @@ TITLES = {
 
 def summary_of(simulator: Simulator, schedule: Schedule) -> Json:
     return {
-        **figures.summarise(simulator, schedule),
-        "unplaceable_jobs": figures.unplaceable(simulator, schedule, _LISTED),
+        **model.summarise(simulator, schedule),
+        "unplaceable_jobs": model.unplaceable(simulator, schedule, _LISTED),
     }
 
 
@@ -97,7 +97,7 @@ def rows(simulator: Simulator, schedule: Schedule) -> Iterator[tuple[object, ...
     dated = trace.submit_s[0] >= _EARLIEST_DATE
     date_titles = ("submit_time", "start_time", "end_time") if dated else ()
     yield "job", "submit", "start", "end", "node", *date_titles
-    columns = (figures.queued_s(simulator, schedule), *schedule)
+    columns = (model.queued_s(simulator, schedule), *schedule)
     for name, *times_s, host in zip(trace.names, *(column.tolist() for column in columns)):
         shown = [int(time) if time % 1 == 0 else time for time in times_s[: 3 if host >= 0 else 1]]
         blanks = [""] * (3 - len(shown))
@@ -133,18 +133,18 @@ def plot(results: Mapping[str, tuple[Simulator, Schedule]], title: str, path: Pa
     first_s = min(simulator.trace.submit_s[0] for simulator, _ in results.values())
     last_s = max(np.nanmax(schedule.end_s, initial=first_s + 1) for _, schedule in results.values())
     times_s, (unit, unit_s) = np.linspace(first_s, last_s, _POINTS), time_unit(last_s - first_s)
-    longest_s = max(figures.waits_s(*result).max(initial=10) for result in results.values())
+    longest_s = max(model.waits_s(*result).max(initial=10) for result in results.values())
     waited_s = np.concatenate([[0], np.geomspace(0.1, 1.2 * longest_s, _POINTS)])
     clock = (times_s - first_s) / unit_s
     for name, (simulator, schedule) in results.items():
-        ran, waits_s = schedule.host >= 0, figures.waits_s(simulator, schedule)
+        ran, waits_s = schedule.host >= 0, model.waits_s(simulator, schedule)
         start_s, end_s = schedule.start_s[ran], schedule.end_s[ran]
         queue.plot(
             clock,
-            _level(times_s, figures.queued_s(simulator, schedule)[ran], start_s, np.ones(len(start_s))),
+            _level(times_s, model.queued_s(simulator, schedule)[ran], start_s, np.ones(len(start_s))),
             label=name,
         )
-        held = figures.held(simulator, schedule, np.arange(len(simulator.servers)))
+        held = model.held(simulator, schedule, np.arange(len(simulator.servers)))
         for axes, resource in ((cpus, CPUS), (memory, MEMORY)):
             axes.plot(
                 clock, 100 * _level(times_s, start_s, end_s, held[:, resource]) / simulator.capacity[:, resource].sum()
@@ -159,7 +159,7 @@ def plot(results: Mapping[str, tuple[Simulator, Schedule]], title: str, path: Pa
     spread.set(xlabel="wait in seconds", ylabel="jobs that waited no longer, %", xlim=(0, None), ylim=(0, 103))
     for axes in figure.axes:
         axes.grid(alpha=0.3)
-    drains_s = [figures.drain_begins_s(*result) for result in results.values() if (result[1].host >= 0).any()]
+    drains_s = [model.drain_begins_s(*result) for result in results.values() if (result[1].host >= 0).any()]
     if drains_s and max(drains_s) < last_s:
         for axes in (queue, cpus, memory):
             label = "the drain, which is not in the utilisation"

@@ -26,7 +26,7 @@ from jobfit.logs import stored
 from jobfit.logs.log import Log, timed
 from jobfit.output import views
 from jobfit.plan.replay.deciding import Decider, Row, sample_under
-from jobfit.plan.replay.playback import Playback
+from jobfit.plan.replay.engine import Playback
 from jobfit.plan.simulation import traces
 from jobfit.plan.simulation.model import PER_MIB, Schedule, Server, Simulator, Trace
 

@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 from esub.decision.sizing.below_demand import DEFAULT_BUDGET
 from jobcache.learning import r_predict
 from jobcache.learning.r_opt import MIB_PER_OPERATION
-from jobfit.local.tuning.guided import DEFAULT_SWAP_IOPS, SLACK
 from jobfit.local.tuning.profiling import Profile
+from jobfit.local.tuning.strategies import DEFAULT_SWAP_IOPS, SLACK
 from jobfit.plan.simulation.engine import Floats
 from jobfit.plan.simulation.model import PER_GIB, PER_MIB, Server, Sizing, Trace
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
+import re
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -12,21 +13,22 @@ from functools import partial
 from typing import Optional
 
 from jobcore.records import SchedulerLimits
-from jobcore.schedulers.slurm_allowance import allowed_pct
+from jobcore.resources import number
+from jobcore.schedulers.slurm_allowance import ROOM_FOR_STEPS_PCT, allowed_pct
 from jobcore.service.background import BackgroundCalls
 from jobcore.service.server import Server
 from jobcore.site.model import Site
-from jobcore.tag import OwnMemory
+from jobcore.tag import Keeping, OwnMemory
 from jobcore.units import MIB
-from jobstarter.allocation import Allocation
+from jobstarter.allocation import Allocation, integer
 from jobstarter.cgroups.limit_files import LimitFiles, Limits, LimitState
 from jobstarter.control import memory_limits
 from jobstarter.control.memory_limits import limits_for
 from jobstarter.job import Job
 from jobstarter.kernel.inotify import Inotify
 from jobstarter.schedulers.interface import JobLimits, Kept, LimitKeeper
-from jobstarter.schedulers.slurm import controller, own_limits
-from jobstarter.schedulers.slurm.allocation import with_slurm_job
+from jobstarter.schedulers.slurm import controller
+from jobstarter.schedulers.slurm.allocation import is_step, with_slurm_job
 from jobstarter.schedulers.slurm.cgroup import SlurmCgroup
 from jobstarter.schedulers.slurm.controller import SlurmJob
 
@@ -34,6 +36,8 @@ _STEPS_BETWEEN_SWEEPS = 64
 _SETTING_LIFE_S = 15.0
 _DEFAULT_MIN_RAM_SPACE = 30 * MIB
 log = logging.getLogger(__name__)
+# From cli_filter: what srun asked for, the share of the lowered job that it got, and the option.
+_STEP = re.compile(r"(?P<mib>\d{1,12}):\d+:mem(?P<per_cpu>-per-cpu)?", re.A)
 
 
 @dataclass
@@ -88,10 +92,10 @@ class Keeper(LimitKeeper):
         """Set the job's limits and, given a task's `environment`, its step's. It may have to wait for slurmctld."""
         held = self._held.get(cgroup.identity) or self.attach(cgroup, Job(allocation))
         step = cgroup.step.read()
-        held.limit_pct = max(held.limit_pct, *map(own_limits.shown_limit_pct, (held.limits.found, step)))
+        held.limit_pct = max(held.limit_pct, *map(shown_limit_pct, (held.limits.found, step)))
         # On cgroup v1 Slurm may set no soft limit. The hard one alone shows neither the request nor AllowedRAMSpace.
         held.hides_request = step.soft is None and not allocation.own_memory
-        may_hide_room = held.hides_request or own_limits.may_hide_room(self._site, held.limit_pct)
+        may_hide_room = held.hides_request or may_hide_room(self._site, held.limit_pct)
         needs_setting = may_hide_room and not allocation.own_memory
         asks_setting = needs_setting and time.monotonic() > self._setting_expires
 
@@ -187,7 +191,7 @@ class Keeper(LimitKeeper):
             elif held.answer and held.answer.reservation_mib:
                 state.own_bytes = max(held.answer.reservation_mib * MIB, _DEFAULT_MIN_RAM_SPACE)
         if state.own_bytes:
-            state.own = own_limits.without_room(state.own, self._site, held.limit_pct)
+            state.own = without_room(state.own, self._site, held.limit_pct)
 
 
 def _set_steps(
@@ -200,11 +204,11 @@ def _set_steps(
     """Set the limits of the step whose task has this `environment`. With none, note each running step's limits."""
     if environment is None:  # a sidecar before this one knew them
         for files in cgroup.all_steps():
-            state.steps[files] = own_limits.limits_of_running_step(state.own_bytes, own, files.read())
+            state.steps[files] = limits_of_running_step(state.own_bytes, own, files.read())
     else:
         found = cgroup.step.read()
         if allocation.own_mib:
-            size = own_limits.step_size(allocation, environment, found.soft)
+            size = step_size(allocation, environment, found.soft)
         elif own.each_mib:  # an earlier step told the job's request, and this one cannot tell its own
             size = state.own_bytes
         else:
@@ -237,3 +241,62 @@ class _JobLimits(JobLimits):
         self, allocation: Allocation, environment: Optional[Mapping[str, str]], done: Callable[[Kept], None]
     ) -> None:
         self.keeper.keep(self.cgroup, allocation, environment, done)
+
+
+def shown_limit_pct(found: Limits) -> int:
+    """Return the AllowedRAMSpace that Slurm's limits show. The node's size and MinRAMSpace can make it seem lower."""
+    return round(100 * found.hard / found.soft) if found.hard and found.soft else 100
+
+
+def may_hide_room(site: Site, shown_pct: int) -> bool:
+    """Return whether only Slurm's settings can tell if limits of `shown_pct` are an allowance or room for jobfit."""
+    return site.slurm.allowance_pct is None and 100 < shown_pct < ROOM_FOR_STEPS_PCT
+
+
+def without_room(own: Optional[OwnMemory], site: Site, limit_pct: int) -> Optional[OwnMemory]:
+    """Return how to limit a job so that it cannot use the room that AllowedRAMSpace leaves for jobfit.
+
+    This holds whether or not jobfit decided on the job. Left in that room, a job stalls at its request on cgroup v2,
+    and takes its neighbours' memory on v1. None leaves Slurm's limits as they are.
+    """
+    allowed = allowed_pct(site, limit_pct)
+    if allowed == limit_pct:
+        return own
+    return replace(own or OwnMemory(0, limit_pct=allowed), keeping=Keeping.EXACT)
+
+
+def limits_of_running_step(job_size: int, own: OwnMemory, found: Limits) -> Limits:
+    """Return a running step's present limits, or the whole job's if Slurm has rewritten the step's."""
+    if found.hard is None or found.soft is None:
+        return found
+    is_ours = found.hard <= found.soft * own.limit_pct // 100 + MIB
+    return found if is_ours else limits_for(job_size, own, found)
+
+
+def step_size(allocation: Allocation, environment: Mapping[str, str], soft: Optional[int]) -> int:
+    """Return the bytes that a step asked for on this node, or the job's where that is not known.
+
+    It does not follow from a limit that may have been raised already, since each task of the step comes here.
+    """
+    whole, (own_cpus, cpus) = (allocation.own_mib or 0) * MIB, _own_and_present_cpus(allocation)
+    unchanged = allocation.own_mib == allocation.reservation_mib and not allocation.first_mib and own_cpus == cpus
+    if unchanged:
+        return soft or whole
+    asked = _STEP.fullmatch(environment.get("JOBFIT_STEP", ""))
+    if asked is None or not is_step(environment):
+        return whole
+    size = int(asked["mib"]) * MIB
+    if asked["per_cpu"]:  # for the CPUs that the step would have had
+        size = size * (integer(environment, "SLURM_CPUS_ON_NODE") or allocation.cpus) * own_cpus // cpus
+    return min(size, whole)
+
+
+def _own_and_present_cpus(allocation: Allocation) -> tuple[int, int]:
+    """Return the CPUs that the job would have had without jobfit, and those that it has. They differ only if cut."""
+    tag = allocation.tag
+    if tag is None:
+        return 1, 1
+    cpus = allocation.cpus if allocation.cpus_told and allocation.hosts == 1 else number(tag.granted.cpus)
+    if not cpus:
+        return 1, 1
+    return max(tag.own_cpus or 0, number(tag.requested.cpus) or 0, cpus), cpus

@@ -1,4 +1,4 @@
-"""Finds the node for `tune` and `profile`, and opens its backend."""
+"""The commands that run jobs to measure them, `jobfit tune` and `profile`, and the node that they run on."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ import os
 import shlex
 from argparse import Namespace
 from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
 from typing import Optional
 
 from esub.scheduler import registry
@@ -18,10 +20,71 @@ from jobcore.units import MIB, format_mib
 from jobfit.client.service_client import service_transport
 from jobfit.context import Context
 from jobfit.local import runner
+from jobfit.local.tuning import tune
 from jobfit.local.tuning.backends import Ask, Backend, Cluster, Local
 from jobfit.local.tuning.cost import Node
+from jobfit.local.tuning.jobset import JobSet, read_jobs
+from jobfit.local.tuning.profiling import as_text, plot, read_saved
+from jobfit.local.tuning.session import Method
+from jobfit.output import views
 from jobstarter.control.partition import partition
 from jobstarter.kernel import procfs
+
+_MAX_RUNS = 10_000
+
+
+def tune_jobs(context: Context, arguments: Namespace) -> int:
+    """Run a set of jobs, and search for their R_opt with the first of them."""
+    jobs = read_jobs(arguments.jobs)
+    if arguments.strategy != "sweep" and (arguments.repeats or arguments.lowest):
+        raise InputError("--repeats and --lowest belong to the sweep; add --strategy sweep")
+    if arguments.stagger and arguments.on != "local":
+        raise InputError("a scheduler decides itself when and where jobs start; leave out --stagger")
+    home = Path(os.path.abspath(arguments.workdir or f"{arguments.jobs}.tune"))
+    method = Method(
+        *(arguments.strategy, arguments.scheme == "cap", arguments.repeats or 1),
+        *(arguments.lowest, arguments.reservation, arguments.retune, arguments.stagger),
+    )
+    with tune.only_tune_of(home), open_backend(context, arguments, arguments.node) as backend:
+        jobset = JobSet(jobs, home, arguments.on, restart=arguments.restart)
+        try:
+            summary = tune.run(jobset, backend, method)
+        except (KeyboardInterrupt, JobfitError):
+            views.warn("stopped. Jobs that have started will finish; run the same command again to carry on")
+            raise
+    if arguments.json:
+        views.print_json(summary)
+    else:
+        print(tune.as_text(summary))
+    return 1 if summary["failed"] else 0
+
+
+def profile_command(context: Context, arguments: Namespace) -> int:
+    """Run a command under several resident caps, and show how much each slows it."""
+    _check_profile(arguments)
+    profiles = [profile for path in arguments.compare or () for profile in read_saved(path)]
+    if profiles:  # the same limits make the profiles comparable
+        arguments.limits = arguments.limits or [point.limit_mib for point in profiles[0].points if point.limit_mib]
+    for host in (arguments.node or [None]) if arguments.words else []:
+        with open_backend(context, arguments, host) as backend:
+            profiles.append(tune.profile(backend, arguments))
+        arguments.limits = arguments.limits or [point.limit_mib for point in profiles[-1].points[1:]]
+    if arguments.json:
+        views.print_json({"profiles": [{**asdict(p), "swapping_starts_mib": p.swapping_starts_mib} for p in profiles]})
+    else:
+        print(as_text(profiles))
+    if arguments.plot:
+        plot(profiles, arguments.plot)
+    return 0
+
+
+def _check_profile(arguments: Namespace) -> None:
+    if not arguments.words and not arguments.compare:
+        raise InputError("profile takes a command, such as: jobfit profile -- ./solve input.dat")
+    if arguments.repeats * (len(arguments.limits or tune.SHARES) + 1) > _MAX_RUNS:
+        raise InputError(f"that is more than {_MAX_RUNS} runs; lower --repeats, or give fewer --limits")
+    if arguments.plot:
+        views.check_plot(arguments.plot)
 
 
 @contextlib.contextmanager

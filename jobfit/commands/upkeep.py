@@ -1,4 +1,4 @@
-"""`jobfit rotate-key`: replaces the key that seals tags, once every machine has the new one."""
+"""The commands that look after the store and the keys: `jobfit backup`, `restore` and `rotate-key`."""
 
 from __future__ import annotations
 
@@ -7,15 +7,38 @@ from argparse import Namespace
 
 from jobcache.shared_fs import key_rotation, keys
 from jobcache.shared_fs.keys import KEEP_S, Ring, fingerprint
-from jobcache.store import collector
-from jobcore.errors import JobfitError
+from jobcache.store import backup, collector
+from jobcore.errors import InputError, JobfitError
 from jobfit.context import Context
-from jobfit.output import views
+from jobfit.output import files, views
 
 _POLL_S = 0.25
 
 
-def execute(context: Context, arguments: Namespace) -> int:
+def back_up_or_restore(context: Context, arguments: Namespace) -> int:
+    """Copy the store and the keys to a file, or back from one."""
+    context.require_state()
+    aside = None
+    if arguments.command == "restore":
+        context.places.prepare()
+        runs, aside = backup.restore(context.places, arguments.file)
+        context.collect()
+        text = f"Restored {runs} runs." + (f" The store that was here is now {aside}." if aside else "")
+    else:
+        if files.is_stdout(arguments.file) or files.is_stream(arguments.file):
+            raise InputError(f"{arguments.file}: a backup is a database, and needs a plain file; name one")
+        context.catch_up()
+        runs = backup.back_up(context.places, arguments.file, context.site.retention_s)
+        text = f"Wrote {runs} runs and the keys to {arguments.file}. Keep it as private as the store."
+    if arguments.json:
+        views.print_json({"file": str(arguments.file), "runs": runs, "set_aside": aside and str(aside)})
+    else:
+        print(text)
+    return 0
+
+
+def rotate_key(context: Context, arguments: Namespace) -> int:
+    """Replace the key that seals tags, once every machine has the new one."""
     places = context.places
     context.require_state()
     places.prepare()
