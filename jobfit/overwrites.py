@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import os
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
@@ -14,8 +15,8 @@ from jobcore.errors import InputError
 from jobcore.site.model import Site
 from jobcore.site.paths import Places
 from jobfit.context import ETC, SHIPPED, Context
-from jobfit.options.values import OutputPath
 from jobfit.output import files
+from jobfit.values import OutputPath
 
 Identity = Union[tuple[int, int], str]  # a file's device and inode, or the real path of one that is not there yet
 _STDIN, _STDOUT = Path("/dev/stdin"), Path("/dev/stdout")
@@ -43,6 +44,15 @@ def check_outputs(context: Context, arguments: Namespace) -> None:
             if _identity(path) in taken:
                 raise InputError(f"{path}: two outputs name one file; give each its own")
             taken.add(_identity(path))
+    if plot := getattr(arguments, "plot", None):
+        _check_plot(plot)
+
+
+def _check_plot(path: Path) -> None:
+    if importlib.util.find_spec("matplotlib") is None:
+        raise InputError("--plot needs Matplotlib; install jobfit with its [plan] extra")
+    if path.suffix.lower() not in (".png", ".svg", ".pdf") or not os.access(path.parent, os.W_OK):
+        raise InputError(f"{path}: give a .png, .svg or .pdf file in a directory that you can write to")
 
 
 def _is_writable(path: Path) -> bool:

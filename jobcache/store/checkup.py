@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from jobcache.shared_fs import key_rotation, keys, ledger, mount_check, snapshot
 from jobcache.shared_fs.keys import KEY_BYTES, Ring, fingerprint
-from jobcache.store import collector, opening
+from jobcache.store import collector, schema
 from jobcore.errors import JobfitError
 from jobcore.files import finished_files
 from jobcore.findings import Finding, note, ok, problem
@@ -84,7 +84,7 @@ def check_store(places: Places) -> Iterator[Finding]:
             whole = places.store.stat().st_size <= _READ_WHOLE_BYTES
             if whole and (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
                 raise sqlite3.DatabaseError(verdict)
-    except opening.Busy as busy:
+    except schema.Busy as busy:
         yield note(str(busy))
     except (sqlite3.Error, JobfitError):
         yield problem(

@@ -21,7 +21,7 @@ from filelock import FileLock, Timeout
 
 from jobcache.learning.r_predict import Knowledge
 from jobcache.shared_fs import key_rotation, keys, mount_check, snapshot, spool
-from jobcache.store import opening, publish
+from jobcache.store import publish, schema
 from jobcache.store.database import Store
 from jobcache.store.intake import KnownEnds
 from jobcore import bounds, codec
@@ -131,7 +131,7 @@ def open_beside(places: Places) -> sqlite3.Connection:
     with places.as_account():
         if not collects_here(places):
             raise JobfitError("the store is on the collector's machine; run this there")
-        return opening.for_reading(places.store)
+        return schema.for_reading(places.store)
 
 
 def serve(places: Places, stop: threading.Event, retention_s: Optional[float] = None) -> None:
@@ -163,9 +163,9 @@ def _open_store(places: Places, wait_s: float) -> Iterator[Store]:
         with lock, contextlib.closing(Store(places.store)) as store:
             yield store
     except Timeout:
-        raise opening.Busy(places.store) from None
+        raise schema.Busy(places.store) from None
     except sqlite3.Error as error:
-        raise opening.explained(places.store, error) from None
+        raise schema.explained(places.store, error) from None
 
 
 def run_round(places: Places, store: Store, pace: Optional[Pace] = None) -> None:

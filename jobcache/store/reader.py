@@ -13,7 +13,7 @@ from typing import Optional
 
 from jobcache.learning.r_predict import Knowledge
 from jobcache.shared_fs.snapshot import JobHistory
-from jobcache.store import collector, opening
+from jobcache.store import collector, schema
 from jobcore import bounds, codec
 from jobcore.records import DecisionRecord, Run, Source
 from jobcore.site.paths import Places
@@ -46,7 +46,7 @@ def all_job_histories(places: Places, since: float = -math.inf, until: float = m
         if left_out:
             log.warning("%s: %d stored runs are unreadable or out of bounds, and are left out", places.store, left_out)
     except sqlite3.Error as error:
-        raise opening.explained(places.store, error) from None
+        raise schema.explained(places.store, error) from None
 
 
 def _checked(run_json: str, decision_json: Optional[str]) -> JobHistory:

@@ -23,8 +23,6 @@ from jobfit.plan.insitu.spec import Measured, measure_runs, read_spec
 
 
 def execute(context: Context, arguments: Namespace) -> int:
-    if arguments.plot:
-        views.check_plot(arguments.plot)
     spec = read_spec(arguments.spec, functools.partial(_measure, context, whose(arguments.user)))
     solution = solve(spec)
     if solution is None:

@@ -16,8 +16,8 @@ from jobfit.output import files, views
 from jobfit.output.views import Json
 from jobfit.plan.procurement import output, ranking
 from jobfit.plan.procurement.packages import GPU_NODES, Constraint, list_packages
-from jobfit.plan.procurement.trials import Trials
-from jobfit.plan.simulation import options, sheets
+from jobfit.plan.procurement.ranking import Trials
+from jobfit.plan.simulation import sheets, whatif
 from jobfit.plan.simulation.model import Server, Simulator
 from jobfit.plan.simulation.output import basis_lines
 
@@ -25,13 +25,14 @@ _MAX_TOP, _SHOWN, _LARGEST_BUDGET = 1000, 10, 1e15
 
 
 def execute(context: Context, arguments: Namespace) -> int:
-    _check(arguments)
+    if (arguments.top or 0) > _MAX_TOP:
+        raise InputError(f"--top goes up to {_MAX_TOP}; --csv lists every package that was simulated")
     budget, quotes = _budget(arguments.budget), sheets.read_quotes(arguments.quotes, arguments.logged_speed)
     currency = _currency(arguments.budget, quotes)
     existing = sheets.read_nodes(arguments.nodes, context.site, arguments.logged_speed) if arguments.nodes else []
     servers, constraints = [*quotes, *existing], _constraints(arguments)
     packages = list_packages(quotes, budget, constraints)  # so that a wrong budget is said before a long trace is read
-    trace, what_if = options.prepare(context, arguments, [arguments.reservation], servers)
+    trace, what_if = whatif.prepare(context, arguments, [arguments.reservation], servers)
     if trace.gpus.any() and _leaves_gpus_open(quotes, constraints):
         constraints.append(Constraint(GPU_NODES, 1))
         packages = list_packages(quotes, budget, constraints)
@@ -82,13 +83,6 @@ def execute(context: Context, arguments: Namespace) -> int:
         print(masking.lines([*output.lines(result, arguments.top or _SHOWN), "", *basis_lines(trace)]))
     output.warn_of_ties(result["tied"], top)
     return 0
-
-
-def _check(arguments: Namespace) -> None:
-    if arguments.plot:
-        views.check_plot(arguments.plot)
-    if (arguments.top or 0) > _MAX_TOP:
-        raise InputError(f"--top goes up to {_MAX_TOP}; --csv lists every package that was simulated")
 
 
 def _budget(text: str) -> float:

@@ -15,7 +15,7 @@ from jobfit.logs.asking.cluster import Cluster
 from jobfit.output import files, views
 from jobfit.plan.replay import output, scenarios
 from jobfit.plan.replay.engine import Result
-from jobfit.plan.replay.own_requests import OwnRequests
+from jobfit.plan.replay.scenarios import OwnRequests
 from jobfit.plan.replay.score import price_of
 from jobfit.plan.replay.timelines import Timelines
 

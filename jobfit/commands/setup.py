@@ -14,7 +14,7 @@ from jobcore.masking import one_line
 from jobcore.site.loader import SITE
 from jobcore.site.shapes import document_schema
 from jobfit.admin.install import closed_directories, install
-from jobfit.admin.lint import contradictions, examples, loops, names
+from jobfit.admin.lint import contradictions, examples, names
 from jobfit.context import Context
 from jobfit.doctor import examine
 from jobfit.output import views
@@ -28,7 +28,7 @@ def check(context: Context, arguments: Namespace) -> int:
         *(finding for rule in policy.rules for finding in contradictions.of_rule(rule)),
         *contradictions.of_site(site),
         *contradictions.dead_rules(policy),
-        *loops.find(policy),
+        *contradictions.routing_loops(policy),
         *names.find(policy.rules, site),
         *(miss for example in policy.examples for miss in examples.misses(pipeline, example)),
     ]

@@ -11,13 +11,11 @@ from jobcore.errors import InputError
 from jobcore.records import Reruns
 from jobfit.context import Context
 from jobfit.output import files, views
-from jobfit.plan.simulation import options, output, sheets, under_policy
+from jobfit.plan.simulation import output, sheets, under_policy, whatif
 from jobfit.plan.simulation.output import PLANNED
 
 
 def execute(context: Context, arguments: Namespace) -> int:
-    if arguments.plot:
-        views.check_plot(arguments.plot)
     reruns = _reruns(arguments)
     arguments.scheduler = arguments.scheduler or ("easy" if reruns else "best-fit")
     nodes = sheets.read_nodes(arguments.nodes, context.site, arguments.logged_speed)
@@ -29,12 +27,12 @@ def execute(context: Context, arguments: Namespace) -> int:
     elif arguments.resize_pending:
         raise InputError("--resize-pending is for a policy; add --apply-policy")
     elif reruns:
-        results, of_plans = options.run_under_plans(context, arguments, nodes, reruns)
+        results, of_plans = whatif.run_under_plans(context, arguments, nodes, reruns)
         summaries = {name: output.summary_of(*result) for name, result in results.items()}
         summaries[PLANNED].update(of_plans)
         shown, more = PLANNED, {"as_asked": summaries[arguments.reservation], "reservation": arguments.reservation}
     else:
-        results = options.run_what_if(context, arguments, nodes)
+        results = whatif.run_what_if(context, arguments, nodes)
         summaries = {name: output.summary_of(*result) for name, result in results.items()}
         shown, more = arguments.reservation, {}
     trace = results[shown][0].trace

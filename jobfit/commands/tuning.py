@@ -27,7 +27,7 @@ from jobfit.local.tuning.jobset import JobSet, read_jobs
 from jobfit.local.tuning.profiling import as_text, plot, read_saved
 from jobfit.local.tuning.session import Method
 from jobfit.output import views
-from jobstarter.control.partition import partition
+from jobstarter.control.attach import partition
 from jobstarter.kernel import procfs
 
 _MAX_RUNS = 10_000
@@ -83,8 +83,6 @@ def _check_profile(arguments: Namespace) -> None:
         raise InputError("profile takes a command, such as: jobfit profile -- ./solve input.dat")
     if arguments.repeats * (len(arguments.limits or tune.SHARES) + 1) > _MAX_RUNS:
         raise InputError(f"that is more than {_MAX_RUNS} runs; lower --repeats, or give fewer --limits")
-    if arguments.plot:
-        views.check_plot(arguments.plot)
 
 
 @contextlib.contextmanager

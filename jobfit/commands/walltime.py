@@ -25,8 +25,6 @@ _LONGER, _FAR_LONGER = 1.05, 10
 
 
 def execute(context: Context, arguments: Namespace) -> int:
-    if arguments.plot:
-        views.check_plot(arguments.plot)
     runs = _runs(context, arguments)
     timelines = _timelines(arguments, runs)
     problem = _problem(arguments, runs, Footprint.of(timelines) if timelines else None)

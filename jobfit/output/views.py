@@ -4,21 +4,17 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import importlib.util
 import itertools
 import json
-import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, Optional
 
 from esub.decision.recorded import placement_of
 from esub.routing.moves import describe_move
 from jobcache.learning.r_opt import slowdown
 from jobcache.learning.samples import is_usable
-from jobcore.errors import InputError
 from jobcore.masking import Block, lines, one_line
 from jobcore.records import Change, DecisionRecord, Ending, Outcome, Run, Usage
 from jobcore.resources import ABSENT, JSON_KEYS, NOTHING_KNOWN, WORDS, Missing, Resources, describe, number
@@ -71,14 +67,6 @@ def progress(total: int, unit: str) -> Iterator[tuple[Callable[[int], object], C
 
     with tqdm(total=total or None, unit=unit, disable=None, leave=False) as bar:
         yield bar.update, lambda text: bar.write(one_line(f"jobfit: {text}"), file=sys.stderr)
-
-
-def check_plot(path: Path) -> None:
-    """Raise InputError if a plot cannot be written to `path`. Call this before work that may take hours."""
-    if importlib.util.find_spec("matplotlib") is None:
-        raise InputError("--plot needs Matplotlib; install jobfit with its [plan] extra")
-    if path.suffix.lower() not in (".png", ".svg", ".pdf") or not os.access(path.parent, os.W_OK):
-        raise InputError(f"{path}: give a .png, .svg or .pdf file in a directory that you can write to")
 
 
 def size(mib: Optional[float], absent: str = "unknown") -> str:

@@ -233,15 +233,20 @@ def _family(name: str, meaning: str, label: str, values: Mapping[str, Optional[f
             yield f"jobfit_{name}{labels} {value}\n"
 
 
-def as_html(report: Json) -> str:
-    """Return the report as one page. Its charts are CSS and SVG, and it has no script and fetches nothing."""
-    environment = jinja2.Environment(
+def page_environment() -> jinja2.Environment:
+    """Return a new environment for the templates of HTML pages, which escapes every value."""
+    return jinja2.Environment(
         loader=jinja2.FileSystemLoader(str(SHIPPED / "etc/report")),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
+
+
+def as_html(report: Json) -> str:
+    """Return the report as one page. Its charts are CSS and SVG, and it has no script and fetches nothing."""
+    environment = page_environment()
     environment.filters.update(amount=amount, percent=percent, size=views.size, when=views.when)
     environment.filters.update(share=share, counted=views.counted, cpus=cpus_cell, advice=advice_cells)
     environment.filters.update(money=lambda value: money(value, report["currency"]))

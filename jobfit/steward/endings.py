@@ -19,7 +19,7 @@ from jobcore.records import Ending, KilledRun, Run
 from jobfit.steward.apply import Keeper, isolated
 from jobfit.steward.managed_job import ManagedJob
 from jobfit.steward.observing import Seen
-from jobfit.steward.planners import extending, requeueing
+from jobfit.steward.planners import requeueing
 
 RUN_PATIENCE_S = 30.0
 DECISION_PATIENCE_S = 20.0  # both together must end well before the epilog's 60 s
@@ -108,7 +108,7 @@ class Endings:
             return False
         with contextlib.closing(Mirror(self._places)) as mirror:  # the epilog is answered in a thread of its own
             history = self._latest_history(managed, mirror)
-            changes = extending.plan_extension(seen, self._queue, history, checkpointed=checkpointed)
+            changes = requeueing.plan_extension(seen, self._queue, history, checkpointed=checkpointed)
         self._keeper.carry_out(changes)
         return bool(changes)
 

@@ -30,7 +30,7 @@ from jobfit.steward.endings import Endings
 from jobfit.steward.follower import Follower
 from jobfit.steward.managed_job import ManagedJob
 from jobfit.steward.observing import Observer, Seen
-from jobfit.steward.planners import extending, resizing, restoring
+from jobfit.steward.planners import requeueing, resizing, restoring
 
 _EXPIRY_S = 3600.0
 _FAILED_S = 600.0  # how long a job's tasks go last after one has failed, so that they starve no other job
@@ -158,7 +158,7 @@ class Steward:
         return Task(array_id, _PROMISED, lambda _: self._plan_promised(self._observer.look(managed, array_id)), True)
 
     def _plan_promised(self, seen: Seen) -> list[JobChange]:
-        return [*restoring.plan_opted_out(seen, self._queue), *extending.plan_cover(seen, self._queue)]
+        return [*restoring.plan_opted_out(seen, self._queue), *requeueing.plan_cover(seen, self._queue)]
 
     def _resize_tasks(self, seen: Seen) -> list[Task]:
         resize = resizing.wanted_size(seen, seen.managed.history(self._mirror), self._queue)

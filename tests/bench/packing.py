@@ -14,8 +14,7 @@ from pathlib import Path
 from bench.measuring import mean_and_error, report, tune
 from jobcore.units import MIB
 from jobstarter.cgroups.interface import Placing
-from jobstarter.control.attach import open_cgroup
-from jobstarter.control.partition import less_zram
+from jobstarter.control.attach import less_zram, open_cgroup
 
 IOPS, REPEATS, NODE, SLOTS = 1000, 5, 1.35, 2
 _cgroups = itertools.count()

@@ -18,7 +18,7 @@ from bench.simulator import BUSY_WEEK, first
 from jobcore.site.model import Site
 from jobfit.plan.procurement import ranking, search
 from jobfit.plan.procurement.packages import Constraint, list_packages
-from jobfit.plan.procurement.trials import Trials
+from jobfit.plan.procurement.ranking import Trials
 from jobfit.plan.simulation.model import Simulator
 from jobfit.plan.simulation.sheets import read_quotes
 from jobfit.plan.simulation.traces import read_trace

@@ -6,7 +6,7 @@ from esub.pipeline import Pipeline
 from esub.policy.loader import load_policy
 from esub.settings import VERSION, Settings
 from jobcore.site.model import Site
-from jobfit.admin.lint import contradictions, examples, loops
+from jobfit.admin.lint import contradictions, examples
 from support.deciding import decide, knowing
 from support.rig import ROOT
 from support.updates import scontrol_update
@@ -29,7 +29,7 @@ def test_a_policy_is_clean_and_its_examples_hold(path, monkeypatch):
     assert [miss for example in policy.examples for miss in examples.misses(pipeline, example)] == []
     assert [
         *contradictions.dead_rules(policy),
-        *loops.find(policy),
+        *contradictions.routing_loops(policy),
         *(v for r in policy.rules for v in contradictions.of_rule(r)),
     ] == []
 

@@ -14,7 +14,7 @@ from jobcore.site.cluster import Cluster, KnownQueue
 from jobcore.site.loader import SITE, load_site
 from jobcore.site.model import Site
 from jobcore.site.shapes import document_schema
-from jobfit.admin.lint import contradictions, loops, names
+from jobfit.admin.lint import contradictions, names
 from support.deciding import policy_of
 from support.rig import ROOT
 
@@ -74,12 +74,12 @@ def route(source, target, more="", key="queue"):
     ],
 )
 def test_a_route_that_loops(texts, loop):
-    assert [loop in text for text in loops.find(rules(*texts))] == [True] * bool(loop)
+    assert [loop in text for text in contradictions.routing_loops(rules(*texts))] == [True] * bool(loop)
 
 
 def test_a_loop_is_found_among_many_routes():
     ladder = [route(f"q{n}", f"q{n + step}") for n in range(150) for step in (1, 2)]
-    assert len(list(loops.find(rules(*ladder, route("q70", "q68"))))) == 1
+    assert len(list(contradictions.routing_loops(rules(*ladder, route("q70", "q68"))))) == 1
 
 
 def test_a_minimum_above_its_maximum():

@@ -18,8 +18,7 @@ from jobstarter.job import Job
 from jobstarter.kernel import procfs
 from jobstarter.schedulers import registry
 from jobstarter.schedulers.slurm import controller
-from jobstarter.schedulers.slurm.cgroup import SlurmCgroup
-from jobstarter.schedulers.slurm.raise_limits import Keeper
+from jobstarter.schedulers.slurm.raise_limits import Keeper, SlurmCgroup
 from jobstarter.sidecar import journal
 
 V2_FILES = ("max", "high", "swap.max")

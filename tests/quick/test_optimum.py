@@ -18,7 +18,7 @@ from jobcore.site.paths import Places
 from jobcore.tag import Tag
 from jobfit.client.hook_emulation import read_submission, submit
 from jobfit.client.service_client import plain_transport
-from jobfit.output import learned
+from jobfit.commands import cache
 from support.curves import CURVES, GIB
 from support.deciding import ALICE, KEY, made_up_run, policy_of
 
@@ -198,7 +198,7 @@ def test_one_ordinary_run_starts_small_steps_of_which_each_confirms_the_last(clu
 def test_the_first_estimate_pays_for_each_mib_at_the_node_s_price(cluster, s_per_mib, first_mib):
     (tag,) = cluster.run(ROOMY, 1, on("disk", s_per_mib), policy=FROM_THE_FIRST)
     (estimate,) = cluster.mirror.lookup(ALICE.uid, tag.signature).estimates
-    assert learned.first_r_opt_mib(estimate) == (first_mib and pytest.approx(first_mib, rel=0.01))
+    assert cache.first_r_opt_mib(estimate) == (first_mib and pytest.approx(first_mib, rel=0.01))
     cap_mib = cluster.submit(policy=FROM_THE_FIRST).controls.trial_cap_mib
     assert cap_mib == (first_mib and pytest.approx(max(first_mib, 1762), rel=0.01))
 
@@ -209,7 +209,7 @@ def test_the_first_estimate_leaves_room_for_growth(cluster):
 
     (tag,) = cluster.run(ROOMY, 1, growing, policy=FROM_THE_FIRST)
     (estimate,) = cluster.mirror.lookup(ALICE.uid, tag.signature).estimates
-    assert learned.first_r_opt_mib(estimate) == pytest.approx(589 + 2 * 4, abs=1)
+    assert cache.first_r_opt_mib(estimate) == pytest.approx(589 + 2 * 4, abs=1)
 
 
 def test_what_was_seen_on_one_tier_does_not_hold_on_another(cluster):
@@ -244,5 +244,5 @@ def test_the_pager_s_cpu_time_counts_in_the_slowdown():
 
 def test_the_first_estimate_is_shown_before_there_is_any_swap(cluster):
     (tag,) = cluster.run(ROOMY, 1)
-    (row,) = learned.rows_of(cluster.mirror.lookup(ALICE.uid, tag.signature))
+    (row,) = cache.rows_of(cluster.mirror.lookup(ALICE.uid, tag.signature))
     assert "with swap, R_opt may be near 589 MiB" in row[-1]

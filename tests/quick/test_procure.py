@@ -7,7 +7,7 @@ import pytest
 
 from jobfit.plan.procurement import search
 from jobfit.plan.procurement.packages import Constraint, list_packages
-from jobfit.plan.procurement.trials import Trials
+from jobfit.plan.procurement.ranking import Trials
 from jobfit.plan.simulation.model import Server
 from support.clusters import GB, JOBS_HEADER, Job, as_csv, plain_schedule, random_jobs
 from support.commands import Commands

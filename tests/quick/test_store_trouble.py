@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from jobcache.shared_fs import mount_check, snapshot, spool
-from jobcache.store import checkup, collector, opening
+from jobcache.store import checkup, collector, schema
 from jobcore.errors import JobfitError
 from jobcore.site.model import Site
 from jobcore.site.paths import Places
@@ -94,9 +94,9 @@ def test_a_busy_store_is_not_called_broken(places, monkeypatch):
 def test_a_reader_without_a_lock_notices_a_write(places):
     send(places, made_up_run(1, 1))
     os.utime(places.store, (0, 0))
-    reader = opening._without_writing(places.store)
+    reader = schema._without_writing(places.store)
     send(places, made_up_run(1, 2))
-    with pytest.raises(opening.Busy):
+    with pytest.raises(schema.Busy):
         reader.close()
 
 

@@ -11,7 +11,7 @@ from jobfit.output.files import write_plot
 from jobfit.output.views import Json, money
 from jobfit.plan.procurement import ranking
 from jobfit.plan.procurement.packages import totals
-from jobfit.plan.procurement.trials import Trials
+from jobfit.plan.procurement.ranking import Trials
 from jobfit.plan.simulation.engine import Ints
 from jobfit.plan.simulation.output import duration
 

@@ -15,7 +15,7 @@ import xgboost
 
 from jobfit.output.views import Json
 from jobfit.plan.procurement.packages import Packages, categories_of, totals
-from jobfit.plan.procurement.trials import Trials
+from jobfit.plan.procurement.ranking import Trials
 from jobfit.plan.simulation.engine import Floats, Ints
 
 FEWEST = 40  # the model needs some to learn from, and some to be tested on

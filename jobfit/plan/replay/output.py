@@ -11,14 +11,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, Optional
 
-import jinja2
-
 from jobcore import masking
 from jobcore.cost import Node
 from jobcore.site.model import Site
 from jobcore.units import format_mib
 from jobfit import __version__
-from jobfit.context import SHIPPED
 from jobfit.logs import stored
 from jobfit.logs.asking.cluster import Cluster
 from jobfit.logs.log import Log
@@ -28,6 +25,7 @@ from jobfit.plan.replay.engine import Kind, Result
 from jobfit.plan.replay.scenarios import Scenario
 from jobfit.plan.replay.score import Price, Score, Share, largest_first
 from jobfit.plan.replay.timelines import Timelines
+from jobfit.report.forms import page_environment
 
 _NAMED_USERS = 5
 _LISTED, _BARS, _NAMED_FILES, _MOST_WARNINGS = 6, 48, 3, 12
@@ -246,15 +244,9 @@ class Bar(NamedTuple):
 
 
 def as_html(cluster: Cluster, runs: Sequence[tuple[Scenario, Result]], price: Price, warnings: Sequence[str]) -> str:
-    """Return the page for the first of `runs`, with the other runs listed beside it."""
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(str(SHIPPED / "etc/report")),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=lambda value: masking.printable(value) if type(value) is str else value,
-    )
+    """Return the page for the first of `runs`, with the others beside it. It has no script and fetches nothing."""
+    environment = page_environment()
+    environment.finalize = lambda value: masking.printable(value) if type(value) is str else value
     environment.filters.update(amount=amount, count="{:,}".format, size=format_mib, money=price.of)
     environment.globals.update(percent=percent, counted=views.counted)
     scenario, result = runs[0]

@@ -1,10 +1,12 @@
-"""Finds the cluster and the jobs to replay, and replays them under each scenario."""
+"""Finds the cluster and the jobs to replay, with their users' own requests, and replays them under each scenario."""
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import math
+import os
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
@@ -18,16 +20,16 @@ from esub.settings import Settings
 from esub.slurm.cluster import NO_TASK_PROLOG
 from esub.slurm.memory_limits import ADVISED_PCT
 from jobcache.learning.cpu_profile import stretch
-from jobcache.learning.samples import is_usable
+from jobcache.learning.samples import is_usable, was_given_less
 from jobcache.shared_fs.snapshot import JobHistory
 from jobcache.store.reader import all_job_histories
 from jobcore.cost import DEFAULT_NODE, Holding, Node
 from jobcore.errors import JobfitError
-from jobcore.resources import Resources, number
+from jobcore.resources import UNKNOWN, Resources, number
 from jobcore.schedulers.slurm_allowance import ROOM_FOR_STEPS_PCT
 from jobcore.site.cluster import SlurmConfig
 from jobcore.site.model import Site
-from jobfit import period
+from jobfit import values
 from jobfit.context import SHIPPED, Context
 from jobfit.logs import stored
 from jobfit.logs.asking import cluster as asking
@@ -35,16 +37,18 @@ from jobfit.logs.asking import lsf as asking_lsf
 from jobfit.logs.asking import slurm as asking_slurm
 from jobfit.logs.asking.cluster import Cluster, Nodes
 from jobfit.logs.log import Log, distinct_jobs, timed
-from jobfit.logs.stored import SHADOW, group_of
+from jobfit.logs.past_job import PastJob
+from jobfit.logs.stored import SHADOW, group_of, user_of
 from jobfit.output import files, views
 from jobfit.plan.replay import following
 from jobfit.plan.replay.engine import Grant, Replay, Result
-from jobfit.plan.replay.own_requests import OwnRequests
 from jobfit.plan.replay.score import Score
 from jobfit.plan.replay.timelines import Timelines, spans_of
 from jobfit.report.cluster import ClusterFacts
+from jobfit.report.sources import open_source
 
 _ASKERS = {"slurm": asking_slurm.ask, "lsf": asking_lsf.ask}
+_CLOCKS_DIFFER_S = 300
 
 
 class Scenario(NamedTuple):
@@ -87,13 +91,16 @@ def cluster_of(context: Context, arguments: Namespace) -> Cluster:
     """Return the cluster as the scheduler of --from tells of it, or else from the files, options and this machine."""
     node, settings = arguments.node and Node(*arguments.node), context.settings
     if arguments.scheduler:
-        since, until = period.of(arguments)
+        since, until = values.period_of(arguments)
         since = min(until, time.time()) - asking.DEFAULT_S if since == -math.inf else since
         cluster = _ASKERS[arguments.scheduler](settings.site, max(since, asking.EARLIEST), until)
         return replace(cluster, node=type(cluster.node)(*node), queue_nodes={}) if node else cluster
     # A file may be another cluster's, so its reader chooses between site.yaml's unit and that of the LSF here.
     site = replace(ask_and_apply(settings).site, lsf=settings.site.lsf)
-    logs = [Log(path, site, arguments.dates, arguments.format, period=period.of(arguments)) for path in arguments.files]
+    logs = [
+        Log(path, site, arguments.dates, arguments.format, period=values.period_of(arguments))
+        for path in arguments.files
+    ]
     if logs or node:
         return Cluster("", site, logs, node or DEFAULT_NODE)
     facts = ClusterFacts(site)  # the store's jobs ran on this machine's cluster, as a file's need not have
@@ -129,7 +136,7 @@ def replay_all(
         if arguments.files or arguments.scheduler:
             _read_logs(cluster.logs, replays, advance, timelines, own)
         else:
-            recorded = _read_store(context, replays, advance, cluster.node, period.of(arguments))
+            recorded = _read_store(context, replays, advance, cluster.node, values.period_of(arguments))
     with views.progress(sum(log.jobs for log in cluster.logs) * len(replays), "job") as (advance, _):
         return [replay.finish(arguments.request, top, advance) for replay in replays], recorded
 
@@ -202,3 +209,73 @@ def score_recorded(job_history: JobHistory, scores: dict[str, Score], node: Node
 
 def _cpus(resources: Optional[Resources], default: int) -> int:
     return (number(resources.cpus) if resources else None) or default
+
+
+class _Lowered(NamedTuple):
+    """A run to which jobfit gave less than it asked for."""
+
+    started: float
+    requested: Resources
+
+
+class OwnRequests:
+    """Puts the users' own requests back into a scheduler's log, which has the lowered ones once jobfit enforces.
+
+    It reads jobfit's records on this machine, if it has any, when the first job with a user and a start comes.
+    """
+
+    def __init__(self, context: Context, since: float) -> None:
+        self._context, self._since = context, since
+        self._lowered: Optional[dict[tuple[str, str], list[_Lowered]]] = None
+        self._restored = 0
+        self._may_lack_some = False
+
+    def restore(self, job: PastJob) -> PastJob:
+        """Return the job with the CPUs and memory that its user asked for, if jobfit lowered them."""
+        if job.started is None or not job.user:
+            return job
+        if self._lowered is None:
+            self._lowered = self._read()
+        for started, own in self._lowered.get((job.user, job.job_id), ()):
+            if abs(started - job.started) <= _CLOCKS_DIFFER_S:
+                self._restored += 1
+                request = replace(job.request, resources=_as_asked(job.request.resources, own))
+                return job._replace(request=request)
+        return job
+
+    def warnings(self) -> Iterator[str]:
+        if self._restored:
+            yield (
+                f"jobfit had lowered {views.counted(self._restored, 'job')} already, so each counts with its user's own"
+                " request from jobfit's records; `jobfit report` has what was in fact saved"
+            )
+        if self._may_lack_some:
+            yield (
+                "jobfit runs here, and not all of its records can be read, so a request that it lowered may count as"
+                " the user's own; replay as root on the collector's machine, or see `jobfit report`"
+            )
+
+    def _read(self) -> dict[tuple[str, str], list[_Lowered]]:
+        lowered: dict[tuple[str, str], list[_Lowered]] = collections.defaultdict(list)
+        places = self._context.places
+        if not (os.path.exists(places.store) or os.path.exists(places.submit_socket)):
+            return lowered
+        try:
+            source = open_source(self._context, None, self._since, math.inf, views.warn)
+            for run in (job_history.run for job_history in source.job_histories):
+                if run and run.requested and not run.imported and was_given_less(run):
+                    lowered[user_of(run), run.listed_id].append(_Lowered(run.started, run.requested))
+            self._may_lack_some = source.uid is not None or bool(source.cut_short)
+        except (JobfitError, OSError):
+            self._may_lack_some = True
+        return lowered
+
+
+def _as_asked(logged: Resources, own: Resources) -> Resources:
+    """Return the log's amounts with the user's own CPUs and memory. The log has what the request left open."""
+    mib = own.reservation_mib
+    if mib is UNKNOWN:
+        each, hosts = number(own.host_reservation_mib), number(logged.hosts)
+        mib = each * hosts if each and hosts else logged.reservation_mib
+    cpus = max(number(own.cpus) or 1, number(logged.cpus) or 1)
+    return replace(logged, cpus=cpus, reservation_mib=mib, limit_mib=own.limit_mib)

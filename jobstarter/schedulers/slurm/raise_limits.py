@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
+import os
 import re
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Optional
 
 from jobcore.records import SchedulerLimits
@@ -21,6 +23,7 @@ from jobcore.site.model import Site
 from jobcore.tag import Keeping, OwnMemory
 from jobcore.units import MIB
 from jobstarter.allocation import Allocation, integer
+from jobstarter.cgroups.hierarchy import UNIFIED, membership, mounts
 from jobstarter.cgroups.limit_files import LimitFiles, Limits, LimitState
 from jobstarter.control import memory_limits
 from jobstarter.control.memory_limits import limits_for
@@ -29,15 +32,77 @@ from jobstarter.kernel.inotify import Inotify
 from jobstarter.schedulers.interface import JobLimits, Kept, LimitKeeper
 from jobstarter.schedulers.slurm import controller
 from jobstarter.schedulers.slurm.allocation import is_step, with_slurm_job
-from jobstarter.schedulers.slurm.cgroup import SlurmCgroup
 from jobstarter.schedulers.slurm.controller import SlurmJob
 
+_STEP_PATH = re.compile(r"(/.+?)/(step_[^/]+)(?:/.*)?")
 _STEPS_BETWEEN_SWEEPS = 64
 _SETTING_LIFE_S = 15.0
 _DEFAULT_MIN_RAM_SPACE = 30 * MIB
 log = logging.getLogger(__name__)
 # From cli_filter: what srun asked for, the share of the lowered job that it got, and the option.
 _STEP = re.compile(r"(?P<mib>\d{1,12}):\d+:mem(?P<per_cpu>-per-cpu)?", re.A)
+
+
+@dataclass(frozen=True)
+class SlurmCgroup:
+    """The cgroup of a job, seen from one of its steps."""
+
+    job: Path
+    step_name: str
+    unified: bool
+    identity: int  # its inode, since Slurm may remove the directory and make it again
+
+    @classmethod
+    def of(cls, pid: int) -> Optional[SlurmCgroup]:
+        """Return the cgroup of the process's job, or None unless it is in a Slurm step that has a memory limit."""
+        points = mounts()
+        hierarchy = "memory" if "memory" in points else UNIFIED
+        match = _STEP_PATH.fullmatch(dict(membership(pid)).get(hierarchy, ""))
+        if match is None or hierarchy not in points:
+            return None
+        job = points[hierarchy] / match[1][1:]
+        try:
+            status = job.stat()
+        except OSError:
+            return None
+        found = cls(job, match[2], hierarchy == UNIFIED, status.st_ino)
+        # A user can give such names to cgroups that are delegated to them. A limit on the job alone may be jobfit's.
+        return found if status.st_uid == 0 and found.step.read().hard is not None else None
+
+    @property
+    def files(self) -> LimitFiles:
+        """The files of the whole job's limits."""
+        return LimitFiles(self.job, self.unified)
+
+    @property
+    def step(self) -> LimitFiles:
+        """The files of this step's limits."""
+        return self.step_files(self.step_name)
+
+    def step_files(self, name: str) -> LimitFiles:
+        """Return the files in which Slurm sets the limits of the named step."""
+        return LimitFiles(self.job / name / "user" if self.unified else self.job / name, self.unified)
+
+    def all_steps(self) -> list[LimitFiles]:
+        """Return the files of each step that the job has now."""
+        return [self.step_files(path.name) for path in self.job.glob("step_*")]
+
+    def is_of_job(self, job_id: str) -> bool:
+        """Return whether this can be the job's cgroup.
+
+        From Slurm 26.05 its name has no job id, so the answer is always yes.
+        """
+        return not self.job.name.startswith("job_") or self.job.name == f"job_{job_id}"
+
+    def exists(self) -> bool:
+        """Return whether the directory is still there, and has not been removed and made again."""
+        try:
+            return self.job.stat().st_ino == self.identity
+        except OSError:
+            return False
+
+    def is_writable(self) -> bool:
+        return os.access(self.job / ("memory.max" if self.unified else "memory.limit_in_bytes"), os.W_OK)
 
 
 @dataclass
@@ -95,8 +160,8 @@ class Keeper(LimitKeeper):
         held.limit_pct = max(held.limit_pct, *map(shown_limit_pct, (held.limits.found, step)))
         # On cgroup v1 Slurm may set no soft limit. The hard one alone shows neither the request nor AllowedRAMSpace.
         held.hides_request = step.soft is None and not allocation.own_memory
-        may_hide_room = held.hides_request or may_hide_room(self._site, held.limit_pct)
-        needs_setting = may_hide_room and not allocation.own_memory
+        is_unclear = held.hides_request or may_hide_room(self._site, held.limit_pct)
+        needs_setting = is_unclear and not allocation.own_memory
         asks_setting = needs_setting and time.monotonic() > self._setting_expires
 
         def needs_job(setting_pct: int) -> bool:

@@ -1,11 +1,17 @@
-"""Parses the values of options. Each function is a `type` for argparse."""
+"""Parses the values of options. Like `jobfit.parser`, it needs no library."""
 
 from __future__ import annotations
 
 import argparse
+import math
 import re
+import time
+from argparse import Namespace
 from pathlib import PosixPath
+from typing import Optional
 
+from jobcore import units
+from jobcore.errors import InputError
 from jobcore.units import parse_mib
 from jobfit.logs.tables.values import CellFormat
 
@@ -63,3 +69,20 @@ def factor(text: str) -> float:
     if not re.fullmatch(r"\d{1,6}(\.\d{0,6})?", text, re.A) or not float(text):
         raise argparse.ArgumentTypeError(f'"{text}" is not a number above 0, such as 1.5')
     return float(text)
+
+
+def period_of(arguments: Namespace) -> tuple[float, float]:
+    """Return the period's start and end as Unix times. A start or end that is not given is infinite."""
+    since, until = _moment("--since", arguments.since, -math.inf), _moment("--until", arguments.until, math.inf)
+    if since >= until:
+        raise InputError("--since is not before --until; swap them")
+    return since, until
+
+
+def _moment(option: str, text: Optional[str], default: float) -> float:
+    if text is None:
+        return default
+    try:
+        return CellFormat().time(text) if text[4:5] == "-" else time.time() - units.parse_seconds(text)
+    except ValueError:
+        raise InputError(f'{option}: "{text}" is neither a date such as 2024-03-01 nor an age such as 30d') from None

@@ -1,1 +1,0 @@
-"""The commands' options and their values. Like `jobfit.parser`, these modules need no library."""
