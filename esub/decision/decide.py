@@ -43,6 +43,7 @@ class Decision:
     outcome: Outcome
     controls: Controls
     own_cpus: Optional[int] = None  # the CPUs that it would have without `cpus: predicted`
+    cpus_note: Optional[str] = None  # the one of the outcome's notes that says why its CPUs are kept
 
 
 def decide(request: Request, rules: MergedRules, site: Site, inputs: DecisionInputs) -> Decision:
@@ -112,7 +113,7 @@ def _decide(
         kept=kept,
         kept_detail=kept_detail,
     )
-    return Decision(outcome, controls, own_cpus), learned
+    return Decision(outcome, controls, own_cpus, rewrite.cpus_note), learned
 
 
 def _why_kept(

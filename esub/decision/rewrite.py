@@ -21,7 +21,13 @@ class Rewrite:
         self.now = request.resources
         self.changes: list[Change] = []
         self.notes: list[str] = []
+        self.cpus_note: Optional[str] = None  # the note on why sizing kept its CPUs
         self.rejected_by: Optional[str] = None
+
+    def keep_cpus(self, cause: str) -> None:
+        """Note why the job gets no fewer CPUs."""
+        self.cpus_note = f"its CPUs are kept: {cause}"
+        self.notes.append(self.cpus_note)
 
     def memory_basis(self, field: str) -> Optional[MemoryBasis]:
         """Return how a memory field is written: for the job, or for each host, CPU or GPU."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Optional
 
 from esub.decision import recorded
-from esub.decision.decide import decide
+from esub.decision.decide import Decision, decide
 from esub.decision.inputs import DecisionInputs, History, build_inputs
 from esub.policy.matching import Matcher, MergedRules
 from esub.policy.model import Cpus
@@ -78,7 +78,7 @@ class ManagedJob:
         """Return the inputs that a decision on the job would have now."""
         return build_inputs(*self._job, self.rules.actions, history, now=time.time())
 
-    def decide(self, history: History, cpus: Optional[int] = None) -> Outcome:
+    def decide(self, history: History, cpus: Optional[int] = None) -> Decision:
         """Return what a submission of the same job would get now. With `cpus`, it asks for that many and keeps them.
 
         The reservation covers the whole job, and not only the first attempt of a walltime plan.
@@ -89,7 +89,7 @@ class ManagedJob:
             request = replace(request, resources=asked, notation=stated)
             rules = replace(rules, actions=replace(rules.actions, cpus=Cpus.KEEP))
         inputs = build_inputs(request, identity, rules.actions, history, now=time.time())
-        return decide(request, rules, self.site, replace(inputs, by_phase=False)).outcome
+        return decide(request, rules, self.site, replace(inputs, by_phase=False))
 
     def keeps_phases(self, history: History) -> bool:
         """Return whether each planned attempt has its own memory, and what was learned since still supports that."""
@@ -105,7 +105,7 @@ class ManagedJob:
     @functools.cached_property
     def own(self) -> Outcome:
         """What the policy makes of the user's request with no learned value."""
-        return self.decide(History())
+        return self.decide(History()).outcome
 
     @property
     def own_mib(self) -> int:

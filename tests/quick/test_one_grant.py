@@ -108,7 +108,7 @@ def test_submission_steward_and_replay_agree(words, policy, demands, cpus_used):
     if first.context:  # the steward leaves the others alone
         managed = managed_job(first, policy)
         assert managed.own.granted == first.outcome.granted
-        assert managed.decide(History(knowledge)).granted == submitted.granted
+        assert managed.decide(History(knowledge)).outcome.granted == submitted.granted
     if first.requested.memory_mib:  # replay assumes a request where a log has none at all
         outcome = replayed(first, runs, policy)
         assert (outcome.granted, outcome.rejected) == (submitted.granted, submitted.rejected)
@@ -117,7 +117,7 @@ def test_submission_steward_and_replay_agree(words, policy, demands, cpus_used):
 def test_the_steward_counts_the_cpus_that_a_default_gave():
     policy = "rules: [{name: r, defaults: {cpus: 4}, reservation: predicted}]"
     managed = managed_job(stored(decide("sbatch --mem=4000 --wrap solve", policy).decision), policy)
-    granted = managed.decide(History(knowing(100))).granted
+    granted = managed.decide(History(knowing(100))).outcome.granted
     assert (granted.cpus, granted.reservation_mib) == (4, 100)
 
 

@@ -37,19 +37,19 @@ def size_cpus(
     if not rules.actions.sizes_cpus or asked <= 1:
         return
     if asked <= step:
-        rewrite.notes.append("its CPUs are kept: it has one for each task, and tasks are never changed")
+        rewrite.keep_cpus("it has one for each task, and tasks are never changed")
         return
     if refusal := _why_kept(rewrite, rules.actions, inputs):
-        rewrite.notes.append(f"its CPUs are kept: {refusal}")
+        rewrite.keep_cpus(refusal)
         return
     walltime_s = default_s if rewrite.now.walltime_s is ABSENT else number(rewrite.now.walltime_s)
     types = possible_server_types(site, rewrite.request.placement)
     each = [_advise(rewrite, rules.actions, inputs, name, walltime_s) for name in types]
     cpus, reason = max(each, key=lambda advice: advice.cpus or float("inf"))
     if cpus is None:
-        rewrite.notes.append(f"its CPUs are kept: {reason}")
+        rewrite.keep_cpus(reason)
     elif round_up(cpus, step) >= asked:
-        rewrite.notes.append("its CPUs are kept: fewer would slow it by more than the budget")
+        rewrite.keep_cpus("fewer would slow it by more than the budget")
     else:
         rewrite.set("cpus", cpus, rules.source["cpus"].name, reason, source=Source.PREDICTED)
 

@@ -1,4 +1,4 @@
-"""Builds the trace of `simulate` and `procure`, and sizes and schedules its jobs as asked, at R_predict and at R_opt."""
+"""Builds the trace of `simulate` and `procure`, and schedules its jobs as asked, at R_predict and at R_opt."""
 
 from __future__ import annotations
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Optional
 
+from esub.decision.decide import Decision
 from esub.decision.inputs import History
 from esub.scheduler.queue import Queue, Queued, Stage
 from jobcache.shared_fs import ledger
@@ -51,12 +52,12 @@ def wanted_size(seen: Seen, history: History, queue: Queue) -> Optional[Resize]:
 
 
 class _Size(NamedTuple):
-    """A reservation and CPUs, each with the outcome that explains it."""
+    """A reservation and CPUs, each with what explains it."""
 
     mib: int
     cpus: Optional[int]
     for_memory: Outcome
-    for_cpus: Outcome
+    for_cpus: Decision
 
 
 def _size_now(seen: Seen, jobs: Sequence[Queued], history: History) -> Optional[_Size]:
@@ -64,19 +65,20 @@ def _size_now(seen: Seen, jobs: Sequence[Queued], history: History) -> Optional[
     managed = seen.managed
     # Going below demand takes controls that only the tag can carry, so the steward goes down to R_predict.
     cautious = replace(history, swap_lacks=())
-    outcome = decided = managed.decide(cautious)
-    if decided.rejected:
+    decision = managed.decide(cautious)
+    outcome = decision.outcome
+    if outcome.rejected:
         return None
-    cpus = _new_cpus(managed, decided, jobs, seen.entries)
-    kept = None if cpus == decided.granted.cpus else cpus
+    cpus = _new_cpus(managed, outcome, jobs, seen.entries)
+    kept = None if cpus == outcome.granted.cpus else cpus
     if kept:
-        outcome = managed.decide(cautious, kept)
+        outcome = managed.decide(cautious, kept).outcome
     if outcome.rejected or outcome.granted.cpus != (cpus or managed.record.outcome.granted.cpus):
         return None
     mib = number(outcome.granted.reservation_mib) or 0
-    if 0 < managed.first_mib < mib and (optimal := managed.decide(history, kept)).granted != outcome.granted:
+    if 0 < managed.first_mib < mib and (optimal := managed.decide(history, kept).outcome).granted != outcome.granted:
         outcome, mib = optimal, max(managed.first_mib, number(optimal.granted.reservation_mib) or 0)
-    return _Size(mib, cpus, outcome, decided)
+    return _Size(mib, cpus, outcome, decision)
 
 
 def _urgency(managed: ManagedJob, moving: dict[Queued, int], mib: int, cpus: Optional[int]) -> Urgency:
@@ -125,13 +127,13 @@ def _worth_changing(present: dict[Queued, int], mib: int, cpus: Optional[int]) -
     }
 
 
-def _reason(for_memory: Outcome, for_cpus: Optional[Outcome]) -> str:
+def _reason(for_memory: Outcome, for_cpus: Optional[Decision]) -> str:
     def rules(outcome: Outcome, field: str) -> list[str]:
         return [f'rule "{change.rule}": {change.reason}' for change in outcome.changes if change.field == field]
 
     reasons = rules(for_memory, "reservation_mib") or list(for_memory.notes[:1])
     if for_cpus:
-        reasons += rules(for_cpus, "cpus") or [note for note in for_cpus.notes if "CPUs" in note][:1]
+        reasons += rules(for_cpus.outcome, "cpus") or filter(None, [for_cpus.cpus_note])
     return "; ".join(dict.fromkeys(reasons))
 
 
