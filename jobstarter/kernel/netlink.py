@@ -188,7 +188,7 @@ def find_record(message: bytes) -> Span:
 
 
 class Taskstats:
-    """A connection to taskstats. The socket `exits` becomes readable when a thread on this node exits."""
+    """A connection to taskstats, which needs CAP_NET_ADMIN. Its socket `exits` is readable once a thread has exited."""
 
     def __init__(self) -> None:
         with contextlib.ExitStack() as cleanup:
