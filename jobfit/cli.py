@@ -13,8 +13,8 @@ from typing import NoReturn, Optional
 from jobcore.errors import JobfitError
 from jobcore.masking import LogFormatter, MaskedOutput, one_line
 from jobfit.context import Context
+from jobfit.options.definitions import build_parser
 from jobfit.overwrites import check_outputs
-from jobfit.parser import build_parser
 
 # Any other command is `execute` in the module of its name. Only the module of the command that runs is imported.
 _FUNCTIONS = {

@@ -15,8 +15,8 @@ from jobcore.errors import InputError
 from jobcore.site.model import Site
 from jobcore.site.paths import Places
 from jobfit.context import ETC, SHIPPED, Context
+from jobfit.options.values import OutputPath
 from jobfit.output import files
-from jobfit.values import OutputPath
 
 Identity = Union[tuple[int, int], str]  # a file's device and inode, or the real path of one that is not there yet
 _STDIN, _STDOUT = Path("/dev/stdin"), Path("/dev/stdout")

@@ -5,8 +5,8 @@ from __future__ import annotations
 from argparse import Namespace
 
 from jobcore.cost import Node
-from jobfit import values
 from jobfit.context import Context
+from jobfit.options.values import period_of
 from jobfit.output import files, views
 from jobfit.report import forms
 from jobfit.report.cluster import ClusterFacts
@@ -15,7 +15,7 @@ from jobfit.report.sources import open_source
 
 
 def execute(context: Context, arguments: Namespace) -> int:
-    since, until = values.period_of(arguments)
+    since, until = period_of(arguments)
     # The metrics are for a node exporter to read. The rest name users' programs and projects.
     wanted = [
         (arguments.html, forms.as_html, 0o600),

@@ -15,7 +15,7 @@ from jobfit.commands.tuning import open_backend
 from jobfit.context import Context
 from jobfit.local.tuning.jobset import Job, JobSet
 from jobfit.local.tuning.session import Dispatcher
-from jobfit.parser import build_parser
+from jobfit.options.definitions import build_parser
 from lab.guest import boot, prepare
 from support import workload
 from support.rig import ROOT, Rig

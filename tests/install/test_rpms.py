@@ -10,7 +10,7 @@ import psutil
 import pytest
 import yaml
 
-from jobfit.parser import build_parser
+from jobfit.options.definitions import build_parser
 from support.rig import ROOT
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from jobfit.parser import build_parser
-from jobfit.values import OutputPath
+from jobfit.options.definitions import build_parser
+from jobfit.options.values import OutputPath
 
 JOBS = "job,user,name,peak_mib,request_mib,start,end,status\n" + "".join(
     f"{n},root,a,100,1000,{1700000000 + n * 100},{1700000060 + n * 100},completed\n" for n in range(5)

@@ -1,6 +1,6 @@
 """The flags and JSON keys of each release keep working. The lists in tests/samples/COMMIT/ are never changed."""
 
-from jobfit.parser import build_parser
+from jobfit.options.definitions import build_parser
 from support import public_commands
 from support.rig import ROOT
 

@@ -17,7 +17,7 @@ import tempfile
 from pathlib import Path
 
 from jobfit.cli import dispatch
-from jobfit.parser import build_parser
+from jobfit.options.definitions import build_parser
 
 FILES = {
     "site.yaml": "node: {cgroup: off}",

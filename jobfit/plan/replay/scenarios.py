@@ -29,7 +29,6 @@ from jobcore.resources import UNKNOWN, Resources, number
 from jobcore.schedulers.slurm_allowance import ROOM_FOR_STEPS_PCT
 from jobcore.site.cluster import SlurmConfig
 from jobcore.site.model import Site
-from jobfit import values
 from jobfit.context import SHIPPED, Context
 from jobfit.logs import stored
 from jobfit.logs.asking import cluster as asking
@@ -39,6 +38,7 @@ from jobfit.logs.asking.cluster import Cluster, Nodes
 from jobfit.logs.log import Log, distinct_jobs, timed
 from jobfit.logs.past_job import PastJob
 from jobfit.logs.stored import SHADOW, group_of, user_of
+from jobfit.options.values import period_of
 from jobfit.output import files, views
 from jobfit.plan.replay import following
 from jobfit.plan.replay.engine import Grant, Replay, Result
@@ -91,16 +91,13 @@ def cluster_of(context: Context, arguments: Namespace) -> Cluster:
     """Return the cluster as the scheduler of --from tells of it, or else from the files, options and this machine."""
     node, settings = arguments.node and Node(*arguments.node), context.settings
     if arguments.scheduler:
-        since, until = values.period_of(arguments)
+        since, until = period_of(arguments)
         since = min(until, time.time()) - asking.DEFAULT_S if since == -math.inf else since
         cluster = _ASKERS[arguments.scheduler](settings.site, max(since, asking.EARLIEST), until)
         return replace(cluster, node=type(cluster.node)(*node), queue_nodes={}) if node else cluster
     # A file may be another cluster's, so its reader chooses between site.yaml's unit and that of the LSF here.
     site = replace(ask_and_apply(settings).site, lsf=settings.site.lsf)
-    logs = [
-        Log(path, site, arguments.dates, arguments.format, period=values.period_of(arguments))
-        for path in arguments.files
-    ]
+    logs = [Log(path, site, arguments.dates, arguments.format, period=period_of(arguments)) for path in arguments.files]
     if logs or node:
         return Cluster("", site, logs, node or DEFAULT_NODE)
     facts = ClusterFacts(site)  # the store's jobs ran on this machine's cluster, as a file's need not have
@@ -136,7 +133,7 @@ def replay_all(
         if arguments.files or arguments.scheduler:
             _read_logs(cluster.logs, replays, advance, timelines, own)
         else:
-            recorded = _read_store(context, replays, advance, cluster.node, values.period_of(arguments))
+            recorded = _read_store(context, replays, advance, cluster.node, period_of(arguments))
     with views.progress(sum(log.jobs for log in cluster.logs) * len(replays), "job") as (advance, _):
         return [replay.finish(arguments.request, top, advance) for replay in replays], recorded
 

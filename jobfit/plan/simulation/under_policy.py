@@ -20,10 +20,10 @@ from jobcache.learning.samples import KILLED, Sample
 from jobcache.store import reader
 from jobcore.errors import InputError
 from jobcore.resources import number
-from jobfit import values
 from jobfit.context import Context
 from jobfit.logs import stored
 from jobfit.logs.log import Log, timed
+from jobfit.options.values import period_of
 from jobfit.output import views
 from jobfit.plan.replay.deciding import Decider, Row, sample_under
 from jobfit.plan.replay.engine import Playback
@@ -220,7 +220,7 @@ def _read(context: Context, arguments: Namespace, decider: Decider) -> Iterator[
 
 def _select(every: Iterator[Row], arguments: Namespace) -> tuple[list[Row], list[str]]:
     """Return the jobs to simulate in the order of their submission, and notes on what is assumed of them."""
-    (since, until), rows, spread = values.period_of(arguments), list[Row](), 0
+    (since, until), rows, spread = period_of(arguments), list[Row](), 0
     for row in every:
         if since <= row.submitted < until:
             if isinstance(row.hosts, int) and row.hosts > 1:

@@ -16,10 +16,10 @@ from jobcache.learning.r_opt import MIB_PER_OPERATION
 from jobcache.store import reader
 from jobcore.errors import InputError
 from jobcore.records import Reruns
-from jobfit import values
 from jobfit.context import Context
 from jobfit.local.tuning.profiling import Profile, read_saved
 from jobfit.local.tuning.strategies import DEFAULT_SWAP_IOPS, SLACK
+from jobfit.options.values import period_of
 from jobfit.output import views
 from jobfit.output.views import Json
 from jobfit.plan.simulation import engine, traces, under_plans
@@ -154,7 +154,7 @@ def _filled(values: Floats, others: Floats) -> Floats:
 
 
 def _trace(context: Context, arguments: Namespace) -> Trace:
-    since, until = values.period_of(arguments)
+    since, until = period_of(arguments)
     if arguments.jobs:
         trace = traces.read_trace(arguments.jobs, context.site, dates=arguments.dates, skip_bad=arguments.skip_bad_rows)
     else:

@@ -1,4 +1,4 @@
-"""Parses the values of options. Like `jobfit.parser`, it needs no library."""
+"""Parses the values of options."""
 
 from __future__ import annotations
 

@@ -8,18 +8,19 @@ from pathlib import Path
 from typing import Any, Optional
 
 from jobcore.schedulers.traits import REGISTRY
-from jobfit import __version__, values
+from jobfit import __version__
+from jobfit.options.values import OutputPath, amount, count, factor, node, price, share, size
 
 _METAVARS: dict[object, str] = {
     Path: "FILE",
-    values.OutputPath: "FILE",
-    values.size: "SIZE",
-    values.count: "N",
-    values.amount: "S",
-    values.share: "SHARE",
-    values.factor: "X",
-    values.node: "CPUS:MEMORY",
-    values.price: "AMOUNT",
+    OutputPath: "FILE",
+    size: "SIZE",
+    count: "N",
+    amount: "S",
+    share: "SHARE",
+    factor: "X",
+    node: "CPUS:MEMORY",
+    price: "AMOUNT",
 }
 
 
@@ -58,7 +59,7 @@ def build_parser() -> argparse.ArgumentParser:
     run = add(commands, "run", "decide, run, measure and learn on this machine, with no scheduler", json=False)
     run.add_argument(
         "--report",
-        type=values.OutputPath,
+        type=OutputPath,
         metavar="FILE",
         help="write the decision and the usage there, as JSON",
     )
@@ -99,7 +100,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_insitu(add(commands, "insitu", "split nodes and cores between a simulation and its analyses"))
     _add_report(add(commands, "report", "sum up savings, harm and accounting, or your own jobs and what to ask for"))
     backup = add(commands, "backup", "copy the store and the keys to a file")
-    backup.add_argument("file", type=values.OutputPath, metavar="FILE")
+    backup.add_argument("file", type=OutputPath, metavar="FILE")
     add(commands, "restore", "put a backup in the store's place").add_argument("file", type=Path, metavar="FILE")
     _add_rotate_key(add(commands, "rotate-key", "change the key that seals tags, with jobs in the queue"))
     off = add(commands, "off", "let every job through unchanged and unmeasured, cluster-wide, with no restart")
@@ -145,16 +146,16 @@ def _add_replay(command: argparse.ArgumentParser) -> None:
     option("--from", "ask the scheduler for its jobs, nodes and settings", dest="scheduler", choices=("slurm", "lsf"))
     option("--since", "only jobs that ended since then (default with --from: 30d)", metavar="DATE|AGE")
     option("--until", "only jobs that ended before then", metavar="DATE|AGE")
-    option("--html", "write one page on the saving, for whom, and at what risk", values.OutputPath)
-    option("--price", "of a node-hour, such as 1.50EUR", values.price)
+    option("--html", "write one page on the saving, for whom, and at what risk", OutputPath)
+    option("--price", "of a node-hour, such as 1.50EUR", price)
     option("--resize-pending", "decide when a job starts, as with the steward", action="store_true")
-    option("--node", "what node-hours are counted in (default: the scheduler's, or 64:256GiB)", values.node)
-    option("--grants", "write each job's CPUs and reservation there, as CSV", values.OutputPath)
+    option("--node", "what node-hours are counted in (default: the scheduler's, or 64:256GiB)", node)
+    option("--grants", "write each job's CPUs and reservation there, as CSV", OutputPath)
     option("--timelines", "the jobs' use over time, as CSV: job,t_s,mem_mib,cpus_used", Path)
     option("--follow", "change running jobs' reservations, as on LSF or on Slurm", choices=("both", "down"))
     option("--compare", "a second policy, to show beside the first", Path, metavar="POLICY")
-    option("--request", "for jobs that made none (default: 16 GB, if none made one)", values.size)
-    option("--top", "how many users and signatures to list (default: 10; 1000 in JSON)", values.count)
+    option("--request", "for jobs that made none (default: 16 GB, if none made one)", size)
+    option("--top", "how many users and signatures to list (default: 10; 1000 in JSON)", count)
     _add_log(command)
 
 
@@ -171,16 +172,16 @@ def _add_report(command: argparse.ArgumentParser) -> None:
     option(
         "--node",
         "what node-hours are counted in, where site.yaml gives a server type no size (default: the scheduler's)",
-        values.node,
+        node,
     )
-    option("--html", "write one page with charts; - for standard output, as with the next two", values.OutputPath)
-    option("--csv", "write the accounting, by user and project", values.OutputPath)
-    option("--prometheus", "write metrics for the node exporter's textfile collector", values.OutputPath)
-    option("--unit-memory", "what goes with a CPU in a unit (default: 1GiB)", values.size, default=1024)
+    option("--html", "write one page with charts; - for standard output, as with the next two", OutputPath)
+    option("--csv", "write the accounting, by user and project", OutputPath)
+    option("--prometheus", "write metrics for the node exporter's textfile collector", OutputPath)
+    option("--unit-memory", "what goes with a CPU in a unit (default: 1GiB)", size, default=1024)
     option(
         "--top",
         "how many wasters and undersized jobs to list (default: 10). Every harmed job is listed",
-        values.count,
+        count,
         default=10,
     )
 
@@ -192,26 +193,26 @@ def _add_walltime(command: argparse.ArgumentParser) -> None:
     source("--distribution", "such as weibull:scale=20m,shape=0.5", metavar="NAME[:K=V,...]")
     option("--user", "whose signature (for root and the jobfit account)")
     option("--fit", "plan for a distribution fitted to the runs", nargs="?", const="best", metavar="NAME")
-    option("--max", "allow for a run longer than any seen, up to this", values.amount)
-    option("--checkpoint", "the time to write a checkpoint, if the job can", values.amount)
-    option("--restart", "the time to read it (default: the same)", values.amount)
+    option("--max", "allow for a run longer than any seen, up to this", amount)
+    option("--checkpoint", "the time to write a checkpoint, if the job can", amount)
+    option("--restart", "the time to read it (default: the same)", amount)
     option("--memory", "the job's memory over time, as seconds,MiB", Path)
-    option("--checkpoint-per-gb", "more time for each gigabyte that it then holds", values.amount)
-    option("--restart-per-gb", "(default: the same)", values.amount)
+    option("--checkpoint-per-gb", "more time for each gigabyte that it then holds", amount)
+    option("--restart-per-gb", "(default: the same)", amount)
     cost = "what to reserve least of; with memory, each attempt has its own (default: time, but for mem-all-ckpt-v2)"
     option("--cost", cost, str.lower, choices=("time", "memory"))
-    option("--alpha", "the cost of a second reserved (default: 1)", values.amount, default=1.0, metavar="X")
-    option("--beta", "of a second used (default: 0)", values.amount, default=0.0, metavar="X")
-    option("--gamma", "of a submission (default: 0)", values.amount, default=0.0, metavar="X")
+    option("--alpha", "the cost of a second reserved (default: 1)", amount, default=1.0, metavar="X")
+    option("--beta", "of a second used (default: 0)", amount, default=0.0, metavar="X")
+    option("--gamma", "of a submission (default: 0)", amount, default=0.0, metavar="X")
     strategies = (
         "no-checkpoint all-checkpoint discrete-ckpt dyn-prog-count all-checkpoint-periodic no-checkpoint-periodic"
     )
     strategies += " mem-all-ckpt mem-all-ckpt-v2 last-five-max last-five-mean"
     option("--strategy", "(default: the cheapest that the job can follow)", str.lower, choices=strategies.split())
-    option("--periods", "of a periodic strategy (default: the best up to 1000)", values.count)
-    option("--points", "how many run times to tell apart", values.count)
-    option("--epsilon", "the precision of dyn-prog-count (default: 0.1)", values.amount, default=0.1, metavar="X")
-    option("--plot", "draw the plan there (.png, .svg or .pdf)", values.OutputPath)
+    option("--periods", "of a periodic strategy (default: the best up to 1000)", count)
+    option("--points", "how many run times to tell apart", count)
+    option("--epsilon", "the precision of dyn-prog-count (default: 0.1)", amount, default=0.1, metavar="X")
+    option("--plot", "draw the plan there (.png, .svg or .pdf)", OutputPath)
 
 
 def _add_trace(command: argparse.ArgumentParser) -> None:
@@ -221,16 +222,16 @@ def _add_trace(command: argparse.ArgumentParser) -> None:
     option("--until", "up to, and not including", metavar="WHEN")
     option("--dates", "how to read a date such as 01/02/2024", choices=("dmy", "mdy"))
     option("--skip-bad-rows", "leave out the jobs that cannot be read, and go on", action="store_true")
-    option("--load", "let the jobs arrive this many times as fast", values.factor, default=1.0)
-    option("--logged-speed", "of the machines that ran them (default: 1)", values.factor, default=1.0)
+    option("--load", "let the jobs arrive this many times as fast", factor, default=1.0)
+    option("--logged-speed", "of the machines that ran them (default: 1)", factor, default=1.0)
     schedulers, scenarios = ("best-fit", "fcfs", "sjf", "easy"), ("asked", "predicted", "optimal")
     option("--scheduler", "(default: best-fit)", str.lower, choices=schedulers, default="best-fit")
     option("--reservation", "what the jobs reserve (default: asked)", choices=scenarios, default="asked")
-    option("--assume-demand", "of the request, where the demand is unknown", values.share)
-    option("--assume-hot", "of the demand, where the hot set is unknown", values.share)
+    option("--assume-demand", "of the request, where the demand is unknown", share)
+    option("--assume-hot", "of the demand, where the hot set is unknown", share)
     option("--profile", "from profile --json: the delay curve of jobs with no R_opt", Path)
-    option("--slowdown", "the budget for R_opt (default: 10%%)", values.share, default=0.1)
-    option("--plot", "draw the result there (.png, .svg or .pdf)", values.OutputPath)
+    option("--slowdown", "the budget for R_opt (default: 10%%)", share, default=0.1)
+    option("--plot", "draw the result there (.png, .svg or .pdf)", OutputPath)
 
 
 def _add_simulate(command: argparse.ArgumentParser) -> None:
@@ -242,10 +243,10 @@ def _add_simulate(command: argparse.ArgumentParser) -> None:
     option("--resize-pending", "with that, decide when a job starts, as with the steward", action="store_true")
     plans = "planned: show it as asked and under walltime plans, by default with --scheduler easy"
     option("--walltime", plans, str.lower, choices=("keep", "planned"), default="keep")
-    option("--checkpoint", "with that, the time in which every job saves its work", values.amount)
-    option("--restart", "the time to read it (default: the same)", values.amount)
+    option("--checkpoint", "with that, the time in which every job saves its work", amount)
+    option("--restart", "the time to read it (default: the same)", amount)
     command.set_defaults(scheduler=None)
-    option("--csv", "write each job's start, end and node", values.OutputPath)
+    option("--csv", "write each job's start, end and node", OutputPath)
 
 
 def _add_procure(command: argparse.ArgumentParser) -> None:
@@ -258,11 +259,11 @@ def _add_procure(command: argparse.ArgumentParser) -> None:
     option("--at-least", what, action="append", default=[], metavar="NAME=N")
     option("--at-most", "as for --at-least", action="append", default=[], metavar="NAME=N")
     charge = "count a job that fits nowhere as waiting this long (default: such packages rank behind the rest)"
-    option("--unplaceable-wait", charge, values.amount)
-    option("--simulations", "(default: 15%% of the packages, from 500 to 20000)", values.count)
-    option("--top", "how many to rank (default: 50, of which the table shows 10)", values.count)
-    option("--seed", "of the random sample (default: 1)", values.count, default=1)
-    option("--csv", "write every package that was simulated, best first", values.OutputPath)
+    option("--unplaceable-wait", charge, amount)
+    option("--simulations", "(default: 15%% of the packages, from 500 to 20000)", count)
+    option("--top", "how many to rank (default: 50, of which the table shows 10)", count)
+    option("--seed", "of the random sample (default: 1)", count, default=1)
+    option("--csv", "write every package that was simulated, best first", OutputPath)
     option("--workdir", "for progress (default: ~/.cache/jobfit/procure, or in --state)", Path, metavar="DIR")
     option("--restart", "simulate anew, and do not carry on an earlier run", action="store_true")
 
@@ -272,16 +273,16 @@ def _add_insitu(command: argparse.ArgumentParser) -> None:
     option("--spec", "the nodes, the simulation and its analyses, in YAML", Path, required=True)
     option("--on", "print only this scheduler's request", str.lower, choices=tuple(REGISTRY))
     option("--user", "whose signatures (for root and the jobfit account)")
-    option("--plot", "draw the split there (.png, .svg or .pdf)", values.OutputPath)
+    option("--plot", "draw the split there (.png, .svg or .pdf)", OutputPath)
 
 
 def _add_node(command: argparse.ArgumentParser) -> None:
     option = _adder(command)
     option("--on", "where the jobs run (default: local)", choices=("local", *REGISTRY), default="local")
-    option("--node-memory", "what a node has for jobs (default: site.yaml, or all)", values.size)
-    option("--slots", "a node's CPU slots (default: site.yaml, or all)", values.count)
-    option("--memory", "what a job asks for (default: a whole node's)", values.size)
-    option("--cpus", "the CPUs of a job (default: 1)", values.count, default=1)
+    option("--node-memory", "what a node has for jobs (default: site.yaml, or all)", size)
+    option("--slots", "a node's CPU slots (default: site.yaml, or all)", count)
+    option("--memory", "what a job asks for (default: a whole node's)", size)
+    option("--cpus", "the CPUs of a job (default: 1)", count, default=1)
     option("--submit-options", "more for bsub or sbatch, as in --submit-options='-q long'", metavar="TEXT")
 
 
@@ -295,9 +296,9 @@ def _add_tune(command: argparse.ArgumentParser) -> None:
     )
     _add_node(command)
     option("--node", "where the search runs (default: the least busy)", metavar="HOST")
-    option("--repeats", "batches for each parallelism of a sweep (default: 1)", values.count)
-    option("--lowest", "the lowest reservation of a sweep", values.size)
-    option("--reservation", "run the whole set at this, with no search", values.size)
+    option("--repeats", "batches for each parallelism of a sweep (default: 1)", count)
+    option("--lowest", "the lowest reservation of a sweep", size)
+    option("--reservation", "run the whole set at this, with no search", size)
     option("--retune", "search even if an R_opt is cached", action="store_true")
     option("--workdir", "for output and progress; nodes must see it (default: FILE.tune)", Path, metavar="DIR")
     option("--restart", "run every job anew, and do not carry on an unfinished run", action="store_true")
@@ -306,9 +307,9 @@ def _add_tune(command: argparse.ArgumentParser) -> None:
 def _add_profile(command: argparse.ArgumentParser) -> None:
     option = _adder(command)
     sizes = "such as 2GiB,1500MiB (default: from 110%% of its demand down to 30%%)"
-    option("--limits", sizes, lambda text: [values.size(part) for part in text.split(",")], metavar="SIZES")
-    option("--repeats", "runs under each limit (default: 3)", values.count, default=3)
-    option("--plot", "draw the curves there (.png, .svg or .pdf)", values.OutputPath)
+    option("--limits", sizes, lambda text: [size(part) for part in text.split(",")], metavar="SIZES")
+    option("--repeats", "runs under each limit (default: 3)", count, default=3)
+    option("--plot", "draw the curves there (.png, .svg or .pdf)", OutputPath)
     option("--compare", "show it beside the --json of another profile", Path, action="append")
     _add_node(command)
     option("--node", "where it runs; give two to compare server types", action="append", metavar="HOST")
@@ -317,6 +318,6 @@ def _add_profile(command: argparse.ArgumentParser) -> None:
 
 def _add_rotate_key(command: argparse.ArgumentParser) -> None:
     option = _adder(command)
-    option("--keep", "how long the old key goes on opening tags (default: 30d)", values.amount)
-    option("--wait", "for every machine to fetch it (default: 20)", values.amount, default=20.0)
+    option("--keep", "how long the old key goes on opening tags (default: 30d)", amount)
+    option("--wait", "for every machine to fetch it (default: 20)", amount, default=20.0)
     option("--forget-absent", "stop waiting for the machines that have not fetched it", action="store_true")

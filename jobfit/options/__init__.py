@@ -1,0 +1,1 @@
+"""The commands' options and their values. These modules need no library."""
