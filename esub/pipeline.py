@@ -19,9 +19,8 @@ from esub.decision.recorded import Lookup
 from esub.policy.matching import MatchResult, MergedRules
 from esub.policy.model import Actions, Sharing, Walltime
 from esub.request import Request, Submitter
-from esub.routing.admission import admission_digest, is_admitted, is_repeat
 from esub.routing.facts import given
-from esub.routing.placing import admit_and_size
+from esub.routing.placing import admission_digest, admit_and_size, is_admitted, is_repeat
 from esub.routing.router import Route, Router
 from esub.scheduler.messages import SubmitResult
 from esub.settings import Settings

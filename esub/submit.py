@@ -13,8 +13,8 @@ from esub.routing.moves import describe_move
 from esub.routing.updates import judge
 from esub.scheduler import registry
 from esub.scheduler.messages import Job, Preview, SubmitResult, Update, Verdict
-from esub.signature.effort import Effort
 from esub.signature.identify import Identity
+from esub.signature.shell import Effort
 from jobcore.codec import changed
 from jobcore.masking import lines, printable
 from jobcore.resources import WORDS, describe

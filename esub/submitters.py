@@ -25,7 +25,7 @@ def submitter_of(uid: int) -> Submitter:
     return Submitter(uid, account.pw_name, tuple(groups))
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=100_000)
 def name_of(uid: int) -> str:
     """Return the user's name, asking the name service only the first time."""
     return submitter_of(uid).name

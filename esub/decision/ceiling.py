@@ -13,7 +13,7 @@ from esub.policy.matching import MergedRules
 from esub.policy.model import Actions, MemoryLimit, Multiple
 from esub.request import Request
 from esub.scheduler import registry
-from esub.scheduler.memory_limits import Floor
+from esub.scheduler.interface import Floor
 from jobcore.resources import UNKNOWN, UNLIMITED, number
 from jobcore.site.model import Site
 from jobcore.tag import Keeping, OwnMemory

@@ -1,4 +1,4 @@
-"""Translates between the esub's parameters and the neutral request."""
+"""Translates between the esub's parameters, as a site's other esubs leave them, and the neutral request."""
 
 from __future__ import annotations
 
@@ -10,8 +10,7 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Optional
 
-from esub.lsf import gpus as gpu_syntax
-from esub.lsf.chain import with_neighbours
+from esub.lsf import neighbours
 from esub.lsf.placement import read_placement
 from esub.lsf.syntax import resreq as grammar
 from esub.lsf.syntax.parm import (
@@ -27,7 +26,6 @@ from esub.lsf.syntax.parm import (
     Value,
     with_line_breaks,
 )
-from esub.lsf.syntax.resreq import bare_unit_mib
 from esub.request import Request, Unreadable, Work
 from esub.signature.variables import EXPORTS, with_listed_wishes
 from jobcore.notation import MemoryBasis, Notation
@@ -45,6 +43,19 @@ _FRACTIONS_OF_UNIT = 64  # so that a reservation at a GB site is a short, exact 
 _MAX_CACHED = 1024
 _WRITTEN: dict[tuple[object, ...], dict[str, Value]] = {}
 _ARRAY = re.compile(r"\[[\d,:%-]+\](%\d+)?$")
+
+BEFORE, AFTER, UNSEEN = (name.decode() for name in (neighbours.BEFORE, neighbours.AFTER, neighbours.UNSEEN))
+_MODIFY_LINE = re.compile(r'\s*(LS[BF]_SUB\w*)\s*=\s*(?:"([^"]*)"|([^\s"]+))\s*', re.A)
+_NUMBERS = (LIMIT, WALLTIME, *TASK_COUNTS)
+_ALL_FIELDS = ("reservation_mib", "limit_mib", "cpus", "hosts", "walltime_s")
+# Memory may be written for each task, and an esub that sets -M may well take it from the reservation.
+_FIELDS_HELD_BY = {
+    RES_REQ: ("reservation_mib", "cpus", "hosts"),
+    LIMIT: ("limit_mib", "reservation_mib", "cpus"),
+    WALLTIME: ("walltime_s",),
+    **dict.fromkeys(TASK_COUNTS, ("cpus",)),
+}
+_OPTIONS = {RES_REQ: "-R", LIMIT: "-M", WALLTIME: "-W", **dict.fromkeys(TASK_COUNTS, "-n")}
 
 
 @dataclass(frozen=True)
@@ -122,7 +133,7 @@ def _read_amounts(
 ) -> tuple[grammar.ResReq, Optional[Fraction], Resources, Notation, tuple[str, ...], frozenset[str]]:
     """Read the parameters named in _AMOUNTS. This is cached, since the jobs of a sweep all have the same."""
     parm = {name: value for name, value in zip(_AMOUNTS, values) if value is not None}
-    resreq = grammar.parse_resreq(parm.get(RES_REQ, ""), bare_unit_mib(lsf.unit))
+    resreq = grammar.parse_resreq(parm.get(RES_REQ, ""), grammar.bare_unit_mib(lsf.unit))
     least, most = _task_range(parm)
     tasks: Amount = most if (least or 1) == most and "{" not in resreq.text else UNKNOWN
     cpus = times(tasks, resreq.cores_per_task)
@@ -137,7 +148,7 @@ def _read_amounts(
         return UNKNOWN if resreq.no_total else reservation, limit
 
     walltime = _count(parm, WALLTIME)
-    gpus = gpu_syntax.read_gpus(_gpu_option(parm), resreq.text, lsf.reserve_per)
+    gpus = grammar.read_gpus(_gpu_option(parm), resreq.text, lsf.reserve_per)
     all_gpus = times(gpus.each, {"job": 1, "host": hosts, "task": tasks}[gpus.per]) if gpus else ABSENT
     seconds = UNLIMITED if walltime == 0 else walltime or ABSENT
     resources = Resources(cpus, *totals(hosts), seconds, hosts, gpus=all_gpus)
@@ -225,7 +236,7 @@ def _total(each_mib: Optional[Fraction], basis: MemoryBasis, shape: Resources) -
     return UNKNOWN if parts is None else ceil_div(each_mib.numerator * parts, each_mib.denominator)
 
 
-def _fixed(resreq: grammar.ResReq, tasks: Amount, gpus: Optional[gpu_syntax.Gpus]) -> tuple[tuple[str, str], ...]:
+def _fixed(resreq: grammar.ResReq, tasks: Amount, gpus: Optional[grammar.Gpus]) -> tuple[tuple[str, str], ...]:
     fixed = []
     if gpus and gpus.per == "task":
         fixed.append(("cpus", "its GPUs follow its tasks"))
@@ -278,11 +289,11 @@ def _modifications(job: LsfJob, granted: Resources) -> dict[str, Value]:
         changes.update(dict.fromkeys((TASKS, MAX_TASKS, *(n for n in _IBM_TASKS if n in job.parm)), tasks))
     text = _with_span(_requirement(job, granted), asked, granted, tasks)
     if (gpus_each := notation.written_gpus(asked, granted)) != notation.gpus_each:
-        if gpu_syntax.in_rusage(_gpu_option(job.parm), text):
-            text = gpu_syntax.requirement_with(text, gpus_each)
+        if grammar.has_gpus_in_rusage(_gpu_option(job.parm), text):
+            text = grammar.with_gpus(text, gpus_each)
         else:
             name = next(name for name in GPU if name in job.parm)
-            changes[name] = gpu_syntax.option_with(job.parm[name], gpus_each)
+            changes[name] = grammar.gpu_option_with(job.parm[name], gpus_each)
     if text != job.resreq.text:
         changes[RES_REQ] = text.replace('"', "'") or RESET
     if limit := _new_limit(job, granted):
@@ -324,3 +335,51 @@ def _new_limit(job: LsfJob, granted: Resources) -> Optional[Bare]:
     mib = basis.each(limit, granted)
     size = f"{mib}MB" if _has_suffix(job.parm) else str(mib * MIB // unit_bytes(job.unit[0]))
     return Bare(f"{size}!" if job.parm.get(LIMIT, "").endswith("!") else size)
+
+
+@dataclass(frozen=True)
+class Chained:
+    """A submission's options after the other esubs' changes, and the fields that jobfit must not change."""
+
+    parm: Mapping[str, str]
+    fixed: tuple[tuple[str, str], ...] = ()  # fields of Resources, each with the reason
+    later: frozenset[str] = frozenset()  # the parameters that an esub after jobfit's sets
+
+
+def with_neighbours(parm: Mapping[str, str], environment: Mapping[str, str]) -> Chained:
+    """Merge the other esubs' changes into `parm`.
+
+    `environment` holds what `neighbours.consult` found, under the names BEFORE, AFTER and UNSEEN.
+    """
+    if not environment.keys() & {BEFORE, AFTER, UNSEEN}:
+        return Chained(parm)
+    merged, fixed, later = dict(parm), list[tuple[str, str]](), set[str]()
+    if UNSEEN in environment:
+        fixed += [
+            (field, f"what {environment[UNSEEN][:60]} makes of it was not known in time") for field in _ALL_FIELDS
+        ]
+    for source in (BEFORE, AFTER):
+        for line in environment.get(source, "").split("\n"):
+            name = line.partition("=")[0].strip()
+            match = _MODIFY_LINE.fullmatch(line)
+            if name in _FIELDS_HELD_BY and not (match and _is_taken(name, match[2], match[3])):
+                fixed += [(field, f"another esub's {_OPTIONS[name]} cannot be read") for field in _FIELDS_HELD_BY[name]]
+            elif match and name != COMMAND:  # a site's wrapper says less about a job than the user's command
+                merged[name] = match[3] or match[2]
+                if match[3] == RESET:
+                    del merged[name]
+                if source == AFTER:
+                    later.add(name)
+                if source == AFTER and name in _FIELDS_HELD_BY:
+                    reason = f"an esub that runs after jobfit's sets {_OPTIONS[name]}"
+                    fixed += [(field, reason) for field in _FIELDS_HELD_BY[name]]
+    return Chained(merged, tuple(fixed), frozenset(later))
+
+
+def _is_taken(name: str, quoted: str | None, bare: str | None) -> bool:
+    """Return whether LSF accepts the value as written. It drops a number in quotes, and text without them."""
+    if bare == RESET:
+        return True
+    if name in _NUMBERS:
+        return bare is not None and bare[0].isdigit()
+    return quoted is not None

@@ -8,7 +8,6 @@ import shutil
 from collections.abc import Iterator, Mapping
 
 from esub.lsf import configuration
-from esub.lsf.cluster.listings import entries
 from jobcore.commands import output_of
 from jobcore.findings import Finding, note, ok, problem
 from jobcore.site.cluster import LsfConfig
@@ -53,7 +52,7 @@ def check_applications(profiles: str) -> Iterator[Finding]:
 
     `profiles` is the output of `bapp -l`.
     """
-    for name, text in entries(profiles, "APPLICATION NAME"):
+    for name, text in configuration.entries(profiles, "APPLICATION NAME"):
         if re.search(r"^JOB_STARTER:(?!.*jobstarter)", text, re.M):
             yield note(
                 f"application profile {name} has a JOB_STARTER of its own, so its jobs are not measured",
@@ -85,7 +84,7 @@ def check_hooks(conf: Mapping[str, str], queues: str) -> Iterator[Finding]:
         yield problem("the esub cannot see commands, so nothing is learned", "Add LSB_SUB_COMMANDNAME=Y to lsf.conf")
     if conf.get("LSB_PACK_MESUB", "").upper().startswith("N"):
         yield note("job packs bypass the esub", "Remove LSB_PACK_MESUB=N from lsf.conf")
-    for name, text in entries(queues, "QUEUE"):
+    for name, text in configuration.entries(queues, "QUEUE"):
         if not re.search(r"JOB_STARTER:.*jobstarter", text):
             yield note(f"queue {name} has no jobfit starter, so its jobs are not measured", "Add its JOB_STARTER line")
         elif not re.search(r"JOB_STARTER:.*jobstarter.* --attach", text):

@@ -65,6 +65,11 @@ def _read_parameters(conf: Mapping[str, str]) -> dict[str, str]:
     return {}
 
 
+def entries(shown: str, title: str) -> list[tuple[str, str]]:
+    """Return the name and the text of each entry of `bqueues -l` or `bapp -l`, which starts with `title: NAME`."""
+    return re.findall(rf"^{title}: (\S+)(.*?)(?=^{title}: |\Z)", shown, re.M | re.S)
+
+
 def is_ibm(lsid: str) -> bool:
     """Return whether this output of lsid is that of IBM's LSF, and not of a descendant of OpenLava."""
     return "IBM" in lsid.partition("\n")[0]

@@ -12,8 +12,7 @@ from dataclasses import replace
 from typing import Optional
 
 from esub.lsf import adapter
-from esub.lsf.cluster.listings import entries
-from esub.lsf.configuration import is_ibm
+from esub.lsf.configuration import entries, is_ibm
 from esub.lsf.syntax.parm import HOST_LIMIT, LIMIT, RES_REQ, RESET
 from esub.lsf.syntax.resreq import parse_resreq, with_default_memory
 from esub.request import Unreadable

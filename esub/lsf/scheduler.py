@@ -69,7 +69,7 @@ class Lsf(Scheduler):
         return MemoryBasis("cpus" if site.lsf.limit_per == "task" else site.lsf.limit_per)
 
     def ask_cluster(self, site: Site) -> Optional[Cluster]:
-        from esub.lsf.cluster.asking import ask_cluster
+        from esub.lsf.cluster import ask_cluster
 
         return ask_cluster()
 

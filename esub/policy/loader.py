@@ -8,8 +8,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from esub.policy.action_keys import ACTIONS, ADMISSION, ENVIRONMENT, REFUSED
-from esub.policy.condition_keys import MATCH
+from esub.policy.keys import ACTIONS, ADMISSION, ENVIRONMENT, MATCH, REFUSED
 from esub.policy.model import ABSENT_WORD, PLACE_KEYS, Actions, Example, Policy, Rule, policy_files
 from jobcore import codec
 from jobcore.errors import InputError

@@ -8,7 +8,7 @@ import re
 from typing import Optional
 
 from esub.decision.policy_limits import at_stake
-from esub.policy.index import GRANTED, Fact, Facts
+from esub.policy.matching import GRANTED, Fact, Facts
 from esub.policy.model import RANGE_KEYS
 from esub.request import OPTIONS, Request, Submitter
 from esub.scheduler import registry

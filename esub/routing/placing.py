@@ -1,4 +1,4 @@
-"""Decides on a routed job: admits it, sizes it, and moves it if a rule matches on what it is granted."""
+"""Decides on a routed job: rejects it or warns, sizes it, and moves it if a rule matches on what it is granted."""
 
 from __future__ import annotations
 
@@ -11,15 +11,23 @@ from esub.decision.inputs import DecisionInputs
 from esub.decision.job_bounds import bounds_of, possible_server_types
 from esub.decision.policy_limits import above_caps, without_minima
 from esub.decision.within_bounds import why_not_lowered
+from esub.policy.matching import MergedRules
+from esub.policy.model import PLACE_KEYS, Policy
 from esub.request import Placement, Request
-from esub.routing import admission
+from esub.routing.facts import given
+from esub.routing.moves import text_of
 from esub.routing.router import Route
+from esub.scheduler import registry
+from esub.signature.digests import digest
 from jobcore.codec import changed
 from jobcore.records import Outcome
 from jobcore.resources import UNKNOWN, UNLIMITED, WORDS, describe, number
 from jobcore.site.model import Site
-from jobcore.tag import Controls
+from jobcore.tag import Controls, Tag
 from jobcore.units import ceil_div, format_mib
+
+_COMPARED_AMOUNTS = ("cpus", "reservation_mib", "limit_mib", "walltime_s", "memory_mib", "hosts", "gpus")
+_DIGESTED_KEYS = tuple(key for key in PLACE_KEYS if key != "admin_comment")  # jobfit adds to the comment
 
 
 class Placed(NamedTuple):
@@ -33,20 +41,20 @@ class Placed(NamedTuple):
 def admit_and_size(route: Route, site: Site, inputs: DecisionInputs) -> Placed:
     """Reject or size a routed job, and add its moves and warnings to the outcome."""
     placed = _decide_there(route, site, inputs)
-    if route.undecided and not next(admission.refusals(route.request, route.rules), None):
+    if route.undecided and not next(refusals(route.request, route.rules), None):
         placed = _after_sizing(placed, site)
     decision, route, inputs = placed
     if not (route.moves or route.notes or route.rules.admitting):
         return placed
     outcome = decision.outcome
-    warnings = () if outcome.rejected else admission.warnings(route.rules)
+    warnings = () if outcome.rejected else warnings_of(route.rules)
     outcome = changed(outcome, moves=route.moves, notes=route.notes + outcome.notes, warnings=warnings)
     return Placed(changed(decision, outcome=outcome), route, inputs)
 
 
 def _decide_there(route: Route, site: Site, inputs: DecisionInputs, decided: Optional[Decision] = None) -> Placed:
     request, rules = route.request, route.rules
-    if rules.admitting and (refusal := next(admission.refusals(request, rules), None)):
+    if rules.admitting and (refusal := next(refusals(request, rules), None)):
         outcome = Outcome(request.resources, rejected=refusal.text, rejected_by=refusal.rule)
         return Placed(Decision(outcome, Controls()), route, inputs)
     return Placed(decided or decide(request, rules, site, inputs), route, inputs)
@@ -139,3 +147,57 @@ def host_memories(site: Site, scheduler: str, place: Placement) -> Iterator[tupl
         sizes = [host.memory_mib for host in queue.hosts if host.memory_mib]
         if queue.name in place.queues and sizes:
             yield f"the smallest node in {queue.name}", min(sizes)
+
+
+class Refusal(NamedTuple):
+    """A rule's rejection of a job."""
+
+    rule: str
+    text: str
+
+
+def refusals(request: Request, rules: MergedRules) -> Iterator[Refusal]:
+    """Yield the rejections in the order of the rules. Nothing is required that the scheduler has no option for."""
+    spellings = registry.get(request.scheduler).spellings
+    for rule in rules.admitting:
+        if rule.reject:
+            yield Refusal(rule.name, f'{rule.reject} (rule "{rule.name}")')
+        has = given(request) if rule.require else []
+        if missing := [key for key in rule.require if key not in has and (key in spellings or not spellings)]:
+            options = " and ".join(spellings.get(key, key) for key in missing)
+            text = f'the job gives no {" and no ".join(missing)} (rule "{rule.name}").'
+            yield Refusal(rule.name, f"{text} {rule.message or f'Add {options}.'}")
+
+
+def warnings_of(rules: MergedRules) -> tuple[tuple[str, str], ...]:
+    """Return the name and the text of each rule that warns."""
+    return tuple([(rule.name, rule.warn) for rule in rules.admitting if rule.warn])
+
+
+def is_repeat(tag: Tag, signature: str, request: Request) -> bool:
+    """Return whether the request has the tag's signature and the rewritten amounts that the tag records."""
+    rewritten = tag.granted != tag.requested
+    now, granted = request.resources, tag.granted
+    same = granted.to_json() == now.to_json() and granted.memory_mib == now.memory_mib
+    return rewritten and tag.signature == signature and same
+
+
+def admission_digest(policy: Policy, placed: Request, outcome: Outcome) -> Optional[str]:
+    """Return a digest for the tag of a rewritten job that the policy might refuse or move if it saw it again."""
+    return _place_digest(policy, placed) if policy.admits and (outcome.moves or outcome.changes) else None
+
+
+def is_admitted(tag: Tag, policy: Policy, request: Request) -> bool:
+    """Return whether the request is exactly what this same policy made of the job that the tag was for."""
+    if tag.admitted != _place_digest(policy, request):
+        return False
+    now, granted = request.resources, tag.granted
+    if request.if_shared and now.cpus is UNKNOWN and granted.cpus is not UNKNOWN:  # it was given whole nodes
+        now = request.if_shared[0]
+    return all(getattr(now, name) == getattr(granted, name) for name in _COMPARED_AMOUNTS)
+
+
+def _place_digest(policy: Policy, request: Request) -> str:
+    texts = [text_of(request, key) or "" for key in _DIGESTED_KEYS]
+    more = (request.interactive, "host_list" in request.layout, request.gpu_types)
+    return digest(policy.version, *texts, str(more))[:16]

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple, Optional
 
-from esub.policy.index import Facts
-from esub.policy.matching import Candidates, Matcher, MatchResult, MergedRules
+from esub.policy.matching import Candidates, Facts, Matcher, MatchResult, MergedRules
 from esub.policy.model import Policy
 from esub.request import Request, Submitter
 from esub.routing import facts

@@ -9,7 +9,7 @@ from typing import Optional
 from esub.decision.policy_limits import Breach, above_caps, below_minima
 from esub.policy.model import Rule
 from esub.request import Submitter
-from esub.routing import admission
+from esub.routing import placing
 from esub.routing.facts import given
 from esub.routing.moves import apply_sets, text_of
 from esub.routing.router import Route, Router
@@ -25,16 +25,16 @@ def judge(router: Router, submitter: Submitter, update: Update) -> Verdict:
     before = router.in_place(update.before, submitter, {"given": ()}) if update.before else None
     # The steward lowers jobs in their owners' names, and ranges are about what was asked.
     lowers = before is not None and _only_lowers(update, before, after)
-    old = {*admission.refusals(before.request, before.rules)} if before else set()
+    old = {*placing.refusals(before.request, before.rules)} if before else set()
     exempt = {rule.name for rule in after.rules.admitting if lowers and not _is_for_updates(rule)}
-    new = [each for each in admission.refusals(after.request, after.rules) if each not in old]
+    new = [each for each in placing.refusals(after.request, after.rules) if each not in old]
     rejections = [each.text for each in new if each.rule not in exempt]
     rejections += [breach.text() for breach in _new_breaches(before, after, running=update.running)]
     rejections += [*_undone_moves(update, after), *_dropped_amounts(update, after)]
     if rejections:
         return Verdict(rejections[0])
-    heard = admission.warnings(before.rules) if before else ()
-    warnings = [each for each in admission.warnings(after.rules) if each not in heard and each[0] not in exempt]
+    heard = placing.warnings_of(before.rules) if before else ()
+    warnings = [each for each in placing.warnings_of(after.rules) if each not in heard and each[0] not in exempt]
     return Verdict(warnings=tuple(text for _, text in warnings))
 
 

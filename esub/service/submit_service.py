@@ -6,9 +6,12 @@ import collections
 import contextlib
 import gc
 import logging
+import signal
 import sqlite3
 import sys
+import threading
 import time
+from collections.abc import Callable
 from typing import Optional
 
 from cachetools import TTLCache
@@ -17,11 +20,11 @@ from esub.request import Submitter
 from esub.scheduler import registry
 from esub.scheduler.messages import FROM_CONTROLLER
 from esub.service import queries
-from esub.service.fairness import ReadingBudget, WhileComputing
 from esub.service.knowledge import CurrentPipeline
 from esub.service.workers import Workers
 from esub.settings import Settings, Sources
 from esub.signature.identify import COSTLY
+from esub.signature.shell import MAX_WORDS, Effort
 from esub.submit import answer
 from esub.submitters import submitter_of, uid_of
 from jobcache.shared_fs import off_switch, spool
@@ -33,12 +36,61 @@ from jobcore.service.server import Client, Server
 from jobcore.service.wire import Message
 from jobcore.site.paths import Places
 
+FREE_WORDS = 400  # of each job, whatever its user has sent before
+WORDS_A_SECOND, BURST_WORDS = 20_000, 100_000  # beyond FREE_WORDS; the rate is about a fifth of a core
+_PROGRESS_EVERY_S = 0.02  # of CPU time, so a service that is stopped or blocked shows none
+_MOST_PROGRESS_SIGNS = 100  # after which the work counts as hung, even if it still computes
+
 POLL_S = 1.0
 MAX_QUERIES_PER_USER = 4
 _ACCOUNT_S = 600.0  # how long a user's groups are remembered
 _NAME_SERVICE_S = 2.0  # how long a wait for the name service counts as progress
 log = logging.getLogger(__name__)
 MAX_UNWRITTEN = 20_000  # decisions held while the local disk refuses them
+
+
+class ReadingBudget:
+    """Each user's budget for the reading of scripts. Once it is spent, only short scripts get a learned value."""
+
+    def __init__(self) -> None:
+        self._repaid: dict[int, float] = {}  # when each user's debt will be gone
+
+    def effort_for(self, uid: int) -> Effort:
+        """Return how much reading this user's next job may take."""
+        debt = (self._repaid.get(uid, 0.0) - time.monotonic()) * WORDS_A_SECOND
+        return Effort(MAX_WORDS if debt < BURST_WORDS else FREE_WORDS)
+
+    def charge(self, uid: int, effort: Effort) -> None:
+        if (words := min(effort.spent, effort.limit) - FREE_WORDS) > 0:
+            self._repaid[uid] = max(self._repaid.get(uid, 0.0), time.monotonic()) + words / WORDS_A_SECOND
+
+
+class WhileComputing:
+    """A context in which `show` is called every so often, between two steps of the interpreter."""
+
+    def __init__(self, show: Callable[[], None]) -> None:
+        self._show, self._left, self._interval_s = show, 0, 0.0
+
+    def enable(self) -> None:
+        """Install the timer's handler. This does nothing outside the main thread, which alone gets signals."""
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGPROF, self._tick)
+            signal.siginterrupt(signal.SIGPROF, False)
+            self._interval_s = _PROGRESS_EVERY_S
+
+    def __enter__(self) -> None:
+        self._left = _MOST_PROGRESS_SIGNS
+        signal.setitimer(signal.ITIMER_PROF, self._interval_s, self._interval_s)
+
+    def __exit__(self, *_: object) -> None:
+        self._left = 0
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+    def _tick(self, *_: object) -> None:
+        left, self._left = self._left, 0  # so that no second signal breaks into `show`
+        if left:
+            self._show()
+            self._left = left - 1
 
 
 class Outbox:

@@ -11,8 +11,7 @@ from typing import Optional
 
 from esub.signature import arguments, details, digests, directives, engines, launchers
 from esub.signature.details import Details, Role
-from esub.signature.effort import CHARS_A_WORD, SCANNED_A_WORD, TooCostly
-from esub.signature.shell import basename, without_comments
+from esub.signature.shell import CHARS_A_WORD, SCANNED_A_WORD, TooCostly, basename, without_comments
 from esub.signature.variables import Variables
 from jobcore.hook_client import MAX_SCRIPT_BYTES
 

@@ -14,9 +14,9 @@ from typing import Optional, Union
 
 from esub.request import Work
 from esub.signature.details import size_class
-from esub.signature.effort import Effort
 from esub.signature.findings import HEAP_VARIABLES, MAX_PARSED_CHARS, ReadFile
 from esub.signature.identify import COSTLY, Identity, identify, identify_with_data, variant_of
+from esub.signature.shell import Effort
 from esub.signature.variables import EXPORTS
 from jobcore import codec
 

@@ -1,4 +1,4 @@
-"""Splits shell text into simple commands. It evaluates nothing and accepts anything."""
+"""Splits shell text into simple commands, evaluating nothing, and bounds the work that reading a script may take."""
 
 from __future__ import annotations
 
@@ -29,6 +29,9 @@ _ARITHMETIC = re.compile(r"\([^()\n]{0,200}\)\)")
 _CONDITION = re.compile(r"\b(?:if|elif|while|until)[ \t!]*\Z")
 _PATTERNS = re.compile(r"\([^\s()/;&]{1,200}\)")
 _LEADING = frozenset({"if", "then", "elif", "else", "while", "until", "do", "!", "{", "}", "fi", "done", "esac"})
+
+MAX_WORDS = 10_000  # more than an ordinary script of 16 KiB takes, unless its variables multiply them
+CHARS_A_WORD, SCANNED_A_WORD = 32, 512  # characters that count as a word, in text that is masked or only searched
 
 
 @dataclass
@@ -207,3 +210,20 @@ def _unquote(match: re.Match[str]) -> str:
     if match[2] is not None:
         return re.sub(r'\\(["\\$`])', r"\1", match[2])
     return match[1] if match[1] is not None else match[3]
+
+
+class TooCostly(Exception):
+    """The script takes more work to read than one job may have."""
+
+
+class Effort:
+    """Counts the work in words, so that a script gets the same verdict on every machine."""
+
+    def __init__(self, words: int = MAX_WORDS) -> None:
+        self.limit, self.spent = words, 0
+
+    def spend(self, words: int) -> None:
+        """Count work that is about to be done. Raises TooCostly."""
+        self.spent += words
+        if self.spent > self.limit:
+            raise TooCostly

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Optional
 
 from esub.signature.details import Role, role_of
-from esub.signature.effort import CHARS_A_WORD
+from esub.signature.shell import CHARS_A_WORD
 
 EXPORTS = "exports"
 """The entry of `Work.environment` that holds the list of `sbatch --export` or `bsub -env`."""

@@ -12,10 +12,9 @@ from typing import Optional
 from esub.signature import arguments, details, digests, engines, labels, launchers
 from esub.signature.details import Details
 from esub.signature.directives import read_directives
-from esub.signature.effort import CHARS_A_WORD, TooCostly
 from esub.signature.findings import Findings, Stream, read_program
 from esub.signature.launchers import INTERPRETER, SHELLS, Launch
-from esub.signature.shell import Command, basename, split_commands, without_comments
+from esub.signature.shell import CHARS_A_WORD, Command, TooCostly, basename, split_commands, without_comments
 from esub.signature.wrappers import Wrapped, unwrap
 from jobcore.hook_client import MAX_SCRIPT_BYTES
 
@@ -455,4 +454,4 @@ class Walk:
         return name if labels.is_program(name, ()) and not is_stray else ""
 
     def _wrong_turn(self, step: Callable[[Walk], None]) -> None:
-        """Leave out a step that would take the wrong word for the program. `misreading.py` adds its tokens."""
+        """Leave out a step that would take the wrong word for the program. `StableWalk` adds its tokens."""

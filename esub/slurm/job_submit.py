@@ -1,4 +1,4 @@
-"""Reads the submissions that job_submit.lua sends, and writes the fields and variables that it is to set."""
+"""Reads what job_submit.lua sends, fills in Slurm's defaults, and writes the fields and variables to set."""
 
 from __future__ import annotations
 
@@ -11,16 +11,17 @@ from esub.policy.model import Actions
 from esub.request import Placement
 from esub.scheduler.messages import FROM_CONTROLLER, Job, SubmitResult
 from esub.signature.identify import Identity
-from esub.slurm import adapter, defaults, gpus, placement
-from esub.slurm.adapter import TASK_CPUS, SlurmJob
+from esub.slurm import adapter, gpus, placement
+from esub.slurm.adapter import TASK_CPUS, SlurmJob, read_job, with_default_memory
 from esub.slurm.cli_filter import HINT, apply_hint, read_work
 from jobcore import codec, tag
-from jobcore.resources import number
+from jobcore.resources import ABSENT, Resources, number
 from jobcore.schedulers import slurm_admin_comment
 from jobcore.schedulers.traits import SLURM
 from jobcore.service.wire import Message, prefixed
+from jobcore.site.bounds import Per
 from jobcore.site.model import Site
-from jobcore.units import ceil_div
+from jobcore.units import ceil_div, round_up
 
 SETS_TEXT = "sets_text"  # in the message of a job_submit.lua that can write a partition and the like
 _SRUN = re.compile(r"\bsrun\b")
@@ -33,6 +34,8 @@ APPENDS = "JOBFIT_APPENDS"  # how many output files its first run has to empty, 
 _TRES_PER_TASK = "SLURM_TRES_PER_TASK"
 _SUFFIXES = {"host": "NODE", "cpus": "CPU", "gpus": "GPU"}
 
+_CPUS_FOR_MEMORY = "Slurm gives it those CPUs for its memory (MaxMemPerCPU)"
+
 
 class SlurmSubmission(Job):
     """A job as job_submit sees it, inside slurmctld."""
@@ -44,7 +47,7 @@ class SlurmSubmission(Job):
         self._flags, colon, self._hint = passed.partition(":")
         self._filtered, flags = bool(colon), self._flags.split(",")
         self.at_terminal = "terminal" in flags
-        self._job = job = adapter.read_job(prefixed(message, "job."), read_work(message, self._flags), site)
+        self._job = job = read_job(prefixed(message, "job."), read_work(message, self._flags), site)
         keeps_request = job.request.keeps_request
         if FROM_CONTROLLER in message and site.cluster(SLURM.name) is None:
             keeps_request = "jobfit finds no scontrol, and so cannot read Slurm's limits"
@@ -61,7 +64,7 @@ class SlurmSubmission(Job):
         return apply_hint(identity, self.request.work, self._hint)
 
     def fill_defaults(self, place: Placement, actions: Actions) -> bool:
-        filled = defaults.with_defaults(self._job, place.queues, actions, self._site)
+        filled = with_defaults(self._job, place.queues, actions, self._site)
         if filled is self._job:
             return False
         self._job, self.request = filled, codec.changed(filled.request, **self._from_hook)
@@ -84,7 +87,7 @@ class SlurmSubmission(Job):
         reply.update({f"env.{name}": value for name, value in variables.items()})
         return reply
 
-    def _variables(self, job: adapter.SlurmJob, result: SubmitResult, changes: Mapping[str, str]) -> dict[str, str]:
+    def _variables(self, job: SlurmJob, result: SubmitResult, changes: Mapping[str, str]) -> dict[str, str]:
         variables = {**result.environment, **gpus.variables(changes, self._inherited)}
         if empties := re.search(r",empties([12])", self._flags):  # for a job that does not export cli_filter's own
             variables[APPENDS] = empties[1]
@@ -103,7 +106,7 @@ def _needs_filter(script: str) -> bool:
     return any(_SRUN.search(line.rpartition("--mem")[0]) for line in lines if "--mem" in line)
 
 
-def _admin_comment(job: adapter.SlurmJob, result: SubmitResult) -> str:
+def _admin_comment(job: SlurmJob, result: SubmitResult) -> str:
     entries = {}
     if attempts := result.outcome.attempts:  # for the epilog, should the steward be down
         entries[slurm_admin_comment.OWN_MINUTES] = str(attempts[-1][0] // 60)
@@ -178,3 +181,73 @@ def _for_cli_filter(job: SlurmJob, sizes: _Sizes, changes: Mapping[str, str]) ->
     if sizes.asked_mib and (sizes.resizable or fewer_cpus):
         variables[MEMORY_IS] = _SUFFIXES[job.request.notation.reservation.per]
     return variables
+
+
+def with_defaults(job: SlurmJob, queues: tuple[str, ...], actions: Actions, site: Site) -> SlurmJob:
+    """Return a batch job as Slurm will make it in these partitions; the same object if nothing is to be added."""
+    if job.request.work.text is None or not actions.learns or actions.memory_per_cpu_mib:
+        return job
+    if job.memory_each_mib is None:
+        job = _with_default_memory(job, queues, actions, site)
+    adjusted = with_cpus_for_memory(job, site, queues) if site.clusters else job
+    return adjusted if adjusted is job or actions.allows_cpus(number(adjusted.request.resources.cpus)) else job
+
+
+def _with_default_memory(job: SlurmJob, queues: tuple[str, ...], actions: Actions, site: Site) -> SlurmJob:
+    """Return the job as asking for Slurm's default memory, if only a learned value would change that amount."""
+    request = job.request
+    sets_cpus = (
+        actions.min_cpus
+        or (actions.default_cpus and not request.notation.cpus_stated)
+        or (actions.cpus_per_gpu and request.resources.gpus is not ABSENT)
+    )
+    if actions.default_memory_mib or sets_cpus or request.keeps_request:
+        return job
+    stated = with_default_memory(job, site, queues) or job
+    asked = stated.request.resources
+    caps = ((number(asked.cpus), actions.max_cpus), (asked.memory_mib, actions.max_memory_mib))
+    if isinstance(actions.min_memory_mib, int) and (asked.memory_mib or 0) < actions.min_memory_mib:
+        return job
+    return job if any(isinstance(cap, int) and (amount or 0) > cap for amount, cap in caps) else stated
+
+
+def with_cpus_for_memory(job: SlurmJob, site: Site, queues: tuple[str, ...]) -> SlurmJob:
+    """Return the job as Slurm would make it in these partitions.
+
+    Under MaxMemPerCPU Slurm adds CPUs for a job's memory, in `_valid_pn_min_mem` of job_mgr.c, and a job whose memory
+    is lowered first would lose them. A job for which those CPUs are not certain is returned as it is. It then breaks
+    the limit, and so is not lowered.
+    """
+    most_mib = _most_for_each_cpu(site, queues)
+    adjusted = _adjusted(job, most_mib) if most_mib else None
+    if adjusted is None:
+        return job
+    fields = adapter.modifications(job, adjusted)
+    read = read_job({**job.description, **fields}, job.request.work, site)
+    notation = replace(read.request.notation, fixed=(("cpus", _CPUS_FOR_MEMORY), *read.request.notation.fixed))
+    request = replace(job.request, resources=read.request.resources, notation=notation)
+    return replace(read, request=request, anticipated=tuple(fields.items()))
+
+
+def _most_for_each_cpu(site: Site, queues: tuple[str, ...]) -> Optional[int]:
+    """Return MaxMemPerCPU if all the partitions have the same."""
+    cluster = site.cluster("slurm")
+    if cluster is None or not all(name in cluster.queues_by_name for name in queues):
+        return None
+    partitions = [cluster.queues_by_name[name] for name in queues]
+    limits = {next((bound.most for bound in each.bounds if bound.per is Per.CPU), None) for each in partitions}
+    return limits.pop() if len(limits) == 1 else None
+
+
+def _adjusted(job: SlurmJob, most_mib: int) -> Optional[Resources]:
+    """Return the job's amounts with the CPUs that Slurm adds, or None if it adds none or their number is open."""
+    asked, notation = job.request.resources, job.request.notation
+    cpus, hosts, each_mib = number(asked.cpus), number(asked.hosts), job.memory_each_mib
+    if not (cpus and each_mib) or notation.why_fixed("cpus"):
+        return None
+    if notation.reservation.per == "cpus" and each_mib > most_mib:
+        factor = ceil_div(each_mib, most_mib)
+        return replace(asked, cpus=cpus * factor, reservation_mib=cpus * factor * ceil_div(each_mib, factor))
+    if notation.reservation.per == "host" and hosts and ceil_div(each_mib, most_mib) * hosts > cpus:
+        return replace(asked, cpus=round_up(ceil_div(each_mib, most_mib) * hosts, notation.cpu_step))
+    return None

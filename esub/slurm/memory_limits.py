@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Optional
 
-from esub.scheduler.memory_limits import Allowance, Floor, MemoryLimits
+from esub.scheduler.interface import Allowance, Floor, MemoryLimits
 from jobcache.learning.r_predict import Estimate, Knowledge
 from jobcore.records import Kept, SchedulerLimits
 from jobcore.schedulers.slurm_allowance import allowed_pct

@@ -1,4 +1,4 @@
-"""Runs squeue and scontrol for the steward."""
+"""Runs squeue and scontrol for the steward, in a name that keeps a job's QOS and association limits in force."""
 
 from __future__ import annotations
 
@@ -6,14 +6,13 @@ import itertools
 import os
 import re
 import time
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Optional
 
 from esub.scheduler.client import call
 from esub.scheduler.queue import STAYS, TIMEOUT_S, Placing, Queue, Queued, Stage
-from esub.slurm import cluster
-from esub.slurm.authority import Authority, ask_authority
+from esub.slurm.cluster import enforces_limits, following_obstacle, parse_settings
 from jobcore.errors import JobfitError
 from jobcore.findings import Finding
 from jobcore.notation import MemoryBasis
@@ -21,7 +20,7 @@ from jobcore.resources import Resources, number
 from jobcore.schedulers import slurm_admin_comment, slurm_commands
 from jobcore.units import ceil_div, clock_seconds
 
-# No field holds a user's text, so no user can forge another's line. Fields joined by "+" basis a cell.
+# No field holds a user's text, so no user can forge another's line. Fields joined by "+" form a cell.
 _CELLS = (
     "JobArrayID UserID State Partition NumCPUs+NumNodes+cpus-per-task MinMemory+mem-per-tres TimeLimit"
     " Requeue+RestartCnt BatchFlag Reason admin_comment"
@@ -35,6 +34,58 @@ _STAGES = {
     **dict.fromkeys(("PENDING", "REQUEUED", "REQUEUE_HOLD", "SPECIAL_EXIT", "RESV_DEL_HOLD"), Stage.WAITING),
     "COMPLETING": Stage.REQUEUEABLE,
 }
+
+
+@dataclass(frozen=True)
+class Authority:
+    """What Slurm lets the account `uid` do. Its administrators are among its operators.
+
+    Slurm marks a memory or time limit that an operator sets as ADMIN_SET_LIMIT, and no longer checks it against the
+    limits of QOSs and associations (`_update_job` in job_mgr.c, 22.05 to 26.05). `scontrol --uid` makes the update the
+    owner's, which leaves no mark, but only root, SlurmUser and an account with AdminLevel=Administrator may use it.
+    """
+
+    uid: int
+    limits_enforced: bool
+    administrators: frozenset[int]
+    operators: frozenset[int]
+
+    @property
+    def can_act_as_owner(self) -> bool:
+        return self.uid in self.administrators
+
+    def lifts_limits(self, uid: int) -> bool:
+        """Return whether an update in this user's name would free a job from limits that the site enforces."""
+        return self.limits_enforced and uid in self.operators
+
+    def require(self) -> None:
+        """Raise unless this account can update jobs without lifting their limits."""
+        if not self.can_act_as_owner and self.lifts_limits(self.uid):
+            raise JobfitError(
+                f"uid {self.uid} is only a Slurm operator, so its updates would free jobs from their QOS and"
+                " association limits. Use root, or run: sacctmgr modify user jobfit set adminlevel=administrator"
+            )
+
+
+def parse_authority(uid: int, configuration: str, users: str) -> Authority:
+    """Parse the output of `scontrol show config` and of `scontrol show assoc_mgr flags=users`."""
+    slurm_user = re.findall(r"^SlurmUser *= .*\((\d+)\)", configuration, re.M)
+    levels = re.findall(r"^UserName=\S*\((\d+)\) .* AdminLevel=(Operator|Administrator)$", users, re.M)
+    administrators = {0, *map(int, slurm_user), *(int(who) for who, level in levels if level == "Administrator")}
+    return Authority(
+        uid=uid,
+        limits_enforced=enforces_limits(parse_settings(configuration)),
+        administrators=frozenset(administrators),
+        operators=frozenset({*administrators, *(int(who) for who, _ in levels)}),
+    )
+
+
+def ask_authority(uid: int, scontrol: Callable[..., str]) -> Authority:
+    """Ask slurmctld what `uid` may do. It knows the admin levels even while slurmdbd is down."""
+    configuration = scontrol("show", "config")
+    has_database = "accounting_storage/slurmdbd" in configuration
+    users = scontrol("show", "assoc_mgr", "flags=users") if has_database else ""
+    return parse_authority(uid, configuration, users)
 
 
 class SlurmQueue(Queue):
@@ -96,7 +147,7 @@ class SlurmQueue(Queue):
         return self._shown[1]
 
     def following_obstacle(self) -> Optional[Finding]:
-        return cluster.following_obstacle(self._site, self._settings())
+        return following_obstacle(self._site, self._settings())
 
     def writable_mib(self, job: Queued, basis: MemoryBasis, mib: int) -> int:
         """Round Slurm's figure up to an odd number.
@@ -151,7 +202,7 @@ class SlurmQueue(Queue):
         return settings
 
     def _update(self, job: Queued, *settings: str) -> None:
-        """Change settings, in the owner's name wherever Slurm allows that. See `esub.slurm.authority`."""
+        """Change settings, in the owner's name wherever Slurm allows that. `Authority` tells why."""
         words = ("update", f"JobId={job.job_id}", *settings)
         if job.uid == os.geteuid():
             self._scontrol(*words)

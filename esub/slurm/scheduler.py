@@ -17,12 +17,11 @@ from esub.scheduler.queue import Queue
 from esub.settings import Settings
 from esub.signature.variables import EXPORTS
 from esub.slurm import attempts, checkup, cluster, placement
-from esub.slurm.authority import ask_authority
 from esub.slurm.cli_filter import HINT, SlurmPreview
 from esub.slurm.client import SlurmClient, ask_for_nodes
 from esub.slurm.job_submit import SETS_TEXT, SlurmSubmission
 from esub.slurm.memory_limits import SlurmMemoryLimits
-from esub.slurm.queue import SlurmQueue
+from esub.slurm.queue import SlurmQueue, ask_authority
 from esub.slurm.syntax.command_line import read_command_line
 from esub.slurm.updates import read_update
 from jobcore.errors import InputError

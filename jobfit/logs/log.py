@@ -17,9 +17,9 @@ from jobcore.errors import InputError
 from jobcore.masking import encodable
 from jobcore.site.model import Site
 from jobfit.logs import diagnosis
-from jobfit.logs.formats import bjobs, json_logs, plain, sacct, swf
+from jobfit.logs.formats import bjobs, json_logs, plain, sacct
 from jobfit.logs.formats.lsb_acct import is_lsb_acct, read_lsb_acct
-from jobfit.logs.formats.sacct_requests import Cluster
+from jobfit.logs.formats.sacct_rows import Cluster
 from jobfit.logs.past_job import Entry, PastJob, Skipped, read_rows
 from jobfit.logs.tables.lines import Lines, open_lines
 from jobfit.logs.tables.table import Column, Table, find_header
@@ -105,7 +105,7 @@ class Log:
         else:
             self.format = self.format or format_of(lines)
             if self.format not in _TABLES:
-                return (read_lsb_acct if self.format == "lsb.acct" else swf.read_swf)(lines, self.site)
+                return (read_lsb_acct if self.format == "lsb.acct" else plain.read_swf)(lines, self.site)
             table = self._table(lines, self.format)
         if note := diagnosis.lack_of_cpus(self.format, table.columns):
             self.notes.append(note)
@@ -214,7 +214,7 @@ def format_of(lines: Lines) -> str:
         return "nextflow"
     if benchmark.keys() >= {"elapsed", "clock"} or benchmark.keys() >= {"elapsed", "peak", "cpu_pct"}:
         return "snakemake"
-    return "swf" if swf.is_swf(lines) and len(table) <= 2 else "csv"
+    return "swf" if plain.is_swf(lines) and len(table) <= 2 else "csv"
 
 
 def _has_peaks_of_sacct(columns: Mapping[str, Column], lines: Lines) -> bool:

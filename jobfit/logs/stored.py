@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from dataclasses import replace
 from typing import Optional
@@ -10,7 +9,7 @@ from typing import Optional
 from esub.decision import recorded
 from esub.policy.model import GIVEN_KEYS
 from esub.request import OPTIONS
-from esub.submitters import submitter_of
+from esub.submitters import name_of
 from jobcache.learning.cpu_profile import Profile, moved, stretch
 from jobcache.learning.samples import fewer_cpus, sample_of
 from jobcache.shared_fs.snapshot import JobHistory
@@ -22,14 +21,9 @@ from jobfit.logs.past_job import PastJob
 GROUPS = ENFORCED, SHADOW, CONTROL = "enforced", "shadow", "control"
 
 
-@functools.lru_cache(maxsize=100_000)
-def _name_of(uid: int) -> str:
-    return submitter_of(uid).name
-
-
 def user_of(run: Run) -> str:
     """Return the name of the user whose run this is."""
-    return (run.imported and run.imported.user) or _name_of(run.uid)
+    return (run.imported and run.imported.user) or name_of(run.uid)
 
 
 def held_without_tag(run: Run) -> Resources:

@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 
 from esub.pipeline import Pipeline
 from esub.request import Work
-from esub.service.fairness import BURST_WORDS, FREE_WORDS, ReadingBudget
+from esub.service.submit_service import BURST_WORDS, FREE_WORDS, ReadingBudget
 from esub.settings import VERSION, Settings
-from esub.signature.effort import MAX_WORDS, Effort, TooCostly
 from esub.signature.identify import COSTLY, identify
 from esub.signature.recent import RecentIdentities
+from esub.signature.shell import MAX_WORDS, Effort, TooCostly
 from esub.submit import answer
 from jobcache.learning.margin import Fit
 from jobcore import hook_client

@@ -4,7 +4,7 @@ import tracemalloc
 
 import pytest
 
-from esub.policy.index import MAX_REMEMBERED, Index
+from esub.policy.matching import MAX_REMEMBERED, Index
 from esub.policy.model import Match
 
 

@@ -11,7 +11,7 @@ from jobcore.errors import InputError
 from jobcore.records import Ending
 from jobcore.site.cluster import DefaultMemory, SlurmConfig
 from jobcore.site.model import Site, SlurmSite
-from jobfit.logs.formats import sacct, sacct_requests
+from jobfit.logs.formats import sacct, sacct_rows
 from jobfit.logs.log import Log
 from support.rig import ROOT
 
@@ -64,7 +64,7 @@ def test_each_form_of_a_real_slurm_gives_the_same_jobs(read, form):
 def test_a_scripts_own_exclusive_and_mem_0_are_found(read, form):
     jobs = read((CAPTURES / f"{form}.txt").read_text(), nodes=[(16, 32000)])
     kept = {name: job.request.keeps_request for name, job in jobs.items() if job.request.keeps_request}
-    assert kept == {"2": sacct_requests.WHOLE_NODES, "3": sacct_requests.WHOLE_MEMORY}
+    assert kept == {"2": sacct_rows.WHOLE_NODES, "3": sacct_rows.WHOLE_MEMORY}
     assert (jobs["2"].request.resources.cpus, jobs["2"].request.resources.memory_mib) == (16, 6400)
     assert (jobs["1"].request.work.text, jobs["4"].arguments) == ("workload hold 120 3000 | cat\necho done", "big")
     assert jobs["4"].cpu_profile[0][0] == pytest.approx(7.547 / 36, rel=0.001)
@@ -230,17 +230,17 @@ DEFAULT = Site(slurm=SlurmSite(config=SlurmConfig(default_memory=(DefaultMemory(
 @pytest.mark.parametrize(
     ("cells", "site", "reason"),
     [
-        ("4|4|16G|sbatch --exclusive job.sh", None, sacct_requests.WHOLE_NODES),
+        ("4|4|16G|sbatch --exclusive job.sh", None, sacct_rows.WHOLE_NODES),
         ("4|4|16G|sbatch --exclusive=user job.sh", None, None),
-        ("4|64|16G|sbatch job.sh", None, sacct_requests.WHOLE_NODES),
-        ("48|64|16G|", None, sacct_requests.WHOLE_NODES),
+        ("4|64|16G|sbatch job.sh", None, sacct_rows.WHOLE_NODES),
+        ("48|64|16G|", None, sacct_rows.WHOLE_NODES),
         ("3|4|16G|", None, None),
         ("4|8|16G|", None, None),
-        ("4|4|250G|sbatch --mem=0 job.sh", None, sacct_requests.WHOLE_MEMORY),
-        ("4|4|0n|", None, sacct_requests.WHOLE_MEMORY),
-        ("4|4||", None, sacct_requests.NO_DEFAULT),
-        ("4|4|250G|sbatch --wrap ./fit", None, sacct_requests.NO_DEFAULT),
-        ("4|4|16000M|sbatch --wrap ./fit", NO_DEFAULT, sacct_requests.NO_DEFAULT),
+        ("4|4|250G|sbatch --mem=0 job.sh", None, sacct_rows.WHOLE_MEMORY),
+        ("4|4|0n|", None, sacct_rows.WHOLE_MEMORY),
+        ("4|4||", None, sacct_rows.NO_DEFAULT),
+        ("4|4|250G|sbatch --wrap ./fit", None, sacct_rows.NO_DEFAULT),
+        ("4|4|16000M|sbatch --wrap ./fit", NO_DEFAULT, sacct_rows.NO_DEFAULT),
         ("4|4|16000M|sbatch --wrap ./fit", DEFAULT, None),
     ],
 )

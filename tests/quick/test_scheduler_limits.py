@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from esub.checkup import check_limits
 from esub.scheduler.cluster_watch import ClusterWatch, ask_and_apply
 from esub.settings import VERSION, Settings, load_compiled, save_compiled
-from esub.slurm import accounts
+from esub.slurm import cluster
 from jobcache.learning.cpus import CpuNeed
 from jobcache.learning.r_predict import Estimate, Knowledge
 from jobcore.records import SchedulerLimits
@@ -79,8 +79,8 @@ class Slurm:
             (directory / program).chmod(0o755)
         self.configure()
         self.answer(partitions=PARTITIONS, nodes=NODES, federation="")
-        self.answer(qos=table(QOS, accounts.qos_columns((24, 11))))
-        self.answer(assoc=table(ASSOCIATIONS, accounts.ASSOCIATION_COLUMNS))
+        self.answer(qos=table(QOS, cluster.qos_columns((24, 11))))
+        self.answer(assoc=table(ASSOCIATIONS, cluster.ASSOCIATION_COLUMNS))
 
     def configure(self, **changes):
         self.answer(config="".join(f"{name:24}  = {value}\n" for name, value in {**CONFIG, **changes}.items()))

@@ -13,8 +13,7 @@ from esub.lsf import queue as lsf_queue
 from esub.pipeline import Pipeline
 from esub.scheduler.queue import Queued, Stage
 from esub.settings import Sources
-from esub.slurm.authority import Authority
-from esub.slurm.queue import SlurmQueue, parse_line
+from esub.slurm.queue import Authority, SlurmQueue, parse_line
 from jobcache.shared_fs import ledger, spool
 from jobcache.shared_fs.mirror import Mirror
 from jobcache.store import collector

@@ -1,4 +1,4 @@
-"""LSF's resource requirement strings, read and edited in place so that all else in them stays as typed."""
+"""Reads and edits LSF's resource requirements and -gpu in place, so that all else in them stays as typed."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
-from typing import Optional
+from typing import NamedTuple, Optional
 
-from esub.request import Unreadable
+from esub.request import Unreadable, distinct_names
 from jobcore.site.model import LsfSite
 from jobcore.units import MIB, unit_bytes
 
@@ -29,6 +29,12 @@ _NOT_LICENCES = re.compile(
 )
 _USED = re.compile(r"(?<![\w.@-])([A-Za-z_][\w.@-]*)\s*=\s*(\d{1,9})")
 _FEATURE_TERM = re.compile(r"(?:\w+\s*==\s*)?'?([\w.-]+)'?")
+
+_GPUS_IN_OPTION = re.compile(r"(?<![\w.])num\s*=\s*(?P<count>\d{1,9})(?:\s*/\s*(?P<per>task|host))?", re.I)
+_GPUS_IN_RUSAGE = re.compile(
+    r"(?<![\w.])ngpus_(?:physical|shared|excl_p|excl_t)\s*=\s*(?P<count>\d{1,9})(?:\.0*)?(?:/(?P<per>task|host|job))?"
+)
+_GPU_MODEL = re.compile(r"(?<![\w.])gmodel\s*=\s*([\w.]+)")  # what follows a hyphen or # is the size of its memory
 
 
 @dataclass(frozen=True)
@@ -311,3 +317,41 @@ def bare_amount(mib: float, lsf: LsfSite) -> str:
 def reserved_amount(host_mib: int, tasks: int, lsf: LsfSite) -> str:
     """Return the `rusage[mem]` that reserves `host_mib` on a host that runs `tasks` of the job's tasks."""
     return bare_amount(host_mib / (tasks if lsf.reserve_per == "task" else 1), lsf)
+
+
+class Gpus(NamedTuple):
+    """A request for GPUs as it is written, before it is multiplied by hosts or tasks."""
+
+    each: int
+    per: str  # job, host or task
+    types: tuple[str, ...]
+    alternatives: bool = False
+
+
+def read_gpus(option: Optional[str], requirement: str, reserve_per: str) -> Optional[Gpus]:
+    """Return a job's GPUs, or None. `option` is the text of -gpu, which by default means one for each host."""
+    if option is None and "ngpus_" not in requirement:
+        return None
+    types = distinct_names(_GPU_MODEL.findall(f"{option or ''} {requirement}"))
+    found = list(_GPUS_IN_OPTION.finditer(option or "")) or list(_GPUS_IN_RUSAGE.finditer(requirement))
+    default = reserve_per if reserve_per == "task" or (found and found[0].re is _GPUS_IN_RUSAGE) else "host"
+    if not found:
+        return None if option is None else Gpus(1, default, types)
+    most = max(found, key=lambda entry: int(entry["count"]))
+    gpus = Gpus(int(most["count"]), (most["per"] or default).lower(), types, len(found) > 1 or "{" in requirement)
+    return gpus if gpus.each else None
+
+
+def has_gpus_in_rusage(option: Optional[str], requirement: str) -> bool:
+    """Return whether the number of GPUs is in the requirement, and not in -gpu."""
+    return not _GPUS_IN_OPTION.search(option or "") and bool(_GPUS_IN_RUSAGE.search(requirement))
+
+
+def with_gpus(requirement: str, each: int) -> str:
+    return _GPUS_IN_RUSAGE.sub(lambda entry: replace_group(entry, "count", str(each)), requirement)
+
+
+def gpu_option_with(option: str, each: int) -> str:
+    if _GPUS_IN_OPTION.search(option):
+        return _GPUS_IN_OPTION.sub(lambda entry: replace_group(entry, "count", str(each)), option)
+    return ":".join(filter(None, [f"num={each}", option.strip("- ")]))

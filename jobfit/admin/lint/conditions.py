@@ -8,7 +8,7 @@ import re
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from esub.policy.index import GRANTED
+from esub.policy.matching import GRANTED
 from esub.policy.model import ABSENT_WORD, Match, Range
 
 _SEVERAL = ("group", "command", "constraint", "licences", "gpu_type", "given")  # a job can have many values of these

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Optional
 
 from esub.lsf import configuration
-from esub.lsf.cluster.asking import ask_cluster
+from esub.lsf.cluster import ask_cluster
 from jobcore.commands import output_of
 from jobcore.cost import Node
 from jobcore.errors import JobfitError

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
-from esub.slurm.cluster import parse_config, parse_settings
+from esub.slurm.cluster import parse_config, parse_rows, parse_settings
 from jobcore import commands
 from jobcore.cost import CpuOnlyNode, Node, UnsharedNode
 from jobcore.errors import JobfitError
@@ -106,8 +106,7 @@ def _output(site: Site, program: str, *arguments: str) -> str:
 def _nodes(site: Site, settings: Mapping[str, str], partitions: str) -> Nodes:
     by_queue = _sizes(site)
     everywhere = {name: size for sizes in by_queue.values() for name, size in sizes.items()}
-    rows = (dict(word.partition("=")[::2] for word in line.split()) for line in partitions.splitlines())
-    kinds = {row.get("PartitionName"): _kind_of_node(settings, row) for row in rows}
+    kinds = {row["PartitionName"]: _kind_of_node(settings, row) for row in parse_rows(partitions, "PartitionName")}
     return Nodes(
         usual=_kind_of_node(settings, {})(*main_kind(everywhere.values())),
         of_queue={queue: kinds.get(queue, Node)(*main_kind(sizes.values())) for queue, sizes in by_queue.items()},

@@ -29,8 +29,7 @@ from jobfit.logs.past_job import (
     steady_profile,
     timing,
 )
-from jobfit.logs.tables.table import Header
-from jobfit.logs.tables.unquoted import Cell
+from jobfit.logs.tables.table import Cell, Header
 from jobfit.logs.tables.values import CellFormat
 
 COMMAND_LINE = (

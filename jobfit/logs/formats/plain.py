@@ -1,11 +1,11 @@
-"""Reads tables that name no scheduler: a plain table of jobs, Nextflow's traces and Snakemake's benchmarks."""
+"""Reads logs that name no scheduler: a plain table of jobs, Nextflow's traces, Snakemake's benchmarks and SWF."""
 
 from __future__ import annotations
 
 import functools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Optional, TypeVar
@@ -21,6 +21,7 @@ from jobcore.resources import ABSENT, Resources
 from jobcore.schedulers.traits import LSF, SLURM
 from jobcore.site.model import Site
 from jobfit.logs.past_job import (
+    NEVER_RAN,
     UNFINISHED,
     Entry,
     PastJob,
@@ -85,6 +86,11 @@ SNAKEMAKE_NAMES = {
     **{"rule": "rulename", "wildcards": "wildcards", "cpus": "threads", "resources": "resources"},
 }
 _MEMORY = re.compile(r"""\bmem_(mi?b)['"]?: ['"]?(\d{1,12})""")  # Snakemake's executors ask for mem_mb as so many MiB
+
+_SWF_FIELDS = 18
+_NUMBER = r"-?\d{1,18}(?:\.\d*)?(?:[eE][-+]?\d\d?)?"
+_SWF_ROW = re.compile(rf"\s*{_NUMBER}(?:\s+{_NUMBER}){{{_SWF_FIELDS - 1}}}(?:\s.*)?", re.A)  # some sites add fields
+_SWF_ENDINGS = {1: Ending.COMPLETED, 0: Ending.FAILED, 5: Ending.SIGNALLED, -1: Ending.UNKNOWN}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -234,4 +240,54 @@ def snakemake_job(row: Row, line: int, site: Site, path: Path) -> Entry:
         *times,
         name=rule or str(path),
         cpu_profile=steady_profile(row.seconds("cpu_time"), times[0]),
+    )
+
+
+def is_swf(lines: Lines) -> bool:
+    """Return whether one of the file's first rows is 18 numbers."""
+    rows = [line for _, line in lines.head if not line.lstrip().startswith(";")]
+    return any(map(_SWF_ROW.fullmatch, rows[:30]))
+
+
+def read_swf(lines: Lines, site: Site) -> Iterator[Entry]:
+    """Yield a job for each row of the Standard Workload Format, and a `Skipped` for each row that cannot be used.
+
+    Its memory is an average for each processor, and so a weak stand-in for a peak.
+    """
+    epoch = 0
+    for number, line in lines:
+        if line.lstrip().startswith(";"):
+            start = re.search(r"UnixStartTime:\s*(\d{1,12})", line, re.I)
+            epoch = int(start[1]) if start else epoch
+        elif not _SWF_ROW.fullmatch(line):
+            yield Skipped(number, f"it is not {_SWF_FIELDS} numbers")
+        else:
+            try:
+                yield _swf_job([float(word) for word in line.split()[:_SWF_FIELDS]], epoch, site, number)
+            except ValueError as error:
+                yield Skipped(number, str(error))
+
+
+def _swf_job(fields: list[float], epoch: int, site: Site, line: int) -> Entry:
+    job, submit, wait, elapsed_s, cpus, each_cpu_s, used_kib, asked_cpus, walltime_s, asked_kib, status = fields[:11]
+    user, _, program, queue = map(int, fields[11:15])
+    if elapsed_s < 0:
+        return Skipped(line, NEVER_RAN, bad=False)
+    if status not in _SWF_ENDINGS:
+        return Skipped(line, "a part of a checkpointed job", bad=False)
+    count = max(int(cpus if cpus > 0 else asked_cpus), 1)
+    memory, peak = (checked_mib(max(kib, 0) * count / 1024) for kib in (asked_kib, used_kib))
+    request = neutral_request(site, count, memory, str(queue) if queue >= 0 else "", "", max(walltime_s, 0))
+    name = f"program {program}" if program >= 0 else "any program"
+    times = timing(epoch + submit, epoch + submit + max(wait, 0), None, elapsed_s)
+    # SWF numbers its users from 1, so a user's number is no uid.
+    return PastJob(
+        f"{job:.0f}",
+        f"swf-{user}",
+        request,
+        Identity(imported.of_kind(name), name),
+        _SWF_ENDINGS[int(status)],
+        peak,
+        *times,
+        cpu_profile=steady_profile(each_cpu_s * count, elapsed_s),
     )

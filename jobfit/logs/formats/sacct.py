@@ -12,8 +12,7 @@ from esub.signature import imported
 from esub.signature.identify import Identity
 from jobcore import codec
 from jobcore.records import Ending
-from jobfit.logs.formats import sacct_steps as steps
-from jobfit.logs.formats.sacct_requests import Cluster, read_request, read_submit_line
+from jobfit.logs.formats import sacct_rows
 from jobfit.logs.past_job import (
     NEVER_RAN,
     UNFINISHED,
@@ -27,8 +26,7 @@ from jobfit.logs.past_job import (
     steady_profile,
     timing,
 )
-from jobfit.logs.tables.table import SPACES, Header, Table
-from jobfit.logs.tables.unquoted import Cell
+from jobfit.logs.tables.table import SPACES, Cell, Header, Table
 
 SHORTEST_S = 30  # Slurm's usual time between samples
 NO_STEPS = "no row of a step, and so no peak; run sacct without -X (--allocations), and keep its order"
@@ -110,15 +108,15 @@ class _OpenJob:
 
     job: PastJob
     row: Row
-    steps: list[steps.Step] = field(default_factory=list)
+    steps: list[sacct_rows.Step] = field(default_factory=list)
     killed: bool = False
 
     def closed(self) -> PastJob:
         job, found = self.job, self.steps
         if not found:
             return job if job.peak_mib else job._replace(remarks=(*job.remarks, NO_STEPS))
-        peak_mib = steps.job_peak_mib(found, job.elapsed_s, job.request)
-        has_script = any(step.name == steps.BATCH for step in found) or self.row.text("line").startswith("sbatch")
+        peak_mib = sacct_rows.job_peak_mib(found, job.elapsed_s, job.request)
+        has_script = any(step.name == sacct_rows.BATCH for step in found) or self.row.text("line").startswith("sbatch")
         may_be_larger = any(step.may_be_larger for step in found)
         return job._replace(
             doubt=job.doubt or (UNCOUNTED if may_be_larger else None),
@@ -130,7 +128,7 @@ class _OpenJob:
         )
 
 
-def read_sacct(table: Table, cluster: Cluster) -> Iterator[Entry]:
+def read_sacct(table: Table, cluster: sacct_rows.Cluster) -> Iterator[Entry]:
     """Yield each job with the peak of its steps, and a `Skipped` for each row that cannot be used."""
     jobs: dict[str, Optional[_OpenJob]] = {}  # None for a job that was skipped, along with its steps
     for line, cells in table:
@@ -153,7 +151,7 @@ def read_sacct(table: Table, cluster: Cluster) -> Iterator[Entry]:
             elif job_id not in jobs:
                 raise ValueError(f"the step's job {job_id[:40]} has no row before it; do not sort or filter the output")
             elif job := jobs[job_id]:
-                job.steps.append(steps.read_step(step, row, job.job.request))
+                job.steps.append(sacct_rows.read_step(step, row, job.job.request))
                 job.killed |= _ENDINGS.get(_state(row)) is Ending.SCHEDULER_LIMIT
         except ValueError as error:
             is_cut = table.header.spans and any(text.endswith("+") for text in cells.values())
@@ -198,7 +196,7 @@ def _cpu_seconds(text: str) -> float:
     return sum(unit * float(part.replace(",", ".")) for unit, part in zip((86400, 3600, 60, 1), parts.groups("0")))
 
 
-def _job(job_id: str, row: Row, table: Table, line: int, cluster: Cluster) -> Entry:
+def _job(job_id: str, row: Row, table: Table, line: int, cluster: sacct_rows.Cluster) -> Entry:
     has_state = "state" in table.columns
     state = _state(row)
     if not has_state:
@@ -213,7 +211,7 @@ def _job(job_id: str, row: Row, table: Table, line: int, cluster: Cluster) -> En
     if "[" in job_id or (started is None and row.text("start")):
         return Skipped(line, NEVER_RAN, bad=False)
     times = timing(submitted, started, ended, row.seconds("elapsed"))
-    request = read_request(row, cluster)
+    request = sacct_rows.read_request(row, cluster)
     if "+" in job_id:
         request = codec.changed(request, keeps_request="it is part of a heterogeneous job")
     identity = _identity(job_id, request, row.text("comment"))
@@ -228,14 +226,14 @@ def _job(job_id: str, row: Row, table: Table, line: int, cluster: Cluster) -> En
         request,
         identity,
         _ENDINGS[state],
-        steps.own_peak_mib(row, request),
+        sacct_rows.own_peak_mib(row, request),
         *times,
         uid=row.count("uid"),
         name="" if request.work.text or identity.in_workflow else request.work.name,
         doubt="too short for Slurm's sampling" if times[0] < SHORTEST_S else None,
         cpu_profile=steady_profile(row.read("cpu_time", _cpu_seconds), times[0]),
         shows=row.shown(_SHOWN),
-        arguments="" if identity.in_workflow else read_submit_line(row.text("line")).arguments,
+        arguments="" if identity.in_workflow else sacct_rows.read_submit_line(row.text("line")).arguments,
         remarks=tuple(remark for remark, holds in remarks.items() if holds),
     )
 

@@ -1,28 +1,155 @@
-"""Reads the sizes of LSF's hosts, and the limits and defaults of its queues, application profiles and users."""
+"""Asks the running LSF for its settings, the sizes of its hosts, and the limits of its queues, profiles and users."""
 
 from __future__ import annotations
 
 import math
 import re
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Optional
+from typing import NamedTuple, Optional
 
-from esub.lsf.cluster.listings import EVERYTHING, NUMBER, entries, field, parse_groups, parse_size, rows
-from esub.lsf.syntax.resreq import parse_resreq
+from esub.lsf import configuration
+from esub.lsf.syntax.resreq import bare_unit_mib, parse_resreq
 from esub.request import Unreadable
+from esub.scheduler.client import call
+from jobcore.commands import output_of
+from jobcore.errors import JobfitError
+from jobcore.schedulers.traits import LSF
 from jobcore.site.bounds import Bound, HostKind, Per, Unread
-from jobcore.site.cluster import ANY_USER, KnownQueue, UserBounds
+from jobcore.site.cluster import ANY_USER, Cluster, KnownQueue, LsfConfig, UserBounds
+from jobcore.units import MIB, unit_bytes
+
+RUN_INSTALL = "With the cluster's profile sourced, run `jobfit install lsf` again, and restart the services"
+_PATIENCE_S = 30
+_NO_GROUPS = "group defined in the system"
+
+_NUMBER = r"\d{1,15}(?:\.\d{1,9})?"
+_EVERYTHING = "all"
 
 _LIMIT_ROWS = re.compile(r"^ *([A-Z_]*LIMIT\w*(?: +[A-Z_]*LIMIT\w*)*) *\n(.*)", re.M)
 _TASK_LIMITS = ("TASKLIMIT", "PROCLIMIT")  # the second is its name before LSF 9.1.3, and on Volclava
 _WANTED_LIMITS = frozenset({"MEMLIMIT", "RUNLIMIT", *_TASK_LIMITS})
-_LIMIT_VALUE = rf"({NUMBER}(?: ?(?:min|[KMGTPEZ]B?\b))?) ?!?(?: of \S+)?"
+_LIMIT_VALUE = rf"({_NUMBER}(?: ?(?:min|[KMGTPEZ]B?\b))?) ?!?(?: of \S+)?"
 _TASK_VALUES = r"(\d{1,9}(?: +\d{1,9}){0,2})"
 _SLOT_LIMITS = {"MAX": "QJOB_LIMIT", "JL/U": "UJOB_LIMIT"}
 _DEFAULT = re.compile(r"This is (the|one of the) default queue")
 _KIB = 1 / 1024
-_EVERY_HOST = (EVERYTHING, "others")
+_EVERY_HOST = (_EVERYTHING, "others")
+
+
+class _NotRead(Exception):
+    """LSF has not told something that jobfit needs. Its argument is an Unread."""
+
+
+def ask_cluster() -> Optional[Cluster]:
+    """Return what LSF says of itself, or why it could not be read. None on a machine with no trace of LSF."""
+    if not (shutil.which("bqueues") or configuration.conf_path().is_file()):
+        return None
+    cluster = Cluster(LSF.name, selects_hosts=True)
+    try:
+        if not shutil.which("bqueues"):
+            raise _NotRead(Unread("LSF's commands are not on PATH", RUN_INSTALL))
+        conf, ibm = _read_conf(), configuration.is_ibm(_ask("lsid"))
+        parameters = configuration.ask_parameters(ibm=ibm)
+        if parameters is None:
+            raise _NotRead(_failure("bparams", "no answer"))
+        config = configuration.config_of(conf, parameters, ibm=ibm)
+        cluster = replace(cluster, lsf_config=config)
+        return _with_limits(cluster, config, parameters.get("DEFAULT_APPLICATION"))
+    except _NotRead as error:
+        return replace(cluster, unread=error.args[0])
+    except ValueError as error:
+        remedy = "Report this to jobfit's maintainers, with the output of lshosts -w, bhosts -w and busers all"
+        return replace(cluster, unread=Unread(f"jobfit cannot read a list of LSF's hosts or users: {error}", remedy))
+
+
+def _with_limits(cluster: Cluster, config: LsfConfig, default_application: Optional[str]) -> Cluster:
+    """Return the cluster with its queues, application profiles and users. Raises _NotRead or ValueError."""
+    unit_mib = bare_unit_mib(config.unit)
+    hosts = parse_hosts(
+        _ask("lshosts", "-w"),
+        _ask("bhosts", "-w", *(["-X"] if config.ibm else [])),  # or a condensed group stands in for its hosts
+        _ask("bmgroup", "-r", "-w", none=_NO_GROUPS),
+        unit_mib,
+    )
+    queues = parse_queues(_ask("bqueues", "-l"), unit_mib, hosts)
+    if not queues:
+        raise _NotRead(_failure("bqueues -l", "it shows no queue"))
+    # bapp fails where there are no profiles, and Volclava lacks it. A job whose profile is missing is not lowered.
+    applications = parse_applications(output_of("bapp", "-l") or "", unit_mib, default_application)
+    if default_application and not any(each.default for each in applications):
+        raise _NotRead(_failure("bapp -l", f"it does not show the default profile {default_application}"))
+    return replace(
+        cluster,
+        queues=queues,
+        applications=applications,
+        users=parse_users(_ask("busers", "all"), _ask("bugroup", "-r", "-w", none=_NO_GROUPS)),
+    )
+
+
+def _read_conf() -> dict[str, str]:
+    try:
+        return configuration.read_conf()
+    except OSError as error:
+        raise _NotRead(Unread(f"lsf.conf cannot be read: {error}", RUN_INSTALL)) from None
+
+
+def _ask(*command: str, none: str = "\0") -> str:
+    """Return what one of LSF's queries prints. `none` is its message for an empty list. Raises _NotRead."""
+    try:
+        return call(command, fine=none, timeout_s=_PATIENCE_S)
+    except JobfitError as error:
+        raise _NotRead(_failure(" ".join(command), str(error))) from None
+
+
+def _failure(command: str, cause: str) -> Unread:
+    remedy = f"Run `{command}` as the jobfit account. If that works, the service lacks LSF's settings. {RUN_INSTALL}"
+    return Unread(f"LSF does not answer `{command}` ({cause})", remedy)
+
+
+class Size(NamedTuple):
+    """A size as LSF prints it. IBM's cuts it to one decimal, so the true one can be up to `margin_mib` more."""
+
+    mib: float
+    margin_mib: float
+
+
+def parse_size(text: str, unit_mib: float) -> Size:
+    """Parse a size such as `15.6 G` or `24102M`. `unit_mib` is that of a bare number. Raises ValueError."""
+    found = re.fullmatch(rf"({_NUMBER}) ?(?:([KMGTPEZ])B?)?", text)
+    if found is None:
+        raise ValueError(f'"{text}" is no size')
+    each_mib = unit_bytes(found[2]) / MIB if found[2] else unit_mib
+    return Size(float(found[1]) * each_mib, each_mib / 10)
+
+
+def field(text: str, name: str) -> str:
+    """Return the value that stands after `name:` in an entry, or on the line under a bare `name`. Empty if none."""
+    found = re.search(rf"^ *{name} *(?:[:=]|\n)(.*)", text, re.M)
+    return found[1].strip() if found else ""
+
+
+def rows(shown: str, first_column: str) -> list[dict[str, str]]:
+    """Return each row of a table by its columns' names. The last column takes the rest of the line.
+
+    Raises ValueError if there is no such table.
+    """
+    table = re.search(rf"^({first_column} .*)((?s:.*))", shown, re.M)
+    if table is None:
+        raise ValueError(f"it has no column {first_column}")
+    names = table[1].split()
+    return [dict(zip(names, line.split(None, len(names) - 1))) for line in table[2].splitlines() if line.strip()]
+
+
+def parse_groups(shown: str) -> dict[str, list[str]]:
+    """Return each group's members, from `bmgroup -r -w` or `bugroup -r -w`. A group of everything has only `all`."""
+    groups = {}
+    for line in shown.partition("GROUP_NAME")[2].splitlines()[1:]:
+        words = line.partition("(")[0].split()  # IBM's LSF puts the group's administrators last, in brackets
+        if words:
+            groups[words[0]] = [_EVERYTHING] if words[1:2] == [_EVERYTHING] else words[1:]
+    return groups
 
 
 @dataclass(frozen=True)
@@ -40,7 +167,7 @@ class Hosts:
         `host_slots` and `processor_slots` are the queue's HJOB_LIMIT and PJOB_LIMIT.
         """
         included, excluded = set[str](), set[str]()
-        for word in words or [EVERYTHING]:
+        for word in words or [_EVERYTHING]:
             name = re.sub(r"/?(\+\d*|!)?$", "", word)  # a group ends in a slash, and may have a preference
             if name.startswith("~"):
                 excluded.update(self._members(name[1:]))
@@ -83,7 +210,7 @@ def parse_hosts(lshosts: str, bhosts: str, bmgroup: str, unit_mib: int) -> Hosts
 def parse_queues(shown: str, unit_mib: int, hosts: Hosts) -> tuple[KnownQueue, ...]:
     """Parse `bqueues -l`. `unit_mib` is the size of a bare number in a resource requirement."""
     queues = []
-    for name, text in entries(shown, "QUEUE"):
+    for name, text in configuration.entries(shown, "QUEUE"):
         queue, slots = _parse_entry("queue", name, text, unit_mib), _slot_limits(text)
         of_slots = [
             Bound(f"{setting} of queue {name}", "cpus", Per.WRITTEN, most=int(slots[column]))
@@ -100,7 +227,7 @@ def parse_applications(shown: str, unit_mib: int, default: Optional[str]) -> tup
     """Parse `bapp -l`. `default` is the profile of a job that names none."""
     return tuple(
         replace(_parse_entry("application", name, text, unit_mib), default=name == default)
-        for name, text in entries(shown, "APPLICATION NAME")
+        for name, text in configuration.entries(shown, "APPLICATION NAME")
     )
 
 
@@ -189,7 +316,7 @@ def _slot_limits(text: str) -> dict[str, float]:
     """Return the numbers in a queue's row of statistics, by their columns' names."""
     found = re.search(r"^ *(PRIO .*)\n(.*)", text, re.M)
     cells = zip(found[1].split(), found[2].split()) if found else ()
-    return {name: float(cell) for name, cell in cells if re.fullmatch(NUMBER, cell)}
+    return {name: float(cell) for name, cell in cells if re.fullmatch(_NUMBER, cell)}
 
 
 def _seconds(minutes: Optional[str]) -> Optional[int]:
@@ -209,7 +336,7 @@ def parse_users(busers: str, bugroup: str) -> tuple[UserBounds, ...]:
                 of_groups.setdefault(member, []).extend(bounds)
         else:
             own[ANY_USER if name == "default" else name] = bounds
-    of_everybody, by_default = of_groups.pop(EVERYTHING, []), own.get(ANY_USER, [])
+    of_everybody, by_default = of_groups.pop(_EVERYTHING, []), own.get(ANY_USER, [])
 
     def lowest(user: str) -> UserBounds:
         bounds = [*own.get(user, by_default), *of_groups.get(user, []), *of_everybody]

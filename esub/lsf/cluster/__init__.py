@@ -1,1 +1,0 @@
-"""The commands and parsers by which jobfit learns an LSF cluster's hosts, queues and limits."""
