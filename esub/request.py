@@ -8,8 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Optional
 
-from jobcore.notation import Notation
-from jobcore.resources import Resources
+from jobcore.resources import Notation, Resources
 from jobcore.schedulers.traits import Traits, traits_of
 
 MAX_NAME, MAX_NAMES = 256, 256

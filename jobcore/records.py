@@ -8,8 +8,7 @@ import time
 from dataclasses import dataclass
 from typing import ClassVar, Optional, Union
 
-from jobcore.notation import Notation
-from jobcore.resources import Amount, Resources
+from jobcore.resources import Amount, Notation, Resources
 
 CHECKPOINT = "checkpoint"  # the kind of the action that asks a job for one
 CHECKPOINTED = 85  # the exit status of a job that has written it, and leaves to be resumed

@@ -9,8 +9,7 @@ from typing import NamedTuple, Optional
 from esub.decision.rewrite import Rewrite
 from esub.policy.matching import MergedRules
 from esub.policy.model import Reservation, Rule
-from jobcore.notation import Notation
-from jobcore.resources import ABSENT, UNKNOWN, UNLIMITED, WORDS, Amount, Resources, describe, number
+from jobcore.resources import ABSENT, UNKNOWN, UNLIMITED, WORDS, Amount, Notation, Resources, describe, number
 from jobcore.units import ceil_div, format_mib, round_up
 
 _CAPS = (

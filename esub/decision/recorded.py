@@ -16,9 +16,8 @@ from esub.signature.identify import Identity
 from esub.submitters import name_of
 from jobcache.learning.r_predict import GROUPS_UID, Knowledge, SwapLacks
 from jobcore.codec import changed
-from jobcore.notation import MemoryBasis, Notation
 from jobcore.records import DecisionContext, DecisionRecord, Outcome, Relatives
-from jobcore.resources import UNKNOWN
+from jobcore.resources import UNKNOWN, MemoryBasis, Notation
 from jobcore.site.model import Site
 
 Lookup = Callable[[int, str], Optional[Knowledge]]  # by uid and signature

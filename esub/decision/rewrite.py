@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import Optional
 
 from esub.request import Request
-from jobcore.notation import MemoryBasis
 from jobcore.records import Change, Source
-from jobcore.resources import WORDS, Amount, Resources, number, times
+from jobcore.resources import WORDS, Amount, MemoryBasis, Resources, number, times
 from jobcore.units import round_up
 
 _MEMORY = ("reservation_mib", "limit_mib")

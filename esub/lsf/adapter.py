@@ -28,8 +28,7 @@ from esub.lsf.syntax.parm import (
 )
 from esub.request import Request, Unreadable, Work
 from esub.signature.variables import EXPORTS, with_listed_wishes
-from jobcore.notation import MemoryBasis, Notation
-from jobcore.resources import ABSENT, UNKNOWN, UNLIMITED, Amount, Resources, number, times
+from jobcore.resources import ABSENT, UNKNOWN, UNLIMITED, Amount, MemoryBasis, Notation, Resources, number, times
 from jobcore.site.model import LsfSite, Site
 from jobcore.units import MIB, ceil_div, unit_bytes
 

@@ -9,8 +9,7 @@ from typing import Optional
 from esub.lsf.syntax.resreq import bare_amount, reserved_amount
 from esub.scheduler.client import SCRIPT, Client, Host, NodeGroup, WholeNodes, call
 from jobcore.errors import InputError, JobfitError
-from jobcore.notation import Notation
-from jobcore.resources import ABSENT, Resources, number
+from jobcore.resources import ABSENT, Notation, Resources, number
 from jobcore.site.model import LsfSite, Site
 from jobcore.units import MIB, ceil_div, parse_mib, unit_bytes
 

@@ -20,8 +20,7 @@ from esub.scheduler.client import call
 from esub.scheduler.queue import STAYS, TIMEOUT_S, Placing, Queue, Queued, Stage
 from esub.submitters import uid_of
 from jobcore.findings import Finding, note
-from jobcore.notation import MemoryBasis
-from jobcore.resources import ABSENT, Resources, number
+from jobcore.resources import ABSENT, MemoryBasis, Resources, number
 from jobcore.units import MIB, ceil_div, unit_bytes
 
 ENTRY_START = re.compile(r"^(?=Job <\d+(?:\[\d+\])?>,)", re.M)

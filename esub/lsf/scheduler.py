@@ -18,8 +18,7 @@ from esub.scheduler.interface import Scheduler
 from esub.scheduler.messages import Job, Submission, Update, read_file
 from esub.settings import Settings
 from jobcore.findings import Finding
-from jobcore.notation import MemoryBasis, Notation
-from jobcore.resources import Resources
+from jobcore.resources import MemoryBasis, Notation, Resources
 from jobcore.schedulers.traits import LSF
 from jobcore.service.wire import Message
 from jobcore.site.cluster import Cluster

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import shutil
 import stat
-from pathlib import Path
 
 from esub.lsf import configuration
 from jobcore.errors import JobfitError
@@ -46,7 +45,7 @@ def drop_in() -> str:
     variables["PATH"] = f"{_SYSTEM_PATH}:{os.path.dirname(os.path.abspath(bqueues))}"
     lines = ["[Service]", *(f'Environment="{name}={_escaped(value)}"' for name, value in variables.items())]
     eauth = configuration.server_directory(configuration.read_conf()) / "eauth"
-    if _is_setuid(eauth):
+    if eauth.is_file() and eauth.stat().st_mode & stat.S_ISUID:
         lines += _FOR_SETUID
     else:
         lines.append("RestrictAddressFamilies=AF_NETLINK")  # with which a program lists its machine's addresses
@@ -55,7 +54,3 @@ def drop_in() -> str:
 
 def _escaped(value: str) -> str:
     return value.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n").replace("%", "%%")
-
-
-def _is_setuid(path: Path) -> bool:
-    return path.is_file() and bool(path.stat().st_mode & stat.S_ISUID)

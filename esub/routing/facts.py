@@ -13,8 +13,7 @@ from esub.policy.model import RANGE_KEYS
 from esub.request import OPTIONS, Request, Submitter
 from esub.scheduler import registry
 from esub.signature.identify import Identity
-from jobcore.notation import Notation
-from jobcore.resources import ABSENT, UNLIMITED, Amount, Resources, number
+from jobcore.resources import ABSENT, UNLIMITED, Amount, Notation, Resources, number
 
 _TRUTH = {False: ("false",), True: ("true",)}
 _ABSENT = (None,)

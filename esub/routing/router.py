@@ -62,7 +62,8 @@ class Route(NamedTuple):
         rules = [rule for rule in merged.admitting if rule.name in names]
         request, moves, notes = apply_sets(self.request, rules, self.user)
         here = self.matcher.narrow(self.job, facts.of_place(request, self.matcher.keys)) if moves else self.here
-        chosen = (self.chosen & self.matcher.setting) | setting | _plain(self.matcher, here)
+        plain = here.rules & ~self.matcher.setting & ~self.matcher.after_sizing
+        chosen = (self.chosen & self.matcher.setting) | setting | plain
         return self._replace(
             request=request, here=here, chosen=chosen, moves=self.moves + moves, notes=self.notes + notes
         )
@@ -97,7 +98,3 @@ def _start(matcher: Matcher, request: Request, user: str, job: Candidates, *, sh
     route = _in_place(matcher, request, user, job, shadow=shadow)
     setting = route.chosen & matcher.setting
     return route.after(setting) if setting else route
-
-
-def _plain(matcher: Matcher, here: Candidates) -> int:
-    return here.rules & ~matcher.setting & ~matcher.after_sizing

@@ -13,9 +13,8 @@ from esub.scheduler.messages import Job, Preview, Submission, Update
 from esub.settings import Settings
 from jobcache.learning.r_predict import Estimate, Knowledge
 from jobcore.findings import Finding
-from jobcore.notation import MemoryBasis, Notation
 from jobcore.records import Kept
-from jobcore.resources import Resources
+from jobcore.resources import MemoryBasis, Notation, Resources
 from jobcore.service.wire import Message, prefixed
 from jobcore.site.cluster import Cluster
 from jobcore.site.model import Site

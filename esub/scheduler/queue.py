@@ -12,8 +12,7 @@ from typing import Optional
 from esub.scheduler.attempts import array_id
 from jobcache.shared_fs.ledger import JOB_ID
 from jobcore.findings import Finding, note, ok
-from jobcore.notation import MemoryBasis
-from jobcore.resources import Resources
+from jobcore.resources import MemoryBasis, Resources
 from jobcore.site.model import Site
 
 TIMEOUT_S = 120.0

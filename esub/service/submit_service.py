@@ -1,4 +1,4 @@
-"""Serves the hooks and users' queries on a socket, and records each decision in this machine's outbox."""
+"""Serves the hooks and users' queries on a socket, in one process or several, and records each decision."""
 
 from __future__ import annotations
 
@@ -6,12 +6,15 @@ import collections
 import contextlib
 import gc
 import logging
+import os
 import signal
 import sqlite3
+import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Optional
 
 from cachetools import TTLCache
@@ -21,14 +24,15 @@ from esub.scheduler import registry
 from esub.scheduler.messages import FROM_CONTROLLER
 from esub.service import queries
 from esub.service.knowledge import CurrentPipeline
-from esub.service.workers import Workers
-from esub.settings import Settings, Sources
+from esub.settings import Settings, Sources, load_compiled
 from esub.signature.identify import COSTLY
 from esub.signature.shell import MAX_WORDS, Effort
 from esub.submit import answer
 from esub.submitters import submitter_of, uid_of
 from jobcache.shared_fs import off_switch, spool
 from jobcore import codec
+from jobcore.errors import InputError
+from jobcore.masking import start_log
 from jobcore.records import DecisionRecord
 from jobcore.service.background import BackgroundCalls, PeriodicTask
 from jobcore.service.faults import FaultCounter
@@ -47,6 +51,8 @@ _ACCOUNT_S = 600.0  # how long a user's groups are remembered
 _NAME_SERVICE_S = 2.0  # how long a wait for the name service counts as progress
 log = logging.getLogger(__name__)
 MAX_UNWRITTEN = 20_000  # decisions held while the local disk refuses them
+
+CPUS_A_WORKER, MOST_WORKERS_BY_DEFAULT = 8, 4
 
 
 class ReadingBudget:
@@ -272,3 +278,67 @@ class SubmitService:
 
         self._background.run(work, finish)
         return None
+
+
+class Workers:
+    """Keeps further processes taking turns at the socket, `count` with this one. With no count, the CPUs decide."""
+
+    def __init__(self, sources: Sources, places: Places, server: Server, count: Optional[int]) -> None:
+        count = count or min(max(len(os.sched_getaffinity(0)) // CPUS_A_WORKER, 1), MOST_WORKERS_BY_DEFAULT)
+        self._processes: list[Optional[subprocess.Popen[bytes]]] = [None] * (count - 1)
+        self._listener = server.share_listener() if count > 1 else -1
+        code = f"import sys; sys.path[:] = {sys.path!a}; from {__name__} import run_worker; run_worker(*sys.argv[1:])"
+        paths = (sources.site or "", sources.policy, places.state, places.shared, places.run)
+        self._command = [sys.executable, "-I", "-S", "-c", code, str(self._listener), *map(str, paths)]
+        self._lock, self._stopping = threading.Lock(), False
+
+    def start(self, interval_s: float) -> None:
+        if self._processes:
+            PeriodicTask("start a worker", self._replace_ended, interval_s)
+
+    def stop(self) -> None:
+        """Stop the workers, and wait until they have written their last decisions."""
+        with self._lock:
+            self._stopping = True
+        running = list(filter(None, self._processes))
+        for process in running:
+            process.terminate()
+        for process in running:
+            try:
+                process.wait(5)
+            except subprocess.TimeoutExpired:
+                process.kill()
+
+    def _replace_ended(self) -> None:
+        with self._lock:
+            for number, process in enumerate(() if self._stopping else self._processes):
+                if process is None or process.poll() is not None:
+                    if process:
+                        log.error("a worker ended with status %d; starting another", process.returncode)
+                    self._processes[number] = subprocess.Popen(
+                        self._command, stdin=subprocess.PIPE, pass_fds=[self._listener]
+                    )
+
+
+def run_worker(listener: str, site: str, policy: str, state: str, shared: str, run: str) -> None:
+    """Run a worker. It ends with the first process, which holds the other end of its standard input."""
+    start_log("submit")
+    sources = Sources(Path(site) if site else None, Path(policy))
+    places = Places(Path(state), Path(shared), Path(run))
+    last_good = load_compiled(places.compiled)
+    try:
+        settings = last_good if last_good and last_good.stamps == sources.stamps() else sources.load()
+    except InputError:
+        if last_good is None:
+            raise
+        settings = last_good
+    service = SubmitService(sources, settings, places, int(listener))
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: service.stop())
+
+    def end_with_the_first() -> None:
+        os.read(0, 1)
+        service.stop()
+
+    threading.Thread(target=end_with_the_first, daemon=True).start()
+    service.serve()

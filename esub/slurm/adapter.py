@@ -8,11 +8,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Optional
 
-from esub.request import Request, Unreadable, Work
-from esub.slurm import gpus as gres
+from esub.request import Request, Unreadable, Work, distinct_names
 from esub.slurm.placement import read_placement
-from jobcore.notation import MemoryBasis, Notation
-from jobcore.resources import ABSENT, UNKNOWN, UNLIMITED, Amount, Resources, number, times
+from jobcore.resources import ABSENT, UNKNOWN, UNLIMITED, Amount, MemoryBasis, Notation, Resources, number, times
 from jobcore.site.model import Site
 from jobcore.units import ceil_div
 
@@ -29,6 +27,21 @@ _LAYOUT = {"min_nodes": "hosts", "num_tasks": "tasks", "ntasks_per_node": "tasks
 _FOLLOW_GPUS = "its CPUs follow its GPUs"
 _MAX_CACHED = 4096
 Description = Mapping[str, str]
+
+_SCOPES = ("job", "node", "socket", "task")  # after tres_per_
+# What sbatch tells the job's own srun of each field, which then asks for as much.
+_GPU_VARIABLES = {
+    "tres_per_job": "SLURM_GPUS",
+    "tres_per_node": "SLURM_GPUS_PER_NODE",
+    "tres_per_socket": "SLURM_GPUS_PER_SOCKET",
+    "tres_per_task": "SLURM_GPUS_PER_TASK",
+    "cpus_per_tres": "SLURM_CPUS_PER_GPU",
+}
+# The GPUs in a TRES string, such as gres/gpu:a100:2, in every release's spelling.
+_GPU_ENTRY = re.compile(
+    r"(?P<name>(?:^|,)(?:gres[:/])?gpu(?::(?P<type>\d+(?=[:=])|[\d.]*[A-Za-z_][^:,=]*))?)"
+    r"(?:(?P<sign>[:=])(?P<count>\d{1,9}))?(?=,|$)"
+)
 
 
 @dataclass(frozen=True)
@@ -51,10 +64,6 @@ def _number(description: Description, field: str) -> Optional[int]:
     value = int(text[:24])
     unset = _NO_SHORT_VALUE if field in _SHORT_FIELDS else _NO_VALUE
     return None if value == unset and not field.startswith("min_mem") else value
-
-
-def _gpus(description: Description, field: str) -> Optional[int]:
-    return gres.count(description.get(field))
 
 
 @dataclass(frozen=True)
@@ -98,7 +107,7 @@ def _shape(description: Description) -> _Shape:
 
 def _gpu_counts(description: Description) -> tuple[Optional[int], Optional[int], Optional[int]]:
     """Return the GPUs that are asked for the whole job, for each host and for each task."""
-    in_job, on_host, on_socket, for_task = [gres.count(description.get(f"tres_per_{scope}")) for scope in gres.SCOPES]
+    in_job, on_host, on_socket, for_task = [gpu_count(description.get(f"tres_per_{scope}")) for scope in _SCOPES]
     if on_socket and not on_host:
         on_host = on_socket * (_number(description, "sockets_per_node") or 1)
     return in_job, on_host, for_task
@@ -131,7 +140,7 @@ def _cpus(description: Description, shape: _Shape) -> tuple[Amount, Optional[str
     """Return the job's total of CPUs, with the reason if it cannot be changed."""
     if _number(description, "shared") == 0:
         return UNKNOWN, "it asks for whole nodes"
-    if per_gpu := _gpus(description, "cpus_per_tres"):
+    if per_gpu := gpu_count(description.get("cpus_per_tres")):
         return times(shape.gpus, per_gpu) if shape.gpus is not ABSENT else UNKNOWN, _FOLLOW_GPUS
     cpus = times(shape.tasks, _number(description, "cpus_per_task") or 1)
     if not isinstance(cpus, int):
@@ -148,7 +157,7 @@ def _memory(description: Description, shape: _Shape) -> tuple[str, Optional[int]
 
     A rewrite keeps the field, since a change of it can fail inside the job.
     """
-    if per_gpu := _gpus(description, "mem_per_tres"):
+    if per_gpu := gpu_count(description.get("mem_per_tres")):
         return "mem_per_tres", per_gpu, MemoryBasis("gpus", number(shape.gpus) or 0)
     if (per_cpu := _number(description, "min_mem_per_cpu")) is not None:
         return "min_mem_per_cpu", per_cpu, MemoryBasis("cpus")
@@ -208,12 +217,12 @@ def _read_amounts(
 
 
 def _why_gpus_are_fixed(description: Description, heterogeneous: bool) -> Optional[str]:
-    if not (entries := gres.entries(description)):
+    if not (entries := gpu_entries(description)):
         return None
-    follows = any(_gpus(description, field) for field in ("cpus_per_tres", "mem_per_tres"))
+    follows = any(gpu_count(description.get(field)) for field in ("cpus_per_tres", "mem_per_tres"))
     if follows or _number(description, "ntasks_per_tres"):
         return "its CPUs, memory or tasks follow its GPUs"
-    if heterogeneous or entries[1:] or _gpus(description, "tres_per_socket"):
+    if heterogeneous or entries[1:] or gpu_count(description.get("tres_per_socket")):
         return "they are not one number for the job, each node or each task"
     return None
 
@@ -239,7 +248,7 @@ def read_job(description: Description, work: Work, site: Site) -> SlurmJob:
         holds_licence=bool(description.get("licenses")),
         keeps_request="it is part of a heterogeneous job" if heterogeneous else whole_nodes,
         rerunnable={"0": False, "1": True}.get(description.get("requeue", "")),
-        gpu_types=() if shape.gpus is ABSENT else gres.types(description),
+        gpu_types=() if shape.gpus is ABSENT else distinct_names(entry["type"] for entry in gpu_entries(description)),
         layout=frozenset([*layout, "host_list"] if description.get("req_nodes") else layout),
         default_project=description.get("default_account", "")[:256] or None,
         if_shared=as_shared[1:3] if as_shared and not heterogeneous else None,
@@ -255,7 +264,7 @@ def with_default_memory(job: SlurmJob, site: Site, queues: Optional[tuple[str, .
     default, description = distinct.pop() if len(distinct) == 1 else None, job.description
     if default is None:
         return None
-    gpus = _GPU_NAME.search(",".join(description.get(f"tres_per_{scope}", "") for scope in gres.SCOPES))
+    gpus = _GPU_NAME.search(",".join(description.get(f"tres_per_{scope}", "") for scope in _SCOPES))
     if gpus and default.per_gpu:
         stated = {"mem_per_tres": f"{gpus[0]}:{default.per_gpu}"}
     elif default.per_cpu:
@@ -280,8 +289,8 @@ def modifications(job: SlurmJob, granted: Resources) -> dict[str, str]:
     if granted.hosts != asked.hosts:
         changes.update(min_nodes=str(granted.hosts), max_nodes=str(granted.hosts))
     if (gpus_each := notation.written_gpus(asked, granted)) != notation.gpus_each:
-        field = next(f"tres_per_{scope}" for scope in gres.SCOPES if _gpus(description, f"tres_per_{scope}"))
-        changes[field] = gres.with_count(changes.get(field, description[field]), gpus_each)
+        field = next(f"tres_per_{scope}" for scope in _SCOPES if gpu_count(description.get(f"tres_per_{scope}")))
+        changes[field] = with_gpu_count(changes.get(field, description[field]), gpus_each)
     total = granted.reservation_mib
     if isinstance(total, int) and total != _total(job.memory_each_mib, notation.reservation, granted):
         each = str(notation.reservation.each(total, granted))
@@ -300,7 +309,7 @@ def modifications(job: SlurmJob, granted: Resources) -> dict[str, str]:
 def _cpu_changes(job: SlurmJob, cpus: int, gpus: int) -> dict[str, str]:
     notation, description = job.request.notation, job.description
     if notation.cpus_per_gpu:
-        return {"cpus_per_tres": gres.with_count(description["cpus_per_tres"], cpus // gpus)}
+        return {"cpus_per_tres": with_gpu_count(description["cpus_per_tres"], cpus // gpus)}
     # Slurm takes the largest of what these three imply, so all must change.
     per_task = cpus // notation.cpu_step
     per_host = per_task * (_number(description, "ntasks_per_node") or 1)
@@ -308,3 +317,29 @@ def _cpu_changes(job: SlurmJob, cpus: int, gpus: int) -> dict[str, str]:
     if TASK_CPUS.search(description.get("tres_per_task", "")):  # since 23.11
         changes["tres_per_task"] = TASK_CPUS.sub(rf"\g<1>{per_task}", description["tres_per_task"])
     return changes
+
+
+def gpu_count(text: Optional[str]) -> Optional[int]:
+    """Return the sum of the GPU entries in a TRES string, or None if it is 0."""
+    if not text:
+        return None
+    return sum(int(entry["count"] or 1) for entry in _GPU_ENTRY.finditer(text)) or None
+
+
+def gpu_entries(description: Mapping[str, str]) -> list[re.Match[str]]:
+    """Return the entries that ask for at least one GPU, in any scope."""
+    found = (entry for scope in _SCOPES for entry in _GPU_ENTRY.finditer(description.get(f"tres_per_{scope}", "")))
+    return [entry for entry in found if int(entry["count"] or 1)]
+
+
+def with_gpu_count(text: str, number: int) -> str:
+    return _GPU_ENTRY.sub(lambda entry: f"{entry['name']}{entry['sign'] or ':'}{number}", text)
+
+
+def gpu_variables(changes: Mapping[str, str], inherited: Mapping[str, str]) -> dict[str, str]:
+    """Return new values for the job's GPU variables, which have to follow these changes to its description."""
+    return {
+        name: re.sub(r"\d+$", str(gpu_count(changes[field])), inherited[name])
+        for field, name in _GPU_VARIABLES.items()
+        if gpu_count(changes.get(field)) and inherited.get(name)
+    }

@@ -8,13 +8,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from esub.slurm import cluster
-from esub.slurm.memory_limits import ADVISED_PCT, allowance_pct
+from esub.slurm.memory_limits import ADVISED_PCT
 from jobcore.findings import Finding, note, ok, problem
 from jobcore.schedulers import slurm_commands
-from jobcore.schedulers.slurm_allowance import ROOM_FOR_STEPS_PCT
 from jobcore.service import wire
 from jobcore.site.cluster import SlurmConfig
-from jobcore.site.model import Site
+from jobcore.site.model import ROOM_FOR_STEPS_PCT, Site
 from jobcore.site.paths import Places
 
 
@@ -71,14 +70,15 @@ def _limits(site: Site, config: SlurmConfig) -> Iterator[Finding]:
         yield ok("Slurm does not limit memory, so any job can be lowered")
     elif config.limit_pct < ROOM_FOR_STEPS_PCT:
         keep = f", and slurm.allowance: {config.limit_pct}% in site.yaml" if config.limit_pct > 100 else ""
+        is_whole = config.limit_pct <= site.slurm.allowed_pct(config.limit_pct)
         yield note(
             f"with AllowedRAMSpace={config.limit_pct}, jobs that start steps (srun, mpirun, Snakemake) keep "
-            f"{'their request' if config.limit_pct <= allowance_pct(site, config) else 'most of their request'}",
+            f"{'their request' if is_whole else 'most of their request'}",
             f"Once every node runs the sidecar, set AllowedRAMSpace={ADVISED_PCT} in cgroup.conf{keep}, and run: "
             "scontrol reconfigure. The sidecar still holds each job to what it asked for",
         )
     else:
-        share = allowance_pct(site, config) / config.limit_pct
+        share = site.slurm.allowed_pct(config.limit_pct) / config.limit_pct
         yield ok(f"with AllowedRAMSpace={config.limit_pct}, a job that starts steps can go down to {share:.0%}")
     if config.constrains and site.slurm.ceilings_asked:
         yield note("slurm.constrain_ram is false, but Slurm limits memory", "Remove the key: jobfit asks Slurm")

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Optional
 
 from esub.scheduler.queue import NO_FOLLOWING
-from esub.slurm.memory_limits import ADVISED_PCT, allowance_pct
+from esub.slurm.memory_limits import ADVISED_PCT
 from jobcore.findings import Finding, note
 from jobcore.schedulers import slurm_commands
 from jobcore.schedulers.traits import SLURM
@@ -99,7 +99,7 @@ def following_obstacle(site: Site, shown: str) -> Optional[Finding]:
         )
     if config.forbids_lowering:
         return note(f"{cannot}: {config.forbids_lowering}", "Change that in slurm.conf")
-    if config.constrains and config.limit_pct <= allowance_pct(site, config):
+    if config.constrains and config.limit_pct <= site.slurm.allowed_pct(config.limit_pct):
         return note(
             f"{cannot}: with AllowedRAMSpace={config.limit_pct}, a change would cut a job's limit before any hook runs",
             f"Once every node runs the sidecar, set AllowedRAMSpace={ADVISED_PCT} in cgroup.conf",

@@ -11,7 +11,7 @@ from esub.policy.model import Actions
 from esub.request import Placement
 from esub.scheduler.messages import FROM_CONTROLLER, Job, SubmitResult
 from esub.signature.identify import Identity
-from esub.slurm import adapter, gpus, placement
+from esub.slurm import adapter, placement
 from esub.slurm.adapter import TASK_CPUS, SlurmJob, read_job, with_default_memory
 from esub.slurm.cli_filter import HINT, apply_hint, read_work
 from jobcore import codec, tag
@@ -88,7 +88,7 @@ class SlurmSubmission(Job):
         return reply
 
     def _variables(self, job: SlurmJob, result: SubmitResult, changes: Mapping[str, str]) -> dict[str, str]:
-        variables = {**result.environment, **gpus.variables(changes, self._inherited)}
+        variables = {**result.environment, **adapter.gpu_variables(changes, self._inherited)}
         if empties := re.search(r",empties([12])", self._flags):  # for a job that does not export cli_filter's own
             variables[APPENDS] = empties[1]
         if result.repeat:  # it keeps its tag, which sbatch may not have exported

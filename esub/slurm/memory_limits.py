@@ -8,18 +8,12 @@ from typing import Optional
 from esub.scheduler.interface import Allowance, Floor, MemoryLimits
 from jobcache.learning.r_predict import Estimate, Knowledge
 from jobcore.records import Kept, SchedulerLimits
-from jobcore.schedulers.slurm_allowance import allowed_pct
 from jobcore.site.cluster import SlurmConfig
 from jobcore.site.model import Site
 from jobcore.tag import Keeping
 from jobcore.units import ceil_div
 
 ADVISED_PCT = 1000
-
-
-def allowance_pct(site: Site, config: SlurmConfig) -> int:
-    """Return the percentage of its request that a job may use where Slurm holds limits."""
-    return allowed_pct(site, config.limit_pct)
 
 
 def _constraints(site: Site, knowledge: Optional[Knowledge]) -> Optional[SlurmConfig]:
@@ -52,7 +46,7 @@ class SlurmMemoryLimits(MemoryLimits):
         config = _constraints(site, knowledge)
         if config is None:
             return None
-        limit_pct = allowance_pct(site, config)
+        limit_pct = site.slurm.allowed_pct(config.limit_pct)
         keeping = Keeping.EXACT if limit_pct < config.limit_pct else Keeping.RAISE
         return Allowance(limit_pct, config.swap_pct or 0, keeping, limit_pct if config.swap_includes_limit else 0)
 
@@ -83,7 +77,7 @@ class SlurmMemoryLimits(MemoryLimits):
             return None
         # At each new step Slurm sets the job's limit from its reservation again, and what lies above that is killed.
         swap_pct = config.swap_pct or 0
-        mib = ceil_div(own_mib * (allowance_pct(site, config) + swap_pct), config.limit_pct + swap_pct)
+        mib = ceil_div(own_mib * (site.slurm.allowed_pct(config.limit_pct) + swap_pct), config.limit_pct + swap_pct)
         reason = f"{steps}, and at each Slurm limits it to {config.limit_pct}% of its reservation (AllowedRAMSpace)"
         return Floor(mib, reason, Kept.STEPS)
 

@@ -15,8 +15,7 @@ from esub.scheduler.queue import STAYS, TIMEOUT_S, Placing, Queue, Queued, Stage
 from esub.slurm.cluster import enforces_limits, following_obstacle, parse_settings
 from jobcore.errors import JobfitError
 from jobcore.findings import Finding
-from jobcore.notation import MemoryBasis
-from jobcore.resources import Resources, number
+from jobcore.resources import MemoryBasis, Resources, number
 from jobcore.schedulers import slurm_admin_comment, slurm_commands
 from jobcore.units import ceil_div, clock_seconds
 

@@ -26,8 +26,7 @@ from esub.slurm.syntax.command_line import read_command_line
 from esub.slurm.updates import read_update
 from jobcore.errors import InputError
 from jobcore.findings import Finding
-from jobcore.notation import Notation
-from jobcore.resources import Resources, number
+from jobcore.resources import Notation, Resources, number
 from jobcore.schedulers import slurm_commands
 from jobcore.schedulers.traits import SLURM
 from jobcore.service.wire import Message

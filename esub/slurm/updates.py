@@ -7,8 +7,7 @@ from dataclasses import replace
 
 from esub.request import Request, Work
 from esub.scheduler.messages import Update
-from esub.slurm import gpus, placement
-from esub.slurm.adapter import read_job
+from esub.slurm import adapter, placement
 from jobcore.schedulers import slurm_admin_comment
 from jobcore.service.wire import Message, prefixed
 from jobcore.site.model import Site
@@ -36,7 +35,7 @@ def read_update(message: Message, site: Site) -> Update:
     if "min_nodes" in new:
         after["max_nodes"] = new["min_nodes"]
     after.update(_tasks(before, new))
-    if [each[0] for each in gpus.entries(after)] != [each[0] for each in gpus.entries(before)]:
+    if [each[0] for each in adapter.gpu_entries(after)] != [each[0] for each in adapter.gpu_entries(before)]:
         named.add("gpus")
     unseen = _UNSEEN - named
     old, wanted = (_request(description, "batch" in message, unseen, site) for description in (before, after))
@@ -54,7 +53,8 @@ def _as_asked(record: Mapping[str, str]) -> dict[str, str]:
     own = slurm_admin_comment.own_memory(comment)
     if own and (field := _MEMORY[own.per]) in record:
         if own.per == "gpus":
-            description[field] = gpus.with_count(record[field], max(own.each_mib, gpus.count(record[field]) or 0))
+            each_mib = max(own.each_mib, adapter.gpu_count(record[field]) or 0)
+            description[field] = adapter.with_gpu_count(record[field], each_mib)
         elif _count(record, field):
             description[field] = str(max(own.each_mib, _count(record, field)))
     if minutes := slurm_admin_comment.own_minutes(comment):
@@ -79,4 +79,4 @@ def _count(fields: Mapping[str, str], name: str) -> int:
 
 def _request(description: Mapping[str, str], batch: bool, unseen: frozenset[str], site: Site) -> Request:
     work = Work("" if batch else None, cwd=description.get("work_dir", ""), name=description.get("name", ""))
-    return replace(read_job(description, work, site).request, unseen=unseen)
+    return replace(adapter.read_job(description, work, site).request, unseen=unseen)

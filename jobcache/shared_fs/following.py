@@ -24,7 +24,7 @@ from jobcache.learning.phases import Use
 from jobcache.shared_fs import ledger
 from jobcore import codec
 from jobcore.files import finished_files, make_directory, read_replaceable, write_atomic
-from jobcore.notation import MemoryBasis
+from jobcore.resources import MemoryBasis
 from jobcore.site.paths import Places
 
 T = TypeVar("T")

@@ -9,6 +9,7 @@ from typing import Optional
 from jobcore.site.cluster import Cluster, KnownQueue, SlurmConfig
 
 DEFAULT_SERVER_TYPE = "default"
+ROOM_FOR_STEPS_PCT = 500  # an AllowedRAMSpace of this or more is room for jobfit, and no allowance for users
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,11 @@ class SlurmSite:
     directory: Optional[str] = None  # of scontrol and squeue
     allowance_pct: Optional[int] = None  # the share of its request that a job may use
     config: Optional[SlurmConfig] = None  # not from site.yaml, but from scontrol
+
+    def allowed_pct(self, limit_pct: int) -> int:
+        """Return the share of its request that a job may use, where Slurm's limit is `limit_pct` of its reservation."""
+        by_default = 100 if limit_pct >= ROOM_FOR_STEPS_PCT else limit_pct
+        return min(self.allowance_pct or by_default, limit_pct)
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,8 @@ from jobcache.learning.cpus import USUAL_BUDGETS
 from jobcache.learning.margin import with_margin
 from jobcache.learning.r_predict import Estimate
 from jobcache.learning.samples import GOOD, KILLED, Sample, sample_of
-from jobcore.notation import Notation
 from jobcore.records import DecisionRecord, Ending, Run
-from jobcore.resources import Amount, Resources, number
+from jobcore.resources import Amount, Notation, Resources, number
 from jobcore.schedulers.traits import SLURM
 from jobcore.site.model import Site
 from jobcore.units import ceil_div, round_up

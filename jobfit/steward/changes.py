@@ -9,8 +9,7 @@ from typing import NamedTuple, Optional, Union
 from esub.scheduler.queue import STAYS, Placing, Queued
 from jobcache.shared_fs.following import Followed
 from jobcache.shared_fs.ledger import Ledger, OptOut
-from jobcore.notation import MemoryBasis
-from jobcore.resources import Resources
+from jobcore.resources import MemoryBasis, Resources
 
 
 class Requeue(NamedTuple):

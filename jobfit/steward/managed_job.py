@@ -18,9 +18,8 @@ from esub.signature.identify import Identity
 from jobcache.shared_fs import ledger
 from jobcache.shared_fs.ledger import Amendment, Ledger
 from jobcache.shared_fs.mirror import Mirror
-from jobcore.notation import MemoryBasis
 from jobcore.records import DecisionContext, DecisionRecord, Outcome
-from jobcore.resources import ABSENT, Amount, Resources, number
+from jobcore.resources import ABSENT, Amount, MemoryBasis, Resources, number
 from jobcore.schedulers.traits import Traits, traits_of
 from jobcore.site.model import Site
 

@@ -15,8 +15,7 @@ from typing import Optional
 
 from jobcore.records import Ending, Run
 from jobcore.service.background import BackgroundCalls
-from jobcore.service.server import Server
-from jobcore.service.turns import Turns
+from jobcore.service.server import Server, Turns
 from jobcore.site.model import Site
 from jobstarter.control import ceiling, resident_cap, signals
 from jobstarter.control.cpusets import CpuSets

@@ -24,8 +24,7 @@ from esub.submit import answer
 from jobcache.learning.margin import Fit
 from jobcore import hook_client
 from jobcore.service import wire
-from jobcore.service.server import MAX_CLIENTS_PER_USER, Server
-from jobcore.service.turns import Turns
+from jobcore.service.server import MAX_CLIENTS_PER_USER, Server, Turns
 from jobcore.site.model import Site
 from jobcore.tag import Tag
 from support import costly

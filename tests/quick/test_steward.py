@@ -9,8 +9,8 @@ from esub.scheduler.queue import Stage
 from esub.slurm.queue import SlurmQueue, parse_line
 from jobcache.shared_fs import ledger, off_switch
 from jobcache.store import collector
-from jobcore.notation import MemoryBasis
 from jobcore.records import Ending
+from jobcore.resources import MemoryBasis
 from jobfit.steward.service import Steward
 from support.stewarding import LEARNING, Cluster
 

@@ -15,9 +15,8 @@ from esub.signature import imported
 from esub.signature.identify import Identity
 from jobcache.learning.cpu_profile import Profile
 from jobcore import codec
-from jobcore.notation import MemoryBasis, Notation
 from jobcore.records import Ending
-from jobcore.resources import ABSENT, Resources
+from jobcore.resources import ABSENT, MemoryBasis, Notation, Resources
 from jobcore.schedulers.traits import LSF, SLURM
 from jobcore.site.model import Site
 from jobfit.logs.past_job import (

@@ -10,8 +10,7 @@ from typing import NamedTuple, Optional
 
 from esub.request import Placement, Request, Unreadable, Work
 from esub.slurm.syntax.options import read_options
-from jobcore.notation import MemoryBasis, Notation
-from jobcore.resources import ABSENT, UNLIMITED, Amount, Resources, number
+from jobcore.resources import ABSENT, UNLIMITED, Amount, MemoryBasis, Notation, Resources, number
 from jobcore.site.cluster import SlurmConfig
 from jobcore.units import ceil_div
 from jobfit.logs.past_job import Row, checked_mib

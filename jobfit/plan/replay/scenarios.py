@@ -26,9 +26,8 @@ from jobcache.store.reader import all_job_histories
 from jobcore.cost import DEFAULT_NODE, Holding, Node
 from jobcore.errors import JobfitError
 from jobcore.resources import UNKNOWN, Resources, number
-from jobcore.schedulers.slurm_allowance import ROOM_FOR_STEPS_PCT
 from jobcore.site.cluster import SlurmConfig
-from jobcore.site.model import Site
+from jobcore.site.model import ROOM_FOR_STEPS_PCT, Site
 from jobfit.context import SHIPPED, Context
 from jobfit.logs import stored
 from jobfit.logs.asking import cluster as asking

@@ -16,10 +16,9 @@ from typing import Optional
 
 from jobcore.records import SchedulerLimits
 from jobcore.resources import number
-from jobcore.schedulers.slurm_allowance import ROOM_FOR_STEPS_PCT, allowed_pct
 from jobcore.service.background import BackgroundCalls
 from jobcore.service.server import Server
-from jobcore.site.model import Site
+from jobcore.site.model import ROOM_FOR_STEPS_PCT, Site
 from jobcore.tag import Keeping, OwnMemory
 from jobcore.units import MIB
 from jobstarter.allocation import Allocation, integer
@@ -165,7 +164,7 @@ class Keeper(LimitKeeper):
         asks_setting = needs_setting and time.monotonic() > self._setting_expires
 
         def needs_job(setting_pct: int) -> bool:
-            has_hidden_room = held.hides_request and allowed_pct(self._site, setting_pct) < setting_pct
+            has_hidden_room = held.hides_request and self._site.slurm.allowed_pct(setting_pct) < setting_pct
             return not held.answer and (allocation.in_doubt or has_hidden_room)
 
         def ask() -> tuple[Optional[SlurmJob], Optional[int]]:
@@ -324,7 +323,7 @@ def without_room(own: Optional[OwnMemory], site: Site, limit_pct: int) -> Option
     This holds whether or not jobfit decided on the job. Left in that room, a job stalls at its request on cgroup v2,
     and takes its neighbours' memory on v1. None leaves Slurm's limits as they are.
     """
-    allowed = allowed_pct(site, limit_pct)
+    allowed = site.slurm.allowed_pct(limit_pct)
     if allowed == limit_pct:
         return own
     return replace(own or OwnMemory(0, limit_pct=allowed), keeping=Keeping.EXACT)

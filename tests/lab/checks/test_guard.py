@@ -7,8 +7,8 @@ import time
 import pytest
 
 from jobcache.shared_fs import following
-from jobcore.notation import MemoryBasis
 from jobcore.records import Ending
+from jobcore.resources import MemoryBasis
 from support.lab import actions, is_frozen, rusage
 from support.rig import wait_for
 

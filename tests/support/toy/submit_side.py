@@ -6,8 +6,7 @@ from esub.request import Placement, Request, Work
 from esub.scheduler.interface import Scheduler
 from esub.scheduler.messages import Job, Submission
 from jobcore.errors import JobfitError
-from jobcore.notation import Notation
-from jobcore.resources import ABSENT, UNLIMITED, Resources
+from jobcore.resources import ABSENT, UNLIMITED, Notation, Resources
 from jobcore.service.wire import prefixed
 from support.toy import TOY
 
