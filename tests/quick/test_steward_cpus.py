@@ -172,6 +172,15 @@ def test_a_waiting_job_follows_its_scout_down_and_back_up(cluster_of, line, mish
     assert "and its CPUs to 4" in cluster.last_amendment
 
 
+def test_the_ledger_says_why_a_job_gets_its_cpus_back(cluster_of):
+    cluster = cluster_of(SBATCH)
+    cluster.finish(1)
+    cluster.round()
+    cluster.finish(1, had=1, ending=Ending.FAILED)
+    assert cluster.round() == 4
+    assert "its CPUs are kept: " in cluster.last_amendment
+
+
 def test_slurm_gets_one_update_that_keeps_the_tasks(cluster_of):
     cluster = cluster_of("sbatch -N 1 -n 2 -c 4 --mem=4000 --wrap ./a")
     cluster.finish(3.9, demand_mib=3990)
