@@ -28,7 +28,7 @@ def main(socket: str, deadline: str, faults: str, *offline: str) -> None:
     _signal.signal(_signal.SIGALRM, _signal.SIG_DFL)
     _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [_signal.SIGALRM, _signal.SIGPROF])
     _set_alarm(float(deadline))
-    _put_off_alarm_while_working(float(deadline))
+    _put_off_alarm_while_working(float(deadline) / 2)
     environment: dict[bytes, bytes] = posix.environ
     with open(environment[b"LSB_SUB_PARM_FILE"], "rb", 0) as file:
         parm = file.read(_MAX_PARM_BYTES)
@@ -70,7 +70,7 @@ def _set_alarm(deadline_s: float) -> None:
 
 
 def _put_off_alarm_while_working(deadline_s: float) -> None:
-    """Start the deadline anew whenever this process has had some CPU time, so that it ends only one that hangs.
+    """Leave this process at least `deadline_s` whenever it has had CPU time, so the alarm ends only one that hangs.
 
     In a burst of submissions each esub gets little of the CPU, and that must not let its job past the policy.
     """
