@@ -20,7 +20,6 @@ from jobcore.tag import Controls
 
 MAX_SCRIPT = 4 << 20  # Slurm's default max_script_size
 
-FROM_CONTROLLER = "from_controller"  # the service adds it to a message in which a controller speaks for a user
 _WORD = re.compile(r"""\s*(?:(#.*)|((?:[^\s'"\\]|\\.?|'[^']*'|"[^"]*")+)|(['"]))""")
 
 

@@ -21,7 +21,6 @@ from cachetools import TTLCache
 
 from esub.request import Submitter
 from esub.scheduler import registry
-from esub.scheduler.messages import FROM_CONTROLLER
 from esub.service import queries
 from esub.service.knowledge import CurrentPipeline
 from esub.settings import Settings, Sources, load_compiled
@@ -194,8 +193,6 @@ class SubmitService:
         if uid is None:
             self._faults.count("not-slurm-user")
             return {"status": "error", "error": "only SlurmUser may speak for a user; check slurm.user in site.yaml"}
-        if uid != client.uid:
-            message = {**message, FROM_CONTROLLER: "1"}
         submitter, expiry = self._submitters.get(uid) or (None, 0.0)
         if time.monotonic() > expiry:
             self._look_up_account(uid)

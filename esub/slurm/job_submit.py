@@ -9,7 +9,7 @@ from typing import NamedTuple, Optional
 
 from esub.policy.model import Actions
 from esub.request import Placement
-from esub.scheduler.messages import FROM_CONTROLLER, Job, SubmitResult
+from esub.scheduler.messages import Job, SubmitResult
 from esub.signature.identify import Identity
 from esub.slurm import adapter, placement
 from esub.slurm.adapter import TASK_CPUS, SlurmJob, read_job, with_default_memory
@@ -49,7 +49,7 @@ class SlurmSubmission(Job):
         self.at_terminal = "terminal" in flags
         self._job = job = read_job(prefixed(message, "job."), read_work(message, self._flags), site)
         keeps_request = job.request.keeps_request
-        if FROM_CONTROLLER in message and site.cluster(SLURM.name) is None:
+        if "from_controller" in message and site.cluster(SLURM.name) is None:
             keeps_request = "jobfit finds no scontrol, and so cannot read Slurm's limits"
         elif not self._filtered and not keeps_request and _needs_filter(job.request.work.text or ""):
             keeps_request = "it reads or hands on its memory request, which needs jobfit's cli_filter"

@@ -16,7 +16,7 @@ from jobcache.learning.r_predict import Estimate, Knowledge
 from jobcore.records import SchedulerLimits
 from jobcore.site.model import Site
 from jobcore.site.paths import Places
-from support.deciding import decide, knowing, policy_of
+from support.deciding import counter_for, decide, knowing, policy_of
 
 CONFIG = {
     "SLURM_VERSION": "24.11.5",
@@ -303,3 +303,10 @@ def test_limits_that_the_nodes_show_count_whatever_the_controller_says(slurm, se
     slurm.configure(TaskPlugin="task/cgroup", ConstrainRAMSpace="no")
     known = Knowledge("any", estimates=(Estimate("default", 5, 770, 1000, steps=True, scheduler_limits=seen),))
     assert sized("--mem 8192", slurm.told(), "default", known) == (1, granted)
+
+
+def test_a_service_that_finds_no_scontrol_lowers_no_job_of_a_running_slurmctld():
+    message = {"op": "slurm", "script": "#!/bin/sh\nsolve", "job.min_mem_per_node": "4000"}
+    ask = counter_for("default", knowledge=knowing(500))
+    assert ask(message)["set.min_mem_per_node"] == "500"
+    assert "set.min_mem_per_node" not in ask({**message, "from_controller": "1"})
