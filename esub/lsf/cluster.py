@@ -255,7 +255,10 @@ def _parse_entry(kind: str, name: str, text: str, unit_mib: int) -> KnownQueue:
 
 
 def _limits(text: str) -> dict[str, str]:
-    """Return the limits that stand as a line of names over a line of values. Raises ValueError."""
+    """Return the text of each limit by its name, from a listing in which LSF prints names above their values.
+
+    A row with no limit on memory, run time or tasks is skipped. Raises ValueError if another row cannot be read.
+    """
     limits: dict[str, str] = {}
     for line, values in _LIMIT_ROWS.findall(text):
         names = line.split()

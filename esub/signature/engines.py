@@ -78,9 +78,10 @@ def is_pilot(command: str) -> bool:
 
 
 def workflow_step(text: str, job_name: str, cwd: str) -> Optional[Step]:
-    """Return the step of a workflow that this script runs, or None.
+    """Return the engine, name and scope of the workflow step that the script `text` runs, or None if it runs none.
 
-    Most jobs belong to no engine, so a cheap test for a substring comes before each pattern.
+    The engines are Nextflow, Snakemake, Cromwell, Toil and submitit. Most jobs belong to none of them, so a cheap test
+    for a substring comes before each pattern.
     """
     if "NEXTFLOW" in text or ".command." in text or "nxf_" in text:
         process = _NEXTFLOW_HEADER.search(text) or _NEXTFLOW_NAME.fullmatch(job_name)

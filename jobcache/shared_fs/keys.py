@@ -205,7 +205,11 @@ def _read_copies(places: Places) -> Optional[_Copies]:
 
 
 def _refresh(places: Places, site_key: bytes, shared: Optional[Ring]) -> tuple[bytes, ...]:
-    """Bring this machine's copy of the ring up to date, and return the keys that it then has."""
+    """Update this machine's copy of the keys for tags from the `shared` ring, and return all the keys that it then has.
+
+    With no shared ring, the machine goes on with its own copy, or else with the site key. A key that has left the ring
+    without expiring is kept for KEEP_S more, so that the tags of queued jobs still open.
+    """
     with changing(places):
         before, now = _read_copies(places), time.time()
         written = shared or (before.ring if before and before.is_shared else None)

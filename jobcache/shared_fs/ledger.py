@@ -148,7 +148,10 @@ class Ledger:
         return replace(self, amendments=tuple(amendments), opt_outs=(*others, opt_out))
 
     def of_job(self, job_ids: Collection[str], before: float) -> list[Amendment]:
-        """Return the changes to the job with these ids, up to a time. A job requeued for memory is resized no more."""
+        """Return the amendments that reached one job up to the time `before`. `job_ids` are the ids that it goes by.
+
+        Once the job has been requeued for memory, later amendments that were made for all waiting jobs are left out.
+        """
         found: list[Amendment] = []
         for amendment in self.amendments:
             is_spared = amendment.job_id is None and any(earlier.kind == REQUEUED for earlier in found)

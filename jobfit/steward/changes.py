@@ -35,7 +35,7 @@ class Release(NamedTuple):
 
 
 class Closed(NamedTuple):
-    """The last record of a running job that is followed no more."""
+    """Marks the record of a running job's reservations as final. Writing it moves the record to the ended ones."""
 
     record: Followed
 

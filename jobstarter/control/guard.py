@@ -283,11 +283,12 @@ def rank_for_oom(job: Job, memory_pool: MemoryPool) -> None:
 
 
 class Episode:
-    """A time in which a node's jobs hold more than fits. It tells thrashing from the stalls that any such node has.
+    """Watches a node while its jobs hold more memory than fits, and decides whether they thrash.
 
-    Jobs also stall while their cold pages go out, and while the few hot ones that went with them come back. That ends
-    by itself. It is thrashing once they have read back a good part of all that does not fit, and still stall.
-    Known hot sets change that amount: none is needed if they do not fit together, and more if they do.
+    Stalls alone do not show it. Jobs also stall while their cold pages go to swap, and while the few hot ones that went
+    with them come back, and that ends by itself. So stalls count as thrashing once the jobs have read back from swap a
+    good part of what does not fit, or else after LONGEST_S. If the jobs' known hot sets do not fit together, nothing
+    has to be read back. If all are known and they fit, more has to be.
     """
 
     def __init__(self, tracker: Tracker) -> None:

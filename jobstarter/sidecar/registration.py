@@ -259,9 +259,11 @@ def _with_reservation(job: Job, found: list[Amendment]) -> Allocation:
 
 
 def _with_attempt(job: Job, allocation: Allocation, found: list[Amendment]) -> Allocation:
-    """Return the allocation with its attempt of the walltime plan.
+    """Return the allocation with `attempt` set to the job's place in its walltime plan, counting from 0.
 
-    The attempt of a requeued job with no amendment is unknown: Slurm's epilog may have given it its whole walltime.
+    The number comes from the latest change of walltime in `found`, which is also noted on `job`. It is None for a
+    requeued job with no amendment, since Slurm's epilog may have given it its whole walltime. If the job may have
+    resumed from a checkpoint, RESUMED is added to `job.gaps`.
     """
     if not (allocation.tag and allocation.tag.attempts):
         return allocation

@@ -130,7 +130,10 @@ class Stage:
 
 @dataclass(frozen=True)
 class WalltimePlan:
-    """The walltimes to request for a signature's jobs, one attempt after another."""
+    """The walltimes to request for a signature's jobs, one attempt after another. With `stages`, the memory too.
+
+    The last attempt is not listed, since it has the user's own request.
+    """
 
     reruns: Reruns  # the consent for which it was made
     jobs: int
@@ -153,7 +156,7 @@ def _of_job(attempts: Sequence[Run]) -> Optional[Duration]:
 
 
 def plan(runs: Sequence[Run]) -> Optional[WalltimePlan]:
-    """Plan the attempts of jobs like the latest run.
+    """Return the walltime plan for jobs like the latest run.
 
     The result is None unless that run allowed reruns and asked for a walltime, and MIN_JOBS jobs have finished.
     """
@@ -167,7 +170,12 @@ def plan(runs: Sequence[Run]) -> Optional[WalltimePlan]:
 
 
 def plan_for(jobs: Sequence[Duration], reruns: Reruns, most_s: int, mapped_mib: float = 0) -> Optional[WalltimePlan]:
-    """Plan for a job that asks for `most_s`, and holds `mapped_mib` beside what the timelines show."""
+    """Return the cheapest plan for a job that asks for a walltime of `most_s`, given how long past `jobs` took.
+
+    Returns None if fewer than MIN_JOBS of them finished. If that many also have a timeline of their memory, and it
+    pays, the plan has stages, which each reserve their own memory. `mapped_mib`, the memory of mapped files, is added
+    to every timeline.
+    """
     if sum(not job.stopped for job in jobs) < MIN_JOBS:
         return None
     law = sequences.from_runs(((min(_MARGIN * job.seconds + START_S, most_s), job.stopped) for job in jobs), most_s)

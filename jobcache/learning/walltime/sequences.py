@@ -148,8 +148,8 @@ def expected_cost(steps: Sequence[Step], law: Law, costs: Costs) -> float:
 def cheapest(law: Discrete, costs: Costs, checkpoints: str = NEVER) -> list[Step]:
     """Return the sequence of attempts with the lowest expected cost.
 
-    With `checkpoints` NEVER this is the paper's No-Checkpoint, in linear time. ALWAYS is All-Checkpoint and
-    WHERE_IT_PAYS is Discrete-Ckpt, both in quadratic time.
+    `checkpoints` says which attempts end in one. NEVER is the No-Checkpoint algorithm of Gainaru, Honoré and others
+    (2020), in linear time. ALWAYS is their All-Checkpoint and WHERE_IT_PAYS their Discrete-Ckpt, in quadratic time.
     """
     return _Programme(law, costs, checkpoints).solve()
 

@@ -79,7 +79,10 @@ class Timelines:
             raise InputError(f"{where} No sample in the file could be read")
 
     def of(self, job_id: str, elapsed_s: float) -> list[Span]:
-        """Return the spans of a run, or none if it has no sample. Of two samples at one time, the larger counts."""
+        """Return a job's memory and CPU use as one span for each sample before `elapsed_s`, which is the job's end.
+
+        The list is empty if the job has no such sample. Of two samples at one time, the one with more memory counts.
+        """
         rows = self._db.execute(
             "SELECT at_s, max(mib), cpus FROM samples WHERE job = ? GROUP BY at_s ORDER BY at_s", (_plain_id(job_id),)
         ).fetchall()
