@@ -105,6 +105,7 @@ def _own_paths(context: Context, arguments: Namespace) -> Iterator[Path]:
     if arguments.command == "replay" and arguments.compare:
         policies.append(arguments.compare)
     for policy in policies:
+        yield policy.parent / "conf.d"
         with contextlib.suppress(OSError):
             yield from policy_files(policy)
     yield from filter(None, [context.sources.site, ETC / "site.yaml"])

@@ -63,7 +63,10 @@ def install_hooks(context: Context, arguments: Namespace) -> int:
     else:
         print("\n".join([*(f"Wrote {path}" for path in written), *steps]))
     for closed in closed_directories(context, directory):
-        views.warn(f"other users cannot enter {closed}, so their jobs would pass unchanged")
+        views.warn(
+            f"other users cannot enter {closed}, so their jobs would pass unchanged;"
+            " keep the hooks, the state and jobfit's Python where they can"
+        )
     return 0
 
 

@@ -27,6 +27,10 @@ def back_up_or_restore(context: Context, arguments: Namespace) -> int:
     else:
         if files.is_stdout(arguments.file) or files.is_stream(arguments.file):
             raise InputError(f"{arguments.file}: a backup is a database, and needs a plain file; name one")
+        places = context.places
+        with places.as_account():
+            if not (places.store.exists() or places.shared.exists()):
+                raise JobfitError(f"{places.state} has no store; run this on the collector's machine, or check --state")
         context.catch_up()
         runs = backup.back_up(context.places, arguments.file, context.site.retention_s)
         text = f"Wrote {runs} runs and the keys to {arguments.file}. Keep it as private as the store."

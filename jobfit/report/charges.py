@@ -280,7 +280,7 @@ def why_not_lowered(charge: Charge, decision: Optional[DecisionRecord]) -> Reaso
     if charge.changed_by_owner:
         return Reason("changed_by_owner", "its owner or an admin changed its reservation")
     if any(action.kind in (ledger.RESIZED, ledger.REQUEUED, ledger.RESTORED) for action in charge.run.actions):
-        return Reason("given_back", "the steward gave it its own request back")
+        return Reason("given_back", "it was given its own request back while it waited")
     if decision is None:
         return UNSEEN
     if decision.barrier:

@@ -359,12 +359,13 @@ def _match_unmarked(jobs: Sequence[Queued], candidates: Sequence[Seen], queue: Q
     for job in sorted(arrays.values(), key=lambda job: (job.submitted, int(job.array_id))):
         if job.array_id not in matched:
             alike[job.queue, job.cpus, job.memory, job.limit_mib, job.walltime_s].append(job)
-    free = sorted((each for each in candidates if not _named_arrays(each) & matched.keys()), key=_time)
+    by_time = sorted(candidates, key=_time)
+    named = {each.managed.record.id for each in candidates if _named_arrays(each) & matched.keys()}
     for group in alike.values():
-        matched.update(_pair(group, [each for each in free if _fits(group[0], each, queue)]))
+        matched.update(_pair(group, [each for each in by_time if _fits(group[0], each, queue)], named))
     # A job that its owner or an earlier attempt has changed fits no decision, so only its time is left to go by.
-    taken = {each.managed.record.id for each in matched.values()}
-    free = [each for each in free if each.managed.record.id not in taken]
+    taken = named | {each.managed.record.id for each in matched.values()}
+    free = [each for each in by_time if each.managed.record.id not in taken]
     times = list(map(_time, free))
     for job in (job for group in alike.values() for job in group if job.array_id not in matched):
         if close := _around(job, free, times, _BEFORE_S, _AFTER_S):
@@ -372,11 +373,14 @@ def _match_unmarked(jobs: Sequence[Queued], candidates: Sequence[Seen], queue: Q
     return matched
 
 
-def _pair(jobs: Sequence[Queued], fitting: Sequence[Seen]) -> dict[str, Seen]:
-    """Pair jobs that all have the same values with the decisions that fit them. Both are sorted by time."""
+def _pair(jobs: Sequence[Queued], fitting: Sequence[Seen], named: set[str]) -> dict[str, Seen]:
+    """Pair jobs that all have the same values with the decisions that fit them. Both are sorted by time.
+
+    The decisions in `named` are tied to other jobs. That may have been a guess, so they still count for the largest.
+    """
     times = list(map(_time, fitting))
     close = {job.array_id: _around(job, fitting, times, _BEFORE_S, _AFTER_S) for job in jobs}
-    ids = {each.managed.record.id for some in close.values() for each in some}
+    ids = {each.managed.record.id for some in close.values() for each in some} - named
     in_order = [each for each in fitting if each.managed.record.id in ids]
     if len(in_order) == len(jobs) and all(_is_close(job, each) for job, each in zip(jobs, in_order)):
         return {job.array_id: each for job, each in zip(jobs, in_order)}

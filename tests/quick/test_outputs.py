@@ -152,3 +152,7 @@ def test_an_output_goes_through_a_link_and_keeps_the_mode_of_its_file(site):
 def test_a_new_file_that_names_other_users_jobs_is_private(site, writer):
     site(*writer.split(), "new")
     assert Path("new").stat().st_mode & 0o077 == 0
+
+
+def test_no_output_becomes_a_part_of_the_policy(site):
+    assert "one of jobfit's own files" in site("report", "--html", "conf.d/new.yaml", status=2).err

@@ -193,6 +193,13 @@ def test_one_that_cannot_be_told_from_a_sibling_that_has_started_gets_no_less_th
     assert (farm.restore(), farm.whole()) == (0, [job])
 
 
+def test_nor_does_one_whose_sibling_was_restored_first_on_a_guess(farm):
+    del farm.queue.jobs[farm.bsub(1000, described=True)]
+    largest, smaller = farm.bsub(4000, described=True), farm.bsub(2000, described=True)
+    assert [farm.restore(job, ALICE.uid) for job in (smaller, largest)] == [0, 0]
+    assert farm.queue.jobs[largest].memory == ASKED.format(4000)
+
+
 def test_a_job_that_never_went_through_jobfit_is_left_alone(farm):
     job = Queued("9", ALICE.uid, "", Stage.WAITING, "big", 1, "rusage[mem=50]", submitted=time.time() - 100)
     farm.bsub()

@@ -56,6 +56,7 @@ def test_a_store_that_began_anew_does_not_replace_the_last_backup(jobfit, places
     send(places, made_up_run(1, 1), made_up_run(1, 2))
     jobfit("backup", "nightly.db")
     shutil.rmtree(places.state)
+    jobfit("cache", "list")  # which makes a new store
     assert "has 2 runs that" in jobfit("backup", "nightly.db", status=1).err
     shutil.rmtree(places.state)
     assert jobfit.json("restore", "nightly.db")["runs"] == 2
@@ -120,3 +121,8 @@ def test_a_page_that_is_replaced_is_read_again_and_then_skipped(places, monkeypa
 
     monkeypatch.setattr(Path, "read_bytes", failing)
     assert len(list(snapshot.job_histories(places.snapshot, 1000, "runs"))) == found
+
+
+def test_a_backup_of_a_state_directory_with_no_store_fails_and_makes_none(jobfit):
+    assert "has no store" in jobfit("backup", "nightly.db", status=1).err
+    assert list(jobfit.directory.rglob("key")) + list(jobfit.directory.rglob("*.db")) == []
