@@ -165,6 +165,7 @@ def test_a_restore_keeps_the_old_store_and_gets_the_last_day_back_from_the_write
 
 
 def test_a_restore_refuses_what_is_no_backup_or_another_sites(jobfit, places):
+    jobfit("cache", "list")  # which makes a store
     jobfit("backup", "copy")
     assert "not a whole backup" in jobfit("restore", jobfit.file("text", "hello" * 100), status=2).err
     (places.shared / "key").write_bytes(bytes(32))
