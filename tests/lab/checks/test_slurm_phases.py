@@ -46,6 +46,7 @@ def held(slurm, job):
     return shown["TimeLimit"], int(shown["MinMemoryNode"].rstrip("M"))
 
 
+@pytest.mark.long
 def test_the_attempt_after_the_peak_reserves_less_and_may_still_use_all(slurm, workload, figure):
     with slurm.constrained(), slurm.steward():
         job = slurm.sbatch(taught(slurm, workload, "falls", [(1500, ((0, 303), (10, 20)))] * 20))
