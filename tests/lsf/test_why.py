@@ -111,7 +111,8 @@ def test_requeued_after_a_kill_shows_each_attempt_apart(lsf, lowered, workload, 
 
 def test_a_job_with_a_description_of_its_own(lsf, lowered):
     job = lowered("-H", "-Jd", "mine", "sleep 1")
-    assert (attempts(told := lsf.agreed(job)), told["decision_id"]) == ([("waiting", 84, 1)], None)
+    told = lsf.agreed(job)
     lsf.run("bresume", job)
     decision_id = lsf.finish(job).decision_id
+    assert (attempts(told), told["decision_id"]) == ([("waiting", 84, 1)], decision_id)
     assert lsf.agreed(job)["decision_id"] == decision_id

@@ -70,6 +70,10 @@ def test_a_step_gets_the_same_share_of_a_job_whose_cpus_were_cut(lua, granted, w
     assert printed.split() == [str(share), f"{wanted}:{share}:mem-per-cpu"]
 
 
+def test_a_step_keeps_its_memory_in_a_job_that_names_none_and_whose_cpus_were_clamped(lua):
+    assert lua(SRUN, SLURM_JOB_ID=CUT["SLURM_JOB_ID"], JOBFIT_RESIZED="0:0:2", WANTED="400").split() == ["400", "nil"]
+
+
 def test_job_submit_marks_an_array_and_not_a_job_that_an_element_submits(lua):
     assert lua(SUBMIT, USER_ID=str(os.getuid()), INDEXES="1-3") == "1\n"
     assert lua(SUBMIT, USER_ID=str(os.getuid()), INHERITED="1") == "\n"
