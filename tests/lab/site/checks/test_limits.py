@@ -58,8 +58,8 @@ UNSETTLED = ("None", "Priority", "Resources")
 
 
 @pytest.fixture(scope="module")
-def script():
-    """A script that has learned 64 MiB and one CPU, on a Slurm with every kind of limit."""
+def scripts():
+    """For each policy, a script that has learned 64 MiB and one CPU, on a Slurm with every kind of limit."""
     commands = [f"add qos {name} {limits}" for name, limits in QOS.items()]
     commands += ["add account capped MaxTRESPerJob=mem=700", "add account group GrpTRES=mem=900"]
     commands += ["add account team Parent=group", "add user alice Account=capped,team"]
@@ -68,9 +68,10 @@ def script():
     lines = (site.ETC / "slurm.conf").read_text().splitlines(keepends=True)
     others = "".join(line for line in lines if not line.startswith(("NodeName", "PartitionName")))
     with site.slurm_files({"slurm.conf": others + NODES}):
-        (signature,) = site.teach(("near-limits", "-c 4 --mem=2G -t 10", "sleep 12"))
-        site.pin(signature, 64)
-        yield site.script(site.HOME / "near-limits", "true", "near-limits")
+        names = {policy: f"near-limits-{policy}" for policy in ("default", "lean")}
+        for signature in site.teach(*[(name, "-c 4 --mem=2G -t 10", "sleep 12") for name in names.values()]):
+            site.pin(signature, 64)
+        yield {policy: site.script(site.HOME / name, "true", name) for policy, name in names.items()}
     site.root("sacctmgr -i delete user alice where Account=capped,team")
 
 
@@ -102,9 +103,9 @@ def allocated(shown):
 
 
 @pytest.fixture(scope="module")
-def without(script):
+def without(scripts):
     with site.without_jobfit():
-        return submit_all(script)
+        return submit_all(scripts["default"])
 
 
 def test_the_cases_meet_the_limits_that_they_are_named_for(without):
@@ -113,25 +114,25 @@ def test_the_cases_meet_the_limits_that_they_are_named_for(without):
     assert fates["-p pernode -c 4 --mem=500"] != RUNS
 
 
-def test_under_the_default_policy(script, without):
-    fates, sizes = submit_all(script)
+def test_under_the_default_policy(scripts, without):
+    fates, sizes = submit_all(scripts["default"])
     assert fates == without[0]
     assert sizes == {options: (lean[0], without[1][options][1]) for options, _, lean in CASES if lean}
 
 
-def test_under_the_lean_policy(script, without):
+def test_under_the_lean_policy(scripts, without):
     with site.shipped_policy("lean"):
-        fates, sizes = submit_all(script)
+        fates, sizes = submit_all(scripts["lean"])
     assert fates == without[0]
     assert sizes == {options: lean for options, _, lean in CASES if lean}
 
 
-def test_nothing_is_lowered_while_slurm_hides_its_limits_and_doctor_says_why(script):
+def test_nothing_is_lowered_while_slurm_hides_its_limits_and_doctor_says_why(scripts):
     hidden = (site.ETC / "slurm.conf").read_text() + "PrivateData=partitions\n"
     site.root("sacctmgr -i modify user jobfit set AdminLevel=None")
     try:
         with site.slurm_files({"slurm.conf": hidden}):
-            job = site.sbatch("--hold --mem=2G", script)
+            job = site.sbatch("--hold --mem=2G", scripts["default"])
             said = site.root("jobfit doctor || true")
             assert site.show(job)["MinMemoryNode"] == "2G"
             site.root(f"scancel {job}")
