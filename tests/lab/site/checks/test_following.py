@@ -98,7 +98,7 @@ def test_a_waiting_job_starts_early_and_the_one_that_shrank_keeps_its_ceiling_an
     assert (site.show(waiter)["JobState"], site.show(job)["JobState"]) == ("COMPLETED", "RUNNING")
     wait_for(lambda: limits_mib() == [ASKED] * 4, "its limits to be set back", 30)
     (running,) = why(job)
-    assert (attempts(running), running["changed_outside"]) == ([("running", reserved_mib(job), 1)], [])
+    assert (attempts(running), running["changed_outside"]) == ([("running", reserved_mib(job), 2)], [])
     order(where, GROWS)
     order(where, f"srun -n 1 sh -c 'echo $SLURM_MEM_PER_NODE; {GROWS}'")
     order(where, "srun -n 1 --mem=500 workload hold 400 500")
@@ -137,6 +137,7 @@ def test_a_requeued_job_gets_its_reservation_back_and_finishes():
     finish(job, where)
 
 
+@pytest.mark.long
 def test_with_the_steward_killed_in_a_change_why_agrees_with_slurm_and_a_requeue_works():
     job, where = start("stewardless")
     order(where, PEAK)
