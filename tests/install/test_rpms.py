@@ -39,7 +39,7 @@ def test_rpmlint_finds_only_what_has_a_reason(rpms):
 
 
 def test_insitu_comes_with_the_planning_tools(rpms):
-    owners = [Path(rpm).name.split("-")[1] for rpm in rpms if "/jobfit/insitu/" in call("rpm", "-qlp", rpm)]
+    owners = [Path(rpm).name.split("-")[1] for rpm in rpms if "/jobfit/plan/insitu/" in call("rpm", "-qlp", rpm)]
     assert owners == ["plan"]
 
 
