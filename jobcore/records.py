@@ -14,6 +14,9 @@ CHECKPOINT = "checkpoint"  # the kind of the action that asks a job for one
 CHECKPOINTED = 85  # the exit status of a job that has written it, and leaves to be resumed
 RESUMED = "it may have resumed from a checkpoint"  # the gap of a run that shows only a part of its job
 POOL_TOO_LARGE = "pool-too-large"  # the kind of the action that lifts a cap for which a job compresses too little
+HELD, RELEASED = "held", "released"  # the kinds of the actions that begin and end a wait for memory
+LONG_WAIT = "long-wait"  # the kind of the action, and of the fault, that tells of a wait which goes on
+SENT_BACK = "sent-back"  # the kind of the action that requeues a waiting job with its own request
 DISK, ZSWAP, ZRAM = "disk", "zswap", "zram"  # the swap tiers
 
 
@@ -165,7 +168,7 @@ class Usage:
 
     exit_code: Optional[int] = None
     elapsed_s: Optional[float] = None  # without frozen_s
-    frozen_s: float = 0.0
+    frozen_s: float = 0.0  # stopped by the guard, or held
     tasks: Optional[int] = None
     cpu_s: Optional[float] = None
     read_chars: Optional[int] = None
@@ -190,6 +193,9 @@ class Usage:
     pool_mib: Optional[float] = None  # the most memory that this took, compressed in zswap or zram
     paging_cpu_s: Optional[float] = None  # spent outside the job, on paging it out in the background
     far_share: Optional[float] = None  # of its memory at its largest, on other NUMA nodes than its exclusive CPUs
+    held_s: float = 0.0  # of frozen_s, spent waiting for memory, before its first command too
+    shared_s: float = 0.0  # of elapsed_s, lost to sharing CPUs
+    credited_s: float = 0.0  # added to its time limit
 
 
 class Ending(enum.Enum):
@@ -364,13 +370,15 @@ class Tuned:
 
 @dataclass(frozen=True)
 class NodeState:
-    """A node's report of whether jobs can swap on it."""
+    """A node's report of whether jobs can swap on it, and whether it can protect lowered jobs."""
 
     time: float
     host: str
     server_type: str
     lack: Optional[str] = None  # why no job may go below its demand there
     swap_tier: Optional[str] = None
+    no_lending: Optional[str] = None  # why a lowered job would not be safe there
+    no_credit: Optional[str] = None  # why no time can be added to a job there
 
 
 Record = Union[DecisionRecord, Run, Pin, Forget, Fault, Tuned, NodeState]

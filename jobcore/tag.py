@@ -80,7 +80,7 @@ class Tag:
     granted: Resources
     controls: Controls = Controls()
     enforced: bool = True  # false in shadow mode, where the sidecar only measures
-    freezable: bool = True
+    freezable: bool = True  # false for a job that a wait would hurt, which is never frozen or held once it runs
     sample_hot: bool = False
     expected_s: Optional[int] = None  # the longest run seen, from which the guard knows what the walltime can spare
     hot_mib: Optional[float] = None  # of earlier runs
@@ -92,6 +92,8 @@ class Tag:
     relatives: Relatives = Relatives()
     own_cpus: Optional[int] = None  # what it would have had without `cpus: predicted`; None under any other policy
     admitted: Optional[str] = None  # a digest of the policy, and of the place in which it admitted the job
+    may_requeue: bool = False  # by its owner's or the admin's word
+    lasting: bool = False  # it may wait for other jobs or for a person, as a workflow's head job or a worker does
 
     def seal(self, key: bytes) -> str:
         """Sign the tag, and return it as text with no quote, space or bar, which the schedulers would misread."""

@@ -61,9 +61,29 @@ class Allocation:
         return self.tag is None or self.tag.enforced
 
     @property
+    def request_mib(self) -> Optional[int]:
+        """The memory that the job asked for on this host, which is never less than its reservation."""
+        asked = self.own_mib
+        if self.tag and self.tag.enforced and self.traits.has_separate_limit and self.hosts == 1:
+            asked = self.tag.requested.memory_mib
+            asked = asked and min(asked, number(self.tag.granted.limit_mib) or asked)
+        return max(asked or 0, self.first_mib or 0, self.reservation_mib or 0) or None
+
+    @property
+    def request_cpus(self) -> int:
+        """The CPUs that the job would have had on this host without `cpus: predicted`."""
+        is_whole = self.enforced and self.leads and self.hosts == 1
+        return max(self.tag.own_cpus or 0, self.cpus) if self.tag and is_whole else self.cpus
+
+    @property
     def is_lowered(self) -> bool:
-        """Whether the scheduler sets aside less on this host than the job may use."""
-        return 0 < (self.reservation_mib or 0) < (self.own_mib or 0)
+        """Whether the scheduler sets aside less memory on this host than the job asked for."""
+        return 0 < (self.reservation_mib or 0) < (self.request_mib or 0)
+
+    @property
+    def shares_cpus(self) -> bool:
+        """Whether the scheduler sets aside fewer CPUs than the job asked for."""
+        return self.cpus < self.request_cpus
 
     @property
     def controls(self) -> Controls:

@@ -51,6 +51,7 @@ class NodeSite:
     guard: bool = True
     system_cpus: tuple[int, ...] = ()
     ceilings_asked: bool = False  # site.yaml says `ceilings: true` explicitly
+    longest_wait_s: float = 600.0  # or as long as the job had run, if that is more
 
 
 @dataclass(frozen=True)

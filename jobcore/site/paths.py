@@ -93,6 +93,11 @@ class Places:
         return self.state / "planned"
 
     @property
+    def lending(self) -> Path:
+        """A file that exists while this node has lowered jobs. The hooks then report every job, even after `off`."""
+        return self.run / "lending"
+
+    @property
     def shared_off(self) -> Path:
         return self.shared / "off"
 

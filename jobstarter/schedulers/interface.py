@@ -15,6 +15,7 @@ from jobcore.site.model import Site
 from jobstarter.allocation import Allocation
 from jobstarter.control import signals
 from jobstarter.job import Job
+from jobstarter.schedulers.control import NodeControl
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class NodeScheduler(abc.ABC):
     job_id_variable: str  # the starter passes on NAME_JOB_ID for any scheduler NAME
     ending_signals: tuple[signal.Signals, ...] = (signal.SIGTERM, signal.SIGKILL)  # with which it ends a job
     signal_wait_s = 10.0  # between them, unless the tag says otherwise
+    control: type[NodeControl] = NodeControl
 
     @abc.abstractmethod
     def allocate(self, tagged: Allocation, pid: int, environment: Mapping[str, str], site: Site) -> Allocation:
