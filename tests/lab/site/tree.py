@@ -14,7 +14,7 @@ PACKAGES = """
     slurmctld slurmd slurm-client slurmdbd mariadb-server munge lua-socket lua-posix
     python3-yaml python3-psutil python3-cachetools python3-filelock python3-jinja2 python3-tabulate python3-tqdm
     python3-dateutil python3-clustershell python3-numpy python3-pytest python3-venv
-    default-jdk-headless bwa samtools bcftools
+    default-jdk-headless bwa samtools bcftools openmpi-bin python3-mpi4py
 """.split()
 UNWANTED = ["/usr/share/doc/*", "/usr/share/locale/*", "/usr/lib/jvm/*/jmods/*"]
 UNWANTED += [f"/usr/lib/modules/*/kernel/{part}/*" for part in ("sound", "drivers/gpu", "drivers/media", "drivers/net")]
