@@ -32,6 +32,7 @@ from jobcache.learning.r_predict import SwapLacks
 from jobcore import codec
 from jobcore import tag as tags
 from jobcore.records import DecisionRecord, Outcome, Relatives
+from jobcore.resources import Resources
 from jobcore.tag import Controls, Tag
 
 OWN_NAME = "JOBFIT_SIGNATURE"
@@ -269,7 +270,7 @@ class Pipeline:
             granted=record.outcome.granted,
             controls=controls,
             enforced=record.mode == "enforce",
-            freezable=not (request.interactive or request.holds_licence or request.keeps_request),
+            freezable=_may_wait(request, record.outcome.granted),
             sample_hot=hot_wanted and not record.barrier,
             expected_s=_largest([each.elapsed_s for each in estimates]),
             hot_mib=_largest([each.hot_mib for each in estimates]),
@@ -278,7 +279,15 @@ class Pipeline:
             reruns=inputs.reruns,
             attempts=record.outcome.attempts,
             memory_per=request.notation.reservation.per if tells_memory else None,
+            may_requeue=bool(record.context and record.context.may_requeue),
+            lasting=request.interactive or inputs.lasting,
         )
+
+
+def _may_wait(request: Request, granted: Resources) -> bool:
+    """Return whether the job can be stopped for a while with no harm to a person, a licence or its other hosts."""
+    has_licence = request.holds_licence or request.placement.licences
+    return granted.hosts == 1 and not (request.interactive or has_licence or request.keeps_request)
 
 
 def _largest(values: Sequence[Optional[_Number]]) -> Optional[_Number]:

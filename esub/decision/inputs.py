@@ -51,6 +51,7 @@ class DecisionInputs(History):
     rerun_text: Optional[str] = None  # its `#JOBFIT rerun` or JOBFIT_RERUN
     min_runs: int = MIN_RUNS
     in_workflow: bool = False
+    lasting: bool = False  # see `Identity.lasting`
     by_phase: bool = True  # False for a reservation that has to cover the whole job, whatever its walltime plan
     out_of_bounds: Optional[str] = None  # why the scheduler's own limits allow it no learned value
 
@@ -178,6 +179,7 @@ def build_inputs(
         min_runs=actions.min_runs or MIN_RUNS,
         variant=history.variant,
         in_workflow=identity.in_workflow,
+        lasting=identity.lasting,
         earlier=history.earlier if borrows else None,
         pool=history.pool if borrows and actions.shares_runs else None,
         family=history.family if borrows and actions.starts_from_family else None,

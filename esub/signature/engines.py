@@ -32,6 +32,12 @@ _PILOT = re.compile(
     r"|rlaunch|celery|spark-class|start-worker\.sh|jupyter[- ](?:lab|notebook|server)|jupyterhub-singleuser"
     r"|rserver|code-server|vncserver|sshd|clustermq:::worker|nextflow run|cromwell\S{0,200} (?:run|server))"
 )
+_SUBMITTERS = {
+    # A pattern that starts with its text is found much sooner. A name in a directory's path runs nothing.
+    name: re.compile(rf"{name}(?<![\w.]{name})(?![\w.-]*/)\b")
+    for name in """sbatch salloc bsub bwait qsub snakemake nextflow toil miniwdl makeflow pegasus bpipe jobmode canu
+    submitit dask_jobqueue parsl drmaa batchtools clustermq""".split()
+}
 MAX_INPUTS = 32
 _MAX_CHARS = 16_384  # of a list of inputs: far more than MAX_INPUTS paths take
 ReadList = Callable[[str], Optional[str]]
@@ -75,6 +81,11 @@ class Step:
 def is_pilot(command: str) -> bool:
     """Return whether the command starts a worker or a server, whose work comes later."""
     return bool(_PILOT.search(f" {command}"))
+
+
+def names_submitter(text: str) -> bool:
+    """Return whether code of any language names a command, an engine or a library that submits jobs."""
+    return any(pattern.search(text) for name, pattern in _SUBMITTERS.items() if name in text)
 
 
 def workflow_step(text: str, job_name: str, cwd: str) -> Optional[Step]:

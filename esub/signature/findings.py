@@ -16,6 +16,7 @@ from esub.signature.variables import Variables
 from jobcore.hook_client import MAX_SCRIPT_BYTES
 
 HEAP_VARIABLES = ("JAVA_TOOL_OPTIONS", "_JAVA_OPTIONS", "JAVA_OPTS", "NODE_OPTIONS")
+PILOT = "a pilot job's work is decided after it starts"
 MAX_PARSED_CHARS = 16_384  # beyond this, text counts whole but for its digits, so that no job holds up the service
 _MAX_FILES = 4
 _MAX_FURTHER_FILES = 2  # behind a launcher, or an engine's list of inputs. A hook asks 8 times at most
@@ -71,6 +72,7 @@ class Findings:
     was_unlearnable: bool = False  # for release ab691ba, whose digest therefore stood for any program
     read_files: bool = False
     starts_steps: bool = False
+    lasting: bool = False
 
     # These bear only on how the rest of the job is read.
     functions: set[str] = field(default_factory=set)
@@ -104,10 +106,20 @@ class Findings:
         self.spend(len(text) // SCANNED_A_WORD + text.count("\n") // 64 + words)
         if not self.starts_steps and launchers.names_step_launcher(text):
             self.starts_steps = launchers.names_step_launcher(without_comments(text))
+        self.note_submitters(text)
         if self.exports:
             self.spend(len(text) // (4 * CHARS_A_WORD))
             self._used_exports.update(self.exports.keys() & _NAME.findall(without_comments(text)))
         self.passes_arguments_on |= "$@" in text or "$*" in text or "${@" in text
+
+    def note_submitters(self, code: str) -> None:
+        """Take in whether code of any language may submit jobs, and so wait for them."""
+        if not self.lasting and engines.names_submitter(code):
+            self.lasting = engines.names_submitter(without_comments(code))
+
+    def note_pilot(self) -> None:
+        """Take in that the job starts a worker or a server."""
+        self.unlearnable, self.lasting = PILOT, True
 
     def add(self, found: Details) -> None:
         """Add the details of some arguments to the signature and the variant."""

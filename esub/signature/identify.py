@@ -11,10 +11,10 @@ from esub.request import Work
 from esub.signature import arguments, labels
 from esub.signature.digests import digest, family_of_programs, portable_digest
 from esub.signature.engines import MAX_INPUTS
-from esub.signature.findings import Findings, ReadFile, Stream, clear_caches
+from esub.signature.findings import PILOT, Findings, ReadFile, Stream, clear_caches
 from esub.signature.shell import Command, Effort, TooCostly, basename
 from esub.signature.variables import EXPORTS, Variables, read_exports
-from esub.signature.walk import PILOT, SHELL, Walk
+from esub.signature.walk import SHELL, Walk
 from jobcore import codec
 
 _MAX_MATCHED = 32
@@ -49,6 +49,7 @@ class Identity:
     earlier: Optional[str] = None  # the digest that release ab691ba gave it, if that differs
     in_workflow: bool = False  # an engine submits it
     full_label: Optional[str] = None  # with the words that may be no programs, where it has any; never stored
+    lasting: bool = False  # it may wait for other jobs or for work, as a workflow's head or a worker does
 
 
 _BLANK = Identity("", "")  # a copy is much quicker to make than a new one
@@ -74,7 +75,7 @@ def identify_with_data(work: Work, read_file: ReadFile, effort: Optional[Effort]
     except TooCostly:
         stream.tokens = [COSTLY]
         found.forget_details()
-        found.unlearnable, found.starts_steps = COSTLY, True
+        found.unlearnable, found.starts_steps, found.lasting = COSTLY, True, True
     if effort.spent > _REMEMBERED_WORDS:
         clear_caches()
     return _identity(work, stream, found), found.data
@@ -132,6 +133,7 @@ def _identity(work: Work, stream: Stream, found: Findings) -> Identity:
         variant=variant_of(found.data),
         earlier=released if released != current and not found.was_unlearnable else None,
         in_workflow=stream.in_workflow,
+        lasting=found.lasting,
     )
 
 

@@ -18,7 +18,7 @@ from esub.signature.shell import CHARS_A_WORD, Command, TooCostly, basename, spl
 from esub.signature.wrappers import Wrapped, unwrap
 from jobcore.hook_client import MAX_SCRIPT_BYTES
 
-SHELL, PILOT = "a shell can run anything", "a pilot job's work is decided after it starts"
+SHELL = "a shell can run anything"
 _UNDECIDED = "what it runs is decided after it starts"
 _MAX_DEPTH = 5  # of scripts within scripts, and of launchers within launchers
 _MAX_REWRITES = 16  # how often a command's first word may be expanded or looked through
@@ -100,6 +100,7 @@ class Walk:
         """Read a workflow's task, which is known by its name and programs: its arguments follow the sample."""
         stream, read = self.stream, self.found.read
         stream.in_workflow = True
+        self.found.lasting = False  # the engine's own wrapper names the engine
         cwd, script = stream.cwd, read(stream, step.script) if step.script else None
         if script:
             self.script(script, (), depth + 1)
@@ -355,6 +356,7 @@ class Walk:
         shebang = _SHEBANG.match(text or "")
         if not text or (shebang and shebang[1] not in SHELLS):
             found.starts_steps |= bool(text and launchers.names_step_launcher(text))
+            found.note_submitters(text or "")
             return False
         self.stream.programs.append(name)
         found.programs.append(name)
@@ -368,7 +370,7 @@ class Walk:
             raise TooCostly
         self.script(text, words, depth + 1)
         if engines.is_pilot(" ".join([name, *words[:1]])):  # many start from a script, as nextflow does
-            found.unlearnable = PILOT
+            found.note_pilot()
         return True
 
     def _program(
@@ -380,7 +382,7 @@ class Walk:
         self._spend(len(line) // CHARS_A_WORD)
         is_pilot, reduced = read_program(line, tuple(words))
         if is_pilot:
-            found.unlearnable = PILOT
+            found.note_pilot()
         found.note_floor(line, stream.variables)
         stream.programs.append(signed_as or name)
         stream.tokens += ["\n", *tokens, *reduced]

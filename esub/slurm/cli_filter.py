@@ -91,7 +91,12 @@ def apply_hint(identity: Identity, work: Work, hint: str) -> Optional[Identity]:
     programs = (*identity.programs, *hinted.programs)
     steps = identity.starts_steps or hinted.starts_steps
     return codec.changed(
-        hinted, label=hinted.label[:60], programs=programs, commands=identity.commands, starts_steps=steps
+        hinted,
+        label=hinted.label[:60],
+        programs=programs,
+        commands=identity.commands,
+        starts_steps=steps,
+        lasting=identity.lasting or hinted.lasting,
     )
 
 

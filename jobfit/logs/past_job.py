@@ -10,8 +10,8 @@ from typing import NamedTuple, Optional, TypeVar, Union
 
 from esub.request import Request, Unreadable
 from esub.signature import digests, engines, imported
+from esub.signature.findings import PILOT
 from esub.signature.identify import Identity, plain_label, variant_of
-from esub.signature.walk import PILOT
 from jobcache.learning.cpu_profile import Profile
 from jobcore import codec
 from jobcore.records import Ending
