@@ -25,7 +25,7 @@ from jobcore.site.paths import Places
 from jobfit.context import Context
 from jobfit.local import runner
 from jobfit.output import views
-from jobstarter.checkup import check_node
+from jobstarter.checkup import check_control, check_node
 
 _BACKLOG = 1000
 _TEST_MIB = 64
@@ -36,8 +36,10 @@ def examine(context: Context) -> list[Finding]:
     """Return all that `jobfit doctor` finds."""
     site = context.site
     findings = [*_installation(context), *check_node(site), _self_check(context)]
-    for each in registry.every().values():
+    for name, each in registry.every().items():
         findings += each.checkup(site, context.places)
+        if each.is_here(site):
+            findings += check_control(name, site, context.places)
     return [*findings, _ceilings(site)]
 
 

@@ -45,6 +45,7 @@ class Allocation:
     project: Optional[str] = None
     restarts: int = 0  # how often Slurm has started the job before
     has_gpus: bool = False
+    time_limit_s: Optional[int] = None  # that the scheduler told the job at its start
 
     @property
     def listed_id(self) -> str:
@@ -91,10 +92,10 @@ class Allocation:
 
     @property
     def walltime_s(self) -> Optional[int]:
-        """The walltime of this attempt, or of the plan's last one if the attempt is not known."""
+        """The walltime of this attempt, or of the plan's last one if the attempt is not known. It has no credit."""
         if self.tag and self.tag.attempts:
             return self.tag.attempts[-1 if self.attempt is None else min(self.attempt, len(self.tag.attempts) - 1)][0]
-        return number(self.tag.granted.walltime_s) if self.tag else None
+        return (number(self.tag.granted.walltime_s) if self.tag else None) or self.time_limit_s
 
 
 def integer(environment: Mapping[str, str], name: str) -> Optional[int]:

@@ -1,4 +1,4 @@
-"""Checks what this node's kernel offers the sidecar. It changes nothing."""
+"""Checks what this node's kernel and scheduler offer the sidecar. It harms no job."""
 
 from __future__ import annotations
 
@@ -9,10 +9,12 @@ from collections.abc import Iterator
 from jobcore.findings import Finding, note, ok, problem
 from jobcore.records import DISK, ZRAM
 from jobcore.site.model import DEFAULT_SERVER_TYPE, Site
+from jobcore.site.paths import Places
 from jobcore.units import MIB, format_mib
 from jobstarter.cgroups import hierarchy
 from jobstarter.kernel import numa, procfs, swap
 from jobstarter.measure.tracking import open_tracker
+from jobstarter.schedulers import registry
 
 
 def check_node(site: Site) -> Iterator[Finding]:
@@ -33,6 +35,11 @@ def check_node(site: Site) -> Iterator[Finding]:
         yield note(f"{host} belongs to no server type", "If it runs jobs, add it to server_types in site.yaml")
     if missing := set(site.node.system_cpus) - numa.online_cpus():
         yield problem(f"node.system_cpus names CPU {min(missing)}, which is not online", "Correct it in site.yaml")
+
+
+def check_control(scheduler: str, site: Site, places: Places) -> Iterator[Finding]:
+    """Try the rights that the sidecar needs from this scheduler. It finds nothing on a machine that is no worker."""
+    return registry.get(scheduler).control(site, places, "").check()
 
 
 def _swap() -> Iterator[Finding]:

@@ -41,7 +41,7 @@ class Queued:
     cpus: int
     memory: str  # in the scheduler's own words
     limit_mib: Optional[float] = None  # as written, before it is multiplied by tasks or hosts
-    walltime_s: Optional[int] = None
+    walltime_s: Optional[int] = None  # without the time that it has been credited
     rerunnable: bool = False
     held: bool = False
     out_of_memory: bool = False  # the scheduler says so itself
@@ -55,6 +55,7 @@ class Queued:
     timed: bool = False  # its reservation has a duration, from its own request or from its queue
     failed: bool = False  # it is over and has ended badly, but could still be requeued without its dependants
     submitted: float = 0.0  # to the second; known only of an unmarked job
+    sent_back: bool = False  # its node has requeued it with its own request, which it is to keep
 
     @property
     def array_id(self) -> str:

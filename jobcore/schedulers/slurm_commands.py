@@ -11,6 +11,7 @@ from jobcore.site.model import Site
 
 USUAL_DIRECTORIES = "/usr/bin:/usr/local/bin:/opt/slurm/bin:/usr/local/slurm/bin:/cm/shared/apps/slurm/current/bin"
 _PATIENCE_S = 20
+_OPTION_VARIABLES = ("SQUEUE_", "SINFO_", "SCONTROL_")
 
 
 def find(site: Site, program: str) -> Optional[str]:
@@ -23,5 +24,6 @@ def query(site: Site, program: str, *arguments: str) -> Optional[str]:
     path = find(site, program)
     if path is None:
         return None
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCONTROL_"))}
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(_OPTION_VARIABLES)}
+    environment["SLURM_TIME_FORMAT"] = "%s"
     return output_of(path, *arguments, timeout_s=_PATIENCE_S, environment=environment, with_stderr=False)

@@ -17,6 +17,8 @@ from jobstarter.cgroups import hierarchy
 from jobstarter.schedulers.slurm import controller
 from jobstarter.schedulers.slurm.controller import SlurmJob
 
+_YEAR_S = 365 * 86400  # Slurm puts the end of a job that has no time limit this far off
+
 
 def is_step(environment: Mapping[str, str]) -> bool:
     """Return whether these are the variables of a step of srun. Slurm 26.05 gives the script a negative step id."""
@@ -42,8 +44,15 @@ def from_variables(allocation: Allocation, pid: int, environment: Mapping[str, s
         cpus_told=leads and bool(integer(environment, "SLURM_CPUS_ON_NODE")),
         node=environment.get("SLURMD_NODENAME", ""),
         own_memory=_own_memory(tag) if tag and tag.enforced else None,
+        time_limit_s=_time_limit_s(environment),
     )
     return _with_told_memory(_with_told_element(allocation, environment), environment, site)
+
+
+def _time_limit_s(environment: Mapping[str, str]) -> Optional[int]:
+    """Return the job's time limit, or None if it has none. Slurm has told it since 23.02."""
+    start, end = integer(environment, "SLURM_JOB_START_TIME"), integer(environment, "SLURM_JOB_END_TIME")
+    return end - start if start and end and 0 < end - start < _YEAR_S else None
 
 
 def _with_told_element(allocation: Allocation, environment: Mapping[str, str]) -> Allocation:

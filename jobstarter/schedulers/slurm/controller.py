@@ -89,11 +89,12 @@ def _share_mib(record: str, node: str) -> Optional[int]:
     """Return the job's memory on this node, from its record. None if a name or a comment imitates the details."""
     details = _DETAILS.findall(record) if record.count("Socks/Node=") == 1 else []
     shares = _SHARE.findall(details[0][0]) if details else []
-    here = [mib for nodes, mib in shares if _lists(nodes, node)]
+    here = [mib for nodes, mib in shares if lists_node(nodes, node)]
     return max(map(int, here or [mib for _, mib in shares]), default=0) or None
 
 
-def _lists(nodes: str, node: str) -> bool:
+def lists_node(nodes: str, node: str) -> bool:
+    """Return whether a host list names the node."""
     try:
         return node in expand_hosts(nodes)
     except ValueError:

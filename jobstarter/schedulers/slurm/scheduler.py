@@ -21,12 +21,14 @@ from jobstarter.kernel import procfs
 from jobstarter.schedulers.interface import LimitKeeper, NodeScheduler
 from jobstarter.schedulers.slurm import controller
 from jobstarter.schedulers.slurm.allocation import ask_slurm, from_variables
+from jobstarter.schedulers.slurm.control import SlurmControl
 from jobstarter.schedulers.slurm.raise_limits import Keeper
 
 
 class Slurm(NodeScheduler):
     job_id_variable = "SLURM_JOB_ID"
     signal_wait_s = 30.0  # KillWait
+    control = SlurmControl
 
     def allocate(self, tagged: Allocation, pid: int, environment: Mapping[str, str], site: Site) -> Allocation:
         return from_variables(tagged, pid, environment, site)
