@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Optional
 
 from esub.lsf import adapter
-from esub.lsf.queue import ENTRY_START, parse_moment, shown_limit
+from esub.lsf.queue import ENTRY_START, parse_moment
 from esub.lsf.syntax.parm import LIMIT, RES_REQ, WALLTIME
 from esub.request import Unreadable
 from esub.scheduler.attempts import SIGNALLED, TIMEOUT_S, Attempt, State, array_id
@@ -17,6 +17,7 @@ from esub.scheduler.client import call
 from esub.submitters import uid_of
 from jobcore.errors import JobfitError
 from jobcore.resources import ABSENT, NOTHING_KNOWN, UNKNOWN, Resources
+from jobcore.schedulers.lsf_listings import shown_limit
 from jobcore.schedulers.traits import LSF
 from jobcore.site.model import Site
 

@@ -7,9 +7,10 @@ import re
 import shutil
 from collections.abc import Iterator, Mapping
 
-from esub.lsf import configuration
 from jobcore.commands import output_of
 from jobcore.findings import Finding, note, ok, problem
+from jobcore.schedulers import lsf_configuration
+from jobcore.schedulers.lsf_listings import entries
 from jobcore.site.cluster import LsfConfig
 from jobcore.site.model import LsfSite, Site
 
@@ -32,14 +33,14 @@ def check_lsf(site: Site) -> Iterator[Finding]:
     if not shutil.which("bsub"):
         return
     try:
-        conf, config = configuration.read_conf(), configuration.read_config()
+        conf, config = lsf_configuration.read_conf(), lsf_configuration.read_config()
     except OSError as error:
-        yield problem(f"LSF's settings cannot be read: {error}", configuration.NO_PROFILE)
+        yield problem(f"LSF's settings cannot be read: {error}", lsf_configuration.NO_PROFILE)
         return
     yield from check_section(site, config)
     yield from check_hooks(conf, output_of("bqueues", "-l") or "")
     yield from check_applications(output_of("bapp", "-l") or "")
-    esub = configuration.server_directory(conf) / "esub.jobfit"
+    esub = lsf_configuration.server_directory(conf) / "esub.jobfit"
     if not os.access(esub, os.X_OK):
         yield problem(f"{esub} is missing", f"Run: jobfit install lsf {esub.parent}")
     if config.ibm:
@@ -52,7 +53,7 @@ def check_applications(profiles: str) -> Iterator[Finding]:
 
     `profiles` is the output of `bapp -l`.
     """
-    for name, text in configuration.entries(profiles, "APPLICATION NAME"):
+    for name, text in entries(profiles, "APPLICATION NAME"):
         if re.search(r"^JOB_STARTER:(?!.*jobstarter)", text, re.M):
             yield note(
                 f"application profile {name} has a JOB_STARTER of its own, so its jobs are not measured",
@@ -62,7 +63,7 @@ def check_applications(profiles: str) -> Iterator[Finding]:
 
 def check_section(site: Site, config: LsfConfig) -> Iterator[Finding]:
     """Say how LSF reads a request, and note where site.yaml states something else."""
-    configured = configuration.with_config(site, config).lsf
+    configured = lsf_configuration.with_config(site, config).lsf
     for key in ("unit", "reserve_per", "limit_per"):
         stated, truth = getattr(site.lsf, key), getattr(configured, key)
         if stated in (truth, getattr(LsfSite(), key)):
@@ -80,11 +81,11 @@ def check_hooks(conf: Mapping[str, str], queues: str) -> Iterator[Finding]:
             f"esub.{later[0]} runs after jobfit's, so a job whose -R or -M it sets gets no learned value",
             "Name jobfit last in LSB_ESUB_METHOD",
         )
-    if not configuration.is_enabled(conf, "LSB_SUB_COMMANDNAME"):
+    if not lsf_configuration.is_enabled(conf, "LSB_SUB_COMMANDNAME"):
         yield problem("the esub cannot see commands, so nothing is learned", "Add LSB_SUB_COMMANDNAME=Y to lsf.conf")
     if conf.get("LSB_PACK_MESUB", "").upper().startswith("N"):
         yield note("job packs bypass the esub", "Remove LSB_PACK_MESUB=N from lsf.conf")
-    for name, text in configuration.entries(queues, "QUEUE"):
+    for name, text in entries(queues, "QUEUE"):
         if not re.search(r"JOB_STARTER:.*jobstarter", text):
             yield note(f"queue {name} has no jobfit starter, so its jobs are not measured", "Add its JOB_STARTER line")
         elif not re.search(r"JOB_STARTER:.*jobstarter.* --attach", text):

@@ -9,12 +9,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Optional
 
-from esub.lsf import configuration
 from esub.lsf.syntax.resreq import bare_unit_mib, parse_resreq
 from esub.request import Unreadable
 from esub.scheduler.client import call
 from jobcore.commands import output_of
 from jobcore.errors import JobfitError
+from jobcore.schedulers import lsf_configuration
+from jobcore.schedulers.lsf_listings import entries, rows
 from jobcore.schedulers.traits import LSF
 from jobcore.site.bounds import Bound, HostKind, Per, Unread
 from jobcore.site.cluster import ANY_USER, Cluster, KnownQueue, LsfConfig, UserBounds
@@ -44,17 +45,17 @@ class _NotRead(Exception):
 
 def ask_cluster() -> Optional[Cluster]:
     """Return what LSF says of itself, or why it could not be read. None on a machine with no trace of LSF."""
-    if not (shutil.which("bqueues") or configuration.conf_path().is_file()):
+    if not (shutil.which("bqueues") or lsf_configuration.conf_path().is_file()):
         return None
     cluster = Cluster(LSF.name, selects_hosts=True)
     try:
         if not shutil.which("bqueues"):
             raise _NotRead(Unread("LSF's commands are not on PATH", RUN_INSTALL))
-        conf, ibm = _read_conf(), configuration.is_ibm(_ask("lsid"))
-        parameters = configuration.ask_parameters(ibm=ibm)
+        conf, ibm = _read_conf(), lsf_configuration.is_ibm(_ask("lsid"))
+        parameters = lsf_configuration.ask_parameters(ibm=ibm)
         if parameters is None:
             raise _NotRead(_failure("bparams", "no answer"))
-        config = configuration.config_of(conf, parameters, ibm=ibm)
+        config = lsf_configuration.config_of(conf, parameters, ibm=ibm)
         cluster = replace(cluster, lsf_config=config)
         return _with_limits(cluster, config, parameters.get("DEFAULT_APPLICATION"))
     except _NotRead as error:
@@ -90,7 +91,7 @@ def _with_limits(cluster: Cluster, config: LsfConfig, default_application: Optio
 
 def _read_conf() -> dict[str, str]:
     try:
-        return configuration.read_conf()
+        return lsf_configuration.read_conf()
     except OSError as error:
         raise _NotRead(Unread(f"lsf.conf cannot be read: {error}", RUN_INSTALL)) from None
 
@@ -128,18 +129,6 @@ def field(text: str, name: str) -> str:
     """Return the value that stands after `name:` in an entry, or on the line under a bare `name`. Empty if none."""
     found = re.search(rf"^ *{name} *(?:[:=]|\n)(.*)", text, re.M)
     return found[1].strip() if found else ""
-
-
-def rows(shown: str, first_column: str) -> list[dict[str, str]]:
-    """Return each row of a table by its columns' names. The last column takes the rest of the line.
-
-    Raises ValueError if there is no such table.
-    """
-    table = re.search(rf"^({first_column} .*)((?s:.*))", shown, re.M)
-    if table is None:
-        raise ValueError(f"it has no column {first_column}")
-    names = table[1].split()
-    return [dict(zip(names, line.split(None, len(names) - 1))) for line in table[2].splitlines() if line.strip()]
 
 
 def parse_groups(shown: str) -> dict[str, list[str]]:
@@ -210,7 +199,7 @@ def parse_hosts(lshosts: str, bhosts: str, bmgroup: str, unit_mib: int) -> Hosts
 def parse_queues(shown: str, unit_mib: int, hosts: Hosts) -> tuple[KnownQueue, ...]:
     """Parse `bqueues -l`. `unit_mib` is the size of a bare number in a resource requirement."""
     queues = []
-    for name, text in configuration.entries(shown, "QUEUE"):
+    for name, text in entries(shown, "QUEUE"):
         queue, slots = _parse_entry("queue", name, text, unit_mib), _slot_limits(text)
         of_slots = [
             Bound(f"{setting} of queue {name}", "cpus", Per.WRITTEN, most=int(slots[column]))
@@ -227,7 +216,7 @@ def parse_applications(shown: str, unit_mib: int, default: Optional[str]) -> tup
     """Parse `bapp -l`. `default` is the profile of a job that names none."""
     return tuple(
         replace(_parse_entry("application", name, text, unit_mib), default=name == default)
-        for name, text in configuration.entries(shown, "APPLICATION NAME")
+        for name, text in entries(shown, "APPLICATION NAME")
     )
 
 

@@ -12,7 +12,6 @@ from dataclasses import replace
 from typing import Optional
 
 from esub.lsf import adapter
-from esub.lsf.configuration import entries, is_ibm
 from esub.lsf.syntax.parm import HOST_LIMIT, LIMIT, RES_REQ, RESET
 from esub.lsf.syntax.resreq import parse_resreq, with_default_memory
 from esub.request import Unreadable
@@ -21,6 +20,8 @@ from esub.scheduler.queue import STAYS, TIMEOUT_S, Placing, Queue, Queued, Stage
 from esub.submitters import uid_of
 from jobcore.findings import Finding, note
 from jobcore.resources import ABSENT, MemoryBasis, Resources, number
+from jobcore.schedulers.lsf_configuration import is_ibm
+from jobcore.schedulers.lsf_listings import entries, shown_limit
 from jobcore.units import MIB, ceil_div, unit_bytes
 
 ENTRY_START = re.compile(r"^(?=Job <\d+(?:\[\d+\])?>,)", re.M)
@@ -200,16 +201,6 @@ def _with_default_memory(requirement: str, entry: str) -> str:
         if default and default.mib and not (own.memory or own.no_total or own.why_fixed):
             return with_default_memory(own, default)
     return requirement
-
-
-def shown_limit(text: str, name: str) -> Optional[tuple[float, str]]:
-    """Return the amount and unit of the named limit. bjobs prints a line of names over a line of values."""
-    for names, values in re.findall(r"^ {0,99}([A-Z]{1,20}LIMIT(?: +[A-Z]{1,20}LIMIT)*) *\n(.*)", text, re.M):
-        amounts = re.findall(r"(\d+(?:\.\d+)?) *(min|[KMGT]B?\b)?(?: of \S+)?", values)
-        if name in names.split() and len(amounts) == len(names.split()):
-            amount, unit = amounts[names.split().index(name)]
-            return float(amount), unit or "K"
-    return None
 
 
 def parse_moment(stamp: str) -> Optional[float]:

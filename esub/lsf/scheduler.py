@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Optional, Union
 
-from esub.lsf import configuration, placement
+from esub.lsf import placement
 from esub.lsf.hook import OWN_VARIABLES
 from esub.lsf.submission import read_message
 from esub.lsf.syntax.parm import COMMAND, format_parm, parse_parm
@@ -19,6 +19,7 @@ from esub.scheduler.messages import Job, Submission, Update, read_file
 from esub.settings import Settings
 from jobcore.findings import Finding
 from jobcore.resources import MemoryBasis, Notation, Resources
+from jobcore.schedulers import lsf_configuration
 from jobcore.schedulers.traits import LSF
 from jobcore.service.wire import Message
 from jobcore.site.cluster import Cluster
@@ -37,7 +38,7 @@ class Lsf(Scheduler):
     operations = (LSF.name,)
     variables = OWN_VARIABLES
     spellings, settable = placement.SPELLINGS, frozenset(placement.NAMES)
-    hook_files = ("esub.jobfit", "jobstarter")
+    hook_files = ("esub.jobfit", "jobstarter", "elim.jobfit")
 
     def read(self, message: Message, settings: Settings, user: str) -> Union[Job, Update, Message]:
         return read_message(message, settings, user)
@@ -51,7 +52,7 @@ class Lsf(Scheduler):
         message = {"op": LSF.name, "terminal": "1", "cwd": os.getcwd()}
         if os.path.basename(words[0]) not in LSF.commands:
             return Submission(({**message, "parm": format_parm({COMMAND: shlex.join(words)})},), tuple(words))
-        bsub = read_bsub(words[1:], read_stdin, read_file, configuration.as_configured(site).lsf.parses_scripts)
+        bsub = read_bsub(words[1:], read_stdin, read_file, lsf_configuration.as_configured(site).lsf.parses_scripts)
         return Submission(
             messages=() if bsub.unreadable else ({**message, "parm": format_parm(bsub.parm)},),
             argv=bsub.argv,
@@ -73,7 +74,7 @@ class Lsf(Scheduler):
         return ask_cluster()
 
     def apply_cluster(self, site: Site, cluster: Cluster) -> Site:
-        return configuration.with_config(site, cluster.lsf_config) if cluster.lsf_config else site
+        return lsf_configuration.with_config(site, cluster.lsf_config) if cluster.lsf_config else site
 
     def is_here(self, site: Site) -> bool:
         return bool(shutil.which("bjobs"))
@@ -81,35 +82,35 @@ class Lsf(Scheduler):
     def queue(self, site: Site) -> Queue:
         from esub.lsf.queue import LsfQueue
 
-        return LsfQueue(configuration.as_configured(site))
+        return LsfQueue(lsf_configuration.as_configured(site))
 
     def client(self, site: Site, options: Sequence[str] = ()) -> Client:
         from esub.lsf.client import LsfClient
 
-        return LsfClient(configuration.as_configured(site), options)
+        return LsfClient(lsf_configuration.as_configured(site), options)
 
     def attempts(self, site: Site, job_id: str) -> list[Attempt]:
         from esub.lsf import attempts
 
-        return attempts.ask(configuration.as_configured(site), job_id)
+        return attempts.ask(lsf_configuration.as_configured(site), job_id)
 
     def recent_jobs(self, site: Site, user: Submitter) -> list[Attempt]:
         from esub.lsf import attempts
 
-        return attempts.listed(configuration.as_configured(site), "-u", user.name, fine="job found")
+        return attempts.listed(lsf_configuration.as_configured(site), "-u", user.name, fine="job found")
 
     def is_administrator(self, site: Site, user: Submitter) -> bool:
-        return not configuration.administrators().isdisjoint([user.name, *user.groups])
+        return not lsf_configuration.administrators().isdisjoint([user.name, *user.groups])
 
     def spell_request(self, site: Site, asked: Resources, wanted: Resources, notation: Notation) -> list[str]:
         from esub.lsf.client import spell_request
 
-        return spell_request(configuration.as_configured(site), asked, wanted, notation)
+        return spell_request(lsf_configuration.as_configured(site), asked, wanted, notation)
 
     def ask_for_nodes(self, groups: Sequence[NodeGroup], site: Site) -> WholeNodes:
         from esub.lsf.client import ask_for_nodes
 
-        return ask_for_nodes(groups, configuration.as_configured(site).lsf)
+        return ask_for_nodes(groups, lsf_configuration.as_configured(site).lsf)
 
     def checkup(self, site: Site, places: Places) -> Iterable[Finding]:
         from esub.lsf.checkup import check_lsf
@@ -122,11 +123,18 @@ class Lsf(Scheduler):
         return drop_in()
 
     def install_steps(self, directory: Path, kept: Sequence[str]) -> list[str]:
+        index = lsf_configuration.CLOSING_INDEX
         return [
             "",
             f"Link {directory / 'esub.jobfit'} into $LSF_SERVERDIR, unless it is there. Then add to lsf.conf:",
             '    LSB_ESUB_METHOD="jobfit"',
             "    LSB_SUB_COMMANDNAME=Y",
+            "    LSB_MOD_ALL_JOBS=Y",
+            f"Link {directory / 'elim.jobfit'} into $LSF_SERVERDIR too (on Volclava, as elim), and add its load index:",
+            f"    lsf.shared, under Resource:          {index} Numeric 15 Y (jobfit has closed this host)",
+            f"    lsf.cluster.NAME, under ResourceMap: {index} [default]",
+            f"    lsb.hosts, under Host:               a column {index}, with 0.5/ for each host",
+            "Add the jobfit account to ClusterAdmins, and run: lsadmin reconfig && badmin mbdrestart",
             "Add to each queue in lsb.queues, and run `badmin reconfig`:",
             f"    JOB_STARTER = {shlex.quote(str(directory / 'jobstarter'))} --attach $$; %USRCMD",
         ]

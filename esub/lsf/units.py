@@ -6,8 +6,8 @@ import os
 import shutil
 import stat
 
-from esub.lsf import configuration
 from jobcore.errors import JobfitError
+from jobcore.schedulers import lsf_configuration
 
 _VARIABLES = ("LSF_ENVDIR", "LSF_BINDIR", "LSF_SERVERDIR", "LSF_LIBDIR", "EGO_CONFDIR")
 _SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
@@ -36,15 +36,15 @@ _FOR_SETUID = (
 def drop_in() -> str:
     """Return the settings for the LSF of this process's environment. Raises JobfitError if that has no LSF."""
     bqueues = shutil.which("bqueues")
-    if not (bqueues and configuration.conf_path().is_file()):
+    if not (bqueues and lsf_configuration.conf_path().is_file()):
         raise JobfitError(
             "LSF was not found, so the services cannot ask it for its limits and will lower nothing. "
-            f"{configuration.NO_PROFILE}, and run this again"
+            f"{lsf_configuration.NO_PROFILE}, and run this again"
         )
     variables = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
     variables["PATH"] = f"{_SYSTEM_PATH}:{os.path.dirname(os.path.abspath(bqueues))}"
     lines = ["[Service]", *(f'Environment="{name}={_escaped(value)}"' for name, value in variables.items())]
-    eauth = configuration.server_directory(configuration.read_conf()) / "eauth"
+    eauth = lsf_configuration.server_directory(lsf_configuration.read_conf()) / "eauth"
     if eauth.is_file() and eauth.stat().st_mode & stat.S_ISUID:
         lines += _FOR_SETUID
     else:

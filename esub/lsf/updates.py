@@ -9,12 +9,12 @@ from dataclasses import replace
 from typing import Optional
 
 from esub.lsf import adapter, placement
-from esub.lsf.queue import shown_limit
 from esub.lsf.syntax.parm import COMMAND, GPU, LIMIT, RES_REQ, RESET, TASK_COUNTS, WALLTIME
 from esub.policy.model import GIVEN_KEYS, RANGE_KEYS
 from esub.request import Request, Unreadable
 from esub.routing.facts import given
 from esub.scheduler.messages import Update
+from jobcore.schedulers.lsf_listings import shown_limit
 from jobcore.site.model import Site
 from jobcore.units import unit_bytes
 

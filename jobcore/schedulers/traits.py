@@ -29,13 +29,14 @@ class Traits:
     requeues_by_default: bool = False  # so a job's being rerunnable is no sign of its user's consent
     reports_job_ends: bool = False  # to the steward, which otherwise hears of them through the snapshot
     raises_running_jobs: bool = False  # a running job's reservation can go up again, and sets no limit
+    caps_credit: bool = False  # not even an admin can raise a job's time limit above its queue's maximum
 
 
 LSF = Traits(
     name="lsf",
     title="LSF",
     submit_side="esub.lsf.scheduler",
-    node_side="jobstarter.schedulers.lsf",
+    node_side="jobstarter.schedulers.lsf.scheduler",
     commands=("bsub",),
     project_variable="LSB_PROJECT_NAME",
     has_separate_limit=True,
@@ -44,6 +45,7 @@ LSF = Traits(
     counts_tasks=True,
     waits_for_process_group=True,
     raises_running_jobs=True,
+    caps_credit=True,
 )
 SLURM = Traits(
     name="slurm",

@@ -98,6 +98,11 @@ class Places:
         return self.run / "lending"
 
     @property
+    def closed(self) -> Path:
+        """A file with the time until which this node takes no new job. LSF's ELIM reads it."""
+        return self.run / "closed"
+
+    @property
     def shared_off(self) -> Path:
         return self.shared / "off"
 

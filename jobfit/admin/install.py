@@ -21,6 +21,7 @@ from jobfit.context import ETC, Context
 from jobfit.output import views
 
 UNITS, TMPFILES = Path("/etc/systemd/system"), Path("/usr/lib/tmpfiles.d/jobfit.conf")
+_RUNNING_COMMANDS = ("submit", "steward", "sidecar", "limits")  # the services that run a scheduler's commands
 
 
 class Installed(NamedTuple):
@@ -85,7 +86,7 @@ def _write_drop_ins(chosen: Scheduler, name: str) -> list[Path]:
         return []
     if settings is None:
         return []
-    paths = [UNITS / f"jobfit-{service}.service.d" / f"{name}.conf" for service in ("submit", "steward")]
+    paths = [UNITS / f"jobfit-{service}.service.d" / f"{name}.conf" for service in _RUNNING_COMMANDS]
     for path in paths:
         make_directory(path.parent, 0o755)
         write_atomic(path, os.fsencode(f"# {hook_templates.MARKER}\n{settings}"), 0o644)
@@ -95,9 +96,10 @@ def _write_drop_ins(chosen: Scheduler, name: str) -> list[Path]:
 def _drop_in_steps(drop_ins: list[Path]) -> list[str]:
     if not drop_ins:
         return []
+    units = " ".join(f"jobfit-{service}" for service in _RUNNING_COMMANDS)
     return [
         f"Copy the files under {UNITS} to each machine that gets site.yaml, and run there and here:",
-        "    systemctl daemon-reload && systemctl try-restart jobfit-submit jobfit-steward",
+        f"    systemctl daemon-reload && systemctl try-restart {units}",
     ]
 
 

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Optional
 
-from esub.lsf.configuration import for_logs
 from jobcore import codec
 from jobcore.errors import InputError
 from jobcore.masking import encodable
+from jobcore.schedulers.lsf_configuration import for_logs
 from jobcore.site.model import Site
 from jobfit.logs import diagnosis
 from jobfit.logs.formats import bjobs, json_logs, plain, sacct

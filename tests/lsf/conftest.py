@@ -1,7 +1,11 @@
+import os
+import re
+import subprocess
+
 import pytest
 
 from support.lsf import Lsf
-from support.rig import Rig
+from support.rig import Rig, wait_for
 
 POLICY = """
 rules:
@@ -27,6 +31,21 @@ def lsf(tmp_path_factory):
         yield cluster
         cluster.run("bkill", *cluster.submitted)
         assert "Traceback" not in "".join(map(rig.log, rig.services))
+
+
+@pytest.fixture
+def elim(lsf):
+    """Run the tests' own ELIM, whose lines the cluster's ELIM passes on."""
+    with open(os.environ["JOBFIT_TEST_ELIM"], "w") as pipe:
+        process = subprocess.Popen(lsf.rig.hooks / "elim.jobfit", stdout=pipe)
+    try:
+        shown = ("bhosts", "-l", lsf.host)
+        wait_for(lambda: re.search(r"jobfit_full *\n *Total.* 0\.0 *$", lsf.run(*shown).stdout, re.M), "the ELIM", 60)
+        yield
+        wait_for(lambda: lsf.host_state() != "closed_Busy", "the host to open", 60)
+    finally:
+        process.kill()
+        process.wait()
 
 
 @pytest.fixture(scope="session")

@@ -7,13 +7,13 @@ import pytest
 from esub.checkup import check_limits
 from esub.decision import recorded
 from esub.decision.job_bounds import bounds_of
-from esub.lsf import configuration
 from esub.lsf.checkup import check_hooks, check_section
 from esub.lsf.queue import parse_entry
 from esub.request import Submitter
 from esub.scheduler.cluster_watch import ClusterWatch, ask_and_apply
 from esub.settings import VERSION, Settings
 from jobcache.learning.cpus import CpuNeed
+from jobcore.schedulers import lsf_configuration
 from jobcore.site.cluster import LsfConfig
 from jobcore.site.model import LsfSite, Site
 from jobcore.site.paths import Places
@@ -252,8 +252,8 @@ def test_where_lsf_does_not_answer_its_files_are_read_with_what_they_include(lsf
         (tmp_path / directory / "lsb.params").write_text(text)
     (tmp_path / "common").write_text("RESOURCE_RESERVE_PER_TASK=Y # for all\n")
     lsf(answers={"bparams -a": ""}, conf=f"LSB_CONFDIR={tmp_path}/conf\nLSF_LIVE_CONFDIR={tmp_path}/live\n")
-    assert configuration.for_logs(Site()).lsf == replace(LsfSite("KB", "task"), parses_scripts=False)
-    assert configuration.for_logs(Site(lsf=LsfSite("GB"))).lsf == LsfSite("GB")
+    assert lsf_configuration.for_logs(Site()).lsf == replace(LsfSite("KB", "task"), parses_scripts=False)
+    assert lsf_configuration.for_logs(Site(lsf=LsfSite("GB"))).lsf == LsfSite("GB")
 
 
 @pytest.mark.parametrize("query", [*IBM, "lshosts -w", "bhosts -w -X", "bqueues -l"])

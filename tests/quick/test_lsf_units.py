@@ -46,9 +46,9 @@ def settings_of(text):
     return dict(line.partition("=")[::2] for line in text.splitlines() if "=" in line and not line.startswith("#"))
 
 
-def test_both_services_get_lsfs_variables_and_keep_their_sandbox(installed, top):
+def test_the_services_get_lsfs_variables_and_keep_their_sandbox(installed, top):
     drop_ins, escaped = installed(), str(top).replace("%", "%%")
-    assert set(drop_ins) == {"jobfit-submit.service.d", "jobfit-steward.service.d"}
+    assert set(drop_ins) == {f"jobfit-{name}.service.d" for name in ("submit", "steward", "sidecar", "limits")}
     for text in drop_ins.values():
         assert f'Environment="LSF_ENVDIR={escaped}"\n' in text
         assert f'Environment="PATH=/usr/local/bin:/usr/bin:/bin:{escaped}"\n' in text

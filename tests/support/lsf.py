@@ -20,10 +20,10 @@ class Lsf:
         conf = Path(os.environ["LSF_ENVDIR"], "lsf.conf").read_text()
         servers = os.environ.get("LSF_SERVERDIR") or re.search(r"^LSF_SERVERDIR=(.*)", conf, re.M)[1]
         for program in Path(servers).iterdir():  # the cluster's own directory is left as it is
-            if not program.name.startswith("esub"):
+            if not program.name.startswith(("esub", "elim")):
                 (rig.hooks / program.name).symlink_to(program)
         wait_for(rig.places.cluster("lsf").exists, "the submit service to read LSF's limits", PATIENCE_S)
-        self.submitted = []
+        self.submitted, self.host, self.uid = [], os.uname().nodename, os.getuid()
         self.environment = {
             **os.environ,
             **{"LSF_SERVERDIR": str(rig.hooks), "LSB_ESUB_METHOD": "jobfit", "LSB_SUB_COMMANDNAME": "Y"},
@@ -35,7 +35,7 @@ class Lsf:
         return subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
 
     def bsub(self, *arguments, **options):
-        done = self.run("bsub", "-m", os.uname().nodename, "-o", "%J.out", *arguments, **options)
+        done = self.run("bsub", "-m", self.host, "-o", "%J.out", *arguments, **options)
         match = re.fullmatch(r"Job <(\d+)> is submitted to (default )?queue <\w+>\.\n", done.stdout)
         assert (done.returncode, done.stderr, bool(match)) == (0, "", True), done
         self.submitted.append(match[1])
@@ -43,6 +43,17 @@ class Lsf:
 
     def show(self, job):
         return self.run("bjobs", "-UF", job).stdout
+
+    def state(self, job):
+        return re.search(r"^\d+ +\S+ +(\w+)", self.run("bjobs", "-w", job).stdout, re.M)[1]
+
+    def run_limit(self, job):
+        """Return the job's own run limit in minutes, or None."""
+        shown = re.search(r"RUNLIMIT *\n *([\d.]+) min", self.run("bjobs", "-l", job).stdout)
+        return shown and float(shown[1])
+
+    def host_state(self):
+        return self.run("bhosts", "-w", self.host).stdout.splitlines()[1].split()[1]
 
     def wait(self, job):
         wait_for(lambda: not re.search(r"\b(PEND|RUN)\b", self.run("bjobs", job).stdout), f"job {job}", PATIENCE_S)

@@ -10,11 +10,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Optional
 
-from esub.lsf import configuration
 from esub.lsf.cluster import ask_cluster
 from jobcore.commands import output_of
 from jobcore.cost import Node
 from jobcore.errors import JobfitError
+from jobcore.schedulers import lsf_configuration
 from jobcore.site.model import Site
 from jobfit.logs import node_lists
 from jobfit.logs.asking.cluster import Cluster, Nodes, main_kind, short_name
@@ -33,7 +33,7 @@ def ask(site: Site, since: float, until: float) -> Cluster:
     name, nodes = _cluster_name(), ask_nodes(site)
     if limits := ask_cluster():
         site = replace(site, clusters=(limits,))
-    counts_cache = configuration.is_enabled(conf, "LSB_CGROUP_MEM_INCLUDE_CACHE")
+    counts_cache = lsf_configuration.is_enabled(conf, "LSB_CGROUP_MEM_INCLUDE_CACHE")
     return Cluster(
         name=name,
         site=site,
@@ -65,14 +65,14 @@ def accounted_jobs(site: Site, since: float, uid: Optional[int]) -> Iterator[Pas
 
 def _configured(site: Site) -> tuple[Site, Mapping[str, str]]:
     """Return the site with LSF's own settings in it, and the contents of lsf.conf."""
-    path = configuration.conf_path()
+    path = lsf_configuration.conf_path()
     if not (shutil.which("lshosts") and path.is_file()):
-        raise JobfitError(f"LSF's commands or {path} are missing. {configuration.NO_PROFILE}")
+        raise JobfitError(f"LSF's commands or {path} are missing. {lsf_configuration.NO_PROFILE}")
     try:
-        conf, config = configuration.read_conf(), configuration.read_config()
+        conf, config = lsf_configuration.read_conf(), lsf_configuration.read_config()
     except OSError as error:
         raise JobfitError(f"LSF's settings cannot be read: {error}; {_ELSEWHERE}") from None
-    return configuration.with_config(site, config), {"LSB_SHAREDIR": str(path.parent), **conf}
+    return lsf_configuration.with_config(site, config), {"LSB_SHAREDIR": str(path.parent), **conf}
 
 
 def _cluster_name() -> str:

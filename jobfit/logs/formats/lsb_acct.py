@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from typing import Optional
 
 from esub.lsf import adapter
-from esub.lsf.configuration import for_logs
 from esub.lsf.syntax.parm import COMMAND, RES_REQ
 from esub.request import Unreadable
 from jobcore.records import Ending
+from jobcore.schedulers.lsf_configuration import for_logs
 from jobcore.site.model import Site
 from jobfit.logs.past_job import (
     NEVER_RAN,

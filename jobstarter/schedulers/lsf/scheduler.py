@@ -21,6 +21,7 @@ from jobstarter.control import signals
 from jobstarter.job import Job
 from jobstarter.kernel import procfs
 from jobstarter.schedulers.interface import NodeScheduler
+from jobstarter.schedulers.lsf.control import LsfControl
 
 _ENDINGS = {"DONE": Ending.COMPLETED, "EXIT": Ending.FAILED, "RUN": None}
 _PATIENCE_S = 20
@@ -30,6 +31,7 @@ class Lsf(NodeScheduler):
     job_id_variable = "LSB_JOBID"
     ending_signals = (signal.SIGINT, signal.SIGTERM, signal.SIGKILL)
     signal_wait_s = 10.0  # JOB_TERMINATE_INTERVAL
+    control = LsfControl
 
     def allocate(self, tagged: Allocation, pid: int, environment: Mapping[str, str], site: Site) -> Allocation:
         job, index = environment["LSB_JOBID"], integer(environment, "LSB_JOBINDEX")

@@ -18,6 +18,7 @@ from jobcore.site.cluster import LsfConfig
 from jobcore.site.model import LsfSite, Site
 
 NO_PROFILE = "Source the cluster's profile, which sets LSF_ENVDIR"
+CLOSING_INDEX = "jobfit_full"  # the load index that elim.jobfit reports
 _DEEPEST_INCLUDE = 8
 
 
@@ -63,11 +64,6 @@ def _read_parameters(conf: Mapping[str, str]) -> dict[str, str]:
             for path in Path(directory).glob(pattern):
                 return _settings(_with_includes(path))
     return {}
-
-
-def entries(shown: str, title: str) -> list[tuple[str, str]]:
-    """Return the name and the text of each entry of `bqueues -l` or `bapp -l`, which starts with `title: NAME`."""
-    return re.findall(rf"^{title}: (\S+)(.*?)(?=^{title}: |\Z)", shown, re.M | re.S)
 
 
 def is_ibm(lsid: str) -> bool:
