@@ -28,10 +28,9 @@ from esub.signature import imported
 from esub.signature.digests import digest
 from esub.signature.identify import Identity
 from esub.signature.recent import RecentIdentities
-from jobcache.learning.r_predict import SwapLacks
 from jobcore import codec
 from jobcore import tag as tags
-from jobcore.records import DecisionRecord, Outcome, Relatives
+from jobcore.records import DecisionRecord, Outcome, Relatives, Reports
 from jobcore.resources import Resources
 from jobcore.tag import Controls, Tag
 
@@ -65,13 +64,13 @@ class Pipeline:
         settings: Settings,
         key: Optional[bytes] = None,
         lookup: Optional[Lookup] = None,
-        swap_lacks: Callable[[], SwapLacks] = tuple,
+        reports: Callable[[], Reports] = tuple,
         tag_keys: Sequence[bytes] = (),
     ) -> None:
         """Set up the caches. The first of `tag_keys` seals tags and any opens one; with none, `key` does both."""
         self.tag_keys = tag_keys
         self.settings, self.site = settings, settings.site
-        self.key, self._lookup, self._swap_lacks = key, lookup, swap_lacks
+        self.key, self._lookup, self._reports = key, lookup, reports
         self.identities = RecentIdentities()
         self.router = Router(settings.policy)
         self._sweeps: dict[Hashable, _Sweep] = {}
@@ -134,8 +133,8 @@ class Pipeline:
         named: bool,
     ) -> History:
         if self._lookup is None:
-            return History(swap_lacks=self._swap_lacks())
-        history = History(self._lookup(submitter.uid, signature), self._swap_lacks(), relatives.variant)
+            return History(reports=self._reports())
+        history = History(self._lookup(submitter.uid, signature), self._reports(), relatives.variant)
         if not needs_stand_ins(history.knowledge, identity, actions, named=named):
             return history
         own_name = identity.own_name or dict(request.work.environment).get(OWN_NAME)

@@ -14,6 +14,8 @@ from jobcore.schedulers.traits import Traits, traits_of
 MAX_NAME, MAX_NAMES = 256, 256
 # The scheduler's options that jobfit only matches and sets, by their names in the policy.
 OPTIONS = ("app", "wckey", "mail", "advance_reservation", "switches", "admin_comment", "pre_exec", "post_exec")
+HAS_DEADLINE = "it has a deadline, so time that it lost could not be given back"
+IN_ADVANCE_RESERVATION = "it runs in an advance reservation, so time that it lost could not be given back"
 MAX_CONSTRAINT = 8192
 _GROUP = re.compile(r"\([^()]*\)|\[[^][]*\]")
 _DEEPEST_BRACKETS = 4

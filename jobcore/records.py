@@ -6,7 +6,7 @@ import enum
 import os
 import time
 from dataclasses import dataclass
-from typing import ClassVar, Optional, Union
+from typing import ClassVar, NamedTuple, Optional, Union
 
 from jobcore.resources import Amount, Notation, Resources
 
@@ -40,8 +40,8 @@ class Kept(enum.Enum):
     TOO_FEW_RUNS = "too_few_runs"
     AFTER_FAILURE = "after_failure"
     LARGER = "larger"
-    STEPS = "steps"
-    NO_SIDECAR = "no_sidecar"
+    STEPS = "steps"  # only in the records of earlier releases
+    NO_SIDECAR = "no_sidecar"  # a node on which it may land could not have protected it
     NO_REQUEST = "no_request"
     FITS = "fits"
     OTHER = "other"
@@ -123,7 +123,6 @@ class DecisionContext:
     imported_signature: Optional[str] = None  # the signature of the imported runs that stand in for its own
     resizable: bool = False  # a learned value was enforced for it, or would have been had there been one
     may_requeue: Optional[bool] = None  # by its user's or the admin's word, with its output kept; None if unrecorded
-    starts_steps: bool = False  # its script or its engine shows that it does
     relatives: Relatives = Relatives()
     earlier: Optional[str] = None  # the signature that release ab691ba gave it, where that is another
     in_workflow: bool = False
@@ -381,4 +380,14 @@ class NodeState:
     no_credit: Optional[str] = None  # why no time can be added to a job there
 
 
+class TypeReport(NamedTuple):
+    """What the nodes of one server type report, taken together. Each reason names a node."""
+
+    server_type: str
+    no_swap: Optional[str] = None  # why no job may go below its demand
+    no_lending: Optional[str] = None  # as `HOST: REASON`, like the next
+    no_credit: Optional[str] = None
+
+
+Reports = tuple[TypeReport, ...]
 Record = Union[DecisionRecord, Run, Pin, Forget, Fault, Tuned, NodeState]

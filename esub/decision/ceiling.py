@@ -1,4 +1,4 @@
-"""Works out a job's memory ceiling, who enforces it, and how far the reservation can fall without lowering it."""
+"""Works out a job's memory ceiling, and who enforces it."""
 
 from __future__ import annotations
 
@@ -7,13 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Optional
 
 from esub.decision.inputs import DecisionInputs
-from esub.decision.job_bounds import possible_server_types
 from esub.decision.rewrite import Rewrite
 from esub.policy.matching import MergedRules
-from esub.policy.model import Actions, MemoryLimit, Multiple
-from esub.request import Request
+from esub.policy.model import MemoryLimit, Multiple
 from esub.scheduler import registry
-from esub.scheduler.interface import Floor
 from jobcore.resources import UNKNOWN, UNLIMITED, number
 from jobcore.site.model import Site
 from jobcore.tag import Keeping, OwnMemory
@@ -27,17 +24,6 @@ class Ceiling:
     follows_scheduler: bool = False  # it is the job's own request, which its owner can still change
     asked: bool = False  # the admin wants the sidecar to hold the job to it
     own_memory: Optional[OwnMemory] = None
-
-
-def lowest_safe(
-    request: Request, actions: Actions, site: Site, inputs: DecisionInputs, own_mib: int
-) -> Optional[Floor]:
-    """Return the lowest reservation at which a job that asks for `own_mib` keeps its ceiling, or None for any."""
-    if actions.memory_limit == MemoryLimit.RESERVATION:
-        return None
-    estimates = {name: inputs.measured_on(name) for name in possible_server_types(site, request.placement)}
-    limits = registry.get(request.scheduler).memory_limits
-    return limits.floor(site, inputs.measured, estimates, own_mib, starts_steps=inputs.starts_steps)
 
 
 def tied_limit(rewrite: Rewrite, rules: MergedRules, predict_mib: Optional[int]) -> Optional[int]:

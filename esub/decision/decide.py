@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Optional
 
-from esub.decision.ceiling import Ceiling, ceiling_of, lowest_safe, tied_limit
+from esub.decision.ceiling import Ceiling, ceiling_of, tied_limit
 from esub.decision.inputs import DecisionInputs
 from esub.decision.job_bounds import bounds_of, possible_server_types
 from esub.decision.policy_limits import (
@@ -18,6 +18,7 @@ from esub.decision.policy_limits import (
     memory_for_cpus,
     raise_to_minima,
 )
+from esub.decision.protection import why_unprotected
 from esub.decision.rewrite import Rewrite
 from esub.decision.sizing.cpus import size_cpus
 from esub.decision.sizing.memory import HELD_BACK, Recommendation, learned_value, no_value
@@ -27,6 +28,7 @@ from esub.policy.matching import MergedRules
 from esub.policy.model import MemoryLimit, Multiple, Reservation, ResidentCap, Walltime
 from esub.request import Request
 from esub.scheduler import registry
+from esub.scheduler.interface import Unprotected
 from jobcore.records import Kept, Outcome, Source
 from jobcore.resources import ABSENT, UNKNOWN, Resources, number
 from jobcore.site.model import Site
@@ -83,8 +85,10 @@ def _decide(
     stated_mib, own_cpus = own.memory_mib, _own_cpus(rewrite, rules)
     if obstacle := why_not_lowered(request, own, bounds):
         inputs = replace(inputs, out_of_bounds=obstacle, reruns=None, no_reruns=obstacle)
-    learned = _reservation(rewrite, rules, site, inputs, phase)
-    size_cpus(rewrite, rules, site, inputs, bounds.default_walltime_s)
+    server_types = possible_server_types(site, request.placement)
+    unprotected = why_unprotected(request, site, inputs, server_types, bounds, own.walltime_s)
+    learned = _reservation(rewrite, rules, site, inputs, phase, unprotected)
+    size_cpus(rewrite, rules, inputs, server_types, unprotected)
     _lift(rewrite, rules)
     memory_for_cpus(rewrite, rules, stated_mib)
     raise_to_minima(rewrite, rules)
@@ -162,7 +166,12 @@ def _defaults(rewrite: Rewrite, rules: MergedRules) -> None:
 
 
 def _reservation(
-    rewrite: Rewrite, rules: MergedRules, site: Site, inputs: DecisionInputs, phase: Optional[Phase]
+    rewrite: Rewrite,
+    rules: MergedRules,
+    site: Site,
+    inputs: DecisionInputs,
+    phase: Optional[Phase],
+    unprotected: Optional[Unprotected],
 ) -> Optional[Recommendation]:
     wish = rules.actions.reservation
     if wish is None or wish == Reservation.KEEP:
@@ -181,7 +190,10 @@ def _reservation(
     stated = rewrite.now.memory_mib
     learned = for_phase(learned_value(rewrite.request, site, inputs, rules.actions), phase, inputs)
     learned = _never_below(learned, rewrite, rules, inputs)
-    learned = _within_ceiling(learned, rewrite, rules, site, inputs)
+    # A job whose limit is tied to its reservation can use no more than that, and so needs no protection.
+    is_tied = rules.actions.memory_limit == MemoryLimit.RESERVATION
+    if unprotected and not is_tied and 0 < (learned.mib or 0) < (stated or 0):
+        learned = replace(no_value(unprotected.kind, unprotected.reason), needed_mib=learned.needed_mib)
     if raised := _raised_mib(rewrite, rules, site, learned):
         reason = f"high-risk: its runs came close to their request or were killed, and need {format_mib(raised[1])}"
         rewrite.set("reservation_mib", raised[0], rules.source["raise_risky"].name, reason, down=True)
@@ -223,23 +235,6 @@ def _never_below(
     reason = f"{learned.reason}; raised to {format_mib(least)} by `never_below`"
     kept = Kept.POLICY_MINIMUM if learned.mib < (rewrite.now.memory_mib or 0) else None
     return replace(learned, mib=least, reason=reason, resident_cap=False, trial_cap_mib=None, note=None, kept=kept)
-
-
-def _within_ceiling(
-    learned: Recommendation, rewrite: Rewrite, rules: MergedRules, site: Site, inputs: DecisionInputs
-) -> Recommendation:
-    """Raise a learned value, or drop it, so that the job can still use all the memory that it asks for."""
-    stated = rewrite.now.memory_mib
-    if not (learned.mib and stated and learned.mib < stated):
-        return learned
-    floor = lowest_safe(rewrite.request, rules.actions, site, inputs, stated)
-    if floor is None or floor.mib <= learned.mib:
-        return learned
-    if floor.mib >= stated:
-        return replace(no_value(floor.kind, floor.reason), needed_mib=learned.needed_mib)
-    reason = f"{learned.reason}; raised to {format_mib(floor.mib)} since {floor.reason}"
-    source = None if learned.source is Source.PROBED else learned.source  # a probe is of no use at another size
-    return replace(learned, mib=floor.mib, reason=reason, resident_cap=False, source=source)
 
 
 def _raised_mib(rewrite: Rewrite, rules: MergedRules, site: Site, learned: Recommendation) -> Optional[tuple[int, int]]:

@@ -9,10 +9,10 @@ from esub.decision import stand_ins
 from esub.decision.job_variables import NO, OPT_OUT_VARIABLE, PROBE_VARIABLE, RERUN_VARIABLE, Probe, parse_reruns
 from esub.decision.stand_ins import Basis, Chosen
 from esub.policy.model import Actions, Walltime
-from esub.request import Request
+from esub.request import IN_ADVANCE_RESERVATION, Request
 from esub.signature.identify import OPEN_ENDED, Identity
-from jobcache.learning.r_predict import MIN_RUNS, NO_REPORT, Estimate, Knowledge, SwapLacks
-from jobcore.records import Reruns
+from jobcache.learning.r_predict import MIN_RUNS, Estimate, Knowledge
+from jobcore.records import Reports, Reruns, TypeReport
 from jobcore.resources import UNKNOWN, UNLIMITED, describe, number
 
 OPTED_OUT = "the job opted out"
@@ -23,7 +23,7 @@ class History:
     """What has been learned about one kind of job. Fill in the stand-ins only if `needs_stand_ins` says so."""
 
     knowledge: Optional[Knowledge] = None  # from its own runs
-    swap_lacks: SwapLacks = ()
+    reports: Reports = ()  # of the nodes
     variant: Optional[str] = None
     left_types: tuple[str, ...] = ()  # the server types of the queue that it left once it was sized
     # The stand-ins for its own runs:
@@ -47,7 +47,6 @@ class DecisionInputs(History):
     held_back: bool = False  # for the control group
     reruns: Optional[Reruns] = None
     no_reruns: str = "the job does not say that it may be run again"
-    starts_steps: bool = False  # its script or its engine shows that it starts Slurm steps
     rerun_text: Optional[str] = None  # its `#JOBFIT rerun` or JOBFIT_RERUN
     min_runs: int = MIN_RUNS
     in_workflow: bool = False
@@ -61,7 +60,12 @@ class DecisionInputs(History):
 
     def swap_lack(self, server_type: str) -> Optional[str]:
         """Return why jobs may not go below their demand on this server type, or None if they may."""
-        return dict(self.swap_lacks).get(server_type, NO_REPORT)
+        report = self.report_of(server_type)
+        return report.no_swap if report else "no sidecar has reported swap"
+
+    def report_of(self, server_type: str) -> Optional[TypeReport]:
+        """Return what the nodes of this server type report, or None if no sidecar there has been heard from."""
+        return next((report for report in self.reports if report.server_type == server_type), None)
 
     def under(self, actions: Actions) -> DecisionInputs:
         """Return the inputs without the stand-ins that only other rules, such as those in shadow mode, allow."""
@@ -167,14 +171,13 @@ def build_inputs(
         unlearnable=unlearnable,
         opted_out=opted_out,
         probe=asked_probe,
-        swap_lacks=history.swap_lacks,
+        reports=history.reports,
         draw=draw,
         imported=history.imported if borrows else None,
         input_mib=identity.input_mib,
         now=now,
         reruns=reruns,
         no_reruns=no_reruns,
-        starts_steps=identity.starts_steps,
         rerun_text=rerun_text,
         min_runs=actions.min_runs or MIN_RUNS,
         variant=history.variant,
@@ -208,10 +211,12 @@ def _barrier(request: Request, actions: Actions, *, opted_out: bool, unlearnable
 
 
 def _unfit_shape(request: Request) -> Optional[str]:
-    """Return why a job that asks in this way cannot be measured whole or has no single total to lower, or None."""
+    """Return why a job that asks in this way cannot be measured whole, lowered or given more time, or None."""
     asked, traits = request.resources, request.traits
     if request.interactive:
         return "an interactive job can do anything"
+    if "advance_reservation" in dict(request.placement.options):
+        return IN_ADVANCE_RESERVATION
     if (number(asked.hosts) or request.notation.least_hosts) > 1 and not traits.starts_on_every_host:
         return f"it runs on several hosts, and {traits.title} lets the sidecar measure only the first"
     if asked.reservation_mib in (UNKNOWN, UNLIMITED) and asked.memory_mib is None:

@@ -14,9 +14,9 @@ from esub.request import Placement, Request
 from esub.scheduler import registry
 from esub.signature.identify import Identity
 from esub.submitters import name_of
-from jobcache.learning.r_predict import GROUPS_UID, Knowledge, SwapLacks
+from jobcache.learning.r_predict import GROUPS_UID, Knowledge
 from jobcore.codec import changed
-from jobcore.records import DecisionContext, DecisionRecord, Outcome, Relatives
+from jobcore.records import DecisionContext, DecisionRecord, Outcome, Relatives, Reports
 from jobcore.resources import UNKNOWN, MemoryBasis, Notation
 from jobcore.site.model import Site
 
@@ -47,7 +47,6 @@ def context_of(request: Request, matched: MatchResult, inputs: DecisionInputs, *
         imported_signature=inputs.imported.signature if inputs.imported else None,
         resizable=resizable and request.resources.reservation_mib is not UNKNOWN,
         may_requeue=may_requeue(request, matched.enforced.actions, inputs.rerun_text),
-        starts_steps=inputs.starts_steps,
         earlier=inputs.earlier.signature if inputs.earlier else None,
         in_workflow=inputs.in_workflow,
         left_types=inputs.left_types,
@@ -76,10 +75,10 @@ def with_stand_ins(
 
 
 def history_of(
-    record: DecisionRecord, context: DecisionContext, actions: Actions, lookup: Lookup, swap_lacks: SwapLacks
+    record: DecisionRecord, context: DecisionContext, actions: Actions, lookup: Lookup, reports: Reports
 ) -> History:
     """Look up what is known now about a job that was decided on earlier."""
-    history = History(lookup(record.uid, record.signature), swap_lacks, context.relatives.variant, context.left_types)
+    history = History(lookup(record.uid, record.signature), reports, context.relatives.variant, context.left_types)
     identity = Identity(record.signature, record.label, unlearnable=record.barrier)
     if not needs_stand_ins(history.knowledge, identity, actions):
         return history
@@ -119,7 +118,6 @@ def restore(record: DecisionRecord, site: Site, context: Optional[DecisionContex
         floor_mib=context.floor_mib,
         unlearnable=record.barrier,
         input_mib=context.input_mib,
-        starts_steps=context.starts_steps,
         family=context.relatives.family,
         portable=context.relatives.pool,
         variant=context.relatives.variant,

@@ -9,11 +9,11 @@ from typing import NamedTuple, Optional
 
 from esub.decision import job_bounds, within_bounds
 from esub.decision.inputs import DecisionInputs
+from esub.decision.protection import why_unprotected
 from esub.decision.sizing.memory import input_growth, r_predict_for, why_not_sized
 from esub.decision.stand_ins import Basis
 from esub.policy.model import Actions
 from esub.request import Request
-from esub.scheduler import registry
 from jobcache.learning import margin
 from jobcache.learning.phases import WINDOW_ROUNDS, Decline, Use
 from jobcache.learning.r_predict import MIN_RUNS, Estimate
@@ -147,11 +147,9 @@ def bounds_of(
     barrier = inputs.barrier(request, actions) or within_bounds.why_not_lowered(request, own.granted, site_limits)
     if reason := barrier or _why_kept(inputs, estimate, own_mib):
         return as_it_started(own_mib, reason, both_ways=both_ways)
+    if unprotected := why_unprotected(request, site, inputs, [server_type], site_limits, own.granted.walltime_s):
+        return as_it_started(own_mib, unprotected.reason, both_ways=both_ways)
     least_mib = max(_policy_floor(actions, own), _scheduler_floor(request, own, site_limits), inputs.floor_mib or 0)
-    # A scheduler that holds limits writes them anew at a change, as it does for a step, and kills what lies above.
-    limits = registry.get(request.scheduler).memory_limits
-    if floor := limits.floor(site, inputs.knowledge, {server_type: estimate}, own_mib, starts_steps=True):
-        least_mib = max(least_mib, floor.mib)
     if both_ways:
         return Bounds(least_mib, own_mib, both_ways=True)
     chosen = inputs.choose(server_type)

@@ -79,7 +79,7 @@ def _after_sizing(staying: Placed, site: Site) -> Placed:
         left_types = possible_server_types(site, route.request.placement)
         same = decision if _sizes_alike(route, onward, site) else None
         moved = _decide_there(onward, site, changed(inputs, left_types=left_types), same)
-        if obstacle := _obstacle(route, setting, moved, site, inputs):
+        if obstacle := _obstacle(route, setting, moved, site):
             note = f'not moved by rule "{onward.moves[-1].rule}": {obstacle}'
             placed = staying._replace(route=route._replace(notes=(*route.notes, note)))
         else:
@@ -92,19 +92,20 @@ def _after_sizing(staying: Placed, site: Site) -> Placed:
 def _sizes_alike(here: Route, there: Route, site: Site) -> bool:
     """Return whether the job would get the same size in both places, so that it need not be sized again."""
     places = (here.request.placement, there.request.placement)
-    if places[0].exclusive != places[1].exclusive or here.rules.source != there.rules.source:
+    if (places[0].exclusive, places[0].options) != (places[1].exclusive, places[1].options):
+        return False
+    if here.rules.source != there.rules.source:
         return False
     if bounds_of(here.request, site) != bounds_of(there.request, site):
         return False
     return possible_server_types(site, places[0]) == possible_server_types(site, places[1])
 
 
-def _obstacle(route: Route, setting: int, moved: Placed, site: Site, inputs: DecisionInputs) -> Optional[str]:
+def _obstacle(route: Route, setting: int, moved: Placed, site: Site) -> Optional[str]:
     outcome = moved.decision.outcome
     if outcome.rejected:
         return f"there, {outcome.rejected}"
-    no_history = DecisionInputs(starts_steps=inputs.starts_steps)
-    own = decide(route.request, without_minima(route.rules), site, no_history).outcome
+    own = decide(route.request, without_minima(route.rules), site, DecisionInputs()).outcome
     if too_large := _misfit(own, route.request, moved.route, site):
         return too_large
     if route.by_grant(outcome.granted) & setting != setting:

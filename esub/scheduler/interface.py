@@ -13,7 +13,7 @@ from esub.scheduler.messages import Job, Preview, Submission, Update
 from esub.settings import Settings
 from jobcache.learning.r_predict import Estimate, Knowledge
 from jobcore.findings import Finding
-from jobcore.records import Kept
+from jobcore.records import Kept, TypeReport
 from jobcore.resources import MemoryBasis, Notation, Resources
 from jobcore.service.wire import Message, prefixed
 from jobcore.site.cluster import Cluster
@@ -28,12 +28,11 @@ if TYPE_CHECKING:  # a decision needs none of these, and an esub that decides al
 
 
 @dataclass(frozen=True)
-class Floor:
-    """The lowest reservation under which a job keeps its ceiling."""
+class Unprotected:
+    """Why a job that was given less might come to harm."""
 
-    mib: int
     reason: str
-    kind: Kept = Kept.OTHER  # what to report of a job that it keeps at its request
+    kind: Kept = Kept.NO_SIDECAR  # what to report of the job
 
 
 @dataclass(frozen=True)
@@ -53,18 +52,17 @@ class MemoryLimits:
         """Return what the limits allow this kind of job, or None where the scheduler is not known to limit it."""
         return None
 
-    def floor(
+    def why_unprotected(
         self,
         site: Site,
         knowledge: Optional[Knowledge],
-        estimates: Mapping[str, Optional[Estimate]],
-        own_mib: int,
-        *,
-        starts_steps: bool,
-    ) -> Optional[Floor]:
-        """Return the lowest reservation that is safe for the job, or None if any will do.
+        server_type: str,
+        estimate: Optional[Estimate],
+        report: Optional[TypeReport],
+    ) -> Optional[Unprotected]:
+        """Return why the scheduler could harm a lowered job on this server type, or None if it could not.
 
-        `estimates` are by server type, and `own_mib` is what the job asks for.
+        `estimate` is what a sidecar there has measured of such jobs, and `report` what the nodes say of themselves.
         """
         return None
 

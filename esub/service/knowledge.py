@@ -11,11 +11,12 @@ from typing import Optional
 from esub.pipeline import Pipeline
 from esub.scheduler.cluster_watch import ClusterWatch
 from esub.settings import Settings, Sources, Stamp, save_compiled
-from jobcache.learning.r_predict import Knowledge, SwapLacks
+from jobcache.learning.r_predict import Knowledge
 from jobcache.shared_fs import keys, off_switch
 from jobcache.shared_fs.mirror import Mirror
 from jobcore.errors import InputError
 from jobcore.files import write_atomic
+from jobcore.records import Reports
 from jobcore.service.background import PeriodicTask
 from jobcore.service.faults import FaultCounter
 from jobcore.site.paths import Places
@@ -57,7 +58,7 @@ class CurrentPipeline:
 
     def _forget_lookups(self) -> None:
         self._knowledge = functools.lru_cache(MAX_REMEMBERED)(self._mirror.lookup)
-        self._lacks = functools.cache(self._mirror.swap_lacks)
+        self._reported = functools.cache(self._mirror.reports)
 
     def _lookup(self, uid: int, signature: str) -> Optional[Knowledge]:
         try:
@@ -66,14 +67,14 @@ class CurrentPipeline:
             self._faults.count("broken-snapshot")
             return None
 
-    def _swap_lacks(self) -> SwapLacks:
+    def _reports(self) -> Reports:
         try:
-            return self._lacks()
+            return self._reported()
         except (sqlite3.Error, OSError):
             return ()
 
     def _make_pipeline(self, settings: Settings) -> Pipeline:
-        return Pipeline(self._clusters.apply(settings), self._key, self._lookup, self._swap_lacks, self._tag_keys)
+        return Pipeline(self._clusters.apply(settings), self._key, self._lookup, self._reports, self._tag_keys)
 
     def _poll_clusters(self) -> None:
         if self._leads:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Optional
 
-from esub.signature import arguments, details, digests, directives, engines, launchers
+from esub.signature import arguments, details, digests, directives, engines
 from esub.signature.details import Details, Role
 from esub.signature.shell import CHARS_A_WORD, SCANNED_A_WORD, TooCostly, basename, without_comments
 from esub.signature.variables import Variables
@@ -71,7 +71,6 @@ class Findings:
     unlearnable: Optional[str] = None
     was_unlearnable: bool = False  # for release ab691ba, whose digest therefore stood for any program
     read_files: bool = False
-    starts_steps: bool = False
     lasting: bool = False
 
     # These bear only on how the rest of the job is read.
@@ -104,8 +103,6 @@ class Findings:
             raise TooCostly
         words = sum([1 + parameter.count(" ") + len(parameter) // CHARS_A_WORD for parameter in parameters])
         self.spend(len(text) // SCANNED_A_WORD + text.count("\n") // 64 + words)
-        if not self.starts_steps and launchers.names_step_launcher(text):
-            self.starts_steps = launchers.names_step_launcher(without_comments(text))
         self.note_submitters(text)
         if self.exports:
             self.spend(len(text) // (4 * CHARS_A_WORD))

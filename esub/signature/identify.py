@@ -42,7 +42,6 @@ class Identity:
     inputs: tuple[str, ...] = ()  # paths that may be its input; never stored
     input_mib: Optional[float] = None  # the size of the inputs, if the hook has measured them
     rerun: Optional[str] = None  # what its `#JOBFIT rerun` says
-    starts_steps: bool = False  # it launches MPI or remote tasks
     family: Optional[str] = None  # a digest of its programs or its workflow step alone
     portable: Optional[str] = None  # a digest without its directory, which is the same for other users
     variant: Optional[str] = None  # a digest of the masked values that name its data, such as a sample or a block
@@ -75,7 +74,7 @@ def identify_with_data(work: Work, read_file: ReadFile, effort: Optional[Effort]
     except TooCostly:
         stream.tokens = [COSTLY]
         found.forget_details()
-        found.unlearnable, found.starts_steps, found.lasting = COSTLY, True, True
+        found.unlearnable, found.lasting = COSTLY, True
     if effort.spent > _REMEMBERED_WORDS:
         clear_caches()
     return _identity(work, stream, found), found.data
@@ -127,7 +126,6 @@ def _identity(work: Work, stream: Stream, found: Findings) -> Identity:
         rerun=(directives["rerun"][:200] or "yes") if "rerun" in directives else None,
         read_files=found.read_files,
         inputs=tuple(dict.fromkeys(found.inputs))[:MAX_INPUTS],
-        starts_steps=found.starts_steps,
         family=None if unlearnable else found.family or family_of_programs(work.container, *sorted(found.members)),
         portable=portable_digest([work.container, *tokens], cwd),
         variant=variant_of(found.data),

@@ -16,11 +16,6 @@ from esub.signature.wrappers import WRAPPERS
 
 SHELLS = frozenset({"sh", "bash", "dash", "ksh", "zsh", "csh", "tcsh"})
 INTERPRETER = re.compile(r"(?:i?python|pypy|perl|ruby|julia|node|lua|tclsh|php)[\d.]*|R|Rscript|octave|matlab")
-_STEP_LAUNCHERS = {
-    name: re.compile(rf"{name}(?<!\w{name})\b")  # a pattern that starts with its text is found much sooner
-    for name in """srun mpirun orterun prterun ibrun mpprun charmrun jsrun aprun lsrun lsgrun oshrun upcrun cafrun prun
-    horovodrun mpirun_rsh mpiexec mpiexec_mpt blaunch pbsdsh pdsh slurm-jobstep""".split()
-}
 
 
 @dataclass(frozen=True)
@@ -118,17 +113,6 @@ _INTERPRETER_OPTIONS = {
 }
 NAMES = frozenset({*_SYNTAXES, *_PYTHON_LAUNCHERS})
 _NO_PROGRAM = re.compile(r"[\d.]+[A-Za-z]?|[^/$]*[=,:].*", re.S)
-
-
-def names_step_launcher(text: str) -> bool:
-    """Return whether code of any language may start MPI or remote tasks."""
-    likely = "run" in text or "mpiexec" in text or "jobstep" in text or "blaunch" in text or "dsh" in text
-    return likely and any(pattern.search(text) for name, pattern in _STEP_LAUNCHERS.items() if name in text)
-
-
-def starts_tasks(program: str) -> bool:
-    """Return whether the program launches MPI or remote tasks."""
-    return program in _OF_TASKS
 
 
 def launched(program: str, words: Sequence[str], resolve: Callable[[str], str]) -> Optional[Launch]:

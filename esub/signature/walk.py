@@ -205,7 +205,6 @@ class Walk:
         self, name: str, words: list[str], wrapped: Optional[Wrapped], command: Command, depth: int
     ) -> bool:
         """Read what a launcher starts, unless `wrapped` has that command. Return whether nothing is left to read."""
-        self.found.starts_steps |= launchers.starts_tasks(name)
         if name == "command" and words[:1] in (["-v"], ["-V"]):
             return True
         launch = launchers.launched(name, words, self.stream.variables.resolve)
@@ -355,7 +354,6 @@ class Walk:
         text = found.read(self.stream, path) if depth < _MAX_DEPTH else None
         shebang = _SHEBANG.match(text or "")
         if not text or (shebang and shebang[1] not in SHELLS):
-            found.starts_steps |= bool(text and launchers.names_step_launcher(text))
             found.note_submitters(text or "")
             return False
         self.stream.programs.append(name)

@@ -8,12 +8,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from esub.slurm import cluster
-from esub.slurm.memory_limits import ADVISED_PCT
 from jobcore.findings import Finding, note, ok, problem
 from jobcore.schedulers import slurm_commands
 from jobcore.service import wire
 from jobcore.site.cluster import SlurmConfig
-from jobcore.site.model import ROOM_FOR_STEPS_PCT, Site
+from jobcore.site.model import Site
 from jobcore.site.paths import Places
 
 
@@ -66,20 +65,14 @@ def compare_slurm(site: Site, shown: str) -> Iterator[Finding]:
 def _limits(site: Site, config: SlurmConfig) -> Iterator[Finding]:
     if config.forbids_lowering:
         yield problem(f"no job is lowered, since {config.forbids_lowering}", "Change that in slurm.conf")
-    elif not config.constrains:
-        yield ok("Slurm does not limit memory, so any job can be lowered")
-    elif config.limit_pct < ROOM_FOR_STEPS_PCT:
-        keep = f", and slurm.allowance: {config.limit_pct}% in site.yaml" if config.limit_pct > 100 else ""
-        is_whole = config.limit_pct <= site.slurm.allowed_pct(config.limit_pct)
-        yield note(
-            f"with AllowedRAMSpace={config.limit_pct}, jobs that start steps (srun, mpirun, Snakemake) keep "
-            f"{'their request' if is_whole else 'most of their request'}",
-            f"Once every node runs the sidecar, set AllowedRAMSpace={ADVISED_PCT} in cgroup.conf{keep}, and run: "
-            "scontrol reconfigure. The sidecar still holds each job to what it asked for",
-        )
     else:
-        share = site.slurm.allowed_pct(config.limit_pct) / config.limit_pct
-        yield ok(f"with AllowedRAMSpace={config.limit_pct}, a job that starts steps can go down to {share:.0%}")
+        yield ok("Slurm's settings let jobs be lowered")
+    allowed_pct = site.slurm.allowed_pct(config.limit_pct)
+    if config.constrains and allowed_pct < config.limit_pct:
+        yield note(
+            f"AllowedRAMSpace={config.limit_pct} is not needed, and each job is held to {allowed_pct}% of its request",
+            f"Once every node runs this release, you can set AllowedRAMSpace back to {allowed_pct} in cgroup.conf",
+        )
     if config.constrains and site.slurm.ceilings_asked:
         yield note("slurm.constrain_ram is false, but Slurm limits memory", "Remove the key: jobfit asks Slurm")
 

@@ -36,7 +36,7 @@ class SlurmPreview(Preview):
         reply = {"hint": "", **self._output_mode(identity)}
         # slurmctld cannot tell the variables of --export from the rest of the environment.
         exports = "=" in self._message.get(f"env.{EXPORTS}", "")
-        if identity.read_files or identity.starts_steps or identity.input_mib is not None or exports:
+        if identity.read_files or identity.input_mib is not None or exports:
             payload = codec.dumps(codec.changed(identity, commands=(), inputs=()))
             reply["hint"] = f"{_binding(self.work)}.{base64.b64encode(payload.encode()).decode()}"
         return reply
@@ -89,14 +89,9 @@ def apply_hint(identity: Identity, work: Work, hint: str) -> Optional[Identity]:
     if not _is_sound(hinted):
         return None
     programs = (*identity.programs, *hinted.programs)
-    steps = identity.starts_steps or hinted.starts_steps
+    lasting = identity.lasting or hinted.lasting
     return codec.changed(
-        hinted,
-        label=hinted.label[:60],
-        programs=programs,
-        commands=identity.commands,
-        starts_steps=steps,
-        lasting=identity.lasting or hinted.lasting,
+        hinted, label=hinted.label[:60], programs=programs, commands=identity.commands, lasting=lasting
     )
 
 

@@ -11,7 +11,6 @@ from dataclasses import replace
 from typing import Optional
 
 from esub.scheduler.queue import NO_FOLLOWING
-from esub.slurm.memory_limits import ADVISED_PCT
 from jobcore.findings import Finding, note
 from jobcore.schedulers import slurm_commands
 from jobcore.schedulers.traits import SLURM
@@ -25,7 +24,7 @@ _FEDERATED = Unread(
     "this cluster is in a federation, whose other clusters may have no sidecar to keep a job's limit",
     "jobfit can only measure there",
 )
-NO_TASK_PROLOG = "Slurm has no TaskProlog, from which a job's limits are raised"
+NO_TASK_PROLOG = "Slurm has no TaskProlog, from which the sidecar learns of a job"
 _LAST_WITH_SUMMED_SWAP, _FIRST_TO_LOWER_RUNNING_JOBS = (23, 2), (26, 5)
 
 Row = Mapping[str, str]
@@ -74,12 +73,11 @@ def parse_config(shown: str, partitions: str = "") -> SlurmConfig:
         limit_pct=ram_pct if ram else 100 + swap_pct,
         swap_pct=(swap_pct if ram else 0) if swap else None,
         swap_includes_limit=_version(settings) <= _LAST_WITH_SUMMED_SWAP,
-        forbids_lowering=_forbidding_setting(settings, constrains=ram or swap),
+        forbids_lowering=_forbidding_setting(settings),
         kill_wait_s=_number(settings.get("KillWait")),
         default_memory=tuple(_default_memory(row, settings) for row in rows),
         default_partition=next((row["PartitionName"] for row in rows if row.get("Default") == "YES"), None),
         appends=settings.get("JobFileAppend", "0").lower() not in ("0", "no"),
-        nodes_may_constrain=uses_cgroups,
     )
 
 
@@ -87,7 +85,7 @@ def _version(settings: Row) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", settings.get("SLURM_VERSION", ""))[:2]))
 
 
-def following_obstacle(site: Site, shown: str) -> Optional[Finding]:
+def following_obstacle(shown: str) -> Optional[Finding]:
     """Return why no running job can safely be lowered, or None if one can. `shown` is `scontrol show config`."""
     settings, config, cannot = parse_settings(shown), parse_config(shown), "running jobs cannot be followed"
     if _version(settings) < _FIRST_TO_LOWER_RUNNING_JOBS:
@@ -99,11 +97,6 @@ def following_obstacle(site: Site, shown: str) -> Optional[Finding]:
         )
     if config.forbids_lowering:
         return note(f"{cannot}: {config.forbids_lowering}", "Change that in slurm.conf")
-    if config.constrains and config.limit_pct <= site.slurm.allowed_pct(config.limit_pct):
-        return note(
-            f"{cannot}: with AllowedRAMSpace={config.limit_pct}, a change would cut a job's limit before any hook runs",
-            f"Once every node runs the sidecar, set AllowedRAMSpace={ADVISED_PCT} in cgroup.conf",
-        )
     return None
 
 
@@ -112,12 +105,12 @@ def _number(text: Optional[str]) -> Optional[int]:
     return math.ceil(float(found[0])) if found else None
 
 
-def _forbidding_setting(settings: Row, *, constrains: bool) -> Optional[str]:
+def _forbidding_setting(settings: Row) -> Optional[str]:
     if "overmemorykill" in settings.get("JobAcctGatherParams", "").lower():
         return "JobAcctGatherParams=OverMemoryKill kills a job that passes its reservation"
     if _number(settings.get("VSizeFactor")):
         return "VSizeFactor limits a job's address space by its reservation"
-    if constrains and settings.get("TaskProlog") == "":
+    if settings.get("TaskProlog") == "":
         return NO_TASK_PROLOG
     return None
 

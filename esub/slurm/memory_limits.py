@@ -1,19 +1,15 @@
-"""How Slurm's cgroup limits follow a job's reservation, and so how far that can be lowered."""
+"""How Slurm's cgroup limits follow a job's reservation, and so whether a lowered job is safe from them."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Optional
 
-from esub.scheduler.interface import Allowance, Floor, MemoryLimits
+from esub.scheduler.interface import Allowance, MemoryLimits, Unprotected
 from jobcache.learning.r_predict import Estimate, Knowledge
-from jobcore.records import Kept, SchedulerLimits
+from jobcore.records import Kept, SchedulerLimits, TypeReport
 from jobcore.site.cluster import SlurmConfig
 from jobcore.site.model import Site
 from jobcore.tag import Keeping
-from jobcore.units import ceil_div
-
-ADVISED_PCT = 1000
 
 
 def _constraints(site: Site, knowledge: Optional[Knowledge]) -> Optional[SlurmConfig]:
@@ -30,17 +26,6 @@ def _constraints(site: Site, knowledge: Optional[Knowledge]) -> Optional[SlurmCo
     return SlurmConfig() if seen or (site.slurm.constrain_ram and not config) else None
 
 
-def _floor_until_measured(
-    site: Site, estimates: Mapping[str, Optional[Estimate]], own_mib: int, *, starts_steps: bool
-) -> Optional[Floor]:
-    """Keep a job with steps at its request until a sidecar has shown whether the nodes limit its memory."""
-    config = site.slurm.config
-    if starts_steps and config and config.nodes_may_constrain and None in estimates.values():
-        reason = "it starts steps, and no sidecar has measured it to show whether the nodes limit memory"
-        return Floor(own_mib, reason, Kept.NO_SIDECAR)
-    return None
-
-
 class SlurmMemoryLimits(MemoryLimits):
     def allowance(self, site: Site, knowledge: Optional[Knowledge]) -> Optional[Allowance]:
         config = _constraints(site, knowledge)
@@ -50,36 +35,23 @@ class SlurmMemoryLimits(MemoryLimits):
         keeping = Keeping.EXACT if limit_pct < config.limit_pct else Keeping.RAISE
         return Allowance(limit_pct, config.swap_pct or 0, keeping, limit_pct if config.swap_includes_limit else 0)
 
-    def floor(
+    def why_unprotected(
         self,
         site: Site,
         knowledge: Optional[Knowledge],
-        estimates: Mapping[str, Optional[Estimate]],
-        own_mib: int,
-        *,
-        starts_steps: bool,
-    ) -> Optional[Floor]:
-        if site.slurm.config and site.slurm.config.forbids_lowering:
-            return Floor(own_mib, site.slurm.config.forbids_lowering)
-        config = _constraints(site, knowledge)
-        if config is None:
-            return _floor_until_measured(site, estimates, own_mib, starts_steps=starts_steps)
-        steps = "it starts steps" if starts_steps else None
-        for name, estimate in estimates.items():
-            if estimate is None:
-                reason = f"no sidecar has measured it on server type {name}, so none may be there to raise its limits"
-                return Floor(own_mib, reason, Kept.NO_SIDECAR)
-            if estimate.scheduler_limits is SchedulerLimits.FIXED:
-                return Floor(own_mib, f"the sidecar cannot raise Slurm's limits on server type {name}", Kept.NO_SIDECAR)
-            if estimate.steps is not False:
-                steps = steps or ("its earlier runs started steps" if estimate.steps else "it may start steps")
-        if steps is None:
-            return None
-        # At each new step Slurm sets the job's limit from its reservation again, and what lies above that is killed.
-        swap_pct = config.swap_pct or 0
-        mib = ceil_div(own_mib * (site.slurm.allowed_pct(config.limit_pct) + swap_pct), config.limit_pct + swap_pct)
-        reason = f"{steps}, and at each Slurm limits it to {config.limit_pct}% of its reservation (AllowedRAMSpace)"
-        return Floor(mib, reason, Kept.STEPS)
+        server_type: str,
+        estimate: Optional[Estimate],
+        report: Optional[TypeReport],
+    ) -> Optional[Unprotected]:
+        config = site.slurm.config
+        if config and config.forbids_lowering:
+            return Unprotected(config.forbids_lowering, Kept.OTHER)
+        if estimate and estimate.scheduler_limits is SchedulerLimits.FIXED:
+            return Unprotected(f"the sidecar cannot raise Slurm's limits on server type {server_type}")
+        # Where Slurm would kill the job, a report is not enough: only a run shows that TaskProlog calls the sidecar.
+        if estimate is None and (_constraints(site, knowledge) or (config and report is None)):
+            return Unprotected(f"no sidecar has measured it on server type {server_type}, so none may be there")
+        return None
 
     def why_no_swap(self, site: Site, knowledge: Optional[Knowledge]) -> Optional[str]:
         config = _constraints(site, knowledge)

@@ -146,7 +146,7 @@ class SlurmQueue(Queue):
         return self._shown[1]
 
     def following_obstacle(self) -> Optional[Finding]:
-        return following_obstacle(self._site, self._settings())
+        return following_obstacle(self._settings())
 
     def writable_mib(self, job: Queued, basis: MemoryBasis, mib: int) -> int:
         """Round Slurm's figure up to an odd number.

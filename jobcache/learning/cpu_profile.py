@@ -26,6 +26,17 @@ def moved(profile: Profile, had: int, cpus: int) -> Profile:
     return [(level, seconds * (min(level, had) / min(level, cpus)) if level else seconds) for level, seconds in profile]
 
 
+def without_sharing(profile: Profile, reserved: int, own: int, lost_s: float) -> Profile:
+    """Return the profile that a run would have shown on its `own` CPUs, without the `lost_s` that sharing cost it.
+
+    It can have lost time only while it wanted more CPUs than were `reserved`, and at most as if it had had no others.
+    """
+    least_s = [seconds for _, seconds in moved(profile, reserved, own)]
+    most_lost_s = sum([seconds for _, seconds in profile]) - sum(least_s)
+    share = min(lost_s / most_lost_s, 1) if most_lost_s > 0 else 0
+    return [(level, seconds - share * (seconds - least)) for (level, seconds), least in zip(profile, least_s)]
+
+
 def stretch(profile: Profile, had: int, cpus: int) -> float:
     """Return the factor by which `cpus` would lengthen the run. It is 1 for a run with no profile."""
     whole_s = sum([seconds for _, seconds in profile])

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Optional
 
+from jobcache.learning.samples import unshared_s
 from jobcore.records import POOL_TOO_LARGE, Ending, Run, Tuned
 from jobcore.resources import number
 
@@ -127,7 +128,7 @@ def _on_tier(runs: Sequence[Run], tier: str) -> list[Run]:
 
 def _capped_trials(recent: Sequence[Run], special: Sequence[Run], now: float) -> list[Optional[Trial]]:
     """Return the trials of the capped runs whose demand and CPU time are like those of the latest runs."""
-    longest_s = max((run.usage.elapsed_s or 0 for run in recent if not _is_capped(run)), default=0)
+    longest_s = max((unshared_s(run) for run in recent if not _is_capped(run)), default=0)
     alike = [run for run in special if not _has_drifted(recent, run.usage.demand_mib, _work_s(run))]
     return [_trial(run, longest_s, now) for run in alike if _is_capped(run)]
 

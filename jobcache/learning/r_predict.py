@@ -26,10 +26,8 @@ MIN_RUNS = 3
 HISTORY = 100  # this many runs count, since a rare peak shows only in many runs
 MAX_AGE_S = 90 * 86400  # a run that ended this long before the latest no longer counts
 ANY_SERVER_TYPE = "any"  # the server type of imported runs
-NO_REPORT = "no sidecar has reported swap"
 HIGH_WASTE, HIGH_RISK = "high-waste", "high-risk"
 GROUPS_UID = (1 << 32) - 1  # families and pools are kept under this, which no user can have
-SwapLacks = tuple[tuple[str, Optional[str]], ...]  # each server type, with why it cannot swap or None if it can
 _ALWAYS_KEPT = 5
 _SHIFT = 1.5
 _WASTEFUL, _RISKY, _AFTER_KILL = 2.0, 0.9, 1.5
@@ -75,7 +73,6 @@ class Estimate:
     fit: Optional[Fit] = None
     walltime: Optional[WalltimePlan] = None
     failed_on_less: bool = False  # a lowered run failed, and none has ended well at its own request since
-    steps: Optional[bool] = False  # whether its runs start Slurm steps; None where none of them tells
     scheduler_limits: SchedulerLimits = SchedulerLimits.NONE  # as its latest run found them
     early_mib: Optional[int] = None  # in place of R_predict, where only the number of runs withholds that
     cpu_need: Optional[CpuNeed] = None
@@ -130,7 +127,6 @@ def estimate_from(server_type: str, samples: Sequence[Sample], anchor_mib: float
         suspended=suspension is not None,
         imported=server_type == ANY_SERVER_TYPE,
         failed_on_less=failed_on_less,
-        steps=_start_steps(samples),
         cpu_need=cpus.need_of(samples),
     )
     estimate = _with_habits(_with_nodes(estimate, recent), demand.good)
@@ -170,9 +166,8 @@ def pool_estimate_from(server_type: str, runs_by_user: Iterable[Sequence[Sample]
         elapsed_s=_neediest(each, lambda estimate: estimate.elapsed_s or 0).elapsed_s,
         latest=memory.latest,
         input_mib=min([estimate.input_mib for estimate in each if estimate.input_mib is not None], default=None),
-        steps=max([estimate.steps for estimate in each], key=[False, None, True].index),
         scheduler_limits=max([estimate.scheduler_limits for estimate in each], key=list(SchedulerLimits).index),
-        cpu_need=cpus.cpu_need and replace(cpus.cpu_need, runs=runs, starved=0.0),
+        cpu_need=cpus.cpu_need and replace(cpus.cpu_need, runs=runs),
     )
 
 
@@ -187,7 +182,9 @@ def _why_suspended(demand: _Demand, *, failed_on_less: bool) -> Optional[str]:
     if demand.killed:
         since = len([sample for sample in demand.good if sample.started >= demand.killed[-1].ended])
         if since < MIN_RUNS:
-            return f"suspended after a run was killed for memory, with {since} of {MIN_RUNS} good runs since"
+            return (
+                f"suspended after a run was killed or sent back for memory, with {since} of {MIN_RUNS} good runs since"
+            )
     if failed_on_less:
         return "a run that was given less failed, so it gets its own request until one ends well"
     return None
@@ -218,7 +215,7 @@ def _with_habits(estimate: Estimate, good: Sequence[Sample]) -> Estimate:
         estimate,
         usual_mib=_median_request(latest),
         cpus=_largest([sample.cpus for sample in latest]),
-        elapsed_s=math.ceil(max([sample.elapsed_s for sample in latest])) if latest else None,
+        elapsed_s=math.ceil(max([sample.unshared_s for sample in latest])) if latest else None,
         hot_mib=max(hot, default=None),
         hot_runs=len(hot),
         growth_mib_s=max([s.growth_mib_s for s in latest if s.growth_mib_s is not None], default=None),
@@ -271,16 +268,6 @@ def _failed_on_less(samples: Sequence[Sample]) -> bool:
         if not sample.given_less and sample.outcome in (GOOD, VOID):
             return False
     return False
-
-
-def _start_steps(samples: Sequence[Sample]) -> Optional[bool]:
-    """Return whether the runs start steps, or None if that is not known.
-
-    One run with a step is enough to say so. To say that there are none takes a run that was seen to its end.
-    """
-    if any(sample.steps for sample in samples):
-        return True
-    return False if any(sample.steps is False and sample.outcome == GOOD for sample in samples) else None
 
 
 def _still_telling(samples: Sequence[Sample]) -> list[Sample]:

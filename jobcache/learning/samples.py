@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, Optional
 
 from jobcache.learning import cpu_profile, phases
-from jobcore.records import Ending, Run, SchedulerLimits
+from jobcore.records import SENT_BACK, Ending, Run, SchedulerLimits
 from jobcore.resources import number
 from jobcore.schedulers.traits import traits_of
 
@@ -17,7 +18,7 @@ WINDOW = 20  # the runs that show how the job behaves now
 class Sample(NamedTuple):
     """What the predictor needs of a run. The store keeps it as a JSON array, so fields are only ever added."""
 
-    outcome: int  # GOOD, KILLED for memory, FAILED, or VOID for one whose use or ending was not seen whole
+    outcome: int  # GOOD, KILLED or sent back for memory, FAILED, or VOID for one that was not seen whole
     demand_mib: float
     started: float
     ended: float
@@ -29,16 +30,22 @@ class Sample(NamedTuple):
     input_mib: Optional[float] = None
     reruns: bool = False
     given_less: bool = False  # less memory or fewer CPUs than it asked for, or a resident cap
-    steps: Optional[bool] = None
+    steps: Optional[bool] = None  # not read, and kept for the places of the later fields
     scheduler_limits: str = SchedulerLimits.NONE.value
     variant: Optional[str] = None
     cpu_use: Optional[float] = None  # its mean number of busy or waiting CPUs; None with no CPU profile
     cpu_extras: Sequence[float] = ()  # see `cpu_profile.extra_times`
-    fewer_cpus: Optional[int] = None  # the CPUs that it had, if `cpus: predicted` took some away
+    fewer_cpus: Optional[int] = None  # not read either
     after_peak_mib: Optional[float] = None  # see `phases.after_peak_mib`
     growth_mib_s: Optional[float] = None  # see `phases.late_growth_mib_s`; set only for a run with a hot set
     swap_tier: Optional[str] = None
     swap_s_per_mib: Optional[float] = None
+    shared_s: float = 0.0  # of elapsed_s, lost to sharing CPUs
+
+    @property
+    def unshared_s(self) -> float:
+        """Return the seconds that the run would have taken with all its CPUs to itself."""
+        return max(self.elapsed_s - self.shared_s, 0)
 
     @property
     def is_anchor(self) -> bool:
@@ -51,7 +58,25 @@ def is_usable(run: Run) -> bool:
 
     A run that saw only a job's steps, and not its own command, is never usable.
     """
-    return run.ending is Ending.COMPLETED and run.leads and not run.incomplete and run.usage.demand_mib is not None
+    is_whole = run.leads and not run.incomplete and run.usage.demand_mib is not None
+    return run.ending is Ending.COMPLETED and is_whole and not _was_sent_back(run)
+
+
+def _was_sent_back(run: Run) -> bool:
+    return any(action.kind == SENT_BACK for action in run.actions)
+
+
+def unshared_s(run: Run) -> float:
+    """Return the seconds that the run would have taken with all its CPUs to itself, and never held."""
+    return max((run.usage.elapsed_s or 0) - run.usage.shared_s, 0)
+
+
+def unshared_profile(run: Run) -> cpu_profile.Profile:
+    """Return the CPU profile that the run would have shown with all its CPUs to itself."""
+    reserved = fewer_cpus(run)
+    if not (reserved and run.own_cpus):
+        return run.cpu_profile
+    return cpu_profile.without_sharing(run.cpu_profile, reserved, run.own_cpus, run.usage.shared_s)
 
 
 def saw_less(run: Run) -> bool:
@@ -92,13 +117,21 @@ def outcome_of(ending: Ending, *, whole: bool) -> int:
     return KILLED if ending.for_memory else FAILED
 
 
+def _outcome_of_run(run: Run) -> int:
+    """Classify a measured run. One that was sent back shows a lower bound, if it had outgrown its reservation."""
+    if not _was_sent_back(run):
+        return outcome_of(run.ending, whole=is_usable(run))
+    reservations = [run.granted.memory_mib if run.granted else None, *[mib for _, mib in run.reservations]]
+    return KILLED if need_mib(run) > (reservations[-1] or math.inf) else VOID
+
+
 def sample_of(run: Run) -> Sample:
     usage, asked = run.usage, run.requested
-    had = (number(run.granted.cpus) if run.granted else None) or 1
-    own = run.own_cpus or had
+    own = run.own_cpus or (number(run.granted.cpus) if run.granted else None) or 1
+    profile = unshared_profile(run)
     after_peak = phases.after_peak_mib(run.timeline, usage.elapsed_s or 0) if len(run.hosts) == 1 else None
     return Sample(
-        outcome=outcome_of(run.ending, whole=is_usable(run)),
+        outcome=_outcome_of_run(run),
         demand_mib=need_mib(run),
         started=run.started,
         ended=run.ended,
@@ -110,14 +143,13 @@ def sample_of(run: Run) -> Sample:
         input_mib=run.input_mib,
         reruns=run.reruns is not None,
         given_less=was_given_less(run),
-        steps=run.steps if traits_of(run.scheduler).has_steps else False,
         scheduler_limits=run.scheduler_limits.value,
         variant=run.relatives.variant,
-        cpu_use=cpu_profile.mean_use(run.cpu_profile),
-        cpu_extras=cpu_profile.extra_times(run.cpu_profile, had, own),
-        fewer_cpus=fewer_cpus(run),
+        cpu_use=cpu_profile.mean_use(profile),
+        cpu_extras=cpu_profile.extra_times(profile, own, own),
         after_peak_mib=None if after_peak is None else after_peak + (usage.mapped_mib or 0),
         growth_mib_s=phases.late_growth_mib_s(run.timeline, usage.elapsed_s or 0) if usage.hot_mib else None,
         swap_tier=run.swap_tier,
         swap_s_per_mib=run.swap_s_per_mib,
+        shared_s=usage.shared_s,
     )

@@ -13,17 +13,18 @@ from typing import Optional
 
 from cachetools import LRUCache
 
-from jobcache.learning.r_predict import GROUPS_UID, Knowledge, SwapLacks
+from jobcache.learning.r_predict import GROUPS_UID, Knowledge
 from jobcache.shared_fs import snapshot, spool
 from jobcore import codec
 from jobcore.files import make_directory
-from jobcore.records import Fault
+from jobcore.records import Fault, Reports, TypeReport
 from jobcore.site.paths import Places
 
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS learned (uid INTEGER, signature TEXT, body TEXT, PRIMARY KEY (uid, signature)) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS segments (position INTEGER PRIMARY KEY, name TEXT);
 CREATE TABLE IF NOT EXISTS swapping (server_type TEXT PRIMARY KEY, lack TEXT);
+CREATE TABLE IF NOT EXISTS unprotected (server_type TEXT PRIMARY KEY, no_lending TEXT, no_credit TEXT);
 """
 # Before Python 3.11 only its message tells an error of SQLite's from another.
 _IS_NO_DAMAGE = re.compile("locked|is full|readonly|unable to open")
@@ -52,11 +53,14 @@ class Mirror:
                 knowledge = self._parsed[row[0]] = codec.loads(Knowledge, row[0])
             return knowledge
 
-    def swap_lacks(self) -> SwapLacks:
-        """Return each server type that a sidecar has reported on, with why it cannot swap or None if it can."""
+    def reports(self) -> Reports:
+        """Return what the nodes report, for each server type on which a sidecar has been heard from."""
+        query = (
+            "SELECT server_type, nullif(lack, ''), no_lending, no_credit"
+            " FROM swapping LEFT JOIN unprotected USING (server_type)"
+        )
         with self._discarding_damage():
-            rows = self._connection().execute("SELECT server_type, lack FROM swapping")
-            return tuple((server_type, lack or None) for server_type, lack in rows)
+            return tuple(map(TypeReport._make, self._connection().execute(query)))
 
     def users(self) -> list[int]:
         """Return the uids of the users of whom anything is known."""
@@ -114,6 +118,8 @@ class Mirror:
             db.execute("BEGIN IMMEDIATE")
             db.execute("DELETE FROM swapping")
             db.executemany("INSERT INTO swapping VALUES (?, ?)", manifest.swapping)
+            db.execute("DELETE FROM unprotected")
+            db.executemany("INSERT INTO unprotected VALUES (?, ?, ?)", manifest.unprotected)
             have = self.version()
             path = next((list(path) for path in (manifest.trail, names) if have in path), None)
             if path is None:

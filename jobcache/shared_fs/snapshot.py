@@ -32,6 +32,7 @@ from jobcore.files import finished_files, make_directory, read_replaceable
 from jobcore.records import DecisionRecord, Fault, KilledRun, Run
 
 T = TypeVar("T")
+Obstacles = tuple[tuple[str, Optional[str], Optional[str]], ...]  # server_type, no_lending and no_credit of TypeReports
 VERSION = 1
 KEPT_PAGES = 100
 MAX_SEGMENTS = 1000
@@ -48,6 +49,7 @@ class Manifest:
     segments: tuple[tuple[str, int], ...]  # name and size
     swapping: tuple[tuple[str, str], ...] = ()  # each server type, with why its jobs may not swap, or with ""
     trail: tuple[str, ...] = ()  # the latest changes, by which a copy keeps up when the segments have been joined
+    unprotected: Obstacles = ()
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The checks that `doctor` makes of the keys, the store and the steward's ledgers. They change nothing."""
+"""The checks that `doctor` makes of the keys, the store, the nodes' reports and the ledgers. They change nothing."""
 
 from __future__ import annotations
 
@@ -93,6 +93,18 @@ def check_store(places: Places) -> Iterator[Finding]:
         )
     else:
         yield ok("the store is whole" if whole else "the store opens")
+
+
+def check_reports(places: Places) -> Iterator[Finding]:
+    """Name for each server type a node that keeps its jobs from being lowered."""
+    manifest, remedy = snapshot.read_manifest(places.snapshot), "On that node, run: jobfit doctor"
+    for server_type, no_lending, no_credit in manifest.unprotected if manifest else ():
+        if no_lending:
+            yield problem(f"no job is lowered on server type {server_type}, because of {no_lending}", remedy)
+        if no_credit:
+            yield problem(
+                f"no job with a time limit is lowered on server type {server_type}, because of {no_credit}", remedy
+            )
 
 
 def check_ledgers(places: Places) -> Iterator[Finding]:

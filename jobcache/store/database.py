@@ -9,8 +9,9 @@ import sqlite3
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Optional
+from typing import Any, Optional
 
+from jobcache.shared_fs.snapshot import Obstacles
 from jobcache.shared_fs.spool import Entry
 from jobcache.store import changes, intake, learner, schema
 from jobcache.store.changes import PAGE
@@ -169,12 +170,21 @@ class Store:
 
     def swapping(self) -> tuple[tuple[str, str], ...]:
         """Return each server type with why its jobs cannot go below their demand, or with "" if they can."""
-        return tuple(
-            self._db.execute(
-                "SELECT server_type, coalesce(min(lack || ' on ' || host), CASE WHEN min(swap_tier) < max(swap_tier)"
-                " THEN 'its nodes swap in different ways, such as ' || min(swap_tier || ' on ' || host) || ' and '"
-                " || max(swap_tier || ' on ' || host) END, '') FROM nodes"
-                " WHERE heard > (SELECT max(heard) FROM nodes) - ? GROUP BY server_type ORDER BY server_type",
-                (NODE_SILENCE_S,),
-            )
+        return self._by_server_type(
+            "coalesce(min(lack || ' on ' || host), CASE WHEN min(swap_tier) < max(swap_tier)"
+            " THEN 'its nodes swap in different ways, such as ' || min(swap_tier || ' on ' || host) || ' and '"
+            " || max(swap_tier || ' on ' || host) END, '')"
         )
+
+    def unprotected(self) -> Obstacles:
+        """Return each server type with a node that cannot protect a lowered job, and one that cannot add time."""
+        found = self._by_server_type("min(host || ': ' || no_lending), min(host || ': ' || no_credit)")
+        return tuple(row for row in found if any(row[1:]))
+
+    def _by_server_type(self, columns: str) -> tuple[Any, ...]:
+        """Return a row for each server type, with these aggregates over its nodes that are still heard from."""
+        query = (
+            f"SELECT server_type, {columns} FROM nodes WHERE heard > (SELECT max(heard) FROM nodes) - ?"
+            " GROUP BY server_type ORDER BY server_type"
+        )
+        return tuple(self._db.execute(query, (NODE_SILENCE_S,)))

@@ -15,7 +15,7 @@ from jobcache.learning import r_opt
 from jobcache.learning.samples import sample_of
 from jobcache.shared_fs.spool import Encoded, Entry
 from jobcache.store import changes
-from jobcore import codec
+from jobcore import bounds, codec
 from jobcore.records import (
     DecisionRecord,
     Ending,
@@ -29,7 +29,6 @@ from jobcore.records import (
     Tuned,
     Usage,
 )
-from jobcore.schedulers.traits import traits_of
 
 _SAME_END_S = 300  # a scheduler logs a job's end a little after the sidecar
 KnownEnds = MutableMapping[tuple[int, int], dict[str, list[float]]]  # the ends, by uid and stretch, and then by job id
@@ -132,12 +131,22 @@ def _add_other(db: sqlite3.Connection, record: Union[DecisionRecord, Fault, Node
             (record.host, record.kind, record.count, record.time),
         )
     elif isinstance(record, NodeState):
+        # A long reason is cut, since a report that was refused would leave the node looking safe.
+        obstacles = [reason[: bounds.MOST_TEXT] if reason else None for reason in (record.no_lending, record.no_credit)]
         db.execute(
-            "INSERT INTO nodes VALUES (?, ?, ?, ?, 0, ?) ON CONFLICT (host) DO UPDATE SET"
+            "INSERT INTO nodes VALUES (?, ?, ?, ?, 0, ?, ?, ?) ON CONFLICT (host) DO UPDATE SET"
             " server_type = excluded.server_type, time = excluded.time, lack = excluded.lack,"
-            " swap_tier = excluded.swap_tier"
+            " swap_tier = excluded.swap_tier, no_lending = excluded.no_lending, no_credit = excluded.no_credit"
             " WHERE excluded.time >= time OR excluded.time < time - ?",
-            (record.host, record.server_type, record.time, record.lack, record.swap_tier, _CLOCK_SET_BACK_S),
+            (
+                record.host,
+                record.server_type,
+                record.time,
+                record.lack,
+                record.swap_tier,
+                *obstacles,
+                _CLOCK_SET_BACK_S,
+            ),
         )
         db.execute("UPDATE nodes SET heard = ? WHERE host = ?", (time.time(), record.host))
     elif isinstance(record, Tuned):
@@ -247,7 +256,6 @@ def merge_parts(parts: Sequence[Run]) -> Run:
         usage=_usage(parts, ended - started),
         ending=_ending(parts),
         expected_hosts=max(part.expected_hosts for part in parts),
-        steps=True if _has_started_steps(parts) else first.steps,
         scheduler_limits=max((part.scheduler_limits for part in parts), key=list(SchedulerLimits).index),
         cpu_profile=_cpu_profile(parts) if len(hosts) == 1 else (),
         gaps=_unique(gap for part in parts for gap in part.gaps),
@@ -280,10 +288,6 @@ def _ending(parts: Sequence[Run]) -> Ending:
     # A job's own command may survive a failed step, but a step killed for memory still tells what the job needs.
     endings = [part.ending for part in parts if part.leads or not parts[0].leads or part.ending.for_memory]
     return max(endings, key=_ENDINGS.index)
-
-
-def _has_started_steps(parts: Sequence[Run]) -> bool:
-    return traits_of(parts[0].scheduler).has_steps and any(part.steps or not part.leads for part in parts)
 
 
 def _far_share(by_host: Iterable[Sequence[Usage]]) -> Optional[float]:

@@ -19,6 +19,7 @@ from jobcache.shared_fs.snapshot import (
     TRAIL,
     VERSION,
     Manifest,
+    Obstacles,
     read_faults,
     read_killed_runs,
     read_manifest,
@@ -43,11 +44,11 @@ def publish(store: Store, snapshot: Path, page_bytes: float = math.inf) -> int:
     for kind, uid, page in take_repairs(snapshot):
         store.touch_page(kind, uid, page)
         _note_damage(store, snapshot / "users" / str(uid) / f"{kind}-{page:09d}", "damaged-page")
-    changed, swapping = store.relearn(), store.swapping()
+    changed, swapping, unprotected = store.relearn(), store.swapping(), store.unprotected()
     if manifest is None:
-        publish_learned(snapshot, store.everything_learned(), None, swapping)
-    elif changed or swapping != manifest.swapping:
-        fresh = publish_learned(snapshot, store.newly_learned(), manifest, swapping)
+        publish_learned(snapshot, store.everything_learned(), None, swapping, unprotected)
+    elif changed or (swapping, unprotected) != (manifest.swapping, manifest.unprotected):
+        fresh = publish_learned(snapshot, store.newly_learned(), manifest, swapping, unprotected)
         if _needs_compaction(manifest):
             _announce(
                 snapshot, replace(fresh, segments=(_write_segment(snapshot, store.everything_learned()),)), sweep=True
@@ -97,11 +98,12 @@ def publish_learned(
     entries: Iterable[tuple[int, str, Optional[str]]],
     after: Optional[Manifest],
     swapping: tuple[tuple[str, str], ...] = (),
+    unprotected: Obstacles = (),
 ) -> Manifest:
     """Add a segment to the manifest `after`, or with no manifest replace all segments by this one."""
     name, size = _write_segment(snapshot, entries)
     segments, trail = (after.segments, after.trail) if after else ((), ())
-    manifest = Manifest(VERSION, (*segments, (name, size)), swapping, (*trail, name)[-TRAIL:])
+    manifest = Manifest(VERSION, (*segments, (name, size)), swapping, (*trail, name)[-TRAIL:], unprotected)
     _announce(snapshot, manifest, sweep=after is None)
     return manifest
 

@@ -63,6 +63,10 @@ CREATE INDEX runs_of_pool ON runs (pool, server_type, uid, ended) WHERE pool IS 
     """
 ALTER TABLE nodes ADD COLUMN swap_tier TEXT;
 """,
+    """
+ALTER TABLE nodes ADD COLUMN no_lending TEXT;
+ALTER TABLE nodes ADD COLUMN no_credit TEXT;
+""",
 )
 VERSION = len(_STEPS)
 # Python gives SQLite's error codes only from 3.11 on. These texts are fixed in SQLite, one for each code.

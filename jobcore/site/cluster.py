@@ -35,7 +35,6 @@ class SlurmConfig:
     default_memory: tuple[DefaultMemory, ...] = ()
     default_partition: Optional[str] = None
     appends: bool = False  # JobFileAppend
-    nodes_may_constrain: bool = False  # it uses task/cgroup, and a node's cgroup.conf can differ from the controller's
 
 
 @dataclass(frozen=True)

@@ -18,13 +18,13 @@ from esub.service.access import Refused
 from esub.settings import Settings
 from esub.submit import answer
 from esub.submitters import submitter_of
-from jobcache.learning.r_predict import Knowledge, SwapLacks
+from jobcache.learning.r_predict import Knowledge
 from jobcache.shared_fs import keys, off_switch, spool
 from jobcache.shared_fs.mirror import Mirror
 from jobcache.shared_fs.snapshot import JobHistory
 from jobcore import codec
 from jobcore.errors import InputError, JobfitError
-from jobcore.records import DecisionRecord
+from jobcore.records import DecisionRecord, Reports
 from jobcore.service import wire
 from jobcore.service.wire import Message
 from jobfit.context import Context
@@ -91,16 +91,16 @@ def decision_transport(context: Context, settings: Settings, warn: Warn) -> Tran
             return mirror.lookup(uid, signature)
         return None
 
-    def swap_lacks() -> SwapLacks:
-        with _warning(warn, "no job goes below its demand"), places.as_account():
-            return mirror.swap_lacks()
+    def reports() -> Reports:
+        with _warning(warn, "what the nodes report is not known"), places.as_account():
+            return mirror.reports()
         return ()
 
     def record(decision: DecisionRecord) -> None:
         with _warning(warn, "the decision is not recorded"), places.as_account():
             spool.write_batch(places.outbox, [decision])
 
-    pipeline = Pipeline(ask_and_apply(settings), key, lookup if key else None, swap_lacks, keys.tag_keys(places))
+    pipeline = Pipeline(ask_and_apply(settings), key, lookup if key else None, reports, keys.tag_keys(places))
     return plain_transport(pipeline, submitter, record)
 
 

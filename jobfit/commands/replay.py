@@ -82,7 +82,7 @@ def _warn(
     arguments: Namespace, cluster: Cluster, results: Sequence[Result], own: OwnRequests, timelines: Optional[Timelines]
 ) -> list[str]:
     """Tell the user of bad rows and of doubts about the figures, and return the doubts."""
-    warnings = [*cluster.notes, *output.doubts_of_results(results, cluster.site, request_given=bool(arguments.request))]
+    warnings = [*cluster.notes, *output.doubts_of_results(results, request_given=bool(arguments.request))]
     warnings += own.warnings()
     for log in cluster.logs:
         log.warn()

@@ -48,7 +48,6 @@ class PastJob(NamedTuple):
     uid: Optional[int] = None
     name: str = ""  # shown for its signature. It may be the job's name, so it is never stored
     doubt: Optional[str] = None  # why its peak is too weak to learn from
-    steps: Optional[bool] = False  # whether it started steps; None if unknown
     cpu_profile: Profile = ()  # on all its own CPUs. From a log it is one level, the mean
     log_id: str = ""  # where the log numbers its rows apart from the scheduler
     shows: frozenset[str] = frozenset()  # keys of `match` for which the log would have a value if the job had one
@@ -184,7 +183,6 @@ def by_rule(rule: str, directory: str, wildcards: str) -> Identity:
         imported.of_rule(rule, directory),
         plain_label(f"snakemake {rule}"),
         ("snakemake",),
-        starts_steps=True,
         family=digests.family_of_step("snakemake", f"{rule} Snakefile"),
         variant=variant_of([wildcards] if wildcards.strip("{}") else []),
         in_workflow=True,

@@ -10,8 +10,7 @@ from esub.decision import recorded
 from esub.policy.model import GIVEN_KEYS
 from esub.request import OPTIONS
 from esub.submitters import name_of
-from jobcache.learning.cpu_profile import Profile, moved, stretch
-from jobcache.learning.samples import fewer_cpus, sample_of
+from jobcache.learning.samples import unshared_profile, unshared_s
 from jobcache.shared_fs.snapshot import JobHistory
 from jobcore.records import DecisionRecord, Outcome, Run
 from jobcore.resources import ABSENT, Resources, number
@@ -55,12 +54,8 @@ def past_job(
     submitted = run.imported.submitted if run.imported else run.started
     peak_mib = run.usage.demand_mib if run.imported or run.ending.for_memory or not run.incomplete else None
     times = (decision.time if decision else submitted, run.started, run.ended)
-    profile: Profile = run.cpu_profile
-    elapsed_s = run.usage.elapsed_s or 0
-    if (had := fewer_cpus(run)) and run.own_cpus:  # as it would have run with its own
-        profile, elapsed_s = moved(profile, had, run.own_cpus), elapsed_s * stretch(profile, had, run.own_cpus)
-    job = PastJob(run.job_id, user_of(run), request, identity, run.ending, peak_mib, elapsed_s, *times)
-    job = job._replace(steps=sample_of(run).steps if not run.imported else False, cpu_profile=profile)
+    job = PastJob(run.job_id, user_of(run), request, identity, run.ending, peak_mib, unshared_s(run), *times)
+    job = job._replace(cpu_profile=unshared_profile(run))
     return (_as_typed(job, decision) if decision else job), times
 
 

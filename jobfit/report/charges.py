@@ -258,8 +258,8 @@ _REASONS = {
     Kept.TOO_FEW_RUNS: Reason("too_few_runs", "its kind had too few runs"),
     Kept.AFTER_FAILURE: Reason("after_failure", "an earlier run of its kind failed or left a doubt"),
     Kept.LARGER: Reason("larger", "it was larger than the earlier runs of its kind"),
-    Kept.STEPS: Reason("steps", "it may start steps, for which Slurm's AllowedRAMSpace leaves no room"),
-    Kept.NO_SIDECAR: Reason("no_sidecar", "no sidecar could have kept its ceiling"),
+    Kept.STEPS: Reason("steps", "it might start steps, and an earlier release kept such jobs whole"),
+    Kept.NO_SIDECAR: Reason("no_sidecar", "a node on which it might have landed could not have protected it"),
     Kept.NO_REQUEST: Reason("no_request", "it named no memory"),
     Kept.FITS: Reason("fits", "it asked for no more than it needed"),
 }

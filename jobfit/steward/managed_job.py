@@ -71,7 +71,7 @@ class ManagedJob:
 
     def history(self, mirror: Mirror) -> History:
         """Return what has been learned by now of this kind of job."""
-        return recorded.history_of(self.record, self.context, self.rules.actions, mirror.lookup, mirror.swap_lacks())
+        return recorded.history_of(self.record, self.context, self.rules.actions, mirror.lookup, mirror.reports())
 
     def inputs(self, history: History) -> DecisionInputs:
         """Return the inputs that a decision on the job would have now."""

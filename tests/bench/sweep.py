@@ -102,7 +102,7 @@ def teach(rig):
     rig.install().install("slurm").start("submit", "collector")
     for sweep in SWEEPS.values():
         signature = sabotage.peek(sweep(rig, JOBS[0])[1])["signature"]
-        kind = {"uid": os.getuid(), "signature": signature, "input_mib": 100.0, "steps": False}
+        kind = {"uid": os.getuid(), "signature": signature, "input_mib": 100.0}
         spool.write_batch(rig.places.spool, [made_up_run(500, time.time() - n, **kind) for n in range(9, 14)])
         rig.wait_until_learned(signature, 5)
     wait_for(lambda: all(sweep(rig, JOBS[0])[0] for sweep in SWEEPS.values() for _ in range(4)))

@@ -247,13 +247,13 @@ def test_volclava_changes_only_a_reservation_with_a_duration(cluster):
         ("", None),
         ("SLURM_VERSION = 25.11.2", "which takes 26.05"),
         ("PrologFlags = Alloc", "extern step"),
-        ("AllowedRAMSpace = 100.0%", "would cut a job's limit"),
+        ("JobAcctGatherParams = OverMemoryKill", "passes its reservation"),
     ],
 )
 def test_slurm_is_asked_to_lower_a_running_job_only_where_that_is_possible_and_safe(setting, said):
-    lines = ["SLURM_VERSION = 26.05.5", "PrologFlags = Alloc,Contain", "AllowedRAMSpace = 1000.0%"]
+    lines = ["SLURM_VERSION = 26.05.5", "PrologFlags = Alloc,Contain", "AllowedRAMSpace = 100.0%"]
     lines = [line for line in lines if line.split()[:1] != setting.split()[:1]] + [setting, "ConstrainRAMSpace = yes"]
-    obstacle = slurm_cluster.following_obstacle(Site(), "\n".join(lines))
+    obstacle = slurm_cluster.following_obstacle("\n".join(lines))
     assert said in obstacle.text if said else obstacle is None
     assert parse_line(f"1|0|RESIZING|a|1|9M|1:00|1|1|None|jobfit={'a' * 16}|").changing
 

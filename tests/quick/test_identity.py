@@ -99,12 +99,6 @@ def test_the_policy_can_match_both_a_launcher_and_its_program():
     assert {"torchrun", "train.py"} <= set(identity("torchrun train.py").programs)
 
 
-@pytest.mark.parametrize("launcher", "srun mpirun.lsf mpirun_rsh blaunch jsrun aprun ibrun lsrun lsgrun poe".split())
-def test_a_launcher_of_tasks_starts_steps(launcher):
-    assert identity(f"{launcher} ./ocean").starts_steps
-    assert not identity(f"# {launcher}\n./ocean --dry-run").starts_steps
-
-
 @pytest.mark.parametrize(
     ("text", "cwd"),
     [

@@ -18,7 +18,7 @@ from jobcache.shared_fs import spool
 from jobcache.shared_fs.mirror import Mirror
 from jobcache.store import collector
 from jobcore.errors import InputError
-from jobcore.records import Ending, Forget, Usage
+from jobcore.records import SENT_BACK, Action, Ending, Forget, Usage
 from jobcore.site.cluster import SlurmConfig
 from jobcore.site.model import LsfSite, Site, SlurmSite
 from jobcore.site.paths import Places
@@ -47,7 +47,9 @@ class Cluster:
         self.mirror, self._clock = Mirror(self.places), itertools.count(int(time.time()) - 9000)
 
     def submit(self, line, user=ALICE):
-        pipeline = Pipeline(Settings(VERSION, self.site, policy_of(self.policy)), KEY, self.mirror.lookup)
+        pipeline = Pipeline(
+            Settings(VERSION, self.site, policy_of(self.policy)), KEY, self.mirror.lookup, self.mirror.reports
+        )
         self.result = None
         decide = pipeline.decide
 
@@ -63,19 +65,22 @@ class Cluster:
         granted = self.submit(line, user).outcome.granted
         return granted.cpus, granted.reservation_mib
 
-    def run(self, line, demand_mib=1000, profile=SERIAL, user=ALICE, ending=Ending.COMPLETED, times=1, **more):
-        """`profile` is a function of the CPUs that the job got, or what it would show with all that it asks for."""
+    def run(
+        self, line, demand_mib=1000, profile=SERIAL, user=ALICE, ending=Ending.COMPLETED, times=1, borrows=False, **more
+    ):
+        """`profile` is what it would show with all its CPUs. Unless it `borrows`, it runs on those reserved alone."""
         for _ in range(times):
             record = self.submit(line, user)
             tag, cpus = Tag.open(self.result.environment["JOBFIT_TAG"], KEY, user.uid), record.outcome.granted.cpus
-            shown = profile(cpus) if callable(profile) else cpu_profile.moved(profile, record.requested.cpus, cpus)
-            usage = Usage(elapsed_s=sum(seconds for _, seconds in shown) or 100, demand_mib=demand_mib)
+            shown = profile if borrows else cpu_profile.moved(profile, record.requested.cpus, cpus)
+            elapsed_s, own_s = (sum(seconds for _, seconds in each) or 100 for each in (shown, profile))
+            usage = Usage(elapsed_s=elapsed_s, demand_mib=demand_mib, shared_s=elapsed_s - own_s)
             of_tag = {
                 name: getattr(tag, name) for name in ("signature", "requested", "granted", "relatives", "own_cpus")
             }
             run = made_up_run(demand_mib, next(self._clock), ending, usage=usage, uid=user.uid, **of_tag)
             run = replace(run, scheduler=record.scheduler, cpu_profile=tuple(shown), input_mib=tag.input_mib)
-            self.learn(replace(run, **{"steps": False, **more}))
+            self.learn(replace(run, **more))
         return cpus
 
     def learn(self, *records):
@@ -122,15 +127,11 @@ def test_the_default_policy_keeps_cpus_and_waits_for_three_runs(cluster):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        (f"{SLURM} srun_-c8_solve", "starts steps"),
-        (f"{LSF} mpirun solve", "starts steps"),
-        (f"{LSF} blaunch solve", "starts steps"),
         ("sbatch -N2 -c 8 --mem=8000 --wrap solve", "several hosts"),
         ("bsub -n 8 -R rusage[mem=8000] solve", "several hosts"),
         ("bsub -n 2 -R span[hosts=1] -R affinity[core(4)] -R rusage[mem=8000] solve", "lays out its tasks"),
         ("sbatch -c 8 --wrap solve", "names no memory"),
         ("sbatch --gpus=1 --cpus-per-gpu=8 --mem=8000 --wrap solve", "follow its GPUs"),
-        ("sbatch -c 8 --mem=8000 -t 3 --wrap solve", "walltime"),
     ],
 )
 def test_jobs_that_keep_their_cpus(cluster, line, cause):
@@ -140,9 +141,26 @@ def test_jobs_that_keep_their_cpus(cluster, line, cause):
     assert cause in " ".join(record.outcome.notes)
 
 
-def test_a_job_whose_runs_started_steps_keeps_its_cpus(cluster):
-    cluster.run(SOLVE, steps=True)
-    assert cluster.granted(SOLVE)[0] == 8
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"{SLURM} srun_-c8_solve",
+        f"{SLURM} python_-m_snakemake_--executor_slurm-jobstep_--allowed-rules_map",
+        f"{LSF} mpirun solve",
+        "sbatch -c 8 --mem=8000 -t 2 --wrap solve",
+    ],
+)
+def test_a_job_with_steps_or_a_tight_walltime_gets_less_of_both(cluster, line):
+    cluster.site = Site(slurm=SlurmSite(config=SlurmConfig()))
+    cluster.run(line)
+    assert cluster.granted(line) == (1, 1717)
+
+
+def test_a_job_on_several_hosts_gets_less_memory_and_keeps_its_cpus(cluster):
+    cluster.site = Site(slurm=SlurmSite(config=SlurmConfig()))
+    line = "sbatch -N 2 -n 4 -c 2 --mem=8000 --wrap mpirun_solve"
+    cluster.run(line)
+    assert cluster.granted(line) == (8, 1718)
 
 
 @pytest.mark.parametrize(("tasks", "cpus"), [("-n 4 -c 2", 4), ("-n 8", 8)])
@@ -175,21 +193,34 @@ def test_the_ratio_still_holds(cluster):
     assert cluster.granted(SOLVE) == (2, 2000)
 
 
-def test_a_starved_job_gets_its_cpus_back_and_then_what_it_needs(cluster):
+@pytest.mark.parametrize("borrows", [True, False])
+def test_a_job_that_has_come_to_need_more_cpus_gets_them_after_one_run(cluster, borrows):
     cluster.run(SOLVE, times=20)
-    assert [cluster.run(SOLVE, profile=((4.0, 100),)) for _ in range(3)] == [1, 8, 4]
+    assert [cluster.run(SOLVE, profile=((4.0, 100),), borrows=borrows) for _ in range(3)] == [1, 4, 4]
 
 
-def test_a_job_that_starts_a_thread_for_each_cpu_does_not_ratchet_down(cluster):
-    def half_busy_threads(cpus):
-        return ((cpus / 2, 400 / cpus),)
+@pytest.mark.parametrize("borrows", [True, False])
+def test_a_run_teaches_the_same_whether_or_not_it_lost_time_to_sharing(cluster, borrows):
+    profile = ((1.0, 1000), (8.0, 2))
+    assert [cluster.run(SOLVE, profile=profile, borrows=borrows) for _ in range(2)] == [8, 1]
+    (estimate,) = cluster.mirror.lookup(ALICE.uid, cluster.submit(SOLVE).signature).estimates
+    assert (estimate.elapsed_s, estimate.cpu_need.extra(1), estimate.cpu_need.mean_extras[0]) == (1002, 0.014, 0.014)
 
-    assert [cluster.run(SOLVE, profile=half_busy_threads) for _ in range(25)] == [8, 4, *[8] * 23]
 
-
-def test_a_job_that_is_starved_with_no_thread_waiting_gets_its_cpus_back(cluster):
+@pytest.mark.parametrize("ending", [Ending.SIGNALLED, Ending.UNKNOWN, Ending.COMPLETED])
+def test_a_run_that_was_sent_back_while_it_waited_for_memory_is_a_lower_bound(cluster, ending):
     cluster.run(SOLVE, times=3)
-    assert [cluster.run(SOLVE, profile=lambda cpus: ((cpus, 800 / cpus),)) for _ in range(3)] == [1, 8, 8]
+    cluster.run(SOLVE, 3000, ending=ending, actions=(Action(50, SENT_BACK, ""),))
+    assert cluster.granted(SOLVE) == (8, 8000)
+    cluster.run(SOLVE, times=3)
+    assert 3000 < cluster.granted(SOLVE)[1] < 8000
+
+
+@pytest.mark.parametrize("ending", [Ending.SIGNALLED, Ending.COMPLETED])
+def test_a_run_that_was_sent_back_before_it_began_teaches_nothing(cluster, ending):
+    cluster.run(SOLVE, times=3)
+    cluster.run(SOLVE, 1, ending=ending, actions=(Action(0, SENT_BACK, ""),))
+    assert cluster.granted(SOLVE) == (1, 1316)
 
 
 @pytest.mark.parametrize("ending", [Ending.FAILED, Ending.WALLTIME])
@@ -262,12 +293,6 @@ def test_a_new_signature_starts_from_its_family_with_a_wider_margin(cluster):
     assert cluster.granted(new) == (1, 187)
 
 
-def test_a_job_sized_from_its_family_would_fit_its_walltime_even_if_it_were_parallel(cluster):
-    asking = "sbatch -c 8 --mem=8000 -t 10 --wrap"
-    cluster.run(f"{asking} solve_--model_a", times=3)
-    assert [cluster.granted(f"{asking} solve_--model_{model}")[0] for model in "ab"] == [1, 3]
-
-
 def test_a_job_that_failed_on_its_familys_value_gets_its_own_request(cluster):
     cluster.run(f"{SLURM} solve_--model_a", times=3)
     cluster.run(f"{SLURM} solve_--model_b", ending=Ending.FAILED)
@@ -282,12 +307,10 @@ def test_forgotten_runs_leave_their_family_and_their_pool(cluster):
     assert cluster.granted(SOLVE) == cluster.granted(SOLVE, BOB) == (8, 8000)
 
 
-def test_a_family_gives_nothing_where_no_sidecar_has_raised_slurms_limits_for_a_step(cluster):
+def test_a_family_that_a_sidecar_has_measured_lowers_a_job_under_slurms_limits(cluster):
     cluster.site = Site(slurm=SlurmSite(config=SlurmConfig()))
-    cluster.run(f"{SLURM} solve_--model_a", times=3, steps=True)
-    cluster.run(f"{SLURM} mesh_--model_a", times=3)
-    assert cluster.granted(f"{SLURM} solve_--model_b") == (8, 8000)
-    assert cluster.granted(f"{SLURM} mesh_--model_b") == (1, 2632)
+    cluster.run(f"{SLURM} srun_solve_--model_a", times=3)
+    assert cluster.granted(f"{SLURM} srun_solve_--model_b") == (1, 2632)
 
 
 def test_a_snakemake_workflow_is_lowered_in_a_second_directory(cluster):

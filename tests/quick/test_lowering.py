@@ -66,14 +66,11 @@ def test_the_jobs_that_people_submit_are_lowered_and_carry_what_they_may_use(opt
 @pytest.mark.parametrize(
     ("given", "reason"),
     [
-        ({"command": "prepare; srun solve"}, "it starts steps"),
-        ({"command": "mpirun -np 2 solve"}, "it starts steps"),
-        ({"steps": True}, "its earlier runs started steps"),
-        ({"steps": None}, "it may start steps"),
         ({"scheduler_limits": SchedulerLimits.FIXED}, "cannot raise"),
         ({"site": site_with(JobAcctGatherParams="OverMemoryKill")}, "OverMemoryKill"),
         ({"site": site_with(VSizeFactor="110 percent")}, "VSizeFactor"),
         ({"site": site_with(TaskProlog="(null)")}, "TaskProlog"),
+        ({"site": site_with(TaskProlog="(null)", ConstrainRAMSpace="no", ConstrainSwapSpace="no")}, "TaskProlog"),
         ({"failed_on_less": True, "withheld": "a run that was given less failed"}, "given less failed"),
     ],
 )
@@ -90,19 +87,17 @@ def test_a_job_that_may_land_where_no_sidecar_has_measured_it_is_not_lowered():
 
 
 @pytest.mark.parametrize(
-    ("settings", "reservation_mib", "keeping"),
+    ("settings", "own"),
     [
-        ({"AllowedRAMSpace": "1000.0%"}, 400, Keeping.EXACT),
-        ({"AllowedRAMSpace": "110.0%"}, 4000, Keeping.RAISE),
-        ({"ConstrainRAMSpace": "no", "ConstrainSwapSpace": "no"}, 100, Keeping.RAISE),
+        ({}, OwnMemory(4000)),
+        ({"AllowedRAMSpace": "1000.0%"}, OwnMemory(4000, keeping=Keeping.EXACT)),
+        ({"AllowedRAMSpace": "110.0%"}, OwnMemory(4000, limit_pct=110)),
     ],
 )
-def test_a_job_with_steps_goes_only_as_low_as_slurms_own_limit_covers_its_request(settings, reservation_mib, keeping):
-    result = result_of("--mem=4000", "srun solve", site_with(**settings))
-    assert (result.decision.outcome.granted.reservation_mib, own_memory_of(result).keeping) == (
-        reservation_mib,
-        keeping,
-    )
+@pytest.mark.parametrize("command", ["prepare; srun solve", "mpirun -np 2 solve"])
+def test_a_job_with_steps_is_lowered_whatever_allowed_ram_space_is(settings, own, command):
+    result = result_of("--mem=4000", command, site_with(**settings))
+    assert (result.decision.outcome.granted.reservation_mib, own_memory_of(result)) == (100, own)
 
 
 def test_in_shadow_mode_a_job_carries_nothing_to_act_on():
@@ -110,13 +105,12 @@ def test_in_shadow_mode_a_job_carries_nothing_to_act_on():
     assert (own_memory_of(result), list(result.edits)) == (None, ["admin_comment"])
 
 
-def test_doctor_names_the_setting_that_lowers_more_jobs_and_those_that_lower_none():
+def test_doctor_names_a_setting_that_can_be_set_back_and_those_that_lower_none():
     def said(**changes):
         return " ".join(f"{each.level}: {each.text} {each.remedy}" for each in compare_slurm(Site(), shown(**changes)))
 
-    assert "set AllowedRAMSpace=1000 in cgroup.conf," in said()
-    assert "slurm.allowance: 110%" in said(AllowedRAMSpace="110.0%")
-    assert "can go down to 10%" in said(AllowedRAMSpace="1000.0%")
+    assert "AllowedRAMSpace" not in said() + said(AllowedRAMSpace="110.0%")
+    assert "you can set AllowedRAMSpace back to 100" in said(AllowedRAMSpace="1000.0%")
     assert "problem: no job is lowered, since JobAcctGatherParams=OverMemoryKill" in said(
         JobAcctGatherParams="OverMemoryKill"
     )

@@ -43,7 +43,7 @@ class Cluster:
         self.mirror.refresh()
 
     def submit(self, words=BSUB, policy=POLICY, site=Site(), environment=None):  # noqa: B008
-        pipeline = Pipeline(Settings(VERSION, site, policy_of(policy)), KEY, self.mirror.lookup, self.mirror.swap_lacks)
+        pipeline = Pipeline(Settings(VERSION, site, policy_of(policy)), KEY, self.mirror.lookup, self.mirror.reports)
         result = submit(
             read_submission(words, site, environment or {}, str), plain_transport(pipeline, ALICE), dry=True
         )

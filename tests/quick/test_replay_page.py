@@ -85,15 +85,14 @@ def test_slurm_is_asked_for_its_jobs_nodes_and_limits(jobfit, slurm):
         + runs(60, "large", queue="big")
     )
     result = from_slurm(jobfit)
-    assert (result["jobs"], result["lowered"], result["node"]) == (36, 6, {"cpus": 16, "memory_mib": 64000})
+    assert (result["jobs"], result["lowered"], result["node"]) == (36, 9, {"cpus": 16, "memory_mib": 64000})
     assert result["requested_node_hours"] == pytest.approx(6 * (4 * 0.5 + 1 + 1 / 16))
-    assert result["requested_node_hours"] - result["node_hours"] == pytest.approx(3 * (0.5 - 1 / 16))
+    assert result["requested_node_hours"] - result["node_hours"] == pytest.approx(6 * (0.5 - 1 / 16))
     assert {each["reason"].partition(",")[0]: each["jobs"] for each in result["kept"]} == {
         "it asks for all of its nodes' memory": 6,
         "an interactive job can do anything": 6,
         "a pilot job's work is decided after it starts": 6,
         "too few runs of its kind had finished": 9,
-        "it starts steps": 3,
     }
     assert [warning for warning in result["warnings"] if "page cache" in warning]
     assert not (jobfit.directory / "state").exists()
@@ -189,10 +188,10 @@ def test_the_page_has_the_saving_its_worth_and_the_further_steps(jobfit, slurm):
     slurm(runs(10) + runs(20, "mpi", steps=("batch", "0")) + runs(30, peak=""))
     result = from_slurm(jobfit, "--html", "page.html", "--price", "€200")
     text = " ".join(Page(jobfit.directory / "page.html").text.split())
-    assert (result["saved_money"], result["all_requested_node_hours"]) == (262.5, 9)
-    assert "15% saved1.31 of the 9.00 node-hours" in text
-    assert "€262at €200 a node-hour " in text
-    assert "which lets jobs with steps be lowered29%" in text
+    assert (result["saved_money"], result["all_requested_node_hours"]) == (525, 9)
+    assert "29% saved2.62 of the 9.00 node-hours" in text
+    assert "€525at €200 a node-hour " in text
+    assert "With the steward, which resizes waiting jobs29%" in text
     assert "Counted with no saving: they have no peak633%" in text
 
 

@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from esub.service import queries
 from jobcache.learning.r_predict import Knowledge
 from jobcache.shared_fs import spool
-from jobcore.records import Action, DecisionContext, DecisionRecord, Ending, Fault, Outcome, Usage
+from jobcore.records import Action, DecisionContext, DecisionRecord, Ending, Fault, Outcome, SchedulerLimits, Usage
 from jobcore.resources import Resources
 from jobcore.site.cluster import SlurmConfig
 from jobcore.site.model import Site, SlurmSite
@@ -243,7 +243,11 @@ def test_each_job_that_was_not_lowered_has_its_reason(report, jobfit):
         ("after_failure", BSUB, {"knowledge": knowing(200, failed_mib=1000)}),
         ("larger", BSUB, {"knowledge": knowing(200, usual_mib=1000)}),
         ("fits", BSUB, {"knowledge": knowing(5000)}),
-        ("steps", SBATCH, {"knowledge": knowing(200, steps=True), "site": CONSTRAINED}),
+        (
+            "no_sidecar",
+            SBATCH,
+            {"knowledge": knowing(200, scheduler_limits=SchedulerLimits.FIXED), "site": CONSTRAINED},
+        ),
         ("no_request", "sbatch --wrap ./solve", {"knowledge": knowing(200)}),
         ("opted_out", BSUB, {"environment": {"JOBFIT_OPT_OUT": "1"}}),
         ("cannot_learn", "bsub -I -R rusage[mem=4000] bash", {}),

@@ -56,7 +56,6 @@ def test_each_form_of_a_real_slurm_gives_the_same_jobs(read, form):
     assert (read.log.format, read.log.bad) == ("sacct", 0)
     assert (jobs["7"].ending, jobs["8"].ending, jobs["4"].elapsed_s) == (Ending.SCHEDULER_LIMIT, Ending.FAILED, 36)
     assert [name for name, job in jobs.items() if job.request.interactive] == ["10"]
-    assert [name for name, job in jobs.items() if job.steps] == ["4", "10"]
     assert (jobs["1"].request.work.name, jobs["5_2"].request.resources.memory_mib) == ("a|b", 1000)
 
 
@@ -183,7 +182,7 @@ CLEAN = log(row("71"), row("71.batch", peak="70M"), row("71.0", (0, 30), "2G"), 
 )
 def test_sacct_reads_the_same_once_it_was_saved_again(read, text):
     def figures(jobs):
-        return [(job.user, job.peak_mib, job.started, job.request.resources, job.steps) for job in jobs.values()]
+        return [(job.user, job.peak_mib, job.started, job.request.resources) for job in jobs.values()]
 
     clean = figures(read(CLEAN))
     assert (figures(read(text)), read.log.bad, clean[0][1]) == (clean, 0, 70 + 2048 + 2048)
@@ -209,7 +208,7 @@ def test_long_ids_and_lists_that_a_fixed_width_cuts_short_lose_no_job(read):
     ]
     (job,) = read("".join(" ".join(cell.rjust(12) for cell in each) + "\n" for each in rows)).values()
     assert (job.peak_mib, job.request.resources.cpus, job.request.resources.memory_mib) == (2048, 2, 16384)
-    assert (job.steps, job.request.interactive, read.log.bad) == (False, False, 0)
+    assert (job.request.interactive, read.log.bad) == (False, 0)
 
 
 @pytest.mark.parametrize(("zone", "dropped"), [("Europe/Berlin", ()), ("Europe/Berlin", ("Elapsed",)), ("UTC", ())])

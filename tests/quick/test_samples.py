@@ -9,6 +9,7 @@ import pytest
 from jobcache.shared_fs import ledger, snapshot
 from jobcache.shared_fs.mirror import Mirror
 from jobcache.store import collector
+from jobcore.records import TypeReport
 from jobcore.site.model import Site
 from jobcore.site.paths import Places
 from support.rig import ROOT
@@ -37,7 +38,7 @@ def test_a_sample_opens_whole(tmp_path, sample):
     mirror.refresh()
     (estimate,) = mirror.lookup(1000, "ab" * 8).estimates
     assert (estimate.runs, estimate.demand_mib, estimate.evidence.tuned.reservation_mib) == (3, 100, 60)
-    assert (mirror.lookup(1000, "cd" * 8).pinned_mib, dict(mirror.swap_lacks())["default"]) == (512, None)
+    assert (mirror.lookup(1000, "cd" * 8).pinned_mib, mirror.reports()) == (512, (TypeReport("default"),))
     job_histories = list(snapshot.job_histories(places.snapshot, 1000, "runs"))
     assert [(job_history.run.timeline, job_history.decision.label) for job_history in job_histories] == [
         (((0.0, 100),), "solve")

@@ -114,7 +114,7 @@ def site(tmp_path_factory):
 
 def idle_job(mib=1000, **more):
     """What is known of a job that needs this much memory, and one CPU."""
-    return knowing(mib, steps=False, elapsed_s=10, cpu_need=CpuNeed(5), **more)
+    return knowing(mib, elapsed_s=10, cpu_need=CpuNeed(5), **more)
 
 
 def sized(options, site, policy="lean", known=None):
@@ -298,10 +298,10 @@ def test_what_slurm_may_hide_is_in_no_file_that_users_can_read(slurm):
     assert os.stat(places.cluster("slurm")).st_mode & 0o077 == 0
 
 
-@pytest.mark.parametrize(("seen", "granted"), [(SchedulerLimits.NONE, 1000), (SchedulerLimits.CHANGEABLE, 8192)])
+@pytest.mark.parametrize(("seen", "granted"), [(SchedulerLimits.CHANGEABLE, 1000), (SchedulerLimits.FIXED, 8192)])
 def test_limits_that_the_nodes_show_count_whatever_the_controller_says(slurm, seen, granted):
     slurm.configure(TaskPlugin="task/cgroup", ConstrainRAMSpace="no")
-    known = Knowledge("any", estimates=(Estimate("default", 5, 770, 1000, steps=True, scheduler_limits=seen),))
+    known = Knowledge("any", estimates=(Estimate("default", 5, 770, 1000, scheduler_limits=seen),))
     assert sized("--mem 8192", slurm.told(), "default", known) == (1, granted)
 
 

@@ -17,7 +17,7 @@ from esub.slurm.queue import Authority, SlurmQueue, parse_line
 from jobcache.shared_fs import ledger, spool
 from jobcache.shared_fs.mirror import Mirror
 from jobcache.store import collector
-from jobcore.records import Ending, Usage
+from jobcore.records import Ending, NodeState, Usage
 from jobcore.resources import Resources
 from jobcore.site.model import Site, SlurmSite
 from jobcore.site.paths import Places
@@ -125,7 +125,6 @@ class Cluster:
             requested=asked,
             granted=replace(asked, cpus=had or asked.cpus),
             own_cpus=asked.cpus,
-            steps=False,
             cpu_profile=((level, 100),),
         )
         spool.write_batch(self.places.spool, [run])
@@ -160,7 +159,7 @@ per_cpu = pytest.mark.parametrize(
 
 
 @both
-@pytest.mark.parametrize("mishap", [{"level": 4}, {"level": 1, "ending": Ending.FAILED}], ids=["starved", "failed"])
+@pytest.mark.parametrize("mishap", [{"level": 4}, {"level": 1, "ending": Ending.FAILED}], ids=["busier", "failed"])
 def test_a_waiting_job_follows_its_scout_down_and_back_up(cluster_of, line, mishap):
     cluster = cluster_of(line)
     assert cluster.round() == 4
@@ -170,6 +169,16 @@ def test_a_waiting_job_follows_its_scout_down_and_back_up(cluster_of, line, mish
     cluster.finish(had=1, **mishap)
     assert cluster.round() == 4
     assert "and its CPUs to 4" in cluster.last_amendment
+
+
+@both
+def test_a_waiting_job_gets_its_request_back_once_a_node_cannot_protect_it(cluster_of, line):
+    cluster = cluster_of(line)
+    cluster.finish(1)
+    assert cluster.round() == 1
+    spool.write_batch(cluster.places.spool, [NodeState(time.time(), "node2", "default", no_lending="it may not mount")])
+    assert (cluster.round(), cluster.each_mib) == (4, 4000)
+    assert "node2: it may not mount" in cluster.last_amendment
 
 
 def test_the_ledger_says_why_a_job_gets_its_cpus_back(cluster_of):

@@ -13,7 +13,7 @@ def tag_of(line, policy="default", **more):
 
 
 def rule(actions):
-    return f"version: 1\nmode: enforce\nrules:\n  - {{name: only, {actions}}}\n"
+    return f"rules: [{{{actions}}}]"
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_a_plain_job_on_one_host_can_wait_and_is_counted_on_to_finish(line):
 
 
 def test_a_licence_that_the_policy_adds_counts():
-    assert not tag_of("sbatch --wrap solve", rule("set: {licences: {ansys: 1}}")).freezable
+    assert not tag_of("sbatch --wrap solve", rule("set: {licences: 'ansys:1'}")).freezable
 
 
 @pytest.mark.parametrize("submit", ["sbatch --wrap", "bsub"])
@@ -94,8 +94,7 @@ def test_a_task_of_a_workflow_or_a_mere_mention_waits_for_no_other_job(command):
         ("bsub -r solve", "default", True),
         ("bsub solve", rule("requeue: true"), True),
         ("bsub -r solve", rule("requeue: false"), False),
-        ("sbatch --requeue --open-mode=append --wrap solve", "default", True),
-        ("sbatch --no-requeue --open-mode=append --wrap solve", rule("requeue: true"), False),
+        ("sbatch --no-requeue --wrap solve", rule("requeue: true"), False),
         ("bsub -I solve", rule("requeue: true"), False),
     ],
 )

@@ -64,3 +64,11 @@ def test_a_job_that_the_schedulers_limits_hold_up_has_its_own_reason(jobfit, lea
 def test_a_record_of_an_earlier_release_has_its_reason_from_its_notes(jobfit, knowledge, reason):
     record = decide(BSUB, LEARNS, knowledge=knowledge).decision
     assert reported_reasons(jobfit, replace(record, outcome=replace(record.outcome, kept=None))) == [reason]
+
+
+def test_a_job_that_an_earlier_release_kept_for_its_steps_still_has_that_reason(jobfit):
+    record = decide(BSUB, LEARNS).decision
+    stored = (
+        codec.dumps(record).replace("too_few_runs", "steps").replace('"grounds":{', '"grounds":{"starts_steps":true,')
+    )
+    assert reported_reasons(jobfit, codec.loads(type(record), stored)) == ["steps"]

@@ -47,7 +47,8 @@ def pieces_of(attempts: Sequence[Run]) -> list[Piece]:
     ends = [(run, action.at_s) for run in earlier for action in run.actions if action.kind == CHECKPOINT]
     restart_s, pieces = last.reruns.restart_s if last.reruns else 0, list[Piece]()
     for run, end_s in (*ends, (last, last.usage.elapsed_s or 0)):
-        pieces.append(Piece(run, min(restart_s, end_s) if work_s(pieces) else 0, end_s))
+        worked_s = max(end_s - run.usage.shared_s, 0)  # time lost to sharing is credited, so no plan has to cover it
+        pieces.append(Piece(run, min(restart_s, worked_s) if work_s(pieces) else 0, worked_s))
     return pieces
 
 
@@ -93,7 +94,8 @@ def _as_one(attempts: Sequence[Run]) -> Run:
         return max(filter(None, (getattr(run.usage, name) for run in attempts)), default=None)
 
     last, peaks = attempts[-1], ("demand_mib", "host_demand_mib", "mapped_mib", "hot_mib")
-    usage = replace(last.usage, elapsed_s=work_s(pieces_of(attempts)))
+    shared_s = sum(run.usage.shared_s for run in attempts)
+    usage = replace(last.usage, elapsed_s=work_s(pieces_of(attempts)) + shared_s, shared_s=shared_s)
     grants = [run.granted for run in attempts if run.granted]
     gaps = [gap for run in attempts for gap in run.incomplete if gap != RESUMED]
     if any(run.usage.demand_mib is None for run in attempts):
@@ -105,7 +107,6 @@ def _as_one(attempts: Sequence[Run]) -> Run:
         granted=min(grants, key=lambda granted: granted.memory_mib or 0, default=None),
         gaps=tuple(gaps),
         timeline=timeline_of(attempts),
-        steps=any(run.steps for run in attempts) or last.steps,
         cpu_profile=tuple(sorted(entry for run in attempts for entry in run.cpu_profile)),
     )
 

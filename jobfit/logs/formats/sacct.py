@@ -123,7 +123,6 @@ class _OpenJob:
             request=job.request if has_script else codec.changed(job.request, interactive=True),
             peak_mib=max(peak_mib or 0, job.peak_mib or 0) or None,
             ending=Ending.SCHEDULER_LIMIT if self.killed else job.ending,
-            steps=any(step.is_launched for step in found),
             remarks=(*job.remarks, NO_TASKS) if may_be_larger else job.remarks,
         )
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, Optional
 
-from esub.request import Placement, Request, Unreadable, Work
+from esub.request import HAS_DEADLINE, IN_ADVANCE_RESERVATION, Placement, Request, Unreadable, Work
 from esub.slurm.syntax.options import read_options
 from jobcore.resources import ABSENT, UNLIMITED, Amount, MemoryBasis, Notation, Resources, number
 from jobcore.site.cluster import SlurmConfig
@@ -39,6 +39,9 @@ class Cluster(NamedTuple):
     nodes: Collection[tuple[int, int]] = ()  # the CPUs and MiB of each kind
 
 
+_FIXED_ENDS = {"deadline": HAS_DEADLINE, "reservation": IN_ADVANCE_RESERVATION}
+
+
 class Typed(NamedTuple):
     """What a SubmitLine shows. It has lost its quotes, and lacks the script's own #SBATCH lines."""
 
@@ -49,6 +52,7 @@ class Typed(NamedTuple):
     tasks: int = 1
     per_cpu: bool = False
     default_memory: bool = False
+    fixed_end: Optional[str] = None  # why no time could be added to it
 
 
 class _Size(NamedTuple):
@@ -81,6 +85,7 @@ def read_submit_line(line: str) -> Typed:
         tasks=int(tasks) if tasks.isdecimal() and len(tasks) < 10 else 1,
         per_cpu="mem-per-cpu" in options,
         default_memory=bool(wrap) and " --mem" not in line,
+        fixed_end=next((reason for name, reason in _FIXED_ENDS.items() if name in options), None),
     )
 
 
@@ -114,7 +119,7 @@ def read_request(row: Row, cluster: Cluster) -> Request:
         ),
         project=row.text("project") or None,
         interactive=typed.interactive,
-        keeps_request=keeps,
+        keeps_request=keeps or typed.fixed_end,
         gpu_types=tuple(counts),
     )
 

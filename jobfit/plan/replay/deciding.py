@@ -49,7 +49,6 @@ _KEPT_TEXTS = {
     Kept.TOO_FEW_RUNS: "too few runs of its kind had finished",
     Kept.AFTER_FAILURE: "an earlier run of its kind failed",
     Kept.LARGER: "it asks for more than its earlier runs did, or has more input",
-    Kept.STEPS: "it starts steps, at each of which Slurm limits it to its reservation",
     Kept.NO_REQUEST: "it names no memory",
     Kept.FITS: "it needs about what it asks for",
 }
@@ -145,7 +144,6 @@ class Row(NamedTuple):
     floor_mib: Optional[int]
     name: str
     project: str
-    steps: Optional[bool]
     setting: int  # a position in the Decider's list of settings
     cpus: Union[int, str]  # from here on, the fields of the job's Resources
     reservation_mib: Union[int, str]
@@ -229,7 +227,6 @@ class Decider:
             identity.floor_mib,
             (job.name or identity.label)[:200],
             (job.request.project or "")[:200],
-            job.steps,
             setting,
             *[amount if isinstance(amount, int) else amount.value for amount in _amounts(asked)],
         )
@@ -248,7 +245,7 @@ class Decider:
         of_route = (route.chosen, route.moves, route.notes, tuple(given(request)) if rules.admitting else ())
         onward = route.undecided and (route.job, route.user, request.project, request.layout, request.default_memory)
         of_request = (request.interactive, request.keeps_request, request.not_understood, request.notation)
-        of_command = (identity.unlearnable, identity.opted_out, identity.starts_steps, identity.in_workflow, named)
+        of_command = (identity.unlearnable, identity.opted_out, identity.in_workflow, named)
         key = (of_route, onward, request.scheduler, request.placement, request.resources.gpus, of_request, of_command)
         if (setting := self._numbers.setdefault(key, len(self._settings))) == len(self._settings):
             types = possible_server_types(self._site, request.placement)
@@ -337,7 +334,6 @@ def sample_under(row: Row, request: Request, decision: Optional[Decision]) -> Sa
     asked_cpus, profile = number(asked.cpus) or 1, json.loads(row.cpu_profile) if row.cpu_profile else ()
     cpus, own_cpus = number(granted.cpus) or asked_cpus, decision.own_cpus if decision else None
     longer_s = row.elapsed_s * (cpu_profile.stretch(profile, asked_cpus, cpus) - 1) if cpus < asked_cpus else 0
-    fewer_cpus = cpus if cpus < (own_cpus or 0) else None
     less_memory = 0 < (granted.memory_mib or 0) < (asked.memory_mib or 0)
     return Sample(
         outcome=row.outcome,
@@ -349,12 +345,11 @@ def sample_under(row: Row, request: Request, decision: Optional[Decision]) -> Sa
         cpus=asked_cpus,
         saw_less=less_memory and request.traits.tells_reservation,
         input_mib=row.input_mib,
-        given_less=less_memory or fewer_cpus is not None,
-        steps=None if row.steps is None else bool(row.steps),
+        given_less=less_memory or cpus < (own_cpus or 0),
         variant=row.variant,
         cpu_use=cpu_profile.mean_use(profile),
         cpu_extras=cpu_profile.extra_times(profile, asked_cpus, own_cpus or asked_cpus),
-        fewer_cpus=fewer_cpus,
+        shared_s=longer_s,
     )
 
 

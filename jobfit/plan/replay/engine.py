@@ -126,7 +126,6 @@ class Result:
     effects: Effects = field(default_factory=Effects)
     shares: Shares = field(default_factory=Shares)
     savers: list[Kind] = field(default_factory=list)  # the signatures that save the most node-hours
-    lowered_with_steps: int = 0  # jobs that the scheduler's memory limits, if they were on, would keep as asked
 
     def add(self, kind: Kind) -> None:
         """Count a signature whose jobs are all played."""
@@ -301,8 +300,6 @@ class _AsLogged(Playback):
             result.without_cpu_use += 1
         if row.hosts == 1 and (asked.cpus > node.cpus or asked.mib > node.mib):
             result.above_node += 1
-        if row.steps and granted.mib < asked.mib and request.traits.tells_reservation:
-            result.lowered_with_steps += 1
         if self._decider.is_assumed(row):
             result.assumed += 1
         if outcome.rejected:

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import replace
 
 from esub.decision.running import Bounds, Held, next_reservation
 from jobcache.learning.phases import after_peak_mib, use_of
 from jobcache.learning.samples import Sample
-from jobcore.units import ceil_div
 from jobfit.plan.replay.deciding import Decider, Row
 from jobfit.plan.replay.learning import Learning
 from jobfit.plan.replay.score import Piece
@@ -18,7 +16,6 @@ from jobstarter.measure.demand import Timeline
 
 Reservations = list[tuple[float, int]]  # (seconds into the run, MiB), from 0 on
 BoundsAt = Callable[[float], Bounds]  # by the clock of the log
-_ROOM = 10  # a reservation that cannot rise is taken to be under limits, with the advised AllowedRAMSpace=1000
 _REPORT_AGE = 0.5  # in rounds: the most that a sidecar's report has aged when the steward reads it
 
 
@@ -65,10 +62,8 @@ def bounds_over_time(decider: Decider, row: Row, learning: Learning, *, both_way
 
     def bounds_at(now: float) -> Bounds:
         if (state := decider.state(row, learning, now)) not in cached:
-            bounds = decider.bounds(row, learning, now, both_ways=both_ways)
-            least_mib = bounds.least_mib if both_ways else max(bounds.least_mib, ceil_div(bounds.most_mib, _ROOM))
             cached.clear()
-            cached[state] = replace(bounds, least_mib=least_mib)
+            cached[state] = decider.bounds(row, learning, now, both_ways=both_ways)
         return cached[state]
 
     return bounds_at

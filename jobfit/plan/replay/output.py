@@ -13,7 +13,6 @@ from typing import NamedTuple, Optional
 
 from jobcore import masking
 from jobcore.cost import Node
-from jobcore.site.model import Site
 from jobcore.units import format_mib
 from jobfit import __version__
 from jobfit.logs import stored
@@ -201,7 +200,7 @@ def _effects(results: Sequence[Result], policies: Sequence[Path], top: int) -> I
             yield views.table(rows, [f"rule of {policy.stem}", "would have", "jobs", "users"])
 
 
-def doubts_of_results(results: Sequence[Result], site: Site, *, request_given: bool) -> Iterator[str]:
+def doubts_of_results(results: Sequence[Result], *, request_given: bool) -> Iterator[str]:
     """Yield what the replay had to assume or could not judge."""
     first = results[0]
     if first.assumed and not request_given:
@@ -216,11 +215,6 @@ def doubts_of_results(results: Sequence[Result], site: Site, *, request_given: b
         )
     if count := first.above_node:
         yield f"larger than the node, and so counted as more than one: {views.counted(count, 'job')}; see --node"
-    if first.lowered_with_steps and not (site.slurm.config or site.slurm.constrain_ram):
-        yield (
-            f"lowered though they start steps: {views.counted(first.lowered_with_steps, 'job')}. Where Slurm limits "
-            "memory, that takes AllowedRAMSpace=1000; use --from slurm, or set slurm.constrain_ram in site.yaml"
-        )
     for (rule, key), count in (entry for result in results for entry in result.effects.unjudged.items()):
         yield f'rule "{rule}" is left out for {views.counted(count, "job")}, whose `{key}` is not recorded'
 

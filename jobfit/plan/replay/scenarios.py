@@ -18,7 +18,6 @@ from esub.scheduler import registry
 from esub.scheduler.cluster_watch import ask_and_apply
 from esub.settings import Settings
 from esub.slurm.cluster import NO_TASK_PROLOG
-from esub.slurm.memory_limits import ADVISED_PCT
 from jobcache.learning.cpu_profile import stretch
 from jobcache.learning.samples import is_usable, was_given_less
 from jobcache.shared_fs.snapshot import JobHistory
@@ -26,8 +25,7 @@ from jobcache.store.reader import all_job_histories
 from jobcore.cost import DEFAULT_NODE, Holding, Node
 from jobcore.errors import JobfitError
 from jobcore.resources import UNKNOWN, Resources, number
-from jobcore.site.cluster import SlurmConfig
-from jobcore.site.model import ROOM_FOR_STEPS_PCT, Site
+from jobcore.site.model import Site
 from jobfit.context import SHIPPED, Context
 from jobfit.logs import stored
 from jobfit.logs.asking import cluster as asking
@@ -62,28 +60,19 @@ class Scenario(NamedTuple):
 def of(context: Context, site: Site, *, resize_pending: bool) -> Scenario:
     """Return the scenario of the context's policy on this site, once jobfit's hooks are installed there."""
     site = replace(site, clusters=tuple(replace(each, for_past_jobs=True) for each in site.clusters))
-    settings, config = replace(context.settings, site=site), site.slurm.config
-    if config and config.forbids_lowering == NO_TASK_PROLOG:
-        settings = _with_config(settings, replace(config, forbids_lowering=None))
-    return Scenario(context.sources.policy, settings, resize_pending)
+    if (config := site.slurm.config) and config.forbids_lowering == NO_TASK_PROLOG:
+        site = replace(site, slurm=replace(site.slurm, config=replace(config, forbids_lowering=None)))
+    return Scenario(context.sources.policy, replace(context.settings, site=site), resize_pending)
 
 
 def further_steps(first: Scenario) -> Iterator[Scenario]:
     """Yield a scenario for what else the site could turn on, each on top of the one before."""
-    settings, config = first.settings, first.settings.site.slurm.config
-    steps = [] if first.resize_pending else ["the steward, which resizes waiting jobs"]
-    if config and config.constrains and config.limit_pct < ROOM_FOR_STEPS_PCT:
-        settings = _with_config(settings, replace(config, limit_pct=ADVISED_PCT))
-        steps.append(f"AllowedRAMSpace={ADVISED_PCT}, which lets jobs with steps be lowered")
-    if steps:
-        yield Scenario(first.policy, settings, True, f"With {', and '.join(steps)}")
+    settings = first.settings
+    if not first.resize_pending:
+        yield Scenario(first.policy, settings, True, "With the steward, which resizes waiting jobs")
     if not any(rule.actions.sizes_cpus for rule in settings.policy.rules):
         lean = of(Context(None, SHIPPED / "policies/lean.yaml", None), settings.site, resize_pending=True)
         yield lean._replace(step="And with the policy lean, which also sizes CPUs")
-
-
-def _with_config(settings: Settings, config: SlurmConfig) -> Settings:
-    return replace(settings, site=replace(settings.site, slurm=replace(settings.site.slurm, config=config)))
 
 
 def cluster_of(context: Context, arguments: Namespace) -> Cluster:

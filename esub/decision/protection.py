@@ -1,0 +1,43 @@
+"""Tells whether every node on which a job may land could protect it, were it given less than it asks for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Optional
+
+from esub.decision.inputs import DecisionInputs
+from esub.decision.job_bounds import JobBounds
+from esub.request import Request
+from esub.scheduler import registry
+from esub.scheduler.interface import Unprotected
+from jobcore.resources import UNLIMITED, Amount
+from jobcore.site.model import Site
+
+
+def why_unprotected(
+    request: Request,
+    site: Site,
+    inputs: DecisionInputs,
+    server_types: Iterable[str],
+    bounds: JobBounds,
+    walltime_s: Amount,
+) -> Optional[Unprotected]:
+    """Return why the job must keep its memory and its CPUs, or None if a wrong guess would be harmless."""
+    limits = registry.get(request.scheduler).memory_limits
+    for name in server_types:
+        report = inputs.report_of(name)
+        if report and report.no_lending:
+            return Unprotected(f"a lowered job would not be safe on {report.no_lending}")
+        if report and report.no_credit and _has_time_limit(walltime_s, bounds):
+            return Unprotected(f"it has a time limit, and no time can be added to a job on {report.no_credit}")
+        if found := limits.why_unprotected(site, inputs.measured, name, inputs.measured_on(name), report):
+            return found
+    return None
+
+
+def _has_time_limit(walltime_s: Amount, bounds: JobBounds) -> bool:
+    """Return whether the job ends at a time limit. One that names none gets a default, or else the longest allowed."""
+    if walltime_s is UNLIMITED:
+        return False
+    has_maximum = any(bound.field == "walltime_s" and bound.most for bound, _ in bounds.bounds)
+    return isinstance(walltime_s, int) or bounds.default_walltime_s is not None or has_maximum
