@@ -37,6 +37,8 @@ def borrowed_cpus(
 
     The best are those not `owned` by a job that was not lowered, then those with fewest `borrowers`, then the nearest.
     """
+    if not own:
+        return ()
     others = sorted(set(usable) - set(own), key=lambda cpu: (cpu in owned, borrowers.get(cpu, 0), abs(cpu - own[0])))
     return tuple(sorted(others[: max(asked - len(own), 0)]))
 
