@@ -241,6 +241,7 @@ def _add_simulate(command: argparse.ArgumentParser) -> None:
     option("--what-if", "show it as asked, at R_predict and at R_opt, side by side", action="store_true")
     option("--apply-policy", "show it as asked and under the policy, which learns as it goes", action="store_true")
     option("--resize-pending", "with that, decide when a job starts, as with the steward", action="store_true")
+    option("--swap", "with that, each node has this share of its memory as swap, such as 100%%", share)
     plans = "planned: show it as asked and under walltime plans, by default with --scheduler easy"
     option("--walltime", plans, str.lower, choices=("keep", "planned"), default="keep")
     option("--checkpoint", "with that, the time in which every job saves its work", amount)

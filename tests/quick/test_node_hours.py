@@ -107,10 +107,27 @@ def test_the_first_job_of_a_burst_scouts_for_those_that_wait(jobfit, scheduler):
     assert simulate(jobfit, log, "--scheduler", scheduler)["makespan_s"] == 9 * 3600
 
 
-def test_a_full_node_loses_the_job_furthest_over_its_reservation(jobfit):
-    result = simulate(jobfit, rows((100, 1), (5000, 1), (4000, 1), burst=True), "--resize-pending", memory_gib=8)
-    assert (result["lost_jobs"], result["completed"], result["as_asked"]["lost_to_full_node"]) == (["j1"], 3, 0)
-    assert result["makespan_s"] == 3 * 3600
+def test_a_job_waits_on_a_full_node_unless_it_has_swap(jobfit):
+    log = rows((100, 1), (5000, 1), (4000, 1), burst=True)
+    result = simulate(jobfit, log, "--resize-pending", memory_gib=8)
+    assert (result["lost_jobs"], result["completed"], result["held"], result["as_asked"]["held"]) == ([], 3, 1, 0)
+    assert (result["makespan_s"], result["held_s"], result["longest_hold_s"]) == (3 * 3600, 3600, 3600)
+    assert (result["extra_time_pct"], result["credited_s"]) == (pytest.approx(100 / 3), 63 * 60)
+    with_swap = simulate(jobfit, log, "--resize-pending", "--swap", "100%", memory_gib=8)
+    assert (with_swap["makespan_s"], with_swap["held"], with_swap["extra_time_pct"]) == (2 * 3600, 0, 0)
+
+
+def test_a_node_listed_with_no_swap_has_none(jobfit):
+    nodes = jobfit.file("nodes", "name,cpus,mem_gb,swap_iops\nn1,8,8,0\n")
+    log = jobfit.file("log", HEADER + rows((100, 1), (5000, 1), (4000, 1), burst=True))
+    words = ("simulate", "--policy", "lean", "--nodes", nodes, "--jobs", log, "--swap", "100%")
+    assert jobfit.json(*words, "--apply-policy", "--resize-pending")["held"] == 1
+    assert "add --apply-policy" in jobfit(*words, status=2).err
+
+
+def test_a_job_with_fewer_cpus_borrows_those_that_are_idle(jobfit):
+    result = simulate(jobfit, rows(*[(100, 1)] * 4, (100, 8)))
+    assert (result["job_node_hours"] < 2, result["shared_s"], result["makespan_s"]) == (True, 0, 9 * 3600)
 
 
 def test_a_job_that_fits_no_node_is_listed(jobfit):

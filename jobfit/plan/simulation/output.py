@@ -37,7 +37,20 @@ def summary_of(simulator: Simulator, schedule: Schedule) -> Json:
 
 
 def losses(run: under_policy.Result) -> Json:
-    return {"lost_to_full_node": len(run.lost), "lost_jobs": run.lost[:_LISTED], "rejected": run.rejected}
+    """Return what the policy cost the jobs."""
+    held_s, shared_s = sum(job.held_s for job in run.jobs), sum(job.shared_s for job in run.jobs)
+    work_s = sum(job.work_s for job in run.jobs)
+    return {
+        "lost_to_full_node": len(run.lost),
+        "lost_jobs": run.lost[:_LISTED],
+        "rejected": run.rejected,
+        "held": sum(job.held_s > 0 for job in run.jobs),
+        "held_s": held_s,
+        "longest_hold_s": max((job.longest_hold_s for job in run.jobs), default=0.0),
+        "shared_s": shared_s,
+        "credited_s": sum(job.credited_s for job in run.jobs),
+        "extra_time_pct": 100 * (held_s + shared_s) / work_s if work_s else 0.0,
+    }
 
 
 def table(summaries: Mapping[str, Json]) -> str:
@@ -48,6 +61,12 @@ def table(summaries: Mapping[str, Json]) -> str:
             "fit nowhere": f"{summary['unplaceable']:,}",
             "  as the policy rejects them": _number(summary.get("rejected"), ","),
             "lost to a full node": _number(summary.get("lost_to_full_node"), ","),
+            "jobs held on a node": _number(summary.get("held"), ","),
+            "longest hold": duration(summary.get("longest_hold_s")),
+            "time held, in all": duration(summary.get("held_s")),
+            "time lost to sharing CPUs": duration(summary.get("shared_s")),
+            "run time added, %": _number(summary.get("extra_time_pct"), ",.2f"),
+            "time credited": duration(summary.get("credited_s")),
             "jobs with a plan": _number(summary.get("planned"), ","),
             "jobs requeued": _number(summary.get("requeued"), ","),
             "requeues": _number(summary.get("requeues"), ","),

@@ -7,16 +7,18 @@ from __future__ import annotations
 
 import collections
 import functools
+import json
 import math
 from argparse import Namespace
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Optional
 
 import numpy as np
 
 from esub.decision.decide import Decision
-from jobcache.learning.samples import KILLED, Sample
+from jobcache.learning import cpu_profile
+from jobcache.learning.samples import Sample
 from jobcache.store import reader
 from jobcore.errors import InputError
 from jobcore.resources import number
@@ -27,11 +29,13 @@ from jobfit.options.values import period_of
 from jobfit.output import views
 from jobfit.plan.replay.deciding import Decider, Row, sample_under
 from jobfit.plan.replay.engine import Playback
-from jobfit.plan.simulation import traces
+from jobfit.plan.simulation import lending, traces
 from jobfit.plan.simulation.model import PER_MIB, Schedule, Server, Simulator, Trace
 
 ASKED, POLICY = "asked", "policy"
 SCHEDULERS = ("best-fit", "fcfs", "sjf")
+Timeline = Sequence[tuple[float, int]]
+_LEAST_BUSY_CPUS = 0.01  # a job that gets 0 CPUs is held
 
 
 class Result(NamedTuple):
@@ -39,7 +43,8 @@ class Result(NamedTuple):
 
     simulator: Simulator
     schedule: Schedule
-    lost: list[str]  # the jobs that a full node killed
+    jobs: Sequence[lending.Job]  # those that ran
+    lost: list[str]  # the jobs that a full node would have killed
     rejected: int
 
 
@@ -56,11 +61,7 @@ class _Line:
 
 
 class LearningCluster(Playback):
-    """One run of the simulation. Each job uses its peak, or its request if that is less, from its start to its end.
-
-    A node whose jobs use more than it has loses the one that is furthest over its reservation. That job runs again as
-    asked, so that the work stays the same.
-    """
+    """One run of the simulation. The scheduler goes by reservations alone, and passes over closed nodes."""
 
     def __init__(
         self,
@@ -71,29 +72,41 @@ class LearningCluster(Playback):
         advance: Callable[[int], object],
         *,
         as_asked: bool,
+        swap: float,
+        timelines: Mapping[str, Timeline],
     ) -> None:
-        """Take `rows` in the order of their submission. `advance` is told of each job that ends."""
+        """Take `rows` in the order of their submission. `advance` is told of each job that ends.
+
+        `swap` is a share of a node's memory, and `timelines` go by the keys of `_key_of`.
+        """
         super().__init__()
-        self._advance, self._as_asked = advance, as_asked
-        self.lost: list[int] = []
+        self._advance, self._as_asked, self._timelines = advance, as_asked, timelines
+        self.ended: list[lending.Job] = []
         self.rejected = 0
-        self.held = np.zeros((len(rows), 2))  # the memory and CPUs of each job's last attempt
+        self.held = np.zeros((len(rows), 2))  # the memory and CPUs that each job reserves
         self.schedule = Schedule.empty(len(rows))
         self._rows, self._decider, self._nodes, self._scheduler = rows, decider, nodes, scheduler
         self._capacity = np.array([(node.memory, node.cpus) for node in nodes], float)
         self._free = self._capacity.copy()
         self._lines: dict[Hashable, _Line] = {}
         self._running: dict[int, Sample] = {}
-        self._demands: list[dict[int, float]] = [{} for _ in nodes]  # of each node's jobs
+        self._lenders = [_lender(node, swap) for node in nodes]
+        self._is_open = np.ones(len(nodes), bool)
+        self._has_news = False  # since the last try to start jobs
+
+    @property
+    def lost(self) -> list[int]:
+        """The jobs that a full node would have killed."""
+        return sorted(job for lender in self._lenders for job in lender.lost)
 
     def run(self) -> None:
         """Fill in `schedule`. A job that is rejected, or fits no node as it is decided on at submission, never runs."""
         self.play((row.submitted, job, row) for job, row in enumerate(self._rows))
 
-    def submit(self, job: int, row: Row, now: float) -> None:
-        self._enqueue(job, now, as_asked=self._as_asked)
-
     def start_waiting(self, now: float) -> None:
+        if not self._has_news:
+            return
+        self._has_news = False
         self.learning.advance(now)
         for line in self._lines.values():
             if line.is_resized and line.state != (state := self._decider.state(line.row, self.learning, now)):
@@ -102,8 +115,8 @@ class LearningCluster(Playback):
         while self._start_one(now):
             pass
 
-    def _enqueue(self, job: int, now: float, *, as_asked: bool) -> None:
-        row = self._rows[job]
+    def submit(self, job: int, row: Row, now: float) -> None:
+        self._has_news, as_asked = True, self._as_asked
         decision = None if as_asked else self._decider.decide(row, self.learning, now)
         line = _Line(row, is_resized=not as_asked and self._decider.is_resized(row))
         if decision and decision.outcome.rejected:
@@ -111,7 +124,7 @@ class LearningCluster(Playback):
         self.held[job] = self._need(row, decision)
         if self._size(line, decision):
             is_resized = line.is_resized and self._decider.request(row).resources.memory_mib
-            key = (row.decision_key, as_asked, None if is_resized else line.need)
+            key = (row.decision_key, None if is_resized else line.need)
             self._lines.setdefault(key, line).jobs.append(job)
 
     def _size(self, line: _Line, decision: Optional[Decision]) -> bool:
@@ -135,7 +148,7 @@ class LearningCluster(Playback):
         needs = np.array([line.need for _, line in waiting[: 1 if self._scheduler == "fcfs" else None]])
         left = (self._free[None] - needs[:, None]) / self._capacity[None]
         score = left.mean(axis=2) if self._scheduler == "best-fit" else 0.0
-        scores = np.where((left >= 0).all(axis=2), score, np.inf)
+        scores = np.where((left >= 0).all(axis=2) & self._is_open, score, np.inf)
         position, node = divmod(int(scores.argmin()), len(self._nodes))
         if scores[position, node] == np.inf:
             return False
@@ -152,34 +165,76 @@ class LearningCluster(Playback):
         return estimate_s if self._scheduler == "sjf" else 0, line.jobs[0]
 
     def _start(self, job: int, line: _Line, node: int, now: float) -> None:
-        row, request = self._rows[job], self._decider.request(self._rows[job])
-        sample = sample_under(row, request, line.decision)
-        elapsed_s = sample.elapsed_s / self._nodes[node].speed
-        self._running[job] = sample._replace(started=now, ended=now + elapsed_s, elapsed_s=elapsed_s)
-        self.schedule.start_s[job], self.schedule.end_s[job], self.schedule.host[job] = now, now + elapsed_s, node
-        self.at(now + elapsed_s, functools.partial(self._end, job, now + elapsed_s), rank=job)
+        row = self._rows[job]
+        self._running[job] = sample_under(row, self._decider.request(row), line.decision)
+        self.schedule.start_s[job], self.schedule.host[job] = now, node
         self.held[job] = line.need
         self._free[node] -= line.need
-        demands = self._demands[node]
-        demands[job] = min(row.peak_mib, request.resources.memory_mib or math.inf) * PER_MIB
-        while sum(demands.values()) > self._capacity[node, 0]:
-            victim = max(demands, key=lambda each: demands[each] - self.held[each, 0])
-            self.lost.append(victim)
-            self.learning.expect(self._rows[victim].names, self._release(victim)._replace(outcome=KILLED, ended=now))
-            self.schedule.host[victim] = -1
-            self._enqueue(victim, now, as_asked=True)
+        self._lenders[node].add(self._on_node(job, line, self._nodes[node].speed), now)
+        self._follow(node)
 
-    def _end(self, job: int, now: float) -> None:
-        """End a job, unless a full node has killed the attempt that was to end now."""
-        if job in self._running and now == self.schedule.end_s[job]:
-            self.learning.expect(self._rows[job].names, self._release(job))
-            self._advance(1)
+    def _on_node(self, job: int, line: _Line, speed: float) -> lending.Job:
+        """Return the job as its node sees it. It can borrow the CPUs that were predicted away, but no others."""
+        row, request = self._rows[job], self._decider.request(self._rows[job])
+        reserved_mib, cpus = round(line.need[0] / PER_MIB), round(line.need[1])
+        asked_mib, logged_cpus = request.resources.memory_mib or reserved_mib, number(request.resources.cpus) or 1
+        own_cpus = max((line.decision and line.decision.own_cpus) or cpus, cpus)
+        profile = json.loads(row.cpu_profile) if row.cpu_profile else ()
+        mean_cpus = cpu_profile.mean_use([(min(level, own_cpus), seconds) for level, seconds in profile])
+        stretch = cpu_profile.stretch(profile, logged_cpus, own_cpus) if own_cpus < logged_cpus else 1.0
+        peak_mib = min(math.ceil(row.peak_mib), asked_mib)
+        curve: lending.Curve = [(0.0, peak_mib)]  # a job that was not lowered counts whole, whatever it uses
+        if reserved_mib < asked_mib:
+            curve = lending.curve_of(row.job_id, peak_mib, self._timelines.get(_key_of(row), ()), row.elapsed_s)
+        return lending.Job(
+            number=job,
+            work_s=row.elapsed_s * stretch / speed,
+            reserved_mib=reserved_mib,
+            asked_mib=asked_mib,
+            curve=curve,
+            cpus=cpus,
+            asked_cpus=own_cpus,
+            busy_cpus=own_cpus if mean_cpus is None else max(mean_cpus, _LEAST_BUSY_CPUS),
+            interactive=request.interactive,
+        )
 
-    def _release(self, job: int) -> Sample:
-        node = self.schedule.host[job]
-        self._free[node] += self.held[job]
-        del self._demands[node][job]
-        return self._running.pop(job)
+    def _follow(self, node: int) -> None:
+        """Take note of a change on a node, and arrange for its next one."""
+        lender = self._lenders[node]
+        self._is_open[node] = not lender.is_closed
+        if lender.due < math.inf:
+            self.at(lender.due, functools.partial(self._advance_node, node, lender.due), rank=node)
+
+    def _advance_node(self, node: int, now: float) -> None:
+        lender = self._lenders[node]
+        if now != lender.due:  # a later change has moved it
+            return
+        was_closed = lender.is_closed
+        for job in lender.advance(now):
+            self._end(job, node, now)
+        if was_closed and not lender.is_closed:
+            self._has_news = True
+        self._follow(node)
+
+    def _end(self, job: lending.Job, node: int, now: float) -> None:
+        started = float(self.schedule.start_s[job.number])
+        sample = self._running.pop(job.number)._replace(started=started, ended=now, elapsed_s=job.work_s + job.shared_s)
+        self.learning.expect(self._rows[job.number].names, sample)
+        self.schedule.end_s[job.number] = now
+        self._free[node] += self.held[job.number]
+        self.ended.append(job)
+        self._has_news = True
+        self._advance(1)
+
+
+def _lender(node: Server, swap: float) -> lending.LendingNode:
+    memory_mib = int(node.memory // PER_MIB)
+    return lending.LendingNode(memory_mib, 0 if node.swap_iops == 0 else int(swap * memory_mib), node.cpus)
+
+
+def _key_of(row: Row) -> str:
+    """Return a key that tells a run from the other attempts of its job."""
+    return f"{row.job_id} {row.started}"
 
 
 def simulate(context: Context, arguments: Namespace, nodes: Sequence[Server]) -> dict[str, Result]:
@@ -189,20 +244,31 @@ def simulate(context: Context, arguments: Namespace, nodes: Sequence[Server]) ->
     if arguments.what_if or arguments.reservation != ASKED:
         raise InputError("--apply-policy takes the place of --what-if and --reservation; give one of them")
     decider = Decider(context.settings, resize_pending=arguments.resize_pending)
-    rows, assumed = _select(_read(context, arguments, decider), arguments)
+    timelines: dict[str, Timeline] = {}
+    rows, assumed = _select(_read(context, arguments, decider, timelines), arguments)
     results = {}
     with views.progress(2 * len(rows), "job") as (advance, _):
         for name in (ASKED, POLICY):
-            cluster = LearningCluster(rows, decider, nodes, arguments.scheduler, advance, as_asked=name == ASKED)
+            cluster = LearningCluster(
+                rows,
+                decider,
+                nodes,
+                arguments.scheduler,
+                advance,
+                as_asked=name == ASKED,
+                swap=arguments.swap or 0,
+                timelines=timelines,
+            )
             cluster.run()
             simulator = Simulator(_trace(rows, cluster, assumed), nodes, arguments.scheduler)
             results[name] = Result(
-                simulator, cluster.schedule, [rows[j].job_id for j in cluster.lost], cluster.rejected
+                simulator, cluster.schedule, cluster.ended, [rows[j].job_id for j in cluster.lost], cluster.rejected
             )
     return results
 
 
-def _read(context: Context, arguments: Namespace, decider: Decider) -> Iterator[Row]:
+def _read(context: Context, arguments: Namespace, decider: Decider, timelines: dict[str, Timeline]) -> Iterator[Row]:
+    """Yield the jobs of the log or the store, and put the timeline of each that has one in `timelines`."""
     if arguments.jobs:
         log = Log(arguments.jobs, context.site, arguments.dates)
         yield from (
@@ -215,7 +281,10 @@ def _read(context: Context, arguments: Namespace, decider: Decider) -> Iterator[
     traces.open_store(context)
     for job_history in reader.all_job_histories(context.places):
         if past := stored.past_job(job_history, context.site):
-            yield decider.row(*past, named=True)
+            row = decider.row(*past, named=True)
+            if job_history.run and job_history.run.timeline:
+                timelines[_key_of(row)] = job_history.run.timeline
+            yield row
 
 
 def _select(every: Iterator[Row], arguments: Namespace) -> tuple[list[Row], list[str]]:
@@ -237,7 +306,12 @@ def _select(every: Iterator[Row], arguments: Namespace) -> tuple[list[Row], list
     first = rows[0].submitted
     assumed = [
         "the policy starts with no history, and no job needs a GPU",
-        "a job uses its peak, or its request if that is less, all the time, and nodes have no swap",
+        "a job uses its mean CPUs throughout",
+        f"a job with no timeline jumps from {lending.FIRST_SHARE:.0%} of its peak to all of it, at a random time",
+        f"nodes have swap of {arguments.swap:.0%} of their memory, and paging costs no time"
+        if arguments.swap
+        else "nodes have no swap; see --swap",
+        "a node closes at once, and no held job is requeued",
     ]
     if spread:
         assumed.append(f"{views.counted(spread, 'job')} on several hosts left out")

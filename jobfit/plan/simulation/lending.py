@@ -1,0 +1,163 @@
+"""Simulates the jobs on one node, which holds them, shares its CPUs, closes and credits by the sidecar's own rules."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from jobstarter.lending import holding_rule, rules
+from jobstarter.lending.holding_rule import Claim
+from jobstarter.lending.rules import Load
+
+Curve = Sequence[tuple[float, int]]  # (share of its work done, MiB from then on), beginning at 0
+FIRST_SHARE = 0.3  # of its peak, which a job with no timeline uses until it jumps
+_STRIDE_MIB = 64
+
+
+def curve_of(job_id: str, peak_mib: int, timeline: Sequence[tuple[float, int]], elapsed_s: float) -> Curve:
+    """Return a job's memory over its run: its timeline, or else one jump at a time that its id decides."""
+    steps = [(at_s / elapsed_s, min(mib, peak_mib)) for at_s, mib in sorted(timeline) if at_s < elapsed_s]
+    if not steps:
+        return (0.0, math.ceil(FIRST_SHARE * peak_mib)), (random.Random(job_id).random(), peak_mib)
+    return [(0.0, steps[0][1]), *steps[1:]]
+
+
+@dataclass(eq=False)
+class Job:
+    """A job from the moment that the scheduler puts it on a node."""
+
+    number: int
+    work_s: float  # how long it would run here with all that it asked for
+    reserved_mib: int
+    asked_mib: int
+    curve: Curve
+    cpus: int
+    asked_cpus: int
+    busy_cpus: float
+    interactive: bool = False
+    held_s: float = 0.0
+    longest_hold_s: float = 0.0
+    shared_s: float = 0.0
+    credited_s: float = 0.0
+    use_mib: int = 0
+    grant_mib: int = 0
+    is_held: bool = False
+    stage: int = 0  # its place in `curve`
+    got_cpus: float = 0.0  # 0 while it does not run
+    since: float = 0.0  # when `got_cpus` last changed. `done_s` and the times that it has lost are up to then
+    done_s: float = 0.0
+    due: float = math.inf  # when it reaches its next stage, or its end
+
+    @property
+    def is_lowered(self) -> bool:
+        return self.reserved_mib < self.asked_mib
+
+    def claim(self) -> Claim:
+        firm, request = self.interactive or not self.is_lowered, max(self.asked_mib, self.reserved_mib)
+        return Claim(self.use_mib, request, _STRIDE_MIB, self.grant_mib, firm, self.interactive)
+
+    def run_with(self, got_cpus: float, now: float) -> None:
+        """Let the job go on with so many CPUs, or hold it with 0, and work out when it is next due."""
+        if got_cpus != self.got_cpus:
+            self.count_time(now)
+            self.got_cpus = got_cpus
+        mark = self.curve[self.stage + 1][0] if self.stage + 1 < len(self.curve) else 1.0
+        pace = 1 - self._lost_s(1.0)
+        self.due = max(self.since + (mark * self.work_s - self.done_s) / pace, now) if got_cpus else math.inf
+
+    def count_time(self, now: float) -> None:
+        """Add the time since the last change to what the job has done, lost and been credited."""
+        span_s, self.since = now - self.since, now
+        if self.got_cpus:
+            self.shared_s += self._lost_s(span_s)
+            self.done_s += span_s - self._lost_s(span_s)
+        else:
+            self.held_s += span_s
+            self.longest_hold_s = max(self.longest_hold_s, span_s)
+        self.credited_s += 60 * rules.minutes_to_credit(self.held_s + self.shared_s, self.credited_s)
+
+    def _lost_s(self, span_s: float) -> float:
+        return rules.lost_to_sharing_s(span_s, self.got_cpus * span_s, self.busy_cpus * span_s, self.asked_cpus)
+
+
+class LendingNode:
+    """One node. After `add` or `advance`, `is_closed` and `due` are up to date."""
+
+    def __init__(self, memory_mib: int, swap_mib: int, cpus: int) -> None:
+        self._memory_mib, self._capacity_mib, self._cpus = memory_mib, memory_mib + swap_mib, cpus
+        self._started: list[Job] = []
+        self._waiting: list[Job] = []  # before their first command
+        self.lost: set[int] = set()  # the numbers of the jobs that the kernel would have killed
+        self.is_closed = False
+        self.due = math.inf  # when to call `advance`
+
+    def add(self, job: Job, now: float) -> None:
+        job.since = now
+        self._waiting.append(job)
+        self._settle(now)
+
+    def advance(self, now: float) -> list[Job]:
+        """Take the jobs that are due to their next stage, and return those that have ended."""
+        ended = []
+        for job in [job for job in self._started if job.due <= now]:
+            if job.stage + 1 < len(job.curve):
+                job.stage += 1
+            else:
+                job.count_time(now)
+                self._started.remove(job)
+                ended.append(job)
+        self._settle(now)
+        return ended
+
+    def _settle(self, now: float) -> None:
+        self._grow()
+        for job in list(self._waiting):
+            if self._may_start(job):
+                self._waiting.remove(job)
+                self._started.append(job)
+                self._grow()
+        jobs = self._started
+        if sum(job.use_mib for job in jobs) > self._capacity_mib:
+            self.lost.add(max(jobs, key=lambda job: job.use_mib - job.reserved_mib).number)
+        got = self._shares_of_cpus()
+        for job in jobs:
+            job.run_with(got.get(job, 0.0), now)
+        self.due = min((job.due for job in jobs), default=math.inf)
+        memory = [Load(job.use_mib, job.reserved_mib, job.is_lowered) for job in jobs]
+        cpus = [Load(job.busy_cpus, job.cpus, job.cpus < job.asked_cpus) for job in jobs]
+        is_full = rules.is_full(memory, self._memory_mib) or rules.is_full(cpus, self._cpus)
+        self.is_closed = is_full or bool(self._waiting) or any(job.is_held for job in jobs)
+
+    def _may_start(self, newcomer: Job) -> bool:
+        claims, capacity = [job.claim() for job in self._started], self._capacity_mib
+        has_lowered = any(job.is_lowered for job in (newcomer, *self._started))
+        if holding_rule.may_start(claims, newcomer.claim(), capacity, has_lowered=has_lowered):
+            return True
+        is_last_resort = all(claim.lasting for claim in claims)
+        return is_last_resort and holding_rule.has_first_step(claims, newcomer.claim(), capacity)
+
+    def _grow(self) -> None:
+        """Let each job take the memory of its stage, deciding anew whenever one comes near its grant."""
+        capacity, has_changed = self._capacity_mib, True
+        while has_changed:
+            claims, has_changed = [job.claim() for job in self._started], False
+            for job, claim, grant in zip(self._started, claims, holding_rule.grants(claims, capacity)):
+                job.grant_mib, job.is_held = grant, holding_rule.is_held(claim, grant, capacity)
+                wanted_mib = job.curve[job.stage][1]
+                if not job.is_held and job.use_mib != wanted_mib:
+                    is_past_fence = holding_rule.is_held(claim._replace(use=wanted_mib), grant, capacity)
+                    job.use_mib, has_changed = grant - claim.stride if is_past_fence else wanted_mib, True
+
+    def _shares_of_cpus(self) -> dict[Job, float]:
+        """Return the CPUs that each running job gets. Lowered jobs share by reservation those that no other owns."""
+        running = [job for job in self._started if not job.is_held]
+        got = {job: job.busy_cpus for job in running}
+        sharers = [job for job in running if job.cpus < job.asked_cpus]
+        left: float = self._cpus - sum(job.cpus for job in running if job.cpus >= job.asked_cpus)
+        weights = sum(job.cpus for job in sharers)
+        for job in sorted(sharers, key=lambda job: job.busy_cpus / job.cpus):
+            got[job] = min(job.busy_cpus, left * job.cpus / weights)
+            left, weights = left - got[job], weights - job.cpus
+        return got
