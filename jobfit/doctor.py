@@ -15,7 +15,7 @@ from esub.scheduler import registry
 from esub.settings import Settings
 from esub.submitters import submitter_of
 from jobcache.shared_fs import off_switch, snapshot
-from jobcache.store.checkup import check_keys, check_ledgers, check_store
+from jobcache.store.checkup import check_keys, check_ledgers, check_reports, check_store
 from jobcore.errors import InputError, JobfitError
 from jobcore.files import finished_files
 from jobcore.findings import Finding, note, ok, problem
@@ -108,6 +108,7 @@ def _state(places: Places) -> Iterator[Finding]:
     with places.as_account():
         yield from check_keys(places)
         yield from check_store(places)
+        yield from check_reports(places)
         yield from check_ledgers(places)
         if (
             places.shared.exists()

@@ -26,7 +26,7 @@ from esub.lsf.syntax.parm import (
     Value,
     with_line_breaks,
 )
-from esub.request import Request, Unreadable, Work
+from esub.request import HAS_DEADLINE, IN_ADVANCE_RESERVATION, Request, Unreadable, Work
 from esub.signature.variables import EXPORTS, with_listed_wishes
 from jobcore.resources import ABSENT, UNKNOWN, UNLIMITED, Amount, MemoryBasis, Notation, Resources, number, times
 from jobcore.site.model import LsfSite, Site
@@ -35,6 +35,7 @@ from jobcore.units import MIB, ceil_div, unit_bytes
 TASKS, MAX_TASKS = TASK_COUNTS[:2]
 ENV_VARS = "LSF_SUB4_SUB_ENV_VARS"  # -env
 DESCRIPTION = "LSB_SUB_JOB_DESCRIPTION"
+DEADLINE, ADVANCE_RESERVATION = "LSB_SUB_TERM_TIME", "LSB_SUB2_USE_RSV"  # -t and -U
 _IBM_TASKS = TASK_COUNTS[2:]
 _AMOUNTS = (RES_REQ, LIMIT, WALLTIME, *TASK_COUNTS, HOST_LIMIT, *GPU)
 _LIMIT = re.compile(r"(\d{1,18}(?:\.\d{1,9})?)(?:([KMGTPEZ])B?)?(!?)", re.A)
@@ -178,7 +179,9 @@ def _why_it_keeps_its_request(parm: Mapping[str, str]) -> Optional[str]:
         return "it asks for whole hosts"
     if parm.get("LSB_SUB_LOGIN_SHELL"):
         return "under -L it starts without its tag, so its node would not know what it asked for"
-    return None
+    if parm.get(DEADLINE):
+        return HAS_DEADLINE
+    return IN_ADVANCE_RESERVATION if parm.get(ADVANCE_RESERVATION) else None
 
 
 def _gpu_option(parm: Mapping[str, str]) -> Optional[str]:

@@ -80,7 +80,8 @@ class Slurm(Scheduler):
     ) -> Submission:
         line = read_command_line([os.path.basename(words[0]), *words[1:]], environment, read_stdin, _read_whole)
         directory = os.path.abspath(line.components[0].get("work_dir", ".") if line.components else ".")
-        common = {"op": SLURM.name, SETS_TEXT: "1", f"env.{HINT}": "terminal:"}
+        flags = "terminal,deadline:" if line.has_deadline else "terminal:"
+        common = {"op": SLURM.name, SETS_TEXT: "1", f"env.{HINT}": flags}
         if line.script is not None:
             common.update({f"argument.{n}": value for n, value in enumerate(line.arguments, 1)}, script=line.script)
             common.update({f"env.{EXPORTS}": line.exports} if "=" in line.exports else {})

@@ -36,13 +36,13 @@ def steward(lsf):
     assert "Traceback" not in lsf.rig.log("steward")
 
 
-def test_a_serial_job_gets_one_slot_and_gets_the_rest_back_once_it_is_starved(lsf):
+def test_a_serial_job_gets_one_slot_and_gets_the_rest_back_once_it_needs_them(lsf):
     job = submission(lsf, "serial", 1)
     first, second = (learn(lsf, lsf.bsub(*job), runs) for runs in (1, 2))
-    starved = learn(lsf, lsf.bsub(*submission(lsf, "serial", 4)), 3)
-    assert [run.granted.cpus for run in (first, second, starved)] == [4, 1, 1]
+    busy = learn(lsf, lsf.bsub(*submission(lsf, "serial", 4)), 3)
+    assert [run.granted.cpus for run in (first, second, busy)] == [4, 1, 1]
     assert re.search(r"^slots: \S+ 1$", lsf.output(second.job_id), re.M)
-    assert max(starved.cpu_profile, key=lambda entry: entry[1])[0] == pytest.approx(4, abs=0.5)
+    assert max(busy.cpu_profile, key=lambda entry: entry[1])[0] == pytest.approx(4, abs=0.5)
     assert slots(lsf, lsf.bsub("-H", *job)) == 4
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Optional
 
-from esub.lsf.adapter import ENV_VARS, MAX_TASKS, TASKS
+from esub.lsf.adapter import ADVANCE_RESERVATION, DEADLINE, ENV_VARS, MAX_TASKS, TASKS
 from esub.lsf.syntax.parm import COMMAND, GPU, LIMIT, RES_REQ, WALLTIME, Bare, Value
 from esub.request import Unreadable
 from esub.scheduler.messages import directive_words
@@ -42,6 +42,8 @@ _STRINGS = {
     "u": "LSB_SUB_MAIL_USER",
     "E": "LSB_SUB_PRE_EXEC",
     "Ep": "LSB_SUB_POST_EXEC",
+    "t": DEADLINE,
+    "U": ADVANCE_RESERVATION,
 }
 Options = dict[str, list[str]]
 

@@ -75,6 +75,7 @@ class CommandLine:
     arguments: tuple[str, ...]  # of the script, or the whole command
     unreadable: Optional[str] = None
     exports: str = ""  # the list of `--export`, with a value for each name in it that has one
+    has_deadline: bool = False
 
 
 def wrapped(command: str) -> str:
@@ -116,7 +117,7 @@ def read_command_line(
         descriptions = [{**fields, "het_job_offset": str(offset)} for offset, fields in enumerate(descriptions)]
     names = components[0].get("export", "").split(",")
     exports = ",".join(f"{name}={environment[name]}" if name in environment else name for name in names)
-    return CommandLine(descriptions, script, tuple(words), exports=exports)
+    return CommandLine(descriptions, script, tuple(words), exports=exports, has_deadline="deadline" in components[0])
 
 
 def _merge(given: list[Options], inherited: Options, script: Optional[str]) -> list[Options]:

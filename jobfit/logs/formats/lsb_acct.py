@@ -154,6 +154,7 @@ def _job(fields: list[str], site: Site, line: int) -> Entry:
         **{"LSB_SUB_QUEUE": queue, "LSB_SUB_JOB_NAME": name, "LSB_SUB_PROJECT_NAME": project},
         "LSB_SUB_INTERACTIVE": "Y" if options & _INTERACTIVE else "N",
         "LSB_SUB_EXCLUSIVE": "Y" if options & _EXCLUSIVE else "N",
+        adapter.DEADLINE: fields[9] if _integer(fields, 9) > 0 else "",
     }
     # LSF leaves the home directory off the front.
     request = adapter.read_job(parm, site, posixpath.join(_home(user), cwd).rstrip("/") or "/", {}).request

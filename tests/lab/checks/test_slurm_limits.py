@@ -10,8 +10,7 @@ from jobcore.records import Ending, SchedulerLimits
 @pytest.mark.parametrize("allowed_pct", [100, 1000])
 def test_a_lowered_job_may_use_its_request_and_no_more(slurm, workload, allowed_pct):
     name = f"allowed-{allowed_pct}"
-    step = "srun true" if allowed_pct > 100 else "true"
-    work = f"{workload} hold $(cat {name}.$1) 9000 & sleep 5; {step}; wait $! && echo survived"
+    work = f"{workload} hold $(cat {name}.$1) 9000 & sleep 5; srun true; wait $! && echo survived"
     script = slurm.script(f"#SBATCH --mem=300\n#JOBFIT signature={name}\n{work}")
     for size, mib in (("small", 5), ("large", 150), ("over", 400)):
         Path(f"/run/home/alice/{name}.{size}").write_text(str(mib))

@@ -22,7 +22,7 @@ SITE, HALTS, SCONTROL = Path("/etc/jobfit/site.yaml"), Path("/var/lib/jobfit/hal
 
 @pytest.fixture(scope="module", autouse=True)
 def _following():
-    additions = {"cgroup.conf": "AllowedRAMSpace=1000\n", "slurm.conf": "PrologFlags=Contain\n"}
+    additions = {"slurm.conf": "PrologFlags=Contain\n"}
     files, before = {name: (site.ETC / name).read_text() + line for name, line in additions.items()}, SITE.read_text()
     site.root(f"install -d -o jobfit {HALTS}; mkdir -p /opt/real; mv {SCONTROL} /opt/real")
     write_wrapper(SCONTROL, "/opt/real/scontrol", "MinMemoryNode", HALTS)

@@ -46,8 +46,6 @@ def test_a_pilot_and_then_ten_times_the_input(figure):
     assert [(state, reserved) for state, _, reserved in pilot] == [("COMPLETED", asked) for _, asked, _ in pilot]
 
     POLICY.write_text(POLICY.read_text().replace("mode: shadow", "mode: enforce"))
-    assert "set AllowedRAMSpace=1000 in cgroup.conf" in site.root("jobfit doctor")
-    site.root("echo AllowedRAMSpace=1000 >>/etc/slurm/cgroup.conf; scontrol reconfigure")
     time.sleep(30)
     results, jobs = run(where, 10)
     asked, reserved = (sum(job[column] for job in jobs) for column in (1, 2))
