@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Optional
 
 from jobcore.resources import number
-from jobcore.schedulers.traits import Traits, traits_of
+from jobcore.schedulers.traits import LOCAL, Traits, traits_of
 from jobcore.site.model import Site
 from jobcore.tag import Controls, OwnMemory, Tag
 
@@ -85,6 +85,11 @@ class Allocation:
     def shares_cpus(self) -> bool:
         """Whether the scheduler sets aside fewer CPUs than the job asked for."""
         return self.cpus < self.request_cpus
+
+    @property
+    def is_on_loan(self) -> bool:
+        """Whether a scheduler sets aside less memory or fewer CPUs than the job asked for."""
+        return self.traits is not LOCAL and (self.is_lowered or self.shares_cpus)
 
     @property
     def controls(self) -> Controls:

@@ -9,15 +9,16 @@ import subprocess
 import threading
 import time
 from dataclasses import dataclass, field
-from typing import Any, Optional
+from typing import Any, NamedTuple, Optional
 
 from jobcore.masking import one_line
-from jobcore.records import Action, Ending, SchedulerLimits
+from jobcore.records import SENT_BACK, Action, Ending, SchedulerLimits
 from jobcore.units import MIB
 from jobstarter.allocation import Allocation
 from jobstarter.cgroups.interface import Cgroup
 from jobstarter.cgroups.limit_files import LimitState
 from jobstarter.kernel import procfs
+from jobstarter.loan import Loan
 from jobstarter.measure import hotset
 from jobstarter.measure.counters import Counters
 from jobstarter.measure.cpu_profile import SHORTEST_INTERVAL_S, CpuProfile
@@ -32,6 +33,14 @@ MAX_ACTIONS = 100
 _SHORTEST_INTERVAL_S, WATCHFUL_INTERVAL_S, _LONGEST_INTERVAL_S = 0.02, 0.1, 1.0
 _SAMPLING_SHARE, _CPU_SAMPLING_SHARE = 0.02, 0.002
 _PACKED_SAMPLING_SHARE = 0.003  # for a job below its demand: that is known, and its node has no CPU to spare
+
+
+class CpuReading(NamedTuple):
+    """A job's running totals, at an age that leaves out the time for which it was stopped."""
+
+    at_s: float
+    ran_s: float
+    runnable_s: float  # on a CPU or waiting for one
 
 
 class ErrorOutput:
@@ -104,7 +113,7 @@ class Job:
     delays_on: bool = False
     killed_for: Optional[Ending] = None
     oom_kills: int = 0
-    oom_adjustment: Optional[int] = None
+    overran: bool = False  # it has passed its request
     pressure_s: dict[str, float] = field(default_factory=dict)
     frozen_since: Optional[float] = None
     thawed_s: float = 0.0  # the length of its freezes that are over
@@ -125,6 +134,8 @@ class Job:
     pool_allowance: int = 0  # of its resident cap, the bytes that are left to a pool which its cgroup does not count
     sampled: float = field(default_factory=time.monotonic)
     locality: Locality = field(default_factory=Locality)
+    loan: Loan = field(default_factory=Loan)
+    cpu_reading: Optional[CpuReading] = None
 
     @property
     def age_s(self) -> float:
@@ -132,8 +143,13 @@ class Job:
 
     @property
     def frozen_s(self) -> float:
-        """The total time for which the job has been frozen, including a freeze that still lasts."""
-        return self.thawed_s + (time.monotonic() - self.frozen_since if self.frozen_since else 0)
+        """The total time for which the job has been frozen by the guard or has waited for memory, up to now."""
+        return self.thawed_s + (time.monotonic() - self.frozen_since if self.frozen_since else 0) + self.loan.held_s
+
+    @property
+    def is_stopped(self) -> bool:
+        """Whether it is frozen by the guard or waits for memory."""
+        return bool(self.frozen_since) or self.loan.is_waiting
 
     @property
     def excess(self) -> int:
@@ -151,7 +167,7 @@ class Job:
 
     def note(self, kind: str, detail: str) -> None:
         """Record something that was done to the job, for its run."""
-        if len(self.actions) < MAX_ACTIONS or kind == "killed":
+        if len(self.actions) < MAX_ACTIONS or kind in ("killed", SENT_BACK):
             self.actions.append(Action(round(self.age_s, 2), kind, detail))
         self.unsaved = True
 
@@ -203,5 +219,6 @@ class Job:
         """Add a reading to the job's CPU profile. The more a reading costs, the later the next one is due."""
         now, cpu = time.monotonic(), time.thread_time()
         if (runnable_s := tracker.runnable_s(self.counters)) is not None:
-            self.cpu_profile.add(now - self.began - self.frozen_s, runnable_s)
+            self.cpu_reading = CpuReading(now - self.began - self.frozen_s, self.counters.ran_s, runnable_s)
+            self.cpu_profile.add(self.cpu_reading.at_s, runnable_s)
         self.cpu_profile.next_reading = now + max(SHORTEST_INTERVAL_S, (time.thread_time() - cpu) / _CPU_SAMPLING_SHARE)

@@ -13,10 +13,11 @@ _FORWARDED = (
     b"JOBFIT_TAG LSB_JOBID LSB_JOBINDEX LSB_MCPU_HOSTS LS_JOBPID SLURM_JOB_ID SLURM_RESTART_COUNT SLURM_STEP_ID "
     b"SLURM_ARRAY_JOB_ID SLURM_ARRAY_TASK_ID SLURM_JOB_NUM_NODES SLURM_CPUS_ON_NODE SLURM_MEM_PER_NODE "
     b"SLURM_MEM_PER_CPU SLURM_GPUS_ON_NODE SLURMD_NODENAME JOBFIT_STEP LSB_AFFINITY_HOSTFILE "
-    b"SLURM_JOB_ACCOUNT LSB_PROJECT_NAME JOBFIT_ARRAY CUDA_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES"
+    b"SLURM_JOB_ACCOUNT LSB_PROJECT_NAME JOBFIT_ARRAY CUDA_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES "
+    b"SLURM_JOB_START_TIME SLURM_JOB_END_TIME"
 )
-NOT_RAISED = 3  # the exit status for a lowered job that has to run under Slurm's limits
-_LOWERED_PATIENCE_S = 60.0
+NOT_RAISED = 3  # the exit status for a lowered job that must not start, since nothing protects it
+_PATIENCE_S = 60.0  # with services that do not answer, where a job or its neighbours are lowered
 _SET_BY_LAUNCHER = (b"LD_LIBRARY_PATH", b"LD_PRELOAD", b"LC_ALL")
 
 
@@ -32,18 +33,39 @@ def main(socket: str, deadline: str, faults: str, operation: str, scheduler: str
     for name in (*_FORWARDED.split(), scheduler.upper().encode() + b"_JOB_ID"):
         if name in environment:
             request[b"env." + name] = environment[name]
-    reply = _register(socket, request, float(deadline), () if operation == "end" else sidecar)
     if operation == "end":
+        _register(socket, request, float(deadline), ())
         posix._exit(0)
+    is_lowered = bool(environment.get(b"JOBFIT_LOWERED"))
+    reply = _wait_for_admission(socket, request, float(deadline), sidecar, is_lowered)
     if reply.get(b"status") != b"ok":
         count_fault(faults, "unmeasured")
-    if scheduler == "slurm" and not _is_raised(reply):
-        lowered = environment.get(b"JOBFIT_RESTORE") == b"now"
-        patience_s = _LOWERED_PATIENCE_S if lowered else 0.0
-        if not _have_limits_raised(socket, request, float(deadline), patience_s) and lowered:
-            count_fault(faults, "not-raised")
-            posix._exit(NOT_RAISED)
+    if is_lowered and not _is_admitted(reply):
+        count_fault(faults, "not-raised")
+        posix._exit(NOT_RAISED)
     posix._exit(0)
+
+
+def _wait_for_admission(
+    socket: str, request: Fields, deadline_s: float, sidecar: tuple[str, ...], is_lowered: bool
+) -> Fields:
+    """Ask the sidecar, or else its stand-in, for as long as it says to wait. Returns the last reply, or no fields."""
+    directory, heard = socket.rpartition("/")[0], posix.times().elapsed
+    while True:
+        _signal.setitimer(_signal.ITIMER_REAL, deadline_s + 0.5)
+        reply = _register(socket, request, deadline_s, sidecar)
+        if not reply and posix.access(directory + "/limits.sock", posix.F_OK):
+            _signal.setitimer(_signal.ITIMER_REAL, 2 * deadline_s + 0.5)
+            _register(directory + "/limits.sock", {b"op": b"stand-in"}, deadline_s, ())
+            reply = _register(directory + "/stand-in.sock", request, deadline_s, ())
+        if reply.get(b"status") == b"wait":
+            heard = posix.times().elapsed
+            continue
+        must_ask_again = is_lowered or (not reply and posix.access(directory + "/lending", posix.F_OK))
+        if _is_admitted(reply) or not must_ask_again or posix.times().elapsed > heard + _PATIENCE_S:
+            return reply
+        _signal.setitimer(_signal.ITIMER_REAL, 0)
+        _signal.sigtimedwait([], 1.0)
 
 
 def _register(socket: str, request: Fields, deadline_s: float, sidecar: tuple[str, ...]) -> Fields:
@@ -67,27 +89,8 @@ def _register(socket: str, request: Fields, deadline_s: float, sidecar: tuple[st
     return {}
 
 
-def _is_raised(reply: Fields) -> bool:
+def _is_admitted(reply: Fields) -> bool:
     return reply.get(b"status") == b"ok" and b"limits" not in reply
-
-
-def _have_limits_raised(socket: str, request: Fields, deadline_s: float, patience_s: float) -> bool:
-    """Return whether the limits service raised the job's limits. For `patience_s`, retry it and the sidecar."""
-    end = posix.times().elapsed + patience_s
-    paths = [socket.rpartition("/")[0] + "/limits.sock"]
-    if patience_s:
-        paths.append(socket)
-    while True:
-        for path in paths:
-            _signal.setitimer(_signal.ITIMER_REAL, deadline_s + 2.5)
-            try:
-                if _is_raised(ask(path, request, deadline_s)):
-                    return True
-            except OSError:
-                continue
-        if posix.times().elapsed >= end:
-            return False
-        _signal.sigtimedwait([], 1.0)
 
 
 def _repairs(pid: str, inherited: Fields) -> bytes:

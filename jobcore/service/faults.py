@@ -34,7 +34,7 @@ MEANINGS = {
     "not-slurm-user": "job_submit spoke as another user than slurm.user in site.yaml",
     "internal-error": "a bug in jobfit; the service's log has the details",
     "unmeasured": "the sidecar did not answer, so jobs ran unmeasured and with no ceiling of jobfit's",
-    "not-raised": "no service raised Slurm's limits, so lowered jobs ran under them; enable jobfit-limits.socket",
+    "not-raised": "no service raised Slurm's limits, so lowered jobs could not start; enable jobfit-limits.socket",
     "long-wait": "jobs were held for long on a node that was short of memory; the sidecar's log names them",
     "not-credited": "the scheduler refused to add lost time to jobs; run `jobfit doctor` on that node",
     "invalid-tag": "jobs came with a tag of another user, site or key, and were not used for learning",

@@ -138,6 +138,10 @@ class Places:
     def limits_socket(self) -> Path:
         return self.run / "limits.sock"
 
+    @property
+    def stand_in_socket(self) -> Path:
+        return self.run / "stand-in.sock"
+
     def cluster(self, scheduler: str) -> Path:
         """Return the file with what a scheduler last said of itself to a service on this machine."""
         return self.private / f"{scheduler}.json"

@@ -42,6 +42,13 @@ def _lua(value: object) -> str:
     return '"' + "".join(chr(byte) if byte in safe else f"\\{byte:03d}" for byte in os.fsencode(str(value))) + '"'
 
 
+def serve_command(context: Context, service: str, idle_exit_s: float) -> list[str]:
+    """Return the command that starts a service where systemd does not."""
+    site = ["--site", str(context.sources.site)] if context.sources.site else []
+    serve = [*site, "--state", str(context.places.state), "serve", service, "--idle-exit", str(idle_exit_s)]
+    return [sys.executable, "-I", "-S", "-c", _bootstrap("jobfit.cli", "main()"), *serve]
+
+
 def render(template: str, context: Context, **overrides: Any) -> str:
     """Return the text of one template in etc/hooks. `overrides` replace the usual values of its variables."""
     environment = jinja2.Environment(
@@ -50,8 +57,6 @@ def render(template: str, context: Context, **overrides: Any) -> str:
         keep_trailing_newline=True,
     )
     environment.filters.update(sh=lambda value: shlex.quote(str(value)), lua=_lua)
-    site = ["--site", str(context.sources.site)] if context.sources.site else []
-    serve = [*site, "--state", str(context.places.state), "serve", "sidecar", "--idle-exit", str(_IDLE_EXIT_S)]
     values = {
         "marker": MARKER,
         "interpreter": sys.executable,
@@ -65,6 +70,6 @@ def render(template: str, context: Context, **overrides: Any) -> str:
         "slurm_directory": os.path.dirname(slurm_commands.find(context.site, "scontrol") or "/usr/bin/scontrol"),
         "scheduler": "lsf",
         "sidecar_socket": context.places.sidecar_socket,
-        "sidecar_command": [sys.executable, "-I", "-S", "-c", _bootstrap("jobfit.cli", "main()"), *serve],
+        "sidecar_command": serve_command(context, "sidecar", _IDLE_EXIT_S),
     }
     return environment.get_template(f"{template}.j2").render({**values, **overrides})

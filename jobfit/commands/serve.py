@@ -10,6 +10,7 @@ import signal
 import threading
 from argparse import Namespace
 from collections.abc import Callable
+from pathlib import Path
 from typing import Optional
 
 from esub.settings import Settings, load_compiled
@@ -20,6 +21,7 @@ from jobcore.masking import start_log
 from jobfit.context import Context
 
 _KEY_PATIENCE_S = 3.0
+_STAND_IN_IDLE_S = 60.0
 log = logging.getLogger(__name__)
 
 
@@ -31,7 +33,9 @@ def execute(context: Context, arguments: Namespace) -> int:
     if arguments.service == "submit":
         _submit(context)
     elif arguments.service == "sidecar":
-        _sidecar(context, arguments.idle_exit or math.inf)
+        _sidecar(context, context.places.sidecar_socket, arguments.idle_exit or math.inf)
+    elif arguments.service == "stand-in":
+        _sidecar(context, context.places.stand_in_socket, arguments.idle_exit or math.inf)
     elif arguments.service == "limits":
         _limits(context, arguments.idle_exit or math.inf)
     elif arguments.service == "steward":
@@ -83,9 +87,10 @@ def _steward(context: Context, named: Optional[str]) -> None:
 
 
 def _limits(context: Context, idle_exit_s: float) -> None:
+    from jobfit.admin.hook_templates import serve_command
     from jobstarter.limits_service import LimitsService
 
-    service = LimitsService(context.site, context.places)
+    service = LimitsService(context.places, serve_command(context, "stand-in", _STAND_IN_IDLE_S))
     _on_termination(service.stop)
     service.serve(idle_exit_s)
 
@@ -105,7 +110,7 @@ def _fetch_key(context: Context) -> None:
     fetching.join(_KEY_PATIENCE_S)
 
 
-def _sidecar(context: Context, idle_exit_s: float) -> None:
+def _sidecar(context: Context, socket: Path, idle_exit_s: float) -> None:
     from jobstarter.control import attach
     from jobstarter.kernel import procfs
     from jobstarter.sidecar.service import Sidecar
@@ -115,6 +120,6 @@ def _sidecar(context: Context, idle_exit_s: float) -> None:
         procfs.write("/proc/self/oom_score_adj", -900)
     if keys.local_key(places) is None:
         _fetch_key(context)
-    sidecar = Sidecar(site, places, places.sidecar_socket, places.node, attach.parent_cgroup(site))
+    sidecar = Sidecar(site, places, socket, places.node, attach.parent_cgroup(site))
     _on_termination(sidecar.stop)
     sidecar.serve(idle_exit_s)

@@ -85,8 +85,10 @@ def build_parser() -> argparse.ArgumentParser:
     install.add_argument("scheduler", choices=tuple(REGISTRY))
     install.add_argument("directory", type=Path, metavar="DIR")
     serve = add(commands, "serve", "run a service in the foreground", json=False)
-    limits = "limits raises Slurm's limits on lowered jobs while the sidecar does not answer"
-    serve.add_argument("service", choices=("submit", "sidecar", "collector", "steward", "limits"), help=limits)
+    limits = "limits keeps lowered jobs' limits, and starts stand-in while the sidecar is down"
+    serve.add_argument(
+        "service", choices=("submit", "sidecar", "collector", "steward", "limits", "stand-in"), help=limits
+    )
     serve.add_argument("--on", choices=tuple(REGISTRY), help="the steward's scheduler (default: the one on PATH)")
     serve.add_argument("--idle-exit", type=float, metavar="SECONDS", help="end the sidecar after this long with no job")
     add(commands, "doctor", "check the kernel, the services and the scheduler against site.yaml")

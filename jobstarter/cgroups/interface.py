@@ -32,6 +32,7 @@ class Memory:
     other: int  # page cache and the kernel's own
     peak: Optional[int]  # of resident and other together
     pool: Optional[int] = None  # of `other`, its compressed pages in zswap; None where the kernel does not charge them
+    kernel: int = 0  # of `other`, what the kernel cannot reclaim, such as page tables
 
 
 @dataclass(frozen=True)
@@ -45,12 +46,12 @@ class MemoryPool:
 
 
 @dataclass(frozen=True)
-class Freezer:
-    """A cgroup's freezer file, and the words to write there to freeze and to thaw."""
+class Switch:
+    """A cgroup's file that stops or slows its processes, and the words that turn that on and off."""
 
     file: Path
-    freeze: str
-    thaw: str
+    on: str
+    off: str
 
 
 @dataclass(frozen=True)
@@ -124,29 +125,37 @@ class Cgroup(abc.ABC):
                 removed &= not directory.exists()
         return removed
 
-    def freezers(self, roots: Iterable[int]) -> list[Freezer]:
+    def freezers(self, roots: Iterable[int]) -> list[Switch]:
         """Return the freezers of the cgroups in this job that hold the processes `roots`.
 
         Under Slurm these are the tasks' own cgroups, since slurmstepd must keep running to pass signals on.
         """
-        hierarchy, file, freeze, thaw = self._freezer()
+        return self._switches(roots, *self._freezer())
+
+    def brakes(self, roots: Iterable[int], *, join: bool = False) -> list[Switch]:
+        """Return the CPU quotas of the cgroups that hold `roots`. With `join`, the job first gets a CPU controller."""
+        if join:
+            self._cpu_directory()
+        return self._switches(roots, *self._brake())
+
+    def _switches(self, roots: Iterable[int], hierarchy: str, file: str, on: str, off: str) -> list[Switch]:
         if hierarchy not in self._points:
             return []
         job = self._paths[hierarchy]
         paths = {dict(membership(pid)).get(hierarchy, "") for pid in roots}
         inside = sorted(path for path in paths if f"{path}/".startswith(f"{job}/"))
-        return [Freezer(self._points[hierarchy] / path[1:] / file, freeze, thaw) for path in inside]
+        return [Switch(self._points[hierarchy] / path[1:] / file, on, off) for path in inside]
 
     def memory_pool(self) -> MemoryPool:
         """Return the memory that the job shares with others: the machine's, or its tightest ancestor's."""
-        machine = procfs.meminfo()
-        tightest = MemoryPool("", machine["MemTotal"], machine["SwapTotal"], machine["MemAvailable"])
+        tightest = machine_pool()
         for directory in self._ancestors():
             limit, swap = self._limits(directory)
             if limit is not None and limit < tightest.limit and (memory := self._read_memory(directory)):
                 limit = min(limit, self._resident_cap(directory) or limit)
                 swap = tightest.swap if swap is None else min(swap, tightest.swap)
-                tightest = MemoryPool(directory.name, limit, swap, min(limit - memory.resident, tightest.available))
+                available = min(limit - memory.resident - memory.kernel, tightest.available)
+                tightest = MemoryPool(directory.name, limit, swap, available)
         return tightest
 
     def memory(self) -> Optional[Memory]:
@@ -206,8 +215,12 @@ class Cgroup(abc.ABC):
         return self.hit_own_limit()
 
     @abc.abstractmethod
-    def waits_at_resident_cap(self) -> bool:
+    def waits_at_resident_cap(self, cap: int) -> bool:
         """Return whether the kernel holds the job back because it cannot get it under its cap."""
+
+    @abc.abstractmethod
+    def swaps(self) -> bool:
+        """Return whether the job's swappiness lets the kernel move its memory to swap."""
 
     @abc.abstractmethod
     def why_no_resident_cap(self, cap: int, lockable: float, *, has_gpus: bool) -> Optional[str]:
@@ -227,6 +240,18 @@ class Cgroup(abc.ABC):
     @abc.abstractmethod
     def confine(self, cpus: Collection[int]) -> None:
         """Let the job run only on these CPUs."""
+
+    @abc.abstractmethod
+    def weigh(self, weight: int) -> None:
+        """Set the job's share of CPUs that are contended, on the scale of cpu.weight."""
+
+    @abc.abstractmethod
+    def _cpu_directory(self) -> Path:
+        """Give the job the CPU controller, and return the directory that has its files."""
+
+    @abc.abstractmethod
+    def _brake(self) -> tuple[str, str, str, str]:
+        """Return the hierarchy of the CPU quota, its file, and the words for the least quota and for none."""
 
     @abc.abstractmethod
     def _freezer(self) -> tuple[str, str, str, str]:
@@ -250,7 +275,7 @@ def _move_to_first(pid: int, directories: list[Path]) -> None:
 class Freeze:
     """A frozen job, with a watchdog process that thaws it if the sidecar dies."""
 
-    def __init__(self, freezers: list[Freezer], evictor: Path, resident: int) -> None:
+    def __init__(self, freezers: list[Switch], evictor: Path, resident: int) -> None:
         """Freeze the job, and push `resident` bytes of it out of memory through `evictor`.
 
         Raises OSError, with the job left running, if it cannot be frozen.
@@ -258,7 +283,7 @@ class Freeze:
         if not freezers:
             raise FileNotFoundError("the job has no freezer cgroup")
         self._freezers = freezers
-        arguments = (freezers[0].thaw, evictor, resident, *(freezer.file for freezer in freezers))
+        arguments = (freezers[0].off, evictor, resident, *(freezer.file for freezer in freezers))
         self._watchdog = subprocess.Popen(
             ["/bin/sh", "-c", _WATCHDOG, "jobfit-thaw", *map(str, arguments)],
             bufsize=0,
@@ -269,7 +294,7 @@ class Freeze:
         )
         try:
             for freezer in freezers:
-                procfs.write(freezer.file, freezer.freeze)
+                procfs.write(freezer.file, freezer.on)
             if self._watchdog.stdin:
                 self._watchdog.stdin.write(b"frozen\n")
         except OSError:
@@ -277,12 +302,17 @@ class Freeze:
             raise
 
     def thaw(self) -> None:
-        thaw_all(self._freezers)
+        switch_off(self._freezers)
         os.killpg(self._watchdog.pid, signal.SIGKILL)
         self._watchdog.communicate()
 
 
-def thaw_all(freezers: list[Freezer]) -> None:
-    for freezer in freezers:
+def switch_off(switches: list[Switch]) -> None:
+    for switch in switches:
         with contextlib.suppress(OSError):
-            procfs.write(freezer.file, freezer.thaw)
+            procfs.write(switch.file, switch.off)
+
+
+def machine_pool() -> MemoryPool:
+    machine = procfs.meminfo()
+    return MemoryPool("", machine["MemTotal"], machine["SwapTotal"], machine["MemAvailable"])

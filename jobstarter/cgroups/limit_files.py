@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Optional
 
 from jobcore.tag import OwnMemory
+from jobstarter.cgroups import covers
 from jobstarter.cgroups.hierarchy import read_number
 from jobstarter.kernel import procfs
 
 _SWAP_FILES = ("memory.swap.max", "memory.memsw.limit_in_bytes")
+_V1_NO_LIMIT = 9223372036854771712
 
 
 @dataclass(frozen=True)
@@ -35,14 +37,20 @@ class LimitFiles:
     directory: Path
     unified: bool  # cgroup v2
 
+    @property
+    def kernel_directory(self) -> Path:
+        """The directory in which the files are the kernel's, and not covers."""
+        return covers.kernel_directory(self.directory, covers.MEMORY)
+
     def read(self) -> Limits:
         """Return the limits that are in force. A cgroup that is gone has none."""
+        directory = self.kernel_directory
         if self.unified:
-            hard, soft, swap = (read_number(self.directory / f"memory.{name}") for name in ("max", "high", "swap.max"))
+            hard, soft, swap = (read_number(directory / f"memory.{name}") for name in ("max", "high", "swap.max"))
             return Limits(hard, soft, swap)
         names = ("limit", "soft_limit", "memsw.limit")
-        hard, soft, total = (read_number(self.directory / f"memory.{name}_in_bytes") for name in names)
-        waits = bool(procfs.numbers(procfs.read(self.directory / "memory.oom_control")).get("oom_kill_disable"))
+        hard, soft, total = (read_number(directory / f"memory.{name}_in_bytes") for name in names)
+        waits = bool(procfs.numbers(procfs.read(directory / "memory.oom_control")).get("oom_kill_disable"))
         return Limits(hard, soft, None if hard is None or total is None else total - hard, waits)
 
     def write(self, limits: Limits) -> None:
@@ -63,13 +71,22 @@ class LimitFiles:
         if limits.waits != present.waits:
             procfs.write(self.directory / "memory.oom_control", int(limits.waits))
 
+    def show(self, limits: Limits) -> None:
+        """Have programs that read the files see these limits, if the files are covered."""
+        if self.unified:
+            shown = {"memory.max": limits.hard, "memory.high": limits.soft, "memory.swap.max": limits.swap}
+        else:
+            shown = {"memory.limit_in_bytes": limits.hard, "memory.memsw.limit_in_bytes": limits.total}
+        for name, value in shown.items():
+            covers.show(self.directory, name, ("max" if self.unified else _V1_NO_LIMIT) if value is None else value)
+
     def _write_if_changed(self, name: str, present: Optional[int], wanted: Optional[int]) -> None:
         if present == wanted or (present and wanted and abs(present - wanted) < procfs.PAGE):
             return
         if name in _SWAP_FILES and not (self.directory / name).exists():  # this kernel does not account swap
             return
         no_limit = "max" if self.unified else -1
-        procfs.write(self.directory / name, no_limit if wanted is None else wanted)
+        procfs.write(self.kernel_directory / name, no_limit if wanted is None else wanted)
 
 
 @dataclass

@@ -16,7 +16,7 @@ _THROTTLES = ("read_bps", "write_bps", "read_iops", "write_iops")
 
 class CgroupV1(Cgroup):
     memory_hierarchy = "memory"
-    hierarchies = ("memory", "freezer", "blkio", "pids", "cpuset")
+    hierarchies = ("memory", "freezer", "blkio", "pids", "cpuset", "cpu")
 
     def add(self, pid: int) -> None:
         """Join the memory and freezer hierarchies. The others are joined only once a limit needs them."""
@@ -88,11 +88,14 @@ class CgroupV1(Cgroup):
     def hit_outermost_limit(self) -> bool:
         return _reached_limit(self._memory)
 
-    def waits_at_resident_cap(self) -> bool:
+    def waits_at_resident_cap(self, cap: int) -> bool:
         return bool(procfs.numbers(procfs.read(self._memory / "memory.oom_control")).get("under_oom"))
 
+    def swaps(self) -> bool:
+        return read_number(self._memory / "memory.swappiness") != 0
+
     def why_no_resident_cap(self, cap: int, lockable: float, *, has_gpus: bool) -> Optional[str]:
-        if read_number(self._memory / "memory.swappiness") == 0:
+        if not self.swaps():
             return "its cgroup's swappiness is 0"
         # Locking or pinning memory does not wait at the limit as a page fault does. It fails.
         if has_gpus:
@@ -115,6 +118,15 @@ class CgroupV1(Cgroup):
 
     def confine(self, cpus: Collection[int]) -> None:
         procfs.write(self._join("cpuset") / "cpuset.cpus", ",".join(map(str, sorted(cpus))))
+
+    def weigh(self, weight: int) -> None:
+        procfs.write(self._cpu_directory() / "cpu.shares", weight * 1024 // 100)
+
+    def _cpu_directory(self) -> Path:
+        return self._join("cpu")
+
+    def _brake(self) -> tuple[str, str, str, str]:
+        return "cpu", "cpu.cfs_quota_us", "1000", "-1"
 
     def _freezer(self) -> tuple[str, str, str, str]:
         return "freezer", "freezer.state", "FROZEN", "THAWED"

@@ -11,7 +11,7 @@ from typing import Optional
 from jobcore.tag import IoLimit
 from jobstarter.cgroups.hierarchy import UNIFIED, disks, read_number, write_to_any
 from jobstarter.cgroups.interface import Cgroup, Memory
-from jobstarter.kernel import numa, procfs
+from jobstarter.kernel import numa, procfs, swap
 
 _OVER_CAP = 1 << 20
 
@@ -57,14 +57,15 @@ class CgroupV2(Cgroup):
         # The peak is read first: read last, it would hold growth since the other figures, which looks like a spike.
         peak = read_number(directory / "memory.peak")  # since Linux 5.19
         stat = procfs.numbers(procfs.read(directory / "memory.stat"))
-        swap = read_number(directory / "memory.swap.current") or 0
+        swapped = read_number(directory / "memory.swap.current") or 0
         if not stat:
             return None
         # The anonymous LRU lists hold anonymous and shared pages, mapped or not. Those also in swap are "swapcached".
         resident = stat["active_anon"] + stat["inactive_anon"] + stat["unevictable"]
         kernel = stat.get("kernel", stat["slab"] + stat["kernel_stack"] + stat.get("pagetables", 0))
         other = stat["active_file"] + stat["inactive_file"] + kernel
-        return Memory(resident, max(swap - stat.get("swapcached", 0), 0), other, peak, stat.get("zswap"))
+        fixed = max(kernel - stat["slab_reclaimable"], 0)
+        return Memory(resident, max(swapped - stat.get("swapcached", 0), 0), other, peak, stat.get("zswap"), fixed)
 
     def resident_by_node(self) -> dict[int, int]:
         stat = procfs.read(self._memory / "memory.numa_stat")  # since Linux 5.10
@@ -89,12 +90,14 @@ class CgroupV2(Cgroup):
         }
         return {name: int(match[1]) / 1e6 for name, match in totals.items() if match}
 
-    def waits_at_resident_cap(self) -> bool:
-        cap = read_number(self._memory / "memory.high")
-        return cap is not None and (read_number(self._memory / "memory.current") or 0) > cap + _OVER_CAP
+    def waits_at_resident_cap(self, cap: int) -> bool:
+        return (read_number(self._memory / "memory.current") or 0) > cap + _OVER_CAP
+
+    def swaps(self) -> bool:
+        return swap.is_wanted()
 
     def why_no_resident_cap(self, cap: int, lockable: float, *, has_gpus: bool) -> Optional[str]:
-        if procfs.read("/proc/sys/vm/swappiness").strip() == b"0":
+        if not self.swaps():
             return "vm.swappiness is 0"
         return "its cgroup may not swap" if read_number(self._memory / "memory.swap.max") == 0 else None
 
@@ -133,6 +136,16 @@ class CgroupV2(Cgroup):
     def confine(self, cpus: Collection[int]) -> None:
         self._enable("cpuset")
         procfs.write(self._memory / "cpuset.cpus", ",".join(map(str, sorted(cpus))))
+
+    def weigh(self, weight: int) -> None:
+        procfs.write(self._cpu_directory() / "cpu.weight", weight)
+
+    def _cpu_directory(self) -> Path:
+        self._enable("cpu")
+        return self._memory
+
+    def _brake(self) -> tuple[str, str, str, str]:
+        return UNIFIED, "cpu.max", "1000", "max"
 
     def _freezer(self) -> tuple[str, str, str, str]:
         return UNIFIED, "cgroup.freeze", "1", "0"

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from jobcore.records import Ending, SchedulerLimits
+from jobcore.records import Ending
 from jobcore.units import MIB, format_mib
 from jobstarter.job import OPT_OUT, Job
-
-_AT_ITS_OWN = 0.8  # of its request: a job killed with this much has reached its own limit, as far as samples can tell
 
 
 def check(job: Job) -> None:
@@ -42,11 +40,3 @@ def explain_oom_kill(job: Job) -> None:
     else:
         job.killed_for = Ending.SCHEDULER_LIMIT
         job.note("killed", f"it reached the scheduler's own memory limit with a demand of {demand}")
-        below_its_request = (job.meter.peak or 0) < _AT_ITS_OWN * (job.allocation.own_mib or 0) * MIB
-        # Where the limits were raised, a step that is killed at its own limit has overrun what its user gave it.
-        raised = job.scheduler_limits is SchedulerLimits.CHANGEABLE
-        if job.allocation.is_lowered and below_its_request and (not raised or job.cgroup.hit_outermost_limit()):
-            job.tell(
-                f"this job may have been killed because it had been given {format_mib(reservation or 0)} of the "
-                f"{format_mib(job.allocation.own_mib or 0)} that it asked for. Its next run gets all of it. {OPT_OUT}"
-            )

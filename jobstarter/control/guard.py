@@ -1,14 +1,13 @@
 """The guard, which makes the jobs that are over their reservation bear a node's shortage of memory.
 
-It protects each job's reservation from reclaim, and ranks jobs for the OOM killer by their excess. When the node
-thrashes, it freezes the jobs that are furthest over their reservation until there is room.
+It protects each job's reservation from reclaim. When the node thrashes, it freezes the jobs that are furthest over
+their reservation until there is room.
 """
 
 from __future__ import annotations
 
 import contextlib
 import math
-import signal
 import statistics
 import time
 from collections.abc import Collection
@@ -18,7 +17,7 @@ from typing import Optional
 from jobcore.resources import number
 from jobcore.units import MIB, format_mib, format_seconds
 from jobstarter.cgroups.interface import Freeze, MemoryPool
-from jobstarter.control import resident_cap
+from jobstarter.control import resident_cap, signals
 from jobstarter.job import OPT_OUT, Job
 from jobstarter.kernel import procfs
 from jobstarter.measure.tracking import Activity, Tracker
@@ -33,9 +32,6 @@ RETRY_S = 60.0  # of calm, before a job that seems not to fit is tried anyway: m
 SIGNAL_GRACE_S = 120.0
 ALIKE = 0.2  # excesses within this share of each other count as the same
 UNKNOWN_LENGTH_SHARE = 0.1  # of the walltime, for a job whose run time nobody knows
-_HARMLESS = (signal.SIGCHLD, signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF, signal.SIGURG, signal.SIGWINCH)
-_URGENT = ~sum(1 << (number - 1) for number in _HARMLESS)
-_ABOVE_DAEMONS = 50  # per mille of memory: a job at its reservation still goes before a small system process
 STALLED = 0.4  # the share of their time that jobs wait for memory on a node that thrashes
 READ_BACK = 0.5  # of what does not fit
 READ_BACK_IF_COLD = 2.0
@@ -52,14 +48,14 @@ class _Watch:
 
 
 def spare_s(job: Job) -> float:
-    """Return how much longer the job may stay frozen. The scheduler's clock does not stop for a frozen job."""
-    walltime_s, tag = job.allocation.walltime_s, job.allocation.tag
+    """Return how much longer the job may stay frozen, should no more time be added to its limit."""
+    walltime_s, tag, lost_s = job.allocation.walltime_s, job.allocation.tag, job.frozen_s - job.loan.credited_s
     if walltime_s is None or tag is None:
         return math.inf
     if tag.expected_s is None:
-        return UNKNOWN_LENGTH_SHARE * walltime_s - job.frozen_s
+        return UNKNOWN_LENGTH_SHARE * walltime_s - lost_s
     # Half as long again as the longest run seen, or as this one has taken already, since it has been slowed.
-    return 0.95 * walltime_s - 1.5 * max(tag.expected_s, job.age_s - job.frozen_s) - job.frozen_s
+    return 0.95 * walltime_s - 1.5 * max(tag.expected_s, job.age_s - job.frozen_s) - lost_s
 
 
 def may_freeze(job: Job) -> bool:
@@ -118,12 +114,10 @@ class Guard:
         self.spare = math.inf  # the bytes that the fullest memory pool can still give
 
     def admit(self, job: Job) -> None:
-        """Start to watch a job that has a cgroup, and set its memory protection and OOM priority."""
+        """Start to watch a job that has a cgroup, and set its memory protection."""
         if job.cgroup:
             self._watches.setdefault(job, _Watch())
-            job.oom_adjustment = None
             protect(job)
-            rank_for_oom(job, job.cgroup.memory_pool())
             self.next_tick = 0.0
 
     def dismiss(self, job: Job, reason: str = "it ended") -> None:
@@ -170,12 +164,10 @@ class Guard:
         tight = memory_pool.available < TIGHT * memory_pool.limit
         self.tight |= tight
         for job in jobs:
-            if tight or job.excess > 0:
-                rank_for_oom(job, memory_pool)
             if job.frozen_since:
                 self._thaw_if_it_must_run(job)
         room = _room(memory_pool, jobs)
-        running = [job for job in jobs if not job.frozen_since]
+        running = [job for job in jobs if not job.is_stopped]
         if not tight or _need(running) <= room:
             self._episodes.pop(memory_pool.name, None)
         else:
@@ -186,7 +178,8 @@ class Guard:
         self._thaw_what_fits(jobs, running, room)
 
     def _freeze_until_there_is_room(self, running: list[Job], room: int) -> None:
-        for job in furthest_over_first(running):
+        # A job that was not lowered is never stopped in place of one that was.
+        for job in sorted(furthest_over_first(running), key=lambda job: not job.allocation.is_lowered):
             need, watch = _need(running), self._watches[job]
             if need <= room or len(running) == 1:
                 return
@@ -213,8 +206,7 @@ class Guard:
                     )
 
     def _thaw_if_it_must_run(self, job: Job) -> None:
-        pids = [*job.counters.roots, *job.counters.processes][:256]
-        if job.killed_for or any(procfs.pending_signals(pid) & _URGENT for pid in pids):
+        if job.killed_for or signals.is_waiting(job):
             self._watches[job].exempt_until = time.monotonic() + SIGNAL_GRACE_S
             self._thaw(job, "a signal was waiting for it")
         elif spare_s(job) <= 2 * TICK_S:
@@ -256,30 +248,15 @@ def protect(job: Job) -> None:
             job.cgroup.protect(0 if job.frozen_since else job.allocation.reservation_mib * MIB)
 
 
-def oom_adjustment(reservation: int, elsewhere: int, memory_pool: MemoryPool) -> int:
-    """Return the oom_score_adj with which a job's largest process scores the job's excess over its reservation.
-
-    The kernel scores a process by its own memory plus this many thousandths of all there is. So the reservation is
-    taken off, and what the job's other processes hold (`elsewhere`) is added. For a job of one process, the result
-    stays right however fast it grows.
-    """
-    thousandths = round(1000 * (elsewhere - reservation) / (memory_pool.limit + memory_pool.swap))
-    return min(max(_ABOVE_DAEMONS + thousandths, -999), 1000)
-
-
-def rank_for_oom(job: Job, memory_pool: MemoryPool) -> None:
-    """Set oom_score_adj on the job's processes, so that the job furthest over its reservation is killed first."""
-    if not job.allocation.enforced or not job.allocation.reservation_mib:
+def mark_if_overrunning(job: Job) -> None:
+    """Have a job that is past its own request die before any other, should the kernel run out of memory."""
+    if job.overran or job.excess <= 0 or not job.allocation.enforced:
         return
-    processes = job.counters.processes
-    sizes = [memory.resident + memory.swapped for memory in map(procfs.memory, processes)] if len(processes) > 1 else []
-    elsewhere = max(job.meter.current - max(sizes), 0) if sizes else 0
-    adjustment = oom_adjustment(job.allocation.reservation_mib * MIB, elsewhere, memory_pool)
-    if adjustment != job.oom_adjustment:  # a new process inherits it
-        job.oom_adjustment = adjustment
-        for pid in processes:
+    if job.meter.current > (job.allocation.request_mib or 0) * MIB:
+        job.overran = True
+        for pid in job.counters.processes:  # a new process inherits it
             with contextlib.suppress(OSError):
-                procfs.write(f"/proc/{pid}/oom_score_adj", adjustment)
+                procfs.write(f"/proc/{pid}/oom_score_adj", 1000)
 
 
 class Episode:

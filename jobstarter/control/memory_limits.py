@@ -8,7 +8,7 @@ from typing import Optional
 
 from jobcore.tag import Keeping, OwnMemory
 from jobcore.units import MIB
-from jobstarter.cgroups.limit_files import Limits
+from jobstarter.cgroups.limit_files import Limits, LimitState
 from jobstarter.job import Job
 
 # A cgroup also counts page tables and dirty page cache, so the backstop lies a little above the ceiling.
@@ -18,24 +18,31 @@ _BACKSTOP_FACTOR, _BACKSTOP_MARGIN_MIB = 1.05, 16
 def wanted_limits(job: Job) -> Limits:
     """Return the limits that the job should have now.
 
-    They start as the scheduler's, are set to the job's request where the scheduler took them from its reservation, and
-    are then narrowed by the backstop of its ceiling and by its resident cap.
+    They are its `own_limits`, narrowed by the backstop of its ceiling, by its resident cap and by its fence.
     """
     state = job.limits
     if state is None:
         return Limits()
-    limits, unified = state.found, state.files.unified
-    if state.own:
-        limits = limits_for(state.own_bytes, state.own, state.found)
-        if not unified and limits.hard and limits.swap is not None:
-            # At each step Slurm writes its own limit first. v1 refuses that, and fails the step, if it is above the
-            # limit on memory and swap together. So that one never falls, and the steps' own limits do the killing.
-            limits = replace(limits, swap=max(limits.swap, (state.found.total or 0) - limits.hard))
+    limits, unified = own_limits(state), state.files.unified
     if job.allocation.ceiling_mib and not state.has_steps:
         backstop = round(job.allocation.ceiling_mib * _BACKSTOP_FACTOR + _BACKSTOP_MARGIN_MIB) * MIB
         limits = _with_backstop(limits, backstop, unified=unified)
     if cap := job.resident_cap():
         limits = with_resident_cap(limits, cap, unified=unified)
+    if job.loan.fence:
+        limits = replace(limits, soft=_at_most(limits.soft, job.loan.fence))
+    return limits
+
+
+def own_limits(state: LimitState) -> Limits:
+    """Return the limits that a job would have had without jobfit: the scheduler's, for the memory that it asked for."""
+    if state.own is None:
+        return state.found
+    limits = limits_for(state.own_bytes, state.own, state.found)
+    if not state.files.unified and limits.hard and limits.swap is not None:
+        # At each step Slurm writes its own limit first. v1 refuses that, and fails the step, if it is above the
+        # limit on memory and swap together. So that one never falls, and the steps' own limits do the killing.
+        return replace(limits, swap=max(limits.swap, (state.found.total or 0) - limits.hard))
     return limits
 
 
@@ -83,16 +90,18 @@ def apply(job: Job) -> None:
     state.notice_changes()
     try:
         state.files.write(wanted_limits(job))
+        state.files.show(own_limits(state))
     finally:
         state.written = state.files.read()
         job.unsaved |= (state.found, state.written) != before
 
 
 def undo_resize(job: Job) -> None:
-    """Put back the limits of a job and of its steps, which Slurm rewrites when it changes the job's reservation."""
+    """Put back what Slurm writes to the limit files of a job and of its steps when it changes the reservation."""
     if job.limits and job.limits.has_steps:
         with contextlib.suppress(OSError):  # the job has ended
             apply(job)
         for files, limits in job.limits.steps.items():
             with contextlib.suppress(OSError):  # the step has ended
                 files.write(limits)
+                files.show(limits)

@@ -27,7 +27,7 @@ def batch(job: Job, spare: float) -> int:
     Only a job that is capped, or was put below its demand on purpose, is paged. It keeps its hot set.
     """
     allocation, meter, ahead = job.allocation, job.meter, AHEAD_S * job.swapping.growth_per_s
-    if ahead <= 0 or job.frozen_since or not allocation.enforced:
+    if ahead <= 0 or job.is_stopped or not allocation.enforced:
         return 0
     if cap := job.resident_cap():
         keep, spare = cap, 0

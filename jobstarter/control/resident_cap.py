@@ -124,7 +124,7 @@ def _is_stuck(job: Job) -> bool:
 
     Locked or pinned memory cannot leave. The job then sleeps at its cap, which delay accounting does not show.
     """
-    if not (job.cgroup and job.cgroup.waits_at_resident_cap()):
+    if not (job.cgroup and job.cgroup.waits_at_resident_cap(job.resident_cap() or 0)):
         job.stuck_since = None
         return False
     if job.stuck_since is None or job.meter.swapped > job.stuck_since[1] + MIB:

@@ -6,11 +6,21 @@ import contextlib
 import os
 import signal
 from collections.abc import Collection, Sequence
+from typing import Optional
 
 from jobcache.learning.walltime.planning import START_S
 from jobcore.records import CHECKPOINT
 from jobstarter.job import Job
 from jobstarter.kernel import procfs
+
+_HARMLESS = (signal.SIGCHLD, signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF, signal.SIGURG, signal.SIGWINCH)
+_URGENT = ~sum(1 << (number - 1) for number in (*_HARMLESS, signal.SIGSTOP))
+
+
+def is_waiting(job: Job, only: Optional[signal.Signals] = None) -> bool:
+    """Return whether a stopped job has to run to act on a signal, or on this one `only`."""
+    mask = 1 << (only - 1) if only else _URGENT
+    return any(procfs.pending_signals(pid) & mask for pid in [*job.counters.roots, *job.counters.processes][:256])
 
 
 def send(job: Job, number: signal.Signals, *, first: Sequence[int] = (), spared: Collection[int] = ()) -> None:
@@ -35,7 +45,7 @@ def ask_for_checkpoint(job: Job) -> None:
     if allocation.attempt is None or allocation.attempt >= len(tag.attempts):
         return
     request_s, wanted = tag.attempts[allocation.attempt]
-    due_s = max(request_s - (tag.reruns.checkpoint_s or 0) - START_S, 0)
+    due_s = max(request_s + job.loan.credited_s - (tag.reruns.checkpoint_s or 0) - START_S, 0)
     if not wanted or job.age_s < due_s or any(action.kind == CHECKPOINT for action in job.actions):
         return
     number = tag.reruns.signal

@@ -18,6 +18,11 @@ def devices() -> list[str]:
     return [row[0] for row in sorted(rows, key=lambda row: -int(row[-1]))]
 
 
+def is_wanted() -> bool:
+    """Return whether vm.swappiness lets the kernel use swap."""
+    return procfs.read("/proc/sys/vm/swappiness").strip() != b"0"
+
+
 def is_zram(device: str) -> bool:
     return device.startswith("/dev/zram")
 

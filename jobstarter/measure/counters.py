@@ -59,8 +59,10 @@ class Counters:
     all_exits_kib: int = 0
     # The latest readings: of each thread that has no exit record yet, and of each process.
     runnable_ns: dict[int, int] = field(default_factory=dict)
+    ran_ns: dict[int, int] = field(default_factory=dict)
     cpu_clocks_ns: dict[int, Optional[int]] = field(default_factory=dict)
     waits: Waits = field(default_factory=Waits)
+    ran_s: float = 0.0  # on a CPU, by the latest reading of the runnable time
 
     def add(self, records: Sequence[Record], sign: int = 1) -> None:
         """Add the records' counters to the totals, or with `sign` -1 subtract them."""
@@ -76,6 +78,7 @@ class Counters:
         self.largest_exit_kib = max(self.largest_exit_kib, *peaks)
         self.all_exits_kib += sum(peaks)
         for record in records:
+            self.ran_ns.pop(record[PID], None)
             if self.runnable_ns.pop(record[PID], None) is not None:
                 self.waits.note(record[PID], record[_CPU_DELAY])
                 self.waits.forget(record[PID])

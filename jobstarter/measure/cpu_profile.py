@@ -72,10 +72,11 @@ def runnable_with_exit_records(counters: Counters, ownership: Ownership) -> floa
             for tid in procfs.threads(pid) if clock != counters.cpu_clocks_ns.get(pid) else ():
                 unreported = ownership.has_task(tid) or (tid == pid and _was_replaced_by_exec(pid))
                 if unreported and (times := procfs.schedstat(pid, tid)):
-                    counters.runnable_ns[tid] = sum(times)
+                    counters.runnable_ns[tid], counters.ran_ns[tid] = sum(times), times[0]
                     counters.waits.note(tid, times[1])
         counters.cpu_clocks_ns = clocks
     counters.waits.end_reading()
+    counters.ran_s = (counters.totals.get("virtual", 0) + sum(counters.ran_ns.values())) / 1e9
     ended_ns = counters.totals.get("virtual", 0) + counters.totals.get("cpu_delay", 0)
     return (ended_ns + sum(counters.runnable_ns.values()) - counters.waits.slept_ns) / 1e9
 
@@ -94,7 +95,7 @@ class PolledRunnable:
     """
 
     def __init__(self) -> None:
-        self._total_s = self._cpu_s = self._unseen_s = 0.0
+        self.ran_s = self._total_s = self._cpu_s = self._unseen_s = 0.0
         self._clocks_ns: dict[int, Optional[int]] = {}
         self._threads: dict[int, tuple[int, int]] = {}
         self._waits = Waits()
@@ -118,7 +119,9 @@ class PolledRunnable:
         self._unseen_s = max(self._unseen_s + cpu_s - self._cpu_s - ran_s, -2 * len(pids) / procfs.TICKS)
         if self._unseen_s > 0:
             self._total_s += self._unseen_s * min(1 + waited_s / ran_s if ran_s else 1, len(threads))
+            self.ran_s += self._unseen_s
             self._unseen_s = 0.0
+        self.ran_s += ran_s
         self._total_s += ran_s + waited_s
         self._clocks_ns, self._cpu_s, self._threads = clocks, cpu_s, threads
         return self._total_s

@@ -49,6 +49,21 @@ class Meter:
         return self.resident + self.swapped
 
     @property
+    def kernel(self) -> int:
+        """What the kernel held for the job and could not reclaim at the latest sample, where its cgroup tells."""
+        return self._last.kernel if self._last else 0
+
+    @property
+    def cache(self) -> int:
+        """What else its cgroup held at the latest sample, which the kernel can drop."""
+        return self._last.other - self._last.kernel if self._last else 0
+
+    @property
+    def total(self) -> int:
+        """All that the job kept from others at the latest sample."""
+        return self.resident + self.swapped + self.kernel
+
+    @property
     def charged_pool(self) -> Optional[int]:
         """The bytes that the job's pages took in zswap at the latest sample, where its cgroup counts them."""
         return self._last.pool if self._last else None

@@ -237,7 +237,10 @@ class ProcTracker:
         return None
 
     def runnable_s(self, counters: Counters) -> Optional[float]:
-        return self._runnable[counters].read(counters.processes) if self._sees_waits else None
+        polled = self._runnable[counters]
+        runnable_s = polled.read(counters.processes) if self._sees_waits else None
+        counters.ran_s = polled.ran_s
+        return runnable_s
 
     def read_ended(self, counters: Counters) -> None:
         descriptors = self._io.get(counters, {})

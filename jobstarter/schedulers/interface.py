@@ -13,6 +13,7 @@ from jobcore.service.background import BackgroundCalls
 from jobcore.service.server import Server
 from jobcore.site.model import Site
 from jobstarter.allocation import Allocation
+from jobstarter.cgroups.covers import Coverer
 from jobstarter.control import signals
 from jobstarter.job import Job
 from jobstarter.schedulers.control import NodeControl
@@ -25,11 +26,6 @@ class Kept:
     allocation: Allocation
     limits: SchedulerLimits
     certain: bool  # false if the job may have been lowered and still have the scheduler's limits
-
-    @property
-    def reply(self) -> dict[str, str]:
-        """The answer to the task's starter."""
-        return {"status": "ok"} if self.certain else {"status": "ok", "limits": "not raised"}
 
 
 class JobLimits(abc.ABC):
@@ -56,6 +52,10 @@ class LimitKeeper:
     def find(self, pid: int) -> Optional[JobLimits]:
         """Return the limits on the process's job, or None if the scheduler does not limit this process."""
         return None
+
+    def prepare_resize(self, job: Job) -> bool:
+        """Keep a coming change of the job's reservation from cutting its limits, and return whether that worked."""
+        return True
 
     def forget_ended(self) -> None:
         """Drop what is held for jobs that have ended."""
@@ -84,7 +84,7 @@ class NodeScheduler(abc.ABC):
         """Ask the scheduler how the job ended. None if it has yet to hear of the end. It may block."""
         return Ending.UNKNOWN
 
-    def limit_keeper(self, site: Site, server: Server, *, lasting: bool) -> LimitKeeper:
+    def limit_keeper(self, site: Site, server: Server, coverer: Coverer, *, lasting: bool) -> LimitKeeper:
         """Return the keeper of this scheduler's limits. `lasting` is for a sidecar that stays with its jobs."""
         return LimitKeeper()
 

@@ -19,6 +19,7 @@ from jobcore.service.server import Server
 from jobcore.site.model import Site
 from jobcore.tag import Tag
 from jobstarter.allocation import Allocation, integer
+from jobstarter.cgroups.covers import Coverer
 from jobstarter.job import WATCHFUL_INTERVAL_S, Job
 from jobstarter.schedulers.interface import JobLimits, NodeScheduler
 
@@ -28,12 +29,15 @@ _MAX_PROJECT = 256  # characters
 class LimitKeepers:
     """The keepers of all schedulers, for one service."""
 
-    def __init__(self, site: Site, server: Server, *, lasting: bool) -> None:
-        self._keepers = {name: get(name).limit_keeper(site, server, lasting=lasting) for name in REGISTRY}
+    def __init__(self, site: Site, server: Server, coverer: Coverer, *, lasting: bool) -> None:
+        self._keepers = {name: get(name).limit_keeper(site, server, coverer, lasting=lasting) for name in REGISTRY}
 
     def find(self, scheduler: str, pid: int) -> Optional[JobLimits]:
         """Return the limits that this scheduler has put on the process, if any."""
         return self._keepers[scheduler].find(pid) if scheduler in self._keepers else None
+
+    def prepare_resize(self, job: Job) -> bool:
+        return self._keepers[job.allocation.scheduler].prepare_resize(job)
 
     def forget_ended(self) -> None:
         for keeper in self._keepers.values():

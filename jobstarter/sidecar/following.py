@@ -19,7 +19,6 @@ from jobcore.records import SchedulerLimits
 from jobcore.service.background import BackgroundCalls
 from jobcore.site.model import Site
 from jobcore.site.paths import Places
-from jobcore.tag import Keeping
 from jobcore.units import MIB, ceil_div
 from jobstarter.control import memory_limits
 from jobstarter.control.guard import protected_mib
@@ -45,20 +44,22 @@ def can_be_followed(job: Job) -> bool:
         return False
     if not (allocation.first_mib or allocation.reservation_mib):
         return False
-    if not allocation.leads or allocation.hosts > 1 or allocation.in_doubt:
+    if not (allocation.leads and job.loan.started) or allocation.hosts > 1 or allocation.in_doubt:
         return False
     if controls.resident_cap_mib or controls.trial_cap_mib or controls.gives_way:
         return False
-    has_room = controls.own_memory is not None and controls.own_memory.keeping is Keeping.EXACT
     if job.limits and job.limits.has_steps:
-        return job.scheduler_limits is SchedulerLimits.CHANGEABLE and has_room
+        return job.scheduler_limits is SchedulerLimits.CHANGEABLE and job.limits.own is not None
     return True
 
 
 class Following:
     """Writes this host's report and reads its notice, in the background, twice in each of the steward's rounds."""
 
-    def __init__(self, site: Site, places: Places, watcher: Watcher, background: BackgroundCalls) -> None:
+    def __init__(
+        self, site: Site, places: Places, watcher: Watcher, keepers: registry.LimitKeepers, background: BackgroundCalls
+    ) -> None:
+        self._keepers = keepers
         self._site, self._places, self._watcher, self._background = site, places, watcher, background
         self._host, self._round_s = os.uname().nodename, site.steward.interval_s
         self._shares = StepShares(places)
@@ -159,7 +160,8 @@ class Following:
             if record.sent or watch.ready:
                 return
             self._watcher.tracker.update()
-            if not registry.get(job.allocation.scheduler).is_starting_step(job.counters.processes):
+            is_starting = registry.get(job.allocation.scheduler).is_starting_step(job.counters.processes)
+            if not is_starting and self._keepers.prepare_resize(job):
                 watch.ready, self._next = True, 0.0
                 return
         watch.ready = False

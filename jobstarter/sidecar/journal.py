@@ -17,6 +17,7 @@ from jobstarter.cgroups.interface import Cgroup, Placing
 from jobstarter.cgroups.limit_files import Limits, LimitState
 from jobstarter.control.attach import limit_files, open_cgroup
 from jobstarter.job import Job
+from jobstarter.loan import Loan
 from jobstarter.measure import hotset
 from jobstarter.measure.counters import Counters
 from jobstarter.measure.cpu_profile import CpuProfile
@@ -65,6 +66,7 @@ class _Entry:
     far_share: Optional[float] = None
     most_resident: int = 0
     limits: Optional[_SavedLimits] = None
+    loan: Optional[Loan] = None
 
 
 class Journal:
@@ -92,7 +94,7 @@ class Journal:
             cpus=job.cpus,
             delays_on=job.delays_on,
             killed_for=job.killed_for,
-            frozen_s=job.frozen_s,
+            frozen_s=job.frozen_s - job.loan.held_s,
             actions=tuple(job.actions),
             unknown=tuple(job.unknown),
             scheduler_limits=job.scheduler_limits,
@@ -102,6 +104,7 @@ class Journal:
             far_share=job.locality.far_share,
             most_resident=job.locality.most_resident,
             limits=_saved_limits(job.limits) if job.limits else None,
+            loan=job.loan,
         )
         job.unsaved = False
         try:
@@ -169,4 +172,5 @@ def _job(entry: _Entry) -> Job:
         cpu_profile=CpuProfile(entry.cpu_profile),
         reservations=entry.reservations,
         locality=Locality(entry.far_share, entry.most_resident),
+        loan=entry.loan or Loan(),
     )

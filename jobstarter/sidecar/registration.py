@@ -24,10 +24,12 @@ from jobcore.site.model import Site
 from jobcore.site.paths import Places
 from jobstarter.allocation import Allocation
 from jobstarter.callers import TagOpener
-from jobstarter.cgroups.interface import thaw_all
+from jobstarter.cgroups.interface import switch_off
 from jobstarter.control import attach, resident_cap
 from jobstarter.job import ErrorOutput, Job
 from jobstarter.kernel import numa, procfs
+from jobstarter.lending import pausing
+from jobstarter.loan import Loan
 from jobstarter.measure.tracking import descendants
 from jobstarter.schedulers import registry
 from jobstarter.schedulers.interface import JobLimits, Kept
@@ -36,6 +38,7 @@ from jobstarter.sidecar.watcher import Watcher
 
 MAX_JOBS = 4096
 _MAX_WAITING = 64  # reads, while the shared filesystem hangs
+_OK, _WAIT = {"status": "ok"}, {"status": "wait"}
 
 
 class Registrar:
@@ -52,9 +55,11 @@ class Registrar:
         cgroup_parent: Optional[str],
         *,
         lasting: bool,
+        stands_in: bool = False,
     ) -> None:
+        self._stands_in = stands_in
         self.tags = TagOpener(places)
-        self.keepers = registry.LimitKeepers(site, server, lasting=lasting)
+        self.keepers = registry.LimitKeepers(site, server, watcher.lender.coverer, lasting=lasting)
         self._site, self._places, self._server, self._cgroup_parent = site, places, server, cgroup_parent
         self._watcher, self._journal, self._faults = watcher, journal, faults
         self._background = BackgroundCalls(server.call_soon)
@@ -63,14 +68,17 @@ class Registrar:
     def start(self, client: Client, pid: int, scheduler: str, environment: Message) -> Optional[Message]:
         """Register a starter's process, and return the reply, or None if the reply comes later.
 
-        A job has its limits set to its request even while jobfit is off, and when it asks a second time.
+        While jobfit is off, and in a stand-in, a job is taken on only if it or a neighbour may have been lowered. Its
+        limits are set to its request all the same, also when it asks a second time.
         """
         opened = self.tags.open(environment, client.uid)
         fresh = registry.issue(scheduler, client.uid, pid, environment, opened, self._site)
         limits = self.keepers.find(fresh.scheduler, pid)
         if limits and not limits.is_of_job(fresh.job_id):
             return {"status": "error", "error": "the process is of another job"}
-        jobs, off = self._watcher.jobs, off_switch.is_off(self._places)
+        may_be_lowered = fresh.is_on_loan or (limits and fresh.in_doubt) or (opened and opened.amendable)
+        is_needed = may_be_lowered or self._watcher.lender.is_lending
+        jobs, off = self._watcher.jobs, not is_needed and (self._stands_in or off_switch.is_off(self._places))
         owner = self._watcher.tracker.owner(pid)  # a starter inside a job starts no new one
         job = next((job for job in jobs.values() if job.counters is owner), None) if owner else None
         # A user may take only as many places as are still free, so that none can take the last from the others.
@@ -80,10 +88,19 @@ class Registrar:
                 self._faults.count("invalid-tag")
             job = self._register(client, pid, fresh, limits)
         if limits:
-            done = partial(self._limits_set, client, job)
+            done = partial(self._limits_set, client, job, pid)
             limits.keep(job.allocation if job else fresh, environment, done)
             return None
-        return {"status": "ok"} if job or owner or off else {"status": "error", "error": "too many jobs"}
+        if job and pid in job.counters.roots:
+            self._admit(client, job, pid, _OK)
+            return None
+        return _OK if owner or off else {"status": "error", "error": "too many jobs"}
+
+    def _admit(self, client: Client, job: Job, pid: int, reply: Message) -> None:
+        """Send the reply once the process may go on. Until then its starter is told to ask again."""
+        self._watcher.lender.admit(
+            job, pid, lambda may_go_on: self._server.reply(client, reply if may_go_on else _WAIT)
+        )
 
     def recover(self) -> None:
         """Carry on with the jobs in the journal, and report those that have ended meanwhile."""
@@ -91,16 +108,21 @@ class Registrar:
             self._watcher.jobs[job.allocation.part] = job
             with self._watcher.isolating(job):
                 self._recover(job, last_seen)
+        self._watcher.lender.take_up(list(self._watcher.jobs.values()))
 
     def _recover(self, job: Job, last_seen: float) -> None:
         watcher, roots = self._watcher, job.live_roots()
         family = {pid for root in roots for pid in (root, *descendants(root))}
         if job.cgroup:
             family |= job.cgroup.processes() if job.cgroup.holds_only_the_job() else set()
-            thaw_all(job.cgroup.freezers(family))
+            if not job.loan.is_held:
+                switch_off(job.cgroup.freezers(family))
         for pid in family:
             watcher.tracker.add(job.counters, pid, None)
         if job.is_over():
+            if job.loan.waiting_since is not None:  # the monotonic clock may have started anew since
+                pausing.resume(job)
+                job.loan.waiting_since = None
             watcher.finish(job, last_seen)
             return
         for pid in roots:
@@ -119,6 +141,7 @@ class Registrar:
             bound = os.sched_getaffinity(pid) < numa.online_cpus() & os.sched_getaffinity(1)
             fresh = replace(fresh, ceiling_mib=None) if limits else fresh
             job = Job(fresh, group=status.group, bound=bound, delays_on=procfs.delay_accounting_is_on())
+            job.loan = Loan(started=False)
             if limits:
                 limits.attach(job)
             job.error_output = ErrorOutput(pid) if fresh.enforced else None
@@ -159,15 +182,18 @@ class Registrar:
         job.error_output = ErrorOutput(root) if job.allocation.enforced else None
         if limits := self.keepers.find(job.allocation.scheduler, root):
             limits.attach(job)
-            limits.keep(job.allocation, None, partial(self._limits_set, None, job))
+            limits.keep(job.allocation, None, partial(self._limits_set, None, job, root))
 
-    def _limits_set(self, client: Optional[Client], job: Optional[Job], kept: Kept) -> None:
+    def _limits_set(self, client: Optional[Client], job: Optional[Job], pid: int, kept: Kept) -> None:
         if job:
             job.scheduler_limits, job.unsaved = kept.limits, True
             if job.allocation.in_doubt:
                 self._confirmed(job, kept.allocation)
-        if client:
-            self._server.reply(client, kept.reply)
+        reply = _OK if kept.certain else {**_OK, "limits": "not raised"}
+        if client and job and pid in job.counters.roots and job.allocation.part in self._watcher.jobs:
+            self._admit(client, job, pid, reply)
+        elif client:
+            self._server.reply(client, reply)
 
     def _confirmed(self, job: Job, confirmed: Allocation) -> None:
         """Take in the allocation once the scheduler's controller has answered, or has failed to."""

@@ -161,7 +161,7 @@ def node_state(site: Site, tracker: Tracker, *, has_cgroups: bool) -> NodeState:
     lack = None
     if not procfs.meminfo()["SwapTotal"]:
         lack = "swap is off"
-    elif procfs.read("/proc/sys/vm/swappiness").strip() == b"0":
+    elif not swap.is_wanted():
         lack = "vm.swappiness is 0"
     elif tracker.limitation or not procfs.delay_accounting_is_on():
         lack = "delays cannot be measured"

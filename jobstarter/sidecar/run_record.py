@@ -132,6 +132,9 @@ def _usage(job: Job, wall_s: float, delays: bool) -> Usage:
         exit_code=_exit_code(job),
         elapsed_s=round(wall_s - job.frozen_s, 3),
         frozen_s=round(job.frozen_s, 3),
+        held_s=round(job.loan.held_s, 3),
+        shared_s=round(job.loan.shared_s, 3),
+        credited_s=job.loan.credited_s,
         tasks=job.counters.tasks,
         cpu_s=round((totals["user_us"] + totals["system_us"]) / 1e6, 3) if "user_us" in totals else None,
         read_chars=totals.get("read_chars"),
@@ -173,7 +176,7 @@ def _ending(job: Job, usage: Usage) -> Ending:
     if job.killed_for:
         return job.killed_for
     tag, walltime_s = job.allocation.tag, job.allocation.walltime_s
-    late = walltime_s and (usage.elapsed_s or 0) + usage.frozen_s >= walltime_s - _WALLTIME_SLACK_S
+    late = walltime_s and (usage.elapsed_s or 0) + usage.frozen_s >= walltime_s + usage.credited_s - _WALLTIME_SLACK_S
     signalled = any(action.kind == CHECKPOINT for action in job.actions)
     checkpointed = signalled and usage.exit_code in (CHECKPOINTED, None)
     if tag and tag.attempts and usage.exit_code != 0 and (late or checkpointed):

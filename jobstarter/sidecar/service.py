@@ -7,6 +7,7 @@ import logging
 import math
 import os
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Optional
 
@@ -23,9 +24,10 @@ from jobcore.service.wire import Message, prefixed
 from jobcore.site.model import Site
 from jobcore.site.paths import Places
 from jobstarter import callers
+from jobstarter.cgroups import covers
 from jobstarter.job import Job
 from jobstarter.schedulers import registry
-from jobstarter.sidecar import reporter
+from jobstarter.sidecar import duty, reporter
 from jobstarter.sidecar.following import Following
 from jobstarter.sidecar.journal import Journal
 from jobstarter.sidecar.registration import Registrar
@@ -42,22 +44,35 @@ class Sidecar:
     """Registers jobs, watches them until they end, and reports their runs."""
 
     def __init__(
-        self, site: Site, places: Places, socket: Path, home: Path, cgroup_parent: Optional[str], *, shared: bool = True
+        self,
+        site: Site,
+        places: Places,
+        socket: Path,
+        home: Path,
+        cgroup_parent: Optional[str],
+        *,
+        shared: bool = True,
     ) -> None:
         """Listen on `socket`, and keep the journal and the outbox in `home`.
 
         With no `cgroup_parent`, no cgroup is made or changed. A sidecar that is not `shared` serves a single command,
-        which ships its runs from this machine's common outbox.
+        which ships its runs from this machine's common outbox. One on the stand-in's socket makes way for any other.
         """
+        self._places, self._stands_in = places, socket == places.stand_in_socket
         self._site, self._has_cgroups, self._shared = site, bool(cgroup_parent), shared
         self._server = Server(socket, self._handle)
         if make_directory(home).stat().st_uid != os.geteuid():
             self._server.close()
             raise JobfitError(f"{home} belongs to another user; run the sidecar as that user, or remove the directory")
+        try:
+            self._duty = duty.take(home, None if self._stands_in else places.stand_in_socket)
+        except JobfitError:
+            self._server.close()
+            raise
         self._journal = Journal(home / "jobs")
         self._reporter = Reporter(places, home / "outbox" if shared else None, self._journal)
         self._endings = Endings(self._server)
-        self._watcher = Watcher(site, self._server, self._reporter, self._endings.finished)
+        self._watcher = Watcher(site, places, home, self._server, self._reporter, self._endings.finished)
         self._registrar = Registrar(
             site,
             places,
@@ -67,8 +82,10 @@ class Sidecar:
             self._reporter.faults,
             cgroup_parent,
             lasting=shared,
+            stands_in=self._stands_in,
         )
-        self._following = Following(site, places, self._watcher, BackgroundCalls(self._server.call_soon))
+        background = BackgroundCalls(self._server.call_soon)
+        self._following = Following(site, places, self._watcher, self._registrar.keepers, background)
         self._next_housekeeping = self._next_checkpoint = 0.0
         self._last_busy, self._stopping = time.monotonic(), False
 
@@ -92,9 +109,12 @@ class Sidecar:
             self._shut_down()
 
     def report_state(self) -> None:
-        """Tell the collector whether jobs can swap here, if that is news."""
-        state = reporter.node_state(self._site, self._watcher.tracker, has_cgroups=self._has_cgroups)
-        self._reporter.report_state(state)
+        """Tell the collector whether jobs can swap here and whether lowered ones are safe, if that is news."""
+        state, lender = (
+            reporter.node_state(self._site, self._watcher.tracker, has_cgroups=self._has_cgroups),
+            self._watcher.lender,
+        )
+        self._reporter.report_state(replace(state, no_lending=lender.coverer.trouble, no_credit=lender.no_credit))
 
     def _handle(self, client: Client, message: Message) -> Optional[Message]:
         pid = callers.named_pid(client, message)
@@ -106,6 +126,9 @@ class Sidecar:
             return self._registrar.start(client, pid, message.get("as", ""), prefixed(message, "env."))
         if message.get("op") in ("exited", "end"):
             return self._endings.answer(self._watcher, client, pid, message)
+        if message.get("op") == "make-way" and self._stands_in and client.uid == os.geteuid():
+            self._stopping = True
+            return _OK
         return {"status": "error", "error": "unknown request"}
 
     def _work(self) -> float:
@@ -122,8 +145,12 @@ class Sidecar:
 
     def _keep_house(self, now: float) -> None:
         self._next_housekeeping = now + HOUSEKEEPING_S
+        duty.show_life()
+        if self._watcher.lender.is_lending:
+            duty.wake(self._places.limits_socket)  # so that it notices if this service dies
         self._reporter.retry()
         if self._shared:
+            covers.sweep()  # for a sidecar that mounts by itself
             with contextlib.suppress(OSError):
                 self.report_state()
         self._registrar.keepers.forget_ended()
@@ -144,6 +171,7 @@ class Sidecar:
         self._server.close()
         self._registrar.keepers.close()
         self._reporter.close()
+        os.close(self._duty)
 
 
 class Endings:

@@ -11,19 +11,22 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Optional
 
 from jobcore.records import Ending, Run
 from jobcore.service.background import BackgroundCalls
 from jobcore.service.server import Server, Turns
 from jobcore.site.model import Site
+from jobcore.site.paths import Places
 from jobstarter.control import ceiling, resident_cap, signals
 from jobstarter.control.cpusets import CpuSets
-from jobstarter.control.guard import Guard
+from jobstarter.control.guard import Guard, mark_if_overrunning
 from jobstarter.control.hotset_sampler import HotSampler
 from jobstarter.control.pager import Pager
 from jobstarter.job import Job
 from jobstarter.kernel import procfs, swap
+from jobstarter.lending.lender import Lender
 from jobstarter.measure.locality import SwapCost
 from jobstarter.measure.tracking import open_tracker
 from jobstarter.schedulers import registry
@@ -32,7 +35,7 @@ from jobstarter.sidecar.run_record import to_run
 
 DRAIN_S = 0.1  # events are read in batches: waking for each would cost more than reading it
 _BATCH_S = 0.1  # a sample may come this much early, as a share of its job's age, to share a wake-up
-_ROUND_S = 0.1
+_ROUND_S, _SHORTEST_ROUND_S = 0.1, 0.01
 _AFTER_FAULT_S = 5.0
 log = logging.getLogger(__name__)
 
@@ -40,7 +43,15 @@ log = logging.getLogger(__name__)
 class Watcher:
     """Holds the node's jobs from their registration to their run."""
 
-    def __init__(self, site: Site, server: Server, reporter: Reporter, finished: Callable[[Job, Run], None]) -> None:
+    def __init__(
+        self,
+        site: Site,
+        places: Places,
+        home: Path,
+        server: Server,
+        reporter: Reporter,
+        finished: Callable[[Job, Run], None],
+    ) -> None:
         """Make a watcher that works in the loop of `server`, and calls `finished` for each job that has ended."""
         self.jobs: dict[str, Job] = {}  # by the part of their allocation
         self.tracker = open_tracker()
@@ -48,6 +59,9 @@ class Watcher:
         self.cpusets = CpuSets(site.node.system_cpus)
         self._site, self._server, self._reporter, self._finished = site, server, reporter, finished
         self._background = BackgroundCalls(server.call_soon)
+        self.lender = Lender(
+            site, places, home, self.jobs.values(), self._sample_now, self._background, reporter.faults
+        )
         self._hot = HotSampler(self._background)
         self._inquiries = Inquiries(site, self._background)
         self._pager = Pager(server)
@@ -71,7 +85,23 @@ class Watcher:
         if self._site.node.guard and now >= self.guard.next_tick:
             self.guard.tick()
         tick = self.guard.next_tick if self._site.node.guard else math.inf
+        tick = min(tick, self._lend())
         return now if self._turns else min(self._next_drain, tick, *(job.next_sample for job in self.jobs.values()))
+
+    def _lend(self) -> float:
+        try:
+            return self.lender.work()
+        except Exception:  # the measuring goes on
+            log.exception("fault while looking after the lowered jobs")
+            self._reporter.faults.count("internal-error")
+            return time.monotonic() + 1.0
+
+    def _sample_now(self, job: Job) -> None:
+        """Sample the job out of turn. Its next regular look is not put off."""
+        due = job.next_sample
+        with self.isolating(job):
+            self._measure(job, thorough=False)
+            job.next_sample = min(due, job.next_sample)
 
     def _sample_those_due(self, now: float) -> None:
         """Sample the jobs that are due, with users taking turns. A long round ends early, and goes on later."""
@@ -80,7 +110,9 @@ class Watcher:
             if job.next_sample <= now + early_s and job.allocation.part not in self._lined_up:
                 self._lined_up.add(job.allocation.part)
                 self._turns.add(job.allocation.uid, job)
-        end = time.monotonic() + _ROUND_S
+        end = max(
+            min(time.monotonic() + _ROUND_S, self.lender.holder.next_glance), time.monotonic() + _SHORTEST_ROUND_S
+        )
         while self._turns and (began := time.monotonic()) < end:
             job = self._turns.take()
             self._lined_up.discard(job.allocation.part)
@@ -97,6 +129,7 @@ class Watcher:
 
     def put_under_guard(self, job: Job) -> None:
         """Hand the job to the guard, if that is on. Call it again whenever the job's reservation changes."""
+        self.lender.reconsider()
         if self._site.node.guard:
             self.guard.admit(job)
 
@@ -129,6 +162,7 @@ class Watcher:
             self.sample(job)
             if time.monotonic() >= job.cpu_profile.next_reading:
                 job.sample_cpus(self.tracker)
+                self.lender.sharing.review(job)
         with self.isolating(job):
             running = any(pid in self._pidfds for pid in job.counters.roots)
             if not running and job.is_over():
@@ -146,7 +180,8 @@ class Watcher:
         """
         if self.jobs.pop(job.allocation.part, None) is None:
             return
-        for stage in (self._measure_last, self._end_daemons, self.guard.dismiss, self._let_go, self._free_cpus):
+        dismissals = (self.guard.dismiss, self.lender.dismiss)
+        for stage in (self._measure_last, self._end_daemons, *dismissals, self._let_go, self._free_cpus):
             with self.isolating(job):
                 stage(job)
         run = None
@@ -159,7 +194,7 @@ class Watcher:
             self._inquiries.settle(job.allocation, run, partial(self._report, job))
 
     def close(self) -> None:
-        """Thaw every frozen job, report the runs that were held back, and stop watching."""
+        """Thaw the jobs that the guard has frozen, report the runs that were held back, and stop watching."""
         for job in self.jobs.values():
             with self.isolating(job):
                 self.guard.dismiss(job, "the sidecar stopped")
@@ -167,6 +202,7 @@ class Watcher:
         for pid in list(self._pidfds):
             self.unwatch_root(pid)
         self._pager.close()
+        self.lender.close()
         self.tracker.close()
 
     def _measure_last(self, job: Job) -> None:
@@ -206,6 +242,8 @@ class Watcher:
         if job.sample(thorough=thorough, tight=self.guard.urgent):
             ceiling.explain_oom_kill(job)
         ceiling.check(job)
+        if self._site.node.guard:
+            mark_if_overrunning(job)
 
     @contextlib.contextmanager
     def isolating(self, job: Job) -> Iterator[None]:

@@ -11,7 +11,6 @@ from jobcore.units import MIB
 from jobstarter.allocation import Allocation
 from jobstarter.cgroups.interface import MemoryPool
 from jobstarter.control import guard
-from jobstarter.control.guard import oom_adjustment
 from jobstarter.job import Job
 from jobstarter.measure.tracking import Activity
 
@@ -115,12 +114,3 @@ def test_a_job_is_thawed_before_its_walltime_is_at_risk(node):
     assert node.frozen_after(10) == [job]
     assert node.frozen_after(20) == []
     assert job.frozen_s <= guard.UNKNOWN_LENGTH_SHARE * 200
-
-
-def test_with_no_swap_the_kernel_scores_the_job_furthest_over_highest():
-    node = MemoryPool("", 1000 * MIB, 0, 0)
-
-    def score(mib, reservation_mib):
-        return mib + oom_adjustment(reservation_mib * MIB, 0, node)
-
-    assert score(200, 50) > score(150, 100) > score(650, 700)

@@ -50,7 +50,9 @@ def unprivileged(tmp_path, monkeypatch, needs):
     monkeypatch.setattr(watcher, "open_tracker", ProcTracker)
     server, runs, children = Server(tmp_path / "socket", lambda *_: None), [], []
     reporter = Reporter(Places.of(Site(), tmp_path), tmp_path / "outbox", Journal(tmp_path / "journal"))
-    watching = watcher.Watcher(Site(), server, reporter, lambda job, run: runs.append(run))
+    watching = watcher.Watcher(
+        Site(), Places.of(Site(), tmp_path), tmp_path, server, reporter, lambda job, run: runs.append(run)
+    )
 
     def ended_job(script):
         child = subprocess.Popen(["sh", "-c", script])

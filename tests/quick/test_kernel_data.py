@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from jobcore.resources import Resources
 from jobcore.tag import Tag
 from jobstarter.allocation import Allocation
-from jobstarter.cgroups import hierarchy, interface
+from jobstarter.cgroups import hierarchy
 from jobstarter.control.cpusets import best_fit
-from jobstarter.control.guard import may_freeze, oom_adjustment, spare_s
+from jobstarter.control.guard import may_freeze, spare_s
 from jobstarter.job import Job
 from jobstarter.kernel import netlink
 from jobstarter.measure import hotset
@@ -171,15 +171,6 @@ def test_the_hot_set_leaves_out_files_and_counts_shared_pages_once():
         + mapping("rw-s 0 00:01 5   /dev/zero (deleted)", 80, 20, 80, 0)
     )
     assert hotset.referenced([smaps.encode()]) == (40 + 20) * 1024
-
-
-def test_the_oom_score_puts_the_job_furthest_over_its_reservation_first():
-    node = interface.MemoryPool("", limit=2000, swap=0, available=0)
-
-    def score(largest, elsewhere, reservation):
-        return largest + oom_adjustment(reservation, elsewhere, node) * 2
-
-    assert score(1200, 0, 1300) < score(450, 0, 400) < score(100, 500, 400)
 
 
 @pytest.mark.parametrize(

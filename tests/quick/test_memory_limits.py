@@ -1,6 +1,7 @@
 """The limits that a job should have, written to plain files. The lab writes them to real cgroups."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -137,7 +138,8 @@ def start_step(tmp_path, monkeypatch):
         site = site or Site()
         monkeypatch.setattr(controller, "ask", lambda *_: answer)
         monkeypatch.setattr(controller, "ask_allowed_ram_pct", lambda _: setting)
-        cgroup, keeper = SlurmCgroup(tmp_path, "step_batch", unified, 1), Keeper(site, AtOnce(), lasting=False)
+        cgroup, coverer = SlurmCgroup(tmp_path, "step_batch", unified, 1), SimpleNamespace(cover=lambda *_: True)
+        keeper = Keeper(site, AtOnce(), coverer, lasting=False)
         keeper._background = AtOnce()
         variables = {"SLURM_JOB_ID": "7", "SLURM_MEM_PER_NODE": "100"}
         allocation = registry.issue("slurm", 1000, 1, variables, tag, site)

@@ -14,6 +14,7 @@ rules:
   - {name: capped, match: {queue: capped}, resident_cap: reservation}
   - {name: slow-disk, match: {queue: slow}, io: {read: 4MiB/s}}
   - {name: few-processes, match: {queue: few}, max: {processes: 10}}
+  - {name: lowered, match: {queue: lowered}, reservation: 20MiB}
   - {name: own-cpus, match: {queue: exclusive}, exclusive_cpus: true}
 """
 

@@ -113,7 +113,7 @@ class Rig:
     def start(self, *names):
         for name in names:
             with open(self.directory / f"{name}.log", "ab") as log:
-                user = as_user(None if name in ("sidecar", "steward") else self.account)
+                user = as_user(None if name in ("sidecar", "steward", "limits") else self.account)
                 self.services[name] = subprocess.Popen(self.service_command(name), stderr=log, cwd="/", **user)
         for name in set(names) - {"collector"}:
             wait_for(lambda name=name: self._is_up(name), f"the {name} service")

@@ -53,6 +53,14 @@ static void *read_one_mib(void *unused) {
 /* hold SIZE TIME */
 static void hold(void) { fill(number(2), MAP_PRIVATE); rest(number(3)); }
 
+/* populate SIZE TIME: has the kernel fill it all within one system call */
+static void populate(void) {
+    char *block = mmap(NULL, number(2) * MIB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+    require(block != MAP_FAILED, "mmap");
+    touch(block, number(2));
+    rest(number(3));
+}
+
 /* noisy SIZE TIME PERCENT: holds memory of which so much of each page is random, and so does not compress */
 static void noisy(void) {
     unsigned long state = 1;
@@ -218,7 +226,7 @@ int main(int count, char **arguments) {
     struct { const char *name; void (*run)(void); } modes[] = {
         MODE(hold), MODE(reserve), MODE(share), MODE(grow), MODE(stream), MODE(spike), MODE(paced), MODE(busy),
         MODE(readers), MODE(awkward), MODE(storm), MODE(threads), MODE(crowd), MODE(direct), MODE(phases),
-        MODE(pinned), MODE(noisy),
+        MODE(pinned), MODE(noisy), MODE(populate),
     };
     words = arguments;
     for (unsigned n = 0; count > 1 && n < sizeof modes / sizeof *modes; n++) {

@@ -1,4 +1,4 @@
-"""Keeps a Slurm job's ceiling: it sets Slurm's limits back to what the user asked for, at each step."""
+"""Keeps a Slurm job's ceiling: it sets Slurm's limits to what the user asked for, and covers a lowered job's."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Optional
@@ -22,11 +22,13 @@ from jobcore.site.model import ROOM_FOR_STEPS_PCT, Site
 from jobcore.tag import Keeping, OwnMemory
 from jobcore.units import MIB
 from jobstarter.allocation import Allocation, integer
+from jobstarter.cgroups import covers
 from jobstarter.cgroups.hierarchy import UNIFIED, membership, mounts
 from jobstarter.cgroups.limit_files import LimitFiles, Limits, LimitState
 from jobstarter.control import memory_limits
 from jobstarter.control.memory_limits import limits_for
 from jobstarter.job import Job
+from jobstarter.kernel import procfs
 from jobstarter.kernel.inotify import Inotify
 from jobstarter.schedulers.interface import JobLimits, Kept, LimitKeeper
 from jobstarter.schedulers.slurm import controller
@@ -50,6 +52,7 @@ class SlurmCgroup:
     step_name: str
     unified: bool
     identity: int  # its inode, since Slurm may remove the directory and make it again
+    stepd: Optional[int] = None  # the pid of this step's slurmstepd
 
     @classmethod
     def of(cls, pid: int) -> Optional[SlurmCgroup]:
@@ -64,7 +67,8 @@ class SlurmCgroup:
             status = job.stat()
         except OSError:
             return None
-        found = cls(job, match[2], hierarchy == UNIFIED, status.st_ino)
+        task = procfs.stat(pid)
+        found = cls(job, match[2], hierarchy == UNIFIED, status.st_ino, task.parent if task else None)
         # A user can give such names to cgroups that are delegated to them. A limit on the job alone may be jobfit's.
         return found if status.st_uid == 0 and found.step.read().hard is not None else None
 
@@ -112,15 +116,15 @@ class _Held:
     limit_pct: int = 100  # AllowedRAMSpace, as far as it is known
     hides_request: bool = False  # only slurmctld can tell what the job asked for
     answer: Optional[SlurmJob] = None
-    watch: Optional[int] = None
+    watches: set[int] = field(default_factory=set)
 
 
 class Keeper(LimitKeeper):
     """Sets the limits of this node's Slurm jobs, asking slurmctld about a job whose allocation is in doubt."""
 
-    def __init__(self, site: Site, server: Server, *, lasting: bool) -> None:
+    def __init__(self, site: Site, server: Server, coverer: covers.Coverer, *, lasting: bool) -> None:
         """Make a keeper. A `lasting` one also undoes Slurm's rewrites as they happen, in the loop of `server`."""
-        self._site, self._background = site, BackgroundCalls(server.call_soon)
+        self._site, self._coverer, self._background = site, coverer, BackgroundCalls(server.call_soon)
         self._held: dict[int, _Held] = {}
         self._asking: dict[int, list[Callable[[], None]]] = {}
         self._setting_pct, self._setting_expires = 100, -math.inf  # AllowedRAMSpace, by slurmctld
@@ -133,6 +137,17 @@ class Keeper(LimitKeeper):
     def find(self, pid: int) -> Optional[JobLimits]:
         cgroup = SlurmCgroup.of(pid)
         return _JobLimits(self, cgroup) if cgroup else None
+
+    def prepare_resize(self, job: Job) -> bool:
+        held = next((held for held in self._held.values() if held.job is job), None)
+        if held is None:
+            return True
+        steps = [files for files in held.cgroup.all_steps() if files.read().hard]
+        if not all(self._coverer.cover(files.directory, covers.MEMORY) for files in (held.cgroup.files, *steps)):
+            return False
+        held.limits.steps = {files: files.read() for files in steps}
+        self._watch(held)
+        return True
 
     def close(self) -> None:
         if self._inotify:
@@ -190,13 +205,10 @@ class Keeper(LimitKeeper):
             self._background.run(ask, partial(self._answered, held))
 
     def undo_rewrites(self) -> None:
-        """Write again the limits that Slurm has overwritten.
-
-        It sets memory.high anew for each step, and the job is throttled until that is undone.
-        """
+        """Write again what Slurm has overwritten at a step: a cover's text, or the resident cap of a job with none."""
         written = self._inotify.written() if self._inotify else set()
         for held in self._held.values():
-            if held.watch in written:
+            if held.watches & written:
                 with contextlib.suppress(OSError):
                     memory_limits.apply(held.job)
 
@@ -204,8 +216,8 @@ class Keeper(LimitKeeper):
         for identity, held in list(self._held.items()):
             if not held.cgroup.exists() and identity not in self._asking:
                 del self._held[identity]
-                if self._inotify and held.watch is not None:
-                    self._inotify.unwatch(held.watch)
+                while self._inotify and held.watches:
+                    self._inotify.unwatch(held.watches.pop())
 
     def _answered(self, held: _Held, answers: tuple[Optional[SlurmJob], Optional[int]]) -> None:
         job, setting_pct = answers
@@ -227,6 +239,8 @@ class Keeper(LimitKeeper):
         if state.own is None:
             limits = SchedulerLimits.CHANGEABLE if cgroup.is_writable() else SchedulerLimits.FIXED
             return Kept(allocation, limits, certain=not allocation.in_doubt)
+        # The covers come first, so that no other step can undo what is written now.
+        is_safe = not allocation.is_lowered or self._coverer.cover(cgroup.job, covers.MEMORY, cgroup.stepd)
         try:
             memory_limits.apply(held.job)
             _set_steps(state, state.own, cgroup, allocation, environment)
@@ -235,10 +249,16 @@ class Keeper(LimitKeeper):
             return Kept(
                 allocation, SchedulerLimits.FIXED if cgroup.exists() else SchedulerLimits.CHANGEABLE, certain=False
             )
-        if self._inotify and cgroup.unified and held.watch is None:
-            with contextlib.suppress(OSError):  # then a step only takes longer to start
-                held.watch = self._inotify.watch(cgroup.job / "memory.high")
-        return Kept(allocation, SchedulerLimits.CHANGEABLE, certain=True)
+        self._watch(held)
+        is_fixed = not is_safe and cgroup.exists()
+        return Kept(allocation, SchedulerLimits.FIXED if is_fixed else SchedulerLimits.CHANGEABLE, certain=True)
+
+    def _watch(self, held: _Held) -> None:
+        is_covered = covers.is_covered(held.cgroup.job, covers.MEMORY)
+        for name in covers.FILES[covers.MEMORY] if is_covered else ["memory.high"]:
+            with contextlib.suppress(OSError):  # each version of cgroups has only some of them
+                if self._inotify:
+                    held.watches.add(self._inotify.watch(held.cgroup.job / name))
 
     def _note_request(self, held: _Held, allocation: Allocation) -> None:
         """Record the memory that the job may use, from which its wanted limits follow."""
@@ -285,6 +305,7 @@ def _set_steps(
 
 def _write_step(state: LimitState, files: LimitFiles, limits: Limits) -> None:
     files.write(limits)
+    files.show(limits)
     if files not in state.steps and len(state.steps) % _STEPS_BETWEEN_SWEEPS == 0:
         state.steps = {other: wanted for other, wanted in state.steps.items() if other.directory.exists()}
     state.steps[files] = limits

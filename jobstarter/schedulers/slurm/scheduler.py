@@ -15,6 +15,7 @@ from jobcore.service.server import Server
 from jobcore.site.model import Site
 from jobstarter.allocation import Allocation
 from jobstarter.cgroups import hierarchy
+from jobstarter.cgroups.covers import Coverer
 from jobstarter.control import signals
 from jobstarter.job import Job
 from jobstarter.kernel import procfs
@@ -39,8 +40,8 @@ class Slurm(NodeScheduler):
     def ask_ending(self, allocation: Allocation, site: Site) -> Optional[Ending]:
         return controller.ask_ending(site, allocation.job_id, allocation.uid, allocation.restarts)
 
-    def limit_keeper(self, site: Site, server: Server, *, lasting: bool) -> LimitKeeper:
-        return Keeper(site, server, lasting=lasting)
+    def limit_keeper(self, site: Site, server: Server, coverer: Coverer, *, lasting: bool) -> LimitKeeper:
+        return Keeper(site, server, coverer, lasting=lasting)
 
     def is_starting_step(self, processes: Collection[int]) -> bool:
         return _has_srun_without_step(processes)

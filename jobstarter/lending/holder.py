@@ -1,0 +1,255 @@
+"""Applies the holding rule to this node: watches the lowered jobs grow, and holds and releases them."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import signal
+import time
+from collections.abc import Callable, Collection
+from typing import Optional
+
+from jobcore.records import HELD, RELEASED
+from jobcore.schedulers.traits import LOCAL
+from jobcore.units import MIB, format_mib, format_seconds
+from jobstarter.control import memory_limits, signals
+from jobstarter.job import Job
+from jobstarter.lending import capacity, holding_rule, pausing
+from jobstarter.lending.holding_rule import Claim
+from jobstarter.lending.idleness import Idleness
+from jobstarter.lending.watchdog import Watchdog
+
+_GLANCE_S, _BUSY_GLANCE_S = 0.1, 0.02  # between readings of the whole node, while it is still and while it moves
+_LOOK_S = 1.0  # between looks at each job, if the node is still
+_RECKON_S = 30.0  # between decisions, if no job is near its grant
+_MOVED = 8 * MIB
+_SHARE_OF_A_CPU = 0.05  # at most, for looking at jobs that move
+# What a job can take between two glances: for each of its CPUs up to a number, and as a share of what it has.
+_STRIDE_FOR_A_CPU, _MOST_CPUS, _STRIDE_SHARE = 64 * MIB, 8, 0.05
+_ROOM_FOR_A_SIGNAL = 16 * MIB
+
+
+class Holder:
+    """Keeps the node safe. Call `work` when `next_glance` is due, and `reconsider` when a job's claim has changed."""
+
+    def __init__(
+        self,
+        jobs: Collection[Job],
+        sample: Callable[[Job], None],
+        watchdog: Watchdog,
+        stated_mib: Optional[int],
+        longest_wait_s: float,
+    ) -> None:
+        """`jobs` is a live view of the node's jobs, and `sample` measures one's memory."""
+        self._all, self._sample, self._watchdog, self._stated_mib = jobs, sample, watchdog, stated_mib
+        self._idleness = Idleness(longest_wait_s)
+        self._watched: list[Job] = []  # those that may have to be held
+        self._taken = 0
+        self._next_look = self._next_reckoning = self._last_move = 0.0
+        self.next_glance = math.inf
+        self.capacity = 0
+        self.unseen = 0  # the bytes that the scheduler has set aside for jobs that have not registered
+
+    def reconsider(self) -> None:
+        """Have the next `work` decide anew."""
+        self.next_glance = self._next_reckoning = 0.0
+
+    def work(self) -> None:
+        """Look at as much as has to be looked at, and set `next_glance`."""
+        now, cpu_s, taken = time.monotonic(), time.thread_time(), capacity.taken_on_node()
+        moved = abs(taken - self._taken) > _MOVED
+        self.next_glance = now + _LOOK_S  # should this fail
+        if moved:
+            self._last_move = now
+        if moved or now >= min(self._next_look, self._next_reckoning):
+            self._taken, self._next_look = taken, now + _LOOK_S
+            self._look(now, moved=moved)
+        if self._watched:
+            pause_s = _BUSY_GLANCE_S if now - self._last_move < _LOOK_S else _GLANCE_S
+            self.next_glance = now + min(max(pause_s, (time.thread_time() - cpu_s) / _SHARE_OF_A_CPU), _GLANCE_S)
+        elif not any(job.allocation.is_lowered or job.loan.is_waiting for job in self._all):
+            self.next_glance = math.inf
+
+    def try_start(self, job: Job, *, last_resort: bool = False) -> bool:
+        """Let a job start its first command if the node stays safe, and return whether it may.
+
+        As a `last_resort` it is enough that the job has room to begin.
+        """
+        others = self._counted()
+        has_lowered = any(each.allocation.is_lowered for each in (job, *others))
+        if has_lowered and others and job.allocation.enforced and job.allocation.traits is not LOCAL:
+            self._measure([*others, job])
+            claims, newcomer = self._claims(others), self._claim(job)
+            fits = holding_rule.may_start(claims, newcomer, self.capacity, has_lowered=True)
+            if not (fits or (last_resort and holding_rule.has_first_step(claims, newcomer, self.capacity))):
+                return False
+        self.start(job)
+        return True
+
+    def start(self, job: Job) -> None:
+        """Let a job start its first command, whether or not that is safe."""
+        job.loan.started, job.loan.grant, job.unsaved = True, (job.allocation.request_mib or 0) * MIB, True
+        if job.loan.is_waiting:
+            self._end_wait(job)
+        if any(each.allocation.is_lowered for each in self._all):
+            self._reckon()
+            self.next_glance = 0.0
+
+    def can_free_memory(self) -> bool:
+        """Return whether any job here can be counted on to end."""
+        return any(not claim.lasting for claim in self._claims(self._counted()))
+
+    def take_up(self, job: Job) -> None:
+        """Carry on with a job from the journal, which the watchdog may have stopped or released meanwhile."""
+        if job.loan.is_held:
+            pausing.stop(job)
+        elif job.loan.started:
+            job.loan.waited_s += self._watchdog.stopped_for_s(job)
+        self.reconsider()
+
+    def dismiss(self, job: Job) -> None:
+        """Stop watching a job that has ended. What it has left running is let go."""
+        if job.loan.is_held:
+            pausing.resume(job)
+        job.loan.end_wait()
+        if job in self._watched:
+            self._watched.remove(job)
+        self._watchdog.forget(job)
+        self.reconsider()
+
+    def notice_step(self, job: Job) -> None:
+        """Take in that the job has a further registered process."""
+        if self._watchdog.watches(job):
+            self._watchdog.watch(job)
+
+    def _counted(self) -> list[Job]:
+        """Return the jobs that have a claim, oldest first."""
+        counted = (job for job in self._all if job.loan.started and job.allocation.traits is not LOCAL)
+        return sorted(counted, key=lambda job: job.began)
+
+    def _look(self, now: float, *, moved: bool) -> None:
+        is_due = now >= self._next_reckoning
+        for job in self._watched:
+            if moved or job.loan.is_held:  # otherwise the regular samples will do
+                self._sample(job)
+            if job.loan.is_held:
+                self._keep_held(job)
+            elif _is_near_its_grant(job):
+                is_due = True
+            elif job.loan.fence and abs(_fence(job) - job.loan.fence) > _stride(job) // 2:
+                _set_fence(job, _fence(job))
+        if is_due:
+            self._reckon()
+
+    def _measure(self, jobs: Collection[Job]) -> None:
+        before = capacity.memory_pool(jobs)
+        for job in jobs:
+            self._sample(job)
+        self.capacity = capacity.of_node(jobs, [before, capacity.memory_pool(jobs)], self._stated_mib)
+
+    def _reckon(self) -> None:
+        """Work out every job's grant, and put it in force."""
+        jobs, now = self._counted(), time.monotonic()
+        is_anyone_waiting = any(job.loan.is_waiting for job in self._all)
+        self._next_reckoning = now + (_LOOK_S if is_anyone_waiting else _RECKON_S)
+        if not (self._watched or any(job.allocation.is_lowered or job.loan.is_held for job in jobs)):
+            return
+        self._measure(jobs)
+        self._idleness.update(jobs, is_anyone_waiting=is_anyone_waiting)
+        claims, self._watched = self._claims(jobs), []
+        for job, claim, grant in zip(jobs, claims, holding_rule.grants(claims, self.capacity)):
+            job.loan.grant = grant
+            is_held = holding_rule.is_held(claim, grant, self.capacity)
+            is_fenced = not claim.firm and grant < min(claim.request, self.capacity)
+            if is_fenced or not (claim.firm or _has_limit(job)):
+                self._watched.append(job)
+            if not (is_fenced or is_held):
+                self._watchdog.forget(job)
+            elif not self._watchdog.watches(job):
+                self._watchdog.watch(job)
+            self._enforce(job, is_held=is_held, is_fenced=is_fenced)
+
+    def _claims(self, jobs: Collection[Job]) -> list[Claim]:
+        """Return the claims of these jobs, and then that of the jobs which have not registered."""
+        return [*map(self._claim, jobs), *([Claim(0, self.unseen, firm=True)] if self.unseen else [])]
+
+    def _claim(self, job: Job) -> Claim:
+        allocation, tag = job.allocation, job.allocation.tag
+        lasting = bool(tag and tag.lasting) or self._idleness.is_idle(job)
+        if not allocation.is_lowered:
+            return Claim(job.meter.total, (allocation.reservation_mib or 0) * MIB, firm=True, lasting=lasting)
+        firm = job.loan.is_firm or allocation.hosts > 1 or not (tag is None or tag.freezable)
+        return Claim(job.meter.total, _request(job), _stride(job), job.loan.grant, firm, lasting)
+
+    def _enforce(self, job: Job, *, is_held: bool, is_fenced: bool) -> None:
+        if is_held and not job.loan.is_held and not job.frozen_since:
+            pausing.stop(job)
+            self._begin_wait(job)
+        _set_fence(job, _fence(job) if is_fenced else None)
+        if job.loan.is_held and not is_held:
+            pausing.resume(job)
+            self._end_wait(job)
+
+    def _begin_wait(self, job: Job) -> None:
+        job.loan.begin_wait(job.meter.total)
+        job.note(HELD, f"it had {format_mib(job.meter.total / MIB)}, and the node could not give it more yet")
+        self._watchdog.watch(job)
+        self._next_reckoning = min(self._next_reckoning, time.monotonic() + _LOOK_S)
+
+    def _end_wait(self, job: Job) -> None:
+        job.note(RELEASED, f"after {format_seconds(round(job.loan.end_wait(), 1))}")
+
+    def _keep_held(self, job: Job) -> None:
+        """Let a held job act on a signal, and stop it harder if it grows all the same."""
+        loan, use = job.loan, job.meter.total
+        if loan.braked and use < loan.highest:  # it is ending, which takes CPU time
+            pausing.release_brake(job)
+            loan.braked = False
+        is_signalled = signals.is_waiting(job)
+        if is_signalled and not loan.signal_limit:
+            loan.signal_limit = use + _ROOM_FOR_A_SIGNAL
+        must_end = job.killed_for or (is_signalled and signals.is_waiting(job, only=signal.SIGKILL))
+        if must_end or (is_signalled and use < loan.signal_limit):
+            pausing.resume(job)
+            loan.braked = False
+        elif use > max(loan.highest + MIB, loan.signal_limit):
+            loan.braked, job.unsaved = True, True
+            pausing.brake(job)
+            self._watchdog.watch(job)
+        loan.highest = max(loan.highest, use)
+
+
+def _request(job: Job) -> int:
+    """Return the bytes that a lowered job may use, which is more than it asked for where the site allows that."""
+    own = job.limits.own if job.limits else None
+    return (job.allocation.request_mib or 0) * MIB * (own.limit_pct if own else 100) // 100
+
+
+def _has_limit(job: Job) -> bool:
+    """Return whether the kernel ends the job before its memory and swap together pass its request."""
+    total = job.limits.written.total if job.limits else None
+    return total is not None and total <= _request(job)
+
+
+def _stride(job: Job) -> int:
+    stride = _STRIDE_FOR_A_CPU * min(job.allocation.request_cpus, _MOST_CPUS)
+    has_fence = job.limits is not None and job.limits.files.unified
+    return max(stride if has_fence else 2 * stride, round(_STRIDE_SHARE * job.meter.total))
+
+
+def _is_near_its_grant(job: Job) -> bool:
+    if job.loan.grant == _request(job):
+        return job.meter.total > job.loan.grant
+    return job.meter.total + _stride(job) >= job.loan.grant
+
+
+def _fence(job: Job) -> int:
+    """Return the memory.high at which the kernel slows a job that the sidecar is too late to stop."""
+    return job.loan.grant + job.meter.cache  # a lower one would make the sidecar wait for the cache to be dropped
+
+
+def _set_fence(job: Job, fence: Optional[int]) -> None:
+    if fence != job.loan.fence and job.limits and job.limits.files.unified:
+        job.loan.fence = fence
+        with contextlib.suppress(OSError):  # it has ended
+            memory_limits.apply(job)
