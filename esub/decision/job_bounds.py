@@ -10,7 +10,7 @@ from esub.request import Placement, Request
 from jobcore.resources import UNLIMITED, WORDS, Resources, describe, number
 from jobcore.site.accounts import Accounts, NotKnown
 from jobcore.site.bounds import BILLING, Bound, HostKind, Per
-from jobcore.site.cluster import Cluster, KnownQueue
+from jobcore.site.cluster import Cluster, KnownQueue, Starter
 from jobcore.site.model import DEFAULT_SERVER_TYPE, Site
 from jobcore.units import ceil_div, round_up
 
@@ -34,6 +34,7 @@ class JobBounds:
     unread: Optional[str] = None  # why the limits are not all known
     selects_hosts: bool = False  # whether the hook keeps a lowered job off small hosts, so that no floor has to
     queues: tuple[KnownQueue, ...] = ()  # its queues, and its application profile
+    starters: frozenset[Starter] = frozenset()  # those that may start it
 
     @property
     def default_walltime_s(self) -> Optional[int]:
@@ -158,7 +159,14 @@ def bounds_of(request: Request, site: Site) -> JobBounds:
         _possible_hosts(request, queues),
         selects_hosts=cluster.selects_hosts,
         queues=(*queues, *profiles),
+        starters=frozenset() if cluster.for_past_jobs else _starters(queues, profiles),
     )
+
+
+def _starters(queues: list[KnownQueue], profiles: list[KnownQueue]) -> frozenset[Starter]:
+    """Return the starter of each of the job's queues, or its profile's, which takes their place."""
+    own = [profile for profile in profiles if profile.starter is not Starter.NONE]
+    return frozenset(each.starter for each in own or queues if each.starter)
 
 
 def _stated_ranges(request: Request, site: Site) -> Iterator[QueueBound]:

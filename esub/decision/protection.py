@@ -10,8 +10,12 @@ from esub.decision.job_bounds import JobBounds
 from esub.request import Request
 from esub.scheduler import registry
 from esub.scheduler.interface import Unprotected
-from jobcore.resources import UNLIMITED, Amount
+from jobcore.records import Kept
+from jobcore.resources import UNLIMITED, Amount, number
+from jobcore.site.cluster import Starter
 from jobcore.site.model import Site
+
+_LEAST_ROOM = 2  # a queue must let a lowered job's time limit grow to this many times its own
 
 
 def why_unprotected(
@@ -23,6 +27,11 @@ def why_unprotected(
     walltime_s: Amount,
 ) -> Optional[Unprotected]:
     """Return why the job must keep its memory and its CPUs, or None if a wrong guess would be harmless."""
+    if Starter.NONE in bounds.starters:
+        return Unprotected("its queue has no JOB_STARTER, so its node would not know what it asked for")
+    room = room_for_credit(request, bounds, walltime_s)
+    if room and room[0] < _LEAST_ROOM:
+        return Unprotected(f"{room[1]} leaves too little room for time that it might lose", Kept.SCHEDULER_LIMITS)
     limits = registry.get(request.scheduler).memory_limits
     for name in server_types:
         report = inputs.report_of(name)
@@ -33,6 +42,18 @@ def why_unprotected(
         if found := limits.why_unprotected(site, inputs.measured, name, inputs.measured_on(name), report):
             return found
     return None
+
+
+def room_for_credit(request: Request, bounds: JobBounds, walltime_s: Amount) -> Optional[tuple[float, str]]:
+    """Return to how many times its own the job's time limit can grow, with the bound that says so. None if to any."""
+    if not request.traits.caps_credit:
+        return None
+    rooms = [
+        (bound.most / (number(walltime_s) or queue.default_walltime_s or bound.most), bound.name)
+        for bound, queue in bounds.bounds
+        if bound.field == "walltime_s" and bound.most
+    ]
+    return min(rooms, default=None)
 
 
 def _has_time_limit(walltime_s: Amount, bounds: JobBounds) -> bool:

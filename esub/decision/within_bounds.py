@@ -6,15 +6,18 @@ rewritten only within the limits, and stays too large for every host that its re
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple, Optional
 
 from esub.decision.job_bounds import JobBounds, least_hosts, parts_of
+from esub.decision.protection import room_for_credit
 from esub.decision.rewrite import Rewrite
 from esub.request import Request
 from jobcore.codec import changed
 from jobcore.resources import ABSENT, UNKNOWN, Amount, Resources, number
 from jobcore.site.bounds import HostKind, Per
+from jobcore.site.cluster import Starter
 from jobcore.units import ceil_div, format_mib
 
 RULE = "the scheduler's limits"
@@ -54,6 +57,7 @@ def keep_within(rewrite: Rewrite, own: Resources, bounds: JobBounds) -> None:
     request, asked = rewrite.request, rewrite.request.resources
     if rewrite.now == asked or not (bounds.bounds or bounds.hosts):
         return
+    _keep_cpus_harmless(rewrite, own, bounds)
     _stay_off_small_hosts(rewrite, own, bounds)
     _stay_placeable(rewrite, own, bounds)
     breach = bounds.breach(request, rewrite.now)
@@ -83,6 +87,20 @@ def keep_limit_within(rewrite: Rewrite, bounds: JobBounds) -> None:
     defaults = [queue.default_limit_mib * parts for queue in bounds.queues if queue.default_limit_mib]
     if rewrite.now.limit_mib is ABSENT and isinstance(asked, int) and defaults and min(defaults) < asked:
         rewrite.set("limit_mib", asked, RULE, "with none it would get its queue's default, which is lower")
+
+
+def _keep_cpus_harmless(rewrite: Rewrite, own: Resources, bounds: JobBounds) -> None:
+    """Leave a job its CPUs if it could not see them, and else so many that all time lost to sharing can be added."""
+    cpus, own_cpus = number(rewrite.now.cpus) or 0, number(own.cpus) or 0
+    if not any(change.field == "cpus" and change.source for change in rewrite.changes) or cpus >= own_cpus:
+        return
+    if Starter.PLAIN in bounds.starters:
+        reason = "its queue's JOB_STARTER cannot show it the slots that it asked for"
+        rewrite.set("cpus", own_cpus, RULE, reason)
+        rewrite.keep_cpus(reason)
+    elif (room := room_for_credit(rewrite.request, bounds, own.walltime_s)) and cpus * room[0] < own_cpus:
+        reason = f"with fewer, {room[1]} would leave too little room for time that it might lose"
+        rewrite.set("cpus", min(math.ceil(own_cpus / room[0]), own_cpus), RULE, reason)
 
 
 def _stay_placeable(rewrite: Rewrite, own: Resources, bounds: JobBounds) -> None:

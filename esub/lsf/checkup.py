@@ -25,7 +25,15 @@ _UNTRIED_ON_IBM = (
     "-gpu and -app reach the esub (`jobfit why` shows the GPUs), and `set` can write them",
     "a bmod above the policy's limits is refused",
     "`jobfit explain` keeps a job within MEMLIMIT, TASKLIMIT, JOB_SIZE_LIST and RESRSV_LIMIT",
+    "a held job's run limit is raised, and one that is sent back starts with its own request",
+    "a host whose ELIM has stopped still takes jobs",
+    "mpirun in a job with fewer slots starts as many ranks as the job asked for",
 )
+
+
+def starter_line(starter: str = "jobstarter") -> str:
+    """Return the value of JOB_STARTER for the starter at this path."""
+    return f'eval "$({starter} --attach $$ --exports)"; %USRCMD'
 
 
 def check_lsf(site: Site) -> Iterator[Finding]:
@@ -57,7 +65,7 @@ def check_applications(profiles: str) -> Iterator[Finding]:
         if re.search(r"^JOB_STARTER:(?!.*jobstarter)", text, re.M):
             yield note(
                 f"application profile {name} has a JOB_STARTER of its own, so its jobs are not measured",
-                "Put jobfit's `jobstarter --attach $$;` before it in lsb.applications",
+                f"In lsb.applications, put it after jobfit's part of: {starter_line()}",
             )
 
 
@@ -91,5 +99,10 @@ def check_hooks(conf: Mapping[str, str], queues: str) -> Iterator[Finding]:
         elif not re.search(r"JOB_STARTER:.*jobstarter.* --attach", text):
             yield problem(
                 f"queue {name} measures only the first command of a compound one, so its jobs can get too little",
-                "End its JOB_STARTER line in: jobstarter --attach $$; %USRCMD",
+                f"End its JOB_STARTER line in: {starter_line()}",
+            )
+        elif not re.search(r"JOB_STARTER:.*--exports", text):
+            yield note(
+                f"queue {name} cannot show a job the slots that it asked for, so its jobs keep their CPUs",
+                f"End its JOB_STARTER line in: {starter_line()}",
             )

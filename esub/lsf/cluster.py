@@ -18,7 +18,7 @@ from jobcore.schedulers import lsf_configuration
 from jobcore.schedulers.lsf_listings import entries, rows
 from jobcore.schedulers.traits import LSF
 from jobcore.site.bounds import Bound, HostKind, Per, Unread
-from jobcore.site.cluster import ANY_USER, Cluster, KnownQueue, LsfConfig, UserBounds
+from jobcore.site.cluster import ANY_USER, Cluster, KnownQueue, LsfConfig, Starter, UserBounds
 from jobcore.units import MIB, unit_bytes
 
 RUN_INSTALL = "With the cluster's profile sourced, run `jobfit install lsf` again, and restart the services"
@@ -237,10 +237,17 @@ def _parse_entry(kind: str, name: str, text: str, unit_mib: int) -> KnownQueue:
             requirement=requirement,
             default_tasks=default_tasks,
             default_limit_mib=math.ceil(parse_size(default_limit, _KIB).mib) if default_limit else None,
+            starter=_starter(field(text, "JOB_STARTER")),
         )
     except (ValueError, Unreadable) as error:
         reason = f"jobfit cannot read the limits of {title}: {error}"
         return KnownQueue(name, unread=Unread(reason, "Report this to jobfit's maintainers, with LSF's own listing"))
+
+
+def _starter(line: str) -> Starter:
+    if not line:
+        return Starter.NONE
+    return Starter.SHOWS_SLOTS if "--exports" in line else Starter.PLAIN
 
 
 def _limits(text: str) -> dict[str, str]:

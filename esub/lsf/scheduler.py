@@ -123,6 +123,8 @@ class Lsf(Scheduler):
         return drop_in()
 
     def install_steps(self, directory: Path, kept: Sequence[str]) -> list[str]:
+        from esub.lsf.checkup import starter_line
+
         index = lsf_configuration.CLOSING_INDEX
         return [
             "",
@@ -136,7 +138,7 @@ class Lsf(Scheduler):
             f"    lsb.hosts, under Host:               a column {index}, with 0.5/ for each host",
             "Add the jobfit account to ClusterAdmins, and run: lsadmin reconfig && badmin mbdrestart",
             "Add to each queue in lsb.queues, and run `badmin reconfig`:",
-            f"    JOB_STARTER = {shlex.quote(str(directory / 'jobstarter'))} --attach $$; %USRCMD",
+            f"    JOB_STARTER = {starter_line(shlex.quote(str(directory / 'jobstarter')))}",
         ]
 
 

@@ -24,6 +24,7 @@ from jobcore.site.model import Site
 
 COMMENT = "jobfit="  # in a job's description, before the id of its decision
 
+_OWN_SLOTS = "JOBFIT_SLOTS"  # `jobstarter --exports` shows the job that many, and unsets it
 _NO_PROFILE = KnownQueue("")
 
 
@@ -73,10 +74,12 @@ class LsfSubmission(Job):
         parm, changes = self._job.parm, self._changes(result, actions)
         if result.environment.get(tag.VARIABLE) and self._site.lsf.job_description and adapter.DESCRIPTION not in parm:
             changes[adapter.DESCRIPTION] = COMMENT + result.record.id
-        listed = parm.get(adapter.ENV_VARS)
-        if listed and (full := with_variables(listed, result.environment)) != listed:
+        listed, environment = parm.get(adapter.ENV_VARS), dict(result.environment)
+        if environment.get(tag.VARIABLE) and (slots := _own_slots(self.request, result.record, actions)):
+            environment[_OWN_SLOTS] = str(slots)
+        if listed and (full := with_variables(listed, environment)) != listed:
             changes[adapter.ENV_VARS] = full
-        return {"modify": format_parm(changes), "environment": format_parm(result.environment)}
+        return {"modify": format_parm(changes), "environment": format_parm(environment)}
 
     def _changes(self, result: SubmitResult, actions: Actions) -> dict[str, Value]:
         """Return what the modify file is to say of the job's amounts and its place."""
@@ -95,6 +98,20 @@ class LsfSubmission(Job):
         implied = {name: job.parm[name] if name == RES_REQ else int(job.parm[name]) for name in job.implied}
         moved = placement.modifications(self.request, result.placed, outcome.moves, requirement, ibm=self._site.lsf.ibm)
         return {**implied, **changes, **moved}
+
+
+def _own_slots(request: Request, record: DecisionRecord, actions: Actions) -> Optional[int]:
+    """Return the slots that the job would have without `cpus: predicted`, if it has or may get fewer."""
+    outcome = record.outcome
+    if not (actions.sizes_cpus and record.mode == "enforce" and outcome.granted.hosts == 1):
+        return None
+    learned = [change for change in outcome.changes if change.field == "cpus" and change.source]
+    if request.notation.cpu_step > 1 or not (learned or (record.context and record.context.resizable)):
+        return None
+    own = number(learned[0].before if learned else outcome.granted.cpus) or 1
+    if isinstance(actions.max_cpus, int):
+        own = min(own, actions.max_cpus)
+    return own if own > 1 else None
 
 
 def _least_host_mib(request: Request, record: DecisionRecord, cluster: Cluster, actions: Actions) -> Optional[int]:

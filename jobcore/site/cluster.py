@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 from dataclasses import dataclass
 from typing import Optional
@@ -49,6 +50,14 @@ class LsfConfig:
     interactive_queues: tuple[str, ...] = ()  # where an interactive job that names no queue lands
 
 
+class Starter(enum.Enum):
+    """What the JOB_STARTER of an LSF queue or profile does for its jobs."""
+
+    NONE = "none"
+    PLAIN = "plain"  # it is taken to register them, since a site's own script may call jobfit's
+    SHOWS_SLOTS = "shows_slots"  # it also shows a job with fewer slots those that it asked for
+
+
 @dataclass(frozen=True)
 class KnownQueue:
     """A queue or partition, or an application profile of LSF, with what it allows a single job."""
@@ -64,6 +73,7 @@ class KnownQueue:
     default_tasks: Optional[int] = None
     default_limit_mib: Optional[int] = None  # as a job would write it
     unread: Optional[Unread] = None  # no job in it is lowered then
+    starter: Optional[Starter] = None  # None where a queue has no say in that
 
 
 @dataclass(frozen=True)

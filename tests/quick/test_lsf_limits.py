@@ -19,12 +19,13 @@ from jobcore.site.model import LsfSite, Site
 from jobcore.site.paths import Places
 from support import lsf_listings
 from support.deciding import decide, knowing, policy_of
-from support.lsf_listings import IBM, hosts, profile, queue
+from support.lsf_listings import IBM, STARTER, hosts, profile, queue
 from support.rig import ROOT
 
 SERIAL = knowing(1000, elapsed_s=100, cpu_need=CpuNeed(5, (0.0,) * 8))
 LEAN = "rules: [{name: lean, reservation: predicted, cpus: predicted}]"
 EIGHT = "-n 8 -R 'span[hosts=1] rusage[mem=8000]'"
+PLAIN = "/x/jobstarter --attach $$; %USRCMD"
 PER_TASK = {"bparams -a": "RESOURCE_RESERVE_PER_TASK = Y\n"}
 CGROUPS = 'LSF_UNIT_FOR_LIMITS=MB\nLSB_RESOURCE_ENFORCE="cpu memory"\n'
 MIXED = hosts(small1=(4, "15.6G"), small2=(4, "15.6G"), large=(64, "1T"))
@@ -76,7 +77,7 @@ def test_the_queues_that_volclava_prints_are_read(lsf):
         (" TASKLIMIT\n 8", EIGHT, reserving(1, 1000)),
         (" TASKLIMIT\n 7", EIGHT, UNCHANGED),
         (" TASKLIMIT\n 9 16", EIGHT, UNCHANGED),
-        (" CPULIMIT RUNLIMIT PROCLIMIT\n 9.0 min of a 600.0 min of host_9 2 4 8", EIGHT, reserving(2, 1000)),
+        (" CPULIMIT RUNLIMIT PROCLIMIT\n 9.0 min of a 600.0 min of host_9 2 4 8", f"-W 9 {EIGHT}", reserving(2, 1000)),
         ("JOB_SIZE_LIST: 8 16", EIGHT, reserving(None, 1000)),
         ("JOB_SIZE_LIST: 16 3 8", EIGHT, reserving(3, 1000)),
         ("JOB_SIZE_LIST: 1 16", EIGHT, UNCHANGED),
@@ -88,8 +89,11 @@ def test_the_queues_that_volclava_prints_are_read(lsf):
         ("RES_REQ:  rusage[mem=7999]", EIGHT, UNCHANGED),
         ("RES_REQ:  rusage[mem=200]\nRESRSV_LIMIT:  [mem=8000]", EIGHT, reserving(1, 1000)),
         (" RUNLIMIT\n 60.0 min", f"-W 61 {EIGHT}", UNCHANGED),
-        (" RUNLIMIT\n 60.0 min", f"-W 60 {EIGHT}", reserving(1, 1000)),
-        ("DEFAULT LIMITS:\n RUNLIMIT\n 3.0 min\nMAXIMUM LIMITS:\n RUNLIMIT\n 60.0 min", EIGHT, reserving(None, 1000)),
+        (" RUNLIMIT\n 60.0 min", EIGHT, UNCHANGED),
+        (" RUNLIMIT\n 60.0 min", f"-W 31 {EIGHT}", UNCHANGED),
+        (" RUNLIMIT\n 60.0 min", f"-W 30 {EIGHT}", reserving(4, 1000)),
+        (" RUNLIMIT\n 60.0 min", f"-W 7 {EIGHT}", reserving(1, 1000)),
+        ("DEFAULT LIMITS:\n RUNLIMIT\n 3.0 min\nMAXIMUM LIMITS:\n RUNLIMIT\n 60.0 min", EIGHT, reserving(1, 1000)),
         (" CORELIMIT MEMLIMIT\n 0 M 15.6 G", f"-M 16000 {EIGHT}", reserving(1, 1000)),
         (" CORELIMIT MEMLIMIT\n 0 M 15.6 G", f"-M 16100 {EIGHT}", UNCHANGED),
         (" MEMLIMIT\n plenty", EIGHT, UNCHANGED),
@@ -241,8 +245,38 @@ def test_a_job_on_several_hosts_reserves_its_amount_on_each(lsf):
 
 def test_doctor_refuses_a_starter_line_that_measures_only_a_first_command():
     conf = {"LSB_ESUB_METHOD": "jobfit", "LSB_SUB_COMMANDNAME": "Y"}
-    queues = queue("JOB_STARTER:  /x/jobstarter --attach $$; %USRCMD") + queue("JOB_STARTER:  /x/jobstarter", "old")
-    assert [(each.level, each.text[:18]) for each in check_hooks(conf, queues)] == [("problem", "queue old measures")]
+    queues = queue() + queue(name="old", starter="/x/jobstarter") + queue(name="new", starter=PLAIN)
+    found = [(each.level, each.text[:18]) for each in check_hooks(conf, queues)]
+    assert found == [("problem", "queue old measures"), ("note", "queue new cannot s")]
+
+
+@pytest.mark.parametrize(
+    ("starter", "of_profile", "expected"),
+    [
+        (STARTER, "", reserving(1, 1000)),
+        (PLAIN, "", reserving(None, 1000)),
+        ("", "", UNCHANGED),
+        ("", STARTER, reserving(1, 1000)),
+        (STARTER, "/site/wrapper", reserving(None, 1000)),
+    ],
+)
+def test_a_job_is_lowered_only_as_far_as_its_starter_makes_that_harmless(lsf, starter, of_profile, expected):
+    site = lsf(queue(starter=starter), {"bapp -l": profile("a", of_profile and f"JOB_STARTER: {of_profile}")})
+    assert written(site, f"-app a {EIGHT}") == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "policy", "slots"),
+    [
+        (EIGHT, LEAN, "8"),
+        (EIGHT, "default", None),
+        (EIGHT, f"mode: shadow\n{LEAN}", None),
+        ("-n 8 -R 'span[ptile=2] rusage[mem=8000]'", LEAN, None),
+        ("-n 4 -R 'span[hosts=1] affinity[core(2)] rusage[mem=8000]'", LEAN, None),
+    ],
+)
+def test_only_a_job_that_may_get_fewer_slots_carries_its_own_number(lsf, options, policy, slots):
+    assert decide(f"bsub {options} solve", policy, lsf(), SERIAL).environment.get("JOBFIT_SLOTS") == slots
 
 
 @pytest.mark.parametrize("where", ["conf/one/configdir", "live/lsbatch/one/configdir"])

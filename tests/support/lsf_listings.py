@@ -3,6 +3,7 @@
 import os
 import shlex
 
+STARTER = 'eval "$(/x/jobstarter --attach $$ --exports)"; %USRCMD'
 IBM = {
     "lsid": "IBM Spectrum LSF Standard 10.1.0.14, Jun 01 2023\n\nMy cluster name is one\n",
     "bparams -a": "lsb.params configuration at Mon\n\tDEFAULT_QUEUE = q\n\tRESOURCE_RESERVE_PER_TASK = N\n",
@@ -24,13 +25,13 @@ def hosts(**sizes):
     }
 
 
-def queue(lines="", name="q", on="all", slots="- - - -"):
+def queue(lines="", name="q", on="all", slots="- - - -", starter=STARTER):
     """Return one entry of `bqueues -l`. The queue `q` is the default."""
     return (
         f"\nQUEUE: {name}\n  -- MEMLIMIT and RES_REQ: as you like.{'  This is the default queue.' * (name == 'q')}\n\n"
         "PARAMETERS/STATISTICS\nPRIO NICE STATUS MAX JL/U JL/P JL/H NJOBS PEND RUN SSUSP USUSP RSV PJOBS\n"
         f" 30 0 Open:Active {slots} 0 0 0 0 0 0 0\n\n{lines}\n\nUSERS: all\nHOSTS:  {on}\n"
-    )
+    ) + (f"JOB_STARTER:  {starter}\n" if starter else "")
 
 
 def profile(name, lines):
