@@ -7,13 +7,15 @@ import pytest
 from support.lab import actions
 from support.rig import wait_for
 
-SPIN = "for _ in $(seq $(cat {0})); do timeout 3 sh -c 'while :; do :; done' & done; wait; echo slots: $LSB_MCPU_HOSTS"
+SPIN = "for _ in $(seq $(cat {0})); do timeout 3 sh -c 'while :; do :; done' & done; wait"
+SHOW = "echo slots: $LSB_MCPU_HOSTS $LSB_HOSTS $JOBFIT_SLOTS"
 
 
 def submission(lsf, name, threads):
     """A job that asks for four slots, and starts as many threads as a file says."""
     (lsf.rig.directory / name).write_text(str(threads))
-    return "-P", "lean", "-J", name, "-n", 4, "-M", 900, "-R", "span[hosts=1] rusage[mem=900]", SPIN.format(name)
+    command = f"{SPIN.format(name)}; {SHOW}"
+    return "-P", "lean", "-J", name, "-n", 4, "-M", 900, "-R", "span[hosts=1] rusage[mem=900]", command
 
 
 def slots(lsf, job):
@@ -41,7 +43,7 @@ def test_a_serial_job_gets_one_slot_and_gets_the_rest_back_once_it_needs_them(ls
     first, second = (learn(lsf, lsf.bsub(*job), runs) for runs in (1, 2))
     busy = learn(lsf, lsf.bsub(*submission(lsf, "serial", 4)), 3)
     assert [run.granted.cpus for run in (first, second, busy)] == [4, 1, 1]
-    assert re.search(r"^slots: \S+ 1$", lsf.output(second.job_id), re.M)
+    assert re.search(r"^slots: (\S+) 4 \1 \1 \1 \1$", lsf.output(second.job_id), re.M)
     assert max(busy.cpu_profile, key=lambda entry: entry[1])[0] == pytest.approx(4, abs=0.5)
     assert slots(lsf, lsf.bsub("-H", *job)) == 4
 
@@ -63,6 +65,7 @@ def test_the_first_element_scouts_for_the_rest_and_restore_gives_their_slots_bac
     lsf.run("bresume", second)
     run = lsf.finish(second)
     assert (run.granted.cpus, run.own_cpus, len(actions(run, "resized"))) == (1, 4, 1)
+    assert re.findall(r"^slots: \S+ (\d+)", lsf.output(array), re.M) == ["4", "4"]
     assert "and its CPUs to 1" in lsf.rig.jobfit("why", second).stdout
     try:
         said = lsf.rig.jobfit("off", "--restore").stdout

@@ -24,6 +24,7 @@ CASES = {
     f"-q jobfit_tasks -n 2 {ONE_HOST}": RUNS,
     f"-q jobfit_tasks -n 4 {ONE_HOST}": RUNS,
     f"-q jobfit_tasks -n 5 {ONE_HOST}": REFUSED,
+    f"-q jobfit_runlimit {ONE_HOST}": RUNS,
     f"-q jobfit_runlimit -W 60 {ONE_HOST}": RUNS,
     f"-q jobfit_runlimit -W 61 {ONE_HOST}": REFUSED,
     f"-q jobfit_queue_slots -n 4 {ONE_HOST}": RUNS,
@@ -92,7 +93,8 @@ def test_a_job_near_a_limit_runs_waits_or_is_refused_as_without_jobfit(lsf):
 
     ran = {options: granted(lsf, sized[options]) for options, expected in CASES.items() if expected == RUNS}
     assert [options for options, (_, mib) in ran.items() if mib > 100] == [
-        f"-q 'jobfit_reserves jobfit_memlimit' {ONE_HOST}"  # or it would land in the first of them
+        f"-q jobfit_runlimit -W 60 {ONE_HOST}",  # no time could be added
+        f"-q 'jobfit_reserves jobfit_memlimit' {ONE_HOST}",  # or it would land in the first of them
     ]
     tasks = [ran[f"{options} {ONE_HOST}"][0] for options in ("-q jobfit_tasks", "-q jobfit_tasks -n 4", "-n 8")]
     assert tasks == {"default": [3, 4, 8], "lean": [2, 2, 1]}[lsf.policy]
