@@ -18,7 +18,7 @@ class Claim(NamedTuple):
     """What one job has and may come to need."""
 
     use: int
-    request: int
+    request: int  # 0 for a firm job that made none
     stride: int = 0  # how far it can grow between the decision to hold it and the moment that it stops
     grant: int = 0  # what `grants` last gave it; 0 for a job that has just started
     firm: bool = False  # it is never held, so all of its request counts as taken
@@ -180,8 +180,9 @@ class _Node:
                     return
 
     def _within_requests(self) -> list[Claim]:
+        """Return the claims without what jobs use past their requests. A job that made none keeps all that it has."""
         return [
-            claim._replace(use=min(claim.use, claim.request), grant=grant)
+            claim._replace(use=min(claim.use, claim.request or claim.use), grant=grant)
             for claim, grant in zip(self.claims, self.grants)
         ]
 

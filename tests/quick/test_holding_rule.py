@@ -82,6 +82,10 @@ def test_no_job_waits_for_good_for_what_a_lasting_job_took_past_its_request():
     assert held(Claim(70, 20, firm=True, lasting=True), at_fence(28, 60)) == [False, False]
 
 
+def test_the_memory_of_a_job_that_made_no_request_is_given_to_no_other():
+    assert held(Claim(70, 0, firm=True, lasting=True), at_fence(28, 60)) == [False, True]
+
+
 def test_a_job_that_needs_the_memory_of_files_left_behind_waits_for_it():
     assert held(at_fence(50, 90), left_behind(30)) == [False, False]
     assert held(at_fence(68, 90), left_behind(30)) == [True, False]
