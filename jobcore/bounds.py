@@ -68,6 +68,7 @@ def _check_run(run: Run) -> None:
     _texts(run.id, run.part, run.job_id, run.server_type, run.decision_id, run.swap_tier, run.project, *run.hosts)
     _within("time", [run.started, run.ended, run.imported.submitted if run.imported else 0], LATEST_TIME)
     _within("run time", [usage.elapsed_s, usage.frozen_s], LONGEST_S)
+    _within("time lost or credited", [usage.held_s, usage.shared_s, usage.credited_s], LONGEST_S)
     _within("cost of swapping", [run.swap_s_per_mib], LONGEST_S)
     if run.ended < run.started - _CLOCK_STEP_S:
         raise OutOfBounds("it ends before it starts")

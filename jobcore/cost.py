@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 class Holding(NamedTuple):
     """The CPUs and memory that a job keeps from other jobs, and for how long."""
 
-    cpus: int
+    cpus: float
     mib: float
     seconds: float
 

@@ -17,6 +17,7 @@ POOL_TOO_LARGE = "pool-too-large"  # the kind of the action that lifts a cap for
 HELD, RELEASED = "held", "released"  # the kinds of the actions that begin and end a wait for memory
 LONG_WAIT = "long-wait"  # the kind of the action, and of the fault, that tells of a wait which goes on
 SENT_BACK = "sent-back"  # the kind of the action that requeues a waiting job with its own request
+SHARES_CPUS = "shares-cpus"  # the kind of the action that lets a job with fewer CPUs borrow the rest
 DISK, ZSWAP, ZRAM = "disk", "zswap", "zram"  # the swap tiers
 
 
@@ -196,6 +197,11 @@ class Usage:
     shared_s: float = 0.0  # of elapsed_s, lost to sharing CPUs
     credited_s: float = 0.0  # added to its time limit
 
+    @property
+    def guard_frozen_s(self) -> float:
+        """The part of `frozen_s` in which the run was not held."""
+        return max(round(self.frozen_s - self.held_s, 2), 0)
+
 
 class Ending(enum.Enum):
     """Why a run ended. Where parts of a run differ, the later member wins."""
@@ -293,6 +299,11 @@ class Run:
     def listed_id(self) -> str:
         """The id by which the scheduler lists it: for an element of a Slurm array, that is not its own number."""
         return next((alias for alias in self.job_aliases if "_" in alias), self.job_id)
+
+    @property
+    def was_sent_back(self) -> bool:
+        """Whether its node requeued it with its own request."""
+        return any(action.kind == SENT_BACK for action in self.actions)
 
     @property
     def incomplete(self) -> tuple[str, ...]:

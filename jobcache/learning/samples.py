@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Optional
 
 from jobcache.learning import cpu_profile, phases
-from jobcore.records import SENT_BACK, Ending, Run, SchedulerLimits
+from jobcore.records import Ending, Run, SchedulerLimits
 from jobcore.resources import number
 from jobcore.schedulers.traits import traits_of
 
@@ -59,11 +59,7 @@ def is_usable(run: Run) -> bool:
     A run that saw only a job's steps, and not its own command, is never usable.
     """
     is_whole = run.leads and not run.incomplete and run.usage.demand_mib is not None
-    return run.ending is Ending.COMPLETED and is_whole and not _was_sent_back(run)
-
-
-def _was_sent_back(run: Run) -> bool:
-    return any(action.kind == SENT_BACK for action in run.actions)
+    return run.ending is Ending.COMPLETED and is_whole and not run.was_sent_back
 
 
 def unshared_s(run: Run) -> float:
@@ -119,7 +115,7 @@ def outcome_of(ending: Ending, *, whole: bool) -> int:
 
 def _outcome_of_run(run: Run) -> int:
     """Classify a measured run. One that was sent back shows a lower bound, if it had outgrown its reservation."""
-    if not _was_sent_back(run):
+    if not run.was_sent_back:
         return outcome_of(run.ending, whole=is_usable(run))
     reservations = [run.granted.memory_mib if run.granted else None, *[mib for _, mib in run.reservations]]
     return KILLED if need_mib(run) > (reservations[-1] or math.inf) else VOID

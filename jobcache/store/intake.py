@@ -275,6 +275,9 @@ def _usage(parts: Sequence[Run], wall_s: float) -> Usage:
     totals: dict[str, Any] = {f.name: _total(getattr(part.usage, f.name) for part in parts) for f in fields(Usage)}
     for peak in ("demand_mib", "hot_mib", "mapped_mib", "swapped_mib", "pool_mib"):
         totals[peak] = _total(_largest(getattr(usage, peak) for usage in usages) for usages in on_host.values())
+    # Hosts lose time side by side. Credit stays a sum, since each host adds its own to the job's one limit.
+    for lost in ("frozen_s", "held_s", "shared_s"):
+        totals[lost] = max((sum(getattr(usage, lost) for usage in usages) for usages in on_host.values()), default=0.0)
     on_each = [_largest(usage.demand_mib for usage in usages) for usages in on_host.values()]
     totals["host_demand_mib"] = _largest(on_each) if len(on_host) > 1 else None
     totals["far_share"] = _far_share(on_host.values())

@@ -14,7 +14,7 @@ from typing import Any, Optional
 from esub.decision.recorded import placement_of
 from esub.routing.moves import describe_move
 from jobcache.learning.r_opt import slowdown
-from jobcache.learning.samples import is_usable
+from jobcache.learning.samples import KILLED, is_usable, sample_of
 from jobcore.masking import Block, lines, one_line
 from jobcore.records import Change, DecisionRecord, Ending, Outcome, Run, Usage
 from jobcore.resources import ABSENT, JSON_KEYS, NOTHING_KNOWN, WORDS, Missing, Resources, describe, number
@@ -209,6 +209,8 @@ def decision_text(decision: DecisionRecord, held: Optional[Outcome] = None) -> s
 
 
 def ending_text(run: Run) -> str:
+    if run.was_sent_back:
+        return "sent back to the queue with its own request"
     return ending_words(run.ending, run.usage.exit_code)
 
 
@@ -227,11 +229,12 @@ def run_text(run: Run, ending: Optional[str] = None) -> str:
         return size(None if count is None else count / (1 << 20))
 
     delays = [f"{name} {seconds(value)}" for key, name in _DELAYS.items() if (value := vars(usage)[key]) is not None]
-    frozen = f", and {seconds(usage.frozen_s)} frozen" if usage.frozen_s else ""
+    stops = (("held", usage.held_s), ("frozen", usage.guard_frozen_s))
+    stopped = "".join(f", and {seconds(value)} {word}" for word, value in stops if value)
     rows = [
         ("ran", f"from {when(run.started)} on {', '.join(run.hosts)} (server type {run.server_type})"),
         ("ended", ending or ending_text(run)),
-        ("elapsed", f"{seconds(usage.elapsed_s)}{frozen}"),
+        ("elapsed", f"{seconds(usage.elapsed_s)}{stopped}"),
         ("CPU time", seconds(usage.cpu_s)),
         ("CPU profile", _profile_text(run)),
         ("demand", size(usage.demand_mib)),
@@ -245,10 +248,20 @@ def run_text(run: Run, ending: Optional[str] = None) -> str:
         rows.append(("far memory", f"{usage.far_share:.1%} was on other NUMA nodes than its CPUs"))
     parts = [table(rows), ""]
     parts += [f"At {format_seconds(action.at_s)}, {action.kind}: {action.detail}" for action in run.actions]
-    parts += filter(None, [unenforced_limit(run)])
+    parts += filter(None, [_lost_time_text(usage), unenforced_limit(run)])
     parts += [f"Incomplete: {reason}" for reason in run.incomplete]
     parts += [f"Unknown: {reason}" for reason in run.unknown]
     return lines([*parts, _lesson(run)])
+
+
+def _lost_time_text(usage: Usage) -> str:
+    """Return sentences on the time that a run lost and was credited, or "" if there is none."""
+    sentences = (
+        (usage.held_s, "It waited {} for memory on its node."),
+        (usage.shared_s, "It lost {} to sharing CPUs."),
+        (usage.credited_s, "Its time limit was raised by {} to make up for lost time."),
+    )
+    return " ".join(text.format(format_seconds(round(seconds, 1))) for seconds, text in sentences if seconds >= 0.1)
 
 
 def unenforced_limit(run: Run) -> Optional[str]:
@@ -275,7 +288,7 @@ def _lesson(run: Run) -> str:
     """Return a sentence on whether jobfit learns from the run."""
     if run.signature is None:
         return "It had no valid tag, so it was not used for learning."
-    if run.ending.for_memory:
+    if sample_of(run).outcome == KILLED:
         return (
             "Its demand counts as a lower bound, and its signature gets no learned value until it has run well again."
         )

@@ -13,7 +13,7 @@ from jobcache.learning.cpu_profile import stretch
 from jobcache.learning.r_opt import stall_s
 from jobcache.shared_fs import ledger
 from jobcore.cost import Holding, Node
-from jobcore.records import DecisionRecord, Ending, Kept, Run
+from jobcore.records import SHARES_CPUS, DecisionRecord, Ending, Kept, Run
 from jobcore.resources import ABSENT, UNKNOWN, UNLIMITED, Amount, Resources, number
 from jobcore.units import format_seconds
 from jobfit.kills import Cause, cause_of_kill
@@ -21,6 +21,7 @@ from jobfit.logs.stored import held_without_tag
 
 _MOST_THREADS = 8  # of a core. Slurm rounds a job up to whole cores, and its memory for each CPU with it
 _NOTICED_SHARE, _NOTICED_S = 0.1, 1.0
+_UNCREDITED_S = 5.0  # a node credits no smaller loss
 _KILLS = {
     Ending.CEILING: "killed at the ceiling that the policy set",
     Ending.NODE_FULL: "killed on a full node",
@@ -67,6 +68,22 @@ class Charge:
         return self.has_less_memory or self.cpus < self.asked_cpus
 
     @property
+    def borrowed_cpus(self) -> bool:
+        """Whether the run could use more CPUs than were reserved. What that cost it is then measured."""
+        return self.run.usage.shared_s > 0 or any(action.kind == SHARES_CPUS for action in self.run.actions)
+
+    @property
+    def was_confined(self) -> bool:
+        """Whether the run had to make do with fewer CPUs than it asked for."""
+        return self.cpus < self.asked_cpus and not self.borrowed_cpus
+
+    @property
+    def lacked_credit(self) -> bool:
+        """Whether the run lost time that was not added to its limit."""
+        usage = self.run.usage
+        return usage.frozen_s + usage.shared_s > usage.credited_s + (_UNCREDITED_S if usage.credited_s else 0)
+
+    @property
     def was_squeezed(self) -> bool:
         """Whether jobfit may have sent some of the run's memory to swap."""
         is_over = self.most_mib < min(self.asked_mib, self.run.usage.demand_mib or 0)
@@ -82,22 +99,22 @@ class Charge:
     @property
     def ran_out_of_time(self) -> bool:
         """Whether the run reached its walltime with less than it asked for, and had no plan that would resume it."""
-        was_slowed = self.was_squeezed or self.cpus < self.asked_cpus or self.run.usage.frozen_s > 0
+        was_slowed = self.was_squeezed or self.was_confined or self.lacked_credit
         return self.run.ending is Ending.WALLTIME and was_slowed and self.run.reruns is None
 
     @property
     def asked_hours(self) -> float:
-        """How long the run would have taken at its own request, with no wait for swap or CPUs.
+        """How long the run would have taken at its own request, with no wait for memory, swap or CPUs.
 
-        This is 0 for a run that jobfit lost, since its rerun does the work.
+        This is 0 for a run that jobfit lost or sent back, since its rerun does the work.
         """
-        if self.was_killed_by_jobfit or self.ran_out_of_time:
+        if self.was_killed_by_jobfit or self.ran_out_of_time or self.run.was_sent_back:
             return 0.0
-        lost_s = self.run.usage.frozen_s
+        lost_s = self.run.usage.frozen_s + self.run.usage.shared_s
         if self.was_squeezed:
             lost_s += stall_s(self.run) or 0
         hours = max(self.hours - lost_s / 3600, 0)
-        if self.cpus < self.asked_cpus:
+        if self.was_confined:
             hours *= stretch(self.run.cpu_profile, self.cpus, self.asked_cpus)
         return hours
 
@@ -111,13 +128,16 @@ class Charge:
 
     @property
     def node_hours(self) -> float:
-        return sum(self._node_hours(self.cpus, period.kept_mib, period.hours) for period in self.periods)
+        cpus: float = self.cpus
+        if self.borrowed_cpus and self.hours > 0:
+            cpus = max(cpus, min((self.run.usage.cpu_s or 0) / 3600 / self.hours, self.asked_cpus))
+        return sum(self._node_hours(cpus, period.kept_mib, period.hours) for period in self.periods)
 
     @property
     def asked_node_hours(self) -> float:
         return self._node_hours(self.asked_cpus, self.asked_mib, self.asked_hours)
 
-    def _node_hours(self, cpus: int, mib: float, hours: float) -> float:
+    def _node_hours(self, cpus: float, mib: float, hours: float) -> float:
         if self.whole_nodes:
             return self.run.expected_hosts * hours
         return self.node.hours(Holding(cpus, mib, hours * 3600))
@@ -137,7 +157,7 @@ def charge_of(run: Run, decision: Optional[DecisionRecord], node: Node, last_mib
     by_owner = decision is not None and _was_changed_by_owner(run, decision)
     if last_mib is ABSENT:  # it had its queue's default or none, which counts as having what it asked for
         last_mib = asked.reservation_mib
-    if _differs_from_accounting(run, granted, last_mib):
+    if _differs_from_accounting(run, granted, last_mib) and not run.was_sent_back:
         by_owner, granted = True, replace(granted, reservation_mib=last_mib)
         run = replace(run, reservations=())
     if by_owner:
@@ -218,26 +238,40 @@ def harm_of(charge: Charge) -> Optional[Harm]:
         return Harm("killed", _KILLS[run.ending])
     if charge.ran_out_of_time:
         return Harm("timed_out", f"reached its walltime {' and '.join(_hindrances(charge))}")
-    if run.usage.frozen_s > 0:
-        return Harm("frozen", f"frozen for {format_seconds(round(run.usage.frozen_s, 1))} on a full node")
+    if run.was_sent_back and (run.usage.elapsed_s or 0) > _NOTICED_S:
+        return Harm(
+            "sent_back", f"sent back to the queue after {format_seconds(round(run.usage.elapsed_s or 0))} of work"
+        )
+    if run.usage.guard_frozen_s:
+        return Harm("frozen", f"frozen for {format_seconds(round(run.usage.guard_frozen_s, 1))} on a full node")
     asked_s, lost_s = charge.asked_hours * 3600, (charge.hours - charge.asked_hours) * 3600
     if asked_s and lost_s > max(_NOTICED_SHARE * asked_s, _NOTICED_S):
-        by_swap = charge.was_squeezed and (charge.cpus >= charge.asked_cpus or (stall_s(run) or 0) > lost_s / 2)
-        cause = "waiting for swap" if by_swap else _fewer_cpus(charge)
-        return Harm("slowed", f"ran {lost_s / asked_s:.0%} longer, {cause}")
+        swap_s = (stall_s(run) or 0) if charge.was_squeezed else 0
+        causes = {
+            "held for memory": run.usage.held_s,
+            "waiting for swap": swap_s,
+            _fewer_cpus(charge): lost_s - run.usage.held_s - swap_s,
+        }
+        return Harm("slowed", f"ran {lost_s / asked_s:.0%} longer, {max(causes, key=causes.__getitem__)}")
     return None
 
 
 def _hindrances(charge: Charge) -> Iterator[str]:
-    if charge.cpus < charge.asked_cpus:
+    if charge.was_confined:
         yield _fewer_cpus(charge)
     if charge.was_squeezed:
         yield "with less memory set aside than it used"
-    if charge.run.usage.frozen_s > 0:
-        yield "after a freeze on a full node"
+    if charge.lacked_credit:
+        yield (
+            "after a freeze on a full node"
+            if charge.run.usage.guard_frozen_s
+            else "after losing time that was not credited"
+        )
 
 
 def _fewer_cpus(charge: Charge) -> str:
+    if charge.borrowed_cpus:
+        return f"sharing CPUs, with {charge.cpus} reserved of the {charge.asked_cpus} that it asked for"
     return f"on fewer CPUs, {charge.cpus} of the {charge.asked_cpus} that it asked for"
 
 
@@ -249,6 +283,8 @@ class Reason(NamedTuple):
 
 
 UNSEEN = Reason("no_decision", "no decision is recorded: jobfit was off, down or sidestepped")
+BY_OWNER = Reason("changed_by_owner", "its owner or an admin changed its reservation")
+WAS_SENT_BACK = Reason("sent_back", "its node had sent it back with its own request")
 _NOT_IN_POLICY = Reason("not_in_policy", "no rule of the policy lowers it")
 _REASONS = {
     Kept.NOT_IN_POLICY: _NOT_IN_POLICY,
@@ -278,7 +314,7 @@ _NO_VALUE = "no learned value: "
 
 def why_not_lowered(charge: Charge, decision: Optional[DecisionRecord]) -> Reason:
     if charge.changed_by_owner:
-        return Reason("changed_by_owner", "its owner or an admin changed its reservation")
+        return BY_OWNER
     if any(action.kind in (ledger.RESIZED, ledger.REQUEUED, ledger.RESTORED) for action in charge.run.actions):
         return Reason("given_back", "it was given its own request back while it waited")
     if decision is None:

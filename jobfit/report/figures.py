@@ -14,7 +14,7 @@ from esub.submitters import submitter_of
 from jobcache.learning.r_opt import stall_s
 from jobcache.learning.samples import is_usable
 from jobcache.shared_fs.snapshot import JobHistory
-from jobcore.records import DecisionRecord, Fault, Run, Source
+from jobcore.records import DecisionRecord, Fault, Run, Source, Usage
 from jobcore.resources import UNKNOWN
 from jobcore.service.faults import by_teller
 from jobcore.site.model import Site
@@ -23,13 +23,14 @@ from jobfit.output import views
 from jobfit.output.views import Json
 from jobfit.report import sources
 from jobfit.report.advice import Adviser
-from jobfit.report.charges import Charge, Reason, charge_of, harm_of, why_not_lowered
+from jobfit.report.charges import BY_OWNER, WAS_SENT_BACK, Charge, Reason, charge_of, harm_of, why_not_lowered
 from jobfit.report.cluster import ClusterFacts
 
 _MAX_KINDS = 100_000
 _COUNTS = (
     *("jobs", "lowered", "resized", "undersized", "undersized_if_enforced", "killed_for_memory", "outgrew_request"),
     *("requeued", "followed", "frozen", "unpriced", "on_default_node", "without_request_or_demand", "imported"),
+    *("held", "sent_back"),
 )
 
 
@@ -137,6 +138,26 @@ class Share:
     jobs: int = 0
     node_hours: float = 0.0
 
+    def add(self, node_hours: float) -> None:
+        self.jobs += 1
+        self.node_hours += node_hours
+
+
+@dataclass
+class LostTime:
+    """The time that jobs lost to holding and to sharing CPUs, and the time that was added to their limits."""
+
+    held_s: float = 0.0
+    longest_held_s: float = 0.0  # of one job
+    shared_s: float = 0.0
+    credited_s: float = 0.0
+
+    def add(self, usage: Usage) -> None:
+        self.held_s += usage.held_s
+        self.longest_held_s = max(self.longest_held_s, usage.held_s)
+        self.shared_s += usage.shared_s
+        self.credited_s += usage.credited_s
+
 
 def _row(charge: Charge, decision: Optional[DecisionRecord]) -> Json:
     run = charge.run
@@ -161,8 +182,12 @@ def _events(run: Run) -> Iterator[str]:
         yield "killed_for_memory"
     if run.reservations:
         yield "followed"
-    if run.usage.frozen_s > 0:
+    if run.usage.guard_frozen_s:
         yield "frozen"
+    if run.usage.held_s > 0:
+        yield "held"
+    if run.was_sent_back:
+        yield "sent_back"
 
 
 def _highest_first(heap: list[tuple[float, int, Json]]) -> list[Json]:
@@ -182,6 +207,10 @@ class Figures:
         self.delays: dict[str, Delay] = collections.defaultdict(Delay)
         self.accounts: dict[tuple[str, str], Account] = collections.defaultdict(Account)
         self.not_lowered: dict[Reason, Share] = collections.defaultdict(Share)
+        self.lost_time = LostTime()
+        # Runs come in no order, so only at the end is it known which of those that look changed were sent back.
+        self._sent_back: set[tuple[Optional[str], str]] = set()
+        self._changed: list[tuple[Optional[str], str, float]] = []
         self.asked_node_hours = self.node_hours = self.shadow_node_hours = 0.0
         self.saved_gibh = self.above_gibh = self.shadow_gibh = 0.0
         self.money: Optional[float] = None
@@ -198,6 +227,9 @@ class Figures:
         self.counts["jobs"] += 1
         self.first, self.last = min(self.first, run.started), max(self.last, run.ended)
         self.counts.update(_events(run))
+        self.lost_time.add(run.usage)
+        if run.was_sent_back:
+            self._sent_back.add((run.decision_id, run.listed_id))
         accounted, (node, is_assumed) = self._cluster.accounted(run), self._cluster.node_of(run, decision)
         charge = charge_of(run, decision, node, accounted.reservation_mib if accounted else UNKNOWN)
         if is_assumed:
@@ -262,10 +294,10 @@ class Figures:
         self.asked_node_hours += asked_node_hours
         if charge.is_lowered:
             self.counts["lowered"] += 1
+        elif (reason := why_not_lowered(charge, decision)) is BY_OWNER:
+            self._changed.append((charge.run.decision_id, charge.run.listed_id, node_hours))
         else:
-            share = self.not_lowered[why_not_lowered(charge, decision)]
-            share.jobs += 1
-            share.node_hours += node_hours
+            self.not_lowered[reason].add(node_hours)
         if price is None:
             self.counts["unpriced"] += 1
         else:
@@ -338,6 +370,13 @@ class Figures:
                 vars(point)[name] += value
         return [{"when": when, **memory.to_json()} for when, memory in points.items()]
 
+    def _reasons(self) -> list[tuple[Reason, Share]]:
+        """Return the reasons why jobs were not lowered, the commonest first."""
+        changed: dict[Reason, Share] = collections.defaultdict(Share)
+        for decision_id, job_id, node_hours in self._changed:
+            changed[WAS_SENT_BACK if (decision_id, job_id) in self._sent_back else BY_OWNER].add(node_hours)
+        return sorted({**self.not_lowered, **changed}.items(), key=lambda item: (-item[1].jobs, item[0]))
+
     def to_json(self, faults: Collection[Fault]) -> Json:
         by_kind: collections.Counter[str] = collections.Counter()
         for fault in faults:
@@ -353,10 +392,10 @@ class Figures:
             "node": {"cpus": node.cpus, "memory_mib": node.mib},
             "warnings": self._cluster.doubts,
             **{name: self.counts[name] for name in _COUNTS},
+            **vars(self.lost_time),
             "harmed": len(self._harmed),
             "not_lowered": [
-                {"reason": reason.key, "text": reason.text, **vars(share)}
-                for reason, share in sorted(self.not_lowered.items(), key=lambda item: (-item[1].jobs, item[0]))
+                {"reason": reason.key, "text": reason.text, **vars(share)} for reason, share in self._reasons()
             ],
             "memory": self.total.to_json(),
             "saved_gibh": self.saved_gibh,

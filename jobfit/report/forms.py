@@ -12,6 +12,7 @@ import jinja2
 
 from jobcore import masking
 from jobcore.service.faults import MEANINGS, describe
+from jobcore.units import format_seconds
 from jobfit import __version__
 from jobfit.context import SHIPPED
 from jobfit.output import files, views
@@ -20,7 +21,7 @@ from jobfit.output.views import Json, money
 AMOUNTS = {"asked_gibh": "asked", "granted_gibh": "granted", "demand_gibh": "demand", "hot_gibh": "hot set"}
 EVENTS = (
     *("lowered", "resized", "followed", "undersized", "undersized_if_enforced", "killed_for_memory", "requeued"),
-    *("frozen", "harmed"),
+    *("frozen", "harmed", "held", "sent_back"),
 )
 _ALSO = {
     "resized": "resized while they waited",
@@ -63,7 +64,14 @@ def as_text(report: Json) -> str:
         hint = " For imported jobs, run `jobfit replay`." if report["imported"] else ""
         return masking.lines([f"No measured job{whose} ended in that period.{hint}", *faults])
     details = [_advice(report)] if report.get("user") else [_server_types(report), _wasters(report)]
-    parts = [masking.lines(_summary(report)), _lowering(report), *_harm(report), *details, masking.lines(faults)]
+    parts = [
+        masking.lines(_summary(report)),
+        _lowering(report),
+        waits(report),
+        *_harm(report),
+        *details,
+        masking.lines(faults),
+    ]
     return masking.printable("\n\n".join(filter(None, parts)))
 
 
@@ -128,6 +136,27 @@ def _lowering(report: Json) -> str:
         for row in report["not_lowered"]
     ]
     return f"{text}\n{views.table(rows, ('jobs', 'share', 'node-hours', 'not lowered, since'))}" if rows else text
+
+
+def waits(report: Json) -> str:
+    """Return sentences on the time that jobs lost on their nodes, and on the time that they were credited."""
+
+    def time_of(key: str) -> str:
+        return format_seconds(round(report[key], 1))
+
+    sentences = ["No job waited for memory on its node."]
+    if report["held"]:
+        sentences = [
+            f"{views.counted(report['held'], 'job')} waited for memory on a node, for {time_of('held_s')} in all"
+            f" and at most {time_of('longest_held_s')}."
+        ]
+    if report["sent_back"]:
+        sentences.append(f"Nodes sent {views.counted(report['sent_back'], 'job')} back to the queue.")
+    if report["shared_s"]:
+        sentences.append(f"Sharing CPUs cost {time_of('shared_s')}.")
+    if report["credited_s"]:
+        sentences.append(f"Time limits were raised by {time_of('credited_s')} in all.")
+    return " ".join(sentences)
 
 
 def cpus_cell(row: Json) -> str:
@@ -201,6 +230,7 @@ def as_prometheus(report: Json) -> str:
         reasons[row["reason"]] += row["jobs"]
     node_hours = {"asked": report["requested_node_hours"], "taken": report["node_hours"]}
     amounts = {key.removesuffix("_gibh"): report["memory"][key] for key in AMOUNTS}
+    lost = {"held": report["held_s"], "shared": report["shared_s"]}
     delays = {each["name"]: each["delay_share"] for each in report["server_types"]}
 
     def saved(key: str) -> dict[str, Optional[float]]:
@@ -211,6 +241,9 @@ def as_prometheus(report: Json) -> str:
         ("not_lowered_jobs", "Jobs that were not lowered.", "reason", reasons),
         ("jobs", "Measured jobs that ended.", "", {"": report["jobs"]}),
         ("job_events", "Jobs to which this happened.", "event", {event: report[event] for event in EVENTS}),
+        ("lost_seconds", "Time that jobs waited for memory, or lost to sharing CPUs.", "cause", lost),
+        ("longest_held_seconds", "The most that one job waited for memory.", "", {"": report["longest_held_s"]}),
+        ("credited_seconds", "Time added to jobs' limits.", "", {"": report["credited_s"]}),
         ("memory_gib_hours", "Memory times wall-clock time.", "amount", amounts),
         ("saved_gib_hours", "Reservation saved.", "against", saved("saved_gibh")),
         ("saved_money", "At the prices of site.yaml.", "against", saved("saved_money")),
@@ -253,6 +286,7 @@ def as_html(report: Json) -> str:
     return environment.get_template("report.html.j2").render(
         report={"user": None, **report},
         caveats=list(caveats(report)),
+        waits=waits(report),
         amounts=AMOUNTS,
         describe_fault=describe,
         version=__version__,

@@ -11,14 +11,15 @@ from jobcore import masking
 from jobcore.records import DecisionRecord, Ending, Run, Source
 from jobcore.resources import JSON_KEYS, WORDS, Resources, describe, number
 from jobcore.schedulers.traits import traits_of
-from jobcore.units import format_mib
+from jobcore.units import format_mib, format_seconds
 from jobfit.output import views
 from jobfit.output.views import Json
 from jobfit.why.holding import STEWARDS_ACTIONS, Holding, held_by, holding_of, text_of
-from jobfit.why.job_record import CANCELLED, JobAttempt, JobRecord
+from jobfit.why.job_record import CANCELLED, SENT_BACK, JobAttempt, JobRecord
 
 _FAR_OVER, _LEAST_EXCESS_MIB = 1.5, 16
 _MOST_OTHERS = 20
+_LOST_TIME = ("held_s", "shared_s", "credited_s")
 _OUTSIDE = "outside jobfit: by its owner, an admin or the scheduler"
 
 
@@ -69,6 +70,7 @@ def _attempt_details(attempt: JobAttempt, held: Resources) -> Json:
         "started": attempt.started,
         "ended": attempt.ended,
         "ending": attempt.ending,
+        **{key: attempt.run and getattr(attempt.run.usage, key) for key in _LOST_TIME},
         "reservation_mib": of_run["reservation_mib"] if of_run.get("reservations") else number(held.reservation_mib),
         "cpus": number(held.cpus),
         "walltime_s": number(held.walltime_s),
@@ -82,7 +84,7 @@ def _attempt_details(attempt: JobAttempt, held: Resources) -> Json:
 
 def _attempt_json(attempt: JobAttempt) -> Json:
     whole = _attempt_details(attempt, held_by(attempt))
-    kept = ("state", "scheduler_state", "started", "ended", "ending", "exit_code", "cancelled_by")
+    kept = ("state", "scheduler_state", "started", "ended", "ending", "exit_code", "cancelled_by", *_LOST_TIME)
     return {
         "job_id": attempt.job_id,
         **{key: whole[key] for key in kept},
@@ -114,6 +116,8 @@ def _outcome_text(attempt: JobAttempt) -> str:
     if told and ending == CANCELLED:
         by = f" by {told.cancelled_by}" if told.cancelled_by else ""
         return f"cancelled{by}{'' if attempt.started else ' while it waited'}"
+    if run and ending == SENT_BACK:
+        return views.ending_text(run)
     text = views.ending_words(Ending(ending), _exit_code(attempt)) if ending else ""
     if told and told.state in (State.REQUEUED, State.INTERRUPTED):
         cause = "requeued" if told.state is State.REQUEUED else "stopped by the scheduler"
@@ -143,6 +147,12 @@ def _change_lines(job: JobRecord, holding: Holding) -> Iterator[str]:
         which = f"For job {amendment.job_id}" if amendment.job_id else "While it waited"
         yield f"{which}, at {views.when(amendment.time)}, {amendment}"
     yield from filter(None, [text_of(list(holding.followed), list(job.followed))])
+    if (run := job.sent_back) and run is not job.latest.run:
+        waited = f", after a wait of {format_seconds(round(run.usage.held_s))}" if run.usage.held_s >= 1 else ""
+        yield f"At {views.when(run.ended)}, its node sent it back to the queue with its own request{waited}"
+    if longer := holding.may_be_credit:
+        before, after = (describe(longer.field, amount) for amount in (longer.before, longer.after))
+        yield f"Its walltime went from {before} to {after}: credit for time that it lost, or an admin's change"
     for change in holding.outside:
         before, after = (describe(change.field, amount) for amount in (change.before, change.after))
         yield f"Its {WORDS[change.field]} went from {before} to {after} {_OUTSIDE}"
@@ -170,17 +180,19 @@ def _explain_excess(decision: Optional[DecisionRecord], holding: Holding, run: R
     """Say who chose the reservation of `mib` that a run went over, and what the user can do."""
     sources = {change.source for change in decision.outcome.changes} if decision else set()
     asked_mib = (run.requested and run.requested.memory_mib) or 0
-    risk = "On a full node, the job that is furthest over its reservation is frozen or killed first."
+    risk = "On a full node, a job that is past its own request is the first to be killed."
+    wait = "On a full node it waits for that memory."
     if any(change.field == "reservation_mib" for change in holding.outside) or 0 < asked_mib <= mib:
         return f"{risk} Ask for more than that demand."
     if sources & {Source.OPTIMAL, Source.PROBED}:
         return "That was meant: the rest could go to swap."
     if Source.PINNED in sources:
-        return f"{risk} The reservation was pinned; see `jobfit cache pin`."
+        return f"{wait} The reservation was pinned; see `jobfit cache pin`."
     if not asked_mib:
         return risk
-    relation = "within" if (run.usage.demand_mib or 0) <= asked_mib else "also over"
-    return f"That is {relation} the {format_mib(asked_mib)} that it asked for. {risk}"
+    if (run.usage.demand_mib or 0) <= asked_mib:
+        return f"That is within the {format_mib(asked_mib)} that it asked for. {wait}"
+    return f"That is also over the {format_mib(asked_mib)} that it asked for. {risk}"
 
 
 def _others_text(job: JobRecord) -> Optional[str]:

@@ -49,6 +49,9 @@ class Holding:
     amendments: Sequence[Amendment]
     followed: Sequence[dict[str, Any]]
     outside: Sequence[OutsideChange]
+    may_be_credit: Optional[OutsideChange] = (
+        None  # a longer walltime, while the job runs and no record tells who raised it
+    )
 
 
 def holding_of(job: JobRecord) -> Holding:
@@ -61,10 +64,13 @@ def holding_of(job: JobRecord) -> Holding:
     if decision is None:
         return Holding(Outcome(held, ceiling_mib=_ceiling_mib(job, held)), amendments, followed, ())
     given = [decision.outcome.granted.reservation_mib, *(each.reservation_mib for each in amendments)]
-    outside = [change for change in _differences(ours, held) if not _was_left_alone(change, given)]
+    changes = [each for each in _differences(ours, held) if not (_was_left_alone(each, given) or _is_nodes(each, job))]
+    is_running = attempt.started and not attempt.ended
+    may_be_credit = next((each for each in changes if is_running and _added_s(each)), None)
+    outside = [change for change in changes if change is not may_be_credit]
     moves = (*decision.outcome.moves, *_moved(job))
     outcome = replace(decision.outcome, granted=held, moves=moves, ceiling_mib=_ceiling_mib(job, held))
-    return Holding(outcome, amendments, followed, outside)
+    return Holding(outcome, amendments, followed, outside, may_be_credit)
 
 
 def held_by(attempt: JobAttempt, ours: Resources = NOTHING_KNOWN) -> Resources:
@@ -117,6 +123,9 @@ def _as_jobfit_left_it(
             reservations.append((each.time, ours.reservation_mib))
         if each.kind in (ledger.REQUEUED, ledger.RESTORED) and job.decision and not each.cpus_only:
             ours = replace(ours, limit_mib=_limit_given_back(job, ours))
+    if (sent_back := job.sent_back) and sent_back is not run and job.decision:
+        ours = replace(ours, cpus=sent_back.own_cpus or ours.cpus)
+        reservations.append((sent_back.ended, job.decision.requested.reservation_mib))
     latest = max(reservations, key=lambda change: change[0], default=None)
     return replace(ours, reservation_mib=latest[1]) if latest else ours
 
@@ -147,6 +156,26 @@ def _was_left_alone(change: OutsideChange, given: Sequence[Amount]) -> bool:
     if change.field != "reservation_mib" or not (new and kept):
         return False
     return kept in given and WORTH_LOWERING * kept < new < WORTH_RAISING * kept
+
+
+def _added_s(change: OutsideChange) -> int:
+    """Return the seconds by which a change lengthens the walltime, or 0 if it does not."""
+    before, after = number(change.before), number(change.after)
+    return max(after - before, 0) if change.field == "walltime_s" and before and after else 0
+
+
+def _is_nodes(change: OutsideChange, job: JobRecord) -> bool:
+    """Return whether the job's node made this change, by crediting the job or by sending it back."""
+    if change.field == "walltime_s":
+        credited_s = sum(attempt.run.usage.credited_s for attempt in job.own_attempts if attempt.run)
+        return bool(credited_s) and 0 < _added_s(change) < credited_s + 2 * _A_MINUTE_S
+    if not (job.sent_back and job.decision):
+        return False
+    asked = job.decision.requested
+    lowered, own = number(getattr(job.decision.outcome.granted, change.field)), number(getattr(asked, change.field))
+    # A policy may allow less than was asked, and memory for each CPU is rounded up.
+    rounding = (number(asked.cpus) or 1) if change.field.endswith("_mib") else 0
+    return bool(lowered and own and lowered <= (number(change.after) or 0) <= own + rounding)
 
 
 def _moved(job: JobRecord) -> list[Move]:

@@ -13,7 +13,7 @@ from jobcache.shared_fs.following import Followed
 from jobcache.shared_fs.ledger import Amendment
 from jobcore.records import DecisionRecord, Ending, Run
 
-CANCELLED = "cancelled"
+CANCELLED, SENT_BACK = "cancelled", "sent_back"
 _CLOCKS_DIFFER_S = 2
 _ENDINGS = {
     State.COMPLETED: Ending.COMPLETED.value,
@@ -50,10 +50,12 @@ class JobAttempt:
 
     @property
     def ending(self) -> Optional[str]:
-        """The value of an `Ending`, or CANCELLED: the scheduler's, unless the sidecar knows a more exact cause."""
+        """An `Ending`'s value, CANCELLED or SENT_BACK: the scheduler's, unless the sidecar knows a more exact cause."""
         told = _ENDINGS.get(self.told.state) if self.told else None
         if self.run is None:
             return told
+        if self.run.was_sent_back and told in (None, Ending.FAILED.value):  # or else it ended before it was requeued
+            return SENT_BACK
         seen = self.run.ending
         if told is None or (seen.for_memory and told != Ending.COMPLETED.value):
             return seen.value
@@ -77,6 +79,16 @@ class JobRecord:
         """The job's owner."""
         witness = self.latest.told or self.latest.run or self.decision
         return witness.uid if witness else None
+
+    @property
+    def own_attempts(self) -> list[JobAttempt]:
+        """The latest attempt and the earlier ones of the same job or array element."""
+        return [self.latest, *(other for other in self.others if other.job_id == self.latest.job_id)]
+
+    @property
+    def sent_back(self) -> Optional[Run]:
+        """The run in which its node sent it back, if there is one."""
+        return next((attempt.run for attempt in self.own_attempts if attempt.ending == SENT_BACK), None)
 
 
 def attempts_of(told: Sequence[Attempt], runs: Sequence[Run]) -> list[JobAttempt]:

@@ -11,7 +11,18 @@ from prometheus_client.parser import text_string_to_metric_families
 from esub.service import queries
 from jobcache.learning.r_predict import Knowledge
 from jobcache.shared_fs import spool
-from jobcore.records import Action, DecisionContext, DecisionRecord, Ending, Fault, Outcome, SchedulerLimits, Usage
+from jobcore.records import (
+    SENT_BACK,
+    SHARES_CPUS,
+    Action,
+    DecisionContext,
+    DecisionRecord,
+    Ending,
+    Fault,
+    Outcome,
+    SchedulerLimits,
+    Usage,
+)
 from jobcore.resources import Resources
 from jobcore.site.cluster import SlurmConfig
 from jobcore.site.model import Site, SlurmSite
@@ -305,3 +316,52 @@ def test_a_user_and_the_helpdesk_get_the_stores_figures_from_the_submit_service(
     monkeypatch.setattr("jobcache.shared_fs.snapshot.KEPT_PAGES", 1)
     (places.snapshot / "users/4242/runs-000000000").unlink()
     assert "only the latest 10,000 jobs of 4242." in jobfit("report").out
+
+
+def held_for(pair, seconds, credited_s=0):
+    usage = {"elapsed_s": 3600 - seconds, "frozen_s": seconds, "held_s": seconds, "credited_s": credited_s}
+    return changed(pair, usage)
+
+
+def test_every_form_of_the_report_tells_of_waits(report, jobfit):
+    figures = report(held_for(job(0, 32, 8, 8), 1800, 1920), held_for(job(1, 32, 8, 8), 60, 120), job(2, 32, 8, 8))
+    keys = ("held", "held_s", "longest_held_s", "credited_s", "frozen")
+    assert [figures[key] for key in keys] == [2, 1860, 1800, 2040, 0]
+    assert [row["what"] for row in figures["harmed_jobs"]] == ["ran 100% longer, held for memory"]
+    text = jobfit("report", "--html", "page", "--prometheus", "metrics").out
+    words = "2 jobs waited for memory on a node, for 31m in all and at most 30m. Time limits were raised by 34m in all."
+    assert (words in text, words in (jobfit.directory / "page").read_text()) == (True, True)
+    families = text_string_to_metric_families((jobfit.directory / "metrics").read_text())
+    values = {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
+    names = [("job_events", "held"), ("lost_seconds", "held"), ("longest_held_seconds",), ("credited_seconds",)]
+    assert [values[(f"jobfit_{name}", *labels)] for name, *labels in names] == [2, 1860, 1800, 2040]
+
+
+def test_a_held_job_is_charged_for_its_wait_and_would_not_have_waited_as_asked(report):
+    figures = report(held_for(job(0, 32, 8, 8), 1800))
+    assert (figures["node_hours"], figures["requested_node_hours"]) == (8 / 64, 32 / 64 / 2)
+
+
+def test_a_job_that_borrowed_cpus_is_charged_their_use_and_only_the_time_that_it_lost(report):
+    fewer = {"requested": Resources(8, GIB), "own_cpus": 8, "cpu_profile": ((4.0, 3600.0),)}
+    usage, actions = {"cpu_s": 3 * 3600, "shared_s": 900}, (Action(0, SHARES_CPUS, ""),)
+    figures = report(changed(job(0, 1, 1, 1), usage, actions=actions, **fewer))
+    assert (figures["node_hours"], figures["requested_node_hours"], figures["shared_s"]) == (3 / 16, 0.75 * 8 / 16, 900)
+    assert figures["harmed_jobs"][0]["what"].startswith("ran 33% longer, sharing CPUs")
+
+
+@pytest.mark.parametrize(("credited_s", "harms"), [(120, []), (0, ["timed_out"])])
+def test_a_time_out_after_a_wait_is_harm_only_if_the_wait_was_not_credited(report, credited_s, harms):
+    figures = report(held_for(job(0, 32, 8, 8, ending=Ending.WALLTIME), 100, credited_s))
+    assert [row["harm"] for row in figures["harmed_jobs"]] == harms
+
+
+def test_a_run_that_was_sent_back_counts_whole_and_its_rerun_is_not_its_owners_change(report):
+    first, decided = changed(
+        held_for(job(0, 32, 8, 8, ending=Ending.SIGNALLED), 1800), actions=(Action(5, SENT_BACK, ""),)
+    )
+    again = replace(job(1, 32, 32, 30)[0], decision_id=first.decision_id, job_id=first.job_id)
+    figures = report((again,), (first, decided))
+    assert (figures["sent_back"], figures["killed_for_memory"], figures["saved_node_hours"]) == (1, 0, -8 / 64)
+    assert [row["reason"] for row in figures["not_lowered"]] == ["sent_back"]
+    assert [row["harm"] for row in figures["harmed_jobs"]] == ["sent_back"]

@@ -15,7 +15,19 @@ from esub.request import Submitter
 from esub.service import access, queries
 from jobcache.shared_fs import ledger, spool
 from jobcache.shared_fs.ledger import Amendment, Ledger
-from jobcore.records import DecisionContext, DecisionRecord, Ending, Outcome, Usage
+from jobcore.records import (
+    HELD,
+    LONG_WAIT,
+    RELEASED,
+    SENT_BACK,
+    SHARES_CPUS,
+    Action,
+    DecisionContext,
+    DecisionRecord,
+    Ending,
+    Outcome,
+    Usage,
+)
 from jobcore.resources import Resources
 from jobcore.site.model import Site
 from jobcore.site.paths import Places
@@ -288,3 +300,53 @@ def test_lsfs_administrator_sees_others_jobs(ask, cluster, monkeypatch, names, a
     cluster.jobfit.file("lsf.conf", "")
     cluster.jobfit.file("lsf.cluster.c1", f"Begin   ClusterAdmins\nAdministrators = {names}\nEnd ClusterAdmins\n")
     assert ("result" in ask(None, op="why", job="7", uid=str(OTHER))) == allowed
+
+
+WAITED = Usage(0, 10, frozen_s=700, demand_mib=900, held_s=700, shared_s=4, credited_s=780)
+GOES_BACK = (Action(5, SENT_BACK, "it had waited 10m for memory"),)
+
+
+def with_limit(listed, minutes):
+    return listed.replace("UNLIMITED", f"{minutes}:00")
+
+
+def test_why_tells_of_a_wait_and_takes_the_credit_for_jobfits_own(cluster):
+    kinds = (SHARES_CPUS, HELD, LONG_WAIT, "credited", RELEASED)
+    actions = tuple(Action(at, kind, "detail") for at, kind in enumerate(kinds))
+    cluster.store(decision(walltime_s=600), run(900, T + 10, usage=WAITED, actions=actions))
+    cluster.answers(squeue="", sacct=with_limit(sacct("COMPLETED", 84), 23))
+    told, text = cluster.why()
+    assert (told["held_s"], told["shared_s"], told["credited_s"], told["changed_outside"]) == (700, 4, 780, [])
+    assert (
+        "It waited 11m40s for memory on its node. It lost 4s to sharing CPUs. Its time limit was raised by 13m" in text
+    )
+    assert [kind for kind in kinds if f", {kind}: detail" not in text] == []
+    assert ("11m40s held" in text, "frozen" in text, "killed" in text) == (True, False, False)
+    cluster.answers(sacct=with_limit(sacct("COMPLETED", 84), 50))
+    assert cluster.why()[0]["changed_outside"] == [{"field": "walltime_s", "before": 600, "after": 3000}]
+
+
+def test_a_running_jobs_longer_walltime_may_be_credit(cluster):
+    cluster.store(decision(walltime_s=600))
+    cluster.answers(squeue=with_limit(squeue("RUNNING", 84, started=T + 10), 12), sacct="")
+    told, text = cluster.why()
+    assert (told["held_s"], told["credited_s"], told["changed_outside"]) == (None, None, [])
+    assert "from 10m to 12m: credit for time that it lost" in text
+
+
+@pytest.mark.parametrize(("mib", "outside"), [(4000, []), (84, []), (9000, [(4000, 9000)])])
+def test_a_job_that_was_sent_back_is_neither_killed_nor_changed_outside(cluster, mib, outside):
+    usage = replace(WAITED, exit_code=137)
+    cluster.store(decision(), run(900, T + 10, ending=Ending.SIGNALLED, usage=usage, actions=GOES_BACK))
+    cluster.answers(squeue=squeue("PENDING", mib, T + 21), sacct=sacct("REQUEUED", 84))
+    told, text = cluster.why()
+    assert [(each["before"], each["after"]) for each in told["changed_outside"]] == outside
+    assert [(each["ending"], each["held_s"]) for each in told["other_attempts"]] == [("sent_back", 700)]
+    assert "its node sent it back to the queue with its own request, after a wait of 11m40s" in text
+    assert ("killed" in text, "signal" in text) == (False, False)
+
+
+def test_a_run_that_was_sent_back_says_so_with_no_scheduler_to_ask(cluster):
+    cluster.store(decision(), run(900, T + 10, ending=Ending.SIGNALLED, usage=WAITED, actions=GOES_BACK))
+    told, text = cluster.why()
+    assert (told["ending"], "sent back to the queue" in text, "lower bound" in text) == ("sent_back", True, True)

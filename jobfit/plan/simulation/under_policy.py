@@ -219,7 +219,7 @@ class LearningCluster(Playback):
     def _end(self, job: lending.Job, node: int, now: float) -> None:
         started = float(self.schedule.start_s[job.number])
         sample = self._running.pop(job.number)._replace(started=started, ended=now, elapsed_s=job.work_s + job.shared_s)
-        self.learning.expect(self._rows[job.number].names, sample)
+        self.learning.expect(self._rows[job.number].names, sample._replace(shared_s=job.shared_s))
         self.schedule.end_s[job.number] = now
         self._free[node] += self.held[job.number]
         self.ended.append(job)
