@@ -60,4 +60,6 @@ def _can_swap(job: Job) -> bool:
     limit = job.limits.written.swap if job.limits else None
     if limit is not None and limit < (job.allocation.request_mib or 0) * MIB:
         return False
-    return job.cgroup.swaps() if job.cgroup else swap.is_wanted()
+    return (
+        job.cgroup is not None and job.cgroup.swaps()
+    )  # with no cgroups, its neighbours would go to swap in its place
