@@ -33,6 +33,7 @@ class Memory:
     peak: Optional[int]  # of resident and other together
     pool: Optional[int] = None  # of `other`, its compressed pages in zswap; None where the kernel does not charge them
     kernel: int = 0  # of `other`, what the kernel cannot reclaim, such as page tables
+    shared: int = 0  # of `resident`, what is in tmpfs or is shared memory
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ class CgroupV1(Cgroup):
         kernel = read_number(directory / "memory.kmem.usage_in_bytes") or 0
         other = stat["total_active_file"] + stat["total_inactive_file"] + kernel
         # v1 charges a page to swap only once it has left memory, so nothing counts twice.
-        return Memory(resident, stat.get("total_swap", 0), other, peak)
+        return Memory(resident, stat.get("total_swap", 0), other, peak, shared=stat.get("total_shmem", 0))
 
     def resident_by_node(self) -> dict[int, int]:
         names = (b"hierarchical_anon", b"hierarchical_unevictable")

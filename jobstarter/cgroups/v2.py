@@ -65,7 +65,8 @@ class CgroupV2(Cgroup):
         kernel = stat.get("kernel", stat["slab"] + stat["kernel_stack"] + stat.get("pagetables", 0))
         other = stat["active_file"] + stat["inactive_file"] + kernel
         fixed = max(kernel - stat["slab_reclaimable"], 0)
-        return Memory(resident, max(swapped - stat.get("swapcached", 0), 0), other, peak, stat.get("zswap"), fixed)
+        swapped = max(swapped - stat.get("swapcached", 0), 0)
+        return Memory(resident, swapped, other, peak, stat.get("zswap"), fixed, stat.get("shmem", 0))
 
     def resident_by_node(self) -> dict[int, int]:
         stat = procfs.read(self._memory / "memory.numa_stat")  # since Linux 5.10

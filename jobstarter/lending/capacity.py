@@ -13,7 +13,7 @@ from jobstarter.job import Job
 from jobstarter.kernel import procfs, swap
 
 _SPARE, _LEAST_SPARE = 0.02, 64 * MIB  # left to programs' own code, and for jobs that overshoot
-_SWAP_RESERVE = 0.1
+_SWAP_RESERVE, _NOTABLE_LEFTOVER = 0.1, 0.1
 _WORST_POOL_SHARE = 0.5  # of a page in zram, which still takes memory
 _TAKEN = re.compile(rb"^SwapFree: +(\d+).*^AnonPages: +(\d+).*^Shmem: +(\d+)", re.M | re.S)
 
@@ -33,8 +33,7 @@ def memory_pool(jobs: Collection[Job]) -> MemoryPool:
 def of_node(jobs: Collection[Job], pools: Collection[MemoryPool], stated_mib: Optional[int]) -> int:
     """Return the bytes that the jobs hold and can still get. `stated_mib` is the node's memory by site.yaml.
 
-    `pools` were read before and after the jobs, so that memory which changed hands meanwhile does not count twice. What
-    anything else holds, such as files that a job has left in /dev/shm, is missing from the result.
+    `pools` were read before and after the jobs, so that memory which changed hands meanwhile does not count twice.
     """
     pool = min(pools, key=lambda each: each.available)
     spare = max(round(_SPARE * pool.limit), _LEAST_SPARE)
@@ -43,6 +42,15 @@ def of_node(jobs: Collection[Job], pools: Collection[MemoryPool], stated_mib: Op
     if stated_mib:
         in_ram = min(in_ram, stated_mib * MIB)
     return in_ram + swapped + _usable_swap([job for job in jobs if job.allocation.is_lowered], pool.swap - swapped)
+
+
+def left_behind(jobs: Collection[Job], pool: MemoryPool) -> int:
+    """Return the bytes in tmpfs and shared memory that are no job's, if they are more than any node has by itself."""
+    shared = [job.meter.shared for job in jobs]
+    if None in shared:
+        return 0
+    size = procfs.meminfo()["Shmem"] - sum(filter(None, shared))
+    return size if size > _NOTABLE_LEFTOVER * pool.limit else 0
 
 
 def _usable_swap(lowered: Collection[Job], allowed: int) -> int:

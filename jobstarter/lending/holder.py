@@ -44,7 +44,7 @@ class Holder:
         self._all, self._sample, self._watchdog, self._stated_mib = jobs, sample, watchdog, stated_mib
         self._idleness = Idleness(longest_wait_s)
         self._watched: list[Job] = []  # those that may have to be held
-        self._taken = 0
+        self._taken = self._left_behind = 0
         self._next_look = self._next_reckoning = self._last_move = 0.0
         self.next_glance = math.inf
         self.capacity = 0
@@ -88,7 +88,7 @@ class Holder:
 
     def start(self, job: Job) -> None:
         """Let a job start its first command, whether or not that is safe."""
-        job.loan.started, job.loan.grant, job.unsaved = True, (job.allocation.request_mib or 0) * MIB, True
+        job.loan.started, job.unsaved = True, True
         if job.loan.is_waiting:
             self._end_wait(job)
         if any(each.allocation.is_lowered for each in self._all):
@@ -145,7 +145,9 @@ class Holder:
         before = capacity.memory_pool(jobs)
         for job in jobs:
             self._sample(job)
-        self.capacity = capacity.of_node(jobs, [before, capacity.memory_pool(jobs)], self._stated_mib)
+        self._left_behind = capacity.left_behind(jobs, before)
+        pools = [before, capacity.memory_pool(jobs)]
+        self.capacity = capacity.of_node(jobs, pools, self._stated_mib) + self._left_behind
 
     def _reckon(self) -> None:
         """Work out every job's grant, and put it in force."""
@@ -170,8 +172,13 @@ class Holder:
             self._enforce(job, is_held=is_held, is_fenced=is_fenced)
 
     def _claims(self, jobs: Collection[Job]) -> list[Claim]:
-        """Return the claims of these jobs, and then that of the jobs which have not registered."""
-        return [*map(self._claim, jobs), *([Claim(0, self.unseen, firm=True)] if self.unseen else [])]
+        """Return the claims of these jobs, and then those of unregistered jobs and of what ended jobs have left."""
+        claims = [self._claim(job) for job in jobs]
+        if self.unseen:
+            claims.append(Claim(0, self.unseen, firm=True))
+        if self._left_behind:
+            claims.append(holding_rule.left_behind(self._left_behind))
+        return claims
 
     def _claim(self, job: Job) -> Claim:
         allocation, tag = job.allocation, job.allocation.tag

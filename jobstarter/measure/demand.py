@@ -54,6 +54,11 @@ class Meter:
         return self._last.kernel if self._last else 0
 
     @property
+    def shared(self) -> Optional[int]:
+        """Its files in tmpfs and its shared memory at the latest sample, or None if it has no cgroup."""
+        return self._last.shared if self._last else None
+
+    @property
     def cache(self) -> int:
         """What else its cgroup held at the latest sample, which the kernel can drop."""
         return self._last.other - self._last.kernel if self._last else 0
