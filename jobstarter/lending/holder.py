@@ -45,7 +45,7 @@ class Holder:
         self._idleness = Idleness(longest_wait_s)
         self._watched: list[Job] = []  # those that may have to be held
         self._taken = self._left_behind = 0
-        self._next_look = self._next_reckoning = self._last_move = 0.0
+        self._next_look = self._next_reckoning = self._last_move = self._measured = 0.0
         self.next_glance = math.inf
         self.capacity = 0
         self.unseen = 0  # the bytes that the scheduler has set aside for jobs that have not registered
@@ -78,7 +78,8 @@ class Holder:
         others = self._counted()
         has_lowered = any(each.allocation.is_lowered for each in (job, *others))
         if has_lowered and others and job.allocation.enforced and job.allocation.traits is not LOCAL:
-            self._measure([*others, job])
+            if time.monotonic() > self._measured + _GLANCE_S:  # a crowd of waiting jobs shares one measurement
+                self._measure(others)
             claims, newcomer = self._claims(others), self._claim(job)
             fits = holding_rule.may_start(claims, newcomer, self.capacity, has_lowered=True)
             if not (fits or (last_resort and holding_rule.has_first_step(claims, newcomer, self.capacity))):
@@ -148,6 +149,7 @@ class Holder:
         self._left_behind = capacity.left_behind(jobs, before)
         pools = [before, capacity.memory_pool(jobs)]
         self.capacity = capacity.of_node(jobs, pools, self._stated_mib) + self._left_behind
+        self._measured = time.monotonic()
 
     def _reckon(self) -> None:
         """Work out every job's grant, and put it in force."""

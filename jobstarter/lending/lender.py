@@ -54,7 +54,9 @@ class Lender:
         self._site, self._places, self._jobs, self._background, self._faults = site, places, jobs, background, faults
         self.coverer = Coverer(places.limits_socket, site.start_deadline_s)
         self.sharing = Sharing(jobs, self.coverer, site.node.system_cpus)
-        self._watchdog = Watchdog(home, places.lending)
+        # A sidecar that serves a single command must leave the node's file alone.
+        self._marker = places.lending if home == places.node else home / places.lending.name
+        self._watchdog = Watchdog(home, self._marker)
         stated_mib = site.server_type(site.server_type_of(os.uname().nodename)).memory_mib
         self.holder = Holder(jobs, sample, self._watchdog, stated_mib, site.node.longest_wait_s)
         self._liaisons: dict[str, Liaison] = {}
@@ -149,12 +151,12 @@ class Lender:
     def _mark_node(self) -> None:
         """Keep the file that tells the hooks and the limits service whether this node has lowered jobs."""
         self.is_lending = any(job.allocation.is_on_loan for job in self._jobs)
-        if self.is_lending != self._places.lending.exists():
+        if self.is_lending != self._marker.exists():
             with contextlib.suppress(OSError), self._places.as_account():
                 if self.is_lending:
-                    self._places.lending.touch()
+                    self._marker.touch()
                 else:
-                    self._places.lending.unlink()
+                    self._marker.unlink()
 
     def _liaison(self, job: Job) -> Liaison:
         name = job.allocation.scheduler
@@ -180,10 +182,11 @@ class Lender:
         loan, liaison = job.loan, self._liaison(job)
         if loan.started or job in self._leaving:
             return
-        if not job.allocation.is_on_loan:
+        if job.allocation.is_on_loan:
+            if not self._refresh(liaison, _FACTS_AT_A_START_S):
+                return
+        elif job.allocation.tag and job.allocation.enforced:  # so that a missing right is known before any is lowered
             self._refresh(liaison, _FACTS_S)
-        elif not self._refresh(liaison, _FACTS_AT_A_START_S):
-            return
         loan.is_firm = not self._can_be_credited(job, liaison)
         if job.allocation.is_lowered and job.scheduler_limits is SchedulerLimits.FIXED:
             self._send_back(job, "this node cannot keep its memory limit at its request")
