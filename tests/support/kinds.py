@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Optional
 
-ALWAYS, WITH_ROOM, NEVER = "always", "with room for steps", "never"
+ALWAYS, NEVER = "always", "never"
 ASKED_MIB = 600
 MEM = f"--mem={ASKED_MIB}"
 RUSAGE = f"-R rusage[mem={ASKED_MIB}] -M {ASKED_MIB}"
@@ -13,6 +13,23 @@ OWN_LIMIT = (
     "for f in $(d=/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup); "
     "while [ $d != /sys/fs/cgroup ]; do echo $d/memory.max; d=${d%/*}; done); do cat $f; done"
     " | sort -n | grep -m1 '^[0-9]'"
+)
+# Runs the command that follows while the job holds far more than its reservation.
+HOLDING = "python3 -Sc 'import os, sys; held = b\"x\" * (300 << 20); os.spawnvp(os.P_WAIT, sys.argv[1], sys.argv[1:])'"
+SHOW_CPUS = "env | grep -E '^SLURM_(.*CPUS_|TRES_PER|TASKS_PER|OVER)' | sort"
+# Two steps have to meet, and a third finds no lock free if it starts beside them.
+SIDE_BY_SIDE = """
+mkdir steps-$SLURM_JOB_ID; cd steps-$SLURM_JOB_ID; mkfifo pipe
+step() { srun -Q $1 -n 1 -c 1 --mem=250 sh -c "flock -n a $2 || flock -n b $2 || echo too many"; }
+step --exact "timeout 300 sh -c 'touch one; echo hello >pipe'" &
+step --exclusive "timeout 300 sh -c 'touch two; until [ -e go ]; do sleep 1; done; cat pipe'" &
+until [ -e one -a -e two ] || [ $SECONDS -gt 300 ]; do sleep 1; done
+step --exact "workload hold 150 300" &
+sleep 5; touch go; wait
+"""
+MPI_SUM = (
+    "from mpi4py.MPI import COMM_WORLD as world; held = b'x' * (150 << 20); total = world.allreduce(world.rank + 1); "
+    "world.rank or print(total)"
 )
 
 
@@ -32,11 +49,24 @@ def slurm_only(name, script, slurm=MEM, **more):
     return Kind(name, script, slurm, None, **more)
 
 
-def with_steps(name, script, slurm=MEM, **more):
-    return Kind(name, script, slurm, None, WITH_ROOM, **more)
-
-
 KINDS = [
+    slurm_only("cpu-variables", f'{NEEDS}; nproc; {SHOW_CPUS}; srun sh -c "nproc; {SHOW_CPUS}"', f"{MEM} -c 2"),
+    slurm_only("xargs", f"seq $(nproc) | xargs -P $(nproc) -I N sh -c '{NEEDS} && echo done'", f"{MEM} -c 2"),
+    slurm_only(
+        "step-with-cpus",
+        f'srun -n 1 --cpu-bind=q --cpus-per-task=2 sh -c "{NEEDS}; nproc; {SHOW_CPUS}"; srun -c 3 true; echo $?',
+        f"{MEM} -c 2",
+    ),
+    slurm_only(
+        "attach",
+        f"{HOLDING} env -i PATH=$PATH srun --jobid=$SLURM_JOB_ID --overlap -c 2 --mem=250"
+        f' sh -c "{NEEDS}; nproc; {SHOW_CPUS}; env | grep ^SLURM_MEM" && echo done',
+        f"{MEM} -c 2",
+    ),
+    slurm_only("step-of-more-tasks", f'srun -n 2 -c 1 sh -c "{NEEDS}; {SHOW_CPUS}" | sort', f"{MEM} -c 2"),
+    slurm_only("steps-on-one-cpu-each", SIDE_BY_SIDE, f"{MEM} -c 2"),
+    slurm_only("mpi-on-one-node", f"mpirun sh -c '{NEEDS} && echo $OMPI_COMM_WORLD_SIZE'", f"{MEM} -c 2"),
+    slurm_only("mpi-on-two-nodes", f'mpirun /usr/bin/python3 -c "{MPI_SUM}"', f"{MEM} -p both -N 2"),
     Kind("growth", "workload grow 150 10 1 && echo grown"),
     Kind("spike", "workload spike 5 1000 200 && echo done"),
     Kind("processes", "workload grow 160 1 4 && echo done", f"{MEM} -c 2", f"{RUSAGE} -n 2"),
@@ -67,17 +97,18 @@ KINDS = [
     slurm_only("gpus", f"{NEEDS} && echo $SLURM_GPUS_ON_NODE; {OWN_LIMIT}", f"{MEM} --gpus=2"),
     slurm_only("per-gpu", f"workload hold 350 300 && env | grep ^SLURM_MEM; {OWN_LIMIT}", "--gpus=2 --mem-per-gpu=300"),
     slurm_only("export-none", f"{NEEDS} && env | grep ^SLURM_MEM", f"{MEM} --export=NONE"),
-    with_steps("first-step", f"srun sh -c '{NEEDS} && env | grep ^SLURM_MEM'"),
-    with_steps("late-step", "workload hold 300 20000 & sleep 8; srun echo step; wait $! && echo done"),
-    with_steps(
+    slurm_only("step-export-none", "srun /usr/bin/env | grep -E '^SLURM_(MEM|.*CPUS_)' | sort", f"{MEM} --export=NONE"),
+    slurm_only("first-step", f"srun sh -c '{NEEDS} && env | grep ^SLURM_MEM'"),
+    slurm_only("late-step", f"{HOLDING} srun echo step && echo done"),
+    slurm_only(
         "steps-side-by-side",
         f"for _ in 1 2; do srun --exact -n 1 --mem=250 sh -c '{NEEDS} && echo $SLURM_MEM_PER_NODE' & done; wait",
         f"{MEM} -N 1 -n 2",
     ),
-    with_steps("step-overrun", "srun -Q --mem=100 workload hold 200 3000 2>/dev/null || echo step failed"),
-    with_steps("steps-per-cpu", f"srun -n 2 sh -c '{NEEDS} && echo $SLURM_MEM_PER_CPU'", "-n 2 --mem-per-cpu=300"),
-    with_steps("two-nodes", f"for _ in 1 2; do srun sh -c '{NEEDS} && echo done'; done", f"{MEM} -p both -N 2"),
-    with_steps(
+    slurm_only("step-overrun", "srun -Q --mem=100 workload hold 200 3000 2>/dev/null || echo step failed"),
+    slurm_only("steps-per-cpu", f"srun -n 2 sh -c '{NEEDS} && echo $SLURM_MEM_PER_CPU'", "-n 2 --mem-per-cpu=300"),
+    slurm_only("two-nodes", f"for _ in 1 2; do srun sh -c '{NEEDS} && echo done'; done", f"{MEM} -p both -N 2"),
+    slurm_only(
         "two-nodes-export-none",
         "srun /bin/sh -c '/usr/local/bin/workload hold 150 300 && echo $SLURM_MEM_PER_NODE'",
         f"{MEM} -p both -N 2 --export=NONE",
@@ -87,7 +118,7 @@ INNER = f"""#!/bin/bash
 #JOBFIT signature={{name}}
 exec >inner.result
 {NEEDS} && echo inner done
-env | grep ^SLURM_MEM | sort
+env | grep -E '^SLURM_(MEM|.*CPUS_|TRES_PER)' | sort
 """
 
 

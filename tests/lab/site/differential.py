@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from lab.site import witness
 from support import site
-from support.kinds import INNER, MEM, WITH_ROOM, without_ids
+from support.kinds import INNER, MEM, NEVER, without_ids
 from support.telling import attempts
 
 FILE = "/var/tmp/mapped"
@@ -43,14 +43,14 @@ def submit(kind, where, signature, jobs):
 
 def run_all(name, kinds, *, taught, usual=MEM):
     """All are submitted before any starts, so that none has learned from another. The lessons ask for `usual`."""
-    plain, steps, inner = (f"{name}-{part}-{os.getpid()}" for part in ("plain", "steps", "inner"))
+    plain, inner = (f"{name}-{part}-{os.getpid()}" for part in ("plain", "inner"))
     if taught:
-        lessons = [(plain, f"{usual} -c 2", "sleep 1"), (steps, "--mem=1200 -c 2", "srun sleep 1")]
-        site.teach(*lessons, *[(inner, MEM, "sleep 1")] * any(kind.name == "nested" for kind in kinds))
+        nested = any(kind.name == "nested" for kind in kinds)
+        site.teach((plain, f"{usual} -c 2", "sleep 1"), *[(inner, MEM, "sleep 1")] * nested)
     where, jobs = site.directory("kinds"), {}
     (where / "inner.sh").write_text(INNER.format(name=inner))
     for kind in kinds:
-        jobs[kind.name] = submit(kind, where, steps if kind.lowered == WITH_ROOM else plain, jobs)
+        jobs[kind.name] = submit(kind, where, plain, jobs)
     cpus = {name: int(site.show(job)["NumCPUs"].partition("-")[0]) for name, job in jobs.items()}
     site.root(f"scontrol release {','.join(jobs.values())}")
     site.wait(*jobs.values())
@@ -71,16 +71,11 @@ def run_without_jobfit(kinds):
         return run_all("without", kinds, taught=False)
 
 
-def with_room(kinds):
-    """Those that are run again with more AllowedRAMSpace."""
-    return [kind for kind in kinds if kind.lowered == WITH_ROOM or kind.name in ("overrun", "cgroup", "jvm", "per-cpu")]
-
-
-def compare(kind, alone, helped, lowered):
+def compare(kind, alone, helped):
     assert {state for state, _ in alone.states} == {kind.state}, alone
     assert any(alone.outputs[0])
     assert (helped.states, helped.outputs) == (alone.states, alone.outputs), (alone, helped)
-    if lowered:
+    if kind.lowered != NEVER:
         assert helped.reserved_mib <= alone.reserved_mib / 4
     else:
         assert helped.reserved_mib == alone.reserved_mib

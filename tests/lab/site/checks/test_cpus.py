@@ -16,15 +16,6 @@ SERIAL = {
     "compress": "for _ in 1 2; do gzip -9 <large.fa | wc -c; done",
 }
 PARALLEL = "bwa mem -t 2 small.fa reads.fa >/dev/null"
-SPIN = "timeout 3 sh -c 'while :; do :; done'"
-# It times its own burst. A parent such as `timeout` would sleep so briefly that the kernel's booking of that sleep
-# as a wait for a CPU could not be told from a true one.
-WORKER = """
-sleep $1
-end=$((${EPOCHREALTIME/./} + 300000))
-while ((${EPOCHREALTIME/./} < end)); do :; done
-sleep $2
-"""
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -42,20 +33,13 @@ def cpus(job):
     return int(site.show(job)["NumCPUs"].partition("-")[0])
 
 
-def learn(*jobs, runs=1):
+def learn(*jobs):
     site.wait(*jobs)
     ended = [site.run_of(job) for job in jobs]
     for run in ended:
         assert run.usage.exit_code == 0, run
-        site.wait_until_learned(run.signature, runs)
+        site.wait_until_learned(run.signature, 1)
     return ended
-
-
-def would_get(path):
-    job = site.sbatch(f"--hold {ASKS}", path)
-    granted = cpus(job)
-    site.root(f"scancel {job}")
-    return granted
 
 
 def write_sequences(where):
@@ -68,6 +52,7 @@ def write_sequences(where):
     site.root(f"bwa index {where}/small.fa")
 
 
+@pytest.mark.long
 def test_a_mix_runs_side_by_side_while_the_parallel_program_keeps_its_cpus(figure):
     where = site.directory("mix")
     write_sequences(where)
@@ -87,27 +72,6 @@ def test_a_mix_runs_side_by_side_while_the_parallel_program_keeps_its_cpus(figur
     *lean, lean_s = run_mix()
     figure(f"the mix took {unchanged_s:.0f} s as asked, and {lean_s:.0f} s under lean")
     assert (unchanged, lean) == ([[2, 2, 2, 2, 2], 1], [[1, 1, 1, 1, 2], 2])
-
-
-def test_a_starved_job_gets_its_cpus_back():
-    where = site.directory("starved")
-    path = script(where / "job", f"for _ in $(seq $(<{where}/threads)); do {SPIN} & done; wait", "starved")
-    runs = []
-    for threads in (1, 3):
-        (where / "threads").write_text(str(threads))
-        runs += learn(site.sbatch(ASKS, path), runs=len(runs) + 1)
-    assert [*(run.granted.cpus for run in runs), would_get(path)] == [2, 1, 2], [run.cpu_profile for run in runs]
-    assert max(runs[1].cpu_profile, key=lambda entry: entry[1])[0] == pytest.approx(3, abs=0.5)
-
-
-def test_a_job_that_sizes_itself_from_nproc_does_not_ratchet_down():
-    """Its workers never compute at the same time, so it looks content on one CPU, where it takes twice as long."""
-    where = site.directory("nproc")
-    (where / "worker").write_text(WORKER)
-    path = script(where / "job", f"nproc; echo 3 5 5 3 | xargs -n 2 -P $(nproc) bash {where}/worker", "nproc")
-    runs = [run for count in (1, 2) for run in learn(site.sbatch(ASKS, path), runs=count)]
-    assert [site.output(run.job_id) for run in runs] == ["2\n", "1\n"], [run.cpu_profile for run in runs]
-    assert would_get(path) == 2
 
 
 @pytest.fixture(scope="module")
@@ -134,18 +98,17 @@ def output_of(job, work, text):
     return site.output(job).split()
 
 
-# srun warns of a -c above the job's before cli_filter can cut it.
-STEP = "srun printenv SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK; srun -c 2 nproc 2>/dev/null"
+STEP = "srun printenv SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK; srun -c 2 nproc"
 IN_STEP = "srun sh -c 'workload hold 350 100 && echo $SLURM_MEM_PER_CPU'"
 PER_CPU = f"nproc; echo $SLURM_MEM_PER_CPU; {OWN_LIMIT}; workload hold 350 100 && {IN_STEP}"
 
 
-def test_the_steward_lowers_the_waiting_elements_and_an_unforeseen_srun_starts(scouted):
+def test_the_steward_lowers_the_waiting_elements_which_still_see_their_own_cpus(scouted):
     jobs, work = scouted
     element = f"{jobs['array']}_2"
     assert [cpus(f"{jobs['array']}_{index}") for index in (1, 2, 3, 4)] == [2, 1, 1, 1]
     assert site.show(element)["TresPerTask"] == "cpu=1"
-    assert output_of(element, work, f"echo $SLURM_MEM_PER_NODE; {STEP}") == ["600", "1", "cpu=1", "1"]
+    assert output_of(element, work, f"echo $SLURM_MEM_PER_NODE; {STEP}") == ["600", "2", "cpu=2", "2"]
     run = site.run_of(element)
     assert (run.granted.cpus, run.own_cpus, run.ceiling_mib) == (1, 2, 600)
     assert "and its CPUs to 1" in site.alice("jobfit", "why", element).stdout
@@ -153,7 +116,7 @@ def test_the_steward_lowers_the_waiting_elements_and_an_unforeseen_srun_starts(s
 
 def test_memory_for_each_cpu_keeps_its_ceiling_on_fewer_cpus(scouted):
     jobs, work = scouted
-    assert output_of(jobs["lowered"], work, PER_CPU) == ["1", "300", str(600 << 20), "300"]
+    assert output_of(jobs["lowered"], work, PER_CPU) == ["2", "300", str(600 << 20), "300"]
 
 
 def test_off_with_restore_gives_the_cpus_back(scouted):

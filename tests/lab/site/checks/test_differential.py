@@ -2,11 +2,11 @@
 
 import pytest
 
-from lab.site.differential import compare, compare_why, run_all, run_without_jobfit, with_room
+from lab.site.differential import compare, compare_why, run_all, run_without_jobfit
 from support import site
-from support.kinds import ALWAYS, KINDS, NEVER
+from support.kinds import KINDS
 
-ROOMY = with_room(KINDS)
+ROOMY = [kind for kind in KINDS if kind.name in ("overrun", "cgroup", "late-step")]
 
 
 @pytest.fixture(scope="module")
@@ -27,12 +27,12 @@ def roomy(without):
 
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
 def test_on_stock_slurm(kind, without, stock):
-    compare(kind, without[kind.name], stock[kind.name], kind.lowered == ALWAYS)
+    compare(kind, without[kind.name], stock[kind.name])
 
 
 @pytest.mark.parametrize("kind", ROOMY, ids=lambda kind: kind.name)
-def test_with_the_room_for_steps_that_doctor_advises(kind, without, roomy):
-    compare(kind, without[kind.name], roomy[kind.name], kind.lowered != NEVER)
+def test_on_a_site_that_has_raised_allowed_ram_space(kind, without, roomy):
+    compare(kind, without[kind.name], roomy[kind.name])
 
 
 def test_why_agrees_with_sacct_on_every_job(without, stock, roomy):

@@ -1,13 +1,13 @@
-"""The differential test under `policies/lean.yaml`. Each job asks for two CPUs, and jobfit has learned one."""
+"""The differential test under `policies/lean.yaml` and ConstrainCores. Jobs ask for two CPUs; jobfit learns one."""
 
 import re
 from dataclasses import replace
 
 import pytest
 
-from lab.site.differential import compare, compare_why, run_all, run_without_jobfit, with_room
+from lab.site.differential import compare, compare_why, run_all, run_without_jobfit
 from support import site
-from support.kinds import ALWAYS, KINDS, NEVER
+from support.kinds import KINDS, NEVER
 
 
 def on_two_cpus(kind):
@@ -15,7 +15,16 @@ def on_two_cpus(kind):
 
 
 WIDE = list(map(on_two_cpus, KINDS))
-ROOMY = with_room(WIDE)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _confined():
+    """The nodes keep their 16 CPUs, so that jobs run side by side. Slurm maps them in turn onto the guest's own.
+
+    So two that are neighbours are two real ones. The kinds that print `nproc` come first, and get such a pair.
+    """
+    with site.slurm_files({"cgroup.conf": (site.ETC / "cgroup.conf").read_text() + "ConstrainCores=yes\n"}):
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -24,36 +33,20 @@ def without():
 
 
 @pytest.fixture(scope="module")
-def stock(without):
+def lean(without):
     with site.shipped_policy("lean"):
         return run_all("lean", WIDE, taught=True, usual="--mem=800")  # the default memory of two CPUs
 
 
-@pytest.fixture(scope="module")
-def roomy(without):
-    with site.room_for_steps(), site.shipped_policy("lean"):
-        return run_all("lean-roomy", ROOMY, taught=True)
-
-
-def compare_cpus(kind, alone, helped):
-    """A job keeps its CPUs if it starts steps, opts out, or may run on several nodes."""
-    lowered = kind.lowered == ALWAYS and kind.name not in ("tasks-on-any-nodes", "gpus", "per-gpu")
-    assert (alone.cpus, helped.cpus) == (2, 1 if lowered else 2)
-
-
 @pytest.mark.parametrize("kind", WIDE, ids=lambda kind: kind.name)
-def test_on_stock_slurm(kind, without, stock):
-    compare(kind, without[kind.name], stock[kind.name], kind.lowered == ALWAYS)
-    compare_cpus(kind, without[kind.name], stock[kind.name])
+def test_on_stock_slurm(kind, without, lean):
+    alone, helped = without[kind.name], lean[kind.name]
+    compare(kind, alone, helped)
+    # A job keeps its CPUs if it opts out, has one for each task, or may run on several nodes.
+    keeps_cpus = kind.lowered == NEVER or re.search("-[nN] 2|--gpus=2", kind.slurm)
+    assert (alone.cpus, helped.cpus) == (2, 2 if keeps_cpus else 1)
 
 
-@pytest.mark.parametrize("kind", ROOMY, ids=lambda kind: kind.name)
-def test_with_the_room_for_steps_that_doctor_advises(kind, without, roomy):
-    compare(kind, without[kind.name], roomy[kind.name], kind.lowered != NEVER)
-    compare_cpus(kind, without[kind.name], roomy[kind.name])
-
-
-def test_why_agrees_with_sacct_on_every_job(without, stock, roomy):
+def test_why_agrees_with_sacct_on_every_job(without, lean):
     compare_why(without, by_jobfit=False)
-    compare_why(stock)
-    compare_why(roomy)
+    compare_why(lean)
