@@ -113,7 +113,7 @@ class Pipeline:
             added[tags.VARIABLE] = tags.seal_json(self._own_tag(sweep, record, inputs), keys[0])
         elif sealed:
             added[tags.VARIABLE] = ""  # or the job would run under its parent's
-        return SubmitResult(record, added, controls=controls, placed=sweep.placed)
+        return SubmitResult(record, added, controls=controls, placed=sweep.placed, own_cpus=sweep.own_cpus)
 
     def _is_done(self, tag: Tag, record: DecisionRecord, request: Request) -> bool:
         """Return whether the request is the one that the tag was made for, already rewritten."""

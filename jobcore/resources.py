@@ -132,6 +132,7 @@ class Notation:
     on_one_host: Optional[tuple[Amount, Amount]] = None  # reservation and limit, were the job held to one host
     fixed: tuple[tuple[str, str], ...] = ()  # fields of Resources that must stay, each with the reason
     cpus_may_shrink: bool = True
+    fits_steps: bool = True  # false where nothing would fit its steps into fewer CPUs, or show it its own
     gpus_each: int = 0  # the number of GPUs as it is written: for the job, each task or each host
     gpus_per_host: bool = False
     cpus_per_gpu: bool = False  # its CPUs are written for each GPU

@@ -32,6 +32,7 @@ class SubmitResult:
     repeat: bool = False  # the request was already rewritten, and keeps its tag
     controls: Controls = Controls()
     placed: Optional[Request] = None  # the request where `set` has put it; None if it is rejected or a repeat
+    own_cpus: Optional[int] = None  # what it would have had without `cpus: predicted`; None under any other policy
 
     @property
     def outcome(self) -> Outcome:

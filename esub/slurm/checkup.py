@@ -81,7 +81,7 @@ def _hooks(settings: Mapping[str, str]) -> Iterator[Finding]:
     directory = Path(settings.get("SLURM_CONF", "/etc/slurm/slurm.conf")).parent
     for setting, name, harm in (
         ("JobSubmitPlugins", "job_submit.lua", "job_submit.lua is not in use"),
-        ("CliFilterPlugins", "cli_filter.lua", "`srun --mem` can fail inside a resized job"),
+        ("CliFilterPlugins", "cli_filter.lua", "no job gets fewer CPUs, and `srun --mem` can fail in a resized job"),
     ):
         if "lua" not in settings.get(setting, ""):
             yield problem(harm, f"Add {setting}=lua to slurm.conf")

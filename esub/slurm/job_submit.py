@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple, Optional
 
 from esub.policy.model import Actions
-from esub.request import Placement
+from esub.request import Placement, Request
 from esub.scheduler.messages import Job, SubmitResult
 from esub.signature.identify import Identity
 from esub.slurm import adapter, placement
@@ -28,6 +28,7 @@ _SRUN = re.compile(r"\bsrun\b")
 RESIZED = "JOBFIT_RESIZED"  # MEMORY_ASKED:MEMORY_GRANTED:CPUS_PER_TASK, the last 0 unless the job has fewer
 ASKED = "JOBFIT_ASKED"  # its memory, for a job that the steward may resize while it waits
 CPUS = "JOBFIT_CPUS"  # ASKED:GRANTED for each task, for a job whose CPUs were cut, or may be while it waits
+OWN = "JOBFIT_OWN"  # CPUS_PER_TASK:TASKS:MEMORY without jobfit's guesses, for a job that may have to borrow CPUs
 MEMORY_IS = "JOBFIT_MEMORY_IS"  # NODE, CPU or GPU: which SLURM_MEM_PER_ is the job's own, and not inherited
 RESTORE = "JOBFIT_RESTORE"  # where Slurm holds limits: `now` if it is lowered, `maybe` if the steward may lower it
 APPENDS = "JOBFIT_APPENDS"  # how many output files its first run has to empty, since jobfit has them appended
@@ -58,7 +59,12 @@ class SlurmSubmission(Job):
             "keeps_output": "append" in flags,
             "unseen": frozenset() if SETS_TEXT in message else placement.UNSEEN_BY_OLD_HOOKS,
         }
-        self.request = codec.changed(job.request, **self._from_hook)
+        self._fits_steps = self._filtered or "from_controller" not in message
+        self.request = self._with_hook_facts(job.request)
+
+    def _with_hook_facts(self, request: Request) -> Request:
+        notation = request.notation if self._fits_steps else replace(request.notation, fits_steps=False)
+        return codec.changed(request, notation=notation, **self._from_hook)
 
     def with_hint(self, identity: Identity) -> Optional[Identity]:
         return apply_hint(identity, self.request.work, self._hint)
@@ -67,7 +73,7 @@ class SlurmSubmission(Job):
         filled = with_defaults(self._job, place.queues, actions, self._site)
         if filled is self._job:
             return False
-        self._job, self.request = filled, codec.changed(filled.request, **self._from_hook)
+        self._job, self.request = filled, self._with_hook_facts(filled.request)
         return True
 
     def write(self, result: SubmitResult, actions: Actions) -> Message:
@@ -80,7 +86,7 @@ class SlurmSubmission(Job):
             changes = {**dict(job.anticipated), **changes}
         variables = self._variables(job, result, changes)
         if result.record.mode != "off":
-            changes["admin_comment"] = _admin_comment(job, result)
+            changes["admin_comment"] = _admin_comment(job, result, changes)
             if outcome.attempts or (context and context.may_requeue):
                 changes["requeue"] = "1"
         reply = {f"set.{field}": value for field, value in {**moved, **changes}.items()}
@@ -106,8 +112,8 @@ def _needs_filter(script: str) -> bool:
     return any(_SRUN.search(line.rpartition("--mem")[0]) for line in lines if "--mem" in line)
 
 
-def _admin_comment(job: SlurmJob, result: SubmitResult) -> str:
-    entries = {}
+def _admin_comment(job: SlurmJob, result: SubmitResult, changes: Mapping[str, str]) -> str:
+    entries, size = {}, _sizes(job, result, changes)
     if attempts := result.outcome.attempts:  # for the epilog, should the steward be down
         entries[slurm_admin_comment.OWN_MINUTES] = str(attempts[-1][0] // 60)
     if sizes := result.outcome.attempt_mib:  # for the epilog too
@@ -118,6 +124,8 @@ def _admin_comment(job: SlurmJob, result: SubmitResult) -> str:
         entries[slurm_admin_comment.WHOLE_MIB[basis.per]] = str(each)
     if own := result.controls.own_memory:  # for a node that has no tag, or cannot verify it
         entries[slurm_admin_comment.OWN_MEMORY] = slurm_admin_comment.format_own_memory(own)
+    if size.resizable or size.granted_mib < size.asked_mib or size.cpus < size.own_cpus:
+        entries[slurm_admin_comment.OWN] = _own(job, size)
     entries[slurm_admin_comment.DECISION] = result.record.id
     return slurm_admin_comment.with_entries(job.description.get("admin_comment", ""), entries)
 
@@ -129,6 +137,7 @@ class _Sizes(NamedTuple):
     granted_mib: int
     asked_cpus: int
     cpus: int
+    own_cpus: int  # that it may run on, whatever is reserved; 0 if it never borrows any
     resizable: bool  # the steward may resize it while it waits
 
 
@@ -141,7 +150,7 @@ def job_variables(
     through cli_filter.
     """
     sizes, step = _sizes(job, result, changes), job.request.notation.cpu_step
-    variables = {name: "" for name in (RESIZED, ASKED, MEMORY_IS, RESTORE) if inherited.get(name)}
+    variables = {name: "" for name in (RESIZED, ASKED, OWN, MEMORY_IS, RESTORE) if inherited.get(name)}
     if filtered:
         variables.update(_for_cli_filter(job, sizes, changes))
     if result.controls.own_memory and result.outcome.ceiling_mib and not result.controls.ceiling_asked:
@@ -167,7 +176,14 @@ def _sizes(job: SlurmJob, result: SubmitResult, changes: Mapping[str, str]) -> _
         asked_mib = ceil_div(asked_mib * asked_cpus, cpus)  # its request, spread over the CPUs that it keeps
     learned_cpus = any(change.field == "cpus" and change.source for change in result.outcome.changes)
     resizable = learned_cpus or (result.record.context and result.record.context.resizable)
-    return _Sizes(asked_mib, granted_mib, asked_cpus, cpus, bool(asked_mib and resizable))
+    own_cpus = result.own_cpus or 0
+    return _Sizes(asked_mib, granted_mib, asked_cpus, cpus, own_cpus, bool(asked_mib and resizable))
+
+
+def _own(job: SlurmJob, sizes: _Sizes) -> str:
+    """Return the value of OWN. Its memory is per node, CPU or GPU, as the user gave it."""
+    tasks = job.request.notation.cpu_step
+    return f"{sizes.own_cpus // tasks}:{tasks}:{job.memory_each_mib or 0}"
 
 
 def _for_cli_filter(job: SlurmJob, sizes: _Sizes, changes: Mapping[str, str]) -> dict[str, str]:
@@ -178,6 +194,8 @@ def _for_cli_filter(job: SlurmJob, sizes: _Sizes, changes: Mapping[str, str]) ->
         variables[RESIZED] = f"{sizes.asked_mib}:{min(sizes.granted_mib, sizes.asked_mib)}:{per_task}"
     if sizes.resizable:
         variables[ASKED] = str(sizes.asked_mib)
+    if (sizes.resizable or sizes.cpus < sizes.own_cpus) and sizes.own_cpus > job.request.notation.cpu_step:
+        variables[OWN] = _own(job, sizes)
     if sizes.asked_mib and (sizes.resizable or fewer_cpus):
         variables[MEMORY_IS] = _SUFFIXES[job.request.notation.reservation.per]
     return variables

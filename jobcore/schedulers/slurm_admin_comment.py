@@ -14,7 +14,8 @@ from jobcore.tag import Keeping, OwnMemory
 
 DECISION, OWN_MINUTES, OWN_MEMORY = "jobfit", "jobfit-minutes", "jobfit-memory"
 WHOLE_MIB = {"host": "jobfit-mib-Node", "cpus": "jobfit-mib-CPU"}  # of a job whose attempts have their own memory
-_NAMES = (DECISION, OWN_MINUTES, OWN_MEMORY, *WHOLE_MIB.values())
+OWN = "jobfit-own"  # the job's JOBFIT_OWN, for an srun from outside it
+_NAMES = (DECISION, OWN_MINUTES, OWN_MEMORY, OWN, *WHOLE_MIB.values())
 _OWN_MEMORY = re.compile(r"(\d{1,12}):(host|cpus|gpus):(\d{1,9}):(\d{1,9}):(raise|exact|watch)(?::(\d{1,9}))?", re.A)
 
 

@@ -1,4 +1,4 @@
-"""What TaskProlog shows a job whose CPUs were cut, how its srun is fitted, and where doctor looks for the hooks."""
+"""What TaskProlog shows a job whose CPUs were clamped, how its srun is fitted, and where doctor looks for the hooks."""
 
 import os
 import shutil
@@ -10,7 +10,8 @@ from esub.slurm.checkup import compare_slurm
 from jobcore.site.model import Site
 from support.rig import Rig
 
-CUT = {"JOBFIT_CPUS": "4:1", "JOBFIT_MEMORY_IS": "CPU", "SLURM_CPUS_PER_TASK": "1", "SLURM_JOB_ID": "7"}
+IN_JOB = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "node1"}
+CUT = {"JOBFIT_CPUS": "4:1", "JOBFIT_MEMORY_IS": "CPU", "SLURM_CPUS_PER_TASK": "1", **IN_JOB}
 SRUN = """
 slurm = {SUCCESS = 0}
 dofile("cli_filter.lua")
@@ -71,7 +72,7 @@ def test_a_step_gets_the_same_share_of_a_job_whose_cpus_were_cut(lua, granted, w
 
 
 def test_a_step_keeps_its_memory_in_a_job_that_names_none_and_whose_cpus_were_clamped(lua):
-    assert lua(SRUN, SLURM_JOB_ID=CUT["SLURM_JOB_ID"], JOBFIT_RESIZED="0:0:2", WANTED="400").split() == ["400", "nil"]
+    assert lua(SRUN, **IN_JOB, JOBFIT_RESIZED="0:0:2", WANTED="400").split() == ["400", "nil"]
 
 
 def test_job_submit_marks_an_array_and_not_a_job_that_an_element_submits(lua):

@@ -19,6 +19,7 @@ from jobcore.resources import number
 from jobcore.units import round_up
 
 _ALL_TOLD = 0.2  # the share of the budget by which all runs together may be slowed
+_CPUS_IN_A_CORE = 2
 
 
 class _Advice(NamedTuple):
@@ -45,6 +46,10 @@ def size_cpus(
         return
     each = [_advise(rewrite, rules.actions, inputs, name) for name in server_types]
     cpus, reason = max(each, key=lambda advice: advice.cpus or float("inf"))
+    gpus = number(rewrite.now.gpus) or 0
+    if cpus and gpus > 1 and cpus < gpus * _CPUS_IN_A_CORE:
+        # Steps that have a GPU each cannot overlap, so each needs a core of its own to run beside the others.
+        cpus, reason = gpus * _CPUS_IN_A_CORE, f"{reason}, but it keeps a core for each GPU"
     if cpus is None:
         rewrite.keep_cpus(reason)
     elif round_up(cpus, step) >= asked:
@@ -64,6 +69,8 @@ def _why_kept(rewrite: Rewrite, actions: Actions, inputs: DecisionInputs) -> Opt
         return HELD_BACK if inputs.held_back else f"its size is {PROBED}"
     if now.hosts != 1:
         return "it may run on several hosts"
+    if not request.notation.fits_steps:
+        return "its steps could ask for all of them, which needs jobfit's cli_filter"
     if request.traits.counts_tasks and request.notation.cpu_step > 1:
         return "it lays out its tasks on cores"
     if now.memory_mib is None and not request.traits.reservation_is_optional:
