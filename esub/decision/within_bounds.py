@@ -46,6 +46,8 @@ def why_not_lowered(request: Request, own: Resources, bounds: JobBounds) -> Opti
         return bounds.unread
     if breach := bounds.breach(request, own):
         return f"its request breaks a limit: {breach}"
+    if cutting := next((bound for bound, _ in bounds.bounds if bound.cuts_short), None):
+        return f"{cutting.name} would end it whatever time it is credited, without AccountingStorageEnforce=safe"
     pieces = _pieces(request, own)
     if bounds.hosts and not any(_fits(pieces, host) for host in bounds.hosts):
         return "it fits none of the hosts on which it may land"

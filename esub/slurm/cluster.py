@@ -175,7 +175,8 @@ def _with_accounting(cluster: Cluster, site: Site, settings: Row) -> Cluster:
     told = parse_accounts(version, qos, associations)
     if not any(each.account == "root" and not each.user for each in told.associations):
         return replace(cluster, unread=_hidden("users", settings, "sacctmgr show assoc"))
-    return replace(cluster, accounts=told)
+    is_safe = bool(re.search(r"\b(safe|all)\b", settings.get("AccountingStorageEnforce", "")))
+    return replace(cluster, accounts=replace(told, is_safe=is_safe))
 
 
 def enforces_limits(settings: Row) -> bool:
@@ -354,6 +355,8 @@ def _limits_of(cells: tuple[tuple[str, str], ...], whose: str) -> tuple[Limit, .
             if (seconds := clock_seconds(text)) is not None:
                 limits.append(Limit(setting, Bound(name, "walltime_s", most=round(seconds))))
             continue
+        if setting == "MaxTRESMinsPerJob":  # of any kind, also GPUs and nodes: `acct_policy_job_time_out`
+            limits.append(Limit(setting, Bound(name, "walltime_s", cuts_short=True)))
         for kind, value, unit in _AMOUNT.findall(text):
             amount = _amount(kind, float(value), unit)
             least, most = (amount, None) if setting.startswith("Min") else (None, amount)

@@ -16,7 +16,8 @@ from esub.slurm.cluster import enforces_limits, following_obstacle, parse_settin
 from jobcore.errors import JobfitError
 from jobcore.findings import Finding
 from jobcore.resources import MemoryBasis, Resources, number
-from jobcore.schedulers import slurm_admin_comment, slurm_commands
+from jobcore.schedulers import slurm_admin_comment, slurm_commands, slurm_job_settings, slurm_node_entries
+from jobcore.schedulers.slurm_job_settings import PER_GPU
 from jobcore.units import ceil_div, clock_seconds
 
 # No field holds a user's text, so no user can forge another's line. Fields joined by "+" form a cell.
@@ -24,7 +25,6 @@ _CELLS = (
     "JobArrayID UserID State Partition NumCPUs+NumNodes+cpus-per-task MinMemory+mem-per-tres TimeLimit"
     " Requeue+RestartCnt BatchFlag Reason admin_comment"
 )
-_PER_GPU = re.compile(r"((?:gres[:/])?gpu(?::[\w.-]+)?[:=])([1-9]\d*)", re.A)
 _AUTHORITY_S = 60.0
 _ID = re.compile(r"\d+(?:_\d+)?", re.A)
 _SPANS_OF_AN_UPDATE = 500
@@ -114,12 +114,12 @@ class SlurmQueue(Queue):
         )
 
     def reservation_mib(self, job: Queued, basis: MemoryBasis) -> Optional[int]:
-        each = (_PER_GPU if basis.per == "gpus" else re.compile(r"()([1-9]\d*)M?", re.A)).fullmatch(job.memory)
+        each = (PER_GPU if basis.per == "gpus" else re.compile(r"()([1-9]\d*)M?", re.A)).fullmatch(job.memory)
         return int(each[2]) * _parts(job, basis) if each else None
 
     def basis_of(self, job: Queued, granted: Resources) -> MemoryBasis:
         """Ask scontrol whether the job's memory is per CPU or per node, since squeue does not say."""
-        if each := _PER_GPU.fullmatch(job.memory):
+        if each := PER_GPU.fullmatch(job.memory):
             return MemoryBasis("gpus", max((number(granted.reservation_mib) or 0) // int(each[2]), 1))
         shown = self._scontrol("show", "job", job.job_id)
         per_cpu = re.search(r"^ +MinCPUsNode=\d+ MinMemoryCPU=", shown, re.M)
@@ -172,7 +172,7 @@ class SlurmQueue(Queue):
             settings, parts = self._cpu_settings(job, cpus), _parts(replace(job, cpus=cpus), basis)
         total = number(new.reservation_mib)
         if total and (total != old.reservation_mib or parts != _parts(job, basis)):
-            settings.append(_memory_setting(job, basis, ceil_div(total, parts)))
+            settings += _memory_settings(job, basis, ceil_div(total, parts))
         for key, value in place.items():
             settings.append(f"{_PLACES[key]}={self._default_partition() if key == 'queue' and not value else value}")
         if settings:  # in one update, so that the job cannot start with half of them
@@ -188,17 +188,12 @@ class SlurmQueue(Queue):
         return name
 
     def _cpu_settings(self, job: Queued, cpus: int) -> list[str]:
-        """Return the settings that give a one-node job `cpus`. Slurm takes the largest of them, so all must change."""
+        """Return the settings that give a one-node job `cpus`."""
         per_task, rest = divmod(cpus * (job.cpus_per_task or job.cpus), job.cpus)
         if rest:
             raise JobfitError(f"{cpus} CPUs cannot be divided among the tasks of job {job.job_id}")
-        settings = [f"CPUsPerTask={per_task}", f"MinCPUsNode={per_task}", f"NumCPUs={cpus}"]
-        # Since 23.11 there is a copy in TresPerTask. Where that also names GPUs, 24.11 updates it for only one element
-        # of an array, so it is left to TaskProlog to correct the job's variable.
         copies = self._squeue("tres-per-task:", f"--jobs={job.array_id}", "--states=PENDING").split()
-        if copies and all(re.fullmatch(r"cpu[:=]\d+", copy) for copy in copies):
-            settings.append(f"TresPerTask={copies[0][:4]}{per_task}")
-        return settings
+        return slurm_job_settings.for_cpus(cpus, per_task, copies)
 
     def _update(self, job: Queued, *settings: str) -> None:
         """Change settings, in the owner's name wherever Slurm allows that. `Authority` tells why."""
@@ -256,13 +251,11 @@ def _parts(job: Queued, basis: MemoryBasis) -> int:
     return job.cpus if basis.per == "cpus" else max(basis.count, 1)
 
 
-def _memory_setting(job: Queued, basis: MemoryBasis, each_mib: int) -> str:
-    if basis.per != "gpus":
-        return f"{'MinMemoryCPU' if basis.per == 'cpus' else 'MinMemoryNode'}={each_mib}"
-    written = _PER_GPU.fullmatch(job.memory)  # its spelling differs between releases
-    if written is None:
+def _memory_settings(job: Queued, basis: MemoryBasis, each_mib: int) -> list[str]:
+    settings = slurm_job_settings.for_memory(basis.per, each_mib, job.memory)
+    if not settings:
         raise JobfitError(f"job {job.job_id} no longer asks for memory per GPU; set its memory with scontrol update")
-    return f"MemPerTres={written[1]}{each_mib}"
+    return settings
 
 
 def parse_line(line: str) -> Optional[Queued]:
@@ -273,10 +266,13 @@ def parse_line(line: str) -> Optional[Queued]:
     job_id, uid, state, partition, size, memories, limit, requeueing, batch, reason, comment = cells
     cpus, hosts, per_task, *_ = *size.split(), "", "", ""
     (memory, per_tres), (requeue, restarts) = (cell.partition(" ")[::2] for cell in (memories, requeueing))
-    named, decision = _ID.fullmatch(job_id), slurm_admin_comment.decision_id(comment.removesuffix("|"))
+    comment = comment.removesuffix("|")
+    named, decision = _ID.fullmatch(job_id), slurm_admin_comment.decision_id(comment)
     if not (named and decision and uid.isdecimal() and cpus.isdecimal()):
         return None
     walltime_s = clock_seconds(limit)
+    if walltime_s:
+        walltime_s = 60 * slurm_node_entries.without_credit(comment, round(walltime_s / 60))
     return Queued(
         job_id=job_id,
         uid=int(uid),
@@ -294,5 +290,6 @@ def parse_line(line: str) -> Optional[Queued]:
         failed=state in ("FAILED", "TIMEOUT", "OUT_OF_MEMORY"),
         changing=state == "RESIZING",
         restarted=restarts not in ("", "0"),
+        sent_back=restarts.isdecimal() and slurm_node_entries.was_sent_back(comment, int(restarts)),
         cpus_per_task=int(per_task) if per_task.isdecimal() and int(per_task) else None,
     )

@@ -58,6 +58,7 @@ class Accounts:
 
     qos: tuple[Qos, ...] = ()
     associations: tuple[Association, ...] = ()
+    is_safe: bool = False  # AccountingStorageEnforce=safe, under which no limit ends a job that has started
 
     @functools.cached_property
     def _qos_by_name(self) -> dict[str, Qos]:
@@ -95,7 +96,7 @@ class Accounts:
             if partition_qos:
                 ranked.insert(1 if ranked[0].overrides_partition else 0, self._qos_named(partition_qos))
             bounds += self._in_force(ranked, membership)
-        return bounds
+        return [bound for bound in bounds if not (bound.cuts_short and self.is_safe)]
 
     def _qos_named(self, name: str) -> Qos:
         qos = self._qos_by_name.get(name.lower())

@@ -43,6 +43,7 @@ class Bound:
     most: Optional[int] = None
     sizes: tuple[int, ...] = ()  # the only values that it allows, as in LSF's JOB_SIZE_LIST
     margin: int = 0  # by which the true maximum may be above `most`, where the scheduler prints it rounded
+    cuts_short: bool = False  # the scheduler ends a running job that reaches it, whatever time the job is credited
 
 
 @dataclass(frozen=True)

@@ -195,11 +195,12 @@ class ManagedJob:
         return limit is None or abs((job.limit_mib or 0) * parts - limit) <= _SHOWN_LIMIT * limit
 
     def present_mib(self, queue: Queue, job: Queued, entries: Ledger) -> Optional[int]:
-        """Return a job's reservation, or None if its owner has changed that or anything else that bears on it."""
+        """Return a job's reservation, or None if its owner or node has changed that or anything that bears on it."""
         granted, mib = self.record.outcome.granted, queue.reservation_mib(job, self.memory_basis)
         queues = (self.record.queue or "").split()
         unchanged = (
             job.uid == self.record.uid
+            and not job.sent_back
             and (not self.granted_cpus or job.cpus in self.our_cpus(entries))
             and (self.context.per != "host" or job.hosts in (None, granted.hosts))
             and (not queues or set(job.queue.split()) <= set(queues))

@@ -246,8 +246,29 @@ def test_a_crowd_of_jobs_that_are_under_way_hides_none_that_have_ended(cluster):
     ],
 )
 def test_with_no_steward_the_epilog_raises_the_memory_to_that_of_the_whole_job(tmp_path, comment, held, setting):
+    calls = calls_of_epilog(tmp_path, comment, held)
+    assert [call for call in calls if "Memory" in call] == [f"--uid=5 update JobId=7 {setting}"] * bool(setting)
+    assert calls[-1] == "release 7"
+
+
+@pytest.mark.parametrize(
+    ("comment", "requeued"),
+    [
+        ("jobfit-minutes=60 jobfit-credit=70:10", True),
+        ('{"jobfit-minutes": "60", "jobfit-credit": "70:10"}', True),
+        ("jobfit-minutes=60 jobfit-credit=70:60", False),
+        ("jobfit-minutes=60 jobfit-credit=15:10", False),
+    ],
+)
+def test_with_no_steward_credited_time_does_not_cost_a_job_its_last_attempt(tmp_path, comment, requeued):
+    calls = calls_of_epilog(tmp_path, comment, limit="1:10:00")
+    assert ("--uid=5 update JobId=7 TimeLimit=60" in calls) == requeued
+
+
+def calls_of_epilog(tmp_path, comment, held="100M", limit="1:00"):
+    (tmp_path / "calls").touch()
     programs = {
-        "squeue": 'case $* in *%l) echo 1:00 ;; *%m) echo "$HELD" ;; *) echo "None $COMMENT" ;; esac',
+        "squeue": f'case $* in *%l) echo {limit} ;; *%m) echo "$HELD" ;; *) echo "None $COMMENT" ;; esac',
         "scontrol": f'echo "$*" >>{tmp_path}/calls',
     }
     for name, text in programs.items():
@@ -259,6 +280,4 @@ def test_with_no_steward_the_epilog_raises_the_memory_to_that_of_the_whole_job(t
     context.places.planned.touch()
     job = {"SLURM_JOB_ID": "7", "SLURM_JOB_UID": "5", "SLURM_JOB_EXIT_CODE2": "85:0", "HELD": held, "COMMENT": comment}
     subprocess.run(["/bin/sh", "-c", render("jobfit-epilog-slurmctld", context)], env=job, check=True, timeout=60)
-    calls = (tmp_path / "calls").read_text().splitlines()
-    assert [call for call in calls if "Memory" in call] == [f"--uid=5 update JobId=7 {setting}"] * bool(setting)
-    assert calls[-1] == "release 7"
+    return (tmp_path / "calls").read_text().splitlines()

@@ -50,6 +50,7 @@ QOS = [
     {"Name": "user", "MaxTRESPerUser": "cpu=7"},
     {"Name": "node", "MaxTRESPerNode": "mem=8G"},
     {"Name": "minutes", "MaxTRESMinsPerJob": "cpu=80"},
+    {"Name": "gpus", "MaxTRESMinsPerJob": "gres/gpu=80"},
     {"Name": "bill", "MaxTRESPerJob": "billing=10"},
     {"Name": "over", "MaxTRESPerJob": "cpu=16,mem=16G", "Flags": "DenyOnLimit,OverPartQOS"},
     {"Name": "double", "LimitFactor": "2.000000"},
@@ -131,7 +132,6 @@ def sized(options, site, policy="lean", known=None):
         ("--qos most -c 7 --mem 8192", "--qos MOST -c 8 --mem 8192"),
         ("--qos user -c 7 --mem 8192", "--qos normal,user -c 8 --mem 8192"),
         ("--qos node -c 2 --mem 8192", "--qos node -c 2 --mem 8193"),
-        ("--qos minutes -c 8 --mem 8192", "--qos minutes -c 9 --mem 8192"),
         ("--qos bill -p billed -c 8 --mem 8192", "--qos bill -p billed -c 8 --mem 12288"),
         ("--qos bill -p billed -c 2 --mem 2048 -G 1", "--qos bill -p billed -c 3 --mem 2048 -G 1"),
         ("-p owned --qos over -c 8 --mem 8192", "-p owned -c 8 --mem 8192"),
@@ -155,6 +155,13 @@ def test_a_job_is_lowered_only_if_its_request_is_known_to_be_within_every_limit(
     assert sized(within, site) == (1, 1000)
     words = beyond.split()
     assert sized(beyond, site) == (int(words[words.index("-c") + 1]), int(words[words.index("--mem") + 1]))
+
+
+def test_a_job_under_a_limit_on_its_minutes_is_lowered_only_where_that_limit_ends_no_running_job(slurm):
+    jobs = ("--qos minutes -c 8 --mem 8192", "--qos gpus -c 8 --mem 8192", "--qos minutes -c 9 --mem 8192")
+    assert [sized(job, slurm.told()) for job in jobs] == [(8, 8192), (8, 8192), (9, 8192)]
+    slurm.configure(AccountingStorageEnforce="associations,limits,qos,safe")
+    assert [sized(job, slurm.told()) for job in jobs] == [(1, 1000), (1, 1000), (9, 8192)]
 
 
 @pytest.mark.parametrize(
