@@ -129,7 +129,7 @@ class Lender:
                 self._try_start(job)
             if job.loan.is_waiting:
                 self._attend(job)
-            if job.allocation.enforced and (job.loan.shared_s or job.frozen_s):
+            if job.allocation.enforced and (job.loan.shared_s or job.frozen_s) and job not in self._leaving:
                 self._liaison(job).credit(job)
         is_anyone_waiting = any(job.loan.is_waiting for job in jobs)
         for name, liaison in self._liaisons.items():

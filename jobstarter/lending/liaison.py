@@ -30,6 +30,7 @@ class Liaison:
         self._heard = -math.inf
         self._listeners: Optional[list[Callable[[], None]]] = None  # while a question is open
         self._crediting: set[Job] = set()
+        self._after_credit: dict[Job, Callable[[], None]] = {}
         self._next_credit: dict[Job, float] = {}
         self._is_closed, self._next_closing = False, 0.0
 
@@ -68,14 +69,19 @@ class Liaison:
         if worked:
             job.loan.credited_s += 60 * minutes
             job.note("credited", f"{minutes} min was added to its time limit")
-            return
-        if job not in self._next_credit:
-            log.error("job %s: the scheduler did not add %d min to its time limit", job.allocation.job_id, minutes)
-            self._faults.count("not-credited")
-        self._next_credit[job] = time.monotonic() + _RENEW_S
+        else:
+            if job not in self._next_credit:
+                log.error("job %s: the scheduler did not add %d min to its time limit", job.allocation.job_id, minutes)
+                self._faults.count("not-credited")
+            self._next_credit[job] = time.monotonic() + _RENEW_S
+        if job in self._after_credit:
+            self._after_credit.pop(job)()
 
     def send_back(self, job: Job, then: Callable[[bool], None]) -> None:
         """Requeue the job with its own request, and call `then` with whether that worked."""
+        if job in self._crediting:  # that time has to be taken off again
+            self._after_credit[job] = partial(self.send_back, job, then)
+            return
         self._background.run(partial(self._control.send_back, job.allocation, round(job.loan.credited_s / 60)), then)
 
     def keep_closed(self, *, closed: bool) -> None:
@@ -91,5 +97,6 @@ class Liaison:
 
     def dismiss(self, job: Job) -> None:
         self._crediting.discard(job)
+        self._after_credit.pop(job, None)
         with contextlib.suppress(KeyError):
             del self._next_credit[job]

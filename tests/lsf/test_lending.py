@@ -114,10 +114,15 @@ def test_jobs_that_grow_together_take_turns_on_a_closed_host_and_get_their_time_
 def test_after_a_long_wait_only_a_rerunnable_job_goes_back_and_then_has_its_own_request(lsf):
     (neighbour,) = start(lsf, 1, name="unknown", mib=900)  # beside which neither of the others can have its request
     (rerunnable,), (patient,) = start(lsf, 1, "-r", "-W", 30), start(lsf, 1)
-    (lsf.rig.directory / "grow").touch()
-    wait_for(lambda: reserved_mib(lsf, rerunnable) == ASKED_MIB, "the job to go back", PATIENCE_S)
-    wait_for(lambda: lsf.state(rerunnable) != "PSUSP", "it to be let go", PATIENCE_S)
-    assert (lsf.run_limit(rerunnable), lsf.state(patient)) == (30, "RUN")
+    lsf.run("badmin", "hclose", lsf.host)  # so that it stays in the queue, to be looked at
+    try:
+        (lsf.rig.directory / "grow").touch()
+        wait_for(lambda: reserved_mib(lsf, rerunnable) == ASKED_MIB, "the job to go back", PATIENCE_S)
+        wait_for(lambda: lsf.state(rerunnable) == "PEND", "it to be let go", PATIENCE_S)
+        minutes = lsf.run_limit(rerunnable)
+    finally:
+        lsf.run("badmin", "hopen", lsf.host)
+    assert (minutes, lsf.state(patient)) == (30, "RUN")
     assert reserved_mib(lsf, patient) < ASKED_MIB
 
     (lsf.rig.directory / "end").touch()
