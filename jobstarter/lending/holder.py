@@ -79,7 +79,7 @@ class Holder:
         has_lowered = any(each.allocation.is_lowered for each in (job, *others))
         if has_lowered and others and job.allocation.enforced and job.allocation.traits is not LOCAL:
             if time.monotonic() > self._measured + _GLANCE_S:  # a crowd of waiting jobs shares one measurement
-                self._measure(others)
+                self._measure([*others, job])
             claims, newcomer = self._claims(others), self._claim(job)
             fits = holding_rule.may_start(claims, newcomer, self.capacity, has_lowered=True)
             if not (fits or (last_resort and holding_rule.has_first_step(claims, newcomer, self.capacity))):
