@@ -13,46 +13,56 @@ from support.rig import ROOT, wait_for
 
 POLICY = Path("/etc/jobfit/policy.yaml")
 SNAKEMAKE = "/opt/snakemake/bin/snakemake --executor slurm --jobs 6 --forceall --seconds-between-status-checks 5"
+OPTIONS = (
+    "--slurm-init-seconds-before-status-checks 5 --set-threads index=2 align=2 call=2"
+    " --default-resources slurm_account=science slurm_partition=main"
+)
 JOBS = 7
 
 
 def run(where, scale):
-    """Its results, and for each of its jobs the state and the MiB asked for and reserved."""
+    """Its results, its seconds, and for each of its jobs the state, the MiB asked for and reserved, and the CPUs."""
     assert site.alice(ROOT / "examples/workflow/make-inputs", scale, directory=where).returncode == 0
-    options = (
-        "--slurm-init-seconds-before-status-checks 5 --default-resources slurm_account=science slurm_partition=main"
-    )
-    done = site.alice(*f"{SNAKEMAKE} {options}".split(), directory=where)
+    began = time.monotonic()
+    done = site.alice(*f"{SNAKEMAKE} {OPTIONS}".split(), directory=where)
+    seconds = time.monotonic() - began
     assert done.returncode == 0, done.stderr[-3000:]
     jobs = re.findall(r"submitted with SLURM jobid (\d+)", done.stderr)
     asked = map(int, re.findall(r"^ +resources: .*\bmem_mb=(\d+)", done.stderr, re.M))
     rows = site.accounted(*jobs)
+    cpus = site.root(f"sacct -nPX -o AllocCPUS -j {','.join(jobs)}").split()
     results = {path.name: path.read_bytes() for path in sorted(where.glob("results/*"))}
-    return results, [(rows[job][0], mib, rows[job][2]) for job, mib in zip(jobs, asked)]
+    return results, seconds, [(rows[job][0], mib, rows[job][2], int(n)) for job, mib, n in zip(jobs, asked, cpus)]
+
+
+@pytest.fixture(autouse=True)
+def _confined():
+    with site.confined_to_real_cpus():
+        yield
 
 
 def test_a_pilot_and_then_ten_times_the_input(figure):
     where = site.directory("workflow")
     shutil.copy(ROOT / "examples/workflow/Snakefile", where)
+    shutil.copy(ROOT / "policies/observe.yaml", POLICY)  # as the RPM leaves it
     with site.without_jobfit():
-        expected, _ = run(where, 10)
+        expected, alone_s, _ = run(where, 10)
     assert len(expected) == 6
     assert expected["s1.vcf"].count(b"\ngenome\t") > 100
 
-    shutil.copy(ROOT / "policies/observe.yaml", POLICY)  # as the RPM leaves it
-    time.sleep(3)
     since = time.time()
-    _, pilot = run(where, 1)
-    assert [(state, reserved) for state, _, reserved in pilot] == [("COMPLETED", asked) for _, asked, _ in pilot]
+    _, _, pilot = run(where, 1)
+    assert [(state, mib, cpus) for state, _, mib, cpus in pilot] == [("COMPLETED", job[1], 2) for job in pilot]
 
-    POLICY.write_text(POLICY.read_text().replace("mode: shadow", "mode: enforce"))
+    shutil.copy(ROOT / "policies/lean.yaml", POLICY)
     time.sleep(30)
-    results, jobs = run(where, 10)
-    asked, reserved = (sum(job[column] for job in jobs) for column in (1, 2))
-    figure(f"reserved {reserved} of the {asked} MiB asked for: {[job[2] for job in jobs]}")
+    results, lean_s, jobs = run(where, 10)
+    figure(f"MiB asked, MiB reserved and CPUs: {[job[1:] for job in jobs]}; {alone_s:.0f} s alone, {lean_s:.0f} s lean")
     assert results == expected
-    assert [state for state, _, _ in jobs] == ["COMPLETED"] * JOBS
-    assert reserved < asked / 2
+    assert [job[0] for job in jobs] == ["COMPLETED"] * JOBS
+    assert sum(job[2] for job in jobs) < sum(job[1] for job in jobs) / 2
+    assert sum(reserved < asked and cpus == 1 for _, asked, reserved, cpus in jobs) > JOBS / 2
+    assert lean_s < alone_s
     report_agrees_with_sacct(since, figure)
 
 
