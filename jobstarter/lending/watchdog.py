@@ -1,7 +1,7 @@
 """A shell process that outlives the sidecar, and looks after the jobs that it may have to hold.
 
 When the sidecar ends, the watchdog stops those jobs at once, since nobody is left to see them grow. The next sidecar
-lets them go on. If none has come after a minute, the watchdog releases them all, so that no job stays held.
+lets them go on. If none has come after two minutes, the watchdog releases them all, so that no job stays held.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ _STAMP = "stopped"
 _SCRIPT = f"""trap "" HUP INT TERM; home=$1 marker=$2
 read -r _
 flock -w 1 "$home" sh -c 'for file in *.stop; do . "./$file"; done; : >{_STAMP}' || exit
-for _ in 1 2 3 4 5 6 7 8 9 10 11 12; do sleep 5; flock -n "$home" true || exit; done
+for _ in $(seq 24); do sleep 5; flock -n "$home" true || exit; done
 for file in *.resume; do . "./$file"; done
 rm -f {_STAMP} "$marker"
 """

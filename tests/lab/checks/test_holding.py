@@ -121,8 +121,8 @@ def test_no_job_stays_held_once_every_service_is_gone(rig, held, workload, tmp_p
     (tmp_path / "end").touch()
     rig.stop("sidecar", signal.SIGKILL)
     began = time.monotonic()
-    assert [each.communicate(timeout=200)[0] for each in (*others, job)] == ["done\n"] * 3
-    assert time.monotonic() - began > 55
+    assert [each.communicate(timeout=300)[0] for each in (*others, job)] == ["done\n"] * 3
+    assert time.monotonic() - began > 115
 
 
 @pytest.mark.long
