@@ -60,15 +60,21 @@ def _unpack(packages, destination):
             _output("dpkg-deb", "--extract", archive, destination)
 
 
-def _make_boot_files(directory):
+def unpack_kernel(kernel):
+    """Unpacks the kernel of this machine's Debian there, and returns its version."""
     image = re.search(r"linux-image-(\d\S+)", _output("apt-cache", "depends", "linux-image-amd64"))
-    kernel, ramdisk = directory / "kernel", directory / "ramdisk"
     _unpack([image[0]], kernel)
     if not (kernel / "lib").exists():
         (kernel / "lib").symlink_to("usr/lib")
-    shutil.copy(kernel / "boot" / f"vmlinuz-{image[1]}", directory / "vmlinuz")
     _output("depmod", "--basedir", kernel, image[1])
-    plan = _output("modprobe", "--dirname", kernel, "--set-version", image[1], "--show-depends", "--all", *MODULES)
+    return image[1]
+
+
+def _make_boot_files(directory):
+    kernel, ramdisk = directory / "kernel", directory / "ramdisk"
+    version = unpack_kernel(kernel)
+    shutil.copy(kernel / "boot" / f"vmlinuz-{version}", directory / "vmlinuz")
+    plan = _output("modprobe", "--dirname", kernel, "--set-version", version, "--show-depends", "--all", *MODULES)
     (ramdisk / "modules").mkdir(parents=True)
     for order, module in enumerate(dict.fromkeys(re.findall(r"^insmod (\S+)", plan, re.M))):
         shutil.copy(module, ramdisk / "modules" / f"{order:02d}-{Path(module).name}")

@@ -9,10 +9,12 @@ ASKED_MIB = 600
 MEM = f"--mem={ASKED_MIB}"
 RUSAGE = f"-R rusage[mem={ASKED_MIB}] -M {ASKED_MIB}"
 NEEDS = "workload hold 150 300"
+# The lowest memory limit on the way up from the shell's cgroup, on cgroup v2 or v1.
 OWN_LIMIT = (
-    "for f in $(d=/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup); "
-    "while [ $d != /sys/fs/cgroup ]; do echo $d/memory.max; d=${d%/*}; done); do cat $f; done"
-    " | sort -n | grep -m1 '^[0-9]'"
+    "for f in $(d=$(sed -n 's,^[0-9]*:memory:,/sys/fs/cgroup/memory,p' /proc/self/cgroup); "
+    "d=${d:-/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)}; "
+    "while [ $d != /sys/fs/cgroup ]; do echo $d/memory.max $d/memory.limit_in_bytes; d=${d%/*}; done); "
+    "do cat $f 2>/dev/null; done | sort -n | grep -m1 '^[0-9]'"
 )
 # Runs the command that follows while the job holds far more than its reservation.
 HOLDING = "python3 -Sc 'import os, sys; held = b\"x\" * (300 << 20); os.spawnvp(os.P_WAIT, sys.argv[1], sys.argv[1:])'"

@@ -146,6 +146,11 @@ def room_for_steps():
     return slurm_files({"cgroup.conf": (ETC / "cgroup.conf").read_text() + "AllowedRAMSpace=1000\n"})
 
 
+def contained():
+    lines = "JobContainerType=job_container/tmpfs\nPrologFlags=Contain\n"
+    return slurm_files({"slurm.conf": (ETC / "slurm.conf").read_text() + lines})
+
+
 def confined_to_real_cpus():
     """The nodes have only the guest's own CPUs, and a job can use only those that it is given."""
     nodes = (ETC / "slurm.conf").read_text().replace("CPUs=16", f"CPUs={os.cpu_count()}")

@@ -4,6 +4,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from lab.guest import unpack_kernel
 from lab.site import tree
 from support import workload
 from support.installed import build_rpms
@@ -26,6 +27,14 @@ _DISK = """
     cp "$WORKLOAD" root/usr/local/bin
     [ -z "$VENV" ] || cp -a "$VENV" root/opt/snakemake
     inside /run/configure
+    if [ "$KERNEL" ]; then
+        rm -r root/boot/* root/usr/lib/modules/*
+        cp "$KERNEL"/boot/* root/boot
+        cp -a "$KERNEL"/lib/modules/* root/usr/lib/modules
+        printf '%s\n' virtio_pci virtio_blk ext4 crc32c_generic >root/etc/initramfs-tools/modules
+        echo MODULES=list >root/etc/initramfs-tools/conf.d/lab
+        inside update-initramfs -c -k "$(ls root/usr/lib/modules)" >/dev/null 2>&1
+    fi
     cp root/boot/vmlinuz-* "$OUT/vmlinuz"
     cp root/boot/initrd.img-* "$OUT/initrd"
     umount --lazy root/proc root/run
@@ -56,9 +65,15 @@ def _snakemake(system):
     return venv
 
 
-def make(directory, suite, snakemake, revision):
-    """Leaves `disk`, `vmlinuz` and `initrd` in the directory."""
+def make(directory, suite, snakemake, revision, cgroup_v1):
+    """Leaves `disk`, `vmlinuz` and `initrd` in the directory.
+
+    Since Debian 13 the kernel has no memory controller for cgroup v1, so for that it takes this machine's Debian's.
+    """
+    kernel = directory / "kernel" if cgroup_v1 else ""
+    if kernel:
+        unpack_kernel(kernel)
     system = tree.make(suite)
     build_rpms(directory / "rpms", revision)
     inputs = {"HERE": HERE, "WORKLOAD": workload.build(), "VENV": _snakemake(system) if snakemake else ""}
-    _build(_DISK, ["--net", "--uts", "--ipc"], TREE=system, OUT=directory, **inputs)
+    _build(_DISK, ["--net", "--uts", "--ipc"], TREE=system, OUT=directory, KERNEL=kernel, **inputs)

@@ -35,14 +35,14 @@ class Guest:
     def __init__(self, directory):
         self.directory, self.exchange = Path(directory), Path(directory, "io")
 
-    def build(self, suite="trixie", snakemake=False, revision=None):
+    def build(self, suite="trixie", snakemake=False, revision=None, cgroup_v1=False):
         if missing := [package for tool, package in TOOLS.items() if not shutil.which(tool)]:
             raise SystemExit(f"The site guest cannot run. On Debian: apt-get install {' '.join(missing)}")
         if os.geteuid():
             raise SystemExit("Only root can make the site guest's disk.")
         self.down()
         self.exchange.mkdir(parents=True)
-        image.make(self.directory, suite, snakemake, revision)
+        image.make(self.directory, suite, snakemake, revision, cgroup_v1)
         subprocess.run(["truncate", "--size=2G", self.directory / "swap"], check=True)
         subprocess.run(["mkswap", "--quiet", self.directory / "swap"], check=True, stderr=subprocess.DEVNULL)
         for pipe in ("monitor", "commands"):
@@ -150,4 +150,6 @@ class Guest:
         # With fixed addresses, QEMU need not translate a program anew each time that it starts.
         options = "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off norandmaps fsck.mode=skip"
         options += " jobfit_lab=site"
+        if (self.directory / "kernel").exists():
+            options += " systemd.unified_cgroup_hierarchy=0 SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1"
         return [*command, "-kernel", "vmlinuz", "-initrd", "initrd", "-append", options]

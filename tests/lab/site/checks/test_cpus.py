@@ -3,6 +3,8 @@
 import os
 import random
 import re
+import time
+from pathlib import Path
 
 import pytest
 
@@ -72,6 +74,42 @@ def test_a_mix_runs_side_by_side_while_the_parallel_program_keeps_its_cpus(figur
     *lean, lean_s = run_mix()
     figure(f"the mix took {unchanged_s:.0f} s as asked, and {lean_s:.0f} s under lean")
     assert (unchanged, lean) == ([[2, 2, 2, 2, 2], 1], [[1, 1, 1, 1, 2], 2])
+
+
+def test_a_borrower_takes_nothing_from_the_owner_of_a_cpu_and_is_credited_what_it_loses(figure):
+    """Both of the borrower's processes are put on the owner's CPU, which is the worst case."""
+    where = site.directory("sharing")
+    path = script(where / "borrower", f'eval "$(<{where}/work)"', "borrower")
+    (where / "work").write_text("sleep 1")
+    learn(site.sbatch(ASKS, path))
+    spin = f"(until [ -e {where}/end ]; do :; done)"
+    (where / "work").write_text(f"nproc; for _ in 1 2; do {spin} & echo $! >>{where}/borrowers; done; wait")
+    owner = site.sbatch("-c 1 --mem=100", script(where / "owner", f"{spin} & echo $! >{where}/owners; wait", "owner"))
+    borrower = site.sbatch(ASKS, path)
+
+    def pids(name, count):
+        found = (where / name).read_text().split() if (where / name).exists() else []
+        return len(found) == count and list(map(int, found))
+
+    def cpu_s(processes):
+        return sum(int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) for pid in processes) / 1e9
+
+    try:
+        owners, borrowers = wait_for(lambda: pids("owners", 1)), wait_for(lambda: pids("borrowers", 2))
+        for pid in borrowers:
+            os.sched_setaffinity(pid, os.sched_getaffinity(owners[0]))
+        before = cpu_s(owners), cpu_s(borrowers)
+        time.sleep(12)
+        kept_s, taken_s = cpu_s(owners) - before[0], cpu_s(borrowers) - before[1]
+        wait_for(lambda: site.show(borrower)["TimeLimit"] != "01:00:00", "the credit")
+    finally:
+        (where / "end").touch()
+    site.wait(owner, borrower)
+    usage = site.run_of(borrower).usage
+    figure(f"the owner ran {kept_s:.2f} s, the borrower {taken_s:.2f}; it lost {usage.shared_s:.0f} s")
+    assert (cpus(borrower), site.output(borrower), site.show(owner)["TimeLimit"]) == (1, "2\n", "UNLIMITED")
+    assert kept_s / (kept_s + taken_s) >= 0.95
+    assert 10 < usage.shared_s <= min(usage.elapsed_s, usage.credited_s + 10)
 
 
 @pytest.fixture(scope="module")
