@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple, Optional
 
 from esub.policy.model import Actions
-from esub.request import Placement, Request
+from esub.request import HAS_DEADLINE, Placement, Request
 from esub.scheduler.messages import Job, SubmitResult
 from esub.signature.identify import Identity
 from esub.slurm import adapter, placement
@@ -24,6 +24,7 @@ from jobcore.site.model import Site
 from jobcore.units import ceil_div, round_up
 
 SETS_TEXT = "sets_text"  # in the message of a job_submit.lua that can write a partition and the like
+_DEADLINE = re.compile(r"\n#SBATCH[^\n]*[ \t]--deadline\b")
 _SRUN = re.compile(r"\bsrun\b")
 RESIZED = "JOBFIT_RESIZED"  # MEMORY_ASKED:MEMORY_GRANTED:CPUS_PER_TASK, the last 0 unless the job has fewer
 ASKED = "JOBFIT_ASKED"  # its memory, for a job that the steward may resize while it waits
@@ -50,6 +51,9 @@ class SlurmSubmission(Job):
         self.at_terminal = "terminal" in flags
         self._job = job = read_job(prefixed(message, "job."), read_work(message, self._flags), site)
         keeps_request = job.request.keeps_request
+        # Slurm shows job_submit.lua no deadline.
+        if "deadline" in flags or _DEADLINE.search(job.request.work.text or ""):
+            keeps_request = keeps_request or HAS_DEADLINE
         if "from_controller" in message and site.cluster(SLURM.name) is None:
             keeps_request = "jobfit finds no scontrol, and so cannot read Slurm's limits"
         elif not self._filtered and not keeps_request and _needs_filter(job.request.work.text or ""):

@@ -178,22 +178,24 @@ def test_exports_reach_slurmctld_through_the_hint():
     assert signature(10) != signature(90)
 
 
-def test_cli_filter_passes_on_what_is_exported(tmp_path_factory, needs):
+def test_cli_filter_passes_on_what_is_exported_and_a_deadline(tmp_path_factory, needs):
     lua = shutil.which("lua5.1")
     modules = "require 'socket.unix'; require 'posix.stdlib'"
     needs(lua and subprocess.run([lua, "-e", modules]).returncode == 0, "lua5.1, lua-socket and lua-posix")
     driver = """slurm = {SUCCESS = 0}
     dofile("hooks/cli_filter.lua")
-    slurm_cli_pre_submit({type = "sbatch", wrap = "solve -n $N", chdir = "/p", export = os.getenv("LIST")}, 0)
+    slurm_cli_pre_submit({type = "sbatch", wrap = "solve -n $N", chdir = "/p", export = os.getenv("LIST"),
+                          deadline = os.getenv("DEADLINE")}, 0)
     print(os.getenv("JOBFIT_HINT"))"""
     with Rig(tmp_path_factory.mktemp("lua"), "default", {"deadlines": {"submit": "30s"}}) as rig:
         rig.install("slurm").start("submit")
 
-        def hint(listed):
-            environment = {**os.environ, "N": "90", "LIST": listed}
+        def hint(listed, deadline="Unknown"):
+            environment = {**os.environ, "N": "90", "LIST": listed, "DEADLINE": deadline}
             return subprocess.check_output([lua, "-e", driver], cwd=rig.directory, env=environment, text=True)
 
         assert hint("ALL") == ":\n" != hint("ALL,N=10") != hint("ALL,N=90") == hint("ALL,N")
+        assert hint("ALL", "2030-01-01T18:00:00") == ",deadline:\n"
 
 
 @pytest.mark.parametrize("field", ["family", "portable", "variant", "earlier"])

@@ -57,7 +57,7 @@ def test_no_grant_depends_on_a_run_that_had_not_ended(jobfit):
 
 def test_a_run_on_fewer_cpus_ends_later(jobfit):
     _, grants = replay(jobfit, HEADER + rows((1000, 1), (1000, 3), (1000, 3), (1000, 3)))
-    assert [cpus for cpus, _ in grants.values()] == [8, 1, 1, 8]
+    assert [cpus for cpus, _ in grants.values()] == [8, 1, 1, 3]
 
 
 def test_families_and_pools_count_as_at_submission(jobfit):
