@@ -223,6 +223,9 @@ def _knowledge_json(knowledge: Knowledge) -> views.Json:
                 "scheduler_limits": estimate.scheduler_limits.value,
                 "r_opt_mib": r_opt_mib(estimate),
                 "first_r_opt_mib": first_r_opt_mib(estimate),
+                # Released keys stay, with the values that mean "not known" and "no bound".
+                "steps": None,
+                "cpu_need": estimate.cpu_need and {**asdict(estimate.cpu_need), "least": 1, "starved": 0.0},
             }
             for estimate in knowledge.estimates
         ],
