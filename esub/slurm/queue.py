@@ -16,7 +16,7 @@ from esub.slurm.cluster import enforces_limits, following_obstacle, parse_settin
 from jobcore.errors import JobfitError
 from jobcore.findings import Finding
 from jobcore.resources import MemoryBasis, Resources, number
-from jobcore.schedulers import slurm_admin_comment, slurm_commands, slurm_job_settings, slurm_node_entries
+from jobcore.schedulers import slurm_admin_comment, slurm_commands, slurm_job_settings
 from jobcore.schedulers.slurm_job_settings import PER_GPU
 from jobcore.units import ceil_div, clock_seconds
 
@@ -272,7 +272,7 @@ def parse_line(line: str) -> Optional[Queued]:
         return None
     walltime_s = clock_seconds(limit)
     if walltime_s:
-        walltime_s = 60 * slurm_node_entries.without_credit(comment, round(walltime_s / 60))
+        walltime_s = 60 * slurm_admin_comment.without_credit(comment, round(walltime_s / 60))
     return Queued(
         job_id=job_id,
         uid=int(uid),
@@ -290,6 +290,6 @@ def parse_line(line: str) -> Optional[Queued]:
         failed=state in ("FAILED", "TIMEOUT", "OUT_OF_MEMORY"),
         changing=state == "RESIZING",
         restarted=restarts not in ("", "0"),
-        sent_back=restarts.isdecimal() and slurm_node_entries.was_sent_back(comment, int(restarts)),
+        sent_back=restarts.isdecimal() and slurm_admin_comment.was_sent_back(comment, int(restarts)),
         cpus_per_task=int(per_task) if per_task.isdecimal() and int(per_task) else None,
     )

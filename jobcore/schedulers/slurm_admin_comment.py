@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Optional
 
 from jobcore.tag import Keeping, OwnMemory
@@ -15,7 +15,9 @@ from jobcore.tag import Keeping, OwnMemory
 DECISION, OWN_MINUTES, OWN_MEMORY = "jobfit", "jobfit-minutes", "jobfit-memory"
 WHOLE_MIB = {"host": "jobfit-mib-Node", "cpus": "jobfit-mib-CPU"}  # of a job whose attempts have their own memory
 OWN = "jobfit-own"  # the job's JOBFIT_OWN, for an srun from outside it
-_NAMES = (DECISION, OWN_MINUTES, OWN_MEMORY, OWN, *WHOLE_MIB.values())
+CREDIT = "jobfit-credit"  # LIMIT:OWN in minutes: while the job's time limit is LIMIT, it stands for OWN
+SENT_BACK = "jobfit-sent-back"  # how often the job had been restarted when its node set out to requeue it
+_NAMES = (DECISION, OWN_MINUTES, OWN_MEMORY, OWN, CREDIT, SENT_BACK, *WHOLE_MIB.values())
 _OWN_MEMORY = re.compile(r"(\d{1,12}):(host|cpus|gpus):(\d{1,9}):(\d{1,9}):(raise|exact|watch)(?::(\d{1,9}))?", re.A)
 
 
@@ -29,10 +31,19 @@ def _as_object(comment: str) -> Optional[dict[str, Any]]:
 
 def with_entries(comment: str, entries: Mapping[str, str]) -> str:
     """Return the comment with these entries in place of jobfit's earlier ones."""
+    return _replaced(comment, _NAMES, entries)
+
+
+def with_entry(comment: str, name: str, value: str) -> str:
+    """Return the comment with this one entry added or changed."""
+    return _replaced(comment, (name,), {name: value})
+
+
+def _replaced(comment: str, dropped: Collection[str], entries: Mapping[str, str]) -> str:
     members = _as_object(comment)
     if members is not None:
-        return json.dumps({**{name: value for name, value in members.items() if name not in _NAMES}, **entries})
-    others = [word for word in comment.split() if "=" not in word or word.partition("=")[0] not in _NAMES]
+        return json.dumps({**{name: value for name, value in members.items() if name not in dropped}, **entries})
+    others = [word for word in comment.split() if "=" not in word or word.partition("=")[0] not in dropped]
     return " ".join([*others, *(f"{name}={value}" for name, value in entries.items())])
 
 
@@ -61,6 +72,18 @@ def own_minutes(comment: str) -> Optional[int]:
     """Return the time limit that the user asked for, which only a job with a walltime plan has in its comment."""
     found = _entry(comment, OWN_MINUTES)
     return int(found) if re.fullmatch(r"\d{1,10}", found, re.A) else None
+
+
+def without_credit(comment: str, minutes: int) -> int:
+    """Return a job's time limit without what its nodes have added. A limit that was set since then has no credit."""
+    found = re.fullmatch(rf"{minutes}:(\d{{1,10}})", _entry(comment, CREDIT), re.A)
+    return int(found[1]) if found else minutes
+
+
+def was_sent_back(comment: str, restarts: int) -> bool:
+    """Return whether a node has requeued the job for it to have its own request."""
+    found = _entry(comment, SENT_BACK)
+    return bool(re.fullmatch(r"\d{1,10}", found, re.A)) and restarts > int(found)
 
 
 def format_own_memory(own: OwnMemory) -> str:

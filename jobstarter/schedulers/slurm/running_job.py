@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Optional
 
 from jobcore.resources import number
-from jobcore.schedulers import slurm_admin_comment, slurm_job_settings, slurm_node_entries
+from jobcore.schedulers import slurm_admin_comment, slurm_job_settings
+from jobcore.schedulers.slurm_admin_comment import CREDIT, SENT_BACK
 from jobcore.schedulers.slurm_job_settings import PER_GPU
-from jobcore.schedulers.slurm_node_entries import CREDIT, SENT_BACK
 from jobcore.units import ceil_div, clock_seconds
 from jobstarter.allocation import Allocation
 
@@ -45,12 +45,12 @@ class RunningJob:
     @property
     def own_minutes(self) -> Optional[int]:
         """Its time limit without what jobfit has added."""
-        return self.minutes and slurm_node_entries.without_credit(self.comment, self.minutes)
+        return self.minutes and slurm_admin_comment.without_credit(self.comment, self.minutes)
 
     @property
     def can_go_back(self) -> bool:
         """Whether it can be requeued with no risk that it never runs, or that it is sent back again and again."""
-        was_sent_back = slurm_node_entries.was_sent_back(self.comment, self.restarts)
+        was_sent_back = slurm_admin_comment.was_sent_back(self.comment, self.restarts)
         return self.rerunnable and not (self.must_end_by_a_date or was_sent_back)
 
 
@@ -108,13 +108,13 @@ def credit_settings(job: RunningJob, allocation: Allocation, minutes: int) -> li
     limit = job.minutes + minutes
     while limit in planned:  # the record would also hold for the attempt that gets this limit
         limit += 1
-    comment = slurm_node_entries.with_entry(job.comment, CREDIT, f"{limit}:{job.own_minutes}")
+    comment = slurm_admin_comment.with_entry(job.comment, CREDIT, f"{limit}:{job.own_minutes}")
     return [f"TimeLimit={limit}", f"AdminComment={comment}"]
 
 
 def sent_back_setting(job: RunningJob) -> str:
     """Return the setting that marks the job as sent back, from its next requeue on."""
-    return f"AdminComment={slurm_node_entries.with_entry(job.comment, SENT_BACK, str(job.restarts))}"
+    return f"AdminComment={slurm_admin_comment.with_entry(job.comment, SENT_BACK, str(job.restarts))}"
 
 
 def own_size_settings(job: RunningJob, allocation: Allocation) -> list[str]:
