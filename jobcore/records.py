@@ -282,7 +282,6 @@ class Run:
     input_mib: Optional[float] = None  # of the files that its command named
     imported: Optional[Origin] = None
     reruns: Optional[Reruns] = None
-    steps: Optional[bool] = None  # whether it started Slurm steps; None where nobody looked
     scheduler_limits: SchedulerLimits = SchedulerLimits.NONE
     cpu_profile: tuple[tuple[float, float], ...] = ()  # (busy or waiting CPUs, seconds spent so), by rising CPUs
     own_cpus: Optional[int] = None  # what it would have had without `cpus: predicted`; None under any other policy

@@ -34,7 +34,6 @@ class Allocation:
     element: Optional[int] = None  # of an array
     attempt: Optional[int] = None  # of its walltime plan, from 0; None while that is not known
     restarted: bool = False
-    steps: Optional[bool] = None  # whether it has started steps; None on a scheduler that has none
     kill_wait_s: Optional[float] = None  # between the scheduler's signals; None for its default
     node: str = ""  # the scheduler's name for this host
     own_memory: Optional[OwnMemory] = None

@@ -9,6 +9,7 @@ import os
 from collections.abc import Collection
 from typing import Optional
 
+from jobcore.records import SHARES_CPUS
 from jobcore.schedulers.traits import LOCAL
 from jobstarter.cgroups import covers
 from jobstarter.cgroups.cpuset_files import CpusetFiles
@@ -90,7 +91,7 @@ class Sharing:
         if not any(job.allocation.shares_cpus for job in self._jobs):
             return
         if new.allocation.shares_cpus and new not in self._weighted:
-            new.note("shares-cpus", f"{new.allocation.cpus} of its {new.allocation.request_cpus} CPUs are its own")
+            new.note(SHARES_CPUS, f"{new.allocation.cpus} of its {new.allocation.request_cpus} CPUs are its own")
         self._weighted.discard(new)  # on cgroup v1 each new step has to join
         for job in self._jobs:
             if job not in self._weighted and job.allocation.enforced and job.allocation.traits is not LOCAL:

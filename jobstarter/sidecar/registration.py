@@ -146,8 +146,6 @@ class Registrar:
                 limits.attach(job)
             job.error_output = ErrorOutput(pid) if fresh.enforced else None
             watcher.jobs[fresh.part] = job
-        else:
-            job.allocation = replace(job.allocation, steps=True)
         job.counters.roots[pid] = status.start
         watcher.tracker.add(job.counters, pid, pid if status.parent == client.pid else client.pid)
         watcher.watch_root(job, pid)
@@ -197,7 +195,7 @@ class Registrar:
 
     def _confirmed(self, job: Job, confirmed: Allocation) -> None:
         """Take in the allocation once the scheduler's controller has answered, or has failed to."""
-        self._amend(job, replace(confirmed, steps=job.allocation.steps))
+        self._amend(job, confirmed)
         if confirmed.leads:
             self._amendments.fetch(job, self._amend)
 

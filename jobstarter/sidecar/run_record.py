@@ -60,7 +60,6 @@ def to_run(job: Job, site: Site, limitation: Optional[str], ended: Optional[floa
         crowded=job.crowded,
         input_mib=tag.input_mib if tag else None,
         reruns=tag.reruns if tag else None,
-        steps=allocation.steps,
         scheduler_limits=job.scheduler_limits,
         own_cpus=tag.own_cpus if tag else None,
         cpu_profile=job.cpu_profile.entries(),

@@ -100,7 +100,7 @@ def replayed(record, runs, policy):
 def test_submission_steward_and_replay_agree(words, policy, demands, cpus_used):
     first = stored(decide(words, policy).decision)
     asked = {"requested": first.requested, "granted": first.outcome.granted, "scheduler": first.scheduler}
-    measured = {"steps": False, "cpu_profile": ((cpus_used, 0.5),), "own_cpus": number(first.outcome.granted.cpus)}
+    measured = {"cpu_profile": ((cpus_used, 0.5),), "own_cpus": number(first.outcome.granted.cpus)}
     runs = [made_up_run(mib, time.time() - 60 + at, **measured, **asked) for at, mib in enumerate(demands)]
     estimate = r_predict.estimate_from("default", list(map(sample_of, runs)), demands[-1])
     knowledge = Knowledge(first.signature, estimates=(estimate,))

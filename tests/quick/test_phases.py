@@ -36,7 +36,7 @@ BSUB = "bsub -W 24:00 -M 4000 -R rusage[mem=4000] ./a"
 
 def ran(seconds=9000, timeline=PHASES, ago=100, **more):
     ending, demand_mib = more.pop("ending", Ending.COMPLETED), max(mib for _, mib in timeline)
-    fields = {"usage": Usage(0, seconds, demand_mib=demand_mib), "timeline": timeline, "reruns": RERUNS, "steps": False}
+    fields = {"usage": Usage(0, seconds, demand_mib=demand_mib), "timeline": timeline, "reruns": RERUNS}
     asked = {"requested": Resources(1, 4000, walltime_s=86400), "granted": Resources(1, 4000)}
     return made_up_run(demand_mib, time.time() - ago, ending, **{**fields, **asked, **more})
 

@@ -39,7 +39,6 @@ def from_variables(allocation: Allocation, pid: int, environment: Mapping[str, s
         restarts=attempt,
         hosts=integer(environment, "SLURM_JOB_NUM_NODES") or 1,
         leads=leads,
-        steps=not leads,
         cpus=integer(environment, "SLURM_CPUS_ON_NODE") or 1,
         cpus_told=leads and bool(integer(environment, "SLURM_CPUS_ON_NODE")),
         node=environment.get("SLURMD_NODENAME", ""),
