@@ -56,7 +56,8 @@ KINDS = [
     slurm_only("xargs", f"seq $(nproc) | xargs -P $(nproc) -I N sh -c '{NEEDS} && echo done'", f"{MEM} -c 2"),
     slurm_only(
         "step-with-cpus",
-        f'srun -n 1 --cpu-bind=q --cpus-per-task=2 sh -c "{NEEDS}; nproc; {SHOW_CPUS}"; srun -c 3 true; echo $?',
+        f'srun -n 1 --cpu-bind=q --cpus-per-task=2 sh -c "{NEEDS}; nproc; {SHOW_CPUS}"; '
+        "timeout 10 srun -c 3 echo too wide 2>/dev/null; echo $?",  # Slurm lets it wait for good
         f"{MEM} -c 2",
     ),
     slurm_only(
