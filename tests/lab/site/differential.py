@@ -15,6 +15,7 @@ ENVIRONMENT = {"LAB_CLASSES": "/usr/local/share", "LAB_FILE": FILE, "LAB_SUBMIT"
 # between, it writes this to the job's output. A hook that left a process there would cause it in every job.
 STEPD_RACE = re.compile(r"^.*error: Timeout waiting for \S+/slurm/cgroup\.events to become empty\.\n", re.M)
 MOST_RACES = 2
+LARGEST_MIB = 1200  # of the kinds' requests. A job that asks for more than its lessons did is not lowered
 
 
 @dataclass
@@ -41,12 +42,12 @@ def submit(kind, where, signature, jobs):
     )
 
 
-def run_all(name, kinds, *, taught, usual=MEM):
-    """All are submitted before any starts, so that none has learned from another. The lessons ask for `usual`."""
+def run_all(name, kinds, *, taught):
+    """All are submitted before any starts, so that none has learned from another."""
     plain, inner = (f"{name}-{part}-{os.getpid()}" for part in ("plain", "inner"))
     if taught:
         nested = any(kind.name == "nested" for kind in kinds)
-        site.teach((plain, f"{usual} -c 2", "sleep 1"), *[(inner, MEM, "sleep 1")] * nested)
+        site.teach((plain, f"--mem={LARGEST_MIB} -c 2", "sleep 1"), *[(inner, MEM, "sleep 1")] * nested)
     where, jobs = site.directory("kinds"), {}
     (where / "inner.sh").write_text(INNER.format(name=inner))
     for kind in kinds:

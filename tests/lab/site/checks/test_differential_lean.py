@@ -35,7 +35,7 @@ def without():
 @pytest.fixture(scope="module")
 def lean(without):
     with site.shipped_policy("lean"):
-        return run_all("lean", WIDE, taught=True, usual="--mem=800")  # the default memory of two CPUs
+        return run_all("lean", WIDE, taught=True)
 
 
 @pytest.mark.parametrize("kind", WIDE, ids=lambda kind: kind.name)
