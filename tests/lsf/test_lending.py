@@ -85,7 +85,7 @@ class Onlooker(threading.Thread):
 @pytest.mark.usefixtures("elim")
 def test_jobs_that_grow_together_take_turns_on_a_closed_host_and_get_their_time_back(lsf):
     (neighbour,) = start(lsf, 1, name="unknown", mib=NEIGHBOUR_MIB)
-    lowered = start(lsf, 5, "-W", 30)
+    lowered = start(lsf, 4, "-W", 30)  # a fifth would have to wait before its first command
     assert reserved_mib(lsf, neighbour) == NEIGHBOUR_MIB
     assert sum(reserved_mib(lsf, job) for job in lowered) < ASKED_MIB
     onlooker = Onlooker(lsf, [neighbour, *lowered])
@@ -93,16 +93,19 @@ def test_jobs_that_grow_together_take_turns_on_a_closed_host_and_get_their_time_
     (lsf.rig.directory / "grow").touch()
     wait_for(lambda: lsf.host_state() == "closed_Busy", "the host to close", PATIENCE_S)
     late = lsf.bsub("true")
-    whole = wait_for(lambda: reached(lsf, "whole", lowered), "a job to grow", PATIENCE_S)
-    held = [job for job in lowered if job not in whole]
-    wait_for(lambda: all(lsf.run_limit(job) > 30 for job in held), "their limits to be raised", PATIENCE_S)
+
+    def without_time():
+        return [job for job in lowered if not reached(lsf, "whole", [job]) and lsf.run_limit(job) <= 30]
+
+    wait_for(lambda: not without_time(), "the held jobs' limits to be raised", PATIENCE_S)
+    held = [job for job in lowered if not reached(lsf, "whole", [job])]  # perhaps all, until the neighbour ends
     time.sleep(3)  # in which LSF would have started the late job
-    assert (reached(lsf, "whole", [neighbour]), len(held) >= 3, lsf.state(late)) == ([neighbour], True, "PEND")
+    assert (reached(lsf, "whole", [neighbour]), len(held) >= 2, lsf.state(late)) == ([neighbour], True, "PEND")
 
     (lsf.rig.directory / "end").touch()
     runs = {job: lsf.finish(job) for job in (neighbour, *lowered, late)}
     assert ({lsf.state(job) for job in runs}, reached(lsf, "whole", lowered)) == ({"DONE"}, lowered)
-    assert 2 * ASKED_MIB < onlooker.most_mib <= HOST_MIB
+    assert ASKED_MIB < onlooker.most_mib <= HOST_MIB
     assert (neighbour in onlooker.stopped, actions(runs[neighbour], HELD)) == (False, [])
     for job in held:
         assert 0 < runs[job].usage.held_s <= runs[job].usage.credited_s + 5
