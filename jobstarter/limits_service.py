@@ -17,7 +17,7 @@ from jobcore.site.paths import Places
 from jobstarter.cgroups import covers
 from jobstarter.sidecar import duty
 
-_WATCHFUL_POLL_S, _POLL_S = 0.25, 2.0
+_WATCHFUL_POLL_S, _POLL_S, _SWEEP_S = 0.1, 1.0, 5.0
 _PAUSE_S = 5.0  # after a stand-in has ended, so that the sidecar which it made way for can take over
 log = logging.getLogger(__name__)
 
@@ -41,9 +41,8 @@ class LimitsService:
         """Run until `stop` is called, or there has been nothing to do for `idle_exit_s`."""
         try:
             while not self._stopping and time.monotonic() - self._last_busy < idle_exit_s:
-                is_needed = bool(self._callers) or self._places.lending.exists()
-                self._work(is_needed=is_needed)
-                self._server.poll(min(_WATCHFUL_POLL_S if is_needed else _POLL_S, idle_exit_s))
+                self._work(is_needed=bool(self._callers) or self._places.lending.exists())
+                self._server.poll(min(_WATCHFUL_POLL_S if self._callers else _POLL_S, idle_exit_s))
         finally:
             self._server.close()
             if self._stand_in:
@@ -62,7 +61,7 @@ class LimitsService:
             while self._callers:
                 self._server.reply(self._callers.pop(), {"status": "ok"})
         if now >= self._next_sweep:
-            self._next_sweep = now + _POLL_S
+            self._next_sweep = now + _SWEEP_S
             if covers.sweep() or is_needed or self._stand_in:
                 self._last_busy = now
 

@@ -69,13 +69,13 @@ def show(directory: Path, name: str, value: object) -> None:
 
 
 def sweep() -> bool:
-    """Remove the covers of the cgroups that are gone, and return whether any are left."""
-    places = list(HOME.glob("*"))
-    for place in places:
-        with contextlib.suppress(OSError):
-            if not (place / _ANCHOR / "cgroup.procs").exists():
-                _remove(place)
-    return any(place.exists() for place in places)
+    """Remove the covers of the cgroups that are gone, and return whether there were any covers at all."""
+    names = os.listdir(HOME) if HOME.exists() else []
+    for name in names:
+        if not os.path.exists(f"{HOME}/{name}/{_ANCHOR}/cgroup.procs"):
+            with contextlib.suppress(OSError):
+                _remove(HOME / name)
+    return bool(names)
 
 
 def _remove(place: Path) -> None:

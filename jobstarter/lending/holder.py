@@ -23,7 +23,8 @@ _GLANCE_S, _BUSY_GLANCE_S = 0.1, 0.02  # between readings of the whole node, whi
 _LOOK_S = 1.0  # between looks at each job, if the node is still
 _RECKON_S = 30.0  # between decisions, if no job is near its grant
 _MOVED = 8 * MIB
-_SHARE_OF_A_CPU = 0.05  # at most, for looking at jobs that move
+_FASTEST = 8  # strides between two glances, by which a job that is far from its grant is watched less often
+_SHARE_OF_A_CPU = 0.05  # for looking at jobs that move
 # What a job can take between two glances: for each of its CPUs up to a number, and as a share of what it has.
 _STRIDE_FOR_A_CPU, _MOST_CPUS, _STRIDE_SHARE = 64 * MIB, 8, 0.05
 _ROOM_FOR_A_SIGNAL = 16 * MIB
@@ -44,6 +45,7 @@ class Holder:
         self._all, self._sample, self._watchdog, self._stated_mib = jobs, sample, watchdog, stated_mib
         self._idleness = Idleness(longest_wait_s)
         self._watched: list[Job] = []  # those that may have to be held
+        self._notable, self._glance_s = _MOVED, _GLANCE_S  # the node's movement, and the time, that call for a look
         self._taken = self._left_behind = 0
         self._next_look = self._next_reckoning = self._last_move = self._measured = 0.0
         self.next_glance = math.inf
@@ -57,16 +59,19 @@ class Holder:
     def work(self) -> None:
         """Look at as much as has to be looked at, and set `next_glance`."""
         now, cpu_s, taken = time.monotonic(), time.thread_time(), capacity.taken_on_node()
-        moved = abs(taken - self._taken) > _MOVED
+        moved = abs(taken - self._taken) > self._notable
         self.next_glance = now + _LOOK_S  # should this fail
         if moved:
             self._last_move = now
         if moved or now >= min(self._next_look, self._next_reckoning):
             self._taken, self._next_look = taken, now + _LOOK_S
             self._look(now, moved=moved)
+            self._set_pace()
         if self._watched:
-            pause_s = _BUSY_GLANCE_S if now - self._last_move < _LOOK_S else _GLANCE_S
-            self.next_glance = now + min(max(pause_s, (time.thread_time() - cpu_s) / _SHARE_OF_A_CPU), _GLANCE_S)
+            is_busy = now - self._last_move < _LOOK_S and self._glance_s == _GLANCE_S
+            longest_s = _LOOK_S / 2 if all(job.loan.fence for job in self._watched) else _GLANCE_S
+            sparing_s = min((time.thread_time() - cpu_s) / _SHARE_OF_A_CPU, longest_s)
+            self.next_glance = now + max(_BUSY_GLANCE_S if is_busy else self._glance_s, sparing_s)
         elif not any(job.allocation.is_lowered or job.loan.is_waiting for job in self._all):
             self.next_glance = math.inf
 
@@ -135,12 +140,19 @@ class Holder:
                 self._sample(job)
             if job.loan.is_held:
                 self._keep_held(job)
-            elif _is_near_its_grant(job):
+            elif _room(job) <= 0:
                 is_due = True
             elif job.loan.fence and abs(_fence(job) - job.loan.fence) > _stride(job) // 2:
                 _set_fence(job, _fence(job))
         if is_due:
             self._reckon()
+
+    def _set_pace(self) -> None:
+        """Work out how soon, and after how much movement on the node, some running job could have to be held."""
+        rooms = [(_room(job), _stride(job)) for job in self._watched if not job.loan.is_held]
+        self._notable = max(min((room for room, _ in rooms), default=0) // 2, _MOVED)
+        glances = min((room / (_FASTEST * stride) for room, stride in rooms), default=0.0)
+        self._glance_s = min(max(glances, 1.0) * _GLANCE_S, _LOOK_S)
 
     def _measure(self, jobs: Collection[Job]) -> None:
         before = capacity.memory_pool(jobs)
@@ -246,10 +258,11 @@ def _stride(job: Job) -> int:
     return max(stride if has_fence else 2 * stride, round(_STRIDE_SHARE * job.meter.total))
 
 
-def _is_near_its_grant(job: Job) -> bool:
+def _room(job: Job) -> int:
+    """Return the bytes that a job can take before its grant has to be reconsidered."""
     if job.loan.grant == _request(job):
-        return job.meter.total > job.loan.grant
-    return job.meter.total + _stride(job) >= job.loan.grant
+        return job.loan.grant + 1 - job.meter.total
+    return job.loan.grant - _stride(job) - job.meter.total
 
 
 def _fence(job: Job) -> int:

@@ -14,12 +14,14 @@ from jobcore.schedulers.traits import LOCAL
 from jobstarter.cgroups import covers
 from jobstarter.cgroups.cpuset_files import CpusetFiles
 from jobstarter.job import CpuReading, Job
-from jobstarter.kernel import numa
+from jobstarter.kernel import numa, procfs
 from jobstarter.lending import rules
 
 _MOST_WEIGHT, _USUAL_WEIGHT = 10_000, 100
 _NICE_STEP, _NICEST = 1.25, 19  # each step of niceness divides a thread's weight by so much
+_BORROWERS_WEIGHT = 50  # of a node's bound borrowers together, or more on a node with more CPUs than that
 _SMOOTHING_S = 30.0
+_STARVED_S = 10.0  # lost to sharing, after which threads that are pinned to borrowed CPUs are freed
 
 
 class Sharing:
@@ -53,7 +55,10 @@ class Sharing:
             return
         asked, ran_s = job.allocation.request_cpus, max(now.ran_s - last.ran_s, 0.0)
         runnable_s = max(now.runnable_s - last.runnable_s, 0.0)
+        before_s = job.loan.shared_s
         job.loan.shared_s += rules.lost_to_sharing_s(span_s, ran_s, runnable_s, asked)
+        if job.loan.borrowed_cpus and job.loan.shared_s // _STARVED_S > before_s // _STARVED_S:
+            _unpin(job)
         busy = self._busy_cpus.get(job, 0.0)
         self._busy_cpus[job] = busy + (min(runnable_s / span_s, asked) - busy) * min(span_s / _SMOOTHING_S, 1.0)
 
@@ -101,6 +106,18 @@ class Sharing:
                         os.setpriority(os.PRIO_PROCESS, pid, _niceness(job))
 
 
+def _unpin(job: Job) -> None:
+    """Let the job's threads that are pinned to borrowed CPUs run on its own too.
+
+    One on a busy owner's CPU would hardly run at all, and the rest of its job would wait for it.
+    """
+    own = set(job.loan.own_cpus)
+    for tid in (tid for pid in job.counters.processes for tid in procfs.threads(pid)):
+        with contextlib.suppress(OSError):
+            if own.isdisjoint(cpus := os.sched_getaffinity(tid)):
+                os.sched_setaffinity(tid, cpus | own)
+
+
 def _set_weight(job: Job) -> bool:
     """Set the job's CPU weight, and return whether it has a cgroup that took it."""
     if job.cgroup is None:
@@ -118,9 +135,10 @@ def weight(cpus: int, *, bound: bool, lowered: bool, node_cpus: Optional[int] = 
     Jobs that run on any CPU get shares in proportion to those. Where jobs are bound, a job that was not lowered meets
     only borrowers on its CPUs, and has to outweigh them all.
     """
+    node_cpus = node_cpus or os.cpu_count() or 1
     if bound:
-        return cpus if lowered else _MOST_WEIGHT
-    each = min(_USUAL_WEIGHT, _MOST_WEIGHT // (node_cpus or os.cpu_count() or 1))
+        return cpus * max(_BORROWERS_WEIGHT // node_cpus, 1) if lowered else _MOST_WEIGHT
+    each = min(_USUAL_WEIGHT, _MOST_WEIGHT // node_cpus)
     return min(max(each * cpus, 1), _MOST_WEIGHT)
 
 

@@ -150,7 +150,8 @@ class Sidecar:
             duty.wake(self._places.limits_socket)  # so that it notices if this service dies
         self._reporter.retry()
         if self._shared:
-            covers.sweep()  # for a sidecar that mounts by itself
+            if not self._places.limits_socket.exists():  # then this sidecar mounts by itself
+                covers.sweep()
             with contextlib.suppress(OSError):
                 self.report_state()
         self._registrar.keepers.forget_ended()

@@ -213,6 +213,6 @@ def test_only_time_lost_against_the_cpus_that_were_asked_for_is_credited(node, t
 
 
 def test_a_job_that_was_not_lowered_outweighs_the_borrowers_on_its_cpus():
-    owner, borrower = (sharing.weight(64, bound=True, lowered=lowered) for lowered in (False, True))
+    owner, borrower = (sharing.weight(64, bound=True, lowered=lowered, node_cpus=128) for lowered in (False, True))
     assert owner / (owner + borrower) > 0.99
     assert [sharing.weight(cpus, bound=False, lowered=False, node_cpus=250) for cpus in (1, 250)] == [40, 10_000]

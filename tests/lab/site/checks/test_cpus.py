@@ -3,7 +3,6 @@
 import os
 import random
 import re
-import time
 from pathlib import Path
 
 import pytest
@@ -83,7 +82,8 @@ def test_a_borrower_takes_nothing_from_the_owner_of_a_cpu_and_is_credited_what_i
     (where / "work").write_text("sleep 1")
     learn(site.sbatch(ASKS, path))
     spin = f"(until [ -e {where}/end ]; do :; done)"
-    (where / "work").write_text(f"nproc; for _ in 1 2; do {spin} & echo $! >>{where}/borrowers; done; wait")
+    gated = f"(until [ -e {where}/go ]; do sleep 1; done; until [ -e {where}/end ]; do :; done)"
+    (where / "work").write_text(f"nproc; for _ in 1 2; do {gated} & echo $! >>{where}/borrowers; done; wait")
     owner = site.sbatch("-c 1 --mem=100", script(where / "owner", f"{spin} & echo $! >{where}/owners; wait", "owner"))
     borrower = site.sbatch(ASKS, path)
 
@@ -96,11 +96,18 @@ def test_a_borrower_takes_nothing_from_the_owner_of_a_cpu_and_is_credited_what_i
 
     try:
         owners, borrowers = wait_for(lambda: pids("owners", 1)), wait_for(lambda: pids("borrowers", 2))
+        owned = os.sched_getaffinity(owners[0])
         for pid in borrowers:
-            os.sched_setaffinity(pid, os.sched_getaffinity(owners[0]))
-        before = cpu_s(owners), cpu_s(borrowers)
-        time.sleep(12)
-        kept_s, taken_s = cpu_s(owners) - before[0], cpu_s(borrowers) - before[1]
+            os.sched_setaffinity(pid, owned)
+        (where / "go").touch()
+        readings = []
+
+        def is_freed():
+            readings.append((cpu_s(owners), cpu_s(borrowers)))
+            return any(os.sched_getaffinity(pid) != owned for pid in borrowers)
+
+        wait_for(is_freed, "the sidecar to free the starved processes")
+        kept_s, taken_s = (last - first for first, last in zip(readings[1], readings[-2]))
         wait_for(lambda: site.show(borrower)["TimeLimit"] != "01:00:00", "the credit")
     finally:
         (where / "end").touch()
@@ -109,7 +116,7 @@ def test_a_borrower_takes_nothing_from_the_owner_of_a_cpu_and_is_credited_what_i
     figure(f"the owner ran {kept_s:.2f} s, the borrower {taken_s:.2f}; it lost {usage.shared_s:.0f} s")
     assert (cpus(borrower), site.output(borrower), site.show(owner)["TimeLimit"]) == (1, "2\n", "UNLIMITED")
     assert kept_s / (kept_s + taken_s) >= 0.95
-    assert 10 < usage.shared_s <= min(usage.elapsed_s, usage.credited_s + 10)
+    assert 10 <= usage.shared_s <= min(usage.elapsed_s, usage.credited_s + 10)
 
 
 @pytest.fixture(scope="module")
