@@ -182,7 +182,7 @@ def test_memory_that_the_scheduler_has_given_to_an_unseen_job_is_not_lent(node):
     assert not job.loan.is_held
 
 
-@pytest.mark.parametrize("facts", [{"no_credit": "no right"}, {"maintenance": time.time() + 2 * HOUR_S}], ids=str)
+@pytest.mark.parametrize("facts", [{"no_credit": "no right"}, {"maintenance": time.time() + 2 * HOUR_S}], ids=min)
 def test_a_job_whose_time_cannot_be_extended_neither_waits_nor_shares(node, facts):
     node.facts = NodeFacts(**facts)
     first = node.start()
