@@ -87,7 +87,8 @@ def _count(text: str) -> int:
 
 def _minutes(limit: str) -> Optional[int]:
     seconds = clock_seconds(limit)
-    return None if seconds is None else round(seconds / 60)
+    # Backfill gives a job with no limit one of a year, and Slurm cannot show more.
+    return None if seconds is None or seconds >= 365 * 86400 else round(seconds / 60)
 
 
 def step_limits(shown: str, job: RunningJob) -> dict[str, int]:

@@ -123,7 +123,7 @@ def test_memory_within_a_reservation_is_protected(rig, node, workload):
             wait_for(lambda: int(parent.read_text()) == 77 << 20, "its parent to pass down just that")
     adjustment = int(Path(f"/proc/{job.pid}/oom_score_adj").read_text())
     job.communicate("\n")
-    assert 0 < adjustment < 50  # 50 is for a job with no memory reserved
+    assert adjustment == 0  # only a job past its request is offered to the OOM killer
 
 
 def test_an_io_limit_holds(rig, workload, figure):
