@@ -1,4 +1,4 @@
-"""What a Slurm node asks of slurmctld. The site guest's test_control.py asks a real one, whose output this is."""
+"""What a Slurm node asks of slurmctld. The site guest's test_control.py asks a real one. The formats are 24.11's."""
 
 import os
 import time
@@ -201,7 +201,6 @@ def test_a_job_goes_back_with_its_own_size_as_it_was_written_and_in_its_owners_n
         f"update JobId=7 AdminComment=jobfit={ID} jobfit-sent-back=0",
         "requeue 7",
         f"--uid=1000 update JobId=7 {settings}",
-        "update JobId=7 StartTime=now+10",
     ]
 
 
@@ -210,7 +209,7 @@ def test_a_job_goes_back_without_its_credit_even_where_owners_may_change_nothing
     slurm.refused = ["--uid"]
     assert control().send_back(allocation(OwnMemory(600)), 15)
     assert slurm.changes()[0].endswith('{"site": 1, "jobfit-credit": "25:10", "jobfit-sent-back": "0"}')
-    assert slurm.changes()[3:5] == ["update JobId=7 MinMemoryNode=600", "update JobId=7 TimeLimit=10"]
+    assert slurm.changes()[3:] == ["update JobId=7 MinMemoryNode=600", "update JobId=7 TimeLimit=10"]
 
 
 @pytest.mark.parametrize(

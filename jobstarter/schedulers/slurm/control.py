@@ -72,11 +72,9 @@ class SlurmControl(NodeControl):
                 return False
             if not (self._update(job, running_job.sent_back_setting(job)) and self._scontrol("requeue", job.listed_id)):
                 return False
-            is_restored = self._resize(job, running_job.own_size_settings(job, allocation))
+            self._resize(job, running_job.own_size_settings(job, allocation))
             if job.own_minutes != job.minutes:
                 self._update(job, f"TimeLimit={job.own_minutes}")
-            if is_restored:
-                self._update(job, "StartTime=now+10")
             return True
 
     def close(self) -> bool:
@@ -153,12 +151,10 @@ class SlurmControl(NodeControl):
         options = ("--noheader", "--all", "--noconvert", running_job.LAYOUT, f"--jobs={job_id}")
         return running_job.parse(slurm_commands.query(self._site, "squeue", *options) or "", job_id)
 
-    def _resize(self, job: RunningJob, settings: list[str]) -> bool:
+    def _resize(self, job: RunningJob, settings: list[str]) -> None:
         """Change a waiting job's size, in its owner's name if the site allows that, which keeps its limits in force."""
-        if not settings:
-            return True
-        as_owner = self._scontrol(f"--uid={job.uid}", "update", f"JobId={job.listed_id}", *settings)
-        return as_owner or self._update(job, *settings)
+        if settings and not self._scontrol(f"--uid={job.uid}", "update", f"JobId={job.listed_id}", *settings):
+            self._update(job, *settings)
 
     def _update(self, job: RunningJob, *settings: str) -> bool:
         return self._scontrol("update", f"JobId={job.listed_id}", *settings)
