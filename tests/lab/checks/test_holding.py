@@ -50,6 +50,7 @@ def was_held_while_growing(run):
     return any("before its first" not in text for text in actions(run, HELD))
 
 
+@pytest.mark.long
 def test_all_finish_and_the_neighbour_is_never_held(rig, full_node, workload, tmp_path, figure):
     jobs = pack(rig, workload, tmp_path / "gate")
     (tmp_path / "gate").touch()
@@ -69,7 +70,8 @@ def test_a_stand_in_releases_them_in_a_safe_order_while_the_sidecar_stays_down(r
         (tmp_path / "gate").touch()
         wait_for(lambda: full_node.used_mib() > 400, "the jobs to grow")
         rig.stop("sidecar", signal.SIGKILL)
-        assert any(map(was_held_while_growing, all_finish(rig, jobs)))
+        neighbour, *runs = all_finish(rig, jobs)
+        assert (actions(neighbour, HELD), any(map(was_held_while_growing, runs))) == ([], True)
         rig.start("sidecar")
 
 

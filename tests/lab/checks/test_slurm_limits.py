@@ -7,7 +7,7 @@ import pytest
 from jobcore.records import Ending, SchedulerLimits
 
 
-@pytest.mark.parametrize("allowed_pct", [100, 1000])
+@pytest.mark.parametrize("allowed_pct", [100, pytest.param(1000, marks=pytest.mark.long)])
 def test_a_lowered_job_may_use_its_request_and_no_more(slurm, workload, allowed_pct):
     name = f"allowed-{allowed_pct}"
     work = f"{workload} hold $(cat {name}.$1) 9000 & sleep 5; srun true; wait $! && echo survived"

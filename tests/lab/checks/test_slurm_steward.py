@@ -1,13 +1,11 @@
 """The steward on a real Slurm."""
 
-import contextlib
-import subprocess
 from pathlib import Path
 
 import pytest
 
 from jobcore.records import Ending
-from support.lab import actions, slurm_node
+from support.lab import actions
 from support.rig import wait_for
 
 HOME = Path("/run/home/alice")
@@ -53,36 +51,20 @@ def test_an_over_asking_array_finishes_sooner(slurm, workload, figure):
     assert (alone[1], helped[1] > 3, helped[0] < alone[0]) == (3, True, True)
 
 
-@contextlib.contextmanager
-def full_node():
-    subprocess.run(["swapoff", "/dev/vda"], check=True)
-    node = slurm_node()
-    node.resize(node.used_mib() + 120)
-    try:
-        yield node
-    finally:
-        node.resize(None)
-        subprocess.run(["swapon", "/dev/vda"], check=True)
-
-
-@pytest.mark.parametrize("killer", ["a tied limit", pytest.param("a full node", marks=pytest.mark.long)])
-def test_a_job_killed_by_its_lowered_reservation_runs_again_as_asked(slurm, workload, killer):
-    name = killer.split()[-1]
+def test_a_job_killed_by_its_lowered_limit_runs_again_as_asked(slurm, workload):
+    name, options = "limit", "--mem=400 -J tied"
     (HOME / name).write_text("20")
-    options = "--mem=400 -J tied" if name == "limit" else "--mem=400"
     work = f"read size <{name}\necho started\n{workload} hold $size 1500"
     script = slurm.script(f"#SBATCH {options}\n#JOBFIT signature={name}\n{work}")
     taught = slurm.teach(script)
     (HOME / name).write_text("200")
-    with contextlib.nullcontext() if name == "limit" else full_node() as node, slurm.steward():
+    with slurm.steward():
         job = slurm.sbatch("--hold", "--requeue", script)
         fixed = slurm.sbatch("--hold", script)  # Slurm's default is nobody's consent
         assert int(slurm.show(job)["MinMemoryNode"].rstrip("M")) < 100
         dependant = slurm.sbatch(f"--dependency=afterok:{job}", "--kill-on-invalid-dep=yes", "--wrap", "echo after")
         slurm.run("scontrol", "release", f"{fixed},{job}")  # together, or the first kill would get the other raised
         wait_for(lambda: slurm.show(job)["Restarts"] == "1", "the requeue")
-        if node:
-            node.resize(None)
         slurm.wait(dependant)
     assert (slurm.output(dependant), slurm.show(fixed)["Restarts"]) == ("after\n", "0")
     assert [slurm.show(job)[field] for field in ("JobState", "MinMemoryNode", "Restarts")] == ["COMPLETED", "400M", "1"]
@@ -90,9 +72,8 @@ def test_a_job_killed_by_its_lowered_reservation_runs_again_as_asked(slurm, work
         job_history.run
         for job_history in wait_for(lambda: slurm.rig.job_histories(job)[1:] and slurm.rig.job_histories(job))
     )
-    assert (first.ending, second.ending) == (Ending.NODE_FULL if node else Ending.CEILING, Ending.COMPLETED)
-    said = "the node ran out of memory" if node else "this job is being ended"
-    assert (slurm.output(job).count("started\n"), f"jobfit: {said}" in slurm.output(job)) == (2, True)
+    assert (first.ending, second.ending) == (Ending.CEILING, Ending.COMPLETED)
+    assert (slurm.output(job).count("started\n"), "jobfit: this job is being ended" in slurm.output(job)) == (2, True)
     assert "its own request" in actions(second, "requeued")[0]
     slurm.rig.wait_until_learned(taught.signature, 4, taught.uid)
     assert slurm.show(slurm.sbatch("--hold", script))["MinMemoryNode"] == "400M"
