@@ -64,7 +64,7 @@ def _cgroups(site: Site, has_swap: bool) -> Iterator[Finding]:
     points = hierarchy.mounts()
     unified = points.get(hierarchy.UNIFIED)
     if site.node.cgroup == "off":
-        yield note("node.cgroup is off: demand comes from /proc, and there is no guard, backstop or limit")
+        yield note("node.cgroup is off: demand comes from /proc, jobs are held by SIGSTOP, and there is no guard")
     elif "memory" in points:
         yield ok("cgroup v1")
         if "freezer" not in points:

@@ -119,7 +119,7 @@ def _service_steps(context: Context) -> list[str]:
         "Run these, and then check with `doctor`:",
         f"    {command} serve submit     # wherever jobs are submitted, and on a Slurm controller",
         f"    {command} serve sidecar    # as root, on each worker",
-        f"    {command} serve limits     # likewise, on Slurm",
+        f"    {command} serve limits     # likewise",
         f"    {command} serve collector  # on one machine",
         f"    {command} serve steward    # optional: as a Slurm administrator, on a Slurm controller or any LSF host",
     ]

@@ -33,6 +33,7 @@ _ROUND_S, _CALM_ROUND_S = 1.0, 5.0
 # How old the scheduler's word on the node may be: while a job waits, while one borrows, and when one starts.
 _FACTS_WHILE_WAITING_S, _FACTS_WHILE_BORROWING_S, _FACTS_AT_A_START_S, _FACTS_S = 10.0, 30.0, 300.0, 3600.0
 _WORTH_TELLING_S = 2.0
+_STARTER_GONE_S = 30.0
 _UNCREDITED_WAIT = 0.05  # of its time limit: the longest that a job waits for its start if that time is lost to it
 log = logging.getLogger(__name__)
 
@@ -61,6 +62,7 @@ class Lender:
         self.holder = Holder(jobs, sample, self._watchdog, stated_mib, site.node.longest_wait_s)
         self._liaisons: dict[str, Liaison] = {}
         self._callers: list[tuple[Job, float, Callable[[bool], None]]] = []  # each with the time to answer it by
+        self._last_asked: dict[Job, float] = {}  # by the starters of the jobs that have not started
         self._leaving: set[Job] = set()  # the scheduler is being asked to requeue them
         self._next_round, self.is_lending = math.inf, False
 
@@ -77,6 +79,7 @@ class Lender:
             return
         if not job.loan.started and not job.loan.is_waiting:
             self.holder.unseen = max(self.holder.unseen - (job.allocation.reservation_mib or 0) * MIB, 0)
+        self._last_asked[job] = time.monotonic()
         self._mark_node()
         self.sharing.widen(job, pid)
         self.holder.notice_step(job)
@@ -101,6 +104,7 @@ class Lender:
         self.holder.dismiss(job)
         self.sharing.dismiss(job)
         self._leaving.discard(job)
+        self._last_asked.pop(job, None)
         if job.allocation.scheduler in self._liaisons:
             self._liaisons[job.allocation.scheduler].dismiss(job)
         self._callers = [caller for caller in self._callers if caller[0] is not job]
@@ -126,6 +130,8 @@ class Lender:
         self._mark_node()
         for job in jobs:
             if not job.loan.started:
+                if now - self._last_asked.setdefault(job, now) > _STARTER_GONE_S + self._site.start_deadline_s:
+                    self.holder.start(job)  # its starter has died, so it runs already and has to be counted
                 self._try_start(job)
             if job.loan.is_waiting:
                 self._attend(job)
@@ -192,7 +198,8 @@ class Lender:
             self._send_back(job, "this node cannot keep its memory limit at its request")
         elif loan.is_firm and job.allocation.shares_cpus:
             self._send_back(job, "time that it lost to sharing CPUs could not be added to its limit")
-        if job in self._leaving or self.holder.try_start(job, last_resort=loan.is_reported and self._is_stalled()):
+        last_resort = loan.is_reported and loan.was_sent_back and self._is_stalled()
+        if job in self._leaving or self.holder.try_start(job, last_resort=last_resort):
             return
         if not loan.is_waiting:
             loan.begin_wait(0)
@@ -224,13 +231,13 @@ class Lender:
                 job, f"this job is waiting for memory on its node, and the time does not count against it.{remedy}"
             )
         is_long = rules.is_long_wait(loan.wait_s, job.age_s - job.frozen_s, self._site.node.longest_wait_s)
-        if not is_long or loan.is_reported or job in self._leaving:
+        if not is_long or job in self._leaving:
             return
         waited = format_seconds(round(loan.wait_s))
         # A job that has run nothing needs no consent, but is sent back only if it might otherwise wait for good.
         if (tag and tag.may_requeue) or (not loan.started and self._is_stalled()):
             self._send_back(job, f"it had waited {waited} for memory")
-        if job not in self._leaving:
+        if job not in self._leaving and not loan.is_reported:
             loan.is_reported = True
             job.note(LONG_WAIT, f"it had waited {waited} for memory")
             log.warning("job %s of uid %d has waited %s for memory", job.allocation.job_id, job.allocation.uid, waited)
@@ -239,9 +246,9 @@ class Lender:
 
     def _send_back(self, job: Job, reason: str) -> None:
         """Have the scheduler requeue the job with its own request. That is tried once."""
-        if job.loan.was_sent_back or not job.allocation.leads:
+        was_tried, job.loan.was_sent_back = job.loan.was_sent_back, True
+        if was_tried or not job.allocation.leads:
             return
-        job.loan.was_sent_back = True
         job.note(SENT_BACK, reason)  # now, since the job may end before the scheduler has answered
         action = job.actions[-1]
         self._leaving.add(job)

@@ -1,6 +1,8 @@
 """Holding with real hooks, services and processes. With no cgroups here, jobs are stopped by signals."""
 
+import os
 import signal
+import subprocess
 import time
 
 import psutil
@@ -87,6 +89,21 @@ def test_a_job_that_would_make_the_node_unsafe_waits_before_its_first_command_al
         assert large.stdout.readline() == "started\n"
     finally:
         rig.places.off.unlink(missing_ok=True)
+
+
+def test_a_signal_that_the_jobs_shell_survives_does_not_start_a_job_that_waits(rig, launch):
+    first = launch("first")
+    assert first.stdout.readline() == "started\n"
+    environment = {"PATH": os.defpath, "LSB_JOBID": "9", **rig.bsub("-R", "rusage[mem=700]", "true").environment}
+    script = f"trap : INT TERM; {rig.hooks}/jobstarter --attach $$; echo started"
+    job = subprocess.Popen(["sh", "-c", script], env=environment, start_new_session=True, stdout=subprocess.PIPE)
+    wait_for(lambda: any("waiting_since" in path.read_text() for path in (rig.places.node / "jobs").glob("[!.]*")))
+    for number in (signal.SIGINT, signal.SIGTERM):
+        os.killpg(job.pid, number)
+    with pytest.raises(subprocess.TimeoutExpired):
+        job.wait(1)
+    first.kill()
+    assert job.communicate(timeout=20)[0] == b"started\n"
 
 
 def test_jobs_that_were_not_lowered_never_wait_for_each_other(rig, launch):

@@ -28,6 +28,7 @@ class Node:
 
     def __init__(self, monkeypatch, directory):
         self.now, self.facts, self.requeues = 1000.0, NodeFacts(cpus=8), True
+        self.starters_live = True
         self.jobs, self.idle, self.calls, self.faults, self._answers = [], [], [], [], []
         monkeypatch.setattr(time, "monotonic", lambda: self.now)
         monkeypatch.setattr(capacity, "memory_pool", lambda _: MemoryPool("", 1 << 40, 0, 1 << 40))
@@ -82,6 +83,8 @@ class Node:
             self.now += 1
             for job in self.jobs:
                 job.counters.ran_s += 0 if job in self.idle else 1
+                if not job.loan.started and self.starters_live:
+                    self.lender.admit(job, 0, lambda _: None)
             while self._answers:
                 self._answers.pop(0)()
             self.lender.work()
@@ -170,6 +173,20 @@ def test_no_job_is_made_to_wait_for_the_end_of_a_head_job(node):
     assert not child.loan.started
     node.wait(610)
     assert node.calls.count("send back") == 1
+
+
+def test_a_job_that_has_run_nothing_does_not_wait_for_good_behind_one_that_does_nothing(node):
+    node.idle.append(node.start(mib=9950, reserved_mib=9950))
+    job = node.start()
+    node.wait(620)
+    assert (job.loan.started, node.calls.count("send back")) == (False, 1)
+
+
+def test_a_job_whose_starter_has_died_is_counted_as_running(node):
+    node.start(mib=9950, reserved_mib=9950)
+    job, node.starters_live = node.start(), False
+    node.wait(40)
+    assert job.loan.started
 
 
 def test_memory_that_the_scheduler_has_given_to_an_unseen_job_is_not_lent(node):
