@@ -168,10 +168,10 @@ class Holder:
         jobs, now = self._counted(), time.monotonic()
         is_anyone_waiting = any(job.loan.is_waiting for job in self._all)
         self._next_reckoning = now + (_LOOK_S if is_anyone_waiting else _RECKON_S)
+        self._idleness.update(jobs, is_anyone_waiting=is_anyone_waiting)
         if not (self._watched or any(job.allocation.is_lowered or job.loan.is_held for job in jobs)):
             return
         self._measure(jobs)
-        self._idleness.update(jobs, is_anyone_waiting=is_anyone_waiting)
         claims, self._watched = self._claims(jobs), []
         for job, claim, grant in zip(jobs, claims, holding_rule.grants(claims, self.capacity)):
             job.loan.grant = grant
