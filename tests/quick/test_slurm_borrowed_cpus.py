@@ -1,6 +1,7 @@
 """A Slurm job with fewer CPUs reserved than it asked for: the variables that it sees, and how its steps are fitted."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -59,14 +60,19 @@ def seen(environment):
 @pytest.fixture(scope="module")
 def hooks(tmp_path_factory):
     with Rig(tmp_path_factory.mktemp("hooks")) as rig:
-        yield rig.install("slurm").start("sidecar").hooks
+        yield rig.install("slurm").hooks
 
 
 class Node:
-    """The real TaskProlog and cli_filter, with stand-ins for srun and scontrol."""
+    """The real TaskProlog and cli_filter, with stand-ins for srun, scontrol and the starter."""
 
     def __init__(self, hooks, directory, lua):
-        self._hooks, self.directory, self._lua, self.processes = hooks, directory, lua, []
+        self.directory, self._lua, self.processes = directory, lua, []
+        prolog, calls = re.subn(
+            r"until .*jobstarter.starter.*", "until true; do", (hooks / "jobfit-task-prolog").read_text()
+        )
+        assert calls == 1
+        (directory / "prolog").write_text(prolog)
         text = (hooks / "cli_filter.lua").read_text()
         line = next(line for line in text.splitlines() if line.startswith("local SCONTROL"))
         (directory / "cli_filter.lua").write_text(text.replace(line, 'local SCONTROL = "./scontrol"'))
@@ -80,7 +86,8 @@ class Node:
     def prolog(self, environment):
         """Return the environment that a task gets, if Slurm starts it with this one."""
         environment = {name: value for name, value in environment.items() if value and name.isupper()}
-        done = subprocess.run(self._hooks / "jobfit-task-prolog", env=environment, capture_output=True, text=True)
+        command = ["/bin/sh", self.directory / "prolog"]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert (done.returncode, done.stderr) == (0, "")
         for verb, _, rest in (line.partition(" ") for line in done.stdout.splitlines()):
             if verb == "export":
