@@ -28,14 +28,23 @@ def _confined():
 
 
 @pytest.fixture(scope="module")
-def without():
-    return run_without_jobfit(WIDE)
+def kinds(request):
+    """Those that `-k` has chosen, with the ones that they depend on."""
+    chosen = [
+        item.callspec.params["kind"] for item in request.session.items if item.originalname == "test_on_stock_slurm"
+    ]
+    return [kind for kind in WIDE if kind in chosen or any(other.after == kind.name for other in chosen)] or WIDE
 
 
 @pytest.fixture(scope="module")
-def lean(without):
+def without(kinds):
+    return run_without_jobfit(kinds)
+
+
+@pytest.fixture(scope="module")
+def lean(kinds, without):
     with site.shipped_policy("lean"):
-        return run_all("lean", WIDE, taught=True)
+        return run_all("lean", kinds, taught=True)
 
 
 @pytest.mark.parametrize("kind", WIDE, ids=lambda kind: kind.name)
