@@ -69,7 +69,7 @@ KINDS = [
     slurm_only("step-of-more-tasks", f'srun -n 2 -c 1 sh -c "{NEEDS}; {SHOW_CPUS}" | sort', f"{MEM} -c 2"),
     slurm_only("steps-on-one-cpu-each", SIDE_BY_SIDE, f"{MEM} -c 2"),
     slurm_only("mpi-on-one-node", f"mpirun sh -c '{NEEDS} && echo $OMPI_COMM_WORLD_SIZE'", f"{MEM} -c 2"),
-    slurm_only("mpi-on-two-nodes", f'mpirun /usr/bin/python3 -c "{MPI_SUM}"', f"{MEM} -p both -N 2"),
+    slurm_only("mpi-on-two-nodes", f'mpirun --bind-to none /usr/bin/python3 -c "{MPI_SUM}"', f"{MEM} -p both -N 2"),
     Kind("growth", "workload grow 150 10 1 && echo grown"),
     Kind("spike", "workload spike 5 1000 200 && echo done"),
     Kind("processes", "workload grow 160 1 4 && echo done", f"{MEM} -c 2", f"{RUSAGE} -n 2"),

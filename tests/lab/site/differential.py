@@ -68,6 +68,8 @@ def run_all(name, kinds, *, taught):
 
 def run_without_jobfit(kinds):
     site.root(f"head -c 100M /dev/zero >{FILE}")
+    # mpirun crashes in a job on two nodes if there is no interface but the loopback. This bridge leads nowhere.
+    site.root("ip link show lab0 || { ip link add lab0 up type bridge; ip address add 192.0.2.1/32 dev lab0; }")
     with site.without_jobfit():
         return run_all("without", kinds, taught=False)
 
