@@ -54,6 +54,8 @@ class SlurmSubmission(Job):
         # Slurm shows job_submit.lua no deadline.
         if "deadline" in flags or _DEADLINE.search(job.request.work.text or ""):
             keeps_request = keeps_request or HAS_DEADLINE
+        if "cron_job" in message:
+            keeps_request = keeps_request or "it is from scrontab, and Slurm lets nobody add time to such a job"
         if "from_controller" in message and site.cluster(SLURM.name) is None:
             keeps_request = "jobfit finds no scontrol, and so cannot read Slurm's limits"
         elif not self._filtered and not keeps_request and _needs_filter(job.request.work.text or ""):

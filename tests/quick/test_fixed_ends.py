@@ -43,6 +43,11 @@ def test_slurmctld_learns_of_a_deadline_from_cli_filter_or_from_the_script(heade
     assert ("set.min_mem_per_node" in reply) == is_lowered
 
 
+def test_a_job_from_scrontab_keeps_its_request():
+    message = {"op": "slurm", "script": "#!/bin/sh\nsolve", "job.min_mem_per_node": "4000", "cron_job": "1"}
+    assert "set.min_mem_per_node" not in counter_for("default", knowledge=SERIAL)(message)
+
+
 def test_replay_sees_it_in_the_submit_line():
     lines = [f"sbatch {option} job.sh" for option in ("--deadline=18:00", "--reservation course", "-t 5")]
     assert [read_submit_line(line).fixed_end for line in lines] == [HAS_DEADLINE, IN_ADVANCE_RESERVATION, None]
