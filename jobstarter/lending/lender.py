@@ -156,7 +156,8 @@ class Lender:
 
     def _mark_node(self) -> None:
         """Keep the file that tells the hooks and the limits service whether this node has lowered jobs."""
-        self.is_lending = any(job.allocation.is_on_loan for job in self._jobs)
+        # A job that the steward has set out to lower counts, since this sidecar may not live to hear of the change.
+        self.is_lending = any(job.allocation.is_on_loan or job.allocation.first_mib for job in self._jobs)
         if self.is_lending != self._marker.exists():
             with contextlib.suppress(OSError), self._places.as_account():
                 if self.is_lending:

@@ -152,6 +152,7 @@ class Sidecar:
         if self._shared:
             if not self._places.limits_socket.exists():  # then this sidecar mounts by itself
                 covers.sweep()
+        if self._shared and not self._stands_in:
             with contextlib.suppress(OSError):
                 self.report_state()
         self._registrar.keepers.forget_ended()

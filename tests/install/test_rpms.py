@@ -82,7 +82,7 @@ def test_the_man_pages_are_well_formed_and_name_every_command_and_key(root):
     [
         ("ca", "cache"),
         ("--state why cache p", "pin"),
-        ("serve st", "steward"),
+        ("serve ste", "steward"),
         ("tune --strategy g", "guided golden"),
         ("report --ht", "--html"),
         ("insitu --sp", "--spec"),

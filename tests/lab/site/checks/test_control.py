@@ -70,6 +70,7 @@ def allocation(job, user="alice", **more):
     return Allocation("id", "part", pwd.getpwnam(user).pw_uid, "slurm", site.show(job)["JobId"], time.time(), **more)
 
 
+@pytest.mark.long
 def test_time_is_added_past_every_limit_and_only_to_the_users_own_job_here(control, one_minute):
     capped = site.sbatch(one_minute, *SLEEP)
     array = site.sbatch("-a 1-2 -t 10 --mem=50", *SLEEP)
@@ -113,6 +114,7 @@ def test_a_credited_job_outlives_its_first_limit_and_its_deadline(control, one_m
     assert [site.show(job)["JobState"] for job in (capped, plain, dated)] == ["COMPLETED", "TIMEOUT", "COMPLETED"]
 
 
+@pytest.mark.long
 def test_a_job_goes_back_once_with_its_own_memory_cpus_and_time(control):
     def lowered(job, own):
         tag = Tag("0" * 16, 0, "", Resources(cpus=4), Resources(cpus=1), own_cpus=4)

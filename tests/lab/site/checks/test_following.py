@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from jobstarter.cgroups import covers
 from lab.site.witness import why
 from support import site
 from support.following import OBEDIENT, halted, order, tell, write_wrapper
@@ -64,9 +65,10 @@ def lowered(job):
 
 
 def limits_mib():
-    """The hard and the soft limit of the one running job, and of its script."""
+    """The kernel's hard and soft limit of the one running job, and of its script."""
     (step,) = Path("/sys/fs/cgroup/system.slice").glob("*slurmstepd.scope/*/step_batch")
-    files = (directory / f"memory.{name}" for directory in (step.parent, step / "user") for name in ("max", "high"))
+    directories = [covers.kernel_directory(each, covers.MEMORY) for each in (step.parent, step / "user")]
+    files = (directory / f"memory.{name}" for directory in directories for name in ("max", "high"))
     return [int(file.read_text()) >> 20 for file in files]
 
 
@@ -155,19 +157,16 @@ def test_with_the_steward_killed_in_a_change_why_agrees_with_slurm_and_a_requeue
     assert re.search(f"^{ASKED}$", finish(job, where), re.M)
 
 
-def test_with_the_sidecar_killed_in_a_change_a_job_that_grows_is_slowed_and_not_lost():
+def test_with_the_sidecar_killed_in_a_change_a_job_keeps_its_limits_and_may_grow():
     job, where = start("unwatched")
     order(where, PEAK)
     with halted(HALTS, "before"):
         site.root("systemctl kill --signal=KILL jobfit-sidecar; systemctl stop jobfit-sidecar.socket jobfit-sidecar")
     low = lowered(job)
-    assert limits_mib() == [10 * low, low] * 2
-    tell(where, GROWS)
-    time.sleep(20)
-    assert (site.show(job)["JobState"], told(job)) == ("RUNNING", [(low, True)])
-    site.root("systemctl start jobfit-sidecar")
-    wait_for((where / "obeyed").exists, "the job to grow", 200)
     assert limits_mib() == [ASKED] * 4
+    order(where, GROWS)
+    assert told(job) == [(low, True)]
+    site.root("systemctl start jobfit-sidecar")
     order(where, f"srun -n 1 {GROWS}", 400)
     finish(job, where)
     assert [mib for _, mib in site.run_of(job).reservations] == [low]
