@@ -29,6 +29,7 @@ until [ -e one -a -e two ] || [ $SECONDS -gt 300 ]; do sleep 1; done
 step --exact "workload hold 150 300" &
 sleep 5; touch go; wait
 """
+OVER_LOOPBACK = "OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,tcp OMPI_MCA_btl_tcp_if_include=lo"
 MPI_SUM = (
     "from mpi4py.MPI import COMM_WORLD as world; held = b'x' * (150 << 20); total = world.allreduce(world.rank + 1); "
     "world.rank or print(total)"
@@ -70,6 +71,9 @@ KINDS = [
     slurm_only("steps-on-one-cpu-each", SIDE_BY_SIDE, f"{MEM} -c 2"),
     slurm_only("mpi-on-one-node", f"mpirun sh -c '{NEEDS} && echo $OMPI_COMM_WORLD_SIZE'", f"{MEM} -c 2"),
     slurm_only("mpi-on-two-nodes", f'mpirun --bind-to none /usr/bin/python3 -c "{MPI_SUM}"', f"{MEM} -p both -N 2"),
+    slurm_only(
+        "mpi-by-srun", f'{OVER_LOOPBACK} srun --mpi=pmix /usr/bin/python3 -c "{MPI_SUM}"', f"{MEM} -p both -N 2"
+    ),
     Kind("growth", "workload grow 150 10 1 && echo grown"),
     Kind("spike", "workload spike 5 1000 200 && echo done"),
     Kind("processes", "workload grow 160 1 4 && echo done", f"{MEM} -c 2", f"{RUSAGE} -n 2"),

@@ -37,9 +37,8 @@ def test_a_job_is_measured_and_its_successor_resized(slurm, workload):
     assert b"reservation 2 GiB -> " in os.read(reader, 4096)
 
 
-@pytest.mark.parametrize(
-    "source", ["$SLURM_MEM_PER_NODE", pytest.param("$(( $(ulimit -m) / 1024 ))", marks=pytest.mark.long)]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("source", ["$SLURM_MEM_PER_NODE", "$(( $(ulimit -m) / 1024 ))"])
 def test_a_job_that_sizes_itself_does_not_ratchet_down(slurm, workload, source, figure):
     script = slurm.script(f"#SBATCH --mem=240\nsize=$(( {source} / 4 ))\necho $size\n{workload} hold $size 300")
     first = slurm.teach(script)

@@ -14,7 +14,7 @@ from support.following import OBEDIENT, halted, order, tell, write_wrapper
 from support.rig import wait_for
 from support.telling import attempts
 
-ASKED, NODE_MIB = 900, 32000
+ASKED, NODE_MIB = 900, 3700  # which the guest really has, or the job that starts early would have to wait
 KINDS, OPTIONS = ("early", "stepping", "requeued", "stewardless", "unwatched"), "-N 1 -n 2"
 PEAK = "workload hold 300 3000"
 GROWS = "workload hold 700 1000"
@@ -23,8 +23,8 @@ SITE, HALTS, SCONTROL = Path("/etc/jobfit/site.yaml"), Path("/var/lib/jobfit/hal
 
 @pytest.fixture(scope="module", autouse=True)
 def _following():
-    additions = {"slurm.conf": "PrologFlags=Contain\n"}
-    files, before = {name: (site.ETC / name).read_text() + line for name, line in additions.items()}, SITE.read_text()
+    settings = (site.ETC / "slurm.conf").read_text().replace("RealMemory=32000", f"RealMemory={NODE_MIB}")
+    files, before = {"slurm.conf": settings + "PrologFlags=Contain\n"}, SITE.read_text()
     site.root(f"install -d -o jobfit {HALTS}; mkdir -p /opt/real; mv {SCONTROL} /opt/real")
     write_wrapper(SCONTROL, "/opt/real/scontrol", "MinMemoryNode", HALTS)
     SITE.write_text(before.replace("interval: 5s", "interval: 2s"))
