@@ -149,9 +149,8 @@ class Sidecar:
         if self._watcher.lender.is_lending:
             duty.wake(self._places.limits_socket)  # so that it notices if this service dies
         self._reporter.retry()
-        if self._shared:
-            if not self._places.limits_socket.exists():  # then this sidecar mounts by itself
-                covers.sweep()
+        if self._shared and not self._places.limits_socket.exists():  # then this sidecar mounts by itself
+            covers.sweep()
         if self._shared and not self._stands_in:
             with contextlib.suppress(OSError):
                 self.report_state()
