@@ -8,6 +8,8 @@ from jobcore.records import Ending
 from jobcore.site.model import Site
 from jobstarter.schedulers.slurm import controller
 
+pytestmark = pytest.mark.long  # they are for sites that still have a raised AllowedRAMSpace
+
 
 @pytest.fixture(scope="module")
 def jobs(slurm, workload):

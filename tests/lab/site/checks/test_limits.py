@@ -114,6 +114,7 @@ def test_the_cases_meet_the_limits_that_they_are_named_for(without):
     assert fates["-p pernode -c 4 --mem=500"] != RUNS
 
 
+@pytest.mark.long
 def test_under_the_default_policy(scripts, without):
     fates, sizes = submit_all(scripts["default"])
     assert fates == without[0]
