@@ -50,7 +50,7 @@ def cover(directory: Path, controller: str) -> None:
     place = _place(directory, controller)
     (place / _ANCHOR).mkdir(parents=True, exist_ok=True)
     for name in FILES[controller]:
-        if (directory / name).exists() and not _is_cover(directory, name):
+        if (directory / name).exists() and not is_cover(directory, name):
             (place / name).write_bytes(procfs.read(directory / name))
             (place / name).chmod(0o644)
             mounts.bind(place / name, directory / name)
@@ -62,7 +62,7 @@ def show(directory: Path, name: str, value: object) -> None:
     """Have a file's cover show this value. It does nothing to a file that is not covered."""
     text = f"{value}\n".encode()
     with contextlib.suppress(OSError):
-        if _is_cover(directory, name) and procfs.read(directory / name) != text:
+        if is_cover(directory, name) and procfs.read(directory / name) != text:
             with open(directory / name, "r+b", 0) as file:  # not emptied first, since a program may be reading it
                 file.write(text)
                 file.truncate()
@@ -81,6 +81,8 @@ def sweep() -> bool:
 def _remove(place: Path) -> None:
     anchor, files = place / _ANCHOR, [file for file in place.iterdir() if file.name != _ANCHOR]
     if anchor.exists() and anchor.stat().st_dev != place.stat().st_dev:
+        if (anchor / "cgroup.procs").exists():  # another process has only just mounted it
+            return
         # No path leads to a cover in a removed cgroup, but for the anchor. Looking the file up there makes the kernel
         # notice that it is gone, and drop what is mounted on it in every namespace.
         for file in files:
@@ -100,7 +102,8 @@ def _place(directory: Path, controller: str) -> Path:
     return HOME / f"{controller}-{status.st_dev}-{status.st_ino}"
 
 
-def _is_cover(directory: Path, name: str) -> bool:
+def is_cover(directory: Path, name: str) -> bool:
+    """Return whether the file of this name is a cover, and not the kernel's own."""
     return (directory / name).stat().st_dev != directory.stat().st_dev
 
 
@@ -148,4 +151,4 @@ class Coverer:
 
 def _sees_covers(pid: int, directory: Path, controller: str) -> bool:
     seen = Path(f"/proc/{pid}/root{directory}")
-    return all(_is_cover(seen, name) for name in FILES[controller] if (seen / name).exists())
+    return all(is_cover(seen, name) for name in FILES[controller] if (seen / name).exists())

@@ -85,8 +85,10 @@ class LimitFiles:
             return
         if name in _SWAP_FILES and not (self.directory / name).exists():  # this kernel does not account swap
             return
-        no_limit = "max" if self.unified else -1
-        procfs.write(self.kernel_directory / name, no_limit if wanted is None else wanted)
+        directory, no_limit = self.kernel_directory, "max" if self.unified else -1
+        if (directory / name).exists() and covers.is_cover(directory, name):
+            raise OSError("its limit files are covered, and their anchor is gone")
+        procfs.write(directory / name, no_limit if wanted is None else wanted)
 
 
 @dataclass

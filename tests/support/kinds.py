@@ -58,7 +58,7 @@ KINDS = [
     slurm_only(
         "step-with-cpus",
         f'srun -n 1 --cpu-bind=q --cpus-per-task=2 sh -c "{NEEDS}; nproc; {SHOW_CPUS}"; '
-        "timeout 10 srun -c 3 echo too wide 2>/dev/null; echo $?",  # Slurm lets it wait for good
+        "timeout 60 srun -n 2 -c 2 echo too wide 2>/dev/null; echo $?",
         f"{MEM} -c 2",
     ),
     slurm_only(

@@ -240,7 +240,8 @@ class Keeper(LimitKeeper):
             limits = SchedulerLimits.CHANGEABLE if cgroup.is_writable() else SchedulerLimits.FIXED
             return Kept(allocation, limits, certain=not allocation.in_doubt)
         # The covers come first, so that no other step can undo what is written now.
-        is_safe = not allocation.is_lowered or self._coverer.cover(cgroup.job, covers.MEMORY, cgroup.stepd)
+        may_be_lowered = allocation.is_lowered or (allocation.in_doubt and allocation.own_memory is not None)
+        is_safe = not may_be_lowered or self._coverer.cover(cgroup.job, covers.MEMORY, cgroup.stepd)
         try:
             memory_limits.apply(held.job)
             _set_steps(state, state.own, cgroup, allocation, environment)
