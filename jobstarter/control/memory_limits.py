@@ -96,6 +96,27 @@ def apply(job: Job) -> None:
         job.unsaved |= (state.found, state.written) != before
 
 
+def take_up(job: Job) -> None:
+    """Put the job's limits in force after a restart. Raises OSError.
+
+    The last sidecar may have narrowed a limit and died before it wrote the journal. Taken for the scheduler's, such a
+    limit would stay for good. So only a limit that has risen above the job's own counts as changed by the scheduler.
+    """
+    state = job.limits
+    if state is None or not job.allocation.enforced:
+        return
+    own, present = own_limits(state), state.files.read()
+    if _is_within(present.hard, own.hard) and _is_within(present.total, own.total):
+        state.written = replace(state.written, hard=present.hard, swap=present.swap)
+    if _is_within(present.soft, own.soft):
+        state.written = replace(state.written, soft=present.soft)
+    apply(job)
+
+
+def _is_within(limit: Optional[int], most: Optional[int]) -> bool:
+    return most is None or (limit is not None and limit <= most)
+
+
 def undo_resize(job: Job) -> None:
     """Put back what Slurm writes to the limit files of a job and of its steps when it changes the reservation."""
     if job.limits and job.limits.has_steps:

@@ -82,11 +82,11 @@ class Holder:
         """
         others = self._counted()
         has_lowered = any(each.allocation.is_lowered for each in (job, *others))
-        if has_lowered and others and job.allocation.enforced and job.allocation.traits is not LOCAL:
+        if has_lowered and others and job.allocation.enforced:
             if time.monotonic() > self._measured + _GLANCE_S:  # a crowd of waiting jobs shares one measurement
                 self._measure([*others, job])
             claims, newcomer = self._claims(others), self._claim(job)
-            fits = holding_rule.may_start(claims, newcomer, self.capacity, has_lowered=True)
+            fits = holding_rule.may_start(claims, newcomer, self.capacity, has_lowered=has_lowered)
             if not (fits or (last_resort and holding_rule.has_first_step(claims, newcomer, self.capacity))):
                 return False
         self.start(job)
@@ -101,15 +101,16 @@ class Holder:
             self._reckon()
             self.next_glance = 0.0
 
-    def can_free_memory(self) -> bool:
-        """Return whether any job here can be counted on to end."""
-        return any(not claim.lasting for claim in self._claims(self._counted()))
+    def is_stalled(self) -> bool:
+        """Return whether no job here can be counted on to end."""
+        return all(claim.lasting for claim in self._claims(self._counted()))
 
     def take_up(self, job: Job) -> None:
-        """Carry on with a job from the journal, which the watchdog may have stopped or released meanwhile."""
+        """Carry on with a job from the journal, which may have been stopped or released since that was written."""
         if job.loan.is_held:
             pausing.stop(job)
-        elif job.loan.started:
+        elif self._watchdog.was_watching(job):
+            pausing.resume(job)
             job.loan.waited_s += self._watchdog.stopped_for_s(job)
         self.reconsider()
 

@@ -199,7 +199,7 @@ class Lender:
             self._send_back(job, "this node cannot keep its memory limit at its request")
         elif loan.is_firm and job.allocation.shares_cpus:
             self._send_back(job, "time that it lost to sharing CPUs could not be added to its limit")
-        last_resort = loan.is_reported and loan.was_sent_back and self._is_stalled()
+        last_resort = loan.is_reported and loan.was_sent_back and self.holder.is_stalled()
         if job in self._leaving or self.holder.try_start(job, last_resort=last_resort):
             return
         if not loan.is_waiting:
@@ -219,9 +219,6 @@ class Lender:
         factor = allocation.request_cpus / allocation.cpus
         return not (facts.no_credit or rules.could_run_into(maintenance_in_s, allocation.walltime_s, factor))
 
-    def _is_stalled(self) -> bool:
-        return not self.holder.can_free_memory()
-
     def _attend(self, job: Job) -> None:
         """Tell a waiting job's owner, and requeue the job or report its wait once that is long."""
         loan, tag = job.loan, job.allocation.tag
@@ -236,7 +233,7 @@ class Lender:
             return
         waited = format_seconds(round(loan.wait_s))
         # A job that has run nothing needs no consent, but is sent back only if it might otherwise wait for good.
-        if (tag and tag.may_requeue) or (not loan.started and self._is_stalled()):
+        if (tag and tag.may_requeue) or (not loan.started and self.holder.is_stalled()):
             self._send_back(job, f"it had waited {waited} for memory")
         if job not in self._leaving and not loan.is_reported:
             loan.is_reported = True

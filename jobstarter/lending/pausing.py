@@ -32,14 +32,15 @@ def brake(job: Job) -> None:
 
 
 def release_brake(job: Job) -> None:
+    """Give the job its CPU time back. A quota that `brake` did not set stays."""
     if job.cgroup:
-        switch_off(job.cgroup.brakes(job.cgroup.processes()))
+        brakes = job.cgroup.brakes(job.cgroup.processes())
+        switch_off([each for each in brakes if procfs.read(each.file).split()[:1] == [each.on.encode()]])
 
 
 def resume(job: Job) -> None:
     """Let all of the job run again."""
-    if job.loan.braked:
-        release_brake(job)
+    release_brake(job)
     if job.cgroup and (freezers := job.cgroup.freezers(job.cgroup.processes())):
         switch_off(freezers)
     else:

@@ -58,6 +58,10 @@ class Watchdog:
             for suffix in ("stop", "resume"):
                 self._file(job, suffix).unlink(missing_ok=True)
 
+    def was_watching(self, job: Job) -> bool:
+        """Return whether an earlier sidecar watched this job, as it does before it ever stops one."""
+        return self._file(job, "resume").exists()
+
     def stopped_for_s(self, job: Job) -> float:
         """Return for how long an earlier sidecar's watchdog has had this job stopped."""
         with contextlib.suppress(OSError):

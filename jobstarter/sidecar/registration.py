@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 from collections.abc import Callable
@@ -25,7 +26,7 @@ from jobcore.site.paths import Places
 from jobstarter.allocation import Allocation
 from jobstarter.callers import TagOpener
 from jobstarter.cgroups.interface import switch_off
-from jobstarter.control import attach, resident_cap
+from jobstarter.control import attach, memory_limits, resident_cap
 from jobstarter.job import ErrorOutput, Job
 from jobstarter.kernel import numa, procfs
 from jobstarter.lending import pausing
@@ -98,9 +99,13 @@ class Registrar:
 
     def _admit(self, client: Client, job: Job, pid: int, reply: Message) -> None:
         """Send the reply once the process may go on. Until then its starter is told to ask again."""
-        self._watcher.lender.admit(
-            job, pid, lambda may_go_on: self._server.reply(client, reply if may_go_on else _WAIT)
-        )
+
+        def answer(may_go_on: bool) -> None:
+            if may_go_on and job.unsaved:  # or the next sidecar would take a job that runs for one that waits
+                self._journal.save(job)
+            self._server.reply(client, reply if may_go_on else _WAIT)
+
+        self._watcher.lender.admit(job, pid, answer)
 
     def recover(self) -> None:
         """Carry on with the jobs in the journal, and report those that have ended meanwhile."""
@@ -127,6 +132,8 @@ class Registrar:
             return
         for pid in roots:
             watcher.watch_root(job, pid)
+        with contextlib.suppress(OSError):  # it has just ended
+            memory_limits.take_up(job)
         if roots:
             self._take_up(job, roots[0])
         watcher.put_under_guard(job)

@@ -70,6 +70,42 @@ def test_a_cap_above_the_schedulers_limit_does_not_raise_it(tmp_path):
     assert cap(job_in(tmp_path, in_mib(100), unified=False), 200) == in_mib(100)
 
 
+def after_a_crash(job, last_act):
+    """Returns the limits once a new sidecar has taken the job up from a journal that was written before `last_act`."""
+    saved = replace(job, limits=replace(job.limits), loan=replace(job.loan))
+    last_act(job)
+    memory_limits.take_up(saved)
+    saved.loan.fence = None
+    return cap(saved, None)
+
+
+def fence(job, mib):
+    job.loan.fence = mib * MIB
+    memory_limits.apply(job)
+
+
+@pytest.mark.parametrize("sizes", [(8192, None, 0), (8192, 8192, 100), (None, None, None)])
+@pytest.mark.parametrize("journalled_mib", [None, 100, 900])
+def test_a_fence_that_the_journal_missed_is_lifted(tmp_path, sizes, journalled_mib):
+    job = job_in(tmp_path, in_mib(*sizes), unified=True)
+    if journalled_mib:
+        fence(job, journalled_mib)
+    assert after_a_crash(job, lambda job: fence(job, 300)) == in_mib(*sizes)
+
+
+@pytest.mark.parametrize("unified", [False, True], ids=["v1", "v2"])
+@pytest.mark.parametrize("sizes", [(8192, None, None), (8192, None, 0), (None, None, None)])
+def test_a_cap_that_the_journal_missed_is_lifted(tmp_path, unified, sizes):
+    job = job_in(tmp_path, in_mib(*sizes), unified=unified)
+    assert after_a_crash(job, lambda job: cap(job, 2048)) == in_mib(*sizes)
+
+
+@pytest.mark.parametrize("unified", [False, True], ids=["v1", "v2"])
+def test_a_limit_that_the_scheduler_raises_while_no_sidecar_runs_is_kept(tmp_path, unified):
+    job = job_in(tmp_path, in_mib(8192), unified=unified)
+    assert after_a_crash(job, lambda job: set_by_scheduler(job.limits.files, in_mib(9000))) == in_mib(9000)
+
+
 @pytest.mark.parametrize("unified", [False, True], ids=["v1", "v2"])
 def test_a_limit_that_the_scheduler_changes_under_a_cap_outlasts_the_cap(tmp_path, unified):
     job = job_in(tmp_path, in_mib(8192), unified=unified)
