@@ -135,8 +135,11 @@ def read_if_written(path):
 
 
 def has_locked_up(console):
-    """Whether a CPU has been stuck in the kernel for 100 s. A busy host causes shorter stalls, which pass."""
-    return bool(re.search(r"soft lockup - CPU#\d+ stuck for \d{3,}s", console))
+    """Whether a CPU has been stuck in the kernel for 100 s. A busy host causes shorter stalls, which pass.
+
+    QEMU can also leave a CPU on a breakpoint that the kernel had set while it patched its own code.
+    """
+    return bool(re.search(r"soft lockup - CPU#\d+ stuck for \d{3,}s|int3: 0000", console))
 
 
 def boot(machine, command, directory, timeout_s, listen):

@@ -10,7 +10,7 @@ import pytest
 
 from jobcore.records import HELD, Ending
 from support.growing import after_gate, ways_to_grow
-from support.lab import actions, is_frozen, rusage
+from support.lab import CGROUPS, V2, actions, cgroup_of, is_frozen, rusage
 from support.rig import wait_for
 
 NODE_MIB, ASKED_MIB, NEEDED_MIB = 1400, 550, 520
@@ -73,6 +73,19 @@ def test_a_stand_in_releases_them_in_a_safe_order_while_the_sidecar_stays_down(r
         neighbour, *runs = all_finish(rig, jobs)
         assert (actions(neighbour, HELD), any(map(was_held_while_growing, runs))) == ([], True)
         rig.start("sidecar")
+
+
+@pytest.mark.skipif(not V2, reason="only cgroup v2 has a fence")
+def test_a_job_goes_on_whatever_a_killed_sidecar_did_to_it_last(rig, full_node, workload, tmp_path):
+    jobs = pack(rig, workload, tmp_path / "gate")
+    rig.stop("sidecar", signal.SIGKILL)
+    for job in jobs[1:]:  # as if it had done this just after writing the journal
+        cgroup = CGROUPS / cgroup_of(job.pid)[1:]
+        (cgroup / "memory.high").write_text("10M")
+        (cgroup / "cpu.max").write_text("1000")
+    rig.start("sidecar")
+    (tmp_path / "gate").touch()
+    all_finish(rig, jobs)
 
 
 @contextlib.contextmanager

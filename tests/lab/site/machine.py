@@ -73,10 +73,11 @@ class Guest:
             with open(call / "output", errors="replace") as output:
                 try:
                     while not (status := read_if_written(call / "status")):
-                        if not self._is_up() or time.monotonic() > end:
-                            raise Down(f"The guest did not finish. Its console:\n{self._console()}")
-                        if has_locked_up(self._console()):
+                        is_down = not self._is_up() or time.monotonic() > end
+                        if has_locked_up(read_if_written(self.directory / "console")):
                             raise LockedUp(f"The guest's kernel has locked up. Its console:\n{self._console()}")
+                        if is_down:
+                            raise Down(f"The guest did not finish. Its console:\n{self._console()}")
                         time.sleep(0.2)
                         listen(output.read())
                 finally:
