@@ -75,14 +75,17 @@ def test_a_stand_in_releases_them_in_a_safe_order_while_the_sidecar_stays_down(r
         rig.start("sidecar")
 
 
-@pytest.mark.skipif(not V2, reason="only cgroup v2 has a fence")
 def test_a_job_goes_on_whatever_a_killed_sidecar_did_to_it_last(rig, full_node, workload, tmp_path):
     jobs = pack(rig, workload, tmp_path / "gate")
     rig.stop("sidecar", signal.SIGKILL)
     for job in jobs[1:]:  # as if it had done this just after writing the journal
         cgroup = CGROUPS / cgroup_of(job.pid)[1:]
-        (cgroup / "memory.high").write_text("10M")
-        (cgroup / "cpu.max").write_text("1000")
+        if not V2:
+            (cgroup / "memory.oom_control").write_text("1")
+            (cgroup / "memory.limit_in_bytes").write_text("30M")
+        elif (cgroup / "memory.high").read_text() != "max\n":
+            (cgroup / "memory.high").write_text("30M")
+            (cgroup / "cpu.max").write_text("1000")
     rig.start("sidecar")
     (tmp_path / "gate").touch()
     all_finish(rig, jobs)
