@@ -15,6 +15,8 @@ ENVIRONMENT = {"LAB_CLASSES": "/usr/local/share", "LAB_FILE": FILE, "LAB_SUBMIT"
 # between, it writes this to the job's output. A hook that left a process there would cause it in every job.
 STEPD_RACE = re.compile(r"^.*error: Timeout waiting for \S+/slurm/cgroup\.events to become empty\.\n", re.M)
 MOST_RACES = 2
+# The nodes are far larger than the guest, so a job may have to wait for memory, and is then told so.
+WAIT = re.compile(r"^jobfit: this job is waiting for memory on its node.*\n", re.M)
 LARGEST_MIB = 1200  # of the kinds' requests. A job that asks for more than its lessons did is not lowered
 
 
@@ -47,7 +49,7 @@ def run_all(name, kinds, *, taught):
     plain, inner = (f"{name}-{part}-{os.getpid()}" for part in ("plain", "inner"))
     if taught:
         nested = any(kind.name == "nested" for kind in kinds)
-        site.teach((plain, f"--mem={LARGEST_MIB} -c 2", "sleep 1"), *[(inner, MEM, "sleep 1")] * nested)
+        site.teach((plain, f"--mem={LARGEST_MIB} -c 2", "sleep 5"), *[(inner, MEM, "sleep 1")] * nested)
     where, jobs = site.directory("kinds"), {}
     (where / "inner.sh").write_text(INNER.format(name=inner))
     for kind in kinds:
@@ -56,7 +58,7 @@ def run_all(name, kinds, *, taught):
     site.root(f"scontrol release {','.join(jobs.values())}")
     site.wait(*jobs.values())
     rows, ended = site.accounted(*jobs.values()), {}
-    texts = {path: path.read_text() for path in sorted(where.glob("*.out"))}
+    texts = {path: WAIT.sub("", path.read_text()) for path in sorted(where.glob("*.out"))}
     raced = [path.name for path, text in texts.items() if STEPD_RACE.search(text)]
     assert len(raced) <= MOST_RACES, f"something stays in slurmstepd's cgroup: {raced}"
     for kind, job in jobs.items():
