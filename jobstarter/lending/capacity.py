@@ -12,7 +12,7 @@ from jobstarter.cgroups.interface import MemoryPool, machine_pool
 from jobstarter.job import Job
 from jobstarter.kernel import procfs, swap
 
-_SPARE, _LEAST_SPARE = 0.02, 64 * MIB  # left to programs' own code, and for jobs that overshoot
+_SPARE, _LEAST_SPARE = 0.02, 64 * MIB
 _SWAP_RESERVE, _NOTABLE_LEFTOVER = 0.1, 0.1
 _WORST_POOL_SHARE = 0.5  # of a page in zram, which still takes memory
 _TAKEN = re.compile(rb"^SwapFree: +(\d+).*^AnonPages: +(\d+).*^Shmem: +(\d+)", re.M | re.S)
@@ -30,14 +30,18 @@ def memory_pool(jobs: Collection[Job]) -> MemoryPool:
     return cgroup.memory_pool() if cgroup else machine_pool()
 
 
+def spare(pool: MemoryPool) -> int:
+    """Return the bytes that are left out of the capacity, for programs' own code and for jobs that overshoot."""
+    return max(round(_SPARE * pool.limit), _LEAST_SPARE)
+
+
 def of_node(jobs: Collection[Job], pools: Collection[MemoryPool], stated_mib: Optional[int]) -> int:
     """Return the bytes that the jobs hold and can still get. `stated_mib` is the node's memory by site.yaml.
 
     `pools` were read before and after the jobs, so that memory which changed hands meanwhile does not count twice.
     """
     pool = min(pools, key=lambda each: each.available)
-    spare = max(round(_SPARE * pool.limit), _LEAST_SPARE)
-    in_ram = pool.available - spare + sum(job.meter.resident + job.meter.kernel for job in jobs)
+    in_ram = pool.available - spare(pool) + sum(job.meter.resident + job.meter.kernel for job in jobs)
     swapped = sum(job.meter.swapped for job in jobs)
     if stated_mib:
         in_ram = min(in_ram, stated_mib * MIB)

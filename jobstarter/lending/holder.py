@@ -46,7 +46,7 @@ class Holder:
         self._idleness = Idleness(longest_wait_s)
         self._watched: list[Job] = []  # those that may have to be held
         self._notable, self._glance_s = _MOVED, _GLANCE_S  # the node's movement, and the time, that call for a look
-        self._taken = self._left_behind = 0
+        self._taken = self._left_behind = self._reserve = 0
         self._next_look = self._next_reckoning = self._last_move = self._measured = 0.0
         self.next_glance = math.inf
         self.capacity = 0
@@ -162,6 +162,8 @@ class Holder:
         self._left_behind = capacity.left_behind(jobs, before)
         pools = [before, capacity.memory_pool(jobs)]
         self.capacity = capacity.of_node(jobs, pools, self._stated_mib) + self._left_behind
+        is_as_stated = self.capacity >= (self._stated_mib or math.inf) * MIB
+        self._reserve = 0 if is_as_stated else capacity.spare(before) // 2
         self._measured = time.monotonic()
 
     def _reckon(self) -> None:
@@ -174,7 +176,7 @@ class Holder:
             return
         self._measure(jobs)
         claims, self._watched = self._claims(jobs), []
-        for job, claim, grant in zip(jobs, claims, holding_rule.grants(claims, self.capacity)):
+        for job, claim, grant in zip(jobs, claims, holding_rule.grants(claims, self.capacity, self._reserve)):
             job.loan.grant = grant
             is_held = holding_rule.is_held(claim, grant, self.capacity)
             is_fenced = not claim.firm and grant < min(claim.request, self.capacity)
@@ -201,7 +203,8 @@ class Holder:
         if not allocation.is_lowered:
             return Claim(job.meter.total, (allocation.reservation_mib or 0) * MIB, firm=True, lasting=lasting)
         firm = job.loan.is_firm or allocation.hosts > 1 or not (tag is None or tag.freezable)
-        return Claim(job.meter.total, _request(job), _stride(job), job.loan.grant, firm, lasting)
+        has_stopped = job.loan.is_held and job.loan.wait_s > _LOOK_S and not job.loan.braked
+        return Claim(job.meter.total, _request(job), _stride(job), job.loan.grant, firm, lasting, has_stopped)
 
     def _enforce(self, job: Job, *, is_held: bool, is_fenced: bool) -> None:
         if is_held and not job.loan.is_held and not job.frozen_since:

@@ -23,6 +23,7 @@ class Claim(NamedTuple):
     grant: int = 0  # what `grants` last gave it; 0 for a job that has just started
     firm: bool = False  # it is never held, so all of its request counts as taken
     lasting: bool = False  # it may be waiting for other jobs, so no order counts on its end
+    has_stopped: bool = False  # it is held, and has been seen to grow no further
 
 
 def left_behind(size: int) -> Claim:
@@ -34,8 +35,12 @@ def left_behind(size: int) -> Claim:
     return Claim(size, size, firm=True, lasting=True)
 
 
-def grants(claims: Sequence[Claim], capacity: int) -> list[int]:
-    """Return the memory that each job may take. `claims` are oldest first, and older jobs are served first."""
+def grants(claims: Sequence[Claim], capacity: int, reserve: int = 0) -> list[int]:
+    """Return the memory that each job may take. `claims` are oldest first, and older jobs are served first.
+
+    A node's capacity moves a little, so a safe node can come to have every job held. One of them then goes on with the
+    `reserve`, which lies beyond the capacity, and with what the jobs that have stopped were granted and have not used.
+    """
     node = _Node(claims, capacity)
     if node.unpromised() >= 0:
         for index, need in enumerate(node.needs):
@@ -46,7 +51,12 @@ def grants(claims: Sequence[Claim], capacity: int) -> list[int]:
         node.offer_steps()
         node.break_stall()
         node.share_out()
-    return node.grants
+    if not node.is_stalled():
+        return node.grants
+    trimmed = [each._replace(grant=each.use if each.has_stopped else most) for each, most in zip(claims, node.grants)]
+    last_try = _Node(trimmed, capacity + reserve)
+    last_try.break_stall()
+    return last_try.grants if last_try.count_held() < node.count_held() else node.grants
 
 
 def is_held(claim: Claim, grant: int, capacity: int) -> bool:
@@ -98,7 +108,7 @@ class _Node:
         self.needs: list[int] = []  # what each may still ask for
         self.can_finish: list[bool] = []
         for claim in claims:
-            use, request, stride, grant, firm, lasting = claim
+            use, request, stride, grant, firm, lasting, _ = claim
             reach = max(grant or use + stride, use)
             # No job could have had more than the node, with or without jobfit.
             goal = max(min(request, capacity), use)
@@ -154,17 +164,23 @@ class _Node:
             if more <= self.unpromised():
                 self.give(index, more)
 
+    def is_stalled(self) -> bool:
+        """Return whether jobs are held, and none runs whose end they could wait for."""
+        can_end = (not (claim.lasting or self._is_held(index)) for index, claim in enumerate(self.claims))
+        return not any(can_end) and self.count_held() > 0
+
+    def count_held(self) -> int:
+        return sum(map(self._is_held, range(len(self.claims))))
+
     def break_stall(self) -> None:
         """Let held jobs go on while there is no job left whose end they could wait for.
 
         That cannot happen on a safe node. Use past a request is not waited for here: it would have run out of memory
         without jobfit too. Steps that are safe without it come first, and then any for which there is room.
         """
-        if any(not (claim.lasting or self._is_held(index)) for index, claim in enumerate(self.claims)):
+        if not self.is_stalled():
             return
         held = [index for index in range(len(self.claims)) if self._is_held(index)]
-        if not held:
-            return
         held.sort(key=lambda index: (self._step(index) > self.free, self.needs[index]))
         within = _Node(self._within_requests(), self.capacity)
         for only_safe in (True, False):

@@ -46,6 +46,17 @@ def test_a_grant_that_is_not_used_goes_to_a_job_that_needs_it():
     assert held(Claim(5, 70, 2, 70), at_fence(28, 60)) == [False, False]
 
 
+def test_a_node_on_which_every_job_is_held_frees_what_stopped_jobs_have_not_used():
+    stopped = [Claim(20, 60, 4, 24, has_stopped=True), Claim(21, 60, 4, 24, has_stopped=True)]
+    assert held(*stopped, Claim(52, 58, 4, 54, has_stopped=True)) == [True, True, False]
+    assert held(*(claim._replace(has_stopped=False) for claim in stopped), Claim(52, 58, 4, 54)) == [True] * 3
+
+
+def test_the_reserve_is_used_only_when_every_job_is_held():
+    assert grants([Claim(45, 60, 4, 45), Claim(54, 58, 4, 54)], 100, reserve=3) == [45, 58]
+    assert grants([Claim(45, 60, 4, 45), Claim(50, 54, 4, 54)], 100, reserve=30) == [45, 54]
+
+
 def test_a_request_above_the_node_is_for_the_whole_node():
     assert (grants([at_fence(97, 500)], 100), held(at_fence(97, 500))) == ([100], [False])
 

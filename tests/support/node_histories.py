@@ -41,7 +41,8 @@ class Job:
     is_over: bool = False
 
     def claim(self):
-        return Claim(self.use, self.request, self.stride, self.grant, self.firm, self.lasting)
+        has_stopped = self.stops_at is not None and not self.can_move()
+        return Claim(self.use, self.request, self.stride, self.grant, self.firm, self.lasting, has_stopped)
 
     def can_move(self):
         if self.stops_at is not None:
@@ -243,8 +244,9 @@ class History:
         if held:
             free = self.size - self.files - sum(job.use for job in self.started)
             kept = sum(job.grant - job.use for job in self.started if job.firm and job.use < job.grant)
-            strides = sum(2 * job.stride + 1 for job in self.started if not job.firm)
-            if not self.was_made_unsafe or free - kept > strides:
+            step = max(2 * job.stride + 1 for job in held)
+            step += sum(2 * job.stride + 1 for job in self.started if not job.firm and job not in held)
+            if not self.was_made_unsafe or free - kept > step:
                 raise Failure("deadlock")
             self.seen.add("stuck with no memory left")
         if self.files:

@@ -56,7 +56,7 @@ class Job:
 
     def claim(self) -> Claim:
         firm, request = self.interactive or not self.is_lowered, max(self.asked_mib, self.reserved_mib)
-        return Claim(self.use_mib, request, _STRIDE_MIB, self.grant_mib, firm, self.interactive)
+        return Claim(self.use_mib, request, _STRIDE_MIB, self.grant_mib, firm, self.interactive, self.is_held)
 
     def run_with(self, got_cpus: float, now: float) -> None:
         """Let the job go on with so many CPUs, or hold it with 0, and work out when it is next due."""
