@@ -6,7 +6,7 @@ import contextlib
 import math
 import signal
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Optional
 
 from jobcore.records import HELD, RELEASED
@@ -28,6 +28,7 @@ _SHARE_OF_A_CPU = 0.05  # for looking at jobs that move
 # What a job can take between two glances: for each of its CPUs up to a number, and as a share of what it has.
 _STRIDE_FOR_A_CPU, _MOST_CPUS, _STRIDE_SHARE = 64 * MIB, 8, 0.05
 _ROOM_FOR_A_SIGNAL = 16 * MIB
+_TRIES = 3
 
 
 class Holder:
@@ -106,12 +107,16 @@ class Holder:
         return all(claim.lasting for claim in self._claims(self._counted()))
 
     def take_up(self, job: Job) -> None:
-        """Carry on with a job from the journal, which may have been stopped or released since that was written."""
+        """Carry on with a job from the journal. One that was watched is held until the node has been reckoned anew.
+
+        The journal may be behind, so that the grants in it are not safe together.
+        """
+        if job.loan.started and not job.loan.is_held and self._watchdog.was_watching(job):
+            job.loan.waited_s += self._watchdog.stopped_for_s(job)
+            job.loan.begin_wait(job.meter.peak or 0)
+            job.note(HELD, "while the sidecar started again")
         if job.loan.is_held:
             pausing.stop(job)
-        elif self._watchdog.was_watching(job):
-            pausing.resume(job)
-            job.loan.waited_s += self._watchdog.stopped_for_s(job)
         self.reconsider()
 
     def dismiss(self, job: Job) -> None:
@@ -174,9 +179,9 @@ class Holder:
         self._idleness.update(jobs, is_anyone_waiting=is_anyone_waiting)
         if not (self._watched or any(job.allocation.is_lowered or job.loan.is_held for job in jobs)):
             return
-        self._measure(jobs)
-        claims, self._watched = self._claims(jobs), []
-        for job, claim, grant in zip(jobs, claims, holding_rule.grants(claims, self.capacity, self._reserve)):
+        claims, grants = self._take_back(jobs)
+        self._watched = []
+        for job, claim, grant in zip(jobs, claims, grants):
             job.loan.grant = grant
             is_held = holding_rule.is_held(claim, grant, self.capacity)
             is_fenced = not claim.firm and grant < min(claim.request, self.capacity)
@@ -187,6 +192,26 @@ class Holder:
             elif not self._watchdog.watches(job):
                 self._watchdog.watch(job)
             self._enforce(job, is_held=is_held, is_fenced=is_fenced)
+
+    def _take_back(self, jobs: Sequence[Job]) -> tuple[list[Claim], list[int]]:
+        """Return the claims and the new grants, once the jobs that are to have less are fenced within that.
+
+        A fast job may have used what is being taken from it, so no other job gets that memory until this is known.
+        """
+        for _ in range(_TRIES):
+            self._measure(jobs)
+            claims = self._claims(jobs)
+            grants = holding_rule.grants(claims, self.capacity, self._reserve)
+            cut = [
+                (job, most) for job, claim, most in zip(jobs, claims, grants) if most < claim.grant and not claim.firm
+            ]
+            for job, grant in cut:
+                job.loan.grant = grant
+                _set_fence(job, _fence(job))
+                self._sample(job)
+            if all(job.meter.total <= grant for job, grant in cut):
+                break
+        return claims, grants
 
     def _claims(self, jobs: Collection[Job]) -> list[Claim]:
         """Return the claims of these jobs, and then those of unregistered jobs and of what ended jobs have left."""
@@ -210,7 +235,10 @@ class Holder:
         if is_held and not job.loan.is_held and not job.frozen_since:
             pausing.stop(job)
             self._begin_wait(job)
-        _set_fence(job, _fence(job) if is_fenced else None)
+        if is_held and job.loan.fence:  # if it followed a job that creeps on, the kernel would hardly slow that job
+            _set_fence(job, min(_fence(job), job.loan.fence))
+        else:
+            _set_fence(job, _fence(job) if is_fenced else None)
         if job.loan.is_held and not is_held:
             pausing.resume(job)
             self._end_wait(job)
@@ -270,8 +298,12 @@ def _room(job: Job) -> int:
 
 
 def _fence(job: Job) -> int:
-    """Return the memory.high at which the kernel slows a job that the sidecar is too late to stop."""
-    return job.loan.grant + job.meter.cache  # a lower one would make the sidecar wait for the cache to be dropped
+    """Return the memory.high at which the kernel slows a job that the sidecar is too late to stop.
+
+    It lies half a stride below the grant, since a job passes it a little. It leaves room for the page cache, or the
+    sidecar would have to wait for that to be dropped.
+    """
+    return job.loan.grant - _stride(job) // 2 + job.meter.cache
 
 
 def _set_fence(job: Job, fence: Optional[int]) -> None:

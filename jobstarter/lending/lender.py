@@ -88,10 +88,8 @@ class Lender:
         self._answer_callers()
         self._next_round = min(self._next_round, time.monotonic() + _ROUND_S)
 
-    def take_up(self, jobs: Collection[Job]) -> None:
-        """Carry on with the jobs of an earlier sidecar."""
-        for job in jobs:
-            self.holder.take_up(job)
+    def take_over(self) -> None:
+        """Carry on from an earlier sidecar, once the holder has taken up each of its jobs."""
         self._watchdog.take_over()
         self.reconsider()
 

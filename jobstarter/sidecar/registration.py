@@ -113,23 +113,26 @@ class Registrar:
             self._watcher.jobs[job.allocation.part] = job
             with self._watcher.isolating(job):
                 self._recover(job, last_seen)
-        self._watcher.lender.take_up(list(self._watcher.jobs.values()))
+        self._watcher.lender.take_over()
 
     def _recover(self, job: Job, last_seen: float) -> None:
         watcher, roots = self._watcher, job.live_roots()
         family = {pid for root in roots for pid in (root, *descendants(root))}
-        if job.cgroup:
-            family |= job.cgroup.processes() if job.cgroup.holds_only_the_job() else set()
-            if not job.loan.is_held:
-                switch_off(job.cgroup.freezers(family))
+        if job.cgroup and job.cgroup.holds_only_the_job():
+            family |= job.cgroup.processes()
         for pid in family:
             watcher.tracker.add(job.counters, pid, None)
         if job.is_over():
-            if job.loan.waiting_since is not None:  # the monotonic clock may have started anew since
+            if job.loan.is_waiting:
                 pausing.resume(job)
-                job.loan.waiting_since = None
+            elif job.cgroup:  # what it has left running may be frozen
+                switch_off(job.cgroup.freezers(family))
+            job.loan.waiting_since = None  # the monotonic clock may have started anew since
             watcher.finish(job, last_seen)
             return
+        watcher.lender.holder.take_up(job)
+        if job.cgroup and not job.loan.is_held:  # the guard may have frozen it
+            switch_off(job.cgroup.freezers(family))
         for pid in roots:
             watcher.watch_root(job, pid)
         with contextlib.suppress(OSError):  # it has just ended
