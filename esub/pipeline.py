@@ -135,6 +135,7 @@ class Pipeline:
         if self._lookup is None:
             return History(reports=self._reports())
         history = History(self._lookup(submitter.uid, signature), self._reports(), relatives.variant)
+        history = recorded.with_priors(history, self._lookup, submitter.uid, actions)
         if not needs_stand_ins(history.knowledge, identity, actions, named=named):
             return history
         own_name = identity.own_name or dict(request.work.environment).get(OWN_NAME)
@@ -242,8 +243,8 @@ class Pipeline:
             admitted = admission_digest(self.settings.policy, sweep.placed, record.outcome)
             tag = codec.changed(tag, own_cpus=sweep.own_cpus, admitted=admitted)
             sweep.tag_json[refresh] = codec.dumps_without(tag, "decision_id", "input_mib")
-        # A job that can get no learned value has no bearing on its relatives.
-        relatives = record.context.relatives if record.context else None
+        # A job of no known kind has no bearing on its relatives.
+        relatives = record.context.relatives if record.context and not inputs.why_no_signature(sweep.placed) else None
         return codec.with_fields(
             sweep.tag_json[refresh], decision_id=record.id, input_mib=inputs.input_mib, relatives=relatives
         )
@@ -270,7 +271,7 @@ class Pipeline:
             controls=controls,
             enforced=record.mode == "enforce",
             freezable=_may_wait(request, record.outcome.granted),
-            sample_hot=hot_wanted and not record.barrier,
+            sample_hot=hot_wanted and not (record.barrier or inputs.why_no_signature(request)),
             expected_s=_largest([each.elapsed_s for each in estimates]),
             hot_mib=_largest([each.hot_mib for each in estimates]),
             input_mib=inputs.input_mib,
@@ -279,6 +280,7 @@ class Pipeline:
             attempts=record.outcome.attempts,
             memory_per=request.notation.reservation.per if tells_memory else None,
             may_requeue=bool(record.context and record.context.may_requeue),
+            estimate_s=record.outcome.estimate_s,
             lasting=request.interactive or inputs.lasting,
         )
 

@@ -99,6 +99,7 @@ class Request:
     holds_licence: bool = False
     not_understood: Optional[str] = None  # why its CPUs and memory are left alone
     keeps_request: Optional[str] = None  # why it must not get a learned value
+    has_time_estimate: bool = False  # its user's own: Slurm's --time-min, or LSF's -We
     rerunnable: Optional[bool] = None  # None where the submission does not say
     keeps_output: bool = True  # a second run would not overwrite the output of the first
     gpu_types: tuple[str, ...] = ()

@@ -27,6 +27,8 @@ def likeness(request: Request, matched: MatchResult, inputs: DecisionInputs) -> 
         "earlier": id(inputs.earlier),
         "pool": id(inputs.pool),
         "family": id(inputs.family),
+        "user_prior": id(inputs.user_prior),
+        "site_prior": id(inputs.site_prior),
         "variant": _telling_variant(inputs),
         "now": inputs.now and inputs.now // _REUSED_S,
         "input_mib": _telling_input_mib(inputs),

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Optional
 
-from jobcore.records import DecisionRecord, Fault, NodeState, Outcome, Pin, Record, Relatives, Run, Tuned
+from jobcore.records import DecisionRecord, Fault, NodeState, Outcome, Pin, Record, Relatives, Run, StillRunning, Tuned
 from jobcore.resources import Resources, number
 
 MOST_MIB = 1 << 30  # 1 PiB
@@ -33,6 +33,8 @@ def is_input_mib(mib: Optional[float]) -> bool:
 
 def check(record: Record) -> None:
     """Raise OutOfBounds, with the name of the value, if any value of the record is out of bounds."""
+    if isinstance(record, StillRunning):
+        record = record.run
     if isinstance(record, Run):
         _check_run(record)
     else:

@@ -26,6 +26,7 @@ class Source(enum.Enum):
 
     PREDICTED = "predicted"
     OPTIMAL = "optimal"
+    PRIOR = "prior"
     PINNED = "pinned"
     PROBED = "probed"  # asked for by `tune` or `profile`
 
@@ -45,6 +46,7 @@ class Kept(enum.Enum):
     NO_SIDECAR = "no_sidecar"  # a node on which it may land could not have protected it
     NO_REQUEST = "no_request"
     FITS = "fits"
+    FREES_NOTHING = "frees_nothing"  # its CPUs take as large a share of a node anyway
     OTHER = "other"
 
 
@@ -87,6 +89,7 @@ class Outcome:
     attempt_mib: tuple[int, ...] = ()  # the reservation of each attempt, where they differ
     kept: Optional[Kept] = None  # None if its memory was lowered, and in the records of earlier releases
     kept_detail: Optional[str] = None  # the cause in words, for CANNOT_LEARN, NO_SIDECAR and OTHER
+    estimate_s: Optional[int] = None  # the run time that the scheduler is told to expect
 
 
 @dataclass(frozen=True)
@@ -129,6 +132,7 @@ class DecisionContext:
     in_workflow: bool = False
     left_types: tuple[str, ...] = ()  # the server types of the queue that it left once it was sized
     application: Optional[str] = None  # its profile on LSF
+    unlearnable: Optional[str] = None  # why only a prior can size it
 
 
 @dataclass(frozen=True)
@@ -160,6 +164,11 @@ class DecisionRecord:
     constraint: Optional[str] = None
     gpu_types: tuple[str, ...] = ()
     given: Optional[tuple[str, ...]] = None  # what the user typed, in the words of `require`; None if unrecorded
+
+    @property
+    def why_no_signature(self) -> Optional[str]:
+        """Why runs of its own kind could not size it, whether or not the prior could."""
+        return self.context.unlearnable if self.context and not self.barrier else self.barrier
 
 
 @dataclass(frozen=True)
@@ -313,6 +322,13 @@ class Run:
 
 
 @dataclass(frozen=True)
+class StillRunning:
+    """A long job so far, as the run that it would be if it were cancelled now. It teaches until the real run comes."""
+
+    run: Run
+
+
+@dataclass(frozen=True)
 class KilledRun:
     """A run that was killed for memory, or ran out of a planned walltime, as the steward hears of it."""
 
@@ -400,4 +416,4 @@ class TypeReport(NamedTuple):
 
 
 Reports = tuple[TypeReport, ...]
-Record = Union[DecisionRecord, Run, Pin, Forget, Fault, Tuned, NodeState]
+Record = Union[DecisionRecord, Run, StillRunning, Pin, Forget, Fault, Tuned, NodeState]

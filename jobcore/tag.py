@@ -94,6 +94,7 @@ class Tag:
     admitted: Optional[str] = None  # a digest of the policy, and of the place in which it admitted the job
     may_requeue: bool = False  # by its owner's or the admin's word
     lasting: bool = False  # it may wait for other jobs or for a person, as a workflow's head job or a worker does
+    estimate_s: Optional[int] = None  # the run time that jobfit has told the scheduler to expect
 
     def seal(self, key: bytes) -> str:
         """Sign the tag, and return it as text with no quote, space or bar, which the schedulers would misread."""

@@ -95,6 +95,11 @@ class Allocation:
         return self.tag.controls if self.tag else Controls()
 
     @property
+    def has_time_estimate(self) -> bool:
+        """Whether jobfit has told the scheduler to expect a shorter run than the job's walltime."""
+        return bool(self.tag and self.tag.estimate_s)
+
+    @property
     def walltime_s(self) -> Optional[int]:
         """The walltime of this attempt, or of the plan's last one if the attempt is not known. It has no credit."""
         if self.tag and self.tag.attempts:

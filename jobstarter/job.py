@@ -135,6 +135,7 @@ class Job:
     sampled: float = field(default_factory=time.monotonic)
     locality: Locality = field(default_factory=Locality)
     loan: Loan = field(default_factory=Loan)
+    reported_s: float = 0.0  # its run time when it was last reported as still running
     cpu_reading: Optional[CpuReading] = None
 
     @property

@@ -1,16 +1,18 @@
-# The fewest node-hours: memory and CPUs are sized from the first run on, and a new kind of job starts from its relatives.
+# The fewest node-hours: every job's memory and CPUs are sized, from its own runs or else from its user's other jobs.
 # The steward also changes the reservation of a running job as its use changes.
 mode: enforce
 rules:
   - name: lean
     reservation: optimal
     cpus: predicted
+    time_estimate: predicted
     slowdown_budget: 10%
     memory_limit: keep
     follow_running: true
     min_runs: 1
     never_below: 2%
-    from_family: true
+    from_family: false
+    from_prior: true
     share: project
 
 examples:

@@ -53,7 +53,7 @@ def ceiling_of(
         return Ceiling(mib, isinstance(rewrite.now.limit_mib, int), asked)
     if rewrite.now.reservation_mib is UNLIMITED:
         return Ceiling(mib if asked else None, False, asked)
-    follows = actions.keeps_limit or actions.memory_limit == MemoryLimit.RESERVATION
+    follows = actions.keeps_limit or actions.ties_limit
     if allowed := registry.get(rewrite.request.scheduler).memory_limits.allowance(site, inputs.measured):
         # The scheduler's limits can be raised, but a job always has one, and it is never below the reservation.
         mib = max(mib or stated_mib or 0, rewrite.now.memory_mib or 0) or None

@@ -20,8 +20,10 @@ from esub.decision.policy_limits import (
 )
 from esub.decision.protection import why_unprotected
 from esub.decision.rewrite import Rewrite
+from esub.decision.sizing.by_cost import size_by_cost
 from esub.decision.sizing.cpus import size_cpus
 from esub.decision.sizing.memory import HELD_BACK, Recommendation, learned_value, no_value
+from esub.decision.sizing.time_estimate import estimate_s
 from esub.decision.sizing.walltime import Attempts, Phase, for_phase, plan_walltime, stages_for
 from esub.decision.within_bounds import keep_limit_within, keep_within, why_not_lowered
 from esub.policy.matching import MergedRules
@@ -36,6 +38,7 @@ from jobcore.tag import Controls, IoLimit
 from jobcore.units import format_mib
 
 _WORTH_AN_ATTEMPT = 0.9  # some attempt must reserve less than this share of the whole job's reservation
+_GUESSED = (Source.PREDICTED, Source.OPTIMAL, Source.PRIOR)
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,7 @@ def _decide(
     unprotected = why_unprotected(request, site, inputs, server_types, bounds, own.walltime_s)
     learned = _reservation(rewrite, rules, site, inputs, phase, unprotected)
     size_cpus(rewrite, rules, inputs, server_types, unprotected)
+    size_by_cost(rewrite, own, site, inputs, bounds)
     _lift(rewrite, rules)
     memory_for_cpus(rewrite, rules, stated_mib)
     raise_to_minima(rewrite, rules)
@@ -103,6 +107,7 @@ def _decide(
         outcome = Outcome(request.resources, notes=notes, rejected=rejected, rejected_by=rewrite.rejected_by)
         return Decision(outcome, Controls()), learned
     attempts = _walltime(rewrite, rules, site, inputs, phase.attempts if phase else ())
+    expected_s = None if attempts else estimate_s(rewrite, rules.actions, site, inputs, server_types)
     ceiling = ceiling_of(rewrite, rules, site, inputs, stated_mib, learned.predict_mib if learned else None)
     controls = _controls(rewrite, rules, site, ceiling, learned)
     changes = tuple(c for c in rewrite.changes if getattr(rewrite.now, c.field) != getattr(request.resources, c.field))
@@ -116,6 +121,7 @@ def _decide(
         not_below_demand=learned.not_below_demand if learned else None,
         kept=kept,
         kept_detail=kept_detail,
+        estimate_s=expected_s,
     )
     return Decision(outcome, controls, own_cpus, rewrite.cpus_note), learned
 
@@ -131,6 +137,8 @@ def _why_kept(
         return Kept.SCHEDULER_LIMITS, None
     if learned is None:
         return Kept.NOT_IN_POLICY, None
+    if rewrite.memory_frees_nothing:
+        return Kept.FREES_NOTHING, None
     if learned.kept in (Kept.CANNOT_LEARN, Kept.NO_SIDECAR, Kept.OTHER):
         return learned.kept, learned.reason
     if learned.kept:
@@ -191,8 +199,7 @@ def _reservation(
     learned = for_phase(learned_value(rewrite.request, site, inputs, rules.actions), phase, inputs)
     learned = _never_below(learned, rewrite, rules, inputs)
     # A job whose limit is tied to its reservation can use no more than that, and so needs no protection.
-    is_tied = rules.actions.memory_limit == MemoryLimit.RESERVATION
-    if unprotected and not is_tied and 0 < (learned.mib or 0) < (stated or 0):
+    if unprotected and not rules.actions.ties_limit and 0 < (learned.mib or 0) < (stated or 0):
         learned = replace(no_value(unprotected.kind, unprotected.reason), needed_mib=learned.needed_mib)
     if raised := _raised_mib(rewrite, rules, site, learned):
         reason = f"high-risk: its runs came close to their request or were killed, and need {format_mib(raised[1])}"
@@ -225,10 +232,10 @@ def _never_below(
     A share is taken of the usual request where that is more, so that a request which is already lowered stays as it is.
     """
     least = rules.actions.never_below
-    if not (learned.mib and learned.source in (Source.PREDICTED, Source.OPTIMAL) and isinstance(least, (int, float))):
+    if not (learned.mib and learned.source in _GUESSED and isinstance(least, (int, float))):
         return learned
     if isinstance(least, float):
-        usual = [estimate.usual_mib or 0 for each in inputs.sources[:1] for estimate in each.estimates]
+        usual = [estimate.usual_mib or 0 for estimate in inputs.own_estimates]
         least = math.ceil(least * max([rewrite.now.memory_mib or 0, *usual]))
     if learned.mib >= least:
         return learned

@@ -12,6 +12,7 @@ from esub.policy.model import Actions, Walltime
 from esub.request import IN_ADVANCE_RESERVATION, Request
 from esub.signature.identify import OPEN_ENDED, Identity
 from jobcache.learning.r_predict import MIN_RUNS, Estimate, Knowledge
+from jobcore.cost import Node
 from jobcore.records import Reports, Reruns, TypeReport
 from jobcore.resources import UNKNOWN, UNLIMITED, describe, number
 
@@ -31,6 +32,10 @@ class History:
     imported: Optional[Knowledge] = None  # of jobs like it, from the scheduler's accounting
     pool: Optional[Knowledge] = None  # of other users who share their runs
     family: Optional[Knowledge] = None
+    user_prior: Optional[Knowledge] = None
+    site_prior: Optional[Knowledge] = None
+    may_go_below_demand: bool = True  # False for the steward, since that takes controls which only a tag can carry
+    node: Optional[Node] = None  # that a replay counts in; otherwise the scheduler's hosts say
 
 
 @dataclass(frozen=True)
@@ -53,10 +58,17 @@ class DecisionInputs(History):
     lasting: bool = False  # see `Identity.lasting`
     by_phase: bool = True  # False for a reservation that has to cover the whole job, whatever its walltime plan
     out_of_bounds: Optional[str] = None  # why the scheduler's own limits allow it no learned value
+    is_harmless: bool = True  # whether a guess that is too low is; it is not if the job's limit follows the guess
+    guesses_for_all: bool = False  # under `from_prior`, which also keeps the margin thin
 
     def barrier(self, request: Request, actions: Actions) -> Optional[str]:
         """Return why no history could size the job, or None if one could."""
-        return _barrier(request, actions, opted_out=self.opted_out, unlearnable=self.unlearnable)
+        fixed = _why_fixed(request, actions, opted_out=self.opted_out)
+        return fixed or (None if _takes_prior(request, actions) else self.why_no_signature(request))
+
+    def why_no_signature(self, request: Request) -> Optional[str]:
+        """Return why no earlier run can be said to be of this job's kind, so that only a prior could size it."""
+        return _why_no_signature(request, self.unlearnable)
 
     def swap_lack(self, server_type: str) -> Optional[str]:
         """Return why jobs may not go below their demand on this server type, or None if they may."""
@@ -74,6 +86,10 @@ class DecisionInputs(History):
             min_runs=actions.min_runs or MIN_RUNS,
             pool=self.pool if actions.shares_runs else None,
             family=self.family if actions.starts_from_family else None,
+            user_prior=self.user_prior if actions.starts_from_prior else None,
+            site_prior=self.site_prior if actions.starts_from_prior else None,
+            is_harmless=not actions.ties_limit,
+            guesses_for_all=actions.starts_from_prior,
         )
 
     @property
@@ -82,9 +98,15 @@ class DecisionInputs(History):
         return [each for each in (self.knowledge, self.earlier, self.imported, self.pool, self.family) if each]
 
     @property
+    def own_estimates(self) -> list[Estimate]:
+        """Return the estimates from runs of the job's own kind, on all server types."""
+        return [each for known in (self.knowledge, self.earlier, self.imported) if known for each in known.estimates]
+
+    @property
     def measured(self) -> Optional[Knowledge]:
         """Return the most telling runs that a sidecar has seen, which show whether the nodes limit memory."""
-        return next((each for each in self.sources if each.estimates and each is not self.imported), None)
+        sources = (*self.sources, self.site_prior)
+        return next((each for each in sources if each and each.estimates and each is not self.imported), None)
 
     @property
     def pinned_mib(self) -> Optional[int]:
@@ -104,19 +126,19 @@ class DecisionInputs(History):
         return Chosen(largest.basis, replace(largest.estimate, evidence=None, hot_mib=None))
 
     def _choose(self, server_type: str) -> Optional[Chosen]:
-        others = (
+        sources = (
+            (Basis.OWN, self.knowledge),
             (Basis.EARLIER, self.earlier),
             (Basis.IMPORTED, self.imported),
             (Basis.POOL, self.pool),
             (Basis.FAMILY, self.family),
         )
-        return stand_ins.choose(server_type, self.knowledge, others, self.min_runs, self.variant)
+        return stand_ins.choose(server_type, sources, self.min_runs, self.variant, is_harmless=self.is_harmless)
 
     def measured_on(self, server_type: str) -> Optional[Estimate]:
         """Return what a sidecar saw of the job on this server type, or else of the jobs that stand in for it."""
-        own = next(filter(None, (each.on(server_type) for each in (self.knowledge, self.earlier) if each)), None)
-        chosen = None if own else self.choose(server_type)
-        return chosen.estimate if chosen and chosen.basis is not Basis.IMPORTED else own
+        sources = (self.knowledge, self.earlier, self.pool, self.family, self.site_prior)
+        return next(filter(None, (each.on(server_type) for each in sources if each)), None)
 
 
 def _speaks_for_itself(estimate: Estimate) -> bool:
@@ -129,8 +151,7 @@ def needs_stand_ins(own: Optional[Knowledge], identity: Identity, actions: Actio
         return False
     if own is None or not own.estimates:
         return True
-    needed = max(actions.min_runs or 0, MIN_RUNS)
-    return any(estimate.runs < needed for estimate in own.estimates)
+    return any(estimate.runs - estimate.cut_short < (actions.min_runs or MIN_RUNS) for estimate in own.estimates)
 
 
 def _why_unlearnable(identity: Identity, *, named: bool) -> Optional[str]:
@@ -162,11 +183,12 @@ def build_inputs(
     rerun_text = identity.rerun or own_variables.get(RERUN_VARIABLE)
     reruns, no_reruns = None, DecisionInputs.no_reruns
     if actions.walltime == Walltime.PLANNED:
-        barrier = _barrier(request, actions, opted_out=opted_out, unlearnable=unlearnable)
+        barrier = _why_fixed(request, actions, opted_out=opted_out) or _why_no_signature(request, unlearnable)
         reruns, no_reruns = _reruns(request, rerun_text, barrier, probed=bool(asked_probe))
-    borrows = needs_stand_ins(history.knowledge, identity, actions, named=named)
+    has_signature = not _why_no_signature(request, unlearnable)
+    borrows = has_signature and needs_stand_ins(history.knowledge, identity, actions, named=named)
     return DecisionInputs(
-        knowledge=history.knowledge,
+        knowledge=history.knowledge if has_signature or asked_probe else None,
         floor_mib=identity.floor_mib,
         unlearnable=unlearnable,
         opted_out=opted_out,
@@ -186,7 +208,13 @@ def build_inputs(
         earlier=history.earlier if borrows else None,
         pool=history.pool if borrows and actions.shares_runs else None,
         family=history.family if borrows and actions.starts_from_family else None,
+        user_prior=history.user_prior if actions.starts_from_prior else None,
+        site_prior=history.site_prior if actions.starts_from_prior else None,
+        may_go_below_demand=history.may_go_below_demand,
+        node=history.node,
         left_types=history.left_types,
+        is_harmless=not actions.ties_limit,
+        guesses_for_all=actions.starts_from_prior,
     )
 
 
@@ -202,19 +230,26 @@ def _reruns(
         return None, f"its `rerun` cannot be read: {error}"
 
 
-def _barrier(request: Request, actions: Actions, *, opted_out: bool, unlearnable: Optional[str]) -> Optional[str]:
-    """Return why no history could size this job, or None if one may. `unlearnable` is what its command shows."""
+def _why_fixed(request: Request, actions: Actions, *, opted_out: bool) -> Optional[str]:
+    """Return why the job keeps its request whatever is known of it, or None."""
     if opted_out and actions.allow_opt_out is not False:
         return OPTED_OUT
     fixed = request.keeps_request or request.not_understood or request.notation.why_fixed("reservation_mib")
-    return fixed or _unfit_shape(request) or unlearnable
+    return fixed or _unfit_shape(request)
+
+
+def _why_no_signature(request: Request, unlearnable: Optional[str]) -> Optional[str]:
+    return "an interactive job can do anything" if request.interactive else unlearnable
+
+
+def _takes_prior(request: Request, actions: Actions) -> bool:
+    """Return whether a prior may size the job. The tag that protects a lowered job has to reach it."""
+    return actions.starts_from_prior and (request.traits.tags_interactive_jobs or not request.interactive)
 
 
 def _unfit_shape(request: Request) -> Optional[str]:
     """Return why a job that asks in this way cannot be measured whole, lowered or given more time, or None."""
     asked, traits = request.resources, request.traits
-    if request.interactive:
-        return "an interactive job can do anything"
     if "advance_reservation" in dict(request.placement.options):
         return IN_ADVANCE_RESERVATION
     if (number(asked.hosts) or request.notation.least_hosts) > 1 and not traits.starts_on_every_host:

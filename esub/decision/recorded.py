@@ -14,6 +14,7 @@ from esub.request import Placement, Request
 from esub.scheduler import registry
 from esub.signature.identify import Identity
 from esub.submitters import name_of
+from jobcache.learning import prior
 from jobcache.learning.r_predict import GROUPS_UID, Knowledge
 from jobcore.codec import changed
 from jobcore.records import DecisionContext, DecisionRecord, Outcome, Relatives, Reports
@@ -51,6 +52,16 @@ def context_of(request: Request, matched: MatchResult, inputs: DecisionInputs, *
         in_workflow=inputs.in_workflow,
         left_types=inputs.left_types,
         application=dict(request.placement.options).get("app"),
+        unlearnable=inputs.why_no_signature(request),
+    )
+
+
+def with_priors(history: History, lookup: Lookup, uid: int, actions: Actions) -> History:
+    """Add the user's prior and the site's, if the policy uses them."""
+    if not actions.starts_from_prior:
+        return history
+    return changed(
+        history, user_prior=lookup(GROUPS_UID, prior.name_of(uid)), site_prior=lookup(GROUPS_UID, prior.SITE)
     )
 
 
@@ -79,7 +90,8 @@ def history_of(
 ) -> History:
     """Look up what is known now about a job that was decided on earlier."""
     history = History(lookup(record.uid, record.signature), reports, context.relatives.variant, context.left_types)
-    identity = Identity(record.signature, record.label, unlearnable=record.barrier)
+    history = with_priors(history, lookup, record.uid, actions)
+    identity = Identity(record.signature, record.label, unlearnable=record.why_no_signature)
     if not needs_stand_ins(history.knowledge, identity, actions):
         return history
     imported = [context.imported_signature] if context.imported_signature else []
@@ -116,7 +128,7 @@ def restore(record: DecisionRecord, site: Site, context: Optional[DecisionContex
         record.label,
         programs=tuple(record.label.split(", ")),
         floor_mib=context.floor_mib,
-        unlearnable=record.barrier,
+        unlearnable=record.why_no_signature,
         input_mib=context.input_mib,
         family=context.relatives.family,
         portable=context.relatives.pool,

@@ -21,7 +21,16 @@ class Rewrite:
         self.changes: list[Change] = []
         self.notes: list[str] = []
         self.cpus_note: Optional[str] = None  # the note on why sizing kept its CPUs
+        self.memory_frees_nothing = False
         self.rejected_by: Optional[str] = None
+
+    def frees_nothing(self, field: str, cause: str) -> None:
+        """Note that the CPUs or the reservation went back to the request, since less would free no part of a node."""
+        if field == "cpus":
+            self.keep_cpus(cause)
+        else:
+            self.memory_frees_nothing = True
+            self.notes.append(f"its memory is kept: {cause}")
 
     def keep_cpus(self, cause: str) -> None:
         """Note why the job gets no fewer CPUs."""

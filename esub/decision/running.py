@@ -153,13 +153,18 @@ def bounds_of(
     if both_ways:
         return Bounds(least_mib, own_mib, both_ways=True)
     chosen = inputs.choose(server_type)
-    is_own = chosen and chosen.basis in (Basis.OWN, Basis.VARIANT) and estimate and estimate.runs >= MIN_RUNS
+    is_own = chosen and chosen.basis in (Basis.OWN, Basis.VARIANT) and estimate and _has_enough(estimate)
     if not (is_own and chosen and estimate) or why_not_sized(request, inputs, server_type, chosen):
         return Bounds(least_mib, own_mib, both_ways=False)
     if estimate.levelled_off and 1 < input_growth(chosen.estimate, inputs) <= margin.REACH:
         inputs = replace(inputs, input_mib=chosen.estimate.input_mib)
     predict_mib, reason = r_predict_for(chosen.estimate, inputs, basis=chosen.basis)
     return Bounds(least_mib, own_mib, False, predict_mib, reason, estimate.decline)
+
+
+def _has_enough(estimate: Estimate) -> bool:
+    """Return whether enough runs have completed. One that was cut short, or still runs, may not have had its peak."""
+    return estimate.runs - estimate.cut_short >= MIN_RUNS
 
 
 def as_it_started(own_mib: int, reason: str, *, both_ways: bool) -> Bounds:

@@ -56,13 +56,20 @@ def ask_cluster() -> Optional[Cluster]:
         if parameters is None:
             raise _NotRead(_failure("bparams", "no answer"))
         config = lsf_configuration.config_of(conf, parameters, ibm=ibm)
-        cluster = replace(cluster, lsf_config=config)
+        cluster = replace(cluster, lsf_config=config, no_time_estimate=_why_no_time_estimate(parameters, ibm=ibm))
         return _with_limits(cluster, config, parameters.get("DEFAULT_APPLICATION"))
     except _NotRead as error:
         return replace(cluster, unread=error.args[0])
     except ValueError as error:
         remedy = "Report this to jobfit's maintainers, with the output of lshosts -w, bhosts -w and busers all"
         return replace(cluster, unread=Unread(f"jobfit cannot read a list of LSF's hosts or users: {error}", remedy))
+
+
+def _why_no_time_estimate(parameters: Mapping[str, str], *, ibm: bool) -> Optional[str]:
+    if not ibm:
+        return "only IBM's LSF has -We"
+    is_tied = parameters.get("JOB_RUNLIMIT_RATIO", "0").strip() not in ("", "0")
+    return "under JOB_RUNLIMIT_RATIO an estimate bounds the job's run limit" if is_tied else None
 
 
 def _with_limits(cluster: Cluster, config: LsfConfig, default_application: Optional[str]) -> Cluster:

@@ -9,7 +9,7 @@ from typing import Optional, Union
 
 from esub.lsf import adapter, placement
 from esub.lsf.syntax import resreq as grammar
-from esub.lsf.syntax.parm import COMMAND, RES_REQ, RESET, Value, format_parm, parse_parm, with_variables
+from esub.lsf.syntax.parm import COMMAND, RES_REQ, RESET, TIME_ESTIMATE, Value, format_parm, parse_parm, with_variables
 from esub.policy.model import Actions, Reservation
 from esub.request import Placement, Request
 from esub.scheduler.messages import Job, SubmitResult, Update
@@ -74,6 +74,8 @@ class LsfSubmission(Job):
         parm, changes = self._job.parm, self._changes(result, actions)
         if result.environment.get(tag.VARIABLE) and self._site.lsf.job_description and adapter.DESCRIPTION not in parm:
             changes[adapter.DESCRIPTION] = COMMENT + result.record.id
+        if result.outcome.estimate_s:
+            changes[TIME_ESTIMATE] = result.outcome.estimate_s
         listed, environment = parm.get(adapter.ENV_VARS), dict(result.environment)
         if environment.get(tag.VARIABLE) and (slots := _own_slots(self.request, result.record, actions)):
             environment[_OWN_SLOTS] = str(slots)

@@ -20,6 +20,7 @@ from esub.policy.model import (
     Reservation,
     ResidentCap,
     Sharing,
+    TimeEstimate,
     Walltime,
     Word,
 )
@@ -305,6 +306,7 @@ ACTIONS = {  # each key names a field of Actions
     "requeue": Key("requeue", BOOLEAN, "Consents to a requeue for every job, or forbids it"),
     "walltime": Key("walltime", _word(Walltime), "Whether a job gets a sequence of shorter requests"),
     "cpus": Key("cpus", _word(Cpus), "Whether a job gets a learned number of CPUs"),
+    "time_estimate": Key("time_estimate", _word(TimeEstimate), "Whether backfill is told a predicted run time"),
     "min_runs": Key("min_runs", then(COUNT, _min_runs), "The good runs that a learned value needs"),
     "never_below": Key(
         "never_below",
@@ -312,6 +314,7 @@ ACTIONS = {  # each key names a field of Actions
         "The least learned reservation",
     ),
     "from_family": Key("from_family", BOOLEAN, "Whether a new signature starts from its family"),
+    "from_prior": Key("from_prior", BOOLEAN, "Whether a job of no known signature is sized from the prior"),
     "share": Key("share", _word(Sharing), "Whose runs count"),
 }
 

@@ -74,6 +74,13 @@ class Cpus(Word):
     PREDICTED = "predicted"
 
 
+class TimeEstimate(Word):
+    """The words for `time_estimate:`."""
+
+    KEEP = "keep"
+    PREDICTED = "predicted"
+
+
 class Sharing(Word):
     """The words for `share:`, which says whose runs count."""
 
@@ -161,9 +168,11 @@ class Actions:
     requeue: Optional[bool] = None
     walltime: Optional[Walltime] = None
     cpus: Optional[Cpus] = None
+    time_estimate: Optional[TimeEstimate] = None
     min_runs: Optional[int] = None
     never_below: Union[Off, Mib, float, None] = None  # a float is a share of the request
     from_family: Optional[bool] = None
+    from_prior: Optional[bool] = None
     share: Optional[Sharing] = None
     follow_running: Optional[bool] = None
     cpus_per_gpu: Union[Off, int, None] = None
@@ -202,6 +211,16 @@ class Actions:
     def starts_from_family(self) -> bool:
         """Return whether a new signature is sized from its family. By default it is under `min_runs: 1`."""
         return self.min_runs == 1 if self.from_family is None else self.from_family
+
+    @property
+    def starts_from_prior(self) -> bool:
+        """Return whether a job of no known signature is sized from the prior. It never is if a low guess kills."""
+        return bool(self.from_prior) and not self.ties_limit
+
+    @property
+    def ties_limit(self) -> bool:
+        """Return whether the job may use no more memory than is reserved for it."""
+        return self.memory_limit == MemoryLimit.RESERVATION
 
     @property
     def shares_runs(self) -> bool:

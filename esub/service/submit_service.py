@@ -217,7 +217,7 @@ class SubmitService:
             self._faults.count(answered.fault)
         if result and not dry and not result.repeat and result.record.mode != "off":
             self._outbox.add(result.record)
-            if result.record.barrier == COSTLY:
+            if result.record.why_no_signature == COSTLY:
                 self._faults.count("costly-script")
         if result and "wants_record" in message:
             answered.reply["record"] = codec.dumps(result.record)

@@ -247,6 +247,7 @@ def read_job(description: Description, work: Work, site: Site) -> SlurmJob:
         interactive=not batch and not heterogeneous,
         holds_licence=bool(description.get("licenses")),
         keeps_request="it is part of a heterogeneous job" if heterogeneous else whole_nodes,
+        has_time_estimate=bool(_number(description, "time_min")),
         rerunnable={"0": False, "1": True}.get(description.get("requeue", "")),
         gpu_types=() if shape.gpus is ABSENT else distinct_names(entry["type"] for entry in gpu_entries(description)),
         layout=frozenset([*layout, "host_list"] if description.get("req_nodes") else layout),

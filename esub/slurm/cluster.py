@@ -12,7 +12,7 @@ from typing import Optional
 
 from esub.scheduler.queue import NO_FOLLOWING
 from jobcore.findings import Finding, note
-from jobcore.schedulers import slurm_commands
+from jobcore.schedulers import slurm_commands, slurm_time_min
 from jobcore.schedulers.traits import SLURM
 from jobcore.site.accounts import Accounts, Association, Limit, Qos
 from jobcore.site.bounds import BILLING, Billing, Bound, HostKind, Per, Unread
@@ -139,6 +139,7 @@ def ask_cluster(site: Site) -> Optional[Cluster]:
     partitions = slurm_commands.query(site, "scontrol", "--all", "--oneliner", "show", "partitions")
     config = parse_config(shown, partitions or "")
     cluster = replace(cluster, slurm_config=config, sizes_jobs_here=_is_controller(settings))
+    cluster = replace(cluster, no_time_estimate=_why_no_time_estimate(site, shown, settings))
     if not partitions:
         return replace(cluster, unread=_hidden("partitions", settings, "scontrol show partitions"))
     nodes = slurm_commands.query(site, "scontrol", "--all", "--oneliner", "show", "nodes")
@@ -148,6 +149,12 @@ def ask_cluster(site: Site) -> Optional[Cluster]:
     if "slurmdbd" not in settings.get("AccountingStorageType", ""):
         return cluster
     return _with_accounting(cluster, site, settings)
+
+
+def _why_no_time_estimate(site: Site, shown: str, settings: Row) -> Optional[str]:
+    if "reservations" in settings.get("PrivateData", ""):
+        return "PrivateData=reservations may hide one that the job could run into"
+    return slurm_time_min.why_not_soft(site, shown)
 
 
 def _is_controller(settings: Row) -> bool:

@@ -90,6 +90,8 @@ class SlurmSubmission(Job):
         changes = adapter.modifications(job, outcome.granted)
         if changes or (context and context.resizable):
             changes = {**dict(job.anticipated), **changes}
+        if outcome.estimate_s:
+            changes["time_min"] = str(outcome.estimate_s // 60)
         variables = self._variables(job, result, changes)
         if result.record.mode != "off":
             changes["admin_comment"] = _admin_comment(job, result, changes)

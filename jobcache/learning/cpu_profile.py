@@ -12,10 +12,11 @@ COUNTS = (*range(1, 16), *(base * eighths // 8 for base in (16, 32, 64, 128, 256
 _DIGITS = 3
 
 
-def mean_use(profile: Profile) -> Optional[float]:
-    """Return the mean number of busy or waiting CPUs, or None for a run with no profile."""
+def mean_use(profile: Profile, own: int) -> Optional[float]:
+    """Return the mean number of its `own` CPUs that a run had work for, or None for a run with no profile."""
     whole_s = sum([seconds for _, seconds in profile])
-    return round(sum([cpus * seconds for cpus, seconds in profile]) / whole_s, _DIGITS) if whole_s else None
+    used_s = sum([min(cpus, own) * seconds for cpus, seconds in profile])
+    return round(used_s / whole_s, _DIGITS) if whole_s else None
 
 
 def moved(profile: Profile, had: int, cpus: int) -> Profile:

@@ -1,4 +1,4 @@
-"""Learns from a signature's runs what fewer CPUs would cost it in time."""
+"""Learns from a signature's runs how many CPUs it uses, and what fewer would cost it in time."""
 
 from __future__ import annotations
 
@@ -9,19 +9,28 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Optional
 
-from jobcache.learning.cpu_profile import COUNTS
-from jobcache.learning.samples import GOOD, WINDOW, Sample
+from jobcache.learning.cpu_profile import COUNTS, extra_times
+from jobcache.learning.samples import WINDOW, Sample
 
 USUAL_BUDGETS = 0.1, 0.02  # for `CpuNeed.fewest`, where no policy is at hand
+_ANY_NUMBER = 1 << 31  # of CPUs
 
 
 @dataclass(frozen=True)
 class CpuNeed:
-    """How fewer CPUs would slow one kind of job on one server type."""
+    """How many CPUs one kind of job uses on one server type, and how fewer would slow it if it could borrow none."""
 
     runs: int
     extras: tuple[float, ...] = ()  # the most that each of COUNTS would have lengthened a run, up to the first 0
     mean_extras: tuple[float, ...] = ()  # how much each of COUNTS would have lengthened all runs together
+    steady_extras: Optional[tuple[float, ...]] = None  # likewise, had each run kept to its mean use; None if unrecorded
+
+    def to_reserve(self, budget: float) -> Optional[int]:
+        """Return the fewest CPUs that, at each run's mean use, lengthen the total time by `budget` at most."""
+        if self.steady_extras is None:
+            return None
+        too_few = len([extra for extra in self.steady_extras if extra > budget])
+        return COUNTS[too_few] if too_few < len(COUNTS) else _ANY_NUMBER
 
     def extra(self, cpus: int) -> float:
         """Return the share by which so many CPUs would lengthen the job."""
@@ -33,16 +42,18 @@ class CpuNeed:
         for_one = len([extra for extra in self.extras if extra > budget])
         for_all = len([extra for extra in self.mean_extras if extra > mean_budget])
         too_few = max(for_one, for_all)
-        return COUNTS[too_few] if too_few < len(COUNTS) else 1 << 31
+        return COUNTS[too_few] if too_few < len(COUNTS) else _ANY_NUMBER
 
 
 def need_of(samples: Sequence[Sample]) -> Optional[CpuNeed]:
-    """Estimate the CPUs needed from samples, oldest first. Return None if no good run has a CPU profile."""
-    good = [sample for sample in samples if sample.outcome == GOOD and sample.cpu_use is not None]
-    if not good:
+    """Estimate the CPUs needed from samples, oldest first. Return None if none that worked has a CPU profile."""
+    runs = [sample for sample in samples if sample.has_worked and sample.cpu_use is not None]
+    if not runs:
         return None
-    counted = good[-WINDOW:]
-    return CpuNeed(len(good), _worst(counted, statistics.median(map(_own_s, counted))), _mean(counted))
+    latest = runs[-WINDOW:]
+    means = sorted([(run.cpu_use or 0, _own_s(run)) for run in latest])
+    steady = extra_times(means, _ANY_NUMBER, _ANY_NUMBER)
+    return CpuNeed(len(runs), _worst(latest, statistics.median(map(_own_s, latest))), _mean(latest), steady)
 
 
 def _own_s(run: Sample) -> float:

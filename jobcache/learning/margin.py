@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Optional
 
 HEADROOM_MIB = 16
-IMPORTED = 1.15  # a scheduler samples, and misses short peaks
+BORROWED = 1.15  # on other jobs' runs, which are a weaker guide, and on a scheduler's samples, which miss short peaks
+HIGH = 0.9  # the share of run time that `high_value` covers
 REACH = 2.0  # nothing is predicted for an input over this many times the largest seen
 _FRESH_S, _STALE_S = 30 * 86400, 365 * 86400
 _EARLIEST_DATE = 946684800  # times before 2000 count from the start of some log, and give no age
-FAMILY, POOL = 2.0, 1.25  # the runs of other jobs are a weaker guide than a job's own
 _FITTED_RUNS, _FITTED_RANGE, _FITTED_SHARE = 5, 1.25, 0.7
 
 
@@ -28,6 +28,21 @@ def factor(demand_mib: float, runs: int, spread: float) -> float:
 def with_margin(demand_mib: float, runs: int, spread: float = 0.0) -> int:
     """Return the reservation in MiB for a job whose largest demand in `runs` runs was `demand_mib`."""
     return math.ceil(demand_mib * factor(demand_mib, runs, spread)) + HEADROOM_MIB
+
+
+def with_thin_margin(demand_mib: float) -> int:
+    """Return the reservation in MiB under a policy that guesses for every job, however few its runs."""
+    return math.ceil(BORROWED * demand_mib) + HEADROOM_MIB
+
+
+def high_value(values: Sequence[tuple[float, float]]) -> float:
+    """Return the least value that nine tenths of the run time stayed within. Each comes with its run's seconds."""
+    left_s = HIGH * sum([seconds for _, seconds in values])
+    for value, seconds in sorted(values):
+        left_s -= seconds
+        if left_s <= 0:
+            return value
+    return max(values)[0]
 
 
 def spread_of(values: Sequence[float]) -> float:

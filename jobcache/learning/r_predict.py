@@ -16,8 +16,9 @@ from jobcache.learning import cpus, margin
 from jobcache.learning.cpus import USUAL_BUDGETS, CpuNeed
 from jobcache.learning.margin import HEADROOM_MIB, Fit, with_margin
 from jobcache.learning.phases import Decline, decline_of, has_levelled_off
+from jobcache.learning.prior import Prior
 from jobcache.learning.r_opt import Evidence
-from jobcache.learning.samples import FAILED, GOOD, KILLED, VOID, WINDOW, Sample
+from jobcache.learning.samples import FAILED, GOOD, KILLED, STOPPED, VOID, WINDOW, Sample
 from jobcache.learning.walltime.planning import WalltimePlan
 from jobcore.codec import changed
 from jobcore.records import SchedulerLimits
@@ -27,8 +28,9 @@ HISTORY = 100  # this many runs count, since a rare peak shows only in many runs
 MAX_AGE_S = 90 * 86400  # a run that ended this long before the latest no longer counts
 ANY_SERVER_TYPE = "any"  # the server type of imported runs
 HIGH_WASTE, HIGH_RISK = "high-waste", "high-risk"
-GROUPS_UID = (1 << 32) - 1  # families and pools are kept under this, which no user can have
+GROUPS_UID = (1 << 32) - 1  # families, pools and priors are kept under this, which no user can have
 _ALWAYS_KEPT = 5
+_FAILURES_IN_A_ROW = 3
 _SHIFT = 1.5
 _WASTEFUL, _RISKY, _AFTER_KILL = 2.0, 0.9, 1.5
 POOL_USERS = 10  # a pool counts the latest WINDOW runs of each of this many users, who ran it last
@@ -53,7 +55,7 @@ class Estimate:
     """What has been learned about one signature on one server type."""
 
     server_type: str
-    runs: int  # the good runs that still count
+    runs: int  # that still count
     demand_mib: Optional[float] = None
     predict_mib: Optional[int] = None
     withheld: Optional[str] = None  # why there is no R_predict
@@ -72,7 +74,7 @@ class Estimate:
     input_mib: Optional[float] = None  # the largest input of its runs
     fit: Optional[Fit] = None
     walltime: Optional[WalltimePlan] = None
-    failed_on_less: bool = False  # a lowered run failed, and none has ended well at its own request since
+    failed_on_less: bool = False  # a run may have failed for being lowered, and none has had its request since
     scheduler_limits: SchedulerLimits = SchedulerLimits.NONE  # as its latest run found them
     early_mib: Optional[int] = None  # in place of R_predict, where only the number of runs withholds that
     cpu_need: Optional[CpuNeed] = None
@@ -83,6 +85,7 @@ class Estimate:
     swap_tier: Optional[str] = None  # as its latest run found it
     swap_s_per_mib: Optional[float] = None  # what a MiB to or from swap costs on that tier
     latest_job: Optional[str] = None  # the id of its latest run, by which its user can tell it from others
+    cut_short: int = 0  # of `runs`, those that were stopped or still run, and so may have needed more
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,7 @@ class Knowledge:
     label: str = ""
     estimates: tuple[Estimate, ...] = ()
     pinned_mib: Optional[int] = None
+    prior: Optional[Prior] = None  # under the names of `jobcache.learning.prior`, whose estimates tell only of nodes
 
     def on(self, server_type: str) -> Optional[Estimate]:
         """Return the estimate for this server type, if there is one."""
@@ -102,7 +106,7 @@ class Knowledge:
 class _Demand(NamedTuple):
     """The runs that still count, and the memory that they needed."""
 
-    good: list[Sample]
+    good: list[Sample]  # see `Sample.counts`
     killed: list[Sample]
     anchor_mib: float  # 0 unless a recent run could see a lowered reservation
     mib: Optional[float]  # the largest demand, or None with no runs
@@ -128,6 +132,7 @@ def estimate_from(server_type: str, samples: Sequence[Sample], anchor_mib: float
         imported=server_type == ANY_SERVER_TYPE,
         failed_on_less=failed_on_less,
         cpu_need=cpus.need_of(samples),
+        cut_short=len([sample for sample in demand.good if sample.outcome != GOOD]),
     )
     estimate = _with_habits(_with_nodes(estimate, recent), demand.good)
     return _with_inputs(_with_reservation(estimate, demand), demand)
@@ -149,12 +154,12 @@ def pool_estimate_from(server_type: str, runs_by_user: Iterable[Sequence[Sample]
     Among three users or more, one who needs over twice as much as any other is left out. Failures suspend only the
     user's own signature.
     """
-    good = ([sample for sample in samples if sample.outcome == GOOD] for samples in runs_by_user)
-    each = [estimate_from(server_type, samples) for samples in good if samples]
+    good = ([sample for sample in samples if sample.counts] for samples in runs_by_user)
+    each = [estimate_from(server_type, [run._replace(given_less=False) for run in runs]) for runs in good if runs]
     if not each:
         return None
     memory = _neediest(each, lambda estimate: estimate.demand_mib or 0)
-    cpus = _neediest(each, lambda estimate: estimate.cpu_need.fewest(*USUAL_BUDGETS) if estimate.cpu_need else 0)
+    cpus = _neediest(each, lambda estimate: (estimate.cpu_need and estimate.cpu_need.to_reserve(USUAL_BUDGETS[0])) or 0)
     runs = sum([estimate.runs for estimate in each])
     return Estimate(
         server_type=server_type,
@@ -172,9 +177,9 @@ def pool_estimate_from(server_type: str, runs_by_user: Iterable[Sequence[Sample]
 
 
 def _demand_of(kept: Sequence[Sample], anchor_mib: float) -> _Demand:
-    good = [sample for sample in kept if sample.outcome == GOOD]
+    good = [sample for sample in kept if sample.counts]
     killed = [sample for sample in kept if sample.outcome == KILLED]
-    demands = [sample.demand_mib for sample in (*good, *killed)]
+    demands = [sample.demand_mib for sample in kept]
     return _Demand(good, killed, anchor_mib, max(*demands, anchor_mib) if kept else None)
 
 
@@ -186,7 +191,7 @@ def _why_suspended(demand: _Demand, *, failed_on_less: bool) -> Optional[str]:
                 f"suspended after a run was killed or sent back for memory, with {since} of {MIN_RUNS} good runs since"
             )
     if failed_on_less:
-        return "a run that was given less failed, so it gets its own request until one ends well"
+        return "a run may have failed for being given less, so the next gets its own request"
     return None
 
 
@@ -254,7 +259,7 @@ def _with_inputs(estimate: Estimate, demand: _Demand) -> Estimate:
 
 
 def _weakness(estimate: Estimate) -> float:
-    return margin.IMPORTED if estimate.imported else 1
+    return margin.BORROWED if estimate.imported else 1
 
 
 def _largest(amounts: Iterable[Optional[int]]) -> Optional[int]:
@@ -262,17 +267,31 @@ def _largest(amounts: Iterable[Optional[int]]) -> Optional[int]:
 
 
 def _failed_on_less(samples: Sequence[Sample]) -> bool:
+    """Return whether jobfit may have harmed a run since the last one that had its own request.
+
+    It may have if a lowered run was killed, or ended badly after it was hindered. A plain failure is the job's own,
+    unless the last three lowered runs have all failed and the last one at its own request did not.
+    """
+    lowered: list[Sample] = []  # latest first
+    fails_anyway = False
     for sample in reversed(samples):
-        if sample.given_less and sample.outcome in (KILLED, FAILED):
+        if not sample.given_less:
+            fails_anyway = sample.outcome == FAILED
+            break
+        if sample.outcome == KILLED or (sample.hindered and sample.outcome in (FAILED, STOPPED)):
             return True
-        if not sample.given_less and sample.outcome in (GOOD, VOID):
-            return False
-    return False
+        if sample.outcome != VOID:
+            lowered.append(sample)
+    return not fails_anyway and [run.outcome for run in lowered[:_FAILURES_IN_A_ROW]] == [FAILED] * _FAILURES_IN_A_ROW
 
 
 def _still_telling(samples: Sequence[Sample]) -> list[Sample]:
-    """Return the good and the killed runs, without any that are too old or from before demand fell for good."""
-    kept = [sample for sample in samples if sample.outcome <= KILLED]
+    """Return the runs that show a demand, without any that are too old or from before demand fell for good.
+
+    Of those that did not get to their work, only one that is above all the others is kept.
+    """
+    highest_mib = max([sample.demand_mib for sample in samples if sample.has_worked], default=math.inf)
+    kept = [run for run in samples if run.has_worked or run.outcome == KILLED or run.demand_mib > highest_mib]
     if kept and kept[0].ended < (oldest := kept[-1].ended - MAX_AGE_S):
         kept = kept[-max(sum(sample.ended >= oldest for sample in kept), _ALWAYS_KEPT) :]
     if len(kept) <= WINDOW:
@@ -302,14 +321,15 @@ def _verdict(usual_mib: Optional[int], demand_mib: Optional[float], predict_mib:
 
 
 def _failed_request(samples: Sequence[Sample]) -> Optional[int]:
+    """Return the smallest request that has failed, leaving out those after which a run that counts asked for more."""
     failed: list[int] = []
     for sample in samples:
         if sample.asked_mib is None:
             continue
+        if failed and sample.has_worked:
+            failed = [amount for amount in failed if amount >= sample.asked_mib]
         if sample.outcome in (KILLED, FAILED):
             failed.append(sample.asked_mib)
-        elif failed and sample.outcome == GOOD:
-            failed = [amount for amount in failed if amount >= sample.asked_mib]
     return min(failed, default=None)
 
 

@@ -11,14 +11,15 @@ from jobcore.records import Ending, Run, SchedulerLimits
 from jobcore.resources import number
 from jobcore.schedulers.traits import traits_of
 
-GOOD, KILLED, FAILED, VOID = range(4)
+GOOD, KILLED, FAILED, VOID, STOPPED = range(5)
+SHORTEST_S = 60  # a run that ends badly sooner may not have got to its work
 WINDOW = 20  # the runs that show how the job behaves now
 
 
 class Sample(NamedTuple):
     """What the predictor needs of a run. The store keeps it as a JSON array, so fields are only ever added."""
 
-    outcome: int  # GOOD, KILLED or sent back for memory, FAILED, or VOID for one that was not seen whole
+    outcome: int  # see `outcome_of`
     demand_mib: float
     started: float
     ended: float
@@ -33,7 +34,7 @@ class Sample(NamedTuple):
     steps: Optional[bool] = None  # not read, and kept for the places of the later fields
     scheduler_limits: str = SchedulerLimits.NONE.value
     variant: Optional[str] = None
-    cpu_use: Optional[float] = None  # its mean number of busy or waiting CPUs; None with no CPU profile
+    cpu_use: Optional[float] = None  # the mean number of its own CPUs that it had work for; None with no profile
     cpu_extras: Sequence[float] = ()  # see `cpu_profile.extra_times`
     fewer_cpus: Optional[int] = None  # not read either
     after_peak_mib: Optional[float] = None  # see `phases.after_peak_mib`
@@ -41,6 +42,21 @@ class Sample(NamedTuple):
     swap_tier: Optional[str] = None
     swap_s_per_mib: Optional[float] = None
     shared_s: float = 0.0  # of elapsed_s, lost to sharing CPUs
+    is_whole: bool = False  # all of it was measured. Only read for a run that ended badly
+    hindered: bool = False  # see `_was_hindered`
+    walltime_s: Optional[int] = None  # that it asked for
+
+    @property
+    def has_worked(self) -> bool:
+        """Return whether it was measured whole and, if it ended badly, lasted long enough to have got to its work."""
+        if self.outcome in (FAILED, STOPPED):
+            return self.is_whole and self.elapsed_s >= SHORTEST_S
+        return self.outcome == GOOD
+
+    @property
+    def counts(self) -> bool:
+        """Return whether it counts as a run of its signature. One that failed may always fail before its peak."""
+        return self.outcome != FAILED and self.has_worked
 
     @property
     def unshared_s(self) -> float:
@@ -54,12 +70,14 @@ class Sample(NamedTuple):
 
 
 def is_usable(run: Run) -> bool:
-    """Return whether the run shows all that the job needed: it is known to have completed, and was measured whole.
+    """Return whether the run shows all that the job needed: it is known to have completed, and was measured whole."""
+    return run.ending is Ending.COMPLETED and _is_whole(run)
 
-    A run that saw only a job's steps, and not its own command, is never usable.
-    """
-    is_whole = run.leads and not run.incomplete and run.usage.demand_mib is not None
-    return run.ending is Ending.COMPLETED and is_whole and not run.was_sent_back
+
+def _is_whole(run: Run) -> bool:
+    """Return whether all of a run was measured. One of which only steps were seen, and not its command, was not."""
+    is_measured = run.leads and not run.incomplete and run.usage.demand_mib is not None
+    return is_measured and not (run.was_sent_back or run.goes_on)
 
 
 def unshared_s(run: Run) -> float:
@@ -107,10 +125,16 @@ def need_mib(run: Run) -> float:
 
 
 def outcome_of(ending: Ending, *, whole: bool) -> int:
-    """Classify a run as GOOD, KILLED, FAILED or VOID. `whole` says that all of it was measured."""
+    """Classify a run. `whole` says that all of it was measured.
+
+    GOOD ended well, KILLED for lack of memory, FAILED by its own exit status, and STOPPED by a signal or its time
+    limit. VOID may have ended well, but was not seen whole.
+    """
     if ending in (Ending.COMPLETED, Ending.UNKNOWN):
         return GOOD if whole and ending is Ending.COMPLETED else VOID
-    return KILLED if ending.for_memory else FAILED
+    if ending.for_memory:
+        return KILLED
+    return FAILED if ending is Ending.FAILED else STOPPED
 
 
 def _outcome_of_run(run: Run) -> int:
@@ -121,9 +145,17 @@ def _outcome_of_run(run: Run) -> int:
     return KILLED if need_mib(run) > (reservations[-1] or math.inf) else VOID
 
 
+def _was_hindered(run: Run) -> bool:
+    """Return whether the job was stopped or capped, or lost more time to sharing CPUs than it got back."""
+    usage = run.usage
+    is_uncredited = run.ending is Ending.WALLTIME and usage.shared_s > usage.credited_s + SHORTEST_S
+    return usage.frozen_s > 0 or run.resident_cap_mib is not None or is_uncredited
+
+
 def sample_of(run: Run) -> Sample:
     usage, asked = run.usage, run.requested
-    own = run.own_cpus or (number(run.granted.cpus) if run.granted else None) or 1
+    had = run.granted or asked  # an imported run has no grant
+    own = run.own_cpus or (number(had.cpus) if had else None) or 1
     profile = unshared_profile(run)
     after_peak = phases.after_peak_mib(run.timeline, usage.elapsed_s or 0) if len(run.hosts) == 1 else None
     return Sample(
@@ -141,11 +173,14 @@ def sample_of(run: Run) -> Sample:
         given_less=was_given_less(run),
         scheduler_limits=run.scheduler_limits.value,
         variant=run.relatives.variant,
-        cpu_use=cpu_profile.mean_use(profile),
+        cpu_use=cpu_profile.mean_use(profile, own),
         cpu_extras=cpu_profile.extra_times(profile, own, own),
         after_peak_mib=None if after_peak is None else after_peak + (usage.mapped_mib or 0),
         growth_mib_s=phases.late_growth_mib_s(run.timeline, usage.elapsed_s or 0) if usage.hot_mib else None,
         swap_tier=run.swap_tier,
         swap_s_per_mib=run.swap_s_per_mib,
         shared_s=usage.shared_s,
+        is_whole=_is_whole(run),
+        hindered=_was_hindered(run),
+        walltime_s=number(asked.walltime_s) if asked else None,
     )

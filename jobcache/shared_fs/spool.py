@@ -21,13 +21,14 @@ from jobcache.shared_fs import mount_check
 from jobcore import bounds, codec
 from jobcore.errors import JobfitError
 from jobcore.files import finished_files, make_directory, write_atomic
-from jobcore.records import DecisionRecord, Fault, Forget, NodeState, Pin, Record, Run, Tuned
+from jobcore.records import DecisionRecord, Fault, Forget, NodeState, Pin, Record, Run, StillRunning, Tuned
 from jobcore.site.paths import Places
 
 VERSION = 1
 _KINDS: dict[str, Any] = {
     "decision": DecisionRecord,
     "run": Run,
+    "running": StillRunning,
     "pin": Pin,
     "forget": Forget,
     "fault": Fault,

@@ -7,6 +7,7 @@ import sqlite3
 from collections.abc import Iterable
 from typing import Optional
 
+from jobcache.learning import prior
 from jobcache.learning.r_predict import GROUPS_UID
 
 PAGE = 100  # records
@@ -36,6 +37,16 @@ def touch_groups(db: sqlite3.Connection, names: Iterable[Optional[str]]) -> None
         touch_signature(db, GROUPS_UID, name)
 
 
+def touch_priors(db: sqlite3.Connection) -> None:
+    """Mark the prior of each user who has a changed signature. Users with no account here have none."""
+    users = db.execute("SELECT DISTINCT uid FROM stale_signatures WHERE uid < ?", (GROUPS_UID,)).fetchall()
+    touch_groups(db, [prior.name_of(uid) for (uid,) in users])
+    if db.execute(
+        "SELECT 1 FROM stale_signatures WHERE uid = ? AND signature > ?", (GROUPS_UID, prior.SITE)
+    ).fetchone():
+        touch_signature(db, GROUPS_UID, prior.SITE)
+
+
 def expire(db: sqlite3.Connection, before: float) -> bool:
     """Drop some of the runs and decisions from before that time. Return whether there may be more."""
     with db:
@@ -54,6 +65,9 @@ def expire(db: sqlite3.Connection, before: float) -> bool:
                 touch_page(db, "runs", uid, serial)
             if signature:
                 _expire_signature(db, uid, signature)
+        for uid, signature in db.execute("SELECT uid, signature FROM running WHERE ended < ?", (before,)).fetchall():
+            touch_signature(db, uid, signature)  # its node has never reported its end
+        db.execute("DELETE FROM running WHERE ended < ?", (before,))
         # Decisions lie in the order in which they came, which is near enough that of their times.
         oldest = db.execute(
             "SELECT id, uid, serial, body FROM decisions d"

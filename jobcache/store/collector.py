@@ -27,7 +27,7 @@ from jobcache.store.intake import KnownEnds
 from jobcore import bounds, codec
 from jobcore.errors import JobfitError
 from jobcore.files import finished_files, make_directory, write_atomic
-from jobcore.records import Fault, Pin, Record, Run
+from jobcore.records import Fault, Pin, Record, Run, StillRunning
 from jobcore.site.paths import Places
 
 INTERVAL_S = 2.0
@@ -342,6 +342,9 @@ def _at_our_time(entries: list[spool.Entry]) -> list[spool.Entry]:
     ahead: collections.Counter[str] = collections.Counter()
     for entry in entries:
         record = spool.record_of(entry)
+        if isinstance(record, StillRunning):
+            timely.append(StillRunning(replace(record.run, ended=min(record.run.ended, now))))
+            continue
         lead_s = (record.ended if isinstance(record, Run) else record.time) - now
         if lead_s > CLOCK_TOLERANCE_S and isinstance(record, Run) and not record.imported:
             entry = replace(record, started=record.started - lead_s, ended=now)

@@ -67,7 +67,10 @@ class Store:
         """Bring the changed signatures up to date, and return how many there are."""
         count = 0
         with self._db:
-            for uid, signature in self._db.execute("SELECT uid, signature FROM stale_signatures"):
+            changes.touch_priors(self._db)
+            # In this order the site's prior comes after the users', of which it is made.
+            query = "SELECT uid, signature FROM stale_signatures ORDER BY uid, signature DESC"
+            for uid, signature in self._db.execute(query):
                 body = self._learned(uid, signature)
                 self._db.execute(
                     "UPDATE signatures SET knowledge = ? WHERE uid = ? AND signature = ?", (body, uid, signature)
@@ -82,7 +85,7 @@ class Store:
             log.exception("cannot learn from the runs of signature %s of uid %d", signature, uid)
             intake.Writer(self._db).add(Fault.here("not-learned"))
             return None
-        return codec.dumps(knowledge) if knowledge.estimates or knowledge.pinned_mib else None
+        return codec.dumps(knowledge) if knowledge.estimates or knowledge.pinned_mib or knowledge.prior else None
 
     def newly_learned(self) -> Iterator[tuple[int, str, Optional[str]]]:
         """Yield the uid, signature and Knowledge as JSON of each signature changed since the last snapshot."""

@@ -11,7 +11,8 @@ from typing import Any, Optional, Union
 
 from cachetools import LRUCache
 
-from jobcache.learning import r_opt
+from jobcache.learning import prior, r_opt
+from jobcache.learning.r_predict import GROUPS_UID
 from jobcache.learning.samples import sample_of
 from jobcache.shared_fs.spool import Encoded, Entry
 from jobcache.store import changes
@@ -26,6 +27,7 @@ from jobcore.records import (
     Pin,
     Run,
     SchedulerLimits,
+    StillRunning,
     Tuned,
     Usage,
 )
@@ -88,6 +90,8 @@ class Writer:
             self.add_imported(record)
         elif isinstance(record, Run):
             self._add_part(record)
+        elif isinstance(record, StillRunning):
+            _add_running(self._db, record.run)
         else:
             _add_other(self._db, record)
 
@@ -114,11 +118,22 @@ class Writer:
         self._measured.add(part)
         owner = self._db.execute("SELECT uid FROM runs WHERE id = ?", (part.id,)).fetchone()
         if owner is None:
+            self._db.execute("DELETE FROM running WHERE id = ? AND uid = ?", (part.id, part.uid))
             _write_measured(self._db, part, changes.next_serial(self._db, "runs", part.uid), text)
         elif owner[0] == part.uid:
             self._further_parts.setdefault(part.id, []).append(part)
         else:
             raise ValueError(f"run {part.id} is another user's")
+
+
+def _add_running(db: sqlite3.Connection, run: Run) -> None:
+    """Keep the latest word of a job that is still running, unless its run has come already."""
+    has_ended = db.execute("SELECT 1 FROM runs WHERE id = ?", (run.id,)).fetchone()
+    is_late = db.execute("SELECT 1 FROM running WHERE id = ? AND ended >= ?", (run.id, run.ended)).fetchone()
+    if run.signature and not (has_ended or is_late):
+        values = (run.id, run.uid, run.signature, run.server_type, run.ended, codec.dumps(sample_of(run)))
+        db.execute("INSERT OR REPLACE INTO running VALUES (?, ?, ?, ?, ?, ?)", values)
+        changes.touch_signature(db, run.uid, run.signature)
 
 
 def _add_other(db: sqlite3.Connection, record: Union[DecisionRecord, Fault, NodeState, Tuned, Pin, Forget]) -> None:
@@ -179,6 +194,8 @@ def _write_run(db: sqlite3.Connection, run: Run, serial: int, text: Optional[str
     db.execute("INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", (*values, *groups))
     if run.signature:
         changes.touch_signature(db, run.uid, run.signature)
+    elif run.imported and run.uid < GROUPS_UID:
+        changes.touch_groups(db, [prior.name_of(run.uid)])
     changes.touch_groups(db, groups)
 
 

@@ -1,4 +1,4 @@
-"""Picks the runs of a signature, family or pool from the store, and has `jobcache.learning` make estimates of them."""
+"""Picks the runs of a signature, family, pool or prior from the store, for `jobcache.learning` to learn from."""
 
 from __future__ import annotations
 
@@ -6,16 +6,16 @@ import heapq
 import json
 import re
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Optional
 
-from jobcache.learning import r_opt, r_predict
+from jobcache.learning import prior, r_opt, r_predict
 from jobcache.learning.r_predict import Estimate, Knowledge
 from jobcache.learning.samples import WINDOW, Sample, is_usable, sample_of
 from jobcache.learning.walltime import planning
 from jobcore import codec
-from jobcore.records import Run, Tuned
+from jobcore.records import Run, SchedulerLimits, Tuned
 
 _GOES_ON = """instr(body, '"goes_on":true')"""
 _JOB_ID = re.compile(r'"job_id":("[^"]*")')
@@ -28,13 +28,18 @@ _NOT_FORGOTTEN = (
 
 def knowledge_of(db: sqlite3.Connection, uid: int, signature: str) -> Knowledge:
     """Return the estimates for each server type, from the signature's runs since it was last forgotten."""
+    if uid == r_predict.GROUPS_UID and signature == prior.SITE:
+        return _site_prior(db)
+    if uid == r_predict.GROUPS_UID and (of_uid := prior.uid_in(signature)) is not None:
+        return _user_prior(db, of_uid)
     if uid == r_predict.GROUPS_UID:
         return _knowledge_of_group(db, signature)
     label, pinned, since = db.execute(
         "SELECT label, pinned_mib, forgotten_at FROM signatures WHERE uid = ? AND signature = ?", (uid, signature)
     ).fetchone()
-    server_types = _distinct(db, "server_type", "uid = ? AND signature = ?", uid, signature)
-    estimates = (_estimate(db, uid, signature, name, since) for name in server_types)
+    server_types = list(_distinct(db, "server_type", "uid = ? AND signature = ?", uid, signature))
+    server_types += _distinct(db, "server_type", "uid = ? AND signature = ?", uid, signature, table="running")
+    estimates = (_estimate(db, uid, signature, name, since) for name in sorted(set(server_types)))
     return Knowledge(signature, label, tuple(filter(None, estimates)), pinned)
 
 
@@ -49,12 +54,13 @@ def _estimate(db: sqlite3.Connection, uid: int, signature: str, server_type: str
         return [codec.loads(Run, body) for body in latest(count, which)]
 
     def samples(count: int, which: str = "1") -> list[Sample]:
-        rows = json.loads(f"[{','.join(latest(count, which, 'coalesce(sample, body)'))}]")
-        return [Sample(*r) if isinstance(r, list) else sample_of(codec.decode(Run, r)) for r in rows]
+        return _decoded(latest(count, which, "coalesce(sample, body)"))
 
     history = samples(r_predict.HISTORY)
+    query = f"SELECT sample FROM running {where} AND ended > ? ORDER BY ended DESC LIMIT {WINDOW // 2}"
+    running = _decoded([text for (text,) in db.execute(query, key)])
     if not history:
-        return None
+        return r_predict.estimate_from(server_type, running[::-1]) if running else None
     attempts = runs(r_predict.HISTORY) if any(sample.reruns for sample in history) else []
     if any(run.attempt or run.goes_on for run in attempts):
         # Many jobs that are still under way must not crowd out those that have ended.
@@ -62,6 +68,7 @@ def _estimate(db: sqlite3.Connection, uid: int, signature: str, server_type: str
         earlier = _earlier_attempts(ends, latest(_MOST_STOPS, _GOES_ON))
         attempts = sorted({run.id: run for run in (*attempts, *ends, *earlier)}.values(), key=lambda run: run.ended)
         history = list(map(sample_of, planning.joined(attempts)))
+    history = sorted(history + running, key=lambda sample: sample.ended) if running else history
     anchors = samples(1, "anchors") if any(sample.saw_less for sample in history) else []
     estimate = r_predict.estimate_from(server_type, history, *(anchor.demand_mib for anchor in anchors))
     estimate = codec.changed(estimate, latest_job=json.loads(latest(1)[0])["job_id"])
@@ -106,15 +113,61 @@ def _of_pool(db: sqlite3.Connection, name: str, server_type: str) -> Optional[Es
     )
 
 
+def _user_prior(db: sqlite3.Connection, uid: int) -> Knowledge:
+    """Return a user's prior, with what the latest run on each server type found of the scheduler's limits."""
+    rows = []
+    for which, order in (("serial >= 0", "DESC"), ("serial < 0", "ASC")):  # the latest measured, and imported
+        rows += db.execute(
+            f"SELECT ended, server_type, coalesce(sample, body) FROM runs r INDEXED BY runs_of_user WHERE uid = ?"
+            f" AND {which} AND {_NOT_FORGOTTEN} ORDER BY serial {order} LIMIT {prior.HISTORY}",
+            (uid,),
+        ).fetchall()
+    query = f"SELECT ended, server_type, sample FROM running r WHERE uid = ? AND {_NOT_FORGOTTEN}"
+    rows = sorted(rows + db.execute(query, (uid,)).fetchall())[-prior.HISTORY :]
+    samples = _decoded([text for _, _, text in rows])
+    limits = {row[1]: sample.scheduler_limits for row, sample in zip(rows, samples) if sample.asked_mib}
+    limits.pop(r_predict.ANY_SERVER_TYPE, None)
+    return Knowledge(prior.name_of(uid), estimates=_nodes(limits), prior=prior.of_user(samples))
+
+
+def _site_prior(db: sqlite3.Connection) -> Knowledge:
+    """Return the site's prior from the users', which have to be up to date, and the limits that any has met."""
+    query = "SELECT knowledge FROM signatures WHERE uid = ? AND signature > ? AND signature < ? AND knowledge NOT NULL"
+    bodies = db.execute(query, (r_predict.GROUPS_UID, f"{prior.SITE}-", f"{prior.SITE}."))
+    users = [codec.loads(Knowledge, body) for (body,) in bodies]
+    found = [estimate for user in users for estimate in user.estimates]
+    found.sort(key=lambda estimate: estimate.scheduler_limits is not SchedulerLimits.NONE)
+    limits = {estimate.server_type: estimate.scheduler_limits.value for estimate in found}
+    shares = [user.prior.overall for user in users if user.prior]
+    return Knowledge(prior.SITE, estimates=_nodes(limits), prior=prior.of_site(shares))
+
+
+def _nodes(limits: Mapping[str, str]) -> tuple[Estimate, ...]:
+    """Return estimates that say only whether the scheduler limits memory on each server type.
+
+    Limits that a sidecar cannot change are left to the nodes' own reports, since a user's latest run may be old.
+    """
+    kinds = {SchedulerLimits.NONE.value: SchedulerLimits.NONE}
+    return tuple(
+        Estimate(name, 0, scheduler_limits=kinds.get(found, SchedulerLimits.CHANGEABLE))
+        for name, found in sorted(limits.items())
+    )
+
+
+def _decoded(texts: Sequence[str]) -> list[Sample]:
+    """Return the samples in these texts. A row of format 1 has the whole run in place of its sample."""
+    rows = json.loads(f"[{','.join(texts)}]")
+    return [Sample(*row) if isinstance(row, list) else sample_of(codec.decode(Run, row)) for row in rows]
+
+
 def _samples(db: sqlite3.Connection, count: int, where: str, *values: object) -> list[Sample]:
     """Return the samples of the latest `count` runs that match the condition, oldest first."""
     query = f"SELECT sample FROM runs r WHERE {where} AND {_NOT_FORGOTTEN} ORDER BY ended DESC LIMIT {count}"
-    rows = json.loads(f"[{','.join([text for (text,) in db.execute(query, values)])}]")
-    return [Sample(*row) for row in reversed(rows)]
+    return _decoded([text for (text,) in db.execute(query, values)])[::-1]
 
 
-def _distinct(db: sqlite3.Connection, column: str, where: str, *values: object) -> Iterator[Any]:
+def _distinct(db: sqlite3.Connection, column: str, where: str, *values: object, table: str = "runs") -> Iterator[Any]:
     """Yield a column's distinct values with one index seek for each, where DISTINCT would walk every run."""
-    query, value = f"SELECT min({column}) FROM runs WHERE {where} AND {column} > ?", -1 if column == "uid" else ""
+    query, value = f"SELECT min({column}) FROM {table} WHERE {where} AND {column} > ?", -1 if column == "uid" else ""
     while (value := db.execute(query, (*values, value)).fetchone()[0]) is not None:
         yield value

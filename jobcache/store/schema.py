@@ -66,6 +66,13 @@ ALTER TABLE nodes ADD COLUMN swap_tier TEXT;
     """
 ALTER TABLE nodes ADD COLUMN no_lending TEXT;
 ALTER TABLE nodes ADD COLUMN no_credit TEXT;
+-- The samples of long jobs that have not ended, each under the id that its run will have.
+CREATE TABLE running (
+    id TEXT PRIMARY KEY, uid INTEGER NOT NULL, signature TEXT NOT NULL, server_type TEXT NOT NULL,
+    ended REAL NOT NULL, sample TEXT NOT NULL) WITHOUT ROWID;
+CREATE INDEX running_of_signature ON running (uid, signature, server_type, ended);
+-- Estimates now have the mean use of CPUs, and each user a prior.
+INSERT OR IGNORE INTO stale_signatures SELECT uid, signature FROM signatures WHERE knowledge IS NOT NULL;
 """,
 )
 VERSION = len(_STEPS)

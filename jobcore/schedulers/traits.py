@@ -30,6 +30,7 @@ class Traits:
     reports_job_ends: bool = False  # to the steward, which otherwise hears of them through the snapshot
     raises_running_jobs: bool = False  # a running job's reservation can go up again, and sets no limit
     caps_credit: bool = False  # not even an admin can raise a job's time limit above its queue's maximum
+    tags_interactive_jobs: bool = False  # the hook can set a variable in a job that has no script
 
 
 LSF = Traits(
@@ -46,6 +47,7 @@ LSF = Traits(
     waits_for_process_group=True,
     raises_running_jobs=True,
     caps_credit=True,
+    tags_interactive_jobs=True,
 )
 SLURM = Traits(
     name="slurm",

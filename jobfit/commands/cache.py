@@ -14,7 +14,6 @@ from esub.decision.sizing import below_demand
 from esub.service.job_search import MAX_HISTORIES
 from esub.service.queries import MAX_LISTED
 from esub.submitters import submitter_of
-from jobcache.learning.cpus import USUAL_BUDGETS
 from jobcache.learning.r_predict import MIN_RUNS, Estimate, Knowledge
 from jobcache.shared_fs.mirror import Mirror
 from jobcache.shared_fs.snapshot import JobHistory
@@ -148,7 +147,8 @@ def _notes(estimate: Estimate, fewest_runs: int) -> Iterator[str]:
     if estimate.variants:
         least, most = (views.size(pick(each.predict_mib for each in estimate.variants)) for pick in (min, max))
         yield f"{len(estimate.variants)} variants get {least} to {most}"
-    if estimate.cpu_need and (cpus := estimate.cpu_need.fewest(*USUAL_BUDGETS)) < (estimate.cpus or 0):
+    cpus = estimate.cpu_need and estimate.cpu_need.to_reserve(below_demand.DEFAULT_BUDGET)
+    if cpus and cpus < (estimate.cpus or 0):
         yield f"needs {cpus} of {estimate.cpus} CPUs"
 
 
@@ -216,7 +216,7 @@ def first_r_opt_mib(estimate: Estimate) -> Optional[int]:
 
 def _knowledge_json(knowledge: Knowledge) -> views.Json:
     return {
-        **vars(knowledge),
+        **{name: value for name, value in vars(knowledge).items() if name != "prior"},
         "estimates": [
             {
                 **asdict(estimate),

@@ -24,8 +24,8 @@ def execute(context: Context, arguments: Namespace) -> int:
         results = {name: (run.simulator, run.schedule) for name, run in runs.items()}
         summaries = {name: {**output.summary_of(*results[name]), **output.losses(run)} for name, run in runs.items()}
         shown, more = under_policy.POLICY, {"as_asked": summaries[under_policy.ASKED]}
-    elif arguments.resize_pending or arguments.swap:
-        raise InputError(f"{'--swap' if arguments.swap else '--resize-pending'} is for a policy; add --apply-policy")
+    elif given := next((name for name in ("swap", "bursts", "resize_pending") if getattr(arguments, name)), None):
+        raise InputError(f"--{given.replace('_', '-')} is for a policy; add --apply-policy")
     elif reruns:
         results, of_plans = whatif.run_under_plans(context, arguments, nodes, reruns)
         summaries = {name: output.summary_of(*result) for name, result in results.items()}

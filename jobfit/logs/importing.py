@@ -97,6 +97,7 @@ def _runs(log: Log, key: bytes, default_uid: int, result: Imported) -> Iterator[
             requested=request.resources,
             gaps=(gap,) if gap else (),
             input_mib=job.identity.input_mib,
+            cpu_profile=tuple((round(cpus, 3), seconds) for cpus, seconds in job.cpu_profile),
             imported=origin,
         )
         if fault := bounds.fault_of(run):

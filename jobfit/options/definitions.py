@@ -151,6 +151,7 @@ def _add_replay(command: argparse.ArgumentParser) -> None:
     option("--html", "write one page on the saving, for whom, and at what risk", OutputPath)
     option("--price", "of a node-hour, such as 1.50EUR", price)
     option("--resize-pending", "decide when a job starts, as with the steward", action="store_true")
+    option("--no-swap", "the nodes have none, so large jobs keep a wider margin", action="store_true")
     option("--node", "what node-hours are counted in (default: the scheduler's, or 64:256GiB)", node)
     option("--grants", "write each job's CPUs and reservation there, as CSV", OutputPath)
     option("--timelines", "the jobs' use over time, as CSV: job,t_s,mem_mib,cpus_used", Path)
@@ -244,6 +245,7 @@ def _add_simulate(command: argparse.ArgumentParser) -> None:
     option("--apply-policy", "show it as asked and under the policy, which learns as it goes", action="store_true")
     option("--resize-pending", "with that, decide when a job starts, as with the steward", action="store_true")
     option("--swap", "with that, each node has this share of its memory as swap, such as 100%%", share)
+    option("--bursts", "with that, jobs use their CPUs in bursts", action="store_true")
     plans = "planned: show it as asked and under walltime plans, by default with --scheduler easy"
     option("--walltime", plans, str.lower, choices=("keep", "planned"), default="keep")
     option("--checkpoint", "with that, the time in which every job saves its work", amount)

@@ -55,7 +55,7 @@ class Adviser:
 
     def add(self, run: Run, decision: Optional[DecisionRecord]) -> None:
         """Count a run, unless its command says too little of its needs, as a shell's does."""
-        if decision is None or decision.barrier not in (None, OPTED_OUT):
+        if decision is None or decision.why_no_signature not in (None, OPTED_OUT):
             return
         kind, sample = self._kinds.setdefault(decision.signature, _Kind(run, decision)), sample_of(run)
         sample = sample._replace(demand_mib=_spread_evenly_mib(run, sample))

@@ -297,6 +297,7 @@ _REASONS = {
     Kept.STEPS: Reason("steps", "it might start steps, and an earlier release kept such jobs whole"),
     Kept.NO_SIDECAR: Reason("no_sidecar", "a node on which it might have landed could not have protected it"),
     Kept.NO_REQUEST: Reason("no_request", "it named no memory"),
+    Kept.FREES_NOTHING: Reason("frees_nothing", "less memory would have freed no part of a node"),
     Kept.FITS: Reason("fits", "it asked for no more than it needed"),
 }
 # Earlier releases stored the reason only as a note, in these words.

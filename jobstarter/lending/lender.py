@@ -185,9 +185,9 @@ class Lender:
     def _try_start(self, job: Job) -> None:
         """Let a job start if it can do so safely. Otherwise it waits, or is sent back if waiting could cost it."""
         loan, liaison = job.loan, self._liaison(job)
-        if loan.started or job in self._leaving:
+        if loan.started or job in self._leaving or not liaison.has_own_walltime(job, self.reconsider):
             return
-        if job.allocation.is_on_loan:
+        if job.allocation.is_on_loan or job.allocation.has_time_estimate:
             if not self._refresh(liaison, _FACTS_AT_A_START_S):
                 return
         elif job.allocation.tag and job.allocation.enforced:  # so that a missing right is known before any is lowered
@@ -197,6 +197,8 @@ class Lender:
             self._send_back(job, "this node cannot keep its memory limit at its request")
         elif loan.is_firm and job.allocation.shares_cpus:
             self._send_back(job, "time that it lost to sharing CPUs could not be added to its limit")
+        elif job.allocation.has_time_estimate and liaison.meets_maintenance(job):
+            self._send_back(job, "it was started by its estimate, and its time limit reaches into maintenance")
         last_resort = loan.is_reported and loan.was_sent_back and self.holder.is_stalled()
         if job in self._leaving or self.holder.try_start(job, last_resort=last_resort):
             return

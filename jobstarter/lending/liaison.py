@@ -32,6 +32,7 @@ class Liaison:
         self._crediting: set[Job] = set()
         self._after_credit: dict[Job, Callable[[], None]] = {}
         self._next_credit: dict[Job, float] = {}
+        self._is_uncut: dict[Job, bool] = {}
         self._is_closed, self._next_closing = False, 0.0
 
     @property
@@ -77,6 +78,30 @@ class Liaison:
         if job in self._after_credit:
             self._after_credit.pop(job)()
 
+    def has_own_walltime(self, job: Job, then: Callable[[], None]) -> bool:
+        """Return False while a limit that may have been cut to the job's time estimate is put right.
+
+        Calls `then` once that is done.
+        """
+
+        def done(was_cut: Optional[bool]) -> None:
+            if was_cut:
+                job.note("uncut", "the scheduler had cut its time limit for the estimate, so it got its own back")
+            if job in self._is_uncut:
+                self._is_uncut[job] = True
+                then()
+
+        allocation = job.allocation
+        is_shorter = (allocation.time_limit_s or math.inf) <= (allocation.walltime_s or 0) - 60
+        if allocation.has_time_estimate and allocation.leads and is_shorter and job not in self._is_uncut:
+            self._is_uncut[job] = False
+            self._background.run(partial(self._control.uncut_time, allocation), done)
+        return self._is_uncut.get(job, True)
+
+    def meets_maintenance(self, job: Job) -> bool:
+        """Return whether maintenance begins before the walltime of a job that starts now is over."""
+        return (self.facts.maintenance or math.inf) < time.time() + (job.allocation.walltime_s or 0)
+
     def send_back(self, job: Job, then: Callable[[bool], None]) -> None:
         """Requeue the job with its own request, and call `then` with whether that worked."""
         if job in self._crediting:  # that time has to be taken off again
@@ -98,5 +123,6 @@ class Liaison:
     def dismiss(self, job: Job) -> None:
         self._crediting.discard(job)
         self._after_credit.pop(job, None)
+        self._is_uncut.pop(job, None)
         with contextlib.suppress(KeyError):
             del self._next_credit[job]

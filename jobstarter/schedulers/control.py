@@ -42,6 +42,10 @@ class NodeControl:
         """Add to a running job's time limit, and return whether that worked. It does for a job that has no limit."""
         return False
 
+    def uncut_time(self, allocation: Allocation) -> bool:
+        """Give a job its walltime back if the scheduler cut that to jobfit's estimate, and return whether it did."""
+        return False
+
     def send_back(self, allocation: Allocation, credited_minutes: int) -> bool:
         """Requeue a running job with its own memory, CPUs and time limit, and return whether it was requeued.
 

@@ -78,7 +78,7 @@ class Registrar:
         if limits and not limits.is_of_job(fresh.job_id):
             return {"status": "error", "error": "the process is of another job"}
         may_be_lowered = fresh.is_on_loan or (limits and fresh.in_doubt) or (opened and opened.amendable)
-        is_needed = may_be_lowered or self._watcher.lender.is_lending
+        is_needed = may_be_lowered or fresh.has_time_estimate or self._watcher.lender.is_lending
         jobs, off = self._watcher.jobs, not is_needed and (self._stands_in or off_switch.is_off(self._places))
         owner = self._watcher.tracker.owner(pid)  # a starter inside a job starts no new one
         job = next((job for job in jobs.values() if job.counters is owner), None) if owner else None

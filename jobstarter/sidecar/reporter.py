@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Optional
 
 from jobcache.shared_fs import keys, off_switch, spool
-from jobcore.records import Ending, Fault, NodeState, Record, Run
+from jobcore.records import Ending, Fault, NodeState, Record, Run, StillRunning
 from jobcore.schedulers.traits import LOCAL
 from jobcore.service.background import BackgroundCalls, PeriodicTask
 from jobcore.service.faults import FaultCounter
@@ -67,6 +67,11 @@ class Reporter:
     def add_run(self, job: Job, run: Run) -> None:
         self._unwritten.append((job, run))
         self._write_runs()
+
+    def add_running(self, run: Run) -> None:
+        """Report a job so far. Nothing is lost if that cannot be written, since its run will come."""
+        with contextlib.suppress(OSError):
+            self._write([StillRunning(run)])
 
     def report_state(self, state: NodeState) -> None:
         """Tell the collector whether and how jobs can swap here, when that changes and once a day."""

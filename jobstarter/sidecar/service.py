@@ -161,6 +161,7 @@ class Sidecar:
         if now >= self._next_checkpoint:
             self._next_checkpoint = now + CHECKPOINT_S
             self._save_all()
+            self._watcher.report_long_jobs()
 
     def _save_all(self) -> None:
         for job in self._watcher.jobs.values():

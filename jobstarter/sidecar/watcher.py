@@ -37,6 +37,7 @@ DRAIN_S = 0.1  # events are read in batches: waking for each would cost more tha
 _BATCH_S = 0.1  # a sample may come this much early, as a share of its job's age, to share a wake-up
 _ROUND_S, _SHORTEST_ROUND_S = 0.1, 0.01
 _AFTER_FAULT_S = 5.0
+_LONG_S = 3600.0
 log = logging.getLogger(__name__)
 
 
@@ -192,6 +193,21 @@ class Watcher:
         with self.isolating(job):
             run = run or to_run(Job(job.allocation, gaps=job.gaps), self._site, self.tracker.limitation, ended)
             self._inquiries.settle(job.allocation, run, partial(self._report, job))
+
+    def report_long_jobs(self) -> None:
+        """Report what each job on one host has used so far, after an hour and whenever its run time has doubled."""
+        for job in self.jobs.values():
+            ran_s, allocation = job.age_s - job.frozen_s, job.allocation
+            if (
+                ran_s >= max(2 * job.reported_s, _LONG_S)
+                and allocation.tag
+                and allocation.leads
+                and allocation.hosts == 1
+            ):
+                job.reported_s = ran_s
+                with self.isolating(job):
+                    run = to_run(job, self._site, self.tracker.limitation)
+                    self._reporter.add_running(replace(run, ending=Ending.SIGNALLED, goes_on=False))
 
     def close(self) -> None:
         """Thaw the jobs that the guard has frozen, report the runs that were held back, and stop watching."""

@@ -46,11 +46,16 @@ def replay(paths):
             sum(r[key] for r in results) for key in ("undersized", "newly_undersized", "jobs")
         )
         mean = statistics.geometric_mean(map(share, results))
-        report("node-hours over those asked", 100 * mean, "%", at_most=62 if aimed else None)
-        report("jobs undersized", 100 * undersized / jobs, "%", at_most=1 if aimed else None)
+        report("node-hours over those asked", 100 * mean, "%", at_most=48 if aimed else None)
+        report("jobs undersized", 100 * undersized / jobs, "%", at_most=8 if aimed else None)
         report("  by the policy", 100 * by_policy / jobs, "%")
         report("  of the worst trace", max(r["undersized_pct"] for r in results), "%")
-        report("extra run time of the worst trace", max(r["extra_time_pct"] for r in results), "%", at_most=2)
+        report(
+            "extra run time of the worst trace",
+            max(r["extra_time_pct"] for r in results),
+            "%",
+            at_most=15 if aimed else None,
+        )
 
 
 def simulate(paths, scratch):

@@ -77,7 +77,7 @@ def ran(
     record, at = replace(decision, id=str(number), uid=more.get("uid", ME)), START + 7200 * number
     fields = {
         **{"requested": record.requested, "granted": record.outcome.granted, "decision_id": record.id},
-        **{"usage": Usage(0, 3600, demand_mib=demand_mib, **usage or {}), "ended": at + 3600, "uid": ME},
+        **{"usage": replace(Usage(0, 3600, demand_mib=demand_mib), **usage or {}), "ended": at + 3600, "uid": ME},
         **{"signature": record.signature, "scheduler": record.scheduler, "job_id": str(number)},
     }
     return made_up_run(0, at, ending, **{**fields, **more}), record
@@ -97,11 +97,12 @@ def test_every_view_of_a_replay_counts_the_jobs_that_did_not_end_well(jobfit):
     figures = jobfit.json("replay", log, "--node", "32:32GiB")
     assert (figures["jobs"], figures["requested_node_hours"], figures["lowered"]) == (6, 6, 3)
     assert (figures["all_jobs"], figures["all_requested_node_hours"]) == (12, 12)
-    assert figures["all_node_hours"] == pytest.approx(9 + 3 / 32)
+    assert figures["all_node_hours"] == pytest.approx(6 + 6 / 32)
     text = " ".join(jobfit("replay", log, "--node", "32:32GiB", "--html", "page").out.split())
-    assert "node-hours 12 9.09 (76%)" in text
-    assert "jobs lowered 3 (25.00%)" in text
-    assert "24% saved" in (jobfit.directory / "page").read_text()
+    assert "node-hours 12 6.19 (52%)" in text
+    assert "jobs lowered 6 (50.00%)" in text
+    assert figures["bound_node_hours"] == pytest.approx(12 / 32)
+    assert "48% saved" in (jobfit.directory / "page").read_text()
     assert (jobfit.directory / "page").stat().st_mode & 0o077 == 0
 
 
@@ -267,7 +268,10 @@ def test_the_list_says_when_the_policy_in_force_uses_a_value(jobfit, store):
 
 
 def test_an_idle_job_suggests_no_r_opt_and_a_mistyped_command_is_not_listed(jobfit, store):
-    store(ran(1, "bsub ./idle", 400, usage={"hot_mib": 0.4}), ran(2, "bsub ./slove", 1, Ending.FAILED))
+    store(
+        ran(1, "bsub ./idle", 400, usage={"hot_mib": 0.4}),
+        ran(2, "bsub ./slove", 1, Ending.FAILED, usage={"elapsed_s": 0.1}),
+    )
     text = jobfit("cache", "list").out
     assert ("idle" in text, "R_opt" in text, "slove" in text) == (True, False, False)
 

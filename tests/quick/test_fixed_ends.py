@@ -8,7 +8,7 @@ from jobfit.logs.formats.sacct_rows import read_submit_line
 from support.deciding import counter_for, decide, knowing
 
 SBATCH, BSUB = "sbatch -c 8 --mem=8000 {} --wrap solve", "bsub -n 8 -R span[hosts=1] -R rusage[mem=8000] {} solve"
-SERIAL = knowing(1000, cpu_need=CpuNeed(5))
+SERIAL = knowing(1000, cpu_need=CpuNeed(5, steady_extras=()))
 
 
 @pytest.mark.parametrize(

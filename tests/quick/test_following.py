@@ -178,10 +178,10 @@ def test_so_can_an_opt_out_and_a_report_on_another_users_job(cluster):
     assert cluster.round() == [4000, 4000]
 
 
-def test_after_the_failure_of_a_job_that_was_lowered_while_it_ran_the_next_keeps_its_request(cluster):
+def test_after_a_kill_of_a_job_that_was_lowered_while_it_ran_the_next_keeps_its_request(cluster):
     assert was_given_less(made_up_run(100, 0, reservations=((300, 500),)))
     cluster.start(400)
-    cluster.finish(400, ending=Ending.FAILED, reservations=((0.2, 500),))
+    cluster.finish(400, ending=Ending.NODE_FULL, reservations=((0.2, 500),))
     assert cluster.round() == [4000]
 
 

@@ -1,92 +1,20 @@
 """CPUs, early values and relatives: from runs in the spool to what a submission gets."""
 
-import itertools
-import json
 import time
-from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from esub.pipeline import Pipeline
-from esub.request import Submitter, Work
-from esub.settings import VERSION, Settings
+from esub.request import Work
 from esub.signature import imported
 from jobcache.learning import cpu_profile
-from jobcache.shared_fs import spool
-from jobcache.shared_fs.mirror import Mirror
-from jobcache.store import collector
 from jobcore.errors import InputError
-from jobcore.records import SENT_BACK, Action, Ending, Forget, Usage
+from jobcore.records import SENT_BACK, Action, Ending, Forget
 from jobcore.site.cluster import SlurmConfig
 from jobcore.site.model import LsfSite, Site, SlurmSite
-from jobcore.site.paths import Places
-from jobcore.tag import Tag
-from jobfit.client.hook_emulation import read_submission, submit
-from jobfit.client.service_client import plain_transport
 from support.deciding import ALICE, KEY, made_up_run, policy_of
-
-BOB, CAROL, MALLORY = (Submitter(uid, f"user{uid}") for uid in (1001, 1002, 1003))
-SLURM, LSF = "sbatch -c 8 --mem=8000 -t 60 --wrap", "bsub -n 8 -W 60 -R span[hosts=1] -R rusage[mem=8000]"
-SOLVE = f"{SLURM} solve"
-SERIAL = ((1.0, 100),)
-
-
-def lean(**keys):
-    rule = {"name": "lean", "reservation": "predicted", "cpus": "predicted", "min_runs": 1, **keys}
-    return json.dumps({"rules": [rule]})
-
-
-class Cluster:
-    """The real pipeline, store and mirror. Only the runs are made up."""
-
-    def __init__(self, directory):
-        self.places, self.policy, self.site = Places.of(Site(), directory), "lean", Site()
-        self.places.prepare()
-        self.mirror, self._clock = Mirror(self.places), itertools.count(int(time.time()) - 9000)
-
-    def submit(self, line, user=ALICE):
-        pipeline = Pipeline(
-            Settings(VERSION, self.site, policy_of(self.policy)), KEY, self.mirror.lookup, self.mirror.reports
-        )
-        self.result = None
-        decide = pipeline.decide
-
-        def noting(*arguments, **options):
-            self.result = decide(*arguments, **options)
-            return self.result
-
-        pipeline.decide = noting
-        words = [word.replace("_", " ") for word in line.split()]
-        return submit(read_submission(words, self.site, {}, str), plain_transport(pipeline, user), dry=True).decision
-
-    def granted(self, line, user=ALICE):
-        granted = self.submit(line, user).outcome.granted
-        return granted.cpus, granted.reservation_mib
-
-    def run(
-        self, line, demand_mib=1000, profile=SERIAL, user=ALICE, ending=Ending.COMPLETED, times=1, borrows=False, **more
-    ):
-        """`profile` is what it would show with all its CPUs. Unless it `borrows`, it runs on those reserved alone."""
-        for _ in range(times):
-            record = self.submit(line, user)
-            tag, cpus = Tag.open(self.result.environment["JOBFIT_TAG"], KEY, user.uid), record.outcome.granted.cpus
-            shown = profile if borrows else cpu_profile.moved(profile, record.requested.cpus, cpus)
-            elapsed_s, own_s = (sum(seconds for _, seconds in each) or 100 for each in (shown, profile))
-            usage = Usage(elapsed_s=elapsed_s, demand_mib=demand_mib, shared_s=elapsed_s - own_s)
-            of_tag = {
-                name: getattr(tag, name) for name in ("signature", "requested", "granted", "relatives", "own_cpus")
-            }
-            run = made_up_run(demand_mib, next(self._clock), ending, usage=usage, uid=user.uid, **of_tag)
-            run = replace(run, scheduler=record.scheduler, cpu_profile=tuple(shown), input_mib=tag.input_mib)
-            self.learn(replace(run, **more))
-        return cpus
-
-    def learn(self, *records):
-        spool.write_batch(self.places.spool, records)
-        collector.collect(self.places)
-        self.mirror.refresh()
+from support.learning_cluster import BOB, CAROL, LSF, MALLORY, SERIAL, SLURM, SOLVE, Cluster, lean
 
 
 @pytest.fixture
@@ -105,14 +33,14 @@ def cluster(tmp_path, monkeypatch):
         (((8.0, 100),), 8),
         (((16.0, 100),), 8),
         (((2.0, 100),), 2),
-        (((0.0, 75), (8.0, 25)), 8),  # the same mean, in a burst
+        (((0.0, 75), (8.0, 25)), 2),  # the same mean, in a burst that can borrow
         (((1.0, 1000), (8.0, 1)), 1),
         ((), 8),
     ],
 )
-def test_one_run_gives_the_fewest_cpus_that_keep_its_time(cluster, asking, profile, cpus):
+def test_one_run_gives_the_cpus_of_its_mean_use(cluster, asking, profile, cpus):
     assert cluster.run(f"{asking} solve", profile=profile) == 8
-    assert cluster.granted(f"{asking} solve") == (cpus, 1717)
+    assert cluster.granted(f"{asking} solve") == (cpus, 1166)
 
 
 def test_the_default_policy_keeps_cpus_and_waits_for_three_runs(cluster):
@@ -153,14 +81,14 @@ def test_jobs_that_keep_their_cpus(cluster, line, cause):
 def test_a_job_with_steps_or_a_tight_walltime_gets_less_of_both(cluster, line):
     cluster.site = Site(slurm=SlurmSite(config=SlurmConfig()))
     cluster.run(line)
-    assert cluster.granted(line) == (1, 1717)
+    assert cluster.granted(line) == (1, 1166)
 
 
 def test_a_job_on_several_hosts_gets_less_memory_and_keeps_its_cpus(cluster):
     cluster.site = Site(slurm=SlurmSite(config=SlurmConfig()))
     line = "sbatch -N 2 -n 4 -c 2 --mem=8000 --wrap mpirun_solve"
     cluster.run(line)
-    assert cluster.granted(line) == (8, 1718)
+    assert cluster.granted(line) == (8, 1166)
 
 
 @pytest.mark.parametrize(("tasks", "cpus"), [("-n 4 -c 2", 4), ("-n 8", 8)])
@@ -194,9 +122,10 @@ def test_the_ratio_still_holds(cluster):
 
 
 @pytest.mark.parametrize("borrows", [True, False])
-def test_a_job_that_has_come_to_need_more_cpus_gets_them_after_one_run(cluster, borrows):
+def test_a_job_that_has_come_to_need_more_cpus_gets_them_as_such_runs_add_up(cluster, borrows):
     cluster.run(SOLVE, times=20)
-    assert [cluster.run(SOLVE, profile=((4.0, 100),), borrows=borrows) for _ in range(3)] == [1, 4, 4]
+    granted = [cluster.run(SOLVE, profile=((4.0, 100),), borrows=borrows) for _ in range(9)]
+    assert granted == [1, 2, 2, 3, 3, 3, 3, 4, 4]
 
 
 @pytest.mark.parametrize("borrows", [True, False])
@@ -220,23 +149,18 @@ def test_a_run_that_was_sent_back_while_it_waited_for_memory_is_a_lower_bound(cl
 def test_a_run_that_was_sent_back_before_it_began_teaches_nothing(cluster, ending):
     cluster.run(SOLVE, times=3)
     cluster.run(SOLVE, 1, ending=ending, actions=(Action(0, SENT_BACK, ""),))
-    assert cluster.granted(SOLVE) == (1, 1316)
+    assert cluster.granted(SOLVE) == (1, 1166)
 
 
-@pytest.mark.parametrize("ending", [Ending.FAILED, Ending.WALLTIME])
-def test_a_failure_on_fewer_cpus_ends_the_experiment(cluster, ending):
+def test_a_time_out_for_time_that_was_not_credited_ends_the_experiment(cluster):
     cluster.policy = lean(reservation="keep")
-    assert [cluster.run(SOLVE), cluster.run(SOLVE, ending=ending), cluster.run(SOLVE), cluster.run(SOLVE)] == [
-        8,
-        1,
-        8,
-        1,
-    ]
+    assert [cluster.run(SOLVE), cluster.run(SOLVE, profile=((2.0, 100),), ending=Ending.WALLTIME)] == [8, 1]
+    assert cluster.run(SOLVE, profile=((2.0, 100),)) == 8
 
 
 def test_cpus_that_a_cap_took_are_no_experiment(cluster):
     cluster.policy = lean(max={"cpus": 4}, over_max="clamp", reservation="keep")
-    cluster.run(SOLVE, ending=Ending.FAILED)
+    cluster.run(SOLVE, ending=Ending.FAILED, times=3)
     assert [cluster.run(SOLVE), cluster.run(SOLVE)] == [4, 1]
 
 
@@ -284,20 +208,28 @@ def test_a_wrong_value_is_refused_with_the_remedy(keys, remedy):
 
 
 def test_a_new_signature_starts_from_its_family_with_a_wider_margin(cluster):
+    cluster.policy = lean()
     cluster.run(f"{SLURM} solve_--model_a", times=3)
     new = f"{SLURM} solve_--model_b"
-    assert cluster.granted(new) == (1, 2 * 1316)
+    assert cluster.granted(new) == (1, 1514)
     assert "3 runs of its family" in cluster.submit(new).outcome.changes[0].reason
     assert cluster.granted(new, BOB) == cluster.granted(f"{SLURM} mesh") == (8, 8000)
     cluster.run(new, 100)
     assert cluster.granted(new) == (1, 187)
 
 
-def test_a_job_that_failed_on_its_familys_value_gets_its_own_request(cluster):
+def test_a_job_that_was_killed_on_its_familys_value_gets_its_own_request(cluster):
+    cluster.policy = lean()
     cluster.run(f"{SLURM} solve_--model_a", times=3)
-    cluster.run(f"{SLURM} solve_--model_b", ending=Ending.FAILED)
+    cluster.run(f"{SLURM} solve_--model_b", ending=Ending.NODE_FULL)
     cluster.run(f"{SLURM} solve_--model_c")
     assert cluster.granted(f"{SLURM} solve_--model_b") == (8, 8000)
+
+
+def test_other_jobs_runs_do_not_size_a_job_whose_limit_follows_its_reservation(cluster):
+    cluster.policy = lean(memory_limit="reservation", from_prior=True, share="site")
+    cluster.run(f"{SLURM} solve_--model_a", times=3)
+    assert cluster.granted(f"{SLURM} solve_--model_b") == cluster.granted(f"{SLURM} solve_--model_a", BOB) == (8, 8000)
 
 
 def test_forgotten_runs_leave_their_family_and_their_pool(cluster):
@@ -308,18 +240,19 @@ def test_forgotten_runs_leave_their_family_and_their_pool(cluster):
 
 
 def test_a_family_that_a_sidecar_has_measured_lowers_a_job_under_slurms_limits(cluster):
-    cluster.site = Site(slurm=SlurmSite(config=SlurmConfig()))
+    cluster.policy, cluster.site = lean(), Site(slurm=SlurmSite(config=SlurmConfig()))
     cluster.run(f"{SLURM} srun_solve_--model_a", times=3)
-    assert cluster.granted(f"{SLURM} srun_solve_--model_b") == (1, 2632)
+    assert cluster.granted(f"{SLURM} srun_solve_--model_b") == (1, 1514)
 
 
 def test_a_snakemake_workflow_is_lowered_in_a_second_directory(cluster):
     def job(directory):
         return f"{SLURM} python_-m_snakemake_--snakefile_/{directory}/Snakefile_--allowed-rules_map"
 
+    cluster.policy = lean()
     cluster.run(job("pilot"))
     assert cluster.submit(job("pilot")).signature != cluster.submit(job("study")).signature
-    assert cluster.granted(job("study"))[1] == 2 * 1717
+    assert cluster.granted(job("study"))[1] == 1975
 
 
 @pytest.mark.parametrize(
@@ -330,7 +263,7 @@ def test_whose_runs_count(cluster, share, accounts, shared):
     cluster.policy = lean(share=share)
     cluster.run(f"sbatch -A {accounts[0]} -c 8 --mem=8000 --wrap solve", 1234)
     record = cluster.submit(f"sbatch -A {accounts[1]} -D /elsewhere -c 8 --mem=8000 --wrap solve", BOB)
-    assert (record.outcome.granted.cpus, record.outcome.granted.reservation_mib) == ((1, 2643) if shared else (8, 8000))
+    assert (record.outcome.granted.cpus, record.outcome.granted.reservation_mib) == ((1, 2432) if shared else (8, 8000))
     assert "1234" not in repr(record.outcome)
     assert cluster.mirror.of_user(BOB.uid, limit=10) == []
     assert len(cluster.mirror.of_user(ALICE.uid, limit=10)) == 1
@@ -351,7 +284,7 @@ def test_one_user_does_not_spoil_a_pool(cluster, spoil):
         cluster.run(SOLVE, profile=((2.0, 100),), user=user)
     before = cluster.granted(SOLVE, BOB)
     cluster.run(SOLVE, user=MALLORY, **spoil)
-    assert cluster.granted(SOLVE, BOB) == before == (2, 2147)
+    assert cluster.granted(SOLVE, BOB) == before == (2, 1975)
 
 
 def test_a_variant_sizes_a_job_once_its_runs_show_that_it_matters(cluster):
@@ -411,5 +344,5 @@ def test_a_pilots_value_grows_with_the_real_data(cluster, tmp_path):
         return f"{SLURM} python_-m_snakemake_--allowed-rules_map_--wait-for-files_reads.fq_--force"
 
     cluster.run(job(84), 200, times=3)
-    assert cluster.granted(job(84))[1] == 276
-    assert cluster.granted(job(840))[1] == 2760
+    assert cluster.granted(job(84))[1] == 246
+    assert cluster.granted(job(840))[1] == 2460

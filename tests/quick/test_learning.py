@@ -143,7 +143,7 @@ def test_a_run_republishes_its_own_signature_only_until_the_segments_are_joined(
         assert learn(places, made_up_run(100, at)).estimates[0].runs == at
         segments = json.loads((places.snapshot / "manifest.json").read_text())["segments"]
         counts.append(len(list(snapshot.read_segment(places.snapshot, segments[-1][0]))))
-    assert counts == [1, 1, 1, 301, 1]
+    assert counts == [3, 3, 3, 303, 3]  # with the user's prior and the site's
 
 
 def test_parts_add_up_over_hosts_and_not_over_time():

@@ -1,6 +1,7 @@
 """What a node asks of its scheduler for lowered jobs, with made-up jobs on a clock that the test moves."""
 
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -53,16 +54,21 @@ class Node:
         self.calls.append("send back")
         return self.requeues
 
+    def uncut_time(self, allocation):
+        self.calls.append("uncut")
+        return True
+
     def close(self):
         self.calls.append("close")
 
     def reopen(self):
         self.calls.append("reopen")
 
-    def start(self, mib=6000, reserved_mib=100, cpus=1, limits=SchedulerLimits.NONE, **tag):
+    def start(self, mib=6000, reserved_mib=100, cpus=1, limits=SchedulerLimits.NONE, time_limit_s=None, **tag):
         asked, granted = (Resources(1, size, walltime_s=HOUR_S) for size in (mib, reserved_mib))
         sealed = Tag("d", 0, "s", asked, granted, own_cpus=cpus, **tag)
         allocation = Allocation("i", f"p{len(self.jobs)}", 0, "lsf", "1", 0, tag=sealed, reservation_mib=reserved_mib)
+        allocation = replace(allocation, time_limit_s=time_limit_s)
         job = Job(allocation, began=self.now, loan=Loan(started=False), scheduler_limits=limits)
         self.jobs.append(job)
         self.lender.admit(job, 0, lambda _: None)
@@ -211,6 +217,21 @@ def test_a_job_whose_time_cannot_be_extended_neither_waits_nor_shares(node, fact
 def test_a_job_whose_limit_cannot_be_kept_goes_back_before_it_starts(node):
     job = node.start(limits=SchedulerLimits.FIXED)
     assert (job.loan.started, node.calls) == (False, ["send back"])
+
+
+@pytest.mark.parametrize(
+    ("estimate_s", "limit_s", "calls"), [(600, 600, ["uncut"]), (600, HOUR_S, []), (None, 600, [])]
+)
+def test_a_limit_that_was_cut_to_jobfits_estimate_is_given_back_before_the_job_starts(node, estimate_s, limit_s, calls):
+    job = node.start(reserved_mib=6000, estimate_s=estimate_s, time_limit_s=limit_s)
+    assert (node.calls, job.loan.started) == (calls, True)
+
+
+@pytest.mark.parametrize(("in_s", "calls"), [(HOUR_S / 2, ["send back"]), (2 * HOUR_S, [])])
+def test_a_job_that_its_estimate_let_start_just_before_maintenance_goes_back(node, in_s, calls):
+    node.facts = NodeFacts(cpus=8, maintenance=time.time() + in_s)
+    job = node.start(reserved_mib=6000, estimate_s=600)
+    assert (node.calls, job.loan.started) == (calls, not calls)
 
 
 def test_a_job_in_shadow_mode_neither_waits_nor_has_the_scheduler_called(node):

@@ -159,10 +159,11 @@ def test_a_requeue_needs_somebodys_word_and_an_output_that_is_kept(fields, polic
 
 
 @pytest.mark.parametrize("ending", [Ending.FAILED, Ending.SIGNALLED, Ending.WALLTIME, Ending.SCHEDULER_LIMIT])
-def test_after_any_failure_on_less_the_next_run_gets_its_own_request(ending):
+def test_after_a_run_that_was_held_ends_badly_the_next_gets_its_own_request(ending):
     now = time.time()
     good = [made_up_run(50, now + n) for n in range(3)]
     failed = made_up_run(40, now + 4, ending, granted_mib=100)
+    failed = replace(failed, usage=replace(failed.usage, frozen_s=5, held_s=5))
     assert estimate("default", good).withheld is None
     assert estimate("default", [*good, failed]).withheld
     assert estimate("default", [*good, failed, made_up_run(50, now + 5, granted_mib=100)]).withheld

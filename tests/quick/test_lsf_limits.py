@@ -22,7 +22,7 @@ from support.deciding import decide, knowing, policy_of
 from support.lsf_listings import IBM, STARTER, hosts, profile, queue
 from support.rig import ROOT
 
-SERIAL = knowing(1000, elapsed_s=100, cpu_need=CpuNeed(5, (0.0,) * 8))
+SERIAL = knowing(1000, elapsed_s=100, cpu_need=CpuNeed(5, steady_extras=()))
 LEAN = "rules: [{name: lean, reservation: predicted, cpus: predicted}]"
 EIGHT = "-n 8 -R 'span[hosts=1] rusage[mem=8000]'"
 PLAIN = "/x/jobstarter --attach $$; %USRCMD"

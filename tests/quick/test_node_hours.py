@@ -2,6 +2,7 @@
 
 import csv
 import os
+import random
 import re
 import time
 
@@ -15,6 +16,7 @@ from support.deciding import made_up_run
 
 START = 1_700_000_000
 HEADER = "job,user,project,command,workdir,submit,start,elapsed_s,cpus,request_mib,peak_mib,%cpu\n"
+OWN_RUNS = "rules: [{reservation: predicted, cpus: predicted, min_runs: 1}]"
 
 
 def rows(*jobs, burst=False, user="ann", command="solve", cpus=8, asked=8192, first=0):
@@ -39,7 +41,7 @@ def replay(jobfit, text, *options):
 def test_a_job_costs_its_larger_share_of_the_node_for_its_stretched_time(jobfit):
     log = HEADER + rows((1000, 1), (4000, 1.5))
     figures, grants = replay(jobfit, log, "--node", "8:16GiB")
-    assert grants == {"j0": (8, 8192), "j1": (1, 1717)}
+    assert grants == {"j0": (8, 8192), "j1": (1, 1166)}
     assert figures["requested_node_hours"] == 2
     assert figures["node_hours"] == pytest.approx(1 + 1.5 * 4000 / 16384, abs=1e-5)
     assert figures["extra_time_pct"] == 25
@@ -61,15 +63,49 @@ def test_a_run_on_fewer_cpus_ends_later(jobfit):
 
 
 def test_families_and_pools_count_as_at_submission(jobfit):
+    policy = jobfit.file(
+        "policy.yaml", "rules: [{reservation: predicted, cpus: predicted, min_runs: 1, share: project}]"
+    )
     log = HEADER + rows(*[(1000, 1)] * 3) + rows((1000, 1), command="solve --fast", first=3)
-    _, grants = replay(jobfit, log + rows((1000, 1), user="bob", first=4) + rows((1000, 1), command="mesh", first=5))
-    assert [grants[job] for job in ("j3", "j4", "j5")] == [(1, 2632), (1, 1645), (8, 8192)]
+    log += rows((1000, 1), user="bob", first=4) + rows((1000, 1), command="mesh", first=5)
+    _, grants = replay(jobfit, log, "--policy", policy)
+    assert [grants[job] for job in ("j3", "j4", "j5")] == [(1, 1514), (1, 1514), (8, 8192)]
+
+
+def test_the_prior_counts_as_at_submission(jobfit):
+    log = HEADER + rows(*[(1000, 1)] * 3) + rows((1000, 1), command="mesh", first=3)
+    _, grants = replay(jobfit, log + rows((1000, 1), user="bob", command="plot", first=4), "--node", "64:16GiB")
+    assert [grants[job] for job in ("j3", "j4")] == [(4, 1147), (8, 8192)]
+
+
+def test_a_regression_saves_as_much_when_some_of_its_tests_fail(jobfit):
+    def saving(failing):
+        chance, lines = random.Random(1), [HEADER.replace("\n", ",exit_code\n")]
+        for job in range(2000):
+            peak, seconds, fails = chance.randrange(500, 1500), chance.randrange(20, 900), chance.random() < failing
+            start = START + 30 * job
+            lines.append(
+                f"{job},ann,p,sim{job % 20} +seed={job},/a,{start},{start},{seconds},1,16384,{peak},100,{fails:d}\n"
+            )
+        figures = replay(jobfit, "".join(lines), "--resize-pending")[0]
+        assert figures["jobs"] == pytest.approx(2000 * (1 - failing), abs=20)
+        return 100 - 100 * figures["all_node_hours"] / figures["all_requested_node_hours"]
+
+    assert saving(0) > 70
+    assert saving(0.05) == pytest.approx(saving(0), abs=2)
+
+
+def test_the_page_says_how_much_shorter_the_waits_would_have_been(jobfit):
+    replay(
+        jobfit, HEADER + rows(*[(1000, 1)] * 9, burst=True), "--resize-pending", "--node", "8:16GiB", "--html", "page"
+    )
+    assert "The mean wait would have gone from 4.00 hours to 53 minutes" in (jobfit.directory / "page").read_text()
 
 
 def test_a_nextflow_trace_gives_its_task_ids_and_its_cpu_use(jobfit):
     trace = "task_id\thash\tprocess\tstatus\tcpus\tmemory\trealtime\tpeak_rss\t%cpu\n"
     trace += "".join(f"{n}\tab/{n}\tA:QC\tCOMPLETED\t6\t36 GB\t1m 5s\t1 GB\t195.5%\n" for n in (7, 9))
-    assert replay(jobfit, trace)[1] == {"7": (6, 36864), "9": (2, 1757)}
+    assert replay(jobfit, trace)[1] == {"7": (6, 36864), "9": (2, 1194)}
 
 
 @pytest.mark.parametrize(("step", "cpus"), [("batch", 2), ("0", 8)])
@@ -98,18 +134,23 @@ def simulate(jobfit, log, *options, memory_gib=16):
     return jobfit.json("simulate", *words, *options)
 
 
-@pytest.mark.parametrize("scheduler", ["best-fit", "fcfs", "sjf"])
+@pytest.mark.parametrize("scheduler", ["best-fit", "fcfs", "sjf", "easy"])
 def test_the_first_job_of_a_burst_scouts_for_those_that_wait(jobfit, scheduler):
     log = rows(*[(1000, 1)] * 9, burst=True)
-    result = simulate(jobfit, log, "--resize-pending", "--scheduler", scheduler)
+    result = simulate(jobfit, log, "--resize-pending", "--scheduler", scheduler, "--swap", "100%")
     assert (result["as_asked"]["makespan_s"], result["makespan_s"], result["lost_to_full_node"]) == (9 * 3600, 7200, 0)
     assert result["mean_wait_s"] == 8 * 3600 / 9
     assert simulate(jobfit, log, "--scheduler", scheduler)["makespan_s"] == 9 * 3600
 
 
+def test_two_jobs_that_may_each_need_the_node_do_not_share_one_without_swap(jobfit):
+    result = simulate(jobfit, rows((100, 1), (5000, 1), (4000, 1), burst=True), "--resize-pending", memory_gib=8)
+    assert (result["held"], result["makespan_s"]) == (0, 3 * 3600)
+
+
 def test_a_job_waits_on_a_full_node_unless_it_has_swap(jobfit):
     log = rows((100, 1), (5000, 1), (4000, 1), burst=True)
-    result = simulate(jobfit, log, "--resize-pending", memory_gib=8)
+    result = simulate(jobfit, log, "--resize-pending", "--policy", jobfit.file("own.yaml", OWN_RUNS), memory_gib=8)
     assert (result["lost_jobs"], result["completed"], result["held"], result["as_asked"]["held"]) == ([], 3, 1, 0)
     assert (result["makespan_s"], result["held_s"], result["longest_hold_s"]) == (3 * 3600, 3600, 3600)
     assert (result["extra_time_pct"], result["credited_s"]) == (pytest.approx(100 / 3), 63 * 60)
@@ -120,7 +161,17 @@ def test_a_job_waits_on_a_full_node_unless_it_has_swap(jobfit):
 def test_a_node_listed_with_no_swap_has_none(jobfit):
     nodes = jobfit.file("nodes", "name,cpus,mem_gb,swap_iops\nn1,8,8,0\n")
     log = jobfit.file("log", HEADER + rows((100, 1), (5000, 1), (4000, 1), burst=True))
-    words = ("simulate", "--policy", "lean", "--nodes", nodes, "--jobs", log, "--swap", "100%")
+    words = (
+        "simulate",
+        "--policy",
+        jobfit.file("own.yaml", OWN_RUNS),
+        "--nodes",
+        nodes,
+        "--jobs",
+        log,
+        "--swap",
+        "100%",
+    )
     assert jobfit.json(*words, "--apply-policy", "--resize-pending")["held"] == 1
     assert "add --apply-policy" in jobfit(*words, status=2).err
 

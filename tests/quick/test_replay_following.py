@@ -15,7 +15,7 @@ HEADER = "job,t_s,mem_mib,cpus_used\n"
 def made_up_jobs(seed):
     """Overlapping jobs of two kinds, each a start and a sample for every minute. One kind falls from an early peak."""
     chance, jobs = random.Random(seed), {}
-    for job in range(14):
+    for job in range(17):
         minutes, peak = chance.randrange(25, 40), chance.randrange(5000, 6000)
         early = [peak] * 8 + [chance.randrange(500, 600) for _ in range(minutes)]
         waves = [mib for _ in range(4) for mib in [chance.randrange(300, 6000)] * (minutes // 3)]

@@ -115,10 +115,13 @@ def site(tmp_path_factory):
 
 def idle_job(mib=1000, **more):
     """What is known of a job that needs this much memory, and one CPU."""
-    return knowing(mib, elapsed_s=10, cpu_need=CpuNeed(5), **more)
+    return knowing(mib, elapsed_s=10, cpu_need=CpuNeed(5, steady_extras=()), **more)
 
 
-def sized(options, site, policy="lean", known=None):
+LEARNING = "rules: [{name: lean, reservation: optimal, cpus: predicted, min_runs: 1, never_below: 2%}]"
+
+
+def sized(options, site, policy=LEARNING, known=None):
     account = "" if "-A" in options else "-A free"
     result = decide(f"sbatch -t 10 {account} {options} --wrap ./solve", policy, site, known or idle_job())
     granted = result.decision.outcome.granted

@@ -9,7 +9,7 @@ from jobcache.shared_fs import spool
 from jobcore.records import Usage
 from jobcore.site.model import Site
 from jobcore.site.paths import Places
-from jobfit.plan.simulation.lending import Job, LendingNode, curve_of
+from jobfit.plan.simulation.lending import Job, LendingNode, bursts_of, curve_of, stages_of
 from support.deciding import made_up_run
 
 GIB = 1024
@@ -17,7 +17,8 @@ GIB = 1024
 
 def job(number, curve, reserved=1, asked=8, cpus=(1, 1, 1), work_s=1000, **more):
     """Sizes are in GiB, and `cpus` are those reserved, asked for and busy."""
-    return Job(number, work_s, reserved * GIB, asked * GIB, [(at, gib * GIB) for at, gib in curve], *cpus, **more)
+    stages = stages_of([(at, gib * GIB) for at, gib in curve], [(0.0, cpus[2])])
+    return Job(number, work_s, reserved * GIB, asked * GIB, stages, *cpus[:2], **more)
 
 
 def node_with(*jobs, swap=0):
@@ -93,3 +94,11 @@ def test_runs_of_the_store_follow_their_timelines(jobfit, timeline, held):
     spool.write_batch(Places.of(Site(), jobfit.directory / "state").spool, [*learned, *large])
     nodes = jobfit.file("nodes", "name,cpus,mem_gb\nn1,8,6\n")
     assert jobfit.json("simulate", "--policy", "lean", "--apply-policy", "--nodes", nodes)["held"] == held
+
+
+@pytest.mark.parametrize(("mean", "own"), [(0.5, 8), (1.5, 2), (2.0, 16), (8.0, 8)])
+def test_bursts_keep_a_jobs_mean_use(mean, own):
+    load = bursts_of("job", mean, own)
+    ends = [done for done, _ in load[1:]] + [1.0]
+    assert sum((end - done) * cpus for (done, cpus), end in zip(load, ends)) == pytest.approx(mean)
+    assert max(cpus for _, cpus in load) == (own if mean > 1 else mean)

@@ -9,7 +9,7 @@ from jobcore.site.cluster import Cluster, KnownQueue
 from jobcore.site.model import Site
 from support.deciding import counter_for, knowing
 
-SERIAL = knowing(1000, elapsed_s=100, cpu_need=CpuNeed(5, (0.0,) * 8))
+SERIAL = knowing(1000, elapsed_s=100, cpu_need=CpuNeed(5, steady_extras=()))
 JOB = {"op": "slurm", "script": "#!/bin/sh\nsolve\n", "job.cpus_per_task": "8", "job.min_mem_per_node": "8000"}
 FILTERED = {**JOB, "env.JOBFIT_HINT": ":"}
 CLAMP = {"max": {"cpus": 4}, "over_max": "clamp"}

@@ -159,13 +159,13 @@ per_cpu = pytest.mark.parametrize(
 
 
 @both
-@pytest.mark.parametrize("mishap", [{"level": 4}, {"level": 1, "ending": Ending.FAILED}], ids=["busier", "failed"])
+@pytest.mark.parametrize("mishap", [{"level": 4}, {"level": 1, "ending": Ending.NODE_FULL}], ids=["busier", "killed"])
 def test_a_waiting_job_follows_its_scout_down_and_back_up(cluster_of, line, mishap):
     cluster = cluster_of(line)
     assert cluster.round() == 4
     cluster.finish(1)
     assert (cluster.round(), cluster.round(), len(cluster.queue.commands)) == (1, 1, 1)
-    assert re.search(r"and its CPUs to 1 \(.*CPU profile", cluster.last_amendment)
+    assert re.search(r"and its CPUs to 1 \(.*mean use", cluster.last_amendment)
     cluster.finish(had=1, **mishap)
     assert cluster.round() == 4
     assert "and its CPUs to 4" in cluster.last_amendment
@@ -185,7 +185,7 @@ def test_the_ledger_says_why_a_job_gets_its_cpus_back(cluster_of):
     cluster = cluster_of(SBATCH)
     cluster.finish(1)
     cluster.round()
-    cluster.finish(1, had=1, ending=Ending.FAILED)
+    cluster.finish(1, had=1, ending=Ending.NODE_FULL)
     assert cluster.round() == 4
     assert "its CPUs are kept: " in cluster.last_amendment
 

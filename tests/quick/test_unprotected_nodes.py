@@ -30,7 +30,7 @@ from jobfit.client.service_client import plain_transport
 from support.deciding import ALICE, KEY, knowing, policy_of
 
 SBATCH, BSUB = "sbatch -c 8 --mem=8000 {} --wrap solve", "bsub -n 8 -R span[hosts=1] -R rusage[mem=8000] {} solve"
-LOWERED, AS_ASKED = (1, 1000), (8, 8000)
+LOWERED, AS_ASKED = (1, 901), (8, 8000)
 
 
 class Nodes:
@@ -40,7 +40,7 @@ class Nodes:
         self.places, self.site, self.policy = Places.of(Site(), directory), Site(), "lean"
         self.places.prepare()
         self.mirror, self._clock = Mirror(self.places), itertools.count(int(time.time()) - 100)
-        self.knowledge = knowing(1000, cpu_need=CpuNeed(5))
+        self.knowledge = knowing(1000, cpu_need=CpuNeed(5, steady_extras=()))
         self.unknown = None  # the one signature that has no such runs
 
     def report(self, host, server_type="default", **obstacles):
@@ -110,7 +110,7 @@ def test_a_job_whose_limit_is_tied_to_its_reservation_needs_no_protection_for_it
 
 
 def test_slurms_limits_that_the_sidecar_cannot_change_keep_the_cpus_too(nodes):
-    nodes.knowledge = knowing(1000, cpu_need=CpuNeed(5), scheduler_limits=SchedulerLimits.FIXED)
+    nodes.knowledge = knowing(1000, cpu_need=CpuNeed(5, steady_extras=()), scheduler_limits=SchedulerLimits.FIXED)
     assert nodes.granted(SBATCH.format("")) == AS_ASKED
 
 

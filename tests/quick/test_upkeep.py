@@ -104,7 +104,7 @@ def test_a_copy_that_keeps_up_does_not_read_the_joined_segments(places, monkeypa
     for at in range(1, 8):
         send(places, made_up_run(1, at))
         assert runs_known(places) == at
-    assert lengths == [1] * 7
+    assert lengths == [3] * 7  # the signature, and the two priors
     (places.private / "mirror.db").unlink()
     assert (runs_known(places), runs_known(places, OTHER)) == (7, 1)
 

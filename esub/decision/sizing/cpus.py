@@ -1,30 +1,30 @@
-"""Gives a job the fewest CPUs that keep its time within the budget, under `cpus: predicted`."""
+"""Reserves for a job the CPUs that it uses on average, under `cpus: predicted`. Its bursts borrow the rest."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple, Optional
 
 from esub.decision.inputs import DecisionInputs
 from esub.decision.rewrite import Rewrite
-from esub.decision.sizing import below_demand
-from esub.decision.sizing.memory import HELD_BACK, PROBED, whose_runs, why_not_sized
-from esub.decision.stand_ins import MARGINS, Basis
+from esub.decision.sizing import below_demand, prior
+from esub.decision.sizing.memory import FALLS_TO_PRIOR, HELD_BACK, PROBED, whose_runs, why_not_sized, why_retried
+from esub.decision.stand_ins import Basis
 from esub.policy.matching import MergedRules
 from esub.policy.model import Actions
 from esub.scheduler.interface import Unprotected
-from jobcache.learning.r_predict import MIN_RUNS
-from jobcore.records import Source
+from jobcore.records import Kept, Source
 from jobcore.resources import number
 from jobcore.units import round_up
 
-_ALL_TOLD = 0.2  # the share of the budget by which all runs together may be slowed
 _CPUS_IN_A_CORE = 2
 
 
 class _Advice(NamedTuple):
     cpus: Optional[int]
     reason: str  # the evidence, or why there is no number
+    source: Source = Source.PREDICTED
 
 
 def size_cpus(
@@ -45,19 +45,17 @@ def size_cpus(
         rewrite.keep_cpus(refusal)
         return
     each = [_advise(rewrite, rules.actions, inputs, name) for name in server_types]
-    cpus, reason = max(each, key=lambda advice: advice.cpus or float("inf"))
+    cpus, reason, source = max(each, key=lambda advice: advice.cpus or float("inf"))
     gpus = number(rewrite.now.gpus) or 0
     if cpus and gpus > 1 and cpus < gpus * _CPUS_IN_A_CORE:
         # Steps that have a GPU each cannot overlap, so each needs a core of its own to run beside the others.
         cpus, reason = gpus * _CPUS_IN_A_CORE, f"{reason}, but it keeps a core for each GPU"
-    if cpus is None:
+    if cpus is None or round_up(cpus, step) >= asked:
         rewrite.keep_cpus(reason)
-    elif round_up(cpus, step) >= asked:
-        rewrite.keep_cpus("fewer would slow it by more than the budget")
     elif unprotected:
         rewrite.keep_cpus(unprotected.reason)
     else:
-        rewrite.set("cpus", cpus, rules.source["cpus"].name, reason, source=Source.PREDICTED)
+        rewrite.set("cpus", cpus, rules.source["cpus"].name, reason, source=source)
 
 
 def _why_kept(rewrite: Rewrite, actions: Actions, inputs: DecisionInputs) -> Optional[str]:
@@ -67,6 +65,8 @@ def _why_kept(rewrite: Rewrite, actions: Actions, inputs: DecisionInputs) -> Opt
         return barrier
     if inputs.held_back or inputs.probe:
         return HELD_BACK if inputs.held_back else f"its size is {PROBED}"
+    if retried := why_retried(request, inputs):
+        return retried
     if now.hosts != 1:
         return "it may run on several hosts"
     if not request.notation.fits_steps:
@@ -83,15 +83,20 @@ def _why_kept(rewrite: Rewrite, actions: Actions, inputs: DecisionInputs) -> Opt
 
 
 def _advise(rewrite: Rewrite, actions: Actions, inputs: DecisionInputs, server_type: str) -> _Advice:
-    chosen = inputs.choose(server_type)
-    if refusal := why_not_sized(rewrite.request, inputs, server_type, chosen):
+    """Return the CPUs by the runs that size the job's memory, or else by the prior with half the budget."""
+    request, chosen, budget = rewrite.request, inputs.choose(server_type), below_demand.budget_of(actions)
+    refusal = why_not_sized(request, inputs, server_type, chosen)
+    if refusal and refusal.kept not in FALLS_TO_PRIOR:
         return _Advice(None, refusal.reason)
-    assert chosen
-    need = chosen.estimate.cpu_need
-    runs_needed = max(inputs.min_runs, MIN_RUNS) if chosen.basis is Basis.FAMILY else inputs.min_runs
-    if need is None or need.runs < runs_needed:
-        return _Advice(None, f"{need.runs if need else 0} of the {runs_needed} runs with a CPU profile needed")
-    budget = below_demand.budget_of(actions)
-    cpus = need.fewest(budget / 2 if chosen.basis in MARGINS else budget, _ALL_TOLD * budget)
-    runs = whose_runs(need.runs, Basis.OWN if chosen.basis is Basis.VARIANT else chosen.basis)
-    return _Advice(cpus, f"by the CPU profile of {runs}, {cpus} would add at most {need.extra(cpus):.1%} to its time")
+    # Runs that failed leave the memory in doubt, but show how busy the job keeps its CPUs.
+    is_own = chosen is not None and chosen.basis is Basis.OWN
+    is_telling = not refusal or (is_own and inputs.guesses_for_all and refusal.kept is Kept.TOO_FEW_RUNS)
+    need = chosen.estimate.cpu_need if chosen and is_telling else None
+    if chosen and need and need.runs >= inputs.min_runs and (cpus := need.to_reserve(budget)):
+        runs = whose_runs(need.runs, Basis.OWN if chosen.basis is Basis.VARIANT else chosen.basis)
+        return _Advice(cpus, f"by the mean use of {runs}, it needs {cpus}")
+    if guessed := prior.guess(request.resources, inputs, "cpus"):
+        cpus = math.ceil(guessed.share * (number(request.resources.cpus) or 1) / (1 + budget / 2))
+        return _Advice(max(cpus, 1), guessed.reason("CPUs"), Source.PRIOR)
+    runs_text = f"{need.runs if need else 0} of the {inputs.min_runs} runs with a CPU profile needed"
+    return _Advice(None, refusal.reason if refusal else runs_text)

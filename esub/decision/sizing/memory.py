@@ -1,4 +1,4 @@
-"""Chooses the learned reservation for one job from the estimates for its kind: R_predict, R_opt or a pin."""
+"""Chooses the learned reservation for one job: a pin, R_opt, R_predict or the prior."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from typing import Optional
 from esub.decision.inputs import DecisionInputs
 from esub.decision.job_bounds import least_hosts, possible_server_types
 from esub.decision.job_variables import SLOWDOWN_LIMIT
-from esub.decision.sizing import below_demand
+from esub.decision.sizing import below_demand, prior
 from esub.decision.stand_ins import Basis, Chosen
-from esub.policy.model import Actions, MemoryLimit, Reservation
+from esub.policy.model import Actions, Reservation
 from esub.request import Request
 from esub.scheduler import registry
 from jobcache.learning import margin
@@ -24,6 +24,7 @@ from jobcore.units import format_mib
 PROBED = "asked for by `jobfit tune` or `jobfit profile`"
 NOT_BELOW = "not below its demand, since "
 HELD_BACK = "it is held back for the control group"
+FALLS_TO_PRIOR = (Kept.TOO_FEW_RUNS, Kept.LARGER, Kept.CANNOT_LEARN)  # the job is of no known kind
 _WALLTIME_MARGIN = 1.2
 _SAME_INPUT = 1.25
 
@@ -73,10 +74,13 @@ def learned_value(request: Request, site: Site, inputs: DecisionInputs, actions:
         return _kept_above_demand(learned, refusal or "it may land on another server type")
     if inputs.held_back:
         return no_value(Kept.CONTROL, HELD_BACK)
-    if not inputs.sources:
-        return no_value(Kept.TOO_FEW_RUNS, "no run of this kind has finished yet")
     choices = {name: inputs.choose(name) for name in types}
     learned = _from_runs(request, site, inputs, actions, choices)
+    if learned.kept in FALLS_TO_PRIOR and (guessed := prior.memory_mib(request.resources, inputs)):
+        learned = Recommendation(*guessed, predict_mib=guessed[0], source=Source.PRIOR)
+    if learned.mib is not None and inputs.floor_mib and inputs.floor_mib > learned.mib:
+        reason = f"{learned.reason}; raised to {format_mib(inputs.floor_mib)} for the memory that its command names"
+        learned = Recommendation(inputs.floor_mib, reason, learned.predict_mib, source=learned.source)
     needed = max([chosen.estimate.needed_mib or 0 for chosen in choices.values() if chosen], default=0)
     return replace(learned, needed_mib=needed) if needed else learned
 
@@ -89,7 +93,7 @@ def _from_runs(
     request: Request, site: Site, inputs: DecisionInputs, actions: Actions, choices: dict[str, Optional[Chosen]]
 ) -> Recommendation:
     present = [chosen.estimate for chosen in choices.values() if chosen]
-    if retried := next(filter(None, (_retried(request, estimate) for estimate in present)), None):
+    if retried := why_retried(request, inputs):
         return no_value(Kept.AFTER_FAILURE, retried)
     learned = predicted = _predicted(request, inputs, choices)
     if pin := inputs.pinned_mib:
@@ -97,9 +101,6 @@ def _from_runs(
     may_swap = not pin and predicted.mib and actions.reservation == Reservation.OPTIMAL and not inputs.floor_mib
     if may_swap and all(_is_like_its_trials(estimate, inputs) for estimate in present):
         learned = _optimal(request, site, inputs, actions, predicted, present)
-    if learned.mib is not None and inputs.floor_mib and inputs.floor_mib > learned.mib:
-        reason = f"{learned.reason}; raised to {format_mib(inputs.floor_mib)} for the memory that its command names"
-        return Recommendation(inputs.floor_mib, reason, learned.predict_mib, source=learned.source)
     return learned
 
 
@@ -121,8 +122,10 @@ def _why_not_below_demand(
 ) -> Optional[str]:
     if actions.reservation != Reservation.OPTIMAL:
         return "the policy does not say `reservation: optimal` for it"
-    if actions.memory_limit == MemoryLimit.RESERVATION:
+    if actions.ties_limit:
         return "its limit is tied to its reservation"
+    if not inputs.may_go_below_demand:
+        return "the steward goes no lower than R_predict"
     if no_swap := registry.get(request.scheduler).memory_limits.why_no_swap(site, inputs.measured):
         return no_swap
     if least_hosts(request, request.resources) > 1 or request.resources.reservation_mib is UNKNOWN:
@@ -174,11 +177,13 @@ def _at_optimum(learned: Recommendation, best: below_demand.Optimum, estimates: 
     return replace(learned, gives_way=True, demand_mib=demand_mib)
 
 
-def _retried(request: Request, estimate: Estimate) -> Optional[str]:
-    if estimate.failed_on_less:
-        return estimate.withheld
-    if estimate.failed_mib and (request.resources.memory_mib or 0) > estimate.failed_mib:
-        return f"it asks for more than the {format_mib(estimate.failed_mib)} with which a run failed"
+def why_retried(request: Request, inputs: DecisionInputs) -> Optional[str]:
+    """Return why the job may be another try after a failure, and so has to get what it asks for, or None."""
+    for estimate in inputs.own_estimates:
+        if estimate.failed_on_less:
+            return estimate.withheld
+        if estimate.failed_mib and (request.resources.memory_mib or 0) > estimate.failed_mib:
+            return f"it asks for more than the {format_mib(estimate.failed_mib)} with which a run failed"
     return None
 
 
@@ -187,21 +192,24 @@ def why_not_sized(
 ) -> Optional[Recommendation]:
     """Return why the runs on this server type cannot size the job, or None if they can."""
     where = _where(server_type)
+    if unknown := None if inputs.probe else inputs.why_no_signature(request):
+        return no_value(Kept.CANNOT_LEARN, unknown)
     if chosen is None:
-        return no_value(Kept.TOO_FEW_RUNS, f"no run of this kind has finished{where} yet")
+        return no_value(Kept.TOO_FEW_RUNS, f"no run of this kind has finished{where if inputs.sources else ''} yet")
     estimate = chosen.estimate
     if estimate.predict_mib is None:
         is_too_few = not estimate.suspended and estimate.runs < max(inputs.min_runs, MIN_RUNS)
         return no_value(Kept.TOO_FEW_RUNS if is_too_few else Kept.AFTER_FAILURE, f"{estimate.withheld}{where}")
-    retried = _retried(request, estimate)
-    unlike = retried or _unlike(request, inputs, estimate)
+    if retried := why_retried(request, inputs):
+        return no_value(Kept.AFTER_FAILURE, retried)
+    unlike = _unlike(request, inputs, estimate)
     if not unlike:
         return None
     if chosen.basis is Basis.POOL:  # the figures are other users'
         return no_value(Kept.TOO_FEW_RUNS, "it has no runs of its own, and is larger than the shared ones")
     if chosen.basis is Basis.FAMILY:
         return no_value(Kept.TOO_FEW_RUNS, f"it has no runs of its own, and is unlike its family: {unlike}")
-    return no_value(Kept.AFTER_FAILURE if retried else Kept.LARGER, unlike)
+    return no_value(Kept.LARGER, unlike)
 
 
 def _where(server_type: str) -> str:
@@ -260,6 +268,8 @@ def r_predict_for(
         reason = (
             f"R_predict: the demand of {runs} followed their input, and this one's is {format_mib(inputs.input_mib)}"
         )
+    if inputs.guesses_for_all:
+        mib = min(mib, margin.with_thin_margin(estimate.demand_mib or 0))
     if (grown := input_growth(estimate, inputs)) > 1:
         mib *= grown
     if grown > 1.005:

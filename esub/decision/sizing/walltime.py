@@ -11,7 +11,7 @@ from esub.decision.inputs import DecisionInputs
 from esub.decision.job_bounds import least_hosts, possible_server_types
 from esub.decision.rewrite import Rewrite
 from esub.decision.sizing.memory import Recommendation
-from esub.policy.model import Actions, MemoryLimit
+from esub.policy.model import Actions
 from esub.request import Request
 from jobcache.learning.walltime.planning import MIN_JOBS, Stage, WalltimePlan
 from jobcore.records import Outcome, Source
@@ -86,7 +86,7 @@ def stages_for(
     """
     if not (inputs.reruns and inputs.by_phase and learned and learned.source is Source.PREDICTED):
         return []
-    if learned.trial_cap_mib or actions.memory_limit == MemoryLimit.RESERVATION:  # a tied ceiling would fall too
+    if learned.trial_cap_mib or actions.ties_limit:  # a tied ceiling would fall too
         return []
     plan, granted = _sole_plan(request, site, inputs), whole.granted
     own_s = whole.attempts[-1][0] if whole.attempts else number(granted.walltime_s)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Optional
 
 from esub.lsf.adapter import ADVANCE_RESERVATION, DEADLINE, ENV_VARS, MAX_TASKS, TASKS
-from esub.lsf.syntax.parm import COMMAND, GPU, LIMIT, RES_REQ, WALLTIME, Bare, Value
+from esub.lsf.syntax.parm import COMMAND, GPU, LIMIT, RES_REQ, TIME_ESTIMATE, WALLTIME, Bare, Value
 from esub.request import Unreadable
 from esub.scheduler.messages import directive_words
 
@@ -145,9 +145,10 @@ def _parm(options: Options) -> dict[str, Value]:
         parm[TASKS], parm[MAX_TASKS] = int(tasks[1]), int(tasks[2] or tasks[1])
     if "M" in options:
         parm[LIMIT] = Bare(_value(options, "M", r"\d+(\.\d+)?([KMGTPEZ]B?)?!?", "a size with an upper-case unit")[0])
-    if "W" in options:
-        time = _value(options, "W", r"(?:(\d{1,7}):)?(\d{1,9})(?:/\S+)?", "[hours:]minutes")
-        parm[WALLTIME] = (int(time[1] or 0) * 60 + int(time[2])) * 60
+    for name, key in (("W", WALLTIME), ("We", TIME_ESTIMATE)):
+        if name in options:
+            time = _value(options, name, r"(?:(\d{1,7}):)?(\d{1,9})(?:/\S+)?", "[hours:]minutes")
+            parm[key] = (int(time[1] or 0) * 60 + int(time[2])) * 60
     return parm
 
 

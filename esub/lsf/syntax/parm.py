@@ -13,6 +13,7 @@ COMMAND = "LSB_SUB_COMMAND_LINE"
 RES_REQ, LIMIT, WALLTIME = "LSB_SUB_RES_REQ", "LSB_SUB_RLIMIT_RSS", "LSB_SUB_RLIMIT_RUN"
 # The least and the most tasks of -n, in the older names and in IBM's.
 TASK_COUNTS = ("LSB_SUB_NUM_PROCESSORS", "LSB_SUB_MAX_NUM_PROCESSORS", "LSB_SUB_NUM_TASKS", "LSB_SUB_MAX_NUM_TASKS")
+TIME_ESTIMATE = "LSB_SUB3_RUNTIME_ESTIMATION"  # -We, in seconds
 HOST_LIMIT = "LSB_SUB_MEM_SWAP_HOST_LIMIT"  # -hl
 # -gpu. IBM's name for it is unconfirmed, so each of these is taken for it.
 GPU = ("LSB_SUB4_GPU_REQ", "LSF_SUB4_GPU_REQ", "LSB_SUB_GPU_REQ", "LSB_SUB_GPU")

@@ -7,7 +7,7 @@ import functools
 import json
 import operator
 import shlex
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Optional, Union
 
@@ -29,10 +29,11 @@ from esub.signature.digests import digest
 from esub.signature.identify import Identity
 from esub.submitters import submitter_of
 from jobcache.learning import cpu_profile, margin
-from jobcache.learning.r_predict import MIN_RUNS, Knowledge
+from jobcache.learning.r_predict import MIN_RUNS, Estimate, Knowledge
 from jobcache.learning.samples import KILLED, Sample, outcome_of
 from jobcore.codec import changed
-from jobcore.records import Kept, Outcome
+from jobcore.cost import Node
+from jobcore.records import Kept, Outcome, TypeReport
 from jobcore.resources import ABSENT, Missing, Resources, number
 from jobcore.site.model import DEFAULT_SERVER_TYPE
 from jobfit.logs.importing import NO_ACCOUNT, uid_of
@@ -50,6 +51,7 @@ _KEPT_TEXTS = {
     Kept.AFTER_FAILURE: "an earlier run of its kind failed",
     Kept.LARGER: "it asks for more than its earlier runs did, or has more input",
     Kept.NO_REQUEST: "it names no memory",
+    Kept.FREES_NOTHING: "less memory would free no part of a node",
     Kept.FITS: "it needs about what it asks for",
 }
 
@@ -192,7 +194,12 @@ def _with_arguments(script: Identity, arguments: str) -> Identity:
 class Decider:
     """Decides on past jobs under one policy. Rules in shadow mode count as enforced."""
 
-    def __init__(self, settings: Settings, *, resize_pending: bool) -> None:
+    def __init__(
+        self, settings: Settings, node_of: Callable[[Request], Node], *, resize_pending: bool, swaps: bool
+    ) -> None:
+        """`node_of` gives the node that a job's cost is counted in, and `swaps` says whether the nodes have swap."""
+        self._node_of, self._swaps = node_of, swaps
+        self.uses_prior = False  # for any job so far
         self.assumed_mib: Optional[int] = None  # for the jobs that made no request; set it before deciding
         self.router = PastRouter(settings.policy)
         self._site, self._resize_pending = settings.site, resize_pending
@@ -210,6 +217,7 @@ class Decider:
         scope, portable = scope_of(rules.actions.share, request.project), signature or identity.portable
         submitted, started, ended = times
         outcome = outcome_of(job.ending, whole=job.peak_mib is not None)
+        self.uses_prior |= rules.actions.starts_from_prior
         setting = self._setting_of(route, identity, named=bool(signature))
         return Row(
             job.user,
@@ -275,9 +283,10 @@ class Decider:
         own = learning.own(names)
         estimate = own.estimate
         age = margin.staleness(estimate.latest if estimate else None, now)
-        if estimate and estimate.runs >= max(actions.min_runs or 0, MIN_RUNS):
-            return own.count, age
-        return own.count, age, learning.family(names).count, learning.pool(names).count
+        priors = tuple(learning.priors.shares_for(row.user, self.request(row).resources)) if self.uses_prior else None
+        if estimate and estimate.runs - estimate.cut_short >= (actions.min_runs or MIN_RUNS):
+            return own.count, age, priors
+        return own.count, age, priors, learning.family(names).count, learning.pool(names).count
 
     def decide(self, row: Row, learning: Learning, now: float) -> Decision:
         """Return the decision on a job, reusing the last decision for the like jobs of a burst."""
@@ -320,7 +329,14 @@ class Decider:
         identity = setting.identity
         if (row.floor_mib, row.input_mib) != (identity.floor_mib, identity.input_mib):
             identity = replace(identity, floor_mib=row.floor_mib, input_mib=row.input_mib)
-        history = History(knowledge_of(learning.own(names)), variant=row.variant)
+        reports = tuple(map(TypeReport, setting.server_types)) if self._swaps else ()
+        history = History(knowledge_of(learning.own(names)), reports, row.variant, node=self._node_of(request))
+        if setting.rules.actions.starts_from_prior:
+            of_user, of_site = learning.priors.for_user(row.user)
+            measured = tuple(Estimate(name, 0) for name in setting.server_types)
+            history = changed(
+                history, user_prior=Knowledge("", prior=of_user), site_prior=Knowledge("", "", measured, prior=of_site)
+            )
         if needs_stand_ins(history.knowledge, identity, setting.rules.actions, named=setting.named):
             pool, family = knowledge_of(learning.pool(names)), knowledge_of(learning.family(names))
             history = changed(history, pool=pool, family=family)
@@ -347,9 +363,11 @@ def sample_under(row: Row, request: Request, decision: Optional[Decision]) -> Sa
         input_mib=row.input_mib,
         given_less=less_memory or cpus < (own_cpus or 0),
         variant=row.variant,
-        cpu_use=cpu_profile.mean_use(profile),
+        cpu_use=cpu_profile.mean_use(profile, own_cpus or asked_cpus),
         cpu_extras=cpu_profile.extra_times(profile, asked_cpus, own_cpus or asked_cpus),
         shared_s=longer_s,
+        is_whole=bool(row.peak_mib),
+        walltime_s=number(asked.walltime_s),
     )
 
 

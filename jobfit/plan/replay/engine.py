@@ -1,7 +1,7 @@
 """Takes past jobs through the real decision, each with only the runs that had finished at the time, and scores them.
 
 Families learn nothing from each other, so the jobs are sorted on disk and taken one family after another. Under a
-policy that uses none, each signature is a family of its own.
+policy that uses none, each signature is a family of its own. Under one with a prior, all jobs are taken together.
 """
 
 from __future__ import annotations
@@ -19,21 +19,22 @@ from typing import NamedTuple, Optional
 from esub.decision.decide import Decision
 from esub.request import Request
 from esub.settings import Settings
-from jobcache.learning.samples import GOOD, KILLED, VOID
+from jobcache.learning.samples import GOOD, KILLED, VOID, Sample
 from jobcore.cost import DEFAULT_NODE, Holding, Node
 from jobcore.records import Outcome, Source
 from jobcore.resources import number
 from jobfit.logs.past_job import PastJob
-from jobfit.plan.replay import following
+from jobfit.plan.replay import following, waits
 from jobfit.plan.replay.deciding import Decider, Effects, Row, sample_under
 from jobfit.plan.replay.learning import Learning, Names
-from jobfit.plan.replay.score import GBH, Score, Shares, is_in_band
+from jobfit.plan.replay.score import GBH, Score, Shares, if_known, is_in_band
 from jobfit.plan.replay.timelines import Span, Timelines, cpu_profile_of
+from jobfit.plan.replay.waits import Waits
 
 ASSUMED_MIB = 15259  # 16 GB
 Grant = tuple[str, float, Optional[int], Optional[int]]  # a job's id, seconds into its run, CPUs and reservation
 _CHUNK = 5000
-_LEFT_OUT = {GOOD: "made no request", VOID: "have no peak"}
+_AT_ONCE = "SELECT '', rowid, * FROM jobs ORDER BY decided, rowid"
 _BY_SIGNATURE = "SELECT user || ' ' || signature, rowid, * FROM jobs ORDER BY user, signature, decided, rowid"
 _BY_FAMILY = """
     SELECT coalesce(max(family) OVER (PARTITION BY user, signature), signature) AS lot, rowid, * FROM jobs
@@ -86,13 +87,14 @@ class Playback(abc.ABC):
 
 
 class Kind(NamedTuple):
-    """One user's signature, with its score."""
+    """One user's signature, with the score of its jobs that ended well, and that of all of them."""
 
     user: str
     signature: str
     name: str
     verdict: Optional[str]
     score: Score
+    every: Score
 
 
 class _Job(NamedTuple):
@@ -104,19 +106,20 @@ class _Job(NamedTuple):
     spans: list[Span]
     held: following.Reservations
     why_kept: Optional[str]
-    score: Score  # of its signature
 
 
 @dataclass
 class Result:
     """The scores of a replay: in all, for each user, and for the signatures that stand out."""
 
-    total: Score = field(default_factory=Score)
+    total: Score = field(default_factory=Score)  # of the jobs that ended well, as are `users`
+    every: Score = field(default_factory=Score)  # however they ended
     users: dict[str, Score] = field(default_factory=lambda: collections.defaultdict(Score))
     kinds: list[Kind] = field(default_factory=list)  # those that waste most as asked, and those that are hurt most
     signatures: int = 0
     verdicts: collections.Counter[str] = field(default_factory=collections.Counter)
-    left_out: collections.Counter[str] = field(default_factory=collections.Counter)
+    left_out: collections.Counter[str] = field(default_factory=collections.Counter)  # of `total`
+    waits: Optional[Waits] = None
     assumed: int = 0
     assumed_mib: Optional[int] = None
     without_cpu_use: int = 0  # jobs with several CPUs and no record of their use, which `cpus: predicted` needs
@@ -129,18 +132,21 @@ class Result:
 
     def add(self, kind: Kind) -> None:
         """Count a signature whose jobs are all played."""
+        self.every.add(kind.every)
+        self.savers.append(kind)
+        if not kind.score.jobs:
+            return
         self.signatures += 1
         if kind.verdict:
             self.verdicts[kind.verdict] += 1
         self.total.add(kind.score)
         self.users[kind.user].add(kind.score)
         self.kinds.append(kind)
-        self.savers.append(kind)
 
     @property
     def extra_time(self) -> float:
         """Return the share by which fewer CPUs lengthen the run time of all jobs, scored or not."""
-        extra_hours = self.total.hours - self.total.requested_hours
+        extra_hours = self.every.hours - self.every.requested_hours
         return extra_hours / self.shares.run_hours if self.shares.run_hours else 0.0
 
 
@@ -156,14 +162,21 @@ class Replay:
     follow: Optional[str] = None  # "both" or "down", for the jobs that have a timeline
     on_outcome: Optional[Callable[[float, Outcome], object]] = None  # is told of each decision, with its time
     on_grants: Optional[Callable[[Iterator[Grant]], object]] = None  # is told of all grants, in the log's order
+    tells_waits: bool = False
+    swaps: bool = True  # whether the nodes have swap
 
     def __post_init__(self) -> None:
-        self.decider = Decider(self.settings, resize_pending=self.resize_pending)
+        self.decider = Decider(self.settings, self.node_of, resize_pending=self.resize_pending, swaps=self.swaps)
         self.db = sqlite3.connect("")  # a temporary file
         self.db.execute(f"CREATE TABLE jobs ({', '.join(Row._fields)})")
         self.db.execute("CREATE TABLE grants (number, job, at_s, cpus, mib)")
+        self.db.execute("CREATE TABLE held (submitted, started, asked_nodes, asked_s, nodes, seconds)")
         self._unwritten: list[Row] = []
         self._any_request = self._any_relatives = False
+
+    def node_of(self, request: Request) -> Node:
+        """Return the node in which the job's cost is counted."""
+        return self.queue_nodes.get("".join(request.placement.queues[:1]), self.node)
 
     def add(self, job: PastJob, times: tuple[float, float, float], *, named: bool = False) -> None:
         """Store a job for the replay. A `named` job keeps its signature, whatever the policy would call it."""
@@ -185,20 +198,31 @@ class Replay:
         self._write()
         result = Result(assumed_mib=request_mib or (None if self._any_request else ASSUMED_MIB))
         self.decider.assumed_mib, result.effects.unjudged = result.assumed_mib, self.decider.router.unjudged()
-        stored = self.db.execute(_BY_FAMILY if self._any_relatives else _BY_SIGNATURE)
+        by_lots = _BY_FAMILY if self._any_relatives else _BY_SIGNATURE
+        stored = self.db.execute(_AT_ONCE if self.decider.uses_prior else by_lots)
         for _, lot in itertools.groupby(stored, key=lambda values: values[0]):
             rows = ((values[1], Row._make(values[2:])) for values in lot)
             family = _AsLogged(self, result, advance)
             family.play((row.decided, position, row) for position, row in rows)
             for kind in family.kinds():
                 result.add(kind)
-            if len(result.kinds) > 4 * top + _CHUNK:
+            if len(result.savers) > 4 * top + _CHUNK:
                 _keep_leaders(result, top)
         _keep_leaders(result, top)
         if self.on_grants:
             self.on_grants(self.db.execute("SELECT job, at_s, cpus, mib FROM grants ORDER BY number, at_s"))
+        if self.tells_waits:
+            result.waits = self._waits()
         self.db.close()
         return result
+
+    def _waits(self) -> Waits:
+        def held(time: str, amounts: str) -> Iterator[tuple[float, float, float]]:
+            return self.db.execute(f"SELECT {time}, {amounts} FROM held ORDER BY {time}, started, rowid")
+
+        nodes = waits.most_nodes(held("started", "asked_nodes, asked_s"))
+        asked_s = waits.mean_wait_s(held("submitted", "asked_nodes, asked_s"), nodes)
+        return Waits(nodes, asked_s, waits.mean_wait_s(held("submitted", "nodes, seconds"), nodes))
 
 
 class _AsLogged(Playback):
@@ -208,7 +232,8 @@ class _AsLogged(Playback):
         super().__init__()
         self._replay, self._decider, self._result, self._advance = replay, replay.decider, result, advance
         self._names: dict[tuple[str, str], str] = {}
-        self._scores: dict[tuple[str, str], Score] = collections.defaultdict(Score)
+        self._good: dict[tuple[str, str], Score] = collections.defaultdict(Score)  # of the jobs that ended well
+        self._others: dict[tuple[str, str], Score] = collections.defaultdict(Score)
 
     def submit(self, job: int, row: Row, now: float) -> None:
         self._advance(1)
@@ -220,7 +245,7 @@ class _AsLogged(Playback):
         spans = replay.timelines.of(row.job_id, row.elapsed_s) if replay.timelines else []
         held: following.Reservations = [(0, decision.outcome.granted.memory_mib or 0)]
         why_kept = self._decider.why_kept(row, decision)
-        running = _Job(job, row, decision, spans, held, why_kept, self._scores[row.user, row.signature])
+        running = _Job(job, row, decision, spans, held, why_kept)
         self._next_round(running, self._rounds(running))
 
     def start_waiting(self, now: float) -> None:
@@ -228,10 +253,12 @@ class _AsLogged(Playback):
 
     def kinds(self) -> Iterator[Kind]:
         """Yield the signatures that have a score, once all jobs are played."""
-        for (user, signature), score in self._scores.items():
-            if score.jobs:
+        for (user, signature), name in self._names.items():
+            good, every = self._good[user, signature], self._others[user, signature]
+            every.add(good)
+            if every.jobs:
                 final = self.learning.own(Names(user, signature, None, None)).estimate
-                yield Kind(user, signature[:16], self._names[user, signature], final.verdict if final else None, score)
+                yield Kind(user, signature[:16], name, final.verdict if final else None, good, every)
 
     def _rounds(self, job: _Job) -> Iterator[float]:
         """Return the steward's rounds over the job, which are none unless it is followed."""
@@ -257,36 +284,48 @@ class _AsLogged(Playback):
         self._end(job)
 
     def _end(self, job: _Job) -> None:
-        """Score the job, and hand its run to the learning."""
-        row, result, score = job.row, self._result, job.score
-        request, ceiling_mib = self._decider.request(row), job.decision.outcome.ceiling_mib
-        sample, asked_mib = sample_under(row, request, job.decision), request.resources.memory_mib
+        """Score the job, and hand its run to the learning. With no request or no peak it counts as it asked."""
+        row, result, request = job.row, self._result, self._decider.request(job.row)
+        sample, node = sample_under(row, request, job.decision), self._replay.node_of(request)
         if job.spans:
             sample = following.with_timeline(sample, job.spans, job.held)
-        node = self._replay.queue_nodes.get("".join(request.placement.queues[:1]), self._replay.node)
-        asked, before = Holding(number(request.resources.cpus) or 1, asked_mib or 0, row.elapsed_s), score.node_hours
+        asked = Holding(number(request.resources.cpus) or 1, request.resources.memory_mib or 0, row.elapsed_s)
+        asked_hours = node.hours(asked)
         result.shares.requested_gbh += asked.mib * asked.seconds * GBH
-        if row.outcome != GOOD or not asked_mib:
-            cause = _LEFT_OUT.get(row.outcome, "did not end well")
-            if row.outcome == VOID and row.peak_mib:
-                cause = "have no known ending"
-            result.left_out[cause] += 1
-            result.shares.leave_out(row, cause, node.hours(asked))
+        if row.outcome != GOOD or not asked.mib:
+            result.left_out[_why_not_good(row)] += 1
+        if asked.mib and row.peak_mib:
+            hours = self._score(job, request, node, asked, sample)
+            result.shares.count(row, None if job.held[1:] else job.why_kept, asked_hours, hours)
+            known = if_known(asked, row.peak_mib, sample.cpu_use if row.hosts == 1 else None)
+        else:
+            hours, known = asked_hours, asked
+            result.shares.leave_out(row, "made no request" if row.peak_mib else "have no peak", asked_hours)
             self.learning.expect(row.names, sample)
-            return
-        self._count(job, request, node, asked, sample.elapsed_s)
-        own_limit_mib = number(request.resources.limit_mib) or asked_mib
-        if ceiling_mib and ceiling_mib < min(row.peak_mib, asked_mib, own_limit_mib):
+        result.shares.bound_node_hours += node.hours(known)
+        if self._replay.tells_waits and row.elapsed_s:
+            amounts = (3600 * asked_hours / row.elapsed_s, row.elapsed_s, 3600 * hours / sample.elapsed_s)
+            values = (row.submitted, row.started, *amounts, sample.elapsed_s)
+            self._replay.db.execute("INSERT INTO held VALUES (?, ?, ?, ?, ?, ?)", values)
+
+    def _score(self, job: _Job, request: Request, node: Node, asked: Holding, sample: Sample) -> float:
+        """Count a job that has a request and a peak, hand its runs to the learning, and return its node-hours."""
+        row, ceiling_mib = job.row, job.decision.outcome.ceiling_mib
+        score = (self._good if row.outcome == GOOD else self._others)[row.user, row.signature]
+        before = score.node_hours
+        self._count(job, score, node, asked, sample.elapsed_s)
+        own_limit_mib = number(request.resources.limit_mib) or asked.mib
+        if ceiling_mib and ceiling_mib < min(row.peak_mib, asked.mib, own_limit_mib):
             score.killed += 1  # and it runs again as asked
             score.node_hours += node.hours(asked)
             self.learning.expect(row.names, sample._replace(outcome=KILLED, demand_mib=ceiling_mib))
             sample = sample_under(row, request, None)._replace(started=sample.ended, ended=sample.ended + row.elapsed_s)
-        result.shares.count(row, None if job.held[1:] else job.why_kept, node.hours(asked), score.node_hours - before)
         self.learning.expect(row.names, sample)
+        return score.node_hours - before
 
-    def _count(self, job: _Job, request: Request, node: Node, asked: Holding, elapsed_s: float) -> None:
-        """Count a job that ended well, and that runs for `elapsed_s` under its decision."""
-        row, result, score, outcome = job.row, self._result, job.score, job.decision.outcome
+    def _count(self, job: _Job, score: Score, node: Node, asked: Holding, elapsed_s: float) -> None:
+        """Count a job that runs for `elapsed_s` under its decision."""
+        row, result, outcome = job.row, self._result, job.decision.outcome
         granted = Holding(
             number(outcome.granted.cpus) or asked.cpus, outcome.granted.memory_mib or asked.mib, elapsed_s
         )
@@ -310,6 +349,13 @@ class _AsLogged(Playback):
                 score.in_band += 1
 
 
+def _why_not_good(row: Row) -> str:
+    """Return why a job is not among those that ended well with a request and a peak."""
+    if row.outcome == VOID:
+        return "have no known ending" if row.peak_mib else "have no peak"
+    return "made no request" if row.outcome == GOOD else "did not end well"
+
+
 def _predicted_mib(outcome: Outcome) -> Optional[int]:
     of_memory = (change for change in outcome.changes if change.field != "cpus")
     return next((number(change.after) for change in of_memory if change.source is Source.PREDICTED), None)
@@ -320,4 +366,4 @@ def _keep_leaders(result: Result, top: int) -> None:
     wasteful = heapq.nlargest(top, kinds, key=lambda kind: kind.score.requested_waste_gbh)
     hurt = heapq.nlargest(top, (k for k in kinds if k.score.newly_undersized), key=lambda k: k.score.newly_undersized)
     result.kinds = list({kind[:2]: kind for kind in (*wasteful, *hurt)}.values())
-    result.savers = heapq.nlargest(top, result.savers, key=lambda kind: kind.score.saved_node_hours)
+    result.savers = heapq.nlargest(top, result.savers, key=lambda kind: kind.every.saved_node_hours)

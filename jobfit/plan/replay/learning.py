@@ -7,9 +7,11 @@ import heapq
 import itertools
 from typing import NamedTuple, Optional
 
-from jobcache.learning import r_predict
+from jobcache.learning import prior, r_predict
+from jobcache.learning.prior import Prior, Shares
 from jobcache.learning.r_predict import Estimate
 from jobcache.learning.samples import WINDOW, Sample
+from jobcore.resources import Resources
 from jobcore.site.model import DEFAULT_SERVER_TYPE
 
 
@@ -67,10 +69,53 @@ class _PoolRuns(Runs):
         return r_predict.pool_estimate_from(DEFAULT_SERVER_TYPE, self._by_user.values())
 
 
+class _Priors:
+    """Each user's prior and the site's, worked out when they are asked for."""
+
+    def __init__(self) -> None:
+        self._samples: dict[str, collections.deque[Sample]] = collections.defaultdict(
+            lambda: collections.deque(maxlen=prior.HISTORY)
+        )
+        self._of_user: dict[str, Optional[Prior]] = {}
+        self._of_site: Optional[Prior] = None
+        self._new_to_user: set[str] = set()
+        self._new_to_site: set[str] = set()
+
+    def add(self, user: str, sample: Sample) -> None:
+        self._samples[user].append(sample)
+        self._new_to_user.add(user)
+        self._new_to_site.add(user)
+
+    def for_user(self, user: str) -> tuple[Optional[Prior], Optional[Prior]]:
+        """Return the user's prior and the site's. The site's is left out where the user's has every share."""
+        own = self._own(user)
+        return own, None if own and None not in vars(own.overall).values() else self._site()
+
+    def shares_for(self, user: str, asked: Resources) -> list[Shares]:
+        """Return all that the priors say of this request."""
+        return prior.in_order(*self.for_user(user), asked)
+
+    def _own(self, user: str) -> Optional[Prior]:
+        if user in self._new_to_user:
+            self._new_to_user.remove(user)
+            self._of_user[user] = prior.of_user(self._samples[user])
+        return self._of_user.get(user)
+
+    def _site(self) -> Optional[Prior]:
+        if self._new_to_site:
+            for user in self._new_to_site:
+                self._own(user)
+            self._new_to_site.clear()
+            self._of_site = prior.of_site([each.overall for each in self._of_user.values() if each])
+        return self._of_site
+
+
 class Learning:
     """Learns from replayed runs, each from the time at which it ends."""
 
     def __init__(self) -> None:
+        self.priors = _Priors()
+        self.count = 0  # of the runs that have ended
         self._own: dict[tuple[str, str], Runs] = collections.defaultdict(Runs)
         self._families: dict[tuple[str, Optional[str]], Runs] = collections.defaultdict(_FamilyRuns)
         self._pools: dict[Optional[str], Runs] = collections.defaultdict(_PoolRuns)
@@ -85,6 +130,8 @@ class Learning:
         while self._running and self._running[0][0] <= time:
             _, _, names, sample = heapq.heappop(self._running)
             self.own(names).add(names.user, sample)
+            self.count += 1
+            self.priors.add(names.user, sample)
             if names.family:
                 self.family(names).add(names.user, sample)
             if names.pool:

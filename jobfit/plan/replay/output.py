@@ -48,6 +48,7 @@ def as_json(result: Result, policy: Path, top: int) -> Json:
         "all_jobs": result.shares.all.jobs,
         "all_requested_node_hours": round(result.shares.all.requested_node_hours, 6),
         "all_node_hours": round(result.shares.all.node_hours, 6),
+        "bound_node_hours": round(result.shares.bound_node_hours, 6),
         "all_extra_time_pct": round(100 * result.extra_time, 4),
         "kept": [
             {"reason": reason, "jobs": share.jobs, "requested_node_hours": round(share.requested_node_hours, 6)}
@@ -60,7 +61,7 @@ def as_json(result: Result, policy: Path, top: int) -> Json:
         "by_user": [{"user": user or None, **result.users[user].to_json()} for user in _leading_users(result, top)],
         "by_signature": [
             {"user": user or None, "signature": signature, "name": name, "verdict": verdict, **score.to_json()}
-            for user, signature, name, verdict, score in result.kinds
+            for user, signature, name, verdict, score, _ in result.kinds
         ],
     }
 
@@ -79,7 +80,7 @@ def _node_hours(share: Share) -> str:
 
 def _reserved_gbh(result: Result) -> float:
     """Return the GB-hours that all jobs held. A job with no score counts as unchanged."""
-    return result.shares.requested_gbh - result.total.requested_gbh + result.total.reserved_gbh
+    return result.shares.requested_gbh - result.every.requested_gbh + result.every.reserved_gbh
 
 
 def _reserved(result: Result) -> str:
@@ -87,7 +88,7 @@ def _reserved(result: Result) -> str:
 
 
 def _above(result: Result) -> str:
-    return f"{result.total.above_gbh / _reserved_gbh(result):.2%}" if _reserved_gbh(result) else "-"
+    return f"{result.every.above_gbh / _reserved_gbh(result):.2%}" if _reserved_gbh(result) else "-"
 
 
 def _share(count: int, whole: int) -> str:
@@ -107,12 +108,10 @@ def as_text(
 ) -> str:
     first = results[0]
     skipped = sum((log.skipped for log in logs), type(first.left_out)())
-    notes = [f"Counted with no saving, {cause}: {count:,}" for cause, count in first.left_out.most_common()]
+    notes = [f"Counted with no saving, {cause}: {share.jobs:,}" for cause, share in first.shares.left_out.items()]
     notes += [f"Left out, {cause}: {count:,}" for cause, count in skipped.most_common()]
-    if not first.total.jobs:
-        nothing = "\n".join(
-            ["No job ended well with both a request and a peak, so there is nothing to replay.", *notes]
-        )
+    if not first.every.jobs:
+        nothing = "\n".join(["No job has both a request and a peak, so there is nothing to replay.", *notes])
         return "\n\n".join([nothing, *_effects(results, policies, top)])
     names, asked, every = [policy.stem for policy in policies], first.total, first.shares.all
     signatures = f"{first.signatures:,}" + "".join(f", {n:,} {verdict}" for verdict, n in first.verdicts.items())
@@ -145,7 +144,7 @@ def as_text(
 def _figures(results: Sequence[Result], names: Sequence[str], price: Price, *, timed: bool) -> str:
     """Return the table of totals, with a column for the jobs as asked and one for each policy."""
     first = results[0]
-    asked, every = first.total, first.shares.all
+    asked, every = first.every, first.shares.all
 
     def jobs(count: int) -> str:
         return _share(count, every.jobs)
@@ -153,23 +152,24 @@ def _figures(results: Sequence[Result], names: Sequence[str], price: Price, *, t
     figures: dict[str, tuple[str, Callable[[Result], str]]] = {
         "node-hours": (_gbh(every.requested_node_hours), lambda r: _node_hours(r.shares.all)),
         _worth(price): ("", lambda r: price.of(r.shares.all.saved_node_hours)),
+        "  if each job were known": ("", lambda r: _part(r.shares.bound_node_hours, every.requested_node_hours)),
         "extra run time": ("", lambda r: f"{r.extra_time:.2%}"),
-        "jobs with fewer CPUs": ("", lambda r: jobs(r.total.fewer_cpus)),
-        "wasted GB-hours": (_gbh(asked.requested_waste_gbh), lambda r: _gbh(r.total.waste_gbh)),
-        "freed GB-hours": ("", lambda r: _gbh(r.total.freed_gbh)),
-        "jobs undersized": (jobs(asked.requested_undersized), lambda r: jobs(r.total.undersized)),
-        "  by the policy": ("", lambda r: jobs(r.total.newly_undersized)),
-        "  and so killed": ("", lambda r: jobs(r.total.killed)),
-        "jobs lowered": ("", lambda r: jobs(r.total.lowered)),
-        "jobs raised": ("", lambda r: jobs(r.total.raised)),
-        "jobs rejected": ("", lambda r: jobs(r.total.rejected)),
-        "predictions in the band": ("", lambda r: _share(r.total.in_band, r.total.predictions)),
+        "jobs with fewer CPUs": ("", lambda r: jobs(r.every.fewer_cpus)),
+        "wasted GB-hours": (_gbh(asked.requested_waste_gbh), lambda r: _gbh(r.every.waste_gbh)),
+        "freed GB-hours": ("", lambda r: _gbh(r.every.freed_gbh)),
+        "jobs undersized": (jobs(asked.requested_undersized), lambda r: jobs(r.every.undersized)),
+        "  by the policy": ("", lambda r: jobs(r.every.newly_undersized)),
+        "  and so killed": ("", lambda r: jobs(r.every.killed)),
+        "jobs lowered": ("", lambda r: jobs(r.every.lowered)),
+        "jobs raised": ("", lambda r: jobs(r.every.raised)),
+        "jobs rejected": ("", lambda r: jobs(r.every.rejected)),
+        "predictions in the band": ("", lambda r: _share(r.every.in_band, r.every.predictions)),
     }
     if timed:
         figures["reserved GB-hours"] = (_gbh(first.shares.requested_gbh), _reserved)
         figures["  use above that"] = ("", _above)
-        figures["jobs changed while running"] = ("", lambda r: jobs(r.total.followed))
-        figures["  changes"] = ("", lambda r: f"{r.total.changes:,}")
+        figures["jobs changed while running"] = ("", lambda r: jobs(r.every.followed))
+        figures["  changes"] = ("", lambda r: f"{r.every.changes:,}")
     rows = ([name, cell, *map(show, results)] for name, (cell, show) in figures.items())
     return views.table(rows, ["", "as asked", *names])
 
@@ -241,7 +241,7 @@ def as_html(cluster: Cluster, runs: Sequence[tuple[Scenario, Result]], price: Pr
     """Return the page for the first of `runs`, with the others beside it. It has no script and fetches nothing."""
     environment = page_environment()
     environment.finalize = lambda value: masking.printable(value) if type(value) is str else value
-    environment.filters.update(amount=amount, count="{:,}".format, size=format_mib, money=price.of)
+    environment.filters.update(amount=amount, count="{:,}".format, size=format_mib, time=_duration, money=price.of)
     environment.globals.update(percent=percent, counted=views.counted)
     scenario, result = runs[0]
     shares, logs = result.shares, cluster.logs
@@ -259,14 +259,15 @@ def as_html(cluster: Cluster, runs: Sequence[tuple[Scenario, Result]], price: Pr
         runs=runs,
         scenario=scenario,
         shares=shares,
-        total=result.total,
+        total=result.every,
+        waits=result.waits,
         price=price,
         days=[_day(hour) for hour in (min(shares.hours), max(shares.hours))] if bars else None,
         bar_span=bar_span,
         bars=bars,
         users=_savers(shares.users),
         projects=_savers(shares.projects),
-        kinds=[(_named(kind), kind.score) for kind in result.savers[:_LISTED] if kind.score.saved_node_hours > 0],
+        kinds=[(_named(kind), kind.every) for kind in result.savers[:_LISTED] if kind.every.saved_node_hours > 0],
         hurt=[(_named(kind), kind.score.newly_undersized) for kind in hurt if kind.score.newly_undersized],
         kept=largest_first(shares.kept),
         left_out=largest_first(shares.left_out),
@@ -311,6 +312,11 @@ def _named(kind: Kind) -> str:
     name = kind.name.rpartition(":")[2] if re.fullmatch(r"\w+(?::\w+)+", kind.name) else kind.name
     name = name if len(name) <= _NAME_CHARS else f"…{name[-_NAME_CHARS:]}"
     return f"{name} ({kind.user})" if kind.user else name
+
+
+def _duration(seconds: float) -> str:
+    """Format a mean wait in minutes or hours."""
+    return f"{amount(seconds / 3600)} hours" if seconds >= 7200 else f"{seconds / 60:.0f} minutes"
 
 
 def _day(hour: int) -> str:

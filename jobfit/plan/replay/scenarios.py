@@ -110,10 +110,12 @@ def replay_all(
             node=cluster.node,
             timelines=timelines,
             follow=arguments.follow,
+            swaps=not arguments.no_swap,
             queue_nodes=cluster.queue_nodes,
         )
         for each in chosen
     ]
+    replays[0].tells_waits = bool(arguments.html)
     if arguments.grants:
         replays[0].on_grants = functools.partial(_write_grants, arguments.grants)
     recorded: dict[str, Score] = {}

@@ -16,6 +16,7 @@ from jobfit.plan.replay.deciding import Row
 
 GBH = MIB / 1e9 / 3600  # GB-hours in a MiB-second
 ASSUMED_USD_PER_CPU_HOUR = 0.02
+_KNOWN_MARGIN = 1.1
 
 
 class Piece(NamedTuple):
@@ -34,6 +35,12 @@ def waste_gbh(reservation_mib: float, peak_mib: float, elapsed_s: float) -> floa
     return (lost_mib + reservation_mib - peak_mib) * elapsed_s * GBH
 
 
+def if_known(asked: Holding, peak_mib: float, mean_cpus: Optional[float]) -> Holding:
+    """Return what a job would hold if its use were known: its mean CPUs, and a tenth more than its peak."""
+    cpus = asked.cpus if mean_cpus is None else max(math.ceil(mean_cpus), 1)
+    return Holding(min(cpus, asked.cpus), min(_KNOWN_MARGIN * peak_mib, asked.mib), asked.seconds)
+
+
 def is_in_band(predict_mib: float, peak_mib: float) -> bool:
     """Return whether a prediction meets inequality 2.4 of Lin's thesis, which is in gigabytes."""
     predicted, real = predict_mib / 1024, peak_mib / 1024
@@ -42,7 +49,7 @@ def is_in_band(predict_mib: float, peak_mib: float) -> bool:
 
 @dataclass
 class Score:
-    """The totals of some jobs that ended well and have a peak."""
+    """The totals of some jobs that have a request and a peak."""
 
     jobs: int = 0
     used_gbh: float = 0.0
@@ -172,6 +179,7 @@ class Shares:
     all: Share = field(default_factory=Share)
     run_hours: float = 0.0  # as asked
     requested_gbh: float = 0.0
+    bound_node_hours: float = 0.0  # if each job had been known
     lowered: Share = field(default_factory=Share)
     kept: dict[str, Share] = field(default_factory=_shares)  # by the reason
     left_out: dict[str, Share] = field(default_factory=_shares)  # by the cause

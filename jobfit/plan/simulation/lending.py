@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from jobstarter.lending import holding_rule, rules
 from jobstarter.lending.holding_rule import Claim
@@ -13,6 +15,7 @@ from jobstarter.lending.rules import Load
 
 Curve = Sequence[tuple[float, int]]  # (share of its work done, MiB from then on), beginning at 0
 FIRST_SHARE = 0.3  # of its peak, which a job with no timeline uses until it jumps
+BURSTS = 4
 _STRIDE_MIB = 64
 
 
@@ -24,6 +27,32 @@ def curve_of(job_id: str, peak_mib: int, timeline: Sequence[tuple[float, int]], 
     return [(0.0, steps[0][1]), *steps[1:]]
 
 
+def bursts_of(job_id: str, mean_cpus: float, own_cpus: int) -> list[tuple[float, float]]:
+    """Return (share of its work done, busy CPUs) for a job that swings between one CPU and all, around this mean."""
+    if not 1 < mean_cpus < own_cpus:
+        return [(0.0, mean_cpus)]
+    busy, chance, load = (mean_cpus - 1) / (own_cpus - 1), random.Random(f"{job_id} CPUs"), [(0.0, 1.0)]
+    for period in range(BURSTS):
+        begins = period + chance.random() * (1 - busy)
+        load += [(begins / BURSTS, own_cpus), ((begins + busy) / BURSTS, 1.0)]
+    return load
+
+
+class Stage(NamedTuple):
+    """What a job uses once it has done this share of its work."""
+
+    done: float
+    mib: int
+    busy_cpus: float
+
+
+def stages_of(curve: Curve, load: Sequence[tuple[float, float]]) -> list[Stage]:
+    """Join a job's memory and its busy CPUs over its run. Both begin at 0."""
+    marks = sorted({done for done, _ in (*curve, *load)})
+    positions = ((bisect.bisect(curve, (done, math.inf)), bisect.bisect(load, (done, math.inf))) for done in marks)
+    return [Stage(done, curve[memory - 1][1], load[cpus - 1][1]) for done, (memory, cpus) in zip(marks, positions)]
+
+
 @dataclass(eq=False)
 class Job:
     """A job from the moment that the scheduler puts it on a node."""
@@ -32,10 +61,9 @@ class Job:
     work_s: float  # how long it would run here with all that it asked for
     reserved_mib: int
     asked_mib: int
-    curve: Curve
+    stages: Sequence[Stage]
     cpus: int
     asked_cpus: int
-    busy_cpus: float
     interactive: bool = False
     held_s: float = 0.0
     longest_hold_s: float = 0.0
@@ -44,11 +72,15 @@ class Job:
     use_mib: int = 0
     grant_mib: int = 0
     is_held: bool = False
-    stage: int = 0  # its place in `curve`
+    stage: int = 0  # its place in `stages`
     got_cpus: float = 0.0  # 0 while it does not run
     since: float = 0.0  # when `got_cpus` last changed. `done_s` and the times that it has lost are up to then
     done_s: float = 0.0
     due: float = math.inf  # when it reaches its next stage, or its end
+
+    @property
+    def busy_cpus(self) -> float:
+        return self.stages[self.stage].busy_cpus
 
     @property
     def is_lowered(self) -> bool:
@@ -63,7 +95,7 @@ class Job:
         if got_cpus != self.got_cpus:
             self.count_time(now)
             self.got_cpus = got_cpus
-        mark = self.curve[self.stage + 1][0] if self.stage + 1 < len(self.curve) else 1.0
+        mark = self.stages[self.stage + 1].done if self.stage + 1 < len(self.stages) else 1.0
         pace = 1 - self._lost_s(1.0)
         self.due = max(self.since + (mark * self.work_s - self.done_s) / pace, now) if got_cpus else math.inf
 
@@ -102,10 +134,10 @@ class LendingNode:
         """Take the jobs that are due to their next stage, and return those that have ended."""
         ended = []
         for job in [job for job in self._started if job.due <= now]:
-            if job.stage + 1 < len(job.curve):
+            job.count_time(now)
+            if job.stage + 1 < len(job.stages):
                 job.stage += 1
             else:
-                job.count_time(now)
                 self._started.remove(job)
                 ended.append(job)
         self._settle(now)
@@ -145,7 +177,7 @@ class LendingNode:
             claims, has_changed = [job.claim() for job in self._started], False
             for job, claim, grant in zip(self._started, claims, holding_rule.grants(claims, capacity)):
                 job.grant_mib, job.is_held = grant, holding_rule.is_held(claim, grant, capacity)
-                wanted_mib = job.curve[job.stage][1]
+                wanted_mib = job.stages[job.stage].mib
                 if not job.is_held and job.use_mib != wanted_mib:
                     is_past_fence = holding_rule.is_held(claim._replace(use=wanted_mib), grant, capacity)
                     job.use_mib, has_changed = grant - claim.stride if is_past_fence else wanted_mib, True

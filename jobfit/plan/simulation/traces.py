@@ -195,7 +195,7 @@ def read_trace(path: Path, site: Site, *, dates: Optional[str] = None, skip_bad:
     if log.untimed:
         assumed.append("jobs with no times follow each other")
     peaks = " and peaks" if any(not math.isnan(peak) for peak in columns.numbers["demand"]) else ""
-    return columns.trace([f"submissions, requests, run times{peaks}, from the log"], assumed, margin.IMPORTED)
+    return columns.trace([f"submissions, requests, run times{peaks}, from the log"], assumed, margin.BORROWED)
 
 
 def refuse_or_warn(path: Path, bad: Sequence[tuple[int, str]], count: int, skip_bad: bool) -> None:

@@ -20,6 +20,7 @@ from esub.decision.decide import Decision
 from jobcache.learning import cpu_profile
 from jobcache.learning.samples import Sample
 from jobcache.store import reader
+from jobcore.cost import Node
 from jobcore.errors import InputError
 from jobcore.resources import number
 from jobfit.context import Context
@@ -29,11 +30,10 @@ from jobfit.options.values import period_of
 from jobfit.output import views
 from jobfit.plan.replay.deciding import Decider, Row, sample_under
 from jobfit.plan.replay.engine import Playback
-from jobfit.plan.simulation import lending, traces
+from jobfit.plan.simulation import backfill, lending, traces
 from jobfit.plan.simulation.model import PER_MIB, Schedule, Server, Simulator, Trace
 
 ASKED, POLICY = "asked", "policy"
-SCHEDULERS = ("best-fit", "fcfs", "sjf")
 Timeline = Sequence[tuple[float, int]]
 _LEAST_BUSY_CPUS = 0.01  # a job that gets 0 CPUs is held
 
@@ -54,6 +54,7 @@ class _Line:
 
     row: Row
     is_resized: bool  # whether the steward decides on them again while they wait
+    expected_s: float  # the run time that backfill plans with
     decision: Optional[Decision] = None  # None for as asked
     state: Hashable = None
     need: tuple[float, float] = (0, 0)  # memory and CPUs
@@ -73,6 +74,7 @@ class LearningCluster(Playback):
         *,
         as_asked: bool,
         swap: float,
+        bursts: bool,
         timelines: Mapping[str, Timeline],
     ) -> None:
         """Take `rows` in the order of their submission. `advance` is told of each job that ends.
@@ -80,7 +82,7 @@ class LearningCluster(Playback):
         `swap` is a share of a node's memory, and `timelines` go by the keys of `_key_of`.
         """
         super().__init__()
-        self._advance, self._as_asked, self._timelines = advance, as_asked, timelines
+        self._advance, self._as_asked, self._timelines, self._bursts = advance, as_asked, timelines, bursts
         self.ended: list[lending.Job] = []
         self.rejected = 0
         self.held = np.zeros((len(rows), 2))  # the memory and CPUs that each job reserves
@@ -90,8 +92,10 @@ class LearningCluster(Playback):
         self._free = self._capacity.copy()
         self._lines: dict[Hashable, _Line] = {}
         self._running: dict[int, Sample] = {}
+        self._plan = backfill.Plan(self._capacity)
         self._lenders = [_lender(node, swap) for node in nodes]
         self._is_open = np.ones(len(nodes), bool)
+        self._resized_after = 0  # so many runs
         self._has_news = False  # since the last try to start jobs
 
     @property
@@ -108,23 +112,29 @@ class LearningCluster(Playback):
             return
         self._has_news = False
         self.learning.advance(now)
+        if self._resized_after != self.learning.count:
+            self._resized_after = self.learning.count
+            self._resize(now)
+        while self._start_one(now):
+            pass
+
+    def _resize(self, now: float) -> None:
         for line in self._lines.values():
             if line.is_resized and line.state != (state := self._decider.state(line.row, self.learning, now)):
                 line.state = state
                 self._size(line, self._decider.decide(line.row, self.learning, now))
-        while self._start_one(now):
-            pass
 
     def submit(self, job: int, row: Row, now: float) -> None:
         self._has_news, as_asked = True, self._as_asked
         decision = None if as_asked else self._decider.decide(row, self.learning, now)
-        line = _Line(row, is_resized=not as_asked and self._decider.is_resized(row))
+        estimate_s = decision.outcome.estimate_s if decision and self._scheduler == "easy" else None
+        line = _Line(row, not as_asked and self._decider.is_resized(row), estimate_s or _limit_s(row))
         if decision and decision.outcome.rejected:
             self.rejected += 1
         self.held[job] = self._need(row, decision)
         if self._size(line, decision):
             is_resized = line.is_resized and self._decider.request(row).resources.memory_mib
-            key = (row.decision_key, None if is_resized else line.need)
+            key = (row.decision_key, None if is_resized else line.need, self._scheduler == "easy" and line.expected_s)
             self._lines.setdefault(key, line).jobs.append(job)
 
     def _size(self, line: _Line, decision: Optional[Decision]) -> bool:
@@ -148,7 +158,10 @@ class LearningCluster(Playback):
         needs = np.array([line.need for _, line in waiting[: 1 if self._scheduler == "fcfs" else None]])
         left = (self._free[None] - needs[:, None]) / self._capacity[None]
         score = left.mean(axis=2) if self._scheduler == "best-fit" else 0.0
-        scores = np.where((left >= 0).all(axis=2) & self._is_open, score, np.inf)
+        fits = (left >= 0).all(axis=2) & self._is_open
+        if self._scheduler == "easy" and not fits[0].any():
+            fits &= self._plan.allows(needs, np.array([line.expected_s for _, line in waiting]), now)
+        scores = np.where(fits, score, np.inf)
         position, node = divmod(int(scores.argmin()), len(self._nodes))
         if scores[position, node] == np.inf:
             return False
@@ -160,9 +173,7 @@ class LearningCluster(Playback):
         return True
 
     def _rank(self, line: _Line) -> tuple[float, int]:
-        row = self._rows[line.jobs[0]]
-        estimate_s = row.walltime_s if isinstance(row.walltime_s, int) else row.elapsed_s
-        return estimate_s if self._scheduler == "sjf" else 0, line.jobs[0]
+        return _limit_s(self._rows[line.jobs[0]]) if self._scheduler == "sjf" else 0, line.jobs[0]
 
     def _start(self, job: int, line: _Line, node: int, now: float) -> None:
         row = self._rows[job]
@@ -170,6 +181,7 @@ class LearningCluster(Playback):
         self.schedule.start_s[job], self.schedule.host[job] = now, node
         self.held[job] = line.need
         self._free[node] -= line.need
+        self._plan.start(job, node, line.need, now + line.expected_s, now + _limit_s(row))
         self._lenders[node].add(self._on_node(job, line, self._nodes[node].speed), now)
         self._follow(node)
 
@@ -180,21 +192,22 @@ class LearningCluster(Playback):
         asked_mib, logged_cpus = request.resources.memory_mib or reserved_mib, number(request.resources.cpus) or 1
         own_cpus = max((line.decision and line.decision.own_cpus) or cpus, cpus)
         profile = json.loads(row.cpu_profile) if row.cpu_profile else ()
-        mean_cpus = cpu_profile.mean_use([(min(level, own_cpus), seconds) for level, seconds in profile])
+        mean_cpus = cpu_profile.mean_use(profile, own_cpus)
         stretch = cpu_profile.stretch(profile, logged_cpus, own_cpus) if own_cpus < logged_cpus else 1.0
         peak_mib = min(math.ceil(row.peak_mib), asked_mib)
         curve: lending.Curve = [(0.0, peak_mib)]  # a job that was not lowered counts whole, whatever it uses
         if reserved_mib < asked_mib:
             curve = lending.curve_of(row.job_id, peak_mib, self._timelines.get(_key_of(row), ()), row.elapsed_s)
+        busy_cpus = own_cpus if mean_cpus is None else max(mean_cpus, _LEAST_BUSY_CPUS)
+        load = lending.bursts_of(row.job_id, busy_cpus, own_cpus) if self._bursts else [(0.0, busy_cpus)]
         return lending.Job(
             number=job,
             work_s=row.elapsed_s * stretch / speed,
             reserved_mib=reserved_mib,
             asked_mib=asked_mib,
-            curve=curve,
+            stages=lending.stages_of(curve, load),
             cpus=cpus,
             asked_cpus=own_cpus,
-            busy_cpus=own_cpus if mean_cpus is None else max(mean_cpus, _LEAST_BUSY_CPUS),
             interactive=request.interactive,
         )
 
@@ -222,9 +235,15 @@ class LearningCluster(Playback):
         self.learning.expect(self._rows[job.number].names, sample._replace(shared_s=job.shared_s))
         self.schedule.end_s[job.number] = now
         self._free[node] += self.held[job.number]
+        self._plan.end(job.number, node)
         self.ended.append(job)
         self._has_news = True
         self._advance(1)
+
+
+def _limit_s(row: Row) -> float:
+    """Return the job's walltime, or its run time if it has none."""
+    return row.walltime_s if isinstance(row.walltime_s, int) else row.elapsed_s
 
 
 def _lender(node: Server, swap: float) -> lending.LendingNode:
@@ -239,11 +258,11 @@ def _key_of(row: Row) -> str:
 
 def simulate(context: Context, arguments: Namespace, nodes: Sequence[Server]) -> dict[str, Result]:
     """Return the results of the two runs, under the keys ASKED and POLICY."""
-    if arguments.scheduler not in SCHEDULERS:
-        raise InputError(f"--apply-policy has no {arguments.scheduler} scheduler; choose from {', '.join(SCHEDULERS)}")
     if arguments.what_if or arguments.reservation != ASKED:
         raise InputError("--apply-policy takes the place of --what-if and --reservation; give one of them")
-    decider = Decider(context.settings, resize_pending=arguments.resize_pending)
+    node = min((Node(each.cpus, int(each.memory // PER_MIB)) for each in nodes), key=lambda each: each.mib / each.cpus)
+    swaps = bool(arguments.swap) and all(each.swap_iops != 0 for each in nodes)
+    decider = Decider(context.settings, lambda _: node, resize_pending=arguments.resize_pending, swaps=swaps)
     timelines: dict[str, Timeline] = {}
     rows, assumed = _select(_read(context, arguments, decider, timelines), arguments)
     results = {}
@@ -257,6 +276,7 @@ def simulate(context: Context, arguments: Namespace, nodes: Sequence[Server]) ->
                 advance,
                 as_asked=name == ASKED,
                 swap=arguments.swap or 0,
+                bursts=arguments.bursts,
                 timelines=timelines,
             )
             cluster.run()
@@ -306,7 +326,9 @@ def _select(every: Iterator[Row], arguments: Namespace) -> tuple[list[Row], list
     first = rows[0].submitted
     assumed = [
         "the policy starts with no history, and no job needs a GPU",
-        "a job uses its mean CPUs throughout",
+        f"a job does its parallel work in {lending.BURSTS} bursts on all its CPUs, and the rest on one"
+        if arguments.bursts
+        else "a job uses its mean CPUs throughout; see --bursts",
         f"a job with no timeline jumps from {lending.FIRST_SHARE:.0%} of its peak to all of it, at a random time",
         f"nodes have swap of {arguments.swap:.0%} of their memory, and paging costs no time"
         if arguments.swap

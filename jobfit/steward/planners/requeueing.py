@@ -11,7 +11,6 @@ from dataclasses import replace
 from typing import Optional
 
 from esub.decision.inputs import History
-from esub.policy.model import MemoryLimit
 from esub.scheduler.queue import Queue, Queued, Stage
 from jobcache.shared_fs import ledger
 from jobcache.shared_fs.ledger import Amendment, Ledger
@@ -53,7 +52,7 @@ def is_to_blame(managed: ManagedJob, ending: Ending, demand_mib: Optional[float]
     if not managed.traits.has_separate_limit:
         if ending is Ending.SCHEDULER_LIMIT:  # its limit is the reservation, unless the sidecar raises it
             own_mib, was_lowered = managed.own.granted.memory_mib or math.inf, True
-        elif managed.rules.actions.memory_limit == MemoryLimit.RESERVATION:
+        elif managed.rules.actions.ties_limit:
             was_lowered = True  # even if it was the steward that lowered it, and not the decision
     return cause_of_kill(ending, demand_mib, own_mib, was_lowered=was_lowered) is Cause.LOWERING
 

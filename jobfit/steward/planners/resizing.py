@@ -63,9 +63,7 @@ class _Size(NamedTuple):
 def _size_now(seen: Seen, jobs: Sequence[Queued], history: History) -> Optional[_Size]:
     """Decide on the jobs again. Return None if they would be rejected, or get CPUs that the steward cannot give."""
     managed = seen.managed
-    # Going below demand takes controls that only the tag can carry.
-    reports = [report._replace(no_swap="the steward goes no lower than R_predict") for report in history.reports]
-    cautious = replace(history, reports=tuple(reports))
+    cautious = replace(history, may_go_below_demand=False)
     decision = managed.decide(cautious)
     outcome = decision.outcome
     if outcome.rejected:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Optional
 
 from jobcore.findings import Finding, note, ok, problem
-from jobcore.schedulers import slurm_commands
+from jobcore.schedulers import slurm_commands, slurm_time_min
 from jobcore.site.model import Site
 from jobcore.site.paths import Places
 from jobstarter.allocation import Allocation
@@ -61,6 +61,14 @@ class SlurmControl(NodeControl):
                 self._scontrol("update", f"StepId={step}", f"TimeLimit={limit + minutes}")
             return True
 
+    def uncut_time(self, allocation: Allocation) -> bool:
+        config = slurm_commands.query(self._site, "scontrol", "show", "config") or ""
+        if not slurm_time_min.why_not_soft(self._site, config):  # then it was the job's owner who cut it
+            return False
+        with self._changing_job:
+            job, minutes = self._job_of(allocation), (allocation.walltime_s or 0) // 60
+            return bool(job and job.minutes and job.minutes < minutes and self._update(job, f"TimeLimit={minutes}"))
+
     def send_back(self, allocation: Allocation, credited_minutes: int) -> bool:
         """Requeue the job and then change it, in the two minutes for which Slurm keeps a requeued job waiting.
 
@@ -75,6 +83,8 @@ class SlurmControl(NodeControl):
             self._resize(job, running_job.own_size_settings(job, allocation))
             if job.own_minutes != job.minutes:
                 self._update(job, f"TimeLimit={job.own_minutes}")
+            if allocation.has_time_estimate:
+                self._update(job, "TimeMin=0")
             return True
 
     def close(self) -> bool:

@@ -9,6 +9,10 @@ INSERT INTO "faults" VALUES('node1','service-down',2,5.0);
 CREATE TABLE nodes (host TEXT PRIMARY KEY, server_type TEXT NOT NULL, time REAL NOT NULL, lack TEXT, heard REAL NOT NULL DEFAULT 0, swap_tier TEXT, no_lending TEXT, no_credit TEXT);
 INSERT INTO "nodes" VALUES('node1','default',4.0,NULL,1.79858613899229860307e+09,NULL,NULL,NULL);
 CREATE TABLE parts (run TEXT, part TEXT, body TEXT NOT NULL, PRIMARY KEY (run, part));
+CREATE TABLE running (
+    id TEXT PRIMARY KEY, uid INTEGER NOT NULL, signature TEXT NOT NULL, server_type TEXT NOT NULL,
+    ended REAL NOT NULL, sample TEXT NOT NULL) WITHOUT ROWID;
+CREATE INDEX running_of_signature ON running (uid, signature, server_type, ended);
 CREATE TABLE runs (
     id TEXT PRIMARY KEY, uid INTEGER NOT NULL, serial INTEGER NOT NULL, signature TEXT, server_type TEXT NOT NULL,
     decision TEXT, ended REAL NOT NULL, anchors INTEGER NOT NULL, evidence INTEGER NOT NULL, body TEXT NOT NULL, sample TEXT, family TEXT, pool TEXT);

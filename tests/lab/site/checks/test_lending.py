@@ -15,7 +15,7 @@ from support.rig import wait_for
 
 POLICY = "rules: [{name: lowered, match: {name: 'lowered*'}, reservation: 40MiB}]"
 NODE_MIB, ASKED_MIB, NEEDED_MIB = 1500, 560, 520
-SITE_FILE = Path("/etc/jobfit/site.yaml")
+SITE_FILE, OFF = Path("/etc/jobfit/site.yaml"), Path("/var/lib/jobfit/off")
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -108,7 +108,9 @@ def steward():
     try:
         yield
     finally:
-        site.root("systemctl stop jobfit-steward; rm -f /srv/shared/jobfit/off /var/lib/jobfit/off")
+        site.root("systemctl stop jobfit-steward")
+        if OFF.exists():
+            site.root(f"jobfit on; sleep 6; rm -f {OFF}")  # a service may copy the shared switch once more
 
 
 @pytest.mark.parametrize("trouble", TROUBLES)

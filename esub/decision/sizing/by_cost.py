@@ -1,0 +1,67 @@
+"""Gives back, under `from_prior`, what a guess has taken from a job for no gain or at the risk of a long wait."""
+
+from __future__ import annotations
+
+import math
+from typing import Optional
+
+from esub.decision.inputs import DecisionInputs
+from esub.decision.job_bounds import JobBounds, least_hosts, possible_server_types
+from esub.decision.rewrite import Rewrite
+from esub.request import Request
+from esub.scheduler import registry
+from jobcore.cost import Node
+from jobcore.records import Change, Source
+from jobcore.resources import Resources, number
+from jobcore.site.model import Site
+
+# Of a request for a whole node. It is over a half, so that two such jobs never share one and have to take turns.
+_KEPT_WITHOUT_SWAP = 2 / 3
+_GUESSES = (Source.PREDICTED, Source.PRIOR)
+
+
+def size_by_cost(rewrite: Rewrite, own: Resources, site: Site, inputs: DecisionInputs, bounds: JobBounds) -> None:
+    """Raise the guessed CPUs and reservation towards `own`, the job's amounts without them."""
+    guessed = {change.field: change for change in rewrite.changes if change.source in _GUESSES}
+    request, cpus, memory = rewrite.request, guessed.get("cpus"), guessed.get("reservation_mib")
+    if not (guessed and inputs.guesses_for_all and own.memory_mib):
+        return
+    on_each_mib = own.memory_mib / least_hosts(request, own)
+    if (node := inputs.node or _node_of(request, site, bounds, on_each_mib)) is None:
+        return
+    if memory and not _can_swap(request, site, inputs):
+        of_node = min(on_each_mib / node.mib, 1)
+        least_mib = math.ceil(_KEPT_WITHOUT_SWAP * of_node * own.memory_mib)
+        _give_back(rewrite, memory, least_mib, "with no swap, a job that may need much of a node could have to wait")
+    share = node.share(number(rewrite.now.cpus) or 1, rewrite.now.memory_mib or 0)
+    if cpus:
+        _give_back(rewrite, cpus, math.floor(share * node.cpus), "fewer would free no part of a node, given its memory")
+    # A job's own runs are trusted below that, since memory which is freed serves a neighbour that needs much of it.
+    if memory and memory.source is Source.PRIOR:
+        free_mib = min(math.floor(share * node.mib), own.memory_mib)
+        _give_back(rewrite, memory, free_mib, "less would free no part of a node, given its CPUs")
+
+
+def _give_back(rewrite: Rewrite, guessed: Change, least: int, reason: str) -> None:
+    """Raise a guessed amount to `least`, or to what it was before the guess if that is less."""
+    if least <= (number(getattr(rewrite.now, guessed.field)) or 0):
+        return
+    if least < (number(guessed.before) or math.inf):
+        rewrite.set(guessed.field, least, guessed.rule, reason, down=True, source=guessed.source)
+    else:
+        rewrite.set(guessed.field, guessed.before, guessed.rule, reason)
+        rewrite.frees_nothing(guessed.field, reason)
+
+
+def _node_of(request: Request, site: Site, bounds: JobBounds, asked_mib: float) -> Optional[Node]:
+    """Return the kind of node with the least memory for each CPU on which the job's request fits, if any is known."""
+    kinds = map(site.server_type, possible_server_types(site, request.placement))
+    sizes = [(kind.slots, kind.memory_mib) for kind in kinds] + [(host.cpus, host.memory_mib) for host in bounds.hosts]
+    nodes = [Node(cpus, mib) for cpus, mib in sizes if cpus and mib and mib >= asked_mib]
+    return min(nodes, key=lambda node: node.mib / node.cpus, default=None)
+
+
+def _can_swap(request: Request, site: Site, inputs: DecisionInputs) -> bool:
+    if registry.get(request.scheduler).memory_limits.why_no_swap(site, inputs.measured):
+        return False
+    return not any(map(inputs.swap_lack, possible_server_types(site, request.placement)))
