@@ -23,6 +23,7 @@ GUEST_ONLY += tuple(
     f"python3-{name}" for name in "yaml psutil cachetools filelock jinja2 tabulate tqdm dateutil clustershell".split()
 )
 _CONTENTS = f"{crc32(repr((MODULES, GUEST_ONLY)).encode()):x}"
+NO_CMPXCHG16B = "clearcpuid=cx16"  # under QEMU 7.2 that instruction can spoil the flags, and so crash the kernel
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "jobfit-lab", _CONTENTS)
 TOOLS = {
     "qemu-system-x86_64": "qemu-system-x86",
@@ -123,6 +124,7 @@ def _qemu(machine, scratch):
         command += ["-drive", f"file={scratch / name},if=virtio,format=raw,cache=unsafe{extra}"]
     # With fixed addresses, QEMU need not translate a program anew each time that it starts.
     options = f"console=ttyS0 quiet panic=-1 mitigations=off norandmaps delayacct jobfit_lab={machine.cgroup}"
+    options += f" {NO_CMPXCHG16B}"
     command += ["-kernel", CACHE / "vmlinuz", "-initrd", scratch / "initrd", "-append", options]
     return [*command, "-serial", f"file:{scratch / 'console'}", "-monitor", "none"]
 
@@ -137,9 +139,9 @@ def read_if_written(path):
 def has_locked_up(console):
     """Whether a CPU has been stuck in the kernel for 100 s. A busy host causes shorter stalls, which pass.
 
-    QEMU can also leave a CPU on a breakpoint that the kernel had set while it patched its own code.
+    A fault of QEMU's can also make the kernel panic.
     """
-    return bool(re.search(r"soft lockup - CPU#\d+ stuck for \d{3,}s|int3: 0000", console))
+    return bool(re.search(r"soft lockup - CPU#\d+ stuck for \d{3,}s|Kernel panic - not syncing: Fatal", console))
 
 
 def boot(machine, command, directory, timeout_s, listen):

@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from lab.guest import has_locked_up, read_if_written
+from lab.guest import NO_CMPXCHG16B, has_locked_up, read_if_written
 from lab.site import image
 
 BOOTS, BOOT_S, MEMORY_MIB = 3, 300, 6144
@@ -150,7 +150,7 @@ class Guest:
             command += ["-virtfs", f"local,mount_tag={tag},security_model=none,path={path}"]
         # With fixed addresses, QEMU need not translate a program anew each time that it starts.
         options = "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off norandmaps fsck.mode=skip"
-        options += " jobfit_lab=site"
+        options += f" jobfit_lab=site {NO_CMPXCHG16B}"
         if (self.directory / "kernel").exists():
             options += " systemd.unified_cgroup_hierarchy=0 SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1"
         return [*command, "-kernel", "vmlinuz", "-initrd", "initrd", "-append", options]
