@@ -36,6 +36,7 @@ class Prior:
 
     overall: Shares
     by_request: tuple[tuple[int, int, Shares], ...] = ()  # CPUs, MiB and their shares
+    for_site: Shares = _UNKNOWN  # like `overall`, but from however few runs, since it is one voice among several
 
 
 def in_order(user: Optional[Prior], site: Optional[Prior], asked: Resources) -> list[Shares]:
@@ -61,34 +62,35 @@ def of_user(samples: Iterable[Sample]) -> Optional[Prior]:
     by_request = collections.defaultdict(list)
     for run in runs:
         by_request[run.cpus or 1, run.asked_mib or 0].append(run)
-    groups = [(*request, _shares_of(like)) for request, like in by_request.items() if len(like) >= LEAST_RUNS]
-    overall = _shares_of(runs)
-    return None if overall == _UNKNOWN else Prior(overall, tuple(groups))
+    groups = [
+        (*request, _shares_of(like, LEAST_RUNS)) for request, like in by_request.items() if len(like) >= LEAST_RUNS
+    ]
+    for_site = _shares_of(runs, 1)
+    return None if for_site == _UNKNOWN else Prior(_shares_of(runs, LEAST_RUNS), tuple(groups), for_site)
 
 
-def of_site(users: Sequence[Shares]) -> Optional[Prior]:
+def of_site(users: Sequence[Prior]) -> Optional[Prior]:
     """Return the site's prior, in which each share is the middle one of the users', or None with too few users."""
 
     def middle(shares: Iterable[Optional[float]]) -> Optional[float]:
         known = [share for share in shares if share is not None]
         return statistics.median_high(known) if len(known) >= LEAST_USERS else None
 
-    overall = Shares(*(middle(getattr(user, name) for user in users) for name in vars(_UNKNOWN)))
+    overall = Shares(*(middle(getattr(user.for_site, name) for user in users) for name in vars(_UNKNOWN)))
     return None if overall == _UNKNOWN else Prior(overall)
 
 
-def _shares_of(runs: Sequence[Sample]) -> Shares:
+def _shares_of(runs: Sequence[Sample], least_runs: int) -> Shares:
     """Return the shares of some runs. A job of one CPU says nothing of how well its user fills several."""
+
+    def high(shares: Sequence[tuple[float, float]]) -> Optional[float]:
+        if len(shares) < least_runs or sum([seconds for _, seconds in shares]) < SHORTEST_S:
+            return None
+        return min(float(f"{high_value(shares):.2g}"), 1.0)  # with two digits it seldom changes
+
     parallel = [(run.cpu_use, run.cpus or 1, run) for run in runs if run.cpu_use is not None and (run.cpus or 1) > 1]
     return Shares(
-        memory=_high_share([(run.demand_mib / run.asked_mib, run.elapsed_s) for run in runs if run.asked_mib]),
-        cpus=_high_share([(used / asked, run.elapsed_s) for used, asked, run in parallel]),
-        walltime=_high_share([(run.unshared_s / run.walltime_s, run.elapsed_s) for run in runs if run.walltime_s]),
+        memory=high([(run.demand_mib / run.asked_mib, run.elapsed_s) for run in runs if run.asked_mib]),
+        cpus=high([(used / asked, run.elapsed_s) for used, asked, run in parallel]),
+        walltime=high([(run.unshared_s / run.walltime_s, run.elapsed_s) for run in runs if run.walltime_s]),
     )
-
-
-def _high_share(shares: Sequence[tuple[float, float]]) -> Optional[float]:
-    """Return the high value of shares that each come with seconds, if there are enough and they lasted a minute."""
-    if len(shares) < LEAST_RUNS or sum([seconds for _, seconds in shares]) < SHORTEST_S:
-        return None
-    return min(float(f"{high_value(shares):.2g}"), 1.0)  # with two digits it seldom changes

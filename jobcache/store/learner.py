@@ -138,8 +138,8 @@ def _site_prior(db: sqlite3.Connection) -> Knowledge:
     found = [estimate for user in users for estimate in user.estimates]
     found.sort(key=lambda estimate: estimate.scheduler_limits is not SchedulerLimits.NONE)
     limits = {estimate.server_type: estimate.scheduler_limits.value for estimate in found}
-    shares = [user.prior.overall for user in users if user.prior]
-    return Knowledge(prior.SITE, estimates=_nodes(limits), prior=prior.of_site(shares))
+    priors = [user.prior for user in users if user.prior]
+    return Knowledge(prior.SITE, estimates=_nodes(limits), prior=prior.of_site(priors))
 
 
 def _nodes(limits: Mapping[str, str]) -> tuple[Estimate, ...]:

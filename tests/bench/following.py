@@ -66,10 +66,11 @@ def measure(path, scratch):
         unfollowed = unfollowed or share
         print(f"{name}, {f'--follow {follow}' if follow else 'not followed'}: {result['changes']} changes")
         report("reserved memory-hours over those asked", 100 * share, "%", at_most=target)
-        report("  by replay, with the time that fewer CPUs add", 100 * own_share, "%", at_most=target)
+        report("  by replay", 100 * own_share, "%", at_most=target)
         report("use above the reservation", 100 * above, "%", at_most=0.5)
         report("  by replay", result["above_pct"], "%", at_most=0.5)
         report("node-hours over those asked", 100 * result["node_hours"] / result["requested_node_hours"], "%")
+        report("extra run time, if no job could borrow a CPU", result["extra_time_pct"], "%")
         if follow:
             report("memory-hours over those with no following", 100 * share / unfollowed, "%", at_most=99.99)
             report("changes in the busiest minute", busiest_minute(jobs, grants), "", at_most=UPDATES_PER_MINUTE)

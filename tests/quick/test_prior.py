@@ -104,7 +104,7 @@ def test_the_sites_prior_takes_three_users_and_no_one_of_them_can_move_it(cluste
     for user in (ALICE, BOB):
         teach(cluster, user)
     assert cluster.granted(NEW, newcomer) == AS_ASKED
-    teach(cluster, CAROL)
+    cluster.run(SOLVE, 960, user=CAROL)
     assert cluster.granted(NEW, newcomer) == BY_PRIOR
     for demand_mib, profile in ((1, ((0.01, 1e6),)), (8000, ((8.0, 1e8),))):
         teach(cluster, MALLORY, demand_mib, profile=profile, borrows=True)
@@ -155,13 +155,14 @@ def on_nodes(cpus, mib):
 
 def test_the_prior_lowers_only_what_frees_a_part_of_a_node(cluster):
     teach(cluster)
-    cluster.learn(NodeState(time.time(), "node1", "default"))
     cluster.site = on_nodes(16, 64_000)
     assert cluster.granted(NEW) == (1, 4000)
     cluster.site = on_nodes(128, 32_000)
-    assert cluster.granted(NEW) == (4, 1120)
+    assert cluster.granted(NEW) == (5, 1334)
     cluster.site = on_nodes(8, 64_000)
     assert (cluster.granted(NEW), cluster.submit(NEW).outcome.kept) == ((1, 8000), Kept.FREES_NOTHING)
+    cluster.learn(NodeState(time.time(), "node1", "default"))
+    assert cluster.granted(NEW) == BY_PRIOR
 
 
 @pytest.mark.parametrize(("node_mib", "mib"), [(8000, 5334), (16_000, 2667), (64_000, 1166)])

@@ -29,15 +29,16 @@ def size_by_cost(rewrite: Rewrite, own: Resources, site: Site, inputs: DecisionI
     on_each_mib = own.memory_mib / least_hosts(request, own)
     if (node := inputs.node or _node_of(request, site, bounds, on_each_mib)) is None:
         return
-    if memory and not _can_swap(request, site, inputs):
+    could_wait = not _can_swap(request, site, inputs)
+    if memory and could_wait:
         of_node = min(on_each_mib / node.mib, 1)
         least_mib = math.ceil(_KEPT_WITHOUT_SWAP * of_node * own.memory_mib)
         _give_back(rewrite, memory, least_mib, "with no swap, a job that may need much of a node could have to wait")
     share = node.share(number(rewrite.now.cpus) or 1, rewrite.now.memory_mib or 0)
     if cpus:
         _give_back(rewrite, cpus, math.floor(share * node.cpus), "fewer would free no part of a node, given its memory")
-    # A job's own runs are trusted below that, since memory which is freed serves a neighbour that needs much of it.
-    if memory and memory.source is Source.PRIOR:
+    # Memory below that share still serves a neighbour that needs much of it, so it is kept only against a wait.
+    if memory and could_wait and memory.source is Source.PRIOR:
         free_mib = min(math.floor(share * node.mib), own.memory_mib)
         _give_back(rewrite, memory, free_mib, "less would free no part of a node, given its CPUs")
 

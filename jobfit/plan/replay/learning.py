@@ -106,7 +106,7 @@ class _Priors:
             for user in self._new_to_site:
                 self._own(user)
             self._new_to_site.clear()
-            self._of_site = prior.of_site([each.overall for each in self._of_user.values() if each])
+            self._of_site = prior.of_site(list(filter(None, self._of_user.values())))
         return self._of_site
 
 

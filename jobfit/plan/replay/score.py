@@ -95,9 +95,11 @@ class Score:
         self.hours += granted.seconds / 3600
         if granted.cpus < asked.cpus:
             self.fewer_cpus += 1
+        # Every figure for memory is over the job's own run time, so that none depends on its CPUs.
+        gbh = GBH * asked.seconds / granted.seconds if granted.seconds else 0.0
         for seconds, reserved_mib, used_mib in pieces or [whole]:
-            self.reserved_gbh += reserved_mib * seconds * GBH
-            self.above_gbh += max(used_mib - reserved_mib, 0) * seconds * GBH
+            self.reserved_gbh += reserved_mib * seconds * gbh
+            self.above_gbh += max(used_mib - reserved_mib, 0) * seconds * gbh
         if not changes:
             self.node_hours += node_hours(whole)
             return
@@ -105,7 +107,7 @@ class Score:
         self.changes += changes
         for piece in pieces:
             self.node_hours += node_hours(piece)
-            self.freed_gbh += (granted.mib - piece.reserved_mib) * piece.seconds * GBH
+            self.freed_gbh += (granted.mib - piece.reserved_mib) * piece.seconds * gbh
 
     @property
     def saved_node_hours(self) -> float:
