@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Optional
 
 from esub.decision.inputs import DecisionInputs
@@ -22,7 +22,7 @@ def why_unprotected(
     request: Request,
     site: Site,
     inputs: DecisionInputs,
-    server_types: Iterable[str],
+    server_types: Collection[str],
     bounds: JobBounds,
     walltime_s: Amount,
 ) -> Optional[Unprotected]:
@@ -32,6 +32,8 @@ def why_unprotected(
     room = room_for_credit(request, bounds, walltime_s)
     if room and room[0] < _LEAST_ROOM:
         return Unprotected(f"{room[1]} leaves too little room for time that it might lose", Kept.SCHEDULER_LIMITS)
+    if _fits_no_node(request, site, server_types):
+        return Unprotected("no node in site.yaml could give it all that it asks for", Kept.SCHEDULER_LIMITS)
     limits = registry.get(request.scheduler).memory_limits
     for name in server_types:
         report = inputs.report_of(name)
@@ -42,6 +44,14 @@ def why_unprotected(
         if found := limits.why_unprotected(site, inputs.measured, name, inputs.measured_on(name), report):
             return found
     return None
+
+
+def _fits_no_node(request: Request, site: Site, server_types: Collection[str]) -> bool:
+    """Return whether a job on one host asks for more than each of these server types has."""
+    asked = request.resources
+    mib, cpus = asked.memory_mib or 0, number(asked.cpus) or 1
+    kinds = map(site.server_type, server_types)
+    return asked.hosts == 1 and all(mib > (kind.memory_mib or mib) or cpus > (kind.slots or cpus) for kind in kinds)
 
 
 def room_for_credit(request: Request, bounds: JobBounds, walltime_s: Amount) -> Optional[tuple[float, str]]:

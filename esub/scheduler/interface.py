@@ -49,7 +49,7 @@ class MemoryLimits:
     """A scheduler's memory limits. This base class is for one that does not hold a job to its reservation."""
 
     def allowance(self, site: Site, knowledge: Optional[Knowledge]) -> Optional[Allowance]:
-        """Return what the limits allow this kind of job, or None where the scheduler is not known to limit it."""
+        """Return how much memory and swap a job may use for its reservation, or None if no such limit is known."""
         return None
 
     def why_unprotected(

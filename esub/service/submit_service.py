@@ -294,7 +294,7 @@ class Workers:
             PeriodicTask("start a worker", self._replace_ended, interval_s)
 
     def stop(self) -> None:
-        """Stop the workers, and wait until they have written their last decisions."""
+        """Stop the workers. Each has five seconds to write its last decisions, and is then killed."""
         with self._lock:
             self._stopping = True
         running = list(filter(None, self._processes))

@@ -27,7 +27,7 @@ def turn(places: Places, *, off: bool) -> None:
 
 
 def follow(places: Places) -> None:
-    """Copy the shared switch to this machine."""
+    """Copy the shared switch to this machine, if the shared directory exists. Raises if that is not mounted."""
     with places.as_account():
         mount_check.require(places)
         if places.shared.is_dir():

@@ -127,7 +127,7 @@ def sole_collector(places: Places) -> Iterator[None]:
 
 
 def open_beside(places: Places) -> sqlite3.Connection:
-    """Open the store for reading, while the collector may be writing."""
+    """Open the store for reading, while the collector may be writing. Raises JobfitError on any other machine."""
     with places.as_account():
         if not collects_here(places):
             raise JobfitError("the store is on the collector's machine; run this there")

@@ -75,7 +75,7 @@ class BackgroundCalls:
         self._call_soon = call_soon
 
     def run(self, function: Callable[[], T], then: Callable[[T], None]) -> None:
-        """Start `function` in a thread, and call `then` in the loop with its result."""
+        """Start `function` in a thread, and call `then` in the loop with its result, unless it raises."""
 
         def work() -> None:
             result = function()

@@ -99,7 +99,7 @@ class Cluster:
     unread: Optional[Unread] = None
     is_private: bool = False  # the scheduler may hide these facts from ordinary users
     sizes_jobs_here: bool = True  # Slurm sizes them only on its controllers
-    no_time_estimate: Optional[str] = "the scheduler is not known to take one as a mere estimate"
+    no_time_estimate: Optional[str] = "jobfit cannot ask the scheduler here whether one could end the job"
     for_past_jobs: bool = False  # their queues and accounts may be gone, so what is not known sets no bound
 
     @functools.cached_property

@@ -46,7 +46,7 @@ def _lines(log: Log, done: Imported) -> list[str]:
     new = "sent to the collector" if done.new is None else f"{done.new} of them new"
     lines = [f"{log.path}: {done.runs} jobs in the format {log.format}, {new}; {log.bad} bad rows."]
     lines += [f"  Skipped, {cause}: {count}" for cause, count in log.skipped.most_common()]
-    lines += [f"  Kept but not learned from, {cause}: {count}" for cause, count in done.weak.most_common()]
+    lines += [f"  Kept, but teaching no signature, {cause}: {count}" for cause, count in done.weak.most_common()]
     if done.strangers:
         names = ", ".join(sorted(done.strangers)[:5])
         lines.append(f"  Users with no account here, whose jobs serve only `replay`: {len(done.strangers)} ({names})")

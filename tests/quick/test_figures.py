@@ -100,7 +100,7 @@ def test_every_view_of_a_replay_counts_the_jobs_that_did_not_end_well(jobfit):
     assert figures["all_node_hours"] == pytest.approx(6 + 6 / 32)
     text = " ".join(jobfit("replay", log, "--node", "32:32GiB", "--html", "page").out.split())
     assert "node-hours 12 6.19 (52%)" in text
-    assert "jobs lowered 6 (50.00%)" in text
+    assert "jobs with less memory 6 (50.00%)" in text
     assert figures["bound_node_hours"] == pytest.approx(12 / 32)
     assert "48% saved" in (jobfit.directory / "page").read_text()
     assert (jobfit.directory / "page").stat().st_mode & 0o077 == 0

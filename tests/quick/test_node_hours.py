@@ -143,6 +143,12 @@ def test_the_first_job_of_a_burst_scouts_for_those_that_wait(jobfit, scheduler):
     assert simulate(jobfit, log, "--scheduler", scheduler)["makespan_s"] == 9 * 3600
 
 
+@pytest.mark.parametrize("large", [{"asked": 20_000}, {"cpus": 9}])
+def test_a_job_that_fits_no_node_as_asked_fits_none_under_the_policy(jobfit, large):
+    result = simulate(jobfit, rows(*[(1000, 1)] * 3) + rows((1000, 1), command="mesh", first=3, **large))
+    assert (result["unplaceable"], result["as_asked"]["unplaceable"], result["completed"]) == (1, 1, 3)
+
+
 def test_two_jobs_that_may_each_need_the_node_do_not_share_one_without_swap(jobfit):
     result = simulate(jobfit, rows((100, 1), (5000, 1), (4000, 1), burst=True), "--resize-pending", memory_gib=8)
     assert (result["held"], result["makespan_s"]) == (0, 3 * 3600)

@@ -165,6 +165,13 @@ def test_the_prior_lowers_only_what_frees_a_part_of_a_node(cluster):
     assert cluster.granted(NEW) == BY_PRIOR
 
 
+@pytest.mark.parametrize("node", [(7, 64_000), (64, 7999)])
+def test_a_job_that_fits_no_node_is_not_lowered_until_it_does(cluster, node):
+    teach(cluster)
+    cluster.site = on_nodes(*node)
+    assert cluster.granted(NEW) == cluster.granted(f"{SLURM} sort") == AS_ASKED
+
+
 @pytest.mark.parametrize(("node_mib", "mib"), [(8000, 5334), (16_000, 2667), (64_000, 1166)])
 def test_with_no_swap_a_job_keeps_more_the_more_of_a_node_it_asks_for(cluster, node_mib, mib):
     cluster.site = on_nodes(8, node_mib)

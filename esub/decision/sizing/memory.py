@@ -262,14 +262,16 @@ def r_predict_for(
     if basis is Basis.POOL:
         reason = f"R_predict: from {runs}, plus a wider margin"
     if estimate.imported:
-        reason = f"R_predict: the largest peak of {estimate.runs} imported runs was {demand}, plus a wider margin"
+        runs = f"{estimate.runs} imported runs"
+        reason = f"R_predict: the largest peak of {runs} was {demand}, plus a wider margin"
     if estimate.fit and inputs.input_mib is not None:
         mib = estimate.fit.at(min(inputs.input_mib, estimate.input_mib or 0))
         reason = (
             f"R_predict: the demand of {runs} followed their input, and this one's is {format_mib(inputs.input_mib)}"
         )
-    if inputs.guesses_for_all:
-        mib = min(mib, margin.with_thin_margin(estimate.demand_mib or 0))
+    if inputs.guesses_for_all and (thin_mib := margin.with_thin_margin(estimate.demand_mib or 0)) < mib:
+        of_runs = f"from {runs}" if basis is Basis.POOL else f"the largest demand of {runs} was {demand}"
+        mib, reason = thin_mib, f"{of_runs}, plus 15%"
     if (grown := input_growth(estimate, inputs)) > 1:
         mib *= grown
     if grown > 1.005:

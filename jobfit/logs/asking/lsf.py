@@ -56,7 +56,10 @@ def ask_nodes(site: Site) -> Nodes:
 
 
 def accounted_jobs(site: Site, since: float, uid: Optional[int]) -> Iterator[PastJob]:
-    """Yield the jobs of one user, or of all, from the logs that reach into the period. Raises JobfitError."""
+    """Yield the jobs of one user, or of all, from the logs that reach into the period. Raises JobfitError.
+
+    Records that are bad, or are of no job that ran, are passed over without a word.
+    """
     site, conf = _configured(site)
     for file in _accounting_files(conf, _cluster_name(), since):
         with open_lines(file) as lines:

@@ -101,7 +101,10 @@ class Fitting:
         return self.on(replace(self._spec.nodes, **{field: value})) is not None
 
     def _least_to_move(self, at_least_mib: int) -> tuple[int, frozenset[int]]:
-        """Return the least total memory of any analyses that is at least `at_least_mib`, and those analyses."""
+        """Return the least total memory of any analyses that is at least `at_least_mib`, and those analyses.
+
+        If no total is that large, it returns a smaller one.
+        """
         (first_mib, first_choices), (second_mib, second_choices) = self._sums
         partners = np.minimum(np.searchsorted(second_mib, at_least_mib - first_mib), len(second_mib) - 1)
         sums_mib = first_mib + second_mib[partners]

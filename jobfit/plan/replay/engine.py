@@ -120,6 +120,7 @@ class Result:
     verdicts: collections.Counter[str] = field(default_factory=collections.Counter)
     left_out: collections.Counter[str] = field(default_factory=collections.Counter)  # of `total`
     waits: Optional[Waits] = None
+    swaps: bool = True  # whether the nodes were taken to have swap
     assumed: int = 0
     assumed_mib: Optional[int] = None
     without_cpu_use: int = 0  # jobs with several CPUs and no record of their use, which `cpus: predicted` needs
@@ -196,7 +197,7 @@ class Replay:
     def finish(self, request_mib: Optional[int], top: int, advance: Callable[[int], object]) -> Result:
         """Replay the stored jobs and return their scores. Jobs that made no request are given `request_mib`."""
         self._write()
-        result = Result(assumed_mib=request_mib or (None if self._any_request else ASSUMED_MIB))
+        result = Result(swaps=self.swaps, assumed_mib=request_mib or (None if self._any_request else ASSUMED_MIB))
         self.decider.assumed_mib, result.effects.unjudged = result.assumed_mib, self.decider.router.unjudged()
         by_lots = _BY_FAMILY if self._any_relatives else _BY_SIGNATURE
         stored = self.db.execute(_AT_ONCE if self.decider.uses_prior else by_lots)

@@ -119,8 +119,9 @@ def as_text(
         "\n".join(
             [
                 f"{views.counted(every.jobs, 'job')} ran, and each share is of them all.",
-                f"{asked.jobs:,} jobs used {_gbh(asked.used_gbh)} GB-hours and ended well. Signatures: {signatures}.",
-                f"A node is {node.cpus} CPUs and {format_mib(node.mib)}.",
+                f"{asked.jobs:,} jobs ended well with a request and a peak, and used {_gbh(asked.used_gbh)} GB-hours.",
+                f"Their signatures: {signatures}.",
+                f"A node is {node.cpus} CPUs and {format_mib(node.mib)}, with {'swap' if first.swaps else 'no swap'}.",
                 *notes,
             ]
         ),
@@ -134,7 +135,7 @@ def as_text(
         rows = ([user, *_cells([result.users[user] for result in results])] for user in _leading_users(first, top))
         parts.append(views.table(rows, ["user", *_headers(names)]))
     kinds = ([kind.name[-60:], kind.user or "-", *_cells([kind.score]), kind.verdict or ""] for kind in first.kinds)
-    parts.append(views.table(kinds, ["signature", "user", *_headers(names[:1]), ""]))
+    parts.append(views.table(kinds, ["most wasteful or hurt", "user", *_headers(names[:1]), ""]))
     if recorded:
         groups = ([group, *_cells([recorded[group]])] for group in stored.GROUPS if group in recorded)
         parts.append(views.table(groups, ["as recorded", *_headers(["as decided"])]))
@@ -151,8 +152,9 @@ def _figures(results: Sequence[Result], names: Sequence[str], price: Price, *, t
 
     figures: dict[str, tuple[str, Callable[[Result], str]]] = {
         "node-hours": (_gbh(every.requested_node_hours), lambda r: _node_hours(r.shares.all)),
-        _worth(price): ("", lambda r: price.of(r.shares.all.saved_node_hours)),
         "  if each job were known": ("", lambda r: _part(r.shares.bound_node_hours, every.requested_node_hours)),
+        "node-hours saved": ("", lambda r: _part(r.shares.all.saved_node_hours, every.requested_node_hours)),
+        _worth(price): ("", lambda r: price.of(r.shares.all.saved_node_hours)),
         "extra run time": ("", lambda r: f"{r.extra_time:.2%}"),
         "jobs with fewer CPUs": ("", lambda r: jobs(r.every.fewer_cpus)),
         "wasted GB-hours": (_gbh(asked.requested_waste_gbh), lambda r: _gbh(r.every.waste_gbh)),
@@ -160,10 +162,10 @@ def _figures(results: Sequence[Result], names: Sequence[str], price: Price, *, t
         "jobs undersized": (jobs(asked.requested_undersized), lambda r: jobs(r.every.undersized)),
         "  by the policy": ("", lambda r: jobs(r.every.newly_undersized)),
         "  and so killed": ("", lambda r: jobs(r.every.killed)),
-        "jobs lowered": ("", lambda r: jobs(r.every.lowered)),
-        "jobs raised": ("", lambda r: jobs(r.every.raised)),
+        "jobs with less memory": ("", lambda r: jobs(r.every.lowered)),
+        "jobs with more memory": ("", lambda r: jobs(r.every.raised)),
         "jobs rejected": ("", lambda r: jobs(r.every.rejected)),
-        "predictions in the band": ("", lambda r: _share(r.every.in_band, r.every.predictions)),
+        "of predictions, in the band": ("", lambda r: _share(r.every.in_band, r.every.predictions)),
     }
     if timed:
         figures["reserved GB-hours"] = (_gbh(first.shares.requested_gbh), _reserved)
@@ -176,7 +178,7 @@ def _figures(results: Sequence[Result], names: Sequence[str], price: Price, *, t
 
 def _worth(price: Price) -> str:
     assumed = "an assumed " if price.source == "assumed" else ""
-    return f"  saved, at {assumed}{price.of(1)} each"
+    return f"  at {assumed}{price.of(1)} each"
 
 
 def _headers(names: Sequence[str]) -> list[str]:
@@ -210,8 +212,8 @@ def doubts_of_results(results: Sequence[Result], *, request_given: bool) -> Iter
         )
     if count := first.without_cpu_use:
         yield (
-            f"no CPU use is recorded for {views.counted(count, 'job')} with several CPUs, so none is saved; "
-            "add TotalCPU to sacct's fields, or a column %cpu or cpu_time"
+            f"no CPU use is recorded for {views.counted(count, 'job')} with several CPUs, so they count as "
+            "never slowed; if the log has none at all, add TotalCPU to sacct's fields, or a column %cpu or cpu_time"
         )
     if count := first.above_node:
         yield f"larger than the node, and so counted as more than one: {views.counted(count, 'job')}; see --node"
@@ -261,6 +263,7 @@ def as_html(cluster: Cluster, runs: Sequence[tuple[Scenario, Result]], price: Pr
         shares=shares,
         total=result.every,
         waits=result.waits,
+        swaps=result.swaps,
         price=price,
         days=[_day(hour) for hour in (min(shares.hours), max(shares.hours))] if bars else None,
         bar_span=bar_span,

@@ -125,7 +125,9 @@ class LearningCluster(Playback):
                 self._size(line, self._decider.decide(line.row, self.learning, now))
 
     def submit(self, job: int, row: Row, now: float) -> None:
-        self._has_news, as_asked = True, self._as_asked
+        self._has_news = True
+        # The hooks lower no job that the scheduler would refuse as it asks.
+        as_asked = self._as_asked or not (self._capacity >= self._need(row, None)).all(axis=1).any()
         decision = None if as_asked else self._decider.decide(row, self.learning, now)
         estimate_s = decision.outcome.estimate_s if decision and self._scheduler == "easy" else None
         line = _Line(row, not as_asked and self._decider.is_resized(row), estimate_s or _limit_s(row))
@@ -335,6 +337,8 @@ def _select(every: Iterator[Row], arguments: Namespace) -> tuple[list[Row], list
         else "nodes have no swap; see --swap",
         "a node closes at once, and no held job is requeued",
     ]
+    if arguments.scheduler == "easy":
+        assumed.append("backfill goes by a job's time estimate where the policy gives one, and else by its walltime")
     if spread:
         assumed.append(f"{views.counted(spread, 'job')} on several hosts left out")
     if arguments.load != 1:

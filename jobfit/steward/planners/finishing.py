@@ -106,7 +106,10 @@ def _closed(entries: Ledger, job_id: str) -> Ledger:
 
 
 def _resume(seen: Seen, job: Queued, entries: Ledger, queue: Queue, *, gives_up: bool) -> JobChange:
-    """Plan the second half of a requeue, in which the job gets its new resources and is let go."""
+    """Plan the second half of a requeue, in which the job gets its new resources and is let go.
+
+    If it `gives_up`, the job is let go as it is.
+    """
     entries = _as_requeued(entries, job.job_id)
     entry = _latest(entries, job.job_id)
     assert entry
