@@ -18,10 +18,10 @@ from jobcore.resources import ABSENT, UNKNOWN, UNLIMITED, Amount, Resources, num
 from jobcore.units import format_seconds
 from jobfit.kills import Cause, cause_of_kill
 from jobfit.logs.stored import held_without_tag
+from jobstarter.lending.rules import NOTABLE_LOSS_S
 
 _MOST_THREADS = 8  # of a core. Slurm rounds a job up to whole cores, and its memory for each CPU with it
 _NOTICED_SHARE, _NOTICED_S = 0.1, 1.0
-_UNCREDITED_S = 5.0  # a node credits no smaller loss
 _KILLS = {
     Ending.CEILING: "killed at the ceiling that the policy set",
     Ending.NODE_FULL: "killed on a full node",
@@ -81,7 +81,7 @@ class Charge:
     def lacked_credit(self) -> bool:
         """Whether the run lost time that was not added to its limit."""
         usage = self.run.usage
-        return usage.frozen_s + usage.shared_s > usage.credited_s + (_UNCREDITED_S if usage.credited_s else 0)
+        return usage.frozen_s + usage.shared_s > usage.credited_s + (NOTABLE_LOSS_S if usage.credited_s else 0)
 
     @property
     def was_squeezed(self) -> bool:

@@ -11,13 +11,12 @@ from jobcore.records import POOL_TOO_LARGE
 from jobcore.units import MIB, format_mib
 from jobstarter.control import memory_limits
 from jobstarter.job import Job
-from jobstarter.kernel import procfs
+from jobstarter.kernel import procfs, swap
 from jobstarter.measure.tracking import Tracker
 
 TIGHT = 0.15  # a node with less than this share of its memory available is nearly full
 ZSWAP_SHARE = 0.1  # of what a job may keep in memory. Unbounded, pages that hardly compress crowd out its hot set
 _MOST_POOL, _POOL_STEP = 0.8, 0.02  # of a cap
-_SWAP_RESERVE = 0.1
 _TRIAL_ELEMENTS = 10  # an array has one tag, so one in this many of its elements takes the trial
 _GRACE_S = 1.0
 _STUCK_S = 2.0
@@ -25,7 +24,7 @@ _STUCK_S = 2.0
 
 def swap_has_room() -> bool:
     machine = procfs.meminfo()
-    return machine["SwapFree"] > _SWAP_RESERVE * machine["SwapTotal"]
+    return machine["SwapFree"] > swap.RESERVE * machine["SwapTotal"]
 
 
 def start(job: Job, jobs: Collection[Job]) -> None:

@@ -10,6 +10,7 @@ from jobstarter.kernel import procfs
 
 ZSWAP_SWITCH = "/sys/module/zswap/parameters/enabled"
 _UNKNOWN_SHARE = 0.5  # zswap shows its pool only in debugfs before Linux 5.19
+RESERVE = 0.1  # of swap, which jobfit does not count on
 
 
 def devices() -> list[str]:

@@ -13,7 +13,7 @@ from jobstarter.job import Job
 from jobstarter.kernel import procfs, swap
 
 _SPARE, _LEAST_SPARE = 0.02, 64 * MIB
-_SWAP_RESERVE, _NOTABLE_LEFTOVER = 0.1, 0.1
+_NOTABLE_LEFTOVER = 0.1
 _WORST_POOL_SHARE = 0.5  # of a page in zram, which still takes memory
 _TAKEN = re.compile(rb"^SwapFree: +(\d+).*^AnonPages: +(\d+).*^Shmem: +(\d+)", re.M | re.S)
 
@@ -60,7 +60,7 @@ def left_behind(jobs: Collection[Job], pool: MemoryPool) -> int:
 def _usable_swap(lowered: Collection[Job], allowed: int) -> int:
     """Return the free swap that counts. None does unless every lowered job could put all its memory there."""
     machine = procfs.meminfo()
-    free = min(machine["SwapFree"] - round(_SWAP_RESERVE * machine["SwapTotal"]), allowed)
+    free = min(machine["SwapFree"] - round(swap.RESERVE * machine["SwapTotal"]), allowed)
     if free <= 0 or not all(map(_can_swap, lowered)):
         return 0
     if swap.tier() == ZRAM:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, Optional
 
 FULL = 0.9  # of a node's memory or CPUs
-_NOTABLE_LOSS_S = 5.0  # Slurm itself looks at time limits only twice a minute
+NOTABLE_LOSS_S = 5.0  # Slurm itself looks at time limits only twice a minute
 _AHEAD = 0.05  # of the loss so far, so that a long wait takes few calls to the scheduler
 _HOLD_HORIZON_S = 86400.0
 
@@ -62,7 +62,7 @@ def lost_to_sharing_s(span_s: float, ran_s: float, runnable_s: float, asked_cpus
 def minutes_to_credit(lost_s: float, credited_s: float) -> int:
     """Return the minutes to add to a job's time limit now. The credit keeps a little ahead of the loss."""
     owed_s = lost_s - credited_s
-    return math.ceil((owed_s + _AHEAD * lost_s) / 60) if owed_s > _NOTABLE_LOSS_S else 0
+    return math.ceil((owed_s + _AHEAD * lost_s) / 60) if owed_s > NOTABLE_LOSS_S else 0
 
 
 def could_run_into(maintenance_in_s: Optional[float], walltime_s: Optional[int], cpus_factor: float) -> bool:

@@ -160,8 +160,8 @@ def _figures(results: Sequence[Result], names: Sequence[str], price: Price, *, t
         "wasted GB-hours": (_gbh(asked.requested_waste_gbh), lambda r: _gbh(r.every.waste_gbh)),
         "freed GB-hours": ("", lambda r: _gbh(r.every.freed_gbh)),
         "jobs undersized": (jobs(asked.requested_undersized), lambda r: jobs(r.every.undersized)),
-        "  by the policy": ("", lambda r: jobs(r.every.newly_undersized)),
-        "  and so killed": ("", lambda r: jobs(r.every.killed)),
+        "undersized by the policy": ("", lambda r: jobs(r.every.newly_undersized)),
+        "killed for that": ("", lambda r: jobs(r.every.killed)),
         "jobs with less memory": ("", lambda r: jobs(r.every.lowered)),
         "jobs with more memory": ("", lambda r: jobs(r.every.raised)),
         "jobs rejected": ("", lambda r: jobs(r.every.rejected)),
@@ -178,7 +178,7 @@ def _figures(results: Sequence[Result], names: Sequence[str], price: Price, *, t
 
 def _worth(price: Price) -> str:
     assumed = "an assumed " if price.source == "assumed" else ""
-    return f"  at {assumed}{price.of(1)} each"
+    return f"saved, at {assumed}{price.of(1)} each"
 
 
 def _headers(names: Sequence[str]) -> list[str]:
