@@ -158,7 +158,7 @@ def test_the_prior_lowers_only_what_frees_a_part_of_a_node(cluster):
     cluster.site = on_nodes(16, 64_000)
     assert cluster.granted(NEW) == (1, 4000)
     cluster.site = on_nodes(128, 32_000)
-    assert cluster.granted(NEW) == (5, 1334)
+    assert cluster.granted(NEW) == (4, 1120)
     cluster.site = on_nodes(8, 64_000)
     assert (cluster.granted(NEW), cluster.submit(NEW).outcome.kept) == ((1, 8000), Kept.FREES_NOTHING)
     cluster.learn(NodeState(time.time(), "node1", "default"))
@@ -176,6 +176,7 @@ def test_a_job_that_fits_no_node_is_not_lowered_until_it_does(cluster, node):
 def test_with_no_swap_a_job_keeps_more_the_more_of_a_node_it_asks_for(cluster, node_mib, mib):
     cluster.site = on_nodes(8, node_mib)
     cluster.run(SOLVE)
+    cluster.learn(NodeState(time.time() - 1, "node1", "default", "there is no swap"))
     assert cluster.granted(SOLVE)[1] == mib
     cluster.learn(NodeState(time.time(), "node1", "default"))
     assert cluster.granted(SOLVE)[1] == 1166

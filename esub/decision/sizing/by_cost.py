@@ -29,8 +29,8 @@ def size_by_cost(rewrite: Rewrite, own: Resources, site: Site, inputs: DecisionI
     on_each_mib = own.memory_mib / least_hosts(request, own)
     if (node := inputs.node or _node_of(request, site, bounds, on_each_mib)) is None:
         return
-    could_wait = not _can_swap(request, site, inputs)
-    if memory and could_wait:
+    has_swap = _has_swap(request, site, inputs)
+    if memory and has_swap is False:
         of_node = min(on_each_mib / node.mib, 1)
         least_mib = math.ceil(_KEPT_WITHOUT_SWAP * of_node * own.memory_mib)
         _give_back(rewrite, memory, least_mib, "with no swap, a job that may need much of a node could have to wait")
@@ -38,7 +38,7 @@ def size_by_cost(rewrite: Rewrite, own: Resources, site: Site, inputs: DecisionI
     if cpus:
         _give_back(rewrite, cpus, math.floor(share * node.cpus), "fewer would free no part of a node, given its memory")
     # Memory below that share still serves a neighbour that needs much of it, so it is kept only against a wait.
-    if memory and could_wait and memory.source is Source.PRIOR:
+    if memory and not has_swap and memory.source is Source.PRIOR:
         free_mib = min(math.floor(share * node.mib), own.memory_mib)
         _give_back(rewrite, memory, free_mib, "less would free no part of a node, given its CPUs")
 
@@ -62,7 +62,10 @@ def _node_of(request: Request, site: Site, bounds: JobBounds, asked_mib: float) 
     return min(nodes, key=lambda node: node.mib / node.cpus, default=None)
 
 
-def _can_swap(request: Request, site: Site, inputs: DecisionInputs) -> bool:
-    if registry.get(request.scheduler).memory_limits.why_no_swap(site, inputs.measured):
+def _has_swap(request: Request, site: Site, inputs: DecisionInputs) -> Optional[bool]:
+    """Return whether the job could swap wherever it may land, or None if some of those nodes have not said."""
+    reports = [inputs.report_of(name) for name in possible_server_types(site, request.placement)]
+    is_limited = registry.get(request.scheduler).memory_limits.why_no_swap(site, inputs.measured)
+    if is_limited or any(report.no_swap for report in reports if report):
         return False
-    return not any(map(inputs.swap_lack, possible_server_types(site, request.placement)))
+    return all(reports) or None

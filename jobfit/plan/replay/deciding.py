@@ -195,9 +195,9 @@ class Decider:
     """Decides on past jobs under one policy. Rules in shadow mode count as enforced."""
 
     def __init__(
-        self, settings: Settings, node_of: Callable[[Request], Node], *, resize_pending: bool, swaps: bool
+        self, settings: Settings, node_of: Callable[[Request], Node], *, resize_pending: bool, swaps: Optional[bool]
     ) -> None:
-        """`node_of` gives the node that a job's cost is counted in, and `swaps` says whether the nodes have swap."""
+        """`node_of` gives the node that a job's cost is counted in, and `swaps` is whether nodes have swap, if known."""
         self._node_of, self._swaps = node_of, swaps
         self.uses_prior = False  # for any job so far
         self.assumed_mib: Optional[int] = None  # for the jobs that made no request; set it before deciding
@@ -329,7 +329,8 @@ class Decider:
         identity = setting.identity
         if (row.floor_mib, row.input_mib) != (identity.floor_mib, identity.input_mib):
             identity = replace(identity, floor_mib=row.floor_mib, input_mib=row.input_mib)
-        reports = tuple(map(TypeReport, setting.server_types)) if self._swaps else ()
+        lack = None if self._swaps else "there is no swap"
+        reports = () if self._swaps is None else tuple(TypeReport(name, lack) for name in setting.server_types)
         history = History(knowledge_of(learning.own(names)), reports, row.variant, node=self._node_of(request))
         if setting.rules.actions.starts_from_prior:
             of_user, of_site = learning.priors.for_user(row.user)

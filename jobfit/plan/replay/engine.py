@@ -120,7 +120,7 @@ class Result:
     verdicts: collections.Counter[str] = field(default_factory=collections.Counter)
     left_out: collections.Counter[str] = field(default_factory=collections.Counter)  # of `total`
     waits: Optional[Waits] = None
-    swaps: bool = True  # whether the nodes were taken to have swap
+    no_swap: bool = False
     assumed: int = 0
     assumed_mib: Optional[int] = None
     without_cpu_use: int = 0  # jobs with several CPUs and no record of their use, which `cpus: predicted` needs
@@ -164,10 +164,12 @@ class Replay:
     on_outcome: Optional[Callable[[float, Outcome], object]] = None  # is told of each decision, with its time
     on_grants: Optional[Callable[[Iterator[Grant]], object]] = None  # is told of all grants, in the log's order
     tells_waits: bool = False
-    swaps: bool = True  # whether the nodes have swap
+    no_swap: bool = False  # the nodes are known to have none
 
     def __post_init__(self) -> None:
-        self.decider = Decider(self.settings, self.node_of, resize_pending=self.resize_pending, swaps=self.swaps)
+        self.decider = Decider(
+            self.settings, self.node_of, resize_pending=self.resize_pending, swaps=False if self.no_swap else None
+        )
         self.db = sqlite3.connect("")  # a temporary file
         self.db.execute(f"CREATE TABLE jobs ({', '.join(Row._fields)})")
         self.db.execute("CREATE TABLE grants (number, job, at_s, cpus, mib)")
@@ -197,7 +199,7 @@ class Replay:
     def finish(self, request_mib: Optional[int], top: int, advance: Callable[[int], object]) -> Result:
         """Replay the stored jobs and return their scores. Jobs that made no request are given `request_mib`."""
         self._write()
-        result = Result(swaps=self.swaps, assumed_mib=request_mib or (None if self._any_request else ASSUMED_MIB))
+        result = Result(no_swap=self.no_swap, assumed_mib=request_mib or (None if self._any_request else ASSUMED_MIB))
         self.decider.assumed_mib, result.effects.unjudged = result.assumed_mib, self.decider.router.unjudged()
         by_lots = _BY_FAMILY if self._any_relatives else _BY_SIGNATURE
         stored = self.db.execute(_AT_ONCE if self.decider.uses_prior else by_lots)

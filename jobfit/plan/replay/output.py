@@ -121,7 +121,7 @@ def as_text(
                 f"{views.counted(every.jobs, 'job')} ran, and each share is of them all.",
                 f"{asked.jobs:,} jobs ended well with a request and a peak, and used {_gbh(asked.used_gbh)} GB-hours.",
                 f"Their signatures: {signatures}.",
-                f"A node is {node.cpus} CPUs and {format_mib(node.mib)}, with {'swap' if first.swaps else 'no swap'}.",
+                f"A node is {node.cpus} CPUs and {format_mib(node.mib)}{', with no swap' if first.no_swap else ''}.",
                 *notes,
             ]
         ),
@@ -263,7 +263,7 @@ def as_html(cluster: Cluster, runs: Sequence[tuple[Scenario, Result]], price: Pr
         shares=shares,
         total=result.every,
         waits=result.waits,
-        swaps=result.swaps,
+        no_swap=result.no_swap,
         price=price,
         days=[_day(hour) for hour in (min(shares.hours), max(shares.hours))] if bars else None,
         bar_span=bar_span,

@@ -110,7 +110,7 @@ def replay_all(
             node=cluster.node,
             timelines=timelines,
             follow=arguments.follow,
-            swaps=not arguments.no_swap,
+            no_swap=arguments.no_swap,
             queue_nodes=cluster.queue_nodes,
         )
         for each in chosen
