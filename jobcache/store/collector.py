@@ -338,7 +338,7 @@ def _at_our_time(entries: list[spool.Entry]) -> list[spool.Entry]:
 
     A record from the future would outrank all that follow it.
     """
-    now, timely = time.time(), []
+    now, timely = time.time(), list[spool.Entry]()
     ahead: collections.Counter[str] = collections.Counter()
     for entry in entries:
         record = spool.record_of(entry)

@@ -197,7 +197,7 @@ class Decider:
     def __init__(
         self, settings: Settings, node_of: Callable[[Request], Node], *, resize_pending: bool, swaps: Optional[bool]
     ) -> None:
-        """`node_of` gives the node that a job's cost is counted in, and `swaps` is whether nodes have swap, if known."""
+        """`node_of` gives the node that a cost is counted in, and `swaps` is whether nodes have swap, if known."""
         self._node_of, self._swaps = node_of, swaps
         self.uses_prior = False  # for any job so far
         self.assumed_mib: Optional[int] = None  # for the jobs that made no request; set it before deciding
