@@ -5,6 +5,7 @@ and is followed by the size of a node. JOBS is the same trace as sacct's text. T
 The figures of `replay` are worked out here from the grants that it writes.
 """
 
+import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -15,6 +16,7 @@ from bench.node_hours import jobfit
 
 TARGETS = {"mason": 60, "thinking": 87}
 SIMULATED = {"mason": {"100%": 55, None: 70}}
+SIZES = {"mason": (4, 5, 6, 8), "thinking": (6, 30, 45, 60)}
 NODES, LOAD = 6, "100000"  # so all jobs wait from the start, and the nodes are kept full
 
 
@@ -53,7 +55,7 @@ def replay(name, trace, log, cpus, gib, scratch):
 
 def simulate(policy, log, scratch, *options):
     words = ("--nodes", scratch / "nodes.csv", "--jobs", log, "--apply-policy", "--resize-pending", "--skip-bad-rows")
-    return jobfit(policy, "simulate", *words, *options)
+    return jobfit(str(policy), "simulate", *words, *options)
 
 
 def kept_full(name, log, scratch):
@@ -69,14 +71,23 @@ def kept_full(name, log, scratch):
             report("longest wait for memory", result["longest_hold_s"] / 3600, "h")
 
 
-def backfill(name, log, scratch):
+def backfill(name, log, cpus, gib, scratch):
+    """A queue is chaotic, so it is tried on several sizes of cluster."""
     shipped = (Path(__file__).parents[2] / "policies/lean.yaml").read_text()
     (scratch / "keep.yaml").write_text(shipped.replace("time_estimate: predicted", "time_estimate: keep"))
-    told, untold = (
-        simulate(each, log, scratch, "--scheduler", "easy") for each in ("lean", str(scratch / "keep.yaml"))
+    ratios = []
+    for nodes in SIZES.get(name, [NODES]):
+        write_nodes(scratch, nodes, cpus, gib)
+        told, untold = (simulate(each, log, scratch, "--scheduler", "easy") for each in ("lean", scratch / "keep.yaml"))
+        ratios.append(told["mean_wait_s"] / untold["mean_wait_s"])
+        print(f"{name} on {nodes} nodes with backfill: {untold['mean_wait_s'] / 3600:.1f} h, times {ratios[-1]:.3f}")
+    report(
+        "mean wait with `time_estimate`, over that without", 100 * statistics.geometric_mean(ratios), "%", at_most=99.99
     )
-    print(f"{name} on {NODES} nodes with backfill: a mean wait of {untold['mean_wait_s'] / 3600:.1f} h")
-    report("with `time_estimate`, over that", 100 * told["mean_wait_s"] / untold["mean_wait_s"], "%", at_most=99.99)
+
+
+def write_nodes(scratch, count, cpus, gib):
+    (scratch / "nodes.csv").write_text(f"name,count,cpus,mem_gib\nnode,{count},{cpus},{gib}\n")
 
 
 def main(words):
@@ -85,10 +96,10 @@ def main(words):
         for described, log in zip(words[::2], words[1::2]):
             trace, cpus, gib = described.rsplit(":", 2)
             name = Path(trace).name.partition(".")[0]
-            (scratch / "nodes.csv").write_text(f"name,count,cpus,mem_gib\nnode,{NODES},{cpus},{gib}\n")
+            write_nodes(scratch, NODES, cpus, gib)
             replay(name, Path(trace), log, int(cpus), int(gib), scratch)
             kept_full(name, log, scratch)
-            backfill(name, log, scratch)
+            backfill(name, log, cpus, gib, scratch)
     finish()
 
 
