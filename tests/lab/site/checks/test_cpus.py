@@ -125,13 +125,14 @@ def scouted():
     where = site.directory("scouted")
     (where / "work").write_text("workload hold 60 2000")
     path = script(where / "job", f'eval "$(<{where}/work)"', "scouted")
-    jobs = {"array": site.sbatch(f"--hold -a 1-4 -o slurm-%A_%a.out {ASKS}", path)}
-    site.root(f"systemctl start jobfit-steward; scontrol release {jobs['array']}_1")
-    try:
-        wait_for(lambda: cpus(f"{jobs['array']}_4") == 1, "the resize", 200)
-    finally:
-        site.root("systemctl stop jobfit-steward")
-    jobs |= {name: site.sbatch("--hold -c 2 --mem-per-cpu=300 -t 60", path) for name in ("lowered", "restored")}
+    with site.policy(site.POLICY.read_text().replace("from_prior: true", "from_prior: false")):
+        jobs = {"array": site.sbatch(f"--hold -a 1-4 -o slurm-%A_%a.out {ASKS}", path)}
+        site.root(f"systemctl start jobfit-steward; scontrol release {jobs['array']}_1")
+        try:
+            wait_for(lambda: cpus(f"{jobs['array']}_4") == 1, "the resize", 200)
+        finally:
+            site.root("systemctl stop jobfit-steward")
+        jobs |= {name: site.sbatch("--hold -c 2 --mem-per-cpu=300 -t 60", path) for name in ("lowered", "restored")}
     yield jobs, where / "work"
     site.root(f"scancel {' '.join(jobs.values())}")
 
