@@ -1,5 +1,6 @@
 """Jobs near each kind of queue limit fare as they would without jobfit. The queues are those of lsb.queues here."""
 
+import math
 import re
 import shlex
 
@@ -78,6 +79,11 @@ def granted(lsf, job):
     return int(tasks[1]), int(mib[1])
 
 
+def host_mib(lsf):
+    amount, unit = re.search(r" ([\d.]+)([MGT]) ", lsf.run("lshosts", "-w", lsf.host).stdout).groups()
+    return float(amount) * 1024 ** "MGT".index(unit)
+
+
 def test_a_job_near_a_limit_runs_waits_or_is_refused_as_without_jobfit(lsf):
     without = {**lsf.environment, "LSB_ESUB_METHOD": "none", "JOBFIT_TEST_STARTER": "true"}
     plain = {options: submit_held(lsf, options, without) for options in CASES}
@@ -92,6 +98,10 @@ def test_a_job_near_a_limit_runs_waits_or_is_refused_as_without_jobfit(lsf):
     assert {options: fate(lsf, job) for options, job in sized.items()} == fates
 
     ran = {options: granted(lsf, sized[options]) for options, expected in CASES.items() if expected == RUNS}
+    if lsf.policy == "lean":  # with no swap it keeps two thirds of its request, times that request's share of the host
+        _, kept_mib = ran.pop("-q jobfit_memlimit -M 3000 -R rusage[mem=3000]")
+        never_below_mib = 60
+        assert kept_mib == max(math.ceil(2 / 3 * 3000 / host_mib(lsf) * 3000), never_below_mib)
     assert [options for options, (_, mib) in ran.items() if mib > 100] == [
         f"-q jobfit_runlimit -W 60 {ONE_HOST}",  # no time could be added
         f"-q 'jobfit_reserves jobfit_memlimit' {ONE_HOST}",  # or it would land in the first of them
