@@ -8,13 +8,14 @@ from support.lab import actions
 from support.rig import wait_for
 
 SPIN = "for _ in $(seq $(cat {0})); do timeout 3 sh -c 'while :; do :; done' & done; wait"
+WORK = "for _ in $(seq $(cat {0})); do sh -c 'ulimit -t 10; while :; do :; done' & done; wait"  # 10 s of CPU time each
 SHOW = "echo slots: $LSB_MCPU_HOSTS $LSB_HOSTS $JOBFIT_SLOTS"
 
 
-def submission(lsf, name, threads):
+def submission(lsf, name, threads, spin=SPIN):
     """A job that asks for four slots, and starts as many threads as a file says."""
     (lsf.rig.directory / name).write_text(str(threads))
-    command = f"{SPIN.format(name)}; {SHOW}"
+    command = f"{spin.format(name)}; {SHOW}"
     return "-P", "lean", "-J", name, "-n", 4, "-M", 900, "-R", "span[hosts=1] rusage[mem=900]", command
 
 
@@ -41,7 +42,8 @@ def steward(lsf):
 def test_a_serial_job_gets_one_slot_and_gets_the_rest_back_once_it_needs_them(lsf):
     job = submission(lsf, "serial", 1)
     first, second = (learn(lsf, lsf.bsub(*job), runs) for runs in (1, 2))
-    busy = learn(lsf, lsf.bsub(*submission(lsf, "serial", 4)), 3)
+    # Runs weigh by the time that they would take on their own CPUs, so this one must outweigh the others on any host.
+    busy = learn(lsf, lsf.bsub(*submission(lsf, "serial", 4, WORK)), 3)
     assert [run.granted.cpus for run in (first, second, busy)] == [4, 1, 1]
     assert re.search(r"^slots: (\S+) 4 \1 \1 \1 \1$", lsf.output(second.job_id), re.M)
     assert max(busy.cpu_profile, key=lambda entry: entry[1])[0] == pytest.approx(4, abs=0.5)
