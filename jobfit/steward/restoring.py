@@ -139,14 +139,18 @@ class Restorer:
         return next(iter(found), None)
 
     def _identify(self, jobs: Sequence[Queued], peers: Sequence[Queued] = ()) -> tuple[list[Seen], list[Queued]]:
-        """Join each array of one user to its decision, and also return the jobs whose decision is missing."""
+        """Join each array of one user to its decision, and also return the jobs whose decision is missing.
+
+        An unmarked job that has only just been submitted is waited for even if a decision fits it. That may be another
+        job's, while its own is still on the way.
+        """
         arrays = collections.defaultdict(list)
         for job in jobs:
             arrays[job.array_id].append(job)
         while True:
             matched, known_since = self._match(jobs, peers)
             missing = [job for job in jobs if job.array_id not in matched]
-            may_yet_come = any(job.decision_id or job.submitted > time.time() - DECISION_PATIENCE_S for job in missing)
+            may_yet_come = any(job.decision_id for job in missing) or any(map(_is_new_and_unmarked, jobs))
             if not may_yet_come or time.monotonic() >= self._deadline:
                 break
             time.sleep(1)
@@ -224,6 +228,10 @@ class Restorer:
             each.job.job_id: each for each in self._assess(after, tried) if each.result is not Result.CHANGED_BY_OWNER
         }
         return [_checked(each, lacking.get(each.job.job_id), error) for each in planned]
+
+
+def _is_new_and_unmarked(job: Queued) -> bool:
+    return not job.decision_id and job.submitted > time.time() - DECISION_PATIENCE_S
 
 
 def _with_jobs(seen: Seen, jobs: Sequence[Queued]) -> Seen:

@@ -193,6 +193,25 @@ def test_one_that_cannot_be_told_from_a_sibling_that_has_started_gets_no_less_th
     assert (farm.restore(), farm.whole()) == (0, [job])
 
 
+@pytest.mark.parametrize("sibling_older_by_s", [0, 60])
+def test_a_new_job_waits_for_its_own_decision_though_a_siblings_fits_it(farm, monkeypatch, sibling_older_by_s):
+    with monkeypatch.context() as earlier:
+        then = time.time() - sibling_older_by_s
+        earlier.setattr(time, "time", lambda: then)
+        del farm.queue.jobs[farm.bsub(2000, described=True)]
+    with monkeypatch.context() as delayed:
+        delayed.setattr(spool, "write_batch", lambda *_: None)
+        job = farm.bsub(4000, described=True)
+
+    def arrive(_seconds):
+        spool.write_batch(farm.places.spool, [farm.decision])
+        monkeypatch.setattr(restoring, "DECISION_PATIENCE_S", -5)
+
+    monkeypatch.setattr(restoring, "DECISION_PATIENCE_S", 5)
+    monkeypatch.setattr(time, "sleep", arrive)
+    assert (farm.restore(job, ALICE.uid), farm.whole()) == (0, [job])
+
+
 def test_nor_does_one_whose_sibling_was_restored_first_on_a_guess(farm):
     del farm.queue.jobs[farm.bsub(1000, described=True)]
     largest, smaller = farm.bsub(4000, described=True), farm.bsub(2000, described=True)
