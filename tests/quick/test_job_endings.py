@@ -4,6 +4,7 @@ import json
 import os
 import queue
 import subprocess
+import time
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -11,11 +12,14 @@ import pytest
 
 from jobcache.learning import samples
 from jobcache.learning.walltime import planning
-from jobcore.records import Ending
+from jobcache.shared_fs import spool
+from jobcore.records import Ending, StillRunning
+from jobcore.resources import Resources
 from jobcore.service.background import BackgroundCalls
 from jobcore.service.server import Server
 from jobcore.site.model import Site
 from jobcore.site.paths import Places
+from jobcore.tag import Tag
 from jobstarter.allocation import Allocation
 from jobstarter.job import Job
 from jobstarter.kernel import procfs
@@ -78,6 +82,34 @@ def test_a_sidecar_without_privilege_reads_the_exit_status(unprivileged, script,
     unprivileged.ended_job(script)
     unprivileged.poll()
     assert [(run.usage.exit_code, run.ending) for run in unprivileged.runs] == [(code, ending)]
+
+
+TAG = Tag("d1", os.getuid(), "signature", Resources(), Resources())
+
+
+def reported_so_far(outbox):
+    return [record for path in sorted(outbox.glob("*")) for record in spool.read_batch(path)]
+
+
+def test_a_long_job_is_reported_after_an_hour_and_whenever_its_run_time_has_doubled(unprivileged, tmp_path):
+    job, reports = unprivileged.ended_job("true"), []
+    job.allocation = replace(job.allocation, tag=TAG)
+    for hours in (0.9, 1.1, 2.1, 2.3, 4.5, 4.7):
+        job.began = time.monotonic() - hours * 3600
+        unprivileged.watcher.report_long_jobs()
+        reports.append(len(reported_so_far(tmp_path / "outbox")))
+    assert reports == [0, 1, 1, 2, 2, 3]
+    assert {(type(each), each.run.id) for each in reported_so_far(tmp_path / "outbox")} == {(StillRunning, "a")}
+    assert (unprivileged.runs, list(unprivileged.watcher.jobs)) == ([], ["a"])
+
+
+@pytest.mark.parametrize("unlike", [{"tag": None}, {"hosts": 2}, {"leads": False}])
+def test_a_long_job_is_not_reported_if_it_is_untagged_or_this_host_sees_only_a_part(unprivileged, tmp_path, unlike):
+    job = unprivileged.ended_job("true")
+    job.allocation = replace(job.allocation, **{"tag": TAG, **unlike})
+    job.began -= 7200
+    unprivileged.watcher.report_long_jobs()
+    assert reported_so_far(tmp_path / "outbox") == []
 
 
 def test_the_status_of_a_reaped_process_is_right_or_unknown(needs):
