@@ -377,7 +377,7 @@ def _match_unmarked(jobs: Sequence[Queued], candidates: Sequence[Seen], queue: Q
     times = list(map(_time, free))
     for job in (job for group in alike.values() for job in group if job.array_id not in matched):
         if close := _around(job, free, times, _BEFORE_S, _AFTER_S):
-            matched[job.array_id] = max(close, key=_request)
+            matched[job.array_id] = max(close, key=_request_and_time)
     return matched
 
 
@@ -397,7 +397,7 @@ def _pair(jobs: Sequence[Queued], fitting: Sequence[Seen], named: set[str]) -> d
         # With none that close, the clocks differ or the scheduler was slow to take the job.
         possible = close[job.array_id] or _around(job, fitting, times, _CLOCKS_DIFFER_S, _CLOCKS_DIFFER_S)
         if possible:
-            paired[job.array_id] = max(possible, key=_request)
+            paired[job.array_id] = max(possible, key=_request_and_time)
     return paired
 
 
@@ -417,9 +417,10 @@ def _time(candidate: Seen) -> float:
     return candidate.managed.record.time
 
 
-def _request(candidate: Seen) -> tuple[int, int]:
+def _request_and_time(candidate: Seen) -> tuple[int, int, float]:
+    """Order decisions by request. Of equal ones the later is likelier, since the earlier job starts first."""
     requested = candidate.managed.record.requested
-    return requested.memory_mib or 0, number(requested.cpus) or 0
+    return requested.memory_mib or 0, number(requested.cpus) or 0, _time(candidate)
 
 
 def _fits(job: Queued, candidate: Seen, queue: Queue) -> bool:

@@ -193,6 +193,12 @@ def test_one_that_cannot_be_told_from_a_sibling_that_has_started_gets_no_less_th
     assert (farm.restore(), farm.whole()) == (0, [job])
 
 
+def test_of_two_equal_requests_the_job_that_still_waits_is_taken_for_the_later(farm):
+    del farm.queue.jobs[farm.bsub(described=True)]
+    job = farm.bsub(described=True)
+    assert restoring.decision_of_unmarked(farm.context, farm.queue, job) == farm.decision.id
+
+
 @pytest.mark.parametrize("sibling_older_by_s", [0, 60])
 def test_a_new_job_waits_for_its_own_decision_though_a_siblings_fits_it(farm, monkeypatch, sibling_older_by_s):
     with monkeypatch.context() as earlier:
