@@ -6,6 +6,8 @@ import time
 from dataclasses import dataclass
 from typing import Optional
 
+_STILL_S = 5.0  # longer than the kernel makes a braked or fenced job pause between two pages
+
 
 @dataclass
 class Loan:
@@ -18,6 +20,7 @@ class Loan:
     waiting_since: Optional[float] = None  # by the monotonic clock
     waited_s: float = 0.0  # the length of its waits that are over
     highest: int = 0  # its bytes during the present hold
+    grew_at: float = 0.0  # when that last rose, by the monotonic clock
     signal_limit: int = 0  # the bytes up to which it may run during this hold, to act on a signal
     braked: bool = False
     is_told: bool = False  # of a wait
@@ -39,6 +42,11 @@ class Loan:
         return self.started and self.is_waiting
 
     @property
+    def has_stopped(self) -> bool:
+        """Whether it is held and has not grown for a while. A job in one long system call grows on at first."""
+        return self.is_held and time.monotonic() - self.grew_at > _STILL_S
+
+    @property
     def wait_s(self) -> float:
         """The length of the present wait."""
         return 0.0 if self.waiting_since is None else time.monotonic() - self.waiting_since
@@ -49,7 +57,13 @@ class Loan:
         return self.waited_s + self.wait_s
 
     def begin_wait(self, use: int) -> None:
-        self.waiting_since, self.highest, self.signal_limit = time.monotonic(), use, 0
+        self.waiting_since = self.grew_at = time.monotonic()
+        self.highest, self.signal_limit = use, 0
+
+    def notice_use(self, use: int) -> None:
+        """Take in the bytes that a held job has now."""
+        if use > self.highest:
+            self.highest, self.grew_at = use, time.monotonic()
 
     def end_wait(self) -> float:
         """End the present wait, and return its length."""

@@ -228,8 +228,7 @@ class Holder:
         if not allocation.is_lowered:
             return Claim(job.meter.total, (allocation.reservation_mib or 0) * MIB, firm=True, lasting=lasting)
         firm = job.loan.is_firm or allocation.hosts > 1 or not (tag is None or tag.freezable)
-        has_stopped = job.loan.is_held and job.loan.wait_s > _LOOK_S and not job.loan.braked
-        return Claim(job.meter.total, _request(job), _stride(job), job.loan.grant, firm, lasting, has_stopped)
+        return Claim(job.meter.total, _request(job), _stride(job), job.loan.grant, firm, lasting, job.loan.has_stopped)
 
     def _enforce(self, job: Job, *, is_held: bool, is_fenced: bool) -> None:
         if is_held and not job.loan.is_held and not job.frozen_since:
@@ -269,7 +268,7 @@ class Holder:
             loan.braked, job.unsaved = True, True
             pausing.brake(job)
             self._watchdog.watch(job)
-        loan.highest = max(loan.highest, use)
+        loan.notice_use(use)
 
 
 def _request(job: Job) -> int:

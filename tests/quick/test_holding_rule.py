@@ -4,8 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from jobstarter import loan
 from jobstarter.lending import holding_rule
 from jobstarter.lending.holding_rule import Claim, grants, has_first_step, is_held, left_behind, may_start
+from jobstarter.loan import Loan
 from support.node_histories import FAILURES, survey
 
 
@@ -50,6 +52,24 @@ def test_a_node_on_which_every_job_is_held_frees_what_stopped_jobs_have_not_used
     stopped = [Claim(20, 60, 4, 24, has_stopped=True), Claim(21, 60, 4, 24, has_stopped=True)]
     assert held(*stopped, Claim(52, 58, 4, 54, has_stopped=True)) == [True, True, False]
     assert held(*(claim._replace(has_stopped=False) for claim in stopped), Claim(52, 58, 4, 54)) == [True] * 3
+
+
+def test_jobs_that_overshot_their_grants_and_were_braked_go_on_once_they_have_stopped_growing(monkeypatch):
+    clock = SimpleNamespace(now=100.0)
+    monkeypatch.setattr(loan, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    loans = [Loan(grant=grant, braked=True) for grant in (520, 274, 353, 256)]
+    for each, use in zip(loans, (400, 274, 266, 142)):
+        each.begin_wait(use)
+
+    def held_after(seconds):
+        clock.now += seconds
+        claims = [Claim(each.highest, 550, 128, each.grant, has_stopped=each.has_stopped) for each in loans]
+        return held(*claims, capacity=1372)
+
+    clock.now += 4
+    loans[0].notice_use(520)
+    assert held_after(0) == [True] * 4
+    assert (held_after(2), [each.has_stopped for each in loans]) == ([False, True, True, True], [False, *[True] * 3])
 
 
 def test_the_reserve_is_used_only_when_every_job_is_held():
