@@ -97,7 +97,7 @@ put() { install -D -p -m "$1" "$2" "%{buildroot}$3"; }
 mkdir -p %{buildroot}%{home}/jobfit/_shipped/etc %{buildroot}/etc/jobfit/conf.d
 cp -r esub jobstarter jobcache jobcore jobfit %{buildroot}%{home}
 cp -r policies %{buildroot}%{home}/jobfit/_shipped
-cp -r etc/hooks etc/report %{buildroot}%{home}/jobfit/_shipped/etc
+cp -r etc/hooks etc/mail etc/report %{buildroot}%{home}/jobfit/_shipped/etc
 %if 0%{?jobfit_el8}
 cp -r %{_sourcedir}/libraries/. %{buildroot}%{home}
 %endif

@@ -11,7 +11,7 @@ from jobcore import units
 from jobcore.errors import InputError
 from jobcore.site import strict_yaml
 from jobcore.site.hostlist import MAX_HOSTS, MAX_NODES, expand_hosts, most_hosts
-from jobcore.site.model import Directories, LsfSite, NodeSite, Queue, ServerType, Site, SlurmSite, StewardSite
+from jobcore.site.model import Directories, LsfSite, MailSite, NodeSite, Queue, ServerType, Site, SlurmSite, StewardSite
 from jobcore.site.shapes import (
     BOOLEAN,
     COUNT,
@@ -35,6 +35,8 @@ from jobcore.site.strict_yaml import Node
 
 _SHORTEST_RETENTION_S = 2 * 86400
 _CURRENCY = r"[^\s\d]{1,12}"
+_HOST = r"[\w-]{1,63}(?:\.[\w-]{1,63}){0,8}"
+_SENDER = rf"[\w.+-]{{1,64}}@{_HOST}|[^<>@,;:]{{1,100}}<[\w.+-]{{1,64}}@{_HOST}>"
 _GROUP = r"[^\x00-\x1f:,]{1,256}"
 
 
@@ -141,6 +143,25 @@ def _group(node: Node) -> str:
     return node.text()
 
 
+def _sender(node: Node) -> str:
+    if not (re.fullmatch(_SENDER, node.text()) and node.text().isprintable()):
+        raise node.error(f'"{node.text()}" is not one address; write it like HPC support <hpc@example.org>')
+    return node.text()
+
+
+def _domain(node: Node) -> str:
+    if not re.fullmatch(_HOST, node.text(), re.A):
+        raise node.error(f'"{node.text()}" is not a domain; write what follows the @, such as example.org')
+    return node.text()
+
+
+def _smtp(node: Node) -> tuple[str, int]:
+    parts = re.fullmatch(rf"({_HOST})(?::(\d{{1,5}}))?", node.text(), re.A)
+    if parts is None or not 0 < int(parts[2] or 25) < 65536:
+        raise node.error(f'"{node.text()}" is not a server; write it like localhost, or mail.example.org:25')
+    return parts[1], int(parts[2] or 25)
+
+
 def _queue(name: str, fields: dict[str, int], node: Node) -> Queue:
     queue = Queue(name, **fields)
     low, high = queue.min_reservation_mib, queue.max_reservation_mib
@@ -186,6 +207,7 @@ _SERVER_TYPE = {
     "features": Key("features", TEXTS, "What a constraint or select calls them"),
     "memory": Key("memory_mib", SIZE, "Of one node, for jobs"),
     "slots": Key("slots", COUNT, "Of one node"),
+    "gpus": Key("gpus", COUNT, "Of one node"),
     "price_per_hour": Key("price_per_hour", Shape(_price, {"type": ["number", "string"]}), "Of one node"),
     "swap_iops": Key("swap_iops", COUNT, "Of its swap device"),
 }
@@ -200,6 +222,13 @@ _DEADLINES = {
 _STEWARD = {
     "interval": Key("interval_s", DURATION, "Between two looks at the queue"),
     "updates_per_minute": Key("updates_per_minute", COUNT, "The most changes to jobs"),
+}
+_MAIL = {
+    "from": Key("sender", Shape(_sender, text_like(f"^({_SENDER})$", "hpc@example.org")), "The sender"),
+    "domain": Key("domain", Shape(_domain, text_like(f"^{_HOST}$", "example.org")), "Of users' addresses"),
+    "smtp": Key("smtp", Shape(_smtp, text_like(rf"^{_HOST}(:\d+)?$", "localhost:25")), "In place of sendmail"),
+    "sendmail": Key("sendmail", _PATH, "The program that takes a mail"),
+    "templates": Key("templates", _PATH, "The directory of the site's own templates"),
 }
 SITE = record(
     Site,
@@ -217,6 +246,7 @@ SITE = record(
         "default_queue": Key("default_queue", TEXT, "Where a job that names no queue lands"),
         "deadlines": Key(None, mapping(_DEADLINES), "For the hooks"),
         "steward": Key("steward", record(StewardSite, _STEWARD), "The steward's pace"),
+        "mail": Key("mail", record(MailSite, _MAIL), "How a mail reaches a user"),
         "retention": Key("retention_s", Shape(_retention, DURATION.schema), "How long a run is kept"),
         "submit_workers": Key("submit_workers", Shape(_workers, COUNT.schema), "Processes of the submit service"),
         "currency": Key("currency", Shape(_currency, text_like(f"^{_CURRENCY}$", "EUR")), "Of the nodes' prices"),

@@ -63,6 +63,17 @@ class StewardSite:
 
 
 @dataclass(frozen=True)
+class MailSite:
+    """The `mail` section: how a mail reaches a user."""
+
+    sender: Optional[str] = None
+    domain: str = ""  # of users' addresses; with none, the mail system completes the name
+    smtp: Optional[tuple[str, int]] = None  # the host and port of a server that takes the place of sendmail
+    sendmail: str = "/usr/sbin/sendmail"
+    templates: str = "/etc/jobfit/mail"  # a file there takes the place of jobfit's own of that name
+
+
+@dataclass(frozen=True)
 class Queue:
     """The range of reservations that a queue accepts."""
 
@@ -83,6 +94,7 @@ class ServerType:
     slots: Optional[int] = None
     price_per_hour: Optional[float] = None
     swap_iops: Optional[int] = None
+    gpus: Optional[int] = None
 
 
 @dataclass(frozen=True)
@@ -113,6 +125,7 @@ class Site:
     clusters: tuple[Cluster, ...] = ()  # not from site.yaml, but from the schedulers
     currency: str = "USD"  # of every price_per_hour
     helpdesk_group: Optional[str] = None  # whose members may read every user's history
+    mail: MailSite = MailSite()
 
     def asks_for_ceilings(self, scheduler: str) -> bool:
         """Return whether the admin has asked the sidecar to hold this scheduler's jobs to their ceilings."""
