@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 
 class Holding(NamedTuple):
-    """The CPUs and memory that a job keeps from other jobs, and for how long."""
+    """The CPUs, memory and GPUs that a job keeps from other jobs, and for how long."""
 
     cpus: float
     mib: float
     seconds: float
+    gpus: float = 0
 
 
 class Node(NamedTuple):
@@ -20,28 +21,30 @@ class Node(NamedTuple):
 
     cpus: int
     mib: int
+    gpus: int = 0  # 0 for none, or where their number is not known; a job's GPUs then do not count
 
-    def share(self, cpus: Any, mib: Any, maximum: Callable[[Any, Any], Any] = max) -> Any:
-        """Return the larger of a job's shares of the node's CPUs and memory. For arrays, pass `numpy.maximum`."""
-        return maximum(cpus / self.cpus, mib / self.mib)
+    def share(self, cpus: Any, mib: Any, gpus: Any = 0, maximum: Callable[[Any, Any], Any] = max) -> Any:
+        """Return the largest of a job's shares of the node's CPUs, memory and GPUs. For arrays pass `numpy.maximum`."""
+        share = maximum(cpus / self.cpus, mib / self.mib)
+        return maximum(share, gpus / self.gpus) if self.gpus else share
 
     def hours(self, held: Holding) -> float:
         """Return the node-hours that a job costs."""
-        return held.seconds / 3600 * float(self.share(held.cpus, held.mib))
+        return held.seconds / 3600 * float(self.share(held.cpus, held.mib, held.gpus))
 
 
 class CpuOnlyNode(Node):
-    """A node whose scheduler sets no memory aside, so that only CPUs count."""
+    """A node whose scheduler sets no memory aside, so that only CPUs and GPUs count."""
 
     def hours(self, held: Holding) -> float:
-        return held.seconds / 3600 * held.cpus / self.cpus
+        return held.seconds / 3600 * float(self.share(held.cpus, 0, held.gpus))
 
 
 class UnsharedNode(Node):
     """A node that a job always has to itself, so that whole nodes count."""
 
     def hours(self, held: Holding) -> float:
-        return held.seconds / 3600 * math.ceil(held.cpus / self.cpus)
+        return held.seconds / 3600 * math.ceil(self.share(held.cpus, 0, held.gpus))
 
 
 DEFAULT_NODE = Node(64, 256 * 1024)

@@ -205,6 +205,9 @@ class Usage:
     held_s: float = 0.0  # of frozen_s, spent waiting for memory, before its first command too
     shared_s: float = 0.0  # of elapsed_s, lost to sharing CPUs
     credited_s: float = 0.0  # added to its time limit
+    gpus: Optional[int] = None  # that its nodes found it to hold
+    gpu_util_pct: Optional[float] = None  # the mean over those GPUs and over its run
+    gpu_mem_mib: Optional[float] = None  # the most that it had on them together
 
     @property
     def guard_frozen_s(self) -> float:

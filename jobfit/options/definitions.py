@@ -19,7 +19,7 @@ _METAVARS: dict[object, str] = {
     amount: "S",
     share: "SHARE",
     factor: "X",
-    node: "CPUS:MEMORY",
+    node: "CPUS:MEMORY[:GPUS]",
     price: "AMOUNT",
 }
 
@@ -68,6 +68,7 @@ def build_parser() -> argparse.ArgumentParser:
     schema = add(commands, "schema", "print the JSON Schema of the policy or the site file, for an editor", json=False)
     schema.add_argument("file", choices=("policy", "site"), metavar="policy|site", help="which of the two")
     _add_why(add(commands, "why", "show a job's request, decision, evidence and usage, and why it ended"))
+    _add_top(add(commands, "top", "show the running jobs and their nodes now: asked, reserved, used and idle"))
     cache = add(commands, "cache", "show or change what has been learned").add_subparsers(dest="action", required=True)
     for name, text in (
         ("list", "list the signatures"),
@@ -94,7 +95,7 @@ def build_parser() -> argparse.ArgumentParser:
     add(commands, "doctor", "check the kernel, the services and the scheduler against site.yaml")
     _add_tune(add(commands, "tune", "run a job set, and find its cheapest reservation on the way"))
     _add_profile(add(commands, "profile", "measure a job's delays under lower and lower memory limits"))
-    _add_import(add(commands, "import", "learn from lsb.acct, sacct -P, Nextflow traces, SWF or CSV"))
+    _add_import(add(commands, "import", "learn from the accounting of LSF, Slurm, PBS or Grid Engine, or from a table"))
     _add_replay(add(commands, "replay", "show what a policy would have saved and hurt, on a log or on the store"))
     _add_walltime(add(commands, "walltime", "plan the cheapest sequence of requests for a job of unknown length"))
     _add_simulate(add(commands, "simulate", "replay a trace on a cluster, and show waits, utilisation and cost"))
@@ -131,7 +132,7 @@ def _adder(command: argparse._ActionsContainer) -> Callable[..., None]:
 
 
 def _add_log(command: argparse.ArgumentParser) -> None:
-    formats = ("lsb.acct", "sacct", "bjobs", "nextflow", "snakemake", "swf", "csv")
+    formats = ("lsb.acct", "sacct", "bjobs", "pbs", "sge", "nextflow", "snakemake", "swf", "csv")
     command.add_argument("--format", choices=formats, help="(default: told from the first lines)")
     command.add_argument("--dates", choices=("dmy", "mdy"), help="how to read a date such as 01/02/2024")
 
@@ -165,6 +166,13 @@ def _add_replay(command: argparse.ArgumentParser) -> None:
 def _add_why(why: argparse.ArgumentParser) -> None:
     why.add_argument("job", nargs="?", default="last", metavar="JOBID", help="a job or decision id (default: last)")
     why.add_argument("--user", help="whose job (for admins and the helpdesk)")
+
+
+def _add_top(command: argparse.ArgumentParser) -> None:
+    option = _adder(command)
+    option("--user", "one user's jobs (default: your own; for admins and the helpdesk, all)")
+    option("--idle", "only the jobs whose GPUs or CPUs do nothing", action="store_true")
+    option("--once", "print all of it once, also at a terminal", action="store_true")
 
 
 def _add_report(command: argparse.ArgumentParser) -> None:

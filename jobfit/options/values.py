@@ -42,12 +42,15 @@ def count(text: str) -> int:
     return int(text)
 
 
-def node(text: str) -> tuple[int, int]:
-    """Parse CPUS:MEMORY into CPUs and MiB."""
-    cpus, colon, memory = text.partition(":")
-    if not colon:
-        raise argparse.ArgumentTypeError(f'"{text}" is not a node; write its CPUs and memory, as in 64:256GiB')
-    return count(cpus.strip()), size(memory.strip())
+def node(text: str) -> tuple[int, int, int]:
+    """Parse CPUS:MEMORY[:GPUS] into CPUs, MiB and GPUs."""
+    cpus, *others = (part.strip() for part in text.split(":"))
+    if len(others) not in (1, 2):
+        raise argparse.ArgumentTypeError(
+            f'"{text}" is not a node; write its CPUs, its memory and any GPUs, as in 64:256GiB or 64:256GiB:4'
+        )
+    memory, gpus, *_ = *others, "0"
+    return count(cpus), size(memory), 0 if gpus == "0" else count(gpus)
 
 
 def price(text: str) -> tuple[float, str]:
