@@ -109,14 +109,20 @@ class Holder:
     def take_up(self, job: Job) -> None:
         """Carry on with a job from the journal. One that was watched is held until the node has been reckoned anew.
 
-        The journal may be behind, so that the grants in it are not safe together.
+        The journal may be behind, so that its grants and fences are not safe together, and none of them is used. A job
+        that was watched keeps what it has, and the fence that the kernel shows. Any other had its whole request.
         """
-        if job.loan.started and not job.loan.is_held and self._watchdog.was_watching(job):
-            job.loan.waited_s += self._watchdog.stopped_for_s(job)
-            job.loan.begin_wait(job.meter.peak or 0)
+        loan = job.loan
+        if loan.started and not loan.is_held and self._watchdog.was_watching(job):
+            loan.waited_s += self._watchdog.stopped_for_s(job)
+            loan.begin_wait(job.meter.peak or 0)
             job.note(HELD, "while the sidecar started again")
-        if job.loan.is_held:
+        if loan.is_held:
             pausing.stop(job)
+            self._sample(job)
+            loan.grant, loan.fence = max(job.meter.total, 1), _fence_in_force(job)
+        elif loan.started:
+            loan.grant, loan.fence = _request(job), None
         self.reconsider()
 
     def dismiss(self, job: Job) -> None:
@@ -206,6 +212,8 @@ class Holder:
                 (job, most) for job, claim, most in zip(jobs, claims, grants) if most < claim.grant and not claim.firm
             ]
             for job, grant in cut:
+                if not self._watchdog.watches(job):  # before any other job gets more, as `take_up` goes by this
+                    self._watchdog.watch(job)
                 job.loan.grant = grant
                 _set_fence(job, _fence(job))
                 self._sample(job)
@@ -303,6 +311,10 @@ def _fence(job: Job) -> int:
     sidecar would have to wait for that to be dropped.
     """
     return job.loan.grant - _stride(job) // 2 + job.meter.cache
+
+
+def _fence_in_force(job: Job) -> Optional[int]:
+    return job.limits.files.read().soft if job.limits and job.limits.files.unified else None
 
 
 def _set_fence(job: Job, fence: Optional[int]) -> None:
