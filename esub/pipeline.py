@@ -203,6 +203,7 @@ class Pipeline:
             if barrier
             else recorded.context_of(request, matched, inputs, resizable=learns and not control),
             notation=recorded.notation_of(request),
+            idle_rules=matched.matched if matched.enforced.actions.idle or matched.active.actions.idle else (),
             interactive=request.interactive,
             gpu_types=request.gpu_types[:_MAX_GPU_TYPES],
             given=tuple(given(first.asked)),

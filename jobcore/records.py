@@ -19,6 +19,7 @@ LONG_WAIT = "long-wait"  # the kind of the action, and of the fault, that tells 
 SENT_BACK = "sent-back"  # the kind of the action that requeues a waiting job with its own request
 SHARES_CPUS = "shares-cpus"  # the kind of the action that lets a job with fewer CPUs borrow the rest
 DISK, ZSWAP, ZRAM = "disk", "zswap", "zram"  # the swap tiers
+Curve = tuple[tuple[float, Optional[float]], ...]  # (seconds, level) for each step. A level of None is unknown
 
 
 class Source(enum.Enum):
@@ -160,6 +161,7 @@ class DecisionRecord:
     notation: Optional[Notation] = None  # None in a record of release ab691ba
     interactive: bool = False
     family: Optional[str] = None
+    idle_rules: tuple[str, ...] = ()  # the rules that it matched, if one of them says `idle`
     qos: Optional[str] = None
     constraint: Optional[str] = None
     gpu_types: tuple[str, ...] = ()
@@ -305,6 +307,8 @@ class Run:
     goes_on: bool = False  # that plan ended it, and has a further attempt
     project: Optional[str] = None  # as the scheduler told the job, so with the user's default
     untagged: Optional[Resources] = None  # of a job with no valid tag: what the scheduler gave it on its first host
+    cpu_timeline: Curve = ()  # its busy CPUs
+    gpu_timeline: Curve = ()  # the mean utilisation of its GPUs, in percent
 
     @property
     def listed_id(self) -> str:

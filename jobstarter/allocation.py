@@ -43,7 +43,7 @@ class Allocation:
     first_mib: Optional[int] = None  # the reservation that it started with, once the steward sets out to change that
     project: Optional[str] = None
     restarts: int = 0  # how often Slurm has started the job before
-    has_gpus: bool = False
+    gpus: int = 0  # on this host
     time_limit_s: Optional[int] = None  # that the scheduler told the job at its start
 
     @property

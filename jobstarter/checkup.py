@@ -12,9 +12,11 @@ from jobcore.site.model import DEFAULT_SERVER_TYPE, Site
 from jobcore.site.paths import Places
 from jobcore.units import MIB, format_mib
 from jobstarter.cgroups import hierarchy
-from jobstarter.kernel import numa, procfs, swap
+from jobstarter.kernel import numa, nvml, procfs, swap
 from jobstarter.measure.tracking import open_tracker
 from jobstarter.schedulers import registry
+
+_DRIVER_PATIENCE_S = 10.0
 
 
 def check_node(site: Site) -> Iterator[Finding]:
@@ -28,6 +30,7 @@ def check_node(site: Site) -> Iterator[Finding]:
         yield ok("delay accounting is on")
     else:
         yield problem("delay accounting is off, so swap delay is unknown", "Run: sysctl kernel.task_delayacct=1")
+    yield from _gpus()
     yield from _swap()
     yield from _cgroups(site, bool(swap.devices()))
     host = os.uname().nodename
@@ -40,6 +43,21 @@ def check_node(site: Site) -> Iterator[Finding]:
 def check_control(scheduler: str, site: Site, places: Places) -> Iterator[Finding]:
     """Try the rights that the sidecar needs from this scheduler. It finds nothing on a machine that is no worker."""
     return registry.get(scheduler).control(site, places, "").check()
+
+
+def _gpus() -> Iterator[Finding]:
+    """Check that the use of NVIDIA's GPUs can be read. With neither driver nor library it finds nothing."""
+    if not nvml.is_installed():
+        if os.path.exists("/dev/nvidiactl"):
+            yield note("the use of this node's GPUs is unknown", "Install nvidia-ml-py for jobfit's Python")
+        return
+    devices = nvml.read_once(_DRIVER_PATIENCE_S)
+    if devices is None:
+        yield note("NVML does not answer, so the use of GPUs is unknown", "On a node with GPUs, check nvidia-smi")
+    elif unknown := sum(device.util_pct is None for device in devices):
+        yield note(f"{unknown} of {len(devices)} GPUs give no utilisation, as under MIG, so their jobs' is unknown")
+    else:
+        yield ok(f"NVML answers for {len(devices)} GPUs")
 
 
 def _swap() -> Iterator[Finding]:

@@ -20,9 +20,11 @@ from jobstarter.cgroups.limit_files import LimitState
 from jobstarter.kernel import procfs
 from jobstarter.loan import Loan
 from jobstarter.measure import hotset
+from jobstarter.measure.activity import Activity
 from jobstarter.measure.counters import Counters
 from jobstarter.measure.cpu_profile import SHORTEST_INTERVAL_S, CpuProfile
 from jobstarter.measure.demand import Meter, Timeline
+from jobstarter.measure.gpus import GpuUse
 from jobstarter.measure.locality import Locality, Swapping
 from jobstarter.measure.tracking import Tracker
 
@@ -30,6 +32,8 @@ OPT_OUT = "To keep a job's own request, put `#JOBFIT opt-out` in its script or s
 _APPEND = ["/bin/dd", "conv=notrunc,nocreat", "oflag=append,nonblock", "status=none"]
 _PATIENCE_S = 2.0
 MAX_ACTIONS = 100
+_QUIET_CPUS, _BURST_CPU_S = 0.02, 0.5  # within which a job's CPUs are idle
+_LONGEST_STRETCH_S = 4.0  # over which its CPUs' activity is taken
 _SHORTEST_INTERVAL_S, WATCHFUL_INTERVAL_S, _LONGEST_INTERVAL_S = 0.02, 0.1, 1.0
 _SAMPLING_SHARE, _CPU_SAMPLING_SHARE = 0.02, 0.002
 _PACKED_SAMPLING_SHARE = 0.003  # for a job below its demand: that is known, and its node has no CPU to spare
@@ -137,6 +141,12 @@ class Job:
     loan: Loan = field(default_factory=Loan)
     reported_s: float = 0.0  # its run time when it was last reported as still running
     cpu_reading: Optional[CpuReading] = None
+    cpu_activity: Activity = field(default_factory=lambda: Activity(_QUIET_CPUS, _BURST_CPU_S))
+    cpu_counted_s: Optional[float] = None  # its CPU time as far as that has it
+    gpus: GpuUse = field(default_factory=GpuUse)
+
+    def __post_init__(self) -> None:
+        self.gpus.held = self.allocation.gpus
 
     @property
     def age_s(self) -> float:
@@ -146,6 +156,11 @@ class Job:
     def frozen_s(self) -> float:
         """The total time for which the job has been frozen by the guard or has waited for memory, up to now."""
         return self.thawed_s + (time.monotonic() - self.frozen_since if self.frozen_since else 0) + self.loan.held_s
+
+    @property
+    def ran_s(self) -> float:
+        """Its age without the time for which it was stopped."""
+        return self.age_s - self.frozen_s
 
     @property
     def is_stopped(self) -> bool:
@@ -222,4 +237,13 @@ class Job:
         if (runnable_s := tracker.runnable_s(self.counters)) is not None:
             self.cpu_reading = CpuReading(now - self.began - self.frozen_s, self.counters.ran_s, runnable_s)
             self.cpu_profile.add(self.cpu_reading.at_s, runnable_s)
+            self._note_activity(self.cpu_reading)
         self.cpu_profile.next_reading = now + max(SHORTEST_INTERVAL_S, (time.thread_time() - cpu) / _CPU_SAMPLING_SHARE)
+
+    def _note_activity(self, reading: CpuReading) -> None:
+        activity = self.cpu_activity
+        if self.cpu_counted_s is None:
+            self.cpu_counted_s = reading.ran_s
+        elif (span_s := reading.at_s - activity.at_s) >= min(activity.bin_s / 2, _LONGEST_STRETCH_S):
+            activity.add(reading.at_s, max(reading.ran_s - self.cpu_counted_s, 0.0) / span_s)
+            self.cpu_counted_s = reading.ran_s

@@ -137,6 +137,9 @@ class LsfQueue(Queue):
         if words:
             call(["bmod", *words, job.job_id], timeout_s=TIMEOUT_S)
 
+    def cancel(self, job: Queued) -> None:
+        call(["bkill", job.job_id], timeout_s=TIMEOUT_S)
+
     def requeue_held(self, job: Queued) -> None:
         call(["brequeue", "-e", "-H", job.job_id], timeout_s=TIMEOUT_S)
 
@@ -185,6 +188,7 @@ def parse_entry(text: str) -> Optional[Queued]:
         rerunnable=bool(re.search(r"Submitted from host.*, Re-runnable", text)),
         held=status == "PSUSP",
         running=status in ("RUN", "SSUSP", "USUSP"),
+        suspended=status in ("SSUSP", "USUSP"),
         timed=any("duration=" in line for line in re.findall(r"^ Effective: .*", text, re.M)[-1:]),
         submitted=(parse_moment(stamps[-1]) or 0.0) if stamps else 0.0,
         overwritten=tuple((option, path) for option in ("-o", "-e") for path in found[option]),

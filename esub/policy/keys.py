@@ -11,6 +11,8 @@ from esub.policy.model import (
     MATCH_FIELDS,
     RANGE_KEYS,
     Cpus,
+    Idle,
+    IdleOf,
     Match,
     MemoryLimit,
     Multiple,
@@ -20,6 +22,7 @@ from esub.policy.model import (
     Reservation,
     ResidentCap,
     Sharing,
+    Then,
     TimeEstimate,
     Walltime,
     Word,
@@ -215,6 +218,12 @@ def _ratio(fields: dict[str, object], node: Node) -> dict[str, object]:
     return fields
 
 
+def _idle(fields: dict[str, Any], node: Node) -> Idle:
+    if not {"of", "after_s"} <= fields.keys():
+        raise node.error("it needs `of` and `after`, like {of: gpus, after: 1h, then: mail}")
+    return Idle(**fields)
+
+
 def _ceiling(node: Node) -> Union[int, Multiple]:
     if (multiple := _multiple(node)) is not None:
         if multiple < 1:
@@ -272,6 +281,11 @@ _IO = {
     "read_iops": Key("read_iops", COUNT, "Operations a second"),
     "write_iops": Key("write_iops", COUNT, "Operations a second"),
 }
+_IDLE = {
+    "of": Key("of", _word(IdleOf), "What has to be idle"),
+    "after": Key("after_s", DURATION, "For how long"),
+    "then": Key("then", _word(Then), "cancel mails a warning first, and waits as long again"),
+}
 _SHARE_OR_NONE = word_or(SHARE, OFF_WORDS, 0.0)
 _SIGNATURE = Shape(lambda node: _template(node, "name", "program", "project", "queue"), TEXT.schema)
 
@@ -316,6 +330,7 @@ ACTIONS = {  # each key names a field of Actions
     "from_family": Key("from_family", BOOLEAN, "Whether a new signature starts from its family"),
     "from_prior": Key("from_prior", BOOLEAN, "Whether a job of no known signature is sized from the prior"),
     "share": Key("share", _word(Sharing), "Whose runs count"),
+    "idle": Key("idle", _or_off(then(mapping(_IDLE), _idle)), "What the steward does to a job that does nothing"),
 }
 
 

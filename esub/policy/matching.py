@@ -189,9 +189,9 @@ class Matcher:
         exempt = candidates.exempt & matching
         return Candidates(matching, self._unless.narrow(exempt, facts) if exempt else 0)
 
-    def enforced_of(self, names: tuple[str, ...]) -> MergedRules:
-        """Return what the policy now enforces of the rules that a job once matched."""
-        return self.result(self._rules_where(lambda rule: rule.name in names)).enforced
+    def result_of(self, names: tuple[str, ...]) -> MatchResult:
+        """Return what the policy now makes of the rules that a job once matched."""
+        return self.result(self._rules_where(lambda rule: rule.name in names))
 
     def rules(self, chosen: int) -> Iterator[Rule]:
         while chosen:

@@ -89,6 +89,29 @@ class Sharing(Word):
     SITE = "site"
 
 
+class IdleOf(Word):
+    """The words for `of:` under `idle:`."""
+
+    GPUS = "gpus"
+    CPUS = "cpus"
+
+
+class Then(Word):
+    """The words for `then:` under `idle:`."""
+
+    MAIL = "mail"
+    CANCEL = "cancel"
+
+
+@dataclass(frozen=True)
+class Idle:
+    """What is done to a job whose GPUs or CPUs have done nothing for `after_s`."""
+
+    of: IdleOf
+    after_s: float
+    then: Then = Then.MAIL
+
+
 class Multiple(float):
     """A size given as so many times what the user asked for, such as 1.5x."""
 
@@ -182,6 +205,7 @@ class Actions:
     min_hosts: Union[Off, int, None] = None
     min_walltime_s: Union[Off, int, None] = None
     min_gpus: Union[Off, int, None] = None
+    idle: Union[Idle, str, None] = None  # the text is Off.OFF; a stored union can have only one class of its own
 
     def __post_init__(self) -> None:
         for name in ("ceiling", "raise_risky"):  # callers may give a multiple as a plain float

@@ -51,6 +51,7 @@ class Queued:
     cpus_per_task: Optional[int] = None  # as asked for, even once it has started; None where tasks are not shown apart
     limit_per_host: bool = False  # its memory limit is per host, not per task; only its decision knows this
     running: bool = False
+    suspended: bool = False  # on LSF, where such a job still counts as running
     changing: bool = False  # an update to the running job is under way, and may yet fail
     timed: bool = False  # its reservation has a duration, from its own request or from its queue
     failed: bool = False  # it is over and has ended badly, but could still be requeued without its dependants
@@ -134,6 +135,10 @@ class Queue(abc.ABC):
 
         Memory that is written for each CPU or task is written anew for new CPUs, so that its total is that of `new`.
         """
+
+    @abc.abstractmethod
+    def cancel(self, job: Queued) -> None:
+        """End a job as its owner would."""
 
     @abc.abstractmethod
     def requeue_held(self, job: Queued) -> None:

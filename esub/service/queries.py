@@ -1,4 +1,4 @@
-"""Answers a user's queries of the history: `why`, `report`, `cache` and `off --restore JOBID`."""
+"""Answers a user's queries of the history: `why`, `top`, `report`, `cache` and `off --restore JOBID`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import time
 from dataclasses import replace
 from typing import Optional
 
-from esub.service import job_search, restores
+from esub.service import job_search, restores, running_jobs
 from esub.service.access import Caller, Refused
 from esub.service.job_search import MAX_HISTORIES
 from jobcache.learning.r_predict import Knowledge
@@ -24,7 +24,7 @@ from jobcore.site.model import Site
 from jobcore.site.paths import Places
 
 WRITING = ("pin", "forget", "tuned")
-_OF_JOBS = ("why", "claimants", "users", "runs")
+_OF_JOBS = ("why", "claimants", "users", "runs", "running")
 OPERATIONS = (*_OF_JOBS, "list", "show", "durations", "restorable", "opt-out", *WRITING)
 MAX_LISTED = 10_000  # in one reply; the next goes on `after` its last signature
 MAX_TUNED = 100
@@ -68,6 +68,10 @@ def _jobs(places: Places, caller: Caller, named: Optional[int], message: Message
     uid, job = caller.uid if named is None else named, message.get("job", "")
     if message["op"] == "runs":
         return _ok(*job_search.page_of_runs(places, uid, _number(message, "before")))
+    if message["op"] == "running":
+        if job:
+            return _ok(*running_jobs.one(places, uid, job, runs="runs" in message))
+        return _ok(*running_jobs.of_user(places, None if named is None and caller.sees_all_jobs else uid))
     if message["op"] == "claimants":
         return _ok(job_search.claimants(places, job) if caller.sees_all_jobs else [])
     if message["op"] == "users":  # whom a report covers, with the faults if that is everybody

@@ -76,7 +76,7 @@ def record_opt_out(places: Places, caller: Caller, uid: int, decision_id: str, t
         raise Refused("that job's decision is not one of yours")
     context, settings = found[0].record.context, load_compiled(places.compiled)
     if context and settings and not caller.is_admin:
-        actions = Matcher(settings.policy).enforced_of(context.rules).actions
+        actions = Matcher(settings.policy).result_of(context.rules).enforced.actions
         if actions.allow_opt_out is False:
             raise Refused("the site's policy does not let this job opt out; an admin can restore it")
     ledger.write_opt_out(places, decision_id, _checked_opt_out(text))

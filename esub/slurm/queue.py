@@ -226,6 +226,9 @@ class SlurmQueue(Queue):
             self._scontrol("update", f"JobId={job.job_id}", f"TimeLimit={minutes + 1}")
             self._update(job, f"TimeLimit={minutes}")
 
+    def cancel(self, job: Queued) -> None:
+        call([self._program("scancel"), job.job_id], timeout_s=TIMEOUT_S)
+
     def requeue_held(self, job: Queued) -> None:
         self._scontrol("requeuehold", job.job_id)
 

@@ -194,6 +194,7 @@ _NODE = {
     "ceilings": Key("ceilings", BOOLEAN, "Whether the sidecar ends a job at its ceiling"),
     "guard": Key("guard", BOOLEAN, "Whether the sidecar guards the node"),
     "longest_wait": Key("longest_wait_s", DURATION, "After which a held job is requeued, or its wait is reported"),
+    "report_interval": Key("report_interval_s", DURATION, "Between a node's reports of its running jobs"),
     "system_cpus": Key("system_cpus", Shape(_cpus, TEXTS.schema), "CPUs that no job gets, such as 0-1"),
 }
 _DIRECTORIES = {

@@ -52,6 +52,7 @@ class NodeSite:
     system_cpus: tuple[int, ...] = ()
     ceilings_asked: bool = False  # site.yaml says `ceilings: true` explicitly
     longest_wait_s: float = 600.0  # or as long as the job had run, if that is more
+    report_interval_s: float = 60.0
 
 
 @dataclass(frozen=True)

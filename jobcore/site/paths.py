@@ -127,6 +127,10 @@ class Places:
         return self.shared / "following"
 
     @property
+    def live(self) -> Path:
+        return self.shared / "live"
+
+    @property
     def steward_socket(self) -> Path:
         return self.run / "steward.sock"
 

@@ -13,13 +13,14 @@ from typing import Optional
 from esub.pipeline import Pipeline
 from esub.request import Submitter
 from esub.scheduler.cluster_watch import ask_and_apply
-from esub.service import queries
+from esub.service import queries, running_jobs
 from esub.service.access import Refused
+from esub.service.running_jobs import Running
 from esub.settings import Settings
 from esub.submit import answer
 from esub.submitters import submitter_of
 from jobcache.learning.r_predict import Knowledge
-from jobcache.shared_fs import keys, off_switch, spool
+from jobcache.shared_fs import keys, live, off_switch, spool
 from jobcache.shared_fs.mirror import Mirror
 from jobcache.shared_fs.snapshot import JobHistory
 from jobcore import codec
@@ -128,6 +129,10 @@ def consult(context: Context, message: Message, warn: Warn) -> str:
             context.collect()
     else:
         reply = _call(context, message)
+    return _result(reply)
+
+
+def _result(reply: Message) -> str:
     if "refused" in reply:
         raise Refused(reply["error"])
     if reply.get("status") != "ok":
@@ -144,6 +149,33 @@ def job_histories_of(
     """
     result = consult(context, {"op": "why", "job": job, "element": element, **whose(user)}, warn)
     return [codec.decode(JobHistory, job_history) for job_history in json.loads(result)[0]]
+
+
+def running_now(context: Context, user: Optional[str]) -> Running:
+    """Return the nodes, and the running jobs of `user`, or with None all that the caller may see."""
+    named = whose(user)
+    if not context.owns_state:
+        return _ask_running(context, named)
+    with context.places.as_account():
+        return running_jobs.of_user(context.places, int(named["uid"]) if named else None)
+
+
+def running_job(context: Context, uid: int, job_id: str, *, runs: bool) -> Running:
+    """Return the steward's notes on a job, and if it still `runs` its latest report."""
+    if not context.owns_state:
+        return _ask_running(context, {"uid": str(uid), "job": job_id, **({"runs": "1"} if runs else {})})
+    with context.places.as_account():
+        return running_jobs.one(context.places, uid, job_id, runs=runs)
+
+
+def _ask_running(context: Context, fields: Message) -> Running:
+    nodes, jobs, notes, curves = json.loads(_result(_call(context, {"op": "running", **fields})))
+    return Running(
+        nodes=list(map(live.Node._make, nodes)),
+        jobs=list(map(live.Job._make, jobs)),
+        notes=[codec.decode(live.IdleNote, note) for note in notes],
+        curves=tuple(codec.decode(live.Curves, each) for each in curves),
+    )
 
 
 def _call(context: Context, message: Message) -> Message:

@@ -140,7 +140,7 @@ def decision_json(decision: Optional[DecisionRecord], passed: Optional[str] = No
 
 def run_json(run: Optional[Run]) -> Json:
     if run is None:
-        return {"job_id": None, "usage": vars(Usage()), "ending": None}
+        return {"job_id": None, "usage": vars(Usage()), "ending": None, "gpu_util_pct": None, "gpu_mem_mib": None}
     return {
         "job_id": run.job_id,
         "usage": vars(run.usage),
@@ -164,6 +164,10 @@ def run_json(run: Optional[Run]) -> Json:
         "timeline": [list(step) for step in run.timeline],
         "cpus": number(run.granted.cpus) if run.granted else None,
         "cpu_profile": [list(level) for level in run.cpu_profile],
+        "gpu_util_pct": run.usage.gpu_util_pct,
+        "gpu_mem_mib": run.usage.gpu_mem_mib,
+        "cpu_timeline": [list(step) for step in run.cpu_timeline],
+        "gpu_timeline": [list(step) for step in run.gpu_timeline],
     }
 
 
@@ -244,6 +248,8 @@ def run_text(run: Run, ending: Optional[str] = None) -> str:
         ("written", mib(usage.write_chars)),
         ("delays", ", ".join(delays) or "unknown"),
     ]
+    if usage.gpus:
+        rows.append(("GPUs", gpu_text(usage.gpus, usage.gpu_util_pct, usage.gpu_mem_mib)))
     if usage.far_share is not None:
         rows.append(("far memory", f"{usage.far_share:.1%} was on other NUMA nodes than its CPUs"))
     parts = [table(rows), ""]
@@ -252,6 +258,11 @@ def run_text(run: Run, ending: Optional[str] = None) -> str:
     parts += [f"Incomplete: {reason}" for reason in run.incomplete]
     parts += [f"Unknown: {reason}" for reason in run.unknown]
     return lines([*parts, _lesson(run)])
+
+
+def gpu_text(gpus: int, util_pct: Optional[float], mib: Optional[float]) -> str:
+    busy = "their use is unknown" if util_pct is None else f"{util_pct:.0f}% busy"
+    return f"{gpus}, {busy}" + ("" if mib is None else f", with {format_mib(mib)} of GPU memory")
 
 
 def _lost_time_text(usage: Usage) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Optional
 
-from esub.policy.matching import Matcher
+from esub.policy.matching import Matcher, MatchResult
 from esub.scheduler.queue import Queue, Queued
 from esub.settings import Settings
 from jobcache.shared_fs import following, ledger
@@ -57,7 +57,7 @@ def managed_job_of(
     record: DecisionRecord, context: DecisionContext, settings: Settings, matcher: Matcher
 ) -> ManagedJob:
     """Join a decision to what the policy now says of the rules that it matched."""
-    policy, rules = settings.policy, matcher.enforced_of(context.rules)
+    policy, rules = settings.policy, matcher.result_of(context.rules).enforced
     modes = {policy.mode, *(rule.mode for rule in policy.rules if rule.name in context.rules)}
     shadowed = not rules.actions.learns and bool(modes & {"shadow", "off"})
     return ManagedJob(record, context, rules, settings.site, matcher, shadowed)
@@ -82,6 +82,13 @@ class Observer:
         return [
             managed_job_of(record, record.context, self.settings, self._matcher) for record in records if record.context
         ]
+
+    def decisions(self, uid: int, decision_ids: Collection[str]) -> dict[str, DecisionRecord]:
+        """Return those of these decisions that are this user's and have been published, by id."""
+        return self._decisions.find(uid, decision_ids)
+
+    def rules_now(self, names: tuple[str, ...]) -> MatchResult:
+        return self._matcher.result_of(names)
 
     def has_decision(self, job: Queued) -> bool:
         """Return whether the collector has published the job's decision."""

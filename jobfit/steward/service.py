@@ -28,6 +28,7 @@ from jobfit.steward.apply import Keeper, isolated
 from jobfit.steward.changes import JobChange, Task
 from jobfit.steward.endings import Endings
 from jobfit.steward.follower import Follower
+from jobfit.steward.idle_jobs import IdleJobs
 from jobfit.steward.managed_job import ManagedJob
 from jobfit.steward.observing import Observer, Seen
 from jobfit.steward.planners import requeueing, resizing, restoring
@@ -50,6 +51,7 @@ class Steward:
         self._keeper = Keeper(self._observer)
         self._endings = Endings(self._keeper)
         self._follower = Follower(self._observer, self._keeper.journal, self._mirror)
+        self._idle_jobs = IdleJobs(self._observer)
         self._failed: TTLCache[str, bool] = TTLCache(100_000, ttl=_FAILED_S)
         self._credit, self._expired = 0.0, -math.inf
         self._stopping = False
@@ -62,6 +64,8 @@ class Steward:
         with self._places.as_account():  # threads inherit it
             self._server = Server(self._places.steward_socket, self._handle)
             rounds = PeriodicTask("look after the queue", self.round, self._written.site.steward.interval_s)
+            # In a thread of its own, so that a slow mail server holds up no other work.
+            PeriodicTask("look for idle jobs", self._look_for_idle_jobs, self._written.site.steward.interval_s)
             try:
                 while not self._stopping:
                     self._server.poll(1.0)
@@ -94,6 +98,10 @@ class Steward:
             with isolated("old records"):
                 self._expire(waiting)
         self._do(tasks)
+
+    def _look_for_idle_jobs(self) -> None:
+        if not (self._stopping or off_switch.is_off(self._places)):
+            self._idle_jobs.work()
 
     def _reload(self) -> None:
         if (stamps := self._sources.stamps()) != self._stamps:

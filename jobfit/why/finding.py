@@ -20,7 +20,7 @@ from jobcache.shared_fs.snapshot import JobHistory
 from jobcore.errors import JobfitError
 from jobcore.records import Run
 from jobcore.schedulers.traits import LOCAL
-from jobfit.client.service_client import Warn, consult, job_histories_of, whose
+from jobfit.client.service_client import Warn, consult, job_histories_of, running_job, whose
 from jobfit.context import Context
 from jobfit.steward.restoring import decision_of_unmarked
 from jobfit.why import holding
@@ -28,7 +28,7 @@ from jobfit.why.job_record import JobAttempt, JobRecord, attempts_of
 
 _DECISION_ID = re.compile(r"[0-9a-f]{16}")
 _ON_ITS_WAY_S, _ASK_AGAIN_S = 15.0, 0.5  # a record passes the outbox, the spool and the collector
-_CLOCKS_DIFFER_S = 300
+_CLOCKS_DIFFER_S, _CLOCKS_AGREE_S = 300, 2
 _FORGOTTEN = (
     "The scheduler no longer knows this job. These are jobfit's own records, which show a cancel as a signal,"
     " and may lack a change by its owner."
@@ -71,7 +71,24 @@ class Finder:
             self._notes.append(_FORGOTTEN)
         job_history = self._job_history_of(latest, job_histories)
         records = holding.records_of(job_history, self._context.site) if job_history.followed else []
-        return JobRecord(job_history.decision, latest, others, job_history.amendments, records, self._notes)
+        record = JobRecord(job_history.decision, latest, others, job_history.amendments, records, self._notes)
+        return self._with_use_now(record)
+
+    def _with_use_now(self, record: JobRecord) -> JobRecord:
+        """Add what the job's node has last reported of it, and what the steward has noted of its idleness."""
+        attempt = record.latest
+        if record.uid is None or not (attempt.job_id and attempt.started):
+            return record
+        try:
+            found = running_job(self._context, record.uid, attempt.job_id, runs=not attempt.ended)
+        except (JobfitError, OSError) as error:
+            self._warn(f"{error}; its use now is not shown")
+            return record
+        notes = [note for note in found.notes if record.decision is None or note.decision_id == record.decision.id]
+        # A report may be of an attempt that has ended since.
+        if not found.jobs or time.time() - found.jobs[0].heard_s < attempt.started - _CLOCKS_AGREE_S:
+            return replace(record, idle_notes=notes)
+        return replace(record, now=found.jobs[0], curves=found.curves[0], idle_notes=notes)
 
     def _by_job_id(self, job: str) -> tuple[list[Attempt], list[JobHistory]]:
         told = self._attempts(job)

@@ -14,6 +14,8 @@ from jobcore.schedulers.traits import traits_of
 from jobcore.units import format_mib, format_seconds
 from jobfit.output import views
 from jobfit.output.views import Json
+from jobfit.top.forms import job_json, note_json
+from jobfit.why import use
 from jobfit.why.holding import STEWARDS_ACTIONS, Holding, held_by, holding_of, text_of
 from jobfit.why.job_record import CANCELLED, SENT_BACK, JobAttempt, JobRecord
 
@@ -32,6 +34,9 @@ def as_text(job: JobRecord) -> str:
         # The amendments above say the same, with their times.
         actions = [each for each in run.actions if not (holding.amendments and each.kind in STEWARDS_ACTIONS)]
         parts.append(views.run_text(replace(run, actions=tuple(actions)), _outcome_text(attempt)))
+        parts += filter(None, [use.chart(run, run.usage.elapsed_s or 0)])
+    elif job.now and job.curves:
+        parts += filter(None, [use.now_text(job.now), use.chart(job.curves, job.now.elapsed_s)])
     elif attempt.started and attempt.ended:
         parts.append("It was not measured, or its run has not reached this machine.")
     parts += filter(None, [_remark(job, holding), _others_text(job)])
@@ -49,6 +54,8 @@ def as_json(job: JobRecord) -> Json:
         "placement": {**decided["placement"], **{move.field: move.after for move in moved}},
         "ceiling_mib": holding.outcome.ceiling_mib,
         **_attempt_details(attempt, holding.outcome.granted),
+        **_now_json(job),
+        "idle_actions": list(map(note_json, job.idle_notes)),
         "other_runs": [_attempt_details(other, held_by(other)) for other in job.others if other.run],
         "other_attempts": [_attempt_json(other) for other in job.others],
         "amendments": [vars(amendment) for amendment in holding.amendments],
@@ -59,6 +66,15 @@ def as_json(job: JobRecord) -> Json:
         ],
         "remarks": [*job.notes, *filter(None, [_remark(job, holding)])],
     }
+
+
+def _now_json(job: JobRecord) -> Json:
+    """Return the key `now`, and for a running job also the keys that a run would have, with its figures so far."""
+    if not (job.now and job.curves):
+        return {"now": None}
+    so_far = {key: getattr(job.now, key) for key in ("held_s", "credited_s", "gpu_util_pct", "gpu_mem_mib")}
+    curves = {key: getattr(job.curves, key) for key in ("timeline", "cpu_timeline", "gpu_timeline")}
+    return {"now": job_json(job.now), **so_far, **curves}
 
 
 def _attempt_details(attempt: JobAttempt, held: Resources) -> Json:
@@ -150,6 +166,8 @@ def _change_lines(job: JobRecord, holding: Holding) -> Iterator[str]:
     if (run := job.sent_back) and run is not job.latest.run:
         waited = f", after a wait of {format_seconds(round(run.usage.held_s))}" if run.usage.held_s >= 1 else ""
         yield f"At {views.when(run.ended)}, its node sent it back to the queue with its own request{waited}"
+    for note in job.idle_notes:
+        yield f"At {views.when(note.time)}, {note}"
     if longer := holding.may_be_credit:
         before, after = (describe(longer.field, amount) for amount in (longer.before, longer.after))
         yield f"Its walltime went from {before} to {after}: credit for time that it lost, or an admin's change"

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Optional
 
 from esub.scheduler.attempts import Attempt, State
+from jobcache.shared_fs import live
 from jobcache.shared_fs.following import Followed
 from jobcache.shared_fs.ledger import Amendment
 from jobcore.records import DecisionRecord, Ending, Run
@@ -73,6 +74,9 @@ class JobRecord:
     amendments: Sequence[Amendment] = ()
     followed: Sequence[Followed] = ()
     notes: Sequence[str] = ()
+    now: Optional[live.Job] = None  # its node's latest report, while it runs
+    curves: Optional[live.Curves] = None
+    idle_notes: Sequence[live.IdleNote] = ()
 
     @property
     def uid(self) -> Optional[int]:

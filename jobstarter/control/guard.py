@@ -55,7 +55,7 @@ def spare_s(job: Job) -> float:
     if tag.expected_s is None:
         return UNKNOWN_LENGTH_SHARE * walltime_s - lost_s
     # Half as long again as the longest run seen, or as this one has taken already, since it has been slowed.
-    return 0.95 * walltime_s - 1.5 * max(tag.expected_s, job.age_s - job.frozen_s) - lost_s
+    return 0.95 * walltime_s - 1.5 * max(tag.expected_s, job.ran_s) - lost_s
 
 
 def may_freeze(job: Job) -> bool:

@@ -146,7 +146,7 @@ def _hold(job: Job, mib: int, text: str) -> None:
         if not swap_has_room():
             raise OSError("this node has no swap to spare")
         lockable = max(map(procfs.lockable, job.counters.roots), default=0)
-        if reason := job.cgroup.why_no_resident_cap(mib * MIB, lockable, has_gpus=job.allocation.has_gpus):
+        if reason := job.cgroup.why_no_resident_cap(mib * MIB, lockable, has_gpus=job.gpus.count > 0):
             raise OSError(reason)
         job.capped, job.cap_mib = True, mib
         memory_limits.apply(job)

@@ -38,10 +38,10 @@ def spare(pool: MemoryPool) -> int:
 def of_node(jobs: Collection[Job], pools: Collection[MemoryPool], stated_mib: Optional[int]) -> int:
     """Return the bytes that the jobs hold and can still get. `stated_mib` is the node's memory by site.yaml.
 
-    `pools` were read before and after the jobs, so that memory which changed hands meanwhile does not count twice.
+    `pools` were read before and after the jobs, so that memory which one took or freed meanwhile does not count twice.
     """
     pool = min(pools, key=lambda each: each.available)
-    in_ram = pool.available - spare(pool) + sum(job.meter.resident + job.meter.kernel for job in jobs)
+    in_ram = min(pool.available + sum(job.meter.resident + job.meter.kernel for job in jobs), pool.limit) - spare(pool)
     swapped = sum(job.meter.swapped for job in jobs)
     if stated_mib:
         in_ram = min(in_ram, stated_mib * MIB)

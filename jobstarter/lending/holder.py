@@ -167,6 +167,18 @@ class Holder:
         self._glance_s = min(max(glances, 1.0) * _GLANCE_S, _LOOK_S)
 
     def _measure(self, jobs: Collection[Job]) -> None:
+        """Measure the jobs and the capacity, until a rise in that has been seen twice.
+
+        Memory that one job frees and another takes during a measurement counts twice. Grants that rested on it would
+        leave every job short of its request, with none able to finish.
+        """
+        for _ in range(_TRIES):
+            before = self.capacity
+            self._measure_once(jobs)
+            if self.capacity <= before + _MOVED:
+                break
+
+    def _measure_once(self, jobs: Collection[Job]) -> None:
         before = capacity.memory_pool(jobs)
         for job in jobs:
             self._sample(job)

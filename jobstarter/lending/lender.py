@@ -71,6 +71,11 @@ class Lender:
         """Why time cannot be added to a job here, as far as a scheduler has been asked."""
         return next(filter(None, (liaison.facts.no_credit for liaison in self._liaisons.values())), None)
 
+    @property
+    def is_closed(self) -> bool:
+        """Whether this node has been closed to new jobs."""
+        return any(liaison.is_closed for liaison in self._liaisons.values())
+
     def admit(self, job: Job, pid: int, answer: Callable[[bool], None]) -> None:
         """Call `answer` with whether a registered process may go on. One that may not has to ask again."""
         if job.allocation.traits is LOCAL:
@@ -228,7 +233,7 @@ class Lender:
             self._tell(
                 job, f"this job is waiting for memory on its node, and the time does not count against it.{remedy}"
             )
-        is_long = rules.is_long_wait(loan.wait_s, job.age_s - job.frozen_s, self._site.node.longest_wait_s)
+        is_long = rules.is_long_wait(loan.wait_s, job.ran_s, self._site.node.longest_wait_s)
         if not is_long or job in self._leaving:
             return
         waited = format_seconds(round(loan.wait_s))

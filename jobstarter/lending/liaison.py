@@ -33,7 +33,7 @@ class Liaison:
         self._after_credit: dict[Job, Callable[[], None]] = {}
         self._next_credit: dict[Job, float] = {}
         self._is_uncut: dict[Job, bool] = {}
-        self._is_closed, self._next_closing = False, 0.0
+        self.is_closed, self._next_closing = False, 0.0
 
     @property
     def age_s(self) -> float:
@@ -112,9 +112,9 @@ class Liaison:
     def keep_closed(self, *, closed: bool) -> None:
         """Close the node, renew that, or reopen it. Call it every second or so."""
         now = time.monotonic()
-        is_due = now >= self._next_closing or (closed != self._is_closed and self._next_closing < math.inf)
-        if is_due and (closed or self._is_closed):
-            self._is_closed, self._next_closing = closed, math.inf
+        is_due = now >= self._next_closing or (closed != self.is_closed and self._next_closing < math.inf)
+        if is_due and (closed or self.is_closed):
+            self.is_closed, self._next_closing = closed, math.inf
             self._background.run(self._control.close if closed else self._control.reopen, self._closing_done)
 
     def _closing_done(self, _worked: object) -> None:

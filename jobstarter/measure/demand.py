@@ -1,5 +1,7 @@
 """Measures demand: anonymous, shared and swapped-out memory, each page once, without page cache.
 
+A GPU job's pinned and managed host memory counts too.
+
 Samples miss short spikes. The kernel keeps two high-water marks that do not, but each holds more than demand: a
 cgroup's peak has page cache in it, and a process's has mapped files and the pages that it shares. A spike counts
 only as far as both allow.
@@ -30,6 +32,7 @@ class Meter:
     def __init__(self, peak: Optional[int] = None) -> None:
         self.peak = peak
         self.resident = self.swapped = 0
+        self._driver = self._most_driver = 0  # the pinned and managed memory of a GPU's driver
         self._fingerprint = b""
         self._cpu_clocks_ns: list[Optional[int]] = []
         self._last: Optional[Memory] = None
@@ -40,18 +43,18 @@ class Meter:
     @property
     def mapped(self) -> Optional[int]:
         """The most file pages that one process had mapped and in memory. None if no more than a program's own code."""
-        most = max(self._mapped_files, self._largest_exit - (self.peak or 0))
+        most = max(self._mapped_files - self._most_driver, self._largest_exit - (self.peak or 0))
         return most if most >= _NOTABLE_MAPPING else None
 
     @property
     def current(self) -> int:
         """The demand at the latest sample."""
-        return self.resident + self.swapped
+        return self.resident + self.swapped + self._driver
 
     @property
     def kernel(self) -> int:
         """What the kernel held for the job and could not reclaim at the latest sample, where its cgroup tells."""
-        return self._last.kernel if self._last else 0
+        return max(self._last.kernel if self._last else 0, self._driver)  # some drivers' pages are in both
 
     @property
     def shared(self) -> Optional[int]:
@@ -95,6 +98,11 @@ class Meter:
         if highest:
             self.peak = max(self.peak or 0, highest)
         return highest
+
+    def note_driver_memory(self, size: int) -> None:
+        """Count the host memory that a GPU's driver holds for the job, which the kernel shows as mapped files."""
+        if size != self._driver:
+            self._driver, self._most_driver, self._fingerprint = size, max(self._most_driver, size), b""
 
     def note_high_water(self, resident: int) -> None:
         """Count a process's high-water mark from elsewhere, such as its parent's wait, unless a cgroup was read."""

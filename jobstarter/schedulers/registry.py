@@ -18,6 +18,7 @@ from jobcore.service.background import BackgroundCalls
 from jobcore.service.server import Server
 from jobcore.site.model import Site
 from jobcore.tag import Tag
+from jobcore.units import ceil_div
 from jobstarter.allocation import Allocation, integer
 from jobstarter.cgroups.covers import Coverer
 from jobstarter.job import WATCHFUL_INTERVAL_S, Job
@@ -54,12 +55,16 @@ def get(name: str) -> NodeScheduler:
     return scheduler
 
 
-def _has_gpus(tag: Optional[Tag], environment: Mapping[str, str]) -> bool:
-    """Return whether the job asked for GPUs, or its scheduler has given it some, as by a queue's default."""
-    if tag and tag.granted.gpus not in (ABSENT, 0):
-        return True
-    devices = (environment.get(name, "") for name in ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"))
-    return bool(integer(environment, "SLURM_GPUS_ON_NODE")) or any(d not in ("", "-1", "NoDevFiles") for d in devices)
+def _gpus(tag: Optional[Tag], environment: Mapping[str, str]) -> int:
+    """Return the job's GPUs on this host. Its scheduler may have given it some unasked, as by a queue's default."""
+    if given := integer(environment, "SLURM_GPUS_ON_NODE"):
+        return given
+    for name in ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
+        if (devices := environment.get(name, "")) not in ("", "-1", "NoDevFiles"):
+            return len(devices.split(","))
+    if tag is None or tag.granted.gpus in (ABSENT, 0):
+        return 0
+    return ceil_div(number(tag.granted.gpus) or 1, number(tag.granted.hosts) or 1)
 
 
 def issue(
@@ -68,7 +73,7 @@ def issue(
     """Return the allocation of a process that registers. `scheduler` is a name, or the id that `jobfit run` gave it."""
     part = os.urandom(6).hex()
     job_id = scheduler if re.fullmatch(r"local-\d{1,12}", scheduler, re.A) else f"pid-{pid}"
-    allocation = Allocation(part, part, uid, LOCAL.name, job_id, time.time(), has_gpus=_has_gpus(tag, environment))
+    allocation = Allocation(part, part, uid, LOCAL.name, job_id, time.time(), gpus=_gpus(tag, environment))
     if tag:
         allocation = replace(
             allocation,

@@ -73,7 +73,7 @@ class Following:
             return self._next
         self._next = now + self._round_s / 2
         jobs = list(filter(can_be_followed, self._watcher.jobs.values()))
-        self._watches = {job: self._watches.get(job) or _Watch(job.age_s - job.frozen_s) for job in jobs}
+        self._watches = {job: self._watches.get(job) or _Watch(job.ran_s) for job in jobs}
         for job in jobs:
             if job.allocation.first_mib:
                 self._hold(job)
@@ -100,7 +100,7 @@ class Following:
         return Report(following.VERSION, round(time.time(), 3), server_type, running)
 
     def _running(self, job: Job, watch: _Watch) -> RunningJob:
-        allocation, age_s = job.allocation, job.age_s - job.frozen_s
+        allocation, age_s = job.allocation, job.ran_s
         mapped_mib = ceil_div(job.meter.mapped or 0, MIB)
         return RunningJob(
             job_id=allocation.listed_id,

@@ -22,6 +22,7 @@ from jobstarter.measure import hotset
 from jobstarter.measure.counters import Counters
 from jobstarter.measure.cpu_profile import CpuProfile
 from jobstarter.measure.demand import Meter, Timeline
+from jobstarter.measure.gpus import GpuUse
 from jobstarter.measure.locality import Locality
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,12 @@ class _SavedLimits:
     has_steps: bool = False
     own: Optional[OwnMemory] = None
     own_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class _SavedActivity:
+    bin_s: float = 1.0
+    bins: tuple[tuple[float, float], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -67,6 +74,10 @@ class _Entry:
     most_resident: int = 0
     limits: Optional[_SavedLimits] = None
     loan: Optional[Loan] = None
+    cpu_activity: _SavedActivity = _SavedActivity()
+    gpu_activity: _SavedActivity = _SavedActivity()
+    gpus_seen: tuple[str, ...] = ()
+    gpu_peak: Optional[int] = None
 
 
 class Journal:
@@ -105,6 +116,10 @@ class Journal:
             most_resident=job.locality.most_resident,
             limits=_saved_limits(job.limits) if job.limits else None,
             loan=job.loan,
+            cpu_activity=_SavedActivity(job.cpu_activity.bin_s, tuple(job.cpu_activity.bins)),
+            gpu_activity=_SavedActivity(job.gpus.activity.bin_s, tuple(job.gpus.activity.bins)),
+            gpus_seen=tuple(job.gpus.seen),
+            gpu_peak=job.gpus.peak,
         )
         job.unsaved = False
         try:
@@ -147,7 +162,7 @@ def _limit_state(entry: _Entry, cgroup: Cgroup) -> LimitState:
 
 def _job(entry: _Entry) -> Job:
     cgroup = open_cgroup(entry.placing) if entry.placing else None
-    return Job(
+    job = Job(
         allocation=entry.allocation,
         counters=Counters(set(), dict(entry.roots), dict(entry.statuses), dict(entry.totals), entry.tasks),
         meter=Meter(entry.peak),
@@ -173,4 +188,8 @@ def _job(entry: _Entry) -> Job:
         reservations=entry.reservations,
         locality=Locality(entry.far_share, entry.most_resident),
         loan=entry.loan or Loan(),
+        gpus=GpuUse(seen=set(entry.gpus_seen), peak=entry.gpu_peak),
     )
+    job.cpu_activity.restore(entry.cpu_activity.bin_s, entry.cpu_activity.bins, job.ran_s)
+    job.gpus.activity.restore(entry.gpu_activity.bin_s, entry.gpu_activity.bins, job.ran_s)
+    return job

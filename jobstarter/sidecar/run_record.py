@@ -69,6 +69,8 @@ def to_run(job: Job, site: Site, limitation: Optional[str], ended: Optional[floa
         goes_on=bool(tag and attempt is not None and attempt + 1 < len(tag.attempts) and ending is Ending.WALLTIME),
         project=allocation.project,
         untagged=None if tag else Resources(allocation.cpus, allocation.reservation_mib or UNKNOWN),
+        cpu_timeline=job.cpu_activity.curve(),
+        gpu_timeline=job.gpus.curve(),
     )
 
 
@@ -78,6 +80,8 @@ def _why_unknown(job: Job, usage: Usage, limitation: Optional[str], delays: bool
         yield limitation
     elif not delays:
         yield DELAYS_OFF
+    if usage.gpus and usage.gpu_util_pct is None:
+        yield "its GPUs' use is unknown: that needs nvidia-ml-py, a driver that answers, and GPUs without MIG or MPS"
     if usage.demand_mib is None:
         yield "it ended before its memory could be read"
     elif job.cpus and usage.far_share is None:
@@ -126,7 +130,7 @@ def _usage(job: Job, wall_s: float, delays: bool) -> Usage:
     def mib(size: Optional[int]) -> Optional[float]:
         return None if size is None else round(size / MIB, 1)
 
-    hot = job.hot.hot()
+    hot, gpu_util_pct = job.hot.hot(), job.gpus.activity.mean() if job.gpus.count else None
     return Usage(
         exit_code=_exit_code(job),
         elapsed_s=round(wall_s - job.frozen_s, 3),
@@ -157,6 +161,9 @@ def _usage(job: Job, wall_s: float, delays: bool) -> Usage:
         pool_mib=mib(None if job.meter.peak is None else job.swapping.most_pool),
         paging_cpu_s=round(job.swapping.paging_cpu_s, 3),
         far_share=job.locality.far_share,
+        gpus=job.gpus.count or None,
+        gpu_util_pct=None if gpu_util_pct is None else round(gpu_util_pct, 1),
+        gpu_mem_mib=mib(job.gpus.peak),
     )
 
 

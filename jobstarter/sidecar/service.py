@@ -30,6 +30,7 @@ from jobstarter.schedulers import registry
 from jobstarter.sidecar import duty, reporter
 from jobstarter.sidecar.following import Following
 from jobstarter.sidecar.journal import Journal
+from jobstarter.sidecar.live_report import LiveReport
 from jobstarter.sidecar.registration import Registrar
 from jobstarter.sidecar.reporter import Reporter
 from jobstarter.sidecar.watcher import Watcher
@@ -86,6 +87,7 @@ class Sidecar:
         )
         background = BackgroundCalls(self._server.call_soon)
         self._following = Following(site, places, self._watcher, self._registrar.keepers, background)
+        self._live = LiveReport(places, self._watcher, background, site.node.report_interval_s)
         self._next_housekeeping = self._next_checkpoint = 0.0
         self._last_busy, self._stopping = time.monotonic(), False
 
@@ -138,7 +140,7 @@ class Sidecar:
             if job.unsaved:
                 self._journal.save(job)
         if self._shared:  # after the journal, so that a job that is reported as ready stays so through a restart
-            due = min(due, self._following.work())
+            due = min(due, self._following.work(), self._live.work())
         if (now := time.monotonic()) >= self._next_housekeeping:
             self._keep_house(now)
         return min(due, self._next_housekeeping) - time.monotonic()

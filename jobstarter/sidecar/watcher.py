@@ -30,6 +30,7 @@ from jobstarter.lending.lender import Lender
 from jobstarter.measure.locality import SwapCost
 from jobstarter.measure.tracking import open_tracker
 from jobstarter.schedulers import registry
+from jobstarter.sidecar.gpu_sampler import GpuSampler
 from jobstarter.sidecar.reporter import Inquiries, Reporter
 from jobstarter.sidecar.run_record import to_run
 
@@ -66,6 +67,7 @@ class Watcher:
         self._hot = HotSampler(self._background)
         self._inquiries = Inquiries(site, self._background)
         self._pager = Pager(server)
+        self._gpus = GpuSampler(self.jobs.values(), self.tracker, server)
         self._swap_cost = SwapCost(site.server_type(site.server_type_of(os.uname().nodename)).swap_iops)
         self._pidfds: dict[int, int] = {}
         self._next_drain = 0.0
@@ -86,7 +88,7 @@ class Watcher:
         if self._site.node.guard and now >= self.guard.next_tick:
             self.guard.tick()
         tick = self.guard.next_tick if self._site.node.guard else math.inf
-        tick = min(tick, self._lend())
+        tick = min(tick, self._lend(), self._gpus.work())
         return now if self._turns else min(self._next_drain, tick, *(job.next_sample for job in self.jobs.values()))
 
     def _lend(self) -> float:
@@ -197,7 +199,7 @@ class Watcher:
     def report_long_jobs(self) -> None:
         """Report what each job on one host has used so far, after an hour and whenever its run time has doubled."""
         for job in self.jobs.values():
-            ran_s, allocation = job.age_s - job.frozen_s, job.allocation
+            ran_s, allocation = job.ran_s, job.allocation
             if (
                 ran_s >= max(2 * job.reported_s, _LONG_S)
                 and allocation.tag
@@ -218,6 +220,7 @@ class Watcher:
         for pid in list(self._pidfds):
             self.unwatch_root(pid)
         self._pager.close()
+        self._gpus.close()
         self.lender.close()
         self.tracker.close()
 

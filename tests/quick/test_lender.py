@@ -254,3 +254,32 @@ def test_a_job_that_was_not_lowered_outweighs_the_borrowers_on_its_cpus():
     owner, borrower = (sharing.weight(64, bound=True, lowered=lowered, node_cpus=128) for lowered in (False, True))
     assert owner / (owner + borrower) > 0.99
     assert [sharing.weight(cpus, bound=False, lowered=False, node_cpus=250) for cpus in (1, 250)] == [40, 10_000]
+
+
+def test_memory_that_is_counted_twice_as_it_changes_hands_is_given_to_no_job(node, monkeypatch):
+    jobs = [node.start(), node.start(), node.start(3000)]
+    twice_mib = []  # for each coming reading of the pool
+
+    def pool(_):
+        return MemoryPool("", 50_000 * MIB, 0, (9000 + (twice_mib.pop() if twice_mib else 0)) * MIB)
+
+    monkeypatch.setattr(capacity, "memory_pool", pool)
+    node.lender.reconsider()
+    node.wait(1)
+    granted = [job.loan.grant for job in jobs]
+    twice_mib += [5000, 5000]
+    node.lender.reconsider()
+    node.wait(1)
+    assert (twice_mib, [job.loan.grant for job in jobs]) == ([], granted)
+
+
+def test_grants_from_a_journal_that_was_behind_are_not_trusted(node, monkeypatch):
+    first, second = node.held()
+    monkeypatch.setattr(Watchdog, "was_watching", lambda _, job: job is second)
+    second.loan.end_wait()
+    second.loan.grant = 6000 * MIB
+    for job in (first, second):
+        node.lender.holder.take_up(job)
+    assert (second.loan.is_held, second.loan.grant) == (True, second.meter.total)
+    node.wait(2)
+    assert first.loan.grant + second.loan.grant <= 10_000 * MIB

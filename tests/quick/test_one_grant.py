@@ -76,7 +76,7 @@ def stored(record):
 
 def managed_job(record, policy):
     matcher = Matcher(policy_of(policy))
-    return ManagedJob(record, record.context, matcher.enforced_of(record.context.rules), Site(), matcher)
+    return ManagedJob(record, record.context, matcher.result_of(record.context.rules).enforced, Site(), matcher)
 
 
 def replayed(record, runs, policy):

@@ -136,7 +136,7 @@ def test_deciding_again_starts_from_the_users_own_request(cluster):
     teach(cluster)
     record = cluster.submit(f"{SLURM} jupyter_lab")
     request, identity = recorded.restore(record, cluster.site)
-    rules = Matcher(policy_of("lean")).enforced_of(record.context.rules)
+    rules = Matcher(policy_of("lean")).result_of(record.context.rules).enforced
     history = recorded.history_of(record, record.context, rules.actions, cluster.mirror.lookup, ())
     again = decide(request, rules, cluster.site, build_inputs(request, identity, rules.actions, history, now=None))
     assert again.outcome.granted == record.outcome.granted != record.requested

@@ -1,0 +1,1 @@
+"""`jobfit top`: the running jobs and their nodes now."""
