@@ -41,7 +41,12 @@ def pack(rig, workload, gate):
 
 
 def all_finish(rig, jobs):
-    runs = [rig.finish(job) for job in jobs]
+    try:
+        runs = [rig.finish(job) for job in jobs]
+    except subprocess.TimeoutExpired:
+        journal = [path.read_text() for path in (rig.places.node / "jobs").glob("[!.]*")]
+        print([job.poll() for job in jobs], *journal, *map(rig.log, rig.services), sep="\n")
+        raise
     assert [(job.output, job.returncode) for job in jobs] == [("done\n", 0)] * len(jobs), runs
     return runs
 

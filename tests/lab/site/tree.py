@@ -13,7 +13,7 @@ PACKAGES = """
     linux-image-amd64 systemd-sysv dbus udev kmod iproute2 procps time rpm nfs-kernel-server
     slurmctld slurmd slurm-client slurmdbd mariadb-server munge lua-socket lua-posix
     python3-yaml python3-psutil python3-cachetools python3-filelock python3-jinja2 python3-tabulate python3-tqdm
-    python3-dateutil python3-clustershell python3-numpy python3-pytest python3-venv
+    python3-dateutil python3-clustershell python3-numpy python3-pytest python3-aiosmtpd python3-venv
     default-jdk-headless bwa samtools bcftools openmpi-bin python3-mpi4py
 """.split()
 UNWANTED = ["/usr/share/doc/*", "/usr/share/locale/*", "/usr/lib/jvm/*/jmods/*"]

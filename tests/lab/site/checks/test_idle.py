@@ -40,7 +40,7 @@ def inbox():
     path_file = Path(site.root("python3 -c 'import site; print(site.getsitepackages()[0])'").strip(), "nvml.pth")
     path_file.parent.mkdir(parents=True, exist_ok=True)
     path_file.write_text(f"{LIBRARY}\n")
-    SITE_FILE.write_text(before + "node: {report_interval: 5s}\nsteward: {interval: 3s}\n")
+    SITE_FILE.write_text(before + "node: {report_interval: 5s}\n")
     try:
         with site.policy(POLICY):
             site.root("systemctl restart jobfit-sidecar jobfit-steward")
