@@ -20,7 +20,7 @@ from jobcache.shared_fs.snapshot import JobHistory
 from jobcore.errors import JobfitError
 from jobcore.records import Run
 from jobcore.schedulers.traits import LOCAL
-from jobfit.client.service_client import Warn, consult, job_histories_of, running_job, whose
+from jobfit.client.service_client import Warn, consult, job_histories_of, running_job, running_now, whose
 from jobfit.context import Context
 from jobfit.steward.restoring import decision_of_unmarked
 from jobfit.why import holding
@@ -57,6 +57,8 @@ class Finder:
     def find(self, job: str) -> JobRecord:
         """Return all that is known of `job`, which is a job id, a decision id or "last"."""
         told, job_histories = self._by_job_id(job) if JOB_ID.fullmatch(job) else self._by_record(job)
+        if not (told or job_histories) and (record := self._by_report(job)):
+            return record
         if not (told or job_histories):
             which = "any job" if job == "last" else f"job {job}"
             if self._schedulers:
@@ -72,21 +74,32 @@ class Finder:
         job_history = self._job_history_of(latest, job_histories)
         records = holding.records_of(job_history, self._context.site) if job_history.followed else []
         record = JobRecord(job_history.decision, latest, others, job_history.amendments, records, self._notes)
-        return self._with_use_now(record)
-
-    def _with_use_now(self, record: JobRecord) -> JobRecord:
-        """Add what the job's node has last reported of it, and what the steward has noted of its idleness."""
-        attempt = record.latest
-        if record.uid is None or not (attempt.job_id and attempt.started):
+        if record.uid is None or not (latest.job_id and latest.started):
             return record
+        return self._with_report(record, record.uid, latest.job_id, latest.started, runs=not latest.ended)
+
+    def _by_report(self, job: str) -> Optional[JobRecord]:
+        """Look up a running job that only its node knows, such as one of `jobfit run`."""
+        found = [
+            each for each in running_now(self._context, self._user).jobs if each.job_id == job and not each.is_silent
+        ]
+        if not found:
+            return None
+        now = min(found, key=lambda each: each.uid != os.getuid())
+        histories = self._job_histories(now.decision_id, now.uid, job) if now.decision_id else []
+        record = JobRecord(histories[0].decision if histories else None, JobAttempt(), notes=self._notes, now=now)
+        return self._with_report(record, now.uid, job, now.started, runs=True)
+
+    def _with_report(self, record: JobRecord, uid: int, job: str, started: float, *, runs: bool) -> JobRecord:
+        """Add what the job's node has last reported of it, and what the steward has noted of its idleness."""
         try:
-            found = running_job(self._context, record.uid, attempt.job_id, runs=not attempt.ended)
+            found = running_job(self._context, uid, job, runs=runs)
         except (JobfitError, OSError) as error:
             self._warn(f"{error}; its use now is not shown")
             return record
         notes = [note for note in found.notes if record.decision is None or note.decision_id == record.decision.id]
         # A report may be of an attempt that has ended since.
-        if not found.jobs or time.time() - found.jobs[0].heard_s < attempt.started - _CLOCKS_AGREE_S:
+        if not found.jobs or time.time() - found.jobs[0].heard_s < started - _CLOCKS_AGREE_S:
             return replace(record, idle_notes=notes)
         return replace(record, now=found.jobs[0], curves=found.curves[0], idle_notes=notes)
 

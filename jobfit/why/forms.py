@@ -28,7 +28,7 @@ _OUTSIDE = "outside jobfit: by its owner, an admin or the scheduler"
 def as_text(job: JobRecord) -> str:
     attempt, holding = job.latest, holding_of(job)
     parts: list[str] = [
-        masking.lines([_heading(attempt), *job.notes, _request_text(job, holding), *_change_lines(job, holding)])
+        masking.lines([_heading(job), *job.notes, _request_text(job, holding), *_change_lines(job, holding)])
     ]
     if run := attempt.run:
         # The amendments above say the same, with their times.
@@ -72,7 +72,7 @@ def _now_json(job: JobRecord) -> Json:
     """Return the key `now`, and for a running job also the keys that a run would have, with its figures so far."""
     if not (job.now and job.curves):
         return {"now": None}
-    so_far = {key: getattr(job.now, key) for key in ("held_s", "credited_s", "gpu_util_pct", "gpu_mem_mib")}
+    so_far = {key: getattr(job.now, key) for key in ("job_id", "held_s", "credited_s", "gpu_util_pct", "gpu_mem_mib")}
     curves = {key: getattr(job.curves, key) for key in ("timeline", "cpu_timeline", "gpu_timeline")}
     return {"now": job_json(job.now), **so_far, **curves}
 
@@ -115,7 +115,10 @@ def _exit_code(attempt: JobAttempt) -> Optional[int]:
     return attempt.run.usage.exit_code if attempt.run else None
 
 
-def _heading(attempt: JobAttempt) -> str:
+def _heading(job: JobRecord) -> str:
+    attempt = job.latest
+    if job.now and not attempt.told:
+        return f"Job {job.now.job_id}: {job.now.state}, as its node reports"
     if attempt.told:
         scheduler = traits_of(attempt.told.scheduler).title
         return f"Job {attempt.job_id}: {_outcome_text(attempt)}; {scheduler} says {attempt.told.word}"

@@ -81,7 +81,7 @@ class JobRecord:
     @property
     def uid(self) -> Optional[int]:
         """The job's owner."""
-        witness = self.latest.told or self.latest.run or self.decision
+        witness = self.latest.told or self.latest.run or self.decision or self.now
         return witness.uid if witness else None
 
     @property

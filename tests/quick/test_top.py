@@ -129,6 +129,8 @@ def test_a_real_sidecar_reports_its_jobs_and_their_runs_keep_the_curves(tmp_path
             0,
             0,
         )
+        assert "GPUs now    1, 0% busy, with 500 MiB of GPU memory, idle for" in rig.jobfit("why", idle.job_id).stdout
+        assert rig.json("why", idle.job_id, "--json")["gpu_mem_mib"] == 500
         busy.stdin.write("\n")
         assert rig.finish(busy).gpu_timeline[-1][1] == 90
         assert "at most 90%" in rig.jobfit("why", busy.job_id).stdout
