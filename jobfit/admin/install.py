@@ -1,4 +1,8 @@
-"""Writes a scheduler's hooks, and lists the steps that are left to the admin."""
+"""Writes a scheduler's hooks, and lists the steps that are left to the admin.
+
+The hooks run as users, so they take no setting from the environment. The interpreter, the directories and the
+deadlines are written into them, and a change to any of those needs a new install.
+"""
 
 from __future__ import annotations
 
