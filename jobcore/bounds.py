@@ -1,4 +1,4 @@
-"""The bounds within which a record must lie to be stored or counted. docs/security.md lists them."""
+"""The bounds within which a record must lie to be stored or counted."""
 
 from __future__ import annotations
 

@@ -27,8 +27,8 @@ def why_unprotected(
     walltime_s: Amount,
 ) -> Optional[Unprotected]:
     """Return why the job must keep its memory and its CPUs, or None if a wrong guess would be harmless."""
-    if Starter.NONE in bounds.starters:
-        return Unprotected("its queue has no JOB_STARTER, so its node would not know what it asked for")
+    if Starter.NONE in bounds.starters or Starter.OTHER in bounds.starters:
+        return Unprotected("it would not get jobfit's JOB_STARTER, so its node would not know what it asked for")
     room = room_for_credit(request, bounds, walltime_s)
     if room and room[0] < _LEAST_ROOM:
         return Unprotected(f"{room[1]} leaves too little room for time that it might lose", Kept.SCHEDULER_LIMITS)

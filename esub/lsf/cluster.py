@@ -254,6 +254,8 @@ def _parse_entry(kind: str, name: str, text: str, unit_mib: int) -> KnownQueue:
 def _starter(line: str) -> Starter:
     if not line:
         return Starter.NONE
+    if not re.search(r"jobstarter|--attach \$\$", line):
+        return Starter.OTHER
     return Starter.SHOWS_SLOTS if "--exports" in line else Starter.PLAIN
 
 

@@ -54,7 +54,8 @@ class Starter(enum.Enum):
     """What the JOB_STARTER of an LSF queue or profile does for its jobs."""
 
     NONE = "none"
-    PLAIN = "plain"  # it is taken to register them, since a site's own script may call jobfit's
+    OTHER = "other"  # it is not jobfit's, and a profile's takes the place of the queue's all the same
+    PLAIN = "plain"  # it registers them
     SHOWS_SLOTS = "shows_slots"  # it also shows a job with fewer slots those that it asked for
 
 

@@ -257,7 +257,9 @@ def test_doctor_refuses_a_starter_line_that_measures_only_a_first_command():
         (PLAIN, "", reserving(None, 1000)),
         ("", "", UNCHANGED),
         ("", STARTER, reserving(1, 1000)),
-        (STARTER, "/site/wrapper", reserving(None, 1000)),
+        (STARTER, "/site/wrapper", UNCHANGED),
+        ("/site/wrapper", "", UNCHANGED),
+        ("/opt/jobfit/hooks/jobstarter --", "", reserving(None, 1000)),
     ],
 )
 def test_a_job_is_lowered_only_as_far_as_its_starter_makes_that_harmless(lsf, starter, of_profile, expected):
