@@ -4,6 +4,8 @@ Slurm sets a job's limits from its reservation at every step and every resize, b
 writes, and shows programs the true limit. Each covered cgroup also gets an anchor: a bind mount of its directory
 without the covers, through which jobfit reaches the kernel's files. All state is in the mount table, so it outlasts any
 service.
+
+slurmd has to receive the host's mounts, as it does under systemd.
 """
 
 from __future__ import annotations

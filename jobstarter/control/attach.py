@@ -29,7 +29,10 @@ _LEAST_LEFT = 0.25  # of the part, however large the pool
 
 
 def parent_cgroup(site: Site) -> Optional[str]:
-    """Return the cgroup under which jobs get their own, or None if site.yaml turns cgroups off."""
+    """Return the cgroup under which jobs get their own, or None if site.yaml turns cgroups off.
+
+    The default lies outside systemd's units. A site that wants it inside one names a cgroup that has `Delegate=yes`.
+    """
     return {"auto": DEFAULT_PARENT, "off": None}.get(site.node.cgroup, site.node.cgroup)
 
 

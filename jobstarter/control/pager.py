@@ -1,4 +1,8 @@
-"""Pages a growing job's cold memory out ahead of need, so that the job does not sleep in reclaim itself."""
+"""Pages a growing job's cold memory out ahead of need, so that the job does not sleep in reclaim itself.
+
+That saves the job time where a CPU is idle. It needs memory.reclaim, and so cgroup v2 and Linux 5.19. Elsewhere the
+job reclaims for itself. The pager's CPU time counts in the job's slowdown, and kswapd's counts in no job's.
+"""
 
 from __future__ import annotations
 

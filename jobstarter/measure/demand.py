@@ -4,7 +4,7 @@ A GPU job's pinned and managed host memory counts too.
 
 Samples miss short spikes. The kernel keeps two high-water marks that do not, but each holds more than demand: a
 cgroup's peak has page cache in it, and a process's has mapped files and the pages that it shares. A spike counts
-only as far as both allow.
+only as far as both allow. So a spike in several processes at once can be read too low beside much page cache.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""Reads a job's hot set with no swapping: the pages that it has touched since their referenced bits were cleared."""
+"""Reads a job's hot set with no swapping: the pages that it has touched since their referenced bits were cleared.
+
+A huge page counts whole, and the few pages that never leave the TLB are missed.
+"""
 
 from __future__ import annotations
 

@@ -125,7 +125,11 @@ class Reporter:
 
 
 class Inquiries:
-    """Holds back a run whose ending is unknown for up to about a minute, while it asks the scheduler."""
+    """Holds back a run whose ending is unknown for up to about a minute, while it asks the scheduler.
+
+    The scheduler is the last source. Before it come the kernel's exit record, which needs CAP_NET_ADMIN; `jobfit run`,
+    which is the job's parent; and /proc or the job's pidfd.
+    """
 
     def __init__(self, site: Site, background: BackgroundCalls) -> None:
         self._site, self._background = site, background

@@ -1,4 +1,4 @@
-"""Made-up specs for `insitu`, and the model of docs/insitu.md by exhaustive search."""
+"""Made-up specs for `insitu`, and the model of jobfit/plan/insitu/model.py by exhaustive search."""
 
 import itertools
 import math

@@ -1,4 +1,4 @@
-"""The LSF or Volclava cluster on PATH, with a jobfit of the tests' own. docs/testing.md says which queue it needs."""
+"""The LSF or Volclava cluster on PATH, with a jobfit of the tests' own. tests/README.md says which queue it needs."""
 
 import os
 import re

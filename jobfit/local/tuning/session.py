@@ -153,7 +153,11 @@ class Session:
         dispatcher.rest(probe, spacing_s)
 
     def _spacing_s(self, parallelism: int) -> float:
-        """Return the time between the first starts that spreads them over one job's run time."""
+        """Return the time between the first starts that spreads them over one job's run time.
+
+        Growing jobs that start together also peak together. Spreading them leaves slots idle at both ends of the set,
+        so it pays only for long sets of jobs that grow throughout.
+        """
         times_s = self.job_times_s(parallelism)
         job_s: Optional[float] = self._estimate.elapsed_s if self._estimate else None
         if times_s:

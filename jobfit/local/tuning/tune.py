@@ -83,6 +83,7 @@ def run(jobset: JobSet, backend: Backend, method: Method) -> Json:
 
 
 def _summary(jobset: JobSet, backend: Backend, method: Method, session: Session, dispatcher: Dispatcher) -> Json:
+    """Return the result. Its saving is for 1,000 jobs, against reserving their demand and not their request."""
     state, node, search = jobset.state, backend.node, session.search()
     parallelism = node.parallelism(state.chosen_mib or 0)
     saving = None

@@ -1,1 +1,1 @@
-"""Splits nodes and cores between a simulation and its analyses. The model is jobfit's own: see docs/insitu.md."""
+"""Splits nodes and cores between a simulation and its analyses. The model is jobfit's own: see `model`."""

@@ -1,4 +1,20 @@
-"""The model: what a choice of analyses to run in transit costs, with the best numbers of nodes and helper cores."""
+"""The model: what a choice of analyses to run in transit costs, with the best numbers of nodes and helper cores.
+
+N nodes have c cores and memory m, or m' in transit, and receive at bandwidth b. The simulation has work W0 and memory
+P0. W, P and V are the sums of the work, memory and input of the analyses on one side. With t transit nodes, s = N - t
+simulation nodes and h helper cores on each of those, one iteration takes:
+
+    the simulation   W0 / (s (c - h))          if P0 + P <= s m, with the P of the analyses in situ
+    in situ          W / (s h)
+    in transit       W / (t c) + V / (t b)     if P <= t m'
+
+The period is the longest of the three. A simulation that pauses has no helper cores, and takes (W0 + W) / (s c).
+k iterations take the simulation's time, k - 1 periods, and the longer of the other two times. So the split with the
+shortest period is within a k-th of the least time for k iterations.
+
+Every program is taken as perfectly parallel, with its memory spread evenly, and sending costs the simulation nothing.
+With equal nodes, whatever fits split also fits all in situ, and transit wins only because cores come whole.
+"""
 
 from __future__ import annotations
 

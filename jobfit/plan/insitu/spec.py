@@ -17,6 +17,7 @@ from jobcore.site.strict_yaml import Node, Section
 from jobfit.output.views import counted
 from jobfit.plan.insitu.model import Nodes, Spec, Task
 
+# The search's time and memory double with every two analyses.
 MOST_ANALYSES, MOST_NODES, MOST_CORES, LONGEST_NAME = 40, 1_000_000, 100_000, 64
 MOST_MIB = 1 << 40  # sums of sizes stay exact as floats
 

@@ -1,4 +1,14 @@
-"""The strategies of Honoré's thesis (2020), by name."""
+"""The strategies of Honoré's thesis (2020), by name.
+
+no-checkpoint             The optimum with no checkpoints. It is the default for a job that cannot write one.
+discrete-ckpt             The optimum with checkpoints where they pay. It is the default for a job that can.
+dyn-prog-count            The same on a grid, for a continuous distribution.
+all-checkpoint            The optimum when every attempt but the last ends in a checkpoint.
+*-periodic                Equal periods, with a checkpoint after each or with none.
+mem-all-ckpt              As all-checkpoint, where a checkpoint's time follows the memory that the job then holds.
+mem-all-ckpt-v2           That, with further milestones on either side of a peak, and each attempt's own memory.
+last-five-max, -mean      The baselines, which start from the last five runs and grow by half after each timeout.
+"""
 
 from __future__ import annotations
 

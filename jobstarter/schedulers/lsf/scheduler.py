@@ -96,6 +96,7 @@ def _forbid_commands(shell: int, uid: int) -> None:
     """Keep the shell from forking, so that it exits with an error at its next command.
 
     Root is exempt from the limit on processes, but needs a pipe as well, so its limit on open files is used.
+    A trap in a job's script works as usual, but one in a bsub command line can then use only shell built-ins.
     """
     limit = resource.RLIMIT_NPROC if uid else resource.RLIMIT_NOFILE
     with contextlib.suppress(OSError):
