@@ -25,6 +25,7 @@ NO_UPDATES = "Slurm does not let root on this node change a job's time limit"
 _RETRY_S = 120.0  # after Slurm has refused a right
 _JOBS_TO_TRY = 3  # a job from scrontab takes no update at all
 # It leaves running jobs and other reservations alone, and stays on this node even if that is drained.
+# So a job in another reservation with OVERLAP or MAINT can still start on a closed node, where it waits like any other.
 _RESERVATION = ("Users=root", "Flags=IGNORE_JOBS,OVERLAP,STATIC_ALLOC")
 
 
