@@ -14,6 +14,7 @@ from typing import NamedTuple, Optional
 
 from jobcore.errors import InputError
 from jobcore.site.hostlist import MAX_NODES, expand_hosts
+from jobfit.logs.slurm_gres import gpus_in
 from jobfit.logs.tables.lines import Line, Lines
 from jobfit.logs.tables.values import CellFormat
 from jobfit.output import views
@@ -118,15 +119,9 @@ def _check_room(nodes: int, mentions: int = 0) -> None:
 
 
 def _gpus(gres: str) -> int:
-    """Count the GPUs in a text such as gpu:a100:2(S:0-1),gpu:v100:1,mps:200."""
-    total = 0
-    for part in re.sub(r"\([^()]*\)", "", gres).split(","):
-        kind, *rest = part.strip().split(":")
-        if "(" in part or rest[-1:] == [""]:
-            raise ValueError(f'"{gres[:60]}" is cut short')
-        if kind.lower() == "gpu":
-            total += int(rest[-1]) if rest and rest[-1].isdecimal() else 1
-    return total
+    if re.search(r"\(|:\s*(?:,|$)", re.sub(r"\([^()]*\)", "", gres)):
+        raise ValueError(f'"{gres[:60]}" is cut short')
+    return gpus_in(gres)
 
 
 def _records(lines: Lines) -> Iterator[Line]:

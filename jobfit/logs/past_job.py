@@ -158,6 +158,13 @@ def checked_mib(mib: Optional[float]) -> Optional[float]:
     return mib or None
 
 
+def with_gpus(request: Request, hosts: int, held: Optional[int] = None) -> Request:
+    """Return an LSF job's request with the GPUs that it `held`, or else with those of each host on all its hosts."""
+    if not held and request.notation.gpus_per_host:
+        held = request.notation.gpus_each * max(hosts, request.notation.least_hosts)
+    return codec.changed(request, resources=codec.changed(request.resources, gpus=held)) if held else request
+
+
 def steady_profile(cpu_s: Optional[float], elapsed_s: float) -> Profile:
     """Return the CPU profile of a job of which only the CPU time is known. Logs write 0 or less for none."""
     return ((cpu_s / elapsed_s, elapsed_s),) if cpu_s and cpu_s > 0 and elapsed_s > 0 else ()

@@ -33,7 +33,7 @@ class Nodes:
 
     usual: Node  # of the kind that has most of the CPUs
     of_queue: Mapping[str, Node] = field(default_factory=dict)  # the usual node of each queue
-    sizes: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # the CPUs and MiB of each, by its short name
+    sizes: Mapping[str, Node] = field(default_factory=dict)  # of each node, by its short name
 
     def of(self, host: str, queue: Optional[str]) -> Node:
         """Return the node of this name, or the queue's usual one if the scheduler lists none of that name."""
@@ -46,7 +46,7 @@ def short_name(host: str) -> str:
     return host.partition(".")[0]
 
 
-def main_kind(nodes: Iterable[tuple[int, int]]) -> tuple[int, int]:
-    """Return the CPUs and MiB of the kind of node that has most of the CPUs."""
+def main_kind(nodes: Iterable[Node]) -> Node:
+    """Return the kind of node that has most of the CPUs."""
     counts = collections.Counter(nodes)
-    return max(counts, key=lambda kind: (kind[0] * counts[kind], kind))
+    return max(counts, key=lambda kind: (kind.cpus * counts[kind], kind))

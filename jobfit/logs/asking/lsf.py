@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import os
 import re
 import shutil
@@ -51,8 +52,21 @@ def ask_nodes(site: Site) -> Nodes:
     if not hosts:
         raise JobfitError("lshosts does not answer; try again once it works here")
     listed = node_lists.nodes_in(hosts, node_lists.LSHOSTS).nodes
-    sizes = {node.name: (node.cpus, round(node.memory_mib)) for node in listed}
-    return Nodes(Node(*main_kind(sizes.values())), sizes={short_name(name): size for name, size in sizes.items()})
+    gpus = _gpus(output_of("lshosts", "-gpu", "-w", with_stderr=False) or "")
+    sizes = {node.name: Node(node.cpus, round(node.memory_mib), gpus[short_name(node.name)]) for node in listed}
+    return Nodes(main_kind(sizes.values()), sizes={short_name(name): size for name, size in sizes.items()})
+
+
+def _gpus(listing: str) -> collections.Counter[str]:
+    """Count each host's GPUs in what IBM's `lshosts -gpu` prints: a row for each, with the host's name in its first."""
+    header, *rows = listing.splitlines() or [""]
+    counts, host = collections.Counter[str](), ""
+    for row in filter(str.strip, rows if "gpu_id" in header.lower() else ()):
+        words = row.split()
+        if not row[0].isspace():
+            host = short_name(words.pop(0))
+        counts[host] += bool(words) and words[0].isdecimal()
+    return counts
 
 
 def accounted_jobs(site: Site, since: float, uid: Optional[int]) -> Iterator[PastJob]:

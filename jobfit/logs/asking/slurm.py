@@ -25,6 +25,7 @@ from jobfit.logs.diagnosis import PAGE_CACHE
 from jobfit.logs.formats import sacct
 from jobfit.logs.log import Log
 from jobfit.logs.past_job import PastJob
+from jobfit.logs.slurm_gres import gpus_in
 from jobfit.logs.tables.lines import Lines
 
 _FIELDS = (*sacct.FORMAT.split(","), "TRESUsageInTot", "Constraints", "WCKey", "Exclusive")
@@ -44,7 +45,8 @@ def ask(site: Site, since: float, until: float) -> Cluster:
     site = replace(site, slurm=replace(site.slurm, config=parse_config(shown, partitions)))
     nodes = _nodes(site, settings, partitions)
     offered = _output(site, "sacct", "--helpformat").split()
-    log = _Accounting(Path("sacct"), site, format="sacct", nodes=set(nodes.sizes.values()), period=(since, until))
+    sizes = {(node.cpus, node.mib) for node in nodes.sizes.values()}
+    log = _Accounting(Path("sacct"), site, format="sacct", nodes=sizes, period=(since, until))
     log.fields = ",".join(name for name in _FIELDS if name in offered)
     return Cluster(
         name=settings.get("ClusterName", ""),
@@ -114,12 +116,12 @@ def _nodes(site: Site, settings: Mapping[str, str], partitions: str) -> Nodes:
     )
 
 
-def _sizes(site: Site) -> dict[str, dict[str, tuple[int, int]]]:
-    """Return the CPUs and MiB of each node, by partition."""
-    nodes = collections.defaultdict[str, dict[str, tuple[int, int]]](dict)
-    for line in _output(site, "sinfo", "--all", "--Node", "--noheader", "--format=%R %N %c %m").splitlines():
-        if len(words := line.split()) == 4 and words[2].isdecimal() and words[3].isdecimal() and int(words[2]):
-            nodes[words[0]][words[1]] = int(words[2]), max(int(words[3]), 1)
+def _sizes(site: Site) -> dict[str, dict[str, Node]]:
+    """Return the size of each node, by partition."""
+    nodes = collections.defaultdict[str, dict[str, Node]](dict)
+    for line in _output(site, "sinfo", "--all", "--Node", "--noheader", "--format=%R %N %c %m %G").splitlines():
+        if len(words := line.split()) >= 4 and words[2].isdecimal() and words[3].isdecimal() and int(words[2]):
+            nodes[words[0]][words[1]] = Node(int(words[2]), max(int(words[3]), 1), gpus_in("".join(words[4:])))
     if not nodes:
         raise JobfitError("sinfo shows no node; run this as a user who may see them, such as root")
     return nodes

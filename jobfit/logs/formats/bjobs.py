@@ -28,6 +28,7 @@ from jobfit.logs.past_job import (
     checked_mib,
     steady_profile,
     timing,
+    with_gpus,
 )
 from jobfit.logs.tables.table import Cell, Header
 from jobfit.logs.tables.values import CellFormat
@@ -42,7 +43,7 @@ NAMES = {
     **{"submit": "submittime", "start": "starttime", "end": "finishtime", "elapsed": "runtime", "cpu_time": "cpuused"},
     **{"cpus": "slots nallocslot nreqslot minreqproc", "hosts": "nexechost", "interactive": "interactive"},
     **{"peak": "maxmem", "limit": "memlimit", "memory": "mem", "requirement": "effectiveresreq combinedresreq resreq"},
-    **{"exclusive": "exclusive", "host_list": "exechost"},
+    **{"exclusive": "exclusive", "host_list": "exechost", "gpus": "gpunum ngpus"},
 }
 _FREE = frozenset(
     "command cmd jobname effectiveresreq combinedresreq resreq exitreason subcwd execcwd jobdescription".split()
@@ -151,6 +152,7 @@ def _request(row: Row, site: Site) -> Request:
         {key: value for key, value in parm.items() if value}, site, text("directory"), {}
     ).request
     hosts = max(_hosts(row), request.notation.least_hosts)
+    request = with_gpus(request, hosts, row.count("gpus"))
     # bjobs shows the limit as it was typed.
     amounts = {"limit_mib": (mib("limit") or 0) * {"task": slots, "host": hosts}.get(site.lsf.limit_per, 1)}
     # LSF's own MEM is the use, in Mbytes or the like. A size that is written otherwise is somebody's request.

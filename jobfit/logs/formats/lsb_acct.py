@@ -25,13 +25,14 @@ from jobfit.logs.past_job import (
     checked_mib,
     steady_profile,
     timing,
+    with_gpus,
 )
 from jobfit.logs.tables.lines import MAX_LINE, Lines
 
 _FIELD = re.compile(r'"([^"]*(?:""[^"]*)*)"|(\S+)')
 _SHOWN = frozenset({"memory", "constraint", "licences", "exclusive", "qos"})
 _RECORD = re.compile(r'"[A-Z_]+" "[\d.]+" ', re.I)
-_RESERVES = re.compile(r"(?=\s*(?:\d+\*\{\s*)?(?:select|order|rusage)\[).*rusage\[[^]]*\bmem=", re.S)
+_RESERVES = re.compile(r"(?=\s*(?:\d+\*\{\s*)?(?:select|order|rusage)\[).*rusage\[[^]]*\b(?:mem|ngpus_\w+)=", re.S)
 _EXCLUSIVE, _INTERACTIVE, _VOLCLAVA_POST_EXEC = 0x40, 0x4000000, 0x40000000
 _DONE = 0x40
 _REASONS = {"5": Ending.WALLTIME, "16": Ending.SCHEDULER_LIMIT}  # TERM_RUNLIMIT, TERM_MEMLIMIT
@@ -158,6 +159,7 @@ def _job(fields: list[str], site: Site, line: int) -> Entry:
     }
     # LSF leaves the home directory off the front.
     request = adapter.read_job(parm, site, posixpath.join(_home(user), cwd).rstrip("/") or "/", {}).request
+    request = with_gpus(request, host_count)
     ending = _ending(status, wait_status, fields[at + 9] if ibm and len(fields) > at + 9 else "")
     identity, peak_mib = by_command(request), checked_mib(max(peak_kib, largest_process_kib, 0) / 1024)
     times = timing(submitted, started, ended, None)

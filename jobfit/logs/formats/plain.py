@@ -34,6 +34,7 @@ from jobfit.logs.past_job import (
     steady_profile,
     timing,
 )
+from jobfit.logs.slurm_gres import gpus_in
 from jobfit.logs.tables.lines import Lines
 from jobfit.logs.tables.table import Column, Header
 
@@ -48,6 +49,7 @@ NAMES = {
     "name": "name jobname",
     "directory": "workdir cwd directory",
     "cpus": "cpus ncpus cores tasks slots",
+    "gpus": "gpus ngpus gpu numgpus gpucount reqgpus gpusreq allocgpus",
     "memory": "request requested reqmem memreq memrequest requestedmem requestedmemory reservation memory mem",
     "peak": "peak demand peakrss maxrss maxmem peakmem peakmemory maxmemory memused usedmem",
     "input": "input inputsize",
@@ -64,9 +66,9 @@ NAMES = {
 NEXTFLOW_NAMES = {
     **{name: name for name in ("hash", "process", "name", "status", "exit", "cpus", "memory", "queue", "duration")},
     **{"job": "taskid", "native": "nativeid", "peak": "peakrss", "elapsed": "realtime", "walltime": "time"},
-    **{"submit": "submit", "start": "start", "end": "complete", "cpu_pct": "%cpu"},
+    **{"submit": "submit", "start": "start", "end": "complete", "cpu_pct": "%cpu", "gpus": "accelerator"},
 }
-_SHOWN = {key: key for key in ("queue", "project", "memory", "walltime")}
+_SHOWN = {key: key for key in ("queue", "project", "memory", "walltime", "gpus")}
 _UNFINISHED = frozenset("new submitted pending pend running run queued suspended".split())
 _ENDINGS = {
     word: ending
@@ -94,14 +96,26 @@ _SWF_ENDINGS = {1: Ending.COMPLETED, 0: Ending.FAILED, 5: Ending.SIGNALLED, -1: 
 
 @functools.lru_cache(maxsize=4096)
 def neutral_request(
-    site: Site, cpus: int, mib: Optional[float], queue: str = "", project: str = "", walltime_s: Optional[float] = None
+    site: Site,
+    cpus: int,
+    mib: Optional[float],
+    queue: str = "",
+    project: str = "",
+    walltime_s: Optional[float] = None,
+    gpus: int = 0,
 ) -> Request:
     """Return a job's request, for a log that names no scheduler."""
     traits = SLURM if site.slurm.constrain_ram else LSF
     return Request(
         traits.name,
-        Resources(cpus, math.ceil(mib) if mib else ABSENT, ABSENT, math.ceil(walltime_s) if walltime_s else ABSENT),
-        notation=Notation(limit=MemoryBasis() if traits.has_separate_limit else None),
+        Resources(
+            cpus,
+            math.ceil(mib) if mib else ABSENT,
+            ABSENT,
+            math.ceil(walltime_s) if walltime_s else ABSENT,
+            gpus=gpus or ABSENT,
+        ),
+        notation=Notation(limit=MemoryBasis() if traits.has_separate_limit else None, gpus_each=gpus),
         placement=Placement((queue,) if queue else ()),
         project=project or None,
     )
@@ -145,13 +159,25 @@ def _cpu_profile(row: Row, elapsed_s: float) -> Profile:
     return steady_profile(row.seconds("cpu_time"), elapsed_s)
 
 
+def _gpus(row: Row) -> int:
+    """Return a job's GPUs, from a number or from Slurm's notation, such as gpu:a100:2."""
+    return gpus_in(row.text("gpus")) or row.count("gpus") or 0
+
+
+def _gpus_of_rule(resources: str) -> int:
+    named = re.search(r"""\b(?:nvidia_)?gpus?['"]?: ['"]?(\d{1,6})""", resources)
+    return int(named[1]) if named else gpus_in(",".join(re.findall(r"\bgpu(?::[\w.-]+)+", resources)))
+
+
 def plain_job(row: Row, line: int, site: Site) -> Entry:
     """Read a row of a plain table."""
     if row.text("status").lower() in _UNFINISHED:
         return Skipped(line, UNFINISHED, bad=False)
     times = timing(*row.times(), row.seconds("elapsed"))
     memory, peak, size = (checked_mib(row.mib(key, None)) for key in ("memory", "peak", "input"))
-    request = neutral_request(site, row.count("cpus") or 1, memory, row.text("queue"), row.text("project"))
+    request = neutral_request(
+        site, row.count("cpus") or 1, memory, row.text("queue"), row.text("project"), gpus=_gpus(row)
+    )
     kind, name, directory = row.text("kind"), row.text("name"), row.text("directory")
     work = Work(row.text("command") or None, cwd=directory, name=name or kind)
     request = codec.changed(request, work=work)
@@ -203,7 +229,7 @@ def nextflow_job(row: Row, line: int, site: Site) -> Entry:
         raise ValueError("it names no process")
     memory, peak = (checked_mib(row.mib(key, "b")) for key in ("memory", "peak"))
     queue = row.read("queue", str) or ""
-    request = neutral_request(site, row.count("cpus") or 1, memory, queue, "", walltime_s)
+    request = neutral_request(site, row.count("cpus") or 1, memory, queue, "", walltime_s, _gpus(row))
     job_id = row.read("native", str) or row.text("hash") or row.text("job") or f"line-{line}"
     times = timing(submitted, started, ended, elapsed_s)
     return PastJob(
@@ -226,7 +252,12 @@ def snakemake_job(row: Row, line: int, site: Site, path: Path) -> Entry:
     rule = row.read("rule", str)
     times = timing(None, None, None, row.seconds("elapsed"))
     sizes = dict(_MEMORY.findall(row.text("resources")))
-    request = neutral_request(site, row.count("cpus") or 1, int(sizes.get("mb", sizes.get("mib", 0))))
+    request = neutral_request(
+        site,
+        row.count("cpus") or 1,
+        int(sizes.get("mb", sizes.get("mib", 0))),
+        gpus=_gpus_of_rule(row.text("resources")),
+    )
     identity = by_rule(rule, "", row.text("wildcards")) if rule else by_name(path.name, str(path.absolute().parent))
     peak_mib = checked_mib(row.mib("peak", "mib"))
     return PastJob(

@@ -63,13 +63,13 @@ NAMES = {
     **{"memory": "reqmem", "tres": "reqtres alloctres", "allocated": "alloctres", "exclusive": "exclusive"},
     **{"walltime": "timelimit", "minutes": "timelimitraw", "total": "tresusageintot", "mean_peak": "averss"},
     **{"cpu_time": "totalcpu", "qos": "qos", "constraint": "constraints", "wckey": "wckey", "comment": "comment"},
-    "admin_comment": "admincomment",
+    **{"admin_comment": "admincomment", "gres": "reqgres", "allocated_gres": "allocgres"},
 }
 _FREE = frozenset(
     """jobname workdir submitline comment admincomment systemcomment constraints extra wckey stdin stdout stderr
     container licenses reason reservation""".split()
 )
-_LISTS = re.compile(r".*tres.*|nodelist|partition|flags")  # whose parts are separated by commas
+_LISTS = re.compile(r".*[tg]res.*|nodelist|partition|flags")  # whose parts are separated by commas
 _NOTHING = r"\s*$"
 _STATES = "COMPLET|CANCELL|FAILED|TIMEOUT|OUT_OF|NODE_F|PREEMPT|REQUEUE|RUNNING|PENDING|SUSPEND|BOOT_F|DEADLINE|RE[VS]"
 _STARTS = {

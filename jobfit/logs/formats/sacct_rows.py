@@ -14,6 +14,7 @@ from jobcore.resources import ABSENT, UNLIMITED, Amount, MemoryBasis, Notation, 
 from jobcore.site.cluster import SlurmConfig
 from jobcore.units import ceil_div
 from jobfit.logs.past_job import Row, checked_mib
+from jobfit.logs.slurm_gres import gpus_in
 from jobfit.logs.tables.values import CellFormat
 
 WHOLE_NODES, WHOLE_MEMORY = "it asks for whole nodes", "it asks for all of its nodes' memory"
@@ -100,8 +101,7 @@ def read_request(row: Row, cluster: Cluster) -> Request:
     memory: Amount = UNLIMITED if keeps == WHOLE_MEMORY else ABSENT
     if size.mib:
         memory = math.ceil(size.mib)
-    counts = dict(_GPUS.findall(row.text("tres")))  # by type; the entry with no type is their total
-    gpus = int(counts.pop("", 0)) or sum(map(int, counts.values()))
+    gpus, gpu_types = _gpus(row, size.hosts)
     wckey = row.text("wckey").lstrip("*")  # the star marks a default
     cpu_step = min(max(typed.tasks, 2 if size.cpus > size.asked_cpus else 1), size.cpus)  # 2 for a core's threads
     per_cpu = typed.per_cpu or row.text("memory").rstrip("?").endswith("c")
@@ -120,8 +120,16 @@ def read_request(row: Row, cluster: Cluster) -> Request:
         project=row.text("project") or None,
         interactive=typed.interactive,
         keeps_request=keeps or typed.fixed_end,
-        gpu_types=tuple(counts),
+        gpu_types=gpu_types,
     )
+
+
+def _gpus(row: Row, hosts: int) -> tuple[int, tuple[str, ...]]:
+    """Return the GPUs that the job held, and the types that it asked for. Before 20.11 Slurm had columns of GRES."""
+    asked, held = (dict(_GPUS.findall(row.text(key))) for key in ("tres", "allocated"))
+    counts = held or asked  # by type; the entry with no type is their total
+    gpus = int(counts.get("", 0)) or sum(map(int, counts.values()))
+    return gpus or gpus_in(row.text("allocated_gres")) or hosts * gpus_in(row.text("gres")), tuple(filter(None, asked))
 
 
 def _size(row: Row) -> _Size:
