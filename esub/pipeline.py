@@ -30,6 +30,7 @@ from esub.signature.identify import Identity
 from esub.signature.recent import RecentIdentities
 from jobcore import codec
 from jobcore import tag as tags
+from jobcore.bounds import MOST_COUNT
 from jobcore.records import DecisionRecord, Outcome, Relatives, Reports
 from jobcore.resources import Resources
 from jobcore.tag import Controls, Tag
@@ -39,6 +40,7 @@ HOT_RUNS_WANTED = 5
 HOT_REFRESH_ONE_IN = 16
 _MAX_SWEEPS = 1024
 _MAX_GPU_TYPES = 8
+_MAX_LICENCES = 32
 _Number = TypeVar("_Number", int, float)
 _VARIANT_CHARS = 8  # it has to differ only within one signature
 
@@ -205,6 +207,7 @@ class Pipeline:
             notation=recorded.notation_of(request),
             interactive=request.interactive,
             gpu_types=request.gpu_types[:_MAX_GPU_TYPES],
+            licences=_licences(request),
             given=tuple(given(first.asked)),
             **_placed(request),
         )
@@ -352,6 +355,11 @@ def _placed(request: Request) -> dict[str, Any]:
     placement = request.placement
     texts = {"queue": " ".join(placement.queues), "project": request.project, "qos": placement.qos}
     return {name: text[:200] if text else None for name, text in {**texts, "constraint": placement.constraint}.items()}
+
+
+def _licences(request: Request) -> tuple[tuple[str, int], ...]:
+    """Return the job's licences, cut to the bounds of a decision's record."""
+    return tuple([(name[:200], min(count, MOST_COUNT)) for name, count in request.placement.licences[:_MAX_LICENCES]])
 
 
 def _fill(template: str, values: Mapping[str, str]) -> str:

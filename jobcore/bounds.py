@@ -76,6 +76,8 @@ def _check_run(run: Run) -> None:
         raise OutOfBounds("it ends before it starts")
     memory = [usage.demand_mib, usage.hot_mib, usage.mapped_mib, usage.host_demand_mib, run.resident_cap_mib]
     _within("memory", memory, MOST_MIB)
+    _within("GPU use", [usage.gpu_util_pct], 100)
+    _within("number of GPUs", [usage.gpus], MOST_COUNT)
     _within("far share", [usage.far_share], 1)
     _within("usage", [value for name, value in vars(usage).items() if name != "exit_code"], _MOST_SUM)
     _within("number of hosts", [run.expected_hosts], MOST_COUNT)
@@ -106,6 +108,8 @@ def _check_relatives(relatives: Relatives) -> None:
 
 def _check_decision(record: DecisionRecord) -> None:
     _texts(record.id, record.label, record.queue, record.project, record.qos, record.constraint, *record.gpu_types)
+    _texts(*[name for name, _ in record.licences])
+    _within("number of licences", [count for _, count in record.licences], MOST_COUNT)
     outcomes: list[Outcome] = [record.outcome, *filter(None, [record.shadow])]
     _check_resources(record.requested, *[outcome.granted for outcome in outcomes])
     if record.context:

@@ -18,6 +18,8 @@ HELD, RELEASED = "held", "released"  # the kinds of the actions that begin and e
 LONG_WAIT = "long-wait"  # the kind of the action, and of the fault, that tells of a wait which goes on
 SENT_BACK = "sent-back"  # the kind of the action that requeues a waiting job with its own request
 SHARES_CPUS = "shares-cpus"  # the kind of the action that lets a job with fewer CPUs borrow the rest
+OPTED_OUT = "the job opted out"  # the barrier of its decision
+NOTABLE_LOSS_S = 5.0  # less is not credited, since Slurm itself looks at time limits only twice a minute
 DISK, ZSWAP, ZRAM = "disk", "zswap", "zram"  # the swap tiers
 
 
@@ -163,6 +165,7 @@ class DecisionRecord:
     qos: Optional[str] = None
     constraint: Optional[str] = None
     gpu_types: tuple[str, ...] = ()
+    licences: tuple[tuple[str, int], ...] = ()  # each with the number that one of its jobs reserves
     given: Optional[tuple[str, ...]] = None  # what the user typed, in the words of `require`; None if unrecorded
 
     @property

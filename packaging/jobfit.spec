@@ -109,6 +109,7 @@ put 644 policies/observe.yaml /etc/jobfit/policy.yaml
 put 644 etc/systemd/jobfit.sysusers /usr/lib/sysusers.d/jobfit.conf
 put 644 etc/systemd/jobfit.tmpfiles /usr/lib/tmpfiles.d/jobfit.conf
 put 644 etc/systemd/jobfit.sysctl /usr/lib/sysctl.d/60-jobfit.conf
+put 644 etc/grafana/jobfit.json /usr/share/jobfit/grafana/jobfit.json
 put 644 generated/completion /usr/share/bash-completion/completions/jobfit
 for unit in etc/systemd/*.service etc/systemd/*.socket; do put 644 $unit %{units}/${unit##*/}; done
 for page in generated/*.[15]; do gzip -9n $page; put 644 $page.gz /usr/share/man/man${page##*.}/${page##*/}.gz; done
@@ -187,6 +188,7 @@ fi
 
 %files collector
 %{units}/jobfit-collector.service
+/usr/share/jobfit
 
 %files plan
 %{home}/jobfit/plan

@@ -13,10 +13,8 @@ from esub.request import IN_ADVANCE_RESERVATION, Request
 from esub.signature.identify import OPEN_ENDED, Identity
 from jobcache.learning.r_predict import MIN_RUNS, Estimate, Knowledge
 from jobcore.cost import Node
-from jobcore.records import Reports, Reruns, TypeReport
+from jobcore.records import OPTED_OUT, Reports, Reruns, TypeReport
 from jobcore.resources import UNKNOWN, UNLIMITED, describe, number
-
-OPTED_OUT = "the job opted out"
 
 
 @dataclass(frozen=True)

@@ -137,7 +137,7 @@ def outcome_of(ending: Ending, *, whole: bool) -> int:
     return FAILED if ending is Ending.FAILED else STOPPED
 
 
-def _outcome_of_run(run: Run) -> int:
+def outcome_of_run(run: Run) -> int:
     """Classify a measured run. One that was sent back shows a lower bound, if it had outgrown its reservation."""
     if not run.was_sent_back:
         return outcome_of(run.ending, whole=is_usable(run))
@@ -159,7 +159,7 @@ def sample_of(run: Run) -> Sample:
     profile = unshared_profile(run)
     after_peak = phases.after_peak_mib(run.timeline, usage.elapsed_s or 0) if len(run.hosts) == 1 else None
     return Sample(
-        outcome=_outcome_of_run(run),
+        outcome=outcome_of_run(run),
         demand_mib=need_mib(run),
         started=run.started,
         ended=run.ended,

@@ -9,6 +9,7 @@ from typing import Optional
 
 from jobcache.learning import prior
 from jobcache.learning.r_predict import GROUPS_UID
+from jobcache.store import tallies
 
 PAGE = 100  # records
 _EXPIRED_AT_ONCE = 10_000
@@ -52,17 +53,19 @@ def expire(db: sqlite3.Connection, before: float) -> bool:
     with db:
         # Without the ORDER BY, SQLite 3.26 finds no way to use that index, and fails.
         query = (
-            "SELECT id, uid, serial, signature, family, pool FROM runs INDEXED BY runs_of_signature"
+            "SELECT id, uid, serial, signature, ended, family, pool FROM runs INDEXED BY runs_of_signature"
             " WHERE ended < ? ORDER BY uid LIMIT ?"
         )
         runs = db.execute(query, (before, _EXPIRED_AT_ONCE)).fetchall()
-        for run, uid, serial, signature, *groups in runs:
+        for run, uid, serial, signature, ended, *groups in runs:
             touch_groups(db, groups)
             db.execute("DELETE FROM runs WHERE id = ?", (run,))
             db.execute("DELETE FROM parts WHERE run = ?", (run,))
             db.execute("DELETE FROM seen_parts WHERE run = ?", (run,))
             if serial >= 0:
                 touch_page(db, "runs", uid, serial)
+                tallies.drop(db, uid, serial, signature, ended)
+                tallies.drop_empty_groups(db, uid, signature)
             if signature:
                 _expire_signature(db, uid, signature)
         for uid, signature in db.execute("SELECT uid, signature FROM running WHERE ended < ?", (before,)).fetchall():

@@ -33,6 +33,7 @@ from jobcore.site.paths import Places
 INTERVAL_S = 2.0
 RECORDS_OF_A_USER = 5000  # in one round; the rest wait in the backlog
 _BACKLOG_S = 2.0  # of each round
+_TALLY_S = 2.0  # likewise
 _COMMIT_S = 5.0  # a commit rewrites each index page that it touched, so in a large store few and long ones cost less
 _IMPORT_WAIT_S = 600.0
 _BREATH_S = 0.1  # between the rounds of a backlog, in which a command can get the store
@@ -175,10 +176,21 @@ def run_round(places: Places, store: Store, pace: Optional[Pace] = None) -> None
     fresh = Intake(places, store, RECORDS_OF_A_USER if pace else None)
     behind = _take_in(fresh, places.spool, pace.intake_s if pace else math.inf)
     behind |= _take_in(Intake(places, store), places.backlog, _BACKLOG_S if pace else math.inf)
+    behind |= _tally_older_runs(store, pace)
     began = time.monotonic()
     written = publish.publish(store, make_directory(places.snapshot), pace.allowance() if pace else math.inf)
     if pace:
         pace.note(written, time.monotonic() - began, behind=behind)
+
+
+def _tally_older_runs(store: Store, pace: Optional[Pace]) -> bool:
+    """Tally the runs that an upgrade has left: some of them, or with no `pace` all. Return whether any are left."""
+    is_behind = store.tally_older_runs(_TALLY_S)
+    if is_behind and not pace:
+        log.warning("the store has been upgraded, and its runs are being added up; this is done once")
+        while is_behind := store.tally_older_runs(_COMMIT_S):
+            pass
+    return is_behind
 
 
 def _take_in(intake: Intake, directory: Path, seconds: float) -> bool:

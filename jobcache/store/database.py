@@ -13,7 +13,7 @@ from typing import Any, Optional
 
 from jobcache.shared_fs.snapshot import Obstacles
 from jobcache.shared_fs.spool import Entry
-from jobcache.store import changes, intake, learner, schema
+from jobcache.store import changes, intake, learner, schema, tallies
 from jobcache.store.changes import PAGE
 from jobcache.store.intake import KnownEnds
 from jobcore import codec
@@ -62,6 +62,12 @@ class Store:
         """Add imported runs, and return how many were new."""
         with self._db:
             return sum(map(intake.Writer(self._db, memory).add_imported, runs))
+
+    def tally_older_runs(self, seconds: float) -> bool:
+        """Tally runs that an upgrade has left, for at most so many seconds. Return whether any are still left."""
+        with self._db:
+            tallies.catch_up(self._db, seconds)
+        return tallies.is_behind(self._db)
 
     def relearn(self) -> int:
         """Bring the changed signatures up to date, and return how many there are."""

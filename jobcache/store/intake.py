@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import sqlite3
 import time
-from collections.abc import Iterable, MutableMapping, Sequence
-from dataclasses import fields, replace
-from typing import Any, Optional, Union
+from collections.abc import MutableMapping, Sequence
+from typing import Optional, Union
 
-from cachetools import LRUCache
+from cachetools import FIFOCache, LRUCache
 
 from jobcache.learning import prior, r_opt
 from jobcache.learning.r_predict import GROUPS_UID
 from jobcache.learning.samples import sample_of
 from jobcache.shared_fs.spool import Encoded, Entry
-from jobcache.store import changes
+from jobcache.store import changes, tallies
+from jobcache.store.decoding import checked_decision, upgraded
+from jobcache.store.merging import merge_parts
 from jobcore import bounds, codec
 from jobcore.records import (
     DecisionRecord,
@@ -26,17 +28,14 @@ from jobcore.records import (
     NodeState,
     Pin,
     Run,
-    SchedulerLimits,
     StillRunning,
     Tuned,
-    Usage,
 )
 
 _SAME_END_S = 300  # a scheduler logs a job's end a little after the sidecar
 KnownEnds = MutableMapping[tuple[int, int], dict[str, list[float]]]  # the ends, by uid and stretch, and then by job id
 _CLOCK_SET_BACK_S = 2 * 86400  # a report that seems so much older than the last is no late copy, which is a day old
-_ENDINGS = list(Ending)
-_MOST_CPU_LEVELS = 40
+_DECISIONS_AT_HAND = 5000
 
 
 def new_known_ends() -> KnownEnds:
@@ -81,6 +80,9 @@ class Writer:
     def __init__(self, db: sqlite3.Connection, memory: Optional[KnownEnds] = None) -> None:
         self._db, self._measured = db, MeasuredJobs(db, memory)
         self._further_parts: dict[str, list[Run]] = {}
+        self._tallies = tallies.TallyWriter(db)
+        self._to_tally: set[tuple[int, int]] = set()  # the uid and the serial of each run that `finish` tallies
+        self._decisions: FIFOCache[tuple[int, str], DecisionRecord] = FIFOCache(_DECISIONS_AT_HAND)
 
     def add(self, record: Entry) -> None:
         """Put one record of any kind in its table."""
@@ -92,6 +94,8 @@ class Writer:
             self._add_part(record)
         elif isinstance(record, StillRunning):
             _add_running(self._db, record.run)
+        elif isinstance(record, DecisionRecord):
+            self._add_decision(record)
         else:
             _add_other(self._db, record)
 
@@ -108,22 +112,64 @@ class Writer:
         return True
 
     def finish(self) -> None:
-        """Add the gathered parts to their runs."""
+        """Add the gathered parts to their runs, and tally the runs that have changed."""
         for run_id, parts in self._further_parts.items():
             serial, body = self._db.execute("SELECT serial, body FROM runs WHERE id = ?", (run_id,)).fetchone()
-            if run := add_up(self._db, codec.loads(Run, body), parts):
+            stored = codec.loads(Run, body)
+            if run := add_up(self._db, stored, parts):
+                tallies.drop(self._db, stored.uid, serial, stored.signature, stored.ended)
                 _write_measured(self._db, run, serial)
+                self._to_tally.add((run.uid, serial))
+        for uid, serial in sorted(self._to_tally):
+            self._tallies.renew(uid, serial)
 
     def _add_part(self, part: Run, text: Optional[str] = None) -> None:
         self._measured.add(part)
         owner = self._db.execute("SELECT uid FROM runs WHERE id = ?", (part.id,)).fetchone()
         if owner is None:
             self._db.execute("DELETE FROM running WHERE id = ? AND uid = ?", (part.id, part.uid))
-            _write_measured(self._db, part, changes.next_serial(self._db, "runs", part.uid), text)
+            serial = changes.next_serial(self._db, "runs", part.uid)
+            _write_measured(self._db, part, serial, text)
+            decision = self._decision_of(part) if part.decision_id else None
+            # A run that comes with its text has just been checked, as a line of the spool.
+            if text and (decision or not part.decision_id):
+                self._tallies.add(serial, part, decision)
+            else:  # its decision may yet come in this transaction
+                self._to_tally.add((part.uid, serial))
         elif owner[0] == part.uid:
             self._further_parts.setdefault(part.id, []).append(part)
         else:
             raise ValueError(f"run {part.id} is another user's")
+
+    def _decision_of(self, run: Run) -> Optional[DecisionRecord]:
+        key = (run.uid, run.decision_id or "")
+        if (decision := self._decisions.get(key)) is None:
+            for (body,) in self._db.execute("SELECT body FROM decisions WHERE uid = ? AND id = ?", key).fetchall():
+                with contextlib.suppress(ValueError):  # a damaged decision keeps no run out of the store
+                    decision = checked_decision(body)
+            if decision:
+                self._decisions[key] = decision
+        return decision
+
+    def _add_decision(self, decision: DecisionRecord) -> None:
+        db, uid = self._db, decision.uid
+        serial = changes.next_serial(db, "decisions", uid)
+        row = (decision.id, uid, serial, codec.dumps(decision))
+        if not db.execute("INSERT OR IGNORE INTO decisions VALUES (?, ?, ?, ?)", row).rowcount:
+            return
+        self._decisions[uid, decision.id] = upgraded(decision)
+        changes.touch_page(db, "decisions", uid, serial)
+        db.execute(
+            "INSERT INTO signatures (uid, signature, label) VALUES (?, ?, ?)"
+            " ON CONFLICT (uid, signature) DO UPDATE SET label = excluded.label",
+            (uid, decision.signature, decision.label),
+        )
+        # Batches come from different machines, so a run can arrive before its decision.
+        query = "SELECT serial FROM runs INDEXED BY runs_of_decision WHERE decision = ? AND uid = ? AND serial >= 0"
+        for (earlier,) in db.execute(query, (decision.id, uid)).fetchall():
+            changes.touch_page(db, "runs", uid, earlier)
+            changes.touch_signature(db, uid, decision.signature)
+            self._to_tally.add((uid, earlier))
 
 
 def _add_running(db: sqlite3.Connection, run: Run) -> None:
@@ -136,10 +182,8 @@ def _add_running(db: sqlite3.Connection, run: Run) -> None:
         changes.touch_signature(db, run.uid, run.signature)
 
 
-def _add_other(db: sqlite3.Connection, record: Union[DecisionRecord, Fault, NodeState, Tuned, Pin, Forget]) -> None:
-    if isinstance(record, DecisionRecord):
-        _add_decision(db, record)
-    elif isinstance(record, Fault):
+def _add_other(db: sqlite3.Connection, record: Union[Fault, NodeState, Tuned, Pin, Forget]) -> None:
+    if isinstance(record, Fault):
         db.execute(
             "INSERT INTO faults VALUES (?, ?, ?, ?) ON CONFLICT (host, kind)"
             " DO UPDATE SET count = count + excluded.count, last = max(last, excluded.last)",
@@ -199,23 +243,6 @@ def _write_run(db: sqlite3.Connection, run: Run, serial: int, text: Optional[str
     changes.touch_groups(db, groups)
 
 
-def _add_decision(db: sqlite3.Connection, decision: DecisionRecord) -> None:
-    serial = changes.next_serial(db, "decisions", decision.uid)
-    row = (decision.id, decision.uid, serial, codec.dumps(decision))
-    if not db.execute("INSERT OR IGNORE INTO decisions VALUES (?, ?, ?, ?)", row).rowcount:
-        return
-    changes.touch_page(db, "decisions", decision.uid, serial)
-    db.execute(
-        "INSERT INTO signatures (uid, signature, label) VALUES (?, ?, ?)"
-        " ON CONFLICT (uid, signature) DO UPDATE SET label = excluded.label",
-        (decision.uid, decision.signature, decision.label),
-    )
-    # Batches come from different machines, so a run can arrive before its decision.
-    for (earlier,) in db.execute("SELECT serial FROM runs WHERE decision = ?", (decision.id,)).fetchall():
-        changes.touch_page(db, "runs", decision.uid, earlier)
-        changes.touch_signature(db, decision.uid, decision.signature)
-
-
 def _add_wish(db: sqlite3.Connection, wish: Pin | Forget) -> None:
     changes.touch_signature(db, wish.uid, wish.signature)
     key = (wish.uid, wish.signature)
@@ -255,100 +282,3 @@ def add_up(db: sqlite3.Connection, stored: Run, further: Sequence[Run]) -> Optio
     db.execute("DELETE FROM parts WHERE run = ?", (stored.id,))
     db.executemany("INSERT INTO parts VALUES (?, ?, ?)", [(stored.id, each.part, codec.dumps(each)) for each in sums])
     return merge_parts(sums)
-
-
-def merge_parts(parts: Sequence[Run]) -> Run:
-    """Merge parts into one run. The peak is the largest of each host's parts, summed over the hosts."""
-    if len(parts) == 1:
-        return parts[0]
-    parts = sorted(parts, key=lambda part: (not part.leads, part.started, part.part))
-    first = parts[0]
-    started, ended = min(part.started for part in parts), max(part.ended for part in parts)
-    hosts = _unique(host for part in parts for host in part.hosts)
-    return replace(
-        first,
-        hosts=hosts,
-        started=started,
-        ended=ended,
-        usage=_usage(parts, ended - started),
-        ending=_ending(parts),
-        expected_hosts=max(part.expected_hosts for part in parts),
-        scheduler_limits=max((part.scheduler_limits for part in parts), key=list(SchedulerLimits).index),
-        cpu_profile=_cpu_profile(parts) if len(hosts) == 1 else (),
-        gaps=_unique(gap for part in parts for gap in part.gaps),
-        unknown=_unique(reason for part in parts for reason in part.unknown),
-        actions=tuple(
-            replace(action, at_s=action.at_s + part.started - started) for part in parts for action in part.actions
-        ),
-    )
-
-
-def _usage(parts: Sequence[Run], wall_s: float) -> Usage:
-    """Add up the usage of parts, of which any that leads is the first."""
-    on_host: dict[str, list[Usage]] = {}
-    for part in parts:
-        for host in part.hosts:
-            on_host.setdefault(host, []).append(part.usage)
-    totals: dict[str, Any] = {f.name: _total(getattr(part.usage, f.name) for part in parts) for f in fields(Usage)}
-    for peak in ("demand_mib", "hot_mib", "mapped_mib", "swapped_mib", "pool_mib"):
-        totals[peak] = _total(_largest(getattr(usage, peak) for usage in usages) for usages in on_host.values())
-    # Hosts lose time side by side. Credit stays a sum, since each host adds its own to the job's one limit.
-    for lost in ("frozen_s", "held_s", "shared_s"):
-        totals[lost] = max((sum(getattr(usage, lost) for usage in usages) for usages in on_host.values()), default=0.0)
-    on_each = [_largest(usage.demand_mib for usage in usages) for usages in on_host.values()]
-    totals["host_demand_mib"] = _largest(on_each) if len(on_host) > 1 else None
-    totals["far_share"] = _far_share(on_host.values())
-    first = parts[0]
-    totals["exit_code"] = first.usage.exit_code if first.leads else _largest(part.usage.exit_code for part in parts)
-    totals["elapsed_s"] = round(max(wall_s - totals["frozen_s"], 0), 3)
-    return Usage(**totals)
-
-
-def _ending(parts: Sequence[Run]) -> Ending:
-    # A job's own command may survive a failed step, but a step killed for memory still tells what the job needs.
-    endings = [part.ending for part in parts if part.leads or not parts[0].leads or part.ending.for_memory]
-    return max(endings, key=_ENDINGS.index)
-
-
-def _far_share(by_host: Iterable[Sequence[Usage]]) -> Optional[float]:
-    """Return the mean far share of each host's largest part, weighted by demand. None if any of them lacks one."""
-    largest = [max(usages, key=lambda usage: usage.demand_mib or 0) for usages in by_host]
-    demand_mib = _total(usage.demand_mib for usage in largest)
-    far_mib = _total(None if each.far_share is None else each.far_share * (each.demand_mib or 0) for each in largest)
-    return round(far_mib / demand_mib, 4) if demand_mib and far_mib is not None else None
-
-
-def _cpu_profile(parts: Sequence[Run]) -> tuple[tuple[float, float], ...]:
-    """Add up the CPU profiles of parts that ran one after another on one host.
-
-    Several hosts have no joint profile, since nothing says which of their levels coincide.
-    """
-    if not all(part.cpu_profile for part in parts):
-        return ()
-    seconds_at: dict[float, float] = {}
-    for level, seconds in (entry for part in parts for entry in part.cpu_profile if entry[1] >= 0.001):
-        seconds_at[level] = round(seconds_at.get(level, 0) + seconds, 3)
-    entries = sorted(seconds_at.items())
-    while len(entries) > _MOST_CPU_LEVELS:
-        at = min(range(len(entries) - 1), key=lambda at: (entries[at + 1][0] + 1) / (entries[at][0] + 1))
-        (low, low_s), (high, high_s) = entries[at : at + 2]
-        seconds = low_s + high_s
-        entries[at : at + 2] = [(round((low * low_s + high * high_s) / seconds, 3), round(seconds, 3))]
-    return tuple(entries)
-
-
-def _unique(texts: Iterable[str]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(texts))
-
-
-def _total(values: Iterable[Optional[float]]) -> Optional[float]:
-    total: float = 0
-    for value in values:
-        if value is None:
-            return None
-        total += value
-    return total
-
-
-def _largest(values: Iterable[Optional[float]]) -> Optional[float]:
-    return max((value for value in values if value is not None), default=None)

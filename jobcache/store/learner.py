@@ -14,6 +14,7 @@ from jobcache.learning import prior, r_opt, r_predict
 from jobcache.learning.r_predict import Estimate, Knowledge
 from jobcache.learning.samples import WINDOW, Sample, is_usable, sample_of
 from jobcache.learning.walltime import planning
+from jobcache.store.decoding import decoded_samples
 from jobcore import codec
 from jobcore.records import Run, SchedulerLimits, Tuned
 
@@ -54,11 +55,11 @@ def _estimate(db: sqlite3.Connection, uid: int, signature: str, server_type: str
         return [codec.loads(Run, body) for body in latest(count, which)]
 
     def samples(count: int, which: str = "1") -> list[Sample]:
-        return _decoded(latest(count, which, "coalesce(sample, body)"))
+        return decoded_samples(latest(count, which, "coalesce(sample, body)"))
 
     history = samples(r_predict.HISTORY)
     query = f"SELECT sample FROM running {where} AND ended > ? ORDER BY ended DESC LIMIT {WINDOW // 2}"
-    running = _decoded([text for (text,) in db.execute(query, key)])
+    running = decoded_samples([text for (text,) in db.execute(query, key)])
     if not history:
         return r_predict.estimate_from(server_type, running[::-1]) if running else None
     attempts = runs(r_predict.HISTORY) if any(sample.reruns for sample in history) else []
@@ -124,7 +125,7 @@ def _user_prior(db: sqlite3.Connection, uid: int) -> Knowledge:
         ).fetchall()
     query = f"SELECT ended, server_type, sample FROM running r WHERE uid = ? AND {_NOT_FORGOTTEN}"
     rows = sorted(rows + db.execute(query, (uid,)).fetchall())[-prior.HISTORY :]
-    samples = _decoded([text for _, _, text in rows])
+    samples = decoded_samples([text for _, _, text in rows])
     limits = {row[1]: sample.scheduler_limits for row, sample in zip(rows, samples) if sample.asked_mib}
     limits.pop(r_predict.ANY_SERVER_TYPE, None)
     return Knowledge(prior.name_of(uid), estimates=_nodes(limits), prior=prior.of_user(samples))
@@ -154,16 +155,10 @@ def _nodes(limits: Mapping[str, str]) -> tuple[Estimate, ...]:
     )
 
 
-def _decoded(texts: Sequence[str]) -> list[Sample]:
-    """Return the samples in these texts. A row of format 1 has the whole run in place of its sample."""
-    rows = json.loads(f"[{','.join(texts)}]")
-    return [Sample(*row) if isinstance(row, list) else sample_of(codec.decode(Run, row)) for row in rows]
-
-
 def _samples(db: sqlite3.Connection, count: int, where: str, *values: object) -> list[Sample]:
     """Return the samples of the latest `count` runs that match the condition, oldest first."""
     query = f"SELECT sample FROM runs r WHERE {where} AND {_NOT_FORGOTTEN} ORDER BY ended DESC LIMIT {count}"
-    return _decoded([text for (text,) in db.execute(query, values)])[::-1]
+    return decoded_samples([text for (text,) in db.execute(query, values)])[::-1]
 
 
 def _distinct(db: sqlite3.Connection, column: str, where: str, *values: object, table: str = "runs") -> Iterator[Any]:

@@ -8,22 +8,15 @@ import logging
 import math
 import sqlite3
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Optional
 
 from jobcache.learning.r_predict import Knowledge
 from jobcache.shared_fs.snapshot import JobHistory
 from jobcache.store import collector, schema
-from jobcore import bounds, codec
-from jobcore.records import DecisionRecord, Run, Source
+from jobcache.store.decoding import checked_history
+from jobcore import codec
 from jobcore.site.paths import Places
 
-_OPENINGS = {
-    Source.PREDICTED: "R_predict",
-    Source.OPTIMAL: "R_opt",
-    Source.PINNED: "pinned",
-    Source.PROBED: "asked for",
-}
 log = logging.getLogger(__name__)
 
 
@@ -38,33 +31,19 @@ def all_job_histories(places: Places, since: float = -math.inf, until: float = m
         with contextlib.closing(collector.open_beside(places)) as db:
             for run, decision in db.execute(query, (since, until)):
                 try:
-                    job_history = _checked(run, decision)
+                    job_history = JobHistory(*checked_history(run, decision))
                 except ValueError:
                     left_out += 1
                 else:
                     yield job_history
         if left_out:
-            log.warning("%s: %d stored runs are unreadable or out of bounds, and are left out", places.store, left_out)
+            warn_of_unreadable(places, left_out)
     except sqlite3.Error as error:
         raise schema.explained(places.store, error) from None
 
 
-def _checked(run_json: str, decision_json: Optional[str]) -> JobHistory:
-    """Decode a stored run and its decision, and check their bounds, which release ab691ba did not do."""
-    run, decision = codec.loads(Run, run_json), codec.loads(DecisionRecord, decision_json) if decision_json else None
-    bounds.check(run)
-    return JobHistory(run, _upgraded(decision) if decision and not bounds.fault_of(decision) else None)
-
-
-def _upgraded(record: DecisionRecord) -> DecisionRecord:
-    """Return a decision with the source of each learned value, which ab691ba stored only in the reason's words."""
-    if record.notation or not record.outcome.changes:
-        return record
-    changes = tuple(
-        replace(change, source=next((kind for kind, text in _OPENINGS.items() if change.reason.startswith(text)), None))
-        for change in record.outcome.changes
-    )
-    return replace(record, outcome=replace(record.outcome, changes=changes))
+def warn_of_unreadable(places: Places, count: int) -> None:
+    log.warning("%s: %d stored runs are unreadable or out of bounds, and are left out", places.store, count)
 
 
 @contextlib.contextmanager

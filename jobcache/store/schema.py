@@ -11,6 +11,24 @@ from pathlib import Path
 from jobcache.shared_fs.spool import NewerFormat
 from jobcore.errors import JobfitError
 
+# `jobcache.accounting.tally` describes the columns. A group's runs lie together by their ends, so a report adds up a
+# period without sorting. A report may also make these tables for itself.
+TALLY_TABLES = (
+    """TABLE tally_groups (
+    id INTEGER PRIMARY KEY, uid INTEGER, signature TEXT, label TEXT, project TEXT, queue TEXT, scheduler TEXT,
+    server_type TEXT, reason TEXT, reason_text TEXT, licences TEXT, traits TEXT,
+    UNIQUE (uid, signature, label, project, queue, scheduler, server_type, reason, reason_text, licences, traits))""",
+    """TABLE tallies (
+    group_id INTEGER, ended REAL, serial INTEGER, period INTEGER,
+    jobs, wall_hours, cpu_hours, gib_hours, asked_cpu_hours, asked_gib_hours, memory_jobs, asked_gibh, granted_gibh,
+    demand_gibh, hot_gibh, sampled_gibh, saved_gibh, above_gibh, shadow_gibh, held_s, shared_s, credited_s, elapsed_s,
+    stalled_s, measured_cpu_hours, used_cpu_hours, gpu_hours, measured_gpu_hours, used_gpu_hours,
+    measured_licence_hours, idle_licence_hours, waits, wait_s,
+    host, whole_nodes, hours, cpus, reserved_mib, kept_cpus, kept_mib, gpus, asked_cpus, asked_mib, asked_gpus,
+    asked_hours, used_cpus, used_mib, used_gpus, shadow_hours, shadow_cpus, shadow_mib,
+    job_id, started, last_mib, need_mib, ran_s, asked_mib_s, gpu_util_pct, gpu_mem_mib, overrun, listing,
+    PRIMARY KEY (group_id, ended, serial, period)) WITHOUT ROWID""",
+)
 _STEPS = (
     """
 CREATE TABLE batches (name TEXT PRIMARY KEY) WITHOUT ROWID;
@@ -73,6 +91,13 @@ CREATE TABLE running (
 CREATE INDEX running_of_signature ON running (uid, signature, server_type, ended);
 -- Estimates now have the mean use of CPUs, and each user a prior.
 INSERT OR IGNORE INTO stale_signatures SELECT uid, signature FROM signatures WHERE knowledge IS NOT NULL;
+""",
+    f"""
+CREATE {TALLY_TABLES[0]};
+CREATE {TALLY_TABLES[1]};
+-- The collector works these off beside its other work, so that an upgrade does not hold it up.
+CREATE TABLE untallied (uid INTEGER, serial INTEGER, PRIMARY KEY (uid, serial)) WITHOUT ROWID;
+INSERT INTO untallied SELECT uid, serial FROM runs WHERE serial >= 0;
 """,
 )
 VERSION = len(_STEPS)

@@ -229,6 +229,7 @@ _MAIL = {
     "smtp": Key("smtp", Shape(_smtp, text_like(rf"^{_HOST}(:\d+)?$", "localhost:25")), "In place of sendmail"),
     "sendmail": Key("sendmail", _PATH, "The program that takes a mail"),
     "templates": Key("templates", _PATH, "The directory of the site's own templates"),
+    "no_digest": Key("no_digest", TEXTS, "The users who want no mail from report --mail"),
 }
 SITE = record(
     Site,

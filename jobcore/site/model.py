@@ -71,6 +71,7 @@ class MailSite:
     smtp: Optional[tuple[str, int]] = None  # the host and port of a server that takes the place of sendmail
     sendmail: str = "/usr/sbin/sendmail"
     templates: str = "/etc/jobfit/mail"  # a file there takes the place of jobfit's own of that name
+    no_digest: tuple[str, ...] = ()  # the users who have opted out of `report --mail`
 
 
 @dataclass(frozen=True)

@@ -70,6 +70,11 @@ class Places:
         return self.private / "backlog"
 
     @property
+    def digests(self) -> Path:
+        """The collector's file of how far each user's digests have reached."""
+        return self.private / "digests.json"
+
+    @property
     def faults(self) -> Path:
         return self.state / "faults"
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 from typing import Optional
 
@@ -10,10 +9,11 @@ from esub.decision import recorded
 from esub.policy.model import GIVEN_KEYS
 from esub.request import OPTIONS
 from esub.submitters import name_of
+from jobcache.accounting.charges import held_without_tag
 from jobcache.learning.samples import unshared_profile, unshared_s
 from jobcache.shared_fs.snapshot import JobHistory
 from jobcore.records import DecisionRecord, Outcome, Run
-from jobcore.resources import ABSENT, Resources, number
+from jobcore.resources import Resources
 from jobcore.site.model import Site
 from jobfit.logs.past_job import PastJob
 
@@ -23,13 +23,6 @@ GROUPS = ENFORCED, SHADOW, CONTROL = "enforced", "shadow", "control"
 def user_of(run: Run) -> str:
     """Return the name of the user whose run this is."""
     return (run.imported and run.imported.user) or name_of(run.uid)
-
-
-def held_without_tag(run: Run) -> Resources:
-    """Return what a job with no valid tag kept from others. Where the scheduler did not say, its use stands in."""
-    each, hosts = run.untagged or Resources(), run.expected_hosts
-    mib = (number(each.reservation_mib) or 0) * hosts or math.ceil(run.usage.demand_mib or 0)
-    return Resources((number(each.cpus) or 1) * hosts, mib or ABSENT, hosts=hosts)
 
 
 def untagged_job(run: Run, site: Site) -> tuple[PastJob, tuple[float, float, float]]:

@@ -9,7 +9,7 @@ from typing import Any, Optional
 
 from jobcore.schedulers.traits import REGISTRY
 from jobfit import __version__
-from jobfit.options.values import OutputPath, amount, count, factor, node, price, share, size
+from jobfit.options.values import OutputPath, amount, count, factor, hours, node, price, share, size
 
 _METAVARS: dict[object, str] = {
     Path: "FILE",
@@ -101,7 +101,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_simulate(add(commands, "simulate", "replay a trace on a cluster, and show waits, utilisation and cost"))
     _add_procure(add(commands, "procure", "rank the packages of servers that a budget can buy"))
     _add_insitu(add(commands, "insitu", "split nodes and cores between a simulation and its analyses"))
-    _add_report(add(commands, "report", "sum up savings, harm and accounting, or your own jobs and what to ask for"))
+    _add_report(add(commands, "report", "sum up savings, waste and harm, or your own jobs and what to ask for"))
     backup = add(commands, "backup", "copy the store and the keys to a file")
     backup.add_argument("file", type=OutputPath, metavar="FILE")
     add(commands, "restore", "put a backup in the store's place").add_argument("file", type=Path, metavar="FILE")
@@ -191,9 +191,21 @@ def _add_report(command: argparse.ArgumentParser) -> None:
     option("--unit-memory", "what goes with a CPU in a unit (default: 1GiB)", size, default=1024)
     option(
         "--top",
-        "how many wasters and undersized jobs to list (default: 10). Every harmed job is listed",
+        "how many users, programs and jobs each list has (default: 10). Every harmed job is listed",
         count,
         default=10,
+    )
+    option(
+        "--mail",
+        "mail each user a digest of their jobs since the last one (default period: 30d)",
+        action="store_true",
+    )
+    option("--dry-run", "print the digests, and mail nothing", action="store_true")
+    option(
+        "--threshold",
+        "mail only users with so many unused node-hours, or idle GPU-hours (default: 10)",
+        hours,
+        metavar="HOURS",
     )
 
 

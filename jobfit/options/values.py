@@ -74,6 +74,12 @@ def factor(text: str) -> float:
     return float(text)
 
 
+def hours(text: str) -> float:
+    if not re.fullmatch(r"\d{1,9}(\.\d{0,9})?", text, re.A):
+        raise argparse.ArgumentTypeError(f'"{text}" is not a number of hours, such as 10 or 0.5')
+    return float(text)
+
+
 def period_of(arguments: Namespace) -> tuple[float, float]:
     """Return the period's start and end as Unix times. A start or end that is not given is infinite."""
     since, until = _moment("--since", arguments.since, -math.inf), _moment("--until", arguments.until, math.inf)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import email.policy
 import email.utils
 import pwd
@@ -23,6 +24,10 @@ from jobfit.context import SHIPPED
 _TIMEOUT_S = 30.0
 _SUBJECT = "Subject:"
 _POLICY = email.policy.default.clone(cte_type="7bit")
+
+
+class AddressRefused(JobfitError):
+    """The mail server works, but takes no mail for this user."""
 
 
 def compose(site: MailSite, uid: int, template: str, **values: Any) -> EmailMessage:
@@ -53,17 +58,28 @@ def send(site: MailSite, message: EmailMessage) -> None:
     """Hand over a mail. Raises JobfitError if it was not taken."""
     try:
         if site.smtp:
-            with smtplib.SMTP(*site.smtp, local_hostname=socket.gethostname(), timeout=_TIMEOUT_S) as server:
-                server.send_message(message)
+            _send_by_smtp(*site.smtp, message)
             return
         done = commands.run([site.sendmail, "-t", "-i"], _TIMEOUT_S, input=message.as_bytes())
         if done.returncode:
             raise OSError(done.stderr.decode(errors="replace").strip() or f"exit status {done.returncode}")
     except OSError as error:
+        why = "no answer" if isinstance(error, (TimeoutError, socket.timeout)) else error.strerror or error
         way = "{}:{}".format(*site.smtp) if site.smtp else site.sendmail
-        raise JobfitError(
-            f"cannot mail {message['To']} through {way}: {error.strerror or error}; see `mail` in site.yaml"
+        raise (AddressRefused if isinstance(error, smtplib.SMTPRecipientsRefused) else JobfitError)(
+            f"cannot mail {message['To']} through {way}: {one_line(str(why))}; see `mail` in site.yaml"
         ) from None
+
+
+def _send_by_smtp(host: str, port: int, message: EmailMessage) -> None:
+    with contextlib.closing(smtplib.SMTP(host, port, socket.gethostname(), _TIMEOUT_S)) as server:
+        sender, recipient = (message[header].addresses[0].addr_spec for header in ("From", "To"))
+        if not (sender + recipient).isascii():
+            raise OSError("an address has letters outside ASCII")
+        # `send_message` would put a > before each line that starts with "From ".
+        server.sendmail(sender, [recipient], message.as_bytes(policy=_POLICY.clone(linesep="\r\n")))
+        with contextlib.suppress(OSError):  # the mail has been taken, and must not be sent again
+            server.quit()
 
 
 def _address(user: str, domain: str) -> Address:
@@ -74,7 +90,7 @@ def _address(user: str, domain: str) -> Address:
 
 def _render(site: MailSite, template: str, values: dict[str, Any]) -> str:
     environment = SandboxedEnvironment(
-        loader=jinja2.FileSystemLoader([site.templates, str(SHIPPED / "etc/mail")]),
+        loader=jinja2.FileSystemLoader([site.templates, str(SHIPPED / "etc/mail")], encoding="utf-8-sig"),
         undefined=jinja2.StrictUndefined,
         finalize=lambda value: one_line(str(value)),
         trim_blocks=True,

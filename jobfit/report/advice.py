@@ -3,119 +3,120 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Optional
 
-from esub.decision.inputs import OPTED_OUT
 from esub.scheduler import registry
 from jobcache.learning import r_predict
 from jobcache.learning.cpus import USUAL_BUDGETS
 from jobcache.learning.margin import with_margin
 from jobcache.learning.r_predict import Estimate
-from jobcache.learning.samples import GOOD, KILLED, Sample, sample_of
-from jobcore.records import DecisionRecord, Ending, Run
+from jobcore.records import DecisionRecord, Run
 from jobcore.resources import Amount, Notation, Resources, number
-from jobcore.schedulers.traits import SLURM
+from jobcore.schedulers.traits import LSF, SLURM
 from jobcore.site.model import Site
 from jobcore.units import ceil_div, round_up
+from jobfit.report.tallied import Tallied
+from jobfit.report.totals import Totals, has
 
 # A request is also a ceiling, so it gets more room than a learned reservation, which a job may pass.
 _MEMORY_ROOM, _TIME_ROOM = 1.25, 2.0
 _WORTH_CHANGING = 0.75
 _TIME_STEP_S = 600
+IDLE_GPU_PCT = 1.0
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Kind:
     """The runs of one signature."""
 
     run: Run  # the latest, with its decision
     decision: DecisionRecord
-    samples: list[Sample] = field(default_factory=list)
-    jobs: int = 0
-    peak_mib: float = 0.0  # of a run on several hosts: the busiest one's, times their number
-    killed_at: float = 0.0  # the end of its latest run that was killed for memory
-    good_at: float = 0.0  # the start of its latest run that was seen to end well
-    longest_s: float = 0.0
-    asked_mib_s: float = 0.0
-    ran_out_of_time: bool = False
+    jobs: int
+    peak_mib: float  # of a run on several hosts: the busiest one's, times their number
+    killed_at: float  # the end of its latest run that was killed for memory
+    good_at: float  # the start of its latest run that was seen to end well
+    longest_s: float
+    ran_out_of_time: bool
+    has_gpus: bool
+    gpu_util_pct: Optional[float]  # the mean over the GPU-hours that were measured
+    most_gpu_util_pct: Optional[float]  # of any run; None unless all were measured
 
     @property
     def need_is_unknown(self) -> bool:
         """Whether a run was killed for memory, and no later run shows how much it would have gone on to take."""
         return self.killed_at > self.good_at
 
-
-class Adviser:
-    """Collects one user's runs, and advises a request for each signature."""
-
-    def __init__(self, site: Site) -> None:
-        self._site = site
-        self._kinds: dict[str, _Kind] = {}
-
-    def add(self, run: Run, decision: Optional[DecisionRecord]) -> None:
-        """Count a run, unless its command says too little of its needs, as a shell's does."""
-        if decision is None or decision.why_no_signature not in (None, OPTED_OUT):
-            return
-        kind, sample = self._kinds.setdefault(decision.signature, _Kind(run, decision)), sample_of(run)
-        sample = sample._replace(demand_mib=_spread_evenly_mib(run, sample))
-        if run.ended > kind.run.ended:
-            kind.run, kind.decision = run, decision
-        kind.jobs += 1
-        kind.asked_mib_s += (sample.asked_mib or 0) * sample.elapsed_s
-        kind.ran_out_of_time |= run.ending is Ending.WALLTIME
-        # A run that failed, or was seen only in part, still shows that its kind can take this much.
-        kind.peak_mib, kind.longest_s = max(kind.peak_mib, sample.demand_mib), max(kind.longest_s, sample.elapsed_s)
-        if sample.outcome == KILLED:
-            kind.killed_at = max(kind.killed_at, run.ended)
-        elif sample.outcome == GOOD:
-            kind.good_at = max(kind.good_at, run.started)
-        kind.samples.append(sample)
-        if len(kind.samples) > 2 * r_predict.HISTORY:
-            kind.samples = _latest(kind.samples)
-
-    def to_json(self) -> list[dict[str, Any]]:
-        """Return the advice: first for the kinds that ask for too little, then for those that ask for most in all."""
-        telling = (kind for kind in self._kinds.values() if kind.peak_mib and (kind.good_at or kind.killed_at))
-        kinds = sorted(telling, key=lambda kind: -kind.asked_mib_s)
-        return sorted(map(self._advice, kinds), key=lambda row: not row["needs_more"])
-
-    def _advice(self, kind: _Kind) -> dict[str, Any]:
-        decision, estimate = kind.decision, r_predict.estimate_from(kind.run.server_type, _latest(kind.samples))
-        asked, notation = decision.requested, decision.notation or Notation()
-        wanted = replace(asked, cpus=_cpus(asked, notation, estimate), walltime_s=_walltime_s(kind, estimate))
-        mib = _memory_mib(kind, estimate)
-        wanted = replace(wanted, reservation_mib=notation.reservation.fit(mib, wanted))
-        is_right = (wanted.cpus, mib, wanted.walltime_s) == (asked.cpus, asked.memory_mib, asked.walltime_s)
-        if engine := _engine_of(decision):
-            options = _engine_settings(engine, decision, wanted)
-        else:
-            options = " ".join(registry.get(decision.scheduler).spell_request(self._site, asked, wanted, notation))
-        return {
-            "signature": decision.signature,
-            "label": decision.label,
-            "last_job": kind.run.listed_id,
-            "jobs": kind.jobs,
-            "demand_mib": kind.peak_mib,
-            "demand_is_lower_bound": kind.need_is_unknown,
-            "hosts": (number(asked.hosts) or 1) if notation.reservation.per == "host" else 1,
-            "longest_s": kind.longest_s,
-            "requested": asked.to_json(),
-            "asked_mib": asked.memory_mib,
-            "advised": (asked if is_right else wanted).to_json(),
-            "options": None if is_right else options,
-            "engine": engine,
-            "needs_more": mib > (asked.memory_mib or math.inf),
-        }
+    @property
+    def leaves_gpus_idle(self) -> bool:
+        """Whether enough runs, of which some ended well, show that it does not use the GPUs that it holds."""
+        is_idle = self.most_gpu_util_pct is not None and self.most_gpu_util_pct < IDLE_GPU_PCT
+        return is_idle and self.good_at > 0 and self.jobs >= r_predict.MIN_RUNS
 
 
-def _spread_evenly_mib(run: Run, sample: Sample) -> float:
-    """Return what a request has to cover, given that each of a job's hosts gets the same share of it."""
-    return sample.demand_mib * max(run.expected_hosts / max(len(run.hosts), 1), 1)
+# A run that failed, or was seen only in part, still shows that its kind can take this much.
+_OF_A_KIND = {
+    "jobs": "count(*)",
+    "peak_mib": "max(need_mib)",
+    "killed_at": f"max(ended * {has('lacked_memory')})",
+    "good_at": f"max(started * {has('good')})",
+    "longest_s": "max(ran_s)",
+    "ran_out_of_time": f"max({has('out_of_time')})",
+    "has_gpus": f"max({has('gpus')})",
+    "gpu_util_pct": "100 * total(used_gpu_hours) / total(measured_gpu_hours)",
+    "most_gpu_util_pct": "CASE WHEN count(gpu_util_pct) = count(*) THEN max(gpu_util_pct) END",
+}
 
 
-def _latest(samples: list[Sample]) -> list[Sample]:
-    return sorted(samples, key=lambda sample: sample.ended)[-r_predict.HISTORY :]
+def advise(site: Site, totals: Totals, tallied: Tallied, uid: int) -> list[dict[str, Any]]:
+    """Return a user's advice: first for the kinds that ask for too little, then for those that ask for most in all."""
+    columns, rows = ", ".join(f"{value} AS {name}" for name, value in _OF_A_KIND.items()), []
+    for found in totals.runs(f"signature, {columns}", has("advisable"), "GROUP BY 1 ORDER BY total(asked_mib_s) DESC"):
+        if not (found["peak_mib"] and (found["good_at"] or found["killed_at"])):
+            continue
+        where = f"signature = :kind AND {has('advisable')}"
+        order = f"ORDER BY ended DESC, serial LIMIT {r_predict.HISTORY}"
+        latest = totals.runs("serial, need_mib", where, order, kind=found.pop("signature"))
+        run, decision = tallied.history(uid, latest[0]["serial"])
+        samples = tallied.samples(uid, [row["serial"] for row in latest])
+        samples = [sample._replace(demand_mib=row["need_mib"]) for sample, row in zip(samples, latest)]
+        estimate = r_predict.estimate_from(run.server_type, sorted(samples, key=lambda sample: sample.ended))
+        if decision:
+            rows.append(_advice(site, _Kind(run, decision, **found), estimate))
+    return sorted(rows, key=lambda row: not row["needs_more"])
+
+
+def _advice(site: Site, kind: _Kind, estimate: Estimate) -> dict[str, Any]:
+    decision = kind.decision
+    asked, notation = decision.requested, decision.notation or Notation()
+    # CPUs cost little beside the GPUs that too few of them would starve.
+    cpus = asked.cpus if kind.has_gpus and not kind.leaves_gpus_idle else _cpus(asked, notation, estimate)
+    wanted = replace(asked, cpus=cpus, walltime_s=_walltime_s(kind, estimate))
+    mib = _memory_mib(kind, estimate)
+    wanted = replace(wanted, reservation_mib=notation.reservation.fit(mib, wanted))
+    is_right = (wanted.cpus, mib, wanted.walltime_s) == (asked.cpus, asked.memory_mib, asked.walltime_s)
+    if engine := _engine_of(decision):
+        options = _engine_settings(engine, decision, wanted)
+    else:
+        options = " ".join(registry.get(decision.scheduler).spell_request(site, asked, wanted, notation))
+    return {
+        "signature": decision.signature,
+        "label": decision.label,
+        "last_job": kind.run.listed_id,
+        "jobs": kind.jobs,
+        "demand_mib": kind.peak_mib,
+        "demand_is_lower_bound": kind.need_is_unknown,
+        "hosts": (number(asked.hosts) or 1) if notation.reservation.per == "host" else 1,
+        "longest_s": kind.longest_s,
+        "requested": asked.to_json(),
+        "asked_mib": asked.memory_mib,
+        "advised": (asked if is_right else wanted).to_json(),
+        "options": None if is_right else options,
+        "engine": engine,
+        "needs_more": mib > (asked.memory_mib or math.inf),
+        "gpu_util_pct": kind.gpu_util_pct,
+        "leave_out": _GPU_OPTIONS.get(engine or decision.scheduler, "its GPUs") if kind.leaves_gpus_idle else None,
+    }
 
 
 def _memory_mib(kind: _Kind, estimate: Estimate) -> int:
@@ -168,6 +169,12 @@ class _Terms(NamedTuple):
     separator: str = ", "
 
 
+_GPU_OPTIONS = {
+    SLURM.name: "--gpus or --gres=gpu",
+    LSF.name: "-gpu",
+    "snakemake": "the resource gpu or gres",
+    "nextflow": "accelerator, or the GPUs in clusterOptions",
+}
 _TERMS = {
     "snakemake": _Terms("threads={}", "mem_mb={}", "runtime={}", "mem_mb_per_cpu={}"),
     "nextflow": _Terms("cpus = {}", "memory = '{} MB'", "time = '{}m'", separator="; "),

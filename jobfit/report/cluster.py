@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Iterator
-from typing import NamedTuple, Optional
+from collections.abc import Iterator, Mapping
+from typing import Optional
 
 from esub.scheduler import registry
+from jobcache.accounting.tally import Accounted
 from jobcore.cost import DEFAULT_NODE, Node
 from jobcore.errors import JobfitError
-from jobcore.records import DecisionRecord, Run
-from jobcore.resources import Amount
 from jobcore.schedulers.traits import LSF, SLURM
 from jobcore.site.model import Site
 from jobfit.logs.asking import lsf, slurm
@@ -20,14 +19,6 @@ from jobfit.logs.past_job import PastJob
 
 _ASK_NODES = {SLURM.name: slurm.ask_nodes, LSF.name: lsf.ask_nodes}
 _CLOCKS_DIFFER_S = 300
-
-
-class Accounted(NamedTuple):
-    """An attempt of a job as LSF's accounting has it, after any bmod."""
-
-    ended: float
-    reservation_mib: Amount
-    project: Optional[str]
 
 
 class ClusterFacts:
@@ -58,30 +49,40 @@ class ClusterFacts:
                     self.doubts.append(f"The scheduler's nodes are unknown: {error}.")
         return self._nodes[name]
 
-    def node_of(self, run: Run, decision: Optional[DecisionRecord]) -> tuple[Node, bool]:
-        """Return the node that a run is counted in, and whether its size is assumed.
+    def node_of(self, scheduler: str, server_type: str, queue: str, host: str = "") -> tuple[Node, bool]:
+        """Return the node that runs in this place are counted in, and whether its size is assumed.
 
         The size is from site.yaml, or else --node, or else the scheduler. How jobs share a node is always from the
-        scheduler.
+        scheduler, and so is a number of GPUs that the other two do not give.
         """
-        stated, nodes = self._site.server_type(run.server_type), self.nodes(run.scheduler)
-        listed = nodes.of("".join(run.hosts[:1]), decision.queue if decision else None) if nodes else DEFAULT_NODE
+        stated, nodes = self._site.server_type(server_type), self.nodes(scheduler)
+        listed = nodes.of(host, queue) if nodes else DEFAULT_NODE
         size = self._given or listed
         is_known = (stated.slots and stated.memory_mib) or (nodes and not self._given)
-        return type(listed)(stated.slots or size.cpus, stated.memory_mib or size.mib), not is_known
+        gpus = stated.gpus or size.gpus or listed.gpus
+        return type(listed)(stated.slots or size.cpus, stated.memory_mib or size.mib, gpus), not is_known
 
-    def accounted(self, run: Run) -> Optional[Accounted]:
-        """Return a run's entry in LSF's accounting, or None. Slurm's is not needed: it tells a job what it holds."""
-        if run.scheduler != LSF.name:
-            return None
+    def has_unlike_hosts(self, scheduler: str) -> bool:
+        """Return whether the node that a run is counted in depends on its host."""
+        nodes = self.nodes(scheduler)
+        return bool(nodes and len({nodes.usual, *nodes.of_queue.values(), *nodes.sizes.values()}) > 1)
+
+    def accounted(self, scheduler: str, uid: int, job_id: str, ended: float) -> Optional[Accounted]:
+        """Return a run's entry in LSF's accounting, or None."""
+        attempts = self.accounting(scheduler).get((uid, job_id), ())
+        nearest = min(attempts, key=lambda attempt: abs(attempt.ended - ended), default=None)
+        return nearest if nearest and abs(nearest.ended - ended) <= _CLOCKS_DIFFER_S else None
+
+    def accounting(self, scheduler: str) -> Mapping[tuple[Optional[int], str], list[Accounted]]:
+        """Return LSF's accounting, by uid and job id. Slurm's is not needed: it tells a job what it holds."""
+        if scheduler != LSF.name:
+            return {}
         if self._accounted is None:
             self._accounted = collections.defaultdict(list)
             for job in self._lsf_jobs():
                 entry = Accounted(job.ended or 0, job.request.resources.reservation_mib, job.request.project)
                 self._accounted[job.uid, job.job_id].append(entry)
-        attempts = self._accounted.get((run.uid, run.job_id), ())
-        nearest = min(attempts, key=lambda attempt: abs(attempt.ended - run.ended), default=None)
-        return nearest if nearest and abs(nearest.ended - run.ended) <= _CLOCKS_DIFFER_S else None
+        return self._accounted
 
     def _lsf_jobs(self) -> Iterator[PastJob]:
         try:

@@ -1,28 +1,26 @@
-"""Formats the report as text, as an HTML page, as CSV and as metrics for Prometheus."""
+"""Formats the report as text, as an HTML page and as CSV."""
 
 from __future__ import annotations
 
-import collections
 import os
-import time
-from collections.abc import Iterator, Mapping
-from typing import Optional
-
-import jinja2
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Optional
 
 from jobcore import masking
-from jobcore.service.faults import MEANINGS, describe
-from jobcore.units import format_seconds
+from jobcore.service.faults import describe
 from jobfit import __version__
 from jobfit.context import SHIPPED
 from jobfit.output import files, views
 from jobfit.output.views import Json, money
+from jobfit.report import waste
+from jobfit.report.figures import ACCOUNT
+from jobfit.report.numbers import amount, duration, percent, share, size
+from jobfit.report.waste import advice_cells
+
+if TYPE_CHECKING:
+    import jinja2
 
 AMOUNTS = {"asked_gibh": "asked", "granted_gibh": "granted", "demand_gibh": "demand", "hot_gibh": "hot set"}
-EVENTS = (
-    *("lowered", "resized", "followed", "undersized", "undersized_if_enforced", "killed_for_memory", "requeued"),
-    *("frozen", "harmed", "held", "sent_back"),
-)
 _ALSO = {
     "resized": "resized while they waited",
     "followed": "resized while they ran",
@@ -30,28 +28,6 @@ _ALSO = {
     "undersized_if_enforced": "undersized if shadow mode were enforced",
     "requeued": "requeued",
 }
-_ACCOUNT = (
-    *("user", "project", "jobs", "wall_hours", "cpu_hours", "gib_hours", "unit_hours", "asked_unit_hours"),
-    *("asked_cpu_hours", "asked_gib_hours", "node_hours", "asked_node_hours"),
-)
-_LABELLED_USERS = 100
-
-
-def amount(value: Optional[float], error: Optional[float] = None) -> str:
-    if value is None:
-        return "unknown"
-    text = f"{value:,.0f}" if abs(value) >= 100 else f"{float(f'{value:.3g}'):.10f}".rstrip("0").rstrip(".")
-    return text if error is None else f"{text} +/- {amount(error)}"
-
-
-def percent(share: Optional[float]) -> str:
-    return "not measured" if share is None else f"{share:.1%}"
-
-
-def share(part: float, whole: float) -> str:
-    """Format `part` as a whole percentage of `whole`, with a decimal only where it would read as 0% or 100%."""
-    ratio = part / whole if whole else 0.0
-    return f"{ratio:.1%}" if 0 < abs(ratio) < 0.01 or 0.99 < ratio < 1 else f"{ratio:.0%}"
 
 
 def as_text(report: Json) -> str:
@@ -66,6 +42,8 @@ def as_text(report: Json) -> str:
     details = [_advice(report)] if report.get("user") else [_server_types(report), _wasters(report)]
     parts = [
         masking.lines(_summary(report)),
+        masking.lines(waste.sentences(report)),
+        *(f"{each.title}:\n{views.table(each.rows, each.headers)}" for each in waste.tables(report)),
         _lowering(report),
         waits(report),
         *_harm(report),
@@ -101,7 +79,7 @@ def _summary(report: Json) -> Iterator[str]:
             f" {amount(control['saved_gibh'], control['saved_gibh_error'])} GiB-hours"
             f"{_worth(control['saved_money'], currency)}."
         )
-        yield f"Mean wait: {amount(others['wait_s'])} s, and {amount(held['wait_s'])} s in the control group."
+        yield f"Mean wait: {duration(others['wait_s'])}, and {duration(held['wait_s'])} in the control group."
 
 
 def caveats(report: Json) -> Iterator[str]:
@@ -109,10 +87,16 @@ def caveats(report: Json) -> Iterator[str]:
     node, unsized = report["node"], report["on_default_node"]
     if unsized:
         which = "A node" if unsized == report["jobs"] else f"For {views.counted(unsized, 'job')}, a node"
-        yield f"{which} is taken to have {node['cpus']} CPUs and {views.size(node['memory_mib'])}; see --node."
+        yield f"{which} is taken to have {node['cpus']} CPUs and {size(node['memory_mib'])}; see --node."
+    if gpu_hours := report["uncounted_gpu_hours"]:
+        yield (
+            f"Node-hours leave out {amount(gpu_hours)} GPU-hours, since it is unknown how many GPUs those nodes have;"
+            " give --node CPUS:MEMORY:GPUS, or the server types' `gpus`."
+        )
     yield from report["warnings"]
     if report["saved_gibh"] > 0 >= report["saved_node_hours"] and not report["harmed"]:
-        yield "The memory that was saved frees no node, since these jobs take a larger share of its CPUs."
+        gpus = " or GPUs" if report["efficiency"]["gpu_hours"] else ""
+        yield f"The memory that was saved frees no node, since these jobs take a larger share of its CPUs{gpus}."
     if report["saved_money"] is None and not report.get("user"):
         sizes = ", `memory` and `slots`" if unsized else ""
         yield f"For money, give the server types `price_per_hour`{sizes} in site.yaml."
@@ -142,7 +126,7 @@ def waits(report: Json) -> str:
     """Return sentences on the time that jobs lost on their nodes, and on the time that they were credited."""
 
     def time_of(key: str) -> str:
-        return format_seconds(round(report[key], 1))
+        return duration(report[key])
 
     sentences = ["No job waited for memory on its node."]
     if report["held"]:
@@ -167,7 +151,7 @@ def cpus_cell(row: Json) -> str:
 
 def _harm(report: Json) -> Iterator[str]:
     def cells(row: Json) -> list[str]:
-        sizes = (views.size(row[key], "-") for key in ("asked_mib", "granted_mib", "demand_mib"))
+        sizes = (size(row[key]) for key in ("asked_mib", "granted_mib", "demand_mib"))
         return [row["job_id"], row["user"], row["label"], views.when(row["ended"]), cpus_cell(row), *sizes]
 
     headers = ("job", "user", "program", "ended", "CPUs", "asked", "granted", "demand")
@@ -193,19 +177,7 @@ def _wasters(report: Json) -> str:
         for w in report["wasters"]
     ]
     table = views.table(rows, ("user", "program", "signature", "jobs", *AMOUNTS.values()))
-    return f"Who asks for most that they do not use, in GiB-hours:\n{table}" if rows else ""
-
-
-def advice_cells(row: Json) -> tuple[str, str, str]:
-    """Return what a kind of job asked for, what it needed and what to ask for. Memory per node is shown per node."""
-    hosts = row["hosts"]
-    each = f" on each of {hosts} nodes" if hosts > 1 else ""
-    asked = f"{views.size(row['asked_mib'] / hosts)}{each}" if row["asked_mib"] else "-"
-    demand = views.size(row["demand_mib"] / hosts) + (" on the busiest" if hosts > 1 else "")
-    options = row["options"] or "the same"
-    if row["demand_is_lower_bound"]:
-        return asked, f"over {demand}", f"unknown, since it was killed for memory; try {options}"
-    return asked, demand, options
+    return f"The programs that ask for most memory that they do not use, in GiB-hours:\n{table}" if rows else ""
 
 
 def _advice(report: Json) -> str:
@@ -215,59 +187,15 @@ def _advice(report: Json) -> str:
 
 
 def as_csv(report: Json) -> str:
-    rows = ([account[column] for column in _ACCOUNT] for account in report["accounts"])
-    return b"".join(files.csv_lines([_ACCOUNT, *rows])).decode()
-
-
-def as_prometheus(report: Json) -> str:
-    """Return gauges over the report's period. Only the busiest users get a label, since each makes a series."""
-    users: dict[str, float] = collections.defaultdict(float)
-    for account in report["accounts"]:
-        users[account["user"]] += account["unit_hours"]
-    busiest = {user: users[user] for user in sorted(users, key=users.__getitem__, reverse=True)[:_LABELLED_USERS]}
-    reasons: collections.Counter[str] = collections.Counter()
-    for row in report["not_lowered"]:
-        reasons[row["reason"]] += row["jobs"]
-    node_hours = {"asked": report["requested_node_hours"], "taken": report["node_hours"]}
-    amounts = {key.removesuffix("_gibh"): report["memory"][key] for key in AMOUNTS}
-    lost = {"held": report["held_s"], "shared": report["shared_s"]}
-    delays = {each["name"]: each["delay_share"] for each in report["server_types"]}
-
-    def saved(key: str) -> dict[str, Optional[float]]:
-        return {"request": report[key], "control": (report["against_control"] or {}).get(key)}
-
-    families: list[tuple[str, str, str, Mapping[str, Optional[float]]]] = [
-        ("node_hours", "The larger share of a node's CPUs or memory, times hours.", "amount", node_hours),
-        ("not_lowered_jobs", "Jobs that were not lowered.", "reason", reasons),
-        ("jobs", "Measured jobs that ended.", "", {"": report["jobs"]}),
-        ("job_events", "Jobs to which this happened.", "event", {event: report[event] for event in EVENTS}),
-        ("lost_seconds", "Time that jobs waited for memory, or lost to sharing CPUs.", "cause", lost),
-        ("longest_held_seconds", "The most that one job waited for memory.", "", {"": report["longest_held_s"]}),
-        ("credited_seconds", "Time added to jobs' limits.", "", {"": report["credited_s"]}),
-        ("memory_gib_hours", "Memory times wall-clock time.", "amount", amounts),
-        ("saved_gib_hours", "Reservation saved.", "against", saved("saved_gibh")),
-        ("saved_money", "At the prices of site.yaml.", "against", saved("saved_money")),
-        ("shadow_gib_hours", "What the rules in shadow mode would save.", "", {"": report["shadow_gibh"]}),
-        ("swap_delay_ratio", "Time spent waiting for memory.", "server_type", delays),
-        ("unit_hours", "Units of one CPU and its memory, times hours.", "user", busiest),
-        ("faults_total", "Faults since the store began.", "kind", {**dict.fromkeys(MEANINGS, 0), **report["faults"]}),
-        ("last_run_timestamp_seconds", "When the latest run ended.", "", {"": report["last"]}),
-        ("report_timestamp_seconds", "When this file was written.", "", {"": round(time.time())}),
-    ]
-    return "".join(line for family in families for line in _family(*family))
-
-
-def _family(name: str, meaning: str, label: str, values: Mapping[str, Optional[float]]) -> Iterator[str]:
-    yield f"# HELP jobfit_{name} {meaning}\n# TYPE jobfit_{name} {'counter' if name.endswith('_total') else 'gauge'}\n"
-    for key, value in values.items():
-        if value is not None:
-            escaped = key.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
-            labels = f'{{{label}="{escaped}"}}' if label else ""
-            yield f"jobfit_{name}{labels} {value}\n"
+    columns = ("user", "project", *ACCOUNT)
+    rows = ([account[column] for column in columns] for account in report["accounts"])
+    return b"".join(files.csv_lines([columns, *rows])).decode()
 
 
 def page_environment() -> jinja2.Environment:
     """Return a new environment for the templates of HTML pages, which escapes every value."""
+    import jinja2  # slow to import, and most reports are text
+
     return jinja2.Environment(
         loader=jinja2.FileSystemLoader(str(SHIPPED / "etc/report")),
         autoescape=True,
@@ -280,12 +208,14 @@ def page_environment() -> jinja2.Environment:
 def as_html(report: Json) -> str:
     """Return the report as one page. Its charts are CSS and SVG, and it has no script and fetches nothing."""
     environment = page_environment()
-    environment.filters.update(amount=amount, percent=percent, size=views.size, when=views.when)
+    environment.filters.update(amount=amount, percent=percent, size=size, duration=duration, when=views.when)
     environment.filters.update(share=share, counted=views.counted, cpus=cpus_cell, advice=advice_cells)
     environment.filters.update(money=lambda value: money(value, report["currency"]))
     return environment.get_template("report.html.j2").render(
-        report={"user": None, **report},
+        report=report,
         caveats=list(caveats(report)),
+        efficiency=list(waste.sentences(report)),
+        waste=list(waste.tables(report)) if report["jobs"] else [],
         waits=waits(report),
         amounts=AMOUNTS,
         describe_fault=describe,

@@ -11,18 +11,23 @@ from jobcache.shared_fs.snapshot import JobHistory
 from jobcache.store import collector
 from jobcache.store.reader import all_job_histories
 from jobcore import bounds, codec
+from jobcore.errors import InputError
 from jobcore.records import Fault
 from jobcore.service.faults import told_by_hooks
 from jobfit.client.service_client import Warn, consult, whose
 from jobfit.context import Context
 
 _CLOCKS_DIFFER_S = 600
+_MOST_UID = 1 << 62  # that the store can hold
 
 
 class Source(NamedTuple):
     """The runs that ended in a period."""
 
     job_histories: Iterator[JobHistory]
+    since: float
+    until: float
+    is_store: bool  # or else the runs come from the submit service
     uid: Optional[int]  # None for every user's
     faults: list[Fault]
     cut_short: list[int]  # the users who have older runs than it reaches; filled as `job_histories` is read
@@ -31,6 +36,8 @@ class Source(NamedTuple):
 def open_source(context: Context, user: Optional[str], since: float, until: float, warn: Warn) -> Source:
     """Return the runs of `user`. With no user, they are everybody's if the caller may see them, or the caller's own."""
     places, named = context.places, whose(user)
+    if float(named.get("uid", 0)) > _MOST_UID:
+        raise InputError(f"there is no user {named['uid'][:30]}; give a login name or a uid")
     if context.owns_state:
         context.catch_up()
         with places.as_account():
@@ -46,9 +53,8 @@ def open_source(context: Context, user: Optional[str], since: float, until: floa
                 if job_history.run and since <= job_history.run.ended < until and not bounds.fault_of(job_history.run):
                     yield job_history
 
-    return Source(
-        job_histories(), None if everybody else uids[0], [codec.decode(Fault, each) for each in faults], cut_short
-    )
+    decoded = [codec.decode(Fault, each) for each in faults]
+    return Source(job_histories(), since, until, False, None if everybody else uids[0], decoded, cut_short)
 
 
 def _from_store(context: Context, uid: Optional[int], since: float, until: float) -> Source:
@@ -60,7 +66,7 @@ def _from_store(context: Context, uid: Optional[int], since: float, until: float
     )
     with places.as_account():
         faults = [*snapshot.read_faults(places.snapshot), *told_by_hooks(places)]
-    return Source(job_histories, uid, faults if uid is None else [], [])
+    return Source(job_histories, since, until, True, uid, faults if uid is None else [], [])
 
 
 def _published(context: Context, uid: int, since: float, cut_short: list[int], warn: Warn) -> Iterator[JobHistory]:

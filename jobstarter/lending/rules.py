@@ -6,8 +6,9 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, Optional
 
+from jobcore.records import NOTABLE_LOSS_S
+
 FULL = 0.9  # of a node's memory or CPUs
-NOTABLE_LOSS_S = 5.0  # Slurm itself looks at time limits only twice a minute
 _AHEAD = 0.05  # of the loss so far, so that a long wait takes few calls to the scheduler
 _HOLD_HORIZON_S = 86400.0
 

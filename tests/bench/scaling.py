@@ -17,6 +17,7 @@ from pathlib import Path
 
 from bench.collector import TEMPLATE, Writers
 from bench.measuring import finish, report
+from jobcache.accounting.tally import COLUMNS, Group
 from jobcache.shared_fs import spool
 from jobcache.store import collector
 from jobcore.site.model import Site
@@ -28,8 +29,12 @@ from support.rig import Rig
 COPY_RUNS = """
 INSERT INTO runs SELECT id || :copy || 'c', uid, serial + 1000 * :copy, signature, server_type, NULL, ended, anchors,
     evidence, replace(body, '"signature":"', '"signature":"' || :copy || '-'), sample, family, pool
-    FROM runs WHERE rowid <= 20000
-"""
+    FROM runs WHERE rowid <= 20000;
+INSERT INTO tally_groups SELECT id + 20000 * :copy, uid, :copy || '-' || signature, {group} FROM tally_groups
+    WHERE id <= 20000;
+INSERT INTO tallies SELECT group_id + 20000 * :copy, ended, serial + 1000 * :copy, period, {tally} FROM tallies
+    WHERE group_id <= 20000
+""".format(group=", ".join(Group._fields[2:]), tally=", ".join(COLUMNS))
 
 
 def command(places, *words):
@@ -111,7 +116,8 @@ def report_memory():
         assert rig.jobfit("cache", "list").returncode == 0  # which collects them
         with contextlib.closing(sqlite3.connect(rig.places.store)) as db, db:
             for copy in range(1, 50):
-                db.execute(COPY_RUNS, {"copy": copy})
+                for statement in COPY_RUNS.split(";"):
+                    db.execute(statement, {"copy": copy})
             assert db.execute("SELECT count(*) FROM runs").fetchone() == (1_000_000,)
         quiet = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
         _, status, usage = os.wait4(

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import json
+import math
 import os
 import sqlite3
 import tempfile
@@ -27,7 +28,11 @@ from jobcore.tag import Tag, seal_json
 from jobfit.client.hook_emulation import read_submission, submit
 from jobfit.client.service_client import plain_transport
 from jobfit.logs.log import Log
-from jobfit.report.figures import Figures
+from jobfit.report.cluster import ClusterFacts
+from jobfit.report.figures import gather
+from jobfit.report.sources import Source
+from jobfit.report.tallied import open_tallies
+from jobfit.report.totals import Scope
 from support import costly
 from support.deciding import ALICE, KEY, decide, knowing, made_up_run, policy_of
 from support.rig import ROOT
@@ -103,7 +108,7 @@ def batch(data):
     """What the collector lets in can be stored, learned from, decided on and reported."""
     header = b'{"jobfit_spool": 1, "records": 0}\n'
     records = [spool.record_of(entry) for entry, _ in spool.parse_batch(header + data, Path()).entries]
-    writer, figures = intake.Writer(_STORE), Figures(SITE, 1024, 3)
+    writer, cluster = intake.Writer(_STORE), ClusterFacts(SITE)
     try:
         with contextlib.suppress(ValueError, sqlite3.IntegrityError):  # the collector sets such a record aside
             for record in records:
@@ -111,9 +116,10 @@ def batch(data):
             writer.finish()
         for uid, signature in _STORE.execute("SELECT * FROM stale_signatures").fetchall():
             json.loads(codec.dumps(learner.knowledge_of(_STORE, uid, signature)), parse_constant=int)
-        for (body,) in _STORE.execute("SELECT body FROM runs"):
-            figures.add(JobHistory(codec.loads(type(_RUN), body)))
-        json.dumps(figures.to_json([]), allow_nan=False)
+        runs = (JobHistory(codec.loads(type(_RUN), body)) for (body,) in _STORE.execute("SELECT body FROM runs"))
+        scope = Scope(-math.inf, math.inf, None)
+        with open_tallies(None, Source(runs, *scope[:2], False, None, [], []), cluster) as tallied:
+            json.dumps(gather(SITE, tallied, scope, cluster, 1024, 3), allow_nan=False)
     finally:
         _STORE.rollback()
 

@@ -22,7 +22,7 @@ from jobcache.shared_fs.mirror import Mirror
 from jobcache.store import collector, reader
 from jobcache.store.checkup import check_ledgers, check_store
 from jobcache.store.database import Store
-from jobcache.store.intake import merge_parts
+from jobcache.store.merging import merge_parts
 from jobcore.files import finished_files
 from jobcore.records import Ending, Fault, NodeState, Origin, Pin, Tuned, Usage
 from jobcore.resources import Resources

@@ -15,7 +15,7 @@ from dataclasses import replace
 
 import pytest
 
-from jobcache.store.intake import merge_parts
+from jobcache.store.merging import merge_parts
 from jobcore import bounds
 from jobcore.records import DecisionContext, Relatives
 from jobstarter.allocation import Allocation

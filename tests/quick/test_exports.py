@@ -4,12 +4,12 @@ import os
 
 import pytest
 
-from esub.decision.inputs import OPTED_OUT
 from esub.lsf.adapter import ENV_VARS
 from esub.lsf.syntax.parm import with_variables
 from esub.pipeline import Pipeline
 from esub.settings import VERSION, Settings
 from esub.submit import answer
+from jobcore.records import OPTED_OUT
 from jobcore.site.model import Site
 from support.deciding import ALICE, KEY, decide, knowing, policy_of
 

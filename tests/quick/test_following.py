@@ -12,14 +12,13 @@ from esub.slurm import cluster as slurm_cluster
 from esub.slurm.queue import parse_line
 from jobcache.learning.phases import Decline, Use, after_peak_mib, decline_of, has_levelled_off, use_of
 from jobcache.learning.samples import was_given_less
-from jobcache.shared_fs import following, off_switch
+from jobcache.shared_fs import following, off_switch, spool
 from jobcache.shared_fs.following import Report, RunningJob
-from jobcache.shared_fs.snapshot import JobHistory
 from jobcore.records import Ending
 from jobcore.site.model import Site
+from jobcore.site.paths import Places
 from jobcore.tag import Keeping, OwnMemory
 from jobcore.units import MIB
-from jobfit.report.figures import Figures
 from jobfit.steward.restoring import restore
 from jobstarter.cgroups.limit_files import Limits
 from jobstarter.schedulers.slurm.raise_limits import limits_of_running_step
@@ -264,11 +263,11 @@ def test_a_new_sidecar_gives_a_step_that_slurm_has_rewritten_the_jobs_limits():
     assert limits_of_running_step(900 * MIB, own, Limits(1000 * MIB, 100 * MIB, 0)) == Limits(900 * MIB, 900 * MIB, 0)
 
 
-def test_the_report_counts_what_was_held_over_time():
+def test_the_report_counts_what_was_held_over_time(jobfit):
     run = made_up_run(900, 0, asked_mib=4096, ended=3600, reservations=((900, 1024), (2700, 2048)))
-    figures = Figures(Site(), 1024, 10)
-    figures.add(JobHistory(run))
-    report = figures.to_json([])
+    places = Places.of(Site(), jobfit.directory / "state")
+    spool.write_batch(places.spool, [run])
+    report = jobfit.json("report")
     assert (report["memory"]["granted_gibh"], report["saved_gibh"], report["followed"], report["lowered"]) == (
         2,
         2,
@@ -276,5 +275,5 @@ def test_the_report_counts_what_was_held_over_time():
         1,
     )
     assert (report["accounts"][0]["gib_hours"], report["accounts"][0]["unit_hours"]) == (2, 2)
-    figures.add(JobHistory(replace(run, timeline=((0, 900), (3000, 2500)))))
-    assert (report["undersized"], figures.to_json([])["undersized"]) == (0, 1)
+    spool.write_batch(places.spool, [replace(run, id="other", timeline=((0, 900), (3000, 2500)))])
+    assert (report["undersized"], jobfit.json("report")["undersized"]) == (0, 1)

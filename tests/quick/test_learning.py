@@ -11,7 +11,7 @@ from jobcache.learning.samples import WINDOW
 from jobcache.shared_fs import snapshot, spool
 from jobcache.shared_fs.mirror import Mirror
 from jobcache.store import collector
-from jobcache.store.intake import merge_parts
+from jobcache.store.merging import merge_parts
 from jobcore.errors import JobfitError
 from jobcore.records import Ending, Forget, Pin, Usage
 from jobcore.resources import Resources

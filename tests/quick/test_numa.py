@@ -6,7 +6,7 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jobcache.store.intake import merge_parts
+from jobcache.store.merging import merge_parts
 from jobstarter.control.cpusets import Claim, Placement, choose
 from jobstarter.kernel import numa
 from jobstarter.kernel.numa import NumaNode

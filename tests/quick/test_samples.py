@@ -57,3 +57,14 @@ def test_a_ledger_opens_whole(tmp_path, sample):
         ("requeued", 4000, 0),
         ("extended", 0, 600),
     ]
+
+
+@pytest.mark.parametrize("sample", samples("store.sql"), ids=sample_id)
+def test_a_stored_sample_is_reported_whole(jobfit, sample):
+    places = Places.of(Site(), jobfit.directory / "state")
+    places.prepare()
+    with contextlib.closing(sqlite3.connect(places.store)) as store:
+        store.executescript(sample.read_text())
+    report = jobfit.json("report", "--user", 1000)
+    assert (report["jobs"], report["memory"]["demand_gibh"] * 1024 * 3600) == (3, pytest.approx(3 * 100 * 0.5))
+    assert [(row["label"], row["demand_mib"]) for row in report["advice"]] == [("solve", 100)]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from jobcache.store.intake import merge_parts
+from jobcache.store.merging import merge_parts
 from jobcore import bounds
 from jobcore.records import Usage
 from support.deciding import made_up_run

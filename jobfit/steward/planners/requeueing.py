@@ -12,11 +12,11 @@ from typing import Optional
 
 from esub.decision.inputs import History
 from esub.scheduler.queue import Queue, Queued, Stage
+from jobcache.accounting.kills import Cause, cause_of_kill
 from jobcache.shared_fs import ledger
 from jobcache.shared_fs.ledger import Amendment, Ledger
 from jobcore.records import Ending, Outcome, Run
 from jobcore.resources import number
-from jobfit.kills import Cause, cause_of_kill
 from jobfit.steward.changes import JobChange, Update
 from jobfit.steward.managed_job import ManagedJob, amended, was_requeued
 from jobfit.steward.observing import Seen

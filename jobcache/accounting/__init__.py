@@ -1,0 +1,1 @@
+"""What each run took of the cluster, in the terms that a report adds up."""
