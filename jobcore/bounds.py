@@ -76,7 +76,6 @@ def _check_run(run: Run) -> None:
         raise OutOfBounds("it ends before it starts")
     memory = [usage.demand_mib, usage.hot_mib, usage.mapped_mib, usage.host_demand_mib, run.resident_cap_mib]
     _within("memory", memory, MOST_MIB)
-    _within("GPU use", [usage.gpu_util_pct], 100)
     _within("number of GPUs", [usage.gpus], MOST_COUNT)
     _within("far share", [usage.far_share], 1)
     _within("usage", [value for name, value in vars(usage).items() if name != "exit_code"], _MOST_SUM)

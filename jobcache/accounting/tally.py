@@ -207,6 +207,7 @@ def _addends(
     demand_gibh = (usage.demand_mib or 0) / 1024 * hours if has_memory else 0
     is_sampled = has_memory and usage.hot_mib is not None
     used_cpus, stalled_s = _used_cpus(charge), charge.stall_s
+    measured_gpus, idle_gpus = _gpu_use(charge)
     idle_hours = _idle_hours(charge) if decision and decision.licences else None
     return Addends(
         jobs=1,
@@ -232,8 +233,8 @@ def _addends(
         measured_cpu_hours=0 if used_cpus is None else charge.asked_cpus * charge.asked_hours,
         used_cpu_hours=min(used_cpus or 0, charge.asked_cpus) * charge.asked_hours,
         gpu_hours=charge.gpus * hours,
-        measured_gpu_hours=0 if usage.gpu_util_pct is None else _measured_gpus(charge) * hours,
-        used_gpu_hours=_measured_gpus(charge) * hours * (usage.gpu_util_pct or 0) / 100,
+        measured_gpu_hours=measured_gpus * hours,
+        used_gpu_hours=(measured_gpus - idle_gpus) * hours,
         measured_licence_hours=0 if idle_hours is None else hours,
         idle_licence_hours=idle_hours or 0,
         waits=decision is not None,
@@ -249,9 +250,13 @@ def _used_cpus(charge: Charge) -> Optional[float]:
     return run.usage.cpu_s / 3600 / charge.asked_hours
 
 
-def _measured_gpus(charge: Charge) -> int:
-    """Return the number of GPUs that a run's mean use is of. It is less than it held if some hosts were not seen."""
-    return charge.run.usage.gpus or charge.gpus
+def _gpu_use(charge: Charge) -> tuple[int, float]:
+    """Return how many of a run's GPUs were measured, and how many of those were idle on average."""
+    usage = charge.run.usage
+    if usage.gpu_util_pct is None:
+        return 0, 0
+    measured = usage.gpus or charge.gpus  # fewer than it held, if some of its hosts were not seen
+    return measured, measured * max(100 - usage.gpu_util_pct, 0) / 100
 
 
 def _idle_hours(charge: Charge) -> Optional[float]:
@@ -272,7 +277,7 @@ def _holdings(charge: Charge, enforced: Optional[Charge]) -> Iterator[Holdings]:
     # What was not measured counts as used, and an exclusive job may have used all of its nodes.
     all_cpus, all_mib = (MOST_COUNT, MOST_MIB) if whole_nodes else (charge.asked_cpus, charge.asked_mib)
     used_cpus = _used_cpus(charge)
-    idle_gpus = 0 if usage.gpu_util_pct is None else _measured_gpus(charge) * (1 - usage.gpu_util_pct / 100)
+    _, idle_gpus = _gpu_use(charge)
     of_run = (
         charge.asked_hours,
         all_cpus if used_cpus is None else used_cpus,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import sqlite3
 import time
 from typing import Optional
@@ -22,6 +23,7 @@ STORED_RUN = (
     "SELECT r.signature, r.ended, r.body, d.body FROM runs r"
     " LEFT JOIN decisions d ON d.id = r.decision AND d.uid = r.uid WHERE r.uid = ? AND r.serial = ?"
 )
+log = logging.getLogger(__name__)
 
 
 class TallyWriter:
@@ -35,7 +37,12 @@ class TallyWriter:
         self, serial: int, run: Run, decision: Optional[DecisionRecord], accounted: Optional[Accounted] = None
     ) -> None:
         """Add the tally of a run that has none."""
-        group, rows = tally_of(run, decision, accounted)
+        try:
+            group, rows = tally_of(run, decision, accounted)
+        except (ArithmeticError, ValueError):  # one odd record must not stop the collector
+            log.exception("cannot add up job %s of uid %d", run.job_id, run.uid)
+            self._add_unreadable(run.uid, serial, run.signature, run.ended)
+            return
         group_id = self._id_of(group)
         for period, row in enumerate(rows):
             self._db.execute(_ADD_ROW, (group_id, run.ended, serial, period, *row))
@@ -49,10 +56,13 @@ class TallyWriter:
         try:
             run, decision = checked_history(*bodies)
         except ValueError:
-            group_id = self._id_of(Group(uid, signature or "", traits=f" {UNREADABLE} "))
-            self._db.execute(f"INSERT INTO tallies ({', '.join(_KEY)}) VALUES (?, ?, ?, 0)", (group_id, ended, serial))
+            self._add_unreadable(uid, serial, signature, ended)
         else:
             self.add(serial, run, decision, accounted)
+
+    def _add_unreadable(self, uid: int, serial: int, signature: Optional[str], ended: float) -> None:
+        group_id = self._id_of(Group(uid, signature or "", traits=f" {UNREADABLE} "))
+        self._db.execute(f"INSERT INTO tallies ({', '.join(_KEY)}) VALUES (?, ?, ?, 0)", (group_id, ended, serial))
 
     def _id_of(self, group: Group) -> int:
         if (group_id := self._group_ids.get(group)) is None:

@@ -110,7 +110,7 @@ def prepare(
 
 
 def _values(report: Json) -> Json:
-    """Return what the template may use. docs/report.md lists it."""
+    """Return what the template may use. Its first lines list that."""
     sums = report["efficiency"]
     advice = [
         {**row, **dict(zip(("asked", "demand", "next_time"), waste.advice_cells(row)))}

@@ -62,6 +62,8 @@ def tables(report: Json) -> Iterator[Table]:
     for key, name in (("projects", "project"), ("queues", "queue")):
         if len(report[key]) > 1:
             yield _breakdown(report, key, name, f"By {name}")
+    if not report["user"] and sum(row["idle_gpu_hours"] > 0 for row in report["users"]) > 1:
+        yield _gpu_users(report)
     if report["idle_gpu_jobs"]:
         yield _gpu_jobs(report["idle_gpu_jobs"])
     if report["licences"]:
@@ -87,6 +89,17 @@ def _breakdown(report: Json, key: str, name: str, title: str) -> Table:
     if len(rows) < len(report[key]):
         title += f", the first {len(rows)} of {len(report[key]):,}"
     return _table(title, columns, rows, ("asked_node_hours", "unused_node_hours"))
+
+
+def _gpu_users(report: Json) -> Table:
+    columns: list[_Column] = [
+        ("user", lambda row: row["name"]),
+        ("GPU-hours", lambda row: hours(row["gpu_hours"])),
+        ("idle", lambda row: hours(row["idle_gpu_hours"])),
+        ("GPU use", lambda row: share(row["gpu_efficiency"])),
+    ]
+    rows = sorted((row for row in report["users"] if row["idle_gpu_hours"]), key=lambda row: -row["idle_gpu_hours"])
+    return _table("Who leaves most GPU-hours idle", columns, rows[: report["top"]], ("gpu_hours", "idle_gpu_hours"))
 
 
 def _gpu_jobs(jobs: Sequence[Json]) -> Table:

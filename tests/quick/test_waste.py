@@ -10,11 +10,12 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from jobcache.shared_fs import spool
-from jobcache.store import collector, tallies
+from jobcache.store import collector, reader, schema, tallies
 from jobcache.store.database import Store
 from jobcache.store.merging import merge_parts
 from jobcore.cost import CpuOnlyNode, Holding, Node, UnsharedNode
 from jobcore.records import Usage
+from jobcore.resources import MemoryBasis, Notation, Resources
 from jobcore.site.model import Site
 from jobcore.site.paths import Places
 from jobfit.context import Context
@@ -75,6 +76,14 @@ def test_one_command_says_whether_a_gpu_did_anything(report, jobfit):
     for view in (jobfit("report").out, jobfit("report", "--html", "-").out):
         assert "GPUs were 10% busy: of 8 GPU-hours, 0.4 were used and 3.6 idle. The use of 4 was not measured." in view
         assert "Node-hours leave out 8 GPU-hours" in view
+
+
+def test_many_small_idle_gpu_jobs_add_up_under_their_user(report, jobfit):
+    small = [
+        hour_of(number, "sbatch --gpus=1 --wrap ./a", uid=4005, gpus=1, gpu_util_pct=0.0) for number in range(5, 9)
+    ]
+    report(*mixed_jobs(), *small)
+    assert "idle: user GPU-hours idle GPU use 4005 4 4 0% 4003 4 3.6 10%" in " ".join(jobfit("report").out.split())
 
 
 def test_what_was_not_measured_is_no_waste(report):
@@ -184,6 +193,19 @@ def test_the_order_in_which_records_come_changes_no_figure(report, jobfit, place
         one_by_one = report([record])
     spool.write_batch(tmp_path / "other/shared/spool", reversed(records))
     assert (one_by_one["jobs"], one_by_one) == (1, jobfit.json("report", *NODE, "--state", tmp_path / "other"))
+
+
+def test_a_run_that_cannot_be_added_up_is_kept_and_named(report, places, caplog):
+    run, decision = hour_of(9, "sbatch --mem-per-cpu=1G --wrap ./a")
+    odd = replace(decision, notation=Notation(MemoryBasis("cpus", count=0)))
+    assert report(*mixed_jobs(), (odd, replace(run, granted=Resources(1, 7))))["jobs"] == 4
+    assert ("1 stored runs are unreadable" in caplog.text, len(list(reader.all_job_histories(places)))) == (True, 5)
+
+
+def test_a_store_that_can_only_be_read_gives_the_same_report(report, jobfit, monkeypatch):
+    whole = report(*mixed_jobs())
+    monkeypatch.setattr(schema, "for_reading", schema._without_writing)
+    assert jobfit.json("report", *NODE) == whole
 
 
 def test_expired_runs_leave_nothing_behind(report, jobfit, places):
