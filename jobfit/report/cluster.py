@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import collections
+import importlib
 import math
 from collections.abc import Iterator, Mapping
-from typing import Optional
+from typing import TYPE_CHECKING, Optional
 
 from esub.scheduler import registry
 from jobcache.accounting.tally import Accounted
@@ -13,11 +14,12 @@ from jobcore.cost import DEFAULT_NODE, Node
 from jobcore.errors import JobfitError
 from jobcore.schedulers.traits import LSF, SLURM
 from jobcore.site.model import Site
-from jobfit.logs.asking import lsf, slurm
-from jobfit.logs.asking.cluster import Nodes
-from jobfit.logs.past_job import PastJob
 
-_ASK_NODES = {SLURM.name: slurm.ask_nodes, LSF.name: lsf.ask_nodes}
+if TYPE_CHECKING:
+    from jobfit.logs.asking.cluster import Nodes
+    from jobfit.logs.past_job import PastJob
+
+_ASKING = {SLURM.name: "jobfit.logs.asking.slurm", LSF.name: "jobfit.logs.asking.lsf"}  # slow to import
 _CLOCKS_DIFFER_S = 300
 
 
@@ -42,9 +44,9 @@ class ClusterFacts:
         """Return the nodes of the scheduler of this name, or None if it cannot be asked here."""
         if name not in self._nodes:
             self._nodes[name] = None
-            if name in _ASK_NODES and registry.get(name).is_here(self._site):
+            if name in _ASKING and registry.get(name).is_here(self._site):
                 try:
-                    self._nodes[name] = _ASK_NODES[name](self._site)
+                    self._nodes[name] = importlib.import_module(_ASKING[name]).ask_nodes(self._site)
                 except JobfitError as error:
                     self.doubts.append(f"The scheduler's nodes are unknown: {error}.")
         return self._nodes[name]
@@ -87,6 +89,8 @@ class ClusterFacts:
     def _lsf_jobs(self) -> Iterator[PastJob]:
         try:
             if registry.get(LSF.name).is_here(self._site):
+                from jobfit.logs.asking import lsf
+
                 yield from lsf.accounted_jobs(self._site, self._since, self._uid)
         except (JobfitError, OSError):
             self.doubts.append(
