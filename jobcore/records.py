@@ -21,6 +21,7 @@ SHARES_CPUS = "shares-cpus"  # the kind of the action that lets a job with fewer
 OPTED_OUT = "the job opted out"  # the barrier of its decision
 NOTABLE_LOSS_S = 5.0  # less is not credited, since Slurm itself looks at time limits only twice a minute
 DISK, ZSWAP, ZRAM = "disk", "zswap", "zram"  # the swap tiers
+Curve = tuple[tuple[float, Optional[float]], ...]  # (seconds, level) for each step. A level of None is unknown
 
 
 class Source(enum.Enum):
@@ -162,6 +163,7 @@ class DecisionRecord:
     notation: Optional[Notation] = None  # None in a record of release ab691ba
     interactive: bool = False
     family: Optional[str] = None
+    idle_rules: tuple[str, ...] = ()  # the rules that it matched, if one of them says `idle`
     qos: Optional[str] = None
     constraint: Optional[str] = None
     gpu_types: tuple[str, ...] = ()
@@ -308,6 +310,8 @@ class Run:
     goes_on: bool = False  # that plan ended it, and has a further attempt
     project: Optional[str] = None  # as the scheduler told the job, so with the user's default
     untagged: Optional[Resources] = None  # of a job with no valid tag: what the scheduler gave it on its first host
+    cpu_timeline: Curve = ()  # its busy CPUs
+    gpu_timeline: Curve = ()  # the mean utilisation of its GPUs, in percent
 
     @property
     def listed_id(self) -> str:

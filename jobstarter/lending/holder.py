@@ -109,14 +109,20 @@ class Holder:
     def take_up(self, job: Job) -> None:
         """Carry on with a job from the journal. One that was watched is held until the node has been reckoned anew.
 
-        The journal may be behind, so that the grants in it are not safe together.
+        The journal may be behind, so that its grants and fences are not safe together, and none of them is used. A job
+        that was watched keeps what it has, and the fence that the kernel shows. Any other had its whole request.
         """
-        if job.loan.started and not job.loan.is_held and self._watchdog.was_watching(job):
-            job.loan.waited_s += self._watchdog.stopped_for_s(job)
-            job.loan.begin_wait(job.meter.peak or 0)
+        loan = job.loan
+        if loan.started and not loan.is_held and self._watchdog.was_watching(job):
+            loan.waited_s += self._watchdog.stopped_for_s(job)
+            loan.begin_wait(job.meter.peak or 0)
             job.note(HELD, "while the sidecar started again")
-        if job.loan.is_held:
+        if loan.is_held:
             pausing.stop(job)
+            self._sample(job)
+            loan.grant, loan.fence = max(job.meter.total, 1), _fence_in_force(job)
+        elif loan.started:
+            loan.grant, loan.fence = _request(job), None
         self.reconsider()
 
     def dismiss(self, job: Job) -> None:
@@ -161,6 +167,18 @@ class Holder:
         self._glance_s = min(max(glances, 1.0) * _GLANCE_S, _LOOK_S)
 
     def _measure(self, jobs: Collection[Job]) -> None:
+        """Measure the jobs and the capacity, until a rise in that has been seen twice.
+
+        Memory that one job frees and another takes during a measurement counts twice. Grants that rested on it would
+        leave every job short of its request, with none able to finish.
+        """
+        for _ in range(_TRIES):
+            before = self.capacity
+            self._measure_once(jobs)
+            if self.capacity <= before + _MOVED:
+                break
+
+    def _measure_once(self, jobs: Collection[Job]) -> None:
         before = capacity.memory_pool(jobs)
         for job in jobs:
             self._sample(job)
@@ -206,6 +224,8 @@ class Holder:
                 (job, most) for job, claim, most in zip(jobs, claims, grants) if most < claim.grant and not claim.firm
             ]
             for job, grant in cut:
+                if not self._watchdog.watches(job):  # before any other job gets more, as `take_up` goes by this
+                    self._watchdog.watch(job)
                 job.loan.grant = grant
                 _set_fence(job, _fence(job))
                 self._sample(job)
@@ -303,6 +323,10 @@ def _fence(job: Job) -> int:
     sidecar would have to wait for that to be dropped.
     """
     return job.loan.grant - _stride(job) // 2 + job.meter.cache
+
+
+def _fence_in_force(job: Job) -> Optional[int]:
+    return job.limits.files.read().soft if job.limits and job.limits.files.unified else None
 
 
 def _set_fence(job: Job, fence: Optional[int]) -> None:
