@@ -87,7 +87,8 @@ def caveats(report: Json) -> Iterator[str]:
     node, unsized = report["node"], report["on_default_node"]
     if unsized:
         which = "A node" if unsized == report["jobs"] else f"For {views.counted(unsized, 'job')}, a node"
-        yield f"{which} is taken to have {node['cpus']} CPUs and {size(node['memory_mib'])}; see --node."
+        gpus = f", with {views.counted(node['gpus'], 'GPU')}" if "gpus" in node else ""
+        yield f"{which} is taken to have {node['cpus']} CPUs and {size(node['memory_mib'])}{gpus}; see --node."
     if gpu_hours := report["uncounted_gpu_hours"]:
         yield (
             f"Node-hours leave out {amount(gpu_hours)} GPU-hours, since it is unknown how many GPUs those nodes have;"
