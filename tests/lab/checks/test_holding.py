@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import time
@@ -14,6 +15,17 @@ from support.lab import CGROUPS, V2, actions, cgroup_of, is_frozen, rusage
 from support.rig import wait_for
 
 NODE_MIB, ASKED_MIB, NEEDED_MIB = 1400, 550, 520
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _as_under_systemd(rig):
+    """A starter that waits would launch a sidecar of its own in place of one that a check has killed."""
+    starter = rig.hooks / "jobstarter"
+    text = starter.read_text()
+    starter.write_text(re.sub(r"(exec lsf \$\$) .*? serve sidecar --idle-exit \d+", r"\1", text))
+    assert starter.read_text() != text
+    yield
+    starter.write_text(text)
 
 
 @pytest.fixture
@@ -118,6 +130,7 @@ def held(rig, full_node, workload, tmp_path):
     """A job that is held, and the gate that ends the two jobs that it waits for."""
 
     def make(command):
+        full_node.resize(NODE_MIB + 64)  # on cgroup v1, two whole requests and a third job's first step take that
         keep = f"{workload} hold {NEEDED_MIB} 1000000 & {after_gate(tmp_path / 'end', 'kill $!')}"
         job, *others = start(rig, [lowered(rig, after_gate(tmp_path / "grow", command)), *[lowered(rig, keep)] * 2])
         wait_for(lambda: full_node.used_mib() > 2 * NEEDED_MIB, "the others to grow")
