@@ -28,6 +28,7 @@ from esub.signature import imported
 from esub.signature.digests import digest
 from esub.signature.identify import Identity
 from esub.signature.recent import RecentIdentities
+from jobcache.learning.r_predict import Knowledge
 from jobcore import codec
 from jobcore import tag as tags
 from jobcore.records import DecisionRecord, Outcome, Relatives, Reports
@@ -84,7 +85,9 @@ class Pipeline:
         actions = matched.active.actions
         sealed, keys = environment.get(tags.VARIABLE), self.tag_keys or ([self.key] if self.key else [])
         inherited = Tag.open_with_any(sealed, keys, submitter.uid) if sealed else None
-        signature, named = self._signature(placed, identity, matched, environment.get(OWN_NAME), inherited)
+        signature, named = self._signature(
+            placed, submitter.uid, identity, matched, environment.get(OWN_NAME), inherited
+        )
         scope = scope_of(actions.share, placed.project)
         relatives = relatives_of(identity, submitter.uid, scope, signature if named else None, self.key)
         if matched.mode == "off":
@@ -140,10 +143,19 @@ class Pipeline:
             return history
         own_name = identity.own_name or dict(request.work.environment).get(OWN_NAME)
         kinds = map(self._sign, imported.of_submission(request.work, identity, own_name))
-        earlier = self._sign(identity.earlier) if identity.earlier and not named else None
+        earlier = None if named else self._earlier(submitter.uid, identity)
         return recorded.with_stand_ins(
             history, self._lookup, submitter.uid, actions, relatives, earlier=earlier, imported=kinds
         )
+
+    def _earlier(self, uid: int, identity: Identity) -> Optional[str]:
+        """Return the latest of the job's former signatures that has a learned value, or else the latest with runs."""
+        known = [found for former in identity.former_digests if (found := self._known(uid, former))]
+        learned = [each for each in known if any(estimate.predict_mib for estimate in each.estimates)]
+        return (learned or known)[0].signature if known else None
+
+    def _known(self, uid: int, text: str) -> Optional[Knowledge]:
+        return self._lookup(uid, self._sign(text)) if self._lookup else None
 
     def _sweep(
         self, route: Route, submitter: Submitter, identity: Identity, signature: str, inputs: DecisionInputs, dry: bool
@@ -215,6 +227,7 @@ class Pipeline:
     def _signature(
         self,
         request: Request,
+        uid: int,
         identity: Identity,
         matched: MatchResult,
         variable: Optional[str],
@@ -230,6 +243,8 @@ class Pipeline:
                 return signature, True
         if name := policy_name(matched.active, request, identity):
             return self._sign(name), True
+        if identity.previous and (known := self._known(uid, identity.previous)) and known.pinned_mib:
+            return self._sign(identity.previous), False  # a pin has to outlast the runs that stand in
         return self._sign(identity.digest), False
 
     def _sign(self, text: str) -> str:

@@ -77,6 +77,11 @@ def mask_program(path: str) -> str:
     return _DIGITS_OUTSIDE_VERSIONS.sub(lambda match: match[1] or "#", directory) + slash + name
 
 
+def mask_word(word: str) -> str:
+    """Mask the numbers of a word that looks like one of a series, such as `S0041` or `case_7`, but not `stage2`."""
+    return mask_place(word) if _IDENTIFIER.search(word) else mask_random(word)
+
+
 def mask_code(text: str) -> str:
     """Mask the seeds and random names in code, and drop its layout."""
     if not text:
@@ -150,7 +155,7 @@ def _reduce_by_form(option: str, value: str, suffix: str, *, is_size: bool) -> s
         return f"*.{suffix.lower()}"
     if "/" in value:
         return "*/"
-    return mask_place(value) if _IDENTIFIER.search(value) else mask_random(value)
+    return mask_word(value)
 
 
 @functools.lru_cache(maxsize=2048)

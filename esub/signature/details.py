@@ -13,6 +13,7 @@ from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple, Optional
 
 from esub.signature.arguments import FRACTION, mask_place, mask_random, reduce_value
+from esub.signature.choices import is_written, script_name
 
 
 class Role(enum.IntEnum):
@@ -31,6 +32,7 @@ class Details(NamedTuple):
 
     telling: Sequence[str]
     data: Sequence[str]
+    files: Sequence[str] = ()  # that may be scripts; see `choices.py`
 
 
 _WRITTEN = frozenset("out output outputs outdir outfile outprefix o save dest result results report".split())
@@ -117,7 +119,8 @@ _GLUED = re.compile(r"(-[A-Za-z])(\d.*|[^/\n]*/.*)")
 
 def of_arguments(program: str, words: Sequence[str], signed: Container[str]) -> Details:
     """Return the details of arguments whose variables are filled in, less what the signature has in `signed`."""
-    telling, data = [], []
+    telling, files = [], []
+    data: list[str] = []
     own, reads_decks = _OWN_OPTIONS.get(program, ()), _reads_decks(program)
     wants_reference = program in _TAKES_REFERENCE_FIRST
     for option, value in _pairs(words):
@@ -128,20 +131,35 @@ def of_arguments(program: str, words: Sequence[str], signed: Container[str]) -> 
         kept, datum = _judge(role, option, value)
         if kept and (kept not in signed or kept != reduce_value(option, value)):
             telling += [option, kept]
+        elif not kept and value not in signed and (name := script_name(option, value, data)):
+            files.append(name)
         if datum and value not in signed:
             data.append(datum)
-    return Details(telling, data)
+    return Details(telling, data, files)
 
 
 @functools.lru_cache(maxsize=256)
 def of_variable(name: str, value: str) -> Details:
-    """Return the details of a variable whose name has a role. Any other is judged where a command uses it."""
-    role = role_of(name)
+    """Return the details of a variable. Unless it names a file or has a role, it is judged where a command uses it."""
+    role, files = role_of(name), [file] if (file := file_name(name, value)) else ()
     if role is Role.NONE:
-        return Details((), ())
+        return Details((), (), files)
     kept, datum = _judge(role, name, value)
     signed = reduce_value(name, value)
-    return Details([name, kept] if kept and kept != signed else (), [datum] if datum and value != signed else ())
+    telling = [name, kept] if kept and kept != signed else ()
+    return Details(telling, [datum] if datum and value != signed else (), () if kept or value == signed else files)
+
+
+def file_name(option: str, value: str) -> Optional[str]:
+    """Return what counts of a file that says what to run, or None for any other value."""
+    if "." not in value or is_written(option) or not _is_path(value):
+        return None
+    return _judge(Role.NONE, option, value)[0] or script_name(option, value)
+
+
+def names_sample(variable: str) -> bool:
+    """Return whether a variable surely holds a sample. A mere `NAME` may as well hold that of a script."""
+    return any(_ROLES.get(part.lower()) is Role.SAMPLE for part in _PARTS.findall(variable[:64]))
 
 
 def size_class(number: str) -> Optional[str]:
@@ -164,8 +182,8 @@ def role_of(name: str) -> Role:
     if not parts:
         return Role.NONE
     sizes = parts[-1] not in _SAMPLE_WORDS and any(map(_SIZE_WORD.fullmatch, parts))
-    is_written = not _WRITTEN.isdisjoint(parts) or parts[-2:] in (["checkpoint", "dir"], ["ckpt", "dir"])
-    if "seed" in name.lower() or (is_written and not sizes):
+    is_output = not _WRITTEN.isdisjoint(parts) or parts[-2:] in (["checkpoint", "dir"], ["ckpt", "dir"])
+    if "seed" in name.lower() or (is_output and not sizes):
         return Role.INCIDENTAL
     role = next((_ROLES[part] for part in reversed(parts) if part in _ROLES), Role.NONE)
     if role is Role.SUBJECT_OR_SAMPLE and any(_ROLES.get(part) is Role.SUBJECT for part in parts):

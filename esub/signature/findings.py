@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Optional
 
-from esub.signature import arguments, details, digests, directives, engines
+from esub.signature import arguments, choices, details, digests, directives, engines, staging
 from esub.signature.details import Details, Role
 from esub.signature.shell import CHARS_A_WORD, SCANNED_A_WORD, TooCostly, basename, without_comments
 from esub.signature.variables import Variables
@@ -21,7 +21,11 @@ MAX_PARSED_CHARS = 16_384  # beyond this, text counts whole but for its digits, 
 _MAX_FILES = 4
 _MAX_FURTHER_FILES = 2  # behind a launcher, or an engine's list of inputs. A hook asks 8 times at most
 _MAX_CHARS = 250 << 10  # the hooks send little more of a script, so a longer one may not be whole
+_MAX_SAMPLES = 4
 _NAME = re.compile(r"\w+")
+_START_NAMES = "SLURM_SUBMIT_DIR|LS_SUBCWD|LS_EXECCWD|PBS_O_WORKDIR"
+_START = re.compile(rf"(?:^|/)\$(?:(?:{_START_NAMES})|\{{(?:{_START_NAMES})(?::?[-=?][^/]*)?\}})(?=/|$)")
+_HERE = re.compile(r"/(?:\$PWD|\$\{PWD\}|\$\(pwd\)|`pwd`)(?=/|$)")
 
 ReadFile = Callable[[str], Optional[str]]
 """Returns the text of a small file by its absolute path, or None."""
@@ -52,9 +56,12 @@ class Findings:
     exports: Mapping[str, str]  # the variables that the submission sets
     read_file: ReadFile
     spend: Callable[[int], None]
+    start: str  # the directory in which the job starts
+    as_released: bool = False  # read the job as release 3b821ff did, to find the history that it left
 
     telling: list[str] = field(default_factory=list)  # further tokens of the signature
     data: list[str] = field(default_factory=list)  # the values that make the variant
+    files: list[str] = field(default_factory=list)  # the last tokens: what chooses its work; see `choices.py`
     renamed: dict[str, str] = field(default_factory=dict)  # tokens of the stream, with their names in the signature
     places: set[str] = field(default_factory=set)  # tokens that only say where the job runs
     members: set[str] = field(default_factory=set)  # the programs that make the family
@@ -71,21 +78,37 @@ class Findings:
     unlearnable: Optional[str] = None
     was_unlearnable: bool = False  # for release ab691ba, whose digest therefore stood for any program
     read_files: bool = False
+    reads_more: bool = False  # than release 3b821ff did, so that its digest cannot be had from these tokens
     lasting: bool = False
 
     # These bear only on how the rest of the job is read.
     functions: set[str] = field(default_factory=set)
     passes_arguments_on: bool = False  # a script has "$@", so a function may run its arguments
     stray_words: str = ""  # from `labels.stray_words`, each after a line break
+    _knows_place: bool = False  # a variable for a directory has been filled in
+    _samples: list[str] = field(default_factory=list)
+    _staged: list[staging.Staged] = field(default_factory=list)
+    _staged_for_programs: int = 0  # how many of those a program has followed
     _used_exports: set[str] = field(default_factory=set)
     _files_left: int = _MAX_FILES
     _further_files_left: int = _MAX_FURTHER_FILES
 
+    def locate(self, stream: Stream, path: str) -> str:
+        """Return an absolute path, which keeps the variables whose values are not known."""
+        path = posixpath.join(stream.cwd, stream.variables.expand(path))
+        if self.as_released or ("$" not in path and "`" not in path):
+            return path
+        *before, rest = _START.split(path)
+        known = _HERE.sub("", self.start.rstrip("/") + rest if before else rest) or "/"
+        self._knows_place |= known != path
+        return known
+
     def read(self, stream: Stream, path: str, *, further: bool = False) -> Optional[str]:
         """Return the text of a file that the job names, or None if it cannot be read or too many have been."""
-        path = posixpath.join(stream.cwd, stream.variables.expand(path))
+        path = self.locate(stream, path)
         further = further or stream.launchers > 0
         left = self._further_files_left if further else self._files_left
+        self.reads_more |= self._knows_place and not left
         if not left or "$" in path or path.startswith(("/bin/", "/usr/bin/", "/dev/", "/proc/")):
             return None
         if further:
@@ -94,6 +117,7 @@ class Findings:
             self._files_left -= 1
         text = self.read_file(path)
         self.read_files |= bool(text)
+        self.reads_more |= self._knows_place and bool(text)
         return text
 
     def scan(self, text: str, parameters: Sequence[str]) -> None:
@@ -122,10 +146,42 @@ class Findings:
         """Add the details of some arguments to the signature and the variant."""
         self.telling += found.telling
         self.data += found.data
+        self.files += found.files
+
+    def note_variable(self, name: str, value: str) -> None:
+        """Take in the details of a variable."""
+        self.add(details.of_variable(name, value))
+        if value and len(self._samples) < _MAX_SAMPLES and not value.isdigit() and details.names_sample(name):
+            self._samples.append(value[:64])
+
+    def note_staging(self, stream: Stream, words: Sequence[str], output: str) -> None:
+        """Take in a command that starts with one of `staging.NAMES`."""
+        if not self.as_released and staging.may_stage(words, output):
+            self.spend(len(words) + sum(map(len, words)) // CHARS_A_WORD)
+            self._staged += staging.staged_by(words[0], stream.variables.spell_out(words[1:]), output)
+
+    def note_consumer(self, program: str) -> None:
+        """Take in that a program runs, which may read what has been staged so far."""
+        if program not in staging.NAMES:
+            self._staged_for_programs = len(self._staged)
+
+    def settle_files(self, signed: Sequence[str]) -> None:
+        """Add what was staged for a program to `files`, and drop those that the signature has without them."""
+        if self._staged_for_programs:
+            lines = [line for line in self.commands if line.partition(" ")[0] not in staging.PLACERS]
+            given = {basename(word).rpartition("=")[2] for line in lines for word in line.split()[1:]}
+            for staged in self._staged[: self._staged_for_programs]:
+                self.files += staged.tokens if given.isdisjoint(staged.aliases) else staged.as_argument
+                self.data += staged.data
+        if self.files and not {*signed, *self.telling}.issuperset(self.files):
+            self.files = choices.without_samples(self.files, self._samples)
+        else:
+            self.files = []
 
     def forget_details(self) -> None:
         """Drop the details, for a job that is not known by its arguments."""
-        self.telling, self.data, self.renamed = [], [], {}
+        self.telling, self.data, self.files, self.renamed = [], [], [], {}
+        self._staged, self._staged_for_programs = [], 0
 
     def note_arguments(self, stream: Stream, program: str, words: Sequence[str], signed: Sequence[str]) -> None:
         """Take in the details and input files among a program's arguments, of which the stream has `signed`."""
@@ -158,12 +214,15 @@ class Findings:
         for name, value in self.exports.items():
             role, reduced = details.role_of(name), arguments.reduce_value(name, value)
             sets_heap = name in HEAP_VARIABLES and self.note_floor(value, stream.variables)
-            if stream.in_workflow or role is Role.INCIDENTAL:
+            if stream.in_workflow:
+                continue
+            self.files += details.of_variable(name, value).files
+            if role is Role.INCIDENTAL:
                 continue
             if name in self._used_exports or sets_heap or role in (Role.SIZE, Role.SUBJECT):
                 if reduced != "*":
                     self.telling += [name, reduced]
-                self.add(details.of_variable(name, value))
+                self.note_variable(name, value)
             else:
                 self.data.append(value)
 

@@ -46,9 +46,15 @@ class Identity:
     portable: Optional[str] = None  # a digest without its directory, which is the same for other users
     variant: Optional[str] = None  # a digest of the masked values that name its data, such as a sample or a block
     earlier: Optional[str] = None  # the digest that release ab691ba gave it, if that differs
+    previous: Optional[str] = None  # and the one that release 3b821ff gave it
     in_workflow: bool = False  # an engine submits it
     full_label: Optional[str] = None  # with the words that may be no programs, where it has any; never stored
     lasting: bool = False  # it may wait for other jobs or for work, as a workflow's head or a worker does
+
+    @property
+    def former_digests(self) -> list[str]:
+        """Return the other digests under which the job may have a history, the latest first."""
+        return [each for each in (self.previous, self.earlier) if each]
 
 
 _BLANK = Identity("", "")  # a copy is much quicker to make than a new one
@@ -63,21 +69,40 @@ def identify_with_data(work: Work, read_file: ReadFile, effort: Optional[Effort]
     """Return a job's identity, and the values of which its variant is the digest."""
     if work.text is None:
         return Identity(digest(), "unknown", unlearnable="the scheduler does not show its command"), ()
-    effort = effort or Effort()
+    effort, files = effort or Effort(), {}
+
+    def read_and_note(path: str) -> Optional[str]:
+        text = files[path] = read_file(path)
+        return text
+
+    stream, found = _walk(work, work.text, read_and_note, effort, as_released=False)
+    identity = _identity(work, stream, found)
+    if found.reads_more and not identity.unlearnable:
+        again = Effort(effort.limit)
+        released = _identity(work, *_walk(work, work.text, files.get, again, as_released=True))
+        effort.spent += again.spent
+        former = [None if released.unlearnable else each for each in (released.digest, released.earlier)]
+        previous, earlier = [None if each == identity.digest else each for each in former]
+        identity = codec.changed(identity, previous=previous, earlier=earlier)
+    if effort.spent > _REMEMBERED_WORDS:
+        clear_caches()
+    return identity, found.data
+
+
+def _walk(work: Work, text: str, read_file: ReadFile, effort: Effort, *, as_released: bool) -> tuple[Stream, Findings]:
     listed = dict(work.environment).get(EXPORTS)
     exports = read_exports(listed) if listed else {}
     stream = Stream(Variables(effort.spend, exports), work.cwd[:4096])
-    found = Findings(work.name, exports, read_file, effort.spend)
+    found = Findings(work.name, exports, read_file, effort.spend, stream.cwd, as_released)
     try:
-        StableWalk(stream, found).script(work.text, work.arguments, 0)
+        StableWalk(stream, found).script(text, work.arguments, 0)
         found.note_environment(stream, work.environment)
+        found.settle_files(stream.tokens)
     except TooCostly:
         stream.tokens = [COSTLY]
         found.forget_details()
         found.unlearnable, found.lasting = COSTLY, True
-    if effort.spent > _REMEMBERED_WORDS:
-        clear_caches()
-    return _identity(work, stream, found), found.data
+    return stream, found
 
 
 def variant_of(data: Sequence[str]) -> Optional[str]:
@@ -107,6 +132,10 @@ def _identity(work: Work, stream: Stream, found: Findings) -> Identity:
     if found.telling or found.renamed:
         tokens = [*tokens, "\n\n", *found.telling]
         current = digest(*place, work.container, *tokens)
+    earlier, previous = released if released != current and not found.was_unlearnable else None, None
+    if found.files and not found.as_released:
+        tokens, previous = [*tokens, "\n\n\n", *found.files], current
+        current = digest(*place, work.container, *tokens)
     if found.places:
         tokens = [token for token in tokens if token not in found.places]
     unlearnable = found.unlearnable or (None if found.labels else "it runs no program of its own")
@@ -129,7 +158,8 @@ def _identity(work: Work, stream: Stream, found: Findings) -> Identity:
         family=None if unlearnable else found.family or family_of_programs(work.container, *sorted(found.members)),
         portable=portable_digest([work.container, *tokens], cwd),
         variant=variant_of(found.data),
-        earlier=released if released != current and not found.was_unlearnable else None,
+        earlier=earlier,
+        previous=previous,
         in_workflow=stream.in_workflow,
         lasting=found.lasting,
     )
@@ -160,6 +190,7 @@ class _Misreading(Walk):
 
     _read_as_values = _read_behind_launcher = _read_behind_interpreter = _never  # type: ignore[assignment]
     _note_program = _note_parameters = _note_input_file = _note_wrapper = _nothing  # type: ignore[assignment]
+    _note_standard_input = _nothing  # type: ignore[assignment]
 
     def _locate(self, word: str) -> str:
         return self.stream.variables.expand(word)

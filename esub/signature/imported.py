@@ -71,6 +71,5 @@ def of_submission(work: Work, identity: Identity, own_name: Optional[str]) -> It
     if step and step.engine == "snakemake":
         yield from (of_rule(step.name, directory) for directory in (work.cwd, ""))
     if not identity.step:
-        if logged.earlier:
-            yield digest(_SALT, "command", logged.earlier)
+        yield from (digest(_SALT, "command", former) for former in logged.former_digests)
         yield from filter(None, (of_name(work.name[:256], directory) for directory in (work.cwd, "")))

@@ -17,7 +17,7 @@ _CSH_WORDS = frozenset({"switch", "breaksw", "endsw", "goto", "onintr", "repeat"
 _OPERATOR = re.compile(r"[-+*/:=!]?=|[=!]~")
 _ENDS_OF_TESTS = ("then", "]", "]]")
 _SHELL_SUFFIXES = frozenset("sh bash ksh zsh csh tcsh slurm sbatch lsf bsub job".split())
-_OTHER_LANGUAGE = re.compile(r"\W{0,200}#!(?!.*\b(?:ba|da|k|z|c|tc)?sh\b)")
+_OTHER_LANGUAGE = re.compile(r"\W{0,200}#!(?!.*(?:\b|-S)(?:ba|da|k|z|c|tc)?sh\b)")
 _MOVES_PARAMETERS = re.compile(r"\b(?:shift|function)\b|\bset +(?:--|[^-+\s])|\(\)")
 # A line that a comment cuts off from its command, and the rest of a comment that LSF's ";" for a line break has split.
 _AFTER_COMMENT = re.compile(r"(?m)^[^#\n]*#.*(?:\\\n[ \t]*(\S+)|((?:\n [^\s/]+(?: .*)?$)+))")

@@ -30,6 +30,10 @@ _CONDITION = re.compile(r"\b(?:if|elif|while|until)[ \t!]*\Z")
 _PATTERNS = re.compile(r"\([^\s()/;&]{1,200}\)")
 _LEADING = frozenset({"if", "then", "elif", "else", "while", "until", "do", "!", "{", "}", "fi", "done", "esac"})
 
+_EXPANSION = re.compile(r"\$\{(?:[^{}\n$]|\$\{[^{}\n]{0,200}\}|\$(?!\{)){1,200}\}|\$\[[^][\n]{1,200}\]")
+_SEPARATORS = re.compile(r"[ \t;&|<>]+")
+
+PIPE = "|"
 MAX_WORDS = 10_000  # more than an ordinary script of 16 KiB takes, unless its variables multiply them
 CHARS_A_WORD, SCANNED_A_WORD = 32, 512  # characters that count as a word, in text that is masked or only searched
 
@@ -45,6 +49,7 @@ class Command:
     array: str = ""  # the name of that array
     defines: bool = False  # the word is the name of a function, whose body follows
     doubtful: bool = False  # the words may be no command, since this is not shell as far as it is understood here
+    output: str = ""  # the file that takes its standard output, or PIPE
 
 
 class _Brackets:
@@ -121,6 +126,8 @@ def split_commands(text: str) -> list[Command]:
             documents.append((command, match["mark"]))
         elif kind == "end":
             redirect = ""
+            if token == PIPE and "||" not in text[max(position - 2, 0) : position + 1]:
+                command.output = command.output or PIPE
             is_plain = token in "\n;" and not brackets.opened
             commands.append(Command() if is_plain else brackets.next_command(text, match.start(), command))
             if documents and token == "\n":
@@ -135,6 +142,14 @@ def _finished(commands: list[Command], understood: Optional[int]) -> list[Comman
     if understood is not None:
         for command in commands[understood:]:
             command.doubtful = True
+    output = ""
+    for command in reversed(commands):  # the output of `{ echo a; echo b; }` comes after its last command
+        if command.words and command.words[0] not in ("echo", "printf"):
+            output = ""
+        elif not command.words:
+            output = command.output or output
+        elif output:
+            command.output = command.output or output
     return [command for command in commands if command.words]
 
 
@@ -144,6 +159,8 @@ def _add_words(command: Command, words: list[str], redirect: str) -> None:
         command.input_file = words[0]
     elif redirect == "<<<":
         command.input_text = words[0]
+    elif redirect in (">", ">>", ">|", "1>", "1>>"):
+        command.output = words[0]
     if redirect:
         words = words[1:]
     command.words += words if command.words else _without_keywords(words)
@@ -185,6 +202,13 @@ def _loses_track(token: str, following: str) -> bool:
         return False
     bare = _QUOTED.sub("", token)
     return "'" in bare or '"' in bare or bare.count("`") % 2 == 1
+
+
+def with_whole_expansions(text: str) -> str:
+    """Return a script in which an expansion such as `${ids[ $N - 1 ]}` has nothing that would end a word."""
+    if "${" not in text and "$[" not in text:
+        return text
+    return _EXPANSION.sub(lambda found: _SEPARATORS.sub(",", found[0]), text)
 
 
 def first_line_bound(text: str) -> Optional[int]:

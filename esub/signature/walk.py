@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import functools
 import os
-import posixpath
 import re
 from collections.abc import Callable, Sequence
 from typing import Optional
 
-from esub.signature import arguments, details, digests, engines, labels, launchers
+from esub.signature import arguments, choices, details, digests, engines, labels, launchers, staging
 from esub.signature.details import Details
 from esub.signature.directives import read_directives
 from esub.signature.findings import Findings, Stream, read_program
 from esub.signature.launchers import INTERPRETER, SHELLS, Launch
-from esub.signature.shell import CHARS_A_WORD, Command, TooCostly, basename, split_commands, without_comments
+from esub.signature.shell import (
+    CHARS_A_WORD,
+    Command,
+    TooCostly,
+    basename,
+    split_commands,
+    with_whole_expansions,
+    without_comments,
+)
 from esub.signature.wrappers import Wrapped, unwrap
 from jobcore.hook_client import MAX_SCRIPT_BYTES
 
@@ -38,8 +45,24 @@ _DECLARE = frozenset({"export", "declare", "local", "readonly", "typeset"})
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.S)
 _OTHER_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*(?:\[[^]]*\]\+?|\+)=")
 _SHEBANG = re.compile(r"#! ?(?:\S*/env +)?(?:\S*/)?([^\s/]+)")
+_ENV_OPTIONS = re.compile(
+    r"\A#! *\S*/env(?: +(?:-[iv]*S|--split-string=?|-[iv]|-u +\w+|\w+=\S*))+ *|\A#![ \t]{2,}|\A#!\t"
+)
+_COMPARISONS = frozenset({"==", "!=", "=~", "!~"})
+_ASKS_ABOUT_IT = frozenset({"--version", "-version", "-V", "--help", "-help", "-h"})
 _NO_DIGITS = str.maketrans("", "", "0123456789")
 _commands_of_file = functools.lru_cache(maxsize=64)(split_commands)  # the jobs of a sweep share a wrapper script
+
+
+def _is_harmless(name: str, words: Sequence[str]) -> bool:
+    """Return whether what could run anything does not: it only prints its version or help, or is a test of csh."""
+    if "$" in name and (name.startswith(("$?", "$#")) or (words and words[0] in _COMPARISONS)):
+        return True
+    if len(words) != 1 or words[0][:1] != "-":
+        return False
+    if INTERPRETER.fullmatch(name):
+        return words[0] in _ASKS_ABOUT_IT or words[0] == ("-VV" if "py" in name else "-v")
+    return words[0] in _ASKS_ABOUT_IT and ("$" in name or "`" in name or (name in SHELLS and words[0] != "-h"))
 
 
 class Walk:
@@ -57,13 +80,15 @@ class Walk:
         if not stream.in_workflow and (step := engines.workflow_step(text, found.job_name, stream.cwd)):
             self._step(step, text, depth)
             return
-        shebang = _SHEBANG.match(text)
-        if shebang and shebang[1] not in SHELLS:
+        language = self._language(text)
+        if language and language not in SHELLS:
             self._spend(len(text) // CHARS_A_WORD)
             code = without_comments(text)
-            self._program(shebang[1], [arguments.mask_code(code)], parameters, code=code)
+            self._program(language, [arguments.mask_code(code)], parameters, code=code)
             return
         head = self._parsed_part(text)
+        if not found.as_released and (whole := with_whole_expansions(head)) != head:
+            head, found.reads_more = whole, True
         if parameters:
             reduced = arguments.reduce_arguments(parameters)
             stream.tokens += reduced
@@ -81,6 +106,13 @@ class Walk:
                 self._doubt()
             self._command(command, depth)
             self._instead = instead
+
+    def _language(self, text: str) -> Optional[str]:
+        """Return the program that a script's first line names, or None if it names none."""
+        if not self.found.as_released and (options := _ENV_OPTIONS.match(text)):
+            text, self.found.reads_more = f"#!{text[options.end() : options.end() + 256]}", True
+        shebang = _SHEBANG.match(text)
+        return shebang[1] if shebang else None
 
     def _parsed_part(self, text: str) -> str:
         """Return as much of a script as may still be parsed. The rest becomes one token, without its digits."""
@@ -113,6 +145,8 @@ class Walk:
         words, self._rewrites_left = command.words, _MAX_REWRITES
         if words[0] in _NOISE and words[0] != "function" and not command.array:
             self._spend(len(words))
+            if words[0] in staging.NAMES:
+                self.found.note_staging(self.stream, words, command.output)
             return
         runs_nothing = command.inert or command.defines or words[0] in _BUILT_IN or words[0] in self.found.functions
         if runs_nothing and self._read_as_values(words, command):
@@ -149,7 +183,7 @@ class Walk:
             if not value:
                 variables.arrays.pop(name, None)
             self.stream.tokens += [name, arguments.reduce_value(name, value)]
-            self.found.add(details.of_variable(name, expanded))
+            self.found.note_variable(name, expanded)
             self.found.note_floor(value, variables)
         return []
 
@@ -263,13 +297,16 @@ class Walk:
         self._spend(2 + (line.count(" ") - len(words)) // 2)
         if not command.inert:
             self.found.commands.append(line)
+        if name in staging.NAMES:
+            self.found.note_staging(self.stream, [name, *words], command.output)
         if name in ("cd", "pushd") and words:
             self._change_directory(words[-1])
         elif name in _SETUP:
             self.stream.tokens += [name, *map(arguments.mask_program, words)]
         elif name == "eval" and depth < _MAX_DEPTH:
-            if not "".join(words[:1]).startswith("$("):  # that form loads an environment, as `conda shell.bash hook`
-                self.script(" ".join(words), (), depth + 1)
+            self._evaluate(" ".join(words), depth)
+        elif _is_harmless(name, words):
+            pass
         elif "$" in name or "`" in name or name in _TERMINALS:
             self._undecided([path, *words], command)
         elif name in SHELLS:
@@ -281,9 +318,14 @@ class Walk:
         else:
             self._interpreter(name, words, command)
 
+    def _evaluate(self, text: str, depth: int) -> None:
+        """Read what `eval` is given, unless that is a command's output, which sets up an environment as conda's does."""
+        if not text.startswith(("$(", "`")):
+            self.script(text, (), depth + 1)
+
     def _change_directory(self, word: str) -> None:
         stream, found = self.stream, self.found
-        stream.cwd = posixpath.join(stream.cwd, stream.variables.expand(word))[-4096:]
+        stream.cwd = found.locate(stream, word)[-4096:]
         written, meant = arguments.mask_place(word), arguments.mask_place(stream.variables.resolve(word))
         stream.tokens.append(written)
         if meant != written:
@@ -330,6 +372,7 @@ class Walk:
                 self.stream.programs.append(name)
                 self.found.programs.append(name)
                 self._program(basename(script), [name, script], [*words[:position], *words[position + 1 :]])
+                self._note_standard_input(command.input_file)
                 return
         source = arguments.mask_program(command.input_file) or arguments.mask_code(command.input_text)
         source = source or "".join(word for word in words if word.startswith("--file="))
@@ -339,6 +382,7 @@ class Walk:
         self._program(name, [name, source], words, code=command.input_text if is_inline else f"'{basename(source)}'")
 
     def _executable(self, path: str, words: list[str], command: Command, depth: int) -> None:
+        self._note_standard_input(command.input_file)
         if "/" in path and self._follow(path, words, depth):
             return
         if not labels.is_program(path, words):
@@ -352,8 +396,8 @@ class Walk:
         """Read a file as a shell script, which is known by what it runs. Return False if it is none."""
         found, name = self.found, basename(path)
         text = found.read(self.stream, path) if depth < _MAX_DEPTH else None
-        shebang = _SHEBANG.match(text or "")
-        if not text or (shebang and shebang[1] not in SHELLS):
+        language = self._language(text or "")
+        if not text or (language and language not in SHELLS):
             found.note_submitters(text or "")
             return False
         self.stream.programs.append(name)
@@ -361,7 +405,7 @@ class Walk:
         self._note_wrapper(path)
         if labels.is_other_language(text, name):
             self._doubt()
-        elif shebang:  # whatever led here, the commands of a shell script are programs
+        elif language:  # whatever led here, the commands of a shell script are programs
             self._instead = None
         if len(os.fsencode(text)) >= MAX_SCRIPT_BYTES:  # the hook has sent only its start
             found.directives.update(read_directives(text))
@@ -391,6 +435,7 @@ class Walk:
         """Put a program into the label and the family, and take in the details of its arguments."""
         found = self.found
         found.note_arguments(self.stream, name, words, reduced)
+        found.note_consumer(name)
         resolved = [self.stream.variables.resolve(word) for word in words] if name == "java" else []
         if main := digests.java_program(resolved):
             main_name, words = main
@@ -417,6 +462,15 @@ class Walk:
 
     def _note_input_file(self, program: str, path: str, signed: Sequence[str]) -> None:
         self.found.note_arguments(self.stream, program, [path], signed)
+
+    def _note_standard_input(self, path: str) -> None:
+        """Take in a file that a command reads. One with no suffix is no directory here, and may hold commands."""
+        path = path and self.stream.variables.resolve(path)
+        if path and "(" not in path and not path.startswith("/dev/"):
+            if "/" in path and "." not in basename(path) and choices.has_name(basename(path)):
+                self.found.files.append(arguments.mask_place(path))
+            elif name := details.file_name("", path):
+                self.found.files.append(name)
 
     def _note_wrapper(self, path: str) -> None:
         if not self.found.wrapper and labels.is_program(path, ()):

@@ -82,7 +82,17 @@ def _shape(description: Description) -> _Shape:
     least, per_gpu = _number(description, "min_nodes"), _number(description, "ntasks_per_tres")
     in_job, on_host, for_task = _gpu_counts(description)
     several_gpus = in_job is not None and in_job > 1
-    hosts = _hosts(tasks, per_host, least or 1, _number(description, "max_nodes"), several_gpus=several_gpus)
+    most = _number(description, "max_nodes")
+    if in_job and on_host:
+        least = most = ceil_div(in_job, on_host)
+    elif in_job and most:  # each host gets a GPU
+        most = max(min(most, in_job), least or 1)
+    if for_task:
+        tasks = tasks or (in_job and ceil_div(in_job, for_task))
+        per_host = per_host or (on_host and ceil_div(on_host, for_task))
+    if description.get("req_nodes") and not (most or tasks or several_gpus):
+        most = least
+    hosts = _hosts(tasks, per_host, least or 1, most, several_gpus=several_gpus)
     gpus: Amount = in_job or (times(hosts, on_host) if on_host else ABSENT)
     all_tasks: Amount
     if tasks:

@@ -98,7 +98,7 @@ def apply_hint(identity: Identity, work: Work, hint: str) -> Optional[Identity]:
 def _is_sound(hinted: Identity) -> bool:
     names = (hinted.label, hinted.full_label, hinted.own_name, hinted.step)
     texts = (hinted.digest, hinted.unlearnable, hinted.rerun, *names)
-    digests = (hinted.family, hinted.portable, hinted.variant, hinted.earlier)
+    digests = (hinted.family, hinted.portable, hinted.variant, hinted.earlier, hinted.previous)
     return (
         hinted.digest.isascii()
         and all(text is None or _DIGEST.fullmatch(text) for text in digests)

@@ -65,7 +65,7 @@ def test_case(case, tmp_path, monkeypatch):
 @pytest.mark.parametrize("case", RELEASED, ids=lambda case: case["text"][-40:])
 def test_the_released_digest_can_still_be_found(case):
     found = identity(case["text"], name=case.get("name", ""))
-    assert (found.earlier or found.digest) == case["digest"]
+    assert (found.earlier or found.previous or found.digest) == case["digest"]
     assert found.earlier != found.digest
     assert case["imported"] in imported.of_submission(Work(case["text"], cwd="/p"), found, None)
 
@@ -198,7 +198,7 @@ def test_cli_filter_passes_on_what_is_exported_and_a_deadline(tmp_path_factory, 
         assert hint("ALL", "2030-01-01T18:00:00") == ",deadline:\n"
 
 
-@pytest.mark.parametrize("field", ["family", "portable", "variant", "earlier"])
+@pytest.mark.parametrize("field", ["family", "portable", "variant", "earlier", "previous"])
 @pytest.mark.parametrize("value", ["", "a" * 25, "/home/alice", "\udc80"])
 def test_a_hint_with_what_is_no_digest_is_ignored(field, value):
     payload = base64.b64encode(json.dumps({"digest": "d", "label": "lie", field: value}).encode()).decode()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import posixpath
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +12,7 @@ from typing import Optional
 from esub.request import Unreadable
 from esub.slurm.adapter import INFINITE
 from esub.slurm.syntax.options import Options, read_options, sbatch_components, translated_options
+from jobcore.site.hostlist import most_hosts
 from jobcore.units import MIB, ceil_div, unit_bytes
 
 _MEMORY_KINDS = ("mem", "mem-per-cpu", "mem-per-gpu")
@@ -50,13 +52,13 @@ _TEXTS = {
     "reservation": "reservation",
 }
 _COUNTS = {
-    "ntasks": "num_tasks",
     "cpus-per-task": "cpus_per_task",
     "ntasks-per-node": "ntasks_per_node",
     "ntasks-per-gpu": "ntasks_per_tres",
     "mincpus": "pn_min_cpus",
     "sockets-per-node": "sockets_per_node",
 }
+_IN_A_NODE = ("sockets-per-node", "cores-per-socket", "threads-per-core")  # in the order of -B
 _PER_GPU = {
     "gpus": "tres_per_job",
     "gpus-per-node": "tres_per_node",
@@ -145,9 +147,7 @@ def _description(options: Options) -> dict[str, str]:
         fields.setdefault("cpus_per_task", per_task[1])
     if "switches" in options:
         fields["req_switch"] = str(_count("switches", options["switches"].partition("@")[0]))
-    if "nodes" in options:
-        least, _, most = options["nodes"].partition("-")
-        fields.update(min_nodes=str(_count("nodes", least)), max_nodes=str(_count("nodes", most or least)))
+    fields.update({field: str(count) for field, count in _layout(options).items() if count})
     for name, field in (("mem", "min_mem_per_node"), ("mem-per-cpu", "min_mem_per_cpu")):
         if name in options:
             fields[field] = str(parse_memory(options[name]))
@@ -163,6 +163,28 @@ def _description(options: Options) -> dict[str, str]:
     if "overcommit" in options:
         fields["min_cpus"] = fields.get("min_nodes", "1")
     return fields
+
+
+def _layout(options: Options) -> dict[str, int]:
+    """Return the nodes and the tasks as sbatch adjusts them, in `_opt_verify` of its opt.c. 0 is not given."""
+    least = most = 0
+    tasks = _count("ntasks", options["ntasks"]) if "ntasks" in options else 0
+    if "nodes" in options:
+        low, _, high = options["nodes"].partition("-")
+        least, most = _count("nodes", low), _count("nodes", high or low)
+    elif "/" not in options.get("nodelist", "/"):  # a path names a file of them
+        least = most_hosts(options["nodelist"][:4096])
+    if tasks and tasks < least:
+        least = most = tasks
+    elif tasks:
+        most = min(most, tasks)
+    elif (least or "extra-node-info" in options) and most in (0, least) and "ntasks-per-node" not in options:
+        given = {**dict(zip(_IN_A_NODE, options.get("extra-node-info", "").split(":"))), **options}
+        counts = [
+            _count(name, given[name].partition("-")[0]) for name in _IN_A_NODE if given.get(name, "") not in ("", "*")
+        ]
+        tasks = math.prod(counts, start=least or 1) if counts else 0
+    return {"min_nodes": least, "max_nodes": most, "num_tasks": tasks}
 
 
 def _tres(options: Options) -> dict[str, str]:
