@@ -319,7 +319,7 @@ class Walk:
             self._interpreter(name, words, command)
 
     def _evaluate(self, text: str, depth: int) -> None:
-        """Read what `eval` is given, unless that is a command's output, which sets up an environment as conda's does."""
+        """Read what `eval` is given, unless that is a command's output, which only sets up an environment."""
         if not text.startswith(("$(", "`")):
             self.script(text, (), depth + 1)
 

@@ -10,7 +10,6 @@ import concurrent.futures
 import contextlib
 import functools
 import os
-import pwd
 import socket
 import socketserver
 import subprocess
@@ -21,12 +20,12 @@ import time
 from pathlib import Path
 
 from bench.measuring import cpu_seconds, finish, report
-from bench.submit import policy
+from bench.submit import Release, policy
 from jobcache.shared_fs import spool
 from jobcore.service import wire
 from support import sabotage
 from support.deciding import made_up_run
-from support.rig import ROOT, Rig, wait_for
+from support.rig import ROOT, wait_for
 
 JOBS, ROUNDS, AT_A_TIME = range(100, 400), 2, 4
 SCRIPT = """#!/bin/bash
@@ -53,20 +52,15 @@ print(job.min_mem_per_node, job.environment.JOBFIT_TAG)
 """
 
 
-class Checkout(Rig):
+class Checkout(Release):
     def __init__(self, directory, source, **site):
-        site = {"deadlines": {"submit": "30s"}, "slurm": {"user": pwd.getpwuid(os.getuid()).pw_name}, **site}
-        self._source = source
-        super().__init__(directory, policy(), site)
+        super().__init__(directory, source, policy(), deadlines={"submit": "30s"}, **site)
         (self.directory / "sbatch.lua").write_text(SBATCH)
         (self.directory / "run.sh").write_text(SCRIPT.format(seed="$1", input="$2"))
         for number in JOBS:
             (self.directory / f"job{number}.sh").write_text(SCRIPT.format(seed=number, input=f"sample{number}.fq"))
             with open(self.directory / f"sample{number}.fq", "wb") as sparse:
                 sparse.truncate((100 << 20) - 100_000 * (number - JOBS[0]))
-
-    def command(self, *arguments):
-        return ["env", f"PYTHONPATH={self._source}", *super().command(*arguments)]
 
     def processes(self):
         first = self.services["submit"].pid
