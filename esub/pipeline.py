@@ -7,9 +7,9 @@ import os
 import random
 import re
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Optional, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, Optional, TypeVar
 
 from esub import sweeps
 from esub.decision import recorded
@@ -31,6 +31,7 @@ from esub.signature.recent import RecentIdentities
 from jobcache.learning.r_predict import Knowledge
 from jobcore import codec
 from jobcore import tag as tags
+from jobcore.memo import Memo
 from jobcore.records import DecisionRecord, Outcome, Relatives, Reports
 from jobcore.resources import Resources
 from jobcore.tag import Controls, Tag
@@ -41,20 +42,22 @@ HOT_REFRESH_ONE_IN = 16
 _MAX_SWEEPS = 1024
 _MAX_GPU_TYPES = 8
 _Number = TypeVar("_Number", int, float)
+_NO_HISTORY = History()  # a copy is much quicker to make than a new one
 _VARIANT_CHARS = 8  # it has to differ only within one signature
 
 
-@dataclass(frozen=True)
-class _Sweep:
+class _Sweep(NamedTuple):
     """The decision for one job, which is reused for every job that differs in nothing that matters."""
 
     record: DecisionRecord
     controls: Controls
     own_cpus: Optional[int]
-    tag_json: dict[bool, str]  # the fields that all share, keyed by whether the job's hot set is sampled anew
-    context: tuple[MatchResult, DecisionInputs]  # kept alive, since the cache's key holds their ids
+    inputs: DecisionInputs
+    has_kind: bool  # a job of no known kind has no bearing on its relatives
     placed: Request  # where the rules have put it
     environment: Mapping[str, str]  # of the rules there
+    tag_json: dict[bool, str]  # the fields that all share, keyed by whether the job's hot set is sampled anew
+    context: tuple[MatchResult, History]  # kept alive, since the cache's key holds their ids
 
 
 class Pipeline:
@@ -74,7 +77,7 @@ class Pipeline:
         self.key, self._lookup, self._reports = key, lookup, reports
         self.identities = RecentIdentities()
         self.router = Router(settings.policy)
-        self._sweeps: dict[Hashable, _Sweep] = {}
+        self._sweeps: Memo[_Sweep] = Memo(_MAX_SWEEPS)
         enforced = (rule for rule in settings.policy.rules if (rule.mode or settings.policy.mode) != "off")
         self.plans_walltimes = any(rule.actions.walltime == Walltime.PLANNED for rule in enforced)
 
@@ -94,26 +97,26 @@ class Pipeline:
             history = History()
         else:
             history = self._history(request, submitter, identity, signature, relatives, actions, named=named)
-        inputs = build_inputs(
-            placed,
-            identity,
-            actions,
-            history,
-            now=time.time(),
-            named=named,
-            nested=bool(inherited),
-            draw=random.random(),
-        )
-        sweep = self._sweep(route, submitter, identity, signature, inputs, dry)
-        record, controls = _own_record(sweep.record, inputs, relatives), sweep.controls
+        now, draw = time.time(), random.random()
+        drawn = not dry and random.random() < (matched.enforced.actions.control_share or 0)
+        likeness = sweeps.likeness(request, identity, matched, history, now, draw)
+        key = (submitter.uid, signature, named, bool(inherited), drawn, route.job, likeness)
+        if (sweep := self._sweeps.get(key)) is None:
+            inputs = build_inputs(
+                placed, identity, actions, history, now=now, named=named, nested=bool(inherited), draw=draw
+            )
+            sweep = self._decide_anew(route, submitter, identity, signature, history, inputs, drawn=drawn)
+            self._sweeps.keep(key, sweep)
+        record, controls = _own_record(sweep.record, now, identity.input_mib, relatives), sweep.controls
         if inherited and self._is_done(inherited, record, request):
             return _repeat(record, request, inherited)
         if record.outcome.rejected:
             return SubmitResult(record, {})
-        values = {"decision": record.id, "user": submitter.name}
-        added = {name: _fill(template, values) for name, template in sweep.environment.items()}
+        added = {}
+        for name, template in sweep.environment.items():
+            added[name] = _fill(template, {"decision": record.id, "user": submitter.name})
         if self.key and record.mode != "off":
-            added[tags.VARIABLE] = tags.seal_json(self._own_tag(sweep, record, inputs), keys[0])
+            added[tags.VARIABLE] = tags.seal_json(self._own_tag(sweep, record, identity.input_mib), keys[0])
         elif sealed:
             added[tags.VARIABLE] = ""  # or the job would run under its parent's
         return SubmitResult(record, added, controls=controls, placed=sweep.placed, own_cpus=sweep.own_cpus)
@@ -137,7 +140,8 @@ class Pipeline:
     ) -> History:
         if self._lookup is None:
             return History(reports=self._reports())
-        history = History(self._lookup(submitter.uid, signature), self._reports(), relatives.variant)
+        own = self._lookup(submitter.uid, signature)
+        history = codec.changed(_NO_HISTORY, knowledge=own, reports=self._reports(), variant=relatives.variant)
         history = recorded.with_priors(history, self._lookup, submitter.uid, actions)
         if not needs_stand_ins(history.knowledge, identity, actions, named=named):
             return history
@@ -157,26 +161,13 @@ class Pipeline:
     def _known(self, uid: int, text: str) -> Optional[Knowledge]:
         return self._lookup(uid, self._sign(text)) if self._lookup else None
 
-    def _sweep(
-        self, route: Route, submitter: Submitter, identity: Identity, signature: str, inputs: DecisionInputs, dry: bool
-    ) -> _Sweep:
-        """Return the decision of an earlier job like this one, or else decide and remember it."""
-        drawn = not dry and random.random() < (route.matched.enforced.actions.control_share or 0)
-        cache, likeness = self._sweeps, sweeps.likeness(route.asked, route.matched, inputs)
-        key = (submitter.uid, signature, identity.label, drawn, route.job, likeness)
-        if (sweep := cache.get(key)) is None:
-            sweep = self._decide_anew(route, submitter, identity, signature, inputs, drawn=drawn)
-            if len(cache) >= _MAX_SWEEPS:
-                del cache[next(iter(cache))]
-            cache[key] = sweep
-        return sweep
-
     def _decide_anew(
         self,
         first: Route,
         submitter: Submitter,
         identity: Identity,
         signature: str,
+        history: History,
         all_inputs: DecisionInputs,
         *,
         drawn: bool,
@@ -220,9 +211,9 @@ class Pipeline:
             given=tuple(given(first.asked)),
             **_placed(request),
         )
-        return _Sweep(
-            record, controls, decision.own_cpus, {}, (first.matched, all_inputs), request, route.rules.environment
-        )
+        has_kind = bool(record.context and not all_inputs.why_no_signature(request))
+        environment, context = route.rules.environment, (first.matched, history)
+        return _Sweep(record, controls, decision.own_cpus, all_inputs, has_kind, request, environment, {}, context)
 
     def _signature(
         self,
@@ -245,28 +236,22 @@ class Pipeline:
             return self._sign(name), True
         if identity.previous and (known := self._known(uid, identity.previous)) and known.pinned_mib:
             return self._sign(identity.previous), False  # a pin has to outlast the runs that stand in
-        return self._sign(identity.digest), False
+        return _own_signature(identity.digest, self.key), False
 
     def _sign(self, text: str) -> str:
         return imported.sign(text, self.key)
 
-    def _own_tag(self, sweep: _Sweep, record: DecisionRecord, inputs: DecisionInputs) -> str:
+    def _own_tag(self, sweep: _Sweep, record: DecisionRecord, input_mib: Optional[float]) -> str:
         """Return the JSON of this job's tag."""
         refresh = int(record.id, 16) % HOT_REFRESH_ONE_IN == 0
-        if refresh not in sweep.tag_json:
-            tag = self._tag(record, sweep.placed, sweep.controls, inputs, refresh)
-            admitted = admission_digest(self.settings.policy, sweep.placed, record.outcome)
-            tag = codec.changed(tag, own_cpus=sweep.own_cpus, admitted=admitted)
-            sweep.tag_json[refresh] = codec.dumps_without(tag, "decision_id", "input_mib")
-        # A job of no known kind has no bearing on its relatives.
-        relatives = record.context.relatives if record.context and not inputs.why_no_signature(sweep.placed) else None
-        return codec.with_fields(
-            sweep.tag_json[refresh], decision_id=record.id, input_mib=inputs.input_mib, relatives=relatives
-        )
+        if (shared := sweep.tag_json.get(refresh)) is None:
+            shared = sweep.tag_json[refresh] = codec.dumps_without(self._shared_tag(sweep, refresh), "decision_id")
+        relatives = record.context.relatives if record.context and sweep.has_kind else None
+        return codec.with_fields(shared, decision_id=record.id, input_mib=input_mib, relatives=relatives)
 
-    def _tag(
-        self, record: DecisionRecord, request: Request, controls: Controls, inputs: DecisionInputs, refresh: bool
-    ) -> Tag:
+    def _shared_tag(self, sweep: _Sweep, refresh: bool) -> Tag:
+        """Return the tag of a sweep's jobs, without what is each job's own."""
+        record, request, inputs = sweep.record, sweep.placed, sweep.inputs
         knowledge = inputs.knowledge or inputs.earlier
         server_types = possible_server_types(self.site, request.placement)
         on_types = [knowledge.on(name) if knowledge else None for name in server_types]
@@ -283,13 +268,14 @@ class Pipeline:
             signature=record.signature,
             requested=record.requested,
             granted=record.outcome.granted,
-            controls=controls,
+            controls=sweep.controls,
+            own_cpus=sweep.own_cpus,
+            admitted=admission_digest(self.settings.policy, request, record.outcome),
             enforced=record.mode == "enforce",
             freezable=_may_wait(request, record.outcome.granted),
             sample_hot=hot_wanted and not (record.barrier or inputs.why_no_signature(request)),
             expected_s=_largest([each.elapsed_s for each in estimates]),
             hot_mib=_largest([each.hot_mib for each in estimates]),
-            input_mib=inputs.input_mib,
             amendable=bool(record.outcome.attempts or (record.context and record.context.resizable)),
             reruns=inputs.reruns,
             attempts=record.outcome.attempts,
@@ -310,12 +296,10 @@ def _largest(values: Sequence[Optional[_Number]]) -> Optional[_Number]:
     return max(filter(None, values), default=None)
 
 
-def _own_record(record: DecisionRecord, inputs: DecisionInputs, relatives: Relatives) -> DecisionRecord:
+def _own_record(record: DecisionRecord, now: float, input_mib: Optional[float], relatives: Relatives) -> DecisionRecord:
     """Return the sweep's record with this job's id, time, input size and relatives."""
-    context = record.context and codec.changed(record.context, input_mib=inputs.input_mib, relatives=relatives)
-    return codec.changed(
-        record, id=os.urandom(8).hex(), time=round(time.time(), 3), context=context, family=relatives.family
-    )
+    context = record.context and codec.changed(record.context, input_mib=input_mib, relatives=relatives)
+    return codec.changed(record, id=os.urandom(8).hex(), time=round(now, 3), context=context, family=relatives.family)
 
 
 def relatives_of(
@@ -335,6 +319,9 @@ def scope_of(share: Optional[Sharing], project: Optional[str]) -> Optional[str]:
     if share is Sharing.SITE:
         return "site"
     return f"project {project[:200]}" if share is Sharing.PROJECT and project else None
+
+
+_own_signature = functools.lru_cache(maxsize=256)(imported.sign)
 
 
 @functools.lru_cache(maxsize=4096)

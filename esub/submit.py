@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Optional, Union
+from typing import NamedTuple, Optional, Union
 
 from esub.pipeline import Pipeline
 from esub.request import Submitter, Unreadable, Work
@@ -24,8 +23,7 @@ from jobcore.units import MIB
 _BYTES = re.compile(r"\d{1,16}", re.A)
 
 
-@dataclass(frozen=True)
-class Answer:
+class Answer(NamedTuple):
     """The reply to a hook, with what the service is to record: the decision, and the kind of any fault."""
 
     reply: Message
@@ -74,7 +72,7 @@ def submit(pipeline: Pipeline, submitter: Submitter, job: Job, message: Message,
 
     result = pipeline.decide(route, submitter, identity, dry="dry" in message)
 
-    outcome, fields = result.outcome, job.write(result, actions)
+    outcome, fields = result.record.outcome, job.write(result, actions)
     notice = _notice(pipeline, result) if job.at_terminal and (outcome.changes or outcome.moves) else ""
     warnings = [text for _, text in outcome.warnings] if outcome.warnings else []
     status = _status(outcome.rejected, warnings, notice)
@@ -121,10 +119,12 @@ def _identify(
         return NeedFiles({"status": "need", "path": missing.args[0]})
     if not identity.inputs or identity.unlearnable or "sizes_files" not in message:
         return identity
-    told = [message["input_bytes"]] if "input_bytes" in message else [message.get(f"size.{p}") for p in identity.inputs]
-    if None in told:
-        return NeedFiles({"status": "need", "sizes": "\n".join(identity.inputs)})
-    size = sum([int(text) for text in told if text and _BYTES.fullmatch(text)])
+    size = 0
+    for field in ["input_bytes"] if "input_bytes" in message else map("size.".__add__, identity.inputs):
+        if field not in message:
+            return NeedFiles({"status": "need", "sizes": "\n".join(identity.inputs)})
+        if _BYTES.fullmatch(message[field]):
+            size += int(message[field])
     return changed(identity, input_mib=float(f"{size / MIB:.4g}")) if size else identity
 
 

@@ -135,8 +135,8 @@ def guess_needs(command: bytes, cwd: bytes) -> Fields:
     texts = [command]
     for text in texts:
         for line in text[:_MAX_GUESSED_BYTES].translate(_SEPARATORS).split(b"\n"):
-            before = b""
-            for word in line.partition(b"#")[0].split():
+            before, words = b"", line.partition(b"#")[0].split()
+            for position, word in enumerate(words, 1):
                 if (b"." in word or b"/" in word) and b"$" not in word and not _is_output(before, word):
                     path = word if word[:1] == b"/" else cwd.rstrip(b"/") + b"/" + word
                     if (before or b"/" not in word) and not word.endswith(b".sh"):
@@ -145,9 +145,16 @@ def guess_needs(command: bytes, cwd: bytes) -> Fields:
                     elif len(scripts) < _MAX_GUESSED_SCRIPTS and not path.startswith((b"/bin/", b"/usr/bin/")):
                         script = scripts[b"file." + path] = read_script(path)
                         if b"sh" in script.partition(b"\n")[0]:
-                            texts.append(script)
+                            texts.append(_with_parameters(script[:_MAX_GUESSED_BYTES], words[position:]))
                 before = word
     return {**scripts, **sizes}
+
+
+def _with_parameters(script: bytes, parameters: list[bytes]) -> bytes:
+    for number, parameter in enumerate(parameters[:9], 1):
+        if len(script) <= _MAX_GUESSED_BYTES:
+            script = script.replace(b"${%d}" % number, parameter[:256]).replace(b"$%d" % number, parameter[:256])
+    return script
 
 
 def _is_output(before: bytes, word: bytes) -> bool:

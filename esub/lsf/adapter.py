@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Optional
+from typing import NamedTuple, Optional
 
 from esub.lsf import neighbours
 from esub.lsf.placement import read_placement
@@ -29,6 +29,8 @@ from esub.lsf.syntax.parm import (
 )
 from esub.request import HAS_DEADLINE, IN_ADVANCE_RESERVATION, Request, Unreadable, Work
 from esub.signature.variables import EXPORTS, with_listed_wishes
+from jobcore.codec import changed
+from jobcore.memo import Memo
 from jobcore.resources import ABSENT, UNKNOWN, UNLIMITED, Amount, MemoryBasis, Notation, Resources, number, times
 from jobcore.site.model import LsfSite, Site
 from jobcore.units import MIB, ceil_div, unit_bytes
@@ -42,7 +44,12 @@ _AMOUNTS = (RES_REQ, LIMIT, WALLTIME, *TASK_COUNTS, HOST_LIMIT, *GPU)
 _LIMIT = re.compile(r"(\d{1,18}(?:\.\d{1,9})?)(?:([KMGTPEZ])B?)?(!?)", re.A)
 _FRACTIONS_OF_UNIT = 64  # so that a reservation at a GB site is a short, exact decimal
 _MAX_CACHED = 1024
-_WRITTEN: dict[tuple[object, ...], dict[str, Value]] = {}
+_MAX_CACHED_CHARS = 16_384
+# The jobs of a sweep differ only in these, and so are read and written once.
+_OF_ONE_JOB = frozenset({COMMAND, "LSB_SUB_JOB_NAME", "LSB_SUB_OUT_FILE", "LSB_SUB_ERR_FILE", "LSB_SUB3_CWD"})
+_DEFAULTS = ("LSB_DEFAULTQUEUE", "LSB_DEFAULTPROJECT")
+_READ: Memo[tuple[Site, LsfJob]] = Memo(128)
+_WRITTEN: Memo[dict[str, Value]] = Memo(_MAX_CACHED)
 _ARRAY = re.compile(r"\[[\d,:%-]+\](%\d+)?$")
 
 BEFORE, AFTER, UNSEEN = (name.decode() for name in (neighbours.BEFORE, neighbours.AFTER, neighbours.UNSEEN))
@@ -73,7 +80,7 @@ class LsfJob:
 
 def is_submission(parm: Mapping[str, str]) -> bool:
     """Return whether the esub is called by bsub. bmod and brestart show it only some of a job's options."""
-    return not any(parm.get(name) == "Y" for name in ("LSB_SUB_MODIFY", "LSB_SUB_MODIFY_ONCE", "LSB_SUB_RESTART"))
+    return not is_update(parm) and parm.get("LSB_SUB_RESTART") != "Y"
 
 
 def is_update(parm: Mapping[str, str]) -> bool:
@@ -84,6 +91,19 @@ def is_update(parm: Mapping[str, str]) -> bool:
 def read_job(parm: Mapping[str, str], site: Site, cwd: str, environment: Mapping[str, str]) -> LsfJob:
     """Read the job, with the changes of the site's other esubs. Raises Unreadable."""
     chained = with_neighbours(parm, environment)
+    parm = chained.parm
+    shared = [item for item in parm.items() if item[0] not in _OF_ONE_JOB]
+    key = (id(site), chained.fixed, chained.later, *map(environment.get, _DEFAULTS), *shared)
+    if known := _READ.get(key):
+        job = known[1]
+        return changed(job, request=changed(job.request, work=_work(parm, cwd, environment)), parm=parm)
+    job = _read_anew(chained, site, cwd, environment)
+    if sum(map(len, parm.values())) + sum(map(len, environment.values())) + len(cwd) <= _MAX_CACHED_CHARS:
+        _READ.keep(key, (site, job))  # the site stays alive, since the key holds its id
+    return job
+
+
+def _read_anew(chained: Chained, site: Site, cwd: str, environment: Mapping[str, str]) -> LsfJob:
     parm = chained.parm
     resreq, limit_each, resources, notation, gpu_types, layout = _read_amounts(tuple(map(parm.get, _AMOUNTS)), site.lsf)
     if chained.fixed:
@@ -233,7 +253,7 @@ def _has_suffix(parm: Mapping[str, str]) -> bool:
     return parm.get(LIMIT, "").rstrip("!")[-1:].isalpha()
 
 
-def _total(each_mib: Optional[Fraction], basis: MemoryBasis, shape: Resources) -> Amount:
+def _total(each_mib: Optional[grammar.Mib], basis: MemoryBasis, shape: Resources) -> Amount:
     if not each_mib:
         return ABSENT
     parts = basis.parts(shape)
@@ -261,11 +281,12 @@ def _work(parm: Mapping[str, str], cwd: str, environment: Mapping[str, str]) -> 
     text = parm.get(COMMAND)
     if ENV_VARS in parm:
         environment = with_listed_wishes({**environment, EXPORTS: parm[ENV_VARS]})
+    name, additional = parm.get("LSB_SUB_JOB_NAME", "")[:4096], parm.get("LSB_SUB_ADDITIONAL")
     return Work(
         text=text and with_line_breaks(text),
         cwd=parm.get("LSB_SUB3_CWD") or cwd,
-        name=_ARRAY.sub("", parm.get("LSB_SUB_JOB_NAME", "")[:4096]),
-        container=" ".join(word for word in parm.get("LSB_SUB_ADDITIONAL", "")[:4096].split() if word != "jobfit"),
+        name=_ARRAY.sub("", name) if "[" in name else name,
+        container=" ".join(word for word in additional[:4096].split() if word != "jobfit") if additional else "",
         environment=tuple(environment.items()),
     )
 
@@ -275,10 +296,8 @@ def modifications(job: LsfJob, granted: Resources) -> dict[str, Value]:
     if granted is job.request.resources:
         return {}
     key = (*map(job.parm.get, _AMOUNTS), job.unit, job.request.resources, job.request.notation, granted)
-    if (changes := _WRITTEN.get(key)) is None:  # the jobs of a sweep all get the same
-        if len(_WRITTEN) >= _MAX_CACHED:
-            _WRITTEN.clear()
-        changes = _WRITTEN[key] = _modifications(job, granted)
+    if (changes := _WRITTEN.get(key)) is None:
+        changes = _WRITTEN.keep(key, _modifications(job, granted))
     return dict(changes)
 
 
@@ -312,7 +331,7 @@ def _requirement(job: LsfJob, granted: Resources) -> str:
     old_each = resreq.memory.mib if resreq.memory else None
     if resreq.no_total or total == _total(old_each, basis, granted):
         return resreq.text
-    old_total = Fraction(number(job.request.resources.reservation_mib) or 0)
+    old_total = number(job.request.resources.reservation_mib) or 0
     if not isinstance(total, int):
         return grammar.without_memory(resreq, {old_total, old_each or old_total})
     each = basis.each(total, granted)
@@ -341,8 +360,7 @@ def _new_limit(job: LsfJob, granted: Resources) -> Optional[Bare]:
     return Bare(f"{size}!" if job.parm.get(LIMIT, "").endswith("!") else size)
 
 
-@dataclass(frozen=True)
-class Chained:
+class Chained(NamedTuple):
     """A submission's options after the other esubs' changes, and the fields that jobfit must not change."""
 
     parm: Mapping[str, str]
@@ -355,7 +373,7 @@ def with_neighbours(parm: Mapping[str, str], environment: Mapping[str, str]) -> 
 
     `environment` holds what `neighbours.consult` found, under the names BEFORE, AFTER and UNSEEN.
     """
-    if not environment.keys() & {BEFORE, AFTER, UNSEEN}:
+    if not environment or not environment.keys() & {BEFORE, AFTER, UNSEEN}:
         return Chained(parm)
     merged, fixed, later = dict(parm), list[tuple[str, str]](), set[str]()
     if UNSEEN in environment:

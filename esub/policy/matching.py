@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Optional, Union
 
 from esub.policy.model import MATCH_FIELDS, Actions, Match, Off, Policy, Range, Rule
+from jobcore.memo import Memo
 
 GRANTED = "granted."  # the prefix of a key under `granted`
 # What a job has for one key: texts, of which one has to fit, or an amount. None among the texts says that the job does
@@ -24,6 +25,7 @@ MAX_REMEMBERED = 4096
 _WILDCARD = re.compile(r"[*?]|\[.*\]")
 _MAX_VALUE = 2048
 _START = 3
+_MANY_PARTS = 16  # with the same start, from which one search for all of them is quicker
 _SELDOM_TWICE = ("command", "workdir")  # their values seldom repeat, and are too long to cache
 
 SETS = "set"  # a job has this among its unseen keys if no `set` can be applied to it
@@ -44,20 +46,30 @@ class _Patterns:
         self._by_start: dict[str, list[str]] = {}
         for part in self._by_part:
             self._by_start.setdefault(part[:_START], []).append(part)
+        self._searches: dict[str, Callable[[str], object]] = {}
 
     def matching(self, value: str) -> int:
         matched = self._exact.get(value, 0)
-        parts = [part for start in self._by_start if start in value for part in self._by_start[start] if part in value]
-        for part in parts:
-            for pattern, conditions in self._by_part[part].items():
-                if self._fits(pattern, value[:_MAX_VALUE]):
-                    matched |= conditions
+        for start, parts in self._by_start.items():
+            if start in value and (len(parts) < _MANY_PARTS or self._holds_any(start, value)):
+                for part in parts:
+                    if part in value:
+                        matched |= self._fitting(part, value[:_MAX_VALUE])
         return matched
 
-    def _fits(self, pattern: str, value: str) -> bool:
-        if pattern not in self._compiled:
-            self._compiled[pattern] = re.compile(fnmatch.translate(pattern)).match
-        return bool(self._compiled[pattern](value))
+    def _holds_any(self, start: str, value: str) -> bool:
+        if start not in self._searches:
+            self._searches[start] = re.compile("|".join(map(re.escape, self._by_start[start]))).search
+        return bool(self._searches[start](value))
+
+    def _fitting(self, part: str, value: str) -> int:
+        matched = 0
+        for pattern, conditions in self._by_part[part].items():
+            if pattern not in self._compiled:
+                self._compiled[pattern] = re.compile(fnmatch.translate(pattern)).match
+            if self._compiled[pattern](value):
+                matched |= conditions
+        return matched
 
 
 class _Ranges:
@@ -82,17 +94,15 @@ class _Key:
         self.concerned = sum(1 << number for number in {*patterns, *ranges, *absent})
         self._patterns, self._ranges = _Patterns(patterns), _Ranges(ranges)
         self._absent = sum(1 << number for number in absent)
-        self._remembered: dict[Fact, int] = {}
+        self._remembered: Memo[int] = Memo(MAX_REMEMBERED)
 
     def recall(self, fact: Fact) -> int:
         """Return the conditions that the fact meets, and cache the answer if the fact is short."""
         matched = self._remembered.get(fact)
         if matched is None:
             matched = self.matching(fact)
-            if len(self._remembered) >= MAX_REMEMBERED:
-                self._remembered.clear()
             if sum([len(value) for value in fact if isinstance(value, str)]) <= _MAX_VALUE:
-                self._remembered[fact] = matched
+                self._remembered.keep(fact, matched)
         return matched
 
     def matching(self, fact: Fact) -> int:

@@ -34,7 +34,8 @@ class Route(NamedTuple):
 
     @property
     def rules(self) -> MergedRules:
-        return self.matched.active if self.shadow else self.matched.enforced
+        matched = self.matcher.result(self.chosen)
+        return matched.active if self.shadow else matched.enforced
 
     @property
     def undecided(self) -> int:

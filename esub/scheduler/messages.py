@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import BinaryIO, Optional
+from typing import BinaryIO, NamedTuple, Optional
 
 from esub.policy.model import Actions
 from esub.request import Placement, Request, Unreadable, Work
@@ -23,8 +23,7 @@ MAX_SCRIPT = 4 << 20  # Slurm's default max_script_size
 _WORD = re.compile(r"""\s*(?:(#.*)|((?:[^\s'"\\]|\\.?|'[^']*'|"[^"]*")+)|(['"]))""")
 
 
-@dataclass(frozen=True)
-class SubmitResult:
+class SubmitResult(NamedTuple):
     """A request that has been decided on."""
 
     record: DecisionRecord

@@ -17,8 +17,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Optional
 
-from cachetools import TTLCache
-
 from esub.request import Submitter
 from esub.scheduler import registry
 from esub.service import queries
@@ -37,6 +35,7 @@ from jobcore.service.background import BackgroundCalls, PeriodicTask
 from jobcore.service.faults import FaultCounter
 from jobcore.service.server import Client, Server
 from jobcore.service.wire import Message
+from jobcore.site.model import Site
 from jobcore.site.paths import Places
 
 FREE_WORDS = 400  # of each job, whatever its user has sent before
@@ -47,6 +46,7 @@ _MOST_PROGRESS_SIGNS = 100  # after which the work counts as hung, even if it st
 POLL_S = 1.0
 MAX_QUERIES_PER_USER = 4
 _ACCOUNT_S = 600.0  # how long a user's groups are remembered
+_CONTROLLER_S = 60.0
 _NAME_SERVICE_S = 2.0  # how long a wait for the name service counts as progress
 log = logging.getLogger(__name__)
 MAX_UNWRITTEN = 20_000  # decisions held while the local disk refuses them
@@ -139,7 +139,7 @@ class SubmitService:
         self._budget = ReadingBudget()
         self._submitters: dict[int, tuple[Submitter, float]] = {}
         self._awaiting_account: dict[int, list[tuple[Client, Message]]] = {}
-        self._controller_uids: TTLCache[str, Optional[int]] = TTLCache(8, ttl=60)
+        self._controllers: tuple[Optional[Site], float, list[Optional[int]]] = (None, 0.0, [])
         self._queries: collections.Counter[int] = collections.Counter()
         self._server = Server(places.submit_socket, self._handle, listener)
         self._computing = WhileComputing(self._server.show_progress)
@@ -247,13 +247,16 @@ class SubmitService:
         stated = message.get("uid", "")
         if not (stated.isascii() and stated.isdigit()) or int(stated[:12]) == client.uid:
             return client.uid
-        site = self._current.pipeline.site
-        for account in filter(None, [each.controller_account(site) for each in registry.every().values()]):
-            if account not in self._controller_uids:
-                self._controller_uids[account] = uid_of(account)
-            if client.uid == self._controller_uids.get(account):
-                return int(stated[:12])
-        return None
+        return int(stated[:12]) if client.uid in self._controller_uids() else None
+
+    def _controller_uids(self) -> list[Optional[int]]:
+        """Return the uids of the schedulers' controllers, which are looked up now and then, and for a new site file."""
+        site, (of_site, expiry, uids) = self._current.pipeline.site, self._controllers
+        if site is not of_site or time.monotonic() > expiry:
+            accounts = [each.controller_account(site) for each in registry.every().values()]
+            uids = [uid_of(account) for account in accounts if account]
+            self._controllers = site, time.monotonic() + _CONTROLLER_S, uids
+        return uids
 
     def _consult(self, client: Client, message: Message) -> Optional[Message]:
         if self._queries[client.uid] >= MAX_QUERIES_PER_USER:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import re
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Optional, Union
+from typing import NamedTuple, Optional, Union
 
 from esub.request import Work
 from esub.signature.details import size_class
@@ -19,6 +19,7 @@ from esub.signature.identify import COSTLY, Identity, identify, identify_with_da
 from esub.signature.shell import Effort
 from esub.signature.variables import EXPORTS
 from jobcore import codec
+from jobcore.memo import Memo
 
 _MOST = 256
 _READ_VARIABLES = frozenset({*HEAP_VARIABLES, EXPORTS})
@@ -27,8 +28,7 @@ _ZEROS = bytes.maketrans(b"123456789", b"000000000")
 Numbers = dict[tuple[str, str], int]  # what a number is in each of two jobs, and its place in a format
 
 
-@dataclass(frozen=True)
-class _Job:
+class _Job(NamedTuple):
     """A job that has been read."""
 
     text: str  # all that `identify` was given: the work, and then the files
@@ -83,7 +83,7 @@ class RecentIdentities:
     """Identifies jobs, and remembers the latest sweeps."""
 
     def __init__(self) -> None:
-        self._sweeps: dict[tuple[Hashable, bytes], Union[_Job, _Sweep]] = {}
+        self._sweeps: Memo[Union[_Job, _Sweep]] = Memo(_MOST)
 
     def identify(self, work: Work, read_file: ReadFile, effort: Optional[Effort], owner: Hashable) -> Identity:
         """Return a job's identity, taken from an earlier job of the same `owner` where they are of one sweep."""
@@ -105,11 +105,9 @@ class RecentIdentities:
         job = _Job(_joined(text, *[each for _, each in files]), tuple([path for path, _ in files]), identity, data)
         size = sum(map(len, (job.text, *identity.commands, *identity.inputs, *data)))
         if size <= 2 * MAX_PARSED_CHARS and identity.unlearnable != COSTLY:
-            if len(self._sweeps) >= _MOST:
-                del self._sweeps[next(iter(self._sweeps))]
             first = seen.first if isinstance(seen, _Sweep) else seen
             sweep = _sweep_of(first, job, len(text)) if first else None
-            self._sweeps[key] = sweep or job
+            self._sweeps.keep(key, sweep or job)
         return identity
 
 

@@ -26,11 +26,12 @@ def read_exports(listed: str) -> dict[str, str]:
     return dict(sorted({name: "".join(value)[:512] for name, *value in found}.items()))
 
 
-def with_listed_wishes(environment: Mapping[str, str]) -> dict[str, str]:
+def with_listed_wishes(environment: Mapping[str, str]) -> Mapping[str, str]:
     """Return a submission's variables, with each of jobfit's own that its entry EXPORTS gives a value."""
     listed = environment.get(EXPORTS, "")
-    exports = read_exports(listed) if "JOBFIT_" in listed else {}
-    return {**environment, **{name: value for name, value in exports.items() if name in _WISHES}}
+    if "JOBFIT_" not in listed:
+        return environment
+    return {**environment, **{name: value for name, value in read_exports(listed).items() if name in _WISHES}}
 
 
 class Variables:

@@ -10,6 +10,8 @@ from typing import Optional
 
 from esub.request import Request, Unreadable, Work, distinct_names
 from esub.slurm.placement import read_placement
+from jobcore.codec import changed
+from jobcore.memo import Memo
 from jobcore.resources import ABSENT, UNKNOWN, UNLIMITED, Amount, MemoryBasis, Notation, Resources, number, times
 from jobcore.site.model import Site
 from jobcore.units import ceil_div
@@ -26,6 +28,8 @@ _NAMES = frozenset(
 _LAYOUT = {"min_nodes": "hosts", "num_tasks": "tasks", "ntasks_per_node": "tasks"}
 _FOLLOW_GPUS = "its CPUs follow its GPUs"
 _MAX_CACHED = 4096
+_OF_ONE_JOB = ("name", "work_dir")  # the jobs of a sweep differ only in these, and so are read once
+_READ: Memo[tuple[Site, SlurmJob]] = Memo(128)
 Description = Mapping[str, str]
 
 _SCOPES = ("job", "node", "socket", "task")  # after tres_per_
@@ -239,6 +243,18 @@ def _why_gpus_are_fixed(description: Description, heterogeneous: bool) -> Option
 
 def read_job(description: Description, work: Work, site: Site) -> SlurmJob:
     """Read a job description. Raises Unreadable for a count that is no number."""
+    shared = [item for item in description.items() if item[0] not in _OF_ONE_JOB]
+    key = (id(site), work.text is None, *shared)
+    if known := _READ.get(key):
+        return changed(known[1], request=changed(known[1].request, work=work), description=description)
+    job = _read_anew(description, work, site)
+    if sum(map(len, description.values())) <= _MAX_CACHED:
+        # The site stays alive, since the key holds its id. The work may be long.
+        _READ.keep(key, (site, changed(job, request=changed(job.request, work=None))))
+    return job
+
+
+def _read_anew(description: Description, work: Work, site: Site) -> SlurmJob:
     batch = work.text is not None
     amounts = tuple([item for item in description.items() if item[0] not in _NAMES])
     read = _read_amounts if sum([len(value) for _, value in amounts]) <= _MAX_CACHED else _read_amounts.__wrapped__

@@ -19,7 +19,7 @@ from jobcore import bounds, codec
 from jobcore.service.wire import Message, prefixed
 
 HINT = "JOBFIT_HINT"
-_COMMENT = re.compile(r"(?m)^#.*")
+_COMMENT = re.compile(r"\n#.*")
 _MAX_HINT = 8192
 _CARRIED = re.compile(r",(JOBFIT_[A-Z_]+)=((?:[0-9a-f]{2})+)")
 _DIGEST = re.compile(r"[0-9a-f]{1,24}")
@@ -30,7 +30,7 @@ class SlurmPreview(Preview):
 
     def __init__(self, message: Message, settings: Settings) -> None:
         self._message, self._settings = message, settings
-        self.work = read_work(message)
+        self.work = read_work(message, prefixed(message, "env."))
 
     def write(self, identity: Identity) -> Message:
         reply = {"hint": "", **self._output_mode(identity)}
@@ -54,22 +54,25 @@ class SlurmPreview(Preview):
         return {"append": "1"} if config.appends else {"append": "1", "empties": "1"}
 
 
-def read_work(message: Message, flags: str = "") -> Work:
-    """Return what the job runs. cli_filter's `flags` carry the variables of jobfit that sbatch does not export."""
-    arguments = prefixed(message, "argument.")
-    carried = {name: os.fsdecode(bytes.fromhex(value)) for name, value in _CARRIED.findall(flags)}
+def read_work(message: Message, variables: Message, flags: str = "") -> Work:
+    """Return what the job runs. cli_filter's `flags` carry the `variables` that sbatch does not export."""
+    if "=" in flags:
+        variables = {
+            **{name: os.fsdecode(bytes.fromhex(value)) for name, value in _CARRIED.findall(flags)},
+            **variables,
+        }
     return Work(
         text=wrapped(message["wrap"]) if "wrap" in message else message.get("script"),
-        arguments=tuple(arguments.values()),
+        arguments=tuple(prefixed(message, "argument.").values()),
         cwd=message.get("job.work_dir", ""),
         name=message.get("job.name", ""),
-        environment=tuple(with_listed_wishes({**carried, **prefixed(message, "env.")}).items()),
+        environment=tuple(with_listed_wishes(variables).items()),
     )
 
 
 def _binding(work: Work) -> str:
     """Return a digest of what cli_filter and slurmctld both see of a job, which ties a hint to that job."""
-    return digest(_COMMENT.sub("", work.text or "").strip(), *work.arguments)
+    return digest(_COMMENT.sub("\n", f"\n{work.text or ''}").strip(), *work.arguments)
 
 
 def apply_hint(identity: Identity, work: Work, hint: str) -> Optional[Identity]:
@@ -101,8 +104,9 @@ def _is_sound(hinted: Identity) -> bool:
     digests = (hinted.family, hinted.portable, hinted.variant, hinted.earlier, hinted.previous)
     return (
         hinted.digest.isascii()
-        and all(text is None or _DIGEST.fullmatch(text) for text in digests)
-        and all(text.isprintable() for text in texts if text)
+        and "" not in digests
+        and all(map(_DIGEST.fullmatch, filter(None, digests)))
+        and "".join(filter(None, texts)).isprintable()
         and len(hinted.unlearnable or "") <= 200
         and bounds.is_input_mib(hinted.input_mib)
         and 0 <= (hinted.floor_mib or 0) <= bounds.MOST_MIB

@@ -25,6 +25,7 @@ from jobcore.units import ceil_div, round_up
 
 SETS_TEXT = "sets_text"  # in the message of a job_submit.lua that can write a partition and the like
 _DEADLINE = re.compile(r"\n#SBATCH[^\n]*[ \t]--deadline\b")
+_EMPTIES = re.compile(r",empties([12])")
 _SRUN = re.compile(r"\bsrun\b")
 RESIZED = "JOBFIT_RESIZED"  # MEMORY_ASKED:MEMORY_GRANTED:CPUS_PER_TASK, the last 0 unless the job has fewer
 ASKED = "JOBFIT_ASKED"  # its memory, for a job that the steward may resize while it waits
@@ -49,7 +50,7 @@ class SlurmSubmission(Job):
         self._flags, colon, self._hint = passed.partition(":")
         self._filtered, flags = bool(colon), self._flags.split(",")
         self.at_terminal = "terminal" in flags
-        self._job = job = read_job(prefixed(message, "job."), read_work(message, self._flags), site)
+        self._job = job = read_job(prefixed(message, "job."), read_work(message, self._inherited, self._flags), site)
         keeps_request = job.request.keeps_request
         # Slurm shows job_submit.lua no deadline.
         if "deadline" in flags or _DEADLINE.search(job.request.work.text or ""):
@@ -84,31 +85,39 @@ class SlurmSubmission(Job):
 
     def write(self, result: SubmitResult, actions: Actions) -> Message:
         job, outcome, context = self._job, result.outcome, result.record.context
-        moved = placement.modifications(result.placed, outcome.moves) if result.placed else {}
-        if result.placed and moved.keys() & {"admin_comment", "shared"}:
+        moved = placement.modifications(result.placed, outcome.moves) if result.placed and outcome.moves else {}
+        if result.placed and moved and moved.keys() & {"admin_comment", "shared"}:
             job = replace(job, request=result.placed, description={**job.description, **moved})
         changes = adapter.modifications(job, outcome.granted)
         if changes or (context and context.resizable):
             changes = {**dict(job.anticipated), **changes}
         if outcome.estimate_s:
             changes["time_min"] = str(outcome.estimate_s // 60)
-        variables = self._variables(job, result, changes)
+        sizes = _sizes(job, result, changes)
+        variables = self._variables(job, result, changes, sizes)
         if result.record.mode != "off":
-            changes["admin_comment"] = _admin_comment(job, result, changes)
+            changes["admin_comment"] = _admin_comment(job, result, sizes)
             if outcome.attempts or (context and context.may_requeue):
                 changes["requeue"] = "1"
-        reply = {f"set.{field}": value for field, value in {**moved, **changes}.items()}
-        reply.update({f"env.{name}": value for name, value in variables.items()})
+        reply = {}
+        for field, value in {**moved, **changes}.items():
+            reply[f"set.{field}"] = value
+        for name, value in variables.items():
+            reply[f"env.{name}"] = value
         return reply
 
-    def _variables(self, job: SlurmJob, result: SubmitResult, changes: Mapping[str, str]) -> dict[str, str]:
-        variables = {**result.environment, **adapter.gpu_variables(changes, self._inherited)}
-        if empties := re.search(r",empties([12])", self._flags):  # for a job that does not export cli_filter's own
+    def _variables(
+        self, job: SlurmJob, result: SubmitResult, changes: Mapping[str, str], sizes: _Sizes
+    ) -> dict[str, str]:
+        variables = dict(result.environment)
+        if job.request.resources.gpus is not ABSENT:
+            variables.update(adapter.gpu_variables(changes, self._inherited))
+        if empties := _EMPTIES.search(self._flags):  # for a job that does not export cli_filter's own
             variables[APPENDS] = empties[1]
         if result.repeat:  # it keeps its tag, which sbatch may not have exported
             variables[tag.VARIABLE] = dict(self.request.work.environment)[tag.VARIABLE]
         else:
-            variables.update(job_variables(job, result, changes, self._inherited, filtered=self._filtered))
+            variables.update(job_variables(job, result, changes, sizes, self._inherited, filtered=self._filtered))
         return variables
 
 
@@ -120,8 +129,8 @@ def _needs_filter(script: str) -> bool:
     return any(_SRUN.search(line.rpartition("--mem")[0]) for line in lines if "--mem" in line)
 
 
-def _admin_comment(job: SlurmJob, result: SubmitResult, changes: Mapping[str, str]) -> str:
-    entries, size = {}, _sizes(job, result, changes)
+def _admin_comment(job: SlurmJob, result: SubmitResult, size: _Sizes) -> str:
+    entries = {}
     if attempts := result.outcome.attempts:  # for the epilog, should the steward be down
         entries[slurm_admin_comment.OWN_MINUTES] = str(attempts[-1][0] // 60)
     if sizes := result.outcome.attempt_mib:  # for the epilog too
@@ -150,14 +159,20 @@ class _Sizes(NamedTuple):
 
 
 def job_variables(
-    job: SlurmJob, result: SubmitResult, changes: Mapping[str, str], inherited: Mapping[str, str], *, filtered: bool
+    job: SlurmJob,
+    result: SubmitResult,
+    changes: Mapping[str, str],
+    sizes: _Sizes,
+    inherited: Mapping[str, str],
+    *,
+    filtered: bool,
 ) -> dict[str, str]:
     """Return the variables to set on the job, with an empty value for each unneeded one that it would inherit.
 
     `inherited` is the submitter's environment, which may be another job's. `filtered` says that the submission came
     through cli_filter.
     """
-    sizes, step = _sizes(job, result, changes), job.request.notation.cpu_step
+    step = job.request.notation.cpu_step
     variables = {name: "" for name in (RESIZED, ASKED, OWN, MEMORY_IS, RESTORE) if inherited.get(name)}
     if filtered:
         variables.update(_for_cli_filter(job, sizes, changes))
@@ -178,7 +193,11 @@ def job_variables(
 
 def _sizes(job: SlurmJob, result: SubmitResult, changes: Mapping[str, str]) -> _Sizes:
     asked_mib, asked_cpus = job.memory_each_mib or 0, number(job.request.resources.cpus) or 0
-    granted_mib = int(re.sub(r".*\D", "", changes[job.memory_field])) if job.memory_field in changes else asked_mib
+    granted_mib = (
+        int(changes[job.memory_field].replace("=", ":").rpartition(":")[2])
+        if job.memory_field in changes
+        else asked_mib
+    )
     cpus = int(changes.get("min_cpus", asked_cpus))
     if cpus < asked_cpus and job.request.notation.reservation.per == "cpus":
         asked_mib = ceil_div(asked_mib * asked_cpus, cpus)  # its request, spread over the CPUs that it keeps

@@ -57,7 +57,7 @@ class Turns(Generic[T]):
 
     def take(self) -> T:
         """Remove and return the item whose turn it is."""
-        uid = min(self._queues, key=self.taken_s)
+        uid = min(self._queues, key=self.taken_s) if len(self._queues) > 1 else next(iter(self._queues))
         item = self._queues[uid].popleft()
         if not self._queues[uid]:
             del self._queues[uid]
@@ -82,7 +82,7 @@ class Client:
     pid: int
     uid: int
     gid: int
-    connection: socket.socket
+    connection: socket.SocketType  # the plain type, which is quicker to open and close
     since: float
     received: bytearray = field(default_factory=bytearray)
     unsent: Optional[memoryview] = None
@@ -212,7 +212,7 @@ class Server:
                 descriptor, _address = self._listener._accept()  # type: ignore[attr-defined]
             except OSError:
                 break
-            connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, descriptor)
+            connection = socket.SocketType(socket.AF_UNIX, socket.SOCK_STREAM, 0, descriptor)
             credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
             pid, uid, gid = _CREDENTIALS.unpack(credentials)
             self._serve(Client(pid, uid, gid, connection, time.monotonic()))

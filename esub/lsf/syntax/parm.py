@@ -17,9 +17,10 @@ TIME_ESTIMATE = "LSB_SUB3_RUNTIME_ESTIMATION"  # -We, in seconds
 HOST_LIMIT = "LSB_SUB_MEM_SWAP_HOST_LIMIT"  # -hl
 # -gpu. IBM's name for it is unconfirmed, so each of these is taken for it.
 GPU = ("LSB_SUB4_GPU_REQ", "LSF_SUB4_GPU_REQ", "LSB_SUB_GPU_REQ", "LSB_SUB_GPU")
+_COMMAND_START = f'\n{COMMAND}="'
 _MAX_LINES = 1000  # LSF has about a hundred parameters
-_LINE = re.compile(r'(LS[BF]_SUB\w*)=(?:"(.*)"|([^\s"]*))', re.A)
-_PLAIN_LINE = re.compile(r'LS[BF]_SUB\w*=(?:"(?:[^"]|(?<=\\)")*"|[^\s"]*)', re.A)
+_LINE = re.compile(r'^(LS[BF]_SUB\w*)=(?:"(.*)"|([^\s"]*))$', re.A | re.M)
+_PLAIN_LINE = re.compile(r'LS[BF]_SUB\w*=(?:"[^"]*(?:(?<=\\)"[^"]*)*"|[^\s"]*)', re.A)
 _PLAIN_VALUE = re.compile(r"""[^\s,'"\\]+""")
 _MAX_SEARCHED = 16_384
 
@@ -34,27 +35,36 @@ Value = Union[str, int]
 
 def parse_parm(text: str) -> dict[str, str]:
     """Parse a parameter file into values by name. Raises Unreadable."""
-    lines = text.rstrip("\n").split("\n")
-    start = next((number for number, line in enumerate(lines) if line.startswith(f'{COMMAND}="')), None)
-    parm = {}
-    if start is not None:
-        # The command may hold line breaks and quotes. It ends where only well-formed lines follow.
-        end = len(lines) - 1
-        while end > max(start, len(lines) - _MAX_LINES) and _PLAIN_LINE.fullmatch(lines[end]):
-            end -= 1
-        end = next((number for number in range(end, len(lines)) if lines[number].endswith('"')), -1)
-        if end < 0:
-            raise Unreadable("the command line has no closing quote")
-        parm[COMMAND] = "\n".join(lines[start : end + 1])[len(COMMAND) + 2 : -1]
-        del lines[start : end + 1]
+    before, found, rest = f"\n{text}".partition(_COMMAND_START)
+    command = None
+    if found:
+        command, after = _split_command(rest)
+        before = "\n".join([before, *after])
+    lines = before.strip("\n").split("\n")
     if len(lines) > _MAX_LINES:
         raise Unreadable(f"the parameter file has more than {_MAX_LINES} lines")
-    for line in filter(None, lines):
-        match = _LINE.fullmatch(line)
-        if match is None or match[1] in parm:
-            raise Unreadable("the parameter file has a line that is malformed or repeated")
-        parm[match[1]] = match[3] if match[2] is None else match[2].replace('\\"', '"')
+    parm = {name: bare or quoted.replace('\\"', '"') for name, quoted, bare in _LINE.findall(before)}
+    if len(parm) != len(lines) - lines.count("") or (found and COMMAND in parm):
+        raise Unreadable("the parameter file has a line that is malformed or repeated")
+    if command is not None:
+        parm[COMMAND] = command
     return parm
+
+
+def _split_command(text: str) -> tuple[str, list[str]]:
+    """Return the command with which the text starts, and the lines after it.
+
+    The command may hold line breaks and quotes. It ends where only well-formed lines follow.
+    """
+    lines = f'"{text}'.rstrip("\n").split("\n")
+    end, first = len(lines) - 1, max(0, len(lines) - _MAX_LINES)
+    while end > first and _PLAIN_LINE.fullmatch(lines[end]):
+        end -= 1
+    while not lines[end].endswith('"'):
+        end += 1
+        if end == len(lines):
+            raise Unreadable("the command line has no closing quote")
+    return "\n".join(lines[: end + 1])[1:-1], lines[end + 1 :]
 
 
 def format_parm(values: Mapping[str, Value]) -> str:

@@ -9,12 +9,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
-from typing import NamedTuple, Optional
+from typing import NamedTuple, Optional, Union
 
 from esub.request import Unreadable, distinct_names
 from jobcore.site.model import LsfSite
 from jobcore.units import MIB, unit_bytes
 
+Mib = Union[int, Fraction]  # an int if it is whole, since fractions are slow
 MAX_LENGTH = 8192
 _SECTION = re.compile(r"""\b([a-z]+)\s*\[((?:[^\]\['"]|'[^']*'|"[^"]*")*)\]""")
 _SIZE = r"(\d{1,15}\.?\d{0,15}|\.\d{1,15})(?:([KMGTPEZ])B?)?"
@@ -41,7 +42,7 @@ _GPU_MODEL = re.compile(r"(?<![\w.])gmodel\s*=\s*([\w.]+)")  # what follows a hy
 class Memory:
     """The `mem=` of a rusage section."""
 
-    mib: Fraction  # as written, before it is multiplied by tasks or hosts
+    mib: Mib  # as written, before it is multiplied by tasks or hosts
     per: Optional[str]
     suffixed: bool
 
@@ -155,9 +156,10 @@ def _holds_licence(usage: str) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _size_mib(size: str, unit_mib: int) -> Fraction:
+def _size_mib(size: str, unit_mib: int) -> Mib:
     digits = size.rstrip("KMGTPEZB")
-    return Fraction(digits) * (unit_mib if digits == size else Fraction(unit_bytes(size[len(digits)]), MIB))
+    mib = Fraction(digits) * (unit_mib if digits == size else Fraction(unit_bytes(size[len(digits)]), MIB))
+    return mib.numerator if mib.denominator == 1 else mib
 
 
 def _memory(usages: list[str], unit_mib: int) -> tuple[Optional[Memory], Optional[str]]:
@@ -186,7 +188,7 @@ def _why_fixed(text: str, usages: list[str], memory: Optional[Memory]) -> Option
     return None
 
 
-def with_memory(resreq: ResReq, mib: int, mirrors: dict[Fraction, int]) -> str:
+def with_memory(resreq: ResReq, mib: int, mirrors: dict[Mib, int]) -> str:
     """Reserve `mib`. A `select[mem>N]` whose N is a key of `mirrors` follows, or the job would still wait for N."""
     size = _format(mib, resreq.unit_mib, bool(resreq.memory and resreq.memory.suffixed))
     return _with_size(resreq, _edit_thresholds(resreq, mirrors), size)
@@ -211,7 +213,7 @@ def _with_size(resreq: ResReq, text: str, size: str) -> str:
     return text[: section.start(2)] + body + text[section.end(2) :]
 
 
-def without_memory(resreq: ResReq, mirrors: set[Fraction]) -> str:
+def without_memory(resreq: ResReq, mirrors: set[Mib]) -> str:
     """Return the text with no reservation, and without the select thresholds that only repeat one of `mirrors`."""
 
     def edit(section: re.Match[str]) -> str:
@@ -278,18 +280,23 @@ def _drop_memory(group: str) -> str:
     return ":".join(items) if any(item.strip() and not _TIMING.search(item) for item in items) else ""
 
 
-def _edit_thresholds(resreq: ResReq, mirrors: dict[Fraction, int]) -> str:
-    def follow(match: re.Match[str]) -> str:
-        mib = mirrors.get(_size_mib(match["size"], resreq.unit_mib))
-        if mib is None:
-            return match[0]
-        return replace_group(match, "size", _format(mib, resreq.unit_mib, match["size"][-1].isalpha()))
-
+def _edit_thresholds(resreq: ResReq, mirrors: dict[Mib, int]) -> str:
     text = resreq.text
-    for start, end in reversed(list(_selections(text))):
-        if "mem" in text[start:end]:
-            text = text[:start] + _THRESHOLD.sub(follow, text[start:end]) + text[end:]
+    for start, end in _thresholds(text):
+        size = text[start:end]
+        if (mib := mirrors.get(_size_mib(size, resreq.unit_mib))) is not None:
+            text = text[:start] + _format(mib, resreq.unit_mib, size[-1].isalpha()) + text[end:]
     return text
+
+
+@functools.lru_cache(maxsize=256)
+def _thresholds(text: str) -> list[tuple[int, int]]:
+    """Return the start and end of each N in a `select[mem>N]`, the last first."""
+    return [
+        (start + found.start("size"), start + found.end("size"))
+        for start, end in _selections(text)
+        for found in _THRESHOLD.finditer(text[start:end])
+    ][::-1]
 
 
 def replace_group(match: re.Match[str], group: str | int, text: str) -> str:
@@ -300,7 +307,7 @@ def replace_group(match: re.Match[str], group: str | int, text: str) -> str:
 def _format(mib: int, unit_mib: int, suffixed: bool) -> str:
     if suffixed:
         return f"{mib}MB"
-    return f"{Decimal(mib) / unit_mib:f}"
+    return f"{Decimal(mib) / unit_mib:f}" if mib % unit_mib else str(mib // unit_mib)
 
 
 def bare_unit_mib(unit: str) -> int:
