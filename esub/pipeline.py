@@ -41,6 +41,7 @@ HOT_RUNS_WANTED = 5
 HOT_REFRESH_ONE_IN = 16
 _MAX_SWEEPS = 1024
 _MAX_GPU_TYPES = 8
+_MAX_PLACE = 200  # characters of each name in a record
 _Number = TypeVar("_Number", int, float)
 _NO_HISTORY = History()  # a copy is much quicker to make than a new one
 _VARIANT_CHARS = 8  # it has to differ only within one signature
@@ -173,18 +174,18 @@ class Pipeline:
         drawn: bool,
     ) -> _Sweep:
         """Decide under the enforced rules, and again with those in shadow mode where there are any."""
-        actions = first.rules.actions
+        actions, first_matched = first.rules.actions, first.matched
         control = drawn and actions.amends and not (all_inputs.barrier(first.request, actions) or all_inputs.probe)
-        enforced = all_inputs.under(actions) if first.matched.shadow else all_inputs
+        enforced = all_inputs.under(actions) if first_matched.shadow else all_inputs
         decision, route, inputs = admit_and_size(
             first, self.site, replace(enforced, held_back=True) if control else enforced
         )
         shadow = None
         if control or first.has_shadow:
             shadow = admit_and_size(first.as_if_enforced(), self.site, all_inputs).decision.outcome
-        request, matched = route.request, route.matched
-        barrier = inputs.barrier(request, route.rules.actions)
-        learns = route.rules.actions.amends and not barrier and not inputs.probe
+        request, matched, rules = route.request, route.matched, route.rules
+        barrier = inputs.barrier(request, rules.actions)
+        learns = rules.actions.amends and not barrier and not inputs.probe
         outcome, controls = decision.outcome, decision.controls
         if matched.mode != "enforce":  # the job is only measured
             outcome, controls = replace(outcome, ceiling_mib=None), Controls()
@@ -212,7 +213,7 @@ class Pipeline:
             **_placed(request),
         )
         has_kind = bool(record.context and not all_inputs.why_no_signature(request))
-        environment, context = route.rules.environment, (first.matched, history)
+        environment, context = rules.environment, (first_matched, history)
         return _Sweep(record, controls, decision.own_cpus, all_inputs, has_kind, request, environment, {}, context)
 
     def _signature(
@@ -232,7 +233,7 @@ class Pipeline:
             # A job that submits others passes the variable on, but they are not of its kind.
             if not inherited or inherited.signature != signature or is_repeat(inherited, signature, request):
                 return signature, True
-        if name := policy_name(matched.active, request, identity):
+        if matched.active.actions.signature and (name := policy_name(matched.active, request, identity)):
             return self._sign(name), True
         if identity.previous and (known := self._known(uid, identity.previous)) and known.pinned_mib:
             return self._sign(identity.previous), False  # a pin has to outlast the runs that stand in
@@ -273,7 +274,7 @@ class Pipeline:
             admitted=admission_digest(self.settings.policy, request, record.outcome),
             enforced=record.mode == "enforce",
             freezable=_may_wait(request, record.outcome.granted),
-            sample_hot=hot_wanted and not (record.barrier or inputs.why_no_signature(request)),
+            sample_hot=hot_wanted and sweep.has_kind,
             expected_s=_largest([each.elapsed_s for each in estimates]),
             hot_mib=_largest([each.hot_mib for each in estimates]),
             amendable=bool(record.outcome.attempts or (record.context and record.context.resizable)),
@@ -352,8 +353,12 @@ def _repeat(record: DecisionRecord, request: Request, tag: Tag) -> SubmitResult:
 def _placed(request: Request) -> dict[str, Any]:
     """Return the fields of a decision's record that say where the job is."""
     placement = request.placement
-    texts = {"queue": " ".join(placement.queues), "project": request.project, "qos": placement.qos}
-    return {name: text[:200] if text else None for name, text in {**texts, "constraint": placement.constraint}.items()}
+    return {
+        "queue": " ".join(placement.queues)[:_MAX_PLACE] or None,
+        "project": (request.project or "")[:_MAX_PLACE] or None,
+        "qos": (placement.qos or "")[:_MAX_PLACE] or None,
+        "constraint": (placement.constraint or "")[:_MAX_PLACE] or None,
+    }
 
 
 def _fill(template: str, values: Mapping[str, str]) -> str:

@@ -73,7 +73,7 @@ class LsfJob:
     request: Request
     parm: Mapping[str, str]
     resreq: grammar.ResReq
-    limit_each_mib: Optional[Fraction]
+    limit_each_mib: Optional[grammar.Mib]
     unit: str
     implied: tuple[str, ...] = ()  # the names in `parm` whose values have a queue's or a profile's defaults in them
 
@@ -152,7 +152,7 @@ def with_implied(job: LsfJob, implied: Mapping[str, str], site: Site) -> LsfJob:
 @functools.lru_cache(maxsize=_MAX_CACHED)
 def _read_amounts(
     values: tuple[Optional[str], ...], lsf: LsfSite
-) -> tuple[grammar.ResReq, Optional[Fraction], Resources, Notation, tuple[str, ...], frozenset[str]]:
+) -> tuple[grammar.ResReq, Optional[grammar.Mib], Resources, Notation, tuple[str, ...], frozenset[str]]:
     """Read the parameters named in _AMOUNTS. This is cached, since the jobs of a sweep all have the same."""
     parm = {name: value for name, value in zip(_AMOUNTS, values) if value is not None}
     resreq = grammar.parse_resreq(parm.get(RES_REQ, ""), grammar.bare_unit_mib(lsf.unit))
@@ -224,13 +224,13 @@ def _hosts(resreq: grammar.ResReq, tasks: Amount) -> Amount:
     return ceil_div(tasks, resreq.tile) if resreq.tile and isinstance(tasks, int) else UNKNOWN
 
 
-def _limit_each(parm: Mapping[str, str], lsf: LsfSite) -> Optional[Fraction]:
+def _limit_each(parm: Mapping[str, str], lsf: LsfSite) -> Optional[grammar.Mib]:
     if LIMIT not in parm:
         return None
     match = _LIMIT.fullmatch(parm[LIMIT])
     if match is None:
         raise Unreadable("-M is not a size that LSF takes")
-    return Fraction(match[1]) * unit_bytes(match[2] or lsf.unit[0]) / MIB
+    return grammar.whole_if_exact(Fraction(match[1]) * unit_bytes(match[2] or lsf.unit[0]) / MIB)
 
 
 def _basis(per: str, resreq: grammar.ResReq, step_mib: int) -> MemoryBasis:

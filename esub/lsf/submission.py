@@ -31,11 +31,11 @@ _NO_PROFILE = KnownQueue("")
 def read_message(message: Message, settings: Settings, user: str) -> Union[Job, Update, Message]:
     """Return the submission or the update that the esub asks about, or the reply's fields if it is neither."""
     parm = parse_parm(message.get("parm", ""))
+    if parm and adapter.is_submission(parm):
+        return LsfSubmission(message, parm, settings.site)
     if adapter.is_update(parm) and settings.policy.minds_updates:
         return _read_bmod(message, parm, settings.site, user)
-    if not parm or not adapter.is_submission(parm):
-        return {}
-    return LsfSubmission(message, parm, settings.site)
+    return {}
 
 
 def _read_bmod(message: Message, parm: Mapping[str, str], site: Site, user: str) -> Union[Update, Message]:

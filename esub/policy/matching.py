@@ -48,26 +48,29 @@ class _Patterns:
             self._by_start.setdefault(part[:_START], []).append(part)
         self._searches: dict[str, Callable[[str], object]] = {}
 
-    def matching(self, value: str) -> int:
-        matched = self._exact.get(value, 0)
+    def matching(self, values: Sequence[str]) -> int:
+        """Return the conditions that any of the values meets."""
+        matched, text = 0, "\0".join(values)
+        for value in values if self._exact else ():
+            matched |= self._exact.get(value, 0)
         for start, parts in self._by_start.items():
-            if start in value and (len(parts) < _MANY_PARTS or self._holds_any(start, value)):
+            if start in text and (len(parts) < _MANY_PARTS or self._search(start)(text)):
                 for part in parts:
-                    if part in value:
-                        matched |= self._fitting(part, value[:_MAX_VALUE])
+                    if part in text:
+                        matched |= self._fitting(part, values)
         return matched
 
-    def _holds_any(self, start: str, value: str) -> bool:
+    def _search(self, start: str) -> Callable[[str], object]:
         if start not in self._searches:
             self._searches[start] = re.compile("|".join(map(re.escape, self._by_start[start]))).search
-        return bool(self._searches[start](value))
+        return self._searches[start]
 
-    def _fitting(self, part: str, value: str) -> int:
-        matched = 0
+    def _fitting(self, part: str, values: Sequence[str]) -> int:
+        matched, holding = 0, [value[:_MAX_VALUE] for value in values if part in value]
         for pattern, conditions in self._by_part[part].items():
             if pattern not in self._compiled:
                 self._compiled[pattern] = re.compile(fnmatch.translate(pattern)).match
-            if self._compiled[pattern](value):
+            if any(map(self._compiled[pattern], holding)):
                 matched |= conditions
         return matched
 
@@ -106,13 +109,13 @@ class _Key:
         return matched
 
     def matching(self, fact: Fact) -> int:
-        matched = ~self.concerned
+        matched, texts = ~self.concerned, []
         for value in fact:
-            if value is None:
-                matched |= self._absent
+            if isinstance(value, str):
+                texts.append(value)
             else:
-                matched |= self._patterns.matching(value) if isinstance(value, str) else self._ranges.matching(value)
-        return matched
+                matched |= self._absent if value is None else self._ranges.matching(value)
+        return matched | self._patterns.matching(texts) if texts else matched
 
 
 class Index:
@@ -160,7 +163,7 @@ class MatchResult:
     shadow: Optional[MergedRules]  # the enforced rules together with those in shadow mode, if there are any
     matched: tuple[str, ...] = ()
 
-    @property
+    @functools.cached_property
     def active(self) -> MergedRules:
         """Return the matching rules that are not off, merged as if all were enforced."""
         return self.shadow or self.enforced
@@ -189,8 +192,9 @@ class Matcher:
         self.after_sizing = self._rules_where(lambda rule: rule.after_sizing)
         self.result = functools.lru_cache(MAX_REMEMBERED)(self._result)
         self.blind = functools.lru_cache(MAX_REMEMBERED)(self._blind)
+        self.start = functools.lru_cache(MAX_REMEMBERED)(self._start)
 
-    def start(self, unseen: frozenset[str] = frozenset()) -> Candidates:
+    def _start(self, unseen: frozenset[str] = frozenset()) -> Candidates:
         """Return every rule that can be judged without the `unseen` keys."""
         return Candidates(self._match.every & ~self.blind(unseen), self._unless.every)
 

@@ -137,6 +137,7 @@ class SubmitService:
         self._faults = self._outbox.faults
         self._current = CurrentPipeline(sources, settings, places, self._faults, leads=self._leads)
         self._budget = ReadingBudget()
+        self._operations: set[str] = set()  # of the hooks, as far as they have been seen
         self._submitters: dict[int, tuple[Submitter, float]] = {}
         self._awaiting_account: dict[int, list[tuple[Client, Message]]] = {}
         self._controllers: tuple[Optional[Site], float, list[Optional[int]]] = (None, 0.0, [])
@@ -185,8 +186,10 @@ class SubmitService:
         operation = message.get("op", "")
         if operation in queries.OPERATIONS:
             return self._consult(client, message)
-        if registry.of_operation(operation) is None:
-            return {"status": "error", "error": "unknown request"}
+        if operation not in self._operations:
+            if registry.of_operation(operation) is None:
+                return {"status": "error", "error": "unknown request"}
+            self._operations.add(operation)
         if off_switch.is_off(self._places):
             return {"status": "pass", "reason": "jobfit is switched off"}
         uid = self._uid(client, message)

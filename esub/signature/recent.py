@@ -49,9 +49,7 @@ class _Sweep:
     first: _Job
     text: str
     paths: tuple[str, ...]
-    commands: tuple[str, ...]
-    inputs: tuple[str, ...]
-    data: tuple[str, ...]
+    own: str  # the job's commands, then its inputs and then its data, each followed by a NUL
     size_classes: tuple[tuple[int, Optional[str]], ...]  # of each number that may be a size, which it must keep
     places: tuple[slice, ...]  # where each of those numbers first stands in a job's text
     constants: frozenset[str]
@@ -71,11 +69,11 @@ class _Sweep:
             return None
         if self.size_classes and any(size_class(numbers[number]) != kept for number, kept in self.size_classes):
             return None
+        own, first = tuple(self.own.format(*numbers).split("\0")), self.first.identity
+        inputs_at = len(first.commands)
+        data_at = inputs_at + len(first.inputs)
         return codec.changed(
-            self.first.identity,
-            variant=variant_of([value.format(*numbers) for value in self.data]),
-            commands=tuple([command.format(*numbers) for command in self.commands]),
-            inputs=tuple([path.format(*numbers) for path in self.inputs]),
+            first, commands=own[:inputs_at], inputs=own[inputs_at:data_at], variant=variant_of(own[data_at:-1])
         )
 
 
@@ -87,22 +85,24 @@ class RecentIdentities:
 
     def identify(self, work: Work, read_file: ReadFile, effort: Optional[Effort], owner: Hashable) -> Identity:
         """Return a job's identity, taken from an earlier job of the same `owner` where they are of one sweep."""
-        variables = [f"{name}={value}" for name, value in work.environment if name in _READ_VARIABLES]
-        text = _joined(work.text, work.cwd, work.name, work.container, *variables, "", *work.arguments)
+        variables = work.environment and [f"{name}={it}" for name, it in work.environment if name in _READ_VARIABLES]
+        text = "\0".join([work.text or "", work.cwd, work.name, work.container, *variables, "", *work.arguments])
         if work.text is None or len(text) > MAX_PARSED_CHARS:
             return identify(work, read_file, effort)
         key = owner, text.encode("utf-8", "surrogatepass").translate(_ZEROS)
         seen = self._sweeps.get(key)
         if seen and (identity := seen.identity_of(text, read_file)):
             return identity
-        files: list[tuple[str, Optional[str]]] = []
+        paths: list[str] = []
+        texts: list[Optional[str]] = []
 
         def read_and_note(path: str) -> Optional[str]:
-            files.append((path, read_file(path)))
-            return files[-1][1]
+            texts.append(read_file(path))
+            paths.append(path)
+            return texts[-1]
 
         identity, data = identify_with_data(work, read_and_note, effort)
-        job = _Job(_joined(text, *[each for _, each in files]), tuple([path for path, _ in files]), identity, data)
+        job = _Job(_joined(text, *texts) if texts else text, tuple(paths), identity, data)
         size = sum(map(len, (job.text, *identity.commands, *identity.inputs, *data)))
         if size <= 2 * MAX_PARSED_CHARS and identity.unlearnable != COSTLY:
             first = seen.first if isinstance(seen, _Sweep) else seen
@@ -136,14 +136,15 @@ def _sweep_of(first: _Job, second: _Job, work_length: int) -> Optional[_Sweep]:
     # A number that equals another in the same job may have been masked for that reason alone.
     if any(len({pair[side] for pair in numbers} - constants) < len(numbers) for side in (0, 1)):
         return None
+    varying = ((one.commands, other.commands), (one.inputs, other.inputs), (first.data, second.data))
+    if any("\0" in text for texts, _ in varying for text in texts):
+        return None
     try:
         return _Sweep(
             first=first,
             text=_formats([first.text], [second.text], numbers)[0],
             paths=_formats(first.paths, second.paths, in_work),
-            commands=_formats(one.commands, other.commands, numbers),
-            inputs=_formats(one.inputs, other.inputs, numbers),
-            data=_formats(first.data, second.data, numbers),
+            own="".join([f"{each}\0" for pair in varying for each in _formats(*pair, numbers)]),
             size_classes=tuple((at, size_class(pair[0])) for pair, at in numbers.items() if pair[0] in first.data),
             places=tuple(places),
             constants=frozenset(constants),

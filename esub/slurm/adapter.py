@@ -315,14 +315,15 @@ def modifications(job: SlurmJob, granted: Resources) -> dict[str, str]:
         changes.update(_cpu_changes(job, granted.cpus, number(granted.gpus) or 1))
     if granted.hosts != asked.hosts:
         changes.update(min_nodes=str(granted.hosts), max_nodes=str(granted.hosts))
-    if (gpus_each := notation.written_gpus(asked, granted)) != notation.gpus_each:
+    if notation.gpus_each and (gpus_each := notation.written_gpus(asked, granted)) != notation.gpus_each:
         field = next(f"tres_per_{scope}" for scope in _SCOPES if gpu_count(description.get(f"tres_per_{scope}")))
         changes[field] = with_gpu_count(changes.get(field, description[field]), gpus_each)
     total = granted.reservation_mib
     if isinstance(total, int) and total != _total(job.memory_each_mib, notation.reservation, granted):
         each = str(notation.reservation.each(total, granted))
-        per_gpu = re.sub(r"\d+$", each, description.get("mem_per_tres", ""))
-        changes[job.memory_field] = per_gpu if job.memory_field == "mem_per_tres" else each
+        if job.memory_field == "mem_per_tres":
+            each = re.sub(r"\d+$", each, description.get("mem_per_tres", ""))
+        changes[job.memory_field] = each
     if granted.reservation_mib is UNKNOWN and granted.host_reservation_mib != asked.host_reservation_mib:
         changes[job.memory_field] = str(granted.host_reservation_mib)
     if granted.walltime_s != asked.walltime_s and isinstance(granted.walltime_s, int):

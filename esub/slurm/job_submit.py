@@ -130,12 +130,12 @@ def _needs_filter(script: str) -> bool:
 
 
 def _admin_comment(job: SlurmJob, result: SubmitResult, size: _Sizes) -> str:
-    entries = {}
-    if attempts := result.outcome.attempts:  # for the epilog, should the steward be down
+    entries, outcome = {}, result.record.outcome
+    if attempts := outcome.attempts:  # for the epilog, should the steward be down
         entries[slurm_admin_comment.OWN_MINUTES] = str(attempts[-1][0] // 60)
-    if sizes := result.outcome.attempt_mib:  # for the epilog too
+    if sizes := outcome.attempt_mib:  # for the epilog too
         basis, asked = job.request.notation.reservation, job.request.resources
-        each = basis.each(sizes[-1], result.outcome.granted)
+        each = basis.each(sizes[-1], outcome.granted)
         if sizes[-1] < (asked.memory_mib or 0):
             each |= 1  # an odd size marks one that jobfit chose, here as in the steward
         entries[slurm_admin_comment.WHOLE_MIB[basis.per]] = str(each)
@@ -201,8 +201,10 @@ def _sizes(job: SlurmJob, result: SubmitResult, changes: Mapping[str, str]) -> _
     cpus = int(changes.get("min_cpus", asked_cpus))
     if cpus < asked_cpus and job.request.notation.reservation.per == "cpus":
         asked_mib = ceil_div(asked_mib * asked_cpus, cpus)  # its request, spread over the CPUs that it keeps
-    learned_cpus = any(change.field == "cpus" and change.source for change in result.outcome.changes)
-    resizable = learned_cpus or (result.record.context and result.record.context.resizable)
+    record = result.record
+    resizable = (record.context and record.context.resizable) or any(
+        change.field == "cpus" and change.source for change in record.outcome.changes
+    )
     own_cpus = result.own_cpus or 0
     return _Sizes(asked_mib, granted_mib, asked_cpus, cpus, own_cpus, bool(asked_mib and resizable))
 

@@ -40,6 +40,8 @@ def with_entry(comment: str, name: str, value: str) -> str:
 
 
 def _replaced(comment: str, dropped: Collection[str], entries: Mapping[str, str]) -> str:
+    if not comment:
+        return " ".join(map("=".join, entries.items()))
     members = _as_object(comment)
     if members is not None:
         return json.dumps({**{name: value for name, value in members.items() if name not in dropped}, **entries})

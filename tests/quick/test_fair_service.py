@@ -178,11 +178,12 @@ def test_a_job_of_a_sweep_gets_what_it_would_get_alone(jobs, fit):
 
 
 @pytest.mark.parametrize(
-    "command", ["solve --in=a.dat -o b.out", "./job.sh a.dat", "bash job.sh a.dat", "solve <a.dat"]
+    "command", ["solve --in=a.dat -o b.out", "./job.sh a.dat", "bash job.sh a.dat", "./stem.sh a", "solve <a.dat"]
 )
 def test_the_esubs_guess_makes_one_round_trip_and_changes_nothing(tmp_path, command):
     (tmp_path / "a.dat").write_bytes(bytes(3 << 20))
     (tmp_path / "job.sh").write_text("#!/bin/sh\nsolve $1\n")
+    (tmp_path / "stem.sh").write_text("#!/bin/sh\nsolve ${1}.dat\n")
     request = wire.to_fields({**costly.lsf(command), "cwd": str(tmp_path), "reads_files": "1", "sizes_files": "1"})
 
     def converse(fields):

@@ -15,7 +15,7 @@ from esub.request import Unreadable, distinct_names
 from jobcore.site.model import LsfSite
 from jobcore.units import MIB, unit_bytes
 
-Mib = Union[int, Fraction]  # an int if it is whole, since fractions are slow
+Mib = Union[int, Fraction]  # fractions are slow, and seldom needed
 MAX_LENGTH = 8192
 _SECTION = re.compile(r"""\b([a-z]+)\s*\[((?:[^\]\['"]|'[^']*'|"[^"]*")*)\]""")
 _SIZE = r"(\d{1,15}\.?\d{0,15}|\.\d{1,15})(?:([KMGTPEZ])B?)?"
@@ -158,7 +158,13 @@ def _holds_licence(usage: str) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _size_mib(size: str, unit_mib: int) -> Mib:
     digits = size.rstrip("KMGTPEZB")
-    mib = Fraction(digits) * (unit_mib if digits == size else Fraction(unit_bytes(size[len(digits)]), MIB))
+    return whole_if_exact(
+        Fraction(digits) * (unit_mib if digits == size else Fraction(unit_bytes(size[len(digits)]), MIB))
+    )
+
+
+def whole_if_exact(mib: Fraction) -> Mib:
+    """Return a size as an int where that loses nothing."""
     return mib.numerator if mib.denominator == 1 else mib
 
 
