@@ -96,7 +96,7 @@ def read_job(parm: Mapping[str, str], site: Site, cwd: str, environment: Mapping
     key = (id(site), chained.fixed, chained.later, *map(environment.get, _DEFAULTS), *shared)
     if known := _READ.get(key):
         job = known[1]
-        return changed(job, request=changed(job.request, work=_work(parm, cwd, environment)), parm=parm)
+        return changed(job, request=changed(job.request, work=work_of(parm, cwd, environment)), parm=parm)
     job = _read_anew(chained, site, cwd, environment)
     if sum(map(len, parm.values())) + sum(map(len, environment.values())) + len(cwd) <= _MAX_CACHED_CHARS:
         _READ.keep(key, (site, job))  # the site stays alive, since the key holds its id
@@ -112,7 +112,7 @@ def _read_anew(chained: Chained, site: Site, cwd: str, environment: Mapping[str,
     request = Request(
         scheduler="lsf",
         resources=resources,
-        work=_work(parm, cwd, environment),
+        work=work_of(parm, cwd, environment),
         notation=notation,
         placement=read_placement(parm, resreq, site, environment, chained.later),
         project=project and project[:4096],
@@ -277,7 +277,8 @@ def _fixed(resreq: grammar.ResReq, tasks: Amount, gpus: Optional[grammar.Gpus]) 
     return tuple(fixed)
 
 
-def _work(parm: Mapping[str, str], cwd: str, environment: Mapping[str, str]) -> Work:
+def work_of(parm: Mapping[str, str], cwd: str, environment: Mapping[str, str]) -> Work:
+    """Return what the job runs."""
     text = parm.get(COMMAND)
     if ENV_VARS in parm:
         environment = with_listed_wishes({**environment, EXPORTS: parm[ENV_VARS]})

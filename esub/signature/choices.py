@@ -62,8 +62,6 @@ def is_written(name: str) -> bool:
 
 
 def without_samples(names: Sequence[str], samples: Collection[str]) -> list[str]:
-    """Return the names with a star in place of each of the job's samples."""
-    for sample in samples:
-        whole = re.compile(rf"(?<![^\W_]){re.escape(sample)}(?![^\W_])")
-        names = [whole.sub("*", name) for name in names]
-    return list(names)
+    """Return the names with a star in place of each word of the job's samples."""
+    words = {word for word in _WORD.findall(" ".join(samples)) if not word.isdigit()}
+    return [_WORD.sub(lambda word: "*" if word[0] in words else word[0], name) for name in names]

@@ -131,7 +131,7 @@ def of_arguments(program: str, words: Sequence[str], signed: Container[str]) -> 
         kept, datum = _judge(role, option, value)
         if kept and (kept not in signed or kept != reduce_value(option, value)):
             telling += [option, kept]
-        elif not kept and value not in signed and (name := script_name(option, value, data)):
+        elif not kept and "." in value and value not in signed and (name := script_name(option, value, data)):
             files.append(name)
         if datum and value not in signed:
             data.append(datum)

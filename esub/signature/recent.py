@@ -80,8 +80,8 @@ class _Sweep:
 class RecentIdentities:
     """Identifies jobs, and remembers the latest sweeps."""
 
-    def __init__(self) -> None:
-        self._sweeps: Memo[Union[_Job, _Sweep]] = Memo(_MOST)
+    def __init__(self, most: int = _MOST) -> None:
+        self._sweeps: Memo[Union[_Job, _Sweep]] = Memo(most)
 
     def identify(self, work: Work, read_file: ReadFile, effort: Optional[Effort], owner: Hashable) -> Identity:
         """Return a job's identity, taken from an earlier job of the same `owner` where they are of one sweep."""

@@ -28,6 +28,7 @@ _ARRAY = re.compile(r"([A-Za-z_]\w*)\+?=")
 _ARITHMETIC = re.compile(r"\([^()\n]{0,200}\)\)")
 _CONDITION = re.compile(r"\b(?:if|elif|while|until)[ \t!]*\Z")
 _PATTERNS = re.compile(r"\([^\s()/;&]{1,200}\)")
+_TAKE_LISTS = ("foreach", "set", "switch")
 _LEADING = frozenset({"if", "then", "elif", "else", "while", "until", "do", "!", "{", "}", "fi", "done", "esac"})
 
 _EXPANSION = re.compile(r"\$\{(?:[^{}\n$]|\$\{[^{}\n]{0,200}\}|\$(?!\{)){1,200}\}|\$\[[^][\n]{1,200}\]")
@@ -49,6 +50,7 @@ class Command:
     array: str = ""  # the name of that array
     defines: bool = False  # the word is the name of a function, whose body follows
     doubtful: bool = False  # the words may be no command, since this is not shell as far as it is understood here
+    listed: bool = False  # the words are a list of csh, as in `foreach f ($list)`
     output: str = ""  # the file that takes its standard output, or PIPE
 
 
@@ -82,7 +84,9 @@ class _Brackets:
             self.opened.pop()
         self._alternatives = [*self._alternatives[-16:], last] if operator == "|" else []
         inside = self._inside
-        return Command([], "", "", inside.inert, inside.array, doubtful=inside.doubtful or goes_on)
+        return Command(
+            [], "", "", inside.inert, inside.array, doubtful=inside.doubtful or goes_on, listed=inside.listed
+        )
 
     def _open(self, text: str, at: int, last: Command) -> None:
         array = _ARRAY.fullmatch(last.words[-1]) if last.words and text[at - 1] == "=" else None
@@ -90,7 +94,8 @@ class _Brackets:
         is_arithmetic = at > 0 and text[at - 1] == "(" and bool(_ARITHMETIC.match(text, at))
         inert = self._inside.inert or is_arithmetic or bool(array)
         doubtful = self._inside.doubtful or not _is_subshell(text, at, last)
-        self.opened.append(Command(inert=inert, array=array[1] if array else "", doubtful=doubtful))
+        listed = "".join(last.words[:1]) in _TAKE_LISTS
+        self.opened.append(Command(inert=inert, array=array[1] if array else "", doubtful=doubtful, listed=listed))
         self._among_arguments.append(last.doubtful or (bool(last.words) and not last.defines))
 
 

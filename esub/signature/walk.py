@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Optional
 
-from esub.signature import arguments, choices, details, digests, engines, labels, launchers, staging
+from esub.signature import arguments, choices, details, digests, engines, harmless, labels, launchers, staging
 from esub.signature.details import Details
 from esub.signature.directives import read_directives
 from esub.signature.findings import Findings, Stream, read_program
@@ -30,6 +30,7 @@ _UNDECIDED = "what it runs is decided after it starts"
 _MAX_DEPTH = 5  # of scripts within scripts, and of launchers within launchers
 _MAX_REWRITES = 16  # how often a command's first word may be expanded or looked through
 _TERMINALS = frozenset({"xterm", "konsole", "gnome-terminal", "tmux", "screen"})
+_OPEN = _TERMINALS | SHELLS
 _INLINE = frozenset({"-c", "-e", "-E", "--eval", "-r", "-batch"})
 _NOISE = frozenset(
     """echo printf date hostname pwd whoami id uname set unset shopt umask ulimit trap wait exit return
@@ -48,21 +49,8 @@ _SHEBANG = re.compile(r"#! ?(?:\S*/env +)?(?:\S*/)?([^\s/]+)")
 _ENV_OPTIONS = re.compile(
     r"\A#! *\S*/env(?: +(?:-[iv]*S|--split-string=?|-[iv]|-u +\w+|\w+=\S*))+ *|\A#![ \t]{2,}|\A#!\t"
 )
-_COMPARISONS = frozenset({"==", "!=", "=~", "!~"})
-_ASKS_ABOUT_IT = frozenset({"--version", "-version", "-V", "--help", "-help", "-h"})
 _NO_DIGITS = str.maketrans("", "", "0123456789")
 _commands_of_file = functools.lru_cache(maxsize=64)(split_commands)  # the jobs of a sweep share a wrapper script
-
-
-def _is_harmless(name: str, words: Sequence[str]) -> bool:
-    """Return whether what could run anything does not: it only prints its version or help, or is a test of csh."""
-    if "$" in name and (name.startswith(("$?", "$#")) or (words and words[0] in _COMPARISONS)):
-        return True
-    if len(words) != 1 or words[0][:1] != "-":
-        return False
-    if INTERPRETER.fullmatch(name):
-        return words[0] in _ASKS_ABOUT_IT or words[0] == ("-VV" if "py" in name else "-v")
-    return words[0] in _ASKS_ABOUT_IT and ("$" in name or "`" in name or (name in SHELLS and words[0] != "-h"))
 
 
 class Walk:
@@ -305,14 +293,18 @@ class Walk:
             self.stream.tokens += [name, *map(arguments.mask_program, words)]
         elif name == "eval" and depth < _MAX_DEPTH:
             self._evaluate(" ".join(words), depth)
-        elif _is_harmless(name, words):
-            pass
-        elif "$" in name or "`" in name or name in _TERMINALS:
+        elif not ("$" in name or "`" in name or name in _OPEN or INTERPRETER.fullmatch(name)):
+            self._executable(path, words, command, depth)
+        elif not harmless.is_harmless(name, words, command):
+            self._open_program(path, words, command, depth)
+
+    def _open_program(self, path: str, words: list[str], command: Command, depth: int) -> None:
+        """Read a program that could run anything: a shell, an interpreter, or one that a variable names."""
+        name = basename(path)
+        if "$" in name or "`" in name or name in _TERMINALS:
             self._undecided([path, *words], command)
         elif name in SHELLS:
             self._shell(name, words, command, depth)
-        elif not INTERPRETER.fullmatch(name):
-            self._executable(path, words, command, depth)
         elif self._read_behind_interpreter(name, words, command, depth):
             self._wrong_turn(lambda walk: walk._interpreter(name, words, command))
         else:
@@ -320,7 +312,7 @@ class Walk:
 
     def _evaluate(self, text: str, depth: int) -> None:
         """Read what `eval` is given, unless that is a command's output, which only sets up an environment."""
-        if not text.startswith(("$(", "`")):
+        if not text.lstrip().startswith(("$(", "`")):
             self.script(text, (), depth + 1)
 
     def _change_directory(self, word: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
 import re
@@ -10,8 +11,6 @@ import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Optional
-
-from cachetools import LRUCache
 
 from jobcache.learning.r_predict import GROUPS_UID, Knowledge
 from jobcache.shared_fs import snapshot, spool
@@ -40,18 +39,13 @@ class Mirror:
         self._db: Optional[sqlite3.Connection] = None
         self._inode: Optional[int] = None
         self._size = 0
-        self._parsed: LRUCache[str, Knowledge] = LRUCache(4096)
+        self._parse = functools.lru_cache(4096)(lambda body: codec.loads(Knowledge, body))
 
     def lookup(self, uid: int, signature: str) -> Optional[Knowledge]:
         query = "SELECT body FROM learned WHERE uid = ? AND signature = ?"
         with self._discarding_damage():
             row = self._connection().execute(query, (uid, signature)).fetchone()
-            if row is None:
-                return None
-            knowledge = self._parsed.get(row[0])
-            if knowledge is None:
-                knowledge = self._parsed[row[0]] = codec.loads(Knowledge, row[0])
-            return knowledge
+            return self._parse(row[0]) if row else None
 
     def reports(self) -> Reports:
         """Return what the nodes report, for each server type on which a sidecar has been heard from."""

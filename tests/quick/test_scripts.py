@@ -144,7 +144,10 @@ def test_a_job_of_a_sweep_has_the_identity_that_it_has_alone(text):
         "srun python3.11 -VV",
         "bash --version",
         "$CC --version",
-        "matlab -help",
+        "matlab -nodisplay -help",
+        "R --no-save --version",
+        "foreach f ( $list )",
+        "while ( $i < 3 )",
         "eval `modulecmd bash load gcc`",
         'eval "`tool init`"',
         "first=${names[@]: $N: 1}",
@@ -160,7 +163,10 @@ def test_a_harmless_line_does_not_keep_a_script_from_being_learned(line):
     assert (found.unlearnable, found.label, found.family) == (None, "solve", identity("./solve").family)
 
 
-@pytest.mark.parametrize("line", ["python -v", "bash -h", "$TOOL -v", "$TOOL --version x", "python --version"])
+@pytest.mark.parametrize(
+    "line",
+    ["python -v", "bash -h", "$TOOL -v", "$TOOL --version x", "if ($TOOL); then ./solve; fi", "python --version"],
+)
 def test_what_may_run_anything_or_runs_nothing_is_still_not_learned(line):
     assert identity(line).unlearnable
 
