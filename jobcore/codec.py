@@ -36,7 +36,7 @@ def _fields(value: Any) -> Any:
 def decode(kind: type[T], data: Any) -> T:
     """Build a `kind` from JSON values. Raises ValueError if the data does not have its shape."""
     try:
-        value: T = _decoder(typing.cast(Any, kind))(data)
+        value: T = _decoder(kind)(data)  # type: ignore[arg-type]
     except (TypeError, AttributeError) as error:
         raise ValueError(f"not a {kind.__name__}: {error}") from None
     return value

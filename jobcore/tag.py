@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import binascii
 import enum
 import hashlib
 import hmac
@@ -17,6 +18,7 @@ from jobcore.resources import Resources
 VARIABLE = "JOBFIT_TAG"
 VERSION = "1"
 MAX_LENGTH = 2048
+_URL_SAFE = bytes.maketrans(b"+/", b"-_")
 
 
 @dataclass(frozen=True)
@@ -123,7 +125,8 @@ class Tag:
 
 def seal_json(text: str, key: bytes) -> str:
     """Sign a tag that is JSON already, and return the text that travels with the job."""
-    body = f"{VERSION}.{base64.urlsafe_b64encode(text.encode()).rstrip(b'=').decode()}"
+    payload = binascii.b2a_base64(text.encode()).translate(_URL_SAFE, b"=\n")
+    body = f"{VERSION}.{payload.decode()}"
     return f"{body}.{_mac(key, body)}"
 
 

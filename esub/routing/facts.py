@@ -49,8 +49,8 @@ def of_place(request: Request, keys: frozenset[str]) -> Facts:
     place = request.placement
     found: dict[str, Fact] = {
         "queue": (*place.queues, None) if place.by_default or not place.queues else place.queues,
-        "project": _name(request.project, request),
-        "qos": _name(place.qos, request),
+        "project": _name(request.project, request) if request.project else _ABSENT,
+        "qos": _name(place.qos, request) if place.qos else _ABSENT,
         "exclusive": _TRUTH[place.exclusive],
     }
     if "licences" in keys:
@@ -122,11 +122,11 @@ def _totals(resources: Resources, notation: Notation) -> dict[str, Optional[floa
     }
 
 
-def _name(text: Optional[str], request: Request) -> Fact:
+def _name(text: str, request: Request) -> Fact:
     """Return a name as a fact, also in lower case if the scheduler ignores case."""
-    if text and not text.islower() and registry.get(request.scheduler).folds_case:
+    if not text.islower() and registry.get(request.scheduler).folds_case:
         return text, text.lower()
-    return (text or None,)
+    return (text,)
 
 
 def _present(amount: Optional[float]) -> Fact:

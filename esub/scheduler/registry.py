@@ -22,8 +22,8 @@ def every() -> dict[str, Scheduler]:
 
 def of_operation(operation: str) -> Optional[Scheduler]:
     """Return the scheduler whose hooks send this `op`, or None if none does."""
-    name = operation.partition("-")[0]
-    scheduler = get(name) if name in traits.REGISTRY else None
+    known = traits.REGISTRY.get(operation.partition("-")[0])
+    scheduler = _load(known.submit_side) if known else None
     return scheduler if scheduler and operation in scheduler.operations else None
 
 

@@ -13,7 +13,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Optional
 
@@ -62,7 +62,7 @@ class ReadingBudget:
 
     def effort_for(self, uid: int) -> Effort:
         """Return how much reading this user's next job may take."""
-        debt = (self._repaid.get(uid, 0.0) - time.monotonic()) * WORDS_A_SECOND
+        debt = (self._repaid[uid] - time.monotonic()) * WORDS_A_SECOND if uid in self._repaid else 0
         return Effort(MAX_WORDS if debt < BURST_WORDS else FREE_WORDS)
 
     def charge(self, uid: int, effort: Effort) -> None:
@@ -74,22 +74,27 @@ class WhileComputing:
     """A context in which `show` is called every so often, between two steps of the interpreter."""
 
     def __init__(self, show: Callable[[], None]) -> None:
-        self._show, self._left, self._interval_s = show, 0, 0.0
+        self._show, self._left = show, 0
 
-    def enable(self) -> None:
-        """Install the timer's handler. This does nothing outside the main thread, which alone gets signals."""
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGPROF, self._tick)
-            signal.siginterrupt(signal.SIGPROF, False)
-            self._interval_s = _PROGRESS_EVERY_S
+    @contextlib.contextmanager
+    def ticking(self) -> Iterator[None]:
+        """Run the timer. This does nothing outside the main thread, which alone gets signals."""
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        signal.signal(signal.SIGPROF, self._tick)
+        signal.siginterrupt(signal.SIGPROF, False)
+        signal.setitimer(signal.ITIMER_PROF, _PROGRESS_EVERY_S, _PROGRESS_EVERY_S)
+        try:
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_PROF, 0)
 
     def __enter__(self) -> None:
         self._left = _MOST_PROGRESS_SIGNS
-        signal.setitimer(signal.ITIMER_PROF, self._interval_s, self._interval_s)
 
     def __exit__(self, *_: object) -> None:
         self._left = 0
-        signal.setitimer(signal.ITIMER_PROF, 0)
 
     def _tick(self, *_: object) -> None:
         left, self._left = self._left, 0  # so that no second signal breaks into `show`
@@ -137,7 +142,6 @@ class SubmitService:
         self._faults = self._outbox.faults
         self._current = CurrentPipeline(sources, settings, places, self._faults, leads=self._leads)
         self._budget = ReadingBudget()
-        self._operations: set[str] = set()  # of the hooks, as far as they have been seen
         self._submitters: dict[int, tuple[Submitter, float]] = {}
         self._awaiting_account: dict[int, list[tuple[Client, Message]]] = {}
         self._controllers: tuple[Optional[Site], float, list[Optional[int]]] = (None, 0.0, [])
@@ -156,13 +160,12 @@ class SubmitService:
         self._server.call_soon(lambda: None)
 
     def serve(self) -> None:
-        with self._places.as_account():  # threads inherit it
+        with self._places.as_account(), self._computing.ticking():  # threads inherit the account
             self._serve()
 
     def _serve(self) -> None:
         # Background work then holds up a submission for a millisecond at a time, not five.
         sys.setswitchinterval(0.001)
-        self._computing.enable()
         self._current.start(POLL_S)
         writer = PeriodicTask("write decisions to the outbox", self._outbox.write, POLL_S)
         shipper = PeriodicTask("ship to the spool", self._ship, POLL_S) if self._leads else None
@@ -186,10 +189,8 @@ class SubmitService:
         operation = message.get("op", "")
         if operation in queries.OPERATIONS:
             return self._consult(client, message)
-        if operation not in self._operations:
-            if registry.of_operation(operation) is None:
-                return {"status": "error", "error": "unknown request"}
-            self._operations.add(operation)
+        if registry.of_operation(operation) is None:
+            return {"status": "error", "error": "unknown request"}
         if off_switch.is_off(self._places):
             return {"status": "pass", "reason": "jobfit is switched off"}
         uid = self._uid(client, message)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import base64
+import binascii
 import os
 import re
 from typing import Optional
@@ -38,16 +38,17 @@ class SlurmPreview(Preview):
         exports = "=" in self._message.get(f"env.{EXPORTS}", "")
         if identity.read_files or identity.input_mib is not None or exports:
             payload = codec.dumps(codec.changed(identity, commands=(), inputs=()))
-            reply["hint"] = f"{_binding(self.work)}.{base64.b64encode(payload.encode()).decode()}"
+            reply["hint"] = f"{_binding(self.work)}.{binascii.b2a_base64(payload.encode(), newline=False).decode()}"
         return reply
 
     def _output_mode(self, identity: Identity) -> Message:
         """Return the fields that have a job's output appended, so that a requeue keeps the output of its first run."""
         policy, config = self._settings.policy, self._settings.site.slurm.config
+        if not config or not policy.enforces:  # without Slurm's setting, a first run may or may not empty its files
+            return {}
         rerun = (identity.rerun or dict(self.work.environment).get(job_variables.RERUN_VARIABLE, "")).lower()
         requeue = self._message.get("requeue", "").lower()
-        # Until Slurm's own setting is known, there is no telling whether a first run would have emptied its files.
-        if not config or not policy.enforces or rerun in job_variables.NO or requeue in job_variables.NO:
+        if rerun in job_variables.NO or requeue in job_variables.NO:
             return {}
         if not (rerun or "requeue" in self._message or policy.requeues):
             return {}
@@ -86,7 +87,7 @@ def apply_hint(identity: Identity, work: Work, hint: str) -> Optional[Identity]:
     if len(payload) > _MAX_HINT:
         return None
     try:
-        hinted = codec.loads(Identity, base64.b64decode(payload))
+        hinted = codec.loads(Identity, binascii.a2b_base64(payload).decode())
     except (ValueError, RecursionError):
         return None
     if not _is_sound(hinted):

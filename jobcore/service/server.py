@@ -11,7 +11,7 @@ import socket
 import struct
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, Optional, TypeVar
 
@@ -72,7 +72,7 @@ class Turns(Generic[T]):
         if halvings := (time.monotonic() - self._halved) // _HALF_LIFE_S:
             self._halved += halvings * _HALF_LIFE_S
             self._taken_s = {user: taken * 0.5**halvings for user, taken in self._taken_s.items() if taken > 0.001}
-        self._taken_s[uid] = self.taken_s(uid) + seconds
+        self._taken_s[uid] = self._taken_s.get(uid, 0.0) + seconds
 
 
 @dataclass(eq=False)
@@ -84,7 +84,7 @@ class Client:
     gid: int
     connection: socket.SocketType  # the plain type, which is quicker to open and close
     since: float
-    received: bytearray = field(default_factory=bytearray)
+    received: bytearray
     unsent: Optional[memoryview] = None
     waiting: bool = False  # for us: its request is whole, and the handler will reply later
     hears_progress: bool = False
@@ -116,6 +116,8 @@ class Server:
         self._listener = _listen(path) if listener is None else socket.socket(fileno=listener)
         self._listener.setblocking(False)
         self._listener.set_inheritable(False)
+        self._backlog = select.poll()
+        self._backlog.register(self._listener, select.POLLIN)
         self._wake, self._waker = socket.socketpair()
         self._waker.setblocking(False)
         self._epoll = select.epoll()
@@ -215,7 +217,9 @@ class Server:
             connection = socket.SocketType(socket.AF_UNIX, socket.SOCK_STREAM, 0, descriptor)
             credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
             pid, uid, gid = _CREDENTIALS.unpack(credentials)
-            self._serve(Client(pid, uid, gid, connection, time.monotonic()))
+            self._serve(Client(pid, uid, gid, connection, time.monotonic(), bytearray()))
+            if not self._backlog.poll(0):  # far cheaper than an accept that fails
+                break
         if self._shares_listener:
             self._queue_up_for_clients()
 

@@ -33,7 +33,11 @@ def unpack(body: bytes) -> Message:
 
 def prefixed(message: Mapping[str, str], prefix: str) -> Message:
     """Return the fields whose names start with the prefix, with the prefix taken off."""
-    return {name[len(prefix) :]: value for name, value in message.items() if name.startswith(prefix)}
+    found, length = {}, len(prefix)
+    for name in message:
+        if prefix in name and name[:length] == prefix:  # the first test is the quicker
+            found[name[length:]] = message[name]
+    return found
 
 
 @contextlib.contextmanager
