@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import operator
 import os
 import random
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, Optional, TypeVar
+from typing import Any, NamedTuple, Optional
 
 from esub import sweeps
 from esub.decision import recorded
@@ -42,8 +43,9 @@ HOT_REFRESH_ONE_IN = 16
 _MAX_SWEEPS = 1024
 _MAX_GPU_TYPES = 8
 _MAX_PLACE = 200  # characters of each name in a record
-_Number = TypeVar("_Number", int, float)
+_ELAPSED, _HOT = operator.attrgetter("elapsed_s"), operator.attrgetter("hot_mib")
 _NO_HISTORY = History()  # a copy is much quicker to make than a new one
+_BLANK_TAG = Tag("", 0, "", Resources(), Resources())
 _VARIANT_CHARS = 8  # it has to differ only within one signature
 
 
@@ -79,6 +81,7 @@ class Pipeline:
         self.identities = RecentIdentities()
         self.router = Router(settings.policy)
         self._sweeps: Memo[_Sweep] = Memo(_MAX_SWEEPS)
+        self._seen: Memo[None] = Memo(_MAX_SWEEPS)  # signatures. The first job of one is not worth remembering
         enforced = (rule for rule in settings.policy.rules if (rule.mode or settings.policy.mode) != "off")
         self.plans_walltimes = any(rule.actions.walltime == Walltime.PLANNED for rule in enforced)
 
@@ -100,14 +103,19 @@ class Pipeline:
             history = self._history(request, submitter, identity, signature, relatives, actions, named=named)
         now, draw = time.time(), random.random()
         drawn = not dry and random.random() < (matched.enforced.actions.control_share or 0)
-        likeness = sweeps.likeness(request, identity, matched, history, now, draw)
-        key = (submitter.uid, signature, named, bool(inherited), drawn, route.job, likeness)
+        key = None
+        if signature in self._seen:
+            likeness = sweeps.likeness(request, identity, matched, history, now, draw)
+            key = (submitter.uid, signature, named, bool(inherited), drawn, route.job, likeness)
         if (sweep := self._sweeps.get(key)) is None:
             inputs = build_inputs(
                 placed, identity, actions, history, now=now, named=named, nested=bool(inherited), draw=draw
             )
             sweep = self._decide_anew(route, submitter, identity, signature, history, inputs, drawn=drawn)
-            self._sweeps.keep(key, sweep)
+            if key:
+                self._sweeps.keep(key, sweep)
+            else:
+                self._seen.keep(signature, None)
         record, controls = _own_record(sweep.record, now, identity.input_mib, relatives), sweep.controls
         if inherited and self._is_done(inherited, record, request):
             return _repeat(record, request, inherited)
@@ -263,8 +271,8 @@ class Pipeline:
         else:
             hot_wanted = refresh or any(not each or each.hot_runs < HOT_RUNS_WANTED for each in on_types)
         tells_memory = request.traits.tells_reservation and record.outcome.granted.memory_mib
-        return Tag(
-            decision_id=record.id,
+        return codec.changed(
+            _BLANK_TAG,
             uid=record.uid,
             signature=record.signature,
             requested=record.requested,
@@ -275,8 +283,8 @@ class Pipeline:
             enforced=record.mode == "enforce",
             freezable=_may_wait(request, record.outcome.granted),
             sample_hot=hot_wanted and sweep.has_kind,
-            expected_s=_largest([each.elapsed_s for each in estimates]),
-            hot_mib=_largest([each.hot_mib for each in estimates]),
+            expected_s=max(filter(None, map(_ELAPSED, estimates)), default=None),
+            hot_mib=max(filter(None, map(_HOT, estimates)), default=None),
             amendable=bool(record.outcome.attempts or (record.context and record.context.resizable)),
             reruns=inputs.reruns,
             attempts=record.outcome.attempts,
@@ -291,10 +299,6 @@ def _may_wait(request: Request, granted: Resources) -> bool:
     """Return whether the job can be stopped for a while with no harm to a person, a licence or its other hosts."""
     has_licence = request.holds_licence or request.placement.licences
     return granted.hosts == 1 and not (request.interactive or has_licence or request.keeps_request)
-
-
-def _largest(values: Sequence[Optional[_Number]]) -> Optional[_Number]:
-    return max(filter(None, values), default=None)
 
 
 def _own_record(record: DecisionRecord, now: float, input_mib: Optional[float], relatives: Relatives) -> DecisionRecord:

@@ -39,7 +39,7 @@ def read_placement(
     """Read where a job goes. `later` are the parameters that an esub after jobfit's sets."""
     queues = parm.get(QUEUE) or environment.get("LSB_DEFAULTQUEUE") or _default_queues(parm, site)
     hosts = distinct_names(parm["LSB_SUB_HOSTS"].split()) if "LSB_SUB_HOSTS" in parm else ()
-    named_hosts = tuple([re.sub(r"[+!].*", "", host) for host in hosts]) if len(hosts) < MAX_NAMES else ()
+    named_hosts = tuple([re.sub(r"[+!].*", "", host) for host in hosts]) if 0 < len(hosts) < MAX_NAMES else ()
     options = [(key, parm[name][:1024]) for key, name in _OPTIONS.items() if parm.get(name)]
     if parm.get(IBM_POST_EXEC):
         options.append(("post_exec", parm[IBM_POST_EXEC][:1024]))

@@ -73,7 +73,7 @@ def given(request: Request) -> list[str]:
     """Return the keys in `esub.policy.model.GIVEN_KEYS` for which the request gives a value."""
     place = request.placement
     amounts = _of_amounts(request.resources, request.notation, request.layout, request.default_memory)
-    has = {
+    has: dict[str, object] = {
         "queue": place.queues and not place.by_default,
         "qos": place.qos,
         "project": request.project,
@@ -81,11 +81,12 @@ def given(request: Request) -> list[str]:
         "licences": place.licences,
         "exclusive": place.exclusive,
         "gpu_type": request.gpu_types,
-        **{key: None not in amounts[key] for key in ("cpus", "memory", "hosts", "walltime", "gpus")},
-        **dict(place.options),
-        **dict.fromkeys(request.layout, True),
     }
-    return [key for key, value in has.items() if value]
+    for key in ("cpus", "memory", "hosts", "walltime", "gpus"):
+        has[key] = None not in amounts[key]
+    has.update(place.options)
+    has.update(dict.fromkeys(request.layout, True))
+    return list(filter(has.get, has))
 
 
 @functools.lru_cache(maxsize=1024)

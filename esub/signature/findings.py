@@ -125,7 +125,9 @@ class Findings:
         self.directives.update(directives.read_directives(text[:MAX_SCRIPT_BYTES]))
         if len(text) > _MAX_CHARS:
             raise TooCostly
-        words = sum([1 + parameter.count(" ") + len(parameter) // CHARS_A_WORD for parameter in parameters])
+        words = 0
+        for parameter in parameters:
+            words += 1 + parameter.count(" ") + len(parameter) // CHARS_A_WORD
         self.spend(len(text) // SCANNED_A_WORD + text.count("\n") // 64 + words)
         self.note_submitters(text)
         if self.exports:
@@ -244,8 +246,12 @@ class Findings:
 def _paths(cwd: str, names: Iterable[str]) -> list[str]:
     """Return the absolute paths of the files that a hook can be asked to measure."""
     inside = cwd if cwd[-1:] in ("", "/") else f"{cwd}/"
-    paths = [name if name[:1] == "/" else inside + name for name in names]
-    return [path for path in paths if "$" not in path and path.isprintable() and len(path) < 1024]
+    paths = []
+    for name in names:
+        path = name if name[:1] == "/" else inside + name
+        if "$" not in path and path.isprintable() and len(path) < 1024:
+            paths.append(path)
+    return paths
 
 
 @functools.lru_cache(maxsize=256)

@@ -10,6 +10,7 @@ import re
 from collections.abc import Collection, Sequence
 
 from esub.signature.arguments import is_code
+from esub.signature.shell import basename
 
 UNNAMED = "a script"
 _PATH = re.compile(r"(?!-)(?:[^\s=]*/)?\.?\w[\w.+*-]*")
@@ -64,7 +65,7 @@ def stray_words(text: str, parameters: Sequence[str]) -> list[str]:
     if "\\\n" in text or "\n " in text:
         for cut_off, comment in _AFTER_COMMENT.findall(text):
             words += [line.split()[0] for line in (cut_off or comment).split("\n") if line.strip()]
-    return [word.rpartition("/")[2] for word in words]
+    return list(map(basename, words))
 
 
 def splits_a_path(word: str, value: str) -> bool:
@@ -80,10 +81,12 @@ def may_be_a_value(program: str, options: Sequence[str], words: Sequence[str], v
 
     That is so after an option that is not known, unless no other word could be the script.
     """
+    if not options:
+        return False
     kind = program.rstrip("0123456789.")
     if any(_NO_SCRIPT_FOLLOWS.fullmatch(option) for option in options if not _is_known(kind, option, valued)):
         return True
-    if not options or _is_known(kind, options[-1], valued):
+    if _is_known(kind, options[-1], valued):
         return False
     return not is_code(words[0]) or any(is_code(word) or word.startswith("./") for word in words[1:])
 

@@ -20,7 +20,9 @@ _TOKEN = re.compile(
     re.X | re.S,
 )
 # Most lines are comments, or have no quote and no operator, and such lines are split in one go.
-_SIMPLE_LINES = re.compile(r"(?:(?:#[^\n]*|[\w \t$./=,:+@%~*{}-]*)\n)+")
+_SIMPLE_LINE = r"(?:#[^\n]*|[\w \t$./=,:+@%~*{}-]*)"
+_SIMPLE_LINES = re.compile(rf"(?:{_SIMPLE_LINE}\n)+")
+_ONLY_SIMPLE_LINES = re.compile(rf"(?:{_SIMPLE_LINE}\n)*{_SIMPLE_LINE}")
 _COMMENT_LINE = re.compile(r"^[ \t]*#.*\n?", re.M)
 _ONE_WORD = re.compile(r"^[ \t]*(\w+)[ \t]*$", re.M)
 _QUOTED = re.compile(r"""'([^']*)'|"((?:[^"\\]|\\.)*)"|\\(.)""", re.S)
@@ -112,6 +114,8 @@ _OUTSIDE, _TEST = Command(), Command(inert=True)  # _TEST stands for the rest of
 
 def split_commands(text: str) -> list[Command]:
     """Return the simple commands of a script, in order."""
+    if "$" not in text and _ONLY_SIMPLE_LINES.fullmatch(text):
+        return _simple_commands(text)
     commands = [Command()]
     documents: list[tuple[Command, str]] = []  # each command that waits for a here-document, with its end mark
     redirect, brackets = "", _Brackets()
@@ -186,9 +190,20 @@ def _take_simple_lines(text: str, position: int, commands: list[Command]) -> int
     simple = _SIMPLE_LINES.match(text, position)
     if simple is None:
         return position
-    split = [line.split() for line in simple[0].split("\n") if line[:1] != "#"]
-    commands[-1:-1] = [Command(_without_keywords(words) if words[0] in _LEADING else words) for words in split if words]
+    commands[-1:-1] = _simple_commands(simple[0])
     return simple.end()
+
+
+def _simple_commands(lines: str) -> list[Command]:
+    commands = []
+    for line in lines.split("\n"):
+        if (
+            line[:1] != "#"
+            and (words := line.split())
+            and (words[0] not in _LEADING or (words := _without_keywords(words)))
+        ):
+            commands.append(Command(words))
+    return commands
 
 
 def _without_keywords(words: list[str]) -> list[str]:

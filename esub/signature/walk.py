@@ -84,7 +84,7 @@ class Walk:
         passed = dict(zip("123456789", parameters))
         passed["@"] = passed["*"] = " ".join(parameters)
         self._spend(len(head) // CHARS_A_WORD + head.count(";") // 2 + sum(map(head.count, "()|&")))
-        found.stray_words += "".join([f"\n{word}" for word in labels.stray_words(head, parameters)])
+        found.stray_words += "\n".join(["", *labels.stray_words(head, parameters)])
         if labels.is_other_language(head):
             self._doubt()
         instead = self._instead
@@ -97,6 +97,8 @@ class Walk:
 
     def _language(self, text: str) -> Optional[str]:
         """Return the program that a script's first line names, or None if it names none."""
+        if not text.startswith("#!"):
+            return None
         if not self.found.as_released and (options := _ENV_OPTIONS.match(text)):
             text, self.found.reads_more = f"#!{text[options.end() : options.end() + 256]}", True
         shebang = _SHEBANG.match(text)
@@ -429,7 +431,7 @@ class Walk:
         found.note_arguments(self.stream, name, words, reduced)
         found.note_consumer(name)
         resolved = [self.stream.variables.resolve(word) for word in words] if name == "java" else []
-        if main := digests.java_program(resolved):
+        if resolved and (main := digests.java_program(resolved)):
             main_name, words = main
             at = len(resolved) - len(words) - 1
             if labels.java_may_mislead(resolved[:at]) or " " in resolved[at]:

@@ -35,6 +35,7 @@ SPELLINGS = {
 UNSEEN_BY_OLD_HOOKS = frozenset({SETS, "qos", "wckey", "mail", "advance_reservation", "switches"})
 _NO_SWITCHES = ("0", "4294967294")
 _SHARED_UNSET = "65534"
+_ALL_OF = re.compile(r"[\w.&,-]+")  # a constraint with no alternatives
 _LICENCE = re.compile(r"([^:=,;]+)(?:[:=](\d{1,9}))?")
 
 
@@ -51,7 +52,7 @@ def read_placement(description: Mapping[str, str], hosts: Optional[int], site: S
     return Placement(
         queues=distinct_names(partitions.split(",")),
         hosts=tuple(named) if hosts and len(named) >= hosts else (),  # Slurm may add others
-        features=distinct_names(re.split("[&,]", constraint)) if re.fullmatch(r"[\w.&,-]+", constraint) else (),
+        features=distinct_names(re.split("[&,]", constraint)) if _ALL_OF.fullmatch(constraint) else (),
         by_default=not description.get("partition"),
         qos=description.get("qos", "")[:MAX_NAME] or None,
         constraint=constraint[:MAX_CONSTRAINT] or None,
