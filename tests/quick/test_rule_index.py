@@ -30,3 +30,9 @@ def test_neither_many_names_nor_long_ones_pile_up(count, length):
     finally:
         tracemalloc.stop()
     assert held < 2 << 20
+
+
+def test_many_patterns_that_start_alike_each_match_one_whole_value():
+    index = Index([Match(command=(f"*tool{number}x*y",)) for number in range(40)])
+    assert index.narrow(index.every, {"command": ("a tool7x y", "tool12x", "y", "tools")}) == 1 << 7
+    assert index.narrow(index.every, {"command": ("tools",)}) == 0

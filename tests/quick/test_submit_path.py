@@ -36,3 +36,16 @@ def test_a_job_is_routed_again_only_with_the_default_memory(line, routed_mib, mo
     monkeypatch.setattr(Router, "route", note)
     decide(line, site=SITE)
     assert seen == routed_mib
+
+
+@pytest.mark.parametrize("line", ["bsub -J {0} {0}", "sbatch -J {0} --wrap {0}"])
+def test_a_request_that_was_read_before_gets_its_own_command_and_site(line):
+    first, second = Site(default_queue="first"), Site(default_queue="second")
+    jobs = [("solve", first), ("align", first), ("align", second)]
+    records = [decide(line.format(program), site=site).decision for program, site in jobs]
+    assert [(each.label, each.queue) for each in records] == [(name, site.default_queue) for name, site in jobs]
+
+
+def test_a_request_that_was_read_before_gets_its_own_default_queue():
+    queues = [decide("bsub solve", environment={"LSB_DEFAULTQUEUE": name}).decision.queue for name in "ab"]
+    assert queues == ["a", "b"]
