@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import operator
 import os
 import random
 import re
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Optional, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, Optional
 
 from esub import sweeps
 from esub.decision import recorded
@@ -28,9 +29,11 @@ from esub.signature import imported
 from esub.signature.digests import digest
 from esub.signature.identify import Identity
 from esub.signature.recent import RecentIdentities
+from jobcache.learning.r_predict import Knowledge
 from jobcore import codec
 from jobcore import tag as tags
 from jobcore.bounds import MOST_COUNT
+from jobcore.memo import Memo
 from jobcore.records import DecisionRecord, Outcome, Relatives, Reports
 from jobcore.resources import Resources
 from jobcore.tag import Controls, Tag
@@ -41,21 +44,25 @@ HOT_REFRESH_ONE_IN = 16
 _MAX_SWEEPS = 1024
 _MAX_GPU_TYPES = 8
 _MAX_LICENCES = 32
-_Number = TypeVar("_Number", int, float)
+_MAX_PLACE = 200  # characters of each name in a record
+_ELAPSED, _HOT = operator.attrgetter("elapsed_s"), operator.attrgetter("hot_mib")
+_NO_HISTORY = History()  # a copy is much quicker to make than a new one
+_BLANK_TAG = Tag("", 0, "", Resources(), Resources())
 _VARIANT_CHARS = 8  # it has to differ only within one signature
 
 
-@dataclass(frozen=True)
-class _Sweep:
+class _Sweep(NamedTuple):
     """The decision for one job, which is reused for every job that differs in nothing that matters."""
 
     record: DecisionRecord
     controls: Controls
     own_cpus: Optional[int]
-    tag_json: dict[bool, str]  # the fields that all share, keyed by whether the job's hot set is sampled anew
-    context: tuple[MatchResult, DecisionInputs]  # kept alive, since the cache's key holds their ids
+    inputs: DecisionInputs
+    has_kind: bool  # a job of no known kind has no bearing on its relatives
     placed: Request  # where the rules have put it
     environment: Mapping[str, str]  # of the rules there
+    tag_json: dict[bool, str]  # the fields that all share, keyed by whether the job's hot set is sampled anew
+    context: tuple[MatchResult, History]  # kept alive, since the cache's key holds their ids
 
 
 class Pipeline:
@@ -75,7 +82,8 @@ class Pipeline:
         self.key, self._lookup, self._reports = key, lookup, reports
         self.identities = RecentIdentities()
         self.router = Router(settings.policy)
-        self._sweeps: dict[Hashable, _Sweep] = {}
+        self._sweeps: Memo[_Sweep] = Memo(_MAX_SWEEPS)
+        self._seen: Memo[None] = Memo(_MAX_SWEEPS)  # signatures. The first job of one is not worth remembering
         enforced = (rule for rule in settings.policy.rules if (rule.mode or settings.policy.mode) != "off")
         self.plans_walltimes = any(rule.actions.walltime == Walltime.PLANNED for rule in enforced)
 
@@ -86,33 +94,40 @@ class Pipeline:
         actions = matched.active.actions
         sealed, keys = environment.get(tags.VARIABLE), self.tag_keys or ([self.key] if self.key else [])
         inherited = Tag.open_with_any(sealed, keys, submitter.uid) if sealed else None
-        signature, named = self._signature(placed, identity, matched, environment.get(OWN_NAME), inherited)
+        signature, named = self._signature(
+            placed, submitter.uid, identity, matched, environment.get(OWN_NAME), inherited
+        )
         scope = scope_of(actions.share, placed.project)
         relatives = relatives_of(identity, submitter.uid, scope, signature if named else None, self.key)
         if matched.mode == "off":
             history = History()
         else:
             history = self._history(request, submitter, identity, signature, relatives, actions, named=named)
-        inputs = build_inputs(
-            placed,
-            identity,
-            actions,
-            history,
-            now=time.time(),
-            named=named,
-            nested=bool(inherited),
-            draw=random.random(),
-        )
-        sweep = self._sweep(route, submitter, identity, signature, inputs, dry)
-        record, controls = _own_record(sweep.record, inputs, relatives), sweep.controls
+        now, draw = time.time(), random.random()
+        drawn = not dry and random.random() < (matched.enforced.actions.control_share or 0)
+        key = None
+        if signature in self._seen:
+            likeness = sweeps.likeness(request, identity, matched, history, now, draw)
+            key = (submitter.uid, signature, named, bool(inherited), drawn, route.job, likeness)
+        if (sweep := self._sweeps.get(key)) is None:
+            inputs = build_inputs(
+                placed, identity, actions, history, now=now, named=named, nested=bool(inherited), draw=draw
+            )
+            sweep = self._decide_anew(route, submitter, identity, signature, history, inputs, drawn=drawn)
+            if key:
+                self._sweeps.keep(key, sweep)
+            else:
+                self._seen.keep(signature, None)
+        record, controls = _own_record(sweep.record, now, identity.input_mib, relatives), sweep.controls
         if inherited and self._is_done(inherited, record, request):
             return _repeat(record, request, inherited)
         if record.outcome.rejected:
             return SubmitResult(record, {})
-        values = {"decision": record.id, "user": submitter.name}
-        added = {name: _fill(template, values) for name, template in sweep.environment.items()}
+        added = {}
+        for name, template in sweep.environment.items():
+            added[name] = _fill(template, {"decision": record.id, "user": submitter.name})
         if self.key and record.mode != "off":
-            added[tags.VARIABLE] = tags.seal_json(self._own_tag(sweep, record, inputs), keys[0])
+            added[tags.VARIABLE] = tags.seal_json(self._own_tag(sweep, record, identity.input_mib), keys[0])
         elif sealed:
             added[tags.VARIABLE] = ""  # or the job would run under its parent's
         return SubmitResult(record, added, controls=controls, placed=sweep.placed, own_cpus=sweep.own_cpus)
@@ -136,30 +151,26 @@ class Pipeline:
     ) -> History:
         if self._lookup is None:
             return History(reports=self._reports())
-        history = History(self._lookup(submitter.uid, signature), self._reports(), relatives.variant)
+        own = self._lookup(submitter.uid, signature)
+        history = codec.changed(_NO_HISTORY, knowledge=own, reports=self._reports(), variant=relatives.variant)
         history = recorded.with_priors(history, self._lookup, submitter.uid, actions)
         if not needs_stand_ins(history.knowledge, identity, actions, named=named):
             return history
         own_name = identity.own_name or dict(request.work.environment).get(OWN_NAME)
         kinds = map(self._sign, imported.of_submission(request.work, identity, own_name))
-        earlier = self._sign(identity.earlier) if identity.earlier and not named else None
+        earlier = None if named else self._earlier(submitter.uid, identity)
         return recorded.with_stand_ins(
             history, self._lookup, submitter.uid, actions, relatives, earlier=earlier, imported=kinds
         )
 
-    def _sweep(
-        self, route: Route, submitter: Submitter, identity: Identity, signature: str, inputs: DecisionInputs, dry: bool
-    ) -> _Sweep:
-        """Return the decision of an earlier job like this one, or else decide and remember it."""
-        drawn = not dry and random.random() < (route.matched.enforced.actions.control_share or 0)
-        cache, likeness = self._sweeps, sweeps.likeness(route.asked, route.matched, inputs)
-        key = (submitter.uid, signature, identity.label, drawn, route.job, likeness)
-        if (sweep := cache.get(key)) is None:
-            sweep = self._decide_anew(route, submitter, identity, signature, inputs, drawn=drawn)
-            if len(cache) >= _MAX_SWEEPS:
-                del cache[next(iter(cache))]
-            cache[key] = sweep
-        return sweep
+    def _earlier(self, uid: int, identity: Identity) -> Optional[str]:
+        """Return the latest of the job's former signatures that has a learned value, or else the latest with runs."""
+        known = [found for former in identity.former_digests if (found := self._known(uid, former))]
+        learned = [each for each in known if any(estimate.predict_mib for estimate in each.estimates)]
+        return (learned or known)[0].signature if known else None
+
+    def _known(self, uid: int, text: str) -> Optional[Knowledge]:
+        return self._lookup(uid, self._sign(text)) if self._lookup else None
 
     def _decide_anew(
         self,
@@ -167,23 +178,24 @@ class Pipeline:
         submitter: Submitter,
         identity: Identity,
         signature: str,
+        history: History,
         all_inputs: DecisionInputs,
         *,
         drawn: bool,
     ) -> _Sweep:
         """Decide under the enforced rules, and again with those in shadow mode where there are any."""
-        actions = first.rules.actions
+        actions, first_matched = first.rules.actions, first.matched
         control = drawn and actions.amends and not (all_inputs.barrier(first.request, actions) or all_inputs.probe)
-        enforced = all_inputs.under(actions) if first.matched.shadow else all_inputs
+        enforced = all_inputs.under(actions) if first_matched.shadow else all_inputs
         decision, route, inputs = admit_and_size(
             first, self.site, replace(enforced, held_back=True) if control else enforced
         )
         shadow = None
         if control or first.has_shadow:
             shadow = admit_and_size(first.as_if_enforced(), self.site, all_inputs).decision.outcome
-        request, matched = route.request, route.matched
-        barrier = inputs.barrier(request, route.rules.actions)
-        learns = route.rules.actions.amends and not barrier and not inputs.probe
+        request, matched, rules = route.request, route.matched, route.rules
+        barrier = inputs.barrier(request, rules.actions)
+        learns = rules.actions.amends and not barrier and not inputs.probe
         outcome, controls = decision.outcome, decision.controls
         if matched.mode != "enforce":  # the job is only measured
             outcome, controls = replace(outcome, ceiling_mib=None), Controls()
@@ -212,13 +224,14 @@ class Pipeline:
             given=tuple(given(first.asked)),
             **_placed(request),
         )
-        return _Sweep(
-            record, controls, decision.own_cpus, {}, (first.matched, all_inputs), request, route.rules.environment
-        )
+        has_kind = bool(record.context and not all_inputs.why_no_signature(request))
+        environment, context = rules.environment, (first_matched, history)
+        return _Sweep(record, controls, decision.own_cpus, all_inputs, has_kind, request, environment, {}, context)
 
     def _signature(
         self,
         request: Request,
+        uid: int,
         identity: Identity,
         matched: MatchResult,
         variable: Optional[str],
@@ -232,30 +245,26 @@ class Pipeline:
             # A job that submits others passes the variable on, but they are not of its kind.
             if not inherited or inherited.signature != signature or is_repeat(inherited, signature, request):
                 return signature, True
-        if name := policy_name(matched.active, request, identity):
+        if matched.active.actions.signature and (name := policy_name(matched.active, request, identity)):
             return self._sign(name), True
-        return self._sign(identity.digest), False
+        if identity.previous and (known := self._known(uid, identity.previous)) and known.pinned_mib:
+            return self._sign(identity.previous), False  # a pin has to outlast the runs that stand in
+        return _own_signature(identity.digest, self.key), False
 
     def _sign(self, text: str) -> str:
         return imported.sign(text, self.key)
 
-    def _own_tag(self, sweep: _Sweep, record: DecisionRecord, inputs: DecisionInputs) -> str:
+    def _own_tag(self, sweep: _Sweep, record: DecisionRecord, input_mib: Optional[float]) -> str:
         """Return the JSON of this job's tag."""
         refresh = int(record.id, 16) % HOT_REFRESH_ONE_IN == 0
-        if refresh not in sweep.tag_json:
-            tag = self._tag(record, sweep.placed, sweep.controls, inputs, refresh)
-            admitted = admission_digest(self.settings.policy, sweep.placed, record.outcome)
-            tag = codec.changed(tag, own_cpus=sweep.own_cpus, admitted=admitted)
-            sweep.tag_json[refresh] = codec.dumps_without(tag, "decision_id", "input_mib")
-        # A job of no known kind has no bearing on its relatives.
-        relatives = record.context.relatives if record.context and not inputs.why_no_signature(sweep.placed) else None
-        return codec.with_fields(
-            sweep.tag_json[refresh], decision_id=record.id, input_mib=inputs.input_mib, relatives=relatives
-        )
+        if (shared := sweep.tag_json.get(refresh)) is None:
+            shared = sweep.tag_json[refresh] = codec.dumps_without(self._shared_tag(sweep, refresh), "decision_id")
+        relatives = record.context.relatives if record.context and sweep.has_kind else None
+        return codec.with_fields(shared, decision_id=record.id, input_mib=input_mib, relatives=relatives)
 
-    def _tag(
-        self, record: DecisionRecord, request: Request, controls: Controls, inputs: DecisionInputs, refresh: bool
-    ) -> Tag:
+    def _shared_tag(self, sweep: _Sweep, refresh: bool) -> Tag:
+        """Return the tag of a sweep's jobs, without what is each job's own."""
+        record, request, inputs = sweep.record, sweep.placed, sweep.inputs
         knowledge = inputs.knowledge or inputs.earlier
         server_types = possible_server_types(self.site, request.placement)
         on_types = [knowledge.on(name) if knowledge else None for name in server_types]
@@ -266,19 +275,20 @@ class Pipeline:
         else:
             hot_wanted = refresh or any(not each or each.hot_runs < HOT_RUNS_WANTED for each in on_types)
         tells_memory = request.traits.tells_reservation and record.outcome.granted.memory_mib
-        return Tag(
-            decision_id=record.id,
+        return codec.changed(
+            _BLANK_TAG,
             uid=record.uid,
             signature=record.signature,
             requested=record.requested,
             granted=record.outcome.granted,
-            controls=controls,
+            controls=sweep.controls,
+            own_cpus=sweep.own_cpus,
+            admitted=admission_digest(self.settings.policy, request, record.outcome),
             enforced=record.mode == "enforce",
             freezable=_may_wait(request, record.outcome.granted),
-            sample_hot=hot_wanted and not (record.barrier or inputs.why_no_signature(request)),
-            expected_s=_largest([each.elapsed_s for each in estimates]),
-            hot_mib=_largest([each.hot_mib for each in estimates]),
-            input_mib=inputs.input_mib,
+            sample_hot=hot_wanted and sweep.has_kind,
+            expected_s=max(filter(None, map(_ELAPSED, estimates)), default=None),
+            hot_mib=max(filter(None, map(_HOT, estimates)), default=None),
             amendable=bool(record.outcome.attempts or (record.context and record.context.resizable)),
             reruns=inputs.reruns,
             attempts=record.outcome.attempts,
@@ -295,16 +305,10 @@ def _may_wait(request: Request, granted: Resources) -> bool:
     return granted.hosts == 1 and not (request.interactive or has_licence or request.keeps_request)
 
 
-def _largest(values: Sequence[Optional[_Number]]) -> Optional[_Number]:
-    return max(filter(None, values), default=None)
-
-
-def _own_record(record: DecisionRecord, inputs: DecisionInputs, relatives: Relatives) -> DecisionRecord:
+def _own_record(record: DecisionRecord, now: float, input_mib: Optional[float], relatives: Relatives) -> DecisionRecord:
     """Return the sweep's record with this job's id, time, input size and relatives."""
-    context = record.context and codec.changed(record.context, input_mib=inputs.input_mib, relatives=relatives)
-    return codec.changed(
-        record, id=os.urandom(8).hex(), time=round(time.time(), 3), context=context, family=relatives.family
-    )
+    context = record.context and codec.changed(record.context, input_mib=input_mib, relatives=relatives)
+    return codec.changed(record, id=os.urandom(8).hex(), time=round(now, 3), context=context, family=relatives.family)
 
 
 def relatives_of(
@@ -324,6 +328,9 @@ def scope_of(share: Optional[Sharing], project: Optional[str]) -> Optional[str]:
     if share is Sharing.SITE:
         return "site"
     return f"project {project[:200]}" if share is Sharing.PROJECT and project else None
+
+
+_own_signature = functools.lru_cache(maxsize=256)(imported.sign)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -354,13 +361,19 @@ def _repeat(record: DecisionRecord, request: Request, tag: Tag) -> SubmitResult:
 def _placed(request: Request) -> dict[str, Any]:
     """Return the fields of a decision's record that say where the job is."""
     placement = request.placement
-    texts = {"queue": " ".join(placement.queues), "project": request.project, "qos": placement.qos}
-    return {name: text[:200] if text else None for name, text in {**texts, "constraint": placement.constraint}.items()}
+    return {
+        "queue": " ".join(placement.queues)[:_MAX_PLACE] or None,
+        "project": (request.project or "")[:_MAX_PLACE] or None,
+        "qos": (placement.qos or "")[:_MAX_PLACE] or None,
+        "constraint": (placement.constraint or "")[:_MAX_PLACE] or None,
+    }
 
 
 def _licences(request: Request) -> tuple[tuple[str, int], ...]:
     """Return the job's licences, cut to the bounds of a decision's record."""
-    return tuple([(name[:200], min(count, MOST_COUNT)) for name, count in request.placement.licences[:_MAX_LICENCES]])
+    return tuple(
+        [(name[:_MAX_PLACE], min(count, MOST_COUNT)) for name, count in request.placement.licences[:_MAX_LICENCES]]
+    )
 
 
 def _fill(template: str, values: Mapping[str, str]) -> str:

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Optional, Union
 
 from esub.policy.model import MATCH_FIELDS, Actions, Match, Off, Policy, Range, Rule
+from jobcore.memo import Memo
 
 GRANTED = "granted."  # the prefix of a key under `granted`
 # What a job has for one key: texts, of which one has to fit, or an amount. None among the texts says that the job does
@@ -24,6 +25,7 @@ MAX_REMEMBERED = 4096
 _WILDCARD = re.compile(r"[*?]|\[.*\]")
 _MAX_VALUE = 2048
 _START = 3
+_MANY_PARTS = 16  # with the same start, from which one search for all of them is quicker
 _SELDOM_TWICE = ("command", "workdir")  # their values seldom repeat, and are too long to cache
 
 SETS = "set"  # a job has this among its unseen keys if no `set` can be applied to it
@@ -44,20 +46,33 @@ class _Patterns:
         self._by_start: dict[str, list[str]] = {}
         for part in self._by_part:
             self._by_start.setdefault(part[:_START], []).append(part)
+        self._searches: dict[str, Callable[[str], object]] = {}
 
-    def matching(self, value: str) -> int:
-        matched = self._exact.get(value, 0)
-        parts = [part for start in self._by_start if start in value for part in self._by_start[start] if part in value]
-        for part in parts:
-            for pattern, conditions in self._by_part[part].items():
-                if self._fits(pattern, value[:_MAX_VALUE]):
-                    matched |= conditions
+    def matching(self, values: Sequence[str]) -> int:
+        """Return the conditions that any of the values meets."""
+        matched, text = 0, "\0".join(values)
+        for value in values if self._exact else ():
+            matched |= self._exact.get(value, 0)
+        for start, parts in self._by_start.items():
+            if start in text and (len(parts) < _MANY_PARTS or self._search(start)(text)):
+                for part in parts:
+                    if part in text:
+                        matched |= self._fitting(part, values)
         return matched
 
-    def _fits(self, pattern: str, value: str) -> bool:
-        if pattern not in self._compiled:
-            self._compiled[pattern] = re.compile(fnmatch.translate(pattern)).match
-        return bool(self._compiled[pattern](value))
+    def _search(self, start: str) -> Callable[[str], object]:
+        if start not in self._searches:
+            self._searches[start] = re.compile("|".join(map(re.escape, self._by_start[start]))).search
+        return self._searches[start]
+
+    def _fitting(self, part: str, values: Sequence[str]) -> int:
+        matched, holding = 0, [value[:_MAX_VALUE] for value in values if part in value]
+        for pattern, conditions in self._by_part[part].items():
+            if pattern not in self._compiled:
+                self._compiled[pattern] = re.compile(fnmatch.translate(pattern)).match
+            if any(map(self._compiled[pattern], holding)):
+                matched |= conditions
+        return matched
 
 
 class _Ranges:
@@ -82,27 +97,25 @@ class _Key:
         self.concerned = sum(1 << number for number in {*patterns, *ranges, *absent})
         self._patterns, self._ranges = _Patterns(patterns), _Ranges(ranges)
         self._absent = sum(1 << number for number in absent)
-        self._remembered: dict[Fact, int] = {}
+        self._remembered: Memo[int] = Memo(MAX_REMEMBERED)
 
     def recall(self, fact: Fact) -> int:
         """Return the conditions that the fact meets, and cache the answer if the fact is short."""
         matched = self._remembered.get(fact)
         if matched is None:
             matched = self.matching(fact)
-            if len(self._remembered) >= MAX_REMEMBERED:
-                self._remembered.clear()
             if sum([len(value) for value in fact if isinstance(value, str)]) <= _MAX_VALUE:
-                self._remembered[fact] = matched
+                self._remembered.keep(fact, matched)
         return matched
 
     def matching(self, fact: Fact) -> int:
-        matched = ~self.concerned
+        matched, texts = ~self.concerned, []
         for value in fact:
-            if value is None:
-                matched |= self._absent
+            if isinstance(value, str):
+                texts.append(value)
             else:
-                matched |= self._patterns.matching(value) if isinstance(value, str) else self._ranges.matching(value)
-        return matched
+                matched |= self._absent if value is None else self._ranges.matching(value)
+        return matched | self._patterns.matching(texts) if texts else matched
 
 
 class Index:
@@ -150,7 +163,7 @@ class MatchResult:
     shadow: Optional[MergedRules]  # the enforced rules together with those in shadow mode, if there are any
     matched: tuple[str, ...] = ()
 
-    @property
+    @functools.cached_property
     def active(self) -> MergedRules:
         """Return the matching rules that are not off, merged as if all were enforced."""
         return self.shadow or self.enforced
@@ -179,8 +192,9 @@ class Matcher:
         self.after_sizing = self._rules_where(lambda rule: rule.after_sizing)
         self.result = functools.lru_cache(MAX_REMEMBERED)(self._result)
         self.blind = functools.lru_cache(MAX_REMEMBERED)(self._blind)
+        self.start = functools.lru_cache(MAX_REMEMBERED)(self._start)
 
-    def start(self, unseen: frozenset[str] = frozenset()) -> Candidates:
+    def _start(self, unseen: frozenset[str] = frozenset()) -> Candidates:
         """Return every rule that can be judged without the `unseen` keys."""
         return Candidates(self._match.every & ~self.blind(unseen), self._unless.every)
 

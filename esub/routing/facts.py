@@ -49,8 +49,8 @@ def of_place(request: Request, keys: frozenset[str]) -> Facts:
     place = request.placement
     found: dict[str, Fact] = {
         "queue": (*place.queues, None) if place.by_default or not place.queues else place.queues,
-        "project": _name(request.project, request),
-        "qos": _name(place.qos, request),
+        "project": _name(request.project, request) if request.project else _ABSENT,
+        "qos": _name(place.qos, request) if place.qos else _ABSENT,
         "exclusive": _TRUTH[place.exclusive],
     }
     if "licences" in keys:
@@ -73,7 +73,7 @@ def given(request: Request) -> list[str]:
     """Return the keys in `esub.policy.model.GIVEN_KEYS` for which the request gives a value."""
     place = request.placement
     amounts = _of_amounts(request.resources, request.notation, request.layout, request.default_memory)
-    has = {
+    has: dict[str, object] = {
         "queue": place.queues and not place.by_default,
         "qos": place.qos,
         "project": request.project,
@@ -81,11 +81,12 @@ def given(request: Request) -> list[str]:
         "licences": place.licences,
         "exclusive": place.exclusive,
         "gpu_type": request.gpu_types,
-        **{key: None not in amounts[key] for key in ("cpus", "memory", "hosts", "walltime", "gpus")},
-        **dict(place.options),
-        **dict.fromkeys(request.layout, True),
     }
-    return [key for key, value in has.items() if value]
+    for key in ("cpus", "memory", "hosts", "walltime", "gpus"):
+        has[key] = None not in amounts[key]
+    has.update(place.options)
+    has.update(dict.fromkeys(request.layout, True))
+    return list(filter(has.get, has))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -122,11 +123,11 @@ def _totals(resources: Resources, notation: Notation) -> dict[str, Optional[floa
     }
 
 
-def _name(text: Optional[str], request: Request) -> Fact:
+def _name(text: str, request: Request) -> Fact:
     """Return a name as a fact, also in lower case if the scheduler ignores case."""
-    if text and not text.islower() and registry.get(request.scheduler).folds_case:
+    if not text.islower() and registry.get(request.scheduler).folds_case:
         return text, text.lower()
-    return (text or None,)
+    return (text,)
 
 
 def _present(amount: Optional[float]) -> Fact:

@@ -13,11 +13,9 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Optional
-
-from cachetools import TTLCache
 
 from esub.request import Submitter
 from esub.scheduler import registry
@@ -37,6 +35,7 @@ from jobcore.service.background import BackgroundCalls, PeriodicTask
 from jobcore.service.faults import FaultCounter
 from jobcore.service.server import Client, Server
 from jobcore.service.wire import Message
+from jobcore.site.model import Site
 from jobcore.site.paths import Places
 
 FREE_WORDS = 400  # of each job, whatever its user has sent before
@@ -47,6 +46,7 @@ _MOST_PROGRESS_SIGNS = 100  # after which the work counts as hung, even if it st
 POLL_S = 1.0
 MAX_QUERIES_PER_USER = 4
 _ACCOUNT_S = 600.0  # how long a user's groups are remembered
+_CONTROLLER_S = 60.0
 _NAME_SERVICE_S = 2.0  # how long a wait for the name service counts as progress
 log = logging.getLogger(__name__)
 MAX_UNWRITTEN = 20_000  # decisions held while the local disk refuses them
@@ -62,7 +62,7 @@ class ReadingBudget:
 
     def effort_for(self, uid: int) -> Effort:
         """Return how much reading this user's next job may take."""
-        debt = (self._repaid.get(uid, 0.0) - time.monotonic()) * WORDS_A_SECOND
+        debt = (self._repaid[uid] - time.monotonic()) * WORDS_A_SECOND if uid in self._repaid else 0
         return Effort(MAX_WORDS if debt < BURST_WORDS else FREE_WORDS)
 
     def charge(self, uid: int, effort: Effort) -> None:
@@ -74,22 +74,27 @@ class WhileComputing:
     """A context in which `show` is called every so often, between two steps of the interpreter."""
 
     def __init__(self, show: Callable[[], None]) -> None:
-        self._show, self._left, self._interval_s = show, 0, 0.0
+        self._show, self._left = show, 0
 
-    def enable(self) -> None:
-        """Install the timer's handler. This does nothing outside the main thread, which alone gets signals."""
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGPROF, self._tick)
-            signal.siginterrupt(signal.SIGPROF, False)
-            self._interval_s = _PROGRESS_EVERY_S
+    @contextlib.contextmanager
+    def ticking(self) -> Iterator[None]:
+        """Run the timer. This does nothing outside the main thread, which alone gets signals."""
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        signal.signal(signal.SIGPROF, self._tick)
+        signal.siginterrupt(signal.SIGPROF, False)
+        signal.setitimer(signal.ITIMER_PROF, _PROGRESS_EVERY_S, _PROGRESS_EVERY_S)
+        try:
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_PROF, 0)
 
     def __enter__(self) -> None:
         self._left = _MOST_PROGRESS_SIGNS
-        signal.setitimer(signal.ITIMER_PROF, self._interval_s, self._interval_s)
 
     def __exit__(self, *_: object) -> None:
         self._left = 0
-        signal.setitimer(signal.ITIMER_PROF, 0)
 
     def _tick(self, *_: object) -> None:
         left, self._left = self._left, 0  # so that no second signal breaks into `show`
@@ -139,7 +144,7 @@ class SubmitService:
         self._budget = ReadingBudget()
         self._submitters: dict[int, tuple[Submitter, float]] = {}
         self._awaiting_account: dict[int, list[tuple[Client, Message]]] = {}
-        self._controller_uids: TTLCache[str, Optional[int]] = TTLCache(8, ttl=60)
+        self._controllers: tuple[Optional[Site], float, list[Optional[int]]] = (None, 0.0, [])
         self._queries: collections.Counter[int] = collections.Counter()
         self._server = Server(places.submit_socket, self._handle, listener)
         self._computing = WhileComputing(self._server.show_progress)
@@ -155,13 +160,12 @@ class SubmitService:
         self._server.call_soon(lambda: None)
 
     def serve(self) -> None:
-        with self._places.as_account():  # threads inherit it
+        with self._places.as_account(), self._computing.ticking():  # threads inherit the account
             self._serve()
 
     def _serve(self) -> None:
         # Background work then holds up a submission for a millisecond at a time, not five.
         sys.setswitchinterval(0.001)
-        self._computing.enable()
         self._current.start(POLL_S)
         writer = PeriodicTask("write decisions to the outbox", self._outbox.write, POLL_S)
         shipper = PeriodicTask("ship to the spool", self._ship, POLL_S) if self._leads else None
@@ -247,13 +251,16 @@ class SubmitService:
         stated = message.get("uid", "")
         if not (stated.isascii() and stated.isdigit()) or int(stated[:12]) == client.uid:
             return client.uid
-        site = self._current.pipeline.site
-        for account in filter(None, [each.controller_account(site) for each in registry.every().values()]):
-            if account not in self._controller_uids:
-                self._controller_uids[account] = uid_of(account)
-            if client.uid == self._controller_uids.get(account):
-                return int(stated[:12])
-        return None
+        return int(stated[:12]) if client.uid in self._controller_uids() else None
+
+    def _controller_uids(self) -> list[Optional[int]]:
+        """Return the uids of the schedulers' controllers, which are looked up now and then, and for a new site file."""
+        site, (of_site, expiry, uids) = self._current.pipeline.site, self._controllers
+        if site is not of_site or time.monotonic() > expiry:
+            accounts = [each.controller_account(site) for each in registry.every().values()]
+            uids = [uid_of(account) for account in accounts if account]
+            self._controllers = site, time.monotonic() + _CONTROLLER_S, uids
+        return uids
 
     def _consult(self, client: Client, message: Message) -> Optional[Message]:
         if self._queries[client.uid] >= MAX_QUERIES_PER_USER:

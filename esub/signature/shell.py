@@ -20,7 +20,9 @@ _TOKEN = re.compile(
     re.X | re.S,
 )
 # Most lines are comments, or have no quote and no operator, and such lines are split in one go.
-_SIMPLE_LINES = re.compile(r"(?:(?:#[^\n]*|[\w \t$./=,:+@%~*{}-]*)\n)+")
+_SIMPLE_LINE = r"(?:#[^\n]*|[\w \t$./=,:+@%~*{}-]*)"
+_SIMPLE_LINES = re.compile(rf"(?:{_SIMPLE_LINE}\n)+")
+_ONLY_SIMPLE_LINES = re.compile(rf"(?:{_SIMPLE_LINE}\n)*{_SIMPLE_LINE}")
 _COMMENT_LINE = re.compile(r"^[ \t]*#.*\n?", re.M)
 _ONE_WORD = re.compile(r"^[ \t]*(\w+)[ \t]*$", re.M)
 _QUOTED = re.compile(r"""'([^']*)'|"((?:[^"\\]|\\.)*)"|\\(.)""", re.S)
@@ -28,8 +30,13 @@ _ARRAY = re.compile(r"([A-Za-z_]\w*)\+?=")
 _ARITHMETIC = re.compile(r"\([^()\n]{0,200}\)\)")
 _CONDITION = re.compile(r"\b(?:if|elif|while|until)[ \t!]*\Z")
 _PATTERNS = re.compile(r"\([^\s()/;&]{1,200}\)")
+_TAKE_LISTS = ("foreach", "set", "switch")
 _LEADING = frozenset({"if", "then", "elif", "else", "while", "until", "do", "!", "{", "}", "fi", "done", "esac"})
 
+_EXPANSION = re.compile(r"\$\{(?:[^{}\n$]|\$\{[^{}\n]{0,200}\}|\$(?!\{)){1,200}\}|\$\[[^][\n]{1,200}\]")
+_SEPARATORS = re.compile(r"[ \t;&|<>]+")
+
+PIPE = "|"
 MAX_WORDS = 10_000  # more than an ordinary script of 16 KiB takes, unless its variables multiply them
 CHARS_A_WORD, SCANNED_A_WORD = 32, 512  # characters that count as a word, in text that is masked or only searched
 
@@ -45,6 +52,8 @@ class Command:
     array: str = ""  # the name of that array
     defines: bool = False  # the word is the name of a function, whose body follows
     doubtful: bool = False  # the words may be no command, since this is not shell as far as it is understood here
+    listed: bool = False  # the words are a list of csh, as in `foreach f ($list)`
+    output: str = ""  # the file that takes its standard output, or PIPE
 
 
 class _Brackets:
@@ -77,7 +86,9 @@ class _Brackets:
             self.opened.pop()
         self._alternatives = [*self._alternatives[-16:], last] if operator == "|" else []
         inside = self._inside
-        return Command([], "", "", inside.inert, inside.array, doubtful=inside.doubtful or goes_on)
+        return Command(
+            [], "", "", inside.inert, inside.array, doubtful=inside.doubtful or goes_on, listed=inside.listed
+        )
 
     def _open(self, text: str, at: int, last: Command) -> None:
         array = _ARRAY.fullmatch(last.words[-1]) if last.words and text[at - 1] == "=" else None
@@ -85,7 +96,8 @@ class _Brackets:
         is_arithmetic = at > 0 and text[at - 1] == "(" and bool(_ARITHMETIC.match(text, at))
         inert = self._inside.inert or is_arithmetic or bool(array)
         doubtful = self._inside.doubtful or not _is_subshell(text, at, last)
-        self.opened.append(Command(inert=inert, array=array[1] if array else "", doubtful=doubtful))
+        listed = "".join(last.words[:1]) in _TAKE_LISTS
+        self.opened.append(Command(inert=inert, array=array[1] if array else "", doubtful=doubtful, listed=listed))
         self._among_arguments.append(last.doubtful or (bool(last.words) and not last.defines))
 
 
@@ -102,6 +114,8 @@ _OUTSIDE, _TEST = Command(), Command(inert=True)  # _TEST stands for the rest of
 
 def split_commands(text: str) -> list[Command]:
     """Return the simple commands of a script, in order."""
+    if "$" not in text and _ONLY_SIMPLE_LINES.fullmatch(text):
+        return _simple_commands(text)
     commands = [Command()]
     documents: list[tuple[Command, str]] = []  # each command that waits for a here-document, with its end mark
     redirect, brackets = "", _Brackets()
@@ -121,6 +135,8 @@ def split_commands(text: str) -> list[Command]:
             documents.append((command, match["mark"]))
         elif kind == "end":
             redirect = ""
+            if token == PIPE and "||" not in text[max(position - 2, 0) : position + 1]:
+                command.output = command.output or PIPE
             is_plain = token in "\n;" and not brackets.opened
             commands.append(Command() if is_plain else brackets.next_command(text, match.start(), command))
             if documents and token == "\n":
@@ -135,6 +151,14 @@ def _finished(commands: list[Command], understood: Optional[int]) -> list[Comman
     if understood is not None:
         for command in commands[understood:]:
             command.doubtful = True
+    output = ""
+    for command in reversed(commands):  # the output of `{ echo a; echo b; }` comes after its last command
+        if command.words and command.words[0] not in ("echo", "printf"):
+            output = ""
+        elif not command.words:
+            output = command.output or output
+        elif output:
+            command.output = command.output or output
     return [command for command in commands if command.words]
 
 
@@ -144,6 +168,8 @@ def _add_words(command: Command, words: list[str], redirect: str) -> None:
         command.input_file = words[0]
     elif redirect == "<<<":
         command.input_text = words[0]
+    elif redirect in (">", ">>", ">|", "1>", "1>>"):
+        command.output = words[0]
     if redirect:
         words = words[1:]
     command.words += words if command.words else _without_keywords(words)
@@ -164,9 +190,20 @@ def _take_simple_lines(text: str, position: int, commands: list[Command]) -> int
     simple = _SIMPLE_LINES.match(text, position)
     if simple is None:
         return position
-    split = [line.split() for line in simple[0].split("\n") if line[:1] != "#"]
-    commands[-1:-1] = [Command(_without_keywords(words) if words[0] in _LEADING else words) for words in split if words]
+    commands[-1:-1] = _simple_commands(simple[0])
     return simple.end()
+
+
+def _simple_commands(lines: str) -> list[Command]:
+    commands = []
+    for line in lines.split("\n"):
+        if (
+            line[:1] != "#"
+            and (words := line.split())
+            and (words[0] not in _LEADING or (words := _without_keywords(words)))
+        ):
+            commands.append(Command(words))
+    return commands
 
 
 def _without_keywords(words: list[str]) -> list[str]:
@@ -185,6 +222,13 @@ def _loses_track(token: str, following: str) -> bool:
         return False
     bare = _QUOTED.sub("", token)
     return "'" in bare or '"' in bare or bare.count("`") % 2 == 1
+
+
+def with_whole_expansions(text: str) -> str:
+    """Return a script in which an expansion such as `${ids[ $N - 1 ]}` has nothing that would end a word."""
+    if "${" not in text and "$[" not in text:
+        return text
+    return _EXPANSION.sub(lambda found: _SEPARATORS.sub(",", found[0]), text)
 
 
 def first_line_bound(text: str) -> Optional[int]:

@@ -10,6 +10,8 @@ from typing import Optional
 
 from esub.request import Request, Unreadable, Work, distinct_names
 from esub.slurm.placement import read_placement
+from jobcore.codec import changed
+from jobcore.memo import Memo
 from jobcore.resources import ABSENT, UNKNOWN, UNLIMITED, Amount, MemoryBasis, Notation, Resources, number, times
 from jobcore.site.model import Site
 from jobcore.units import ceil_div
@@ -26,6 +28,8 @@ _NAMES = frozenset(
 _LAYOUT = {"min_nodes": "hosts", "num_tasks": "tasks", "ntasks_per_node": "tasks"}
 _FOLLOW_GPUS = "its CPUs follow its GPUs"
 _MAX_CACHED = 4096
+_OF_ONE_JOB = ("name", "work_dir")  # the jobs of a sweep differ only in these, and so are read once
+_READ: Memo[tuple[Site, SlurmJob]] = Memo(128)
 Description = Mapping[str, str]
 
 _SCOPES = ("job", "node", "socket", "task")  # after tres_per_
@@ -82,7 +86,17 @@ def _shape(description: Description) -> _Shape:
     least, per_gpu = _number(description, "min_nodes"), _number(description, "ntasks_per_tres")
     in_job, on_host, for_task = _gpu_counts(description)
     several_gpus = in_job is not None and in_job > 1
-    hosts = _hosts(tasks, per_host, least or 1, _number(description, "max_nodes"), several_gpus=several_gpus)
+    most = _number(description, "max_nodes")
+    if in_job and on_host:
+        least = most = ceil_div(in_job, on_host)
+    elif in_job and most:  # each host gets a GPU
+        most = max(min(most, in_job), least or 1)
+    if for_task:
+        tasks = tasks or (in_job and ceil_div(in_job, for_task))
+        per_host = per_host or (on_host and ceil_div(on_host, for_task))
+    if description.get("req_nodes") and not (most or tasks or several_gpus):
+        most = least
+    hosts = _hosts(tasks, per_host, least or 1, most, several_gpus=several_gpus)
     gpus: Amount = in_job or (times(hosts, on_host) if on_host else ABSENT)
     all_tasks: Amount
     if tasks:
@@ -229,6 +243,18 @@ def _why_gpus_are_fixed(description: Description, heterogeneous: bool) -> Option
 
 def read_job(description: Description, work: Work, site: Site) -> SlurmJob:
     """Read a job description. Raises Unreadable for a count that is no number."""
+    shared = [item for item in description.items() if item[0] not in _OF_ONE_JOB]
+    key = (id(site), work.text is None, *shared)
+    if known := _READ.get(key):
+        return changed(known[1], request=changed(known[1].request, work=work), description=description)
+    job = _read_anew(description, work, site)
+    if sum(map(len, description.values())) <= _MAX_CACHED:
+        # The site stays alive, since the key holds its id. The work may be long.
+        _READ.keep(key, (site, changed(job, request=changed(job.request, work=None))))
+    return job
+
+
+def _read_anew(description: Description, work: Work, site: Site) -> SlurmJob:
     batch = work.text is not None
     amounts = tuple([item for item in description.items() if item[0] not in _NAMES])
     read = _read_amounts if sum([len(value) for _, value in amounts]) <= _MAX_CACHED else _read_amounts.__wrapped__
@@ -289,14 +315,15 @@ def modifications(job: SlurmJob, granted: Resources) -> dict[str, str]:
         changes.update(_cpu_changes(job, granted.cpus, number(granted.gpus) or 1))
     if granted.hosts != asked.hosts:
         changes.update(min_nodes=str(granted.hosts), max_nodes=str(granted.hosts))
-    if (gpus_each := notation.written_gpus(asked, granted)) != notation.gpus_each:
+    if notation.gpus_each and (gpus_each := notation.written_gpus(asked, granted)) != notation.gpus_each:
         field = next(f"tres_per_{scope}" for scope in _SCOPES if gpu_count(description.get(f"tres_per_{scope}")))
         changes[field] = with_gpu_count(changes.get(field, description[field]), gpus_each)
     total = granted.reservation_mib
     if isinstance(total, int) and total != _total(job.memory_each_mib, notation.reservation, granted):
         each = str(notation.reservation.each(total, granted))
-        per_gpu = re.sub(r"\d+$", each, description.get("mem_per_tres", ""))
-        changes[job.memory_field] = per_gpu if job.memory_field == "mem_per_tres" else each
+        if job.memory_field == "mem_per_tres":
+            each = re.sub(r"\d+$", each, description.get("mem_per_tres", ""))
+        changes[job.memory_field] = each
     if granted.reservation_mib is UNKNOWN and granted.host_reservation_mib != asked.host_reservation_mib:
         changes[job.memory_field] = str(granted.host_reservation_mib)
     if granted.walltime_s != asked.walltime_s and isinstance(granted.walltime_s, int):

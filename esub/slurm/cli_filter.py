@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import base64
+import binascii
 import os
 import re
 from typing import Optional
@@ -19,7 +19,7 @@ from jobcore import bounds, codec
 from jobcore.service.wire import Message, prefixed
 
 HINT = "JOBFIT_HINT"
-_COMMENT = re.compile(r"(?m)^#.*")
+_COMMENT = re.compile(r"\n#.*")
 _MAX_HINT = 8192
 _CARRIED = re.compile(r",(JOBFIT_[A-Z_]+)=((?:[0-9a-f]{2})+)")
 _DIGEST = re.compile(r"[0-9a-f]{1,24}")
@@ -30,7 +30,7 @@ class SlurmPreview(Preview):
 
     def __init__(self, message: Message, settings: Settings) -> None:
         self._message, self._settings = message, settings
-        self.work = read_work(message)
+        self.work = read_work(message, prefixed(message, "env."))
 
     def write(self, identity: Identity) -> Message:
         reply = {"hint": "", **self._output_mode(identity)}
@@ -38,38 +38,42 @@ class SlurmPreview(Preview):
         exports = "=" in self._message.get(f"env.{EXPORTS}", "")
         if identity.read_files or identity.input_mib is not None or exports:
             payload = codec.dumps(codec.changed(identity, commands=(), inputs=()))
-            reply["hint"] = f"{_binding(self.work)}.{base64.b64encode(payload.encode()).decode()}"
+            reply["hint"] = f"{_binding(self.work)}.{binascii.b2a_base64(payload.encode(), newline=False).decode()}"
         return reply
 
     def _output_mode(self, identity: Identity) -> Message:
         """Return the fields that have a job's output appended, so that a requeue keeps the output of its first run."""
         policy, config = self._settings.policy, self._settings.site.slurm.config
+        if not config or not policy.enforces:  # without Slurm's setting, a first run may or may not empty its files
+            return {}
         rerun = (identity.rerun or dict(self.work.environment).get(job_variables.RERUN_VARIABLE, "")).lower()
         requeue = self._message.get("requeue", "").lower()
-        # Until Slurm's own setting is known, there is no telling whether a first run would have emptied its files.
-        if not config or not policy.enforces or rerun in job_variables.NO or requeue in job_variables.NO:
+        if rerun in job_variables.NO or requeue in job_variables.NO:
             return {}
         if not (rerun or "requeue" in self._message or policy.requeues):
             return {}
         return {"append": "1"} if config.appends else {"append": "1", "empties": "1"}
 
 
-def read_work(message: Message, flags: str = "") -> Work:
-    """Return what the job runs. cli_filter's `flags` carry the variables of jobfit that sbatch does not export."""
-    arguments = prefixed(message, "argument.")
-    carried = {name: os.fsdecode(bytes.fromhex(value)) for name, value in _CARRIED.findall(flags)}
+def read_work(message: Message, variables: Message, flags: str = "") -> Work:
+    """Return what the job runs. cli_filter's `flags` carry the `variables` that sbatch does not export."""
+    if "=" in flags:
+        variables = {
+            **{name: os.fsdecode(bytes.fromhex(value)) for name, value in _CARRIED.findall(flags)},
+            **variables,
+        }
     return Work(
         text=wrapped(message["wrap"]) if "wrap" in message else message.get("script"),
-        arguments=tuple(arguments.values()),
+        arguments=tuple(prefixed(message, "argument.").values()),
         cwd=message.get("job.work_dir", ""),
         name=message.get("job.name", ""),
-        environment=tuple(with_listed_wishes({**carried, **prefixed(message, "env.")}).items()),
+        environment=tuple(with_listed_wishes(variables).items()),
     )
 
 
 def _binding(work: Work) -> str:
     """Return a digest of what cli_filter and slurmctld both see of a job, which ties a hint to that job."""
-    return digest(_COMMENT.sub("", work.text or "").strip(), *work.arguments)
+    return digest(_COMMENT.sub("\n", f"\n{work.text or ''}").strip(), *work.arguments)
 
 
 def apply_hint(identity: Identity, work: Work, hint: str) -> Optional[Identity]:
@@ -83,7 +87,7 @@ def apply_hint(identity: Identity, work: Work, hint: str) -> Optional[Identity]:
     if len(payload) > _MAX_HINT:
         return None
     try:
-        hinted = codec.loads(Identity, base64.b64decode(payload))
+        hinted = codec.loads(Identity, binascii.a2b_base64(payload).decode())
     except (ValueError, RecursionError):
         return None
     if not _is_sound(hinted):
@@ -98,11 +102,12 @@ def apply_hint(identity: Identity, work: Work, hint: str) -> Optional[Identity]:
 def _is_sound(hinted: Identity) -> bool:
     names = (hinted.label, hinted.full_label, hinted.own_name, hinted.step)
     texts = (hinted.digest, hinted.unlearnable, hinted.rerun, *names)
-    digests = (hinted.family, hinted.portable, hinted.variant, hinted.earlier)
+    digests = (hinted.family, hinted.portable, hinted.variant, hinted.earlier, hinted.previous)
     return (
         hinted.digest.isascii()
-        and all(text is None or _DIGEST.fullmatch(text) for text in digests)
-        and all(text.isprintable() for text in texts if text)
+        and "" not in digests
+        and all(map(_DIGEST.fullmatch, filter(None, digests)))
+        and "".join(filter(None, texts)).isprintable()
         and len(hinted.unlearnable or "") <= 200
         and bounds.is_input_mib(hinted.input_mib)
         and 0 <= (hinted.floor_mib or 0) <= bounds.MOST_MIB
