@@ -17,7 +17,8 @@ from jobfit.logs.tables.lines import Lines
 from jobfit.output import views
 
 _LSB_ACCT = "give the file lsb.acct, from LSB_SHAREDIR/CLUSTER/logdir"
-_CSV = "give a CSV with the columns user, name, start, end, status, request_mib and peak_mib"
+_PBS = "give the files in server_priv/accounting"
+_SGE = "give the file SGE_ROOT/default/common/accounting as it is, or the output of `qacct -j`"
 _OTHER_FORMS = (
     (r"Job ?<\d|Accounting information about jobs|SUMMARY: ", "the text of bacct, bhist or bjobs -l", _LSB_ACCT),
     (r"Summary of time in seconds", "the text of bhist", _LSB_ACCT),
@@ -33,8 +34,11 @@ _OTHER_FORMS = (
     (r"(?:meta|jobs):\s*$|%YAML", "YAML", f"run: {SACCT}"),
     (r"JOBID +PARTITION +NAME", "the output of squeue, which has no finished jobs", f"run: {SACCT}"),
     (r"Cluster.* Utilization|Top \d+ Users", "the text of sreport, which has no single jobs", f"run: {SACCT}"),
-    (r"\d\d/\d\d/\d{4} [\d:]{8};[A-Z];", "the accounting log of PBS or Torque", _CSV),
-    (r"qname +\S|# Version: .*\d", "the accounting of Grid Engine", _CSV),
+    (r"\d\d/\d\d/\d{4} [\d:.]+;\w{4};", "a log of PBS's server, which has no requests", _PBS),
+    (r"Job Id: \d|Job: \d|Job [Ii][Dd] +(?:Name|Username) ", "the text of qstat or tracejob", _PBS),
+    (r"\d{10,}:(?:acct|new_job|job_log|host|queue)\w*:", "the reporting file of Grid Engine", _SGE),
+    (r"Total System Usage|(?:[A-Z ]+ )?WALLCLOCK +UTIME", "a summary of qacct, which has no single jobs", _SGE),
+    (r"# Version: .*\d", "the accounting of Grid Engine, with no record or with other separators", _SGE),
     (r"(?i:<!doctype html|<html)", "a web page", "for Nextflow, run with -with-trace, and give the trace"),
 )
 _TIB, _LONG_S = 1 << 20, 90 * 86400
@@ -77,8 +81,8 @@ def lack(kind: str, have: Collection[str], *, needs_peak: bool, needs_state: boo
         return "a benchmark of Snakemake needs its columns s and max_rss; give the file as Snakemake wrote it"
     what = "peak memory, such as peak_mib" if no_peak else "run time, such as elapsed_s, or start and end"
     return (
-        f"it has no column of {what}. Give lsb.acct, the output of `sacct -P` or `bjobs -o`, a Nextflow trace, "
-        "a Snakemake benchmark, SWF, or a CSV with a header"
+        f"it has no column of {what}. Give lsb.acct, the output of `sacct -P` or `bjobs -o`, the accounting of PBS or "
+        "Grid Engine, a Nextflow trace, a Snakemake benchmark, SWF, or a CSV with a header"
     )
 
 
@@ -86,7 +90,7 @@ def lack_of_cpus(kind: str, have: Collection[str]) -> Optional[str]:
     """Return a warning if a table's jobs may have had several CPUs and it does not say how many."""
     column = {"sacct": "NCPUS", "bjobs": "slots"}.get(kind, "cpus")
     may_have_several = kind in ("sacct", "bjobs") or (kind != "snakemake" and {"cpu_time", "cpu_pct"} & set(have))
-    if not may_have_several or {"cpus", "asked_cpus", "tres"} & set(have):
+    if not may_have_several or {"cpus", "asked_cpus", "tres", *(["tasks"] if kind == "csv" else [])} & set(have):
         return None
     return f"it has no column {column}, so each job counts as one CPU, which can overstate the node-hours saved; add it"
 

@@ -6,7 +6,7 @@ import collections
 import functools
 import math
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Optional
@@ -17,8 +17,7 @@ from jobcore.masking import encodable
 from jobcore.schedulers.lsf_configuration import for_logs
 from jobcore.site.model import Site
 from jobfit.logs import diagnosis
-from jobfit.logs.formats import bjobs, json_logs, plain, sacct
-from jobfit.logs.formats.lsb_acct import is_lsb_acct, read_lsb_acct
+from jobfit.logs.formats import bjobs, grid_engine, json_logs, lsb_acct, pbs, plain, sacct, swf
 from jobfit.logs.formats.sacct_rows import Cluster
 from jobfit.logs.past_job import Entry, PastJob, Skipped, read_rows
 from jobfit.logs.tables.lines import Lines, open_lines
@@ -36,10 +35,15 @@ _TABLES = {
     "snakemake": plain.SNAKEMAKE_NAMES,
     "csv": plain.NAMES,
 }
+_RECORDS: dict[str, tuple[Callable[[Lines], bool], Callable[[Lines, Site], Iterator[Entry]]]] = {
+    "lsb.acct": (lsb_acct.is_lsb_acct, lsb_acct.read_lsb_acct),
+    "pbs": (pbs.is_pbs, pbs.read_pbs),
+    "sge": (grid_engine.is_grid_engine, grid_engine.read_grid_engine),
+}
 _ROW_READERS = {"bjobs": bjobs.bjobs_job, "nextflow": plain.nextflow_job, "csv": plain.plain_job}
 _PRINTED = {"sacct": sacct.cells_of, "bjobs": bjobs.cells_of}  # by a scheduler, which quotes nothing
 REPEATED = "listed more than once"
-_OWN_IDS = ("sacct", "lsb.acct", "bjobs", "nextflow")  # formats whose ids are a scheduler's
+_OWN_IDS = ("sacct", "lsb.acct", "bjobs", "pbs", "sge", "nextflow")  # formats whose ids are a scheduler's
 
 
 @dataclass
@@ -97,15 +101,18 @@ class Log:
             raise InputError(f"{self.path}:{first.line}: {first.cause}. No job in the file could be read")
 
     def _entries(self, lines: Lines) -> Iterator[Entry]:
-        table: Table
         if lines.is_json:
             self.format, table = json_logs.table_of(lines)
+            if not isinstance(table, Table):
+                return grid_engine.read_json(table, self.site)
             if lack := diagnosis.lack(self.format, table.columns, needs_peak=self.needs_peak, needs_state=True):
                 raise InputError(f"{self.path}: as json, {lack}")
         else:
             self.format = self.format or format_of(lines)
-            if self.format not in _TABLES:
-                return (read_lsb_acct if self.format == "lsb.acct" else plain.read_swf)(lines, self.site)
+            if self.format in _RECORDS:
+                return _RECORDS[self.format][1](lines, self.site)
+            if self.format == "swf":
+                return swf.read_swf(lines, self.site)
             table = self._table(lines, self.format)
         if note := diagnosis.lack_of_cpus(self.format, table.columns):
             self.notes.append(note)
@@ -144,7 +151,7 @@ class Log:
         return [
             *self.notes,
             *(f"{views.counted(count, 'job')}: {remark}" for remark, count in counted.items() if count),
-            *self._plausibility.warnings(may_count_cache=self.format in (*_PRINTED, "lsb.acct")),
+            *self._plausibility.warnings(may_count_cache=self.format in (*_PRINTED, "lsb.acct", "pbs")),
         ]
 
     def warn(self) -> None:
@@ -202,8 +209,8 @@ def format_of(lines: Lines) -> str:
     """Tell the format from the first lines. Which log a file of JSON is shows only once it is read."""
     if lines.is_json:
         return "json"
-    if is_lsb_acct(lines):
-        return "lsb.acct"
+    if kind := next((kind for kind, (is_one, _) in _RECORDS.items() if is_one(lines)), None):
+        return kind
     headers = {kind: find_header(lines, names, printed=True) for kind, names in _TABLES.items()}
     slurm, lsf, nextflow, benchmark, table = (header.columns if header else {} for header in headers.values())
     if lsf.keys() >= {"job", "status"} and "peak" not in slurm and ("peak" in lsf or "peak" not in table):
@@ -214,7 +221,7 @@ def format_of(lines: Lines) -> str:
         return "nextflow"
     if benchmark.keys() >= {"elapsed", "clock"} or benchmark.keys() >= {"elapsed", "peak", "cpu_pct"}:
         return "snakemake"
-    return "swf" if plain.is_swf(lines) and len(table) <= 2 else "csv"
+    return "swf" if swf.is_swf(lines) and len(table) <= 2 else "csv"
 
 
 def _has_peaks_of_sacct(columns: Mapping[str, Column], lines: Lines) -> bool:

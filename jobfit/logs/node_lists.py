@@ -14,6 +14,7 @@ from typing import NamedTuple, Optional
 
 from jobcore.errors import InputError
 from jobcore.site.hostlist import MAX_NODES, expand_hosts
+from jobcore.units import parse_cpu_list
 from jobfit.logs.slurm_gres import gpus_in
 from jobfit.logs.tables.lines import Line, Lines
 from jobfit.logs.tables.values import CellFormat
@@ -124,11 +125,16 @@ def _gpus(gres: str) -> int:
     return gpus_in(gres)
 
 
+def _before_comment(line: str) -> str:
+    """Return a line of slurm.conf without its comment. scontrol writes none, but has a # in the name of the OS."""
+    return re.split(r"(?<!\\)#", line, maxsplit=1)[0]
+
+
 def _records(lines: Lines) -> Iterator[Line]:
     """Yield each NodeName or Include with its settings, which go on after a backslash or on indented lines."""
     start, parts, goes_on = 0, list[str](), False
     for number, line in lines:
-        text = _FREE_TEXT.sub("", line.partition("#")[0]).rstrip(" \t,;")
+        text = _FREE_TEXT.sub("", line if "cputot=" in line.lower() else _before_comment(line)).rstrip(" \t,;")
         text = text.strip('"').replace('""', '"') if text.startswith('"') else text
         opens = re.match(r"\s*(nodename\s*=|include\s)", text, re.I)
         if opens or not (goes_on or text[:1].isspace()) or re.match(r"\s*(partitionname|downnodes)\s*=", text, re.I):
@@ -174,7 +180,9 @@ def _configured(settings: Mapping[str, str]) -> Node:
     sockets = count("sockets", default=count("boards") * count("socketsperboard"))
     threads = count("threadspercore")
     cpus = count("cputot", "cpus", default=sockets * count("corespersocket") * threads)
-    cpus = count("cpuefctv", default=cpus - count("corespeccount", default=0) * threads)
+    per_core = min(threads, max(cpus // max(sockets * count("corespersocket"), 1), 1))  # CPUs may count only cores
+    set_aside = len(parse_cpu_list(settings.get("cpuspeclist", ""))) or count("corespeccount", default=0) * per_core
+    cpus = count("cpuefctv", default=cpus - set_aside)
     memory_mib = count("realmemory") - count("memspeclimit", default=0)
     return _node(settings["nodename"], cpus, memory_mib, _gpus(settings.get("gres", "")))
 

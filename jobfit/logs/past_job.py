@@ -20,6 +20,8 @@ from jobfit.logs.tables.values import CellFormat, is_missing
 
 T = TypeVar("T")
 UNFINISHED, NEVER_RAN = "not finished", "never started"
+CUT_SHORT, OTHER_RECORD = "the record is cut short", "another kind of record"
+WHOLE_NODES = "it asks for whole nodes"
 SEVERAL_HOSTS = "ran on several hosts, and the log does not say what each of them held"
 _LARGEST_MIB, _LONGEST_S, _CLOCK_CHANGE_S = 1 << 30, 1 << 32, 3600
 _USUAL = CellFormat()

@@ -287,7 +287,6 @@ def test_a_column_of_outcomes_is_known_by_its_words(read):
         ("Job ID: 71\nCluster: lab\nMemory Utilized: 2.00 GB\n", "seff"),
         ("JobId=71 UserId=ann(1001) Name=fit JobState=COMPLETED\n", "scontrol"),
         ("  JOBID PARTITION     NAME     USER ST   TIME\n  1 main fit ann R 0:10\n", "squeue"),
-        ("03/01/2025 09:00:00;E;1.server;user=ann\n", "PBS"),
         ('{"meta": {}, "jobs": [{"job_id": 1, "job_state": ["RUNNING"]}]}', "squeue"),
         ('{"colour": "red"}', "json"),
         ("[]", "json"),

@@ -63,7 +63,7 @@ _STARTS = {
 _UNFINISHED = frozenset("PEND RUN PROV PSUSP USUSP SSUSP WAIT UNKWN ZOMBI".split())
 _REASONS = {"memlimit": Ending.SCHEDULER_LIMIT, "memory": Ending.SCHEDULER_LIMIT, "run": Ending.WALLTIME}
 _NO_YEAR = re.compile(r"[A-Za-z]{3} +\d\d? \d\d?:\d\d(?::\d\d)?")
-_ESTIMATE = re.compile(r" [ELX]$")  # the letter after a finish time
+_ESTIMATE = re.compile(r"(?<=\d) +[A-Za-z]$")  # the letter after a finish time
 _DAY_S = 86400
 
 

@@ -12,7 +12,7 @@ from jobcore.errors import InputError
 from jobfit.logs.formats import bjobs, plain, sacct
 from jobfit.logs.tables.json_records import MAX_KEYS, JsonRecords, RecordTable
 from jobfit.logs.tables.lines import HEAD, Lines
-from jobfit.logs.tables.table import Names, columns_of
+from jobfit.logs.tables.table import Names, Table, columns_of
 
 _SACCT_TITLES = tuple(
     """JobID User Account Partition JobName WorkDir State Submit Start End ElapsedRaw NCPUS ReqCPUS NNodes NTasks ReqMem
@@ -22,8 +22,8 @@ _SACCT_TITLES = tuple(
 Cells = dict[str, Any]
 
 
-def table_of(lines: Lines) -> tuple[str, RecordTable]:
-    """Return the format's name, and the table. Raises InputError."""
+def table_of(lines: Lines) -> tuple[str, Union[Table, Iterator[Any]]]:
+    """Return the format's name and the table, or for Grid Engine the records. Raises InputError."""
     source = JsonRecords(lines, ("jobs", "RECORDS"), f"for Slurm, run: {sacct.COMMAND}")
     rest = iter(source)
     head = list(itertools.islice(rest, 1))
@@ -32,6 +32,8 @@ def table_of(lines: Lines) -> tuple[str, RecordTable]:
         raise InputError(f"{lines.path}: this is the json of squeue, which has no peaks; run: {sacct.COMMAND}")
     if "steps" in first or isinstance(first.get("state"), dict) or (source.key == "jobs" and "meta" in source.beside):
         return "sacct", RecordTable(_SACCT_TITLES, sacct.NAMES, _sacct_rows(records))
+    if "job_number" in first and "usage" in first:
+        return "sge", records
     if source.key == "RECORDS":
         return "bjobs", _flat(lines, records, bjobs.NAMES)
     if first.keys() >= {"s", "max_rss"}:

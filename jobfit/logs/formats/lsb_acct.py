@@ -16,7 +16,9 @@ from jobcore.records import Ending
 from jobcore.schedulers.lsf_configuration import for_logs
 from jobcore.site.model import Site
 from jobfit.logs.past_job import (
+    CUT_SHORT,
     NEVER_RAN,
+    OTHER_RECORD,
     SEVERAL_HOSTS,
     Entry,
     PastJob,
@@ -37,7 +39,6 @@ _EXCLUSIVE, _INTERACTIVE, _VOLCLAVA_POST_EXEC = 0x40, 0x4000000, 0x40000000
 _DONE = 0x40
 _REASONS = {"5": Ending.WALLTIME, "16": Ending.SCHEDULER_LIMIT}  # TERM_RUNLIMIT, TERM_MEMLIMIT
 _LINES_OF_A_RECORD = 200
-_CUT_SHORT = "the record is cut short"
 
 
 def is_lsb_acct(lines: Lines) -> bool:
@@ -53,18 +54,18 @@ def read_lsb_acct(lines: Lines, site: Site, uid: Optional[int] = None) -> Iterat
     site = for_logs(site)
     for number, record in _records(lines):
         if record.count('"') % 2 and record.startswith('"JOB_'):
-            yield Skipped(number, _CUT_SHORT)
+            yield Skipped(number, CUT_SHORT)
         elif not _RECORD.match(record):
             yield Skipped(number, "it is not a record of lsb.acct")
         elif record[:12].upper() != '"JOB_FINISH"':
-            yield Skipped(number, "another kind of record", bad=False)
+            yield Skipped(number, OTHER_RECORD, bad=False)
         elif uid is not None and record.split(None, 5)[4:5] != [str(uid)]:
             yield Skipped(number, "another user's", bad=False)
         else:
             try:
                 yield _job([quoted.replace('""', '"') or bare for quoted, bare in _FIELD.findall(record)], site, number)
             except IndexError:
-                yield Skipped(number, _CUT_SHORT)
+                yield Skipped(number, CUT_SHORT)
             except (ValueError, Unreadable) as error:
                 yield Skipped(number, str(error))
 

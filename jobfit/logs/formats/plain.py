@@ -1,26 +1,25 @@
-"""Reads logs that name no scheduler: a plain table of jobs, Nextflow's traces, Snakemake's benchmarks and SWF."""
+"""Reads logs that name no scheduler: a plain table of jobs, Nextflow's traces and Snakemake's benchmarks."""
 
 from __future__ import annotations
 
 import functools
-import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Optional, TypeVar
 
-from esub.request import Placement, Request, Work
+from esub.request import Work
 from esub.signature import imported
 from esub.signature.identify import Identity
 from jobcache.learning.cpu_profile import Profile
 from jobcore import codec
 from jobcore.records import Ending
-from jobcore.resources import ABSENT, MemoryBasis, Notation, Resources
-from jobcore.schedulers.traits import LSF, SLURM
+from jobcore.site.hostlist import expand_hosts
 from jobcore.site.model import Site
+from jobfit.logs.formats.neutral import Asked, neutral_request
 from jobfit.logs.past_job import (
-    NEVER_RAN,
+    SEVERAL_HOSTS,
     UNFINISHED,
     Entry,
     PastJob,
@@ -37,6 +36,7 @@ from jobfit.logs.past_job import (
 from jobfit.logs.slurm_gres import gpus_in
 from jobfit.logs.tables.lines import Lines
 from jobfit.logs.tables.table import Column, Header
+from jobfit.logs.tables.values import NO_TIME_LIMIT, CellFormat
 
 T = TypeVar("T")
 NAMES = {
@@ -48,7 +48,11 @@ NAMES = {
     "command": "command cmd",
     "name": "name jobname",
     "directory": "workdir cwd directory",
-    "cpus": "cpus ncpus cores tasks slots",
+    "cpus": "cpus ncpus cores slots reqcpus alloccpus numcpus ncores",
+    "hosts": "nodes nnodes numnodes nodecount allocnodes reqnodes hosts nhosts",
+    "tasks": "tasks ntasks numtasks ranks mpiranks mpiprocs",
+    "task_cpus": "cpuspertask threadspertask",
+    "walltime": "timelimit walltimelimit runlimit requestedwalltime reqwalltime walltimereq reqduration walltime",
     "gpus": "gpus ngpus gpu numgpus gpucount reqgpus gpusreq allocgpus",
     "memory": "request requested reqmem memreq memrequest requestedmem requestedmemory reservation memory mem",
     "peak": "peak demand peakrss maxrss maxmem peakmem peakmemory maxmemory memused usedmem",
@@ -86,39 +90,7 @@ SNAKEMAKE_NAMES = {
     **{"elapsed": "s", "clock": "hms", "peak": "maxrss", "cpu_time": "cputime", "cpu_pct": "meanload"},
     **{"rule": "rulename", "wildcards": "wildcards", "cpus": "threads", "resources": "resources"},
 }
-_MEMORY = re.compile(r"""\bmem_(mi?b)['"]?: ['"]?(\d{1,12})""")  # Snakemake's executors ask for mem_mb as so many MiB
-
-_SWF_FIELDS = 18
-_NUMBER = r"-?\d{1,18}(?:\.\d*)?(?:[eE][-+]?\d\d?)?"
-_SWF_ROW = re.compile(rf"\s*{_NUMBER}(?:\s+{_NUMBER}){{{_SWF_FIELDS - 1}}}(?:\s.*)?", re.A)  # some sites add fields
-_SWF_ENDINGS = {1: Ending.COMPLETED, 0: Ending.FAILED, 5: Ending.SIGNALLED, -1: Ending.UNKNOWN}
-
-
-@functools.lru_cache(maxsize=4096)
-def neutral_request(
-    site: Site,
-    cpus: int,
-    mib: Optional[float],
-    queue: str = "",
-    project: str = "",
-    walltime_s: Optional[float] = None,
-    gpus: int = 0,
-) -> Request:
-    """Return a job's request, for a log that names no scheduler."""
-    traits = SLURM if site.slurm.constrain_ram else LSF
-    return Request(
-        traits.name,
-        Resources(
-            cpus,
-            math.ceil(mib) if mib else ABSENT,
-            ABSENT,
-            math.ceil(walltime_s) if walltime_s else ABSENT,
-            gpus=gpus or ABSENT,
-        ),
-        notation=Notation(limit=MemoryBasis() if traits.has_separate_limit else None, gpus_each=gpus),
-        placement=Placement((queue,) if queue else ()),
-        project=project or None,
-    )
+_RESOURCE = re.compile(r"""(\w{1,40})['"]?: ['"]?(\d[\d.]{0,12}(?: ?[KMGT]i?B?\b)?)""", re.I | re.A)
 
 
 def with_status(lines: Lines, header: Header) -> tuple[Header, Optional[str]]:
@@ -160,13 +132,28 @@ def _cpu_profile(row: Row, elapsed_s: float) -> Profile:
 
 
 def _gpus(row: Row) -> int:
-    """Return a job's GPUs, from a number or from Slurm's notation, such as gpu:a100:2."""
-    return gpus_in(row.text("gpus")) or row.count("gpus") or 0
+    """Return a job's GPUs, from a number or from Slurm's notation, such as gpu:a100:2. A model's name counts none."""
+    return gpus_in(row.text("gpus")) or _if_readable(row.count, "gpus") or 0
 
 
-def _gpus_of_rule(resources: str) -> int:
-    named = re.search(r"""\b(?:nvidia_)?gpus?['"]?: ['"]?(\d{1,6})""", resources)
-    return int(named[1]) if named else gpus_in(",".join(re.findall(r"\bgpu(?::[\w.-]+)+", resources)))
+def _asked(row: Row) -> Asked:
+    hosts = _if_readable(row.count, "hosts") or _count_hosts(row.text("hosts"))
+    tasks = row.count("tasks")
+    return Asked(
+        row.count("cpus") or (tasks or 1) * (row.count("task_cpus") or 1),
+        checked_mib(row.mib("memory", None)),
+        None if row.text("walltime").lower() in NO_TIME_LIMIT else row.seconds("walltime"),
+        hosts,
+        tasks,
+        _gpus(row),
+        row.text("queue"),
+        row.text("project"),
+    )
+
+
+def _count_hosts(names: str) -> int:
+    """Return the number of hosts in a cell that lists them."""
+    return len(set(expand_hosts(",".join(names.split())))) or 1
 
 
 def plain_job(row: Row, line: int, site: Site) -> Entry:
@@ -174,13 +161,10 @@ def plain_job(row: Row, line: int, site: Site) -> Entry:
     if row.text("status").lower() in _UNFINISHED:
         return Skipped(line, UNFINISHED, bad=False)
     times = timing(*row.times(), row.seconds("elapsed"))
-    memory, peak, size = (checked_mib(row.mib(key, None)) for key in ("memory", "peak", "input"))
-    request = neutral_request(
-        site, row.count("cpus") or 1, memory, row.text("queue"), row.text("project"), gpus=_gpus(row)
-    )
+    asked, peak, size = _asked(row), checked_mib(row.mib("peak", None)), checked_mib(row.mib("input", None))
     kind, name, directory = row.text("kind"), row.text("name"), row.text("directory")
     work = Work(row.text("command") or None, cwd=directory, name=name or kind)
-    request = codec.changed(request, work=work)
+    request = codec.changed(neutral_request(site, asked), work=work)
     if work.text and not kind:
         identity, name = by_command(request), ""
     else:
@@ -199,6 +183,7 @@ def plain_job(row: Row, line: int, site: Site) -> Entry:
         peak,
         *times,
         name=shown,
+        doubt=SEVERAL_HOSTS if asked.hosts > 1 else None,
         cpu_profile=_cpu_profile(row, times[0]),
         shows=row.shown(_SHOWN),
     )
@@ -229,7 +214,7 @@ def nextflow_job(row: Row, line: int, site: Site) -> Entry:
         raise ValueError("it names no process")
     memory, peak = (checked_mib(row.mib(key, "b")) for key in ("memory", "peak"))
     queue = row.read("queue", str) or ""
-    request = neutral_request(site, row.count("cpus") or 1, memory, queue, "", walltime_s, _gpus(row))
+    request = neutral_request(site, Asked(row.count("cpus") or 1, memory, walltime_s, gpus=_gpus(row), queue=queue))
     job_id = row.read("native", str) or row.text("hash") or row.text("job") or f"line-{line}"
     times = timing(submitted, started, ended, elapsed_s)
     return PastJob(
@@ -247,17 +232,32 @@ def nextflow_job(row: Row, line: int, site: Site) -> Entry:
     )
 
 
+def _asked_by_rule(row: Row) -> Asked:
+    """Read a rule's threads and resources. Snakemake's executors ask for mem_mb as so many MiB."""
+    text, notation = row.text("resources"), CellFormat()
+    resources = dict(_RESOURCE.findall(text))
+
+    def count(*names: str) -> int:
+        return next((round(notation.amount(resources[name])) for name in names if name in resources), 0)
+
+    hosts, gpus = count("nodes") or 1, count("gpu", "gpus", "nvidia_gpu")
+    gpus = gpus or gpus_in(",".join(re.findall(r"\bgpu(?::[\w.-]+)+", text)))
+    tasks = count("tasks") or count("tasks_per_node") * hosts
+    cpus = (count("cpus_per_task") or row.count("cpus") or count("_cores") or 1) * (tasks or 1)
+    sizes = (
+        *(("mem_mb_per_cpu", "mib", cpus), ("mem_mb", "mib", hosts), ("mem_mib", "mib", hosts)),
+        *(("mem_gb", "gib", hosts), ("mem", "mib", hosts), ("mem_mb_per_gpu", "mib", gpus)),
+    )
+    mib = next((notation.mib(resources[name], unit) * parts for name, unit, parts in sizes if name in resources), 0)
+    minutes = resources.get("runtime", "")
+    return Asked(cpus, checked_mib(mib), 60 * int(minutes) if minutes.isdecimal() else None, hosts, tasks or None, gpus)
+
+
 def snakemake_job(row: Row, line: int, site: Site, path: Path) -> Entry:
     """Read a row of a benchmark file, which has no dates. If it names no rule, the job is known by the file's path."""
     rule = row.read("rule", str)
     times = timing(None, None, None, row.seconds("elapsed"))
-    sizes = dict(_MEMORY.findall(row.text("resources")))
-    request = neutral_request(
-        site,
-        row.count("cpus") or 1,
-        int(sizes.get("mb", sizes.get("mib", 0))),
-        gpus=_gpus_of_rule(row.text("resources")),
-    )
+    request = neutral_request(site, _asked_by_rule(row))
     identity = by_rule(rule, "", row.text("wildcards")) if rule else by_name(path.name, str(path.absolute().parent))
     peak_mib = checked_mib(row.mib("peak", "mib"))
     return PastJob(
@@ -270,54 +270,4 @@ def snakemake_job(row: Row, line: int, site: Site, path: Path) -> Entry:
         *times,
         name=rule or str(path),
         cpu_profile=steady_profile(row.seconds("cpu_time"), times[0]),
-    )
-
-
-def is_swf(lines: Lines) -> bool:
-    """Return whether one of the file's first rows is 18 numbers."""
-    rows = [line for _, line in lines.head if not line.lstrip().startswith(";")]
-    return any(map(_SWF_ROW.fullmatch, rows[:30]))
-
-
-def read_swf(lines: Lines, site: Site) -> Iterator[Entry]:
-    """Yield a job for each row of the Standard Workload Format, and a `Skipped` for each row that cannot be used.
-
-    Its memory is an average for each processor, and so a weak stand-in for a peak.
-    """
-    epoch = 0
-    for number, line in lines:
-        if line.lstrip().startswith(";"):
-            start = re.search(r"UnixStartTime:\s*(\d{1,12})", line, re.I)
-            epoch = int(start[1]) if start else epoch
-        elif not _SWF_ROW.fullmatch(line):
-            yield Skipped(number, f"it is not {_SWF_FIELDS} numbers")
-        else:
-            try:
-                yield _swf_job([float(word) for word in line.split()[:_SWF_FIELDS]], epoch, site, number)
-            except ValueError as error:
-                yield Skipped(number, str(error))
-
-
-def _swf_job(fields: list[float], epoch: int, site: Site, line: int) -> Entry:
-    job, submit, wait, elapsed_s, cpus, each_cpu_s, used_kib, asked_cpus, walltime_s, asked_kib, status = fields[:11]
-    user, _, program, queue = map(int, fields[11:15])
-    if elapsed_s < 0:
-        return Skipped(line, NEVER_RAN, bad=False)
-    if status not in _SWF_ENDINGS:
-        return Skipped(line, "a part of a checkpointed job", bad=False)
-    count = max(int(cpus if cpus > 0 else asked_cpus), 1)
-    memory, peak = (checked_mib(max(kib, 0) * count / 1024) for kib in (asked_kib, used_kib))
-    request = neutral_request(site, count, memory, str(queue) if queue >= 0 else "", "", max(walltime_s, 0))
-    name = f"program {program}" if program >= 0 else "any program"
-    times = timing(epoch + submit, epoch + submit + max(wait, 0), None, elapsed_s)
-    # SWF numbers its users from 1, so a user's number is no uid.
-    return PastJob(
-        f"{job:.0f}",
-        f"swf-{user}",
-        request,
-        Identity(imported.of_kind(name), name),
-        _SWF_ENDINGS[int(status)],
-        peak,
-        *times,
-        cpu_profile=steady_profile(each_cpu_s * count, elapsed_s),
     )

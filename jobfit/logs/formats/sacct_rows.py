@@ -13,11 +13,11 @@ from esub.slurm.syntax.options import read_options
 from jobcore.resources import ABSENT, UNLIMITED, Amount, MemoryBasis, Notation, Resources, number
 from jobcore.site.cluster import SlurmConfig
 from jobcore.units import ceil_div
-from jobfit.logs.past_job import Row, checked_mib
+from jobfit.logs.past_job import WHOLE_NODES, Row, checked_mib
 from jobfit.logs.slurm_gres import gpus_in
 from jobfit.logs.tables.values import CellFormat
 
-WHOLE_NODES, WHOLE_MEMORY = "it asks for whole nodes", "it asks for all of its nodes' memory"
+WHOLE_MEMORY = "it asks for all of its nodes' memory"
 NO_DEFAULT = "it names no memory, and Slurm has no default to lower"
 _GPUS = re.compile(r"\bgres/gpu(?::([^=,]+))?=(\d{1,9})(?=,|$)")
 _TRES = re.compile(r"(?:^|,)(cpu|mem|node)=([^,]+)")

@@ -145,10 +145,14 @@ class RecordTable(Table):
     def __iter__(self) -> Iterator[tuple[int, Union[dict[str, str], str]]]:
         titles = {key: self.header.titles[column.position] for key, column in self.columns.items()}
         for number, row in self._records:
-            yield number, row if isinstance(row, str) else {key: _text(row.get(title)) for key, title in titles.items()}
+            yield (
+                number,
+                row if isinstance(row, str) else {key: cell_of(row.get(title)) for key, title in titles.items()},
+            )
 
 
-def _text(value: object) -> str:
+def cell_of(value: object) -> str:
+    """Return a value of JSON as a table would have it."""
     if value is None:
         return ""
     if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:  # a data frame saves the id 7 as 7.0

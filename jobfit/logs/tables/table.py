@@ -22,8 +22,9 @@ _QUOTED = re.compile(r'"(?:[^"]|"")*"')
 _QUOTED_FIRST = re.compile(rf"{_QUOTED.pattern}\|")
 # Between spaces, a date or an amount with its unit is still one cell, as in `Mar  3 08:00 L` and `2 Gbytes`.
 _WORD = re.compile(
-    r"[A-Z][a-z]{2} +\d\d? \d\d:\d\d(?::\d\d)?(?: 20\d\d)?(?: [ELX])?(?!\S)|\d{4}-\d\d-\d\d \d\d:[\d:.]+(?!\S)"
-    r"|[\d.]+ (?:[KMGT](?:bytes|i?B)?|second\(s\))(?!\S)|\S+"
+    r"(?i:(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec) +\d\d? \d\d:\d\d(?::\d\d)?(?: 20\d\d)?(?: [AELX])?)(?!\S)"
+    r"|\d{4}-\d\d-\d\d \d\d:[\d:.]+(?!\S)"
+    r"|[\d.]+ (?:[KMGT]|(?i:[kmgt](?:bytes|i?b)|second\(s\)))(?!\S)|\S+"
 )
 _TITLE_LINES = 30
 _LINES_OF_A_ROW = 20
@@ -101,6 +102,11 @@ def columns_of(titles: Sequence[str], names: Names) -> dict[str, Column]:
             spelt.setdefault("".join(words[:-1]), Column(title.strip(), position, unit))
     found = {key: next((spelt[name] for name in text.split() if name in spelt), None) for key, text in names.items()}
     return {key: column for key, column in found.items() if column}
+
+
+def titled(*titles: str) -> dict[str, Column]:
+    """Return columns for records that name their own fields."""
+    return {title: Column(title, position) for position, title in enumerate(titles)}
 
 
 def _readings(line: str, below: str, *, printed: bool) -> Iterator[tuple[str, Spans]]:

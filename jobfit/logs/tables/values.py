@@ -18,6 +18,7 @@ T = TypeVar("T")
 MIB_OF = {name: size / units.MIB for name, size in units.BYTES_OF.items() if not name.endswith("i")}
 SECONDS_OF = {name: float(seconds) for name, seconds in units.SECONDS_OF.items() if not name.startswith("w")}
 UNITS = frozenset({*MIB_OF, *SECONDS_OF, "usd", "eur", "gbp"})
+NO_TIME_LIMIT = ("unlimited", "infinite", "infinity", "partition_limit")
 _MISSING = frozenset({"", "-", "--", "na", "n/a", "#n/a", "nan", "null", "none", "unknown", "invalid"})
 _SPACES = re.compile("(?<=\\d)[ '\u00a0\u202f\u2019_](?=\\d{3}(?!\\d))")
 _PLAIN = re.compile(r"[-+]?(?:\d{1,20}\.?\d{0,20}|\.\d{1,20})(?:[eE][-+]?\d{1,2})?", re.A)
@@ -95,7 +96,7 @@ class CellFormat:
     def seconds(self, text: str, unit: Optional[str] = None) -> float:
         """Return a duration. One of two parts is minutes and seconds, as Slurm writes it, unless `unit` is hours."""
         if not text.isdigit():
-            text = text.removesuffix("(s)")  # as in LSF's `60 second(s)`
+            text = text.lower().removesuffix("(s)")  # as in LSF's `60 second(s)`
             if SECONDS_OF.get(unit or "s") == 3600 and text.count(":") == 1:
                 text += ":00"
             if (clock := units.clock_seconds(text)) is not None:

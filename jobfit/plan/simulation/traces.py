@@ -32,7 +32,7 @@ from jobfit.logs.past_job import PastJob, Row
 from jobfit.logs.stored import past_job
 from jobfit.logs.tables.lines import open_lines
 from jobfit.logs.tables.table import Column, Table, find_header
-from jobfit.logs.tables.values import SECONDS_OF, is_missing
+from jobfit.logs.tables.values import NO_TIME_LIMIT, SECONDS_OF, is_missing
 from jobfit.output import views
 from jobfit.plan.simulation import sheets
 from jobfit.plan.simulation.engine import Floats, Ints
@@ -281,7 +281,7 @@ def _reader(table: Table, key: str) -> Callable[[str], float]:
         return notation.amount(text.rstrip("% ")) / (100 if percent else 1)
 
     def seconds(text: str) -> float:
-        unlimited = key == "estimate_s" and text.lower() in ("unlimited", "infinite", "partition_limit")
+        unlimited = key == "estimate_s" and text.lower() in NO_TIME_LIMIT
         return math.nan if unlimited or is_missing(text) else notation.seconds(text, unit)
 
     if key in _SIZES:
