@@ -92,7 +92,7 @@ def read_job(parm: Mapping[str, str], site: Site, cwd: str, environment: Mapping
     request = Request(
         scheduler="lsf",
         resources=resources,
-        work=_work(parm, cwd, environment),
+        work=work_of(parm, cwd, environment),
         notation=notation,
         placement=read_placement(parm, resreq, site, environment, chained.later),
         project=project and project[:4096],
@@ -257,7 +257,8 @@ def _fixed(resreq: grammar.ResReq, tasks: Amount, gpus: Optional[grammar.Gpus]) 
     return tuple(fixed)
 
 
-def _work(parm: Mapping[str, str], cwd: str, environment: Mapping[str, str]) -> Work:
+def work_of(parm: Mapping[str, str], cwd: str, environment: Mapping[str, str]) -> Work:
+    """Return what the job runs."""
     text = parm.get(COMMAND)
     if ENV_VARS in parm:
         environment = with_listed_wishes({**environment, EXPORTS: parm[ENV_VARS]})

@@ -82,7 +82,8 @@ class _Sweep:
 class RecentIdentities:
     """Identifies jobs, and remembers the latest sweeps."""
 
-    def __init__(self) -> None:
+    def __init__(self, most: int = _MOST) -> None:
+        self._most = most
         self._sweeps: dict[tuple[Hashable, bytes], Union[_Job, _Sweep]] = {}
 
     def identify(self, work: Work, read_file: ReadFile, effort: Optional[Effort], owner: Hashable) -> Identity:
@@ -105,7 +106,7 @@ class RecentIdentities:
         job = _Job(_joined(text, *[each for _, each in files]), tuple([path for path, _ in files]), identity, data)
         size = sum(map(len, (job.text, *identity.commands, *identity.inputs, *data)))
         if size <= 2 * MAX_PARSED_CHARS and identity.unlearnable != COSTLY:
-            if len(self._sweeps) >= _MOST:
+            if len(self._sweeps) >= self._most:
                 del self._sweeps[next(iter(self._sweeps))]
             first = seen.first if isinstance(seen, _Sweep) else seen
             sweep = _sweep_of(first, job, len(text)) if first else None

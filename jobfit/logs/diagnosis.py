@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import itertools
 import re
 from collections.abc import Collection, Iterator
 from typing import Optional
@@ -41,6 +40,7 @@ _OTHER_FORMS = (
     (r"# Version: .*\d", "the accounting of Grid Engine, with no record or with other separators", _SGE),
     (r"(?i:<!doctype html|<html)", "a web page", "for Nextflow, run with -with-trace, and give the trace"),
 )
+_ENDED_WELL = (Ending.COMPLETED, Ending.UNKNOWN)
 _TIB, _LONG_S = 1 << 20, 90 * 86400
 _FAR = 300  # requests so many times their peaks suggest a wrong unit, which is a factor of 1,024
 _AT_REQUEST, _SHARE_AT_REQUEST = 0.98, 0.05
@@ -68,10 +68,13 @@ def lack(kind: str, have: Collection[str], *, needs_peak: bool, needs_state: boo
     """Return what a table of this format lacks and how to get it, or None if it has all that is needed."""
     no_peak, no_time = needs_peak and "peak" not in have, not ("elapsed" in have or {"start", "end"} <= set(have))
     if kind == "sacct":
-        needed = {"JobID": "job" not in have, "State": needs_state and "state" not in have}
+        needed = {
+            "JobID": needs_peak and "job" not in have,
+            "State": needs_peak and needs_state and "state" not in have,
+        }
         lacking = [title for title, lacks in {**needed, "MaxRSS": no_peak, "Elapsed": no_time}.items() if lacks]
         return f"it has no column {' or '.join(lacking)}; run: {SACCT}" if lacking else None
-    if kind == "bjobs" and (no_peak or no_time or "status" not in have):
+    if kind == "bjobs" and (no_peak or no_time or (needs_peak and "status" not in have)):
         return f"the output of bjobs needs stat, max_mem and run_time; run: {BJOBS}"
     if not (no_peak or no_time):
         return None
@@ -99,25 +102,28 @@ class Plausibility:
     """Counts the jobs of one log whose figures are likelier to be misread or mismeasured than true."""
 
     def __init__(self) -> None:
-        self._counts = collections.Counter[str]()
+        self._counts = collections.defaultdict[str, int](int)
         self._asked_mib_s = self._used_mib_s = 0.0
 
     def add(self, job: PastJob) -> None:
-        if not job.peak_mib or job.ending not in (Ending.COMPLETED, Ending.UNKNOWN):
+        if not job.peak_mib or job.ending not in _ENDED_WELL:
             return
         asked = job.request.resources
         peak, request, hosts = job.peak_mib, asked.memory_mib or 0, number(asked.hosts) or 1
-        signs = {
-            "huge request": request >= _TIB * hosts and request > 100 * peak,
-            "huge peak": peak >= 4 * _TIB * hosts,
-            "tiny request": 0 < 100 * request < peak,
-            "tiny peak": peak < 1 / 16,
-            "long": job.elapsed_s > _LONG_S,
-            "at request": _AT_REQUEST * request <= peak <= request / _AT_REQUEST,
-        }
-        self._counts["jobs"] += 1
-        for sign in itertools.compress(signs, signs.values()):
-            self._counts[sign] += 1
+        counts = self._counts
+        counts["jobs"] += 1
+        if request >= _TIB * hosts and request > 100 * peak:
+            counts["huge request"] += 1
+        if peak >= 4 * _TIB * hosts:
+            counts["huge peak"] += 1
+        if 0 < 100 * request < peak:
+            counts["tiny request"] += 1
+        if peak < 1 / 16:
+            counts["tiny peak"] += 1
+        if job.elapsed_s > _LONG_S:
+            counts["long"] += 1
+        if _AT_REQUEST * request <= peak <= request / _AT_REQUEST:
+            counts["at request"] += 1
         if request:
             self._asked_mib_s += request * job.elapsed_s
             self._used_mib_s += peak * job.elapsed_s

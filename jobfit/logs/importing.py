@@ -70,14 +70,14 @@ def _runs(log: Log, key: bytes, default_uid: int, result: Imported) -> Iterator[
             uid = uid_of(job.user)
         if uid >= NO_ACCOUNT:
             result.strangers.add(job.user)
-        request, peak_mib = job.request, _peak_mib(job)
+        request, peak_mib, digest = job.request, _peak_mib(job), job.imported_as or job.identity.digest
         doubt = "no peak was logged" if peak_mib is None else job.doubt
         gap = None if job.ending.for_memory else doubt
         if weak := gap or job.identity.unlearnable:
             result.weak[weak] += 1
         # A job with no id of its own is known by its figures, so that it may move within the file.
         which = job.job_id if job.ended is None or not job.job_id.startswith("line-") else f"{peak_mib}"
-        name = imported.sign(f"{uid} {which} {job.identity.digest} {round(job.ended or 0)} {round(job.elapsed_s)}", key)
+        name = imported.sign(f"{uid} {which} {digest} {round(job.ended or 0)} {round(job.elapsed_s)}", key)
         queue, stranger = " ".join(request.placement.queues)[:200], job.user[:200] if uid >= NO_ACCOUNT else None
         origin = Origin(log.format or "", job.identity.label, submitted, queue or None, request.project, stranger)
         run = Run(
@@ -93,7 +93,7 @@ def _runs(log: Log, key: bytes, default_uid: int, result: Imported) -> Iterator[
             usage=Usage(elapsed_s=job.elapsed_s, demand_mib=peak_mib),
             ending=job.ending,
             expected_hosts=0,
-            signature=None if job.identity.unlearnable else sign(job.identity.digest),
+            signature=None if job.identity.unlearnable else sign(digest),
             requested=request.resources,
             gaps=(gap,) if gap else (),
             input_mib=job.identity.input_mib,

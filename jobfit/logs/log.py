@@ -21,7 +21,7 @@ from jobfit.logs.formats import bjobs, grid_engine, json_logs, lsb_acct, pbs, pl
 from jobfit.logs.formats.sacct_rows import Cluster
 from jobfit.logs.past_job import Entry, PastJob, Skipped, read_rows
 from jobfit.logs.tables.lines import Lines, open_lines
-from jobfit.logs.tables.table import Column, Table, find_header
+from jobfit.logs.tables.table import Column, Header, Table, find_header
 from jobfit.output import views
 
 MAX_LISTED, MAX_SHOWN = 1000, 20
@@ -73,9 +73,10 @@ class Log:
 
     def read(self, lines: Lines) -> Iterator[PastJob]:
         for entry in self._entries(lines):
-            if isinstance(entry, PastJob) and not is_within(entry, self.period):
-                self.skipped[OUTSIDE] += 1
-            elif isinstance(entry, PastJob):
+            if isinstance(entry, PastJob):
+                if not is_within(entry, self.period):
+                    self.skipped[OUTSIDE] += 1
+                    continue
                 self.jobs += 1
                 if entry.ended is None:
                     self.untimed += 1
@@ -215,6 +216,8 @@ def format_of(lines: Lines) -> str:
     slurm, lsf, nextflow, benchmark, table = (header.columns if header else {} for header in headers.values())
     if lsf.keys() >= {"job", "status"} and "peak" not in slurm and ("peak" in lsf or "peak" not in table):
         return "bjobs"
+    if "job" in lsf and "peak" not in table and len(lsf) > max(len(slurm), len(table)):
+        return "bjobs"
     if "job" in slurm and ("peak" not in table or _has_peaks_of_sacct(slurm, lines)):
         return "sacct"
     if "elapsed" in nextflow and nextflow.keys() & {"job", "hash", "native", "process"}:
@@ -232,9 +235,20 @@ def _has_peaks_of_sacct(columns: Mapping[str, Column], lines: Lines) -> bool:
 
 
 def is_plain_log(lines: Lines) -> bool:
-    """Return whether a file is a table with a column of peak memory."""
+    """Return whether a file is a table with a column of peak memory, or with starts and ends."""
     header = find_header(lines, plain.NAMES)
-    return bool(header and "peak" in header.columns)
+    return bool(header and ("peak" in header.columns or header.columns.keys() >= {"start", "end"}))
+
+
+def is_sacct_without_ids(lines: Lines, other: Optional[Header]) -> bool:
+    """Return whether a table has requests as sacct writes them, and no column that only `other` has found."""
+    header = find_header(lines, sacct.NAMES, printed=True)
+    if header is None or not header.columns.keys() & {"memory", "tres"}:
+        return False
+    titles = {column.title for column in header.columns.values()}
+    if other and any(column.title not in titles for column in other.columns.values()):
+        return False
+    return any(re.search(r"\d[KMGT][cn]?\b|\bmem=", line[:2000], re.I) for at, line in lines.head if at > header.line)
 
 
 def distinct_jobs(logs: Iterable[Log]) -> Iterator[PastJob]:

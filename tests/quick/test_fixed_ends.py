@@ -4,7 +4,7 @@ import pytest
 
 from esub.request import HAS_DEADLINE, IN_ADVANCE_RESERVATION
 from jobcache.learning.cpus import CpuNeed
-from jobfit.logs.formats.sacct_rows import read_submit_line
+from jobfit.logs.formats.submit_line import read_submit_line
 from support.deciding import counter_for, decide, knowing
 
 SBATCH, BSUB = "sbatch -c 8 --mem=8000 {} --wrap solve", "bsub -n 8 -R span[hosts=1] -R rusage[mem=8000] {} solve"
@@ -50,4 +50,4 @@ def test_a_job_from_scrontab_keeps_its_request():
 
 def test_replay_sees_it_in_the_submit_line():
     lines = [f"sbatch {option} job.sh" for option in ("--deadline=18:00", "--reservation course", "-t 5")]
-    assert [read_submit_line(line).fixed_end for line in lines] == [HAS_DEADLINE, IN_ADVANCE_RESERVATION, None]
+    assert [read_submit_line(line).asks.fixed_end for line in lines] == [HAS_DEADLINE, IN_ADVANCE_RESERVATION, None]

@@ -1,8 +1,10 @@
 """Every input passes within its limit, and is refused with the remedy beyond it."""
 
+import bz2
 import gzip
 import io
 import json
+import lzma
 import sys
 import tracemalloc
 
@@ -66,12 +68,18 @@ def test_few_long_lines_are_held_to_tell_the_format(tmp_path):
     assert (len(held.head), len(list(held))) == (5, 9)
 
 
-@pytest.mark.parametrize(
-    ("start", "tool"), [(b"\xfd7zXZ\0", "xzcat"), (b"BZh91AY", "bzcat"), (b"\x28\xb5\x2f\xfd", "zstdcat")]
-)
-def test_another_packing_is_named(read, start, tool):
-    with pytest.raises(InputError, match=tool):
-        read(start)
+@pytest.mark.parametrize("pack", [gzip.compress, lzma.compress, bz2.compress], ids=["gzip", "xz", "bzip2"])
+def test_a_packed_file_is_read_unless_it_is_damaged_or_out_of_proportion(read, pack):
+    assert read(pack(CSV)) == read(CSV)
+    with pytest.raises(InputError, match="damaged"):
+        read(pack(CSV)[:-9])
+    with pytest.raises(InputError, match="200 times"):
+        read(pack(CSV) + pack((b" " * 999 + b"\n") * 100) * 50)
+
+
+def test_another_packing_is_named(read):
+    with pytest.raises(InputError, match="zstdcat"):
+        read(b"\x28\xb5\x2f\xfd" + CSV)
 
 
 @pytest.mark.parametrize(

@@ -124,7 +124,7 @@ def test_a_bad_row_is_shown_by_its_line_and_spoils_no_other(read, old, new, caus
         (b"PK\x03\x04", "spreadsheet"),
         (b"\x7fELF\0\0", "not a text file"),
         ("x" * (2 << 20), "over 1 MiB"),
-        (gzip.compress(CSV.encode(), mtime=0)[:-20], "gzip data is damaged"),
+        (gzip.compress(CSV.encode(), mtime=0)[:-20], "packed data is damaged"),
         (CSV.replace("peak_mib", "colour"), "no column of peak memory"),
         (CSV.replace("peak_mib", "peak"), "has no unit"),
         ("JobID        State  MaxRSS\n------------ -----  ------\n", "sacct -a -P"),

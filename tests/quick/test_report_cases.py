@@ -1,4 +1,4 @@
-"""The file cases of cases/reports.jsonl, each written after a public bug report or file."""
+"""The file cases of cases/reports.jsonl and cases/logs.jsonl, each written after a public bug report or file."""
 
 import json
 import time
@@ -8,7 +8,8 @@ import pytest
 from jobfit import cli
 from support.rig import ROOT
 
-CASES = [json.loads(line) for line in (ROOT / "tests/cases/reports.jsonl").read_text().splitlines()]
+FILES = [ROOT / "tests/cases" / name for name in ("reports.jsonl", "logs.jsonl")]
+CASES = [json.loads(line) for path in FILES for line in path.read_text().splitlines()]
 
 
 @pytest.fixture

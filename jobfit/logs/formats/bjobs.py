@@ -15,22 +15,20 @@ from esub.request import Request
 from jobcore import codec
 from jobcore.records import Ending
 from jobcore.site.model import Site
+from jobfit.logs.identities import by_command, by_name
 from jobfit.logs.past_job import (
     NEVER_RAN,
     SEVERAL_HOSTS,
     UNFINISHED,
     Entry,
     PastJob,
-    Row,
     Skipped,
-    by_command,
-    by_name,
     checked_mib,
     steady_profile,
     timing,
     with_gpus,
 )
-from jobfit.logs.tables.table import Cell, Header
+from jobfit.logs.tables.table import Cell, Header, Row
 from jobfit.logs.tables.values import CellFormat
 
 COMMAND_LINE = (
@@ -87,7 +85,7 @@ def _time(notation: CellFormat, text: str) -> float:
 
 def bjobs_job(row: Row, line: int, site: Site) -> Entry:
     """Read a row of bjobs, for a site that `for_logs` has prepared."""
-    status = row.text("status").upper()
+    status = row.text("status").upper() if row.shown({"status": "status"}) else "DONE"
     if status in _UNFINISHED:
         return Skipped(line, UNFINISHED, bad=False)
     if status not in ("DONE", "EXIT"):
@@ -99,7 +97,7 @@ def bjobs_job(row: Row, line: int, site: Site) -> Entry:
     times = timing(submitted, started, ended, row.seconds("elapsed"))
     request, index = _request(row, site), _index(row)
     name = row.text("name").removesuffix(index)
-    identity = by_command(request) if request.work.text else by_name(name, request.work.cwd)
+    identity = by_command(request, row.text("user")) if request.work.text else by_name(name, request.work.cwd)
     return PastJob(
         row.text("job").removesuffix(index) + index,
         row.text("user"),

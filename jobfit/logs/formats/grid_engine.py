@@ -12,22 +12,21 @@ from jobcore import codec
 from jobcore.records import Ending
 from jobcore.site.model import Site
 from jobfit.logs.formats.neutral import Asked, neutral_request, why_killed
+from jobfit.logs.identities import by_name
 from jobfit.logs.past_job import (
     CUT_SHORT,
     NEVER_RAN,
     SEVERAL_HOSTS,
     Entry,
     PastJob,
-    Row,
     Skipped,
-    by_name,
     checked_mib,
     steady_profile,
     timing,
 )
 from jobfit.logs.tables.json_records import cell_of
 from jobfit.logs.tables.lines import Lines
-from jobfit.logs.tables.table import titled
+from jobfit.logs.tables.table import Row, titled
 from jobfit.logs.tables.values import CellFormat
 
 Records = Iterator[tuple[int, Union[dict[str, str], str]]]  # each with its line: the fields, or what is wrong

@@ -11,6 +11,7 @@ from jobcore import codec
 from jobcore.records import Ending
 from jobcore.site.model import Site
 from jobfit.logs.formats.neutral import Asked, neutral_request, why_killed
+from jobfit.logs.identities import by_name
 from jobfit.logs.past_job import (
     CUT_SHORT,
     NEVER_RAN,
@@ -18,15 +19,13 @@ from jobfit.logs.past_job import (
     SEVERAL_HOSTS,
     Entry,
     PastJob,
-    Row,
     Skipped,
-    by_name,
     checked_mib,
     steady_profile,
     timing,
 )
 from jobfit.logs.tables.lines import Lines
-from jobfit.logs.tables.table import titled
+from jobfit.logs.tables.table import Row, titled
 
 # The time of writing, the kind, the id and the attributes. grep or syslog may have put more in front, and a
 # spreadsheet may have changed the date and the separator.

@@ -18,24 +18,20 @@ from jobcore.records import Ending
 from jobcore.site.hostlist import expand_hosts
 from jobcore.site.model import Site
 from jobfit.logs.formats.neutral import Asked, neutral_request
+from jobfit.logs.identities import by_command, by_name, by_rule, by_step
 from jobfit.logs.past_job import (
     SEVERAL_HOSTS,
     UNFINISHED,
     Entry,
     PastJob,
-    Row,
     Skipped,
-    by_command,
-    by_name,
-    by_rule,
-    by_step,
     checked_mib,
     steady_profile,
     timing,
 )
 from jobfit.logs.slurm_gres import gpus_in
 from jobfit.logs.tables.lines import Lines
-from jobfit.logs.tables.table import Column, Header
+from jobfit.logs.tables.table import Column, Header, Row
 from jobfit.logs.tables.values import NO_TIME_LIMIT, CellFormat
 
 T = TypeVar("T")
@@ -166,7 +162,7 @@ def plain_job(row: Row, line: int, site: Site) -> Entry:
     work = Work(row.text("command") or None, cwd=directory, name=name or kind)
     request = codec.changed(neutral_request(site, asked), work=work)
     if work.text and not kind:
-        identity, name = by_command(request), ""
+        identity, name = by_command(request, row.text("user")), ""
     else:
         identity = by_name(name, directory) if name and not kind else _by_kind(kind, directory)
     if size:
@@ -189,7 +185,7 @@ def plain_job(row: Row, line: int, site: Site) -> Entry:
     )
 
 
-def _if_readable(read: Callable[..., T], *arguments: object) -> Optional[T]:
+def _if_readable(read: Callable[..., Optional[T]], *arguments: object) -> Optional[T]:
     """Read a value that a job can do without, or return None. Nextflow writes negative times where clocks differ."""
     try:
         return read(*arguments)

@@ -2,43 +2,38 @@
 
 from __future__ import annotations
 
+import functools
+import posixpath
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Optional
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Optional
 
 from esub.request import Request
 from esub.signature import imported
+from esub.signature.arguments import mask_place
+from esub.signature.digests import digest
 from esub.signature.identify import Identity
+from esub.signature.variables import EXPORTS, read_exports
 from jobcore import codec
 from jobcore.records import Ending
 from jobfit.logs.formats import sacct_rows
-from jobfit.logs.past_job import (
-    NEVER_RAN,
-    UNFINISHED,
-    Entry,
-    PastJob,
-    Row,
-    Skipped,
-    by_command,
-    by_name,
-    by_rule,
-    steady_profile,
-    timing,
-)
-from jobfit.logs.tables.table import SPACES, Cell, Header, Table
+from jobfit.logs.formats.sacct_order import BATCH, Group, Grouper
+from jobfit.logs.formats.sacct_steps import StepReader, hosts_of, job_peak_mib
+from jobfit.logs.formats.submit_line import Asks, read_submit_line
+from jobfit.logs.identities import by_command, by_name, by_rule
+from jobfit.logs.past_job import NEVER_RAN, UNFINISHED, Entry, PastJob, Skipped, steady_profile, timing, with_work
+from jobfit.logs.tables.table import SPACES, Cell, Cells, Header, Row, Table
 
 SHORTEST_S = 30  # Slurm's usual time between samples
-NO_STEPS = "no row of a step, and so no peak; run sacct without -X (--allocations), and keep its order"
+NO_STEPS = "no row of a step, and so no peak; run sacct without -X (--allocations)"
 NO_TASKS = "a step that may have had several tasks counts as one, so the peak may be far too low; add NTasks"
 UNCOUNTED = "the log does not say how many tasks its steps had"
+TOO_SHORT = "too short for Slurm's sampling"
 NO_STATE = "taken as completed, since the column State is missing"
 CUT_NAME = "a name that is cut short, so that different jobs may count as one kind; run sacct with -P"
 SIZED = "went through jobfit, so what counts as the request may be lowered already; see `jobfit report`"
 _SHOWN = {"gpus": "tres", "gpu_type": "tres", **{key: key for key in ("project", "qos", "constraint", "wckey")}}
-_OPEN_JOBS = 10_000  # the most jobs that are kept while rows of their steps may still follow
-_ID = re.compile(r"\d+(?:_\d+|_\[[^\]]*\]?|\+\d+)?", re.A)
-_STEP_ID = re.compile(r"([^.,\[]*)[.,](.*)", re.S)  # a spreadsheet may take it for a number, and write a comma
+_ID = re.compile(r"(?:line-)?\d+(?:_\d+|_\[[^\]]*\]?|\+\d+)?", re.A)
 _RULE = re.compile(r"rule_(\w+?)(?:_wildcards_(.*))?", re.S)  # the comment of Snakemake's Slurm executor
 _CPU_TIME = re.compile(r"(?:(\d{1,9})-)?(?:(\d{1,9}):)?(\d{1,2}):(\d{1,2}(?:[.,]\d{1,9})?)", re.A)
 _UNFINISHED = frozenset({"PENDING", "RUNNING", "SUSPENDED", "COMPLETING", "CONFIGURING", "RESIZING", "PD", "R"})
@@ -102,146 +97,166 @@ def cells_of(header: Header) -> list[Cell]:
     return [Cell(title in free, _STARTS.get(title)) for title in titles]
 
 
-@dataclass
-class _OpenJob:
-    """A job whose steps may still follow."""
+class _Kind(NamedTuple):
+    """What the jobs of an array, and others that were submitted alike, have in common."""
 
-    job: PastJob
-    row: Row
-    steps: list[sacct_rows.Step] = field(default_factory=list)
-    killed: bool = False
-
-    def closed(self) -> PastJob:
-        job, found = self.job, self.steps
-        if not found:
-            return job if job.peak_mib else job._replace(remarks=(*job.remarks, NO_STEPS))
-        peak_mib = sacct_rows.job_peak_mib(found, job.elapsed_s, job.request)
-        has_script = any(step.name == sacct_rows.BATCH for step in found) or self.row.text("line").startswith("sbatch")
-        may_be_larger = any(step.may_be_larger for step in found)
-        return job._replace(
-            doubt=job.doubt or (UNCOUNTED if may_be_larger else None),
-            request=job.request if has_script else codec.changed(job.request, interactive=True),
-            peak_mib=max(peak_mib or 0, job.peak_mib or 0) or None,
-            ending=Ending.SCHEDULER_LIMIT if self.killed else job.ending,
-            remarks=(*job.remarks, NO_TASKS) if may_be_larger else job.remarks,
-        )
+    request: Request
+    identity: Identity
+    name: str
+    arguments: str
+    imported_as: str
+    has_script: bool
+    remarks: tuple[str, ...]
 
 
 def read_sacct(table: Table, cluster: sacct_rows.Cluster) -> Iterator[Entry]:
     """Yield each job with the peak of its steps, and a `Skipped` for each row that cannot be used."""
-    jobs: dict[str, Optional[_OpenJob]] = {}  # None for a job that was skipped, along with its steps
-    for line, cells in table:
-        if isinstance(cells, str):
-            yield Skipped(line, cells)
-            continue
-        row = Row(_without_cut_lists(cells) if table.header.spans else cells, table.columns, table.notation)
-        job_id, step = _ids(row, jobs)
-        if not step:  # a requeued job has a row for each attempt
-            oldest = next(iter(jobs)) if len(jobs) >= _OPEN_JOBS else job_id
-            yield from (each.closed() for each in (jobs.pop(job_id, None), jobs.pop(oldest, None)) if each)
+    read = _Reader(table, cluster).job
+    for group in Grouper(table):
+        yield read(group) if isinstance(group, list) else group
+
+
+class _Reader:
+    """Reads the jobs of one table. Cells that repeat from job to job are parsed once."""
+
+    def __init__(self, table: Table, cluster: sacct_rows.Cluster) -> None:
+        notation, often = table.notation, functools.lru_cache(maxsize=1 << 14)
+        self._table, self._cluster, self._steps = table, cluster, StepReader(table)
+        self._shows, self._state_at = frozenset(k for k in _SHOWN if _SHOWN[k] in table.columns), table.place("state")
+        self._own = table.getter("user", "uid", "submit", "start", "end", "elapsed", "cpu_time", "peak", "total")
+        self._of_kind = table.getter("name", "directory", "line", "comment", "admin_comment", *sacct_rows.KEYS)
+        self._kind, self._request = functools.lru_cache(maxsize=1024)(self._read_kind), often(self._read_request)
+        self._submit = functools.lru_cache(maxsize=16)(table.reader("submit", notation.time))
+        self._start, self._end = table.reader("start", notation.time), table.reader("end", notation.time)
+        self._elapsed = often(table.reader("elapsed", notation.seconds))
+        self._uid = often(table.reader("uid", lambda text, _: notation.count(text)))
+        self._cpu_time = table.reader("cpu_time", _cpu_seconds)
+
+    def job(self, group: Group) -> Entry:
+        """Return the job of these rows. One bad step spoils it, since the others would understate it."""
+        line, job_id, cells = group[0]
         try:
-            if not step:
-                jobs[job_id] = None
-                entry = _job(job_id, row, table, line, cluster)
-                if isinstance(entry, Skipped):
-                    yield entry
-                else:
-                    jobs[job_id] = _OpenJob(entry, row)
-            elif job_id not in jobs:
-                raise ValueError(f"the step's job {job_id[:40]} has no row before it; do not sort or filter the output")
-            elif job := jobs[job_id]:
-                job.steps.append(sacct_rows.read_step(step, row, job.job.request))
-                job.killed |= _ENDINGS.get(_state(row)) is Ending.SCHEDULER_LIMIT
+            if self._table.header.spans:
+                group = [(at, name, self._without_cut_lists(each)) for at, name, each in group]
+                cells = group[0][2]
+            if not _ID.fullmatch(job_id):
+                raise ValueError(f'"{job_id[:40]}" is not a job id')
+            if (ending := _ending(self._state(cells))) is None:
+                return Skipped(line, UNFINISHED, bad=False)
+            user, uid, submit, start, end, elapsed, cpu_time, peak, total = self._own(cells)
+            submitted, started, ended = self._submit(submit), self._start(start), self._end(end)
+            if "[" in job_id or (started is None and start):
+                return Skipped(line, NEVER_RAN, bad=False)
+            elapsed_s, submitted, started, ended = timing(submitted, started, ended, self._elapsed(elapsed))
+            request, identity, name, arguments, imported_as, has_script, remarks = self._kind(self._of_kind(cells))
+            number, profile = self._uid(uid), steady_profile(self._cpu_time(cpu_time), elapsed_s)
+            hosts, read_step, steps, may_be_larger = hosts_of(request), self._steps.read, [], False
+            peak_mib = job_peak_mib([read_step("", cells, hosts)], 0, request) if peak or total else None
+            for line, step_name, cells in group[1:]:  # noqa: B007 - an error names this line
+                steps.append(step := read_step(step_name, cells, hosts))
+                has_script, may_be_larger = has_script or step_name == BATCH, may_be_larger or step.may_be_larger
+                if cells[self._state_at][:2].upper() in ("OU", "OO"):  # out of memory
+                    ending = Ending.SCHEDULER_LIMIT
+            if steps:
+                peak_mib = max(job_peak_mib(steps, elapsed_s, request) or 0, peak_mib or 0) or None
         except ValueError as error:
-            is_cut = table.header.spans and any(text.endswith("+") for text in cells.values())
-            yield Skipped(line, f"{error}; a + marks a value that is cut short, so add -P" if is_cut else str(error))
-            if step and jobs.get(job_id):  # its other steps would understate it
-                jobs[job_id] = None
-    yield from (job.closed() for job in jobs.values() if job)
+            is_cut = self._table.header.spans and any(text.endswith("+") for text in cells)
+            return Skipped(line, f"{error}; a + marks a value that is cut short, so add -P" if is_cut else str(error))
+        if steps and not has_script:
+            request = codec.changed(request, interactive=True)
+        if "+" in job_id:
+            request = codec.changed(request, keeps_request="it is part of a heterogeneous job")
+        if identity.label == "unknown" and "_" in job_id and not request.work.text:
+            identity = _of_array(job_id.partition("_")[0])
+        if may_be_larger or not (steps or peak_mib):
+            remarks = (*remarks, NO_TASKS if may_be_larger else NO_STEPS)
+        doubt = TOO_SHORT if elapsed_s < SHORTEST_S else UNCOUNTED if may_be_larger else None
+        return PastJob(
+            *(job_id, user, request, identity, ending, peak_mib, elapsed_s, submitted, started, ended, number, name),
+            *(doubt, profile, "", self._shows, arguments, remarks, imported_as),
+        )
+
+    def _state(self, cells: Cells) -> str:
+        if self._state_at >= 0:
+            return cells[self._state_at]
+        return "COMPLETED" if cells[self._table.place("exit")] in ("", "0:0") else "FAILED"
+
+    def _without_cut_lists(self, cells: Cells) -> Cells:
+        """Keep only the whole entries of each list that a fixed width has cut short. A job can do without the rest."""
+        whole = list(cells)
+        for key in ("tres", "allocated", "total", "line", "comment"):
+            if cells[at := self._table.place(key)].endswith("+"):
+                whole[at] = "" if key in ("line", "comment") else cells[at].rpartition(",")[0]
+        return whole
+
+    def _row(self, asked: Sequence[str], **more: str) -> Row:
+        return Row(dict(zip(sacct_rows.KEYS, asked), **more), self._table.columns, self._table.notation)
+
+    def _read_request(self, asked: tuple[str, ...], asks: Asks) -> Request:
+        return sacct_rows.read_request(self._row(asked), asks, self._cluster)
+
+    def _read_kind(self, cells: tuple[str, ...]) -> _Kind:
+        (name, directory, line, comment, admin_comment), asked = cells[:5], cells[5:]
+
+        def agrees(option: str, value: str) -> Optional[bool]:
+            return sacct_rows.agrees(self._row(asked, name=name, directory=directory), option, value)
+
+        typed = read_submit_line(line, (name, directory, comment), agrees)
+        exports = ((EXPORTS, typed.exports),) if typed.exports and typed.wrapped else ()
+        request = with_work(self._request(asked, typed.asks), typed.wrapped, directory, name, exports)
+        identity = by_command(request) if typed.wrapped else by_name(name, directory)
+        if not identity.in_workflow and (rule := _RULE.fullmatch(comment)):
+            identity = by_rule(rule[1], directory, rule[2] or "")
+        remarks = (
+            *(NO_STATE,) * (self._state_at < 0),
+            *(CUT_NAME,) * (bool(self._table.header.spans) and name.endswith("+")),
+            *(SIZED,) * ("jobfit=" in admin_comment),
+        )
+        if typed.wrapped or identity.in_workflow:
+            return _Kind(request, identity, "", "", "", line.startswith("sbatch"), remarks)
+        arguments = " ".join([*map("=".join, read_exports(typed.exports).items()), typed.arguments]).rstrip()
+        by_script = _with_script(identity, typed.script, name, directory)
+        imported_as = "" if by_script is identity else identity.digest
+        return _Kind(request, by_script, name, arguments, imported_as, line.startswith("sbatch"), remarks)
 
 
-def _without_cut_lists(cells: dict[str, str]) -> dict[str, str]:
-    """Keep only the whole entries of each list that a fixed width has cut short. A job can do without the rest."""
-    cut = [key for key in ("tres", "allocated", "total", "line", "comment") if cells.get(key, "").endswith("+")]
-    return {**cells, **{key: "" if key in ("line", "comment") else cells[key].rpartition(",")[0] for key in cut}}
+@functools.lru_cache(maxsize=256)
+def _ending(text: str) -> Optional[Ending]:
+    """Return how a job in this state has ended, or None if it has not."""
+    state = text.upper().partition(" ")[0]
+    if state not in _ENDINGS and state not in _UNFINISHED:
+        raise ValueError(f'"{state[:40]}" is not a state of a Slurm job')
+    return _ENDINGS.get(state)
 
 
-def _ids(row: Row, jobs: dict[str, Optional[_OpenJob]]) -> tuple[str, str]:
-    """Return the id of the row's job, and the name of its step, which is empty for the job's own row."""
-    text, latest = row.text("job"), next(reversed(jobs), "")
-    if text.endswith("+") and latest.startswith(text[:-1]) and (row.text("tasks") or row.text("peak")):
-        text = f"{latest}.+"  # a fixed width has cut off the step
-    if parts := _STEP_ID.fullmatch(text):
-        step = parts[2].lower()
-        if step.endswith("+"):  # cut short by the column's width
-            names = (row.text("name").lower(), *(name for name in ("batch", "extern") if name[0] == step[0]))
-            step = next((name for name in names if name in ("batch", "extern")), step)
-        return parts[1], step
-    # A spreadsheet saves step 71.0 as 71.
-    job = jobs.get(text)
-    lacks = job and any(job.row.text(key) and not row.text(key) for key in ("user", "memory", "queue"))
-    return text, "0" if lacks and row.text("peak") else ""
-
-
-def _state(row: Row) -> str:
-    return row.text("state").upper().partition(" ")[0]
-
-
-def _cpu_seconds(text: str) -> float:
+def _cpu_seconds(text: str, _: object) -> float:
     """Parse TotalCPU, which is [days-][hours:]minutes:seconds, with a fraction where there are no hours."""
     parts = _CPU_TIME.fullmatch(text)
     if parts is None:
         raise ValueError(f'"{text[:40]}" is not a time such as 01:02:03 or 02:03.456')
-    return sum(unit * float(part.replace(",", ".")) for unit, part in zip((86400, 3600, 60, 1), parts.groups("0")))
+    days, hours, minutes, seconds = parts.groups()
+    whole = 60 * int(minutes) + (3600 * int(hours) if hours else 0) + (86400 * int(days) if days else 0)
+    return whole + float(seconds.replace(",", "."))
 
 
-def _job(job_id: str, row: Row, table: Table, line: int, cluster: sacct_rows.Cluster) -> Entry:
-    has_state = "state" in table.columns
-    state = _state(row)
-    if not has_state:
-        state = "COMPLETED" if row.text("exit") in ("", "0:0") else "FAILED"
-    if not _ID.fullmatch(job_id):
-        raise ValueError(f'"{job_id[:40]}" is not a job id')
-    if state in _UNFINISHED:
-        return Skipped(line, UNFINISHED, bad=False)
-    if state not in _ENDINGS:
-        raise ValueError(f'"{state[:40]}" is not a state of a Slurm job')
-    submitted, started, ended = row.times()
-    if "[" in job_id or (started is None and row.text("start")):
-        return Skipped(line, NEVER_RAN, bad=False)
-    times = timing(submitted, started, ended, row.seconds("elapsed"))
-    request = sacct_rows.read_request(row, cluster)
-    if "+" in job_id:
-        request = codec.changed(request, keeps_request="it is part of a heterogeneous job")
-    identity = _identity(job_id, request, row.text("comment"))
-    remarks = {
-        NO_STATE: not has_state,
-        CUT_NAME: table.header.spans and request.work.name.endswith("+"),
-        SIZED: "jobfit=" in row.text("admin_comment"),
-    }
-    return PastJob(
-        job_id,
-        row.text("user"),
-        request,
-        identity,
-        _ENDINGS[state],
-        sacct_rows.own_peak_mib(row, request),
-        *times,
-        uid=row.count("uid"),
-        name="" if request.work.text or identity.in_workflow else request.work.name,
-        doubt="too short for Slurm's sampling" if times[0] < SHORTEST_S else None,
-        cpu_profile=steady_profile(row.read("cpu_time", _cpu_seconds), times[0]),
-        shows=row.shown(_SHOWN),
-        arguments="" if identity.in_workflow else sacct_rows.read_submit_line(row.text("line")).arguments,
-        remarks=tuple(remark for remark, holds in remarks.items() if holds),
-    )
+@functools.lru_cache(maxsize=256)
+def _of_array(array: str) -> Identity:
+    return Identity(imported.of_kind(f"array {array}"), "an array")
 
 
-def _identity(job_id: str, request: Request, comment: str) -> Identity:
-    work = request.work
-    identity = by_command(request) if work.text else by_name(work.name, work.cwd)
-    if (rule := _RULE.fullmatch(comment)) and not identity.in_workflow:
-        return by_rule(rule[1], work.cwd, rule[2] or "")
-    if identity.label == "unknown" and not work.text and "_" in job_id:
-        return Identity(imported.of_kind(f"array {job_id.partition('_')[0]}"), "an array")
-    return identity
+def _with_script(named: Identity, script: str, name: str, directory: str) -> Identity:
+    """Return an identity that tells apart the scripts which run under one name, as the hooks do."""
+    if script in ("", name) or named.unlearnable:
+        return named
+    path = _path_of(script, directory)
+    return named if path == name else codec.changed(named, digest=_with_path(named.digest, path))
+
+
+def _path_of(script: str, directory: str) -> str:
+    """Return a script's path, from the job's directory if it lies there."""
+    return posixpath.normpath(script).removeprefix(f"{directory}/") if "/" in script else script
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _with_path(of_name: str, path: str) -> str:
+    return digest(of_name, mask_place(path))

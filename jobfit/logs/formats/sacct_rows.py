@@ -1,36 +1,31 @@
-"""Reads a job's request from its row of sacct, and its peak from those of its steps, which Slurm measures apart."""
+"""Reads a job's request from its row of sacct."""
 
 from __future__ import annotations
 
-import functools
 import math
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import NamedTuple, Optional
 
-from esub.request import HAS_DEADLINE, IN_ADVANCE_RESERVATION, Placement, Request, Unreadable, Work
-from esub.slurm.syntax.options import read_options
+from esub.request import Placement, Request
 from jobcore.resources import ABSENT, UNLIMITED, Amount, MemoryBasis, Notation, Resources, number
 from jobcore.site.cluster import SlurmConfig
-from jobcore.units import ceil_div
-from jobfit.logs.past_job import WHOLE_NODES, Row, checked_mib
+from jobfit.logs.formats.submit_line import WHOLE_MEMORY, Asks
+from jobfit.logs.past_job import WHOLE_NODES, checked_mib
 from jobfit.logs.slurm_gres import gpus_in
+from jobfit.logs.tables.table import Row
 from jobfit.logs.tables.values import CellFormat
 
-WHOLE_MEMORY = "it asks for all of its nodes' memory"
 NO_DEFAULT = "it names no memory, and Slurm has no default to lower"
 _GPUS = re.compile(r"\bgres/gpu(?::([^=,]+))?=(\d{1,9})(?=,|$)")
 _TRES = re.compile(r"(?:^|,)(cpu|mem|node)=([^,]+)")
-_WRAP = re.compile(r" --wrap[= ](.+)", re.S)
-_EXCLUSIVE = re.compile(r" --exclusive(?:=exclusive)?(?!\S)")
-_ALL_MEMORY = re.compile(r" --mem(?:-per-cpu)?[= ]0+[KMGTB]{0,2}(?!\S)", re.I)
 _LARGEST_DEFAULT_MIB = 16 * 1024  # for a CPU. A job with more by default was given all its node's memory
-_LONGEST_LINE = 4096
-
-_TOTAL = re.compile(r"(?:^|,)mem=([^,]+)")
-_STEP_CPUS = re.compile(r"(?:^|,)cpu=(\d{1,9})(?=,|$)")
-BATCH, EXTERN = "batch", "extern"
-_WHOLE_JOB = (BATCH, EXTERN, "interactive")
+_NAMING = {"job-name": "name", "partition": "queue", "account": "project", "qos": "qos", "chdir": "directory"}
+# The columns that `read_request` reads.
+KEYS = (
+    *("queue", "project", "qos", "constraint", "wckey", "exclusive", "walltime", "minutes"),
+    *("cpus", "asked_cpus", "hosts", "memory", "tres", "allocated", "gres", "allocated_gres"),
+)
 
 
 class Cluster(NamedTuple):
@@ -38,22 +33,6 @@ class Cluster(NamedTuple):
 
     config: Optional[SlurmConfig] = None
     nodes: Collection[tuple[int, int]] = ()  # the CPUs and MiB of each kind
-
-
-_FIXED_ENDS = {"deadline": HAS_DEADLINE, "reservation": IN_ADVANCE_RESERVATION}
-
-
-class Typed(NamedTuple):
-    """What a SubmitLine shows. It has lost its quotes, and lacks the script's own #SBATCH lines."""
-
-    interactive: bool = False
-    wrapped: Optional[str] = None
-    arguments: str = ""  # of its script
-    whole: Optional[str] = None  # why it holds whole nodes, or all their memory
-    tasks: int = 1
-    per_cpu: bool = False
-    default_memory: bool = False
-    fixed_end: Optional[str] = None  # why no time could be added to it
 
 
 class _Size(NamedTuple):
@@ -66,33 +45,9 @@ class _Size(NamedTuple):
     stated_mib: Optional[float]  # in ReqMem
 
 
-@functools.lru_cache(maxsize=4096)
-def read_submit_line(line: str) -> Typed:
-    """Return what a job's SubmitLine shows of its request."""
-    wrap = _WRAP.search(line)
-    program, *words = line[: wrap.start() if wrap else _LONGEST_LINE].split() or [""]
-    if program.rpartition("/")[2] in ("srun", "salloc"):
-        return Typed(interactive=True)
-    try:
-        options, rest = read_options("sbatch", words)
-    except Unreadable:
-        options, rest = {}, []
-    tasks = options.get("ntasks") or options.get("ntasks-per-node", "")
-    all_memory = WHOLE_MEMORY if _ALL_MEMORY.search(line) else None
-    return Typed(
-        wrapped=wrap[1] if wrap else None,
-        arguments="" if wrap else " ".join(rest[1:]),
-        whole=WHOLE_NODES if _EXCLUSIVE.search(line) else all_memory,
-        tasks=int(tasks) if tasks.isdecimal() and len(tasks) < 10 else 1,
-        per_cpu="mem-per-cpu" in options,
-        default_memory=bool(wrap) and " --mem" not in line,
-        fixed_end=next((reason for name, reason in _FIXED_ENDS.items() if name in options), None),
-    )
-
-
-def read_request(row: Row, cluster: Cluster) -> Request:
-    """Return the request in a job's row. Raises ValueError."""
-    typed, queues = read_submit_line(row.text("line")), tuple(filter(None, row.text("queue").split(",")))
+def read_request(row: Row, typed: Asks, cluster: Cluster) -> Request:
+    """Return the request in a job's row, without its work. Raises ValueError."""
+    queues = tuple(filter(None, row.text("queue").split(",")))
     size = _size(row)
     whole = typed.whole or _whole(row, size, cluster)
     keeps = whole or (WHOLE_MEMORY if size.stated_mib == 0 else None)
@@ -108,7 +63,6 @@ def read_request(row: Row, cluster: Cluster) -> Request:
     return Request(
         scheduler="slurm",
         resources=Resources(size.cpus, memory, ABSENT, _walltime(row), size.hosts, gpus=gpus or ABSENT),
-        work=Work(typed.wrapped, cwd=row.text("directory"), name=row.text("name")),
         notation=Notation(MemoryBasis("cpus" if per_cpu else "host"), cpu_step=cpu_step, gpus_each=gpus),
         placement=Placement(
             queues,
@@ -178,7 +132,7 @@ def _whole(row: Row, size: _Size, cluster: Cluster) -> Optional[str]:
     return None
 
 
-def _lacks_memory(row: Row, typed: Typed, size: _Size, queues: tuple[str, ...], cluster: Cluster) -> bool:
+def _lacks_memory(row: Row, typed: Asks, size: _Size, queues: tuple[str, ...], cluster: Cluster) -> bool:
     """Return whether the job names no memory, and Slurm has no default that the hooks would take for its request."""
     if not typed.default_memory:
         return not size.mib and bool(row.shown({"memory": "memory", "tres": "tres"}))
@@ -188,132 +142,17 @@ def _lacks_memory(row: Row, typed: Typed, size: _Size, queues: tuple[str, ...], 
     return not 0 < (size.mib or 0) <= _LARGEST_DEFAULT_MIB * size.cpus
 
 
-class Step(NamedTuple):
-    """One step of a job."""
-
-    name: str
-    peak_mib: float  # over all its hosts
-    host_mib: float = 0  # on the host where it held most
-    task_mib: float = 0  # of its largest task
-    host_cpus: Optional[int] = None  # the fewest that it had on a host
-    started: Optional[float] = None
-    elapsed_s: Optional[float] = None
-    may_be_larger: bool = False  # it may have had more tasks than the one that is counted
-
-    @property
-    def is_launched(self) -> bool:
-        """Return whether srun or a similar launcher started the step."""
-        return self.name not in _WHOLE_JOB
-
-
-def read_step(name: str, row: Row, request: Request) -> Step:
-    """Read a step of the job with this request. Raises ValueError."""
-    step = _with_peaks(name, row, _hosts(request))
-    if not (step.is_launched and step.peak_mib):
-        return step
-    started, ended = row.time("start"), row.time("end")
-    elapsed_s = row.seconds("elapsed")
-    if started is None and ended is not None and elapsed_s is not None:
-        started = ended - elapsed_s
-    if started is not None and ended is not None and ended >= started:
-        elapsed_s = ended - started
-    counted = row.text("tasks") or _TOTAL.search(row.text("total"))
-    one_cpu = _step_cpus(row) == 1
-    return step._replace(started=started, elapsed_s=elapsed_s, may_be_larger=not (counted or one_cpu))
-
-
-def own_peak_mib(row: Row, request: Request) -> Optional[float]:
-    """Return the peak that a job's own row gives, as where its steps have been folded into it."""
-    if not (row.text("peak") or row.text("total")):
-        return None
-    return job_peak_mib([_with_peaks("", row, _hosts(request))], 0, request)
-
-
-def _hosts(request: Request) -> int:
-    return number(request.resources.hosts) or 1
-
-
-def _step_cpus(row: Row) -> Optional[int]:
-    held = _STEP_CPUS.search(row.text("allocated"))
-    return row.count("cpus") or row.count("asked_cpus") or (int(held[1]) if held else None)
-
-
-def _with_peaks(name: str, row: Row, job_hosts: int) -> Step:
-    """Read a row's peaks. MaxRSS is the largest task's, and stands for each task if the row has no total or mean."""
-    largest, tasks = row.mib("peak", "b") or 0, row.count("tasks") or 1
-    if total := _TOTAL.search(row.text("total")):
-        summed = row.notation.mib(total[1], "b")
-    else:
-        mean = row.mib("mean_peak", "b") if tasks > 1 else None
-        summed = tasks * (mean or largest)
-    summed = checked_mib(max(summed, largest)) or 0
-    if job_hosts == 1:
-        return Step(name, summed, summed, largest)
-    stated = row.read("hosts", read_nodes)
-    if stated and total and not row.text("tasks"):
-        tasks = stated
-    hosts = min(stated or job_hosts, tasks)
-    # The largest task shares its host with as many of the others as any host has.
-    first = largest or summed / tasks
-    host_mib = first + (summed - first) * (ceil_div(tasks, hosts) - 1) / max(tasks - 1, 1)
-    return Step(name, summed, host_mib, largest, (_step_cpus(row) or 0) // (stated or hosts) or None)
-
-
-def job_peak_mib(steps: Sequence[Step], job_s: float, request: Request) -> Optional[float]:
-    """Return what the job needed to have reserved. Every host is reserved the same, so each counts as the fullest.
-
-    The steps' peaks need not have coincided, so their sum alone never puts a job above its reservation.
-    """
-    hosts = _hosts(request)
-    launched = [step for step in steps if step.is_launched and step.peak_mib]
-    throughout = [step for step in steps if not step.is_launched]
-    needed = sum(step.peak_mib for step in throughout) + _at_once(launched, job_s)
-    known = max(step.peak_mib for step in steps)
-    if hosts > 1:
-        fullest = sum(step.host_mib for step in throughout) + _on_one_host(launched, job_s, request)
-        needed = max(needed, hosts * fullest)
-        if request.notation.reservation.per == "host":  # by the CPU, a host with more of them has more memory
-            known = max(known, hosts * max(step.task_mib for step in steps))
-    return checked_mib(max(min(needed, request.resources.memory_mib or needed), known))
-
-
-def _on_one_host(launched: Sequence[Step], job_s: float, request: Request) -> float:
-    """Return the most that these steps can have held on one host: all that ran together, as far as it has CPUs."""
-    together = _at_once([step._replace(peak_mib=step.host_mib) for step in launched], job_s)
-    if not launched or not all(step.host_cpus for step in launched):
-        return together
-    cpus = ceil_div(number(request.resources.cpus) or 1, _hosts(request))
-    return min(together, max(step.host_mib * max(cpus / (step.host_cpus or 1), 1) for step in launched))
-
-
-def _at_once(launched: Sequence[Step], job_s: float) -> float:
-    timed = all(step.started is not None and step.elapsed_s is not None for step in launched)
-    return _most_at_once(launched) if timed else _surely_at_once(launched, job_s)
-
-
-def _most_at_once(steps: Sequence[Step]) -> float:
-    """Return the most memory that steps with known times held together.
-
-    Within one second, steps end first, then the steps that take no time run, and then the others start.
-    """
-    events = []
-    for step in steps:
-        start, mib = step.started or 0, step.peak_mib
-        events += [(start, 2, mib), (start + step.elapsed_s, 0, -mib)] if step.elapsed_s else [(start, 1, mib)]
-    most = held = 0.0
-    for _, order, mib in sorted(events):
-        most = max(most, held + mib)
-        if order != 1:
-            held += mib
-    return most
-
-
-def _surely_at_once(steps: Sequence[Step], job_s: float) -> float:
-    """Return the memory of the steps that ran too long not to overlap, for a log with no start times."""
-    most = held = idle_s = 0.0
-    for step in sorted(steps, key=lambda step: -(step.elapsed_s or 0)):
-        overlaps_all = idle_s < (step.elapsed_s or 0)
-        most = max(most, step.peak_mib + held if overlaps_all else step.peak_mib)
-        held, idle_s = held + step.peak_mib, idle_s + max(job_s - (step.elapsed_s or 0), 0)
-    halfway = sum(step.peak_mib for step in steps if (step.elapsed_s or 0) > job_s / 2)
-    return max(most, halfway)
+def agrees(row: Row, option: str, value: str) -> Optional[bool]:
+    """Return whether the job had this value of one of sbatch's options, or None if its row does not say."""
+    try:
+        if option in _NAMING and row.text(_NAMING[option]):
+            return row.text(_NAMING[option]) in (value, *value.split(","))
+        if option == "time" and (walltime_s := number(_walltime(row))):
+            return 0 <= walltime_s - row.notation.seconds(value, "min") < 60
+        if option == "nodes" and row.text("hosts") and value.isdecimal():
+            return None if _size(row).hosts == int(value) else False
+        if option == "mem" and (size := _size(row)).mib and (mib := row.notation.mib(value, "m")):
+            return math.isclose(mib * size.hosts, size.mib, rel_tol=0.01)
+    except ValueError:
+        return False
+    return None

@@ -9,7 +9,7 @@ from typing import Any, Optional, Union
 
 from jobcore.errors import InputError
 from jobfit.logs.tables.lines import Lines
-from jobfit.logs.tables.table import Header, Names, Table, cleaned, columns_of
+from jobfit.logs.tables.table import Cells, Header, Names, Table, cleaned, columns_of
 from jobfit.logs.tables.values import CellFormat
 
 MAX_RECORD, MAX_VALUES = 256 << 20, 4_000_000  # of one record. Decoded, a value takes up to 100 bytes
@@ -141,20 +141,20 @@ class RecordTable(Table):
     def __init__(self, titles: Sequence[str], names: Names, rows: Iterable[tuple[int, Union[Mapping[str, Any], str]]]):
         self.header = Header(0, "", tuple(titles), columns_of(titles, names))
         self.columns, self.notation, self._records = self.header.columns, CellFormat(), rows
+        self._places = {key: at for at, key in enumerate(self.columns)}
 
-    def __iter__(self) -> Iterator[tuple[int, Union[dict[str, str], str]]]:
-        titles = {key: self.header.titles[column.position] for key, column in self.columns.items()}
+    def rows(self) -> Iterator[tuple[int, Union[Cells, str]]]:
+        titles = [self.header.titles[column.position] for column in self.columns.values()]
         for number, row in self._records:
-            yield (
-                number,
-                row if isinstance(row, str) else {key: cell_of(row.get(title)) for key, title in titles.items()},
-            )
+            yield number, row if isinstance(row, str) else [*map(cell_of, map(row.get, titles)), ""]
 
 
 def cell_of(value: object) -> str:
     """Return a value of JSON as a table would have it."""
     if value is None:
         return ""
+    if isinstance(value, int) or (isinstance(value, str) and value.isascii()):
+        return str(value).strip()
     if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:  # a data frame saves the id 7 as 7.0
         return str(int(value))
     return cleaned(_HALF_A_CHARACTER.sub("?", str(value)))

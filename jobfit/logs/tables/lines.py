@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import bz2
 import codecs
 import contextlib
 import gzip
 import io
 import itertools
+import lzma
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -21,12 +23,16 @@ MAX_LINE = 1 << 20
 MAX_BLANK_LINES = 1_000_000  # beyond one for each line of text
 MAX_PACKING, ANY_PACKING_BYTES = 200, 4 << 20  # a file of more bytes may be packed by at most this factor
 HEAD, HEAD_SIZE = 500, 4 << 20  # the lines that tell the format
+_BLOCK = 1 << 16
+_PACKINGS: dict[bytes, Callable[[Any], Any]] = {
+    b"\x1f\x8b": lambda file: gzip.GzipFile(fileobj=file),
+    b"\xfd7zXZ": lzma.LZMAFile,
+    b"BZh": bz2.BZ2File,
+}
 _OTHER_FILES = {
     b"PK\x03\x04": "a spreadsheet or zip file; save it as CSV",
     b"\xd0\xcf\x11\xe0": "a spreadsheet; save it as CSV",
-    b"\xfd7zX": "packed with xz; unpack it, or pipe it from xzcat and give - as the file",
     b"\x28\xb5\x2f\xfd": "packed with zstd; unpack it, or pipe it from zstdcat and give - as the file",
-    b"BZh": "packed with bzip2; unpack it, or pipe it from bzcat and give - as the file",
 }
 _JSON = re.compile(r'\s*(?:\[\s*)?\{\s*(?:"|\}|$)|\s*\[\s*\]?\s*$')
 _COMPLAINT = re.compile(r"[\w./-]+: (?:warning|error|info|debug\d?|verbose): ", re.I)  # as saved with 2>&1
@@ -41,7 +47,7 @@ class Lines:
 
     def __init__(self, path: Path, text: TextIO) -> None:
         self.path, self._text, self.is_json = path, text, False
-        self._rest = self._read()
+        self._rest = itertools.chain.from_iterable(self._blocks())
         self.head: list[Line] = []
         size = 0
         for entry in self._rest:
@@ -64,23 +70,26 @@ class Lines:
         yield self.head[0][1]
         yield from iter(lambda: self._text.read(MAX_LINE), "")
 
-    def _read(self) -> Iterator[Line]:
-        """Yield the lines that are not blank, and stop after one that starts JSON."""
-        blank, may_be_json = 0, True
-        for number, line in enumerate(iter(lambda: self._text.readline(MAX_LINE), ""), 1):
-            if may_be_json and _JSON.match(line[:4096]):
+    def _blocks(self) -> Iterator[Iterable[Line]]:
+        """Yield the lines that are not blank, many at a time, and stop after one that starts JSON."""
+        count, blank, may_be_json = 0, 0, True
+        while text := ("" if may_be_json else self._text.read(_BLOCK)) + self._text.readline(MAX_LINE):
+            if may_be_json and _JSON.match(text[:4096]):
                 self.is_json = True
-                yield number, line
+                yield [(count + 1, text)]
                 return
-            if len(line) == MAX_LINE and not line.endswith("\n"):
-                raise InputError(f"{self.path}:{number}: the line is over 1 MiB long; is this the right file?")
-            if line.isspace():
-                blank += 1
-                if blank - (number - blank) > MAX_BLANK_LINES:
-                    raise InputError(f"{self.path}:{number}: over {MAX_BLANK_LINES:,} blank lines; take them out")
-            else:
-                may_be_json = may_be_json and bool(_COMPLAINT.match(line))
-                yield number, line.rstrip("\n\x1a")
+            lines = text.removesuffix("\n").split("\n")
+            if "\x1a" in text:  # the end of a file under DOS
+                lines = [line.rstrip("\x1a") for line in lines]
+            first, count = count + 1, count + len(lines)
+            if len(lines[-1]) >= MAX_LINE:
+                raise InputError(f"{self.path}:{count}: the line is over 1 MiB long; is this the right file?")
+            kept = list(itertools.compress(enumerate(lines, first), map(str.strip, lines)))
+            blank += len(lines) - len(kept)
+            if blank - (count - blank) > MAX_BLANK_LINES:
+                raise InputError(f"{self.path}:{count}: over {MAX_BLANK_LINES:,} blank lines; take them out")
+            may_be_json = may_be_json and (not kept or bool(_COMPLAINT.match(text)))
+            yield kept
 
 
 class _Counted(io.RawIOBase):
@@ -100,17 +109,17 @@ class _Counted(io.RawIOBase):
 
 
 class _Unpacked(_Counted):
-    """The bytes that a gzip file holds, as long as they are in proportion to it."""
+    """The bytes that a packed file holds, as long as they are in proportion to it."""
 
-    def __init__(self, path: Path, source: Any) -> None:
+    def __init__(self, path: Path, source: Any, unpack: Callable[[Any], Any]) -> None:
         self._packed = _Counted(path, source)
-        super().__init__(path, gzip.GzipFile(fileobj=self._packed))
+        super().__init__(path, unpack(self._packed))
 
     def readinto(self, buffer: Any) -> int:
         try:
             count = super().readinto(buffer)
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise InputError(f"{self._path}: the gzip data is damaged ({error}); copy it again") from None
+        except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
+            raise InputError(f"{self._path}: its packed data is damaged ({error}); copy it again") from None
         if self.size > max(ANY_PACKING_BYTES, MAX_PACKING * self._packed.size):
             raise InputError(
                 f"{self._path}: it unpacks to over {MAX_PACKING} times its size; check it, and unpack it first"
@@ -125,10 +134,11 @@ def _check_size(path: Path, size: int) -> None:
 
 @contextlib.contextmanager
 def open_lines(path: Path) -> Iterator[Lines]:
-    """Open a file, plain or gzip, or standard input for `-`. A byte that is not UTF-8 is kept, as in a file's name."""
+    """Open a plain or packed file, or standard input for `-`. A byte that is not UTF-8 is kept, as in a file's name."""
     with open("/dev/stdin" if str(path) == "-" else path, "rb") as file:
         _check_size(path, os.fstat(file.fileno()).st_size)
-        data = io.BufferedReader((_Unpacked if file.peek(2)[:2] == b"\x1f\x8b" else _Counted)(path, file))
+        unpack = next((each for magic, each in _PACKINGS.items() if file.peek(8).startswith(magic)), None)
+        data = io.BufferedReader(_Unpacked(path, file, unpack) if unpack else _Counted(path, file), _BLOCK)
         start = data.peek(4)[:4]
         for magic, what in _OTHER_FILES.items():
             if start.startswith(magic):

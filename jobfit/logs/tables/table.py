@@ -5,15 +5,21 @@ from __future__ import annotations
 import collections
 import csv
 import functools
+import itertools
+import operator
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Optional, Union
+from typing import NamedTuple, Optional, TypeVar, Union
 
 from jobcore.errors import InputError
 from jobfit.logs.tables.lines import MAX_LINE, Line, Lines
-from jobfit.logs.tables.values import UNITS, CellFormat
+from jobfit.logs.tables.values import UNITS, CellFormat, is_missing
 
+T = TypeVar("T")
+Cells = list[str]  # of a row, by position. One more at the end is empty, and stands for each column that is absent
+Parser = Callable[[str, Optional[str]], T]  # of a cell's text and the unit of a bare number
+_USUAL = CellFormat()
 _SEPARATORS = ("|", "\t", ";", ",")
 SPACES = " "
 _OWN_SEPARATOR = re.compile(r"[A-Za-z_]+([^\w \"(\[%]{1,8})[A-Za-z%]")
@@ -150,6 +156,53 @@ def find_header(lines: Lines, names: Names, *, printed: bool = False, separator:
     return best if best.columns else None
 
 
+def _parsed(title: str, parser: Parser[T], unit: Optional[str], text: str) -> Optional[T]:
+    if len(text) < 8 and is_missing(text):
+        return None
+    try:
+        return parser(text, unit)
+    except ValueError as error:
+        raise ValueError(f"{title}: {error}") from None
+
+
+class Row:
+    """One row of a table. An error in reading a cell names its column."""
+
+    def __init__(self, cells: Mapping[str, str], columns: Mapping[str, Column], notation: CellFormat = _USUAL) -> None:
+        self._cells, self._columns, self.notation = cells, columns, notation
+
+    def text(self, key: str) -> str:
+        return self._cells.get(key, "")
+
+    def shown(self, keys: Mapping[str, str]) -> frozenset[str]:
+        """Return a PastJob's `shows`: the keys of `match` whose column, as `keys` gives it, is in the table."""
+        return frozenset([key for key, column in keys.items() if column in self._columns])
+
+    def read(self, key: str, reader: Callable[[str], T]) -> Optional[T]:
+        """Parse a cell with `reader`. Return None if the cell is absent, empty or marked as missing."""
+        return self.measure(key, lambda text, _: reader(text), None) if key in self._cells else None
+
+    def measure(self, key: str, reader: Parser[T], unit: Optional[str]) -> Optional[T]:
+        """Parse a cell that has a unit: its own, or else that in the column's name, or else `unit`."""
+        text = self._cells.get(key)
+        return _parsed(self._columns[key].title, reader, self._columns[key].unit or unit, text) if text else None
+
+    def count(self, key: str) -> Optional[int]:
+        return self.read(key, self.notation.count)
+
+    def mib(self, key: str, unit: Optional[str]) -> Optional[float]:
+        return self.measure(key, self.notation.mib, unit)
+
+    def seconds(self, key: str, unit: str = "s") -> Optional[float]:
+        return self.measure(key, self.notation.seconds, unit)
+
+    def time(self, key: str) -> Optional[float]:
+        return self.measure(key, self.notation.time, None)
+
+    def times(self) -> tuple[Optional[float], Optional[float], Optional[float]]:
+        return self.time("submit"), self.time("start"), self.time("end")
+
+
 class Table:
     """Yields each row's line number with its cells by column, or with what is wrong with it."""
 
@@ -168,6 +221,11 @@ class Table:
         describes every column, for a table in which several may hold the separator or a line break.
         """
         self._lines, self.header, self.columns = lines, header, header.columns
+        self._places = {key: column.position for key, column in self.columns.items()}
+        self._titles = {title.strip().lower() for title in header.titles} - {""}
+        self._starts_with_title = re.compile(
+            rf'[ "\ufeff]*(?:{"|".join(map(re.escape, self._titles))})(?!\w)', re.I
+        ).match
         first = next((self.columns[key].position for key in free if key in self.columns), None)
         plain = [Cell(free=at == first and header.separator in ("|", SPACES)) for at in range(len(header.titles))]
         self._layout, self._joins = Layout(cells or plain, header.separator), bool(cells and not header.spans)
@@ -177,10 +235,74 @@ class Table:
         self.notation = CellFormat.of(sample, header.separator, dates)
 
     def __iter__(self) -> Iterator[tuple[int, Union[dict[str, str], str]]]:
+        for number, cells in self.rows():
+            yield number, cells if isinstance(cells, str) else self._by_key(cells)
+
+    def _by_key(self, cells: Cells) -> dict[str, str]:
+        return {key: cells[at] for key, at in self._places.items()}
+
+    def row(self, cells: Cells) -> Row:
+        return Row(self._by_key(cells), self.columns, self.notation)
+
+    def place(self, key: str) -> int:
+        """Return where a column stands in a row's `Cells`."""
+        return self._places.get(key, -1)
+
+    def getter(self, *keys: str) -> Callable[[Cells], tuple[str, ...]]:
+        """Return a function that takes several columns from a row's `Cells`."""
+        return operator.itemgetter(*map(self.place, keys))
+
+    def reader(self, key: str, parser: Parser[T], unit: Optional[str] = None) -> Callable[[str], Optional[T]]:
+        """Return a function that parses the cells of one column, as `Row.measure` does."""
+        column = self.columns.get(key, Column(key, -1))
+        return functools.partial(_parsed, column.title, parser, column.unit or unit)
+
+    def rows(self) -> Iterator[tuple[int, Union[Cells, str]]]:
+        """Yield each row's line number with its cells, or with what is wrong with it.
+
+        A line that only needs splitting is a row, unless the next line goes on with it. `_mended` reads the others.
+        """
+        source = itertools.dropwhile(lambda entry: entry[0] <= self.header.line, self._lines)
+        split, held, cells = self._splitter(), (0, ""), None
+        for entry in source:
+            if following := split(entry[1]):
+                if cells:
+                    yield held[0], cells
+                held, cells = entry, following
+                continue
+            after: list[Line] = []
+            yield from self._mended(
+                itertools.chain([held] if cells else [], [entry], _until_plain(source, split, after))
+            )
+            held, cells = (after[0], split(after[0][1])) if after else (held, None)
+        if cells:
+            yield held[0], cells
+
+    def _splitter(self) -> Callable[[str], Optional[Cells]]:
+        """Return a function that gives the cells of a whole row with no quotes and no padding, and else None."""
+        separator, width, starts_with_title = self.header.separator, len(self.header.titles), self._starts_with_title
+        if separator == SPACES:
+            return lambda line: None
+        before, after, no_row = f" {separator}", f"{separator} ", f"-=+{separator}"
+        tab = "\u00a0" if separator == "\t" else "\t"
+
+        def split(line: str) -> Optional[Cells]:
+            if '"' in line or tab in line or "\u00a0" in line:
+                return None
+            if " " in line and (before in line or after in line or line[0] == " " or line[-1] == " "):
+                return None
+            if not line[0].isdigit() and (starts_with_title(line) or not line.strip(no_row)):
+                return None
+            cells = line.split(separator)
+            cells.append("")
+            return cells if len(cells) == width + 1 else None
+
+        return split
+
+    def _mended(self, lines: Iterable[Line]) -> Iterator[tuple[int, Union[Cells, str]]]:
         header = self.header
-        places = [(key, column.position) for key, column in self.columns.items()]
         width, least = len(header.titles), max(at + 1 for at, title in enumerate(header.titles) if title.strip())
-        for number, line in self._layout.rows(self._rows()) if self._joins else self._rows():
+        for number, line in self._layout.rows(self._texts(lines)) if self._joins else self._texts(lines):
             cells = header.split(line)
             if not "".join(cells).strip(" \t-=+"):
                 continue
@@ -189,19 +311,15 @@ class Table:
             if len(cells) < least or "".join(cells[width:]).strip():
                 yield number, f"{len(cells)} cells, where the header has {width}"
             else:
-                yield number, {key: cleaned(cells[at]) for key, at in places}
+                yield number, [*map(cleaned, cells[:width]), ""]
 
-    def _rows(self) -> Iterator[Line]:
+    def _texts(self, lines: Iterable[Line]) -> Iterator[Line]:
         """Yield each row's text. A quoted cell may span a few lines, and an unclosed quote spoils only its row."""
-        source, ahead = iter(self._lines), collections.deque[Line]()
+        source, ahead = iter(lines), collections.deque[Line]()
         opens = re.compile(rf'(?:^|{re.escape(self.header.separator)})"(?:[^"]|"")*$')
-        titles = {title.strip().lower() for title in self.header.titles} - {""}
-        starts_with_title = re.compile(rf'[ "\ufeff]*(?:{"|".join(map(re.escape, titles))})(?!\w)', re.I).match
         while entry := (ahead.popleft() if ahead else next(source, None)):
             number, line = entry
-            if number <= self.header.line:
-                continue
-            if starts_with_title(line) and self._is_header_again(number, line, titles):
+            if self._starts_with_title(line) and self._is_header_again(number, line):
                 continue
             if line.count('"') % 2 and opens.search(line[-4096:]):
                 while len(ahead) < _LINES_OF_A_ROW and (more := next(source, None)):
@@ -214,17 +332,29 @@ class Table:
                         ahead.popleft()
             yield number, line
 
-    def _is_header_again(self, number: int, line: str, titles: set[str]) -> bool:
+    def _is_header_again(self, number: int, line: str) -> bool:
         """Return whether a line repeats the header, as in joined files. Raises InputError if it has other columns."""
         here, first = (
             [title.strip(' "\ufeff').lower() for title in row] for row in (self.header.split(line), self.header.titles)
         )
-        if here != first and _names_most(len(titles.intersection(here)), len(titles)):
+        if here != first and _names_most(len(self._titles.intersection(here)), len(self._titles)):
             raise InputError(
                 f"{self._lines.path}:{number}: a second header, with other columns than that of line "
                 f"{self.header.line}; give each part as a file of its own"
             )
         return here == first
+
+
+def _until_plain(lines: Iterator[Line], split: Callable[[str], object], after: list[Line]) -> Iterator[Line]:
+    """Yield lines until two in a row only need splitting, and put the second of those in `after`."""
+    was_plain = False
+    for entry in lines:
+        is_plain = bool(split(entry[1]))
+        if was_plain and is_plain:
+            after.append(entry)
+            return
+        was_plain = is_plain
+        yield entry
 
 
 class Cell(NamedTuple):

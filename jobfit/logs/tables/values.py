@@ -16,6 +16,7 @@ from jobcore import units
 T = TypeVar("T")
 # The units that may end a column's name. Forms such as "pi" and "w" are left out, since they could be words.
 MIB_OF = {name: size / units.MIB for name, size in units.BYTES_OF.items() if not name.endswith("i")}
+_MIB_OF_LETTER = {letter: MIB_OF[letter.lower()] for letter in "KMGT"}
 SECONDS_OF = {name: float(seconds) for name, seconds in units.SECONDS_OF.items() if not name.startswith("w")}
 UNITS = frozenset({*MIB_OF, *SECONDS_OF, "usd", "eur", "gbp"})
 NO_TIME_LIMIT = ("unlimited", "infinite", "infinity", "partition_limit")
@@ -86,6 +87,8 @@ class CellFormat:
 
     def mib(self, text: str, unit: Optional[str]) -> float:
         """Return a size in MiB. `unit` is for a cell with none of its own. Each prefix stands for a factor of 1024."""
+        if (mib := _MIB_OF_LETTER.get(text[-1:])) and (digits := text[:-1]).isdecimal() and len(digits) < 16:
+            return int(digits) * mib  # as nearly every size of a scheduler is written
         split = (text, None) if text.isdigit() else units.split_size(_BYTES.sub("b", text))
         if split is None or (split[1] is None and unit and unit not in MIB_OF):
             raise ValueError(f'"{text[:40]}" is not a size')

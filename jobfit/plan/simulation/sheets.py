@@ -14,9 +14,8 @@ from jobcore.site.hostlist import MAX_NODES, expand_hosts
 from jobcore.site.model import Site
 from jobfit.logs import node_lists
 from jobfit.logs.node_lists import is_total
-from jobfit.logs.past_job import Row
 from jobfit.logs.tables.lines import Lines, open_lines
-from jobfit.logs.tables.table import Column, Header, Names, Table, find_header
+from jobfit.logs.tables.table import Column, Header, Names, Row, Table, find_header
 from jobfit.logs.tables.values import MIB_OF, CellFormat
 from jobfit.output import views
 from jobfit.plan.simulation.model import PER_KB, PER_MIB, Server

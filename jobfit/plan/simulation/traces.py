@@ -28,10 +28,10 @@ from jobcore.site.model import Site
 from jobfit.context import Context
 from jobfit.logs import log as logs
 from jobfit.logs.node_lists import is_total
-from jobfit.logs.past_job import PastJob, Row
+from jobfit.logs.past_job import PastJob
 from jobfit.logs.stored import past_job
 from jobfit.logs.tables.lines import open_lines
-from jobfit.logs.tables.table import Column, Table, find_header
+from jobfit.logs.tables.table import Column, Row, Table, find_header
 from jobfit.logs.tables.values import NO_TIME_LIMIT, SECONDS_OF, is_missing
 from jobfit.output import views
 from jobfit.plan.simulation import sheets
@@ -184,10 +184,13 @@ def read_trace(path: Path, site: Site, *, dates: Optional[str] = None, skip_bad:
     with open_lines(path) as lines:
         header = find_header(lines, _NAMES)
         have = header.columns.keys() if header else set[str]()
-        # A plain log that lacks a column of ours may still be one that `import` reads, which needs a peak.
-        if logs.format_of(lines) == "csv" and (have >= _NEEDED.keys() or not logs.is_plain_log(lines)):
+        kind = logs.format_of(lines)
+        if kind == "csv" and logs.is_sacct_without_ids(lines, header):
+            kind = "sacct"
+        # A plain log that lacks a column of ours may still be one that `import` reads.
+        if kind == "csv" and (have >= _NEEDED.keys() or not logs.is_plain_log(lines)):
             return _read_table(Table(lines, sheets.header_of(lines, _NAMES, _NEEDED), dates=dates), path, skip_bad)
-        log, columns = logs.Log(path, site, dates, needs_peak=False), _Columns(path)
+        log, columns = logs.Log(path, site, dates, kind, needs_peak=False), _Columns(path)
         for job, submitted, _, _ in logs.timed(log.read(lines)):
             columns.add(job, submitted, None if job.identity.unlearnable else (job.user, job.identity.digest))
     refuse_or_warn(path, [(row.line, row.cause) for row in log.bad_rows], log.bad, skip_bad)
