@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import sqlite3
 import time
 from collections.abc import Iterable, MutableMapping, Sequence
@@ -49,17 +50,27 @@ class MeasuredJobs:
     def __init__(self, db: sqlite3.Connection, memory: Optional[KnownEnds] = None) -> None:
         """Keep what is read in `memory`, which an import of several transactions passes to each."""
         self._db, self._ends = db, new_known_ends() if memory is None else memory
+        self._spans: dict[int, tuple[float, float]] = {}  # of each user's measured ends
 
     def has(self, imported: Run) -> bool:
+        first, last = self._spans.get(imported.uid) or self._span(imported.uid)
+        if not first - _SAME_END_S <= imported.ended <= last + _SAME_END_S:
+            return False
         stretch = int(imported.ended // _SAME_END_S)
         nearby = (self._stretch(imported.uid, each) for each in (stretch - 1, stretch, stretch + 1))
         return any(abs(end - imported.ended) <= _SAME_END_S for ends in nearby for end in ends.get(imported.job_id, ()))
 
     def add(self, measured: Run) -> None:
         """Take note of a run that has come since its stretch was read."""
+        self._spans.pop(measured.uid, None)
         if self._ends and (ends := self._ends.get((measured.uid, int(measured.ended // _SAME_END_S)))) is not None:
             for job_id in (measured.job_id, *measured.job_aliases):
                 ends.setdefault(job_id, []).append(measured.ended)
+
+    def _span(self, uid: int) -> tuple[float, float]:
+        query = "SELECT {}(ended) FROM runs INDEXED BY measured_runs WHERE uid = ? AND serial >= 0"
+        first, last = (self._db.execute(query.format(end), (uid,)).fetchone()[0] for end in ("min", "max"))
+        return self._spans.setdefault(uid, (math.inf, math.inf) if first is None else (first, last))
 
     def _stretch(self, uid: int, stretch: int) -> dict[str, list[float]]:
         if (ends := self._ends.get((uid, stretch))) is None:
@@ -79,6 +90,8 @@ class Writer:
     """Writes the records of one transaction. A run's further parts are gathered, and added up by `finish`."""
 
     def __init__(self, db: sqlite3.Connection, memory: Optional[KnownEnds] = None) -> None:
+        self._lowest: dict[int, int] = {}  # each user's lowest serial
+        self._imported_kinds: set[tuple[int, Optional[str]]] = set()  # uids and signatures that are marked as stale
         self._db, self._measured = db, MeasuredJobs(db, memory)
         self._further_parts: dict[str, list[Run]] = {}
 
@@ -100,11 +113,17 @@ class Writer:
         db = self._db
         if db.execute("SELECT 1 FROM runs WHERE id = ?", (run.id,)).fetchone() or self._measured.has(run):
             return False
-        lowest = db.execute("SELECT min(serial) FROM runs WHERE uid = ?", (run.uid,)).fetchone()[0]
+        if (lowest := self._lowest.get(run.uid)) is None:
+            lowest = db.execute("SELECT min(serial) FROM runs WHERE uid = ?", (run.uid,)).fetchone()[0]
+        serial = self._lowest[run.uid] = min(lowest or 0, 0) - 1
+        if (run.uid, run.signature) in self._imported_kinds and not (run.relatives.family or run.relatives.pool):
+            _insert_run(db, run, serial)
+            return True
+        self._imported_kinds.add((run.uid, run.signature))
         if run.signature and run.imported:
             query = "INSERT OR IGNORE INTO signatures (uid, signature, label) VALUES (?, ?, ?)"
             db.execute(query, (run.uid, run.signature, run.imported.label))
-        _write_run(db, run, min(lowest or 0, 0) - 1)
+        _write_run(db, run, serial)
         return True
 
     def finish(self) -> None:
@@ -185,18 +204,22 @@ def _write_measured(db: sqlite3.Connection, run: Run, serial: int, text: Optiona
         db.execute("INSERT OR REPLACE INTO casualties VALUES (?, ?, ?)", (run.id, run.ended, killed_run))
 
 
-def _write_run(db: sqlite3.Connection, run: Run, serial: int, text: Optional[str] = None) -> None:
+def _insert_run(db: sqlite3.Connection, run: Run, serial: int, text: Optional[str] = None) -> None:
     sample = sample_of(run)
     anchors = sample.is_anchor
     key = (run.id, run.uid, serial, run.signature, run.server_type, run.decision_id, run.ended, anchors)
     values = (*key, r_opt.is_evidence(run), text or codec.dumps(run), codec.dumps(sample))
     groups = (run.relatives.family, run.relatives.pool)
     db.execute("INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", (*values, *groups))
+
+
+def _write_run(db: sqlite3.Connection, run: Run, serial: int, text: Optional[str] = None) -> None:
+    _insert_run(db, run, serial, text)
     if run.signature:
         changes.touch_signature(db, run.uid, run.signature)
     elif run.imported and run.uid < GROUPS_UID:
         changes.touch_groups(db, [prior.name_of(run.uid)])
-    changes.touch_groups(db, groups)
+    changes.touch_groups(db, (run.relatives.family, run.relatives.pool))
 
 
 def _add_decision(db: sqlite3.Connection, decision: DecisionRecord) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from argparse import Namespace
 
@@ -14,6 +15,8 @@ from jobfit.logs.importing import Imported, import_log
 from jobfit.logs.log import Log
 from jobfit.output import views
 
+_YOUNG_OBJECTS = 200_000  # between two searches for cycles, of which a chunk of runs has none
+
 
 def execute(context: Context, arguments: Namespace) -> int:
     places, default_uid = context.places, int(whose(arguments.user).get("uid", os.getuid()))
@@ -21,6 +24,8 @@ def execute(context: Context, arguments: Namespace) -> int:
         raise JobfitError(f"{places.state} is another user's; import as root or the jobfit account, or add --state DIR")
     places.prepare()
     key, results = keys.shared_key(places), []
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_YOUNG_OBJECTS)
     try:
         for path in arguments.files:
             log = Log(path, context.site, arguments.dates, arguments.format)
@@ -28,6 +33,7 @@ def execute(context: Context, arguments: Namespace) -> int:
                 results.append((log, import_log(log, places, key, default_uid, advance)))
             log.warn()
     finally:
+        gc.set_threshold(*thresholds)
         context.collect()
     if arguments.json:
         files = [

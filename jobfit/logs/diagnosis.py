@@ -37,7 +37,7 @@ _OTHER_FORMS = (
     (r"Job Id: \d|Job: \d|Job [Ii][Dd] +(?:Name|Username) ", "the text of qstat or tracejob", _PBS),
     (r"\d{10,}:(?:acct|new_job|job_log|host|queue)\w*:", "the reporting file of Grid Engine", _SGE),
     (r"Total System Usage|(?:[A-Z ]+ )?WALLCLOCK +UTIME", "a summary of qacct, which has no single jobs", _SGE),
-    (r"# Version: .*\d", "the accounting of Grid Engine, with no record or with other separators", _SGE),
+    (r"# Version: .*\d", "the accounting of Grid Engine, with no record that can be read", _SGE),
     (r"(?i:<!doctype html|<html)", "a web page", "for Nextflow, run with -with-trace, and give the trace"),
 )
 _ENDED_WELL = (Ending.COMPLETED, Ending.UNKNOWN)

@@ -14,6 +14,7 @@ from jobcore.records import Ending
 from jobcore.site.model import Site
 from jobfit.logs.log import Log
 from jobfit.logs.tables.values import CellFormat
+from jobfit.plan.walltime.samples import read_timelines
 from support.rig import ROOT
 
 CSV = """job,user,name,submit,start,end,status,request_mib,peak_mib
@@ -195,6 +196,11 @@ def test_ibms_accounting_has_one_more_field_and_a_reason(read):
     done, killed = read(text)
     assert (done.job_id, done.peak_mib, done.elapsed_s, done.identity.label) == ("5[4]", 2000, 600, "a, b")
     assert (killed.ending, read.log.bad_rows[0][:2]) == (Ending.SCHEDULER_LIMIT, (5, "the record is cut short"))
+
+
+def test_a_title_may_be_only_its_unit(tmp_path):
+    (tmp_path / "timeline").write_text("minutes,GiB\n0,1\n10,2\n")
+    assert read_timelines(tmp_path / "timeline") == [(600, [(0, 1024), (600, 2048)])]
 
 
 def test_swf_counts_memory_for_each_processor(read):

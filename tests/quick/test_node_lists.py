@@ -100,6 +100,19 @@ def test_a_list_that_cannot_be_used_names_its_cause(text, cause):
         nodes_in(text, "a command")
 
 
+@pytest.mark.parametrize(
+    ("settings", "cpus"),
+    [
+        ("CPUs=16 CpuSpecList=0-2,8 # CPUs=4", 12),
+        ("Sockets=2 CoresPerSocket=4 ThreadsPerCore=2 CoreSpecCount=1", 14),
+        ("CPUs=8 Sockets=2 CoresPerSocket=4 ThreadsPerCore=2 CoreSpecCount=1", 7),
+        ("CPUTot=16 OS=Linux 5.14 #1 SMP CoreSpecCount=2 CPUSpecList=0-3", 12),
+    ],
+)
+def test_cpus_that_slurm_keeps_for_itself_are_not_the_jobs(settings, cpus):
+    assert nodes_in(f"NodeName=n1 RealMemory=9000 {settings}", SINFO).nodes == [Node("n1", cpus, 9000)]
+
+
 def test_simulate_takes_a_list_and_the_sites_prices_for_its_names(jobfit, monkeypatch):
     monkeypatch.setattr("jobfit.plan.simulation.engine.compiled", lambda loop: loop)  # compiling takes half a minute
     site = jobfit.file("site.yaml", "server_types: {all: {hosts: ['*'], price_per_hour: 2}}")

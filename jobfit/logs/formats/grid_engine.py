@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import csv
 import re
 from collections.abc import Iterable, Iterator
 from datetime import datetime
@@ -35,8 +37,9 @@ _BEFORE_CATEGORY = f"""qname hostname - owner job_name job_number - - submission
     exit_status ru_wallclock ru_utime ru_stime ru_maxrss {"- " * 14} project - granted_pe slots task_number cpu - -
     """.split()
 _AFTER_CATEGORY = "pe_taskid maxvmem - - - deleted_by maxrss - - cwd".split()  # those after the fourth are Univa's
-_CATEGORY_END = re.compile(r":[\d.]+:(?=(?:NONE|\d+\.[^:a-z]*[a-z][^:]*):\d)", re.I)  # a category may hold colons
-_START = re.compile(r'"?(?:[^:]*:){5}\d+:[^:]*:-?\d+(?::\d+){5}:')
+_CATEGORY_END = re.compile(r":[\d.,]+:(?=(?:NONE|\d+\.[^:a-z]*[a-z][^:]*):\d)", re.I)  # a category may hold colons
+_START = re.compile(r"(?:[^:]*:){5}\d+:[^:]*:-?\d+(?::\d+){5}:")
+_OTHER_SEPARATOR = re.compile(r'"?[\w.@-]+"?([,;\t])"?\w')
 _QACCT_NAMES = {
     "jobname": "job_name",
     "jobnumber": "job_number",
@@ -66,7 +69,7 @@ class _Use(NamedTuple):
 
 def is_grid_engine(lines: Lines) -> bool:
     """Return whether the file starts as the accounting file or the output of qacct does."""
-    return _is_qacct(lines) or any(_START.match(line) for _, line in lines.head[:30])
+    return _is_qacct(lines) or any(_START.match(_with_colons(line)) for _, line in lines.head[:30])
 
 
 def _is_qacct(lines: Lines) -> bool:
@@ -91,9 +94,17 @@ def read_json(records: Iterable[Any], site: Site) -> Iterator[Entry]:
     return _jobs(enumerate(map(fields, records), 1), site)
 
 
+def _with_colons(line: str) -> str:
+    """Return a line of the file as it was before a spreadsheet saved it with quotes or another separator."""
+    if separator := _OTHER_SEPARATOR.match(line):
+        with contextlib.suppress(csv.Error):
+            return ":".join(next(csv.reader([line], delimiter=separator[1])))
+    return line.strip(' \t,;"')
+
+
 def _from_file(lines: Lines) -> Records:
     for number, line in lines:
-        text = line.strip(' \t,;"')
+        text = _with_colons(line)
         if len(text) < 2 or text.startswith("#"):
             continue
         *first, rest = text.split(":", len(_BEFORE_CATEGORY))

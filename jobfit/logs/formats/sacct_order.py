@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import collections
 import contextlib
 import itertools
 import json
@@ -18,7 +19,9 @@ from jobfit.logs.past_job import Skipped
 from jobfit.logs.tables.table import Cells, Table
 
 BATCH, EXTERN = "batch", "extern"
-CHUNK = 4096  # rows that are checked for their order at a time
+# The rows whose order is checked together. The later chunks are small so that they stay in the CPU's cache.
+FIRST_CHUNK, CHUNK = 10_000, 200
+NO_JOB = "the step's job has no row; do not filter the output, and give each sorted part as a file of its own"
 _STEP_ID = re.compile(r"([^.,\[]*)[.,](.*)", re.S)  # a spreadsheet may take it for a number, and write a comma
 Part = tuple[int, str, Cells]  # a row's line, the id of its job or the name of its step, and its cells
 Group = list[Part]  # a job's own row, and then those of its steps
@@ -37,9 +40,9 @@ class Grouper:
         self._peak, self._tasks, self._name = map(table.place, ("peak", "tasks", "name"))
 
     def __iter__(self) -> Iterator[Union[Group, Skipped]]:
-        rows, last = self._table.rows(), Group()
-        while chunk := list(itertools.islice(rows, CHUNK)):
-            opened = list(last)
+        rows, last, size = self._table.rows(), Group(), FIRST_CHUNK
+        while chunk := list(itertools.islice(rows, size)):
+            opened, size = list(last), CHUNK
             groups = self._in_order(chunk, opened)
             if groups is None:
                 yield from self._sorted(itertools.chain([(line, cells) for line, _, cells in last], chunk, rows))
@@ -52,7 +55,8 @@ class Grouper:
     def _in_order(self, chunk: _Rows, group: Group) -> Optional[list[Union[Group, Skipped]]]:
         """Return `group` and the chunk's further groups, or None if steps are not directly under their jobs."""
         groups: list[Union[Group, Skipped]] = [group]
-        at, latest, has_peaks = self._id_at, group[0][1] if group else "", "peak" not in self._table.columns
+        at, latest = self._id_at, group[0][1] if group else ""
+        has_peaks = bool(group) or "peak" not in self._table.columns  # a file may have all its jobs before any step
         for line, cells in chunk:
             if isinstance(cells, str):
                 groups.append(Skipped(line, cells))
@@ -67,21 +71,21 @@ class Grouper:
                 group.append((line, step, cells))
             else:
                 return None
-            has_peaks = has_peaks or bool(step or cells[self._peak])
-        return groups if has_peaks and not any(map(self._has_steps_of_others, self._attempts(groups))) else None
+            if not has_peaks:
+                has_peaks = bool(step or cells[self._peak])
+        return groups if has_peaks and self._are_with_their_attempts(groups) else None
 
-    def _attempts(self, groups: list[Union[Group, Skipped]]) -> Iterator[Group]:
-        """Yield each group whose job has been requeued, and so has a group before it."""
-        seen = set()
+    def _are_with_their_attempts(self, groups: list[Union[Group, Skipped]]) -> bool:
+        """Return whether each step of a requeued job stands under the attempt that started it."""
+        by_job = collections.defaultdict(list)
         for group in groups:
             if group and isinstance(group, list):
-                if group[0][1] in seen:
-                    yield group
-                seen.add(group[0][1])
-
-    def _has_steps_of_others(self, group: Group) -> bool:
-        started = self._start(group[0][2])
-        return any(0 < self._start(cells) < started for _, _, cells in group[1:])
+                by_job[group[0][1]].append(group)
+        for attempts in (each for each in by_job.values() if len(each) > 1):
+            rows = [row for (line, _, cells), *steps in attempts for row in ((line, "", cells), *steps)]
+            if list(self._of_one_job(rows)) != attempts:
+                return False
+        return True
 
     def _start(self, cells: Cells) -> float:
         try:
@@ -146,7 +150,7 @@ class Grouper:
             else:
                 attempts.append([(line, job_id, cells)])
         if not attempts:
-            yield from (Skipped(line, "the step's job has no row; do not filter the output") for line, _, _ in steps)
+            yield from (Skipped(line, NO_JOB) for line, _, _ in steps)
             return
         starts = sorted((self._start(group[0][2]), group[0][0], at) for at, group in enumerate(attempts))
         for row in steps:

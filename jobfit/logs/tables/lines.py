@@ -35,7 +35,8 @@ _OTHER_FILES = {
     b"\x28\xb5\x2f\xfd": "packed with zstd; unpack it, or pipe it from zstdcat and give - as the file",
 }
 _JSON = re.compile(r'\s*(?:\[\s*)?\{\s*(?:"|\}|$)|\s*\[\s*\]?\s*$')
-_COMPLAINT = re.compile(r"[\w./-]+: (?:warning|error|info|debug\d?|verbose): ", re.I)  # as saved with 2>&1
+# What may stand before JSON: a comment, or a complaint that was saved with 2>&1.
+_PREAMBLE = re.compile(r"#|[\w./-]+: (?:warning|error|info|debug\d?|verbose): ", re.I)
 Line = tuple[int, str]
 
 
@@ -58,7 +59,7 @@ class Lines:
         if not self.head:
             raise InputError(f"{path}: the file is empty; check the command that wrote it")
         if any("\0" in line for _, line in self.head[:3]):
-            raise InputError(f"{path}: not a text file; give plain text, or that packed with gzip")
+            raise InputError(f"{path}: not a text file; give plain text, or that packed with gzip, xz or bzip2")
         if self.is_json:
             self.head = self.head[-1:]
 
@@ -88,7 +89,7 @@ class Lines:
             blank += len(lines) - len(kept)
             if blank - (count - blank) > MAX_BLANK_LINES:
                 raise InputError(f"{self.path}:{count}: over {MAX_BLANK_LINES:,} blank lines; take them out")
-            may_be_json = may_be_json and (not kept or bool(_COMPLAINT.match(text)))
+            may_be_json = may_be_json and (not kept or bool(_PREAMBLE.match(text)))
             yield kept
 
 

@@ -103,7 +103,8 @@ def columns_of(titles: Sequence[str], names: Names) -> dict[str, Column]:
     for position, title in enumerate(titles):
         words = re.findall(r"[a-z0-9%]+", title.lower())
         unit = words[-1] if len(words) > 1 and words[-1] in UNITS else None
-        spelt.setdefault("".join(words), Column(title.strip(), position))
+        bare = words[0] if len(words) == 1 and words[0] in UNITS else None  # a title may be only its unit
+        spelt.setdefault("".join(words), Column(title.strip(), position, bare))
         if unit:
             spelt.setdefault("".join(words[:-1]), Column(title.strip(), position, unit))
     found = {key: next((spelt[name] for name in text.split() if name in spelt), None) for key, text in names.items()}

@@ -17,8 +17,13 @@ from jobfit.logs.tables.values import CellFormat
 
 MAX_ROWS = 1_000_000
 _LONGEST_S = 1e12
-_TIMES = {"seconds": "seconds runtime makespan elapsed walltime duration time s"}
-_MEMORY = {"seconds": "t time seconds elapsed", "mib": "used memory mem demand rss", "run": "run job"}
+_TIME_UNITS = "s sec minutes min hours h days"
+_TIMES = {"seconds": f"seconds runtime makespan elapsed walltime duration time {_TIME_UNITS}"}
+_MEMORY = {
+    "seconds": f"t time seconds elapsed {_TIME_UNITS}",
+    "mib": "used memory mem demand rss kib kb mib mb gib gb",
+    "run": "run job",
+}
 Rows = Iterator[tuple[int, dict[str, str]]]
 
 
