@@ -211,6 +211,11 @@ SEEDS = {
         (_CASES / "lsf-captures/lsb.acct.txt").read_bytes()[:4000],
         b"JobID|User|JobName|State|Submit|Elapsed|ReqMem|MaxRSS|NCPUS|NNodes\n"
         b"1|a|x.sh|COMPLETED|2026-01-02T03:04:05|1-02:03:04|4Gn||2|1\n1.batch||batch|COMPLETED||02:03||5K|2|1\n",
+        b"JobID|State|Start|Elapsed|Timelimit|NNodes|NTasks|ReqMem|MaxRSS|SubmitLine\n1.0|F|9|5||2|4||5K|\n"
+        b"1|CA|1|5|2:00|2||1G||sbatch -Hc2 --export=A=1 --wrap a -t 2 --mem=1G --nodes 2\n"
+        b"1|CD|8|5|2:00|2||1G||sbatch -J a -n1 : --mem=0 ./a/b.sh c\n",
+        b"name,nodes,tasks,gpus,time_limit,elapsed,peak_mib\na,n[1-2],4,gpu:2,1h,5,5\n",
+        b"s\th:m:s\tmax_rss\tresources\n9\t0:00:09\t5\t{'tasks': 4, 'mem': '8GB', 'runtime': 5}\n",
         b"job;signature;elapsed (h);end;peak_mib;request\n1;a;1,5;01.02.2026 10:00;100;4 GB\n",
         b"task_id\tname\tstatus\tsubmit\trealtime\tpeak_rss\tmemory\n"
         b"1\tA (x)\tCOMPLETED\t2026-01-02 03:04:05.6\t1m 3s\t1.5 GB\t2 GB\n",

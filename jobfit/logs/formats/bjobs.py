@@ -28,7 +28,8 @@ from jobfit.logs.past_job import (
     timing,
     with_gpus,
 )
-from jobfit.logs.tables.table import Cell, Header, Row
+from jobfit.logs.tables.layout import Cell
+from jobfit.logs.tables.table import Header, Row
 from jobfit.logs.tables.values import CellFormat
 
 COMMAND_LINE = (

@@ -22,7 +22,8 @@ from jobfit.logs.formats.sacct_steps import StepReader, hosts_of, job_peak_mib
 from jobfit.logs.formats.submit_line import Asks, read_submit_line
 from jobfit.logs.identities import by_command, by_name, by_rule
 from jobfit.logs.past_job import NEVER_RAN, UNFINISHED, Entry, PastJob, Skipped, steady_profile, timing, with_work
-from jobfit.logs.tables.table import SPACES, Cell, Cells, Header, Row, Table
+from jobfit.logs.tables.layout import Cell
+from jobfit.logs.tables.table import SPACES, Cells, Header, Row, Table
 
 SHORTEST_S = 30  # Slurm's usual time between samples
 NO_STEPS = "no row of a step, and so no peak; run sacct without -X (--allocations)"
