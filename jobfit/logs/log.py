@@ -74,7 +74,7 @@ class Log:
     def read(self, lines: Lines) -> Iterator[PastJob]:
         for entry in self._entries(lines):
             if isinstance(entry, PastJob):
-                if not is_within(entry, self.period):
+                if entry.ended is not None and not self.period[0] <= entry.ended <= self.period[1]:
                     self.skipped[OUTSIDE] += 1
                     continue
                 self.jobs += 1
@@ -189,10 +189,6 @@ def _with_encodable_names(job: PastJob) -> PastJob:
         request=codec.changed(job.request, project=encodable(project) or None),
         identity=codec.changed(job.identity, label=encodable(label)),
     )
-
-
-def is_within(job: PastJob, period: tuple[float, float]) -> bool:
-    return job.ended is None or period[0] <= job.ended <= period[1]
 
 
 def timed(jobs: Iterator[PastJob]) -> Iterator[tuple[PastJob, float, float, float]]:

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 import json
 import os
 import sqlite3
@@ -28,8 +29,9 @@ from jobfit.client.hook_emulation import read_submission, submit
 from jobfit.client.service_client import plain_transport
 from jobfit.logs.log import Log
 from jobfit.report.figures import Figures
-from support import costly, other_logs
+from support import costly
 from support.deciding import ALICE, KEY, decide, knowing, made_up_run, policy_of
+from support.other_logs import pbs, qacct, sge, sge_json
 from support.rig import ROOT
 from support.updates import BJOBS
 
@@ -125,15 +127,10 @@ def tables(data, kind=None):
         list(Log(Path(file.name), SITE, format=kind))
 
 
-def pbs(data):
-    tables(data, "pbs")
-
-
-def sge(data):
-    tables(data, "sge")
-
-
-TARGETS = {each.__name__: each for each in (requirements, options, shell, protocol, tag, batch, tables, pbs, sge)}
+TARGETS = {
+    **{target.__name__: target for target in (requirements, options, shell, protocol, tag, batch, tables)},
+    **{kind: functools.partial(tables, kind=kind) for kind in ("pbs", "sge")},
+}
 
 _RUN = made_up_run(
     100, 1e9, input_mib=5.0, reruns=Reruns(60, 30, 10), timeline=((0.5, 80),), actions=(Action(1, "a", "b"),)
@@ -197,15 +194,15 @@ SEEDS = {
     ],
     "batch": list(map(_lines, _RECORDS)),
     "pbs": [
-        other_logs.pbs("nodes=2:ppn=4:gpus=2+a pmem=1gb walltime=1:00:00", "a/0-3+b/0,2", 271).encode(),
-        other_logs.pbs("select=2:ncpus=8:mpiprocs=2 ncpus=16 ngpus=2 place=excl", "a/0*8", -27, "R").encode(),
-        other_logs.pbs("procs=2", more="exec_gpus=a/0 Resource_Request_2.0=-L tasks=2:memory=4GB").encode(),
+        pbs("nodes=2:ppn=4:gpus=2+a pmem=1gb walltime=1:00:00", "a/0-3+b/0,2", 271).encode(),
+        pbs("select=2:ncpus=8:mpiprocs=2 ncpus=16 ngpus=2 place=excl", "a/0*8", -27, "R").encode(),
+        pbs("procs=2", more="exec_gpus=a/0 Resource_Request_2.0=-L tasks=2:memory=4GB").encode(),
     ],
     "sge": [
-        (other_logs.sge(pe="mpi:2", task="1.n2") + other_logs.sge("-l mf=1g,gpu=1,excl=1", ends="37:137")).encode(),
-        other_logs.sge(tail=":NONE:a@b:5:0:login:/w:qsub fit:3600.1:0").encode(),
-        other_logs.qacct("2.000MB", "3.000GB", unit="s").encode(),
-        other_logs.sge_json().encode(),
+        (sge(pe="mpi:2", task="1.n2") + sge("-l mf=1g,gpu=1,excl=1", ends="37:137")).encode(),
+        sge(tail=":NONE:a@b:5:0:login:/w:qsub fit:3600.1:0").encode(),
+        qacct("2.000MB", "3.000GB", unit="s").encode(),
+        sge_json().encode(),
     ],
     "tables": [
         (_CASES / "lsf-captures/lsb.acct.txt").read_bytes()[:4000],

@@ -36,7 +36,8 @@ SIZED = "went through jobfit, so what counts as the request may be lowered alrea
 _SHOWN = {"gpus": "tres", "gpu_type": "tres", **{key: key for key in ("project", "qos", "constraint", "wckey")}}
 _ID = re.compile(r"(?:line-)?\d+(?:_\d+|_\[[^\]]*\]?|\+\d+)?", re.A)
 _RULE = re.compile(r"rule_(\w+?)(?:_wildcards_(.*))?", re.S)  # the comment of Snakemake's Slurm executor
-_CPU_TIME = re.compile(r"(?:(\d{1,9})-)?(?:(\d{1,9}):)?(\d{1,2}):(\d{1,2}(?:[.,]\d{1,9})?)", re.A)
+_MINUTES = re.compile(r"(?:(\d{1,9})-)?(?:(\d{1,9}):)?(\d{1,2})", re.A)
+_SECONDS = re.compile(r"\d{1,2}(?:[.,]\d{1,9})?", re.A)
 _UNFINISHED = frozenset({"PENDING", "RUNNING", "SUSPENDED", "COMPLETING", "CONFIGURING", "RESIZING", "PD", "R"})
 _ENDINGS = {
     **dict.fromkeys(("COMPLETED", "CD"), Ending.COMPLETED),
@@ -124,6 +125,7 @@ class _Reader:
         notation, often = table.notation, functools.lru_cache(maxsize=1 << 14)
         self._table, self._cluster, self._steps = table, cluster, StepReader(table)
         self._shows, self._state_at = frozenset(k for k in _SHOWN if _SHOWN[k] in table.columns), table.place("state")
+        self._remarks: tuple[str, ...] = () if "state" in table.columns else (NO_STATE,)
         self._own = table.getter("user", "uid", "submit", "start", "end", "elapsed", "cpu_time", "peak", "total")
         self._of_kind = table.getter("name", "directory", "line", "comment", "admin_comment", *sacct_rows.KEYS)
         self._kind, self._request = functools.lru_cache(maxsize=1024)(self._read_kind), often(self._read_request)
@@ -156,7 +158,7 @@ class _Reader:
             for line, step_name, cells in group[1:]:  # noqa: B007 - an error names this line
                 steps.append(step := read_step(step_name, cells, hosts))
                 has_script, may_be_larger = has_script or step_name == BATCH, may_be_larger or step.may_be_larger
-                if cells[self._state_at][:2].upper() in ("OU", "OO"):  # out of memory
+                if cells[self._state_at].startswith(("O", "o")):  # out of memory
                     ending = Ending.SCHEDULER_LIMIT
             if steps:
                 peak_mib = max(job_peak_mib(steps, elapsed_s, request) or 0, peak_mib or 0) or None
@@ -172,10 +174,8 @@ class _Reader:
         if may_be_larger or not (steps or peak_mib):
             remarks = (*remarks, NO_TASKS if may_be_larger else NO_STEPS)
         doubt = TOO_SHORT if elapsed_s < SHORTEST_S else UNCOUNTED if may_be_larger else None
-        return PastJob(
-            *(job_id, user, request, identity, ending, peak_mib, elapsed_s, submitted, started, ended, number, name),
-            *(doubt, profile, "", self._shows, arguments, remarks, imported_as),
-        )
+        run = (job_id, user, request, identity, ending, peak_mib, elapsed_s, submitted, started, ended, number, name)
+        return PastJob._make(run + (doubt, profile, "", self._shows, arguments, remarks, imported_as))  # noqa: RUF005
 
     def _state(self, cells: Cells) -> str:
         if self._state_at >= 0:
@@ -208,14 +208,16 @@ class _Reader:
         identity = by_command(request) if typed.wrapped else by_name(name, directory)
         if not identity.in_workflow and (rule := _RULE.fullmatch(comment)):
             identity = by_rule(rule[1], directory, rule[2] or "")
-        remarks = (
-            *(NO_STATE,) * (self._state_at < 0),
-            *(CUT_NAME,) * (bool(self._table.header.spans) and name.endswith("+")),
-            *(SIZED,) * ("jobfit=" in admin_comment),
-        )
+        remarks = self._remarks
+        if name.endswith("+") and self._table.header.spans:
+            remarks += (CUT_NAME,)
+        if "jobfit=" in admin_comment:
+            remarks += (SIZED,)
         if typed.wrapped or identity.in_workflow:
             return _Kind(request, identity, "", "", "", line.startswith("sbatch"), remarks)
-        arguments = " ".join([*map("=".join, read_exports(typed.exports).items()), typed.arguments]).rstrip()
+        arguments = typed.arguments
+        if typed.exports:
+            arguments = " ".join([*map("=".join, read_exports(typed.exports).items()), arguments]).rstrip()
         by_script = _with_script(identity, typed.script, name, directory)
         imported_as = "" if by_script is identity else identity.digest
         return _Kind(request, by_script, name, arguments, imported_as, line.startswith("sbatch"), remarks)
@@ -230,14 +232,18 @@ def _ending(text: str) -> Optional[Ending]:
     return _ENDINGS.get(state)
 
 
-def _cpu_seconds(text: str, _: object) -> float:
+def _cpu_seconds(text: str, unit: object) -> float:
     """Parse TotalCPU, which is [days-][hours:]minutes:seconds, with a fraction where there are no hours."""
-    parts = _CPU_TIME.fullmatch(text)
-    if parts is None:
+    minutes, _, seconds = text.rpartition(":")
+    if (whole := _whole_minutes(minutes)) is None or not _SECONDS.fullmatch(seconds):
         raise ValueError(f'"{text[:40]}" is not a time such as 01:02:03 or 02:03.456')
-    days, hours, minutes, seconds = parts.groups()
-    whole = 60 * int(minutes) + (3600 * int(hours) if hours else 0) + (86400 * int(days) if days else 0)
-    return whole + float(seconds.replace(",", "."))
+    return 60 * whole + float(seconds.replace(",", "."))
+
+
+@functools.lru_cache(maxsize=4096)
+def _whole_minutes(text: str) -> Optional[int]:
+    parts = _MINUTES.fullmatch(text)
+    return sum(unit * int(part) for unit, part in zip((1440, 60, 1), parts.groups("0"))) if parts else None
 
 
 @functools.lru_cache(maxsize=256)

@@ -59,10 +59,9 @@ class StepReader:
             summed = max(self._table.notation.mib(total[1], "b"), largest)
         else:
             summed = max(tasks * (self._mean(mean) or largest), largest) if tasks > 1 else largest
-        checked_mib(summed)
         is_timed = summed and name not in _WHOLE_JOB
         if job_hosts == 1 and not is_timed:
-            return Step(name, summed, summed, largest)
+            return Step._make((name, summed, summed, largest, None, None, None, False))  # faster than Step()
         start, end, elapsed, held_cpus, asked_cpus, allocated, listed_hosts = self._rest(cells)
         cpus = self._cpus(held_cpus) or self._asked_cpus(asked_cpus) or _cpus_in(allocated)
         host_mib, host_cpus = summed, None
@@ -106,14 +105,14 @@ def job_peak_mib(steps: Sequence[Step], job_s: float, request: Request) -> Optio
     hosts, launched = hosts_of(request), []
     throughout = on_one_host = known = 0.0
     for step in steps:
-        name, peak_mib, host_mib = step[:3]
+        name, peak_mib, host_mib = step.name, step.peak_mib, step.host_mib
         if peak_mib > known:
             known = peak_mib
         if name in _WHOLE_JOB:
             throughout, on_one_host = throughout + peak_mib, on_one_host + host_mib
         elif peak_mib:
             launched.append(step)
-    needed = throughout + _at_once(launched, job_s)
+    needed = throughout + _at_once(launched, job_s) if launched else throughout
     if hosts > 1:
         fullest = on_one_host + _on_one_host(launched, job_s, request)
         needed = max(needed, hosts * fullest)
