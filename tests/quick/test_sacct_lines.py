@@ -116,6 +116,11 @@ def test_scripts_of_one_name_are_apart_and_imported_under_that_name(read):
     assert {(job.imported_as, job.arguments) for job in jobs} == {(imported.of_name("my fit", "/w"), "a")}
 
 
+def test_a_job_that_is_named_after_its_script_is_known_by_that_name(read):
+    (job,) = submitted(read, "sbatch -J fit_17 ./fit.sh", name="fit_17")
+    assert job.identity.digest == imported.of_name("fit_17", "/w")
+
+
 def test_exports_count_as_they_do_for_the_hooks(read):
     script, wrapped = submitted(read, "sbatch --export=ALL,N=5 fit big", "sbatch --export N=5 --wrap solve $N")
     as_hooks = imported.without_files(Work("solve $N", cwd="/w", name="fit", environment=(("exports", "N=5"),)))

@@ -256,7 +256,8 @@ def _with_script(named: Identity, script: str, name: str, directory: str) -> Ide
     if script in ("", name) or named.unlearnable:
         return named
     path = _path_of(script, directory)
-    return named if path == name else codec.changed(named, digest=_with_path(named.digest, path))
+    is_named_after_it = name == path or name.rstrip("0123456789_-") == path.rpartition(".")[0]
+    return named if is_named_after_it else codec.changed(named, digest=_with_path(named.digest, path))
 
 
 def _path_of(script: str, directory: str) -> str:
