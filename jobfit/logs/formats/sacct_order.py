@@ -113,7 +113,7 @@ class Grouper:
                 step = next((name for name in names if name in (BATCH, EXTERN)), step)
             return parts[1], step
         # A spreadsheet saves step 71.0 as 71.
-        return text, "0" if text == latest and cells[self._peak] and self._lacks(cells, group[0][2]) else ""
+        return text, "0" if group and text == latest and cells[self._peak] and self._lacks(cells, group[0][2]) else ""
 
     def _lacks(self, cells: Cells, of_job: Cells) -> bool:
         return any(own and not other for own, other in zip(self._own_cells(of_job), self._own_cells(cells)))
