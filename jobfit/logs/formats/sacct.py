@@ -186,7 +186,8 @@ class _Reader:
         """Keep only the whole entries of each list that a fixed width has cut short. A job can do without the rest."""
         whole = list(cells)
         for key in ("tres", "allocated", "total", "line", "comment"):
-            if cells[at := self._table.place(key)].endswith("+"):
+            at = self._table.place(key)
+            if cells[at].endswith("+"):
                 whole[at] = "" if key in ("line", "comment") else cells[at].rpartition(",")[0]
         return whole
 

@@ -42,12 +42,13 @@ class Grouper:
     def __iter__(self) -> Iterator[Union[Group, Skipped]]:
         rows, last, size = self._table.rows(), Group(), FIRST_CHUNK
         while chunk := list(itertools.islice(rows, size)):
-            opened, size = list(last), CHUNK
-            groups = self._in_order(chunk, opened)
+            before, size = len(last), CHUNK
+            groups = self._in_order(chunk, last)
             if groups is None:
-                yield from self._sorted(itertools.chain([(line, cells) for line, _, cells in last], chunk, rows))
+                held = [(line, cells) for line, _, cells in last[:before]]
+                yield from self._sorted(itertools.chain(held, chunk, rows))
                 return
-            last = next((each for each in reversed(groups) if isinstance(each, list)), opened)
+            last = next(each for each in reversed(groups) if isinstance(each, list))
             yield from [each for each in groups if each and each is not last]
         if last:
             yield last
