@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 import json
 import math
 import os
@@ -35,6 +36,7 @@ from jobfit.report.tallied import open_tallies
 from jobfit.report.totals import Scope
 from support import costly
 from support.deciding import ALICE, KEY, decide, knowing, made_up_run, policy_of
+from support.other_logs import pbs, qacct, sge, sge_json
 from support.rig import ROOT
 from support.updates import BJOBS
 
@@ -124,14 +126,17 @@ def batch(data):
         _STORE.rollback()
 
 
-def tables(data):
+def tables(data, kind=None):
     with tempfile.NamedTemporaryFile() as file, contextlib.suppress(InputError):
         file.write(data)
         file.flush()
-        list(Log(Path(file.name), SITE))
+        list(Log(Path(file.name), SITE, format=kind))
 
 
-TARGETS = {target.__name__: target for target in (requirements, options, shell, protocol, tag, batch, tables)}
+TARGETS = {
+    **{target.__name__: target for target in (requirements, options, shell, protocol, tag, batch, tables)},
+    **{kind: functools.partial(tables, kind=kind) for kind in ("pbs", "sge")},
+}
 
 _RUN = made_up_run(
     100, 1e9, input_mib=5.0, reruns=Reruns(60, 30, 10), timeline=((0.5, 80),), actions=(Action(1, "a", "b"),)
@@ -194,10 +199,26 @@ SEEDS = {
         b'{"digest":"d","label":"a","programs":["a"],"floor_mib":5,"input_mib":1.5,"rerun":"yes","own_name":"x"}',
     ],
     "batch": list(map(_lines, _RECORDS)),
+    "pbs": [
+        pbs("nodes=2:ppn=4:gpus=2+a pmem=1gb walltime=1:00:00", "a/0-3+b/0,2", 271).encode(),
+        pbs("select=2:ncpus=8:mpiprocs=2 ncpus=16 ngpus=2 place=excl", "a/0*8", -27, "R").encode(),
+        pbs("procs=2", more="exec_gpus=a/0 Resource_Request_2.0=-L tasks=2:memory=4GB").encode(),
+    ],
+    "sge": [
+        (sge(pe="mpi:2", task="1.n2") + sge("-l mf=1g,gpu=1,excl=1", ends="37:137")).encode(),
+        sge(tail=":NONE:a@b:5:0:login:/w:qsub fit:3600.1:0").encode(),
+        qacct("2.000MB", "3.000GB", unit="s").encode(),
+        sge_json().encode(),
+    ],
     "tables": [
         (_CASES / "lsf-captures/lsb.acct.txt").read_bytes()[:4000],
         b"JobID|User|JobName|State|Submit|Elapsed|ReqMem|MaxRSS|NCPUS|NNodes\n"
         b"1|a|x.sh|COMPLETED|2026-01-02T03:04:05|1-02:03:04|4Gn||2|1\n1.batch||batch|COMPLETED||02:03||5K|2|1\n",
+        b"JobID|State|Start|Elapsed|Timelimit|NNodes|NTasks|ReqMem|MaxRSS|SubmitLine\n1.0|F|9|5||2|4||5K|\n"
+        b"1|CA|1|5|2:00|2||1G||sbatch -Hc2 --export=A=1 --wrap a -t 2 --mem=1G --nodes 2\n"
+        b"1|CD|8|5|2:00|2||1G||sbatch -J a -n1 : --mem=0 ./a/b.sh c\n",
+        b"name,nodes,tasks,gpus,time_limit,elapsed,peak_mib\na,n[1-2],4,gpu:2,1h,5,5\n",
+        b"s\th:m:s\tmax_rss\tresources\n9\t0:00:09\t5\t{'tasks': 4, 'mem': '8GB', 'runtime': 5}\n",
         b"job;signature;elapsed (h);end;peak_mib;request\n1;a;1,5;01.02.2026 10:00;100;4 GB\n",
         b"task_id\tname\tstatus\tsubmit\trealtime\tpeak_rss\tmemory\n"
         b"1\tA (x)\tCOMPLETED\t2026-01-02 03:04:05.6\t1m 3s\t1.5 GB\t2 GB\n",

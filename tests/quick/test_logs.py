@@ -14,6 +14,7 @@ from jobcore.records import Ending
 from jobcore.site.model import Site
 from jobfit.logs.log import Log
 from jobfit.logs.tables.values import CellFormat
+from jobfit.plan.walltime.samples import read_timelines
 from support.rig import ROOT
 
 CSV = """job,user,name,submit,start,end,status,request_mib,peak_mib
@@ -124,7 +125,7 @@ def test_a_bad_row_is_shown_by_its_line_and_spoils_no_other(read, old, new, caus
         (b"PK\x03\x04", "spreadsheet"),
         (b"\x7fELF\0\0", "not a text file"),
         ("x" * (2 << 20), "over 1 MiB"),
-        (gzip.compress(CSV.encode(), mtime=0)[:-20], "gzip data is damaged"),
+        (gzip.compress(CSV.encode(), mtime=0)[:-20], "packed data is damaged"),
         (CSV.replace("peak_mib", "colour"), "no column of peak memory"),
         (CSV.replace("peak_mib", "peak"), "has no unit"),
         ("JobID        State  MaxRSS\n------------ -----  ------\n", "sacct -a -P"),
@@ -195,6 +196,11 @@ def test_ibms_accounting_has_one_more_field_and_a_reason(read):
     done, killed = read(text)
     assert (done.job_id, done.peak_mib, done.elapsed_s, done.identity.label) == ("5[4]", 2000, 600, "a, b")
     assert (killed.ending, read.log.bad_rows[0][:2]) == (Ending.SCHEDULER_LIMIT, (5, "the record is cut short"))
+
+
+def test_a_title_may_be_only_its_unit(tmp_path):
+    (tmp_path / "timeline").write_text("minutes,GiB\n0,1\n10,2\n")
+    assert read_timelines(tmp_path / "timeline") == [(600, [(0, 1024), (600, 2048)])]
 
 
 def test_swf_counts_memory_for_each_processor(read):
@@ -287,7 +293,6 @@ def test_a_column_of_outcomes_is_known_by_its_words(read):
         ("Job ID: 71\nCluster: lab\nMemory Utilized: 2.00 GB\n", "seff"),
         ("JobId=71 UserId=ann(1001) Name=fit JobState=COMPLETED\n", "scontrol"),
         ("  JOBID PARTITION     NAME     USER ST   TIME\n  1 main fit ann R 0:10\n", "squeue"),
-        ("03/01/2025 09:00:00;E;1.server;user=ann\n", "PBS"),
         ('{"meta": {}, "jobs": [{"job_id": 1, "job_state": ["RUNNING"]}]}', "squeue"),
         ('{"colour": "red"}', "json"),
         ("[]", "json"),
