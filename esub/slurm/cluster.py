@@ -13,6 +13,7 @@ from typing import Optional
 from esub.scheduler.queue import NO_FOLLOWING
 from jobcore.findings import Finding, note
 from jobcore.schedulers import slurm_commands, slurm_time_min
+from jobcore.schedulers.slurm_gres import gpus_in
 from jobcore.schedulers.traits import SLURM
 from jobcore.site.accounts import Accounts, Association, Limit, Qos
 from jobcore.site.bounds import BILLING, Billing, Bound, HostKind, Per, Unread
@@ -263,6 +264,7 @@ def _host(node: Row, partition: Row, settings: Row) -> HostKind:
         cpus=min(filter(None, cpus), default=None),
         features=() if features == "(null)" else tuple(sorted(features.split(","))),
         has_gpus="gpu" in node.get("Gres", ""),
+        gpus=gpus_in(node.get("Gres", "")),
     )
     cores = (_count(node.get("Sockets")) or 1) * (_count(node.get("CoresPerSocket")) or 1)
     counts_threads = (_count(node.get("CPUTot")) or 0) > cores

@@ -55,6 +55,7 @@ class HostKind:
     features: tuple[str, ...] = ()
     has_gpus: bool = True
     threads_per_core: int = 1  # a job's CPUs are rounded up to this, where the scheduler gives whole cores
+    gpus: int = 0  # 0 also where their number is not known
 
 
 @dataclass(frozen=True)

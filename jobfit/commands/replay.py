@@ -51,7 +51,7 @@ def execute(context: Context, arguments: Namespace) -> int:
             **output.as_json(results[0], policies[0], top),
             "resize_pending": arguments.resize_pending,
             "follow": arguments.follow,
-            "node": {"cpus": node.cpus, "memory_mib": node.mib},
+            "node": {"cpus": node.cpus, "memory_mib": node.mib, **({"gpus": node.gpus} if node.gpus else {})},
             "price": price._asdict(),
             "saved_money": round(price.amount * results[0].total.saved_node_hours, 2),
             "compared": output.as_json(results[1], policies[1], top) if arguments.compare else None,

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import NamedTuple, Optional
 
 from jobcore.errors import InputError
+from jobcore.schedulers.slurm_gres import gpus_in
 from jobcore.site.hostlist import MAX_NODES, expand_hosts
-from jobfit.logs.slurm_gres import gpus_in
 from jobfit.logs.tables.lines import Line, Lines
 from jobfit.logs.tables.values import CellFormat
 from jobfit.output import views

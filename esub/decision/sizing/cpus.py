@@ -15,10 +15,11 @@ from esub.policy.matching import MergedRules
 from esub.policy.model import Actions
 from esub.scheduler.interface import Unprotected
 from jobcore.records import Kept, Source
-from jobcore.resources import number
+from jobcore.resources import ABSENT, number
 from jobcore.units import round_up
 
 _CPUS_IN_A_CORE = 2
+_GPU_BUDGET = 0.02  # the share of a run for which its GPUs may have to wait for its CPUs
 
 
 class _Advice(NamedTuple):
@@ -83,7 +84,11 @@ def _why_kept(rewrite: Rewrite, actions: Actions, inputs: DecisionInputs) -> Opt
 
 
 def _advise(rewrite: Rewrite, actions: Actions, inputs: DecisionInputs, server_type: str) -> _Advice:
-    """Return the CPUs by the runs that size the job's memory, or else by the prior with half the budget."""
+    """Return the CPUs by the runs that size the job's memory, or else by the prior with half the budget.
+
+    A job with GPUs keeps the CPUs for its bursts too, since those feed its GPUs, and no prior can tell what they need.
+    """
+    has_gpus = rewrite.now.gpus not in (ABSENT, 0)
     request, chosen, budget = rewrite.request, inputs.choose(server_type), below_demand.budget_of(actions)
     refusal = why_not_sized(request, inputs, server_type, chosen)
     if refusal and refusal.kept not in FALLS_TO_PRIOR:
@@ -94,8 +99,10 @@ def _advise(rewrite: Rewrite, actions: Actions, inputs: DecisionInputs, server_t
     need = chosen.estimate.cpu_need if chosen and is_telling else None
     if chosen and need and need.runs >= inputs.min_runs and (cpus := need.to_reserve(budget)):
         runs = whose_runs(need.runs, Basis.OWN if chosen.basis is Basis.VARIANT else chosen.basis)
+        if has_gpus and (feeding := need.fewest(_GPU_BUDGET, _GPU_BUDGET)) > cpus:
+            return _Advice(feeding, f"by {runs}, its GPUs would wait for it with fewer than {feeding}")
         return _Advice(cpus, f"by the mean use of {runs}, it needs {cpus}")
-    if guessed := prior.guess(request.resources, inputs, "cpus"):
+    if not has_gpus and (guessed := prior.guess(request.resources, inputs, "cpus")):
         cpus = math.ceil(guessed.share * (number(request.resources.cpus) or 1) / (1 + budget / 2))
         return _Advice(max(cpus, 1), guessed.reason("CPUs"), Source.PRIOR)
     runs_text = f"{need.runs if need else 0} of the {inputs.min_runs} runs with a CPU profile needed"

@@ -19,13 +19,13 @@ from jobcore import commands
 from jobcore.cost import CpuOnlyNode, Node, UnsharedNode
 from jobcore.errors import JobfitError
 from jobcore.schedulers import slurm_commands
+from jobcore.schedulers.slurm_gres import gpus_in
 from jobcore.site.model import Site
 from jobfit.logs.asking.cluster import Cluster, Nodes, main_kind, short_name
 from jobfit.logs.diagnosis import PAGE_CACHE
 from jobfit.logs.formats import sacct
 from jobfit.logs.log import Log
 from jobfit.logs.past_job import PastJob
-from jobfit.logs.slurm_gres import gpus_in
 from jobfit.logs.tables.lines import Lines
 
 _FIELDS = (*sacct.FORMAT.split(","), "TRESUsageInTot", "Constraints", "WCKey", "Exclusive")

@@ -17,6 +17,7 @@ from jobcache.learning.cpu_profile import Profile
 from jobcore import codec
 from jobcore.records import Ending
 from jobcore.resources import ABSENT, MemoryBasis, Notation, Resources
+from jobcore.schedulers.slurm_gres import gpus_in
 from jobcore.schedulers.traits import LSF, SLURM
 from jobcore.site.model import Site
 from jobfit.logs.past_job import (
@@ -34,7 +35,6 @@ from jobfit.logs.past_job import (
     steady_profile,
     timing,
 )
-from jobfit.logs.slurm_gres import gpus_in
 from jobfit.logs.tables.lines import Lines
 from jobfit.logs.tables.table import Column, Header
 

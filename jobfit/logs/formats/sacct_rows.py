@@ -11,10 +11,10 @@ from typing import NamedTuple, Optional
 from esub.request import HAS_DEADLINE, IN_ADVANCE_RESERVATION, Placement, Request, Unreadable, Work
 from esub.slurm.syntax.options import read_options
 from jobcore.resources import ABSENT, UNLIMITED, Amount, MemoryBasis, Notation, Resources, number
+from jobcore.schedulers.slurm_gres import gpus_in
 from jobcore.site.cluster import SlurmConfig
 from jobcore.units import ceil_div
 from jobfit.logs.past_job import Row, checked_mib
-from jobfit.logs.slurm_gres import gpus_in
 from jobfit.logs.tables.values import CellFormat
 
 WHOLE_NODES, WHOLE_MEMORY = "it asks for whole nodes", "it asks for all of its nodes' memory"

@@ -23,6 +23,7 @@ from jobcache.learning.samples import GOOD, KILLED, VOID, Sample
 from jobcore.cost import DEFAULT_NODE, Holding, Node
 from jobcore.records import Outcome, Source
 from jobcore.resources import number
+from jobfit.logs.asking.cluster import main_kind
 from jobfit.logs.past_job import PastJob
 from jobfit.plan.replay import following, waits
 from jobfit.plan.replay.deciding import Decider, Effects, Row, sample_under
@@ -125,6 +126,7 @@ class Result:
     assumed_mib: Optional[int] = None
     without_cpu_use: int = 0  # jobs with several CPUs and no record of their use, which `cpus: predicted` needs
     above_node: int = 0  # jobs on one host that ask for more than the node has
+    uncounted_gpus: int = 0  # jobs with GPUs, in a node that has none
     with_timeline: int = 0
     followable: int = 0  # jobs with a timeline that the policy lets the steward follow
     effects: Effects = field(default_factory=Effects)
@@ -178,8 +180,12 @@ class Replay:
         self._any_request = self._any_relatives = False
 
     def node_of(self, request: Request) -> Node:
-        """Return the node in which the job's cost is counted."""
-        return self.queue_nodes.get("".join(request.placement.queues[:1]), self.node)
+        """Return the node in which the job's cost is counted. One with GPUs has to have run on a node with GPUs."""
+        node = self.queue_nodes.get("".join(request.placement.queues[:1]), self.node)
+        if node.gpus or not number(request.resources.gpus):
+            return node
+        with_gpus = [each for each in (self.node, *self.queue_nodes.values()) if each.gpus]
+        return type(node)(*main_kind(with_gpus)) if with_gpus else node
 
     def add(self, job: PastJob, times: tuple[float, float, float], *, named: bool = False) -> None:
         """Store a job for the replay. A `named` job keeps its signature, whatever the policy would call it."""
@@ -292,7 +298,10 @@ class _AsLogged(Playback):
         sample, node = sample_under(row, request, job.decision), self._replay.node_of(request)
         if job.spans:
             sample = following.with_timeline(sample, job.spans, job.held)
-        asked = Holding(number(request.resources.cpus) or 1, request.resources.memory_mib or 0, row.elapsed_s)
+        gpus = number(request.resources.gpus) or 0
+        asked = Holding(number(request.resources.cpus) or 1, request.resources.memory_mib or 0, row.elapsed_s, gpus)
+        if gpus and not node.gpus:
+            result.uncounted_gpus += 1
         asked_hours = node.hours(asked)
         result.shares.requested_gbh += asked.mib * asked.seconds * GBH
         if row.outcome != GOOD or not asked.mib:
@@ -330,7 +339,10 @@ class _AsLogged(Playback):
         """Count a job that runs for `elapsed_s` under its decision."""
         row, result, outcome = job.row, self._result, job.decision.outcome
         granted = Holding(
-            number(outcome.granted.cpus) or asked.cpus, outcome.granted.memory_mib or asked.mib, elapsed_s
+            number(outcome.granted.cpus) or asked.cpus,
+            outcome.granted.memory_mib or asked.mib,
+            elapsed_s,
+            number(outcome.granted.gpus) or 0,
         )
         pieces = []
         if job.spans:
@@ -340,7 +352,7 @@ class _AsLogged(Playback):
         score.count_held(node, asked, granted, row.peak_mib, pieces, len(job.held) - 1)
         if (job.decision.own_cpus or 0) > 1 and not row.cpu_profile:
             result.without_cpu_use += 1
-        if row.hosts == 1 and (asked.cpus > node.cpus or asked.mib > node.mib):
+        if row.hosts == 1 and (asked.cpus > node.cpus or asked.mib > node.mib or asked.gpus > node.gpus > 0):
             result.above_node += 1
         if self._decider.is_assumed(row):
             result.assumed += 1

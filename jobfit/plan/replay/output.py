@@ -121,7 +121,7 @@ def as_text(
                 f"{views.counted(every.jobs, 'job')} ran, and each share is of them all.",
                 f"{asked.jobs:,} jobs ended well with a request and a peak, and used {_gbh(asked.used_gbh)} GB-hours.",
                 f"Their signatures: {signatures}.",
-                f"A node is {node.cpus} CPUs and {format_mib(node.mib)}{', with no swap' if first.no_swap else ''}.",
+                f"A node is {_described(node)}{', with no swap' if first.no_swap else ''}.",
                 *notes,
             ]
         ),
@@ -140,6 +140,12 @@ def as_text(
         groups = ([group, *_cells([recorded[group]])] for group in stored.GROUPS if group in recorded)
         parts.append(views.table(groups, ["as recorded", *_headers(["as decided"])]))
     return "\n\n".join(parts)
+
+
+def _described(node: Node) -> str:
+    if node.gpus:
+        return f"{node.cpus} CPUs, {format_mib(node.mib)} and {views.counted(node.gpus, 'GPU')}"
+    return f"{node.cpus} CPUs and {format_mib(node.mib)}"
 
 
 def _figures(results: Sequence[Result], names: Sequence[str], price: Price, *, timed: bool) -> str:
@@ -217,6 +223,11 @@ def doubts_of_results(results: Sequence[Result], *, request_given: bool) -> Iter
         )
     if count := first.above_node:
         yield f"larger than the node, and so counted as more than one: {views.counted(count, 'job')}; see --node"
+    if count := first.uncounted_gpus:
+        yield (
+            f"the GPUs of {views.counted(count, 'job')} are not counted, since the node has none, so the saving may "
+            "be too high; give the node's GPUs, as in --node 64:256GiB:4"
+        )
     for (rule, key), count in (entry for result in results for entry in result.effects.unjudged.items()):
         yield f'rule "{rule}" is left out for {views.counted(count, "job")}, whose `{key}` is not recorded'
 
@@ -243,7 +254,7 @@ def as_html(cluster: Cluster, runs: Sequence[tuple[Scenario, Result]], price: Pr
     """Return the page for the first of `runs`, with the others beside it. It has no script and fetches nothing."""
     environment = page_environment()
     environment.finalize = lambda value: masking.printable(value) if type(value) is str else value
-    environment.filters.update(amount=amount, count="{:,}".format, size=format_mib, time=_duration, money=price.of)
+    environment.filters.update(amount=amount, count="{:,}".format, node=_described, time=_duration, money=price.of)
     environment.globals.update(percent=percent, counted=views.counted)
     scenario, result = runs[0]
     shares, logs = result.shares, cluster.logs

@@ -190,8 +190,9 @@ def score_recorded(job_history: JobHistory, scores: dict[str, Score], node: Node
     if run.reservations and elapsed_s and (spans := spans_of([(*step, None) for step in run.timeline], elapsed_s)):
         pieces = list(following.pieces(spans, [(0, granted_mib), *run.reservations], granted_s / elapsed_s))
         changes = len(run.reservations)
-    asked = Holding(asked_cpus, asked_mib, asked_s)
-    score.count_held(node, asked, Holding(cpus, granted_mib, granted_s), peak_mib, pieces, changes)
+    asked = Holding(asked_cpus, asked_mib, asked_s, number(decision.requested.gpus) or run.usage.gpus or 0)
+    held = Holding(cpus, granted_mib, granted_s, (granted and number(granted.gpus)) or asked.gpus)
+    score.count_held(node, asked, held, peak_mib, pieces, changes)
 
 
 def _cpus(resources: Optional[Resources], default: int) -> int:

@@ -38,7 +38,7 @@ def waste_gbh(reservation_mib: float, peak_mib: float, elapsed_s: float) -> floa
 def if_known(asked: Holding, peak_mib: float, mean_cpus: Optional[float]) -> Holding:
     """Return what a job would hold if its use were known: its mean CPUs, and a tenth more than its peak."""
     cpus = asked.cpus if mean_cpus is None else max(math.ceil(mean_cpus), 1)
-    return Holding(min(cpus, asked.cpus), min(_KNOWN_MARGIN * peak_mib, asked.mib), asked.seconds)
+    return Holding(min(cpus, asked.cpus), min(_KNOWN_MARGIN * peak_mib, asked.mib), asked.seconds, asked.gpus)
 
 
 def is_in_band(predict_mib: float, peak_mib: float) -> bool:
@@ -86,7 +86,7 @@ class Score:
 
         def node_hours(piece: Piece) -> float:
             held_mib = max(piece.reserved_mib, min(piece.used_mib, asked.mib))
-            return node.hours(Holding(granted.cpus, held_mib, piece.seconds))
+            return node.hours(Holding(granted.cpus, held_mib, piece.seconds, granted.gpus))
 
         whole = Piece(granted.seconds, granted.mib, peak_mib)
         self.requested_node_hours += node.hours(asked)

@@ -12,7 +12,7 @@ from jobfit.plan.simulation.engine import Floats
 
 
 class _Running(NamedTuple):
-    need: tuple[float, float]
+    need: tuple[float, ...]
     expected: float  # when the scheduler was told that it would end
     latest: float  # when its time limit ends it
 
@@ -25,11 +25,11 @@ class Plan:
     """The running jobs as the scheduler sees them."""
 
     def __init__(self, capacity: Floats) -> None:
-        """`capacity` has the memory and the CPUs of each node."""
+        """`capacity` has the memory, CPUs and GPUs of each node."""
         self._capacity = capacity
         self._running: list[dict[int, _Running]] = [{} for _ in capacity]
 
-    def start(self, job: int, node: int, need: tuple[float, float], expected: float, latest: float) -> None:
+    def start(self, job: int, node: int, need: tuple[float, ...], expected: float, latest: float) -> None:
         self._running[node][job] = _Running(need, expected, latest)
 
     def end(self, job: int, node: int) -> None:
@@ -48,7 +48,7 @@ class Plan:
         """Return when a job could start on this node, and what it would then leave free."""
         running = sorted(self._running[node].values(), key=lambda job: job.end(now))
         ends = [now, *(job.end(now) for job in running)]
-        freed = np.cumsum([(0.0, 0.0), *(job.need for job in running)], axis=0)
+        freed = np.cumsum([(0.0, 0.0, 0.0), *(job.need for job in running)], axis=0)
         spare = self._capacity[node] - freed[-1] + freed - need
         fitting = np.flatnonzero((spare >= 0).all(axis=1))
         return (ends[fitting[0]], spare[fitting[0]]) if len(fitting) else (math.inf, spare[-1])

@@ -212,7 +212,8 @@ def summarise(simulator: Simulator, schedule: Schedule, nodes: Optional[Ints] = 
     used = np.clip(drain_s - schedule.start_s[ran], 0, lengths_s) @ amounts
     offered = simulator.capacity[nodes].sum(axis=0) * (drain_s - first_s)
     hosts = simulator.capacity[nodes[schedule.host[ran]]].T
-    shares = Node(hosts[CPUS], hosts[MEMORY]).share(amounts[:, CPUS], amounts[:, MEMORY], 0, np.maximum)
+    of_gpus = amounts[:, GPUS] / np.maximum(hosts[GPUS], 1)
+    shares = Node(hosts[CPUS], hosts[MEMORY], 1).share(amounts[:, CPUS], amounts[:, MEMORY], of_gpus, np.maximum)
     prices = [simulator.servers[node].price_per_hour for node in nodes.tolist()]
     in_system_s = waits + _by_job(simulator, schedule, schedule.end_s - schedule.start_s)
     stretch = np.maximum(in_system_s / np.maximum(_work_s(simulator, schedule), _SHORT_S), 1)

@@ -17,6 +17,7 @@ from typing import NamedTuple, Optional
 import numpy as np
 
 from esub.decision.decide import Decision
+from esub.request import Request
 from jobcache.learning import cpu_profile
 from jobcache.learning.samples import Sample
 from jobcache.store import reader
@@ -57,7 +58,7 @@ class _Line:
     expected_s: float  # the run time that backfill plans with
     decision: Optional[Decision] = None  # None for as asked
     state: Hashable = None
-    need: tuple[float, float] = (0, 0)  # memory and CPUs
+    need: tuple[float, float, float] = (0, 0, 0)  # memory, CPUs and GPUs
     jobs: collections.deque[int] = field(default_factory=collections.deque)
 
 
@@ -85,10 +86,10 @@ class LearningCluster(Playback):
         self._advance, self._as_asked, self._timelines, self._bursts = advance, as_asked, timelines, bursts
         self.ended: list[lending.Job] = []
         self.rejected = 0
-        self.held = np.zeros((len(rows), 2))  # the memory and CPUs that each job reserves
+        self.held = np.zeros((len(rows), 3))  # the memory, CPUs and GPUs that each job reserves
         self.schedule = Schedule.empty(len(rows))
         self._rows, self._decider, self._nodes, self._scheduler = rows, decider, nodes, scheduler
-        self._capacity = np.array([(node.memory, node.cpus) for node in nodes], float)
+        self._capacity = np.array([(node.memory, node.cpus, node.gpus) for node in nodes], float)
         self._free = self._capacity.copy()
         self._lines: dict[Hashable, _Line] = {}
         self._running: dict[int, Sample] = {}
@@ -147,10 +148,11 @@ class LearningCluster(Playback):
         line.decision, line.need = decision, need
         return True
 
-    def _need(self, row: Row, decision: Optional[Decision]) -> tuple[float, float]:
-        """Return the memory and CPUs that a job holds. A job that reserves no memory holds its peak."""
+    def _need(self, row: Row, decision: Optional[Decision]) -> tuple[float, float, float]:
+        """Return the memory, CPUs and GPUs that a job holds. A job that reserves no memory holds its peak."""
         granted = decision.outcome.granted if decision else self._decider.request(row).resources
-        return (granted.memory_mib or math.ceil(row.peak_mib)) * PER_MIB, number(granted.cpus) or 1
+        gpus = (number(granted.gpus) or 0) if self._capacity[:, 2].any() else 0
+        return (granted.memory_mib or math.ceil(row.peak_mib)) * PER_MIB, number(granted.cpus) or 1, gpus
 
     def _start_one(self, now: float) -> bool:
         """Start the job that the scheduler would start next, and return whether there was one."""
@@ -158,8 +160,11 @@ class LearningCluster(Playback):
         if not waiting:
             return False
         needs = np.array([line.need for _, line in waiting[: 1 if self._scheduler == "fcfs" else None]])
-        left = (self._free[None] - needs[:, None]) / self._capacity[None]
-        score = left.mean(axis=2) if self._scheduler == "best-fit" else 0.0
+        left = (self._free[None] - needs[:, None]) / np.maximum(self._capacity[None], 1)
+        asks = needs[:, None, 2] > 0
+        score = (
+            (left[..., 0] + left[..., 1] + asks * left[..., 2]) / (2 + asks) if self._scheduler == "best-fit" else 0.0
+        )
         fits = (left >= 0).all(axis=2) & self._is_open
         if self._scheduler == "easy" and not fits[0].any():
             fits &= self._plan.allows(needs, np.array([line.expected_s for _, line in waiting]), now)
@@ -262,11 +267,20 @@ def simulate(context: Context, arguments: Namespace, nodes: Sequence[Server]) ->
     """Return the results of the two runs, under the keys ASKED and POLICY."""
     if arguments.what_if or arguments.reservation != ASKED:
         raise InputError("--apply-policy takes the place of --what-if and --reservation; give one of them")
-    node = min((Node(each.cpus, int(each.memory // PER_MIB)) for each in nodes), key=lambda each: each.mib / each.cpus)
+    kinds = sorted(
+        dict.fromkeys(Node(each.cpus, int(each.memory // PER_MIB), each.gpus) for each in nodes),
+        key=lambda kind: kind.mib / kind.cpus,
+    )
+
+    def node_of(request: Request) -> Node:
+        return next((kind for kind in kinds if kind.gpus >= (number(request.resources.gpus) or 0)), kinds[0])
+
     swaps = bool(arguments.swap) and all(each.swap_iops != 0 for each in nodes)
-    decider = Decider(context.settings, lambda _: node, resize_pending=arguments.resize_pending, swaps=swaps)
+    decider = Decider(context.settings, node_of, resize_pending=arguments.resize_pending, swaps=swaps)
     timelines: dict[str, Timeline] = {}
     rows, assumed = _select(_read(context, arguments, decider, timelines), arguments)
+    if not any(node.gpus for node in nodes):
+        assumed[0] += ", and no job needs a GPU"
     results = {}
     with views.progress(2 * len(rows), "job") as (advance, _):
         for name in (ASKED, POLICY):
@@ -327,7 +341,7 @@ def _select(every: Iterator[Row], arguments: Namespace) -> tuple[list[Row], list
     rows.sort(key=lambda row: row.submitted)
     first = rows[0].submitted
     assumed = [
-        "the policy starts with no history, and no job needs a GPU",
+        "the policy starts with no history",
         f"a job does its parallel work in {lending.BURSTS} bursts on all its CPUs, and the rest on one"
         if arguments.bursts
         else "a job uses its mean CPUs throughout; see --bursts",
@@ -355,7 +369,7 @@ def _trace(rows: Sequence[Row], cluster: LearningCluster, assumed: Sequence[str]
         estimate_s=run_s,
         memory=cluster.held[:, 0],
         cpus=cluster.held[:, 1],
-        gpus=np.zeros(len(rows)),
+        gpus=cluster.held[:, 2],
         **dict.fromkeys(("demand", "hot", "r_predict", "r_opt", "slowdown", "swap_iops"), unknown),
         measured=["submissions, requests, run times, peaks, and CPU use where it is recorded"],
         assumed=assumed,
