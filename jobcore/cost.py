@@ -28,23 +28,27 @@ class Node(NamedTuple):
         share = maximum(cpus / self.cpus, mib / self.mib)
         return maximum(share, gpus / self.gpus) if self.gpus else share
 
+    def taken(self, cpus: float, mib: float, gpus: float) -> float:
+        """Return how much of the node a job keeps from others."""
+        return float(self.share(cpus, mib, gpus))
+
     def hours(self, held: Holding) -> float:
         """Return the node-hours that a job costs."""
-        return held.seconds / 3600 * float(self.share(held.cpus, held.mib, held.gpus))
+        return held.seconds / 3600 * self.taken(held.cpus, held.mib, held.gpus)
 
 
 class CpuOnlyNode(Node):
     """A node whose scheduler sets no memory aside, so that only CPUs and GPUs count."""
 
-    def hours(self, held: Holding) -> float:
-        return held.seconds / 3600 * float(self.share(held.cpus, 0, held.gpus))
+    def taken(self, cpus: float, mib: float, gpus: float) -> float:
+        return float(self.share(cpus, 0, gpus))
 
 
 class UnsharedNode(Node):
     """A node that a job always has to itself, so that whole nodes count."""
 
-    def hours(self, held: Holding) -> float:
-        return held.seconds / 3600 * math.ceil(self.share(held.cpus, 0, held.gpus))
+    def taken(self, cpus: float, mib: float, gpus: float) -> float:
+        return math.ceil(self.share(cpus, 0, gpus))
 
 
 DEFAULT_NODE = Node(64, 256 * 1024)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Optional
 
-from jobcache.learning.cpu_profile import COUNTS, extra_times
+from jobcache.learning.cpu_profile import COUNTS, Profile, extra_time, extra_times
 from jobcache.learning.samples import WINDOW, Sample
 
 USUAL_BUDGETS = 0.1, 0.02  # for `CpuNeed.fewest`, where no policy is at hand
@@ -29,8 +29,7 @@ class CpuNeed:
         """Return the fewest CPUs that, at each run's mean use, lengthen the total time by `budget` at most."""
         if self.steady_extras is None:
             return None
-        too_few = len([extra for extra in self.steady_extras if extra > budget])
-        return COUNTS[too_few] if too_few < len(COUNTS) else _ANY_NUMBER
+        return _count_at(len([extra for extra in self.steady_extras if extra > budget]))
 
     def extra(self, cpus: int) -> float:
         """Return the share by which so many CPUs would lengthen the job."""
@@ -41,23 +40,57 @@ class CpuNeed:
         """Return the fewest CPUs that lengthen no run beyond `budget`, and the total time not beyond `mean_budget`."""
         for_one = len([extra for extra in self.extras if extra > budget])
         for_all = len([extra for extra in self.mean_extras if extra > mean_budget])
-        too_few = max(for_one, for_all)
-        return COUNTS[too_few] if too_few < len(COUNTS) else _ANY_NUMBER
+        return _count_at(max(for_one, for_all))
 
 
-def need_of(samples: Sequence[Sample]) -> Optional[CpuNeed]:
-    """Estimate the CPUs needed from samples, oldest first. Return None if none that worked has a CPU profile."""
-    runs = [sample for sample in samples if sample.has_worked and sample.cpu_use is not None]
+class _PendingNeed(CpuNeed):
+    """A need that answers from its latest runs. A decision asks one question, and a whole need answers a hundred."""
+
+    latest: Sequence[Sample]
+
+    def __init__(self, runs: int, latest: Sequence[Sample]) -> None:
+        self.__dict__.update(runs=runs, latest=latest)
+
+    def _means(self) -> Profile:
+        return sorted([(run.cpu_use or 0, _own_s(run)) for run in self.latest])
+
+    def to_reserve(self, budget: float) -> Optional[int]:
+        means = self._means()
+        enough = bisect.bisect_left(COUNTS, means[-1][0])
+        while enough and extra_time(means, _ANY_NUMBER, COUNTS[enough - 1]) <= budget:
+            enough -= 1
+        return _count_at(enough)
+
+    def extra(self, cpus: int) -> float:
+        return self.whole().extra(cpus)
+
+    def fewest(self, budget: float, mean_budget: float) -> int:
+        return self.whole().fewest(budget, mean_budget)
+
+    def whole(self) -> CpuNeed:
+        latest, steady = self.latest, extra_times(self._means(), _ANY_NUMBER, _ANY_NUMBER)
+        return CpuNeed(self.runs, _worst(latest, statistics.median(map(_own_s, latest))), _mean(latest), steady)
+
+
+def need_of(worked: Sequence[Sample], *, to_store: bool) -> Optional[CpuNeed]:
+    """Estimate the CPUs needed from runs that got to their work, oldest first. None if none has a CPU profile.
+
+    Unless it is `to_store`, the need has only its methods and `runs`, and works out each answer when it is asked.
+    """
+    runs = [sample for sample in worked if sample.cpu_use is not None]
     if not runs:
         return None
-    latest = runs[-WINDOW:]
-    means = sorted([(run.cpu_use or 0, _own_s(run)) for run in latest])
-    steady = extra_times(means, _ANY_NUMBER, _ANY_NUMBER)
-    return CpuNeed(len(runs), _worst(latest, statistics.median(map(_own_s, latest))), _mean(latest), steady)
+    need = _PendingNeed(len(runs), runs[-WINDOW:])
+    return need.whole() if to_store else need
+
+
+def _count_at(position: int) -> int:
+    return COUNTS[position] if position < len(COUNTS) else _ANY_NUMBER
 
 
 def _own_s(run: Sample) -> float:
-    return max(run.unshared_s, 0.001)
+    seconds = run.unshared_s
+    return seconds if seconds > 0.001 else 0.001
 
 
 def _weight(run: Sample, usual_s: float) -> float:

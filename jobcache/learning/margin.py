@@ -9,7 +9,6 @@ from typing import Optional
 
 HEADROOM_MIB = 16
 BORROWED = 1.15  # on other jobs' runs, which are a weaker guide, and on a scheduler's samples, which miss short peaks
-HIGH = 0.9  # the share of run time that `high_value` covers
 REACH = 2.0  # nothing is predicted for an input over this many times the largest seen
 _FRESH_S, _STALE_S = 30 * 86400, 365 * 86400
 _EARLIEST_DATE = 946684800  # times before 2000 count from the start of some log, and give no age
@@ -35,27 +34,22 @@ def with_thin_margin(demand_mib: float) -> int:
     return math.ceil(BORROWED * demand_mib) + HEADROOM_MIB
 
 
-def high_value(values: Sequence[tuple[float, float]]) -> float:
-    """Return the least value that nine tenths of the run time stayed within. Each comes with its run's seconds."""
-    left_s = HIGH * sum([seconds for _, seconds in values])
-    for value, seconds in sorted(values):
-        left_s -= seconds
-        if left_s <= 0:
-            return value
-    return max(values)[0]
-
-
 def spread_of(values: Sequence[float]) -> float:
     """Return how far the median lies below the largest value, as a share of the largest."""
     ordered = sorted(values)
     return 1 - ordered[(len(ordered) - 1) // 2] / ordered[-1] if ordered and ordered[-1] > 0 else 0.0
 
 
+def fresh_until(latest: Optional[float]) -> float:
+    """Return the time up to which the age of the latest run does not matter."""
+    return math.inf if latest is None or latest < _EARLIEST_DATE else latest + _FRESH_S
+
+
 def staleness(latest: Optional[float], now: Optional[float]) -> float:
     """Return a factor for the age of the latest run: 1 for the first month, rising to 2 after a year."""
-    if latest is None or now is None or latest < _EARLIEST_DATE:
+    if now is None or now <= (until := fresh_until(latest)):
         return 1.0
-    return 1 + min(max(now - latest - _FRESH_S, 0) / (_STALE_S - _FRESH_S), 1)
+    return 1 + min((now - until) / (_STALE_S - _FRESH_S), 1)
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import collections
 import math
+import operator
 import statistics
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Optional
 
 from jobcache.learning import cpus, margin
@@ -37,6 +38,9 @@ POOL_USERS = 10  # a pool counts the latest WINDOW runs of each of this many use
 _OUTLIER, _FEWEST_TO_JUDGE = 2.0, 3
 _VARIANT_RUNS = 2  # one run cannot tell its variant from chance
 _EXPLAINED, _APART = 0.7, 1.5
+_SHOWN = (GOOD, KILLED)  # the outcomes that always show a demand
+_DEMAND = operator.attrgetter("demand_mib")
+_Fields = dict[str, Any]  # some of an Estimate's
 
 
 @dataclass(frozen=True)
@@ -100,42 +104,62 @@ class Knowledge:
 
     def on(self, server_type: str) -> Optional[Estimate]:
         """Return the estimate for this server type, if there is one."""
-        return next((estimate for estimate in self.estimates if estimate.server_type == server_type), None)
+        for estimate in self.estimates:
+            if estimate.server_type == server_type:
+                return estimate
+        return None
+
+
+_BLANK = Estimate("", 0)  # a copy is much quicker to make than a new one
+_LIMITS = {each.value: each for each in SchedulerLimits}
 
 
 class _Demand(NamedTuple):
     """The runs that still count, and the memory that they needed."""
 
     good: list[Sample]  # see `Sample.counts`
+    good_mib: list[float]  # their demands, from the least to the most
     killed: list[Sample]
+    cut_short: int
     anchor_mib: float  # 0 unless a recent run could see a lowered reservation
     mib: Optional[float]  # the largest demand, or None with no runs
+    latest: Optional[int]  # when the last of them ended
 
 
-def estimate_from(server_type: str, samples: Sequence[Sample], anchor_mib: float = 0) -> Estimate:
+def estimate_from(
+    server_type: str, samples: Sequence[Sample], anchor_mib: float = 0, *, to_store: bool = True
+) -> Estimate:
     """Estimate from samples, oldest first. `anchor_mib` is the need of the latest run that saw its whole request.
 
     The anchor counts however old it is, so that a program that takes a share of what it sees cannot ratchet down.
+    An estimate that is not `to_store` serves only for decisions; see `cpus.need_of`.
     """
-    recent, kept = samples[-WINDOW:], _still_telling(samples)
-    demand = _demand_of(kept, anchor_mib if any(sample.saw_less for sample in recent) else 0)
-    failed_on_less = _failed_on_less(samples)
+    recent, worked = samples[-WINDOW:], [sample for sample in samples if sample.outcome == GOOD or sample.has_worked]
+    if anchor_mib and not any(sample.saw_less for sample in recent):
+        anchor_mib = 0
+    demand, failed_on_less = _demand_of(_still_telling(samples, worked), anchor_mib), _failed_on_less(samples)
     suspension = _why_suspended(demand, failed_on_less=failed_on_less)
-    estimate = Estimate(
+    withheld, habits = suspension or _why_unconfirmed(demand, recent), _habits(demand.good)
+    imported = server_type == ANY_SERVER_TYPE
+    weakness = margin.BORROWED if imported else 1
+    return changed(
+        _BLANK,
         server_type=server_type,
         runs=len(demand.good),
         demand_mib=demand.mib,
-        withheld=suspension or _why_unconfirmed(demand, recent),
+        withheld=withheld,
         failed_mib=_failed_request(recent),
-        latest=int(kept[-1].ended) if kept else None,
+        latest=demand.latest,
         suspended=suspension is not None,
-        imported=server_type == ANY_SERVER_TYPE,
+        imported=imported,
         failed_on_less=failed_on_less,
-        cpu_need=cpus.need_of(samples),
-        cut_short=len([sample for sample in demand.good if sample.outcome != GOOD]),
+        cpu_need=cpus.need_of(worked, to_store=to_store),
+        cut_short=demand.cut_short,
+        **habits,
+        **_nodes(recent),
+        **_reservation(demand, weakness, habits.get("usual_mib"), withheld=bool(withheld), suspended=bool(suspension)),
+        **_inputs(demand, weakness, withheld=bool(withheld)),
     )
-    estimate = _with_habits(_with_nodes(estimate, recent), demand.good)
-    return _with_inputs(_with_reservation(estimate, demand), demand)
 
 
 def steady_predict(demand: Any, units_per_mib: int = 1) -> Any:
@@ -143,19 +167,28 @@ def steady_predict(demand: Any, units_per_mib: int = 1) -> Any:
     return demand * margin.factor(1, HISTORY, 0) + HEADROOM_MIB * units_per_mib
 
 
-def family_estimate_from(server_type: str, samples: Sequence[Sample]) -> Optional[Estimate]:
+def family_estimate_from(server_type: str, samples: Sequence[Sample], *, to_store: bool = True) -> Optional[Estimate]:
     """Estimate from the samples of a family, oldest first. Variants are told apart only within one signature."""
-    return replace(estimate_from(server_type, samples), variants=()) if samples else None
+    return changed(estimate_from(server_type, samples, to_store=to_store), variants=()) if samples else None
 
 
 def pool_estimate_from(server_type: str, runs_by_user: Iterable[Sequence[Sample]]) -> Optional[Estimate]:
-    """Estimate from several users' runs. The neediest user counts, so that small runs, however many, lower nothing.
+    """Estimate from several users' runs."""
+    return pooled(server_type, [member_estimate_from(server_type, samples) for samples in runs_by_user])
 
-    Among three users or more, one who needs over twice as much as any other is left out. Failures suspend only the
-    user's own signature.
+
+def member_estimate_from(server_type: str, samples: Sequence[Sample], *, to_store: bool = True) -> Optional[Estimate]:
+    """Estimate from one user's runs in a pool. Failures suspend only the user's own signature, and are left out."""
+    runs = [run if run.outcome == GOOD else run._replace(given_less=False) for run in samples if run.counts]
+    return estimate_from(server_type, runs, to_store=to_store) if runs else None
+
+
+def pooled(server_type: str, members: Iterable[Optional[Estimate]]) -> Optional[Estimate]:
+    """Join the estimates of a pool's users. The neediest counts, so that small runs, however many, lower nothing.
+
+    Among three users or more, one who needs over twice as much as any other is left out.
     """
-    good = ([sample for sample in samples if sample.counts] for samples in runs_by_user)
-    each = [estimate_from(server_type, [run._replace(given_less=False) for run in runs]) for runs in good if runs]
+    each = list(filter(None, members))
     if not each:
         return None
     memory = _neediest(each, lambda estimate: estimate.demand_mib or 0)
@@ -172,15 +205,23 @@ def pool_estimate_from(server_type: str, runs_by_user: Iterable[Sequence[Sample]
         latest=memory.latest,
         input_mib=min([estimate.input_mib for estimate in each if estimate.input_mib is not None], default=None),
         scheduler_limits=max([estimate.scheduler_limits for estimate in each], key=list(SchedulerLimits).index),
-        cpu_need=cpus.cpu_need and replace(cpus.cpu_need, runs=runs),
+        cpu_need=cpus.cpu_need and changed(cpus.cpu_need, runs=runs),
     )
 
 
 def _demand_of(kept: Sequence[Sample], anchor_mib: float) -> _Demand:
-    good = [sample for sample in kept if sample.counts]
-    killed = [sample for sample in kept if sample.outcome == KILLED]
-    demands = [sample.demand_mib for sample in kept]
-    return _Demand(good, killed, anchor_mib, max(*demands, anchor_mib) if kept else None)
+    others = [sample for sample in kept if sample.outcome != GOOD]
+    good = [sample for sample in kept if sample.outcome == GOOD or sample.counts] if others else list(kept)
+    good_mib = sorted(map(_DEMAND, good))
+    return _Demand(
+        good,
+        good_mib,
+        [sample for sample in others if sample.outcome == KILLED],
+        len(good) - (len(kept) - len(others)),
+        anchor_mib,
+        max(*good_mib[-1:], *map(_DEMAND, others), anchor_mib) if kept else None,
+        int(kept[-1].ended) if kept else None,
+    )
 
 
 def _why_suspended(demand: _Demand, *, failed_on_less: bool) -> Optional[str]:
@@ -203,63 +244,65 @@ def _why_unconfirmed(demand: _Demand, recent: Sequence[Sample]) -> Optional[str]
     return None
 
 
-def _with_nodes(estimate: Estimate, recent: Sequence[Sample]) -> Estimate:
-    """Add what the latest runs found on their nodes: the scheduler's limits, and the swap tier with its cost."""
+def _nodes(recent: Sequence[Sample]) -> _Fields:
+    """Return what the latest runs found on their nodes: the scheduler's limits, and the swap tier with its cost."""
     if not recent:
-        return estimate
-    tier, limits = recent[-1].swap_tier, SchedulerLimits(recent[-1].scheduler_limits)
+        return {}
+    tier, limits = recent[-1].swap_tier, recent[-1].scheduler_limits
     costs = [sample.swap_s_per_mib for sample in recent if sample.swap_s_per_mib and sample.swap_tier == tier]
-    return changed(estimate, scheduler_limits=limits, swap_tier=tier, swap_s_per_mib=costs[-1] if costs else None)
+    return {"scheduler_limits": _LIMITS[limits], "swap_tier": tier, "swap_s_per_mib": costs[-1] if costs else None}
 
 
-def _with_habits(estimate: Estimate, good: Sequence[Sample]) -> Estimate:
-    """Add what the good runs asked for, how long they took, and how their memory behaved."""
+def _habits(good: Sequence[Sample]) -> _Fields:
+    """Return what the good runs asked for, how long they took, and how their memory behaved."""
+    if not good:
+        return {}
     latest = good[-WINDOW:]
     hot = [sample.hot_mib for sample in latest if sample.hot_mib is not None]
-    return changed(
-        estimate,
-        usual_mib=_median_request(latest),
-        cpus=_largest([sample.cpus for sample in latest]),
-        elapsed_s=math.ceil(max([sample.unshared_s for sample in latest])) if latest else None,
-        hot_mib=max(hot, default=None),
-        hot_runs=len(hot),
-        growth_mib_s=max([s.growth_mib_s for s in latest if s.growth_mib_s is not None], default=None),
-        decline=decline_of([(s.demand_mib, s.after_peak_mib) for s in good if s.after_peak_mib is not None]),
-    )
+    growth = [sample.growth_mib_s for sample in latest if sample.growth_mib_s is not None]
+    phases = [(sample.demand_mib, sample.after_peak_mib) for sample in good if sample.after_peak_mib is not None]
+    return {
+        "usual_mib": _median_request(latest),
+        "cpus": _largest([sample.cpus for sample in latest]),
+        "elapsed_s": math.ceil(max([sample.unshared_s for sample in latest])),
+        "hot_mib": max(hot) if hot else None,
+        "hot_runs": len(hot),
+        "growth_mib_s": max(growth) if growth else None,
+        "decline": decline_of(phases),
+    }
 
 
-def _with_reservation(estimate: Estimate, demand: _Demand) -> Estimate:
-    """Add R_predict, and the verdict on the usual request."""
-    runs, spread = len(demand.good), margin.spread_of([sample.demand_mib for sample in demand.good])
-    mib = _weakness(estimate) * (demand.mib or 0)
+def _reservation(
+    demand: _Demand, weakness: float, usual_mib: Optional[int], *, withheld: bool, suspended: bool
+) -> _Fields:
+    """Return R_predict, and the verdict on the usual request."""
+    runs, spread, mib = len(demand.good), margin.spread_of(demand.good_mib), weakness * (demand.mib or 0)
     covering = with_margin(mib, max(runs, MIN_RUNS), spread)
-    predict_mib = None if estimate.withheld else covering
-    verdict = _verdict(estimate.usual_mib or _median_request(demand.killed), demand.mib, predict_mib)
-    killed_mib = max([sample.demand_mib for sample in demand.killed], default=0)
-    return changed(
-        estimate,
-        predict_mib=predict_mib,
-        early_mib=with_margin(mib, runs, spread) if 0 < runs < MIN_RUNS and not estimate.suspended else None,
-        verdict=verdict,
-        needed_mib=max(covering, math.ceil(_AFTER_KILL * killed_mib)) if verdict == HIGH_RISK else None,
-    )
+    predict_mib, needed_mib = None if withheld else covering, None
+    verdict = _verdict(usual_mib or _median_request(demand.killed), demand.mib, predict_mib)
+    if verdict == HIGH_RISK:
+        needed_mib = max(covering, math.ceil(_AFTER_KILL * max(map(_DEMAND, demand.killed), default=0)))
+    return {
+        "predict_mib": predict_mib,
+        "early_mib": with_margin(mib, runs, spread) if 0 < runs < MIN_RUNS and not suspended else None,
+        "verdict": verdict,
+        "needed_mib": needed_mib,
+    }
 
 
-def _with_inputs(estimate: Estimate, demand: _Demand) -> Estimate:
-    """Add how demand follows the size of the input, and the variants whose demands differ."""
-    weakness = _weakness(estimate)
+def _inputs(demand: _Demand, weakness: float, *, withheld: bool) -> _Fields:
+    """Return how demand follows the size of the input, and the variants whose demands differ."""
     sized = [(s.input_mib, weakness * s.demand_mib) for s in demand.good if s.input_mib is not None]
-    estimate = changed(estimate, input_mib=max(sized)[0] if sized else None, levelled_off=has_levelled_off(sized))
+    fields: _Fields = {"input_mib": max(sized)[0], "levelled_off": has_levelled_off(sized)} if sized else {}
     # A line or a variant must not hide the anchor, or a kill that it cannot account for.
-    if estimate.withheld or demand.anchor_mib > max([sample.demand_mib for sample in demand.good]):
-        return estimate
+    if withheld or demand.anchor_mib > demand.good_mib[-1]:
+        return fields
     kills = [(sample.input_mib, sample.demand_mib) for sample in demand.killed if sample.input_mib]
-    fit = margin.fit_line(sized, kills) if len(kills) == len(demand.killed) else None
-    return changed(estimate, fit=fit, variants=() if demand.killed else _variants_of(demand.good))
-
-
-def _weakness(estimate: Estimate) -> float:
-    return margin.BORROWED if estimate.imported else 1
+    if sized and len(kills) == len(demand.killed):
+        fields["fit"] = margin.fit_line(sized, kills)
+    if not demand.killed and demand.good_mib[-1] > _APART * demand.good_mib[0]:
+        fields["variants"] = _variants_of(demand.good)
+    return fields
 
 
 def _largest(amounts: Iterable[Optional[int]]) -> Optional[int]:
@@ -272,32 +315,39 @@ def _failed_on_less(samples: Sequence[Sample]) -> bool:
     It may have if a lowered run was killed, or ended badly after it was hindered. A plain failure is the job's own,
     unless the last three lowered runs have all failed and the last one at its own request did not.
     """
-    lowered: list[Sample] = []  # latest first
+    latest: list[int] = []  # the outcomes of the last lowered runs
     fails_anyway = False
     for sample in reversed(samples):
+        outcome = sample.outcome
         if not sample.given_less:
-            fails_anyway = sample.outcome == FAILED
+            fails_anyway = outcome == FAILED
             break
-        if sample.outcome == KILLED or (sample.hindered and sample.outcome in (FAILED, STOPPED)):
+        if outcome == GOOD:
+            latest.append(outcome)
+        elif outcome == KILLED or (sample.hindered and outcome in (FAILED, STOPPED)):
             return True
-        if sample.outcome != VOID:
-            lowered.append(sample)
-    return not fails_anyway and [run.outcome for run in lowered[:_FAILURES_IN_A_ROW]] == [FAILED] * _FAILURES_IN_A_ROW
+        elif outcome != VOID:
+            latest.append(outcome)
+    return not fails_anyway and latest[:_FAILURES_IN_A_ROW] == [FAILED] * _FAILURES_IN_A_ROW
 
 
-def _still_telling(samples: Sequence[Sample]) -> list[Sample]:
+def _still_telling(samples: Sequence[Sample], worked: list[Sample]) -> list[Sample]:
     """Return the runs that show a demand, without any that are too old or from before demand fell for good.
 
     Of those that did not get to their work, only one that is above all the others is kept.
     """
-    highest_mib = max([sample.demand_mib for sample in samples if sample.has_worked], default=math.inf)
-    kept = [run for run in samples if run.has_worked or run.outcome == KILLED or run.demand_mib > highest_mib]
+    kept = worked
+    if len(worked) < len(samples):
+        highest_mib = max(map(_DEMAND, worked), default=math.inf)
+        kept = [run for run in samples if run.outcome in _SHOWN or run.has_worked or run.demand_mib > highest_mib]
     if kept and kept[0].ended < (oldest := kept[-1].ended - MAX_AGE_S):
         kept = kept[-max(sum(sample.ended >= oldest for sample in kept), _ALWAYS_KEPT) :]
     if len(kept) <= WINDOW:
         return kept
-    demands = [sample.demand_mib for sample in kept]
+    demands = list(map(_DEMAND, kept))
     since = max(demands[-WINDOW:])
+    if max(demands) <= _SHIFT * since + HEADROOM_MIB:
+        return kept
     for position in range(len(kept) - WINDOW - 1, -1, -1):
         if demands[position] > since:
             # One peak may come again. A level that most runs had, and none since, will not.
@@ -324,7 +374,7 @@ def _failed_request(samples: Sequence[Sample]) -> Optional[int]:
     """Return the smallest request that has failed, leaving out those after which a run that counts asked for more."""
     failed: list[int] = []
     for sample in samples:
-        if sample.asked_mib is None:
+        if (sample.outcome == GOOD and not failed) or sample.asked_mib is None:
             continue
         if failed and sample.has_worked:
             failed = [amount for amount in failed if amount >= sample.asked_mib]

@@ -61,7 +61,7 @@ class Sample(NamedTuple):
     @property
     def unshared_s(self) -> float:
         """Return the seconds that the run would have taken with all its CPUs to itself."""
-        return max(self.elapsed_s - self.shared_s, 0)
+        return self.elapsed_s - self.shared_s if self.elapsed_s >= self.shared_s else 0
 
     @property
     def is_anchor(self) -> bool:

@@ -14,7 +14,7 @@ from jobfit.context import Context
 from jobfit.logs.asking.cluster import Cluster
 from jobfit.output import files, views
 from jobfit.plan.replay import output, scenarios
-from jobfit.plan.replay.engine import Result
+from jobfit.plan.replay.result import Result
 from jobfit.plan.replay.scenarios import OwnRequests
 from jobfit.plan.replay.score import price_of
 from jobfit.plan.replay.timelines import Timelines

@@ -81,6 +81,11 @@ def may_start(claims: Sequence[Claim], newcomer: Claim, capacity: int, *, has_lo
     return after_steps.is_safe()
 
 
+def can_all_step(claims: Sequence[Claim], capacity: int) -> bool:
+    """Return whether the node stays safe if every job gets its next step. No job is then held, or has to wait."""
+    return _Node([_with_step(claim) for claim in claims], capacity).is_safe()
+
+
 def has_first_step(claims: Sequence[Claim], newcomer: Claim, capacity: int) -> bool:
     """Return whether a job that cannot start safely has at least room to begin."""
     return _Node([*claims, _with_step(newcomer)], capacity).free >= 0

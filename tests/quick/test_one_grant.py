@@ -13,11 +13,14 @@ from jobcache.learning.r_predict import Knowledge
 from jobcache.learning.samples import sample_of
 from jobcache.shared_fs.snapshot import JobHistory
 from jobcore import codec
+from jobcore.cost import DEFAULT_NODE
 from jobcore.records import DecisionRecord
 from jobcore.resources import number
 from jobcore.site.model import Site
 from jobfit.logs.stored import past_job
 from jobfit.plan.replay.engine import Replay
+from jobfit.plan.replay.rows import Rows
+from jobfit.plan.replay.table import JobTable
 from jobfit.steward.managed_job import ManagedJob
 from support.deciding import decide, knowing, made_up_run, policy_of
 
@@ -82,16 +85,12 @@ def managed_job(record, policy):
 def replayed(record, runs, policy):
     """The outcome for one more job of the kind, after these runs."""
     outcomes = []
-    replay = Replay(
-        Settings(VERSION, Site(), policy_of(policy)),
-        resize_pending=False,
-        on_outcome=lambda _, outcome: outcomes.append(outcome),
-    )
+    table = JobTable(Rows(Settings(VERSION, Site(), policy_of(policy)), lambda _: DEFAULT_NODE))
     for run in runs:
         job, _ = past_job(JobHistory(run, record))
-        replay.add(job, (run.started, run.started, run.ended), named=True)
-    replay.add(job, (record.time,) * 3, named=True)
-    replay.finish(None, 1, int)
+        table.add(job, (run.started, run.started, run.ended), named=True)
+    table.add(job, (record.time,) * 3, named=True)
+    Replay(table, False, on_outcome=lambda _, outcome: outcomes.append(outcome)).run(None, 1, int)
     return outcomes[-1]
 
 

@@ -5,9 +5,12 @@ from dataclasses import replace
 
 from esub.settings import VERSION, Settings
 from jobcache.shared_fs.snapshot import JobHistory
+from jobcore.cost import DEFAULT_NODE
 from jobcore.site.model import Site
 from jobfit.logs import stored
 from jobfit.plan.replay.engine import Replay
+from jobfit.plan.replay.rows import Rows
+from jobfit.plan.replay.table import JobTable
 from support.deciding import decide, made_up_run, policy_of
 
 POLICY = """
@@ -68,9 +71,9 @@ def test_a_log_with_no_gpus_refuses_nobody_for_having_none(jobfit, tmp_path):
 def test_the_store_gives_a_job_as_it_was_typed_and_an_older_record_only_what_it_has():
     def replayed(record):
         policy = "rules: [{name: r, match: {queue: absent, given: memory, gpus: absent}, reject: Never.}]"
-        engine = Replay(Settings(VERSION, Site(), policy_of(policy)), resize_pending=False)
-        engine.add(*stored.past_job(JobHistory(made_up_run(100, 1000), record)), named=True)
-        return engine.finish(None, 10, lambda count: None).effects
+        table = JobTable(Rows(Settings(VERSION, Site(), policy_of(policy)), lambda _: DEFAULT_NODE))
+        table.add(*stored.past_job(JobHistory(made_up_run(100, 1000), record)), named=True)
+        return Replay(table, resize_pending=False).run(None, 10, lambda count: None).effects
 
     record = decide("sbatch --mem=1G --wrap x", "rules: [{set: {queue: moved}}]").decision
     assert [each["effect"] for each in replayed(record).to_json(1)] == ["refused"]

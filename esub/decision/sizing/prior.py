@@ -5,11 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple, Optional
 
 from esub.decision.inputs import DecisionInputs
-from jobcache.learning import margin, prior
-from jobcore.resources import Resources
+from jobcache.learning import margin
+from jobcore.resources import Resources, number
 from jobcore.units import format_mib
-
-_WHOSE = ("its user's jobs with this request", "its user's jobs", "a typical user's jobs")
 
 
 class Guess(NamedTuple):
@@ -24,9 +22,15 @@ class Guess(NamedTuple):
 
 def guess(asked: Resources, inputs: DecisionInputs, name: str) -> Optional[Guess]:
     """Return the share of this name from the first of these that has it: the user's like requests, all, the site's."""
-    user, site = (each.prior if each else None for each in (inputs.user_prior, inputs.site_prior))
-    groups = zip(prior.in_order(user, site, asked), _WHOSE)
-    return next((Guess(share, whose) for shares, whose in groups if (share := getattr(shares, name)) is not None), None)
+    groups = (
+        (inputs.user_prior, (number(asked.cpus) or 1, asked.memory_mib or 0), "its user's jobs with this request"),
+        (inputs.user_prior, None, "its user's jobs"),
+        (inputs.site_prior, None, "a typical user's jobs"),
+    )
+    for known, request, whose in groups:
+        if known and known.prior and (share := known.prior.share(name, request)) is not None:
+            return Guess(share, whose)
+    return None
 
 
 def memory_mib(asked: Resources, inputs: DecisionInputs) -> Optional[tuple[int, str]]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Optional
 
 from esub.decision.running import Bounds, Held, next_reservation
 from jobcache.learning.phases import after_peak_mib, use_of
 from jobcache.learning.samples import Sample
-from jobfit.plan.replay.deciding import Decider, Row
-from jobfit.plan.replay.learning import Learning
+from jobfit.plan.replay.deciding import Basis, Decider
+from jobfit.plan.replay.rows import Row, Shape
 from jobfit.plan.replay.score import Piece
 from jobfit.plan.replay.timelines import Span
 from jobstarter.measure.demand import Timeline
@@ -19,12 +20,12 @@ BoundsAt = Callable[[float], Bounds]  # by the clock of the log
 _REPORT_AGE = 0.5  # in rounds: the most that a sidecar's report has aged when the steward reads it
 
 
-def with_timeline(sample: Sample, spans: Sequence[Span], held: Reservations) -> Sample:
+def with_timeline(sample: Sample, spans: Sequence[Span], changes: Sequence[tuple[float, int]]) -> Sample:
     """Return the sample with what a sidecar would have recorded of the run's memory over time."""
     timeline = Timeline()
     for span in spans:
         timeline.add(span.start_s, math.ceil(span.mib))
-    lowered = any(mib < (sample.asked_mib or 0) for _, mib in held[1:])
+    lowered = any(mib < (sample.asked_mib or 0) for _, mib in changes)
     after_mib = after_peak_mib(timeline.steps, spans[-1].end_s)
     return sample._replace(after_peak_mib=after_mib, given_less=sample.given_less or lowered)
 
@@ -56,15 +57,15 @@ def rounds(
     yield started + spans[-1].end_s
 
 
-def bounds_over_time(decider: Decider, row: Row, learning: Learning, *, both_ways: bool) -> BoundsAt:
+def bounds_over_time(decider: Decider, row: Row, shape: Shape, *, both_ways: bool) -> BoundsAt:
     """Return a function that gives a job's bounds at a time, and works them out again only when history changes."""
-    cached: dict[Hashable, Bounds] = {}
+    last: Optional[tuple[Bounds, Basis]] = None
 
     def bounds_at(now: float) -> Bounds:
-        if (state := decider.state(row, learning, now)) not in cached:
-            cached.clear()
-            cached[state] = decider.bounds(row, learning, now, both_ways=both_ways)
-        return cached[state]
+        nonlocal last
+        if last is None or not last[1].holds(now):
+            last = decider.bounds(row, shape, now, both_ways=both_ways)
+        return last[0]
 
     return bounds_at
 

@@ -20,7 +20,7 @@ from jobfit.logs.asking.cluster import Cluster
 from jobfit.logs.log import Log
 from jobfit.output import views
 from jobfit.output.views import Json
-from jobfit.plan.replay.engine import Kind, Result
+from jobfit.plan.replay.result import Kind, Result
 from jobfit.plan.replay.scenarios import Scenario
 from jobfit.plan.replay.score import Price, Score, Share, largest_first
 from jobfit.plan.replay.timelines import Timelines

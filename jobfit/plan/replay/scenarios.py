@@ -9,11 +9,12 @@ import math
 import os
 import time
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Optional
 
+from esub.request import Request
 from esub.scheduler import registry
 from esub.scheduler.cluster_watch import ask_and_apply
 from esub.settings import Settings
@@ -22,7 +23,7 @@ from jobcache.learning.cpu_profile import stretch
 from jobcache.learning.samples import is_usable, was_given_less
 from jobcache.shared_fs.snapshot import JobHistory
 from jobcache.store.reader import all_job_histories
-from jobcore.cost import DEFAULT_NODE, Holding, Node
+from jobcore.cost import DEFAULT_NODE, Node
 from jobcore.errors import JobfitError
 from jobcore.resources import UNKNOWN, Resources, number
 from jobcore.site.model import Site
@@ -38,14 +39,20 @@ from jobfit.logs.stored import SHADOW, group_of, user_of
 from jobfit.options.values import period_of
 from jobfit.output import files, views
 from jobfit.plan.replay import following
-from jobfit.plan.replay.engine import Grant, Replay, Result
+from jobfit.plan.replay.engine import GrantRow, Replay
+from jobfit.plan.replay.playback import rare_collections
+from jobfit.plan.replay.result import Result
+from jobfit.plan.replay.rows import Rows, Size
 from jobfit.plan.replay.score import Score
-from jobfit.plan.replay.timelines import Timelines, spans_of
+from jobfit.plan.replay.table import JobTable
+from jobfit.plan.replay.timelines import Timelines, cpu_profile_of, spans_of
 from jobfit.report.cluster import ClusterFacts
 from jobfit.report.sources import open_source
 
 _ASKERS = {"slurm": asking_slurm.ask, "lsf": asking_lsf.ask}
 _CLOCKS_DIFFER_S = 300
+_JOBS_A_STEP = 256  # of the progress bar
+_TimedJob = tuple[PastJob, tuple[float, float, float]]  # with its submission, start and end
 
 
 class Scenario(NamedTuple):
@@ -103,72 +110,69 @@ def replay_all(
     own: OwnRequests,
 ) -> tuple[list[Result], dict[str, Score]]:
     """Return the result of each scenario and, for the store, the scores of what was in fact decided."""
+    node_of = functools.partial(_node_of, cluster)
+    tables = {id(each.settings): JobTable(Rows(each.settings, node_of)) for each in chosen}
     replays = [
-        Replay(
-            each.settings,
-            resize_pending=each.resize_pending,
-            node=cluster.node,
-            timelines=timelines,
-            follow=arguments.follow,
-            no_swap=arguments.no_swap,
-            queue_nodes=cluster.queue_nodes,
-        )
+        Replay(tables[id(each.settings)], each.resize_pending, timelines, arguments.follow, no_swap=arguments.no_swap)
         for each in chosen
     ]
-    replays[0].tells_waits = bool(arguments.html)
+    replays[0].for_page = bool(arguments.html)
     if arguments.grants:
         replays[0].on_grants = functools.partial(_write_grants, arguments.grants)
     recorded: dict[str, Score] = {}
-    with views.progress(0, "job") as (advance, _):
-        if arguments.files or arguments.scheduler:
-            _read_logs(cluster.logs, replays, advance, timelines, own)
-        else:
-            recorded = _read_store(context, replays, advance, cluster.node, period_of(arguments))
-    with views.progress(sum(log.jobs for log in cluster.logs) * len(replays), "job") as (advance, _):
-        return [replay.finish(arguments.request, top, advance) for replay in replays], recorded
+    from_logs, count = arguments.files or arguments.scheduler, 0
+    jobs = _of_logs(cluster.logs, timelines, own) if from_logs else _of_store(context, cluster, arguments, recorded)
+    with views.progress(0, "job") as (advance, _), rare_collections():
+        for count, (job, times) in enumerate(jobs, 1):
+            if not count % _JOBS_A_STEP:
+                advance(_JOBS_A_STEP)
+            if timelines and (profile := cpu_profile_of(timelines.of(job.log_id or job.job_id, job.elapsed_s))):
+                job = job._replace(cpu_profile=profile)
+            for table in tables.values():
+                table.add(job, times, named=not from_logs)
+    with views.progress(count * len(replays), "job") as (advance, _), rare_collections():
+        results = [replay.run(arguments.request, top, advance) for replay in replays]
+    for table in tables.values():
+        table.db.close()
+    return results, recorded
 
 
-def _write_grants(path: Path, grants: Iterator[Grant]) -> None:
+def _node_of(cluster: Cluster, request: Request) -> Node:
+    """Return the node in which a job's cost is counted. One with GPUs has to have run on a node with GPUs."""
+    node = cluster.queue_nodes.get("".join(request.placement.queues[:1]), cluster.node)
+    if node.gpus or not number(request.resources.gpus):
+        return node
+    with_gpus = [each for each in (cluster.node, *cluster.queue_nodes.values()) if each.gpus]
+    return type(node)(*asking.main_kind(with_gpus)) if with_gpus else node
+
+
+def _write_grants(path: Path, grants: Iterator[GrantRow]) -> None:
     rows = ((job, int(at_s) if at_s % 1 == 0 else round(at_s, 3), cpus, mib) for job, at_s, cpus, mib in grants)
     files.write_csv(path, itertools.chain([("job", "t_s", "cpus", "mem_reserve_mib")], rows))
 
 
-def _read_logs(
-    logs: Sequence[Log],
-    replays: Sequence[Replay],
-    advance: Callable[[int], object],
-    timelines: Optional[Timelines],
-    own: OwnRequests,
-) -> None:
+def _of_logs(logs: Sequence[Log], timelines: Optional[Timelines], own: OwnRequests) -> Iterator[_TimedJob]:
     for job, submitted, started, ended in timed(map(own.restore, distinct_jobs(logs))):
-        advance(1)
         if timelines:
             timelines.compare(job)
-        for replay in replays:
-            replay.add(job, (submitted, started, ended))
+        yield job, (submitted, started, ended)
 
 
-def _read_store(
-    context: Context,
-    replays: Sequence[Replay],
-    advance: Callable[[int], object],
-    node: Node,
-    within: tuple[float, float],
-) -> dict[str, Score]:
+def _of_store(
+    context: Context, cluster: Cluster, arguments: Namespace, recorded: dict[str, Score]
+) -> Iterator[_TimedJob]:
+    """Yield the store's jobs, and add what was in fact decided for each to `recorded`."""
     if not context.owns_state:
         raise JobfitError("the store holds every user's jobs; replay it as root or the jobfit account, or name a FILE")
     context.catch_up()
-    recorded: dict[str, Score] = {}
+    since, until = period_of(arguments)
     for job_history in all_job_histories(context.places):
-        advance(1)
-        if job_history.run and not within[0] <= job_history.run.ended <= within[1]:
-            continue
-        score_recorded(job_history, recorded, node)
-        if job_history.run:
-            past = stored.past_job(job_history, context.site) or stored.untagged_job(job_history.run, context.site)
-            for replay in replays:
-                replay.add(*past, named=True)
-    return recorded
+        if job_history.run and since <= job_history.run.ended <= until:
+            job, times = stored.past_job(job_history, context.site) or stored.untagged_job(
+                job_history.run, context.site
+            )
+            score_recorded(job_history, recorded, _node_of(cluster, job.request))
+            yield job, times
 
 
 def score_recorded(job_history: JobHistory, scores: dict[str, Score], node: Node) -> None:
@@ -190,9 +194,10 @@ def score_recorded(job_history: JobHistory, scores: dict[str, Score], node: Node
     if run.reservations and elapsed_s and (spans := spans_of([(*step, None) for step in run.timeline], elapsed_s)):
         pieces = list(following.pieces(spans, [(0, granted_mib), *run.reservations], granted_s / elapsed_s))
         changes = len(run.reservations)
-    asked = Holding(asked_cpus, asked_mib, asked_s, number(decision.requested.gpus) or run.usage.gpus or 0)
-    held = Holding(cpus, granted_mib, granted_s, (granted and number(granted.gpus)) or asked.gpus)
-    score.count_held(node, asked, held, peak_mib, pieces, changes)
+    gpus = number(decision.requested.gpus) or run.usage.gpus or 0
+    asked = Size.on(node, asked_cpus, asked_mib, gpus)
+    held = Size.on(node, cpus, granted_mib, (granted and number(granted.gpus)) or gpus)
+    score.count_held(node, asked, held, asked_s, granted_s, peak_mib, pieces, changes)
 
 
 def _cpus(resources: Optional[Resources], default: int) -> int:

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Optional
 
-from jobcore.cost import Holding, Node
+from jobcore.cost import Node
 from jobcore.site.model import Site
 from jobcore.units import MIB
 from jobfit.output.views import money
-from jobfit.plan.replay.deciding import Row
+from jobfit.plan.replay.rows import Row, Size
 
 GBH = MIB / 1e9 / 3600  # GB-hours in a MiB-second
 ASSUMED_USD_PER_CPU_HOUR = 0.02
@@ -35,16 +35,18 @@ def waste_gbh(reservation_mib: float, peak_mib: float, elapsed_s: float) -> floa
     return (lost_mib + reservation_mib - peak_mib) * elapsed_s * GBH
 
 
-def if_known(asked: Holding, peak_mib: float, mean_cpus: Optional[float]) -> Holding:
-    """Return what a job would hold if its use were known: its mean CPUs, and a tenth more than its peak."""
-    cpus = asked.cpus if mean_cpus is None else max(math.ceil(mean_cpus), 1)
-    return Holding(min(cpus, asked.cpus), min(_KNOWN_MARGIN * peak_mib, asked.mib), asked.seconds, asked.gpus)
+def taken_if_known(node: Node, asked: Size, peak_mib: float, mean_cpus: Optional[float]) -> float:
+    """Return how much of a node a job would take if its use were known: its mean CPUs, and a tenth above its peak."""
+    cpus, mib = asked.cpus, _KNOWN_MARGIN * peak_mib
+    if mean_cpus is not None and mean_cpus < cpus:
+        cpus = math.ceil(mean_cpus) or 1
+    return node.taken(cpus, mib if mib < asked.mib else asked.mib, asked.gpus)
 
 
 def is_in_band(predict_mib: float, peak_mib: float) -> bool:
     """Return whether a prediction meets inequality 2.4 of Lin's thesis, which is in gigabytes."""
     predicted, real = predict_mib / 1024, peak_mib / 1024
-    return real <= predicted < max(real + 2 + 0.5 * real / math.log(max(real, 3)), 4)
+    return real <= predicted and (predicted < 4 or predicted < real + 2 + 0.5 * real / math.log(max(real, 3)))
 
 
 @dataclass
@@ -77,37 +79,45 @@ class Score:
     changes: int = 0
 
     def count_held(
-        self, node: Node, asked: Holding, granted: Holding, peak_mib: float, pieces: Sequence[Piece], changes: int
-    ) -> None:
-        """Count one job's node-hours, run time and memory over time.
+        self,
+        node: Node,
+        asked: Size,
+        granted: Size,
+        asked_s: float,
+        granted_s: float,
+        peak_mib: float,
+        pieces: Sequence[Piece] = (),
+        changes: int = 0,
+    ) -> float:
+        """Count one job's run time and its memory over time, and count and return its node-hours.
 
         A job with no `pieces` is at its peak throughout. `changes` is how often its reservation changed while it ran.
         """
-
-        def node_hours(piece: Piece) -> float:
-            held_mib = max(piece.reserved_mib, min(piece.used_mib, asked.mib))
-            return node.hours(Holding(granted.cpus, held_mib, piece.seconds, granted.gpus))
-
-        whole = Piece(granted.seconds, granted.mib, peak_mib)
-        self.requested_node_hours += node.hours(asked)
-        self.requested_hours += asked.seconds / 3600
-        self.requested_gbh += asked.mib * asked.seconds * GBH
-        self.hours += granted.seconds / 3600
+        asked_h, granted_h, whole = asked_s / 3600, granted_s / 3600, ((granted_s, granted.mib, peak_mib),)
+        self.requested_node_hours += asked_h * asked.taken
+        self.requested_hours += asked_h
+        self.requested_gbh += asked.mib * asked_s * GBH
+        self.hours += granted_h
         if granted.cpus < asked.cpus:
             self.fewer_cpus += 1
         # Every figure for memory is over the job's own run time, so that none depends on its CPUs.
-        gbh = GBH * asked.seconds / granted.seconds if granted.seconds else 0.0
-        for seconds, reserved_mib, used_mib in pieces or [whole]:
+        gbh = GBH * asked_s / granted_s if granted_s else 0.0
+        for seconds, reserved_mib, used_mib in pieces or whole:
             self.reserved_gbh += reserved_mib * seconds * gbh
-            self.above_gbh += max(used_mib - reserved_mib, 0) * seconds * gbh
-        if not changes:
-            self.node_hours += node_hours(whole)
-            return
-        self.followed += 1
-        self.changes += changes
-        for piece in pieces:
-            self.node_hours += node_hours(piece)
-            self.freed_gbh += (granted.mib - piece.reserved_mib) * piece.seconds * gbh
+            if used_mib > reserved_mib:
+                self.above_gbh += (used_mib - reserved_mib) * seconds * gbh
+        if changes:
+            self.followed += 1
+            self.changes += changes
+            self.freed_gbh += sum([(granted.mib - piece.reserved_mib) * piece.seconds * gbh for piece in pieces])
+        node_hours = 0.0
+        for seconds, reserved_mib, used_mib in pieces if changes else whole:
+            taken = granted.taken
+            if changes or used_mib > reserved_mib:
+                taken = node.taken(granted.cpus, max(reserved_mib, min(used_mib, asked.mib)), granted.gpus)
+            node_hours += seconds / 3600 * taken
+        self.node_hours += node_hours
+        return node_hours
 
     @property
     def saved_node_hours(self) -> float:
@@ -189,16 +199,14 @@ class Shares:
     users: dict[str, Share] = field(default_factory=_shares)
     hours: dict[int, Share] = field(default_factory=_shares)  # by the hour since 1970 in which they ended
 
-    def count(self, row: Row, why_kept: Optional[str], requested_node_hours: float, node_hours: float) -> None:
-        self._add(self.kept[why_kept] if why_kept else self.lowered, row, requested_node_hours, node_hours)
-
-    def leave_out(self, row: Row, cause: str, node_hours: float) -> None:
-        self._add(self.left_out[cause], row, node_hours, node_hours)
-
-    def _add(self, group: Share, row: Row, requested_node_hours: float, node_hours: float) -> None:
+    def count(self, group: Share, row: Row, requested_node_hours: float, node_hours: float) -> None:
+        """Count a job in all, and in its `group`: `lowered`, or an entry of `kept` or `left_out`."""
         self.run_hours += row.elapsed_s / 3600
-        hour = self.hours[int(row.ended // 3600)]
-        for share in (self.all, group, self.projects[row.project], self.users[row.user], hour):
+        self.all.add(requested_node_hours, node_hours)
+        group.add(requested_node_hours, node_hours)
+
+    def count_for_page(self, row: Row, requested_node_hours: float, node_hours: float) -> None:
+        for share in (self.projects[row.project], self.users[row.names[0]], self.hours[int(row.ended // 3600)]):
             share.add(requested_node_hours, node_hours)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import heapq
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -15,6 +16,33 @@ class Waits(NamedTuple):
     nodes: float
     asked_s: float
     granted_s: float
+
+
+class HeldNodes:
+    """The nodes that each job held as asked and under the policy, and for how long."""
+
+    def __init__(self) -> None:
+        self._values = array.array("d")
+
+    def add(
+        self, submitted: float, started: float, asked_hours: float, asked_s: float, hours: float, seconds: float
+    ) -> None:
+        self._values.extend(
+            (submitted, started, 3600 * asked_hours / asked_s, asked_s, 3600 * hours / seconds, seconds)
+        )
+
+    def waits(self) -> Waits:
+        submitted, started, asked, asked_s, granted, granted_s = (self._values[at::6] for at in range(6))
+        order = sorted(range(len(started)), key=started.__getitem__)
+
+        def jobs(*columns: array.array[float]) -> Iterable[tuple[float, float, float]]:
+            times, nodes, seconds = (map(column.__getitem__, order) for column in columns)
+            return zip(times, nodes, seconds)
+
+        pool = most_nodes(jobs(started, asked, asked_s))
+        order.sort(key=submitted.__getitem__)
+        as_asked, under_policy = jobs(submitted, asked, asked_s), jobs(submitted, granted, granted_s)
+        return Waits(pool, mean_wait_s(as_asked, pool), mean_wait_s(under_policy, pool))
 
 
 def most_nodes(jobs: Iterable[tuple[float, float, float]]) -> float:

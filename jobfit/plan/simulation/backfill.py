@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
+import operator
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from jobfit.plan.simulation.engine import Floats
+Need = tuple[float, float, float]  # memory, CPUs and GPUs
 
 
 class _Running(NamedTuple):
-    need: tuple[float, ...]
+    need: Need
     expected: float  # when the scheduler was told that it would end
     latest: float  # when its time limit ends it
 
@@ -21,34 +20,40 @@ class _Running(NamedTuple):
         return self.expected if self.expected > now else (now + max(self.latest, now)) / 2
 
 
+class Booking(NamedTuple):
+    """When and where the first waiting job is to start, and what it will leave free there."""
+
+    time: float
+    node: int
+    spare: Need
+
+    def allows(self, need: Need, end: float) -> bool:
+        """Return whether a job that is expected to `end` then may start on the booked node."""
+        return end <= self.time or all(amount <= spare for amount, spare in zip(need, self.spare))
+
+
 class Plan:
     """The running jobs as the scheduler sees them."""
 
-    def __init__(self, capacity: Floats) -> None:
-        """`capacity` has the memory, CPUs and GPUs of each node."""
-        self._capacity = capacity
-        self._running: list[dict[int, _Running]] = [{} for _ in capacity]
+    def __init__(self, nodes: int) -> None:
+        self._running: list[dict[int, _Running]] = [{} for _ in range(nodes)]
 
-    def start(self, job: int, node: int, need: tuple[float, ...], expected: float, latest: float) -> None:
+    def start(self, job: int, node: int, need: Need, expected: float, latest: float) -> None:
         self._running[node][job] = _Running(need, expected, latest)
 
     def end(self, job: int, node: int) -> None:
         del self._running[node][job]
 
-    def allows(self, needs: Floats, expected_s: Floats, now: float) -> NDArray[np.bool_]:
-        """Return, for each waiting job and each node, whether a start now would leave the first job's start alone."""
-        earliest = [self._earliest(node, needs[0], now) for node in range(len(self._running))]
-        node = min(range(len(earliest)), key=lambda each: earliest[each][0])
-        time, spare = earliest[node]
-        allowed = np.ones((len(needs), len(earliest)), bool)
-        allowed[:, node] = (now + expected_s <= time) | (needs <= spare).all(axis=1)
-        return allowed
-
-    def _earliest(self, node: int, need: Floats, now: float) -> tuple[float, Floats]:
-        """Return when a job could start on this node, and what it would then leave free."""
-        running = sorted(self._running[node].values(), key=lambda job: job.end(now))
-        ends = [now, *(job.end(now) for job in running)]
-        freed = np.cumsum([(0.0, 0.0, 0.0), *(job.need for job in running)], axis=0)
-        spare = self._capacity[node] - freed[-1] + freed - need
-        fitting = np.flatnonzero((spare >= 0).all(axis=1))
-        return (ends[fitting[0]], spare[fitting[0]]) if len(fitting) else (math.inf, spare[-1])
+    def book(self, need: Need, free: Sequence[Need], now: float) -> Booking:
+        """Return the earliest start of a job, given what is `free` on each node. Some node must be large enough."""
+        best = Booking(math.inf, 0, need)
+        for node, running in enumerate(self._running):
+            time, (memory, cpus, gpus) = now, (have - wanted for have, wanted in zip(free[node], need))
+            ends = sorted([(job.end(now), job.need) for job in running.values()], key=operator.itemgetter(0))
+            for end, (its_memory, its_cpus, its_gpus) in ends:
+                if time >= best.time or (memory >= 0 and cpus >= 0 and gpus >= 0):
+                    break
+                time, memory, cpus, gpus = end, memory + its_memory, cpus + its_cpus, gpus + its_gpus
+            if time < best.time and min(memory, cpus, gpus) >= 0:
+                best = Booking(time, node, (memory, cpus, gpus))
+        return best

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import math
+import operator
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 from jobstarter.lending import holding_rule, rules
 from jobstarter.lending.holding_rule import Claim
@@ -48,6 +50,8 @@ class Stage(NamedTuple):
 
 def stages_of(curve: Curve, load: Sequence[tuple[float, float]]) -> list[Stage]:
     """Join a job's memory and its busy CPUs over its run. Both begin at 0."""
+    if len(load) == 1:
+        return [Stage(done, mib, load[0][1]) for done, mib in dict(curve).items()]
     marks = sorted({done for done, _ in (*curve, *load)})
     positions = ((bisect.bisect(curve, (done, math.inf)), bisect.bisect(load, (done, math.inf))) for done in marks)
     return [Stage(done, curve[memory - 1][1], load[cpus - 1][1]) for done, (memory, cpus) in zip(marks, positions)]
@@ -78,17 +82,33 @@ class Job:
     done_s: float = 0.0
     due: float = math.inf  # when it reaches its next stage, or its end
 
-    @property
-    def busy_cpus(self) -> float:
-        return self.stages[self.stage].busy_cpus
+    def __post_init__(self) -> None:
+        self.is_lowered, self.shares_cpus = self.reserved_mib < self.asked_mib, self.cpus < self.asked_cpus
+        self.request_mib = max(self.asked_mib, self.reserved_mib)
+        self.enter(0)
+        self.take(0)
 
-    @property
-    def is_lowered(self) -> bool:
-        return self.reserved_mib < self.asked_mib
+    @functools.cached_property
+    def peak_claim(self) -> Claim:
+        return self.claim(max([stage.mib for stage in self.stages]))
 
-    def claim(self) -> Claim:
-        firm, request = self.interactive or not self.is_lowered, max(self.asked_mib, self.reserved_mib)
-        return Claim(self.use_mib, request, _STRIDE_MIB, self.grant_mib, firm, self.interactive, self.is_held)
+    def claim(self, use_mib: Optional[int] = None) -> Claim:
+        """Return its claim as it is, or as it would be with this use."""
+        firm, use_mib = self.interactive or not self.is_lowered, self.use_mib if use_mib is None else use_mib
+        return Claim(use_mib, self.request_mib, _STRIDE_MIB, self.grant_mib, firm, self.interactive, self.is_held)
+
+    def enter(self, stage: int) -> None:
+        self.stage, (_, self.wanted_mib, self.busy_cpus) = stage, self.stages[stage]
+        self.busy_share = self.busy_cpus / self.cpus
+        self.cpu_load = Load(self.busy_cpus, self.cpus, self.shares_cpus)
+
+    def take(self, use_mib: int) -> None:
+        self.use_mib, self.memory_load = use_mib, Load(use_mib, self.reserved_mib, self.is_lowered)
+
+    def grow_freely(self) -> None:
+        """Take the memory of its stage, on a node that has room for that and for a further step."""
+        self.take(self.wanted_mib)
+        self.grant_mib, self.is_held = self.request_mib, False
 
     def run_with(self, got_cpus: float, now: float) -> None:
         """Let the job go on with so many CPUs, or hold it with 0, and work out when it is next due."""
@@ -103,14 +123,18 @@ class Job:
         """Add the time since the last change to what the job has done, lost and been credited."""
         span_s, self.since = now - self.since, now
         if self.got_cpus:
-            self.shared_s += self._lost_s(span_s)
-            self.done_s += span_s - self._lost_s(span_s)
+            lost_s = self._lost_s(span_s)
+            self.shared_s += lost_s
+            self.done_s += span_s - lost_s
         else:
             self.held_s += span_s
             self.longest_hold_s = max(self.longest_hold_s, span_s)
-        self.credited_s += 60 * rules.minutes_to_credit(self.held_s + self.shared_s, self.credited_s)
+        if self.held_s or self.shared_s:
+            self.credited_s += 60 * rules.minutes_to_credit(self.held_s + self.shared_s, self.credited_s)
 
     def _lost_s(self, span_s: float) -> float:
+        if self.got_cpus == self.busy_cpus:
+            return 0.0
         return rules.lost_to_sharing_s(span_s, self.got_cpus * span_s, self.busy_cpus * span_s, self.asked_cpus)
 
 
@@ -124,43 +148,70 @@ class LendingNode:
         self.lost: set[int] = set()  # the numbers of the jobs that the kernel would have killed
         self.is_closed = False
         self.due = math.inf  # when to call `advance`
+        self._is_roomy = True  # its jobs could all be at their peaks, so none is held until another job comes
+        self._has_no_cpus = False
 
     def add(self, job: Job, now: float) -> None:
         job.since = now
         self._waiting.append(job)
-        self._settle(now)
+        self._is_roomy = self._is_roomy and self._has_room_for_peaks()
+        self._settle(now, [], cpus_changed=True)
 
     def advance(self, now: float) -> list[Job]:
         """Take the jobs that are due to their next stage, and return those that have ended."""
-        ended = []
+        ended, moved, cpus_changed = [], [], False
         for job in [job for job in self._started if job.due <= now]:
             job.count_time(now)
             if job.stage + 1 < len(job.stages):
-                job.stage += 1
+                cpus_changed |= job.busy_cpus != job.stages[job.stage + 1].busy_cpus
+                job.enter(job.stage + 1)
+                moved.append(job)
             else:
                 self._started.remove(job)
                 ended.append(job)
-        self._settle(now)
+        if ended and not self._is_roomy and self._has_room_for_peaks():
+            self._is_roomy, moved = True, list(self._started)
+        self._settle(now, moved, cpus_changed=cpus_changed or bool(ended))
         return ended
 
-    def _settle(self, now: float) -> None:
+    def _has_room_for_peaks(self) -> bool:
+        jobs = self._started + self._waiting
+        if sum([job.request_mib for job in jobs]) <= self._capacity_mib:
+            return True
+        return holding_rule.can_all_step([job.peak_claim for job in jobs], self._capacity_mib)
+
+    def _settle(self, now: float, changed: list[Job], *, cpus_changed: bool) -> None:
+        """Give the jobs their memory and their CPUs, after those that have `changed` have gone to another stage."""
+        jobs = self._started
+        if self._is_roomy:
+            changed += self._waiting
+            jobs += self._waiting
+            self._waiting.clear()
+            for job in changed:
+                job.grow_freely()
+        else:
+            self._share_memory()
+            changed, cpus_changed = jobs, True
+        if cpus_changed:
+            self._share_cpus(now)
+            self._has_no_cpus = rules.is_full([job.cpu_load for job in jobs], self._cpus)
+        for job in changed:
+            job.run_with(0.0 if job.is_held else job.got_cpus if job.shares_cpus else job.busy_cpus, now)
+        self.due = min([job.due for job in jobs], default=math.inf)
+        has_waits = not self._is_roomy and (bool(self._waiting) or any(job.is_held for job in jobs))
+        self.is_closed = (
+            has_waits or self._has_no_cpus or rules.is_full([job.memory_load for job in jobs], self._memory_mib)
+        )
+
+    def _share_memory(self) -> None:
         self._grow()
         for job in list(self._waiting):
             if self._may_start(job):
                 self._waiting.remove(job)
                 self._started.append(job)
                 self._grow()
-        jobs = self._started
-        if sum(job.use_mib for job in jobs) > self._capacity_mib:
-            self.lost.add(max(jobs, key=lambda job: job.use_mib - job.reserved_mib).number)
-        got = self._shares_of_cpus()
-        for job in jobs:
-            job.run_with(got.get(job, 0.0), now)
-        self.due = min((job.due for job in jobs), default=math.inf)
-        memory = [Load(job.use_mib, job.reserved_mib, job.is_lowered) for job in jobs]
-        cpus = [Load(job.busy_cpus, job.cpus, job.cpus < job.asked_cpus) for job in jobs]
-        is_full = rules.is_full(memory, self._memory_mib) or rules.is_full(cpus, self._cpus)
-        self.is_closed = is_full or bool(self._waiting) or any(job.is_held for job in jobs)
+        if sum([job.use_mib for job in self._started]) > self._capacity_mib:
+            self.lost.add(max(self._started, key=lambda job: job.use_mib - job.reserved_mib).number)
 
     def _may_start(self, newcomer: Job) -> bool:
         claims, capacity = [job.claim() for job in self._started], self._capacity_mib
@@ -173,23 +224,34 @@ class LendingNode:
     def _grow(self) -> None:
         """Let each job take the memory of its stage, deciding anew whenever one comes near its grant."""
         capacity, has_changed = self._capacity_mib, True
+        if holding_rule.can_all_step([job.claim(max(job.wanted_mib, job.use_mib)) for job in self._started], capacity):
+            for job in self._started:
+                job.grow_freely()
+            return
         while has_changed:
             claims, has_changed = [job.claim() for job in self._started], False
             for job, claim, grant in zip(self._started, claims, holding_rule.grants(claims, capacity)):
                 job.grant_mib, job.is_held = grant, holding_rule.is_held(claim, grant, capacity)
-                wanted_mib = job.stages[job.stage].mib
-                if not job.is_held and job.use_mib != wanted_mib:
-                    is_past_fence = holding_rule.is_held(claim._replace(use=wanted_mib), grant, capacity)
-                    job.use_mib, has_changed = grant - claim.stride if is_past_fence else wanted_mib, True
+                if not job.is_held and job.use_mib != job.wanted_mib:
+                    is_past_fence = holding_rule.is_held(claim._replace(use=job.wanted_mib), grant, capacity)
+                    job.take(grant - claim.stride if is_past_fence else job.wanted_mib)
+                    has_changed = True
 
-    def _shares_of_cpus(self) -> dict[Job, float]:
-        """Return the CPUs that each running job gets. Lowered jobs share by reservation those that no other owns."""
-        running = [job for job in self._started if not job.is_held]
-        got = {job: job.busy_cpus for job in running}
-        sharers = [job for job in running if job.cpus < job.asked_cpus]
-        left: float = self._cpus - sum(job.cpus for job in running if job.cpus >= job.asked_cpus)
-        weights = sum(job.cpus for job in sharers)
-        for job in sorted(sharers, key=lambda job: job.busy_cpus / job.cpus):
-            got[job] = min(job.busy_cpus, left * job.cpus / weights)
-            left, weights = left - got[job], weights - job.cpus
-        return got
+    def _share_cpus(self, now: float) -> None:
+        """Let the running jobs with fewer CPUs share, by their reservations, those that no other running job owns."""
+        sharers, left, weights = [], float(self._cpus), 0
+        for job in self._started:
+            if job.is_held:
+                continue
+            if job.shares_cpus:
+                sharers.append(job)
+                weights += job.cpus
+            else:
+                left -= job.cpus
+        sharers.sort(key=operator.attrgetter("busy_share"))
+        for job in sharers:
+            share = left * job.cpus / weights
+            got = job.busy_cpus if job.busy_cpus < share else share
+            left, weights = left - got, weights - job.cpus
+            if got != job.got_cpus:
+                job.run_with(got, now)

@@ -38,18 +38,17 @@ def summary_of(simulator: Simulator, schedule: Schedule) -> Json:
 
 def losses(run: under_policy.Result) -> Json:
     """Return what the policy cost the jobs."""
-    held_s, shared_s = sum(job.held_s for job in run.jobs), sum(job.shared_s for job in run.jobs)
-    work_s = sum(job.work_s for job in run.jobs)
+    lost = run.losses
     return {
         "lost_to_full_node": len(run.lost),
         "lost_jobs": run.lost[:_LISTED],
         "rejected": run.rejected,
-        "held": sum(job.held_s > 0 for job in run.jobs),
-        "held_s": held_s,
-        "longest_hold_s": max((job.longest_hold_s for job in run.jobs), default=0.0),
-        "shared_s": shared_s,
-        "credited_s": sum(job.credited_s for job in run.jobs),
-        "extra_time_pct": 100 * (held_s + shared_s) / work_s if work_s else 0.0,
+        "held": lost.held,
+        "held_s": lost.held_s,
+        "longest_hold_s": lost.longest_hold_s,
+        "shared_s": lost.shared_s,
+        "credited_s": lost.credited_s,
+        "extra_time_pct": 100 * (lost.held_s + lost.shared_s) / lost.work_s if lost.work_s else 0.0,
     }
 
 
