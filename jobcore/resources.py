@@ -57,9 +57,11 @@ class Resources:
 
         Where the number of hosts is open, it is the reservation on each.
         """
+        if isinstance(self.reservation_mib, int):
+            return self.reservation_mib
         if self.reservation_mib is UNKNOWN:
             return number(self.host_reservation_mib)
-        return number(self.limit_mib if self.reservation_mib is ABSENT else self.reservation_mib)
+        return number(self.limit_mib) if self.reservation_mib is ABSENT else None
 
     def to_json(self) -> dict[str, Optional[int]]:
         return {key: number(getattr(self, field)) for field, key in JSON_KEYS.items()}
@@ -140,7 +142,7 @@ class Notation:
 
     def why_fixed(self, field: str) -> Optional[str]:
         """Return why this field of Resources cannot be changed, or None if it can."""
-        return next((reason for name, reason in self.fixed if name == field), None)
+        return next((reason for name, reason in self.fixed if name == field), None) if self.fixed else None
 
     def gpu_parts(self, asked: Resources, now: Resources) -> int:
         """Return how many times the job's GPUs hold the number that is written."""

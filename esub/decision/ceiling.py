@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
-from typing import Optional
+from typing import NamedTuple, Optional
 
 from esub.decision.inputs import DecisionInputs
 from esub.decision.rewrite import Rewrite
 from esub.policy.matching import MergedRules
 from esub.policy.model import MemoryLimit, Multiple
 from esub.scheduler import registry
+from jobcore.codec import changed
 from jobcore.resources import UNKNOWN, UNLIMITED, number
 from jobcore.site.model import Site
 from jobcore.tag import Keeping, OwnMemory
 
 
-@dataclass(frozen=True)
-class Ceiling:
+class Ceiling(NamedTuple):
     """The demand above which a job is killed, and by whom."""
 
     mib: Optional[int] = None
@@ -58,7 +57,7 @@ def ceiling_of(
         # The scheduler's limits can be raised, but a job always has one, and it is never below the reservation.
         mib = max(mib or stated_mib or 0, rewrite.now.memory_mib or 0) or None
         own = _own_memory(rewrite, mib, allowed.keeping, allowed.limit_pct, allowed.swap_pct)
-        return Ceiling(mib, True, False, replace(own, v2_swap_pct=allowed.v2_swap_pct))
+        return Ceiling(mib, True, False, changed(own, v2_swap_pct=allowed.v2_swap_pct))
     if asked and (mib or follows):
         return Ceiling(mib, follows, True, _own_memory(rewrite, mib, Keeping.WATCH, 100, 100))
     # The scheduler is not known to limit memory. Should the sidecar find limits all the same, it raises them.

@@ -22,7 +22,15 @@ from esub.decision.protection import why_unprotected
 from esub.decision.rewrite import Rewrite
 from esub.decision.sizing.by_cost import size_by_cost
 from esub.decision.sizing.cpus import size_cpus
-from esub.decision.sizing.memory import HELD_BACK, Recommendation, learned_value, no_value
+from esub.decision.sizing.memory import (
+    HELD_BACK,
+    NOTHING,
+    Grounds,
+    Recommendation,
+    grounds_for,
+    learned_value,
+    no_value,
+)
 from esub.decision.sizing.time_estimate import estimate_s
 from esub.decision.sizing.walltime import Attempts, Phase, for_phase, plan_walltime, stages_for
 from esub.decision.within_bounds import keep_limit_within, keep_within, why_not_lowered
@@ -31,6 +39,7 @@ from esub.policy.model import MemoryLimit, Multiple, Reservation, ResidentCap, W
 from esub.request import Request
 from esub.scheduler import registry
 from esub.scheduler.interface import Unprotected
+from jobcore.codec import changed
 from jobcore.records import Kept, Outcome, Source
 from jobcore.resources import ABSENT, UNKNOWN, Resources, number
 from jobcore.site.model import Site
@@ -39,6 +48,7 @@ from jobcore.units import format_mib
 
 _WORTH_AN_ATTEMPT = 0.9  # some attempt must reserve less than this share of the whole job's reservation
 _GUESSED = (Source.PREDICTED, Source.OPTIMAL, Source.PRIOR)
+_BLANK_OUTCOME, _NO_CONTROLS = Outcome(Resources()), Controls()  # a copy is much quicker to make than a new one
 
 
 @dataclass(frozen=True)
@@ -90,8 +100,9 @@ def _decide(
         inputs = replace(inputs, out_of_bounds=obstacle, reruns=None, no_reruns=obstacle)
     server_types = possible_server_types(site, request.placement)
     unprotected = why_unprotected(request, site, inputs, server_types, bounds, own.walltime_s)
-    learned = _reservation(rewrite, rules, site, inputs, phase, unprotected)
-    size_cpus(rewrite, rules, inputs, server_types, unprotected)
+    grounds = grounds_for(request, inputs, server_types)
+    learned = _reservation(rewrite, rules, site, inputs, grounds, phase, unprotected)
+    size_cpus(rewrite, rules, inputs, grounds.values(), unprotected)
     size_by_cost(rewrite, own, site, inputs, bounds)
     _lift(rewrite, rules)
     memory_for_cpus(rewrite, rules, stated_mib)
@@ -107,12 +118,13 @@ def _decide(
         outcome = Outcome(request.resources, notes=notes, rejected=rejected, rejected_by=rewrite.rejected_by)
         return Decision(outcome, Controls()), learned
     attempts = _walltime(rewrite, rules, site, inputs, phase.attempts if phase else ())
-    expected_s = None if attempts else estimate_s(rewrite, rules.actions, site, inputs, server_types)
+    expected_s = None if attempts else estimate_s(rewrite, rules.actions, site, inputs, grounds)
     ceiling = ceiling_of(rewrite, rules, site, inputs, stated_mib, learned.predict_mib if learned else None)
     controls = _controls(rewrite, rules, site, ceiling, learned)
     changes = tuple(c for c in rewrite.changes if getattr(rewrite.now, c.field) != getattr(request.resources, c.field))
     kept, kept_detail = _why_kept(rewrite, before_bounds, learned)
-    outcome = Outcome(
+    outcome = changed(
+        _BLANK_OUTCOME,
         granted=rewrite.now,
         changes=changes,
         notes=tuple(dict.fromkeys(rewrite.notes)),
@@ -164,6 +176,8 @@ def _own_cpus(rewrite: Rewrite, rules: MergedRules) -> Optional[int]:
 
 def _defaults(rewrite: Rewrite, rules: MergedRules) -> None:
     actions, asked = rules.actions, rewrite.now
+    if not (actions.default_cpus or actions.default_memory_mib or actions.default_walltime_s):
+        return
     for field, action, missing in (
         ("cpus", "default_cpus", not rewrite.request.notation.cpus_stated),
         ("reservation_mib", "default_memory_mib", asked.reservation_mib is ABSENT and asked.memory_mib is None),
@@ -178,6 +192,7 @@ def _reservation(
     rules: MergedRules,
     site: Site,
     inputs: DecisionInputs,
+    grounds: dict[str, Grounds],
     phase: Optional[Phase],
     unprotected: Optional[Unprotected],
 ) -> Optional[Recommendation]:
@@ -196,11 +211,11 @@ def _reservation(
             rewrite.set("reservation_mib", ABSENT, rule, "stripped by policy")
         return None
     stated = rewrite.now.memory_mib
-    learned = for_phase(learned_value(rewrite.request, site, inputs, rules.actions), phase, inputs)
+    learned = for_phase(learned_value(rewrite.request, site, inputs, rules.actions, grounds), phase, inputs)
     learned = _never_below(learned, rewrite, rules, inputs)
     # A job whose limit is tied to its reservation can use no more than that, and so needs no protection.
     if unprotected and not rules.actions.ties_limit and 0 < (learned.mib or 0) < (stated or 0):
-        learned = replace(no_value(unprotected.kind, unprotected.reason), needed_mib=learned.needed_mib)
+        learned = no_value(unprotected.kind, unprotected.reason)._replace(needed_mib=learned.needed_mib)
     if raised := _raised_mib(rewrite, rules, site, learned):
         reason = f"high-risk: its runs came close to their request or were killed, and need {format_mib(raised[1])}"
         rewrite.set("reservation_mib", raised[0], rules.source["raise_risky"].name, reason, down=True)
@@ -241,7 +256,7 @@ def _never_below(
         return learned
     reason = f"{learned.reason}; raised to {format_mib(least)} by `never_below`"
     kept = Kept.POLICY_MINIMUM if learned.mib < (rewrite.now.memory_mib or 0) else None
-    return replace(learned, mib=least, reason=reason, resident_cap=False, trial_cap_mib=None, note=None, kept=kept)
+    return learned._replace(mib=least, reason=reason, resident_cap=False, trial_cap_mib=None, note=None, kept=kept)
 
 
 def _raised_mib(rewrite: Rewrite, rules: MergedRules, site: Site, learned: Recommendation) -> Optional[tuple[int, int]]:
@@ -298,16 +313,16 @@ def _walltime(
 def _controls(
     rewrite: Rewrite, rules: MergedRules, site: Site, ceiling: Ceiling, learned: Optional[Recommendation]
 ) -> Controls:
-    actions, limits = rules.actions, registry.get(rewrite.request.scheduler).memory_limits
-    learned = learned or Recommendation(None, "")
+    actions, learned = rules.actions, learned or NOTHING
     at_reservation = learned.resident_cap or actions.resident_cap == ResidentCap.RESERVATION
     cap = number(rewrite.now.reservation_mib) if at_reservation else actions.resident_cap
-    return Controls(
+    return changed(
+        _NO_CONTROLS,
         ceiling_mib=ceiling.mib,
         ceiling_is_limit=ceiling.follows_scheduler,
         ceiling_asked=ceiling.asked,
         own_memory=ceiling.own_memory,
-        kill_wait_s=limits.kill_wait_s(site) if ceiling.asked else None,
+        kill_wait_s=registry.get(rewrite.request.scheduler).memory_limits.kill_wait_s(site) if ceiling.asked else None,
         resident_cap_mib=cap if isinstance(cap, int) else None,
         io=None if actions.io is None or actions.io == IoLimit() else actions.io,
         processes=actions.max_processes if isinstance(actions.max_processes, int) else None,

@@ -12,11 +12,13 @@ from esub.policy.model import Actions, Walltime
 from esub.request import IN_ADVANCE_RESERVATION, Request
 from esub.signature.identify import OPEN_ENDED, Identity
 from jobcache.learning.r_predict import MIN_RUNS, Estimate, Knowledge
+from jobcore.codec import changed
 from jobcore.cost import Node
 from jobcore.records import Reports, Reruns, TypeReport
 from jobcore.resources import UNKNOWN, UNLIMITED, describe, number
 
 OPTED_OUT = "the job opted out"
+_BASES = (Basis.OWN, Basis.EARLIER, Basis.IMPORTED, Basis.POOL, Basis.FAMILY)
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,10 @@ class DecisionInputs(History):
 
     def report_of(self, server_type: str) -> Optional[TypeReport]:
         """Return what the nodes of this server type report, or None if no sidecar there has been heard from."""
-        return next((report for report in self.reports if report.server_type == server_type), None)
+        for report in self.reports:
+            if report.server_type == server_type:
+                return report
+        return None
 
     def under(self, actions: Actions) -> DecisionInputs:
         """Return the inputs without the stand-ins that only other rules, such as those in shadow mode, allow."""
@@ -105,12 +110,17 @@ class DecisionInputs(History):
     @property
     def measured(self) -> Optional[Knowledge]:
         """Return the most telling runs that a sidecar has seen, which show whether the nodes limit memory."""
-        sources = (*self.sources, self.site_prior)
-        return next((each for each in sources if each and each.estimates and each is not self.imported), None)
+        for each in (self.knowledge, self.earlier, self.pool, self.family, self.site_prior):
+            if each and each.estimates:
+                return each
+        return None
 
     @property
     def pinned_mib(self) -> Optional[int]:
-        return next((each.pinned_mib for each in self.sources if each.pinned_mib), None)
+        for each in self.sources:
+            if each.pinned_mib:
+                return each.pinned_mib
+        return None
 
     def choose(self, server_type: str) -> Optional[Chosen]:
         """Return the estimate that applies to the job on this server type, and whose runs it is made of."""
@@ -126,19 +136,18 @@ class DecisionInputs(History):
         return Chosen(largest.basis, replace(largest.estimate, evidence=None, hot_mib=None))
 
     def _choose(self, server_type: str) -> Optional[Chosen]:
-        sources = (
-            (Basis.OWN, self.knowledge),
-            (Basis.EARLIER, self.earlier),
-            (Basis.IMPORTED, self.imported),
-            (Basis.POOL, self.pool),
-            (Basis.FAMILY, self.family),
-        )
+        sources = zip(_BASES, (self.knowledge, self.earlier, self.imported, self.pool, self.family))
         return stand_ins.choose(server_type, sources, self.min_runs, self.variant, is_harmless=self.is_harmless)
 
     def measured_on(self, server_type: str) -> Optional[Estimate]:
         """Return what a sidecar saw of the job on this server type, or else of the jobs that stand in for it."""
-        sources = (self.knowledge, self.earlier, self.pool, self.family, self.site_prior)
-        return next(filter(None, (each.on(server_type) for each in sources if each)), None)
+        for each in (self.knowledge, self.earlier, self.pool, self.family, self.site_prior):
+            if each and (estimate := each.on(server_type)):
+                return estimate
+        return None
+
+
+_NO_INPUTS = DecisionInputs()  # a copy is much quicker to make than a new one
 
 
 def _speaks_for_itself(estimate: Estimate) -> bool:
@@ -186,8 +195,11 @@ def build_inputs(
         barrier = _why_fixed(request, actions, opted_out=opted_out) or _why_no_signature(request, unlearnable)
         reruns, no_reruns = _reruns(request, rerun_text, barrier, probed=bool(asked_probe))
     has_signature = not _why_no_signature(request, unlearnable)
-    borrows = has_signature and needs_stand_ins(history.knowledge, identity, actions, named=named)
-    return DecisionInputs(
+    from_prior = actions.starts_from_prior
+    has_stand_ins = history.imported or history.earlier or history.pool or history.family
+    borrows = has_stand_ins and has_signature and needs_stand_ins(history.knowledge, identity, actions, named=named)
+    return changed(
+        _NO_INPUTS,
         knowledge=history.knowledge if has_signature or asked_probe else None,
         floor_mib=identity.floor_mib,
         unlearnable=unlearnable,
@@ -208,13 +220,13 @@ def build_inputs(
         earlier=history.earlier if borrows else None,
         pool=history.pool if borrows and actions.shares_runs else None,
         family=history.family if borrows and actions.starts_from_family else None,
-        user_prior=history.user_prior if actions.starts_from_prior else None,
-        site_prior=history.site_prior if actions.starts_from_prior else None,
+        user_prior=history.user_prior if from_prior else None,
+        site_prior=history.site_prior if from_prior else None,
         may_go_below_demand=history.may_go_below_demand,
         node=history.node,
         left_types=history.left_types,
         is_harmless=not actions.ties_limit,
-        guesses_for_all=actions.starts_from_prior,
+        guesses_for_all=from_prior,
     )
 
 
@@ -249,11 +261,11 @@ def _takes_prior(request: Request, actions: Actions) -> bool:
 
 def _unfit_shape(request: Request) -> Optional[str]:
     """Return why a job that asks in this way cannot be measured whole, lowered or given more time, or None."""
-    asked, traits = request.resources, request.traits
-    if "advance_reservation" in dict(request.placement.options):
+    asked, options = request.resources, request.placement.options
+    if options and "advance_reservation" in dict(options):
         return IN_ADVANCE_RESERVATION
-    if (number(asked.hosts) or request.notation.least_hosts) > 1 and not traits.starts_on_every_host:
-        return f"it runs on several hosts, and {traits.title} lets the sidecar measure only the first"
+    if (number(asked.hosts) or request.notation.least_hosts) > 1 and not request.traits.starts_on_every_host:
+        return f"it runs on several hosts, and {request.traits.title} lets the sidecar measure only the first"
     if asked.reservation_mib in (UNKNOWN, UNLIMITED) and asked.memory_mib is None:
         return f"its reservation is {describe('reservation_mib', asked.reservation_mib)}"
     return None

@@ -158,6 +158,8 @@ def raise_to_minima(rewrite: Rewrite, rules: MergedRules) -> None:
 
 def check_minima(rewrite: Rewrite, rules: MergedRules) -> Optional[str]:
     """Return the rejection of a job that is below a `min`, or None."""
+    if rules.source.keys().isdisjoint(_MIN_ACTIONS):
+        return None
     breach = next(below_minima(rewrite.now, rewrite.request.notation, rules), None)
     return _reject(rewrite, breach) if breach else None
 

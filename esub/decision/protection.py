@@ -51,7 +51,8 @@ def _fits_no_node(request: Request, site: Site, server_types: Collection[str]) -
     asked = request.resources
     mib, cpus = asked.memory_mib or 0, number(asked.cpus) or 1
     kinds = map(site.server_type, server_types)
-    return asked.hosts == 1 and all(mib > (kind.memory_mib or mib) or cpus > (kind.slots or cpus) for kind in kinds)
+    is_known = asked.hosts == 1 and bool(site.server_types)
+    return is_known and all(mib > (kind.memory_mib or mib) or cpus > (kind.slots or cpus) for kind in kinds)
 
 
 def room_for_credit(request: Request, bounds: JobBounds, walltime_s: Amount) -> Optional[tuple[float, str]]:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Optional
 
 from esub.request import Request
+from jobcore.codec import changed
 from jobcore.records import Change, Source
-from jobcore.resources import WORDS, Amount, MemoryBasis, Resources, number, times
+from jobcore.resources import WORDS, Amount, MemoryBasis, number, times
 from jobcore.units import round_up
 
 _MEMORY = ("reservation_mib", "limit_mib")
@@ -76,7 +77,7 @@ class Rewrite:
         before = getattr(self.now, field)
         if value != before:
             self.changes.append(Change(field, before, value, rule, reason, source))
-            self.now = Resources(**{**vars(self.now), field: value})
+            self.now = changed(self.now, **{field: value})
 
     def _writable(self, field: str, value: int, down: bool) -> int:
         if field in _MEMORY and (basis := self.memory_basis(field)):

@@ -5,11 +5,11 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import NamedTuple, Optional
 
 from jobcache.learning import margin
 from jobcache.learning.r_predict import ANY_SERVER_TYPE, Estimate, Knowledge
+from jobcore.codec import changed
 
 
 class Basis(enum.Enum):
@@ -24,7 +24,7 @@ class Basis(enum.Enum):
 
     @property
     def is_of_other_jobs(self) -> bool:
-        return self in (Basis.POOL, Basis.FAMILY)
+        return self is Basis.POOL or self is Basis.FAMILY
 
 
 class Chosen(NamedTuple):
@@ -50,8 +50,8 @@ def choose(
     first: Optional[Chosen] = None
     seen_mib = 0.0
     for basis, knowledge in sources:
-        found = knowledge.on(ANY_SERVER_TYPE if basis is Basis.IMPORTED else server_type) if knowledge else None
-        if found is None or (basis.is_of_other_jobs and not is_harmless):
+        found = knowledge and knowledge.on(ANY_SERVER_TYPE if basis is Basis.IMPORTED else server_type)
+        if not found or (not is_harmless and basis.is_of_other_jobs):
             continue
         chosen = _as_it_applies(basis, _for_min_runs(found, min_runs, is_harmless=is_harmless), min_runs, variant)
         if (chosen.estimate.predict_mib or -1) >= seen_mib:
@@ -67,13 +67,13 @@ def _as_it_applies(basis: Basis, estimate: Estimate, min_runs: int, variant: Opt
     """Narrow the job's own estimate to its variant. Other jobs' runs get a wider margin, and no line or trials."""
     if basis.is_of_other_jobs and estimate.predict_mib:
         mib = math.ceil(margin.BORROWED * estimate.predict_mib)
-        return Chosen(basis, replace(estimate, predict_mib=mib, fit=None, evidence=None, hot_mib=None, needed_mib=None))
+        return Chosen(basis, changed(estimate, predict_mib=mib, fit=None, evidence=None, hot_mib=None, needed_mib=None))
     for each in estimate.variants if basis is Basis.OWN else ():
         if each.name == variant and each.runs >= min_runs and each.predict_mib < (estimate.predict_mib or 0):
-            sized = replace(estimate, runs=each.runs, demand_mib=each.demand_mib, predict_mib=each.predict_mib)
+            sized = changed(estimate, runs=each.runs, demand_mib=each.demand_mib, predict_mib=each.predict_mib)
             # The trials and the fitted line cover all variants together, so they do not hold for one.
             return Chosen(
-                Basis.VARIANT, replace(sized, input_mib=each.input_mib, fit=None, evidence=None, hot_mib=None)
+                Basis.VARIANT, changed(sized, input_mib=each.input_mib, fit=None, evidence=None, hot_mib=None)
             )
     return Chosen(basis, estimate)
 
@@ -84,5 +84,5 @@ def _for_min_runs(estimate: Estimate, min_runs: int, *, is_harmless: bool) -> Es
     if value is None:
         return estimate
     if runs < min_runs:
-        return replace(estimate, runs=runs, predict_mib=None, withheld=f"{runs} of the {min_runs} good runs needed")
-    return estimate if estimate.predict_mib else replace(estimate, predict_mib=value, withheld=None)
+        return changed(estimate, runs=runs, predict_mib=None, withheld=f"{runs} of the {min_runs} good runs needed")
+    return estimate if estimate.predict_mib else changed(estimate, predict_mib=value, withheld=None)

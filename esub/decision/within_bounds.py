@@ -44,6 +44,8 @@ def why_not_lowered(request: Request, own: Resources, bounds: JobBounds) -> Opti
     """Return why the limits allow no learned value for a job with these amounts, or None if they allow one."""
     if bounds.unread:
         return bounds.unread
+    if not (bounds.bounds or bounds.hosts):
+        return None
     if breach := bounds.breach(request, own):
         return f"its request breaks a limit: {breach}"
     if cutting := next((bound for bound, _ in bounds.bounds if bound.cuts_short), None):
@@ -57,7 +59,7 @@ def why_not_lowered(request: Request, own: Resources, bounds: JobBounds) -> Opti
 def keep_within(rewrite: Rewrite, own: Resources, bounds: JobBounds) -> None:
     """Move the CPUs and the reservation back towards `own`, the job without learned values, until the limits hold."""
     request, asked = rewrite.request, rewrite.request.resources
-    if rewrite.now == asked or not (bounds.bounds or bounds.hosts):
+    if not (bounds.bounds or bounds.hosts) or rewrite.now == asked:
         return
     _keep_cpus_harmless(rewrite, own, bounds)
     _stay_off_small_hosts(rewrite, own, bounds)

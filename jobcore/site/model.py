@@ -142,7 +142,7 @@ class Site:
 
     def server_type(self, name: str) -> ServerType:
         """Return the server type of this name, or one with no facts if site.yaml does not list it."""
-        return next((kind for kind in self.server_types if kind.name == name), ServerType(name))
+        return next((kind for kind in self.server_types if kind.name == name), None) or ServerType(name)
 
     def server_type_of(self, host: str) -> str:
         """Return the first type that lists the host's full or short name. A type with no list takes any host."""

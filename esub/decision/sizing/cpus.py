@@ -9,8 +9,16 @@ from typing import NamedTuple, Optional
 from esub.decision.inputs import DecisionInputs
 from esub.decision.rewrite import Rewrite
 from esub.decision.sizing import below_demand, prior
-from esub.decision.sizing.memory import FALLS_TO_PRIOR, HELD_BACK, PROBED, whose_runs, why_not_sized, why_retried
-from esub.decision.stand_ins import Basis
+from esub.decision.sizing.memory import (
+    FALLS_TO_PRIOR,
+    HELD_BACK,
+    PROBED,
+    Grounds,
+    Recommendation,
+    whose_runs,
+    why_retried,
+)
+from esub.decision.stand_ins import Basis, Chosen
 from esub.policy.matching import MergedRules
 from esub.policy.model import Actions
 from esub.scheduler.interface import Unprotected
@@ -32,10 +40,10 @@ def size_cpus(
     rewrite: Rewrite,
     rules: MergedRules,
     inputs: DecisionInputs,
-    server_types: Iterable[str],
+    grounds: Iterable[Grounds],
     unprotected: Optional[Unprotected],
 ) -> None:
-    """Lower the job's CPUs to what it needs on any of these server types, or note why not."""
+    """Lower the job's CPUs to what it needs on any of the server types, or note why not."""
     asked, step = number(rewrite.now.cpus) or 0, rewrite.request.notation.cpu_step
     if not rules.actions.sizes_cpus or asked <= 1:
         return
@@ -45,7 +53,7 @@ def size_cpus(
     if refusal := _why_kept(rewrite, rules.actions, inputs):
         rewrite.keep_cpus(refusal)
         return
-    each = [_advise(rewrite, rules.actions, inputs, name) for name in server_types]
+    each = [_advise(rewrite, rules.actions, inputs, *each) for each in grounds]
     cpus, reason, source = max(each, key=lambda advice: advice.cpus or float("inf"))
     gpus = number(rewrite.now.gpus) or 0
     if cpus and gpus > 1 and cpus < gpus * _CPUS_IN_A_CORE:
@@ -83,14 +91,19 @@ def _why_kept(rewrite: Rewrite, actions: Actions, inputs: DecisionInputs) -> Opt
     return None
 
 
-def _advise(rewrite: Rewrite, actions: Actions, inputs: DecisionInputs, server_type: str) -> _Advice:
+def _advise(
+    rewrite: Rewrite,
+    actions: Actions,
+    inputs: DecisionInputs,
+    chosen: Optional[Chosen],
+    refusal: Optional[Recommendation],
+) -> _Advice:
     """Return the CPUs by the runs that size the job's memory, or else by the prior with half the budget.
 
     A job with GPUs keeps the CPUs for its bursts too, since those feed its GPUs, and no prior can tell what they need.
     """
     has_gpus = rewrite.now.gpus not in (ABSENT, 0)
-    request, chosen, budget = rewrite.request, inputs.choose(server_type), below_demand.budget_of(actions)
-    refusal = why_not_sized(request, inputs, server_type, chosen)
+    request, budget = rewrite.request, below_demand.budget_of(actions)
     if refusal and refusal.kept not in FALLS_TO_PRIOR:
         return _Advice(None, refusal.reason)
     # Runs that failed leave the memory in doubt, but show how busy the job keeps its CPUs.

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
-from typing import Optional
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple, Optional
 
 from esub.decision.inputs import DecisionInputs
-from esub.decision.job_bounds import least_hosts, possible_server_types
+from esub.decision.job_bounds import least_hosts
 from esub.decision.job_variables import SLOWDOWN_LIMIT
 from esub.decision.sizing import below_demand, prior
 from esub.decision.stand_ins import Basis, Chosen
@@ -29,8 +30,7 @@ _WALLTIME_MARGIN = 1.2
 _SAME_INPUT = 1.25
 
 
-@dataclass(frozen=True)
-class Recommendation:
+class Recommendation(NamedTuple):
     """A learned reservation, with what the sidecar has to do to a job that gets it."""
 
     mib: Optional[int]
@@ -49,14 +49,35 @@ class Recommendation:
     kept: Optional[Kept] = None  # why the job keeps its request, if it does
 
 
+NOTHING = Recommendation(None, "")
+
+
 def no_value(kept: Kept, reason: str) -> Recommendation:
     """Return the recommendation for a job that gets no learned value."""
     return Recommendation(None, reason, kept=kept)
 
 
-def learned_value(request: Request, site: Site, inputs: DecisionInputs, actions: Actions) -> Recommendation:
+class Grounds(NamedTuple):
+    """The runs that stand for a job on one server type."""
+
+    chosen: Optional[Chosen]
+    refusal: Optional[Recommendation]  # why they cannot size it
+
+
+def grounds_for(request: Request, inputs: DecisionInputs, server_types: Iterable[str]) -> dict[str, Grounds]:
+    """Return the grounds on each server type, by which the job's memory, CPUs and time are all sized."""
+    found = {}
+    for name in server_types:
+        chosen = inputs.choose(name)
+        found[name] = Grounds(chosen, why_not_sized(request, inputs, name, chosen))
+    return found
+
+
+def learned_value(
+    request: Request, site: Site, inputs: DecisionInputs, actions: Actions, grounds: dict[str, Grounds]
+) -> Recommendation:
     """Return the reservation that history supports for this job, or the reason why there is none."""
-    types = possible_server_types(site, request.placement)
+    types = tuple(grounds)
     # A probe measures one command for its own user, so it needs no signature that could be learned from.
     judged = replace(inputs, unlearnable=None) if inputs.probe else inputs
     if barrier := judged.barrier(request, actions):
@@ -69,37 +90,43 @@ def learned_value(request: Request, site: Site, inputs: DecisionInputs, actions:
         refusal = _why_not_below_demand(request, site, inputs, actions, types)
         if refusal is None and types == (probe.server_type,):
             probed = Recommendation(probe.mib, PROBED, source=Source.PROBED, below_demand=True)
-            return replace(probed, resident_cap=probe.kind == "cap", slowdown_limit=SLOWDOWN_LIMIT)
-        learned = learned_value(request, site, replace(inputs, probe=None, draw=1.0), actions)
+            return probed._replace(resident_cap=probe.kind == "cap", slowdown_limit=SLOWDOWN_LIMIT)
+        unprobed = replace(inputs, probe=None, draw=1.0)
+        learned = learned_value(request, site, unprobed, actions, grounds_for(request, unprobed, types))
         return _kept_above_demand(learned, refusal or "it may land on another server type")
     if inputs.held_back:
         return no_value(Kept.CONTROL, HELD_BACK)
-    choices = {name: inputs.choose(name) for name in types}
-    learned = _from_runs(request, site, inputs, actions, choices)
+    present = [chosen.estimate for chosen, _ in grounds.values() if chosen]
+    learned = _from_runs(request, site, inputs, actions, grounds, present)
     if learned.kept in FALLS_TO_PRIOR and (guessed := prior.memory_mib(request.resources, inputs)):
         learned = Recommendation(*guessed, predict_mib=guessed[0], source=Source.PRIOR)
     if learned.mib is not None and inputs.floor_mib and inputs.floor_mib > learned.mib:
         reason = f"{learned.reason}; raised to {format_mib(inputs.floor_mib)} for the memory that its command names"
         learned = Recommendation(inputs.floor_mib, reason, learned.predict_mib, source=learned.source)
-    needed = max([chosen.estimate.needed_mib or 0 for chosen in choices.values() if chosen], default=0)
-    return replace(learned, needed_mib=needed) if needed else learned
+    needed = max([estimate.needed_mib or 0 for estimate in present], default=0)
+    return learned._replace(needed_mib=needed) if needed else learned
 
 
 def _kept_above_demand(learned: Recommendation, refusal: str) -> Recommendation:
-    return replace(learned, note=f"{NOT_BELOW}{refusal}", not_below_demand=refusal)
+    return learned._replace(note=f"{NOT_BELOW}{refusal}", not_below_demand=refusal)
 
 
 def _from_runs(
-    request: Request, site: Site, inputs: DecisionInputs, actions: Actions, choices: dict[str, Optional[Chosen]]
+    request: Request,
+    site: Site,
+    inputs: DecisionInputs,
+    actions: Actions,
+    grounds: dict[str, Grounds],
+    present: list[Estimate],
 ) -> Recommendation:
-    present = [chosen.estimate for chosen in choices.values() if chosen]
     if retried := why_retried(request, inputs):
         return no_value(Kept.AFTER_FAILURE, retried)
-    learned = predicted = _predicted(request, inputs, choices)
+    learned = predicted = _predicted(inputs, grounds)
     if pin := inputs.pinned_mib:
         learned = Recommendation(pin, f"pinned at {format_mib(pin)}", predicted.mib, source=Source.PINNED)
     may_swap = not pin and predicted.mib and actions.reservation == Reservation.OPTIMAL and not inputs.floor_mib
-    if may_swap and all(_is_like_its_trials(estimate, inputs) for estimate in present):
+    has_trials = may_swap and any(estimate.evidence or estimate.hot_mib for estimate in present)
+    if has_trials and all(_is_like_its_trials(estimate, inputs) for estimate in present):
         learned = _optimal(request, site, inputs, actions, predicted, present)
     return learned
 
@@ -142,8 +169,6 @@ def _optimal(
     estimates: list[Estimate],
 ) -> Recommendation:
     """Return the safest R_opt over the server types, perhaps with a trial of a lower one, or else `predicted`."""
-    if not any(estimate.evidence or estimate.hot_mib for estimate in estimates):
-        return predicted
     budget = below_demand.budget_of(actions)
     best = below_demand.safest_optimum(estimates, budget)
     cap = below_demand.safest_trial_cap_mib(estimates, actions, inputs.draw)
@@ -155,7 +180,7 @@ def _optimal(
     if refusal:
         return _kept_above_demand(predicted, refusal) if best else predicted
     note = f"drawn for a trial under a resident cap of {format_mib(cap)}" if cap else None
-    learned = replace(predicted, trial_cap_mib=cap, slowdown_limit=limit, note=note)
+    learned = predicted._replace(trial_cap_mib=cap, slowdown_limit=limit, note=note)
     return _at_optimum(learned, best, estimates) if best else learned
 
 
@@ -168,13 +193,13 @@ def _why_too_slow(request: Request, estimates: list[Estimate], slowdown: float) 
 
 
 def _at_optimum(learned: Recommendation, best: below_demand.Optimum, estimates: list[Estimate]) -> Recommendation:
-    learned = replace(
-        learned, mib=best.mib, reason=best.reason, resident_cap=best.capped, source=Source.OPTIMAL, below_demand=True
+    learned = learned._replace(
+        mib=best.mib, reason=best.reason, resident_cap=best.capped, source=Source.OPTIMAL, below_demand=True
     )
     if best.tuned:
-        return replace(learned, slowdown_limit=SLOWDOWN_LIMIT)
+        return learned._replace(slowdown_limit=SLOWDOWN_LIMIT)
     demand_mib = math.ceil(max(estimate.demand_mib or 0 for estimate in estimates))
-    return replace(learned, gives_way=True, demand_mib=demand_mib)
+    return learned._replace(gives_way=True, demand_mib=demand_mib)
 
 
 def why_retried(request: Request, inputs: DecisionInputs) -> Optional[str]:
@@ -227,11 +252,11 @@ def _unlike(request: Request, inputs: DecisionInputs, estimate: Estimate) -> Opt
     return None
 
 
-def _predicted(request: Request, inputs: DecisionInputs, choices: dict[str, Optional[Chosen]]) -> Recommendation:
+def _predicted(inputs: DecisionInputs, grounds: dict[str, Grounds]) -> Recommendation:
     """Return the largest R_predict over the server types that the job may land on."""
-    best = Recommendation(None, "")
-    for name, chosen in choices.items():
-        if refusal := why_not_sized(request, inputs, name, chosen):
+    best = NOTHING
+    for name, (chosen, refusal) in grounds.items():
+        if refusal:
             return refusal
         assert chosen
         mib, reason = r_predict_for(chosen.estimate, inputs, _where(name), chosen.basis)
@@ -243,12 +268,10 @@ def _predicted(request: Request, inputs: DecisionInputs, choices: dict[str, Opti
 def whose_runs(count: int, basis: Basis, where: str = "") -> str:
     """Describe the runs behind a value. The size of a pool is left out, since its runs are other users'."""
     runs = "1 run" if count == 1 else f"{count} runs"
-    others = {
-        Basis.VARIANT: f"{runs} on the same data",
-        Basis.FAMILY: f"{runs} of its family",
-        Basis.POOL: "shared runs",
-    }
-    return others.get(basis, runs) + where
+    if basis is Basis.POOL:
+        return f"shared runs{where}"
+    whose = " on the same data" if basis is Basis.VARIANT else " of its family" if basis is Basis.FAMILY else ""
+    return f"{runs}{whose}{where}"
 
 
 def r_predict_for(

@@ -9,7 +9,7 @@ from typing import Optional
 from esub.decision.inputs import DecisionInputs
 from esub.decision.rewrite import Rewrite
 from esub.decision.sizing import prior
-from esub.decision.sizing.memory import whose_runs, why_not_sized
+from esub.decision.sizing.memory import Grounds, whose_runs
 from esub.policy.model import Actions, TimeEstimate
 from jobcore.resources import number
 from jobcore.site.cluster import Cluster
@@ -18,7 +18,7 @@ from jobcore.units import format_seconds, round_up
 
 
 def estimate_s(
-    rewrite: Rewrite, actions: Actions, site: Site, inputs: DecisionInputs, server_types: Iterable[str]
+    rewrite: Rewrite, actions: Actions, site: Site, inputs: DecisionInputs, grounds: dict[str, Grounds]
 ) -> Optional[int]:
     """Return the estimate in whole minutes and note its reason. None unless it is shorter than the job's walltime.
 
@@ -29,10 +29,10 @@ def estimate_s(
         return None
     if inputs.held_back or inputs.out_of_bounds or inputs.barrier(request, actions):
         return None
-    if obstacle := _obstacle(site, request.scheduler, inputs, server_types):
+    if obstacle := _obstacle(site, request.scheduler, inputs, grounds):
         rewrite.notes.append(f"no time estimate: {obstacle}")
         return None
-    each = [_predicted(rewrite, inputs, name) for name in server_types]
+    each = [_predicted(rewrite, inputs, each) for each in grounds.values()]
     if None in each:
         return None
     seconds, reason = max(filter(None, each))
@@ -53,10 +53,10 @@ def _obstacle(site: Site, scheduler: str, inputs: DecisionInputs, server_types: 
     return cluster.no_time_estimate or lacking
 
 
-def _predicted(rewrite: Rewrite, inputs: DecisionInputs, server_type: str) -> Optional[tuple[int, str]]:
+def _predicted(rewrite: Rewrite, inputs: DecisionInputs, grounds: Grounds) -> Optional[tuple[int, str]]:
     """Return the seconds and their reason by the runs that size the job, or else by the prior."""
-    request, chosen = rewrite.request, inputs.choose(server_type)
-    if chosen and chosen.estimate.elapsed_s and not why_not_sized(request, inputs, server_type, chosen):
+    request, (chosen, refusal) = rewrite.request, grounds
+    if chosen and chosen.estimate.elapsed_s and not refusal:
         return chosen.estimate.elapsed_s, f"the longest of {whose_runs(chosen.estimate.runs, chosen.basis)}"
     guessed, walltime_s = prior.guess(request.resources, inputs, "walltime"), number(request.resources.walltime_s)
     return (math.ceil(guessed.share * walltime_s), guessed.reason("time")) if guessed and walltime_s else None

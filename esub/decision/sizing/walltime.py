@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import replace
 from typing import NamedTuple, Optional
 
 from esub.decision.inputs import DecisionInputs
@@ -111,4 +110,4 @@ def for_phase(learned: Recommendation, phase: Optional[Phase], inputs: DecisionI
     if not (phase and learned.mib and phase.share < 1):
         return learned
     mib = min(max(math.ceil(phase.share * learned.mib), inputs.floor_mib or 0), learned.mib)
-    return replace(learned, mib=mib, reason=f"{learned.reason}; its first attempt needs {phase.share:.0%} of that")
+    return learned._replace(mib=mib, reason=f"{learned.reason}; its first attempt needs {phase.share:.0%} of that")
