@@ -24,7 +24,8 @@ BARE_PYTHON = [sys.executable, "-I", "-S", "-c", "pass"]
 missed = []
 
 
-def report(name, value, unit="", *, at_most=None, at_least=None):
+def report(name, value, unit="", *, at_most=None, at_least=None, of=""):
+    """`of` names the subject of a line that does not, for the list of misses."""
     met = (at_most is None or value <= at_most) and (at_least is None or value >= at_least)
     target = f"at most {at_most}" if at_most is not None else f"at least {at_least}" if at_least is not None else ""
     print(
@@ -32,7 +33,7 @@ def report(name, value, unit="", *, at_most=None, at_least=None):
         flush=True,
     )
     if not met:
-        missed.append(name)
+        missed.append(f"{of}: {name.strip()}" if of else name)
 
 
 def finish():
