@@ -48,7 +48,7 @@ class UnsharedNode(Node):
     """A node that a job always has to itself, so that whole nodes count."""
 
     def taken(self, cpus: float, mib: float, gpus: float) -> float:
-        return math.ceil(self.share(cpus, 0, gpus))
+        return math.ceil(float(self.share(cpus, 0, gpus)))
 
 
 DEFAULT_NODE = Node(64, 256 * 1024)

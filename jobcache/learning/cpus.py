@@ -11,6 +11,7 @@ from typing import Optional
 
 from jobcache.learning.cpu_profile import COUNTS, Profile, extra_time, extra_times
 from jobcache.learning.samples import WINDOW, Sample
+from jobcore.codec import changed
 
 USUAL_BUDGETS = 0.1, 0.02  # for `CpuNeed.fewest`, where no policy is at hand
 _ANY_NUMBER = 1 << 31  # of CPUs
@@ -62,14 +63,17 @@ class _PendingNeed(CpuNeed):
         return _count_at(enough)
 
     def extra(self, cpus: int) -> float:
-        return self.whole().extra(cpus)
+        return self._with_bursts().extra(cpus)
 
     def fewest(self, budget: float, mean_budget: float) -> int:
-        return self.whole().fewest(budget, mean_budget)
+        return self._with_bursts().fewest(budget, mean_budget)
+
+    def _with_bursts(self) -> CpuNeed:
+        latest = self.latest
+        return CpuNeed(self.runs, _worst(latest, statistics.median(map(_own_s, latest))), _mean(latest))
 
     def whole(self) -> CpuNeed:
-        latest, steady = self.latest, extra_times(self._means(), _ANY_NUMBER, _ANY_NUMBER)
-        return CpuNeed(self.runs, _worst(latest, statistics.median(map(_own_s, latest))), _mean(latest), steady)
+        return changed(self._with_bursts(), steady_extras=extra_times(self._means(), _ANY_NUMBER, _ANY_NUMBER))
 
 
 def need_of(worked: Sequence[Sample], *, to_store: bool) -> Optional[CpuNeed]:

@@ -19,7 +19,7 @@ def factor(demand_mib: float, runs: int, spread: float) -> float:
     """Return the factor by which a reservation exceeds the largest demand seen.
 
     It is higher with few runs, and higher the more they differ (`spread`). It is also higher for small jobs, which vary
-    most and cost least to be generous to.
+    most and cost least to be generous to. The constants were chosen on the four traces of `bench.waste`.
     """
     return 1.02 + min(1.45 / runs**1.5, 0.68) + spread * (8 / runs + 35 / math.sqrt(max(demand_mib, 1)))
 

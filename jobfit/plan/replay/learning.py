@@ -25,7 +25,7 @@ _NO_KNOWLEDGE = Knowledge("")
 class Source(Protocol):
     """Something that is learned, and that a decision may be based on."""
 
-    def answer(self, question: Any) -> object: ...
+    def answer(self, question: Any) -> Any: ...
 
 
 Answer = tuple[Source, Any, object]  # a source, a question, and what it answered
@@ -57,7 +57,7 @@ class Runs:
         """Return the same estimate for each of these server types, or None if there is none."""
         if self._estimated < self.count:
             self._estimated, estimate = self.count, self._estimate()
-            self._knowledge = estimate and changed(_NO_KNOWLEDGE, estimates=(estimate,))
+            self._knowledge = changed(_NO_KNOWLEDGE, estimates=(estimate,)) if estimate else None
         if server_types == _ONE_TYPE or not self._knowledge:
             return self._knowledge
         each = [changed(self._knowledge.estimates[0], server_type=name) for name in server_types]
@@ -84,7 +84,7 @@ class _PoolRuns(Runs):
 
     def add(self, user: str, sample: Sample) -> None:
         self.count += 1
-        member = self._members[user] = self._members.pop(user, None) or _MemberRuns()
+        member = self._members[user] = self._members.pop(user) if user in self._members else _MemberRuns()
         member.add(user, sample)
         if len(self._members) > r_predict.POOL_USERS:
             del self._members[next(iter(self._members))]
@@ -146,9 +146,9 @@ class _NotingPrior(Prior):
         self.__dict__.update(source=source, answers=answers)
 
     def share(self, name: str, asked: Optional[Asked] = None) -> Optional[float]:
-        share: Any = self.source.answer((name, asked))
+        share: Optional[float] = self.source.answer((name, asked))
         self.answers.append((self.source, (name, asked), share))
-        return share  # type: ignore[no-any-return]
+        return share
 
 
 class Learning:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import collections
 import functools
+import operator
 import shlex
 from collections.abc import Callable, Hashable
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any, NamedTuple, Optional, Union
 
 from esub.decision.job_bounds import possible_server_types
@@ -36,7 +37,8 @@ _FOLLOWS = {"cpus_per_gpu": "gpus"}
 _OF_WORK = frozenset({"name", "command", "workdir", "arguments"})  # the keys of `match` that read what a job runs
 _REMEMBERED = 20_000  # routes, and shapes
 _NO_WORK = Work()
-_Amounts = tuple[Union[int, str], ...]  # the fields of Resources, without the GPUs
+_Amounts = tuple[Union[int, str], ...]  # the fields of Resources, but for the GPUs, which are part of a job's setting
+_amounts_of = operator.attrgetter(*(each.name for each in fields(Resources) if each.name != "gpus"))
 
 
 class Row(NamedTuple):
@@ -198,7 +200,7 @@ class Rows:
         self.uses_prior |= actions.starts_from_prior
         self.uses_families |= actions.starts_from_family
         setting = self._setting_of(route, identity, named=bool(actions.signature) and not named)
-        amounts = [each if isinstance(each, int) else each.value for each in vars(asked).values()][:-1]
+        amounts = [each if isinstance(each, int) else each.value for each in _amounts_of(asked)]
         scope = scope_of(actions.share, route.request.project)
         has_family = actions.starts_from_family or bool(scope)
         for_gpus = actions.sizes_cpus and asked.gpus not in (ABSENT, 0)
@@ -221,7 +223,7 @@ class Rows:
         """Return the shape that a row names."""
         route, identity, named = self._settings[key[0]]
         amounts = [amount if isinstance(amount, int) else Missing(amount) for amount in key[1]]
-        asked = Resources(*amounts, route.request.resources.gpus)
+        asked = changed(Resources(*amounts), gpus=route.request.resources.gpus)
         assumes = bool(self.assumed_mib) and asked.reservation_mib is ABSENT and not asked.memory_mib
         if assumes:
             asked = changed(asked, reservation_mib=self.assumed_mib)

@@ -6,7 +6,8 @@ over the node's speed. A job of shape -1 fits nowhere. Each loop fills in `start
 
 A job whose `submit_s` is NaN is a further attempt of the one before it, and arrives when that ends.
 
-At one instant, all jobs that end are released and all that arrive are queued before any is placed.
+At one instant, all jobs that end are released and all that arrive are queued before any is placed. Every
+arrival is an event. Hutchison's own simulator passes over arrivals while jobs wait, so its waits differ.
 """
 
 from __future__ import annotations

@@ -298,8 +298,9 @@ class LearningCluster(Playback):
     def _end(self, job: lending.Job, node: int, now: float) -> None:
         row, shape, terms, need, started = self._running.pop(job.number)
         if not self._as_asked:
-            times = {"started": started, "ended": now, "elapsed_s": job.work_s + job.shared_s, "shared_s": job.shared_s}
-            self.learning.expect(row.names, self.decider.sample(row, shape, terms)._replace(**times))
+            sample, elapsed_s = self.decider.sample(row, shape, terms), job.work_s + job.shared_s
+            sample = sample._replace(started=started, ended=now, elapsed_s=elapsed_s, shared_s=job.shared_s)
+            self.learning.expect(row.names, sample)
         self.schedule.end_s[job.number] = now
         self._queue.release(node, need)
         if self._queue.plan:

@@ -189,7 +189,7 @@ class Queue:
                 found = 0.0, min(allowed)
             if best is None or found < best:
                 best = found
-        return best and Start(*best, node)
+        return Start(*best, node) if best else None
 
 
 def _left(need: Need, free: Any, whole: Any) -> Any:
