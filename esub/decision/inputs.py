@@ -18,7 +18,6 @@ from jobcore.records import Reports, Reruns, TypeReport
 from jobcore.resources import UNKNOWN, UNLIMITED, describe, number
 
 OPTED_OUT = "the job opted out"
-_BASES = (Basis.OWN, Basis.EARLIER, Basis.IMPORTED, Basis.POOL, Basis.FAMILY)
 
 
 @dataclass(frozen=True)
@@ -147,6 +146,7 @@ class DecisionInputs(History):
         return None
 
 
+_BASES = (Basis.OWN, Basis.EARLIER, Basis.IMPORTED, Basis.POOL, Basis.FAMILY)  # of the sources in `_choose`
 _NO_INPUTS = DecisionInputs()  # a copy is much quicker to make than a new one
 
 
