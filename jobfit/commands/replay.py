@@ -14,8 +14,8 @@ from jobfit.context import Context
 from jobfit.logs.asking.cluster import Cluster
 from jobfit.output import files, views
 from jobfit.plan.replay import output, scenarios
+from jobfit.plan.replay.own_requests import OwnRequests
 from jobfit.plan.replay.result import Result
-from jobfit.plan.replay.scenarios import OwnRequests
 from jobfit.plan.replay.score import price_of
 from jobfit.plan.replay.timelines import Timelines
 
@@ -39,7 +39,9 @@ def execute(context: Context, arguments: Namespace) -> int:
     warnings = _warn(arguments, cluster, results, own, timelines)
     price, policies = price_of(node, cluster.site, arguments.price), [each.policy for each in chosen]
     if arguments.html:
-        html = output.as_html(cluster, list(zip([*chosen, *further], every)), price, warnings)
+        from jobfit.plan.replay import page  # Jinja2 takes a tenth of a small replay's time to load
+
+        html = page.as_html(cluster, list(zip([*chosen, *further], every)), price, warnings)
         files.write(arguments.html, html.encode("utf-8", "replace"), 0o600)
     if not arguments.json:
         print(output.as_text(results, policies, recorded, logs, top, node, timed=bool(timelines), price=price))

@@ -63,9 +63,12 @@ def table(rows: Iterable[Sequence[object]], headers: Sequence[str] = ()) -> Bloc
 @contextlib.contextmanager
 def progress(total: int, unit: str) -> Iterator[tuple[Callable[[int], object], Callable[[str], None]]]:
     """Show a progress bar if stderr is a terminal. Yields a function to advance it, and one to print a line."""
+    if not sys.stderr.isatty():  # tqdm takes long to load
+        yield int, warn
+        return
     from tqdm import tqdm
 
-    with tqdm(total=total or None, unit=unit, disable=None, leave=False) as bar:
+    with tqdm(total=total or None, unit=unit, leave=False) as bar:
         yield bar.update, lambda text: bar.write(one_line(f"jobfit: {text}"), file=sys.stderr)
 
 

@@ -1,12 +1,10 @@
-"""Finds the cluster and the jobs to replay, with their users' own requests, and replays them under each scenario."""
+"""Finds the cluster and the jobs to replay, and replays them under each scenario."""
 
 from __future__ import annotations
 
-import collections
 import functools
 import itertools
 import math
-import os
 import time
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
@@ -20,12 +18,12 @@ from esub.scheduler.cluster_watch import ask_and_apply
 from esub.settings import Settings
 from esub.slurm.cluster import NO_TASK_PROLOG
 from jobcache.learning.cpu_profile import stretch
-from jobcache.learning.samples import is_usable, was_given_less
+from jobcache.learning.samples import is_usable
 from jobcache.shared_fs.snapshot import JobHistory
 from jobcache.store.reader import all_job_histories
 from jobcore.cost import DEFAULT_NODE, Node
 from jobcore.errors import JobfitError
-from jobcore.resources import UNKNOWN, Resources, number
+from jobcore.resources import Resources, number
 from jobcore.site.model import Site
 from jobfit.context import SHIPPED, Context
 from jobfit.logs import stored
@@ -35,11 +33,12 @@ from jobfit.logs.asking import slurm as asking_slurm
 from jobfit.logs.asking.cluster import Cluster, Nodes
 from jobfit.logs.log import Log, distinct_jobs, timed
 from jobfit.logs.past_job import PastJob
-from jobfit.logs.stored import SHADOW, group_of, user_of
+from jobfit.logs.stored import SHADOW, group_of
 from jobfit.options.values import period_of
 from jobfit.output import files, views
 from jobfit.plan.replay import following
 from jobfit.plan.replay.engine import GrantRow, Replay
+from jobfit.plan.replay.own_requests import OwnRequests
 from jobfit.plan.replay.playback import rare_collections
 from jobfit.plan.replay.result import Result
 from jobfit.plan.replay.rows import Rows, Size
@@ -47,10 +46,8 @@ from jobfit.plan.replay.score import Score
 from jobfit.plan.replay.table import JobTable
 from jobfit.plan.replay.timelines import Timelines, cpu_profile_of, spans_of
 from jobfit.report.cluster import ClusterFacts
-from jobfit.report.sources import open_source
 
 _ASKERS = {"slurm": asking_slurm.ask, "lsf": asking_lsf.ask}
-_CLOCKS_DIFFER_S = 300
 _JOBS_A_STEP = 256  # of the progress bar
 _TimedJob = tuple[PastJob, tuple[float, float, float]]  # with its submission, start and end
 
@@ -202,73 +199,3 @@ def score_recorded(job_history: JobHistory, scores: dict[str, Score], node: Node
 
 def _cpus(resources: Optional[Resources], default: int) -> int:
     return (number(resources.cpus) if resources else None) or default
-
-
-class _Lowered(NamedTuple):
-    """A run to which jobfit gave less than it asked for."""
-
-    started: float
-    requested: Resources
-
-
-class OwnRequests:
-    """Puts the users' own requests back into a scheduler's log, which has the lowered ones once jobfit enforces.
-
-    It reads jobfit's records on this machine, if it has any, when the first job with a user and a start comes.
-    """
-
-    def __init__(self, context: Context, since: float) -> None:
-        self._context, self._since = context, since
-        self._lowered: Optional[dict[tuple[str, str], list[_Lowered]]] = None
-        self._restored = 0
-        self._may_lack_some = False
-
-    def restore(self, job: PastJob) -> PastJob:
-        """Return the job with the CPUs and memory that its user asked for, if jobfit lowered them."""
-        if job.started is None or not job.user:
-            return job
-        if self._lowered is None:
-            self._lowered = self._read()
-        for started, own in self._lowered.get((job.user, job.job_id), ()):
-            if abs(started - job.started) <= _CLOCKS_DIFFER_S:
-                self._restored += 1
-                request = replace(job.request, resources=_as_asked(job.request.resources, own))
-                return job._replace(request=request)
-        return job
-
-    def warnings(self) -> Iterator[str]:
-        if self._restored:
-            yield (
-                f"jobfit had lowered {views.counted(self._restored, 'job')} already, so each counts with its user's own"
-                " request from jobfit's records; `jobfit report` has what was in fact saved"
-            )
-        if self._may_lack_some:
-            yield (
-                "jobfit runs here, and not all of its records can be read, so a request that it lowered may count as"
-                " the user's own; replay as root on the collector's machine, or see `jobfit report`"
-            )
-
-    def _read(self) -> dict[tuple[str, str], list[_Lowered]]:
-        lowered: dict[tuple[str, str], list[_Lowered]] = collections.defaultdict(list)
-        places = self._context.places
-        if not (os.path.exists(places.store) or os.path.exists(places.submit_socket)):
-            return lowered
-        try:
-            source = open_source(self._context, None, self._since, math.inf, views.warn)
-            for run in (job_history.run for job_history in source.job_histories):
-                if run and run.requested and not run.imported and was_given_less(run):
-                    lowered[user_of(run), run.listed_id].append(_Lowered(run.started, run.requested))
-            self._may_lack_some = source.uid is not None or bool(source.cut_short)
-        except (JobfitError, OSError):
-            self._may_lack_some = True
-        return lowered
-
-
-def _as_asked(logged: Resources, own: Resources) -> Resources:
-    """Return the log's amounts with the user's own CPUs and memory. The log has what the request left open."""
-    mib = own.reservation_mib
-    if mib is UNKNOWN:
-        each, hosts = number(own.host_reservation_mib), number(logged.hosts)
-        mib = each * hosts if each and hosts else logged.reservation_mib
-    cpus = max(number(own.cpus) or 1, number(logged.cpus) or 1)
-    return replace(logged, cpus=cpus, reservation_mib=mib, limit_mib=own.limit_mib)
