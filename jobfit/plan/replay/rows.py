@@ -35,7 +35,7 @@ from jobfit.plan.replay.learning import Names
 _DOUBTFUL = frozenset({*GIVEN_KEYS, "given", "name", "command", "workdir", "arguments", "group"}) - {"cpus", "hosts"}
 _FOLLOWS = {"cpus_per_gpu": "gpus"}
 _OF_WORK = frozenset({"name", "command", "workdir", "arguments"})  # the keys of `match` that read what a job runs
-_REMEMBERED = 20_000  # routes, and shapes
+_REMEMBERED = 20_000  # routes, shapes and lists of arguments
 _NO_WORK = Work()
 _Amounts = tuple[Union[int, str], ...]  # the fields of Resources, but for the GPUs, which are part of a job's setting
 _amounts_of = operator.attrgetter(*(each.name for each in fields(Resources) if each.name != "gpus"))
@@ -272,8 +272,14 @@ def _submitter(user: str) -> Submitter:
     return Submitter(uid, user) if uid >= NO_ACCOUNT else submitter_of(uid)
 
 
-@functools.lru_cache(maxsize=4096)
 def _with_arguments(script: Identity, arguments: str) -> Identity:
     """Return a script's identity as the hooks give it: a signature for each way to call it, all in one family."""
+    of_call, variant = _called_with(arguments)
+    return changed(script, digest=digest(script.digest, of_call), family=script.digest, variant=variant)
+
+
+@functools.lru_cache(maxsize=_REMEMBERED)
+def _called_with(arguments: str) -> tuple[str, Optional[str]]:
+    """Return the digest and the variant of any script that is called with these arguments."""
     called = imported.without_files(Work(shlex.join(["./script", *arguments.split()])))
-    return changed(script, digest=digest(script.digest, called.digest), family=script.digest, variant=called.variant)
+    return called.digest, called.variant
