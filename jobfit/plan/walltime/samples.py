@@ -12,7 +12,7 @@ from jobcache.learning.walltime.memory_time import Timeline
 from jobcache.learning.walltime.planning import Duration
 from jobcore.errors import InputError
 from jobfit.logs.tables.lines import Lines, open_lines
-from jobfit.logs.tables.table import Names, Table, find_header
+from jobfit.logs.tables.table import Header, Names, Table, find_header
 from jobfit.logs.tables.values import CellFormat
 
 MAX_ROWS = 1_000_000
@@ -31,7 +31,8 @@ def _rows(lines: Lines, names: Names, plain: Sequence[str]) -> tuple[Rows, CellF
     """Return the rows of a table or of bare lines of the `plain` columns, their notation, and the header's units."""
     header = find_header(lines, names)
     units = {key: column.unit for key, column in header.columns.items()} if header else {}
-    if header and header.columns.keys() >= set(plain) and (len(header.titles) > 1 or len(plain) > 1):
+    has_columns = header and header.columns.keys() >= set(plain) and (len(header.titles) > 1 or len(plain) > 1)
+    if header and has_columns and not _heads_bare_rows(header, lines, plain):
         table = Table(lines, header)
         return _checked(lines, iter(table)), table.notation, units
     if header and "run" in header.columns:
@@ -40,6 +41,12 @@ def _rows(lines: Lines, names: Names, plain: Sequence[str]) -> tuple[Rows, CellF
     separator = ";" if len(plain) > 1 and ";" in lines.head[-1][1] else ","
     rows = _bare_rows(lines, header.line if header else 0, plain)
     return _checked(lines, rows), CellFormat.of(sample, separator), units
+
+
+def _heads_bare_rows(header: Header, lines: Lines, plain: Sequence[str]) -> bool:
+    """Return whether the header names just the `plain` columns, above rows that do not have its separator."""
+    is_plain = [header.columns[key].position for key in plain] == list(range(len(header.titles)))
+    return is_plain and not any(header.separator.strip() in line for number, line in lines.head if number > header.line)
 
 
 def _bare_rows(lines: Lines, after: int, keys: Sequence[str]) -> Iterator[tuple[int, object]]:
