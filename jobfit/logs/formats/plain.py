@@ -15,6 +15,7 @@ from esub.signature.identify import Identity
 from jobcache.learning.cpu_profile import Profile
 from jobcore import codec
 from jobcore.records import Ending
+from jobcore.schedulers.slurm_gres import gpus_in
 from jobcore.site.hostlist import expand_hosts
 from jobcore.site.model import Site
 from jobfit.logs.formats.neutral import Asked, neutral_request
@@ -29,7 +30,6 @@ from jobfit.logs.past_job import (
     steady_profile,
     timing,
 )
-from jobfit.logs.slurm_gres import gpus_in
 from jobfit.logs.tables.lines import Lines
 from jobfit.logs.tables.table import Column, Header, Row
 from jobfit.logs.tables.values import NO_TIME_LIMIT, CellFormat

@@ -9,10 +9,10 @@ from typing import NamedTuple, Optional
 
 from esub.request import Placement, Request
 from jobcore.resources import ABSENT, UNLIMITED, Amount, MemoryBasis, Notation, Resources, number
+from jobcore.schedulers.slurm_gres import gpus_in
 from jobcore.site.cluster import SlurmConfig
 from jobfit.logs.formats.submit_line import WHOLE_MEMORY, Asks
 from jobfit.logs.past_job import WHOLE_NODES, checked_mib
-from jobfit.logs.slurm_gres import gpus_in
 from jobfit.logs.tables.table import Row
 from jobfit.logs.tables.values import CellFormat
 
