@@ -157,7 +157,7 @@ fi
 
 %files common
 %license LICENSE
-%doc README.md CHANGELOG.md docs
+%doc README.md CHANGELOG.md docs examples
 /usr/bin/jobfit
 %{home}
 %exclude %{home}/jobstarter/health.py

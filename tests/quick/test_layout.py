@@ -64,3 +64,18 @@ def test_every_source_path_in_the_manual_exists(page):
 def test_an_init_file_holds_only_a_docstring():
     bodies = {name: ast.parse(path.read_text()).body for name, path in MODULES.items() if path.name == "__init__.py"}
     assert [name for name, body in bodies.items() if len(body) > 1] == ["jobfit"]  # which has the version
+
+
+@pytest.mark.parametrize("page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda page: page.name)
+def test_every_link_in_the_manual_leads_somewhere(page):
+    def anchors(path):
+        titles = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+        return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+    def leads_somewhere(link):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    links = re.findall(r"\]\((?!https:)([^)]+)\)", page.read_text())
+    assert [link for link in links if not leads_somewhere(link)] == []
