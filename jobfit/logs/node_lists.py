@@ -26,6 +26,7 @@ _MOST_CPUS, _MOST_MIB, _LEAST_MIB_PER_CPU = 10**6, 10**10, 32
 _TITLE_LINES = 30
 _SETTING = re.compile(r'\s*"?(nodename|clustername|slurmctldhost|controlmachine)\s*=', re.I)
 _PAIR = re.compile(r'(?<!\S)(\w+)\s*=("[^"]*"|\S*)')
+_COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")  # as grep leaves it
 _FREE_TEXT = re.compile(r"(?<!\S)(Reason|Comment|Extra)=(?!\").*")
 _LONG_LSF = re.compile(r"HOST_NAME:\s+\S+\s*$|HOST\s+\S+\s*$")
 _SINFO_NAMES, _SINFO_COUNTS = ("nodelist", "hostnames", "nodeaddr"), ("nodes", "nodesaiot", "nodesai")
@@ -133,7 +134,8 @@ def _before_comment(line: str) -> str:
 def _records(lines: Lines) -> Iterator[Line]:
     """Yield each NodeName or Include with its settings, which go on after a backslash or on indented lines."""
     start, parts, goes_on = 0, list[str](), False
-    for number, line in lines:
+    for number, coloured in lines:
+        line = _COLOUR.sub("", coloured)
         text = _FREE_TEXT.sub("", line if "cputot=" in line.lower() else _before_comment(line)).rstrip(" \t,;")
         text = text.strip('"').replace('""', '"') if text.startswith('"') else text
         opens = re.match(r"\s*(nodename\s*=|include\s)", text, re.I)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import bz2
-import codecs
 import contextlib
 import gzip
 import io
 import itertools
+import json
 import lzma
 import os
 import re
@@ -29,6 +29,7 @@ _PACKINGS: dict[bytes, Callable[[Any], Any]] = {
     b"\xfd7zXZ": lzma.LZMAFile,
     b"BZh": bz2.BZ2File,
 }
+_NOT_TEXT = "not a text file; give plain text, or that packed with gzip, xz or bzip2"
 _OTHER_FILES = {
     b"PK\x03\x04": "a spreadsheet or zip file; save it as CSV",
     b"\xd0\xcf\x11\xe0": "a spreadsheet; save it as CSV",
@@ -59,7 +60,7 @@ class Lines:
         if not self.head:
             raise InputError(f"{path}: the file is empty; check the command that wrote it")
         if any("\0" in line for _, line in self.head[:3]):
-            raise InputError(f"{path}: not a text file; give plain text, or that packed with gzip, xz or bzip2")
+            raise InputError(f"{path}: {_NOT_TEXT}")
         if self.is_json:
             self.head = self.head[-1:]
 
@@ -144,6 +145,7 @@ def open_lines(path: Path) -> Iterator[Lines]:
         for magic, what in _OTHER_FILES.items():
             if start.startswith(magic):
                 raise InputError(f"{path}: this is {what}")
-        is_utf16 = start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        encoding, errors = ("utf-16", "replace") if is_utf16 else ("utf-8-sig", "surrogateescape")
-        yield Lines(path, io.TextIOWrapper(data, encoding, errors))
+        try:
+            yield Lines(path, io.TextIOWrapper(data, json.detect_encoding(start), "surrogateescape"))
+        except UnicodeDecodeError:
+            raise InputError(f"{path}: {_NOT_TEXT}") from None
