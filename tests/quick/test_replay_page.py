@@ -159,6 +159,17 @@ def test_a_job_counts_once_however_often_it_is_listed(jobfit):
     assert jobfit.json("replay", table, table)["jobs"] == 3
 
 
+@pytest.mark.parametrize("order", [list, sorted, reversed])
+def test_joined_exports_that_overlap_give_the_result_of_one(jobfit, order):
+    rows = runs(10, steps=("batch", "0", "1")).splitlines()
+    once, twice = (
+        jobfit.json("replay", jobfit.file("log", "\n".join([TITLES, *order(rows * copies)]))) for copies in (1, 2)
+    )
+    assert twice.pop("files")[0]["skipped"] == {"listed more than once": 6}
+    assert once.pop("files")[0]["skipped"] == {}
+    assert (twice["jobs"], twice) == (6, once)
+
+
 def test_tasks_that_are_alike_by_chance_both_count(jobfit):
     trace = "task_id,process,status,memory,start,realtime,peak_rss\n1,A,COMPLETED,1G,1700000000000,1000,5M\n"
     first, resumed = trace + "2,A,COMPLETED,1G,1700000000000,1000,5M\n", trace.replace("1,A,COMPLETED", "7,A,CACHED")

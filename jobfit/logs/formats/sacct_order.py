@@ -157,4 +157,15 @@ class Grouper:
         for row in steps:
             before = bisect.bisect(starts, self._moment(row)) if starts[1:] else 0
             attempts[starts[max(before - 1, 0)][2]].append(row)
+        for started, alike in itertools.groupby(starts, operator.itemgetter(0)):
+            copies = [attempts[at] for _, _, at in alike]
+            if started and copies[1:]:
+                self._share_steps(copies)
         yield from attempts
+
+    def _share_steps(self, copies: list[Group]) -> None:
+        """Give every step, once, to each listing of one attempt, as in exports that overlap and were joined."""
+        listed = sorted((row for copy in copies for row in copy[1:]), key=lambda row: bool(row[2][self._peak]))
+        steps = {(row[1], self._start(row[2])): row for row in listed}
+        for copy in copies:
+            copy[1:] = steps.values()
