@@ -151,6 +151,7 @@ def test_a_gpu_job_gets_no_cap_on_cgroup_v1(tmp_path, monkeypatch, controls, uni
     job = job_in(tmp_path / "job", Limits(), unified=unified)
     tag = Tag("ab" * 8, 1000, "cd" * 8, sizes, sizes, controls)
     job.allocation = registry.issue("lsf", 1000, 1, {"LSB_JOBID": "7", **variables}, tag, Site())
+    job.gpus.held = job.allocation.gpus
     job.cgroup = (CgroupV2 if unified else CgroupV1)({"" if unified else "memory": tmp_path}, Placing((), "/job"))
     resident_cap.start(job, [job])
     assert (job.capped, job.limits.files.read() != Limits()) == (capped, capped)

@@ -121,3 +121,8 @@ def test_simulate_takes_a_list_and_the_sites_prices_for_its_names(jobfit, monkey
     assert "12.00 USD" in jobfit("--site", site, "simulate", "--jobs", jobs, "--nodes", nodes).out
     result = jobfit.json("simulate", "--jobs", jobs, "--nodes", nodes)
     assert (result["nodes"], result["completed"], result["max_wait_s"]) == (6, 2, 0)
+
+
+def test_colour_that_grep_has_left_is_ignored():
+    coloured = PRINTED["scontrol -o show node"].replace("NodeName", "\x1b[01;31m\x1b[KNodeName\x1b[m\x1b[K")
+    assert sorted(nodes_in(coloured, "nodes").nodes) == CLUSTER
