@@ -55,7 +55,7 @@ def read(lines: Lines) -> Optional[NodeList]:
 
     Raises InputError, with the command that gives the right form, for a scheduler's list that lacks their sizes.
     """
-    if any(_SETTING.match(line) for _, line in lines.head):
+    if any(_SETTING.match(_COLOUR.sub("", line)) for _, line in lines.head):
         return _checked(_from_settings(lines), lines, SINFO)
     if lines.head[0][1].lstrip().startswith("{"):
         raise _refusal(lines.path, "JSON is not read", f"{SINFO} or {LSHOSTS}")
