@@ -10,4 +10,6 @@ use_venv() {
         cp pyproject.toml "$2/installed$3"
     fi
     PATH=$PWD/$2/bin:$PATH
+    # Containers often set this. Every service and command that is started would then compile jobfit anew.
+    unset PYTHONDONTWRITEBYTECODE
 }
