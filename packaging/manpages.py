@@ -72,6 +72,8 @@ def from_parser() -> Iterator[str]:
             plain(f"{(parser.description or '')[:1].upper()}{(parser.description or '')[1:]}."),
         )
         yield from (line for action in own if action.option_strings or action.help for line in _option(action))
+        if parser.epilog:
+            yield from (".PP", ".nf", *map(plain, parser.epilog.splitlines()), ".fi")
     yield from (
         ".SH EXIT STATUS",
         "0; 1 for a refusal or a finding; 2 for bad usage or input. That of \\fBrun\\fR is the job's.",

@@ -1,4 +1,8 @@
-"""Works out what one run kept from other jobs, and what it would have kept at its own request."""
+"""Works out what one run kept from other jobs, and what it would have kept at its own request.
+
+A run takes each reservation for as long as it holds it or, if more, what it used outside swap, up to its request. It
+saves nothing if jobfit did not decide on it, or if its owner changed its reservation, which on LSF lsb.acct shows.
+"""
 
 from __future__ import annotations
 

@@ -16,7 +16,7 @@ ROOM_FOR_STEPS_PCT = 500  # an AllowedRAMSpace of this or more is room for jobfi
 class LsfSite:
     """The `lsf` section: how the site's LSF interprets a request."""
 
-    unit: str = "MB"
+    unit: str = "MB"  # KB stands for IBM's unset default, under which `rusage` is still in MB
     reserve_per: str = "job"
     limit_per: str = "job"
     parses_scripts: Optional[bool] = None  # LSB_BSUB_PARSE_SCRIPT; None where the site does not say
@@ -46,7 +46,8 @@ class SlurmSite:
 class NodeSite:
     """The `node` section: what the sidecar may do on a worker."""
 
-    cgroup: str = "auto"  # auto, off, or the path of the cgroup under which jobs get theirs
+    # auto, off, or the path of the cgroup under which jobs get theirs. `jobfit run` makes one only for a path.
+    cgroup: str = "auto"
     ceilings: bool = True
     guard: bool = True
     system_cpus: tuple[int, ...] = ()

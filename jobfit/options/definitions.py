@@ -9,6 +9,7 @@ from typing import Any, Optional
 
 from jobcore.schedulers.traits import REGISTRY
 from jobfit import __version__
+from jobfit.options.epilogs import EPILOGS
 from jobfit.options.values import OutputPath, amount, count, factor, hours, node, price, share, size
 
 _METAVARS: dict[object, str] = {
@@ -48,6 +49,8 @@ def build_parser() -> argparse.ArgumentParser:
 
     def add(group: Any, name: str, text: str, *, json: bool = True) -> argparse.ArgumentParser:
         command: argparse.ArgumentParser = group.add_parser(name, help=text, description=text)
+        if name in EPILOGS:
+            command.epilog, command.formatter_class = EPILOGS[name], argparse.RawDescriptionHelpFormatter
         _add_locations(command, argparse.SUPPRESS)
         if json:
             command.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print one JSON object")
@@ -114,7 +117,8 @@ def build_parser() -> argparse.ArgumentParser:
         default=False,
         metavar="JOBID",
         help="waiting jobs get their own requests back. With JOBID only that job does, and jobfit stays on;"
-        " its owner may run this",
+        " its owner may run this. JOBID may be an array, or an element such as 4711_3 or '4711[3]'. The job is not"
+        " lowered again. If it exits with 1, it is safe to run again",
     )
     add(commands, "on", "undo `jobfit off`")
     return parser
@@ -138,7 +142,9 @@ def _add_log(command: argparse.ArgumentParser) -> None:
 
 
 def _add_import(command: argparse.ArgumentParser) -> None:
-    command.add_argument("files", nargs="+", type=Path, metavar="FILE", help="plain or gzip; - for standard input")
+    command.add_argument(
+        "files", nargs="+", type=Path, metavar="FILE", help="plain, gzip, xz or bzip2; - for standard input"
+    )
     command.add_argument("--user", help="whose jobs they are, where the file does not say (default: yours)")
     _add_log(command)
 

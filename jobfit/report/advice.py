@@ -1,4 +1,13 @@
-"""Works out the request that a user should give each kind of job next time, and writes it in the user's terms."""
+"""Works out the request that a user should give each kind of job next time, and writes it in the user's terms.
+
+Memory is the largest demand plus at least 25%, and on each node enough for the busiest. A safe request stays unless a
+quarter of it can go. After a kill for memory, the advice is only a size to try. On LSF its -R stands for the memory in
+the job's own `rusage`.
+
+The rest needs three good runs. CPUs are those that `cpus: predicted` would give, for one task on one host that uses no
+GPU. GPUs go if every run kept them under 1% busy. The walltime is twice the longest run, if none ran out of time and
+that frees a quarter.
+"""
 
 from __future__ import annotations
 

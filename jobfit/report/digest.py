@@ -1,4 +1,7 @@
-"""Mails each user a short digest of the jobs that have ended since that user's last one."""
+"""Mails each user a short digest of the jobs that have ended since that user's last one.
+
+`private/digests.json` in the state directory records how far each user's digests have reached.
+"""
 
 from __future__ import annotations
 

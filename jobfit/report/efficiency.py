@@ -1,4 +1,8 @@
-"""Works out how much of what jobs asked for they used: CPUs, memory, GPUs and licences, and how long they waited."""
+"""Works out how much of what jobs asked for they used: CPUs, memory, GPUs and licences, and how long they waited.
+
+Unused node-hours are those of the request, minus those of the job's mean CPU use, demand and mean GPU use.
+Licence-hours are the licences in a job's `rusage` or --licenses, times its run time. No licence server is asked.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Reads the accounting of Grid Engine: its file, with colons or as JSON, and the output of `qacct -j`."""
+"""Reads the accounting of Grid Engine: its file, with colons or as JSON, and the output of `qacct -j`.
+
+A job's request is for each slot, from the first of `_MEMORY` that it names. Each slot is a task, unless its parallel
+environment has a name like `smp`. Without maxrss, its peak is ru_maxrss times its slots, up to maxvmem.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Makes the request and the ending of a job from a log that is neither LSF's nor Slurm's."""
+"""Makes the request and the ending of a job from a log that is neither LSF's nor Slurm's.
+
+A job keeps a CPU for each task. Where the log gives no tasks, each CPU is one in SWF, and in a job on several nodes.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Reads the accounting log of PBS Pro, OpenPBS and Torque."""
+"""Reads the accounting log of PBS Pro, OpenPBS and Torque.
+
+A job's request is `mem`, or else `pmem`, `vmem` or `pvmem`. Its tasks are `mpiprocs`, `procs` or its chunks.
+"""
 
 from __future__ import annotations
 

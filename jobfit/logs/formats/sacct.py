@@ -1,4 +1,8 @@
-"""Reads the output of sacct, in which a job's row has its request and its steps' rows have the peaks."""
+"""Reads the output of sacct, in which a job's row has its request and its steps' rows have the peaks.
+
+A job's request is what Slurm allocated, by AllocTRES and NCPUS. Its kind is the command of --wrap, or else the
+Snakemake rule in Comment, or else its name and directory. `replay` also tells scripts, arguments and --export apart.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Works out a job's peak from sacct's rows of its steps, which Slurm measures apart."""
+"""Works out a job's peak from sacct's rows of its steps, which Slurm measures apart.
+
+A step's peak is TRESUsageInTot, or else AveRSS x NTasks, or else MaxRSS x NTasks. `import` does not learn from a job
+with a step whose number of tasks the log leaves open.
+"""
 
 from __future__ import annotations
 
