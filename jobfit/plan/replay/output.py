@@ -105,7 +105,8 @@ def as_text(
         "\n".join(
             [
                 f"{views.counted(every.jobs, 'job')} ran, and each share is of them all.",
-                f"{asked.jobs:,} jobs ended well with a request and a peak, and used {_gbh(asked.used_gbh)} GB-hours.",
+                f"{views.counted(asked.jobs, 'job')} ended well with a request and a peak, "
+                f"and used {_gbh(asked.used_gbh)} GB-hours.",
                 f"Their signatures: {signatures}.",
                 f"A node is {described(node)}{', with no swap' if first.no_swap else ''}.",
                 *notes,
