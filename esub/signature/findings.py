@@ -23,6 +23,7 @@ _MAX_FURTHER_FILES = 2  # behind a launcher, or an engine's list of inputs. A ho
 _MAX_CHARS = 250 << 10  # the hooks send little more of a script, so a longer one may not be whole
 _MAX_SAMPLES = 4
 _NAME = re.compile(r"\w+")
+_INNER_WORD = re.compile(r"""(?:(?!\$\()[^\s()`'"<|;])+""")  # of a command substitution
 _START_NAMES = "SLURM_SUBMIT_DIR|LS_SUBCWD|LS_EXECCWD|PBS_O_WORKDIR"
 _START = re.compile(rf"(?:^|/)\$(?:(?:{_START_NAMES})|\{{(?:{_START_NAMES})(?::?[-=?][^/]*)?\}})(?=/|$)")
 _HERE = re.compile(r"/(?:\$PWD|\$\{PWD\}|\$\(pwd\)|`pwd`)(?=/|$)")
@@ -161,6 +162,11 @@ class Findings:
         if not self.as_released and staging.may_stage(words, output):
             self.spend(len(words) + sum(map(len, words)) // CHARS_A_WORD)
             self._staged += staging.staged_by(words[0], stream.variables.spell_out(words[1:]), output)
+
+    def note_source_of_commands(self, stream: Stream, text: str) -> None:
+        """Take in a command whose output the shell runs. All its words count, since any of them may choose the work."""
+        self.spend(len(text) // CHARS_A_WORD)
+        self.files += map(arguments.mask_place, stream.variables.spell_out(_INNER_WORD.findall(text)))
 
     def note_consumer(self, program: str) -> None:
         """Take in that a program runs, which may read what has been staged so far."""

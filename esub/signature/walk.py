@@ -313,8 +313,10 @@ class Walk:
             self._interpreter(name, words, command)
 
     def _evaluate(self, text: str, depth: int) -> None:
-        """Read what `eval` is given, unless that is a command's output, which only sets up an environment."""
-        if not text.lstrip().startswith(("$(", "`")):
+        """Read what `eval` is given. A command's output may set up an environment, or be a line of a list of work."""
+        if text.lstrip().startswith(("$(", "`")):
+            self.found.note_source_of_commands(self.stream, text)
+        else:
             self.script(text, (), depth + 1)
 
     def _change_directory(self, word: str) -> None:

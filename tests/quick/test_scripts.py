@@ -65,6 +65,11 @@ def test_case(case, tmp_path, monkeypatch, capsys):
         "parallel < lists/{}",
         "python runner.py < {}.txt",
         "runner --job-file {}.txt",
+        './prep; eval "$(sed -n "$SLURM_ARRAY_TASK_ID"p {}.txt)"',
+        "./prep; F={}; eval `head -n 3 $F | tail -n 1`",
+        './prep; eval "$(<{}.sh)"',
+        "./prep; eval $(./make-command {})",
+        "./prep; source <(sed -n 3p {}.txt)",
         "TASK_LIST={}.txt runner",
         "export SIM_INPUT={}.yaml; ./model",
         "ln -s ../cases/{} case; ./model",
@@ -116,6 +121,7 @@ def test_a_number_that_chooses_the_work_tells_it_apart(text):
             (text, (3, 41))
             for text in (
                 "count input{}.txt",
+                './prep; eval "$(sed -n {}p lines.txt)"',
                 "solve case_{}.zzz",
                 "ln -s cases/run{} case; ./model",
                 "echo {} >seed; ./model",
