@@ -20,7 +20,7 @@ from jobcore import bounds, codec
 from jobcore.records import Ending, Origin, Run, Usage
 from jobcore.site.paths import Places
 from jobfit.logs.log import Log, timed
-from jobfit.logs.past_job import PastJob
+from jobfit.logs.past_job import SEVERAL_HOSTS, PastJob
 
 NO_ACCOUNT = 1 << 32  # and above: users who have none here, and whose runs therefore size nobody's jobs
 _CHUNK = 10_000
@@ -100,7 +100,7 @@ def _runs(log: Log, key: bytes, default_uid: int, result: Imported) -> Iterator[
             ended=ended,
             usage=codec.changed(_RUN.usage, elapsed_s=job.elapsed_s, demand_mib=peak_mib),
             ending=job.ending,
-            signature=None if identity.unlearnable else sign(digest),
+            signature=None if identity.unlearnable or gap == SEVERAL_HOSTS else sign(digest),
             requested=request.resources,
             gaps=(gap,) if gap else (),
             input_mib=identity.input_mib,

@@ -209,6 +209,18 @@ def test_swf_counts_memory_for_each_processor(read):
     assert [row.line for row in read.log.bad_rows] == [3]
 
 
+@pytest.mark.parametrize(
+    ("separator", "point", "quote"), [(",", ".", ""), (";", ",", ""), ("\t", ".", ""), (",", ".", '"')]
+)
+@pytest.mark.parametrize("cpu_s", ["150", "150.5"])
+def test_swf_that_a_spreadsheet_has_saved_gives_the_same_jobs(read, separator, point, quote, cpu_s):
+    comment, row = "; UnixStartTime: 1000000000", f"1 50 10 600 4 {cpu_s} 1024 4 900 2048 1 3 1 7 1 -1 -1 -1"
+    rows = [[comment, *[""] * 17], row.replace(".", point).split(), [""] * 18]
+    saved = "".join(separator.join(f"{quote}{cell}{quote}" for cell in cells) + "\n" for cells in rows)
+    assert read(f"{comment}\n{row}\n") == read(saved)
+    assert (read.log.format, read.log.bad) == ("swf", 0)
+
+
 def ibm_record(requirement, effective):
     return (
         f'"JOB_FINISH" "10.108" 1700000900 5 1501 0 1 1700000000 0 0 1700000300 "ann" "long" "{requirement}" "" ""'

@@ -1,5 +1,6 @@
 """The accounting of PBS and of Grid Engine, and the parallel jobs of logs that name no scheduler."""
 
+import getpass
 import json
 
 import pytest
@@ -56,6 +57,8 @@ def figures(job):
         sge(rss=1, vmem=2).replace(":2990.0:", ":0.1:"),
         qacct() + "Total System Usage\n    WALLCLOCK   UTIME\n=====\n  3600  2990.000\n",
         qacct("2.000MB", "3.000GB", unit="s"),
+        qacct("2.000MB", "4.000MB", unit="s"),
+        qacct("2.000GB", "9.000GB", unit="s"),
         qacct(dates=("03/01/2025 23:30:00.000", "03/02/2025 00:30:00.000")),
         qacct(dates=("2025-03-01 08:00:00.000000", "2025-03-01 09:00:00.000000"), vmem=3 << 30),
         sge_json(),
@@ -171,3 +174,14 @@ def test_import_and_simulate_take_them(tmp_path, capsys, text):
 
     assert [run("import", tmp_path / "log")["new"] for _ in range(2)] == [1, 0]
     assert run("simulate", "--jobs", tmp_path / "log", "--nodes", tmp_path / "nodes")["jobs"] == 1
+
+
+def test_a_job_on_several_hosts_adds_nothing_to_the_demand_of_its_namesakes(jobfit):
+    def granted_after(*rows):
+        jobfit.json("import", jobfit.file("log", "\n".join(["job,user,name,nodes,request,peak,start,elapsed", *rows])))
+        shown = jobfit.json("explain", "--", "sbatch", "-J", "sim", "--mem=32G", "--wrap", "solve")
+        return shown["granted"]["mem_reserve_mib"]
+
+    user = getpass.getuser()
+    before = granted_after(*(f"{n},{user},sim,1,32G,8G,{START + 7200 * n},3600" for n in range(4)))
+    assert granted_after(f"9,{user},sim,64,2048G,512G,{START + 40000},3600") == before < 32 * GIB

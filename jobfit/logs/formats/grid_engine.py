@@ -42,7 +42,7 @@ _BEFORE_CATEGORY = f"""qname hostname - owner job_name job_number - - submission
     """.split()
 _AFTER_CATEGORY = "pe_taskid maxvmem - - - deleted_by maxrss - - cwd".split()  # those after the fourth are Univa's
 _CATEGORY_END = re.compile(r":[\d.,]+:(?=(?:NONE|\d+\.[^:a-z]*[a-z][^:]*):\d)", re.I)  # a category may hold colons
-_START = re.compile(r"(?:[^:]*:){5}\d+:[^:]*:-?\d+(?::\d+){5}:")
+_START = re.compile(r"(?![-\d.:]*$)(?:[^:]*:){5}\d+:[^:]*:-?\d+(?::\d+){5}:")
 _OTHER_SEPARATOR = re.compile(r'"?[\w.@-]+"?([,;\t])"?\w')
 _QACCT_NAMES = {
     "jobname": "job_name",
@@ -61,6 +61,7 @@ _AMOUNT = re.compile(r"(\d{1,18}(?:\.\d{0,9})?)([kmgt]?)b?", re.I | re.A)
 _THREADED = re.compile(r"(?!.*mpi).*(?:smp|thread|omp|openmp|shm|shared|local|serial|multi|def_slot)", re.I)
 _SESSIONS = ("QLOGIN", "QRLOGIN", "INTERACTIVE")
 _MEMORY_FAILURES = (46, 52)  # Univa's, for h_vmem and for a cgroup
+_SAMPLED_MIB = 100  # a smaller maxvmem may be only that of the shell, in a job that ended between two samples
 _MOST_OPEN_JOBS = 100_000
 
 
@@ -196,11 +197,13 @@ def _time(text: str) -> float:
 def _use(row: Row) -> _Use:
     """Return a record's use. Without maxrss, the peak lies between its largest process and its virtual memory."""
     largest, cpu_s = row.mib("ru_maxrss", "kb") or 0, row.seconds("cpu") or 0
-    if row.text("ru_maxrss").upper().endswith("B"):  # Son of Grid Engine's qacct scales these KiB as if they were bytes
+    virtual = row.mib("maxvmem", "b") or 0
+    # Son of Grid Engine's qacct scales these KiB as if they were bytes. maxvmem may show that this one has not.
+    is_right = virtual >= _SAMPLED_MIB and 32 * largest > virtual
+    if row.text("ru_maxrss").upper().endswith("B") and not is_right:
         largest *= 1024
     if resident := row.mib("maxrss", "b"):
         return _Use(max(resident, largest), cpu_s)
-    virtual = row.mib("maxvmem", "b") or 0
     # The ru_ fields leave out the processes that nobody waited for, as when the job was killed.
     if not largest or (row.seconds("ru_utime") or 0) + (row.seconds("ru_stime") or 0) < cpu_s / 2:
         return _Use(max(virtual, largest), cpu_s)

@@ -45,8 +45,16 @@ class _Comments:
 
 def is_swf(lines: Lines) -> bool:
     """Return whether one of the file's first rows is 18 numbers."""
-    rows = [line for _, line in lines.head if not line.lstrip().startswith(";")]
+    rows = [row for _, line in lines.head if (row := _with_spaces(line)) and not row.startswith(";")]
     return any(map(_ROW.fullmatch, rows[:30]))
+
+
+def _with_spaces(line: str) -> str:
+    """Return a line as it was before a spreadsheet saved it with quotes, commas or semicolons."""
+    text = line.replace('"', "").strip()
+    if ";" in text and not text.startswith(";"):
+        return text.replace(",", ".").replace(";", " ")
+    return text.replace(",", " ").strip()
 
 
 def read_swf(lines: Lines, site: Site) -> Iterator[Entry]:
@@ -55,8 +63,9 @@ def read_swf(lines: Lines, site: Site) -> Iterator[Entry]:
     Its memory is an average for each processor, and so a weak stand-in for a peak.
     """
     comments = _Comments()
-    for number, line in lines:
-        if line.lstrip().startswith(";"):
+    for number, saved in lines:
+        line = _with_spaces(saved)
+        if not line or line.startswith(";"):
             comments.read(line)
         elif not _ROW.fullmatch(line):
             yield Skipped(number, f"it is not {_FIELDS} numbers")
