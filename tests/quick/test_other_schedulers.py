@@ -185,3 +185,11 @@ def test_a_job_on_several_hosts_adds_nothing_to_the_demand_of_its_namesakes(jobf
     user = getpass.getuser()
     before = granted_after(*(f"{n},{user},sim,1,32G,8G,{START + 7200 * n},3600" for n in range(4)))
     assert granted_after(f"9,{user},sim,64,2048G,512G,{START + 40000},3600") == before < 32 * GIB
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+@pytest.mark.parametrize("further", [12, 60])
+def test_a_table_with_many_whole_numbers_is_not_taken_for_grid_engines_file(read, separator, further):
+    titles = ["name", "elapsed_s", "peak_mib", *(f"extra_{n}" for n in range(further))]
+    (job,) = read("\n".join(map(separator.join, [titles, ["fit", "60", "5", *["1"] * further]])))
+    assert (read.log.format, job.name, job.peak_mib) == ("csv", "fit", 5)

@@ -42,7 +42,7 @@ _BEFORE_CATEGORY = f"""qname hostname - owner job_name job_number - - submission
     """.split()
 _AFTER_CATEGORY = "pe_taskid maxvmem - - - deleted_by maxrss - - cwd".split()  # those after the fourth are Univa's
 _CATEGORY_END = re.compile(r":[\d.,]+:(?=(?:NONE|\d+\.[^:a-z]*[a-z][^:]*):\d)", re.I)  # a category may hold colons
-_START = re.compile(r"(?![-\d.:]*$)(?:[^:]*:){5}\d+:[^:]*:-?\d+(?::\d+){5}:")
+_START = re.compile(r"(?:[^:]*:){5}\d+:[^:]*:-?\d+(?::\d+){5}:")
 _OTHER_SEPARATOR = re.compile(r'"?[\w.@-]+"?([,;\t])"?\w')
 _QACCT_NAMES = {
     "jobname": "job_name",
@@ -74,7 +74,13 @@ class _Use(NamedTuple):
 
 def is_grid_engine(lines: Lines) -> bool:
     """Return whether the file starts as the accounting file or the output of qacct does."""
-    return _is_qacct(lines) or any(_START.match(_with_colons(line)) for _, line in lines.head[:30])
+    return _is_qacct(lines) or any(_is_record(line) for _, line in lines.head[:30])
+
+
+def _is_record(line: str) -> bool:
+    """With another separator than colons, a record has to be whole: any table may have such a row of numbers."""
+    text = _with_colons(line)
+    return bool(_START.match(text) and (not _OTHER_SEPARATOR.match(line) or _CATEGORY_END.search(text)))
 
 
 def _is_qacct(lines: Lines) -> bool:
