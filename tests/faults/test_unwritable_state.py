@@ -1,6 +1,7 @@
 """What only reads the store goes on when the state directory's disk is full or read-only."""
 
 import contextlib
+import os
 import subprocess
 import sys
 
@@ -10,12 +11,12 @@ from jobcache.shared_fs import keys, spool
 from support.deciding import made_up_run
 from support.rig import Rig
 
-# As a collector that is killed does, it leaves its last transaction in the write-ahead log.
+# It takes in the outbox and, as a collector that is killed does, leaves that in the write-ahead log.
 CRASH = """
-import os, sqlite3, sys
+import os, sqlite3, subprocess, sys
 db = sqlite3.connect(sys.argv[1])
-db.execute("DELETE FROM runs WHERE serial = 0")
-db.commit()
+db.execute("BEGIN").execute("SELECT count(*) FROM runs").fetchall()
+subprocess.run(sys.argv[2:], check=True)
 os._exit(0)
 """
 
@@ -39,14 +40,17 @@ def test_backup_report_and_replay_work_without_writing_there(tmp_path, mount, sp
     spool.write_batch(rig.places.outbox, [made_up_run(1, ended) for ended in range(100, 105)])
     assert rig.json("report", "--json")["jobs"] == 5
     if crashed:
-        subprocess.run([sys.executable, "-c", CRASH, rig.places.store], check=True)
+        spool.write_batch(rig.places.outbox, [made_up_run(1, 150)])
+        subprocess.run([sys.executable, "-c", CRASH, rig.places.store, *rig.command("report")], check=True)
+        assert os.path.getsize(f"{rig.places.store}-wal")
     spool.write_batch(rig.places.outbox, [made_up_run(1, 200)])
     spoil(state)
-    runs = 5 - crashed
+    runs = 5 + crashed
     backup = rig.jobfit("backup", "nightly.db")
     assert f"Wrote {runs} runs" in backup.stdout, backup.stderr
     assert "the latest runs may be missing" in backup.stderr
     assert "restore" not in backup.stderr
+    spoil(state)  # the backup may have made room, by folding the log into the store
     assert rig.json("report", "--json")["jobs"] == runs
     assert rig.jobfit("replay").returncode == 0
     assert rig.jobfit("why", "--user", 1000).returncode == 0
