@@ -131,6 +131,11 @@ def schedstat(pid: int, tid: int) -> Optional[tuple[int, int]]:
     return (int(fields[0]), int(fields[1])) if fields else None
 
 
+def is_runnable(tid: int) -> bool:
+    """Return whether a thread is on a CPU or waits for one."""
+    return read(f"/proc/{tid}/task/{tid}/stat").rpartition(b")")[2].startswith(b" R")
+
+
 def has_schedstat() -> bool:
     """Return whether schedstat has figures. It needs CONFIG_SCHED_INFO, and before Linux 5.14 may be off."""
     return any(map(int, read("/proc/self/schedstat").split()))

@@ -1,47 +1,15 @@
-"""One job's processes, the sum of what its finished threads used, and how long its threads have waited for a CPU."""
+"""One job's processes, and the sum of what its threads have used."""
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Optional
 
 from jobstarter.kernel.netlink import COUNTERS, HIGH_WATER, NAMES, PID, Record
+from jobstarter.measure.waits import Waits
 
-# A true wait is booked when it ends, so it may have begun before the last reading: by a turn of each other thread.
-_LATE_NS, _TURN_NS = 1_000_000_000, 25_000_000
 _CPU_DELAY = NAMES.index("cpu_delay")
-
-
-class Waits:
-    """Keeps the run-queue delay of a job's threads, and tells a true wait from a sleep that was booked as one.
-
-    Linux 6.12 now and then adds a whole sleep to a thread's run-queue delay when it wakes. A shell that waited an hour
-    for its program would then seem to have been starved for that hour.
-    """
-
-    def __init__(self) -> None:
-        self.slept_ns = 0  # booked as waits, all told
-        self._waited_ns: dict[int, int] = {}
-        self._read_at_ns = time.monotonic_ns()
-
-    def note(self, tid: int, waited_ns: int) -> int:
-        """Take a thread's delay so far, and return by how much it has truly grown."""
-        known = tid in self._waited_ns
-        added_ns, self._waited_ns[tid] = max(waited_ns - self._waited_ns.get(tid, 0), 0), waited_ns
-        possible_ns = time.monotonic_ns() - self._read_at_ns + _LATE_NS + _TURN_NS * len(self._waited_ns)
-        if known and added_ns > possible_ns:
-            self.slept_ns += added_ns
-            return 0
-        return added_ns
-
-    def end_reading(self) -> None:
-        """Mark the end of a reading, once every thread that has run since the last one has been noted."""
-        self._read_at_ns = time.monotonic_ns()
-
-    def forget(self, tid: int) -> None:
-        self._waited_ns.pop(tid, None)
 
 
 @dataclass(eq=False)
@@ -80,5 +48,5 @@ class Counters:
         for record in records:
             self.ran_ns.pop(record[PID], None)
             if self.runnable_ns.pop(record[PID], None) is not None:
-                self.waits.note(record[PID], record[_CPU_DELAY])
+                self.waits.note(record[PID], 0, record[_CPU_DELAY])
                 self.waits.forget(record[PID])

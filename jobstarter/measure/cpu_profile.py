@@ -10,8 +10,9 @@ from collections.abc import Collection, Iterable
 from typing import Optional
 
 from jobstarter.kernel import procfs
-from jobstarter.measure.counters import Counters, Waits
+from jobstarter.measure.counters import Counters
 from jobstarter.measure.ownership import Ownership
+from jobstarter.measure.waits import Waits
 
 # The kernel books a wait only when it ends, and running time at each tick, so a shorter interval is mostly noise.
 SHORTEST_INTERVAL_S = 0.25
@@ -73,12 +74,13 @@ def runnable_with_exit_records(counters: Counters, ownership: Ownership) -> floa
                 unreported = ownership.has_task(tid) or (tid == pid and _was_replaced_by_exec(pid))
                 if unreported and (times := procfs.schedstat(pid, tid)):
                     counters.runnable_ns[tid], counters.ran_ns[tid] = sum(times), times[0]
-                    counters.waits.note(tid, times[1])
+                    counters.waits.note(tid, *times)
         counters.cpu_clocks_ns = clocks
     counters.waits.end_reading()
     counters.ran_s = (counters.totals.get("virtual", 0) + sum(counters.ran_ns.values())) / 1e9
     ended_ns = counters.totals.get("virtual", 0) + counters.totals.get("cpu_delay", 0)
-    return (ended_ns + sum(counters.runnable_ns.values()) - counters.waits.slept_ns) / 1e9
+    waits = counters.waits
+    return (ended_ns + sum(counters.runnable_ns.values()) + waits.unbooked_ns - waits.slept_ns) / 1e9
 
 
 def _was_replaced_by_exec(pid: int) -> bool:
@@ -105,13 +107,13 @@ class PolledRunnable:
         clocks = {pid: procfs.cpu_clock_ns(pid) for pid in pids}
         if clocks and clocks == self._clocks_ns:
             self._waits.end_reading()
-            return self._total_s
+            return self._total_s + self._waits.unbooked_ns / 1e9
         cpu_s = _cpu_s(pids)
         threads = {tid: times for pid in pids for tid in procfs.threads(pid) if (times := procfs.schedstat(pid, tid))}
         if cpu_s is None or not threads:
             return None
         ran_s = sum(max(ran - self._threads.get(tid, (0, 0))[0], 0) for tid, (ran, _) in threads.items()) / 1e9
-        waited_s = sum(self._waits.note(tid, waited) for tid, (_, waited) in threads.items()) / 1e9
+        waited_s = sum(self._waits.note(tid, *times) for tid, times in threads.items()) / 1e9
         self._waits.end_reading()
         for tid in self._threads.keys() - threads.keys():
             self._waits.forget(tid)
@@ -124,7 +126,7 @@ class PolledRunnable:
         self.ran_s += ran_s
         self._total_s += ran_s + waited_s
         self._clocks_ns, self._cpu_s, self._threads = clocks, cpu_s, threads
-        return self._total_s
+        return self._total_s + self._waits.unbooked_ns / 1e9
 
 
 def _cpu_s(pids: Collection[int]) -> Optional[float]:

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -22,7 +23,7 @@ from jobstarter.allocation import Allocation
 from jobstarter.job import Job
 from jobstarter.kernel import procfs
 from jobstarter.kernel.netlink import NAMES
-from jobstarter.measure import cpu_profile
+from jobstarter.measure import cpu_profile, waits
 from jobstarter.measure.counters import Counters
 from jobstarter.measure.cpu_profile import CpuProfile
 from jobstarter.measure.tracking import EventTracker, ProcTracker
@@ -195,7 +196,8 @@ class Sleeper:
         monkeypatch.setattr(procfs, "threads", lambda pid: range(1, 2 + others))
         monkeypatch.setattr(procfs, "schedstat", lambda pid, tid: (0, self.waited_ns if tid == 1 else 0))
         monkeypatch.setattr(procfs, "stat", lambda pid: None)
-        self.polled = cpu_profile.PolledRunnable()
+        monkeypatch.setattr(procfs, "is_runnable", lambda tid: self.is_runnable)
+        self.polled, self.is_runnable = cpu_profile.PolledRunnable(), False
 
     def has_task(self, tid):
         return True
@@ -210,6 +212,19 @@ def test_a_sleep_that_is_booked_as_a_wait_does_not_count(monkeypatch, booked_s, 
     assert shell.read() == (0, 0)
     shell.waited_ns = round(booked_s * 1e9)
     assert shell.read() == pytest.approx((counted_s, counted_s), abs=0.05)
+
+
+@pytest.mark.parametrize(("is_runnable", "counted_s"), [(True, 1), (False, 0)], ids=["starved", "asleep"])
+def test_a_wait_that_lasts_for_many_readings_counts_as_it_goes(monkeypatch, is_runnable, counted_s):
+    now_ns, instants = 0, itertools.count()
+    monkeypatch.setattr(waits, "time", SimpleNamespace(monotonic_ns=lambda: now_ns + next(instants)))
+    thread, totals = Sleeper(monkeypatch, 0), []
+    thread.is_runnable = is_runnable
+    for second in range(30):
+        now_ns, thread.waited_ns = second * 10**9, second // 5 * 5 * 10**9
+        totals.append(thread.read())
+    for before, after in zip(totals[5:], totals[6:]):
+        assert after == pytest.approx([each + counted_s for each in before], abs=0.001)
 
 
 def test_a_sleep_that_is_booked_as_a_wait_in_an_exit_record_does_not_count(monkeypatch):
