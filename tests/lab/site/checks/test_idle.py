@@ -58,6 +58,7 @@ def start(name, gpu, percent):
     return site.sbatch(f"-J {name} --gpus=1 --mem=100 -t 20", script)
 
 
+@pytest.mark.long
 def test_an_idle_gpu_job_is_shown_mailed_of_and_cancelled_only_by_a_rule_that_says_so(inbox):
     idle, strict, busy, unknown = map(start, ("idle", "strict", "strict-busy", "strict-mig"), range(4), (0, 0, 90, 0))
     wait_for(lambda: inbox.about(strict) == ["Idle", "Cancelled"], "the second mail", 300)
