@@ -24,6 +24,7 @@ def lsf(tmp_path_factory):
     site = {"lsf": {"ibm": False}, "steward": {"interval": "1s"}}
     with Rig(tmp_path_factory.mktemp("restore"), POLICY, site) as rig:
         cluster = Lsf(rig)
+        cluster.run("bkill", "0")  # `off --restore` would meet the jobs that other modules have left waiting
         run = cluster.finish(cluster.bsub(*request(4000), "sleep 3"))
         rig.wait_until_learned(run.signature, 1)
         yield cluster
