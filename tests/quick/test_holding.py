@@ -1,5 +1,6 @@
 """Holding with real hooks, services and processes. With no cgroups here, jobs are stopped by signals."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -49,6 +50,11 @@ def is_stopped(job):
     return psutil.Process(job.pid).status() == psutil.STATUS_STOPPED
 
 
+def has_grown(job):
+    with contextlib.suppress(psutil.NoSuchProcess):  # its children include each short `sleep`
+        return any(child.memory_info().rss > 280 << 20 for child in psutil.Process(job.pid).children())
+
+
 def kinds(run):
     return [action.kind for action in run.actions]
 
@@ -59,7 +65,7 @@ def one_held(launch, **options):
     second = launch("second", **options)
     assert second.stdout.readline() == "started\n"
     first.grow()
-    wait_for(lambda: any(p.memory_info().rss > 280 << 20 for p in psutil.Process(first.pid).children()), "growth")
+    wait_for(lambda: has_grown(first), "growth")
     second.grow()
     wait_for(lambda: is_stopped(second), "the hold")
     return first, second
