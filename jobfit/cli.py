@@ -3,25 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NoReturn, Optional
 
 from jobcore.errors import JobfitError
 from jobcore.masking import LogFormatter, MaskedOutput, one_line
-from jobfit.context import Context
 from jobfit.options.definitions import build_parser
-from jobfit.overwrites import check_outputs
 
 # Any other command is `execute` in the module of its name. Only the module of the command that runs is imported.
 _FUNCTIONS = {
-    "check": "setup.check",
-    "schema": "setup.schema",
-    "install": "setup.install_hooks",
-    "doctor": "setup.doctor",
     "backup": "upkeep.back_up_or_restore",
     "restore": "upkeep.back_up_or_restore",
     "rotate-key": "upkeep.rotate_key",
@@ -33,6 +28,16 @@ _FUNCTIONS = {
 }
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Keep Python from looking for garbage while modules load, which makes many objects and frees few."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 def dispatch(argv: Optional[Sequence[str]] = None) -> int:
     """Run a command line, and return its exit status."""
     arguments = build_parser().parse_args(argv)
@@ -40,10 +45,15 @@ def dispatch(argv: Optional[Sequence[str]] = None) -> int:
         del arguments.words[0]
     module, function = _FUNCTIONS.get(arguments.command, f"{arguments.command}.execute").split(".")
     try:
+        with _without_collections():
+            from jobfit.context import Context
+            from jobfit.overwrites import check_outputs
+
+            execute = getattr(importlib.import_module(f"jobfit.commands.{module}"), function)
         context = Context(arguments.site, arguments.policy, arguments.state)
         check_outputs(context, arguments)
         with contextlib.redirect_stdout(MaskedOutput(sys.stdout)):
-            status: int = getattr(importlib.import_module(f"jobfit.commands.{module}"), function)(context, arguments)
+            status: int = execute(context, arguments)
         sys.stdout.flush()
     except JobfitError as error:
         print(f"jobfit: {error}", file=sys.stderr)
@@ -79,4 +89,6 @@ def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
-    sys.exit(dispatch())
+    status = dispatch()
+    gc.freeze()  # or Python would go through every object once more as it exits
+    sys.exit(status)

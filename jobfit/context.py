@@ -9,8 +9,6 @@ from pathlib import Path
 from typing import Optional
 
 from esub.settings import Settings, Sources
-from jobcache.shared_fs import spool
-from jobcache.store import collector
 from jobcore.errors import JobfitError
 from jobcore.site.loader import load_site
 from jobcore.site.model import Site
@@ -64,6 +62,10 @@ class Context:
 
     def collect(self) -> None:
         """Move this machine's latest runs to the spool, and into the store if that is on this machine."""
+        # Loading the store takes a fifth of the time of a command that does not use it.
+        from jobcache.shared_fs import spool
+        from jobcache.store import collector
+
         self.places.prepare()
         with self.places.as_account():
             spool.ship(self.places.outbox, self.places)

@@ -6,7 +6,7 @@ from argparse import Namespace
 import pytest
 
 from jobfit.admin import install
-from jobfit.commands.setup import install_hooks
+from jobfit.commands.install import execute
 from jobfit.context import Context
 from support.rig import ROOT
 
@@ -24,7 +24,7 @@ def installed(tmp_path, monkeypatch):
 
     def run(scheduler="lsf"):
         context = Context(tmp_path / "site.yaml", None, tmp_path / "state")
-        assert install_hooks(context, Namespace(scheduler=scheduler, directory=tmp_path / "hooks", json=False)) == 0
+        assert execute(context, Namespace(scheduler=scheduler, directory=tmp_path / "hooks", json=False)) == 0
         return {path.parent.name: path.read_text() for path in tmp_path.glob("system/*/lsf.conf")}
 
     return run
