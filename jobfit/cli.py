@@ -8,10 +8,11 @@ import importlib
 import logging
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NoReturn, Optional
 
 from jobcore.errors import JobfitError
+from jobcore.garbage import rare_collections
 from jobcore.masking import LogFormatter, MaskedOutput, one_line
 from jobfit.options.definitions import build_parser
 
@@ -28,16 +29,6 @@ _FUNCTIONS = {
 }
 
 
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """Keep Python from looking for garbage while modules load, which makes many objects and frees few."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
-
-
 def dispatch(argv: Optional[Sequence[str]] = None) -> int:
     """Run a command line, and return its exit status."""
     arguments = build_parser().parse_args(argv)
@@ -45,7 +36,7 @@ def dispatch(argv: Optional[Sequence[str]] = None) -> int:
         del arguments.words[0]
     module, function = _FUNCTIONS.get(arguments.command, f"{arguments.command}.execute").split(".")
     try:
-        with _without_collections():
+        with rare_collections():
             from jobfit.context import Context
             from jobfit.overwrites import check_outputs
 

@@ -3,28 +3,15 @@
 from __future__ import annotations
 
 import abc
-import contextlib
-import gc
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Optional
 
 from jobfit.plan.replay.deciding import Decider
 from jobfit.plan.replay.learning import Learning
 from jobfit.plan.replay.rows import Row, Rows
-
-
-@contextlib.contextmanager
-def rare_collections() -> Iterator[None]:
-    """Have Python seldom look for cycles of garbage. Playing jobs keeps millions of objects, and makes few cycles."""
-    usual = gc.get_threshold()
-    gc.set_threshold(200_000, 20, 100)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*usual)
 
 
 class Playback(abc.ABC):

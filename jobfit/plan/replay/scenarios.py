@@ -23,6 +23,7 @@ from jobcache.shared_fs.snapshot import JobHistory
 from jobcache.store.reader import all_job_histories
 from jobcore.cost import DEFAULT_NODE, Node
 from jobcore.errors import JobfitError
+from jobcore.garbage import rare_collections
 from jobcore.resources import Resources, number
 from jobcore.site.model import Site
 from jobfit.context import SHIPPED, Context
@@ -39,7 +40,6 @@ from jobfit.output import files, views
 from jobfit.plan.replay import following
 from jobfit.plan.replay.engine import GrantRow, Replay
 from jobfit.plan.replay.own_requests import OwnRequests
-from jobfit.plan.replay.playback import rare_collections
 from jobfit.plan.replay.result import Result
 from jobfit.plan.replay.rows import Rows, Size
 from jobfit.plan.replay.score import Score

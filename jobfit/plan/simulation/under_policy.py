@@ -15,6 +15,7 @@ from esub.request import Request
 from jobcache.store import reader
 from jobcore.cost import Node
 from jobcore.errors import InputError
+from jobcore.garbage import rare_collections
 from jobcore.resources import number
 from jobfit.context import Context
 from jobfit.logs import stored
@@ -22,7 +23,6 @@ from jobfit.logs.log import Log, timed
 from jobfit.logs.past_job import PastJob
 from jobfit.options.values import period_of
 from jobfit.output import views
-from jobfit.plan.replay.playback import rare_collections
 from jobfit.plan.replay.rows import Rows
 from jobfit.plan.simulation import lending, traces
 from jobfit.plan.simulation.learning_cluster import Jobs, LearningCluster, Losses, Timeline
