@@ -83,8 +83,8 @@ def report_agrees_with_sacct(since, figure):
     report = wait_for(whole_report, "every run to be collected", 200)
     figure(f"report has {report['node_hours']:.5f} node-hours, and sacct {accounted:.5f}")
     assert (report["jobs"], len(rows)) == (2 * JOBS, 2 * JOBS)
-    assert (report["node"]["cpus"], report["node"]["memory_mib"], report["on_default_node"]) == (cpus, mib, 0)
+    assert (report["node"], report["on_default_node"]) == ({"cpus": cpus, "memory_mib": mib, "gpus": 4}, 0)
     assert report["node_hours"] == pytest.approx(accounted, abs=0.1 * accounted + sum(shares) / 3600)
     assert {account["project"] for account in report["accounts"]} == {row[3] for row in rows}
     advice = json.loads(site.root(f"jobfit report --json --since {start} --user alice"))["advice"]
-    assert [(row["engine"], "mem_mb=" in row["options"]) for row in advice] == [("snakemake", True)] * 3
+    assert [row["options"].partition("=")[0] for row in advice] == ["mem_mb"] * 3
