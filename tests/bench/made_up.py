@@ -45,7 +45,7 @@ class Job(NamedTuple):
     end = property(lambda job: job.start + job.elapsed)
     user = property(lambda job: f"user{job.kind.user}")
     account = property(lambda job: f"group{job.kind.user // 12}")
-    directory = property(lambda job: f"/work/{job.user}/{job.kind.name}")
+    directory = property(lambda job: f"/home/{job.user}/{job.kind.name}")
     cpu_s = property(lambda job: job.elapsed * job.kind.cpus * job.kind.busy)
     command = property(lambda job: f"{job.kind.name} --input {job.data}.dat --threads {job.kind.cpus}")
 
